@@ -1,0 +1,48 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kvrelay/kernels/csrc/*)
+PROTO_OUT ?= .
+
+.PHONY: install demo test lint bench proto
+
+install: $(VENV)/installed
+
+demo: $(VENV)/installed
+	$(BIN)/python -m kvrelay.bench.demo
+
+test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest
+
+bench: $(VENV)/installed
+	$(BIN)/python -m kvrelay.bench.split
+
+lint: $(VENV)/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/buf lint proto
+	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) --silent proto PROTO_OUT="$$fresh" && \
+		diff -ru -x __init__.py -x __pycache__ kvrelay/v1 "$$fresh/kvrelay/v1" || \
+		{ echo "kvrelay/v1 is out of date: run make proto"; exit 1; }
+
+proto: $(VENV)/installed-dev
+	PATH="$(abspath $(BIN)):$$PATH" python -m grpc_tools.protoc --proto_path=proto --python_out=$(PROTO_OUT) \
+		--grpc_python_out=$(PROTO_OUT) --mypy_out=quiet:$(PROTO_OUT) --mypy_grpc_out=quiet:$(PROTO_OUT) \
+		$(wildcard proto/kvrelay/v1/*.proto)
+
+$(BIN)/python:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "kvrelay needs Python 3.11+: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Installing kvrelay into $(VENV). The first time takes a few minutes."
+	$(PIP_INSTALL) --editable .
+	@touch $@
+
+$(VENV)/installed-dev: $(BUILD_INPUTS) | $(BIN)/python
+	@echo "Installing kvrelay and its test tools into $(VENV). The first time takes a few minutes."
+	$(PIP_INSTALL) --editable '.[dev]'
+	@touch $@ $(VENV)/installed

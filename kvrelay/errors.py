@@ -1,0 +1,33 @@
+"""The errors that kvrelay raises on purpose."""
+
+
+class KvrelayError(Exception):
+    """The base of every kvrelay error. Its message names the cause."""
+
+
+class InvalidRequestError(KvrelayError):
+    """The request cannot be served as written, so sending it again will not help."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class UnavailableError(KvrelayError):
+    """The server, or a worker that the request needs, cannot be reached."""
+
+
+class DeadlineExceededError(KvrelayError):
+    """The call's timeout passed before the answer was complete."""
+
+
+class ModelError(KvrelayError):
+    """The checkpoint is missing or damaged, or needs something that kvrelay does not implement."""
+
+
+class SetupError(KvrelayError):
+    """The server cannot start with these settings on these machines."""
+
+
+def invalid(field: str, problem: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{field}: {problem}", field)

@@ -1,0 +1,70 @@
+"""Which positions of which sequences the rows of one forward pass stand for."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Span:
+    """Positions `start` to `end - 1` of a sequence whose pages are `blocks`, from its first."""
+
+    blocks: Sequence[int]
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class Rotary:
+    """Rotary positions: a frequency for each rotated pair of a head. A model without them has no pairs."""
+
+    frequencies: tuple[float, ...] = ()
+    scale: float = 1.0
+
+
+class Batch:
+    """Rows are the spans' positions in order. `cos` and `sin` are float32 [rows, pairs]."""
+
+    def __init__(self, spans: Sequence[Span], rotary: Rotary, device: torch.device) -> None:
+        self.spans = spans
+        self.device = device
+        positions = np.concatenate([np.arange(span.start, span.end) for span in spans])
+        self.rows = len(positions)
+        self.positions = torch.from_numpy(positions).to(device)
+        # Checkpoints were trained with the angle rounded to float32, so it is rounded here too.
+        angles = np.outer(positions.astype(np.float32), np.array(rotary.frequencies, np.float32)).astype(np.float64)
+        self.cos, self.sin = (
+            torch.from_numpy((wave(angles) * rotary.scale).astype(np.float32)).to(device) for wave in (np.cos, np.sin)
+        )
+
+    @cached_property
+    def span_table(self) -> NDArray[np.int32]:
+        """For each span: its first row, start, end, and where its blocks begin in `blocks`."""
+        table, row, block = [], 0, 0
+        for span in self.spans:
+            table.append((row, span.start, span.end, block))
+            row += span.end - span.start
+            block += len(span.blocks)
+        return np.array(table, dtype=np.int32)
+
+    @cached_property
+    def blocks(self) -> Tensor:
+        """Every span's blocks, one after another, as int32."""
+        joined = np.concatenate([np.asarray(span.blocks, dtype=np.int32) for span in self.spans])
+        return torch.from_numpy(joined).to(self.device)
+
+    @cached_property
+    def first_block_of_row(self) -> Tensor:
+        _, start, end, first_block = self.span_table.T
+        return torch.from_numpy(np.repeat(first_block, end - start)).to(self.device)
+
+    @cached_property
+    def addresses(self) -> tuple[int, ...]:
+        """The tables as the compiled kernels take them. They are valid while this batch lives."""
+        tables = (self.blocks.data_ptr(), self.cos.data_ptr(), self.sin.data_ptr())
+        return (self.span_table.ctypes.data, len(self.spans), *tables, self.cos.shape[1])

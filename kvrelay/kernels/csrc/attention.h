@@ -1,0 +1,233 @@
+// Causal attention that reads the pages where they lie, for prompts and single tokens alike.
+//
+// Keys go by in tiles at fixed positions with a running softmax, so no score matrix is ever whole, and a
+// token's result is the same however its prompt was cut into chunks.
+#pragma once
+#include "multiply.h"
+
+constexpr long kKeyTile = 128;
+constexpr long kQueryRows = 384;  // the (token, head) pairs that share the cost of rearranging a tile
+constexpr long kMaxHeadDim = 512;
+
+// One head's key at `position`. Its value lies block_tokens * head_dim further on.
+template <class T>
+inline T* key_at(const AttentionCall& call, const Span& span, long kv_head, long position) {
+  long block = call.blocks[span.first_block + position / call.block_tokens];
+  long slot = (block * call.kv_heads + kv_head) * 2 * call.block_tokens + position % call.block_tokens;
+  return (T*)call.pages + slot * call.head_dim;
+}
+
+// Norms a query or key head and gives it the position of the batch's `row`.
+template <class T>
+inline void place_head(const AttentionCall& call, const Norm& norm, long row, const T* from, T* to) {
+  alignas(64) float head[kMaxHeadDim];
+  normalize(norm, from, head, call.head_dim);
+  const long pairs = call.rotary_pairs;
+  for (long i = 0; i < pairs; i += kLanes) {
+    long count = pairs - i;
+    Vec cos = load(call.cos + row * pairs + i, count), sin = load(call.sin + row * pairs + i, count);
+    Vec first = load(head + i, count), second = load(head + pairs + i, count);
+    store(head + i, first * cos - second * sin, count);
+    store(head + pairs + i, second * cos + first * sin, count);
+  }
+  convert(head, to, call.head_dim);
+}
+
+template <class T>
+void store_state(const AttentionCall& call) {
+  const long width = call.kv_heads * call.head_dim;
+  for (const Span* span = call.spans; span != call.spans + call.span_count; ++span) {
+#pragma omp parallel for num_threads(span->end - span->start > 32 ? call.threads : 1)
+    for (long position = span->start; position < span->end; ++position) {
+      const long row = span->first_row + position - span->start;
+      const T* from = (const T*)call.qkv + (row + 1) * call.qkv_width - 2 * width;
+      for (long head = 0; head < call.kv_heads; ++head, from += call.head_dim) {
+        T* key = key_at<T>(call, *span, head, position);
+        place_head(call, call.key_norm, row, from, key);
+        std::memcpy(key + call.block_tokens * call.head_dim, from + width, call.head_dim * sizeof(T));
+      }
+    }
+  }
+}
+
+inline void transpose(Vec (&square)[kLanes]) {
+#pragma GCC unroll 4
+  for (long round = 1; round < kLanes; round *= 2) {
+    Vec zipped[kLanes];
+#pragma GCC unroll 8
+    for (long i = 0; i < kLanes / 2; ++i) {
+      zipped[2 * i] = zip_low(square[i], square[i + kLanes / 2]);
+      zipped[2 * i + 1] = zip_high(square[i], square[i + kLanes / 2]);
+    }
+#pragma GCC unroll 16
+    for (long i = 0; i < kLanes; ++i) square[i] = zipped[i];
+  }
+}
+
+// The queries at positions first..last-1 of one sequence that share one key and value head.
+struct QueryGroup {
+  const Span* span;
+  long kv_head, first, last;
+};
+
+template <class T>
+class GroupAttention {
+ public:
+  GroupAttention(const AttentionCall& call, const QueryGroup& group)
+      : call_(call),
+        group_(group),
+        sharing_(call.heads / call.kv_heads),
+        rows_((group.last - group.first) * sharing_),
+        width_(round_up(call.head_dim, kPanel)),
+        words_(call.head_dim / kPerWord<T>) {
+    static thread_local Scratch<float> scratch;
+    keys_ = scratch.take(2 * kKeyTile * width_ + 2 * rows_ * (width_ + kLanes));
+    values_ = keys_ + kKeyTile * width_;
+    outputs_ = values_ + kKeyTile * width_;
+    totals_ = (Vec*)(outputs_ + rows_ * width_);
+    peaks_ = totals_ + rows_;
+    queries_ = (T*)(peaks_ + rows_);
+  }
+
+  void run() {
+    start_rows();
+    for (long tile = oldest_key(group_.first) / kKeyTile * kKeyTile; tile < group_.last; tile += kKeyTile) {
+      arrange_tile(tile);
+      for (long row = 0; row < rows_; row += kRows) attend_to_tile(tile, row, std::min(kRows, rows_ - row));
+    }
+    finish_rows();
+  }
+
+ private:
+  static constexpr long kRows = kTileRows<T>, kTileWords = kKeyTile / kPerWord<T>;
+
+  long position(long row) const { return group_.first + row / sharing_; }
+  long batch_row(long row) const { return group_.span->first_row + position(row) - group_.span->start; }
+  long column(long row) const { return (group_.kv_head * sharing_ + row % sharing_) * call_.head_dim; }
+  long oldest_key(long position) const { return call_.window ? std::max(0L, position + 1 - call_.window) : 0; }
+
+  void start_rows() {
+    std::memset(outputs_, 0, rows_ * width_ * sizeof(float));
+    for (long row = 0; row < rows_; ++row) {
+      const T* query = (const T*)call_.qkv + batch_row(row) * call_.qkv_width + column(row);
+      place_head(call_, call_.query_norm, batch_row(row), query, queries_ + row * width_);
+      totals_[row] = Vec{};
+      peaks_[row] = splat(-1e30f);
+    }
+  }
+
+  void finish_rows() {
+    for (long row = 0; row < rows_; ++row) {
+      T* y = (T*)call_.y + batch_row(row) * call_.heads * call_.head_dim + column(row);
+      Vec scale = 1 / sum_of_lanes(totals_[row]);
+      for (long i = 0; i < call_.head_dim; i += kLanes)
+        store(y + i, load(outputs_ + row * width_ + i) * scale, call_.head_dim - i);
+    }
+  }
+
+  // Rearranges a tile into panels, kLanes tokens at a time. A page holds a whole number of such runs.
+  void arrange_tile(long tile) {
+    const long count = std::min(kKeyTile, group_.last - tile), values = call_.block_tokens * call_.head_dim;
+    for (long token = 0; token < count; token += kLanes) {
+      const T* keys = key_at<T>(call_, *group_.span, group_.kv_head, tile + token);
+      if (tile + token + 2 * kLanes < group_.last) {
+        const T* ahead = key_at<T>(call_, *group_.span, group_.kv_head, tile + token + 2 * kLanes);
+        for (long i = 0; i < kLanes * call_.head_dim; i += 64 / sizeof(T)) {
+          __builtin_prefetch(ahead + i);
+          __builtin_prefetch(ahead + values + i);
+        }
+      }
+      arrange_keys((const float*)keys, keys_ + token / kPanel * words_ * kPanel + token % kPanel);
+      arrange_values(keys + values, std::min(kLanes, count - token), values_ + token / kPerWord<T> * kPanel);
+    }
+  }
+
+  // Slots past the sequence's end hold anything at all, but only reach scores that the mask replaces.
+  void arrange_keys(const float* keys, float* panel) const {
+    const long words = words_;
+    for (long word = 0; word < words; word += kLanes) {
+      Vec square[kLanes];
+#pragma GCC unroll 16
+      for (long i = 0; i < kLanes; ++i) square[i] = load(keys + i * words + word, words - word);
+      transpose(square);
+#pragma GCC unroll 16
+      for (long i = 0; i < kLanes; ++i)
+        if (word + i < words) store(panel + (word + i) * kPanel, square[i]);
+    }
+  }
+
+  void arrange_values(const T* values, long count, float* panels) const {
+    const long dim = call_.head_dim, width = width_;
+    for (long token = 0; token < count; token += kPerWord<T>, panels += kPanel) {
+      for (long i = 0; i < width; i += kLanes) {
+        Vec word = load(values + token * dim + i, dim - i);
+        if constexpr (kPerWord<T> == 2) {
+          Vec next = token + 1 < count ? load(values + (token + 1) * dim + i, dim - i) : Vec{};
+          word = (Vec)((Bits)word >> 16 | (Bits)next);
+        }
+        store(panels + i / kPanel * kTileWords * kPanel + i % kPanel, word);
+      }
+    }
+  }
+
+  void attend_to_tile(long tile, long first_row, long rows) {
+    const long count = std::min(kKeyTile, position(first_row + rows - 1) + 1 - tile);
+    if (count <= 0) return;
+    alignas(64) float scores[kRows * kKeyTile];
+    alignas(64) T weights[kRows * kKeyTile];
+    for (long key = 0; key < count; key += kPanel)
+      multiply_tile<T, false>(rows, queries_ + first_row * width_, width_, keys_ + key * words_, words_,
+                              scores + key, kKeyTile);
+    for (long i = 0; i < rows; ++i) weigh(tile, count, first_row + i, scores + i * kKeyTile, weights + i * kKeyTile);
+    for (long i = 0; i < width_; i += kPanel)
+      multiply_tile<T, true>(rows, weights, kKeyTile, values_ + i * kTileWords, ceil_div(count, kPerWord<T>),
+                             outputs_ + first_row * width_ + i, width_);
+  }
+
+  // One step of the running softmax: weights for these scores, and earlier sums rescaled to the new peak.
+  void weigh(long tile, long count, long row, float* scores, T* weights) {
+    const long at = position(row), oldest = std::max(0L, oldest_key(at) - tile), end = std::max(0L, at + 1 - tile);
+    const Vec scale = splat(call_.scale * kLog2E);
+    Vec peak = peaks_[row];
+    for (long key = 0; key < count; key += kLanes) {
+      Vec score = load(scores + key) * scale;
+      if (key < oldest || key + kLanes > end) {
+        Bits index = kLaneIndex + (uint32_t)key;
+        score = (index >= (uint32_t)oldest) & (index < (uint32_t)end) ? score : splat(-INFINITY);
+      }
+      store(scores + key, score);
+      peak = larger(peak, score);
+    }
+    peak = max_of_lanes(peak);
+    Vec shrink = exp2<T>(peaks_[row] - peak), total = totals_[row] * shrink;
+    for (long key = 0; key < count; key += kLanes) {
+      Vec weight = exp2<T>(load(scores + key) - peak);
+      store(weights + key, weight);
+      total += weight;
+    }
+    peaks_[row] = peak;
+    totals_[row] = total;
+    float* output = outputs_ + row * width_;
+    for (long i = 0, width = width_; i < width; i += kLanes) store(output + i, load(output + i) * shrink);
+  }
+
+  const AttentionCall& call_;
+  const QueryGroup group_;
+  const long sharing_, rows_, width_, words_;
+  float *keys_, *values_, *outputs_;
+  Vec *totals_, *peaks_;
+  T* queries_;
+};
+
+template <class T>
+void attend(const AttentionCall& call) {
+  const long tokens = std::max(1L, kQueryRows * call.kv_heads / call.heads);
+  std::vector<QueryGroup> groups;
+  // Late positions cost the most and go first, so that the threads finish together.
+  for (const Span* span = call.spans; span != call.spans + call.span_count; ++span)
+    for (long last = span->end; last > span->start; last -= tokens)
+      for (long head = 0; head < call.kv_heads; ++head)
+        groups.push_back({span, head, std::max<long>(span->start, last - tokens), last});
+#pragma omp parallel for schedule(dynamic) num_threads(call.threads)
+  for (size_t i = 0; i < groups.size(); ++i) GroupAttention<T>(call, groups[i]).run();
+}

@@ -1,0 +1,62 @@
+// What Python passes to each kernel. Sizes count elements, and `void*` points at the model's dtype.
+#pragma once
+
+// Included here, before any target pragma, so that no shared inline function is built for a wider processor.
+#include <algorithm>
+#include <cmath>
+#include <cstdint>
+#include <cstring>
+#include <vector>
+
+struct Bf16 {
+  uint16_t bits;
+};
+
+// In the order of ACTIVATIONS in vector.py.
+enum Activation : long { kNone, kSilu, kGelu, kGeluTanh, kRelu };
+
+struct Norm {
+  const float* weight;  // null: no norm
+  const float* bias;    // null: no bias
+  float eps;
+  long centered;
+};
+
+struct LinearCall {
+  const void* panels;  // [panel, word, column of the panel]; see multiply.h
+  const float* bias;   // in the panels' column order, or null
+  long inputs, outputs, activation, gated, float_output;
+  Norm norm;
+  const void* x;         // [rows, inputs]
+  const void* residual;  // [rows, outputs], or null
+  void* y;               // [rows, outputs]
+  long rows, threads;
+};
+
+// One sequence's rows in a batch: its positions start..end-1.
+struct Span {
+  int32_t first_row, start, end, first_block;
+};
+
+struct AttentionCall {
+  long heads, kv_heads, head_dim, window;  // window 0: attend to everything
+  float scale;
+  Norm query_norm, key_norm;
+  const Span* spans;
+  const int32_t* blocks;
+  const float *cos, *sin;  // [rows, rotary_pairs]
+  long span_count, rotary_pairs;
+  const void* qkv;  // [rows, qkv_width]: queries at the front, keys and values at the back
+  void* pages;      // [block, kv head, key or value, block_tokens, head_dim]
+  void* y;          // [rows, heads * head_dim]
+  long qkv_width, block_tokens, threads;
+};
+
+struct KernelSet {
+  void (*linear)(const LinearCall&);
+  void (*store)(const AttentionCall&);
+  void (*attend)(const AttentionCall&);
+};
+
+// Each indexed by "is bf16".
+extern const KernelSet kAvx512Kernels[2], kAvx2Kernels[2];

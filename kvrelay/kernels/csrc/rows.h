@@ -1,0 +1,96 @@
+// Arithmetic on vectors and rows, written over the primitives that avx512.cpp and avx2.cpp define.
+#pragma once
+
+constexpr float kLog2E = 1.4426950408889634f;
+
+constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
+constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
+
+// Working memory that a thread keeps from call to call, aligned to a cache line.
+template <class T>
+class Scratch {
+ public:
+  T* take(long count) {
+    if (bytes_.size() < count * sizeof(T) + 64) bytes_.resize(count * sizeof(T) + 64);
+    return (T*)round_up((long)bytes_.data(), 64);
+  }
+
+ private:
+  std::vector<char> bytes_;
+};
+
+// The ends of rows are rare, and out of line so that the loops around them stay small.
+template <class T>
+__attribute__((noinline, cold)) Vec load_end(const T* p, long count) {
+  T padded[kLanes] = {};
+  if (count > 0) std::memcpy(padded, p, count * sizeof(T));
+  return load(padded);
+}
+
+template <class T>
+__attribute__((noinline, cold)) void store_end(T* p, Vec x, long count) {
+  T whole[kLanes];
+  store(whole, x);
+  if (count > 0) std::memcpy(p, whole, count * sizeof(T));
+}
+
+// These touch at most `count` elements. Lanes beyond them load as zero.
+template <class T>
+inline Vec load(const T* p, long count) {
+  return count >= kLanes ? load(p) : load_end(p, count);
+}
+
+template <class T>
+inline void store(T* p, Vec x, long count) {
+  count >= kLanes ? store(p, x) : store_end(p, x, count);
+}
+
+template <class From, class To>
+inline void convert(const From* x, To* y, long count) {
+  for (long i = 0; i < count; i += kLanes) store(y + i, load(x + i, count - i), count - i);
+}
+
+// These two leave their result in every lane.
+inline Vec sum_of_lanes(Vec x) {
+#pragma GCC unroll 4
+  for (uint32_t step = kLanes / 2; step; step /= 2) x += __builtin_shuffle(x, kLaneIndex ^ step);
+  return x;
+}
+
+inline Vec max_of_lanes(Vec x) {
+#pragma GCC unroll 4
+  for (uint32_t step = kLanes / 2; step; step /= 2) x = larger(x, __builtin_shuffle(x, kLaneIndex ^ step));
+  return x;
+}
+
+// 2^x, as exact as a T can hold: 1 at 0, and 0 below -127. The series is Taylor's, about the nearest integer.
+template <class T>
+inline Vec exp2(Vec x) {
+  constexpr float kSeries[] = {1.f,           0.693147181f,   0.240226507f,   0.0555041087f,
+                               0.00961812911f, 0.00133335581f, 0.000154035304f};
+  constexpr int kDegree = sizeof(T) == 2 ? 4 : 6;
+  x = larger(splat(-200), x);
+  Vec whole = nearest(x), fraction = x - whole, y = splat(kSeries[kDegree]);
+  for (int i = kDegree - 1; i >= 0; --i) y = fma(y, fraction, splat(kSeries[i]));
+  return times_power_of_two(y, whole);
+}
+
+// `x` and `y` may be the same row.
+template <class From, class To>
+inline void normalize(const Norm& norm, const From* x, To* y, long count) {
+  if (!norm.weight) return convert(x, y, count);
+  Vec mean = {}, squares = {};
+  if (norm.centered) {
+    for (long i = 0; i < count; i += kLanes) mean += load(x + i, count - i);
+    mean = sum_of_lanes(mean) / (float)count;
+  }
+  for (long i = 0; i < count; i += kLanes) {
+    Vec deviation = kLaneIndex < (uint32_t)(count - i) ? load(x + i, count - i) - mean : Vec{};
+    squares = fma(deviation, deviation, squares);
+  }
+  float scale = 1 / std::sqrt(sum_of_lanes(squares)[0] / count + norm.eps);
+  for (long i = 0; i < count; i += kLanes) {
+    Vec scaled = (load(x + i, count - i) - mean) * scale * load(norm.weight + i, count - i);
+    store(y + i, norm.bias ? scaled + load(norm.bias + i, count - i) : scaled, count - i);
+  }
+}

@@ -1,0 +1,82 @@
+"""What a decoder asks of a set of kernels.
+
+Weights are handed over once, so that each set can lay them out its own way. Pages have one layout
+everywhere, [block, kv head, key or value, token, head_dim], so that any two workers can exchange them.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+from kvrelay.kernels.batch import Batch
+
+Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
+
+
+@dataclass(frozen=True)
+class Norm:
+    """RMSNorm, or LayerNorm when `centered`."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+    centered: bool
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    """`activation(norm(x) @ weight.T + bias)`, with `weight` as [outputs, inputs].
+
+    When `gated`, only the first half of the outputs is activated, and it multiplies the second.
+    """
+
+    weight: Tensor
+    bias: Tensor | None = None
+    norm: Norm | None = None
+    activation: Activation = "none"
+    gated: bool = False
+    float_output: bool = False
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float
+    window: int | None = None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+
+
+class Linear(Protocol):
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        """Map [rows, inputs] to a new [rows, outputs], plus `residual`."""
+
+    def ending(self, outputs: int) -> "Linear":
+        """A cheaper layer on the same weights, whose result ends with this ungated one's last `outputs`."""
+
+    def weight_rows(self, indices: Tensor) -> Tensor:
+        """Rows of an ungated weight, so that a tied embedding needs no copy of its own."""
+
+
+class Attention(Protocol):
+    """One layer's attention. A row of `qkv` starts with its queries and ends with its keys, then values."""
+
+    def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
+        """Norm and rotate the keys, and write them and the values to their pages. No queries are needed."""
+
+    def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
+        """Attend to what is stored, giving [rows, heads * head_dim]."""
+
+
+class Kernels(Protocol):
+    name: str
+    device: torch.device
+    dtype: torch.dtype
+
+    def linear(self, spec: LinearSpec) -> Linear: ...
+
+    def attention(self, spec: AttentionSpec) -> Attention: ...

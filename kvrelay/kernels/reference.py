@@ -1,0 +1,112 @@
+"""The kernels in plain torch. They run on any device, and every other set is tested against them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay.kernels.batch import Batch
+from kvrelay.kernels.interface import Activation, AttentionSpec, LinearSpec, Norm
+
+ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "relu": functional.relu,
+}
+
+
+@dataclass(frozen=True)
+class ReferenceLinear:
+    spec: LinearSpec
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        spec = self.spec
+        y = functional.linear(_normalize(x, spec.norm), spec.weight, spec.bias)
+        if spec.gated:
+            gate, value = y.chunk(2, dim=-1)
+            y = ACTIVATIONS[spec.activation](gate) * value
+        else:
+            y = ACTIVATIONS[spec.activation](y)
+        if residual is not None:
+            y += residual
+        return y.float() if spec.float_output else y
+
+    def ending(self, outputs: int) -> "ReferenceLinear":
+        bias = None if self.spec.bias is None else self.spec.bias[-outputs:]
+        return ReferenceLinear(replace(self.spec, weight=self.spec.weight[-outputs:], bias=bias))
+
+    def weight_rows(self, indices: Tensor) -> Tensor:
+        return self.spec.weight[indices]
+
+
+@dataclass(frozen=True)
+class ReferenceAttention:
+    spec: AttentionSpec
+
+    def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
+        spec, block_tokens = self.spec, pages.shape[3]
+        state = qkv[:, -2 * spec.kv_heads * spec.head_dim :]
+        keys, values = state.unflatten(1, (2, spec.kv_heads, spec.head_dim)).unbind(1)
+        keys = _rotate(_normalize(keys, spec.key_norm), batch)
+        blocks = batch.blocks[batch.first_block_of_row + batch.positions // block_tokens]
+        pages[blocks, :, :, batch.positions % block_tokens] = torch.stack((keys, values), dim=2)
+
+    def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
+        spec = self.spec
+        queries = qkv[:, : spec.heads * spec.head_dim].unflatten(1, (spec.heads, spec.head_dim))
+        queries = _rotate(_normalize(queries, spec.query_norm), batch).transpose(0, 1)
+        outputs = []
+        for row, start, end, first_block in batch.span_table.tolist():
+            blocks = batch.blocks[first_block : first_block + -(-end // pages.shape[3])]
+            keys, values = pages[blocks].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, :end]
+            attended = functional.scaled_dot_product_attention(
+                queries[None, :, row : row + end - start],
+                keys,
+                values,
+                attn_mask=self._visible(start, end, qkv.device),
+                scale=spec.scale,
+                enable_gqa=True,
+            )
+            outputs.append(attended[0].transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def _visible(self, start: int, end: int, device: torch.device) -> Tensor | None:
+        window = self.spec.window or end
+        if end - start == 1 and window >= end:
+            return None
+        age = torch.arange(start, end, device=device)[:, None] - torch.arange(end, device=device)
+        return (age >= 0) & (age < window)
+
+
+class ReferenceKernels:
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.name = "reference"
+        self.device = device
+        self.dtype = dtype
+
+    def linear(self, spec: LinearSpec) -> ReferenceLinear:
+        return ReferenceLinear(spec)
+
+    def attention(self, spec: AttentionSpec) -> ReferenceAttention:
+        return ReferenceAttention(spec)
+
+
+def _normalize(x: Tensor, norm: Norm | None) -> Tensor:
+    if norm is None:
+        return x
+    if norm.centered:
+        return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
+    return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+
+
+def _rotate(heads: Tensor, batch: Batch) -> Tensor:
+    """Give [rows, heads, head_dim] their positions. Element i pairs with element i + pairs."""
+    pairs = batch.cos.shape[1]
+    cos, sin = batch.cos[:, None], batch.sin[:, None]
+    first, second, rest = heads.split([pairs, pairs, heads.shape[-1] - 2 * pairs], dim=-1)
+    return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), dim=-1).to(heads.dtype)

@@ -1,0 +1,55 @@
+"""Picks the device, dtype and kernels that are fastest on this machine."""
+
+import logging
+
+import torch
+
+from kvrelay.errors import SetupError
+from kvrelay.kernels.interface import Kernels
+from kvrelay.kernels.reference import ReferenceKernels
+
+log = logging.getLogger(__name__)
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def select_kernels(device: str = "cpu", dtype: str = "auto", name: str = "auto", threads: int = 1) -> Kernels:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise SetupError(f"device is cuda, but torch {torch.__version__} finds no GPU")
+    candidates = vector_sets() if device == "cpu" and dtype != "float16" else []
+    if name == "auto":
+        name = candidates[0] if candidates else "reference"
+        if device == "cpu" and not candidates:
+            log.warning("Running on the slower reference kernels: %s", _vector_needs())
+    if name == "reference":
+        return ReferenceKernels(torch.device(device), DTYPES.get(dtype) or _fast_torch_dtype(device))
+    if name not in candidates:
+        raise SetupError(f"kernels {name} cannot run here with device {device} and dtype {dtype}: {_vector_needs()}")
+
+    from kvrelay.kernels.vector import VectorKernels
+
+    # Decoding is bound by memory, so halving the weights pays even where bf16 must be widened to be used.
+    return VectorKernels(name, DTYPES.get(dtype, torch.bfloat16), threads)
+
+
+def vector_sets() -> list[str]:
+    """The compiled kernel sets that can run here, fastest first."""
+    try:
+        from kvrelay.kernels.vector import runnable
+    except ImportError:
+        return []
+    return runnable()
+
+
+def _vector_needs() -> str:
+    return (
+        "the vector kernels need bfloat16 or float32, an x86-64 processor with AVX2 or AVX-512 bf16, and g++ 10 "
+        "or newer when kvrelay is installed"
+    )
+
+
+def _fast_torch_dtype(device: str) -> torch.dtype:
+    if device == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    has_bf16 = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
+    return torch.bfloat16 if has_bf16() else torch.float32

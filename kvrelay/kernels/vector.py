@@ -1,0 +1,168 @@
+"""The compiled CPU kernels: packs weights for them, and checks every tensor before passing its address."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import get_args
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay.errors import SetupError
+from kvrelay.kernels import _vector
+from kvrelay.kernels.batch import Batch
+from kvrelay.kernels.interface import Activation, AttentionSpec, LinearSpec, Norm
+from kvrelay.kernels.memory import HugePageArena
+
+LANES = {"avx512-bf16": 16, "avx2": 8}
+ACTIVATIONS = get_args(Activation)
+MAX_HEAD_DIM = 512
+
+Target = tuple[int, bool, int]
+"""Lanes in a vector, whether the dtype is bf16, and threads."""
+
+
+def runnable() -> list[str]:
+    """The kernel sets that this processor can run, fastest first."""
+    return [name for name, lanes in LANES.items() if lanes <= _vector.widest_lanes()]
+
+
+@dataclass(frozen=True)
+class VectorLinear:
+    """`panels` is [panel, word, column, element of the word], as csrc/multiply.h describes."""
+
+    target: Target
+    panels: Tensor
+    bias: Tensor | None
+    norm: Norm | None
+    inputs: int
+    outputs: int
+    activation: Activation
+    gated: bool
+    result_dtype: torch.dtype
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        rows, dtype = x.shape[0], self.panels.dtype
+        y = torch.empty(rows, self.outputs, dtype=self.result_dtype)
+        added = 0 if residual is None else _address(residual, (rows, self.outputs), dtype)
+        _vector.linear(self.target, self._fields, _address(x, (rows, self.inputs), dtype), added, y.data_ptr(), rows)
+        return y
+
+    def ending(self, outputs: int) -> "VectorLinear":
+        width = self.panels.shape[2]
+        skipped = (self.outputs - outputs) // width
+        bias = None if self.bias is None else self.bias[skipped * width :]
+        return replace(self, panels=self.panels[skipped:], bias=bias, outputs=self.outputs - skipped * width)
+
+    def weight_rows(self, indices: Tensor) -> Tensor:
+        width = self.panels.shape[2]
+        return self.panels[indices // width, :, indices % width].flatten(1)[:, : self.inputs].contiguous()
+
+    @cached_property
+    def _fields(self) -> tuple[object, ...]:
+        weights = (self.panels.data_ptr(), _optional_address(self.bias), self.inputs, self.outputs)
+        finish = (ACTIVATIONS.index(self.activation), self.gated, self.result_dtype == torch.float32)
+        return (*weights, *finish, _norm_fields(self.norm))
+
+
+class VectorAttention:
+    def __init__(self, target: Target, spec: AttentionSpec, dtype: torch.dtype) -> None:
+        if spec.head_dim % 2 or spec.head_dim > MAX_HEAD_DIM:
+            raise SetupError(
+                f"the vector kernels need an even head size of at most {MAX_HEAD_DIM}, and this model's is "
+                f"{spec.head_dim}; use --kernels reference"
+            )
+        self._target = target
+        self._dtype = dtype
+        self._spec = spec = replace(spec, query_norm=_widened(spec.query_norm), key_norm=_widened(spec.key_norm))
+        shape = (spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.scale)
+        self._fields = (*shape, _norm_fields(spec.query_norm), _norm_fields(spec.key_norm))
+
+    def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
+        tensors = self._tensors(qkv, 2 * self._spec.kv_heads, batch, pages)
+        _vector.store(self._target, self._fields, batch.addresses, *tensors, 0)
+
+    def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
+        spec = self._spec
+        y = torch.empty(batch.rows, spec.heads * spec.head_dim, dtype=self._dtype)
+        tensors = self._tensors(qkv, spec.heads, batch, pages)
+        _vector.attend(self._target, self._fields, batch.addresses, *tensors, y.data_ptr())
+        return y
+
+    def _tensors(self, qkv: Tensor, heads_read: int, batch: Batch, pages: Tensor) -> tuple[int, int, int, int]:
+        spec, lanes = self._spec, self._target[0]
+        blocks, _, _, block_tokens, _ = pages.shape
+        if block_tokens % lanes:
+            raise ValueError(f"a page must hold a multiple of {lanes} tokens, not {block_tokens}")
+        width = max(qkv.shape[1], heads_read * spec.head_dim)
+        page_shape = (blocks, spec.kv_heads, 2, block_tokens, spec.head_dim)
+        rows = _address(qkv, (batch.rows, width), self._dtype)
+        return rows, width, _address(pages, page_shape, self._dtype), block_tokens
+
+
+class VectorKernels:
+    def __init__(self, name: str, dtype: torch.dtype, threads: int) -> None:
+        self.name = name
+        self.device = torch.device("cpu")
+        self.dtype = dtype
+        self._target = (LANES[name], dtype == torch.bfloat16, threads)
+        self._arena = HugePageArena()
+
+    def linear(self, spec: LinearSpec) -> VectorLinear:
+        outputs, inputs = spec.weight.shape
+        per_word = 4 // self.dtype.itemsize
+        columns = self._in_panel_order(_padded(spec.weight, -inputs % per_word, axis=1), spec.gated)
+        words = columns.unflatten(2, (-1, per_word)).transpose(1, 2)
+        bias = None if spec.bias is None else self._in_panel_order(spec.bias[:, None].float(), spec.gated).flatten()
+        return VectorLinear(
+            self._target,
+            panels=self._arena.zeros(words.shape, self.dtype).copy_(words),
+            bias=bias,
+            norm=_widened(spec.norm),
+            inputs=inputs,
+            outputs=outputs // 2 if spec.gated else outputs,
+            activation=spec.activation,
+            gated=spec.gated,
+            result_dtype=torch.float32 if spec.float_output else self.dtype,
+        )
+
+    def attention(self, spec: AttentionSpec) -> VectorAttention:
+        return VectorAttention(self._target, spec, self.dtype)
+
+    def _in_panel_order(self, weight: Tensor, gated: bool) -> Tensor:
+        """[outputs, inputs] as [panel, column, inputs], with gates beside the values that they gate."""
+        width = self._target[0] * (1 if gated else 2)
+        parts = [
+            _padded(part, -len(part) % width, axis=0).unflatten(0, (-1, width))
+            for part in weight.chunk(2 if gated else 1)
+        ]
+        return torch.cat(parts, dim=1) if gated else parts[0]
+
+
+def _padded(matrix: Tensor, zeros: int, axis: int) -> Tensor:
+    return functional.pad(matrix, (0, zeros) if axis else (0, 0, 0, zeros)) if zeros else matrix
+
+
+def _address(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> int:
+    if tensor.shape != shape or tensor.dtype != dtype or not (tensor.is_contiguous() and tensor.is_cpu):
+        raise ValueError(
+            f"expected a contiguous {dtype} tensor of shape {shape} on the CPU, got {tensor.dtype} of shape "
+            f"{tuple(tensor.shape)} with strides {tensor.stride()} on {tensor.device}"
+        )
+    return tensor.data_ptr()
+
+
+def _optional_address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _widened(norm: Norm | None) -> Norm | None:
+    if norm is None:
+        return None
+    return replace(norm, weight=norm.weight.float(), bias=None if norm.bias is None else norm.bias.float())
+
+
+def _norm_fields(norm: Norm | None) -> tuple[int, int, float, bool]:
+    if norm is None:
+        return (0, 0, 0.0, False)
+    return (norm.weight.data_ptr(), _optional_address(norm.bias), norm.eps, norm.centered)
