@@ -1,0 +1,1 @@
+"""The paged pool of model state, and prefix reuse."""

@@ -1,0 +1,25 @@
+"""Names for blocks of state, the same in every process."""
+
+from array import array
+from collections.abc import Sequence
+from hashlib import sha256
+
+BLOCK_TOKENS = 16
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+class KeyChain:
+    """A block's key covers the model, the tenant and every token up to the block's end."""
+
+    def __init__(self, fingerprint: str, tenant: str) -> None:
+        self._keys = [sha256(f"{fingerprint}\0{tenant}".encode()).digest()]
+
+    def keys(self, tokens: Sequence[int], first: int, end: int) -> list[bytes]:
+        """The keys of whole blocks `first` to `end - 1`. From call to call, `tokens` may only grow."""
+        for block in range(len(self._keys) - 1, end):
+            content = array("I", tokens[block * BLOCK_TOKENS : (block + 1) * BLOCK_TOKENS])
+            self._keys.append(sha256(self._keys[-1] + content.tobytes()).digest())
+        return self._keys[first + 1 : end + 1]

@@ -1,0 +1,82 @@
+"""The tensors behind the pool's blocks, and their form as plain bytes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.kernels.memory import HugePageArena
+
+
+@dataclass(frozen=True)
+class LayerState:
+    """What one layer keeps for each token: `parts` vectors (a key and a value) of `width` for each head."""
+
+    heads: int
+    parts: int
+    width: int
+    dtype: torch.dtype
+
+    @property
+    def bytes_per_token(self) -> int:
+        return self.heads * self.parts * self.width * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Pages:
+    """The state of the first `tokens` tokens that `blocks` hold, in some of the layers."""
+
+    layers: range
+    blocks: Sequence[int]
+    tokens: int
+
+
+class PageStore:
+    """`layers[i]` is [block, head, part, token, width]. Who may touch a block is the pool's business."""
+
+    def __init__(self, states: Sequence[LayerState], blocks: int, device: torch.device) -> None:
+        self.states = states
+        self._device = device
+        arena = HugePageArena()
+        self.layers: list[Tensor] = []
+        for state in states:
+            shape = (blocks, state.heads, state.parts, BLOCK_TOKENS, state.width)
+            if device.type == "cpu":
+                self.layers.append(arena.zeros(shape, state.dtype))
+            else:
+                self.layers.append(torch.zeros(shape, dtype=state.dtype, device=device))
+
+    def bytes_of(self, layers: range, tokens: int) -> int:
+        return tokens * sum(self.states[layer].bytes_per_token for layer in layers)
+
+    def read(self, pages: Pages, buffer: Tensor) -> None:
+        """Copy the pages to the front of a host buffer of bytes."""
+        for layer, index, packed in self._pieces(pages, buffer):
+            if layer.is_cpu:
+                torch.index_select(layer, 0, index, out=packed)
+            else:
+                packed.copy_(layer.index_select(0, index))
+
+    def write(self, pages: Pages, buffer: Tensor) -> None:
+        """Fill the pages from bytes that `read` made."""
+        for layer, index, packed in self._pieces(pages, buffer):
+            layer.index_copy_(0, index, packed.to(self._device))
+
+    def _pieces(self, pages: Pages, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Layer by layer, the full pages and then the used slots of the last: its other slots are stale."""
+        full, rest = divmod(pages.tokens, BLOCK_TOKENS)
+        blocks = torch.tensor(pages.blocks, device=self._device)
+        groups = [(blocks[:full], BLOCK_TOKENS)] if full else []
+        if rest:
+            groups.append((blocks[full : full + 1], rest))
+        offset = 0
+        for layer in pages.layers:
+            state = self.states[layer]
+            for index, tokens in groups:
+                size = len(index) * tokens * state.bytes_per_token
+                packed = buffer[offset : offset + size].view(state.dtype)
+                shape = (len(index), state.heads, state.parts, tokens, state.width)
+                yield self.layers[layer][:, :, :, :tokens], index, packed.view(shape)
+                offset += size

@@ -1,0 +1,108 @@
+"""Who holds which block, and which blocks can be found again by their content. No tensors live here."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+
+@dataclass(eq=False)
+class Lease:
+    """One sequence's blocks in order. The first `sealed` are full, may be shared, and are never written."""
+
+    blocks: list[int] = field(default_factory=list)
+    sealed: int = 0
+
+
+class BlockPool:
+    """Each block is empty, held by leases, or idle: unheld but still findable, until its turn to be evicted."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self._empty = list(reversed(range(size)))
+        self._holders: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def held(self) -> int:
+        return len(self._holders)
+
+    @property
+    def idle(self) -> int:
+        return len(self._idle)
+
+    @property
+    def available(self) -> int:
+        return self.size - self.held
+
+    def find(self, keys: Iterable[bytes]) -> list[int]:
+        """The blocks of the longest known prefix. Changes nothing."""
+        found = []
+        for key in keys:
+            if key not in self._block_of:
+                break
+            found.append(self._block_of[key])
+        return found
+
+    def lease(self, keys: Iterable[bytes], count: int, leaving: int = 0) -> Lease | None:
+        """`count` blocks that start with the known prefix, or None if fewer than `leaving` would remain."""
+        found = self.find(keys)
+        shared = sum(block in self._holders for block in found)
+        if count - shared + leaving > self.available:
+            return None
+        lease = Lease(found, sealed=len(found))
+        for block in found:
+            self._hold(block)
+        self.grow(lease, count)
+        return lease
+
+    def grow(self, lease: Lease, count: int) -> bool:
+        """Extend the lease to `count` blocks, evicting as needed; or change nothing and return False."""
+        if count - len(lease.blocks) > self.available:
+            return False
+        while len(lease.blocks) < count:
+            block = self._empty.pop() if self._empty else self._evict()
+            self._hold(block)
+            lease.blocks.append(block)
+        return True
+
+    def seal(self, lease: Lease, keys: Iterable[bytes]) -> None:
+        """Make the lease's next blocks, now full, findable under `keys`.
+
+        Where another block already has the key, this one takes it over: then the prefix is not evicted
+        from under the blocks that this lease goes on to seal.
+        """
+        for key in keys:
+            block = lease.blocks[lease.sealed]
+            lease.sealed += 1
+            if (twin := self._block_of.get(key)) is not None:
+                del self._key_of[twin]
+                if twin in self._idle:
+                    del self._idle[twin]
+                    self._empty.append(twin)
+            self._block_of[key] = block
+            self._key_of[block] = key
+
+    def release(self, lease: Lease) -> None:
+        """Give the blocks back. Releasing again does nothing."""
+        # Last block first, so that a prefix outlives its continuations, which are useless without it.
+        while lease.blocks:
+            block = lease.blocks.pop()
+            self._holders[block] -= 1
+            if not self._holders[block]:
+                del self._holders[block]
+                if block in self._key_of:
+                    self._idle[block] = None
+                else:
+                    self._empty.append(block)
+        lease.sealed = 0
+
+    def _hold(self, block: int) -> None:
+        self._holders[block] += 1
+        self._idle.pop(block, None)
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._block_of[self._key_of.pop(block)]
+        return block

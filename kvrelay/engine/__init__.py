@@ -1,0 +1,1 @@
+"""Continuous batching, the model runner and sampling."""

@@ -1,0 +1,165 @@
+"""Decides what each step computes, and owns every sequence's blocks. No tensors live here.
+
+There are no phases. A step lets each running sequence catch up on tokens whose state is missing, which
+covers a chunk of a prompt, a decode step and the return from a preemption alike.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
+from kvrelay.cache.pool import BlockPool
+from kvrelay.engine.job import Sampled
+from kvrelay.engine.sequence import Purpose, Sequence, State
+from kvrelay.errors import KvrelayError
+
+CHUNK_TOKENS = 256
+MAX_ADMITTED = 256
+
+
+@dataclass(frozen=True)
+class Work:
+    """Compute the sequence's tokens `start` to `end - 1`, and sample the next if they are its last."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    samples: bool
+
+
+Outcome = Sampled | KvrelayError | None
+
+
+class Batcher:
+    """Every method may be called while a step runs, except `plan`."""
+
+    def __init__(self, pool: BlockPool, chunk_tokens: int = CHUNK_TOKENS) -> None:
+        self.pool = pool
+        self.waiting: deque[Sequence] = deque()
+        self.admitted: list[Sequence] = []  # oldest first
+        self._chunk_tokens = chunk_tokens
+
+    def submit(self, sequence: Sequence) -> None:
+        # The last token is sampled but never stored.
+        longest = len(sequence.tokens) + (
+            0 if sequence.purpose is Purpose.OFFER else sequence.job.sampling.max_tokens - 1
+        )
+        if blocks_for(longest) > self.pool.size:
+            sequence.state = State.DONE
+            sequence.fail(f"it needs {longest} tokens of a pool that holds {self.pool.size * BLOCK_TOKENS}")
+            return
+        sequence.cached = len(self.pool.find(sequence.reusable_keys())) * BLOCK_TOKENS
+        self.waiting.append(sequence)
+        self._admit()
+
+    def resume(self, sequence: Sequence, restored: int, sampled_elsewhere: Iterable[int]) -> None:
+        """Start stepping a sequence that was receiving, and now has the state of its first `restored` tokens."""
+        sequence.tokens.extend(sampled_elsewhere)
+        sequence.computed = min(restored, len(sequence.tokens) - 1)
+        sequence.received = sequence.computed - sequence.resident
+        sequence.purpose, sequence.state = Purpose.GENERATE, State.RUNNING
+        sequence.lap()
+        self._seal(sequence)
+
+    def release(self, sequence: Sequence) -> None:
+        """End a sequence in any state, as often as you like. A running step keeps its blocks until it ends."""
+        if sequence.state is State.WAITING:
+            self.waiting.remove(sequence)
+        elif sequence.state is not State.DONE:
+            self.admitted.remove(sequence)
+        sequence.state = State.DONE
+        if not sequence.in_step:
+            self.pool.release(sequence.lease)
+            self._admit()
+
+    def plan(self) -> list[Work]:
+        """The next step: one token for every decoding sequence, and one chunk shared by prompts, oldest first."""
+        for sequence in list(self.admitted):
+            self._make_room(sequence)
+        self._admit()
+        step, budget = [], self._chunk_tokens
+        for sequence in self.admitted:
+            if sequence.state is not State.RUNNING:
+                continue
+            count = sequence.missing
+            if count > 1:
+                count = min(count, budget)
+                budget -= count
+            if count:
+                sequence.in_step = True
+                step.append(Work(sequence, sequence.computed, sequence.computed + count, count == sequence.missing))
+        return step
+
+    def commit(self, step: list[Work], outcomes: list[Outcome]) -> None:
+        ended = []
+        for work, outcome in zip(step, outcomes, strict=True):
+            work.sequence.in_step = False
+            if not self._advance(work, outcome):
+                ended.append(work.sequence)
+        for sequence in ended:
+            self.release(sequence)
+
+    def _advance(self, work: Work, outcome: Outcome) -> bool:
+        """Take in one sequence's result, and say whether it goes on."""
+        sequence = work.sequence
+        if sequence.state is State.DONE:
+            return False
+        if isinstance(outcome, KvrelayError):
+            sequence.fail(str(outcome))
+            return False
+        sequence.computed = work.end
+        self._seal(sequence)
+        if outcome is None:
+            return True
+        sequence.append(outcome)
+        if sequence.purpose is Purpose.OFFER:
+            sequence.state = State.HOLDING
+            return True
+        return outcome.finish is None
+
+    def _admit(self) -> None:
+        """Give blocks to waiting sequences in order of arrival, until one does not fit."""
+        if not self.waiting:
+            return
+        backlog = sum(s.missing for s in self.admitted if s.state is State.RUNNING and s.missing > 1)
+        for sequence in list(self.waiting):
+            receives = sequence.purpose is Purpose.RECEIVE
+            # A prompt takes no blocks before its turn to be computed: by then, more of it may be cached.
+            if not receives and backlog >= self._chunk_tokens:
+                continue
+            if len(self.admitted) >= MAX_ADMITTED or not self._take_blocks(sequence):
+                return
+            self.waiting.remove(sequence)
+            self.admitted.append(sequence)
+            sequence.state = State.HOLDING if receives else State.RUNNING
+            backlog += 0 if receives else sequence.missing
+            if sequence.on_admitted:
+                sequence.on_admitted()
+
+    def _take_blocks(self, sequence: Sequence) -> bool:
+        # A block to spare for each sequence that grows, or the newcomer would be preempted straight away.
+        growing = sum(other.purpose is not Purpose.OFFER for other in self.admitted)
+        lease = self.pool.lease(sequence.reusable_keys(), blocks_for(len(sequence.tokens)), leaving=growing)
+        if lease is None:
+            return False
+        sequence.lease = lease
+        sequence.computed = lease.sealed * BLOCK_TOKENS
+        sequence.resident, sequence.received = sequence.computed, 0
+        sequence.queue_s += sequence.lap()
+        return True
+
+    def _make_room(self, sequence: Sequence) -> None:
+        """Find a block for the sequence's next token, preempting the youngest, which may be itself."""
+        needed = blocks_for(len(sequence.tokens))
+        while sequence.state is State.RUNNING and not self.pool.grow(sequence.lease, needed):
+            victim = next(other for other in reversed(self.admitted) if other.purpose is Purpose.GENERATE)
+            self.admitted.remove(victim)
+            self.pool.release(victim.lease)
+            victim.state, victim.computed = State.WAITING, 0
+            self.waiting.appendleft(victim)
+
+    def _seal(self, sequence: Sequence) -> None:
+        lease, full = sequence.lease, sequence.computed // BLOCK_TOKENS
+        if full > lease.sealed:
+            self.pool.seal(lease, sequence.keys.keys(sequence.tokens, lease.sealed, full))

@@ -1,0 +1,84 @@
+"""Chooses the next token from the seed, the position, the logits and the tokens so far, and nothing else.
+
+There is no generator whose state would have to follow a sequence from worker to worker: each position
+draws its own noise, and the highest noisy score wins, which is a draw from the softmax.
+"""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvrelay.engine.job import FinishReason, Sampled, Sampling
+from kvrelay.errors import KvrelayError
+
+Scores = NDArray[np.float32]
+
+GREEDY_BELOW = 1e-6
+"""Colder than this, float32 logits have too few digits for a draw to differ from the highest score."""
+
+
+def sample(logits: Scores, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> Sampled:
+    """The token that follows `tokens`. Logprobs are the model's own, before penalties and temperature."""
+    scores = _penalized(logits, sampling, tokens, prompt_length)
+    token = int(scores.argmax())
+    if not np.isfinite(scores[token]):
+        raise KvrelayError(f"the model gave a logit of {scores[token]}; its weights or dtype cannot be used")
+    if sampling.temperature >= GREEDY_BELOW:
+        token = _draw((scores - scores[token]) / np.float32(sampling.temperature), sampling, len(tokens))
+
+    finish: FinishReason | None = None
+    if token in sampling.stop_tokens:
+        finish = "stop"
+    elif len(tokens) + 1 - prompt_length >= sampling.max_tokens:
+        finish = "length"
+    if sampling.logprobs is None:
+        return Sampled(token, finish)
+    logprobs = logits - logits.max()
+    logprobs -= np.log(np.exp(logprobs).sum())
+    return Sampled(token, finish, float(logprobs[token]), _likeliest(logprobs, sampling.logprobs))
+
+
+def _penalized(logits: Scores, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> Scores:
+    scores = logits.copy()
+    if sampling.repetition_penalty != 1:
+        seen = np.asarray(tokens)
+        penalty = sampling.repetition_penalty
+        scores[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+    if (sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_length:
+        generated, counts = np.unique(tokens[prompt_length:], return_counts=True)
+        scores[generated] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    if sampling.logit_bias:
+        scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+    return scores
+
+
+def _draw(scores: Scores, sampling: Sampling, position: int) -> int:
+    """`scores` peak at 0. Every token has its own noise, so filtering one out leaves the others' alone."""
+    uniform = np.random.default_rng([sampling.seed, sampling.choice, position]).random(len(scores))
+    kept = np.flatnonzero(scores >= _lowest_kept(scores, sampling))
+    with np.errstate(divide="ignore"):
+        return int(kept[(scores[kept] - np.log(-np.log(uniform[kept]))).argmax()])
+
+
+def _lowest_kept(scores: Scores, sampling: Sampling) -> float:
+    """The cut that top-k, then top-p, then min-p make. Tokens that tie with the last one kept stay too."""
+    lowest = -np.inf
+    if 0 < sampling.top_k < len(scores):
+        scores = np.partition(scores, -sampling.top_k)[-sampling.top_k :]
+        lowest = scores.min()
+    if sampling.top_p < 1:
+        descending = np.sort(scores)[::-1]
+        mass = np.exp(descending).cumsum(dtype=np.float64)
+        lowest = descending[np.searchsorted(mass, sampling.top_p * mass[-1])]
+    if sampling.min_p > 0:
+        lowest = max(lowest, np.log(sampling.min_p))
+    return float(lowest)
+
+
+def _likeliest(logprobs: Scores, count: int) -> tuple[tuple[int, float], ...]:
+    if not count:
+        return ()
+    count = min(count, len(logprobs))
+    tokens = np.argpartition(logprobs, -count)[-count:].tolist()
+    return tuple(sorted(((token, float(logprobs[token])) for token in tokens), key=lambda pair: -pair[1]))

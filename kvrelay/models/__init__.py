@@ -1,0 +1,1 @@
+"""One decoder, and how each family's checkpoints map onto it."""

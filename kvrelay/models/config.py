@@ -1,0 +1,189 @@
+"""Reads config.json into a ModelSpec, and refuses by name whatever the decoder would get wrong."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from kvrelay.errors import ModelError
+from kvrelay.kernels.batch import Rotary
+from kvrelay.kernels.interface import Activation
+from kvrelay.models.checkpoint import read_json
+from kvrelay.models.spec import LayerSpec, ModelSpec
+
+ARCHITECTURES = {
+    "llama": "LlamaForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "qwen2": "Qwen2ForCausalLM",
+    "qwen3": "Qwen3ForCausalLM",
+    "gpt2": "GPT2LMHeadModel",
+    "gpt_neox": "GPTNeoXForCausalLM",
+}
+ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+}
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+UNSUPPORTED_WHEN_SET = {
+    "quantization_config": "quantized checkpoints",
+    "compression_config": "quantized checkpoints",
+    "quantization": "quantized checkpoints",
+    "auto_map": "models with code of their own",
+    "add_cross_attention": "cross-attention layers",
+    "is_encoder_decoder": "encoder-decoder models",
+    "use_bidirectional_attention": "models that attend to later tokens",
+    "rope_interleaved": "interleaved rotary positions",
+    "attn_logit_softcapping": "capped attention scores",
+    "final_logit_softcapping": "capped logits",
+    "attention_chunk_size": "chunked attention masks",
+    "dual_chunk_attention_config": "chunked attention masks",
+    "per_layer_config": "layers with configs of their own",
+}
+
+
+def read_spec(folder: Path) -> ModelSpec:
+    path = folder / "config.json"
+    stated = read_json(path)
+    _refuse_unsupported(stated)
+    try:
+        config = AutoConfig.for_model(**stated)
+        return _gpt2(config) if config.model_type == "gpt2" else _rotary_family(config)
+    except ModelError:
+        raise
+    except Exception as error:  # transformers' validators share no base class
+        raise ModelError(f"{path} is not a valid {stated['model_type']} config: {error}") from error
+
+
+def read_end_tokens(folder: Path) -> frozenset[int]:
+    """The ids that end an answer. As in transformers, generation_config.json comes before config.json."""
+    for path in (folder / "generation_config.json", folder / "config.json"):
+        if path.exists() and (ids := read_json(path).get("eos_token_id")) is not None:
+            return frozenset(ids if isinstance(ids, list) else [ids])
+    return frozenset()
+
+
+def _refuse_unsupported(stated: dict[str, Any]) -> None:
+    family = stated.get("model_type")
+    if family not in ARCHITECTURES:
+        raise _not_one_of("model_type", family, ARCHITECTURES)
+    for key, feature in UNSUPPORTED_WHEN_SET.items():
+        if stated.get(key):
+            raise ModelError(f"config.json sets {key}, and {feature} are not supported")
+    if stated.get("is_causal") is False:
+        raise _not_one_of("is_causal", False, [True])
+    architectures = stated.get("architectures") or [ARCHITECTURES[family]]
+    if ARCHITECTURES[family].lower() not in map(str.lower, architectures):
+        raise _not_one_of("architectures", architectures, [ARCHITECTURES[family]])
+
+
+def _gpt2(config: Any) -> ModelSpec:
+    head_dim = config.n_embd // config.n_head
+    scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
+    return ModelSpec(
+        family="gpt2",
+        vocab_size=config.vocab_size,
+        max_positions=config.n_positions,
+        hidden_size=config.n_embd,
+        mlp_size=config.n_inner or 4 * config.n_embd,
+        heads=config.n_head,
+        kv_heads=config.n_head,
+        head_dim=head_dim,
+        layers=tuple(
+            LayerSpec(scale / (index + 1) if config.scale_attn_by_inverse_layer_idx else scale, window)
+            for index, window in enumerate(_windows(config))
+        ),
+        activation=_activation(config, "activation_function"),
+        gated_mlp=False,
+        norm_eps=config.layer_norm_epsilon,
+        centered_norm=True,
+        tied_embedding=config.tie_word_embeddings,
+        qkv_bias=True,
+        out_bias=True,
+        mlp_bias=True,
+        rotary=None,
+    )
+
+
+def _rotary_family(config: Any) -> ModelSpec:
+    family, heads = config.model_type, config.num_attention_heads
+    neox = family == "gpt_neox"
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
+    kv_heads = heads if neox else config.num_key_value_heads or heads
+    if heads % kv_heads:
+        raise ModelError(f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})")
+    attention_bias = getattr(config, "attention_bias", False)
+    return ModelSpec(
+        family=family,
+        vocab_size=config.vocab_size,
+        rotary=_rotary(config, head_dim),
+        rotary_settings=repr(sorted(config.rope_parameters.items())),
+        max_positions=_max_positions(config),
+        hidden_size=config.hidden_size,
+        mlp_size=config.intermediate_size,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        layers=tuple(LayerSpec(head_dim**-0.5, window) for window in _windows(config)),
+        activation=_activation(config, "hidden_act"),
+        gated_mlp=not neox,
+        norm_eps=config.layer_norm_eps if neox else config.rms_norm_eps,
+        centered_norm=neox,
+        tied_embedding=config.tie_word_embeddings,
+        qkv_bias=attention_bias or family == "qwen2",
+        out_bias=attention_bias and family != "qwen2",
+        mlp_bias=neox or getattr(config, "mlp_bias", False),
+        query_key_norm=family == "qwen3",
+        parallel_residual=neox and config.use_parallel_residual,
+    )
+
+
+def _activation(config: Any, key: str) -> Activation:
+    if (name := getattr(config, key)) not in ACTIVATIONS:
+        raise _not_one_of(key, name, ACTIVATIONS)
+    return ACTIVATIONS[name]
+
+
+def _windows(config: Any) -> list[int | None]:
+    window = getattr(config, "sliding_window", None)
+    if window and config.model_type not in ("mistral", "qwen2", "qwen3"):
+        raise ModelError(f"config.json sets sliding_window, which is not supported for {config.model_type}")
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    window_of = {"full_attention": None, "sliding_attention": window}
+    if unknown := set(kinds) - window_of.keys():
+        raise _not_one_of("layer_types", sorted(unknown), window_of)
+    return [window_of[kind] for kind in kinds]
+
+
+def _rotary(config: Any, head_dim: int) -> Rotary:
+    rope = config.rope_parameters
+    if (kind := rope["rope_type"]) not in ROPE_TYPES:
+        raise _not_one_of("rope_type", kind, ROPE_TYPES)
+    share = rope.get("partial_rotary_factor", 1.0)
+    if share != 1 and config.model_type != "gpt_neox":
+        raise _not_one_of("partial_rotary_factor", share, [1])
+    if kind == "default":
+        width = int(head_dim * share)
+        return Rotary(tuple((1 / rope["rope_theta"] ** (torch.arange(0, width, 2) / width)).tolist()))
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
+    return Rotary(tuple(frequencies.tolist()), scale)
+
+
+def _max_positions(config: Any) -> int:
+    """How far the frequencies stay fixed. Beyond that, dynamic and longrope would outdate every cached key."""
+    rope, stated = config.rope_parameters, int(config.max_position_embeddings)
+    if rope["rope_type"] == "longrope":
+        return min(stated, int(rope["original_max_position_embeddings"]))
+    if rope["rope_type"] == "yarn" and rope["factor"]:
+        return max(stated, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    return stated
+
+
+def _not_one_of(key: str, value: object, supported: Any) -> ModelError:
+    return ModelError(f"config.json has {key} = {value}; supported: {', '.join(map(str, supported))}")

@@ -1,0 +1,104 @@
+"""The one decoder that every family runs on."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kvrelay.cache.pages import LayerState
+from kvrelay.kernels.batch import Batch, Rotary, Span
+from kvrelay.kernels.interface import Kernels
+from kvrelay.models.config import read_spec
+from kvrelay.models.weights import LayerWeights, Weights
+
+LayerWatcher = Callable[[int, Tensor], None]
+"""Called with a layer's index and its input [rows, hidden_size], once the layer's pages are written."""
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """Everything that state depends on besides tokens. Models may share state only if all of it is equal."""
+
+    dtype: str
+    config: str
+    weights: str
+
+
+class Layer:
+    def __init__(self, weights: LayerWeights, kernels: Kernels) -> None:
+        self.qkv = kernels.linear(weights.qkv)
+        self.kv = self.qkv.ending(2 * weights.attention.kv_heads * weights.attention.head_dim)
+        self.attention = kernels.attention(weights.attention)
+        self.out = kernels.linear(weights.out)
+        self.up = kernels.linear(weights.up)
+        self.down = kernels.linear(weights.down)
+
+
+class Decoder:
+    """Holds no state of any sequence: `pages`, one tensor a layer, come with each call."""
+
+    def __init__(self, folder: Path, kernels: Kernels) -> None:
+        self.spec = spec = read_spec(folder)
+        self.kernels = kernels
+        weights = Weights(folder, spec, kernels.device, kernels.dtype)
+        # The head goes first: it is the largest tensor, and its passing copies then add nothing to the peak.
+        self._head = kernels.linear(weights.head())
+        self._embedding = None if spec.tied_embedding else weights.embedding()
+        self._positions = None if spec.rotary else weights.learned_positions()
+        self._layers = [Layer(weights.layer(index), kernels) for index in range(len(spec.layers))]
+        self.states = [LayerState(spec.kv_heads, 2, spec.head_dim, kernels.dtype)] * len(spec.layers)
+        self.fingerprint = Fingerprint(
+            dtype=str(kernels.dtype).removeprefix("torch."),
+            config=sha256(repr(spec).encode()).hexdigest(),
+            weights=weights.finish(),
+        )
+
+    def batch(self, spans: Sequence[Span]) -> Batch:
+        return Batch(spans, self.spec.rotary or Rotary(), self.kernels.device)
+
+    def embed(self, tokens: Sequence[int], batch: Batch) -> Tensor:
+        """The first layer's input."""
+        ids = torch.tensor(tokens, device=self.kernels.device)
+        hidden = self._head.weight_rows(ids) if self._embedding is None else self._embedding[ids]
+        return hidden if self._positions is None else hidden + self._positions[batch.positions]
+
+    @torch.inference_mode()
+    def forward(
+        self,
+        tokens: Sequence[int],
+        spans: Sequence[Span],
+        pages: Sequence[Tensor],
+        predict: Sequence[int],
+        watcher: LayerWatcher | None = None,
+    ) -> Tensor:
+        """Write the spans' state, and give float32 logits for what follows each span listed in `predict`."""
+        batch = self.batch(spans)
+        hidden = self.embed(tokens, batch)
+        for index, (layer, layer_pages) in enumerate(zip(self._layers, pages, strict=True)):
+            qkv = layer.qkv(hidden)
+            layer.attention.store(qkv, batch, layer_pages)
+            if watcher:
+                watcher(index, hidden)
+            if layer is self._layers[-1] and len(predict) < batch.rows:
+                # All state is written, and the rest of this layer matters only to rows that predict.
+                if not predict:
+                    return torch.empty(0, self.spec.vocab_size)
+                rows, batch = self._last_rows(batch, predict)
+                hidden, qkv = hidden[rows], qkv[rows]
+            attended = layer.out(layer.attention.attend(qkv, batch, layer_pages), hidden)
+            hidden = layer.down(layer.up(hidden if self.spec.parallel_residual else attended), attended)
+        return self._head(hidden)
+
+    @torch.inference_mode()
+    def rebuild(self, index: int, hidden: Tensor, batch: Batch, pages: Sequence[Tensor]) -> None:
+        """Write one layer's keys and values from its input, as `forward` would have."""
+        layer = self._layers[index]
+        layer.attention.store(layer.kv(hidden), batch, pages[index])
+
+    def _last_rows(self, batch: Batch, chosen: Sequence[int]) -> tuple[list[int], Batch]:
+        rows = [row + end - start - 1 for row, start, end, _ in batch.span_table[list(chosen)].tolist()]
+        spans = [batch.spans[index] for index in chosen]
+        return rows, self.batch([Span(span.blocks, span.end - 1, span.end) for span in spans])

@@ -1,0 +1,39 @@
+"""A decoder's shape and behaviour, with each family's own vocabulary gone. Its repr is fingerprinted."""
+
+from dataclasses import dataclass, field
+
+from kvrelay.kernels.batch import Rotary
+from kvrelay.kernels.interface import Activation
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    attention_scale: float
+    window: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSpec:
+    family: str
+    vocab_size: int
+    max_positions: int
+    hidden_size: int
+    mlp_size: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    layers: tuple[LayerSpec, ...]
+    activation: Activation
+    gated_mlp: bool
+    norm_eps: float
+    centered_norm: bool
+    tied_embedding: bool
+    qkv_bias: bool
+    out_bias: bool
+    mlp_bias: bool
+    rotary: Rotary | None = field(repr=False)
+    """None where positions are learned. Its last bits vary by processor, so the fingerprint leaves it out."""
+    rotary_settings: str = ""
+    query_key_norm: bool = False
+    parallel_residual: bool = False
+    """Whether the MLP reads the layer's input rather than attention's result."""
