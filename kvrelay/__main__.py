@@ -1,0 +1,3 @@
+from kvrelay.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""gRPC and OpenAI-compatible HTTP, over one validator."""

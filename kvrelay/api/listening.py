@@ -1,0 +1,69 @@
+"""Serves both protocols on one event loop."""
+
+import asyncio
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass
+
+import uvicorn
+
+from kvrelay.api.grpc_server import serve_grpc
+from kvrelay.api.http_routes import http_app
+from kvrelay.api.service import Service
+from kvrelay.errors import SetupError
+from kvrelay.settings import Settings
+
+GRACE_S = 3.0
+
+
+@dataclass(frozen=True)
+class Addresses:
+    grpc: str
+    http: str
+
+
+def check_ports(settings: Settings) -> None:
+    """Fail now, rather than after the model has loaded."""
+    with (
+        _bind(settings.host, settings.grpc_port, "--grpc-port"),
+        _bind(settings.host, settings.http_port, "--http-port"),
+    ):
+        pass
+
+
+@asynccontextmanager
+async def listen(service: Service, settings: Settings) -> AsyncIterator[Addresses]:
+    """On the way out, running requests get GRACE_S to finish."""
+    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    with _bind(settings.host, settings.http_port, "--http-port") as http_socket:
+        async with serve_grpc(service, f"{host}:{settings.grpc_port}") as grpc_port:
+            addresses = Addresses(f"{host}:{grpc_port}", f"http://{host}:{http_socket.getsockname()[1]}")
+            config = uvicorn.Config(
+                http_app(service), log_config=None, access_log=False, lifespan="off", timeout_graceful_shutdown=1
+            )
+            http = _HttpServer(config)
+            serving = asyncio.create_task(http.serve([http_socket]))
+            try:
+                yield addresses
+            finally:
+                await service.close(GRACE_S)
+                http.should_exit = True
+                await serving
+
+
+class _HttpServer(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals are the command's business."""
+        yield
+
+
+def _bind(host: str, port: int, flag: str) -> socket.socket:
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise SetupError(f"cannot listen on {host}:{port} ({error.strerror}); change --host or {flag}") from error
+    # Connections inherit this. asyncio sets it only on sockets that it made, and tokens would wait for ACKs.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,84 @@
+"""The one validator: what a request may say, whichever protocol it came by."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, Strict, TypeAdapter, ValidationError
+
+from kvrelay.errors import InvalidRequestError, invalid
+
+Parsed = TypeVar("Parsed")
+
+MAX_REQUEST_BYTES = 16 << 20
+MAX_CHOICES = 128
+MAX_LOGPROBS = 20
+
+
+class Checked(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True)
+
+
+class Message(Checked):
+    role: Literal["system", "user", "assistant"]
+    content: str
+    name: str | None = None
+
+
+class Options(Checked):
+    max_tokens: int | None = Field(None, ge=1)
+    temperature: float = Field(1.0, ge=0, le=100)
+    top_k: int = Field(0, ge=-1, lt=2**31)
+    top_p: float = Field(1.0, ge=0, le=1)
+    min_p: float = Field(0.0, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[Annotated[int, Strict(False)], Annotated[float, Field(ge=-100, le=100)]] = {}
+    stop: list[Annotated[str, Field(min_length=1, max_length=1024)]] = Field([], max_length=64)
+    stop_token_ids: list[int] = Field([], max_length=1024)
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    ignore_eos: bool = False
+    route: Literal["auto", "local", "remote", "stay"] = "auto"
+
+
+OPTIONS = TypeAdapter(Options)
+TOKEN_IDS: TypeAdapter[list[int]] = TypeAdapter(Annotated[list[Annotated[int, Strict()]], Field(fail_fast=True)])
+MESSAGES: TypeAdapter[list[Message]] = TypeAdapter(Annotated[list[Message], Field(fail_fast=True)])
+
+
+@dataclass(frozen=True)
+class Prompt:
+    field: str
+    """What the caller's protocol calls it."""
+    content: str | list[int] | list[Message]
+
+
+@dataclass(frozen=True)
+class Request:
+    """Prompt `p`'s answers are choices `p * n` to `p * n + n - 1`."""
+
+    prompts: list[Prompt]
+    options: Options
+
+
+def check(schema: TypeAdapter[Parsed], value: object, field: str = "") -> Parsed:
+    """Validate `value`, which the caller knows as `field`, and name the first thing wrong with it."""
+    try:
+        return schema.validate_python(value)
+    except ValidationError as error:
+        raise _first_problem(error.errors()[0], field) from None
+
+
+def _first_problem(problem: Mapping[str, Any], field: str) -> InvalidRequestError:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in problem["loc"] if step != "[key]")
+    path = (field + "".join(steps)).removeprefix(".")
+    if problem["type"] == "extra_forbidden":
+        return invalid(path, "is not supported")
+    if problem["type"] == "missing":
+        return invalid(path, "is required")
+    wanted = "should be an object" if problem["type"] == "model_type" else problem["msg"].removeprefix("Input ")
+    given = problem["input"]
+    return invalid(path, wanted if isinstance(given, list | dict) else f"{wanted}, not {given!r:.80}")

@@ -1,0 +1,99 @@
+"""Between text and a model's tokens."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from kvrelay.api.request import Message, Prompt
+from kvrelay.errors import ModelError, invalid
+from kvrelay.models.config import read_end_tokens, read_spec
+
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+
+
+class Vocabulary:
+    """What a gateway knows of the model. It is safe to use from several threads."""
+
+    def __init__(self, folder: Path) -> None:
+        spec = read_spec(folder)
+        self.size = spec.vocab_size
+        self.max_positions = spec.max_positions
+        self._tokenizer = _load_tokenizer(folder)
+        self.end_tokens = read_end_tokens(folder) or frozenset({self._tokenizer.eos_token_id} - {None})
+        self.special_tokens = frozenset(
+            index for index, token in self._tokenizer.added_tokens_decoder.items() if token.special
+        )
+        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        self._letter = self._encode("a", special=False)
+
+    def encode(self, prompt: Prompt, limit: int) -> list[int]:
+        """The prompt's tokens, of which there must be fewer than `limit`."""
+        content = prompt.content
+        if not content:
+            raise invalid(prompt.field, "is empty")
+        if isinstance(content, str):
+            tokens = self._encode_within(content, prompt.field, limit, special=True)
+        elif isinstance(content[0], Message):
+            # The template writes whatever special tokens it wants, BOS included.
+            tokens = self._encode_within(self._render(content), prompt.field, limit, special=False)
+        else:
+            tokens = content
+        if not tokens:
+            raise invalid(prompt.field, "has no tokens")
+        if len(tokens) >= limit:
+            raise invalid(prompt.field, _too_long(str(len(tokens)), limit))
+        self.check_tokens(prompt.field, tokens)
+        return tokens
+
+    def check_tokens(self, field: str, tokens: Sequence[int]) -> None:
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < self.size:
+                raise invalid(field, f"token id {token} is not in the vocabulary, which is 0 to {self.size - 1}")
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        text: str = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return text
+
+    def token_text(self, token: int) -> str:
+        """A token as it reads within a text. Some tokenizers drop its space when it comes first."""
+        return self.decode([*self._letter, token]).removeprefix(self.decode(self._letter))
+
+    def _encode_within(self, text: str, field: str, limit: int, special: bool) -> list[int]:
+        # Tokenizing megabytes takes seconds, and the answer may be plain without it.
+        if (at_least := len(text) // self._longest_token) >= limit:
+            raise invalid(field, _too_long(f"at least {at_least}", limit))
+        tokens = self._encode(text, special)
+        return tokens[1:] if special and self._doubled_bos(text, tokens) else tokens
+
+    def _doubled_bos(self, text: str, tokens: list[int]) -> bool:
+        """Whether the tokenizer put a BOS before text that had its own."""
+        return tokens[:2] == [self._tokenizer.bos_token_id] * 2 and len(tokens) > len(self._encode(text, False))
+
+    def _encode(self, text: str, special: bool) -> list[int]:
+        tokens: list[int] = self._tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+        return tokens
+
+    def _render(self, messages: Sequence[Any]) -> str:
+        if not self._tokenizer.chat_template:
+            raise invalid("messages", "this model has no chat template; send a prompt instead")
+        conversation = [message.model_dump(exclude_none=True) for message in messages]
+        try:
+            return str(self._tokenizer.apply_chat_template(conversation, tokenize=False, add_generation_prompt=True))
+        except Exception as error:  # a template is a program, and may fail in any way
+            raise invalid("messages", f"the model's chat template refused them: {error}") from error
+
+
+def _too_long(count: str, limit: int) -> str:
+    return f"has {count} tokens, and the limit for a prompt and its answer together is {limit}"
+
+
+def _load_tokenizer(folder: Path) -> Any:
+    # Given no files, transformers builds an empty tokenizer rather than failing.
+    if not any((folder / name).exists() for name in TOKENIZER_FILES):
+        raise ModelError(f"{folder} has no tokenizer: expected one of {', '.join(TOKENIZER_FILES)}")
+    try:
+        return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises plain Exceptions
+        raise ModelError(f"cannot load the tokenizer in {folder}: {error}") from error

@@ -1,0 +1,34 @@
+"""The `kvrelay` command."""
+
+import sys
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from kvrelay.cli import ask, serve, status
+from kvrelay.errors import KvrelayError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (serve.serve, ask.generate, ask.chat, status.status):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"kvrelay {version('kvrelay')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Serve a language model from split prefill and decode workers."""
+
+
+def main() -> None:
+    try:
+        app(prog_name="kvrelay")
+    except KvrelayError as error:
+        sys.exit(f"kvrelay: {error}")

@@ -1,0 +1,121 @@
+"""`kvrelay generate` and `kvrelay chat`."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Annotated, Any, Literal
+
+import msgspec
+import typer
+
+from kvrelay.cli.flags import Address, AsJson, with_flags
+from kvrelay.client import Client, Prompt
+from kvrelay.errors import InvalidRequestError
+from kvrelay.results import Report, Usage
+from kvrelay.settings import DEFAULT_ADDRESS
+
+System = Annotated[str | None, typer.Option(help="A system message.")]
+
+
+def _flag(kind: Any, meaning: str, *names: str) -> Any:
+    return Annotated[kind | None, typer.Option(*names, help=meaning, rich_help_panel="Request")]
+
+
+REQUEST_FLAGS = {
+    "max_tokens": _flag(int, "The longest answer. By default, the rest of the context."),
+    "temperature": _flag(float, "1 by default; 0 is greedy."),
+    "top_k": _flag(int, "Draw from this many of the likeliest tokens."),
+    "top_p": _flag(float, "Draw from the likeliest tokens with this much probability."),
+    "min_p": _flag(float, "Drop tokens with less than this share of the likeliest one's probability."),
+    "seed": _flag(int, "Makes the answer repeatable."),
+    "repetition_penalty": _flag(float, "Above 1, discourages tokens of the prompt and the answer."),
+    "presence_penalty": _flag(float, "Taken from the logit of each token already in the answer."),
+    "frequency_penalty": _flag(float, "The same, once for each time that it is there."),
+    "stop": _flag(list[str], "Text that ends the answer. May be repeated."),
+    "ignore_eos": _flag(bool, "Go on past the model's end of text.", "--ignore-eos"),
+    "route": _flag(Literal["auto", "local", "remote", "stay"], "Where the prompt is computed and decoded."),
+    "timeout": _flag(float, "Seconds to allow for the whole answer."),
+}
+
+
+@with_flags(REQUEST_FLAGS)
+def generate(
+    prompt: Annotated[str, typer.Argument(help="The text to continue, or - to read it from standard input.")],
+    chat: Annotated[bool, typer.Option("--chat", help="Send PROMPT as a user's message.")] = False,
+    system: System = None,
+    address: Address = DEFAULT_ADDRESS,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Stream an answer to PROMPT. Its report goes to standard error."""
+    text = _read_standard_input() if prompt == "-" else prompt
+    asked: Prompt = [*_opening(system), {"role": "user", "content": text}] if chat or system else text
+    with Client(address) as client:
+        if as_json:
+            print(msgspec.json.format(msgspec.json.encode(client.generate(asked, **options))).decode())
+        else:
+            for _ in _show_answer(client, asked, options):
+                pass
+
+
+@with_flags(REQUEST_FLAGS)
+def chat(system: System = None, address: Address = DEFAULT_ADDRESS, **options: Any) -> None:
+    """Talk with the model, a line at a time. Ctrl-C cuts an answer short, and Ctrl-D leaves."""
+    history = _opening(system)
+    with Client(address) as client:
+        client.status(timeout=10)  # so that a wrong address shows before anything is typed
+        for line in _lines():
+            question, pieces = {"role": "user", "content": line}, []
+            try:
+                for piece in _show_answer(client, [*history, question], options):
+                    pieces.append(piece)
+            except KeyboardInterrupt:
+                print()
+            except InvalidRequestError as error:
+                if not sys.stdin.isatty():
+                    raise
+                print(f"kvrelay: {error}", file=sys.stderr)
+                continue
+            history += [question, {"role": "assistant", "content": "".join(pieces)}]
+
+
+def _opening(system: str | None) -> list[dict[str, str]]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+def _read_standard_input() -> str:
+    try:
+        return sys.stdin.buffer.read().decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError(f"standard input is not UTF-8: {error}") from error
+
+
+def _lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401  Importing it gives `input` line editing.
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if sys.stdin.isatty() else "").strip():
+                yield line
+
+
+def _show_answer(client: Client, prompt: Prompt, options: dict[str, Any]) -> Iterator[str]:
+    with closing(client.stream(prompt, **options)) as chunks:
+        for chunk in chunks:
+            print(chunk.text, end="\n" if chunk.report else "", flush=True)
+            yield chunk.text
+            if chunk.report and chunk.usage:
+                typer.secho(_describe(chunk.report, chunk.usage), dim=True, err=True)
+
+
+def _describe(report: Report, usage: Usage) -> str:
+    tokens, ms = report.tokens, report.ms
+    lines = {
+        "route": f"{report.route}: {report.reason}",
+        "transfer": report.transport
+        and f"{report.wire_bytes:,} bytes over {report.transport}, {report.prefill_worker} to {report.decode_worker}",
+        "tokens": f"{usage.prompt_tokens} in ({tokens.resident} resident, {tokens.kv} received, "
+        f"{tokens.computed} computed), {usage.completion_tokens} out",
+        "ms": f"queue {ms.queue:.1f}, prefill {ms.prefill:.1f}, restore {ms.restore:.1f}, decode {ms.decode:.1f}",
+    }
+    return "\n" + "\n".join(f"  {name:<9}{line}" for name, line in lines.items() if line)

@@ -1,0 +1,115 @@
+"""`kvrelay serve`."""
+
+import asyncio
+import logging
+import signal
+import sys
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from pydantic.fields import FieldInfo
+
+from kvrelay.cli.flags import with_flags
+from kvrelay.errors import SetupError
+from kvrelay.settings import Settings, load_settings
+
+if TYPE_CHECKING:
+    from kvrelay.api.vocabulary import Vocabulary
+    from kvrelay.cluster.messages import WorkerInfo
+
+
+def _flag(name: str, field: FieldInfo) -> Any:
+    kind: Any = field.annotation
+    if name == "model":
+        return Annotated[kind | None, typer.Argument(help=field.description, show_default=False)]
+    default = False if field.default in (None, False) else str(field.default)
+    option = typer.Option(f"--{name.replace('_', '-')}", help=field.description, show_default=default)
+    return Annotated[kind | None, option]
+
+
+@with_flags({name: _flag(name, field) for name, field in Settings.model_fields.items()})
+def serve(
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", envvar="KVRELAY_CONFIG", help="A YAML file of settings.")
+    ] = None,
+    **flags: Any,
+) -> None:
+    """Start a cluster and serve MODEL until interrupted.
+
+    Each flag is also a key in the --config file and a variable, as in pool_tokens and KVRELAY_POOL_TOKENS.
+    """
+    settings = load_settings({name: value for name, value in flags.items() if value is not None}, config)
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
+    progress = _Progress()
+    try:
+        _run(settings, progress)
+    except KeyboardInterrupt:
+        progress("Interrupted")
+    progress("Stopped")
+
+
+class _Progress:
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+
+    def __call__(self, news: str) -> None:
+        print(f"[{time.monotonic() - self._started:5.1f} s] {news}", file=sys.stderr, flush=True)
+
+
+def _run(settings: Settings, progress: _Progress) -> None:
+    # Imports come late: other commands must not load torch, and Ray must be configured before it is imported.
+    progress(f"Reading {settings.model}")
+    from kvrelay.api.listening import check_ports
+    from kvrelay.api.vocabulary import Vocabulary
+    from kvrelay.cluster.runtime import ray_runtime
+    from kvrelay.models.checkpoint import locate
+
+    check_ports(settings)
+    vocabulary = Vocabulary(locate(settings.model, weights=False))
+    if (settings.max_model_len or 0) > vocabulary.max_positions:
+        raise SetupError(f"max_model_len is {settings.max_model_len}, above the model's {vocabulary.max_positions}")
+    # Workers on other machines fetch a hub model themselves.
+    fetched_here = not settings.ray_address or Path(settings.model).expanduser().is_dir()
+    for_workers = settings.model_copy(update={"model": str(locate(settings.model))}) if fetched_here else settings
+
+    progress(f"Joining Ray at {settings.ray_address}" if settings.ray_address else "Starting Ray")
+    with ray_runtime(settings.ray_address) as environment:
+        from kvrelay.cluster.launch import Fleet
+
+        progress(f"Loading the model on {settings.prefill} prefill and {settings.decode} decode workers")
+        fleet = Fleet(for_workers, environment)
+        workers = fleet.start(on_ready=lambda worker: progress(_describe(worker)))
+        asyncio.run(_serve(settings, vocabulary, workers, progress))
+
+
+async def _serve(
+    settings: Settings, vocabulary: "Vocabulary", workers: "list[WorkerInfo]", progress: _Progress
+) -> None:
+    from kvrelay.api.listening import listen
+    from kvrelay.api.service import Service
+    from kvrelay.cluster.gateway import Gateway
+
+    gateway = await Gateway.connect(workers)
+    service = Service(settings.served_model_name or settings.model, vocabulary, gateway, settings.max_model_len)
+    if transports := {link.transport for link in (await service.status()).links}:
+        progress(f"Workers are linked by {', '.join(sorted(transports))}")
+    if service.max_model_len < (settings.max_model_len or vocabulary.max_positions):
+        progress(f"Requests are limited to the pool's {service.max_model_len} tokens; --pool-tokens raises that")
+
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # Not the loop's own handlers: it puts the fatal defaults back when it closes, before Ray is down.
+        signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(stop.set))
+    async with listen(service, settings) as addresses:
+        print(f"Ready: gRPC on {addresses.grpc}, HTTP on {addresses.http}", flush=True)
+        await stop.wait()
+        progress("Stopping")
+    gateway.close()
+
+
+def _describe(worker: "WorkerInfo") -> str:
+    return f"{worker.id} is up: {worker.device}, {worker.identity.dtype}, {worker.kernels} kernels"

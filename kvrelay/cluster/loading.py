@@ -1,0 +1,50 @@
+"""Builds a worker's engine from the settings and its share of the machine."""
+
+from dataclasses import dataclass
+
+import psutil
+import torch
+
+from kvrelay.engine.engine import Engine
+from kvrelay.errors import SetupError
+from kvrelay.kernels.select import select_kernels
+from kvrelay.models.checkpoint import locate
+from kvrelay.models.decoder import Decoder
+from kvrelay.settings import Settings
+
+DEFAULT_CPU_POOL_TOKENS = 65_536
+
+
+@dataclass(frozen=True)
+class Share:
+    """What one worker may use of its machine."""
+
+    device: str
+    cores: tuple[int, ...]
+    memory_bytes: int
+    gpu_fraction: float
+
+
+def load_engine(settings: Settings, share: Share) -> Engine:
+    kernels = select_kernels(share.device, settings.dtype, settings.kernels, threads=max(1, len(share.cores)))
+    model = Decoder(locate(settings.model), kernels)
+    return Engine(model, _pool_tokens(model, settings, share))
+
+
+def _pool_tokens(model: Decoder, settings: Settings, share: Share) -> int:
+    token_bytes = sum(state.bytes_per_token for state in model.states)
+    if share.device == "cuda":
+        torch.cuda.empty_cache()
+        spare = int(torch.cuda.mem_get_info()[1] * share.gpu_fraction) - torch.cuda.memory_reserved()
+        default = int(0.8 * spare) // token_bytes
+    else:
+        spare = share.memory_bytes - psutil.Process().memory_info().rss
+        wanted = max(DEFAULT_CPU_POOL_TOKENS, settings.max_model_len or model.spec.max_positions)
+        default = min(wanted, spare // 2 // token_bytes)
+    tokens = settings.pool_tokens or max(default, 2)
+    if tokens * token_bytes > spare:
+        raise SetupError(
+            f"a pool of {tokens} tokens takes {tokens * token_bytes >> 20} MiB, and each worker has "
+            f"{max(spare, 0) >> 20} MiB beside the model; lower --pool-tokens or run fewer workers"
+        )
+    return tokens

@@ -1,0 +1,91 @@
+"""Starts or joins Ray, and leaves nothing of it behind."""
+
+import contextlib
+import logging
+import os
+import signal
+import site
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+from kvrelay.errors import SetupError
+
+NO_REPORTS = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    # With statistics off, Ray may still report that they are off. Nothing listens on port 0.
+    "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0",
+}
+LOOPBACK_ONLY = {
+    # Ray reads this at import. It then binds loopback alone, and does not probe 8.8.8.8 for its own address.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"
+}
+SMALLEST_OBJECT_STORE_BYTES = 80 << 20
+
+
+@contextlib.contextmanager
+def ray_runtime(address: str | None) -> Iterator[dict[str, str]]:
+    """Join the cluster at `address`, or run a private one. Yields variables that actors must set again.
+
+    Call it on the main thread, and before anything imports Ray.
+    """
+    os.environ.update(NO_REPORTS if address else NO_REPORTS | LOOPBACK_ONLY)
+    with tempfile.TemporaryDirectory(prefix="kvrelay-") as private_home:
+        on_termination = signal.getsignal(signal.SIGTERM)
+        try:
+            if address:
+                _join(address)
+            else:
+                _start_private(Path(private_home))
+            signal.signal(signal.SIGTERM, on_termination)  # Ray has put its own in place
+            yield {} if address else {"HOME": str(Path.home())}
+        finally:
+            _shut_down()
+
+
+def _join(address: str) -> None:
+    import ray
+
+    try:
+        ray.init(address=address, logging_level=logging.ERROR)
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        raise SetupError(f"cannot join the Ray cluster at {address}: {error}") from error
+
+
+def _start_private(home: Path) -> None:
+    import ray
+
+    # Ray asks the clouds' metadata addresses where it is running, unless this file is in its home.
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    real_home = str(Path.home())
+    # Python finds packages installed with --user through HOME, so Ray's processes are told where they are.
+    os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+    os.environ["HOME"] = str(home)
+    try:
+        ray.init(
+            address="local",
+            include_dashboard=False,
+            object_store_memory=SMALLEST_OBJECT_STORE_BYTES,
+            logging_level=logging.ERROR,
+        )
+    finally:
+        os.environ["HOME"] = real_home
+
+
+def _shut_down() -> None:
+    import ray
+
+    # A second Ctrl-C must not cut this short.
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
+    descendants = psutil.Process().children(recursive=True)
+    try:
+        ray.shutdown()
+    finally:
+        for process in descendants:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(descendants, timeout=3)
+        for number, handler in handlers.items():
+            signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""The decode role: reserve blocks, restore their state, then decode."""

@@ -1,0 +1,43 @@
+"""Between protobuf messages and kvrelay's own types, which give their fields the same names."""
+
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import grpc
+import msgspec
+from google.protobuf.message import Message
+
+from kvrelay.errors import DeadlineExceededError, InvalidRequestError, KvrelayError, UnavailableError
+
+AnyMessage = TypeVar("AnyMessage", bound=Message)
+Result = TypeVar("Result")
+
+FIELD_TRAILER = "kvrelay-field"
+STATUS_CODES: dict[type[KvrelayError], grpc.StatusCode] = {
+    InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    UnavailableError: grpc.StatusCode.UNAVAILABLE,
+    DeadlineExceededError: grpc.StatusCode.DEADLINE_EXCEEDED,
+}
+
+
+def to_message(value: object, kind: type[AnyMessage]) -> AnyMessage:
+    return kind(**msgspec.to_builtins(value))
+
+
+def from_message(message: Message, kind: type[Result]) -> Result:
+    return msgspec.convert(to_plain(message), kind)
+
+
+def to_plain(value: Any) -> Any:
+    """A message as dicts and lists. An optional field that is not set is left out."""
+    if isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return dict(value)
+    if not isinstance(value, Message):
+        return [to_plain(item) for item in value] if value and isinstance(value[0], Message) else list(value)
+    return {
+        field.name: to_plain(getattr(value, field.name))
+        for field in value.DESCRIPTOR.fields
+        if not field.has_presence or value.HasField(field.name)
+    }

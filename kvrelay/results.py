@@ -1,0 +1,127 @@
+"""What a server answers with. The protocols and the Python clients share these names and meanings."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Route = Literal["local", "remote", "stay"]
+Role = Literal["prefill", "decode"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenSources:
+    """How the decoding worker came by the prompt's state. The four add up to the prompt's length."""
+
+    resident: int = 0
+    kv: int = 0
+    hidden: int = 0
+    computed: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timings:
+    """Milliseconds. `restore` is the wait for state that prefill did not hide."""
+
+    queue: float = 0.0
+    prefill: float = 0.0
+    restore: float = 0.0
+    decode: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """What the cluster did for a request, and why. A worker or transport that took no part is None."""
+
+    route: str
+    reason: str
+    prefill_worker: str | None = None
+    decode_worker: str | None = None
+    transport: str | None = None
+    wire_bytes: int = 0
+    tokens: TokenSources
+    ms: Timings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    """Prompt tokens whose state existed before the request came."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logprob:
+    token_id: int
+    text: str
+    logprob: float
+    top: tuple["Logprob", ...] = ()
+    """The likeliest tokens at this position, likeliest first."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Choice:
+    """One of a request's `n` answers."""
+
+    index: int = 0
+    text: str = ""
+    token_ids: tuple[int, ...] = ()
+    logprobs: tuple[Logprob, ...] = ()
+    finish_reason: str | None = None
+    """Either `stop` or `length`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chunk(Choice):
+    """The next part of a choice. A choice's last has `finish_reason`; the stream's, `usage` and `report`."""
+
+    usage: Usage | None = None
+    report: Report | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    choices: tuple[Choice, ...]
+    usage: Usage
+    report: Report
+
+    @property
+    def text(self) -> str:
+        """The first choice's text."""
+        return self.choices[0].text
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerStatus:
+    id: str
+    role: str
+    state: str
+    """One of `ready`, `unresponsive` and `dead`."""
+    node: str
+    pid: int
+    device: str
+    dtype: str
+    kernels: str
+    cores: tuple[int, ...] = ()
+    requests: int = 0
+    blocks_held: int = 0
+    """Held by requests or transfers, not merely cached."""
+    blocks_cached: int = 0
+    blocks_total: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class LinkStatus:
+    source: str
+    target: str
+    transport: str
+    wire_bytes: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClusterStatus:
+    model: str
+    max_model_len: int
+    block_tokens: int
+    requests_in_flight: int = 0
+    workers: tuple[WorkerStatus, ...] = ()
+    links: tuple[LinkStatus, ...] = ()

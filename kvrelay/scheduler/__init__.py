@@ -1,0 +1,1 @@
+"""Where a request runs: pure functions over plain data."""

@@ -1,0 +1,1 @@
+"""Links that carry pages between workers, over UCX or TCP."""

@@ -1,0 +1,101 @@
+"""A worker's links: it listens for peers that want its state, and dials those whose state it wants."""
+
+import asyncio
+import logging
+import secrets
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+from kvrelay.cache.pages import PageStore
+from kvrelay.transport.channel import Channel, LinkError, Listener, connect
+from kvrelay.transport.inbound import InboundLink
+from kvrelay.transport.outbound import OutboundLink, Source
+from kvrelay.transport.pipe import Pipe, Staging, TcpPipe
+from kvrelay.transport.ucx import Ucx
+from kvrelay.transport.wire import PROBE_BYTES, FromReceiver, FromSource, Hello, Identity, Peer, Refusal, Welcome
+
+log = logging.getLogger(__name__)
+
+HANDSHAKE_S = 15.0
+
+
+class Port:
+    """A link's payloads go over UCX when both ends have it, and over TCP otherwise."""
+
+    def __init__(self, identity: Identity, store: PageStore, find_source: Callable[[str], Source | None]) -> None:
+        self.links: dict[Peer, InboundLink] = {}
+        self._identity = identity
+        self._store = store
+        self._find_source = find_source
+        self._boot_id = secrets.token_hex(16)
+        self._listener = Listener(self._accept, FromReceiver)
+        self._dialling: defaultdict[Peer, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._ucx: Ucx | None = None
+
+    async def start(self, worker: str, host: str, use_ucx: bool) -> Peer:
+        if use_ucx:
+            try:
+                self._ucx = Ucx(host)
+            except Exception as error:  # a missing module, a missing library, or no usable device
+                log.warning("UCX is not usable, so state will travel over plain TCP, which is slower: %r", error)
+        return Peer(worker, self._boot_id, host, await self._listener.start(host))
+
+    async def link_to(self, peer: Peer) -> InboundLink:
+        """The standing link to a peer, dialled if there is none or it has failed."""
+        async with self._dialling[peer]:
+            if peer not in self.links or not self.links[peer].alive:
+                try:
+                    async with asyncio.timeout(HANDSHAKE_S):
+                        self.links[peer] = await self._dial(peer)
+                except TimeoutError as error:
+                    raise LinkError(f"no answer from {peer.host}:{peer.port} in {HANDSHAKE_S:g} s") from error
+            return self.links[peer]
+
+    def close(self) -> None:
+        self._listener.close()
+        for link in self.links.values():
+            link.close()
+
+    async def _dial(self, peer: Peer) -> InboundLink:
+        with ExitStack() as on_failure:
+            channel: Channel[FromSource] = await connect(peer.host, peer.port, FromSource)
+            on_failure.callback(channel.close)
+            tag = secrets.randbits(63)
+            channel.send(Hello(peer.boot_id, self._identity, self._ucx_address(), tag))
+            answer = await channel.receive()
+            if not isinstance(answer, Welcome):
+                reason = answer.reason if isinstance(answer, Refusal) else f"it sent {answer}"
+                raise LinkError(f"{peer.worker} refused to pair: {reason}")
+            staging = Staging(await self._pipe(channel, answer.ucx_address, tag))
+            on_failure.callback(staging.pipe.close)
+            await staging.receive(PROBE_BYTES)
+            on_failure.pop_all()
+        return InboundLink(channel, staging, self._store)
+
+    async def _accept(self, channel: Channel[FromReceiver]) -> None:
+        with ExitStack() as cleanup:
+            async with asyncio.timeout(HANDSHAKE_S):
+                hello = await channel.receive()
+                if not isinstance(hello, Hello):
+                    return
+                if reason := self._objection(hello):
+                    channel.send(Refusal(reason))
+                    return
+                channel.send(Welcome(self._ucx_address()))
+                staging = Staging(await self._pipe(channel, hello.ucx_address, hello.ucx_tag))
+                cleanup.callback(staging.pipe.close)
+                await staging.send(PROBE_BYTES)
+            await OutboundLink(channel, staging, self._store, self._find_source).run()
+
+    def _objection(self, hello: Hello) -> str | None:
+        if not secrets.compare_digest(hello.boot_id.encode(), self._boot_id.encode()):
+            return "boot_id is not this worker's, so it has restarted"
+        return self._identity.difference(hello.identity)
+
+    def _ucx_address(self) -> bytes | None:
+        return self._ucx.address if self._ucx else None
+
+    async def _pipe(self, channel: Channel[Any], ucx_address: bytes | None, tag: int) -> Pipe:
+        return await self._ucx.pipe(ucx_address, tag) if self._ucx and ucx_address else TcpPipe(channel)

@@ -1,0 +1,110 @@
+"""Payloads over UCX, through ucxx."""
+
+import ctypes
+import ipaddress
+import os
+from typing import Any
+
+from kvrelay.transport.channel import LinkError
+from kvrelay.transport.pipe import Bytes
+
+# UCX reads these when it is imported. Anything that the operator has set is left alone.
+DEFAULT_ENVIRONMENT = {
+    "UCX_MM_ERROR_HANDLING": "y",  # without it, endpoints that handle errors may not use shared memory
+    "UCX_KEEPALIVE_INTERVAL": "1s",
+    "UCX_TCP_TX_SEG_SIZE": "256K",
+    "UCX_TCP_RX_SEG_SIZE": "256K",
+    "UCX_DEBUG_SIGNO": "0",  # leave SIGHUP alone
+    "UCX_WARN_UNUSED_ENV_VARS": "n",
+}
+IDLE_WAKEUP_MS = 50
+
+
+class Ucx:
+    """The process's UCX worker.
+
+    Make it on the event loop that will use it, and run that loop on a daemon thread: ucxx starts a thread
+    that takes after its parent, and otherwise keeps the process from exiting.
+    """
+
+    def __init__(self, host: str) -> None:
+        for name, value in DEFAULT_ENVIRONMENT.items():
+            os.environ.setdefault(name, value)
+        if ipaddress.ip_address(host).is_loopback:
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")  # or it listens on every interface
+
+        import ucxx
+
+        self._ucxx = ucxx
+        ucxx.init(progress_mode="thread", enable_python_future=True)  # every other mode spins a core
+        # Traffic wakes the progress thread anyway. ucxx also wakes it each millisecond, for 4% of a core.
+        worker = ucxx.core._get_ctx().worker
+        worker.stop_progress_thread()
+        worker.start_progress_thread(polling_mode=False, epoll_timeout=IDLE_WAKEUP_MS)
+        self.address = bytes(ucxx.get_worker_address().tobytes())
+
+    async def pipe(self, address: bytes, tag: int) -> "UcxPipe":
+        """Both ends make one with the same tag. There is no UCX listener, which would bind every interface."""
+        errors = self._ucxx.exceptions.UCXError
+        try:
+            endpoint = await self._ucxx.create_endpoint_from_worker_address(
+                self._ucxx.get_ucx_address_from_buffer(address), endpoint_error_handling=True
+            )
+        except errors as error:
+            raise LinkError(f"UCX cannot reach the peer: {error}") from error
+        return UcxPipe(endpoint, tag, errors)
+
+
+class UcxPipe:
+    def __init__(self, endpoint: Any, tag: int, errors: type[Exception]) -> None:
+        self._endpoint = endpoint
+        self._tag = tag
+        self._errors = errors
+        self.name = f"ucx/{_first_lane(endpoint.ucp_endpoint)}"
+
+    async def send(self, buffer: Bytes) -> None:
+        await self._move(self._endpoint.send, buffer)
+
+    async def receive(self, buffer: Bytes) -> None:
+        await self._move(self._endpoint.recv, buffer)
+
+    def close(self) -> None:
+        """This, and not cancelling the task that waits, is what stops a transfer that is under way."""
+        self._endpoint.abort()
+
+    async def _move(self, operation: Any, buffer: Bytes) -> None:
+        if self._endpoint.closed:
+            raise LinkError("the UCX endpoint is closed")
+        try:
+            await operation(buffer, tag=self._tag, force_tag=True)
+        except self._errors as error:
+            raise LinkError(f"UCX failed: {error}") from error
+
+
+class _Lane(ctypes.Structure):
+    _fields_ = (("transport", ctypes.c_char_p), ("device", ctypes.c_char_p))
+
+
+class _EndpointAttributes(ctypes.Structure):
+    """ucp_ep_attr_t, with its ucp_transports_t written out."""
+
+    _fields_ = (
+        ("field_mask", ctypes.c_uint64),
+        ("name", ctypes.c_char * 32),
+        ("socket_addresses", ctypes.c_uint64 * 32),
+        ("lanes", ctypes.POINTER(_Lane)),
+        ("lane_count", ctypes.c_uint),
+        ("lane_size", ctypes.c_size_t),
+        ("user_data", ctypes.c_void_p),
+    )
+
+
+def _first_lane(endpoint: int) -> str:
+    """The transport that UCX chose for an endpoint. ucxx can only list those that it might choose."""
+    want_transports = 1 << 3
+    lanes = (_Lane * 16)()
+    attributes = _EndpointAttributes(
+        field_mask=want_transports, lanes=lanes, lane_count=len(lanes), lane_size=ctypes.sizeof(_Lane)
+    )
+    status = ctypes.CDLL("libucp.so.0").ucp_ep_query(ctypes.c_void_p(endpoint), ctypes.byref(attributes))
+    return str(lanes[0].transport.decode()) if status == 0 and attributes.lane_count else "unknown"
