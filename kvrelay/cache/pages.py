@@ -44,7 +44,8 @@ class PageStore:
         for state in states:
             shape = (blocks, state.heads, state.parts, BLOCK_TOKENS, state.width)
             if device.type == "cpu":
-                self.layers.append(arena.zeros(shape, state.dtype))
+                # Touched now. Left to first use, every layer faults in a huge page in one step, and streams stall.
+                self.layers.append(arena.zeros(shape, state.dtype).zero_())
             else:
                 self.layers.append(torch.zeros(shape, dtype=state.dtype, device=device))
 

@@ -1,6 +1,7 @@
 """`kvrelay serve`."""
 
 import asyncio
+import gc
 import logging
 import signal
 import sys
@@ -105,6 +106,7 @@ async def _serve(
         # Not the loop's own handlers: it puts the fatal defaults back when it closes, before Ray is down.
         signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(stop.set))
     async with listen(service, settings) as addresses:
+        gc.freeze()  # full collections would otherwise walk everything imported, and stall the streams
         print(f"Ready: gRPC on {addresses.grpc}, HTTP on {addresses.http}", flush=True)
         await stop.wait()
         progress("Stopping")

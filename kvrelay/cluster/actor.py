@@ -1,6 +1,7 @@
 """The Ray actor around a worker. Ray places and watches it; requests and state go around Ray."""
 
 import asyncio
+import gc
 import logging
 import os
 import threading
@@ -52,6 +53,7 @@ class WorkerActor:
         torch.set_num_threads(1)
         info = await self._worker.start(ray.util.get_node_ip_address(), use_ucx=settings.transport == "auto")
         self._worker.stepping.add_done_callback(_exit_with_engine)
+        gc.freeze()  # or each full collection walks all of torch and transformers, and stalls the streams
         return info
 
 

@@ -7,12 +7,13 @@ import torch
 
 from kvrelay.engine.engine import Engine
 from kvrelay.errors import SetupError
+from kvrelay.kernels.batch import Span
 from kvrelay.kernels.select import select_kernels
 from kvrelay.models.checkpoint import locate
 from kvrelay.models.decoder import Decoder
 from kvrelay.settings import Settings
 
-DEFAULT_CPU_POOL_TOKENS = 65_536
+DEFAULT_CPU_POOL_TOKENS = 32_768
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,10 @@ class Share:
 def load_engine(settings: Settings, share: Share) -> Engine:
     kernels = select_kernels(share.device, settings.dtype, settings.kernels, threads=max(1, len(share.cores)))
     model = Decoder(locate(settings.model), kernels)
-    return Engine(model, _pool_tokens(model, settings, share))
+    engine = Engine(model, _pool_tokens(model, settings, share))
+    # One token through the model now spares the first request every library's first-use costs.
+    model.forward([0], [Span([0], 0, 1)], engine.store.layers, predict=[0])
+    return engine
 
 
 def _pool_tokens(model: Decoder, settings: Settings, share: Share) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import secrets
 import signal
 import site
 import tempfile
@@ -18,7 +19,7 @@ NO_REPORTS = {
     # With statistics off, Ray may still report that they are off. Nothing listens on port 0.
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:0",
 }
-LOOPBACK_ONLY = {
+PRIVATE_CLUSTER = {
     # Ray reads this at import. It then binds loopback alone, and does not probe 8.8.8.8 for its own address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"
 }
@@ -31,7 +32,7 @@ def ray_runtime(address: str | None) -> Iterator[dict[str, str]]:
 
     Call it on the main thread, and before anything imports Ray.
     """
-    os.environ.update(NO_REPORTS if address else NO_REPORTS | LOOPBACK_ONLY)
+    os.environ.update(NO_REPORTS if address else NO_REPORTS | PRIVATE_CLUSTER)
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as private_home:
         on_termination = signal.getsignal(signal.SIGTERM)
         try:
@@ -59,6 +60,7 @@ def _start_private(home: Path) -> None:
 
     # Ray asks the clouds' metadata addresses where it is running, unless this file is in its home.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
     real_home = str(Path.home())
     # Python finds packages installed with --user through HOME, so Ray's processes are told where they are.
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())

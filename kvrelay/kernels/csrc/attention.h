@@ -7,6 +7,7 @@
 
 constexpr long kKeyTile = 128;
 constexpr long kQueryRows = 384;  // the (token, head) pairs that share the cost of rearranging a tile
+constexpr long kPrefetchTokens = 32;
 constexpr long kMaxHeadDim = 512;
 
 // One head's key at `position`. Its value lies block_tokens * head_dim further on.
@@ -70,21 +71,20 @@ struct QueryGroup {
   long kv_head, first, last;
 };
 
-template <class T>
+// `Dim` is the head size, or 0 to read it at run time. Knowing it takes every check for a row's end out of the loops.
+template <class T, long Dim>
 class GroupAttention {
  public:
   GroupAttention(const AttentionCall& call, const QueryGroup& group)
       : call_(call),
         group_(group),
         sharing_(call.heads / call.kv_heads),
-        rows_((group.last - group.first) * sharing_),
-        width_(round_up(call.head_dim, kPanel)),
-        words_(call.head_dim / kPerWord<T>) {
+        rows_((group.last - group.first) * sharing_) {
     static thread_local Scratch<float> scratch;
-    keys_ = scratch.take(2 * kKeyTile * width_ + 2 * rows_ * (width_ + kLanes));
-    values_ = keys_ + kKeyTile * width_;
-    outputs_ = values_ + kKeyTile * width_;
-    totals_ = (Vec*)(outputs_ + rows_ * width_);
+    keys_ = scratch.take(2 * kKeyTile * width() + 2 * rows_ * (width() + kLanes));
+    values_ = keys_ + kKeyTile * width();
+    outputs_ = values_ + kKeyTile * width();
+    totals_ = (Vec*)(outputs_ + rows_ * width());
     peaks_ = totals_ + rows_;
     queries_ = (T*)(peaks_ + rows_);
   }
@@ -101,16 +101,19 @@ class GroupAttention {
  private:
   static constexpr long kRows = kTileRows<T>, kTileWords = kKeyTile / kPerWord<T>;
 
+  long dim() const { return Dim ? Dim : call_.head_dim; }
+  long width() const { return round_up(dim(), kPanel); }
+  long words() const { return dim() / kPerWord<T>; }
   long position(long row) const { return group_.first + row / sharing_; }
   long batch_row(long row) const { return group_.span->first_row + position(row) - group_.span->start; }
-  long column(long row) const { return (group_.kv_head * sharing_ + row % sharing_) * call_.head_dim; }
+  long column(long row) const { return (group_.kv_head * sharing_ + row % sharing_) * dim(); }
   long oldest_key(long position) const { return call_.window ? std::max(0L, position + 1 - call_.window) : 0; }
 
   void start_rows() {
-    std::memset(outputs_, 0, rows_ * width_ * sizeof(float));
+    std::memset(outputs_, 0, rows_ * width() * sizeof(float));
     for (long row = 0; row < rows_; ++row) {
       const T* query = (const T*)call_.qkv + batch_row(row) * call_.qkv_width + column(row);
-      place_head(call_, call_.query_norm, batch_row(row), query, queries_ + row * width_);
+      place_head(call_, call_.query_norm, batch_row(row), query, queries_ + row * width());
       totals_[row] = Vec{};
       peaks_[row] = splat(-1e30f);
     }
@@ -118,37 +121,37 @@ class GroupAttention {
 
   void finish_rows() {
     for (long row = 0; row < rows_; ++row) {
-      T* y = (T*)call_.y + batch_row(row) * call_.heads * call_.head_dim + column(row);
+      T* y = (T*)call_.y + batch_row(row) * call_.heads * dim() + column(row);
       Vec scale = 1 / sum_of_lanes(totals_[row]);
-      for (long i = 0; i < call_.head_dim; i += kLanes)
-        store(y + i, load(outputs_ + row * width_ + i) * scale, call_.head_dim - i);
+      for (long i = 0; i < dim(); i += kLanes)
+        store(y + i, load(outputs_ + row * width() + i) * scale, dim() - i);
     }
   }
 
   // Rearranges a tile into panels, kLanes tokens at a time. A page holds a whole number of such runs.
   void arrange_tile(long tile) {
-    const long count = std::min(kKeyTile, group_.last - tile), values = call_.block_tokens * call_.head_dim;
+    const long count = std::min(kKeyTile, group_.last - tile), values = call_.block_tokens * dim();
+    const long last_run = (group_.last - 1) / kLanes * kLanes;
     for (long token = 0; token < count; token += kLanes) {
       const T* keys = key_at<T>(call_, *group_.span, group_.kv_head, tile + token);
-      if (tile + token + 2 * kLanes < group_.last) {
-        const T* ahead = key_at<T>(call_, *group_.span, group_.kv_head, tile + token + 2 * kLanes);
-        for (long i = 0; i < kLanes * call_.head_dim; i += 64 / sizeof(T)) {
-          __builtin_prefetch(ahead + i);
-          __builtin_prefetch(ahead + values + i);
-        }
-      }
-      arrange_keys((const float*)keys, keys_ + token / kPanel * words_ * kPanel + token % kPanel);
-      arrange_values(keys + values, std::min(kLanes, count - token), values_ + token / kPerWord<T> * kPanel);
+      const T* later = key_at<T>(call_, *group_.span, group_.kv_head, std::min(tile + token + kPrefetchTokens, last_run));
+      // Each load is paired with one prefetch. The processor drops most of a burst of them.
+      const long ahead = (const char*)later - (const char*)keys;
+      arrange_keys((const float*)keys, ahead, keys_ + token / kPanel * words() * kPanel + token % kPanel);
+      arrange_values(keys + values, ahead, std::min(kLanes, count - token), values_ + token / kPerWord<T> * kPanel);
     }
   }
 
   // Slots past the sequence's end hold anything at all, but only reach scores that the mask replaces.
-  void arrange_keys(const float* keys, float* panel) const {
-    const long words = words_;
+  void arrange_keys(const float* keys, long ahead, float* panel) const {
+    const long words = this->words();
     for (long word = 0; word < words; word += kLanes) {
       Vec square[kLanes];
 #pragma GCC unroll 16
-      for (long i = 0; i < kLanes; ++i) square[i] = load(keys + i * words + word, words - word);
+      for (long i = 0; i < kLanes; ++i) {
+        __builtin_prefetch((const char*)(keys + word * kLanes + i * kLanes) + ahead);
+        square[i] = load(keys + i * words + word, words - word);
+      }
       transpose(square);
 #pragma GCC unroll 16
       for (long i = 0; i < kLanes; ++i)
@@ -156,10 +159,11 @@ class GroupAttention {
     }
   }
 
-  void arrange_values(const T* values, long count, float* panels) const {
-    const long dim = call_.head_dim, width = width_;
+  void arrange_values(const T* values, long ahead, long count, float* panels) const {
+    const long dim = this->dim(), width = this->width();
     for (long token = 0; token < count; token += kPerWord<T>, panels += kPanel) {
       for (long i = 0; i < width; i += kLanes) {
+        __builtin_prefetch((const char*)(values + token * dim + i * kPerWord<T>) + ahead);
         Vec word = load(values + token * dim + i, dim - i);
         if constexpr (kPerWord<T> == 2) {
           Vec next = token + 1 < count ? load(values + (token + 1) * dim + i, dim - i) : Vec{};
@@ -176,12 +180,12 @@ class GroupAttention {
     alignas(64) float scores[kRows * kKeyTile];
     alignas(64) T weights[kRows * kKeyTile];
     for (long key = 0; key < count; key += kPanel)
-      multiply_tile<T, false>(rows, queries_ + first_row * width_, width_, keys_ + key * words_, words_,
+      multiply_tile<T, false>(rows, queries_ + first_row * width(), width(), keys_ + key * words(), words(),
                               scores + key, kKeyTile);
     for (long i = 0; i < rows; ++i) weigh(tile, count, first_row + i, scores + i * kKeyTile, weights + i * kKeyTile);
-    for (long i = 0; i < width_; i += kPanel)
+    for (long i = 0; i < width(); i += kPanel)
       multiply_tile<T, true>(rows, weights, kKeyTile, values_ + i * kTileWords, ceil_div(count, kPerWord<T>),
-                             outputs_ + first_row * width_ + i, width_);
+                             outputs_ + first_row * width() + i, width());
   }
 
   // One step of the running softmax: weights for these scores, and earlier sums rescaled to the new peak.
@@ -207,13 +211,13 @@ class GroupAttention {
     }
     peaks_[row] = peak;
     totals_[row] = total;
-    float* output = outputs_ + row * width_;
-    for (long i = 0, width = width_; i < width; i += kLanes) store(output + i, load(output + i) * shrink);
+    float* output = outputs_ + row * width();
+    for (long i = 0; i < width(); i += kLanes) store(output + i, load(output + i) * shrink);
   }
 
   const AttentionCall& call_;
   const QueryGroup group_;
-  const long sharing_, rows_, width_, words_;
+  const long sharing_, rows_;
   float *keys_, *values_, *outputs_;
   Vec *totals_, *peaks_;
   T* queries_;
@@ -229,5 +233,11 @@ void attend(const AttentionCall& call) {
       for (long head = 0; head < call.kv_heads; ++head)
         groups.push_back({span, head, std::max<long>(span->start, last - tokens), last});
 #pragma omp parallel for schedule(dynamic) num_threads(call.threads)
-  for (size_t i = 0; i < groups.size(); ++i) GroupAttention<T>(call, groups[i]).run();
+  for (size_t i = 0; i < groups.size(); ++i) {
+    switch (call.head_dim) {
+      case 64: GroupAttention<T, 64>(call, groups[i]).run(); break;
+      case 128: GroupAttention<T, 128>(call, groups[i]).run(); break;
+      default: GroupAttention<T, 0>(call, groups[i]).run();
+    }
+  }
 }
