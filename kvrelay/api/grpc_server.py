@@ -51,7 +51,7 @@ class Inference(rpc.InferenceServiceServicer):
         except KvrelayError as error:
             field = error.field if isinstance(error, InvalidRequestError) else None
             code = STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL)
-            await context.abort(code, str(error)[:1000], [(FIELD_TRAILER, field)] if field else ())
+            await context.abort(code, str(error)[:1000], ((FIELD_TRAILER, field),) if field else ())
 
 
 class Cluster(rpc.ClusterServiceServicer):

@@ -16,6 +16,7 @@ from kvrelay.cluster.messages import WorkerInfo
 from kvrelay.cluster.worker import Worker
 from kvrelay.results import Role
 from kvrelay.settings import Settings
+from kvrelay.transport.ucx import open_ucx
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,8 @@ class WorkerActor:
         # This thread only copies pages. Left with a thread pool of its own, it would fight the compute thread's.
         torch.get_num_threads()
         torch.set_num_threads(1)
-        info = await self._worker.start(ray.util.get_node_ip_address(), use_ucx=settings.transport == "auto")
+        host = ray.util.get_node_ip_address()
+        info = await self._worker.start(host, open_ucx(host) if settings.transport == "auto" else None)
         self._worker.stepping.add_done_callback(_exit_with_engine)
         gc.freeze()  # or each full collection walks all of torch and transformers, and stalls the streams
         return info

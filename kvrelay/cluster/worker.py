@@ -18,6 +18,7 @@ from kvrelay.prefill_worker.offer import Offer
 from kvrelay.results import LinkStatus, Role
 from kvrelay.transport.channel import Channel, LinkError, Listener
 from kvrelay.transport.port import HANDSHAKE_S, Port
+from kvrelay.transport.ucx import Ucx
 from kvrelay.transport.wire import Identity, Peer
 
 
@@ -33,8 +34,8 @@ class Worker:
         self._listener = Listener(self._serve_gateway, ToWorker)
         self._compute = ThreadPoolExecutor(1, "compute", torch.set_num_threads, (max(1, len(cores)),))
 
-    async def start(self, host: str, use_ucx: bool) -> WorkerInfo:
-        self._peer = await self.port.start(self.name, host, use_ucx)
+    async def start(self, host: str, ucx: Ucx | None) -> WorkerInfo:
+        self._peer = await self.port.start(self.name, host, ucx)
         self.stepping = asyncio.create_task(self.engine.run(self._compute))
         kernels = self.engine.model.kernels
         return WorkerInfo(

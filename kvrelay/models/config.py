@@ -51,8 +51,8 @@ UNSUPPORTED_WHEN_SET = {
 def read_spec(folder: Path) -> ModelSpec:
     path = folder / "config.json"
     stated = read_json(path)
-    _refuse_unsupported(stated)
     try:
+        _refuse_unsupported(stated)
         config = AutoConfig.for_model(**stated)
         return _gpt2(config) if config.model_type == "gpt2" else _rotary_family(config)
     except ModelError:
@@ -70,7 +70,7 @@ def read_end_tokens(folder: Path) -> frozenset[int]:
 
 
 def _refuse_unsupported(stated: dict[str, Any]) -> None:
-    family = stated.get("model_type")
+    family = str(stated.get("model_type"))
     if family not in ARCHITECTURES:
         raise _not_one_of("model_type", family, ARCHITECTURES)
     for key, feature in UNSUPPORTED_WHEN_SET.items():

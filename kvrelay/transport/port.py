@@ -1,7 +1,6 @@
 """A worker's links: it listens for peers that want its state, and dials those whose state it wants."""
 
 import asyncio
-import logging
 import secrets
 from collections import defaultdict
 from collections.abc import Callable
@@ -15,8 +14,6 @@ from kvrelay.transport.outbound import OutboundLink, Source
 from kvrelay.transport.pipe import Pipe, Staging, TcpPipe
 from kvrelay.transport.ucx import Ucx
 from kvrelay.transport.wire import PROBE_BYTES, FromReceiver, FromSource, Hello, Identity, Peer, Refusal, Welcome
-
-log = logging.getLogger(__name__)
 
 HANDSHAKE_S = 15.0
 
@@ -34,12 +31,8 @@ class Port:
         self._dialling: defaultdict[Peer, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._ucx: Ucx | None = None
 
-    async def start(self, worker: str, host: str, use_ucx: bool) -> Peer:
-        if use_ucx:
-            try:
-                self._ucx = Ucx(host)
-            except Exception as error:  # a missing module, a missing library, or no usable device
-                log.warning("UCX is not usable, so state will travel over plain TCP, which is slower: %r", error)
+    async def start(self, worker: str, host: str, ucx: Ucx | None) -> Peer:
+        self._ucx = ucx
         return Peer(worker, self._boot_id, host, await self._listener.start(host))
 
     async def link_to(self, peer: Peer) -> InboundLink:

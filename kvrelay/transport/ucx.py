@@ -2,11 +2,14 @@
 
 import ctypes
 import ipaddress
+import logging
 import os
 from typing import Any
 
 from kvrelay.transport.channel import LinkError
 from kvrelay.transport.pipe import Bytes
+
+log = logging.getLogger(__name__)
 
 # UCX reads these when it is imported. Anything that the operator has set is left alone.
 DEFAULT_ENVIRONMENT = {
@@ -53,6 +56,15 @@ class Ucx:
         except errors as error:
             raise LinkError(f"UCX cannot reach the peer: {error}") from error
         return UcxPipe(endpoint, tag, errors)
+
+
+def open_ucx(host: str) -> Ucx | None:
+    """UCX if this process can have it, and otherwise a warning."""
+    try:
+        return Ucx(host)
+    except Exception as error:  # a missing module, a missing library, or no usable device
+        log.warning("UCX is not usable, so state will travel over plain TCP, which is slower: %r", error)
+        return None
 
 
 class UcxPipe:

@@ -1,0 +1,195 @@
+"""The HTTP routes, through OpenAI's own client."""
+
+import asyncio
+import json
+import urllib.error
+import urllib.request
+
+import openai
+import pytest
+
+from kvrelay.api.request import MAX_REQUEST_BYTES
+from tests.support import tiny
+from tests.support.clusters import Valve, assert_clean, eventually, local_cluster
+
+SCRIPT = [*b"]Hi \xe2\x82\xac!", tiny.EOS]
+CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "hello"}], "temperature": 0}
+TEXT = {"model": "tiny", "prompt": "]", "temperature": 0}
+
+
+@pytest.fixture(scope="module")
+def scripted(tmp_path_factory):
+    return tiny.save(tiny.scripted_model(SCRIPT), tmp_path_factory.mktemp("scripted"))
+
+
+@pytest.fixture
+def valve():
+    return Valve()
+
+
+@pytest.fixture
+async def cluster(scripted, valve):
+    async with local_cluster(scripted, valve=valve) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+async def api(cluster):
+    async with openai.AsyncOpenAI(base_url=f"{cluster.url}/v1", api_key="unused", max_retries=0) as client:
+        yield client
+
+
+async def fetch(url, body=None):
+    def call():
+        try:
+            with urllib.request.urlopen(url, body) as response:
+                return response.status, json.load(response)
+        except urllib.error.HTTPError as error:
+            return error.code, json.load(error)
+
+    return await asyncio.to_thread(call)
+
+
+async def test_chat_with_logprobs_and_its_answer_sent_back_as_history(api):
+    first = await api.chat.completions.create(**CHAT, logprobs=True, top_logprobs=2)
+    [choice] = first.choices
+    assert (choice.message.role, choice.message.content, choice.finish_reason) == ("assistant", "Hi €!", "stop")
+    assert len(choice.logprobs.content) == first.usage.completion_tokens == 8
+    assert (choice.logprobs.content[0].bytes, len(choice.logprobs.content[0].top_logprobs)) == ([72], 2)
+    assert first.kvrelay["route"] == "remote" and first.kvrelay["tokens"]["kv"] == first.usage.prompt_tokens
+
+    history = [*CHAT["messages"], choice.message, {"role": "developer", "content": [{"type": "text", "text": "more"}]}]
+    second = await api.chat.completions.create(
+        **CHAT | {"messages": history}, extra_body={"kvrelay": {"route": "local"}}
+    )
+    assert (second.kvrelay["route"], second.usage.prompt_tokens_details.cached_tokens) == ("local", 16)
+
+
+@pytest.mark.parametrize("include_usage", [False, True])
+async def test_a_streamed_chat_ends_with_the_report(api, include_usage):
+    stream = await api.chat.completions.create(
+        **CHAT, n=2, stream=True, stream_options={"include_usage": include_usage}
+    )
+    chunks = [chunk async for chunk in stream]
+    for index in range(2):
+        own = [choice for chunk in chunks for choice in chunk.choices if choice.index == index]
+        assert "".join(choice.delta.content for choice in own) == "Hi €!"
+        assert [choice.delta.role for choice in own[:2]] == ["assistant", None] and own[-1].finish_reason == "stop"
+    assert [hasattr(chunk, "kvrelay") for chunk in chunks[-2:]] == [False, True]
+    assert (chunks[-1].usage and chunks[-1].usage.completion_tokens) == (16 if include_usage else None)
+
+
+async def test_completions_of_several_prompts(api):
+    answer = await api.completions.create(**TEXT | {"prompt": ["]", "]H"]}, n=2, max_tokens=2, logprobs=1)
+    assert [(choice.index, choice.text) for choice in answer.choices] == list(enumerate(["Hi", "Hi", "i ", "i "]))
+    logprobs = answer.choices[0].logprobs
+    assert (logprobs.tokens, logprobs.text_offset, list(logprobs.top_logprobs[0])) == (["H", "i"], [0, 1], ["H"])
+    assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (5, 8)
+    assert (await api.completions.create(**TEXT | {"prompt": [72]}, stop=" ")).choices[0].text == "i"
+
+
+async def test_the_fields_that_load_generators_send(api):
+    extra = {"ignore_eos": True, "repetition_penalty": 1.0, "logprobs": None, "top_k": -1, "tools": [], "user": "me"}
+    usage = {"include_usage": True, "continuous_usage_stats": True}
+    stream = await api.chat.completions.create(
+        **CHAT, max_completion_tokens=10, stream=True, stream_options=usage, extra_body=extra
+    )
+    assert [chunk.usage.completion_tokens async for chunk in stream] == [*range(1, 11), 10]
+
+
+@pytest.mark.parametrize("route", ["local", "remote"])
+async def test_a_character_that_spans_the_hand_off_comes_whole(api, route):
+    request = TEXT | {"prompt": "Hi ", "extra_body": {"kvrelay": {"route": route}}}
+    pieces = [chunk.choices[0].text async for chunk in await api.completions.create(**request, stream=True)]
+    assert list(filter(None, pieces)) == ["€", "!"]
+    assert "".join(pieces) == (await api.completions.create(**request)).choices[0].text
+
+
+async def test_each_bad_field_is_refused_under_the_name_it_was_sent_by(api):
+    cases = [
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"temprature": 1}, "temprature"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"max_tokens": True}, "max_tokens"),
+        ({"max_completion_tokens": 0}, "max_completion_tokens"),
+        ({"max_completion_tokens": 10**30}, "max_completion_tokens"),
+        ({"n": 129}, "n"),
+        ({"seed": 2**64}, "seed"),
+        ({"top_logprobs": 2}, "top_logprobs"),
+        ({"logprobs": 3}, "logprobs"),
+        ({"logit_bias": {"x": 1}}, "logit_bias.x"),
+        ({"logit_bias": {"-1": 1}}, "logit_bias"),
+        ({"stop": ["ok", ""]}, "stop[1]"),
+        ({"stream_options": {"other": 1}}, "stream_options.other"),
+        ({"kvrelay": {"route": "far"}}, "kvrelay.route"),
+        ({"kvrelay": {"rout": "local"}}, "kvrelay.rout"),
+        ({"kvrelay": "local"}, "kvrelay"),
+        ({"route": "local"}, "route"),
+        ({"messages": []}, "messages"),
+        ({"messages": "hi"}, "messages"),
+        ({"messages": ["hi"]}, "messages[0]"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": [{"role": "tool", "content": "4"}]}, "messages[0].role"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
+        ({"messages": [{"role": "user", "content": "unspeakable"}]}, "messages"),
+    ]
+    text_cases = [({"echo": True}, "echo"), ({"prompt": [1, 2.5]}, "prompt[1]"), ({"prompt": ["a", ""]}, "prompt[1]")]
+    for create, base, changes in (
+        (api.chat.completions.create, CHAT, cases),
+        (api.completions.create, TEXT, text_cases),
+    ):
+        for body, field in changes:
+            with pytest.raises(openai.BadRequestError) as refusal:
+                await create(**base, stream=True, extra_body=body)
+            assert (refusal.value.param, refusal.value.type) == (field, "invalid_request_error")
+            assert refusal.value.body["message"].startswith(f"{field}: ")
+
+
+async def test_a_prompt_beyond_the_models_context_is_refused_with_both_numbers(api):
+    with pytest.raises(openai.BadRequestError, match=f"has 1500 tokens.* {tiny.CONTEXT}"):
+        await api.completions.create(**TEXT | {"prompt": [1] * 1500})
+
+
+async def test_bad_bodies_and_paths_get_openais_error_shape(cluster):
+    url = f"{cluster.url}/v1/completions"
+    for body in (b"", b"{", b"[]", b'{"prompt": "\\ud800"}', b"[" * 9999, '{"prompt": "a"}'.encode("utf-16")):
+        status, answer = await fetch(url, body)
+        assert (status, answer["error"]["param"]) == (400, "body")
+    status, answer = await fetch(url, b'{"prompt": "a", "temperature": NaN}')
+    assert (status, answer["error"]["param"]) == (400, "temperature")
+    status, answer = await fetch(url, b" " * (MAX_REQUEST_BYTES + 1))
+    assert status == 413 and str(MAX_REQUEST_BYTES) in answer["error"]["message"]
+    assert (await fetch(url))[0] == 405 and (await fetch(url + "/x"))[1]["error"]["message"] == "Not Found"
+    assert (await fetch(url, '{"prompt": "]"}'.encode("utf-8-sig")))[1]["choices"][0]["text"] == "Hi €!"
+
+
+async def test_models(api):
+    assert [model.id async for model in api.models.list()] == ["tiny"] == [(await api.models.retrieve("tiny")).id]
+    with pytest.raises(openai.NotFoundError, match="this server has tiny"):
+        await api.chat.completions.create(**CHAT | {"model": "other"})
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_hanging_up_stops_the_work(cluster, api, valve, stream):
+    valve.allow(0)
+    request = asyncio.create_task(api.completions.create(**TEXT, stream=stream))
+    await valve.holding.wait()
+    await (await request).close() if stream else request.cancel()
+    await eventually(lambda: not any(w.engine.pool.held for w in cluster.workers.values()), "the work stopped")
+    assert cluster.workers["decode-0"].engine.pool.idle == 0
+    valve.open()
+    await assert_clean(cluster.client)
+
+
+async def test_losing_the_workers_shows_mid_stream_and_in_health(cluster, api, valve):
+    assert (await fetch(f"{cluster.url}/health"))[0] == 200
+    valve.allow(0)
+    stream = await api.completions.create(**TEXT, stream=True)
+    await anext(stream)
+    cluster.workers["decode-0"].close()
+    with pytest.raises(openai.APIError, match="decode-0 was lost"):
+        await anext(stream)
+    cluster.workers["prefill-0"].close()
+    assert [worker["state"] for worker in (await fetch(f"{cluster.url}/v1/cluster"))[1]["workers"]] == ["dead"] * 2
+    assert (await fetch(f"{cluster.url}/health"))[0] == 503

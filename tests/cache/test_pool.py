@@ -1,0 +1,123 @@
+from hypothesis import seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+
+from kvrelay.cache.pool import BlockPool
+
+SIZE = 8
+
+
+def keys_of(text):
+    """A letter stands for a block of tokens."""
+    return [text[: end + 1].encode() for end in range(len(text))]
+
+
+def cached(pool, text):
+    lease = pool.lease([], len(text))
+    pool.seal(lease, keys_of(text))
+    pool.release(lease)
+
+
+class PoolUsers(RuleBasedStateMachine):
+    """Drives a pool as sequences would, and keeps its own record of what was last written to each block."""
+
+    def __init__(self):
+        super().__init__()
+        self.pool = BlockPool(SIZE)
+        self.leases = {}
+        self.released = []
+        self.content = {}
+        self.texts = set()
+
+    def pick(self, data):
+        return data.draw(st.sampled_from(list(self.leases)))
+
+    def scribble(self, lease):
+        for block in lease.blocks[lease.sealed :]:
+            self.content[block] = None
+
+    @rule(text=st.text("ab", min_size=1, max_size=6), count=st.integers(1, 6), leaving=st.integers(0, 2))
+    def lease(self, text, count, leaving):
+        count = min(count, len(text))
+        before = (self.pool.held, self.pool.idle)
+        if lease := self.pool.lease(keys_of(text)[: count - 1], count, leaving):
+            assert len(lease.blocks) == count and self.pool.available >= leaving
+            self.leases[lease] = text
+            self.texts.add(text)
+            self.scribble(lease)
+        else:
+            assert count + leaving > self.pool.available and (self.pool.held, self.pool.idle) == before
+
+    @precondition(lambda self: self.leases)
+    @rule(data=st.data())
+    def grow(self, data):
+        lease = self.pick(data)
+        count, room = len(lease.blocks), self.pool.available > 0
+        assert self.pool.grow(lease, count + 1) == room
+        assert len(lease.blocks) == count + room
+        self.scribble(lease)
+
+    @precondition(lambda self: self.leases)
+    @rule(data=st.data(), count=st.integers(1, 3))
+    def fill(self, data, count):
+        lease = self.pick(data)
+        keys = keys_of(self.leases[lease])[lease.sealed : min(len(lease.blocks), lease.sealed + count)]
+        self.content.update(zip(lease.blocks[lease.sealed :], keys, strict=False))
+        self.pool.seal(lease, keys)
+
+    @precondition(lambda self: self.leases)
+    @rule(data=st.data())
+    def release(self, data):
+        lease = self.pick(data)
+        del self.leases[lease]
+        self.released.append(lease)
+        self.pool.release(lease)
+
+    @precondition(lambda self: self.released)
+    @rule()
+    def release_again(self):
+        self.pool.release(self.released[-1])
+
+    @invariant()
+    def held_blocks_are_exactly_those_of_leases(self):
+        held = {block for lease in self.leases for block in lease.blocks}
+        assert held <= set(range(SIZE))
+        assert self.pool.held == len(held) and self.pool.idle <= self.pool.available
+
+    @invariant()
+    def a_writable_block_has_one_owner(self):
+        everything = [block for lease in self.leases for block in lease.blocks]
+        assert all(everything.count(block) == 1 for lease in self.leases for block in lease.blocks[lease.sealed :])
+
+    @invariant()
+    def sealed_and_findable_blocks_hold_what_their_keys_say(self):
+        claims = [(lease.blocks[: lease.sealed], text) for lease, text in self.leases.items()]
+        claims += [(self.pool.find(keys_of(text)), text) for text in self.texts]
+        for blocks, text in claims:
+            assert [self.content[block] for block in blocks] == keys_of(text)[: len(blocks)]
+
+    def teardown(self):
+        for lease in self.leases:
+            self.pool.release(lease)
+        assert sorted(self.pool.lease([], SIZE).blocks) == list(range(SIZE))
+
+
+def test_the_pool_keeps_its_invariants():
+    limits = settings(max_examples=200, stateful_step_count=40, deadline=None, database=None)
+    run_state_machine_as_test(seed(1)(PoolUsers), settings=limits)
+
+
+def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
+    pool = BlockPool(6)
+    cached(pool, "abc")
+    cached(pool, "xyz")
+    pool.release(pool.lease(keys_of("abc"), 3))
+    pool.lease([], 2)
+    assert (len(pool.find(keys_of("abc"))), len(pool.find(keys_of("xyz")))) == (3, 1)
+
+
+def test_a_prefix_computed_twice_is_kept_once():
+    pool = BlockPool(6)
+    cached(pool, "ab")
+    cached(pool, "abc")
+    assert (pool.idle, len(pool.find(keys_of("abc")))) == (3, 3)

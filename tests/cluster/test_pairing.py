@@ -1,0 +1,45 @@
+import pytest
+from msgspec.structs import replace
+
+from kvrelay.cluster import worker as worker_module
+from kvrelay.cluster.gateway import Gateway
+from kvrelay.cluster.worker import Worker
+from kvrelay.engine.engine import Engine
+from kvrelay.errors import SetupError
+from kvrelay.transport.channel import LinkError
+from tests.support import tiny
+from tests.support.engines import load
+
+
+@pytest.fixture
+async def start():
+    workers = []
+
+    async def start(role, model):
+        workers.append(Worker(role, role, Engine(model, 64)))
+        return workers[-1], await workers[-1].start("127.0.0.1", None)
+
+    yield start
+    for worker in workers:
+        worker.close()
+
+
+@pytest.mark.parametrize("field", ["dtype", "weights", "config", "version"])
+async def test_workers_that_differ_are_not_paired(start, tiny_folder, tmp_path, monkeypatch, field):
+    _, source = await start("prefill", load(tiny_folder))
+    changes = {"weights": {"seed": 1}, "config": {"rms_norm_eps": 0.1}}.get(field, {})
+    tiny.random_model(**changes).save_pretrained(tmp_path)
+    if field == "version":
+        monkeypatch.setattr(worker_module, "version", lambda _: "99.0")
+    receiver, info = await start("decode", load(tmp_path, "bfloat16" if field == "dtype" else "float32"))
+    with pytest.raises(SetupError, match=f"they differ in {field}"):
+        await Gateway.connect([source, info])
+    with pytest.raises(LinkError, match=f"they differ in {field}"):
+        await receiver.port.link_to(source.peer)
+
+
+async def test_a_worker_restarted_on_an_address_is_not_taken_for_the_old_one(start, tiny_folder):
+    _, source = await start("prefill", load(tiny_folder))
+    receiver, _ = await start("decode", load(tiny_folder))
+    with pytest.raises(LinkError, match="restarted"):
+        await receiver.port.link_to(replace(source.peer, boot_id="earlier"))

@@ -1,0 +1,18 @@
+import os
+
+import pytest
+
+from tests.support import tiny
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_outside_settings():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("KVRELAY_")]:
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    return tiny.save(tiny.random_model(), tmp_path_factory.mktemp("tiny"))

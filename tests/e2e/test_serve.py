@@ -1,0 +1,110 @@
+"""The life of `kvrelay serve` itself."""
+
+import ipaddress
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from kvrelay import Client, UnavailableError
+from kvrelay.bench.server import running_server
+from tests.support import tiny
+from tests.support.clusters import GREEDY
+from tests.support.engines import reference
+
+
+def serve(*arguments):
+    return [sys.executable, "-m", "kvrelay", "serve", "--grpc-port=0", "--http-port=0", *map(str, arguments)]
+
+
+def survivors(processes):
+    _, alive = psutil.wait_procs(processes, timeout=0)
+    return [process.name() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_every_socket_of_every_process_is_on_loopback(server):
+    sockets = [connection for process in server.family() for connection in process.net_connections()]
+    hosts = {ipaddress.ip_address(end.ip.removeprefix("::ffff:")) for s in sockets for end in (s.laddr, s.raddr) if end}
+    assert hosts and all(host.is_loopback for host in hosts)
+
+
+def test_rays_processes_are_set_to_contact_nobody(server):
+    gcs = next(process for process in server.family() if process.name() == "gcs_server").environ()
+    assert gcs["RAY_USAGE_STATS_ENABLED"] == "0" and gcs["HOME"] != os.environ["HOME"]
+    assert Path(gcs["HOME"], "ray_bootstrap_config.yaml").exists()
+
+
+def test_ctrl_c_ends_running_requests_and_leaves_no_process(tiny_folder):
+    with running_server(str(tiny_folder), ["--prefill=0"], start_new_session=True) as server:
+        family = server.family()
+        with Client(server.address) as client:
+            os.kill(client.status().workers[0].pid, signal.SIGSTOP)
+            assert client.status().workers[0].state == "unresponsive"
+            os.kill(client.status().workers[0].pid, signal.SIGCONT)
+            chunks = client.stream("hi", n=128, logprobs=20, ignore_eos=True)
+            next(chunks)
+            os.kill(client.status().workers[0].pid, signal.SIGSTOP)
+            for _ in range(2):
+                os.killpg(server.process.pid, signal.SIGINT)
+                time.sleep(0.5)
+            with pytest.raises(UnavailableError):
+                list(chunks)
+        assert server.process.wait(60) == 0
+    assert survivors(family) == []
+
+
+def test_a_killed_prefill_worker_is_survived_and_sigterm_leaves_no_process(tiny_folder):
+    flags = ["--device=cpu", "--dtype=float32", "--kernels=reference", "--transport=tcp"]
+    with running_server(str(tiny_folder), flags) as server, Client(server.address) as client:
+        family, prefill = server.family(), client.status().workers[0]
+        assert (prefill.kernels, client.generate("hi", max_tokens=2, **GREEDY).report.transport) == ("reference", "tcp")
+        if prefill.cores and sys.platform == "linux":
+            threads = psutil.Process(prefill.pid).threads()
+            assert {frozenset(os.sched_getaffinity(thread.id)) for thread in threads} == {frozenset(prefill.cores)}
+        os.kill(prefill.pid, signal.SIGKILL)
+        answer = client.generate([1, 2], max_tokens=9, **GREEDY)
+        assert answer.choices[0].token_ids == reference(tiny_folder, [1, 2], max_tokens=9)
+    assert (server.process.returncode, survivors(family)) == (0, [])
+
+
+def test_sigterm_while_ray_starts_leaves_no_process(tiny_folder):
+    with subprocess.Popen(serve(tiny_folder)) as process:
+        while process.poll() is None and len(family := psutil.Process(process.pid).children(recursive=True)) < 2:
+            time.sleep(0.05)
+        process.terminate()
+        assert (process.wait(60), survivors(family)) == (0, [])
+
+
+def test_a_port_in_use_is_named_before_anything_starts(tiny_folder):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = subprocess.run(
+            serve(tiny_folder, f"--grpc-port={taken.getsockname()[1]}"), capture_output=True, text=True
+        )
+    assert done.returncode == 1 and "--grpc-port" in done.stderr and "Ray" not in done.stderr
+
+
+def test_a_workers_refusal_of_the_checkpoint_reaches_the_operator_in_one_line(tiny_folder, tmp_path):
+    tiny.edit_config(shutil.copytree(tiny_folder, tmp_path / "model"), num_hidden_layers=4)
+    done = subprocess.run(serve(tmp_path / "model", "--prefill=0"), capture_output=True, text=True)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert done.stderr.splitlines()[-1].startswith("kvrelay: decode-0 did not start: the checkpoint")
+
+
+def test_it_joins_a_running_ray_cluster_and_takes_only_its_own_workers_away(server, tiny_folder):
+    raylet = next(process for process in server.family() if process.name() == "raylet")
+    [address] = [flag.split("=")[1] for flag in raylet.cmdline() if flag.startswith("--gcs-address=")]
+    shared = {name: value for name, value in raylet.environ().items() if name.startswith(("RAY_AUTH", "RAY_ENABLE"))}
+    flags = [f"--ray-address={address}", "--pool-tokens=64"]
+    with running_server(str(tiny_folder), flags, env=os.environ | shared) as guest, Client(guest.address) as client:
+        assert client.generate("hi", max_tokens=2, **GREEDY).report.tokens.kv == 3
+        workers = [psutil.Process(worker.pid) for worker in client.status().workers]
+    psutil.wait_procs(workers, timeout=30)
+    with Client(server.address) as client:
+        assert survivors(workers) == [] and {worker.state for worker in client.status().workers} == {"ready"}

@@ -1,0 +1,87 @@
+import random
+
+import pytest
+
+from kvrelay.cache.keys import BLOCK_TOKENS as B
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.job import Failed
+from kvrelay.engine.runner import run_step
+from kvrelay.engine.sequence import State
+from tests.support import tiny
+from tests.support.engines import finish, load, reference, run, submit, tokens_of
+
+
+@pytest.fixture
+def engine(tiny_folder):
+    return Engine(load(tiny_folder), 40 * B, chunk_tokens=2 * B)
+
+
+def test_a_running_stream_gets_a_token_at_every_step_of_a_long_prompt(engine):
+    _, running = submit(engine, [1, 2, 3], max_tokens=50)
+    engine.step()
+    _, newcomer = submit(engine, tiny.prompt(10 * B, 1), max_tokens=1)
+    for steps in range(1, 6):
+        assert not newcomer
+        engine.step()
+        assert len(running) == 1 + steps
+    assert len(newcomer) == 1
+
+
+def test_the_next_turn_reuses_generated_tokens(engine, tiny_folder):
+    first = tiny.prompt(B + 3, 2)
+    second = [*first, *tokens_of(run(engine, first, max_tokens=2 * B)), 7, 8]
+    events = run(engine, second, max_tokens=5)
+    assert (events[0].account.cached, events[0].account.computed) == (3 * B, 5)
+    assert tokens_of(events) == reference(tiny_folder, second, max_tokens=5)
+    assert run(engine, second, max_tokens=1, tenant="another")[0].account.resident == 0
+
+
+def test_a_queued_prompt_reuses_state_made_while_it_waited_but_does_not_call_it_cached(engine):
+    prompt = tiny.prompt(8 * B, 3)
+    submit(engine, prompt, max_tokens=1)
+    account = run(engine, prompt, max_tokens=1)[0].account
+    assert (account.resident, account.cached) == (7 * B, 0)
+
+
+def test_blocks_in_a_running_step_are_not_given_away_by_a_cancellation(engine):
+    sequence, events = submit(engine, tiny.prompt(B, 4), max_tokens=5)
+    step = engine.batcher.plan()
+    engine.release(sequence)
+    engine.release(sequence)
+    assert engine.pool.held == 1
+    engine.batcher.commit(step, run_step(engine.model, engine.store, step, None))
+    assert (engine.pool.held, events) == (0, [])
+
+
+def test_a_job_that_could_never_fit_fails_at_once_and_one_that_just_fits_runs(engine):
+    [failure] = run(engine, tiny.prompt(39 * B, 5), max_tokens=B + 2)
+    assert failure == Failed("job", f"it needs {40 * B + 1} tokens of a pool that holds {40 * B}")
+    assert len(run(engine, tiny.prompt(39 * B, 5), max_tokens=B + 1)) == B + 1
+
+
+def test_a_failed_step_fails_its_jobs_and_the_engine_goes_on(engine):
+    [failure] = run(engine, [10**6], max_tokens=3)
+    assert isinstance(failure, Failed) and engine.pool.held == 0
+    assert len(tokens_of(run(engine, [1], max_tokens=3))) == 3
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_arrivals_cancellations_and_preemptions_never_change_an_answer(tiny_folder, seed):
+    chance = random.Random(seed)
+    engine = Engine(load(tiny_folder), 10 * B, chunk_tokens=24)
+    jobs, cancelled, preempted = [], set(), set()
+    while len(jobs) < 25 or engine.batcher.admitted or engine.batcher.waiting:
+        if len(jobs) < 25 and chance.random() < 0.3:
+            prompt = tiny.prompt(chance.randrange(1, 4 * B), chance.randrange(3))
+            sampling = {"max_tokens": chance.randrange(1, 5 * B), "temperature": 1.0, "seed": len(jobs)}
+            jobs.append((*submit(engine, prompt, **sampling), prompt, sampling))
+        if jobs and chance.random() < 0.02:
+            cancelled.add(victim := chance.choice(jobs)[0])
+            engine.release(victim)
+        assert engine.step() or not (engine.batcher.admitted or engine.batcher.waiting)
+        preempted |= {sequence for sequence, events, *_ in jobs if events and sequence.state is State.WAITING}
+    finish(engine)
+    assert preempted and engine.pool.held == 0
+    for sequence, events, prompt, sampling in jobs:
+        expected = reference(tiny_folder, prompt, **sampling)
+        assert tokens_of(events) == (expected[: len(events)] if sequence in cancelled else expected)

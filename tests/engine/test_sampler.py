@@ -1,0 +1,85 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from kvrelay.engine.job import Sampling
+from kvrelay.engine.sampler import sample
+from kvrelay.errors import KvrelayError
+
+LOGITS = np.array([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, -0.5], dtype=np.float32)
+PROMPT = [1, 2]
+
+
+def pick(logits=LOGITS, generated=(), **fields):
+    return sample(logits, Sampling(**{"max_tokens": 99} | fields), [*PROMPT, *generated], len(PROMPT))
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"temperature": 1.0},
+        {"temperature": 0.5, "top_k": 3},
+        {"temperature": 2.0, "top_p": 0.7},
+        {"temperature": 1.0, "min_p": 0.3},
+        {"temperature": 1.5, "top_k": 5, "top_p": 0.8, "min_p": 0.1, "repetition_penalty": 1.7},
+    ],
+    ids=str,
+)
+def test_draws_follow_the_distribution_that_transformers_samples_from(fields):
+    processors = {
+        "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
+        "temperature": transformers.TemperatureLogitsWarper,
+        "top_k": transformers.TopKLogitsWarper,
+        "top_p": transformers.TopPLogitsWarper,
+        "min_p": transformers.MinPLogitsWarper,
+    }
+    scores = torch.tensor(LOGITS)[None]
+    for name, processor in processors.items():
+        if name in fields:
+            scores = processor(fields[name])(torch.tensor([PROMPT]), scores)
+    expected = scores[0].softmax(-1)
+    counts = Counter(pick(seed=seed, **fields).token for seed in range(4000))
+    assert set(counts) == set(expected.nonzero().flatten().tolist())
+    assert [counts[token] / 4000 for token in range(8)] == pytest.approx(expected.tolist(), abs=0.025)
+
+
+def test_the_noise_changes_with_the_seed_the_choice_and_the_position_alone():
+    def draw(**changes):
+        return pick(np.zeros(100_000, np.float32), temperature=1.0, **changes).token
+
+    assert draw(generated=[5]) == draw(generated=[6])
+    assert len({draw(), draw(seed=1), draw(choice=1), draw(generated=[5])}) == 4
+
+
+@pytest.mark.parametrize("fields", [{"temperature": 1e-40}, {"temperature": 2e-6}, {"temperature": 1.0, "top_p": 0.0}])
+def test_extreme_settings_give_the_likeliest_token(fields):
+    assert {pick(seed=seed, **fields).token for seed in range(20)} == {1}
+
+
+def test_presence_counts_once_and_frequency_each_time_and_neither_counts_the_prompt():
+    assert pick(presence_penalty=2.0).token == pick(frequency_penalty=2.0).token == 1
+    assert pick(generated=[1, 1], presence_penalty=0.3).token == 1
+    assert pick(generated=[1, 1], frequency_penalty=0.3).token == 3
+    assert pick(generated=[1], presence_penalty=0.6).token == 3
+
+
+def test_logprobs_are_the_models_own_whatever_the_bias():
+    sampled = pick(logit_bias={6: 100.0}, logprobs=2, temperature=0.3)
+    expected = torch.tensor(LOGITS).log_softmax(-1).tolist()
+    assert (sampled.token, sampled.logprob) == (6, pytest.approx(expected[6]))
+    assert sampled.likeliest == ((1, pytest.approx(expected[1])), (3, pytest.approx(expected[3])))
+
+
+def test_a_stop_token_is_the_reason_even_at_the_length_limit():
+    assert pick(max_tokens=2).finish is None
+    assert pick(max_tokens=2, generated=[0]).finish == "length"
+    assert pick(max_tokens=2, generated=[0], stop_tokens=frozenset([1])).finish == "stop"
+
+
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_logits_that_are_not_numbers_are_an_error_not_a_token(poison):
+    with pytest.raises(KvrelayError, match="logit of"):
+        pick(np.array([0, poison, 1], np.float32))

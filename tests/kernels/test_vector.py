@@ -1,0 +1,129 @@
+"""Each compiled kernel set against the torch reference, on shapes that end in the middle of a vector."""
+
+import itertools
+import platform
+import shutil
+import sys
+from dataclasses import replace
+
+import pytest
+import torch
+
+from kvrelay.errors import SetupError
+from kvrelay.kernels.batch import Batch, Rotary, Span
+from kvrelay.kernels.interface import AttentionSpec, LinearSpec, Norm
+from kvrelay.kernels.select import select_kernels, vector_sets
+
+CPU = torch.device("cpu")
+EXACT = select_kernels("cpu", "float32", "reference")
+TOLERANCE = {torch.float32: 2e-5, torch.bfloat16: 2e-2}
+
+
+@pytest.fixture(params=itertools.product(vector_sets(), ["float32", "bfloat16"], [1, 3]), ids=str)
+def kernels(request):
+    torch.manual_seed(0)
+    name, dtype, threads = request.param
+    return select_kernels("cpu", dtype, name, threads)
+
+
+def widened(value):
+    """The same numbers in float32, for the reference."""
+    if isinstance(value, torch.Tensor):
+        return value.float()
+    if isinstance(value, LinearSpec | AttentionSpec | Norm):
+        return replace(value, **{name: widened(field) for name, field in vars(value).items()})
+    return value
+
+
+def assert_close(actual, expected, dtype):
+    torch.testing.assert_close(actual.float(), expected, atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+def random_norm(width, dtype, centered):
+    bias = torch.randn(width).to(dtype) if centered else None
+    return Norm((torch.rand(width) + 0.5).to(dtype), bias, 1e-5, centered)
+
+
+def random_linear(inputs, outputs, dtype, **fields):
+    return LinearSpec((torch.randn(outputs, inputs) / inputs**0.5).to(dtype), **fields)
+
+
+@pytest.mark.skipif(
+    not (sys.platform == "linux" and platform.machine() == "x86_64" and shutil.which("g++")), reason="not built here"
+)
+def test_the_extension_is_built_wherever_it_can_be():
+    from kvrelay.kernels import _vector
+
+    assert _vector.widest_lanes() in (0, 8, 16)
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (7, 33), (64, 32), (577, 100), (4100, 17)])
+def test_products_of_any_shape(kernels, inputs, outputs):
+    spec = random_linear(inputs, outputs, kernels.dtype)
+    for rows in (*range(1, 14), 25, 205):
+        x = torch.randn(rows, inputs).to(kernels.dtype)
+        assert_close(kernels.linear(spec)(x), EXACT.linear(widened(spec))(x.float()), kernels.dtype)
+
+
+@pytest.mark.parametrize("activation", ["none", "silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize(("gated", "centered"), [(False, True), (True, False)])
+def test_fused_norm_bias_activation_gate_and_residual(kernels, activation, gated, centered):
+    dtype = kernels.dtype
+    spec = random_linear(70, 90, dtype, activation=activation, gated=gated)
+    spec = replace(spec, bias=torch.randn(90).to(dtype), norm=random_norm(70, dtype, centered))
+    x, residual = (torch.randn(15, 70) + 3).to(dtype), torch.randn(15, 45 if gated else 90).to(dtype)
+    expected = EXACT.linear(widened(spec))(x.float(), residual.float())
+    assert_close(kernels.linear(spec)(x, residual), expected, dtype)
+
+
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
+def test_activations_far_from_zero(kernels, activation):
+    spec = LinearSpec(torch.ones(1, 1, dtype=kernels.dtype), activation=activation)
+    x = torch.tensor([-1e9, -3e4, -200, -88, -9, 0, 9, 88, 200, 3e4, 1e9]).to(kernels.dtype)[:, None]
+    assert_close(kernels.linear(spec)(x), EXACT.linear(widened(spec))(x.float()), kernels.dtype)
+
+
+def test_a_layer_gives_up_its_rows_and_its_last_outputs(kernels):
+    spec = random_linear(33, 100, kernels.dtype, bias=torch.randn(100).to(kernels.dtype), float_output=True)
+    layer, x, rows = kernels.linear(spec), torch.randn(3, 33).to(kernels.dtype), torch.tensor([99, 0, 37])
+    assert layer(x).dtype == torch.float32
+    assert torch.equal(layer.weight_rows(rows), spec.weight[rows])
+    assert torch.equal(layer.ending(30)(x)[:, -30:], layer(x)[:, -30:])
+    assert layer.ending(30)(x).shape[1] < 70
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim", "pairs", "window", "normed"),
+    [(9, 3, 64, 32, None, False), (2, 2, 128, 64, 150, True), (14, 1, 80, 10, 5, False), (3, 3, 6, 0, None, True)],
+)
+def test_attention_over_scattered_pages(kernels, heads, kv_heads, head_dim, pairs, window, normed):
+    dtype = kernels.dtype
+    norms = [random_norm(head_dim, dtype, centered=False) if normed else None for _ in "qk"]
+    spec = AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, window, *norms)
+    vector, exact = kernels.attention(spec), EXACT.attention(widened(spec))
+    rotary = Rotary(tuple(0.7**pair for pair in range(pairs)), scale=1.1)
+    blocks = torch.randperm(60).view(3, 20).tolist()
+    # Slots that were never written must not reach a result, whatever is in them.
+    pages = torch.full((60, kv_heads, 2, 16, head_dim), torch.nan, dtype=dtype)
+    for cuts in [((0, 290), (0, 1), (0, 127)), ((290, 291), (1, 40), (127, 128)), ((291, 300), (40, 41), (128, 129))]:
+        batch = Batch([Span(own, *cut) for own, cut in zip(blocks, cuts, strict=True)], rotary, CPU)
+        qkv = torch.randn(batch.rows, (heads + 2 * kv_heads) * head_dim).to(dtype)
+        expected_pages = pages.float().clone()
+        exact.store(qkv.float(), batch, expected_pages)
+        vector.store(qkv, batch, pages)
+        assert torch.equal(pages.isnan(), expected_pages.isnan())
+        assert_close(pages.nan_to_num(), expected_pages.nan_to_num(), dtype)
+        assert_close(vector.attend(qkv, batch, pages), exact.attend(qkv.float(), batch, pages.float()), dtype)
+
+
+def test_a_tensor_of_the_wrong_kind_never_reaches_the_compiled_code(kernels):
+    layer = kernels.linear(random_linear(8, 8, kernels.dtype))
+    good = torch.zeros(8, 8, dtype=kernels.dtype)
+    for bad in (good.T, good[:, :4].contiguous(), good.half(), good.to("meta")):
+        with pytest.raises(ValueError, match="expected a contiguous"):
+            layer(bad)
+
+
+def test_an_odd_head_size_is_sent_to_the_reference(kernels):
+    with pytest.raises(SetupError, match="--kernels reference"):
+        kernels.attention(AttentionSpec(1, 1, 7, 1.0))

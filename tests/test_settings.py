@@ -1,0 +1,33 @@
+import pytest
+
+from kvrelay.errors import SetupError
+from kvrelay.settings import load_settings
+
+FILE = "model: from-file\nprefill: 2\ndecode: 2\npool-tokens: 64\n"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch, encoding):
+    (tmp_path / "serve.yaml").write_text(FILE, encoding, newline="\r\n")
+    monkeypatch.setenv("KVRELAY_PREFILL", "3")
+    monkeypatch.setenv("KVRELAY_DECODE", "3")
+    settings = load_settings({"prefill": 0}, tmp_path / "serve.yaml")
+    assert (settings.model, settings.prefill, settings.decode, settings.pool_tokens) == ("from-file", 0, 3, 64)
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        ("", "name a model"),
+        ("- a", "must map settings"),
+        ("model: [", "line 1"),
+        ("model: m\nprefil: 1", "sets prefil, which is not one of"),
+        ("model: m\ndecode: 0", "decode: .* not 0"),
+        ("model: m\ndtype: int4", "dtype: .*'bfloat16'"),
+        ("model: m\nhost: 0.0.0.0", "--allow-anonymous"),
+    ],
+)
+def test_a_bad_setting_is_named(tmp_path, content, problem):
+    (tmp_path / "serve.yaml").write_text(content)
+    with pytest.raises(SetupError, match=problem):
+        load_settings({}, tmp_path / "serve.yaml")

@@ -1,0 +1,62 @@
+"""UCX is set up once in a process, from its environment, so each case has a process of its own."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import threading
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from kvrelay.transport.channel import LinkError
+from kvrelay.transport.pipe import Staging
+from kvrelay.transport.ucx import Ucx
+from tests.support import tiny
+from tests.support.clusters import GREEDY, local_cluster, pages_of
+
+
+@pytest.mark.skipif(not find_spec("ucxx"), reason="ucxx is for Linux only")
+@pytest.mark.parametrize(("allowed", "chosen"), [("tcp", "ucx/tcp"), ("posix,tcp", "ucx/posix")])
+def test_ucx_carries_exact_pages_names_its_transport_and_lets_the_process_exit(tiny_folder, allowed, chosen):
+    command = [sys.executable, "-m", "tests.transport.test_ucx", tiny_folder]
+    child = subprocess.run(command, env=os.environ | {"UCX_TLS": allowed}, capture_output=True, text=True, timeout=120)
+    assert (child.returncode, child.stdout.strip()) == (0, chosen), child.stderr
+
+
+async def check_hand_off(ucx, folder):
+    prompt = tiny.prompt(600, "ucx")
+    async with local_cluster(folder, dtype="bfloat16", ucx=ucx) as cluster:
+        report = (await cluster.client.generate(prompt, max_tokens=2, **GREEDY)).report
+        assert report.tokens.kv == 600
+        assert pages_of(cluster.workers["decode-0"], prompt) == pages_of(cluster.workers["prefill-0"], prompt)
+        print(report.transport)
+
+
+async def check_faults(ucx):
+    sender, receiver = await ucx.pipe(ucx.address, 7), Staging(await ucx.pipe(ucx.address, 7))
+    short = asyncio.create_task(sender.send(np.ones(50_000, np.uint8)))
+    with pytest.raises(LinkError, match="arrived short"):
+        await receiver.receive(100_000)
+    await short
+
+    unanswered = asyncio.create_task(receiver.receive(100_000))
+    await asyncio.sleep(0.05)
+    receiver.pipe.close()
+    with pytest.raises(LinkError):
+        await unanswered
+    sender.close()
+
+
+async def check_all(folder):
+    ucx = Ucx("127.0.0.1")
+    await check_hand_off(ucx, folder)
+    await check_faults(ucx)
+
+
+if __name__ == "__main__":
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    asyncio.run_coroutine_threadsafe(check_all(Path(sys.argv[1])), loop).result()
