@@ -34,16 +34,29 @@ def ray_runtime(address: str | None) -> Iterator[dict[str, str]]:
     """
     os.environ.update(NO_REPORTS if address else NO_REPORTS | PRIVATE_CLUSTER)
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as private_home:
-        on_termination = signal.getsignal(signal.SIGTERM)
         try:
-            if address:
-                _join(address)
-            else:
-                _start_private(Path(private_home))
-            signal.signal(signal.SIGTERM, on_termination)  # Ray has put its own in place
+            with _our_termination_handler():
+                if address:
+                    _join(address)
+                else:
+                    _start_private(Path(private_home))
             yield {} if address else {"HOME": str(Path.home())}
         finally:
             _shut_down()
+
+
+@contextlib.contextmanager
+def _our_termination_handler() -> Iterator[None]:
+    """Ray handles SIGTERM by exiting, from the moment that it starts. Here it is an interruption like Ctrl-C."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    except SystemExit as ending:
+        if ending.code == signal.SIGTERM:
+            raise KeyboardInterrupt from None
+        raise
+    finally:
+        signal.signal(signal.SIGTERM, handler)
 
 
 def _join(address: str) -> None:
