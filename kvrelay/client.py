@@ -51,13 +51,15 @@ class Client:
 
     def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Completion:
         with _translated_errors(self._address):
-            return from_message(self._inference.Generate(_request(prompt, options), timeout=timeout), Completion)
+            return from_message(
+                self._inference.Generate(_request(prompt, options), timeout=_checked(timeout)), Completion
+            )
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[Chunk, None, None]:
         """The request is sent when iteration starts. Closing the generator cancels it."""
-        call = self._inference.GenerateStream(_request(prompt, options), timeout=timeout)
+        call = self._inference.GenerateStream(_request(prompt, options), timeout=_checked(timeout))
         try:
             with _translated_errors(self._address):
                 for message in call:
@@ -67,7 +69,7 @@ class Client:
 
     def status(self, *, timeout: float | None = None) -> ClusterStatus:
         with _translated_errors(self._address):
-            return from_message(self._cluster.GetStatus(GetStatusRequest(), timeout=timeout), ClusterStatus)
+            return from_message(self._cluster.GetStatus(GetStatusRequest(), timeout=_checked(timeout)), ClusterStatus)
 
     def close(self) -> None:
         self._channel.close()
@@ -90,13 +92,13 @@ class AsyncClient:
 
     async def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Completion:
         with _translated_errors(self._address):
-            answer = await self._inference.Generate(_request(prompt, options), timeout=timeout)
+            answer = await self._inference.Generate(_request(prompt, options), timeout=_checked(timeout))
         return from_message(answer, Completion)
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk, None]:
-        call = self._inference.GenerateStream(_request(prompt, options), timeout=timeout)
+        call = self._inference.GenerateStream(_request(prompt, options), timeout=_checked(timeout))
         try:
             with _translated_errors(self._address):
                 async for message in call:
@@ -106,7 +108,9 @@ class AsyncClient:
 
     async def status(self, *, timeout: float | None = None) -> ClusterStatus:
         with _translated_errors(self._address):
-            return from_message(await self._cluster.GetStatus(GetStatusRequest(), timeout=timeout), ClusterStatus)
+            return from_message(
+                await self._cluster.GetStatus(GetStatusRequest(), timeout=_checked(timeout)), ClusterStatus
+            )
 
     async def close(self) -> None:
         await self._channel.close()
@@ -139,6 +143,13 @@ def _request(prompt: Prompt, options: Options) -> GenerateRequest:
         except (TypeError, ValueError, OverflowError) as error:
             raise invalid(name, str(error)) from error
     return request
+
+
+def _checked(timeout: float | None) -> float | None:
+    # gRPC takes NaN, and anything that overflows its clock, for a deadline that has passed.
+    if timeout is not None and not timeout >= 0:
+        raise invalid("timeout", f"should be 0 seconds or more, not {timeout}")
+    return None if timeout is None or timeout > 1e9 else timeout
 
 
 @contextmanager

@@ -90,7 +90,8 @@ class Answer:
     async def _later_choice(self, number: int, choice: int, first: Journey) -> None:
         """Waiting for the first choice means that the prompt is computed, and moved, once."""
         job = self._job(number, choice)
-        journey = self._gateway.begin_beside(job, await asyncio.shield(first.holder))
+        holder = await asyncio.shield(first.holder)
+        journey = self._gateway.begin_beside(job, holder) if holder else self._gateway.begin(job, self._order.route)
         await self._follow(journey, job, number * self._order.n + choice)
 
     def _job(self, number: int, choice: int) -> Job:

@@ -10,7 +10,16 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvrelay.api.answer import Answer
-from kvrelay.api.request import MAX_REQUEST_BYTES, MESSAGES, OPTIONS, Prompt, Request, check
+from kvrelay.api.request import (
+    MAX_ITEMS,
+    MAX_REQUEST_BYTES,
+    MESSAGES,
+    Prompt,
+    Request,
+    check,
+    check_count,
+    check_options,
+)
 from kvrelay.api.service import Service
 from kvrelay.errors import InvalidRequestError, KvrelayError, SetupError, invalid
 from kvrelay.protobuf import FIELD_TRAILER, STATUS_CODES, to_message, to_plain
@@ -43,7 +52,7 @@ class Inference(rpc.InferenceServiceServicer):
     @asynccontextmanager
     async def _answer(self, request: pb.GenerateRequest, context: Context) -> AsyncIterator[Answer]:
         try:
-            answer = await self._service.answer(_parse(request))
+            answer = await self._service.answer(await asyncio.to_thread(_parse, request))
             try:
                 yield answer
             finally:
@@ -92,6 +101,8 @@ async def serve_grpc(service: Service, address: str) -> AsyncIterator[int]:
 
 
 def _parse(message: pb.GenerateRequest) -> Request:
+    check_count("messages", message.messages, MAX_ITEMS)
+    check_count("logit_bias", message.logit_bias, MAX_ITEMS)
     fields = to_plain(message)
     text, tokens, messages = fields.pop("prompt", None), fields.pop("token_ids"), fields.pop("messages")
     prompts = [Prompt("prompt", text)] if text is not None else []
@@ -101,4 +112,4 @@ def _parse(message: pb.GenerateRequest) -> Request:
         raise invalid("prompt", "is empty, and so are token_ids and messages")
     if len(prompts) > 1:
         raise invalid(prompts[1].field, f"cannot be sent together with {prompts[0].field}")
-    return Request(prompts, check(OPTIONS, fields | {"route": fields["route"] or "auto"}))
+    return Request(prompts, check_options(fields | {"route": fields["route"] or "auto"}))

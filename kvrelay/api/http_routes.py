@@ -79,7 +79,8 @@ class _Routes:
     async def _generate(
         self, request: Request, parse: Callable[[Json], OpenAIRequest], shape: type[openai_responses.Response]
     ) -> Response:
-        parsed = parse(await _read_object(request))
+        body = await _read_body(request)
+        parsed = await asyncio.to_thread(lambda: parse(_json_object(body)))
         self._check_model(parsed.delivery.model)
         try:
             answer = await self._service.answer(parsed.request)
@@ -100,12 +101,16 @@ class _Routes:
             raise UnknownModelError(f"model: this server has {self._service.name}, not {name[:200]}", "model")
 
 
-async def _read_object(request: Request) -> Json:
+async def _read_body(request: Request) -> bytearray:
     body = bytearray()
     async for part in request.stream():
         body += part
         if len(body) > MAX_REQUEST_BYTES:
             raise HTTPException(413, f"the body is larger than the limit of {MAX_REQUEST_BYTES} bytes")
+    return body
+
+
+def _json_object(body: bytearray) -> Json:
     try:
         content = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8))
     except ValueError as error:

@@ -5,7 +5,19 @@ from typing import Any
 
 from pydantic import Field, TypeAdapter
 
-from kvrelay.api.request import MAX_LOGPROBS, MESSAGES, OPTIONS, TOKEN_IDS, Checked, Options, Prompt, Request, check
+from kvrelay.api.request import (
+    MAX_ITEMS,
+    MAX_LOGPROBS,
+    MESSAGES,
+    TOKEN_IDS,
+    Checked,
+    Prompt,
+    Request,
+    check,
+    check_choices,
+    check_count,
+    check_options,
+)
 from kvrelay.errors import InvalidRequestError, invalid
 
 COMPLETION_MAX_TOKENS = 16
@@ -66,7 +78,7 @@ class OpenAIRequest:
 def parse_completion(body: dict[str, Any]) -> OpenAIRequest:
     fields = _stated(body)
     prompts = _prompts(fields.pop("prompt", ""))
-    return _finish(prompts, {"max_tokens": COMPLETION_MAX_TOKENS} | fields)
+    return _finish(prompts, fields, COMPLETION_MAX_TOKENS)
 
 
 def parse_chat(body: dict[str, Any]) -> OpenAIRequest:
@@ -89,7 +101,7 @@ def respelt(error: InvalidRequestError, spelling: dict[str, str]) -> InvalidRequ
     return invalid(spelling[error.field], str(error).removeprefix(f"{error.field}: "))
 
 
-def _finish(prompts: list[Prompt], fields: dict[str, Any]) -> OpenAIRequest:
+def _finish(prompts: list[Prompt], fields: dict[str, Any], default_max_tokens: int | None = None) -> OpenAIRequest:
     spelling = {name: f"kvrelay.{name}" for name in KVRELAY_OPTIONS}
     if "max_completion_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_completion_tokens")
@@ -101,10 +113,10 @@ def _finish(prompts: list[Prompt], fields: dict[str, Any]) -> OpenAIRequest:
     delivery = check(DELIVERY, _take(fields, Delivery))
     own = _own_options(fields)
     try:
-        options: Options = check(OPTIONS, fields | own)
+        options = check_options(fields | own)
     except InvalidRequestError as error:
         raise respelt(error, spelling) from None
-    return OpenAIRequest(Request(prompts, options), delivery, spelling)
+    return OpenAIRequest(Request(prompts, options, default_max_tokens), delivery, spelling)
 
 
 def _own_options(fields: dict[str, Any]) -> dict[str, Any]:
@@ -122,6 +134,9 @@ def _own_options(fields: dict[str, Any]) -> dict[str, Any]:
 
 def _stated(body: dict[str, Any]) -> dict[str, Any]:
     """The fields that ask for something. Whatever of them the validator does not know, it refuses by name."""
+    check_count("body", body, MAX_ITEMS)
+    for name in body.keys() - {"prompt"}:
+        check_count(name[:64], body[name], MAX_ITEMS)
     return {
         name: value
         for name, value in _without_nulls(body).items()
@@ -131,6 +146,7 @@ def _stated(body: dict[str, Any]) -> dict[str, Any]:
 
 def _prompts(prompt: object) -> list[Prompt]:
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
+        check_choices(len(prompt), 1)
         return [_prompt(one, f"prompt[{index}]") for index, one in enumerate(prompt)]
     return [_prompt(prompt, "prompt")]
 
@@ -144,6 +160,7 @@ def _prompt(content: object, field: str) -> Prompt:
 def _plain_message(message: object, field: str) -> object:
     if not isinstance(message, dict):
         return message
+    check_count(field, message, MAX_ITEMS)
     # A client that sends an answer back as history includes its empty tool calls, annotations and so on.
     plain = {name: value for name, value in message.items() if value is not None and value != []}
     if plain.get("role") == "developer":

@@ -1,6 +1,6 @@
 """The one validator: what a request may say, whichever protocol it came by."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -13,6 +13,8 @@ Parsed = TypeVar("Parsed")
 MAX_REQUEST_BYTES = 16 << 20
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
+MAX_ITEMS = 8192
+"""In any list or object but a prompt's tokens."""
 
 
 class Checked(BaseModel):
@@ -62,6 +64,24 @@ class Request:
 
     prompts: list[Prompt]
     options: Options
+    default_max_tokens: int | None = None
+
+
+def check_count(field: str, items: object, limit: int) -> None:
+    """Call this before looking at each item. A body can hold millions, and they would hold up every stream."""
+    if isinstance(items, Sized) and not isinstance(items, str) and len(items) > limit:
+        raise invalid(field, f"has {len(items)} items, and the limit is {limit}")
+
+
+def check_choices(prompts: int, n: int) -> None:
+    if prompts * n > MAX_CHOICES:
+        raise invalid("prompt", f"{prompts} prompts with n = {n} exceed {MAX_CHOICES} choices a request")
+
+
+def check_options(fields: dict[str, Any]) -> Options:
+    for name, value in fields.items():
+        check_count(name, value, MAX_ITEMS)
+    return check(OPTIONS, fields)
 
 
 def check(schema: TypeAdapter[Parsed], value: object, field: str = "") -> Parsed:

@@ -4,7 +4,7 @@ import asyncio
 import secrets
 
 from kvrelay.api.answer import Answer, Order
-from kvrelay.api.request import MAX_CHOICES, Options, Request
+from kvrelay.api.request import Request, check_choices
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cluster.gateway import Gateway
@@ -56,23 +56,21 @@ class Service:
 
     def _order(self, request: Request) -> Order:
         options = request.options
-        if len(request.prompts) * options.n > MAX_CHOICES:
-            count = len(request.prompts)
-            raise invalid("prompt", f"{count} prompts with n = {options.n} exceed {MAX_CHOICES} choices a request")
+        check_choices(len(request.prompts), options.n)
         if options.route in ("remote", "stay") and not self.gateway.has_prefill_workers:
             raise invalid("route", f"{options.route} needs a prefill worker, and this server runs with --prefill 0")
         self._vocabulary.check_tokens("stop_token_ids", options.stop_token_ids)
         self._vocabulary.check_tokens("logit_bias", list(options.logit_bias))
         prompts = [self._vocabulary.encode(prompt, self.max_model_len) for prompt in request.prompts]
         return Order(
-            prompts=[(prompt, self._sampling(options, len(prompt))) for prompt in prompts],
+            prompts=[(prompt, self._sampling(request, len(prompt))) for prompt in prompts],
             n=options.n,
             stop=options.stop,
             route=None if options.route == "auto" else options.route,
         )
 
-    def _sampling(self, options: Options, prompt_tokens: int) -> Sampling:
-        room = self.max_model_len - prompt_tokens
+    def _sampling(self, request: Request, prompt_tokens: int) -> Sampling:
+        options, room = request.options, self.max_model_len - prompt_tokens
         if options.max_tokens and options.max_tokens > room:
             raise invalid(
                 "max_tokens",
@@ -81,7 +79,7 @@ class Service:
             )
         end_tokens = frozenset() if options.ignore_eos else self._vocabulary.end_tokens
         return Sampling(
-            max_tokens=options.max_tokens or room,
+            max_tokens=options.max_tokens or min(room, request.default_max_tokens or room),
             seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
             temperature=options.temperature,
             top_k=options.top_k,
@@ -91,6 +89,6 @@ class Service:
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
             logit_bias=options.logit_bias,
-            stop_tokens=end_tokens.union(options.stop_token_ids),
+            stop_tokens=end_tokens.union(options.stop_token_ids, self._vocabulary.special_among(options.stop)),
             logprobs=options.logprobs,
         )

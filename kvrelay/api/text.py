@@ -39,8 +39,12 @@ class Detokenizer:
 
     def rest(self) -> str:
         """What is still held, with an unfinished character replaced."""
+        if not self._unshown:
+            return ""
         decode = self._vocabulary.decode
-        return decode(self._shown + self._unshown)[len(decode(self._shown)) :] if self._unshown else ""
+        shown, together = decode(self._shown), decode(self._shown + self._unshown)
+        # Tokenizers that fall back to bytes spoil a whole run of them for one broken character.
+        return together[len(shown) :] if together.startswith(shown) else decode(self._unshown)
 
 
 class ChoiceText:

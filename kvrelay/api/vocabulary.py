@@ -21,10 +21,10 @@ class Vocabulary:
         self.size = spec.vocab_size
         self.max_positions = spec.max_positions
         self._tokenizer = _load_tokenizer(folder)
-        self.end_tokens = read_end_tokens(folder) or frozenset({self._tokenizer.eos_token_id} - {None})
-        self.special_tokens = frozenset(
-            index for index, token in self._tokenizer.added_tokens_decoder.items() if token.special
-        )
+        # A chat fine-tune may name its end of turn in the tokenizer alone.
+        self.end_tokens = read_end_tokens(folder) | ({self._tokenizer.eos_token_id} - {None})
+        added = self._tokenizer.added_tokens_decoder
+        self.special_tokens: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         self._letter = self._encode("a", special=False)
 
@@ -51,6 +51,10 @@ class Vocabulary:
         for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < self.size:
                 raise invalid(field, f"token id {token} is not in the vocabulary, which is 0 to {self.size - 1}")
+
+    def special_among(self, texts: Sequence[str]) -> list[int]:
+        """The special tokens that these spell. Those never appear in an answer's text."""
+        return [token for token, text in self.special_tokens.items() if text in texts]
 
     def decode(self, tokens: Sequence[int]) -> str:
         text: str = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)

@@ -6,6 +6,7 @@ import logging
 import signal
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,6 +14,7 @@ import typer
 from pydantic.fields import FieldInfo
 
 from kvrelay.cli.flags import with_flags
+from kvrelay.cluster.runtime import ray_runtime, stop_signals
 from kvrelay.errors import SetupError
 from kvrelay.settings import Settings, load_settings
 
@@ -43,7 +45,7 @@ def serve(
     """
     settings = load_settings({name: value for name, value in flags.items() if value is not None}, config)
     logging.basicConfig(format="%(levelname)s: %(message)s")
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in stop_signals():
         signal.signal(number, signal.default_int_handler)
     progress = _Progress()
     try:
@@ -58,7 +60,8 @@ class _Progress:
         self._started = time.monotonic()
 
     def __call__(self, news: str) -> None:
-        print(f"[{time.monotonic() - self._started:5.1f} s] {news}", file=sys.stderr, flush=True)
+        with suppress(OSError):  # the terminal has closed, and stopping must go on
+            print(f"[{time.monotonic() - self._started:5.1f} s] {news}", file=sys.stderr, flush=True)
 
 
 def _run(settings: Settings, progress: _Progress) -> None:
@@ -66,7 +69,6 @@ def _run(settings: Settings, progress: _Progress) -> None:
     progress(f"Reading {settings.model}")
     from kvrelay.api.listening import check_ports
     from kvrelay.api.vocabulary import Vocabulary
-    from kvrelay.cluster.runtime import ray_runtime
     from kvrelay.models.checkpoint import locate
 
     check_ports(settings)
@@ -102,7 +104,7 @@ async def _serve(
         progress(f"Requests are limited to the pool's {service.max_model_len} tokens; --pool-tokens raises that")
 
     stop, loop = asyncio.Event(), asyncio.get_running_loop()
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in stop_signals():
         # Not the loop's own handlers: it puts the fatal defaults back when it closes, before Ray is down.
         signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(stop.set))
     async with listen(service, settings) as addresses:

@@ -27,6 +27,7 @@ class Site:
 
     node_id: str
     cores: list[int]
+    has_cuda: bool
 
 
 class WorkerActor:
@@ -37,7 +38,7 @@ class WorkerActor:
         self._role: Role = role
 
     def site(self) -> Site:
-        return Site(ray.get_runtime_context().get_node_id(), usable_cores())
+        return Site(ray.get_runtime_context().get_node_id(), usable_cores(), torch.cuda.is_available())
 
     def start(self, settings: Settings, share: Share) -> WorkerInfo:
         pin(share.cores)
@@ -50,7 +51,7 @@ class WorkerActor:
 
     async def _serve(self, settings: Settings) -> WorkerInfo:
         # This thread only copies pages. Left with a thread pool of its own, it would fight the compute thread's.
-        torch.get_num_threads()
+        torch.get_num_threads()  # makes torch set this thread up now; later, that would undo the next line
         torch.set_num_threads(1)
         host = ray.util.get_node_ip_address()
         info = await self._worker.start(host, open_ucx(host) if settings.transport == "auto" else None)

@@ -26,15 +26,14 @@ class Journey:
         self._job = job
         self._placement = placement
         self._prefill = prefill
-        # An answer of one token is complete where its prompt is computed.
-        self._decode = prefill if job.sampling.max_tokens == 1 else decode
+        self._decode = decode
         self._inbox: Inbox = asyncio.Queue()
         self._accounts: dict[Member, Account] = {}
         self._restored = Restored(job.id)
         self._problem: str | None = None
         self._first_token_at = self._last_token_at = 0.0
-        self.holder: asyncio.Future[Member] = asyncio.get_running_loop().create_future()
-        """The worker that ends up with the prompt's state, as soon as it has it."""
+        self.holder: asyncio.Future[Member | None] = asyncio.get_running_loop().create_future()
+        """The worker that ends up with the prompt's state, as soon as it has it; None if it was left behind."""
         for member in {self._prefill, self._decode}:
             member.assign(job, self._inbox)
 
@@ -58,6 +57,14 @@ class Journey:
     async def _hand_off(self) -> Token | None:
         """Get the decode worker going, with the prefill worker's token or, if that fails, without."""
         job = self._job
+        if job.sampling.max_tokens == 1:
+            # The answer is complete where its prompt is computed.
+            self._prefill.send(messages.Generate(job))
+            while self._problem is None:
+                if isinstance(event := (await self._next_event())[1], Token):
+                    return event
+            self._decode.send(messages.Generate(job))
+            return None
         # Blocks are reserved first. State computed with nowhere to go could fill the prefill worker's pool
         # and starve the very requests that the decode worker is waiting for.
         self._decode.send(messages.Reserve(job))
@@ -106,7 +113,7 @@ class Journey:
         self._first_token_at = self._first_token_at or self._last_token_at
         goes_on = deliver(token.sampled) and token.sampled.finish is None
         if not self.holder.done() and (member is self._decode or not goes_on):
-            self.holder.set_result(member)
+            self.holder.set_result(member if member is self._decode or self._job.sampling.max_tokens == 1 else None)
         return goes_on
 
     @property

@@ -25,10 +25,9 @@ class Fleet:
         counts: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
         roles = {f"{role}-{index}": role for role, count in counts.items() for index in range(count)}
         gpus = int(ray.cluster_resources().get("GPU", 0))
-        self._device = settings.device if settings.device != "auto" else "cuda" if gpus else "cpu"
-        if self._device == "cuda" and not gpus:
-            raise SetupError("device is cuda, but Ray finds no GPU")
-        self._gpu_fraction = 1 / -(-len(roles) // gpus) if self._device == "cuda" else 0.0
+        if settings.device == "cuda" and not gpus:
+            raise SetupError("device is cuda, but Ray finds no GPU; use --device cpu")
+        self._gpu_fraction = 1 / -(-len(roles) // gpus) if gpus and settings.device != "cpu" else 0.0
         # No CPUs are asked of Ray: a machine's cores are divided among however many workers land on it.
         actor: Any = ray.remote(num_cpus=0, num_gpus=self._gpu_fraction, scheduling_strategy="SPREAD")(WorkerActor)
         self._actors = {name: actor.remote(name, role, environment) for name, role in roles.items()}
@@ -47,6 +46,10 @@ class Fleet:
 
     def _shares(self, sites: dict[str, Site]) -> dict[str, Share]:
         resources = {node["NodeID"]: node["Resources"] for node in ray.nodes()}
+        device: str = self._settings.device
+        if device == "auto":
+            # Ray also counts GPUs that this torch cannot use, such as Apple's.
+            device = "cuda" if self._gpu_fraction and all(site.has_cuda for site in sites.values()) else "cpu"
         neighbours = defaultdict(list)
         for name, site in sites.items():
             neighbours[site.node_id].append(name)
@@ -56,7 +59,7 @@ class Fleet:
             cores = sites[names[0]].cores[: int(resources[node].get("CPU", 0))]
             memory_bytes = int(resources[node]["memory"]) // len(names)
             for name, own_cores in zip(names, divide(cores, len(names)), strict=True):
-                shares[name] = Share(self._device, own_cores, memory_bytes, self._gpu_fraction)
+                shares[name] = Share(device, own_cores, memory_bytes, self._gpu_fraction)
         return shares
 
 

@@ -26,6 +26,12 @@ PRIVATE_CLUSTER = {
 SMALLEST_OBJECT_STORE_BYTES = 80 << 20
 
 
+def stop_signals() -> list[signal.Signals]:
+    """Ctrl-C, SIGTERM, and the terminal closing unless nohup has said to ignore that."""
+    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+
+
 @contextlib.contextmanager
 def ray_runtime(address: str | None) -> Iterator[dict[str, str]]:
     """Join the cluster at `address`, or run a private one. Yields variables that actors must set again.
@@ -93,7 +99,7 @@ def _shut_down() -> None:
     import ray
 
     # A second Ctrl-C must not cut this short.
-    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in (signal.SIGINT, signal.SIGTERM)}
+    handlers = {number: signal.signal(number, signal.SIG_IGN) for number in stop_signals()}
     descendants = psutil.Process().children(recursive=True)
     try:
         ray.shutdown()

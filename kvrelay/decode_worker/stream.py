@@ -76,6 +76,8 @@ class Stream:
             quiet_s = time.monotonic() - max(resumed_at, self._link.last_arrival if self._link else 0)
             if quiet_s >= STALL_S:
                 problem = f"nothing arrived for {STALL_S:g} s"
+                if self._link:
+                    self._link.close(problem)  # so that the next request dials anew
                 break
             await asyncio.wait([self._restoring], timeout=STALL_S - quiet_s)
         if self._restoring and not self._restoring.done():

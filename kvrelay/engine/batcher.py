@@ -41,13 +41,9 @@ class Batcher:
         self._chunk_tokens = chunk_tokens
 
     def submit(self, sequence: Sequence) -> None:
-        # The last token is sampled but never stored.
-        longest = len(sequence.tokens) + (
-            0 if sequence.purpose is Purpose.OFFER else sequence.job.sampling.max_tokens - 1
-        )
-        if blocks_for(longest) > self.pool.size:
+        if blocks_for(sequence.longest) > self.pool.size:
             sequence.state = State.DONE
-            sequence.fail(f"it needs {longest} tokens of a pool that holds {self.pool.size * BLOCK_TOKENS}")
+            sequence.fail(f"it needs {sequence.longest} tokens of a pool that holds {self.pool.size * BLOCK_TOKENS}")
             return
         sequence.cached = len(self.pool.find(sequence.reusable_keys())) * BLOCK_TOKENS
         self.waiting.append(sequence)
@@ -138,9 +134,7 @@ class Batcher:
                 sequence.on_admitted()
 
     def _take_blocks(self, sequence: Sequence) -> bool:
-        # A block to spare for each sequence that grows, or the newcomer would be preempted straight away.
-        growing = sum(other.purpose is not Purpose.OFFER for other in self.admitted)
-        lease = self.pool.lease(sequence.reusable_keys(), blocks_for(len(sequence.tokens)), leaving=growing)
+        lease = self.pool.lease(sequence.reusable_keys(), blocks_for(len(sequence.tokens)), self._headroom(sequence))
         if lease is None:
             return False
         sequence.lease = lease
@@ -148,6 +142,15 @@ class Batcher:
         sequence.resident, sequence.received = sequence.computed, 0
         sequence.queue_s += sequence.lap()
         return True
+
+    def _headroom(self, newcomer: Sequence) -> int:
+        """The blocks that a newcomer must leave for those already admitted to grow into."""
+        growing = [other for other in self.admitted if other.purpose in (Purpose.GENERATE, Purpose.RECEIVE)]
+        if newcomer.purpose is Purpose.RECEIVE and any(other.purpose is Purpose.RECEIVE for other in growing):
+            # Reservations cannot be preempted. Queued behind a busy prefill worker, they would squeeze streams out.
+            wanted = sum(blocks_for(other.longest) - len(other.lease.blocks) for other in growing)
+            return min(wanted, self.pool.size // 2)
+        return len(growing)
 
     def _make_room(self, sequence: Sequence) -> None:
         """Find a block for the sequence's next token, preempting the youngest, which may be itself."""

@@ -55,6 +55,12 @@ class Sequence:
     def missing(self) -> int:
         return len(self.tokens) - self.computed
 
+    @property
+    def longest(self) -> int:
+        """The most tokens whose state it may come to hold. An answer's last token is never stored."""
+        decodes = self.purpose in (Purpose.GENERATE, Purpose.RECEIVE)
+        return len(self.job.prompt) + (self.job.sampling.max_tokens - 1 if decodes else 0)
+
     def reusable_keys(self) -> list[bytes]:
         """The keys to look up. The last token is always computed, because its logits are not cached."""
         return self.keys.keys(self.tokens, 0, (len(self.tokens) - 1) // BLOCK_TOKENS)

@@ -15,7 +15,7 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 def select_kernels(device: str = "cpu", dtype: str = "auto", name: str = "auto", threads: int = 1) -> Kernels:
     if device == "cuda" and not torch.cuda.is_available():
-        raise SetupError(f"device is cuda, but torch {torch.__version__} finds no GPU")
+        raise SetupError(f"device is cuda, but torch {torch.__version__} finds no GPU; use --device cpu")
     candidates = vector_sets() if device == "cpu" and dtype != "float16" else []
     if name == "auto":
         name = candidates[0] if candidates else "reference"

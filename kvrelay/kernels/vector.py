@@ -1,8 +1,11 @@
-"""The compiled CPU kernels: packs weights for them, and checks every tensor before passing its address."""
+"""The compiled CPU kernels: packs weights for them, and checks each tensor's form before passing its address.
+
+Block numbers are not checked: they come from the pool alone.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import get_args
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
@@ -18,8 +21,11 @@ LANES = {"avx512-bf16": 16, "avx2": 8}
 ACTIVATIONS = get_args(Activation)
 MAX_HEAD_DIM = 512
 
-Target = tuple[int, bool, int]
-"""Lanes in a vector, whether the dtype is bf16, and threads."""
+
+class Target(NamedTuple):
+    lanes: int
+    bf16: bool
+    threads: int
 
 
 def runnable() -> list[str]:
@@ -90,7 +96,7 @@ class VectorAttention:
         return y
 
     def _tensors(self, qkv: Tensor, heads_read: int, batch: Batch, pages: Tensor) -> tuple[int, int, int, int]:
-        spec, lanes = self._spec, self._target[0]
+        spec, lanes = self._spec, self._target.lanes
         blocks, _, _, block_tokens, _ = pages.shape
         if block_tokens % lanes:
             raise ValueError(f"a page must hold a multiple of {lanes} tokens, not {block_tokens}")
@@ -105,7 +111,7 @@ class VectorKernels:
         self.name = name
         self.device = torch.device("cpu")
         self.dtype = dtype
-        self._target = (LANES[name], dtype == torch.bfloat16, threads)
+        self._target = Target(LANES[name], dtype == torch.bfloat16, threads)
         self._arena = HugePageArena()
 
     def linear(self, spec: LinearSpec) -> VectorLinear:
@@ -131,7 +137,7 @@ class VectorKernels:
 
     def _in_panel_order(self, weight: Tensor, gated: bool) -> Tensor:
         """[outputs, inputs] as [panel, column, inputs], with gates beside the values that they gate."""
-        width = self._target[0] * (1 if gated else 2)
+        width = self._target.lanes * (1 if gated else 2)
         parts = [
             _padded(part, -len(part) % width, axis=0).unflatten(0, (-1, width))
             for part in weight.chunk(2 if gated else 1)

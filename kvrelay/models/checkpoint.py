@@ -24,9 +24,19 @@ def locate(model: str, *, weights: bool = True) -> Path:
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
-    patterns = DESCRIPTION_FILES + (["model*.safetensors"] if weights else [])
+    folder = _download(model, DESCRIPTION_FILES)
+    if weights:
+        _download(model, _shard_names(folder) or [SINGLE_FILE], revision=folder.name)
+    return folder
+
+
+def _download(model: str, patterns: list[str], revision: str | None = None) -> Path:
     try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        return Path(
+            huggingface_hub.snapshot_download(
+                model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+            )
+        )
     except HFValidationError as error:
         raise ModelError(f"{model} is not a folder, nor a model's name on the hub") from error
     except RepositoryNotFoundError as error:
@@ -84,12 +94,16 @@ class Checkpoint:
         return hashlib.sha256(named).hexdigest()
 
 
+def _shard_names(folder: Path) -> list[str]:
+    index = read_json(folder / SHARD_INDEX) if (folder / SHARD_INDEX).exists() else {}
+    return sorted(set(index.get("weight_map", {}).values()))
+
+
 def _weight_files(folder: Path) -> list[Path]:
     if (folder / SINGLE_FILE).exists():
         return [folder / SINGLE_FILE]
-    if (folder / SHARD_INDEX).exists():
-        shards = read_json(folder / SHARD_INDEX).get("weight_map", {}).values()
-        return [folder / name for name in sorted(set(shards))]
+    if shards := _shard_names(folder):
+        return [folder / name for name in shards]
     raise ModelError(
         f"{folder} has no {SINGLE_FILE} or {SHARD_INDEX}. Only safetensors are read; transformers' "
         "save_pretrained converts other formats"

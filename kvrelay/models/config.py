@@ -31,6 +31,11 @@ ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
 }
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+ROPE_KEYS = {
+    *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings"),
+    *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
+    *("short_factor", "long_factor", "low_freq_factor", "high_freq_factor"),
+}
 UNSUPPORTED_WHEN_SET = {
     "quantization_config": "quantized checkpoints",
     "compression_config": "quantized checkpoints",
@@ -44,6 +49,13 @@ UNSUPPORTED_WHEN_SET = {
     "final_logit_softcapping": "capped logits",
     "attention_chunk_size": "chunked attention masks",
     "dual_chunk_attention_config": "chunked attention masks",
+    "clip_qkv": "clipped queries, keys and values",
+    "no_rope_layers": "layers without rotary positions",
+    "logits_scaling": "scaled logits",
+    "logit_scale": "scaled logits",
+    "attention_multiplier": "rescaled attention scores",
+    "embedding_multiplier": "scaled embeddings",
+    "residual_multiplier": "scaled residuals",
     "per_layer_config": "layers with configs of their own",
 }
 
@@ -152,7 +164,7 @@ def _activation(config: Any, key: str) -> Activation:
 
 def _windows(config: Any) -> list[int | None]:
     window = getattr(config, "sliding_window", None)
-    if window and config.model_type not in ("mistral", "qwen2", "qwen3"):
+    if window and window < config.max_position_embeddings and config.model_type not in ("mistral", "qwen2", "qwen3"):
         raise ModelError(f"config.json sets sliding_window, which is not supported for {config.model_type}")
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     window_of = {"full_attention": None, "sliding_attention": window}
@@ -165,6 +177,8 @@ def _rotary(config: Any, head_dim: int) -> Rotary:
     rope = config.rope_parameters
     if (kind := rope["rope_type"]) not in ROPE_TYPES:
         raise _not_one_of("rope_type", kind, ROPE_TYPES)
+    if unknown := {key for key, value in rope.items() if value is not None} - ROPE_KEYS:
+        raise ModelError(f"config.json sets the rotary parameter {min(unknown)}, which is not supported")
     share = rope.get("partial_rotary_factor", 1.0)
     if share != 1 and config.model_type != "gpt_neox":
         raise _not_one_of("partial_rotary_factor", share, [1])

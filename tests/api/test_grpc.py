@@ -70,6 +70,7 @@ def test_the_client_names_what_it_cannot_send_or_reach():
             for prompt, options, field in [
                 ("hi", {"top_k": 0.5}, "top_k"),
                 (b"hi", {}, "prompt"),
+                ("hi", {"timeout": float("nan")}, "timeout"),
                 ("\ud800", {}, "prompt"),
                 ([{"role": "user", "text": "hi"}], {}, "messages"),
             ]:

@@ -114,6 +114,8 @@ async def test_each_bad_field_is_refused_under_the_name_it_was_sent_by(api):
         ({"max_tokens": True}, "max_tokens"),
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"max_completion_tokens": 10**30}, "max_completion_tokens"),
+        ({"logit_bias": dict.fromkeys(range(9000), "x")}, "logit_bias"),
+        ({"messages": [{}] * 9000}, "messages"),
         ({"n": 129}, "n"),
         ({"seed": 2**64}, "seed"),
         ({"top_logprobs": 2}, "top_logprobs"),
@@ -134,7 +136,12 @@ async def test_each_bad_field_is_refused_under_the_name_it_was_sent_by(api):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
         ({"messages": [{"role": "user", "content": "unspeakable"}]}, "messages"),
     ]
-    text_cases = [({"echo": True}, "echo"), ({"prompt": [1, 2.5]}, "prompt[1]"), ({"prompt": ["a", ""]}, "prompt[1]")]
+    text_cases = [
+        ({"echo": True}, "echo"),
+        ({"prompt": [[None]] * 129}, "prompt"),
+        ({"prompt": [1, 2.5]}, "prompt[1]"),
+        ({"prompt": ["a", ""]}, "prompt[1]"),
+    ]
     for create, base, changes in (
         (api.chat.completions.create, CHAT, cases),
         (api.completions.create, TEXT, text_cases),
@@ -149,6 +156,12 @@ async def test_each_bad_field_is_refused_under_the_name_it_was_sent_by(api):
 async def test_a_prompt_beyond_the_models_context_is_refused_with_both_numbers(api):
     with pytest.raises(openai.BadRequestError, match=f"has 1500 tokens.* {tiny.CONTEXT}"):
         await api.completions.create(**TEXT | {"prompt": [1] * 1500})
+
+
+async def test_the_default_length_shrinks_to_fit_and_a_special_token_can_be_a_stop_string(api):
+    near_the_end = await api.completions.create(**TEXT | {"prompt": [1] * (tiny.CONTEXT - 3)}, logit_bias={"1": 100})
+    stopped = await api.completions.create(**TEXT, stop="</s>", extra_body={"ignore_eos": True})
+    assert (near_the_end.usage.completion_tokens, stopped.choices[0].finish_reason) == (3, "stop")
 
 
 async def test_bad_bodies_and_paths_get_openais_error_shape(cluster):

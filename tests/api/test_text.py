@@ -77,6 +77,10 @@ def test_neither_the_text_nor_the_tokens_of_a_stop_string_are_sent(by_bytes, ans
     assert sent[-1].finish_reason == reason
 
 
+def test_a_cut_character_does_not_spoil_the_bytes_before_it(by_pieces):
+    assert "".join(chunk.text for chunk in chunks(by_pieces, [260], [*"😀".encode(), 0xE2])) == "😀\ufffd"
+
+
 def test_a_stop_token_is_listed_but_not_shown(by_bytes):
     sent = chunks(by_bytes, [65], list(b"hi."), last="stop")
     assert [(chunk.text, chunk.token_ids) for chunk in sent] == [("h", (104,)), ("i", (105,)), ("", (46,))]

@@ -113,6 +113,9 @@ async def test_a_silent_link_ends_in_recomputing(cluster, valve, expected, monke
     monkeypatch.setattr(stream, "STALL_S", 0.3)
     answer = await (await stuck_halfway(cluster, valve))
     assert answer.choices[0].token_ids == expected and "nothing arrived" in answer.report.reason
+    valve.open()
+    assert not (await cluster.client.status()).links
+    assert (await cluster.client.generate(tiny.prompt(40, 1), max_tokens=2, **GREEDY)).report.tokens.kv == 40
     await assert_clean(cluster.client)
 
 
@@ -156,6 +159,25 @@ async def test_losing_the_prefill_worker_loses_no_request(cluster, valve, expect
     assert (await cluster.client.generate([1], max_tokens=2)).report.route == "local"
     with pytest.raises(UnavailableError, match="needs a prefill worker"):
         await cluster.client.generate([1], route="remote")
+
+
+async def test_losing_the_prefill_worker_does_not_lose_an_answer_of_one_token(cluster, expected):
+    prefill = cluster.workers["prefill-0"]
+    prefill.stepping.cancel()
+    request = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=1))
+    await eventually(lambda: prefill.engine.pool.held, "it reached the prefill worker")
+    prefill.close()
+    assert await request == expected[:1]
+
+
+async def test_choices_that_outlive_the_first_still_decode_on_the_decode_worker(cluster, tiny_folder):
+    options = {"temperature": 9.0, "seed": 1, "max_tokens": 2 * B}
+    ends_first = reference(tiny_folder, [5], **options)[:1]
+    answer = await cluster.client.generate(
+        [5], n=2, stop_token_ids=ends_first, ignore_eos=True, route="remote", **options
+    )
+    assert [len(choice.token_ids) for choice in answer.choices] == [1, 2 * B]
+    assert [bool(worker.blocks_cached) for worker in (await cluster.client.status()).workers] == [False, True]
 
 
 async def test_losing_the_decode_worker_is_an_error_that_frees_the_prefill_worker(cluster, valve):

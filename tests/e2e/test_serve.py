@@ -60,7 +60,7 @@ def test_ctrl_c_ends_running_requests_and_leaves_no_process(tiny_folder):
     assert survivors(family) == []
 
 
-def test_a_killed_prefill_worker_is_survived_and_sigterm_leaves_no_process(tiny_folder):
+def test_a_killed_prefill_worker_is_survived_and_a_closed_terminal_leaves_no_process(tiny_folder):
     flags = ["--device=cpu", "--dtype=float32", "--kernels=reference", "--transport=tcp"]
     with running_server(str(tiny_folder), flags) as server, Client(server.address) as client:
         family, prefill = server.family(), client.status().workers[0]
@@ -71,6 +71,8 @@ def test_a_killed_prefill_worker_is_survived_and_sigterm_leaves_no_process(tiny_
         os.kill(prefill.pid, signal.SIGKILL)
         answer = client.generate([1, 2], max_tokens=9, **GREEDY)
         assert answer.choices[0].token_ids == reference(tiny_folder, [1, 2], max_tokens=9)
+        server.process.send_signal(signal.SIGHUP)
+        server.process.wait(60)
     assert (server.process.returncode, survivors(family)) == (0, [])
 
 

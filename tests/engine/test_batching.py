@@ -4,9 +4,9 @@ import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.job import Failed
+from kvrelay.engine.job import Failed, Job, Sampling
 from kvrelay.engine.runner import run_step
-from kvrelay.engine.sequence import State
+from kvrelay.engine.sequence import Purpose, State
 from tests.support import tiny
 from tests.support.engines import finish, load, reference, run, submit, tokens_of
 
@@ -51,6 +51,15 @@ def test_blocks_in_a_running_step_are_not_given_away_by_a_cancellation(engine):
     assert engine.pool.held == 1
     engine.batcher.commit(step, run_step(engine.model, engine.store, step, None))
     assert (engine.pool.held, events) == (0, [])
+
+
+def test_reservations_queued_behind_a_busy_prefill_worker_do_not_squeeze_out_a_stream(engine):
+    _, events = submit(engine, [1], max_tokens=18 * B)
+    for number in range(5):
+        job = Job(f"queued-{number}", tiny.prompt(8 * B, number), Sampling(max_tokens=2))
+        engine.submit(engine.sequence(job, Purpose.RECEIVE, print))
+    finish(engine)
+    assert len(events) == 18 * B
 
 
 def test_a_job_that_could_never_fit_fails_at_once_and_one_that_just_fits_runs(engine):

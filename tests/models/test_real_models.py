@@ -27,7 +27,7 @@ def test_pythia_equals_transformers_in_float32():
     assert tokens_of(run(engine, prompt, max_tokens=32)) == transformers_greedy(peer(folder, torch.float32), prompt, 32)
 
 
-@pytest.fixture(scope="module", params=[SMALL_MODEL, "distilbert/distilgpt2"])
+@pytest.fixture(scope="module", params=[SMALL_MODEL, "distilbert/distilgpt2", "EleutherAI/pythia-160m"])
 def baseline(request):
     folder = locate(request.param)
     text = AutoTokenizer.from_pretrained(folder).encode(PASSAGE)
