@@ -1,6 +1,6 @@
 """Python clients for a kvrelay server, over gRPC."""
 
-from collections.abc import AsyncGenerator, Generator, Iterator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self, TypedDict, Unpack
 
@@ -8,9 +8,9 @@ import grpc
 
 from kvrelay.errors import InvalidRequestError, KvrelayError, UnavailableError, invalid
 from kvrelay.protobuf import FIELD_TRAILER, STATUS_CODES, from_message
-from kvrelay.results import Chunk, ClusterStatus, Completion
+from kvrelay.results import Chunk, ClusterStatus, Codec, Completion, TransferResult, Way
 from kvrelay.settings import DEFAULT_ADDRESS
-from kvrelay.v1.kvrelay_pb2 import GenerateRequest, GetStatusRequest
+from kvrelay.v1.kvrelay_pb2 import GenerateRequest, GetStatusRequest, TestLinksRequest
 from kvrelay.v1.kvrelay_pb2_grpc import ClusterServiceStub, InferenceServiceStub
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
@@ -38,6 +38,8 @@ class Options(TypedDict, total=False):
     n: int | None
     ignore_eos: bool | None
     route: Literal["auto", "local", "remote", "stay"] | None
+    restore: Way | None
+    codec: Codec | None
 
 
 class Client:
@@ -70,6 +72,12 @@ class Client:
     def status(self, *, timeout: float | None = None) -> ClusterStatus:
         with _translated_errors(self._address):
             return from_message(self._cluster.GetStatus(GetStatusRequest(), timeout=_checked(timeout)), ClusterStatus)
+
+    def test_links(self, sizes: Sequence[int]) -> Iterator[TransferResult]:
+        """Time transfers of these many bytes between every pair of workers. It slows their other work."""
+        with _translated_errors(self._address):
+            for message in self._cluster.TestLinks(TestLinksRequest(sizes=sizes)):
+                yield from_message(message, TransferResult)
 
     def close(self) -> None:
         self._channel.close()
@@ -111,6 +119,11 @@ class AsyncClient:
             return from_message(
                 await self._cluster.GetStatus(GetStatusRequest(), timeout=_checked(timeout)), ClusterStatus
             )
+
+    async def test_links(self, sizes: Sequence[int]) -> AsyncIterator[TransferResult]:
+        with _translated_errors(self._address):
+            async for message in self._cluster.TestLinks(TestLinksRequest(sizes=sizes)):
+                yield from_message(message, TransferResult)
 
     async def close(self) -> None:
         await self._channel.close()

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import Literal
 
 Route = Literal["local", "remote", "stay"]
+Way = Literal["auto", "kv", "hidden", "recompute"]
+Codec = Literal["exact", "int8", "fp8"]
 Role = Literal["prefill", "decode"]
 
 
@@ -28,6 +30,15 @@ class Timings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """The milliseconds that the scheduler expected when it placed the request."""
+
+    queue: float = 0.0
+    prefill: float = 0.0
+    restore: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """What the cluster did for a request, and why. A worker or transport that took no part is None."""
 
@@ -39,6 +50,7 @@ class Report:
     wire_bytes: int = 0
     tokens: TokenSources
     ms: Timings
+    predicted_ms: Prediction
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -115,6 +127,25 @@ class LinkStatus:
     target: str
     transport: str
     wire_bytes: int = 0
+    bytes_per_s: float = 0.0
+    latency_s: float = 0.0
+    """With `bytes_per_s`, as the receiver has lately measured it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TransferResult:
+    """One size over one link. The bytes were checked on arrival."""
+
+    source: str
+    target: str
+    transport: str
+    layout: str
+    """`contiguous` is one buffer into another; `paged` is one pool's scattered pages into another's."""
+    bytes: int
+    seconds: float
+    bytes_per_s: float
+    memcpy_bytes_per_s: float
+    """The receiver copying as many bytes within its own memory: the ceiling."""
 
 
 @dataclass(frozen=True, kw_only=True)

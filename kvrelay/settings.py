@@ -2,17 +2,28 @@
 
 import ipaddress
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import Field, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict
 
 from kvrelay.errors import SetupError
+from kvrelay.units import parse_rate, parse_seconds
 
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_GRPC_PORT = 50051
 DEFAULT_ADDRESS = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
+
+
+SLOWEST_LINK_BYTES_PER_S = 125_000
+Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
+
+
+def link_rate(text: object) -> float:
+    if (rate := parse_rate(text)) < SLOWEST_LINK_BYTES_PER_S:
+        raise ValueError("should be at least 1Mbit, below which a link looks dead")
+    return rate
 
 
 class Settings(BaseSettings):
@@ -38,6 +49,11 @@ class Settings(BaseSettings):
     transport: Literal["auto", "tcp"] = Field("auto", description="auto is UCX, or TCP where UCX is missing.")
     max_model_len: int | None = Field(None, ge=2, description="A limit on prompt plus answer, below the model's.")
     pool_tokens: int | None = Field(None, ge=2, description="Tokens of state that each worker can hold.")
+    link_limit: Annotated[float, BeforeValidator(link_rate)] | None = Field(
+        None, description="The fastest that each worker may send state, such as 200Mbit."
+    )
+    ttft_slo: Seconds | None = Field(None, description="A target for the wait for the first token, such as 2s.")
+    tpot_slo: Seconds | None = Field(None, description="A target for the time between tokens, such as 50ms.")
     served_model_name: str | None = Field(None, description="The model's name in requests, if not MODEL.")
 
     @model_validator(mode="after")
@@ -73,7 +89,7 @@ def _describe(problem: Any) -> str:
         return str(problem["ctx"]["error"])
     if problem["type"] == "missing":
         return "name a model, as in `kvrelay serve HuggingFaceTB/SmolLM2-135M-Instruct`"
-    return f"{problem['loc'][0]}: {problem['msg']}, not {problem['input']!r}"
+    return f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}, not {problem['input']!r}"
 
 
 def _is_loopback(host: str) -> bool:

@@ -14,7 +14,7 @@ from kvrelay.cluster.gateway import Gateway
 from kvrelay.cluster.journey import Journey
 from kvrelay.engine.job import Job, Sampled, Sampling
 from kvrelay.errors import KvrelayError
-from kvrelay.results import Choice, Chunk, Completion, Route, Usage
+from kvrelay.results import Choice, Chunk, Codec, Completion, Route, Usage, Way
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +27,8 @@ class Order:
     n: int
     stop: Sequence[str]
     route: Route | None
+    way: Way
+    codec: Codec
 
 
 class Answer:
@@ -38,7 +40,7 @@ class Answer:
         self.id = secrets.token_hex(12)
         self.prompt_tokens = sum(len(prompt) for prompt, _ in order.prompts)
         self._order = order
-        self._gateway = gateway
+        self._router = gateway.router
         self._vocabulary = vocabulary
         self._chunks: asyncio.Queue[Chunk | KvrelayError] = asyncio.Queue()
         self._unfinished = len(order.prompts) * order.n
@@ -81,7 +83,7 @@ class Answer:
 
     async def _first_choice(self, number: int, choices: asyncio.TaskGroup) -> None:
         job = self._job(number, 0)
-        journey = self._gateway.begin(job, self._order.route)
+        journey = self._router.begin(job, self._order.route)
         self._first_journeys.append(journey)
         for choice in range(1, self._order.n):
             choices.create_task(self._later_choice(number, choice, journey))
@@ -91,15 +93,25 @@ class Answer:
         """Waiting for the first choice means that the prompt is computed, and moved, once."""
         job = self._job(number, choice)
         holder = await asyncio.shield(first.holder)
-        journey = self._gateway.begin_beside(job, holder) if holder else self._gateway.begin(job, self._order.route)
+        journey = self._router.begin_beside(job, holder) if holder else self._router.begin(job, self._order.route)
         await self._follow(journey, job, number * self._order.n + choice)
 
     def _job(self, number: int, choice: int) -> Job:
         prompt, sampling = self._order.prompts[number]
-        return Job(f"{self.id}-{number}-{choice}", prompt, replace_fields(sampling, choice=choice))
+        return Job(
+            f"{self.id}-{number}-{choice}",
+            prompt,
+            replace_fields(sampling, choice=choice),
+            way=self._order.way,
+            codec=self._order.codec,
+        )
 
     async def _follow(self, journey: Journey, job: Job, index: int) -> None:
+        length = 0
+
         def deliver(sampled: Sampled) -> bool:
+            nonlocal length
+            length += 1
             self._generated += 1
             chunk = text.push(sampled)
             if chunk:
@@ -109,6 +121,7 @@ class Answer:
         try:
             text = ChoiceText(index, self._vocabulary, job.prompt, self._order.stop)
             await journey.run(deliver)
+            self._router.note_length(job, length)
         finally:
             journey.close()
 
@@ -118,9 +131,9 @@ class Answer:
             usage = Usage(
                 prompt_tokens=self.prompt_tokens,
                 completion_tokens=self._generated,
-                cached_tokens=sum(journey.cached_tokens for journey in self._first_journeys),
+                cached_tokens=sum(journey.record.cached_tokens for journey in self._first_journeys),
             )
-            chunk = replace(chunk, usage=usage, report=self._first_journeys[0].report())
+            chunk = replace(chunk, usage=usage, report=self._first_journeys[0].record.report())
         self._chunks.put_nowait(chunk)
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
 import grpc
@@ -51,16 +51,12 @@ class Inference(rpc.InferenceServiceServicer):
 
     @asynccontextmanager
     async def _answer(self, request: pb.GenerateRequest, context: Context) -> AsyncIterator[Answer]:
-        try:
+        async with _as_statuses(context):
             answer = await self._service.answer(await asyncio.to_thread(_parse, request))
             try:
                 yield answer
             finally:
                 answer.close()
-        except KvrelayError as error:
-            field = error.field if isinstance(error, InvalidRequestError) else None
-            code = STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL)
-            await context.abort(code, str(error)[:1000], ((FIELD_TRAILER, field),) if field else ())
 
 
 class Cluster(rpc.ClusterServiceServicer):
@@ -69,6 +65,21 @@ class Cluster(rpc.ClusterServiceServicer):
 
     async def GetStatus(self, request: pb.GetStatusRequest, context: Context) -> pb.GetStatusResponse:
         return to_message(await self._service.status(), pb.GetStatusResponse)
+
+    async def TestLinks(self, request: pb.TestLinksRequest, context: Context) -> None:  # type: ignore[override]
+        async with _as_statuses(context), aclosing(self._service.test_links(list(request.sizes))) as results:
+            async for result in results:
+                await context.write(to_message(result, pb.TestLinksResponse))
+
+
+@asynccontextmanager
+async def _as_statuses(context: Context) -> AsyncIterator[None]:
+    try:
+        yield
+    except KvrelayError as error:
+        field = error.field if isinstance(error, InvalidRequestError) else None
+        code = STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL)
+        await context.abort(code, str(error)[:1000], ((FIELD_TRAILER, field),) if field else ())
 
 
 @asynccontextmanager
@@ -112,4 +123,4 @@ def _parse(message: pb.GenerateRequest) -> Request:
         raise invalid("prompt", "is empty, and so are token_ids and messages")
     if len(prompts) > 1:
         raise invalid(prompts[1].field, f"cannot be sent together with {prompts[0].field}")
-    return Request(prompts, check_options(fields | {"route": fields["route"] or "auto"}))
+    return Request(prompts, check_options({name: value for name, value in fields.items() if value != ""}))

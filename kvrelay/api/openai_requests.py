@@ -21,7 +21,7 @@ from kvrelay.api.request import (
 from kvrelay.errors import InvalidRequestError, invalid
 
 COMPLETION_MAX_TOKENS = 16
-KVRELAY_OPTIONS = ("route",)
+KVRELAY_OPTIONS = ("route", "restore", "codec")
 WITHOUT_EFFECT = {
     "metadata",
     "parallel_tool_calls",

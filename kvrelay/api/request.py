@@ -7,10 +7,12 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, Strict, TypeAdapter, ValidationError
 
 from kvrelay.errors import InvalidRequestError, invalid
+from kvrelay.results import Codec, Way
 
 Parsed = TypeVar("Parsed")
 
 MAX_REQUEST_BYTES = 16 << 20
+MAX_TEST_BYTES = 256 << 20
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_ITEMS = 8192
@@ -44,6 +46,8 @@ class Options(Checked):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     ignore_eos: bool = False
     route: Literal["auto", "local", "remote", "stay"] = "auto"
+    restore: Way = "auto"
+    codec: Codec = "exact"
 
 
 OPTIONS = TypeAdapter(Options)
@@ -76,6 +80,11 @@ def check_count(field: str, items: object, limit: int) -> None:
 def check_choices(prompts: int, n: int) -> None:
     if prompts * n > MAX_CHOICES:
         raise invalid("prompt", f"{prompts} prompts with n = {n} exceed {MAX_CHOICES} choices a request")
+
+
+def check_test_sizes(sizes: list[int]) -> None:
+    if not 0 < len(sizes) <= 32 or not all(0 < size <= MAX_TEST_BYTES for size in sizes):
+        raise invalid("sizes", f"should be 1 to 32 sizes, each from 1 byte to {MAX_TEST_BYTES >> 20}MiB")
 
 
 def check_options(fields: dict[str, Any]) -> Options:

@@ -2,15 +2,17 @@
 
 import asyncio
 import secrets
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 
 from kvrelay.api.answer import Answer, Order
-from kvrelay.api.request import Request, check_choices
+from kvrelay.api.request import Request, check_choices, check_test_sizes
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cluster.gateway import Gateway
 from kvrelay.engine.job import Sampling
 from kvrelay.errors import UnavailableError, invalid
-from kvrelay.results import ClusterStatus
+from kvrelay.results import ClusterStatus, TransferResult
 
 
 class Service:
@@ -21,6 +23,7 @@ class Service:
         self._vocabulary = vocabulary
         self._answers: set[Answer] = set()
         self._closed = False
+        self._testing_links = asyncio.Lock()
 
     @property
     def serving(self) -> bool:
@@ -46,6 +49,16 @@ class Service:
             links=links,
         )
 
+    async def test_links(self, sizes: list[int]) -> AsyncGenerator[TransferResult, None]:
+        check_test_sizes(sizes)
+        if sum(member.alive for member in self.gateway.members.values()) < 2:
+            raise UnavailableError("a link test needs two workers")
+        if self._testing_links.locked():
+            raise UnavailableError("a link test is already running")
+        async with self._testing_links, aclosing(self.gateway.test_links(sizes)) as results:
+            async for result in results:
+                yield result
+
     async def close(self, grace_s: float) -> None:
         """Take no more requests, and end those that are still running after `grace_s`."""
         self._closed = True
@@ -66,6 +79,8 @@ class Service:
             prompts=[(prompt, self._sampling(request, len(prompt))) for prompt in prompts],
             n=options.n,
             stop=options.stop,
+            way=options.restore,
+            codec=options.codec,
             route=None if options.route == "auto" else options.route,
         )
 

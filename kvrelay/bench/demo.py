@@ -12,7 +12,10 @@ QUESTION = "Why is the sky blue? Answer in three sentences."
 def main() -> None:
     print(f"$ kvrelay serve {SMALL_MODEL}", flush=True)
     with running_server(SMALL_MODEL) as server:
-        for arguments in (["generate", "--chat", QUESTION, "--temperature=0", "--max-tokens=120"], ["status"]):
+        for arguments in (
+            ["generate", "--chat", QUESTION, "--route=remote", "--temperature=0", "--max-tokens=120"],
+            ["status"],
+        ):
             print(f"\n$ kvrelay {shlex.join(arguments)}", flush=True)
             subprocess.run([sys.executable, "-m", "kvrelay", *arguments, f"--address={server.address}"], check=True)
         print(flush=True)

@@ -13,9 +13,6 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from rich.console import Console
-from rich.table import Table
-
 from kvrelay.bench.limits import CoreLimits, Transformers, on_cores
 from kvrelay.bench.server import SMALL_MODEL, Server, running_server
 from kvrelay.cache.keys import BLOCK_TOKENS
@@ -24,6 +21,7 @@ from kvrelay.cluster.cores import usable_cores
 from kvrelay.models.checkpoint import locate
 from kvrelay.models.config import read_spec
 from kvrelay.results import Report
+from kvrelay.tables import print_table
 
 ROUNDS = 5
 DECODE_CONTEXT, DECODE_TOKENS = 512, 64
@@ -86,7 +84,9 @@ class Benchmark:
 
     def _token_times(self, prompt_tokens: int, tokens: int) -> tuple[list[float], Report]:
         prompt, times, started = self._prompt(prompt_tokens), [], time.perf_counter()
-        for chunk in self._client.stream(prompt, max_tokens=tokens, temperature=0, ignore_eos=True, route="remote"):
+        for chunk in self._client.stream(
+            prompt, max_tokens=tokens, temperature=0, ignore_eos=True, route="remote", restore="kv"
+        ):
             times += [time.perf_counter() - started] * len(chunk.token_ids)
         assert chunk.report and chunk.report.tokens.kv == prompt_tokens, chunk.report
         return times, chunk.report
@@ -114,10 +114,8 @@ def main() -> None:
         benchmark.footprint()
         status = client.status()
     setting = f"{SMALL_MODEL}, {status.workers[0].kernels} kernels, {status.links[0].transport}"
-    table = Table(setting, "median", "lowest", "highest", box=None)
-    for name, values in benchmark.figures.items():
-        table.add_row(name, *(f"{summary(values):.2f}" for summary in (median, min, max)))
-    Console(width=120).print(table)
+    rows = [(name, *(f"{pick(v):.2f}" for pick in (median, min, max))) for name, v in benchmark.figures.items()]
+    print_table((setting, "median", "lowest", "highest"), rows)
 
 
 if __name__ == "__main__":

@@ -36,14 +36,18 @@ class Pages:
 class PageStore:
     """`layers[i]` is [block, head, part, token, width]. Who may touch a block is the pool's business."""
 
-    def __init__(self, states: Sequence[LayerState], blocks: int, device: torch.device) -> None:
+    def __init__(self, states: Sequence[LayerState], blocks: int, device: torch.device, touch: bool = True) -> None:
+        """Without `touch`, the pages start with anything in them, and take host memory only as they are used."""
         self.states = states
-        self._device = device
+        self.device = device
+        self.bytes_per_token = sum(state.bytes_per_token for state in states)
         arena = HugePageArena()
         self.layers: list[Tensor] = []
         for state in states:
             shape = (blocks, state.heads, state.parts, BLOCK_TOKENS, state.width)
-            if device.type == "cpu":
+            if not touch:
+                self.layers.append(torch.empty(shape, dtype=state.dtype, device=device))
+            elif device.type == "cpu":
                 # Touched now. Left to first use, every layer faults in a huge page in one step, and streams stall.
                 self.layers.append(arena.zeros(shape, state.dtype).zero_())
             else:
@@ -63,12 +67,12 @@ class PageStore:
     def write(self, pages: Pages, buffer: Tensor) -> None:
         """Fill the pages from bytes that `read` made."""
         for layer, index, packed in self._pieces(pages, buffer):
-            layer.index_copy_(0, index, packed.to(self._device))
+            layer.index_copy_(0, index, packed.to(self.device))
 
     def _pieces(self, pages: Pages, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
         """Layer by layer, the full pages and then the used slots of the last: its other slots are stale."""
         full, rest = divmod(pages.tokens, BLOCK_TOKENS)
-        blocks = torch.tensor(pages.blocks, device=self._device)
+        blocks = torch.tensor(pages.blocks, device=self.device)
         groups = [(blocks[:full], BLOCK_TOKENS)] if full else []
         if rest:
             groups.append((blocks[full : full + 1], rest))

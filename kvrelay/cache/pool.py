@@ -1,7 +1,7 @@
 """Who holds which block, and which blocks can be found again by their content. No tensors live here."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 
@@ -18,6 +18,7 @@ class BlockPool:
 
     def __init__(self, size: int) -> None:
         self.size = size
+        self.on_change: Callable[[bytes, bool], None] = lambda key, findable: None
         self._empty = list(reversed(range(size)))
         self._holders: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -35,6 +36,13 @@ class BlockPool:
     @property
     def available(self) -> int:
         return self.size - self.held
+
+    def findable_keys(self) -> list[bytes]:
+        return list(self._block_of)
+
+    def evict_idle(self) -> None:
+        while self._idle:
+            self._empty.append(self._evict())
 
     def find(self, keys: Iterable[bytes]) -> list[int]:
         """The blocks of the longest known prefix. Changes nothing."""
@@ -83,6 +91,7 @@ class BlockPool:
                     self._empty.append(twin)
             self._block_of[key] = block
             self._key_of[block] = key
+            self.on_change(key, True)
 
     def release(self, lease: Lease) -> None:
         """Give the blocks back. Releasing again does nothing."""
@@ -104,5 +113,7 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
-        del self._block_of[self._key_of.pop(block)]
+        key = self._key_of.pop(block)
+        del self._block_of[key]
+        self.on_change(key, False)
         return block

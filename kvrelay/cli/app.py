@@ -6,12 +6,13 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.cli import ask, serve, status
+from kvrelay.cli import ask, bench, serve, status
 from kvrelay.errors import KvrelayError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (serve.serve, ask.generate, ask.chat, status.status):
     app.command()(command)
+app.add_typer(bench.app, name="bench")
 
 
 def _show_version(wanted: bool) -> None:

@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Annotated, Any, Literal
 
-import msgspec
 import typer
 
-from kvrelay.cli.flags import Address, AsJson, with_flags
+from kvrelay.cli.flags import Address, AsJson, print_json, with_flags
 from kvrelay.client import Client, Prompt
 from kvrelay.errors import InvalidRequestError
-from kvrelay.results import Report, Usage
+from kvrelay.results import Codec, Report, Usage, Way
 from kvrelay.settings import DEFAULT_ADDRESS
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
@@ -34,6 +33,8 @@ REQUEST_FLAGS = {
     "stop": _flag(list[str], "Text that ends the answer. May be repeated."),
     "ignore_eos": _flag(bool, "Go on past the model's end of text.", "--ignore-eos"),
     "route": _flag(Literal["auto", "local", "remote", "stay"], "Where the prompt is computed and decoded."),
+    "restore": _flag(Way, "How the decoding worker gets state that it lacks."),
+    "codec": _flag(Codec, "How state is encoded on the link. int8 and fp8 are lossy."),
     "timeout": _flag(float, "Seconds to allow for the whole answer."),
 }
 
@@ -52,7 +53,7 @@ def generate(
     asked: Prompt = [*_opening(system), {"role": "user", "content": text}] if chat or system else text
     with Client(address) as client:
         if as_json:
-            print(msgspec.json.format(msgspec.json.encode(client.generate(asked, **options))).decode())
+            print_json(client.generate(asked, **options))
         else:
             for _ in _show_answer(client, asked, options):
                 pass
@@ -109,13 +110,14 @@ def _show_answer(client: Client, prompt: Prompt, options: dict[str, Any]) -> Ite
 
 
 def _describe(report: Report, usage: Usage) -> str:
-    tokens, ms = report.tokens, report.ms
+    tokens, ms, expected = report.tokens, report.ms, report.predicted_ms
     lines = {
         "route": f"{report.route}: {report.reason}",
         "transfer": report.transport
         and f"{report.wire_bytes:,} bytes over {report.transport}, {report.prefill_worker} to {report.decode_worker}",
-        "tokens": f"{usage.prompt_tokens} in ({tokens.resident} resident, {tokens.kv} received, "
-        f"{tokens.computed} computed), {usage.completion_tokens} out",
+        "tokens": f"{usage.prompt_tokens} in ({tokens.resident} resident, {tokens.kv} as K and V, "
+        f"{tokens.hidden} as hidden states, {tokens.computed} computed), {usage.completion_tokens} out",
         "ms": f"queue {ms.queue:.1f}, prefill {ms.prefill:.1f}, restore {ms.restore:.1f}, decode {ms.decode:.1f}",
+        "expected": f"queue {expected.queue:.1f}, prefill {expected.prefill:.1f}, restore {expected.restore:.1f}",
     }
     return "\n" + "\n".join(f"  {name:<9}{line}" for name, line in lines.items() if line)

@@ -4,12 +4,17 @@ import inspect
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypeVar
 
+import msgspec
 import typer
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
 Address = Annotated[str, typer.Option(metavar="HOST:PORT", envvar="KVRELAY_ADDRESS", help="The server's gRPC address.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def print_json(value: object) -> None:
+    print(msgspec.json.format(msgspec.json.encode(value)).decode())
 
 
 def with_flags(flags: Mapping[str, Any]) -> Callable[[Command], Command]:

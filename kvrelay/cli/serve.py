@@ -16,7 +16,9 @@ from pydantic.fields import FieldInfo
 from kvrelay.cli.flags import with_flags
 from kvrelay.cluster.runtime import ray_runtime, stop_signals
 from kvrelay.errors import SetupError
+from kvrelay.scheduler.routes import Targets
 from kvrelay.settings import Settings, load_settings
+from kvrelay.units import format_rate
 
 if TYPE_CHECKING:
     from kvrelay.api.vocabulary import Vocabulary
@@ -24,7 +26,8 @@ if TYPE_CHECKING:
 
 
 def _flag(name: str, field: FieldInfo) -> Any:
-    kind: Any = field.annotation
+    # A quantity with a unit stays text until the settings read it.
+    kind: Any = str if name in ("link_limit", "ttft_slo", "tpot_slo") else field.annotation
     if name == "model":
         return Annotated[kind | None, typer.Argument(help=field.description, show_default=False)]
     default = False if field.default in (None, False) else str(field.default)
@@ -96,10 +99,11 @@ async def _serve(
     from kvrelay.api.service import Service
     from kvrelay.cluster.gateway import Gateway
 
-    gateway = await Gateway.connect(workers)
+    gateway = await Gateway.connect(workers, Targets(settings.ttft_slo, settings.tpot_slo))
     service = Service(settings.served_model_name or settings.model, vocabulary, gateway, settings.max_model_len)
-    if transports := {link.transport for link in (await service.status()).links}:
-        progress(f"Workers are linked by {', '.join(sorted(transports))}")
+    if links := (await service.status()).links:
+        transports = ", ".join(sorted({link.transport for link in links}))
+        progress(f"Workers are linked by {transports}, at {format_rate(min(link.bytes_per_s for link in links))}")
     if service.max_model_len < (settings.max_model_len or vocabulary.max_positions):
         progress(f"Requests are limited to the pool's {service.max_model_len} tokens; --pool-tokens raises that")
 

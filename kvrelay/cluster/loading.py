@@ -7,7 +7,6 @@ import torch
 
 from kvrelay.engine.engine import Engine
 from kvrelay.errors import SetupError
-from kvrelay.kernels.batch import Span
 from kvrelay.kernels.select import select_kernels
 from kvrelay.models.checkpoint import locate
 from kvrelay.models.decoder import Decoder
@@ -29,14 +28,13 @@ class Share:
 def load_engine(settings: Settings, share: Share) -> Engine:
     kernels = select_kernels(share.device, settings.dtype, settings.kernels, threads=max(1, len(share.cores)))
     model = Decoder(locate(settings.model), kernels)
-    engine = Engine(model, _pool_tokens(model, settings, share))
-    # One token through the model now spares the first request every library's first-use costs.
-    model.forward([0], [Span([0], 0, 1)], engine.store.layers, predict=[0])
-    return engine
+    return Engine(model, _pool_tokens(model, settings, share), token_gap_s=settings.tpot_slo)
 
 
 def _pool_tokens(model: Decoder, settings: Settings, share: Share) -> int:
     token_bytes = sum(state.bytes_per_token for state in model.states)
+    if (hidden_bytes := sum(state.bytes_per_token for state in model.hidden_states)) < token_bytes:
+        token_bytes += hidden_bytes
     if share.device == "cuda":
         torch.cuda.empty_cache()
         spare = int(torch.cuda.mem_get_info()[1] * share.gpu_fraction) - torch.cuda.memory_reserved()

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from kvrelay.engine.job import Failed, Job, Offered, Reserved, Restored, Token
-from kvrelay.results import LinkStatus, Role
+from kvrelay.engine.job import Failed, Fetched, Job, Offered, Reserved, Settled, Token
+from kvrelay.results import LinkStatus, Role, TransferResult
+from kvrelay.scheduler.costs import ComputeCosts, LinkCosts, StateSizes
 from kvrelay.transport.wire import Identity, Peer
 
 
@@ -21,7 +22,11 @@ class WorkerInfo:
     device: str
     kernels: str
     cores: tuple[int, ...]
+    has_ucx: bool
     blocks: int
+    cache_name: str
+    costs: ComputeCosts
+    sizes: StateSizes
 
     @property
     def id(self) -> str:
@@ -50,37 +55,99 @@ class Prefill(Command, frozen=True):
     job: Job
 
 
+class Lend(Command, frozen=True):
+    """Offer whatever of the job's prompt is cached."""
+
+    job: Job
+
+
 class Restore(Command, frozen=True):
-    job: str
     source: Peer
+    offer: Offered
 
 
 class Resume(Command, frozen=True):
     job: str
-    sampled: list[int]
+    first_token: int | None
+
+
+class Settle(Command, frozen=True):
+    job: str
 
 
 class Forget(Command, frozen=True):
-    """Ends a job if it has not ended. Every job gets one."""
+    """Ends a job or a speed test if it has not ended. Each gets one."""
 
     job: str
 
 
-class Inspect(Command, frozen=True):
-    """Asks for an Inspection, after linking to the peers in `link_to`."""
+class Refresh(Command, frozen=True):
+    """Measure the link from this source again."""
+
+    source: Peer
+
+
+class Query(Command, frozen=True):
+    """Gets one Reply."""
 
     query: str
-    link_to: list[Peer]
 
 
-class Inspection(Struct, frozen=True, tag=True, array_like=True):
+class Inspect(Query, frozen=True):
+    pass
+
+
+class LinkTo(Query, frozen=True):
+    sources: list[Peer]
+
+
+class Reset(Query, frozen=True):
+    """For benchmarks: set the link limit, and perhaps empty the cache."""
+
+    link_bytes_per_s: float | None
+    evict: bool
+
+
+class OpenSpeedTest(Query, frozen=True):
+    """Be a test's source, or with a `source` its receiver."""
+
+    test: str
+    largest: int
+    use_ucx: bool
+    source: Peer | None
+
+
+class RunSpeedTest(Query, frozen=True):
+    test: str
+    size: int
+
+
+class Reply(Struct, frozen=True, tag=True, array_like=True):
     query: str
+
+
+class Done(Reply, frozen=True):
+    problem: str | None = None
+    peer: Peer | None = None
+    results: tuple[TransferResult, ...] = ()
+
+
+class Inspection(Reply, frozen=True):
     requests: int
     blocks_held: int
     blocks_cached: int
     links: list[LinkStatus]
-    link_problems: list[str]
 
 
-ToWorker = Attach | Generate | Reserve | Prefill | Restore | Resume | Forget | Inspect
-FromWorker = Reserved | Offered | Restored | Token | Failed | Inspection
+class News(Struct, frozen=True, tag=True, array_like=True):
+    """What the scheduler should know. It rides along with other events, and comes before them."""
+
+    costs: ComputeCosts
+    link_costs: dict[str, LinkCosts]
+    cached: list[bytes]
+    evicted: list[bytes]
+
+
+JobCommand = Generate | Reserve | Prefill | Lend | Restore | Resume | Settle | Forget
+ToWorker = Attach | JobCommand | Refresh | Inspect | LinkTo | Reset | OpenSpeedTest | RunSpeedTest
+FromWorker = Reserved | Offered | Fetched | Settled | Token | Failed | Done | Inspection | News

@@ -6,26 +6,15 @@ covers a chunk of a prompt, a decode step and the return from a preemption alike
 
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
 from kvrelay.cache.pool import BlockPool
+from kvrelay.engine.hidden import HiddenCache
 from kvrelay.engine.job import Sampled
-from kvrelay.engine.sequence import Purpose, Sequence, State
+from kvrelay.engine.sequence import Purpose, Sequence, State, Work
 from kvrelay.errors import KvrelayError
 
-CHUNK_TOKENS = 256
 MAX_ADMITTED = 256
-
-
-@dataclass(frozen=True)
-class Work:
-    """Compute the sequence's tokens `start` to `end - 1`, and sample the next if they are its last."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    samples: bool
 
 
 Outcome = Sampled | KvrelayError | None
@@ -34,10 +23,11 @@ Outcome = Sampled | KvrelayError | None
 class Batcher:
     """Every method may be called while a step runs, except `plan`."""
 
-    def __init__(self, pool: BlockPool, chunk_tokens: int = CHUNK_TOKENS) -> None:
+    def __init__(self, pool: BlockPool, hidden: HiddenCache, chunk_tokens: int) -> None:
         self.pool = pool
         self.waiting: deque[Sequence] = deque()
         self.admitted: list[Sequence] = []  # oldest first
+        self._hidden = hidden
         self._chunk_tokens = chunk_tokens
 
     def submit(self, sequence: Sequence) -> None:
@@ -49,14 +39,22 @@ class Batcher:
         self.waiting.append(sequence)
         self._admit()
 
-    def resume(self, sequence: Sequence, restored: int, sampled_elsewhere: Iterable[int]) -> None:
-        """Start stepping a sequence that was receiving, and now has the state of its first `restored` tokens."""
-        sequence.tokens.extend(sampled_elsewhere)
+    @property
+    def streams(self) -> list[Sequence]:
+        return [sequence for sequence in self.admitted if sequence.decoding]
+
+    def settle(self, sequence: Sequence, restored: int) -> None:
+        """A receiving sequence now has the state of its first `restored` tokens."""
         sequence.computed = min(restored, len(sequence.tokens) - 1)
-        sequence.received = sequence.computed - sequence.resident
+        sequence.restorer = None
+        self._seal(sequence)
+
+    def resume(self, sequence: Sequence, restored: int, sampled_elsewhere: Iterable[int]) -> None:
+        """Settle a receiving sequence, and start stepping it."""
+        sequence.tokens.extend(sampled_elsewhere)
+        self.settle(sequence, restored)
         sequence.purpose, sequence.state = Purpose.GENERATE, State.RUNNING
         sequence.lap()
-        self._seal(sequence)
 
     def release(self, sequence: Sequence) -> None:
         """End a sequence in any state, as often as you like. A running step keeps its blocks until it ends."""
@@ -65,27 +63,32 @@ class Batcher:
         elif sequence.state is not State.DONE:
             self.admitted.remove(sequence)
         sequence.state = State.DONE
+        if sequence.restorer:
+            sequence.restorer.cancel()
         if not sequence.in_step:
-            self.pool.release(sequence.lease)
+            self._give_up_blocks(sequence)
             self._admit()
 
-    def plan(self) -> list[Work]:
-        """The next step: one token for every decoding sequence, and one chunk shared by prompts, oldest first."""
+    def plan(self, budget: int) -> list[Work]:
+        """The next step: a token for every stream, and `budget` tokens shared by prompts and restores, oldest first."""
         for sequence in list(self.admitted):
             self._make_room(sequence)
         self._admit()
-        step, budget = [], self._chunk_tokens
+        step = []
         for sequence in self.admitted:
-            if sequence.state is not State.RUNNING:
-                continue
-            count = sequence.missing
-            if count > 1:
-                count = min(count, budget)
-                budget -= count
-            if count:
+            if work := self._work(sequence, budget):
                 sequence.in_step = True
-                step.append(Work(sequence, sequence.computed, sequence.computed + count, count == sequence.missing))
+                step.append(work)
+                budget -= 0 if sequence.decoding else work.end - work.start
         return step
+
+    def _work(self, sequence: Sequence, budget: int) -> Work | None:
+        if sequence.state is not State.RUNNING:
+            return sequence.restorer.take_work(budget) if sequence.restorer else None
+        count = 1 if sequence.decoding else min(sequence.missing, budget)
+        return (
+            Work(sequence, sequence.computed, sequence.computed + count, count == sequence.missing) if count else None
+        )
 
     def commit(self, step: list[Work], outcomes: list[Outcome]) -> None:
         ended = []
@@ -104,6 +107,9 @@ class Batcher:
         if isinstance(outcome, KvrelayError):
             sequence.fail(str(outcome))
             return False
+        if sequence.restorer:
+            sequence.restorer.finish_work()
+            return True
         sequence.computed = work.end
         self._seal(sequence)
         if outcome is None:
@@ -112,6 +118,7 @@ class Batcher:
         if sequence.purpose is Purpose.OFFER:
             sequence.state = State.HOLDING
             return True
+        self._hidden.release(sequence)
         return outcome.finish is None
 
     def _admit(self) -> None:
@@ -120,28 +127,36 @@ class Batcher:
             return
         backlog = sum(s.missing for s in self.admitted if s.state is State.RUNNING and s.missing > 1)
         for sequence in list(self.waiting):
-            receives = sequence.purpose is Purpose.RECEIVE
+            holds = sequence.purpose in (Purpose.RECEIVE, Purpose.LEND)
             # A prompt takes no blocks before its turn to be computed: by then, more of it may be cached.
-            if not receives and backlog >= self._chunk_tokens:
+            if not holds and backlog >= self._chunk_tokens:
                 continue
             if len(self.admitted) >= MAX_ADMITTED or not self._take_blocks(sequence):
                 return
             self.waiting.remove(sequence)
             self.admitted.append(sequence)
-            sequence.state = State.HOLDING if receives else State.RUNNING
-            backlog += 0 if receives else sequence.missing
+            sequence.state = State.HOLDING if holds else State.RUNNING
+            backlog += 0 if holds else sequence.missing
             if sequence.on_admitted:
                 sequence.on_admitted()
 
     def _take_blocks(self, sequence: Sequence) -> bool:
-        lease = self.pool.lease(sequence.reusable_keys(), blocks_for(len(sequence.tokens)), self._headroom(sequence))
+        keys = self._hidden.usable_keys(sequence)
+        count = len(self.pool.find(keys)) if sequence.purpose is Purpose.LEND else blocks_for(len(sequence.tokens))
+        lease = self.pool.lease(keys, count, self._headroom(sequence))
         if lease is None:
             return False
         sequence.lease = lease
         sequence.computed = lease.sealed * BLOCK_TOKENS
-        sequence.resident, sequence.received = sequence.computed, 0
+        if sequence.resident is None:
+            sequence.resident = sequence.computed
+            self._hidden.attach(sequence)
         sequence.queue_s += sequence.lap()
         return True
+
+    def _give_up_blocks(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.lease)
+        self._hidden.release(sequence)
 
     def _headroom(self, newcomer: Sequence) -> int:
         """The blocks that a newcomer must leave for those already admitted to grow into."""
@@ -158,11 +173,12 @@ class Batcher:
         while sequence.state is State.RUNNING and not self.pool.grow(sequence.lease, needed):
             victim = next(other for other in reversed(self.admitted) if other.purpose is Purpose.GENERATE)
             self.admitted.remove(victim)
-            self.pool.release(victim.lease)
+            self._give_up_blocks(victim)
             victim.state, victim.computed = State.WAITING, 0
             self.waiting.appendleft(victim)
 
     def _seal(self, sequence: Sequence) -> None:
         lease, full = sequence.lease, sequence.computed // BLOCK_TOKENS
-        if full > lease.sealed:
+        self._hidden.seal(sequence)
+        if full > lease.sealed and not sequence.lossy:
             self.pool.seal(lease, sequence.keys.keys(sequence.tokens, lease.sealed, full))

@@ -1,70 +1,115 @@
 """A model, its pool and its batcher, stepped for as long as there is work."""
 
 import asyncio
+import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
+from operator import mul
 
-from torch import Tensor
-
-from kvrelay.cache.keys import KeyChain, blocks_for
+from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain, blocks_for
 from kvrelay.cache.pages import PageStore
 from kvrelay.cache.pool import BlockPool
-from kvrelay.engine.batcher import CHUNK_TOKENS, Batcher, Work
+from kvrelay.engine.batcher import Batcher
+from kvrelay.engine.calibration import calibrate
+from kvrelay.engine.hidden import HiddenCache
 from kvrelay.engine.job import Job, JobEvent
-from kvrelay.engine.runner import run_step
-from kvrelay.engine.sequence import Purpose, Sequence
-from kvrelay.models.decoder import Decoder, LayerWatcher
+from kvrelay.engine.runner import Runner, amounts
+from kvrelay.engine.sequence import Purpose, Sequence, State, Work
+from kvrelay.models.decoder import Decoder
+from kvrelay.scheduler.costs import CHUNK_TOKENS, ComputeCosts, corrected
+
+COST_MEMORY_S = 1.0
 
 
 class Engine:
     """All bookkeeping is on the event loop and only arithmetic is off it, so nothing here needs a lock."""
 
-    def __init__(self, model: Decoder, pool_tokens: int, chunk_tokens: int = CHUNK_TOKENS) -> None:
+    costs: ComputeCosts
+    """Set by `calibrate`, and corrected by every step of `run`."""
+
+    def __init__(
+        self, model: Decoder, pool_tokens: int, chunk_tokens: int = CHUNK_TOKENS, token_gap_s: float | None = None
+    ) -> None:
         self.model = model
+        self.cache_name = repr(model.fingerprint)
         self.pool = BlockPool(blocks_for(pool_tokens))
         self.store = PageStore(model.states, self.pool.size, model.kernels.device)
-        self.batcher = Batcher(self.pool, chunk_tokens)
+        self.hidden = HiddenCache(model, self.store)
+        self.batcher = Batcher(self.pool, self.hidden, chunk_tokens)
+        self.runner = Runner(model, self.store, self.hidden)
+        self._chunk_tokens = chunk_tokens
+        self._token_gap_s = token_gap_s
         self._changed = asyncio.Event()
+        self._step_began_at = self._step_ends_at = 0.0
+
+    def calibrate(self) -> None:
+        self.costs = calibrate(self.model, self.store)
 
     def sequence(self, job: Job, purpose: Purpose, emit: Callable[[JobEvent], None]) -> Sequence:
-        return Sequence(job, purpose, KeyChain(repr(self.model.fingerprint), job.tenant), emit)
+        return Sequence(job, purpose, KeyChain(self.cache_name, job.tenant), emit)
 
     def submit(self, sequence: Sequence) -> None:
         self.batcher.submit(sequence)
-        self._changed.set()
+        self.wake()
 
     def resume(self, sequence: Sequence, restored: int, sampled_elsewhere: Iterable[int]) -> None:
         self.batcher.resume(sequence, restored, sampled_elsewhere)
-        self._changed.set()
+        self.wake()
 
     def release(self, sequence: Sequence) -> None:
         self.batcher.release(sequence)
+        self.wake()
+
+    def wake(self) -> None:
         self._changed.set()
+
+    def wait_s(self, sequence: Sequence) -> float:
+        """How long until a step could take up this sequence's work: older prompts go first."""
+        now, prompts_s = time.monotonic(), 0.0
+        for other in self.batcher.admitted:
+            if other is sequence:
+                break
+            if other.state is State.RUNNING and not other.decoding:
+                done_s = now - self._step_began_at if other.in_step else 0.0
+                prompts_s += self.costs.prefill_s(other.computed, len(other.tokens)) - done_s
+        return max(prompts_s, self._step_ends_at - now, 0.0)
 
     def step(self) -> bool:
         """Run one step on this thread, for use without an event loop. False if there was nothing to do."""
-        if step := self.batcher.plan():
-            self.batcher.commit(step, run_step(self.model, self.store, step, None))
+        if step := self.batcher.plan(self._budget()):
+            self.batcher.commit(step, self.runner.run(step))
         return bool(step)
 
     async def run(self, compute: Executor) -> None:
         loop = asyncio.get_running_loop()
         while True:
             self._changed.clear()
-            if not (step := self.batcher.plan()):
+            if not (step := self.batcher.plan(self._budget())):
                 await self._changed.wait()
                 continue
-            outcomes = await loop.run_in_executor(compute, run_step, self.model, self.store, step, _watcher(step))
+            work, self._step_began_at = amounts(step), time.monotonic()
+            self._step_ends_at = self._step_began_at + sum(map(mul, self.costs, work))
+            outcomes = await loop.run_in_executor(compute, self.runner.run, step, _layer_watcher(step))
+            self._step_ends_at = time.monotonic()
+            self.costs = corrected(self.costs, work, self._step_ends_at - self._step_began_at, COST_MEMORY_S)
             self.batcher.commit(step, outcomes)
             # The tokens go out first: once the next step starts, it competes with this thread for the core.
             await asyncio.sleep(0)
 
+    def _budget(self) -> int:
+        """A whole chunk, or as much of one as keeps the streams' gap within the operator's target."""
+        if not (self._token_gap_s and (streams := self.batcher.streams)):
+            return self._chunk_tokens
+        position = max((s.computed for s in self.batcher.admitted if not s.decoding), default=0)
+        fits = self.costs.chunk_within(self._token_gap_s, len(streams), sum(s.computed for s in streams), position)
+        return min(self._chunk_tokens, max(fits, BLOCK_TOKENS))
 
-def _watcher(step: list[Work]) -> LayerWatcher | None:
+
+def _layer_watcher(step: list[Work]) -> Callable[[int], None] | None:
     watched = [(work.sequence.on_layer_written, work.end) for work in step if work.sequence.on_layer_written]
     loop = asyncio.get_running_loop()
 
-    def tell(layer: int, _hidden: Tensor) -> None:
+    def tell(layer: int) -> None:
         for callback, end in watched:
             loop.call_soon_threadsafe(callback, layer, end)
 

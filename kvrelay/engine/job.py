@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from kvrelay.results import Codec, Way
+
 FinishReason = Literal["stop", "length"]
 
 
@@ -30,6 +32,8 @@ class Job(Struct, frozen=True):
     prompt: list[int]
     sampling: Sampling
     tenant: str = ""
+    way: Way = "auto"
+    codec: Codec = "exact"
 
 
 class Sampled(Struct, frozen=True, array_like=True):
@@ -40,14 +44,14 @@ class Sampled(Struct, frozen=True, array_like=True):
 
 
 class Account(Struct, frozen=True):
-    """How a worker came by a prompt's state, in tokens, and how long that took."""
+    """What a worker had of a prompt's state, in tokens, and how long its first token took."""
 
     resident: int = 0
     cached: int = 0
     """The resident tokens that were already there when the job arrived."""
-    received: int = 0
-    computed: int = 0
     queue_s: float = 0.0
+    restore_s: float = 0.0
+    """From being told to resume until it had all the state."""
     compute_s: float = 0.0
 
 
@@ -58,18 +62,33 @@ class JobEvent(Struct, frozen=True, tag=True, array_like=True):
 class Reserved(JobEvent, frozen=True):
     """The job has its blocks, and waits for their state."""
 
+    resident: int
+
 
 class Offered(JobEvent, frozen=True):
-    """Peers may now fetch the job's state, which they get as it is computed."""
+    """Peers may now fetch the state of the job's first `tokens` tokens, which they get as it is computed."""
+
+    tokens: int
+    ready: int
+    """How many need no computing."""
+    hidden: int
+    """How many can be had as hidden states too."""
+    ready_in_s: float
 
 
-class Restored(JobEvent, frozen=True):
-    """Fetching is over. After a `problem`, the worker computes what it still lacks."""
+class Fetched(JobEvent, frozen=True):
+    """The source is no longer needed. These tokens came from it, and the worker computes any others."""
 
+    kv: int = 0
+    hidden: int = 0
     transport: str = ""
     wire_bytes: int = 0
-    waited_s: float = 0.0
+    compressed: bool = False
     problem: str | None = None
+
+
+class Settled(JobEvent, frozen=True):
+    """The restored state is in the worker's cache, and the job is over."""
 
 
 class Token(JobEvent, frozen=True):

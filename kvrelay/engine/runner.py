@@ -1,36 +1,84 @@
-"""Computes one step: the model's forward pass, then sampling."""
+"""Computes one step: projections, the model's forward pass, then sampling."""
 
 import logging
+from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from kvrelay.cache.pages import PageStore
-from kvrelay.engine.batcher import Outcome, Work
+from kvrelay.engine.batcher import Outcome
+from kvrelay.engine.hidden import HiddenCache
 from kvrelay.engine.sampler import sample
+from kvrelay.engine.sequence import Work
 from kvrelay.errors import KvrelayError
 from kvrelay.kernels.batch import Span
-from kvrelay.models.decoder import Decoder, LayerWatcher
+from kvrelay.models.decoder import Decoder
+from kvrelay.scheduler.costs import StepWork
 
 log = logging.getLogger(__name__)
 
 
-def run_step(model: Decoder, store: PageStore, step: list[Work], watcher: LayerWatcher | None) -> list[Outcome]:
-    """Writes pages and changes no sequence, so it can run on a thread of its own. It never raises."""
-    tokens = [token for work in step for token in work.sequence.tokens[work.start : work.end]]
-    spans = [Span(work.sequence.lease.blocks, work.start, work.end) for work in step]
-    sampling = [index for index, work in enumerate(step) if work.samples]
-    try:
-        logits = model.forward(tokens, spans, store.layers, sampling, watcher).cpu()
-    except Exception as error:
-        log.exception("A step of %d tokens failed", len(tokens))
-        return [KvrelayError(f"the model's forward pass failed: {error}")] * len(step)
-    outcomes: list[Outcome] = [None] * len(step)
-    for index, row in zip(sampling, logits, strict=True):
-        outcomes[index] = _sample(step[index], row)
-    return outcomes
+class Runner:
+    def __init__(self, model: Decoder, store: PageStore, hidden: HiddenCache) -> None:
+        self._model = model
+        self._store = store
+        self._hidden = hidden
+
+    def run(self, step: list[Work], on_layer: Callable[[int], None] | None = None) -> list[Outcome]:
+        """Writes pages and changes no sequence, so it can run on a thread of its own. It never raises."""
+        try:
+            self._project(step)
+            logits = iter(self._forward([work for work in step if work.end > work.start], on_layer))
+        except Exception as error:
+            log.exception("A step failed")
+            return [KvrelayError(f"the model's forward pass failed: {error}")] * len(step)
+        return [_sample(work, next(logits)) if work.samples else None for work in step]
+
+    def _project(self, step: list[Work]) -> None:
+        parts = [(work.sequence, projection) for work in step for projection in work.projections]
+        if not parts:
+            return
+        model, pages = self._model, self._store.layers
+        batch = model.batch([Span(sequence.lease.blocks, part.start, part.end) for sequence, part in parts])
+        tokens = [token for sequence, part in parts for token in sequence.tokens[part.start : part.end]]
+        model.rebuild(0, model.embed(tokens, batch), batch, pages)
+        for layer in range(1, len(pages)):
+            rows = [part.store.layers[layer - 1].flatten(0, 3)[: part.end - part.start] for _, part in parts]
+            model.rebuild(layer, torch.cat(rows), batch, pages)
+
+    def _forward(self, step: list[Work], on_layer: Callable[[int], None] | None) -> Tensor:
+        if not step:
+            return torch.empty(0)
+        places = self._hidden.places(step)
+
+        def watch(layer: int, hidden: Tensor) -> None:
+            if places:
+                self._hidden.keep(layer, hidden, *places)
+            if on_layer:
+                on_layer(layer)
+
+        tokens = [token for work in step for token in work.sequence.tokens[work.start : work.end]]
+        spans = [Span(work.sequence.lease.blocks, work.start, work.end) for work in step]
+        sampling = [index for index, work in enumerate(step) if work.samples]
+        return self._model.forward(tokens, spans, self._store.layers, sampling, watch).cpu()
 
 
-def _sample(work: Work, logits: torch.Tensor) -> Outcome:
+def amounts(step: list[Work]) -> StepWork:
+    """The step as the cost model counts it."""
+    streams = [work for work in step if work.end - work.start == 1]
+    prompts = [work for work in step if work.end - work.start > 1]
+    return StepWork(
+        steps=bool(streams or prompts),
+        tokens=sum(work.end - work.start for work in prompts),
+        pairs=sum(work.end**2 - work.start**2 for work in prompts) / 2,
+        streams=len(streams),
+        context=sum(work.end for work in streams),
+        projected=sum(part.end - part.start for work in step for part in work.projections),
+    )
+
+
+def _sample(work: Work, logits: Tensor) -> Outcome:
     sequence = work.sequence
     try:
         return sample(logits.numpy(), sequence.job.sampling, sequence.tokens, len(sequence.job.prompt))

@@ -2,9 +2,12 @@
 
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from enum import Enum, auto
+from typing import Protocol
 
 from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
+from kvrelay.cache.pages import PageStore
 from kvrelay.cache.pool import Lease
 from kvrelay.engine.job import Account, Failed, Job, JobEvent, Sampled, Token
 
@@ -16,6 +19,8 @@ class Purpose(Enum):
     """Only take blocks, for someone else to fill. Resuming turns this into GENERATE."""
     OFFER = auto()
     """Compute the prompt and one token, then keep the blocks until released."""
+    LEND = auto()
+    """Compute nothing, and keep whatever of the prompt is cached until released."""
 
 
 class State(Enum):
@@ -26,6 +31,38 @@ class State(Enum):
     HOLDING = auto()
     """It has blocks that a transfer reads or writes, and is not stepped."""
     DONE = auto()
+
+
+@dataclass(frozen=True)
+class Projection:
+    """Hidden states for tokens `start` to `end - 1`, in `store`'s blocks in order, to be made keys and values."""
+
+    start: int
+    end: int
+    store: PageStore
+
+
+@dataclass(frozen=True)
+class Work:
+    """Do the projections, compute tokens `start` to `end - 1`, and sample the next if asked to."""
+
+    sequence: "Sequence"
+    start: int
+    end: int
+    samples: bool = False
+    projections: tuple[Projection, ...] = ()
+
+
+class Restorer(Protocol):
+    """Fills a receiving sequence's blocks, with the engine's help."""
+
+    def take_work(self, budget: int) -> Work | None:
+        """Something for the step that is about to start, computing at most `budget` tokens."""
+
+    def finish_work(self) -> None: ...
+
+    def cancel(self) -> None:
+        """Nothing but a step that is already running may write to the blocks after this."""
 
 
 class Sequence:
@@ -39,21 +76,32 @@ class Sequence:
         self.on_admitted: Callable[[], None] | None = None
         self.on_layer_written: Callable[[int, int], None] | None = None
         """Told a layer and how many tokens it now holds, while the step goes on with later layers."""
+        self.restorer: Restorer | None = None
 
         self.state = State.WAITING
         self.tokens = list(job.prompt)
         self.lease = Lease()
         self.computed = 0
+        self.hidden_lease = Lease()
+        self.hidden_end = 0
+        """The tokens whose hidden states that lease holds, or will once they are computed."""
+        self.lossy = False
+        """Whether any of its state came through a lossy encoding. If so, none of it is ever shared."""
         self.in_step = False
 
-        self.cached = self.resident = self.received = 0
-        self.queue_s = 0.0
+        self.cached = 0
+        self.resident: int | None = None
+        self.queue_s = self.restore_s = 0.0
         self._clock = time.monotonic()
         self._accounted = False
 
     @property
     def missing(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def decoding(self) -> bool:
+        return self.state is State.RUNNING and self.missing == 1
 
     @property
     def longest(self) -> int:
@@ -79,11 +127,5 @@ class Sequence:
         self.emit(Failed(self.job.id, reason))
 
     def _account(self) -> Account:
-        return Account(
-            resident=self.resident,
-            cached=min(self.cached, self.resident),
-            received=self.received,
-            computed=len(self.job.prompt) - self.resident - self.received,
-            queue_s=self.queue_s,
-            compute_s=self.lap(),
-        )
+        resident = self.resident or 0
+        return Account(resident, min(self.cached, resident), self.queue_s, self.restore_s, compute_s=self.lap())

@@ -50,6 +50,8 @@ class Decoder:
         self._positions = None if spec.rotary else weights.learned_positions()
         self._layers = [Layer(weights.layer(index), kernels) for index in range(len(spec.layers))]
         self.states = [LayerState(spec.kv_heads, 2, spec.head_dim, kernels.dtype)] * len(spec.layers)
+        self.hidden_states = [LayerState(1, 1, spec.hidden_size, kernels.dtype)] * (len(spec.layers) - 1)
+        """The inputs of every layer but the first, whose input `embed` gives."""
         self.fingerprint = Fingerprint(
             dtype=str(kernels.dtype).removeprefix("torch."),
             config=sha256(repr(spec).encode()).hexdigest(),

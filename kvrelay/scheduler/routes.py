@@ -1,46 +1,241 @@
-"""Chooses a request's route and workers."""
+"""Chooses a request's route and workers: the least waiting, its own and that which it causes others."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from heapq import nsmallest
+from typing import NamedTuple
 
+from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.errors import UnavailableError
-from kvrelay.results import Role, Route
+from kvrelay.results import Role, Route, Way
+from kvrelay.scheduler.costs import CHUNK_TOKENS, ComputeCosts, LinkCosts, StateSizes
+from kvrelay.scheduler.restore import IDLE_PROCESSOR_WEIGHT, Plan, Situation, plan_restore
+
+SHORTLIST = 2
+"""Restores are planned for this many of each role's best workers, so a decision stays quick in a large cluster."""
 
 
-@dataclass(frozen=True)
-class WorkerLoad:
+class WorkerView(NamedTuple):
     id: str
     role: Role
-    requests: int
-    prompt_tokens: int
+    compute: ComputeCosts
+    backlog_s: float = 0.0
+    """Prompt work that it has yet to do."""
+    streams: int = 0
+    """Those that a new prompt would stall."""
+    decoding: int = 0
+    """Those, and the ones whose prompts are still being computed elsewhere."""
+    context_tokens: int = 0
+    free_tokens: int = 1 << 60
+
+
+class LinkView(NamedTuple):
+    costs: LinkCosts
+    backlog_s: float = 0.0
 
 
 @dataclass(frozen=True)
-class Placement:
-    """`prefill` computes the prompt and `decode` goes on from it. They differ only on the remote route."""
+class Targets:
+    first_token_s: float | None = None
+    token_gap_s: float | None = None
 
+
+@dataclass(frozen=True)
+class ClusterView:
+    workers: Sequence[WorkerView]
+    link: Callable[[str, str], LinkView]
+    """From a source to a receiver."""
+    sizes: StateSizes
+    targets: Targets = Targets()
+
+
+@dataclass(frozen=True)
+class Demand:
+    prompt_tokens: int
+    output_tokens: int
+    """As expected, not as allowed."""
+    cached_tokens: Mapping[str, int] = field(default_factory=dict)
+    route: Route | None = None
+    way: Way = "auto"
+    lossy: bool = False
+
+
+class Copy(NamedTuple):
+    """A cached prefix that the computing worker first takes from another."""
+
+    source: str
+    tokens: int
+    plan: Plan
+
+
+class Prefill(NamedTuple):
+    """The prompt on one worker, up to the first token."""
+
+    cost_s: float
+    worker: WorkerView
+    queue_s: float
+    compute_s: float
+    stall_s: float
+    """For each of the worker's streams."""
+    copy: Copy | None = None
+
+
+class Placement(NamedTuple):
+    misses: int
+    """How many of the operator's targets it is predicted to miss."""
+    cost_s: float
     route: Route
-    prefill: str
-    decode: str
-    reason: str
+    prefill: Prefill
+    decode: WorkerView
+    hand_off: Plan | None = None
+    restore_s: float = 0.0
 
 
-def place(wanted: Route | None, workers: Sequence[WorkerLoad]) -> Placement:
-    """The least loaded of the live `workers`, on the wanted route or else the remote one where there is one."""
-    prefill = min((w for w in workers if w.role == "prefill"), key=lambda w: w.prompt_tokens, default=None)
-    decode = min((w for w in workers if w.role == "decode"), key=lambda w: w.requests, default=None)
-    if wanted:
-        route, reason = wanted, f"the request asked for the {wanted} route"
-    elif prefill and decode:
-        route, reason = "remote", f"{prefill.id} and {decode.id} are the least loaded workers of their roles"
-    elif prefill:
-        route, reason = "stay", "there is no decode worker"
-    else:
-        route, reason = "local", "there is no prefill worker"
+def place(demand: Demand, cluster: ClusterView) -> list[Placement]:
+    """The best placement on each route that is open to the request, best first."""
+    best: dict[Route, Placement] = {}
+    for option in _Options(demand, cluster):
+        if option.route not in best or option[:2] < best[option.route][:2]:
+            best[option.route] = option
+    if not best:
+        has_prefill = any(worker.role == "prefill" for worker in cluster.workers)
+        missing = "decode" if has_prefill or demand.route in (None, "local") else "prefill"
+        raise UnavailableError(f"the request needs a {missing} worker, and none is running")
+    # The sort is stable, so a tie goes to the route that involves the least.
+    return sorted(best.values(), key=lambda option: option[:2])
 
-    first = decode if route == "local" else prefill
-    second = prefill if route == "stay" else decode
-    if first is None or second is None:
-        missing = "prefill" if prefill is None and route != "local" else "decode"
-        raise UnavailableError(f"the {route} route needs a {missing} worker, and none is running")
-    return Placement(route, first.id, second.id, reason)
+
+class _Options:
+    def __init__(self, demand: Demand, cluster: ClusterView) -> None:
+        self._demand = demand
+        self._cluster = cluster
+        live = (worker.id for worker in cluster.workers)
+        self._best_holder = max(live, key=lambda name: demand.cached_tokens.get(name, 0), default="")
+
+    def __iter__(self) -> Iterator[Placement]:
+        wanted = self._demand.route
+        decoders = [(self._decode_cost_s(w), w) for w in self._cluster.workers if w.role == "decode"]
+        prefillers = [(0.0, w) for w in self._cluster.workers if w.role == "prefill"]
+        if wanted in (None, "local"):
+            for decode_cost_s, prefill in self._shortlist(decoders):
+                yield self._placed("local", prefill, prefill.worker, prefill.cost_s + decode_cost_s)
+        if wanted == "local":
+            return
+        prefills = [prefill for _, prefill in self._shortlist(prefillers)]
+        if wanted != "stay":
+            for decode_cost_s, decoder in self._receivers(decoders):
+                yield from (self._remote(prefill, decoder, decode_cost_s) for prefill in prefills)
+        if wanted != "remote":
+            # A prefill worker is there for prompts, which will stall this stream and be slowed by it. So staying
+            # gets no credit for relieving the decode workers, and its decoding there is counted on top.
+            elsewhere_s = min((cost_s for cost_s, _ in decoders), default=0.0)
+            for prefill in prefills:
+                cost_s = prefill.cost_s + elsewhere_s + self._decode_cost_s(prefill.worker)
+                yield self._placed("stay", prefill, prefill.worker, cost_s)
+
+    def _shortlist(self, workers: list[tuple[float, WorkerView]]) -> list[tuple[float, Prefill]]:
+        """The best workers to compute the prompt on as they are, and the best to copy its prefix to."""
+        cached = self._demand.cached_tokens
+        as_they_are = [(extra_s, self._prefill(w, cached.get(w.id, 0))) for extra_s, w in workers]
+        listed = nsmallest(SHORTLIST, as_they_are, key=lambda pair: pair[0] + pair[1].cost_s)
+        longest = cached.get(self._best_holder, 0)
+        if lacking := [(extra_s, w) for extra_s, w in workers if cached.get(w.id, 0) < longest]:
+            extra_s, idlest = min(lacking, key=lambda pair: pair[0] + pair[1].backlog_s)
+            if copying := self._prefill_after_copy(idlest, longest):
+                listed.append((extra_s, copying))
+        return listed
+
+    def _receivers(self, decoders: list[tuple[float, WorkerView]]) -> list[tuple[float, WorkerView]]:
+        """The least loaded, and the one that lacks the least."""
+        listed = nsmallest(SHORTLIST, decoders, key=lambda pair: pair[0] + self._memory_wait_s(pair[1]))
+        fullest = max(decoders, key=lambda pair: self._demand.cached_tokens.get(pair[1].id, 0), default=None)
+        return listed if fullest is None or fullest in listed else [*listed, fullest]
+
+    def _prefill(self, worker: WorkerView, start: int) -> Prefill:
+        end, compute = self._demand.prompt_tokens, worker.compute
+        compute_s, stall_s = compute.prefill_s(start, end), 0.0
+        if worker.streams:
+            chunk = CHUNK_TOKENS
+            if gap_s := self._cluster.targets.token_gap_s:
+                fits = compute.chunk_within(gap_s, worker.streams, worker.context_tokens, (start + end) // 2)
+                chunk = min(chunk, max(fits, BLOCK_TOKENS))
+            # Chunks share their steps, and so the pass over the weights, with the streams.
+            stall_s = compute_s - -(-(end - start) // CHUNK_TOKENS) * compute.step_s
+            compute_s = stall_s + -(-(end - start) // chunk) * compute.decode_s(worker.streams, worker.context_tokens)
+        queue_s = max(worker.backlog_s, self._memory_wait_s(worker))
+        return Prefill(queue_s + compute_s + worker.streams * stall_s, worker, queue_s, compute_s, stall_s)
+
+    def _prefill_after_copy(self, worker: WorkerView, tokens: int) -> Prefill | None:
+        plan = self._plan(self._best_holder, worker, tokens, begins_s=0.0, ready_s=0.0, lossy=False)
+        if not plan.link_s:
+            return None
+        rest = self._prefill(worker, tokens)
+        queue_s = max(rest.queue_s + plan.processor_s, plan.seconds)
+        cost_s = rest.cost_s + queue_s - rest.queue_s + plan.cost_s - plan.seconds
+        return rest._replace(cost_s=cost_s, queue_s=queue_s, copy=Copy(self._best_holder, tokens, plan))
+
+    def _remote(self, prefill: Prefill, decoder: WorkerView, decode_cost_s: float) -> Placement:
+        if self._demand.output_tokens <= 1 and self._demand.route:
+            return self._placed("remote", prefill, decoder, prefill.cost_s)
+        # The decode worker's blocks are reserved before the prefill worker hears of the request.
+        reserving_s = self._memory_wait_s(decoder)
+        prefill = prefill._replace(cost_s=prefill.cost_s + reserving_s, queue_s=prefill.queue_s + reserving_s)
+        ready_s = prefill.queue_s + prefill.compute_s
+        plan = self._plan(
+            prefill.worker.id, decoder, self._demand.prompt_tokens, prefill.queue_s, ready_s, self._demand.lossy
+        )
+        # The last piece cannot be hidden, and neither can passing the first token on.
+        restore_s = plan.seconds - ready_s + self._cluster.link(prefill.worker.id, decoder.id).costs.message_s
+        spent_twice_s = IDLE_PROCESSOR_WEIGHT * plan.processor_s
+        cost_s = prefill.cost_s + restore_s + plan.cost_s - plan.seconds + spent_twice_s + decode_cost_s
+        return self._placed("remote", prefill, decoder, cost_s, plan, restore_s)
+
+    def _plan(self, source: str, receiver: WorkerView, end: int, begins_s: float, ready_s: float, lossy: bool) -> Plan:
+        demand, sizes, link = self._demand, self._cluster.sizes, self._cluster.link(source, receiver.id)
+        start = demand.cached_tokens.get(receiver.id, 0)
+        byte_s = link.costs.byte_s * sizes.wire_ratio(lossy, link.costs, receiver.streams)
+        situation = Situation(
+            start=start,
+            tokens=end - start,
+            compute=receiver.compute,
+            kv_token_s=sizes.kv * byte_s,
+            hidden_token_s=sizes.hidden * byte_s,
+            hidden_tokens=end - start if sizes.hidden_is_smaller or demand.way == "hidden" else 0,
+            link_wait_s=max(link.backlog_s, begins_s) + link.costs.message_s,
+            processor_wait_s=max(receiver.backlog_s, begins_s),
+            source_wait_s=ready_s,
+            streams=receiver.streams,
+        )
+        return plan_restore(situation, demand.way)
+
+    def _decode_cost_s(self, worker: WorkerView) -> float:
+        """The request's own steps, and what it adds to each step of the others."""
+        compute, context = worker.compute, self._demand.prompt_tokens
+        added_s = compute.stream_s + context * compute.context_s
+        own_s = compute.decode_s(worker.decoding, worker.context_tokens) + added_s
+        return (self._demand.output_tokens - 1) * (own_s + worker.decoding * added_s)
+
+    def _memory_wait_s(self, worker: WorkerView) -> float:
+        """Blocks come free as streams end, and they are taken to be about as long as this one."""
+        lacking = self._demand.prompt_tokens - worker.free_tokens
+        if lacking <= 0:
+            return 0.0
+        lifetime_s = self._demand.output_tokens * worker.compute.decode_s(worker.decoding, worker.context_tokens)
+        return (worker.backlog_s + lifetime_s) * min(1.0, lacking / max(worker.context_tokens, 1))
+
+    def _placed(
+        self,
+        route: Route,
+        prefill: Prefill,
+        decoder: WorkerView,
+        cost_s: float,
+        hand_off: Plan | None = None,
+        restore_s: float = 0.0,
+    ) -> Placement:
+        demand, targets, misses = self._demand, self._cluster.targets, 0
+        if targets.first_token_s:
+            misses += prefill.queue_s + prefill.compute_s > targets.first_token_s
+        if targets.token_gap_s and demand.output_tokens > 1:
+            step_s = decoder.compute.decode_s(decoder.decoding + 1, decoder.context_tokens + demand.prompt_tokens)
+            misses += step_s + restore_s / (demand.output_tokens - 1) > targets.token_gap_s
+        return Placement(misses, cost_s, route, prefill, decoder, hand_off, restore_s)

@@ -1,74 +1,190 @@
-"""The sending end of a link: answers each fetch with pages from the pool."""
+"""The sending end of a link: answers each fetch with pages from the pool, as soon as they are written."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import cycle
 from typing import Protocol
 
+import torch
+
+from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
 from kvrelay.cache.pages import Pages, PageStore
 from kvrelay.transport.channel import Channel, LinkError
-from kvrelay.transport.pipe import Staging
-from kvrelay.transport.wire import Abandoned, Fetch, FromReceiver, Piece, Withdraw
+from kvrelay.transport.codecs import encode
+from kvrelay.transport.pipe import STAMP_BYTES, Bytes, StampedPipe, payload_buffer
+from kvrelay.transport.wire import (
+    MAX_PAYLOAD_BYTES,
+    MAX_PIECE_BYTES,
+    Abandoned,
+    Fetch,
+    Form,
+    FromReceiver,
+    Piece,
+    Probe,
+    Withdraw,
+)
+
+LARGEST_TAIL_BYTES = 1 << 20
+"""While the source computes, a piece waits for no more than this, or the last one would be too slow to hide."""
+
+
+@dataclass(frozen=True)
+class Holding:
+    """One form of a sequence's state. `written[layer]` tokens are there now, and `tokens` will be."""
+
+    store: PageStore
+    blocks: Sequence[int]
+    written: Sequence[int]
+    tokens: int
 
 
 class Source(Protocol):
-    """State that a peer may fetch."""
+    watchers: set[Callable[[], None]]
+    """Each is called when more has been written, or the state is let go."""
 
-    @property
-    def held(self) -> bool:
-        """Whether its blocks are still its own. Once false, it stays so."""
+    def holding(self, form: Form) -> Holding | None:
+        """None once the blocks are no longer its own."""
 
-    def pieces(self, start: int) -> AsyncIterator[tuple[int, Pages]]:
-        """Pages, each with its first token, as they become ready. It ends early if the blocks are let go."""
+
+class Pacer:
+    """Caps the rate of all that a worker sends."""
+
+    CATCH_UP_S = 0.01
+
+    def __init__(self, bytes_per_s: float | None = None) -> None:
+        self.bytes_per_s = bytes_per_s
+        self._free_at = 0.0
+
+    async def pay_for(self, size: int, ready_at: float) -> None:
+        if self.bytes_per_s:
+            # A payload that was kept waiting follows straight on, so that late timers do not lower the rate.
+            now = time.monotonic()
+            self._free_at = max(self._free_at, ready_at, now - self.CATCH_UP_S) + size / self.bytes_per_s
+            await asyncio.sleep(self._free_at - now)
+
+
+@dataclass
+class _Order:
+    fetch: Fetch
+    source: Source
+    layers_packed: int = 0
 
 
 class OutboundLink:
-    """Transfers take turns on the link, a piece at a time."""
+    """The oldest fetch that has something ready goes first. One piece is packed while another is sent."""
 
     def __init__(
         self,
         channel: Channel[FromReceiver],
-        staging: Staging,
-        store: PageStore,
+        pipe: StampedPipe,
         find_source: Callable[[str], Source | None],
+        pacer: Pacer,
+        probe_buffer: Bytes,
     ) -> None:
         self._channel = channel
-        self._staging = staging
-        self._store = store
+        self._pipe = pipe
         self._find_source = find_source
-        self._turn = asyncio.Lock()
-        self._wanted: set[str] = set()
+        self._pacer = pacer
+        self._probe_buffer = probe_buffer
+        self._orders: dict[int, _Order] = {}
+        self._changed = asyncio.Event()
+        self._outbox: asyncio.Queue[tuple[Piece, Bytes] | Abandoned] = asyncio.Queue()
+        self._free_buffers = asyncio.Semaphore(2)
 
     async def run(self) -> None:
         """Serve until the link fails."""
         try:
-            async with asyncio.TaskGroup() as transfers:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._pack())
+                tasks.create_task(self._send())
                 while True:
-                    match await self._channel.receive():
-                        case Fetch(name, start):
-                            self._wanted.add(name)
-                            transfers.create_task(self._serve(name, start))
-                        case Withdraw(name):
-                            # Not a cancellation, which could cut a payload in two.
-                            self._wanted.discard(name)
-                        case unexpected:
-                            raise LinkError(f"the peer sent {unexpected} on an open link")
+                    self._take(await self._channel.receive())
         except* LinkError:
             pass  # the receiver notices too, and recomputes
 
-    async def _serve(self, name: str, start: int) -> None:
-        if source := self._find_source(name):
-            async for first_token, pages in source.pieces(start):
-                async with self._turn:
-                    if name not in self._wanted or not source.held:
-                        break
-                    await self._send(name, first_token, pages)
-        async with self._turn:
-            if name in self._wanted and not (source and source.held):
-                self._channel.send(Abandoned(name, "the source no longer holds the state"))
-        self._wanted.discard(name)
+    def _take(self, message: FromReceiver) -> None:
+        match message:
+            case Fetch(number, offer):
+                if source := self._find_source(offer):
+                    source.watchers.add(self._changed.set)
+                    self._orders[number] = _Order(message, source)
+                    self._changed.set()
+                else:
+                    self._abandon(number)
+            case Probe(number, size) if size + STAMP_BYTES <= len(self._probe_buffer):
+                self._outbox.put_nowait((Piece(number, 0, size, time.monotonic()), self._probe_buffer))
+            case Withdraw(number):
+                self._orders.pop(number, None)
+            case _:
+                raise LinkError(f"the peer sent {message} on an open link")
 
-    async def _send(self, name: str, start: int, pages: Pages) -> None:
-        size = self._store.bytes_of(pages.layers, pages.tokens)
-        self._store.read(pages, self._staging.buffer)
-        self._channel.send(Piece(name, pages.layers.start, pages.layers.stop, start, start + pages.tokens, size))
-        await self._staging.send(size)
+    async def _pack(self) -> None:
+        for buffer in cycle([payload_buffer(MAX_PAYLOAD_BYTES) for _ in range(2)]):
+            await self._free_buffers.acquire()
+            while not (piece := self._pack_next(buffer)):
+                self._changed.clear()
+                await self._changed.wait()
+            self._outbox.put_nowait((piece, buffer))
+            await asyncio.sleep(0)  # so that it sets off before the next is packed
+
+    async def _send(self) -> None:
+        while True:
+            item = await self._outbox.get()
+            if isinstance(item, Abandoned):
+                self._channel.send(item)
+                continue
+            piece, buffer = item
+            self._channel.send(piece)
+            await self._pacer.pay_for(piece.size, piece.ready_at)
+            await self._pipe.send(buffer, piece.size)
+            if buffer is not self._probe_buffer:
+                self._free_buffers.release()
+
+    def _pack_next(self, buffer: Bytes) -> Piece | None:
+        for order in list(self._orders.values()):
+            fetch, holding = order.fetch, order.source.holding(order.fetch.form)
+            if holding is None or not _can_serve(holding, fetch):
+                self._abandon(fetch.number)
+            elif layers := _next_layers(holding, fetch, order.layers_packed):
+                order.layers_packed = layers.stop
+                if layers.stop == len(holding.written):
+                    del self._orders[fetch.number]
+                return _pack(holding, fetch, layers, buffer)
+        return None
+
+    def _abandon(self, number: int) -> None:
+        self._orders.pop(number, None)
+        self._outbox.put_nowait(Abandoned(number, "the source no longer holds the state"))
+
+
+def _can_serve(holding: Holding, fetch: Fetch) -> bool:
+    widest = max((state.bytes_per_token for state in holding.store.states), default=0)
+    in_range = fetch.start % BLOCK_TOKENS == 0 and fetch.start < fetch.end <= holding.tokens
+    return in_range and 0 < (fetch.end - fetch.start) * widest <= MAX_PIECE_BYTES
+
+
+def _next_layers(holding: Holding, fetch: Fetch, first: int) -> range | None:
+    """The written layers from `first` that fit a piece, unless they are too few to be worth a message yet."""
+    size = 0
+    for layer in range(first, len(holding.written)):
+        if holding.written[layer] < fetch.end:
+            worthwhile = size >= min(fetch.piece_bytes / 4, LARGEST_TAIL_BYTES)
+            return range(first, layer) if worthwhile else None
+        size += holding.store.states[layer].bytes_per_token * (fetch.end - fetch.start)
+        if size > fetch.piece_bytes:
+            return range(first, max(layer, first + 1))
+    return range(first, len(holding.written))
+
+
+def _pack(holding: Holding, fetch: Fetch, layers: range, buffer: Bytes) -> Piece:
+    store, ready_at = holding.store, time.monotonic()
+    pages = Pages(layers, holding.blocks[fetch.start // BLOCK_TOKENS : blocks_for(fetch.end)], fetch.end - fetch.start)
+    payload = torch.from_numpy(buffer)[: store.bytes_of(layers, pages.tokens)]
+    store.read(pages, payload)
+    if fetch.encoding != "plain":
+        payload = encode(fetch.encoding, payload, store.states)
+        buffer[: len(payload)] = payload.numpy()
+        ready_at = time.monotonic()  # or encoding would make the link look slow, and so look worthwhile
+    return Piece(fetch.number, len(layers), len(payload), ready_at)

@@ -3,13 +3,13 @@
 from typing import Any, Protocol
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from kvrelay.transport.channel import Channel, LinkError
-from kvrelay.transport.wire import MAX_PAYLOAD_BYTES, STAMP_BYTES
 
 Bytes = NDArray[np.uint8]
+
+STAMP_BYTES = 8
 
 
 class Pipe(Protocol):
@@ -43,27 +43,36 @@ class TcpPipe:
         self._channel.close()
 
 
-class Staging:
-    """One end's buffer for payloads, which it moves one at a time.
+def payload_buffer(size: int) -> Bytes:
+    """Room for a payload and its stamp. The system gives it memory only as it is used."""
+    return np.zeros(size + STAMP_BYTES, dtype=np.uint8)
 
-    A pipe never touches the pool. So a receive that cannot be cancelled, as UCX's cannot, does no harm
-    when it lands after its request has gone.
+
+class StampedPipe:
+    """Ends each payload with its number, because UCX lets a short message complete a longer receive.
+
+    A pipe only ever touches payload buffers, never the pool. So a receive that cannot be cancelled, as UCX's
+    cannot, does no harm when it lands after its request has gone.
     """
 
     def __init__(self, pipe: Pipe) -> None:
-        self.pipe = pipe
-        self._bytes = np.zeros(MAX_PAYLOAD_BYTES + STAMP_BYTES, dtype=np.uint8)
-        self.buffer = torch.from_numpy(self._bytes)[:MAX_PAYLOAD_BYTES]
+        self.name = pipe.name
+        self.close = pipe.close
+        self._pipe = pipe
         self._payloads = 0
 
-    async def send(self, size: int) -> None:
-        self._bytes.data[size : size + STAMP_BYTES] = self._next_stamp()
-        await self.pipe.send(self._bytes[: size + STAMP_BYTES])
+    async def send(self, buffer: Bytes, size: int) -> None:
+        stamp = buffer[size : size + STAMP_BYTES].data
+        covered, stamp[:] = bytes(stamp), self._next_stamp()
+        await self._pipe.send(buffer[: size + STAMP_BYTES])
+        stamp[:] = covered
 
-    async def receive(self, size: int) -> None:
-        stamp = self._bytes[size : size + STAMP_BYTES]
+    async def receive(self, buffer: Bytes, size: int) -> None:
+        if size + STAMP_BYTES > len(buffer):
+            raise LinkError(f"the peer announced a payload of {size} bytes; the limit is {len(buffer) - STAMP_BYTES}")
+        stamp = buffer[size : size + STAMP_BYTES]
         stamp.fill(0)
-        await self.pipe.receive(self._bytes[: size + STAMP_BYTES])
+        await self._pipe.receive(buffer[: size + STAMP_BYTES])
         if stamp.tobytes() != self._next_stamp():
             raise LinkError(f"a payload of {size} bytes arrived short or out of order")
 

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from kvrelay.cache.pages import PageStore
 from kvrelay.transport.channel import Channel, LinkError, Listener, connect
 from kvrelay.transport.inbound import InboundLink
-from kvrelay.transport.outbound import OutboundLink, Source
-from kvrelay.transport.pipe import Pipe, Staging, TcpPipe
+from kvrelay.transport.outbound import OutboundLink, Pacer, Source
+from kvrelay.transport.pipe import Bytes, StampedPipe, TcpPipe, payload_buffer
 from kvrelay.transport.ucx import Ucx
-from kvrelay.transport.wire import PROBE_BYTES, FromReceiver, FromSource, Hello, Identity, Peer, Refusal, Welcome
+from kvrelay.transport.wire import MAX_PAYLOAD_BYTES, FromReceiver, FromSource, Hello, Identity, Peer, Refusal, Welcome
 
 HANDSHAKE_S = 15.0
 
@@ -21,10 +20,18 @@ HANDSHAKE_S = 15.0
 class Port:
     """A link's payloads go over UCX when both ends have it, and over TCP otherwise."""
 
-    def __init__(self, identity: Identity, store: PageStore, find_source: Callable[[str], Source | None]) -> None:
+    def __init__(
+        self,
+        identity: Identity,
+        find_source: Callable[[str], Source | None],
+        pacer: Pacer,
+        probe_buffer: Bytes | None = None,
+    ) -> None:
+        """Probes are sent from `probe_buffer` and received into it. Without one, they go up to a payload's size."""
         self.links: dict[Peer, InboundLink] = {}
         self._identity = identity
-        self._store = store
+        self._pacer = pacer
+        self._probe_buffer = probe_buffer
         self._find_source = find_source
         self._boot_id = secrets.token_hex(16)
         self._listener = Listener(self._accept, FromReceiver)
@@ -43,7 +50,8 @@ class Port:
                     async with asyncio.timeout(HANDSHAKE_S):
                         self.links[peer] = await self._dial(peer)
                 except TimeoutError as error:
-                    raise LinkError(f"no answer from {peer.host}:{peer.port} in {HANDSHAKE_S:g} s") from error
+                    where = f"{peer.worker} at {peer.host}:{peer.port}"
+                    raise LinkError(f"no answer from {where} in {HANDSHAKE_S:g} s") from error
             return self.links[peer]
 
     def close(self) -> None:
@@ -61,11 +69,11 @@ class Port:
             if not isinstance(answer, Welcome):
                 reason = answer.reason if isinstance(answer, Refusal) else f"it sent {answer}"
                 raise LinkError(f"{peer.worker} refused to pair: {reason}")
-            staging = Staging(await self._pipe(channel, answer.ucx_address, tag))
-            on_failure.callback(staging.pipe.close)
-            await staging.receive(PROBE_BYTES)
+            link = InboundLink(channel, await self._pipe(channel, answer.ucx_address, tag), self._buffer())
+            on_failure.callback(link.close)
+            await link.calibrate()
             on_failure.pop_all()
-        return InboundLink(channel, staging, self._store)
+        return link
 
     async def _accept(self, channel: Channel[FromReceiver]) -> None:
         with ExitStack() as cleanup:
@@ -77,10 +85,12 @@ class Port:
                     channel.send(Refusal(reason))
                     return
                 channel.send(Welcome(self._ucx_address()))
-                staging = Staging(await self._pipe(channel, hello.ucx_address, hello.ucx_tag))
-                cleanup.callback(staging.pipe.close)
-                await staging.send(PROBE_BYTES)
-            await OutboundLink(channel, staging, self._store, self._find_source).run()
+                pipe = await self._pipe(channel, hello.ucx_address, hello.ucx_tag)
+                cleanup.callback(pipe.close)
+            await OutboundLink(channel, pipe, self._find_source, self._pacer, self._buffer()).run()
+
+    def _buffer(self) -> Bytes:
+        return payload_buffer(MAX_PAYLOAD_BYTES) if self._probe_buffer is None else self._probe_buffer
 
     def _objection(self, hello: Hello) -> str | None:
         if not secrets.compare_digest(hello.boot_id.encode(), self._boot_id.encode()):
@@ -90,5 +100,5 @@ class Port:
     def _ucx_address(self) -> bytes | None:
         return self._ucx.address if self._ucx else None
 
-    async def _pipe(self, channel: Channel[Any], ucx_address: bytes | None, tag: int) -> Pipe:
-        return await self._ucx.pipe(ucx_address, tag) if self._ucx and ucx_address else TcpPipe(channel)
+    async def _pipe(self, channel: Channel[Any], ucx_address: bytes | None, tag: int) -> StampedPipe:
+        return StampedPipe(await self._ucx.pipe(ucx_address, tag) if self._ucx and ucx_address else TcpPipe(channel))

@@ -1,16 +1,17 @@
 """The messages of a link. The worker that needs state dials the one that has it, and asks."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from msgspec import Meta, Struct
 
 Count = Annotated[int, Meta(ge=0)]
 
-MAX_PAYLOAD_BYTES = 16 << 20
-STAMP_BYTES = 8
-"""Each payload ends with its number on the link, because UCX lets a short message complete a longer receive."""
-PROBE_BYTES = 64 << 10
-"""The first payload. It proves the path for large messages before a request depends on it."""
+Form = Literal["kv", "hidden"]
+Encoding = Literal["plain", "lossless", "int8", "fp8"]
+
+MAX_PIECE_BYTES = 8 << 20
+MAX_PAYLOAD_BYTES = 2 * MAX_PIECE_BYTES
+"""An encoding can make a piece larger."""
 
 
 class Identity(Struct, frozen=True):
@@ -51,14 +52,27 @@ class Hello(Message, frozen=True):
 
 
 class Fetch(Message, frozen=True):
-    """Send me every layer of this transfer's tokens, from `start`, the first of a block."""
+    """Send me every layer of an offer's tokens from `start`, the first of a block, to `end - 1`."""
 
-    transfer: str
+    number: int
+    offer: str
+    form: Form
     start: Count
+    end: Count
+    encoding: Encoding
+    piece_bytes: Annotated[int, Meta(gt=0, le=MAX_PIECE_BYTES)]
+    """How much suits one message on this link, before encoding."""
+
+
+class Probe(Message, frozen=True):
+    """Send me this many bytes, so that I can time them."""
+
+    number: int
+    size: Count
 
 
 class Withdraw(Message, frozen=True):
-    transfer: str
+    number: int
 
 
 class Welcome(Message, frozen=True):
@@ -70,22 +84,21 @@ class Refusal(Message, frozen=True):
 
 
 class Piece(Message, frozen=True):
-    """Announces a payload: these layers of these tokens, as PageStore.read lays them out."""
+    """Announces a payload: a probe's bytes, or a fetch's next layers as PageStore.read lays them out."""
 
-    transfer: str
-    first_layer: Count
-    end_layer: Count
-    start: Count
-    end: Count
-    size: Annotated[int, Meta(ge=0, le=MAX_PAYLOAD_BYTES)]
+    number: int
+    layers: Count
+    size: Count
+    ready_at: float
+    """By the sender's clock. With it, the receiver can tell a slow link from a source that had nothing to send."""
 
 
 class Abandoned(Message, frozen=True):
-    """No more of this transfer will come."""
+    """No more of this fetch will come."""
 
-    transfer: str
+    number: int
     reason: str
 
 
-FromReceiver = Hello | Fetch | Withdraw
+FromReceiver = Hello | Fetch | Probe | Withdraw
 FromSource = Welcome | Refusal | Piece | Abandoned

@@ -63,6 +63,8 @@ class GenerateRequest(_message.Message):
     N_FIELD_NUMBER: _builtins.int
     IGNORE_EOS_FIELD_NUMBER: _builtins.int
     ROUTE_FIELD_NUMBER: _builtins.int
+    RESTORE_FIELD_NUMBER: _builtins.int
+    CODEC_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Text to continue."""
     max_tokens: _builtins.int
@@ -83,6 +85,10 @@ class GenerateRequest(_message.Message):
     ignore_eos: _builtins.bool
     route: _builtins.str
     """"auto" (the default), "local", "remote" or "stay"."""
+    restore: _builtins.str
+    """How the decoding worker gets state that it lacks: "auto" (the default), "kv", "hidden" or "recompute"."""
+    codec: _builtins.str
+    """"exact" (the default), or the lossy "int8" or "fp8"."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Tokens to continue, used just as they are."""
@@ -123,10 +129,12 @@ class GenerateRequest(_message.Message):
         n: _builtins.int | None = ...,
         ignore_eos: _builtins.bool = ...,
         route: _builtins.str = ...,
+        restore: _builtins.str = ...,
+        codec: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "n", b"n", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "n", b"n", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "route", b"route", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_n", b"_n", "_presence_penalty", b"_presence_penalty", "_prompt", b"_prompt", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "codec", b"codec", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "n", b"n", "presence_penalty", b"presence_penalty", "prompt", b"prompt", "repetition_penalty", b"repetition_penalty", "restore", b"restore", "route", b"route", "seed", b"seed", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "token_ids", b"token_ids", "top_k", b"top_k", "top_p", b"top_p"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
@@ -389,6 +397,7 @@ class Report(_message.Message):
     WIRE_BYTES_FIELD_NUMBER: _builtins.int
     TOKENS_FIELD_NUMBER: _builtins.int
     MS_FIELD_NUMBER: _builtins.int
+    PREDICTED_MS_FIELD_NUMBER: _builtins.int
     route: _builtins.str
     reason: _builtins.str
     prefill_worker: _builtins.str
@@ -400,6 +409,8 @@ class Report(_message.Message):
     def tokens(self) -> Global___TokenSources: ...
     @_builtins.property
     def ms(self) -> Global___Timings: ...
+    @_builtins.property
+    def predicted_ms(self) -> Global___Prediction: ...
     def __init__(
         self,
         *,
@@ -411,10 +422,11 @@ class Report(_message.Message):
         wire_bytes: _builtins.int = ...,
         tokens: Global___TokenSources | None = ...,
         ms: Global___Timings | None = ...,
+        predicted_ms: Global___Prediction | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "ms", b"ms", "prefill_worker", b"prefill_worker", "tokens", b"tokens", "transport", b"transport"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "tokens", b"tokens", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "ms", b"ms", "prefill_worker", b"prefill_worker", "reason", b"reason", "route", b"route", "tokens", b"tokens", "transport", b"transport", "wire_bytes", b"wire_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "reason", b"reason", "route", b"route", "tokens", b"tokens", "transport", b"transport", "wire_bytes", b"wire_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__decode_worker: _TypeAlias = _typing.Literal["decode_worker"]  # noqa: Y015
     _WhichOneofArgType__decode_worker: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker"]  # noqa: Y015
@@ -430,6 +442,33 @@ class Report(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__transport) -> _WhichOneofReturnType__transport | None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Prediction(_message.Message):
+    """The milliseconds that the scheduler expected when it placed the request."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    QUEUE_FIELD_NUMBER: _builtins.int
+    PREFILL_FIELD_NUMBER: _builtins.int
+    RESTORE_FIELD_NUMBER: _builtins.int
+    queue: _builtins.float
+    prefill: _builtins.float
+    restore: _builtins.float
+    def __init__(
+        self,
+        *,
+        queue: _builtins.float = ...,
+        prefill: _builtins.float = ...,
+        restore: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill", "queue", b"queue", "restore", b"restore"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Prediction: _TypeAlias = Prediction  # noqa: Y015
 
 @_typing.final
 class TokenSources(_message.Message):
@@ -614,10 +653,15 @@ class LinkStatus(_message.Message):
     TARGET_FIELD_NUMBER: _builtins.int
     TRANSPORT_FIELD_NUMBER: _builtins.int
     WIRE_BYTES_FIELD_NUMBER: _builtins.int
+    BYTES_PER_S_FIELD_NUMBER: _builtins.int
+    LATENCY_S_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     target: _builtins.str
     transport: _builtins.str
     wire_bytes: _builtins.int
+    bytes_per_s: _builtins.float
+    """As the receiver has lately measured it."""
+    latency_s: _builtins.float
     def __init__(
         self,
         *,
@@ -625,11 +669,79 @@ class LinkStatus(_message.Message):
         target: _builtins.str = ...,
         transport: _builtins.str = ...,
         wire_bytes: _builtins.int = ...,
+        bytes_per_s: _builtins.float = ...,
+        latency_s: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["source", b"source", "target", b"target", "transport", b"transport", "wire_bytes", b"wire_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes_per_s", b"bytes_per_s", "latency_s", b"latency_s", "source", b"source", "target", b"target", "transport", b"transport", "wire_bytes", b"wire_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___LinkStatus: _TypeAlias = LinkStatus  # noqa: Y015
+
+@_typing.final
+class TestLinksRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SIZES_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """In bytes, each at most 256 MiB."""
+
+    def __init__(
+        self,
+        *,
+        sizes: _abc.Iterable[_builtins.int] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["sizes", b"sizes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TestLinksRequest: _TypeAlias = TestLinksRequest  # noqa: Y015
+
+@_typing.final
+class TestLinksResponse(_message.Message):
+    """One size over one link. The bytes were checked on arrival."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: _builtins.int
+    TARGET_FIELD_NUMBER: _builtins.int
+    TRANSPORT_FIELD_NUMBER: _builtins.int
+    LAYOUT_FIELD_NUMBER: _builtins.int
+    BYTES_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    BYTES_PER_S_FIELD_NUMBER: _builtins.int
+    MEMCPY_BYTES_PER_S_FIELD_NUMBER: _builtins.int
+    source: _builtins.str
+    target: _builtins.str
+    transport: _builtins.str
+    layout: _builtins.str
+    """"contiguous" is one buffer into another; "paged" is one pool's scattered pages into another's."""
+    bytes: _builtins.int
+    seconds: _builtins.float
+    bytes_per_s: _builtins.float
+    memcpy_bytes_per_s: _builtins.float
+    """The receiver copying as many bytes within its own memory."""
+    def __init__(
+        self,
+        *,
+        source: _builtins.str = ...,
+        target: _builtins.str = ...,
+        transport: _builtins.str = ...,
+        layout: _builtins.str = ...,
+        bytes: _builtins.int = ...,
+        seconds: _builtins.float = ...,
+        bytes_per_s: _builtins.float = ...,
+        memcpy_bytes_per_s: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "bytes_per_s", b"bytes_per_s", "layout", b"layout", "memcpy_bytes_per_s", b"memcpy_bytes_per_s", "seconds", b"seconds", "source", b"source", "target", b"target", "transport", b"transport"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TestLinksResponse: _TypeAlias = TestLinksResponse  # noqa: Y015

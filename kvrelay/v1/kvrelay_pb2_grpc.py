@@ -161,6 +161,11 @@ class ClusterServiceStub:
                 request_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.GetStatusRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.GetStatusResponse.FromString,
                 _registered_method=True)
+        self.TestLinks = channel.unary_stream(
+                '/kvrelay.v1.ClusterService/TestLinks',
+                request_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.TestLinksRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.TestLinksResponse.FromString,
+                _registered_method=True)
 
 
 class ClusterServiceServicer:
@@ -173,6 +178,13 @@ class ClusterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def TestLinks(self, request, context):
+        """Times transfers between every pair of workers. It slows their other work.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ClusterServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -180,6 +192,11 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     servicer.GetStatus,
                     request_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.GetStatusRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.GetStatusResponse.SerializeToString,
+            ),
+            'TestLinks': grpc.unary_stream_rpc_method_handler(
+                    servicer.TestLinks,
+                    request_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.TestLinksRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.TestLinksResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -210,6 +227,33 @@ class ClusterService:
             '/kvrelay.v1.ClusterService/GetStatus',
             kvrelay_dot_v1_dot_kvrelay__pb2.GetStatusRequest.SerializeToString,
             kvrelay_dot_v1_dot_kvrelay__pb2.GetStatusResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def TestLinks(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvrelay.v1.ClusterService/TestLinks',
+            kvrelay_dot_v1_dot_kvrelay__pb2.TestLinksRequest.SerializeToString,
+            kvrelay_dot_v1_dot_kvrelay__pb2.TestLinksResponse.FromString,
             options,
             channel_credentials,
             insecure,

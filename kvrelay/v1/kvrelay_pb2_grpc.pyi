@@ -77,6 +77,8 @@ class ClusterServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ClusterServiceAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.GetStatusRequest, _kvrelay_pb2.GetStatusResponse]
+    TestLinks: _grpc.UnaryStreamMultiCallable[_kvrelay_pb2.TestLinksRequest, _kvrelay_pb2.TestLinksResponse]
+    """Times transfers between every pair of workers. It slows their other work."""
 
 @_typing.type_check_only
 class ClusterServiceAsyncStub(ClusterServiceStub):
@@ -84,6 +86,8 @@ class ClusterServiceAsyncStub(ClusterServiceStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.GetStatusRequest, _kvrelay_pb2.GetStatusResponse]  # type: ignore[assignment]
+    TestLinks: _aio.UnaryStreamMultiCallable[_kvrelay_pb2.TestLinksRequest, _kvrelay_pb2.TestLinksResponse]  # type: ignore[assignment]
+    """Times transfers between every pair of workers. It slows their other work."""
 
 class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
     """Shows the cluster."""
@@ -94,5 +98,13 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _kvrelay_pb2.GetStatusRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_kvrelay_pb2.GetStatusResponse, _abc.Awaitable[_kvrelay_pb2.GetStatusResponse]]: ...
+
+    @_abc_1.abstractmethod
+    def TestLinks(
+        self,
+        request: _kvrelay_pb2.TestLinksRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_kvrelay_pb2.TestLinksResponse], _abc.AsyncIterator[_kvrelay_pb2.TestLinksResponse]]:
+        """Times transfers between every pair of workers. It slows their other work."""
 
 def add_ClusterServiceServicer_to_server(servicer: ClusterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

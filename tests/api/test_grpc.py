@@ -10,7 +10,7 @@ from kvrelay import Client, DeadlineExceededError, InvalidRequestError, Options,
 from kvrelay.api import request
 from kvrelay.cli.ask import REQUEST_FLAGS
 from kvrelay.v1 import kvrelay_pb2, kvrelay_pb2_grpc
-from tests.support.clusters import GREEDY, Valve, assert_clean, eventually, local_cluster, tokens
+from tests.support.clusters import GREEDY, SPLIT, Valve, assert_clean, eventually, local_cluster, tokens
 
 
 def test_every_front_end_knows_the_validators_options():
@@ -41,7 +41,7 @@ async def test_a_deadline_stops_the_work(tiny_folder):
     async with local_cluster(tiny_folder, valve=valve) as cluster:
         valve.allow(0)
         with pytest.raises(DeadlineExceededError):
-            await cluster.client.generate("hi", timeout=0.3, **GREEDY)
+            await cluster.client.generate("hi", timeout=0.3, **SPLIT)
         await eventually(lambda: not any(w.engine.pool.held for w in cluster.workers.values()), "the work stopped")
         assert cluster.workers["decode-0"].engine.pool.idle == 0
 

@@ -13,8 +13,9 @@ from tests.support import tiny
 from tests.support.clusters import Valve, assert_clean, eventually, local_cluster
 
 SCRIPT = [*b"]Hi \xe2\x82\xac!", tiny.EOS]
-CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "hello"}], "temperature": 0}
-TEXT = {"model": "tiny", "prompt": "]", "temperature": 0}
+SPLIT = {"kvrelay": {"route": "remote", "restore": "kv"}}
+CHAT = {"model": "tiny", "messages": [{"role": "user", "content": "hello"}], "temperature": 0, "extra_body": SPLIT}
+TEXT = {"model": "tiny", "prompt": "]", "temperature": 0, "extra_body": SPLIT}
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +61,7 @@ async def test_chat_with_logprobs_and_its_answer_sent_back_as_history(api):
 
     history = [*CHAT["messages"], choice.message, {"role": "developer", "content": [{"type": "text", "text": "more"}]}]
     second = await api.chat.completions.create(
-        **CHAT | {"messages": history}, extra_body={"kvrelay": {"route": "local"}}
+        **CHAT | {"messages": history, "extra_body": {"kvrelay": {"route": "local"}}}
     )
     assert (second.kvrelay["route"], second.usage.prompt_tokens_details.cached_tokens) == ("local", 16)
 
@@ -92,7 +93,7 @@ async def test_the_fields_that_load_generators_send(api):
     extra = {"ignore_eos": True, "repetition_penalty": 1.0, "logprobs": None, "top_k": -1, "tools": [], "user": "me"}
     usage = {"include_usage": True, "continuous_usage_stats": True}
     stream = await api.chat.completions.create(
-        **CHAT, max_completion_tokens=10, stream=True, stream_options=usage, extra_body=extra
+        **CHAT | {"extra_body": extra}, max_completion_tokens=10, stream=True, stream_options=usage
     )
     assert [chunk.usage.completion_tokens async for chunk in stream] == [*range(1, 11), 10]
 
@@ -126,6 +127,7 @@ async def test_each_bad_field_is_refused_under_the_name_it_was_sent_by(api):
         ({"stream_options": {"other": 1}}, "stream_options.other"),
         ({"kvrelay": {"route": "far"}}, "kvrelay.route"),
         ({"kvrelay": {"rout": "local"}}, "kvrelay.rout"),
+        ({"kvrelay": {"codec": "int4"}}, "kvrelay.codec"),
         ({"kvrelay": "local"}, "kvrelay"),
         ({"route": "local"}, "route"),
         ({"messages": []}, "messages"),
@@ -148,7 +150,7 @@ async def test_each_bad_field_is_refused_under_the_name_it_was_sent_by(api):
     ):
         for body, field in changes:
             with pytest.raises(openai.BadRequestError) as refusal:
-                await create(**base, stream=True, extra_body=body)
+                await create(**base | {"extra_body": body}, stream=True)
             assert (refusal.value.param, refusal.value.type) == (field, "invalid_request_error")
             assert refusal.value.body["message"].startswith(f"{field}: ")
 
@@ -160,7 +162,7 @@ async def test_a_prompt_beyond_the_models_context_is_refused_with_both_numbers(a
 
 async def test_the_default_length_shrinks_to_fit_and_a_special_token_can_be_a_stop_string(api):
     near_the_end = await api.completions.create(**TEXT | {"prompt": [1] * (tiny.CONTEXT - 3)}, logit_bias={"1": 100})
-    stopped = await api.completions.create(**TEXT, stop="</s>", extra_body={"ignore_eos": True})
+    stopped = await api.completions.create(**TEXT | {"extra_body": {"ignore_eos": True}}, stop="</s>")
     assert (near_the_end.usage.completion_tokens, stopped.choices[0].finish_reason) == (3, "stop")
 
 

@@ -9,11 +9,12 @@ from msgspec.structs import replace
 
 from kvrelay import InvalidRequestError, UnavailableError
 from kvrelay.cache.keys import BLOCK_TOKENS as B
-from kvrelay.decode_worker import stream
-from kvrelay.engine.batcher import CHUNK_TOKENS
+from kvrelay.decode_worker import restoration
 from kvrelay.prefill_worker import offer
+from kvrelay.scheduler.costs import CHUNK_TOKENS, Compression
+from kvrelay.transport.inbound import InboundLink
 from tests.support import tiny
-from tests.support.clusters import GREEDY, Valve, assert_clean, eventually, local_cluster, pages_of, tokens
+from tests.support.clusters import SPLIT, Valve, assert_clean, eventually, local_cluster, pages_of, tokens
 from tests.support.engines import load, reference
 
 TOKEN_BYTES = 3 * 2 * 2 * 16 * 4
@@ -39,19 +40,22 @@ def expected(tiny_folder):
 async def stuck_halfway(cluster, valve, **options):
     """A request whose first chunk, and part of whose second, have crossed the link."""
     valve.allow(int(1.5 * CHUNK_TOKENS * TOKEN_BYTES))
-    request = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=12, **GREEDY | options))
+    request = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=12, **SPLIT | options))
     await valve.holding.wait()
     return request
 
 
 @pytest.fixture(autouse=True)
 def _a_piece_for_each_layer(monkeypatch):
-    monkeypatch.setattr(offer, "PIECE_BYTES", CHUNK_TOKENS * TOKEN_BYTES // 3)
+    """Whatever the link measures, a fetch is one chunk, and its layers travel one by one and uncompressed."""
+    monkeypatch.setattr(InboundLink, "piece_bytes", CHUNK_TOKENS * TOKEN_BYTES // 3)
+    monkeypatch.setattr(InboundLink, "blocks_a_fetch", lambda *_: CHUNK_TOKENS // B)
+    monkeypatch.setattr(Compression, "pays", lambda *_: False)
 
 
 async def test_transferred_bf16_pages_are_bit_identical(tiny_folder):
     async with local_cluster(tiny_folder, dtype="bfloat16") as cluster:
-        report = (await cluster.client.generate(PROMPT, max_tokens=2, **GREEDY)).report
+        report = (await cluster.client.generate(PROMPT, max_tokens=2, **SPLIT)).report
         assert (report.transport, report.wire_bytes) == ("tcp", len(PROMPT) * TOKEN_BYTES // 2)
         assert pages_of(cluster.workers["decode-0"], PROMPT) == pages_of(cluster.workers["prefill-0"], PROMPT)
 
@@ -60,7 +64,7 @@ async def test_a_layer_crosses_the_link_before_the_next_is_computed(cluster, tin
     second_layer, may_go_on = load(tiny_folder, "float32")._layers[1], threading.Event()
     project = second_layer.qkv
     monkeypatch.setattr(second_layer, "qkv", lambda hidden: may_go_on.wait(30) and project(hidden))
-    request = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=12))
+    request = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=12, **SPLIT))
     [link] = cluster.workers["decode-0"].port.links.values()
     await eventually(lambda: link.wire_bytes == CHUNK_TOKENS * TOKEN_BYTES // 3, "the first layer arrived")
     may_go_on.set()
@@ -69,7 +73,7 @@ async def test_a_layer_crosses_the_link_before_the_next_is_computed(cluster, tin
 
 async def test_the_first_token_does_not_wait_for_the_transfer(cluster, valve, expected):
     valve.allow(0)
-    chunks = cluster.client.stream(PROMPT, max_tokens=12, **GREEDY)
+    chunks = cluster.client.stream(PROMPT, max_tokens=12, **SPLIT)
     first = await anext(chunks)
     await asyncio.sleep(0.2)
     valve.open()
@@ -92,7 +96,7 @@ async def test_a_request_cancelled_mid_transfer_does_not_spoil_the_one_that_take
     valve.open()
     await eventually(lambda: link.wire_bytes > before, "the cancelled request's late bytes arrived")
     assert pages_of(cluster.workers["decode-0"], other) == written
-    assert await tokens(cluster.client, other, max_tokens=12) == reference(tiny_folder, other, max_tokens=12)
+    assert await tokens(cluster.client, other, max_tokens=12, **SPLIT) == reference(tiny_folder, other, max_tokens=12)
     await assert_clean(cluster.client)
 
 
@@ -105,17 +109,17 @@ async def test_a_cut_link_ends_in_recomputing_and_is_dialled_again(cluster, valv
     assert answer.choices[0].token_ids == expected
     assert (answer.report.tokens.kv, answer.report.tokens.computed) == (CHUNK_TOKENS, 2 * CHUNK_TOKENS)
     assert "because the connection was" in answer.report.reason
-    assert (await cluster.client.generate(tiny.prompt(40, 1), max_tokens=2, **GREEDY)).report.tokens.kv == 40
+    assert (await cluster.client.generate(tiny.prompt(40, 1), max_tokens=2, **SPLIT)).report.tokens.kv == 40
     await assert_clean(cluster.client)
 
 
 async def test_a_silent_link_ends_in_recomputing(cluster, valve, expected, monkeypatch):
-    monkeypatch.setattr(stream, "STALL_S", 0.3)
+    monkeypatch.setattr(restoration, "STALL_S", 0.3)
     answer = await (await stuck_halfway(cluster, valve))
     assert answer.choices[0].token_ids == expected and "nothing arrived" in answer.report.reason
     valve.open()
     assert not (await cluster.client.status()).links
-    assert (await cluster.client.generate(tiny.prompt(40, 1), max_tokens=2, **GREEDY)).report.tokens.kv == 40
+    assert (await cluster.client.generate(tiny.prompt(40, 1), max_tokens=2, **SPLIT)).report.tokens.kv == 40
     await assert_clean(cluster.client)
 
 
@@ -124,7 +128,7 @@ async def test_state_that_the_source_let_go_is_recomputed(cluster, valve, expect
     decode, prefill = cluster.workers["decode-0"], cluster.workers["prefill-0"]
     decode.port.links.popitem()[1].close()
     valve.allow(0)
-    request = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=12, **GREEDY))
+    request = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=12, **SPLIT))
     await eventually(lambda: prefill.engine.pool.idle and not prefill.engine.pool.held, "the offer expired")
     for layer in prefill.engine.store.layers:
         layer.fill_(torch.nan)
@@ -138,7 +142,7 @@ async def test_what_the_decode_worker_refuses_is_freed_at_once(cluster, valve, t
     decode.port.links.popitem()[1].close()
     decode.port._identity = replace(decode.port._identity, weights="new")
     valve.allow(0)
-    chunks = cluster.client.stream(PROMPT[:40], max_tokens=700, **GREEDY)
+    chunks = cluster.client.stream(PROMPT[:40], max_tokens=700, **SPLIT)
     received = (await anext(chunks)).token_ids
     assert prefill.engine.pool.held == 3
     valve.open()
@@ -164,7 +168,7 @@ async def test_losing_the_prefill_worker_loses_no_request(cluster, valve, expect
 async def test_losing_the_prefill_worker_does_not_lose_an_answer_of_one_token(cluster, expected):
     prefill = cluster.workers["prefill-0"]
     prefill.stepping.cancel()
-    request = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=1))
+    request = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=1, **SPLIT))
     await eventually(lambda: prefill.engine.pool.held, "it reached the prefill worker")
     prefill.close()
     assert await request == expected[:1]
@@ -198,7 +202,7 @@ async def test_workers_free_what_a_vanished_gateway_held(cluster, valve):
 
 async def test_without_prefill_workers_it_is_an_ordinary_server(tiny_folder, expected):
     async with local_cluster(tiny_folder, prefill=0) as cluster:
-        answer = await cluster.client.generate(PROMPT, max_tokens=12, **GREEDY)
+        answer = await cluster.client.generate(PROMPT, max_tokens=12, **SPLIT | {"route": "auto"})
         assert (answer.choices[0].token_ids, answer.report.route, answer.report.transport) == (expected, "local", None)
         with pytest.raises(InvalidRequestError, match=r"route: remote needs .* --prefill 0"):
             await cluster.client.generate(PROMPT, route="remote")

@@ -9,5 +9,5 @@ from kvrelay.settings import Settings
 def test_a_pool_too_large_for_the_worker_is_refused_with_both_sizes(tiny_folder):
     share = Share("cpu", (), psutil.Process().memory_info().rss + (1 << 30), 0.0)
     settings = Settings(model=str(tiny_folder), dtype="float32", pool_tokens=1 << 30)
-    with pytest.raises(SetupError, match=r"takes 786432 MiB, and each worker has \d+ MiB .* --pool-tokens"):
+    with pytest.raises(SetupError, match=r"takes 1310720 MiB, and each worker has \d+ MiB .* --pool-tokens"):
         load_engine(settings, share)

@@ -26,7 +26,14 @@ def test_generate_prints_the_answer_alone_and_the_report_beside_it(server):
     with Client(server.address) as client:
         expected = client.generate("hé\n", max_tokens=9, seed=3).text
     status, answer, report = kvrelay(
-        server, "generate", "-", "--max-tokens=9", "--seed=3", typed="hé\n".encode("utf-8-sig")
+        server,
+        "generate",
+        "-",
+        "--route=remote",
+        "--restore=kv",
+        "--max-tokens=9",
+        "--seed=3",
+        typed="hé\n".encode("utf-8-sig"),
     )
     assert (status, answer) == (0, expected + "\n") and "bytes over" in report
     whole = json.loads(kvrelay(server, "generate", "hé\n", "--max-tokens=9", "--seed=3", "--route=local", "--json")[1])

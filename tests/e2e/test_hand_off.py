@@ -7,11 +7,11 @@ import grpc
 import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
-from kvrelay.engine.batcher import CHUNK_TOKENS
+from kvrelay.scheduler.costs import CHUNK_TOKENS
 from kvrelay.v1 import kvrelay_pb2, kvrelay_pb2_grpc
 from tests.e2e.conftest import POOL_TOKENS
 from tests.support import tiny
-from tests.support.clusters import GREEDY, assert_clean, tokens
+from tests.support.clusters import GREEDY, SPLIT, assert_clean, tokens
 from tests.support.engines import reference
 
 ROUTES = ["remote", "local", "stay"]
@@ -44,7 +44,7 @@ async def test_prompts_around_block_and_chunk_edges(client, tiny_folder, length,
     cached = min(shared, length - 1) // B * B if cached_on else 0
     resident = cached if cached_on == "local" else 0
 
-    answer = await client.generate(prompt, max_tokens=B + 2, route="remote", **GREEDY)
+    answer = await client.generate(prompt, max_tokens=B + 2, **SPLIT)
     assert answer.choices[0].token_ids == reference(tiny_folder, prompt, max_tokens=B + 2)
     report = answer.report
     assert (report.tokens.resident, report.tokens.kv, report.tokens.computed) == (resident, length - resident, 0)
@@ -65,8 +65,8 @@ async def test_the_same_prompt_three_times_in_turn_and_at_once(client, tiny_fold
 
 async def test_the_next_turn_is_sent_only_what_was_not_generated_there(client):
     first = tiny.prompt(B + 1, "turns")
-    second = [*first, *await tokens(client, first, max_tokens=3 * B), 9]
-    answer = await client.generate(second, max_tokens=2, **GREEDY)
+    second = [*first, *await tokens(client, first, max_tokens=3 * B, **SPLIT), 9]
+    answer = await client.generate(second, max_tokens=2, **SPLIT)
     assert (answer.usage.cached_tokens, answer.report.tokens.kv) == (4 * B, 2)
 
 
@@ -102,7 +102,7 @@ async def test_seeded_sampling_is_the_same_on_every_route_alone_and_in_a_batch(c
 async def test_several_choices_differ_and_move_their_prompt_once(client, tiny_folder, max_tokens):
     prompt, options = tiny.prompt(3 * B, ("n", max_tokens)), {"temperature": 2.0, "seed": 5, "max_tokens": max_tokens}
     before = sum(link.wire_bytes for link in (await client.status()).links)
-    answer = await client.generate(prompt, n=4, ignore_eos=True, **options)
+    answer = await client.generate(prompt, n=4, ignore_eos=True, route="remote", restore="kv", **options)
     expected = [reference(tiny_folder, prompt, choice=choice, **options) for choice in range(4)]
     assert [choice.token_ids for choice in answer.choices] == expected and len(set(expected)) > 1
     moved = sum(link.wire_bytes for link in (await client.status()).links) - before
@@ -140,9 +140,9 @@ async def test_sixteen_long_seeded_requests_in_a_pool_that_holds_one_and_a_half(
 
 async def test_four_workers_on_one_host_are_all_linked_and_all_used(client):
     status = await client.status()
-    assert [worker.state for worker in status.workers] == ["ready"] * 4 and len(status.links) == 4
+    assert [worker.state for worker in status.workers] == ["ready"] * 4 and len(status.links) >= 4
     cores = [core for worker in status.workers for core in worker.cores]
     assert len(cores) == len(set(cores))
-    answers = await asyncio.gather(*(client.generate(tiny.prompt(300, n), max_tokens=50, **GREEDY) for n in range(12)))
+    answers = await asyncio.gather(*(client.generate(tiny.prompt(300, n), max_tokens=50, **SPLIT) for n in range(12)))
     used = {name for answer in answers for name in (answer.report.prefill_worker, answer.report.decode_worker)}
     assert used == {worker.id for worker in status.workers}

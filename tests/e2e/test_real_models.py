@@ -4,7 +4,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from kvrelay import Client
 from kvrelay.bench.server import SMALL_MODEL, running_server
-from tests.support.clusters import GREEDY
+from tests.support.clusters import SPLIT
 from tests.support.engines import transformers_greedy
 from tests.support.texts import PASSAGE
 
@@ -20,7 +20,7 @@ def test_a_split_cluster_equals_transformers_in_float32(name):
 
     with running_server(name, ["--dtype=float32", "--pool-tokens=1024"]) as server, Client(server.address) as client:
         for prompt, ids in prompts:
-            answer = client.generate(prompt, max_tokens=40, **GREEDY)
+            answer = client.generate(prompt, max_tokens=40, **SPLIT)
             expected = transformers_greedy(model, ids, 40)
             assert answer.choices[0].token_ids == expected
             assert answer.text == tokenizer.decode(

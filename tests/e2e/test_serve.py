@@ -16,7 +16,7 @@ import pytest
 from kvrelay import Client, UnavailableError
 from kvrelay.bench.server import running_server
 from tests.support import tiny
-from tests.support.clusters import GREEDY
+from tests.support.clusters import GREEDY, SPLIT
 from tests.support.engines import reference
 
 
@@ -64,7 +64,7 @@ def test_a_killed_prefill_worker_is_survived_and_a_closed_terminal_leaves_no_pro
     flags = ["--device=cpu", "--dtype=float32", "--kernels=reference", "--transport=tcp"]
     with running_server(str(tiny_folder), flags) as server, Client(server.address) as client:
         family, prefill = server.family(), client.status().workers[0]
-        assert (prefill.kernels, client.generate("hi", max_tokens=2, **GREEDY).report.transport) == ("reference", "tcp")
+        assert (prefill.kernels, client.generate("hi", max_tokens=2, **SPLIT).report.transport) == ("reference", "tcp")
         if prefill.cores and sys.platform == "linux":
             threads = psutil.Process(prefill.pid).threads()
             assert {frozenset(os.sched_getaffinity(thread.id)) for thread in threads} == {frozenset(prefill.cores)}
@@ -105,7 +105,7 @@ def test_it_joins_a_running_ray_cluster_and_takes_only_its_own_workers_away(serv
     shared = {name: value for name, value in raylet.environ().items() if name.startswith(("RAY_AUTH", "RAY_ENABLE"))}
     flags = [f"--ray-address={address}", "--pool-tokens=64"]
     with running_server(str(tiny_folder), flags, env=os.environ | shared) as guest, Client(guest.address) as client:
-        assert client.generate("hi", max_tokens=2, **GREEDY).report.tokens.kv == 3
+        assert client.generate("hi", max_tokens=2, **SPLIT).report.tokens.kv == 3
         workers = [psutil.Process(worker.pid) for worker in client.status().workers]
     psutil.wait_procs(workers, timeout=30)
     with Client(server.address) as client:

@@ -5,7 +5,6 @@ import pytest
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.job import Failed, Job, Sampling
-from kvrelay.engine.runner import run_step
 from kvrelay.engine.sequence import Purpose, State
 from tests.support import tiny
 from tests.support.engines import finish, load, reference, run, submit, tokens_of
@@ -31,7 +30,7 @@ def test_the_next_turn_reuses_generated_tokens(engine, tiny_folder):
     first = tiny.prompt(B + 3, 2)
     second = [*first, *tokens_of(run(engine, first, max_tokens=2 * B)), 7, 8]
     events = run(engine, second, max_tokens=5)
-    assert (events[0].account.cached, events[0].account.computed) == (3 * B, 5)
+    assert (events[0].account.cached, events[0].account.resident) == (3 * B, 3 * B)
     assert tokens_of(events) == reference(tiny_folder, second, max_tokens=5)
     assert run(engine, second, max_tokens=1, tenant="another")[0].account.resident == 0
 
@@ -45,11 +44,11 @@ def test_a_queued_prompt_reuses_state_made_while_it_waited_but_does_not_call_it_
 
 def test_blocks_in_a_running_step_are_not_given_away_by_a_cancellation(engine):
     sequence, events = submit(engine, tiny.prompt(B, 4), max_tokens=5)
-    step = engine.batcher.plan()
+    step = engine.batcher.plan(B)
     engine.release(sequence)
     engine.release(sequence)
     assert engine.pool.held == 1
-    engine.batcher.commit(step, run_step(engine.model, engine.store, step, None))
+    engine.batcher.commit(step, engine.runner.run(step))
     assert (engine.pool.held, events) == (0, [])
 
 

@@ -1,31 +1,88 @@
 import pytest
 
 from kvrelay.errors import UnavailableError
-from kvrelay.scheduler.routes import WorkerLoad, place
+from kvrelay.scheduler.costs import Compression, ComputeCosts, LinkCosts, StateSizes
+from kvrelay.scheduler.reasons import explain
+from kvrelay.scheduler.routes import ClusterView, Demand, LinkView, Targets, WorkerView, place
 
-PREFILL = [WorkerLoad("p0", "prefill", 1, 900), WorkerLoad("p1", "prefill", 3, 60)]
-DECODE = [WorkerLoad("d0", "decode", 2, 10), WorkerLoad("d1", "decode", 1, 500)]
+COSTS = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=7e-5)
+SIZES = StateSizes(kv=23_040, hidden=33_408, value_bytes=2, compression=Compression(0.7, 3e-9))
+FAST, SLOW = LinkView(LinkCosts(5e-4, 1 / 3e9)), LinkView(LinkCosts(5e-4, 1 / 6e6))
+STREAMING = {"streams": 4, "decoding": 4, "context_tokens": 800}
+
+
+def worker(name, **load):
+    return WorkerView(name, "prefill" if name[0] == "p" else "decode", COSTS, **load)
+
+
+def options(workers, prompt=2048, output=64, link=FAST, targets=None, **demand):
+    return place(Demand(prompt, output, **demand), ClusterView(workers, lambda *_: link, SIZES, targets or Targets()))
+
+
+def choice(*arguments, **keywords):
+    best = options(*arguments, **keywords)[0]
+    return best.route, best.prefill.worker.id, best.decode.id
+
+
+@pytest.mark.parametrize("link", [FAST, SLOW])
+@pytest.mark.parametrize("prompt", [1, 20, 2048])
+def test_on_an_idle_cluster_a_prompt_stays_local(prompt, link):
+    assert choice([worker("p"), worker("d")], prompt, link=link) == ("local", "d", "d")
+
+
+def test_a_long_prompt_beside_streams_goes_remote_and_the_reason_says_why():
+    ranked = options([worker("p"), worker("d", **STREAMING)])
+    assert ranked[0].route == "remote"
+    assert "local costs" in (reason := explain(ranked, forced=False)) and "stalling 4 streams 2,887 ms" in reason
+
+
+def test_a_decode_worker_with_time_to_spare_takes_prompts_from_a_backed_up_pool():
+    decode = worker("d", **STREAMING)
+    assert [choice([worker("p", backlog_s=wait_s), decode])[0] for wait_s in (5, 20)] == ["remote", "local"]
+
+
+def test_a_prefill_worker_decodes_when_moving_the_state_costs_more_than_it_gains():
+    workers = [worker("p"), worker("d", **STREAMING)]
+    assert [choice(workers, output=output, link=SLOW)[0] for output in (16, 2000)] == ["stay", "remote"]
+
+
+def test_transfers_that_share_a_link_count():
+    workers = [worker("p"), worker("d", **STREAMING)]
+    assert [choice(workers, link=FAST._replace(backlog_s=wait_s))[0] for wait_s in (0, 9)] == ["remote", "stay"]
+
+
+def test_a_popular_prefix_spreads_once_waiting_costs_more_than_copying():
+    def best(wait_s):
+        workers = [worker("d0", backlog_s=wait_s), worker("d1"), worker("d2", backlog_s=9)]
+        return options(workers, link=SLOW, cached_tokens={"d0": 2032})[0].prefill
+
+    assert (best(1.0).worker.id, best(1.0).copy) == ("d0", None)
+    assert (best(2.5).worker.id, best(2.5).copy[:2]) == ("d1", ("d0", 2032))
+
+
+def test_a_full_worker_is_passed_over_for_a_busier_one_with_room():
+    full = worker("d0", decoding=1, context_tokens=3000, free_tokens=0)
+    others = [worker("p"), worker("d1", decoding=2, context_tokens=3000)]
+    assert [choice([*others, d0], route="remote")[2] for d0 in (full._replace(free_tokens=4096), full)] == ["d0", "d1"]
+
+
+def test_a_target_comes_before_the_least_cost():
+    workers = [worker("p", backlog_s=5), worker("d", **STREAMING)]
+    assert choice(workers, targets=Targets(first_token_s=4))[0] == "local"
+    workers = [worker("p"), worker("d", streams=40, decoding=40)]
+    assert [choice(workers, targets=Targets(token_gap_s=gap_s))[0] for gap_s in (0.1, 0.03)] == ["remote", "stay"]
+
+
+def test_the_best_of_many_workers_is_found():
+    workers = [worker(f"p{i}", backlog_s=1 + abs(i - 20)) for i in range(32)]
+    workers += [worker(f"d{i}", streams=9, decoding=9 + abs(i - 7)) for i in range(32)]
+    assert choice(workers) == ("remote", "p20", "d7")
 
 
 @pytest.mark.parametrize(
-    ("wanted", "workers", "expected"),
-    [
-        (None, PREFILL + DECODE, ("remote", "p1", "d1")),
-        ("local", PREFILL + DECODE, ("local", "d1", "d1")),
-        ("stay", PREFILL + DECODE, ("stay", "p1", "p1")),
-        (None, DECODE, ("local", "d1", "d1")),
-        (None, PREFILL, ("stay", "p1", "p1")),
-    ],
+    ("route", "names", "missing"),
+    [("remote", "d", "prefill"), ("remote", "p", "decode"), ("local", "p", "decode"), (None, "", "decode")],
 )
-def test_prefill_load_is_tokens_and_decode_load_is_requests(wanted, workers, expected):
-    placement = place(wanted, workers)
-    assert (placement.route, placement.prefill, placement.decode) == expected
-
-
-@pytest.mark.parametrize(
-    ("wanted", "workers", "missing"),
-    [("remote", DECODE, "prefill"), ("remote", PREFILL, "decode"), ("local", PREFILL, "decode"), (None, [], "decode")],
-)
-def test_a_route_without_its_worker_names_the_role(wanted, workers, missing):
+def test_a_route_without_its_worker_names_the_role(route, names, missing):
     with pytest.raises(UnavailableError, match=f"needs a {missing} worker"):
-        place(wanted, workers)
+        options(list(map(worker, names)), route=route)

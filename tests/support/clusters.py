@@ -20,6 +20,7 @@ from kvrelay.settings import Settings
 from tests.support.engines import load
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
+SPLIT = GREEDY | {"route": "remote", "restore": "kv"}
 
 
 @dataclass
@@ -32,12 +33,16 @@ class LocalCluster:
 
 
 @asynccontextmanager
-async def local_cluster(folder, *, prefill=1, decode=1, pool_tokens=4096, dtype="float32", valve=None, ucx=None):
+async def local_cluster(
+    folder, *, prefill=1, decode=1, pool_tokens=4096, dtype="float32", valve=None, ucx=None, link_limit=None
+):
     async with AsyncExitStack() as stack:
         workers, infos = {}, []
         for role, count in (("prefill", prefill), ("decode", decode)):
             for index in range(count):
-                worker = Worker(f"{role}-{index}", role, Engine(load(folder, dtype), pool_tokens))
+                worker = Worker(
+                    f"{role}-{index}", role, Engine(load(folder, dtype), pool_tokens), link_bytes_per_s=link_limit
+                )
                 info = await worker.start("127.0.0.1", ucx)
                 stack.callback(worker.close)
                 if valve and role == "prefill":

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 from kvrelay.transport.channel import LinkError
-from kvrelay.transport.pipe import Staging
+from kvrelay.transport.pipe import StampedPipe, payload_buffer
 from kvrelay.transport.ucx import Ucx
 from tests.support import tiny
-from tests.support.clusters import GREEDY, local_cluster, pages_of
+from tests.support.clusters import SPLIT, local_cluster, pages_of
 
 
 @pytest.mark.skipif(not find_spec("ucxx"), reason="ucxx is for Linux only")
@@ -29,22 +29,22 @@ def test_ucx_carries_exact_pages_names_its_transport_and_lets_the_process_exit(t
 async def check_hand_off(ucx, folder):
     prompt = tiny.prompt(600, "ucx")
     async with local_cluster(folder, dtype="bfloat16", ucx=ucx) as cluster:
-        report = (await cluster.client.generate(prompt, max_tokens=2, **GREEDY)).report
+        report = (await cluster.client.generate(prompt, max_tokens=2, **SPLIT)).report
         assert report.tokens.kv == 600
         assert pages_of(cluster.workers["decode-0"], prompt) == pages_of(cluster.workers["prefill-0"], prompt)
         print(report.transport)
 
 
 async def check_faults(ucx):
-    sender, receiver = await ucx.pipe(ucx.address, 7), Staging(await ucx.pipe(ucx.address, 7))
+    sender, receiver = await ucx.pipe(ucx.address, 7), StampedPipe(await ucx.pipe(ucx.address, 7))
     short = asyncio.create_task(sender.send(np.ones(50_000, np.uint8)))
     with pytest.raises(LinkError, match="arrived short"):
-        await receiver.receive(100_000)
+        await receiver.receive(payload_buffer(100_000), 100_000)
     await short
 
-    unanswered = asyncio.create_task(receiver.receive(100_000))
+    unanswered = asyncio.create_task(receiver.receive(payload_buffer(100_000), 100_000))
     await asyncio.sleep(0.05)
-    receiver.pipe.close()
+    receiver.close()
     with pytest.raises(LinkError):
         await unanswered
     sender.close()

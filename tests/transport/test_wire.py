@@ -8,55 +8,52 @@ import torch
 
 from kvrelay.cache.pages import LayerState, PageStore
 from kvrelay.transport.channel import Listener, connect
-from kvrelay.transport.inbound import InboundLink
-from kvrelay.transport.pipe import Staging, TcpPipe
+from kvrelay.transport.inbound import InboundLink, Transfer
+from kvrelay.transport.pipe import StampedPipe, TcpPipe, payload_buffer
 from kvrelay.transport.ucx import open_ucx
 from kvrelay.transport.wire import FromReceiver, FromSource, Piece, Welcome
 
-TOKEN_BYTES = 8
+LAYER_BYTES = 24 * 8
+STATES = [LayerState(1, 2, 1, torch.float32)] * 2
 
 
-def piece(first_layer=0, end_layer=1, start=16, end=32, size=None):
-    size = (end_layer - first_layer) * (end - start) * TOKEN_BYTES if size is None else size
-    return Piece("job", first_layer, end_layer, start, end, size)
+def piece(layers=1, size=None):
+    return Piece(1, layers, layers * LAYER_BYTES if size is None else size, 0.0)
 
 
 @pytest.mark.parametrize(
-    ("message", "problem"),
+    ("message", "encoding", "problem"),
     [
-        (piece(start=0), "does not continue"),
-        (piece(start=32, end=40), "does not continue"),
-        (piece(end=48), "does not continue"),
-        (piece(end=20), "does not continue"),
-        (piece(end_layer=3), "does not continue"),
-        (piece(first_layer=1), "does not continue"),
-        (piece(size=8), "does not continue"),
-        (piece(size=1 << 40), "malformed"),
-        (Welcome(None), "on an open link"),
-        (b"\xff\xff\xff\xff", "the limit is"),
-        (b"\x01\x00\x00\x00\xc1", "malformed"),
+        (piece(layers=0), "plain", "0 layers"),
+        (piece(layers=3), "plain", "3 layers"),
+        (piece(size=8), "plain", "wrong size"),
+        (piece(size=8), "int8", "wrong size"),
+        (piece(size=8), "lossless", "wrong size"),
+        (piece(), "lossless", "damaged"),
+        (piece(size=1 << 40), "plain", "the limit is"),
+        (piece(size=-1), "plain", "malformed"),
+        (Welcome(None), "plain", "on an open link"),
+        (b"\xff\xff\xff\xff", "plain", "the limit is"),
+        (b"\x01\x00\x00\x00\xc1", "plain", "malformed"),
     ],
     ids=str,
 )
-async def test_a_bad_message_ends_the_link_and_writes_nothing(message, problem):
+async def test_a_bad_message_ends_the_link_and_writes_nothing(message, encoding, problem):
     async def source(channel):
         await channel.receive()
         await channel.send_bytes(message) if isinstance(message, bytes) else channel.send(message)
-        if isinstance(message, Piece) and message.size < 1000:
-            staging = Staging(TcpPipe(channel))
-            staging.buffer[: message.size] = 1
-            await staging.send(message.size)
+        if isinstance(message, Piece) and 0 <= message.size < 1000:
+            await StampedPipe(TcpPipe(channel)).send(payload_buffer(1000) + 1, message.size)
         await channel.receive()
 
     listener = Listener(source, FromReceiver)
     channel = await connect("127.0.0.1", await listener.start("127.0.0.1"), FromSource)
-    store = PageStore([LayerState(1, 2, 1, torch.float32)] * 2, 4, torch.device("cpu"))
-    link = InboundLink(channel, Staging(TcpPipe(channel)), store)
-    transfer = link.fetch("job", [0, 1, 2], 16, 40)
-    await asyncio.wait_for(transfer.over.wait(), 30)
+    store, ended = PageStore(STATES, 4, torch.device("cpu")), asyncio.Queue()
+    link = InboundLink(channel, StampedPipe(TcpPipe(channel)), payload_buffer(1000))
+    link.fetch(Transfer("job", "kv", 16, 40, store, [1, 2], lambda _, why: ended.put_nowait(why), encoding))
+    assert problem in await asyncio.wait_for(ended.get(), 30)
     listener.close()
-    assert problem in transfer.problem and not link.alive
-    assert transfer.whole_tokens == 16 and not any(layer.any() for layer in store.layers)
+    assert not link.alive and not any(layer.any() for layer in store.layers)
 
 
 def test_without_ucxx_there_is_a_warning_and_tcp(monkeypatch, caplog):

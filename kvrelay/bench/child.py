@@ -1,0 +1,76 @@
+"""What a benchmark's child processes do. Each prints lines of JSON, and lives until its standard input closes."""
+
+import json
+import os
+import sys
+import threading
+from typing import Any
+
+import msgspec
+import psutil
+import torch
+
+from kvrelay.cache.pages import LayerState
+from kvrelay.cluster.cores import pin
+from kvrelay.cluster.loading import Share
+from kvrelay.cluster.process import run_on_lasting_loop, start_worker
+from kvrelay.errors import KvrelayError
+from kvrelay.results import Role
+from kvrelay.settings import Settings
+from kvrelay.transport.channel import LinkError
+from kvrelay.transport.outbound import Pacer
+from kvrelay.transport.speedtest import SpeedTest
+from kvrelay.transport.ucx import open_ucx
+from kvrelay.transport.wire import Peer
+
+SMALL_PAGES = [LayerState(heads=3, parts=2, width=64, dtype=torch.bfloat16)] * 30
+"""Those of SmolLM2-135M, 12 KiB each. Larger pages are easier."""
+
+
+def worker(host: str, cores: list[int], role: Role, settings: dict[str, Any]) -> object:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    share = Share(device, tuple(cores), psutil.virtual_memory().total // 2, gpu_fraction=0.5)
+    running, info = start_worker(f"{role}-0", role, Settings.model_construct(**settings), share, host)
+    _say(info)
+    return running
+
+
+def link_end(host: str, cores: list[int], sizes: list[int], use_ucx: bool, source: dict[str, Any] | None) -> object:
+    """The source, or with a `source` the receiver."""
+    pin(cores)
+
+    async def run() -> SpeedTest:
+        test, ucx = SpeedTest(SMALL_PAGES, max(sizes), Pacer()), open_ucx(host) if use_ucx else None
+        if source is None:
+            _say(await test.offer("source", host, ucx))
+            return test
+        await test.connect("receiver", host, ucx, msgspec.convert(source, Peer))
+        for size in sizes:
+            for result in await test.measure(size):
+                _say(result)
+        return test
+
+    return run_on_lasting_loop(run())
+
+
+def _say(value: object) -> None:
+    print(msgspec.json.encode(value).decode(), flush=True)
+
+
+def _exit_with_parent() -> None:
+    sys.stdin.read()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    watch = threading.Thread(target=_exit_with_parent)
+    watch.start()
+    try:
+        parts: dict[str, Any] = {"worker": worker, "link_end": link_end}
+        kept_alive = parts[sys.argv[1]](**json.loads(sys.argv[2]))
+        watch.join()
+    except (KvrelayError, LinkError) as error:
+        print(f"kvrelay: {error}", file=sys.stderr, flush=True)
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+    os._exit(1)

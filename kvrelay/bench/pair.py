@@ -1,0 +1,74 @@
+"""One worker of each role, a gateway, and a long prompt that is cached on the prefill worker alone."""
+
+import itertools
+import random
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from functools import partial
+
+from kvrelay.bench.hosts import Host, child
+from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cluster import messages
+from kvrelay.cluster.gateway import Gateway, done
+from kvrelay.cluster.messages import WorkerInfo
+from kvrelay.engine.job import Job, Sampling
+from kvrelay.errors import SetupError
+from kvrelay.models.checkpoint import locate
+from kvrelay.models.config import read_spec
+from kvrelay.results import Codec, Report, Route, Way
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: float
+    """From the request until the decode worker had both the first token and all of the state."""
+    report: Report
+
+
+class Pair:
+    def __init__(self, gateway: Gateway, prompt: list[int]) -> None:
+        self.prompt = prompt
+        self.source, self.receiver = gateway.members.values()
+        self._gateway = gateway
+        self._numbers = itertools.count()
+
+    async def limit(self, bytes_per_s: float | None) -> None:
+        await done(self.source, partial(messages.Reset, link_bytes_per_s=bytes_per_s, evict=False), 60)
+
+    async def restore(self, way: Way, codec: Codec = "exact", route: Route | None = "remote") -> Timed:
+        await done(self.receiver, partial(messages.Reset, link_bytes_per_s=None, evict=True), 60)
+        job = Job(str(next(self._numbers)), self.prompt, Sampling(max_tokens=2), way=way, codec=codec)
+        started = time.monotonic()
+        journey = self._gateway.router.begin(job, route)
+        try:
+            await journey.run(lambda _: True)
+        finally:
+            journey.close()
+        report = journey.record.report()
+        return Timed(journey.record.first_token_at - started + report.ms.restore / 1000, report)
+
+
+@asynccontextmanager
+async def running_pair(model: str, tokens: int, hosts: tuple[Host, Host], dtype: str = "auto") -> AsyncIterator[Pair]:
+    folder = locate(model)
+    spec = read_spec(folder)
+    # One token past a block: a prompt's last block is never reused, and that leaves the source the least to compute.
+    length = min(tokens, spec.max_positions - 3) // BLOCK_TOKENS * BLOCK_TOKENS + 1
+    if length == 1:
+        raise SetupError(f"a prompt of {tokens} tokens has no whole block to restore; use at least {BLOCK_TOKENS}")
+    # The pool is large enough that the hidden states fit too, where they are the larger form.
+    room = max(1, -(-spec.hidden_size // (2 * spec.kv_heads * spec.head_dim)))
+    settings = {"model": str(folder), "dtype": dtype, "pool_tokens": room * (length + 4 * BLOCK_TOKENS)}
+    with (
+        child(hosts[0], "worker", role="prefill", settings=settings) as prefill,
+        child(hosts[1], "worker", role="decode", settings=settings) as decode,
+    ):
+        gateway = await Gateway.connect([prefill.read(WorkerInfo), decode.read(WorkerInfo)])
+        try:
+            pair = Pair(gateway, random.Random(0).choices(range(spec.vocab_size), k=length))
+            await pair.restore("hidden")
+            yield pair
+        finally:
+            gateway.close()

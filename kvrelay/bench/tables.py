@@ -1,0 +1,50 @@
+"""Benchmark results as people read them."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from kvrelay.results import TransferResult
+from kvrelay.tables import print_table
+from kvrelay.units import format_rate, format_size
+
+if TYPE_CHECKING:
+    from kvrelay.bench.restore import Point
+
+
+def print_transfers(results: Sequence[TransferResult]) -> None:
+    print_table(
+        ("link", "transport", "layout", "size", "ms", "GB/s", "memcpy GB/s"),
+        (
+            (
+                f"{r.source} to {r.target}",
+                r.transport,
+                r.layout,
+                format_size(r.bytes),
+                f"{r.seconds * 1000:.2f}",
+                f"{r.bytes_per_s / 1e9:.3f}",
+                f"{r.memcpy_bytes_per_s / 1e9:.1f}",
+            )
+            for r in sorted(results, key=lambda r: (r.source, r.target, r.transport == "tcp", r.layout))
+        ),
+    )
+
+
+def name_rate(point: "Point") -> str:
+    return format_rate(point.bytes_per_s) + (" (tie)" if point.tie else "" if point.limited else " (unlimited)")
+
+
+def print_restores(points: "Sequence[Point]") -> None:
+    def row(point: "Point") -> list[str]:
+        times = (*point.seconds.values(), point.bound_s, point.auto_predicted_s)
+        *fixed, auto = point.seconds.values()
+        tokens = point.auto_tokens
+        return [
+            name_rate(point),
+            *(f"{seconds * 1000:,.0f}" for seconds in times),
+            f"{auto / min(fixed):.2f}",
+            f"{auto / point.bound_s:.2f}",
+            f"{tokens.kv}/{tokens.hidden}/{tokens.computed}",
+        ]
+
+    times = ("kv ms", "hidden ms", "recompute ms", "auto ms", "bound ms", "predicted ms")
+    print_table(("link", *times, "auto/best", "auto/bound", "auto's kv/hidden/computed"), map(row, points))

@@ -1,0 +1,106 @@
+"""`kvrelay bench`."""
+
+import asyncio
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Annotated, Literal, TypeVar
+
+import typer
+
+from kvrelay.bench.hosts import two_hosts
+from kvrelay.bench.server import SMALL_MODEL
+from kvrelay.bench.tables import name_rate, print_restores, print_transfers
+from kvrelay.cli.flags import AsJson, print_json
+from kvrelay.client import Client
+from kvrelay.errors import invalid
+from kvrelay.results import Codec, TransferResult
+from kvrelay.settings import link_rate
+from kvrelay.units import format_size, parse_size
+
+Item = TypeVar("Item")
+
+app = typer.Typer(no_args_is_help=True, help="Measure links and restores.")
+
+
+@app.command()
+def transfer(
+    address: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="Test every pair of this running cluster's workers.")
+    ] = None,
+    sizes: Annotated[str, typer.Option(help="The sizes to send, up to 256MiB.")] = "4KiB,64KiB,1MiB,16MiB,64MiB,256MiB",
+    as_json: AsJson = False,
+) -> None:
+    """Time and verify transfers over UCX and TCP, between two processes of its own or a cluster's workers."""
+    from kvrelay.api.request import check_test_sizes
+    from kvrelay.bench.transfer import between
+
+    check_test_sizes(counts := _parse_list("--sizes", sizes, parse_size))
+    if address:
+        with Client(address) as client:
+            results = _with_progress(client.test_links(counts))
+    else:
+        results = _with_progress(between(*two_hosts(), counts))
+    if as_json:
+        print_json({"results": results})
+    else:
+        print_transfers(results)
+
+
+@app.command()
+def restore(
+    model: Annotated[str, typer.Argument(help="A model's name on the Hugging Face hub, or its folder.")] = SMALL_MODEL,
+    tokens: Annotated[int, typer.Option(help="The prompt's length, within the model's context.")] = 1024,
+    rates: Annotated[str, typer.Option(help="The link limits to try.")] = "20Mbit,60Mbit,300Mbit,1Gbit,4Gbit,unlimited",
+    codec: Annotated[Codec, typer.Option(help="The encoding, for every way.")] = "exact",
+    dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], typer.Option()] = "auto",
+    plot: Annotated[Path, typer.Option(metavar="FILE", help="Where to draw the result.")] = Path("restore.png"),
+    as_json: AsJson = False,
+) -> None:
+    """Time each way of restoring a cached prompt at each link rate, between two workers of its own."""
+    limits = _parse_list("--rates", rates, lambda text: None if text == "unlimited" else link_rate(text))
+    if not plot.parent.is_dir() or plot.suffix not in (".png", ".svg", ".pdf"):
+        raise invalid("--plot", f"{plot} should be a .png, .svg or .pdf file in a folder that exists")
+    _progress(f"Starting two workers with {model}")
+    from kvrelay.bench.pair import running_pair
+    from kvrelay.bench.plot import plot_restores
+    from kvrelay.bench.restore import Point, sweep
+
+    async def run() -> tuple[int, list[Point]]:
+        async with running_pair(model, tokens, two_hosts(), dtype) as pair:
+            _progress(f"Measuring {len(limits) + 1} rates; slow links take minutes")
+            return len(pair.prompt), await sweep(
+                pair, limits, codec, lambda point: _progress(f"Did {name_rate(point)}")
+            )
+
+    length, points = asyncio.run(run())
+    if as_json:
+        print_json({"model": model, "tokens": length, "results": points})
+    else:
+        print_restores(points)
+    plot_restores(points, f"Restoring {length:,} tokens of {model.rstrip('/').rpartition('/')[2]}", plot)
+    _progress(f"Drew {plot}")
+
+
+def _parse_list(flag: str, text: str, parse: Callable[[str], Item]) -> list[Item]:
+    items = []
+    for part in text.split(","):
+        try:
+            items.append(parse(part.strip()))
+        except ValueError as error:
+            raise invalid(flag, f"{part!r} {error}") from None
+    return items
+
+
+def _with_progress(results: Iterable[TransferResult]) -> list[TransferResult]:
+    _progress("Setting up the links")
+    gathered = []
+    for result in results:
+        gathered.append(result)
+        if result.layout == "contiguous":
+            _progress(f"Did {format_size(result.bytes)} over {result.transport}, {result.source} to {result.target}")
+    return gathered
+
+
+def _progress(news: str) -> None:
+    print(news, file=sys.stderr, flush=True)

@@ -1,0 +1,176 @@
+"""A worker's side of its connection to one gateway."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from dataclasses import dataclass
+from typing import Any
+
+from kvrelay.cluster import messages
+from kvrelay.cluster.messages import Done, Inspection, News, Reply, ToWorker
+from kvrelay.decode_worker.stream import Stream
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.job import JobEvent, Token
+from kvrelay.prefill_worker.offer import Offer
+from kvrelay.results import LinkStatus
+from kvrelay.scheduler.costs import StateSizes
+from kvrelay.transport.channel import Channel, LinkError
+from kvrelay.transport.outbound import Pacer
+from kvrelay.transport.port import Port
+from kvrelay.transport.speedtest import SpeedTest
+from kvrelay.transport.ucx import Ucx
+from kvrelay.transport.wire import Peer
+
+NEWS_EVERY_S = 0.1
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """The parts of a worker that its gateways share."""
+
+    peer: Peer
+    engine: Engine
+    sizes: StateSizes
+    port: Port
+    pacer: Pacer
+    ucx: Ucx | None
+    offers: dict[str, Offer]
+
+
+class GatewayConnection:
+    """Whatever the gateway started here ends when the connection does."""
+
+    def __init__(self, shop: Workshop, channel: Channel[ToWorker]) -> None:
+        self.cache_changes = dict.fromkeys(shop.engine.pool.findable_keys(), True)
+        self._shop = shop
+        self._channel = channel
+        self._streams: dict[str, Stream] = {}
+        self._offers: dict[str, Offer] = {}
+        self._tests: dict[str, SpeedTest] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._outbox: list[JobEvent | Reply | News] = []
+        self._news_due_at = 0.0
+
+    async def run(self) -> None:
+        try:
+            while True:
+                self._obey(await self._channel.receive())
+        finally:
+            for name in [*self._streams, *self._offers, *self._tests]:
+                self._forget(name)
+
+    def _obey(self, command: ToWorker) -> None:
+        shop = self._shop
+        match command:
+            case messages.Generate(job):
+                self._streams[job.id] = Stream(shop.engine, job, self._emit)
+                self._streams[job.id].generate()
+            case messages.Reserve(job):
+                self._streams[job.id] = Stream(shop.engine, job, self._emit)
+                self._streams[job.id].reserve()
+            case messages.Restore(source, offer):
+                self._streams[offer.job].restore(shop.port, source, offer, shop.sizes)
+            case messages.Resume(name, first_token):
+                self._streams[name].resume(first_token)
+            case messages.Settle(name):
+                self._streams[name].settle()
+            case messages.Prefill(job) | messages.Lend(job):
+                computes = isinstance(command, messages.Prefill)
+                shop.offers[job.id] = self._offers[job.id] = Offer(shop.engine, job, computes, self._emit)
+                self._offers[job.id].start()
+            case messages.Forget(name):
+                self._forget(name)
+            case messages.Inspect(query):
+                self._emit(self._inspection(query))
+            case messages.Reset(query, link_bytes_per_s, evict):
+                shop.pacer.bytes_per_s = link_bytes_per_s
+                if evict:
+                    shop.engine.pool.evict_idle()
+                self._emit(Done(query))
+            case messages.Refresh(source):
+                self._in_background("", self._refresh(source))
+            case messages.LinkTo(query, sources):
+                self._in_background(query, self._link_to(query, sources))
+            case messages.OpenSpeedTest(query, test, largest):
+                self._tests[test] = SpeedTest(shop.engine.store.states, largest, shop.pacer)
+                self._in_background(query, self._open_test(self._tests[test], command))
+            case messages.RunSpeedTest(query, test, size):
+                self._in_background(query, self._run_test(query, self._tests[test], size))
+
+    def _forget(self, name: str) -> None:
+        if name in self._offers:
+            del self._shop.offers[name]
+        for things in (self._streams, self._offers, self._tests):
+            if name in things:
+                things.pop(name).cancel()
+
+    def _inspection(self, query: str) -> Inspection:
+        shop = self._shop
+        links = [
+            LinkStatus(
+                source=peer.worker,
+                target=shop.peer.worker,
+                transport=link.transport,
+                wire_bytes=link.wire_bytes,
+                bytes_per_s=1 / link.meter.costs.byte_s,
+                latency_s=link.meter.costs.message_s,
+            )
+            for peer, link in shop.port.links.items()
+            if link.alive
+        ]
+        batcher, pool = shop.engine.batcher, shop.engine.pool
+        return Inspection(query, len(batcher.waiting) + len(batcher.admitted), pool.held, pool.idle, links)
+
+    async def _refresh(self, source: Peer) -> Done:
+        await (await self._shop.port.link_to(source)).refresh()
+        return Done("")
+
+    async def _link_to(self, query: str, sources: list[Peer]) -> Done:
+        for source in sources:
+            await self._shop.port.link_to(source)
+        return Done(query)
+
+    async def _open_test(self, test: SpeedTest, command: messages.OpenSpeedTest) -> Done:
+        me, ucx = self._shop.peer, self._shop.ucx if command.use_ucx else None
+        if command.source is None:
+            return Done(command.query, peer=await test.offer(me.worker, me.host, ucx))
+        await test.connect(me.worker, me.host, ucx, command.source)
+        return Done(command.query)
+
+    async def _run_test(self, query: str, test: SpeedTest, size: int) -> Done:
+        return Done(query, results=tuple(await test.measure(size)))
+
+    def _in_background(self, query: str, work: Coroutine[Any, Any, Done]) -> None:
+        async def reply() -> None:
+            try:
+                self._emit(await work)
+            except LinkError as error:
+                self._emit(Done(query, problem=str(error)))
+
+        task = asyncio.create_task(reply())
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def _emit(self, event: JobEvent | Reply) -> None:
+        """Events of one turn of the loop, such as a whole step's tokens, go in one message."""
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(event)
+        if not isinstance(event, Token) or event.account:
+            self._news_due_at = 0.0
+
+    def _flush(self) -> None:
+        events, self._outbox = self._outbox, []
+        if self.cache_changes or time.monotonic() >= self._news_due_at:
+            events.insert(0, self._news())
+        self._channel.send(events)
+
+    def _news(self) -> News:
+        changes, self.cache_changes = self.cache_changes, {}
+        self._news_due_at = time.monotonic() + NEWS_EVERY_S
+        return News(
+            self._shop.engine.costs,
+            {peer.worker: link.meter.costs for peer, link in self._shop.port.links.items()},
+            cached=[key for key, findable in changes.items() if findable],
+            evicted=[key for key, findable in changes.items() if not findable],
+        )

@@ -1,0 +1,62 @@
+"""Restores a prefix that one worker has cached into another's cache, ahead of the job that needs it."""
+
+import asyncio
+import contextlib
+import time
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from kvrelay.cluster import messages
+from kvrelay.cluster.member import Inbox, Lost, Member
+from kvrelay.cluster.report import Record
+from kvrelay.engine.job import Failed, Fetched, Job, JobEvent, Offered, Reserved, Sampling, Settled
+from kvrelay.scheduler.routes import Copy
+
+Event = TypeVar("Event", bound=JobEvent)
+
+AGREEING_S = 1.0
+"""How long both workers get to find room. Each holds blocks while it waits for the other, so it must end."""
+
+
+class _CalledOff(Exception):
+    pass
+
+
+async def copy_prefix(job: Job, copy: Copy, source: Member, receiver: Member, record: Record) -> None:
+    """It never fails: whatever does not arrive, the job computes."""
+    started = time.monotonic()
+    inbox: Inbox = asyncio.Queue()
+    # One token more, because a prompt's last is never looked up. Exact, because the state is for the cache.
+    prefix = replace(
+        job, id=f"{job.id}-prefix", prompt=job.prompt[: copy.tokens + 1], sampling=Sampling(1), codec="exact"
+    )
+
+    async def expect(kind: type[Event]) -> Event:
+        while True:
+            member, event = await inbox.get()
+            if isinstance(event, kind):
+                return event
+            if isinstance(event, Failed | Lost) and (member is receiver or kind is Offered):
+                raise _CalledOff
+
+    for member in (source, receiver):
+        member.assign(prefix, inbox)
+    receiver.link_backlogs[source.info.id].add(prefix.id, copy.plan.link_s)
+    try:
+        with contextlib.suppress(_CalledOff, TimeoutError):
+            async with asyncio.timeout(AGREEING_S):
+                source.send(messages.Lend(prefix))
+                offer = await expect(Offered)
+                receiver.send(messages.Reserve(prefix))
+                resident = (await expect(Reserved)).resident
+            receiver.send(messages.Restore(source.info.peer, offer))
+            receiver.send(messages.Settle(prefix.id))
+            fetched = await expect(Fetched)
+            source.forget(prefix)
+            await expect(Settled)
+            record.copied, record.copied_tokens = fetched, max(0, offer.tokens - resident)
+    finally:
+        source.forget(prefix)
+        receiver.forget(prefix)
+        record.copy_s = time.monotonic() - started

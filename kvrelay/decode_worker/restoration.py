@@ -1,0 +1,297 @@
+"""Gets a sequence its missing state, with the link and the processor working at once.
+
+The processor recomputes from the front while the link loads the rest, a short run of blocks at a time. The
+division is planned again whenever either finishes something, and on a timer in case the link has gone quiet,
+so they stop where they meet however wrong the first plan was.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
+from kvrelay.cache.pages import PageStore
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.job import Fetched, Offered
+from kvrelay.engine.sequence import Projection, Sequence, Work
+from kvrelay.results import Way
+from kvrelay.scheduler.costs import CHUNK_TOKENS, StateSizes
+from kvrelay.scheduler.restore import Situation, assign_blocks, plan_restore
+from kvrelay.transport.inbound import PIECE_S, InboundLink, Transfer
+from kvrelay.transport.wire import Encoding, Form
+
+TICK_S = 0.025
+STALL_S = 5.0
+"""How long a link that owes us state may be silent before it is given up."""
+
+
+class Restoration:
+    """Each missing block is unclaimed, in a transfer, waiting to be projected, or in the running step.
+
+    Unclaimed blocks always lie before those in transfers, so the first of them can always be recomputed.
+    """
+
+    def __init__(
+        self, engine: Engine, sequence: Sequence, offer: Offered, sizes: StateSizes, on_complete: Callable[[], None]
+    ) -> None:
+        self.end = offer.tokens
+        self.complete = False
+        self._engine = engine
+        self._sequence = sequence
+        self._sizes = sizes
+        self._on_complete = on_complete
+        self._way = sequence.job.way
+        self._offer = offer.job
+        self._hidden_end = offer.hidden if sizes.hidden_is_smaller or self._way == "hidden" else 0
+        self._ready_end = offer.ready
+        self._ready_at = time.monotonic() + offer.ready_in_s
+
+        self._link: InboundLink | None = None
+        self._unclaimed = list(range(sequence.computed // BLOCK_TOKENS, blocks_for(self.end)))
+        self._transfers: list[Transfer] = []
+        self._projections: list[Projection] = []
+        self._to_recompute = 0
+        self._working = False
+        self._owed_since = time.monotonic()
+        self._timer: asyncio.TimerHandle | None = None
+
+        self._received: Counter[str] = Counter()
+        self._compressed = False
+        self._problem: str | None = None
+        self._reported = False
+        sequence.restorer = self
+
+    def use(self, link: InboundLink | None) -> None:
+        """Start, with no link if it is still being dialled."""
+        self._link = link
+        self._replan()
+
+    def source_finished(self) -> None:
+        if not self._owed():
+            self._owed_since = time.monotonic()
+        self._ready_end, self._ready_at = self.end, 0.0
+        self._replan()
+
+    def give_up_source(self, problem: str) -> None:
+        if not self._reported:
+            self._problem, self._way = problem, "recompute"
+            self._take_back(list(self._transfers))
+            self._replan()
+
+    def cancel(self) -> None:
+        self.complete = self._reported = True
+        self._take_back(list(self._transfers))
+        if self._timer:
+            self._timer.cancel()
+
+    def take_work(self, budget: int) -> Work | None:
+        # Projections go first in a step, so they are in place for any later tokens that it recomputes.
+        projections, self._projections = tuple(self._projections), []
+        wanted = min(self._to_recompute, budget // BLOCK_TOKENS, len(self._unclaimed))
+        count = next((i for i in range(wanted) if self._unclaimed[i] != self._unclaimed[0] + i), wanted)
+        start, end = self._tokens_of(self._unclaimed[:count]) if count else (0, 0)
+        del self._unclaimed[:count]
+        self._to_recompute = 0
+        self._working = bool(count or projections)
+        return Work(self._sequence, start, end, projections=projections) if self._working else None
+
+    def finish_work(self) -> None:
+        self._working = False
+        self._replan()
+
+    def _replan(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        if self.complete:
+            return
+        if self._way != "recompute" and self._link and self._link.problem:
+            self._problem, self._way = self._link.problem, "recompute"
+        if self._way == "recompute":
+            self._take_back(list(self._transfers))
+            self._to_recompute = len(self._unclaimed)
+        elif self._silence_s() > STALL_S:
+            self._give_up_silent_link()
+            return
+        elif self._link:
+            self._divide(self._link)
+
+        if self._way == "recompute" or not (self._unclaimed or self._transfers):
+            self._report()
+        if self._unclaimed or self._transfers or self._projections or self._working:
+            self._timer = asyncio.get_running_loop().call_later(TICK_S, self._replan)
+            self._engine.wake()
+        else:
+            self.complete = True
+            self._on_complete()
+
+    def _divide(self, link: InboundLink) -> None:
+        situation = self._situation(link)
+        self._to_recompute = 0
+        if self._unclaimed:
+            plan = plan_restore(situation, self._way)
+            ways = assign_blocks(plan, self._unclaimed, blocks_for(self._hidden_end), self._ready_blocks())
+            self._to_recompute = self._next_chunk(plan.recompute)
+            self._request(link, ways, situation.streams)
+        elif self._way == "auto" and self._transfers and not self._working:
+            self._take_over(situation, link)
+
+    def _situation(self, link: InboundLink) -> Situation:
+        engine, sizes, costs = self._engine, self._sizes, link.meter.costs
+        streams = len(engine.batcher.streams)
+        # A piece that is late shows that the link is no faster than this, without waiting for it to arrive.
+        byte_s = max(costs.byte_s, (self._silence_s() - TICK_S) / link.piece_bytes)
+        state_byte_s = byte_s * self._encoding(link, streams)[1]
+        start = self._unclaimed[0] * BLOCK_TOKENS if self._unclaimed else 0
+        tokens = min(len(self._unclaimed) * BLOCK_TOKENS, self.end - start)
+        to_project: list[Projection | Transfer] = [
+            *self._projections,
+            *(transfer for transfer in self._transfers if transfer.form == "hidden"),
+        ]
+        projecting_s = engine.costs.project_s * sum(part.end - part.start for part in to_project)
+        return Situation(
+            start=start,
+            tokens=tokens,
+            compute=engine.costs,
+            kv_token_s=sizes.kv * state_byte_s,
+            hidden_token_s=sizes.hidden * state_byte_s,
+            hidden_tokens=max(0, min(tokens, self._hidden_end - start)),
+            link_wait_s=link.bytes_to_come * byte_s + costs.message_s,
+            processor_wait_s=engine.wait_s(self._sequence) + projecting_s,
+            source_wait_s=max(0.0, self._ready_at - time.monotonic()),
+            streams=streams,
+        )
+
+    def _next_chunk(self, tokens: int) -> int:
+        """Blocks for the next step. A step cannot be cut short, so a long one leaves some of its share undecided."""
+        costs = self._engine.costs
+        worth_splitting = tokens * costs.token_s > 16 * costs.step_s
+        return blocks_for(tokens * 3 // 4 if worth_splitting else tokens)
+
+    def _request(self, link: InboundLink, ways: dict[int, Way], streams: int) -> None:
+        """Ask for enough to keep the link busy, and for all that the source has yet to compute."""
+        encoding, ratio = self._encoding(link, streams)
+        costs, ready_blocks = link.meter.costs, self._ready_blocks()
+        room = 2 * (PIECE_S + costs.message_s) / costs.byte_s - sum(t.bytes_to_come for t in self._owed())
+        requested: set[int] = set()
+        for form, blocks in self._runs(ways, link):
+            if blocks[0] < ready_blocks and room <= 0:
+                continue
+            if not self._owed():
+                self._owed_since = time.monotonic()
+            if form == "kv":
+                store, places = self._engine.store, self._sequence.lease.blocks[blocks[0] : blocks[-1] + 1]
+            else:
+                states, device = self._engine.model.hidden_states, self._engine.store.device
+                store, places = PageStore(states, len(blocks), device, touch=False), list(range(len(blocks)))
+            transfer = Transfer(
+                self._offer, form, *self._tokens_of(blocks), store, places, self._on_end, encoding, ratio
+            )
+            self._transfers.append(transfer)
+            link.fetch(transfer)
+            requested.update(blocks)
+            room -= transfer.bytes_to_come
+        self._unclaimed = [block for block in self._unclaimed if block not in requested]
+
+    def _runs(self, ways: dict[int, Way], link: InboundLink) -> Iterator[tuple[Form, list[int]]]:
+        """The link's blocks in order, as runs of neighbours in one form that take it about a piece's time."""
+        longest = {
+            "kv": link.blocks_a_fetch(self._engine.store),
+            "hidden": link.blocks_a_fetch(self._engine.hidden.store),
+        }
+        ready_blocks = self._ready_blocks()
+        run: list[int] = []
+        for block, way in ways.items():
+            if way == "recompute":
+                continue
+            if run and not (
+                len(run) < longest[way]
+                and abs(block - run[-1]) == 1
+                and way == ways[run[0]]
+                and (block < ready_blocks) == (run[0] < ready_blocks)
+            ):
+                yield _form(ways[run[0]]), sorted(run)
+                run = []
+            run.append(block)
+        if run:
+            yield _form(ways[run[0]]), sorted(run)
+
+    def _take_over(self, situation: Situation, link: InboundLink) -> None:
+        """With nothing left unclaimed, the processor takes the first blocks in transfers if it would be sooner."""
+        transfers = sorted(self._transfers, key=lambda transfer: transfer.start)
+        tokens = sum(transfer.end - transfer.start for transfer in transfers)
+        own_s = situation.link_wait_s * sum(t.bytes_to_come for t in transfers) / link.bytes_to_come
+        outstanding = situation._replace(
+            start=transfers[0].start,
+            tokens=tokens,
+            kv_token_s=own_s / tokens,
+            link_wait_s=situation.link_wait_s - own_s,
+        )
+        plan = plan_restore(outstanding)
+        if plan.recompute and plan.cost_s < 0.9 * plan_restore(outstanding, "kv").cost_s:
+            self._to_recompute = min(self._next_chunk(plan.recompute), blocks_for(CHUNK_TOKENS))
+            while transfers and len(self._unclaimed) < self._to_recompute:
+                self._take_back([transfers.pop(0)])
+
+    def _take_back(self, transfers: list[Transfer]) -> None:
+        for transfer in transfers:
+            if self._link:
+                self._link.withdraw(transfer)
+            self._forget(transfer)
+            self._unclaimed += range(transfer.start // BLOCK_TOKENS, blocks_for(transfer.end))
+        self._unclaimed.sort()
+
+    def _on_end(self, transfer: Transfer, problem: str | None) -> None:
+        if problem:
+            self.give_up_source(problem)
+            return
+        self._forget(transfer)
+        self._received[transfer.form] += transfer.end - transfer.start
+        self._compressed |= transfer.encoding == "lossless"
+        self._sequence.lossy |= transfer.encoding in ("int8", "fp8")
+        if transfer.form == "hidden":
+            self._projections.append(Projection(transfer.start, transfer.end, transfer.store))
+        self._replan()
+
+    def _forget(self, transfer: Transfer) -> None:
+        self._transfers.remove(transfer)
+        self._received["bytes"] += transfer.wire_bytes
+
+    def _give_up_silent_link(self) -> None:
+        problem = f"nothing arrived for {STALL_S:g} s"
+        if self._link:
+            self._link.close(problem)  # so that the next request dials anew
+        self.give_up_source(problem)
+
+    def _report(self) -> None:
+        if not self._reported:
+            self._reported, got = True, self._received
+            transport = self._link.transport if self._link and got["bytes"] else ""
+            job = self._sequence.job.id
+            self._sequence.emit(
+                Fetched(job, got["kv"], got["hidden"], transport, got["bytes"], self._compressed, self._problem)
+            )
+
+    def _encoding(self, link: InboundLink, streams: int) -> tuple[Encoding, float]:
+        codec = self._sequence.job.codec
+        ratio = self._sizes.wire_ratio(codec != "exact", link.meter.costs, streams)
+        return codec if codec != "exact" else "lossless" if ratio < 1 else "plain", ratio
+
+    def _owed(self) -> list[Transfer]:
+        """The transfers that only the link is holding up."""
+        return [transfer for transfer in self._transfers if transfer.end <= self._ready_end]
+
+    def _silence_s(self) -> float:
+        if self._link is None:
+            return time.monotonic() - self._owed_since
+        return time.monotonic() - max(self._owed_since, self._link.meter.last_arrival) if self._owed() else 0.0
+
+    def _ready_blocks(self) -> int:
+        return blocks_for(self._ready_end)
+
+    def _tokens_of(self, blocks: list[int]) -> tuple[int, int]:
+        return blocks[0] * BLOCK_TOKENS, min((blocks[-1] + 1) * BLOCK_TOKENS, self.end)
+
+
+def _form(way: Way) -> Form:
+    return "hidden" if way == "hidden" else "kv"

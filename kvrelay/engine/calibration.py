@@ -1,0 +1,63 @@
+"""Times a model on its own worker, for the cost model's first prices."""
+
+import time
+from collections.abc import Callable
+
+from kvrelay.cache.keys import blocks_for
+from kvrelay.cache.pages import PageStore
+from kvrelay.kernels.batch import Span
+from kvrelay.models.decoder import Decoder
+from kvrelay.scheduler.costs import ComputeCosts
+
+PROMPT_TOKENS, STREAMS, FAR_POSITION = 96, 8, 2048
+PATIENCE_S = 0.25
+"""A measurement is repeated, up to three times, until it has taken this long."""
+
+
+def calibrate(model: Decoder, store: PageStore) -> ComputeCosts:
+    """It scribbles on the pool, so it must come before any job. It is also the model's warm-up."""
+    far = min(FAR_POSITION, model.spec.max_positions)
+    tokens = min(PROMPT_TOKENS, far // 2)
+    blocks = [block % len(store.layers[0]) for block in range(blocks_for(far))]
+    prompt = [(7919 * index) % model.spec.vocab_size for index in range(max(tokens, STREAMS))]
+
+    def forward_s(spans: list[Span]) -> float:
+        rows = sum(span.end - span.start for span in spans)
+        return _best_s(lambda: model.forward(prompt[:rows], spans, store.layers, range(len(spans))).cpu())
+
+    def project() -> object:
+        batch = model.batch([Span(blocks, 0, tokens)])
+        hidden = model.embed(prompt[:tokens], batch)
+        for layer in range(len(store.layers)):
+            model.rebuild(layer, hidden, batch, store.layers)
+        return store.layers[-1][0].cpu()
+
+    forward_s([Span(blocks, 0, 1)])
+    project_s = _best_s(project)
+    one_s, several_s = (forward_s([Span(blocks, 0, 1)] * count) for count in (1, STREAMS))
+    long_context_s = forward_s([Span(blocks, far - 1, far)])
+    late_s, early_s = (forward_s([Span(blocks, start, start + tokens)]) for start in (far - tokens, 0))
+
+    def difference(larger_s: float, smaller_s: float) -> float:
+        """Noise can make it negative, and a price must stay positive for traffic to correct it."""
+        return max(larger_s - smaller_s, 0.02 * larger_s)
+
+    stream_s = difference(several_s, one_s) / (STREAMS - 1)
+    step_s = difference(one_s, stream_s)
+    return ComputeCosts(
+        step_s=step_s,
+        token_s=difference(early_s, step_s) / tokens,
+        pair_s=difference(late_s, early_s) / (tokens * (far - tokens)),
+        stream_s=stream_s,
+        context_s=difference(long_context_s, one_s) / far,
+        project_s=project_s / tokens,
+    )
+
+
+def _best_s(work: Callable[[], object]) -> float:
+    times: list[float] = []
+    while len(times) < 3 and sum(times) < PATIENCE_S:
+        started = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - started)
+    return min(times)

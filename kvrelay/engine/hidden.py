@@ -1,0 +1,68 @@
+"""Hidden states of prompts, kept so that peers can be sent them in place of keys and values.
+
+They exist only while a layer runs, so they are saved then or never. They have a pool of their own under the
+same keys, and keeping them is always optional: a sequence that finds no room goes without.
+"""
+
+import torch
+from torch import Tensor
+
+from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
+from kvrelay.cache.pages import PageStore
+from kvrelay.cache.pool import BlockPool
+from kvrelay.engine.sequence import Purpose, Sequence, Work
+from kvrelay.models.decoder import Decoder
+
+
+class HiddenCache:
+    """It covers as many tokens as the pool of keys and values does, in no more bytes."""
+
+    def __init__(self, model: Decoder, kv: PageStore) -> None:
+        token_bytes = sum(state.bytes_per_token for state in model.hidden_states)
+        self.smaller = 0 < token_bytes < kv.bytes_per_token
+        blocks = len(kv.layers[0]) * kv.bytes_per_token // max(token_bytes, kv.bytes_per_token)
+        self.pool = BlockPool(blocks if token_bytes else 0)
+        # Larger ones are kept only for a request that asks for them, and take no memory until one does.
+        device = kv.device if self.smaller else torch.device("cpu")
+        self.store = PageStore(model.hidden_states, self.pool.size, device, touch=self.smaller)
+
+    def usable_keys(self, sequence: Sequence) -> list[bytes]:
+        """The prefix that it may reuse. An offer that must have hidden states computes those that were not kept."""
+        keys = sequence.reusable_keys()
+        insists = sequence.purpose is Purpose.OFFER and sequence.job.way == "hidden"
+        return keys[: len(self.pool.find(keys))] if insists and len(keys) < self.pool.size else keys
+
+    def attach(self, sequence: Sequence) -> None:
+        """Give a newly admitted sequence what is kept of its prefix, and room for the rest if that joins on."""
+        if sequence.purpose is Purpose.RECEIVE or not (self.smaller or sequence.job.way == "hidden"):
+            return
+        keys = sequence.reusable_keys()[: sequence.lease.sealed]
+        end = len(self.pool.find(keys)) * BLOCK_TOKENS
+        if end == sequence.computed and sequence.purpose is not Purpose.LEND:
+            end = len(sequence.job.prompt)
+        if lease := self.pool.lease(keys, blocks_for(end)):
+            sequence.hidden_lease, sequence.hidden_end = lease, end
+
+    def seal(self, sequence: Sequence) -> None:
+        lease, full = sequence.hidden_lease, min(sequence.computed, sequence.hidden_end) // BLOCK_TOKENS
+        if full > lease.sealed:
+            self.pool.seal(lease, sequence.keys.keys(sequence.tokens, lease.sealed, full))
+
+    def release(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.hidden_lease)
+        sequence.hidden_end = 0
+
+    def places(self, step: list[Work]) -> tuple[Tensor, Tensor] | None:
+        """The rows of this step to keep, and their slots."""
+        rows, slots, row = [], [], 0
+        for work in step:
+            blocks = work.sequence.hidden_lease.blocks
+            for position in range(work.start, min(work.end, work.sequence.hidden_end)):
+                rows.append(row + position - work.start)
+                slots.append(blocks[position // BLOCK_TOKENS] * BLOCK_TOKENS + position % BLOCK_TOKENS)
+            row += work.end - work.start
+        return (torch.tensor(rows), torch.tensor(slots, device=self.store.device)) if rows else None
+
+    def keep(self, layer: int, hidden: Tensor, rows: Tensor, slots: Tensor) -> None:
+        if layer:
+            self.store.layers[layer - 1].flatten(0, 3).index_copy_(0, slots, hidden[rows].to(self.store.device))

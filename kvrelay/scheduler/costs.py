@@ -1,0 +1,101 @@
+"""The cost model. Every time is a sum of measured prices, each multiplied by an amount of work."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+CHUNK_TOKENS = 256
+"""The most prompt tokens in one step."""
+
+
+class StepWork(NamedTuple):
+    """The amounts that ComputeCosts puts prices on, in its order."""
+
+    steps: float = 0
+    tokens: float = 0
+    pairs: float = 0
+    streams: float = 0
+    context: float = 0
+    projected: float = 0
+
+
+class ComputeCosts(NamedTuple):
+    step_s: float
+    """One pass over the weights."""
+    token_s: float
+    """A prompt token's linear layers."""
+    pair_s: float
+    """A prompt token's attention to one earlier token."""
+    stream_s: float
+    """One more stream in a decode step."""
+    context_s: float
+    """A stream's attention to one earlier token."""
+    project_s: float
+    """Rebuilding one token's keys and values from hidden states, in every layer."""
+
+    def prefill_s(self, start: int, end: int) -> float:
+        """Computing these positions with nothing else to do."""
+        tokens = end - start
+        return -(-tokens // CHUNK_TOKENS) * self.step_s + tokens * (self.token_s + self.pair_s * (start + end) / 2)
+
+    def decode_s(self, streams: int, context_tokens: int) -> float:
+        """One step for `streams` whose contexts add up to `context_tokens`."""
+        return self.step_s + streams * self.stream_s + context_tokens * self.context_s
+
+    def chunk_within(self, gap_s: float, streams: int, context_tokens: int, position: int) -> int:
+        """How many prompt tokens fit into a decode step that must take no longer than `gap_s`."""
+        return int((gap_s - self.decode_s(streams, context_tokens)) / (self.token_s + self.pair_s * position))
+
+
+class LinkCosts(NamedTuple):
+    message_s: float
+    byte_s: float
+
+
+class Compression(NamedTuple):
+    """What the lossless encoding makes of a model's state: its size, and both ends' time for a byte of it."""
+
+    ratio: float
+    byte_s: float
+
+    def pays(self, link: LinkCosts, streams: int) -> bool:
+        return link.byte_s * (1 - self.ratio) > self.byte_s * (1 + streams / 2)
+
+
+@dataclass(frozen=True)
+class StateSizes:
+    """Bytes a token, in all layers together."""
+
+    kv: int
+    hidden: int
+    """Without the first layer's, which is the token's embedding."""
+    value_bytes: int
+    compression: Compression
+
+    @property
+    def hidden_is_smaller(self) -> bool:
+        return 0 < self.hidden < self.kv
+
+    def wire_ratio(self, lossy: bool, link: LinkCosts, streams: int) -> float:
+        if lossy:
+            return (1 + 2 / 64) / self.value_bytes  # a byte a value, and a 2-byte scale for each 64
+        return self.compression.ratio if self.compression.pays(link, streams) else 1.0
+
+
+Costs = TypeVar("Costs", ComputeCosts, LinkCosts)
+
+
+def corrected(costs: Costs, amounts: Sequence[float], took_s: float, memory_s: float) -> Costs:
+    """The prices after one more measurement.
+
+    Each price takes the blame for the error in proportion to its part in the prediction. A measurement counts
+    for more the longer it is, so the model forgets after about `memory_s` of work. One freak, such as a
+    paused process, moves a price by a bounded factor.
+    """
+    parts = [price * amount for price, amount in zip(costs, amounts, strict=True)]
+    predicted_s = sum(parts)
+    error = min(took_s / predicted_s, 10) - 1
+    weight = min(0.6, (took_s + predicted_s) / 2 / memory_s)
+    return type(costs)(
+        *(price * (1 + weight * error * part / predicted_s) for price, part in zip(costs, parts, strict=True))
+    )

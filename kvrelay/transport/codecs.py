@@ -1,0 +1,89 @@
+"""Encodings of state on the wire. All work on a flat run of values, whatever it is the state of."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import zstandard
+from torch import Tensor
+
+from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cache.pages import LayerState, Pages, PageStore
+from kvrelay.scheduler.costs import Compression
+from kvrelay.transport.channel import LinkError
+from kvrelay.transport.wire import Encoding
+
+GROUP = 64
+"""At most this many neighbours share a scale, so that a hidden state's few huge values spoil little."""
+NARROW = {"int8": (torch.int8, 127.0), "fp8": (torch.float8_e4m3fn, 448.0)}
+# Repeats are too rare in state to look for: nearly all of the gain is entropy coding.
+ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7, write_content_size=True
+)
+
+
+def encode(encoding: Encoding, plain: Tensor, states: Sequence[LayerState]) -> Tensor:
+    """Bytes from bytes."""
+    if encoding == "plain":
+        return plain
+    dtype = states[0].dtype
+    if encoding == "lossless":
+        # A value's last byte is its sign and exponent, which hold about 3 bits. The others are noise.
+        planes = plain.numpy().reshape(-1, dtype.itemsize)
+        packed = zstandard.ZstdCompressor(compression_params=ENTROPY_ONLY).compress(planes[:, -1].tobytes())
+        return torch.from_numpy(np.concatenate((planes[:, :-1].ravel(), np.frombuffer(packed, np.uint8))))
+    narrow, largest = NARROW[encoding]
+    groups = plain.view(dtype).view(-1, _group(states)).float()
+    scales = (groups.abs().amax(1, keepdim=True) / largest).clamp(min=1e-30).bfloat16()
+    scaled = (groups / scales).clamp(-largest, largest)
+    values = (scaled.round() if encoding == "int8" else scaled).to(narrow)
+    return torch.cat((scales.view(torch.uint8).flatten(), values.view(torch.uint8).flatten()))
+
+
+def decode(encoding: Encoding, wire: Tensor, states: Sequence[LayerState], size: int) -> Tensor:
+    """The `size` plain bytes. Nothing larger is ever allocated for what a peer sent."""
+    dtype = states[0].dtype
+    count = size // dtype.itemsize
+    if encoding == "plain":
+        _expect(len(wire) == size, encoding)
+        return wire
+    if encoding == "lossless":
+        planes, content = np.empty((count, dtype.itemsize), np.uint8), wire.numpy()
+        packed = content[size - count :].data
+        try:
+            _expect(len(content) > size - count and zstandard.frame_content_size(packed) == count, encoding)
+            planes[:, -1] = np.frombuffer(zstandard.decompress(packed), np.uint8)
+        except zstandard.ZstdError as error:
+            raise LinkError(f"the peer sent a damaged lossless payload: {error}") from error
+        planes[:, :-1] = content[: size - count].reshape(count, -1)
+        return torch.from_numpy(planes.ravel())
+    groups = count // _group(states)
+    _expect(len(wire) == 2 * groups + count, encoding)
+    scales, values = wire[: 2 * groups].view(torch.bfloat16), wire[2 * groups :].view(NARROW[encoding][0])
+    return (values.float().view(groups, -1) * scales[:, None]).to(dtype).flatten().view(torch.uint8)
+
+
+def measure_compression(store: PageStore) -> Compression:
+    """Try the lossless encoding on the pool's first blocks, which must hold real state."""
+    blocks = range(min(2, len(store.layers[0])))
+    pages = Pages(range(len(store.layers)), blocks, len(blocks) * BLOCK_TOKENS)
+    plain = torch.empty(store.bytes_of(pages.layers, pages.tokens), dtype=torch.uint8)
+    store.read(pages, plain)
+    times = []
+    for _ in range(3):
+        started = time.perf_counter()
+        wire = encode("lossless", plain, store.states)
+        decode("lossless", wire, store.states, len(plain))
+        times.append(time.perf_counter() - started)
+    return Compression(len(wire) / len(plain), min(times) / len(plain))
+
+
+def _group(states: Sequence[LayerState]) -> int:
+    return math.gcd(GROUP, *(state.width for state in states))
+
+
+def _expect(right_size: bool, encoding: Encoding) -> None:
+    if not right_size:
+        raise LinkError(f"the peer sent a {encoding} payload of the wrong size")

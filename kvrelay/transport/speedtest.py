@@ -1,0 +1,128 @@
+"""Times a link between two processes, on pools of their own, and checks every byte that it carries."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from statistics import median
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cache.pages import LayerState, PageStore
+from kvrelay.results import TransferResult
+from kvrelay.transport.channel import LinkError
+from kvrelay.transport.inbound import InboundLink, Transfer
+from kvrelay.transport.outbound import Holding, Pacer
+from kvrelay.transport.pipe import payload_buffer
+from kvrelay.transport.port import Port
+from kvrelay.transport.ucx import Ucx
+from kvrelay.transport.wire import MAX_PAYLOAD_BYTES, Form, Identity, Peer
+
+IDENTITY = Identity("speed test", "", "", "")
+PATIENCE_S, MOST_TRIES = 1.0, 15
+
+
+class SpeedTest:
+    """One end. Both know the pattern, so the receiver can check it without being told."""
+
+    def __init__(self, states: Sequence[LayerState], largest: int, pacer: Pacer) -> None:
+        self.watchers: set[Callable[[], None]] = set()
+        self._block_bytes = BLOCK_TOKENS * sum(state.bytes_per_token for state in states)
+        blocks = -(-largest // self._block_bytes)
+        size = max(blocks * self._block_bytes, MAX_PAYLOAD_BYTES)
+        chance = np.random.default_rng(0)
+        self._pattern = chance.bit_generator.random_raw(size // 8 + 1).view(np.uint8)[:size]
+        self._source_blocks, self._receiver_blocks = (chance.permutation(blocks).tolist() for _ in range(2))
+        self._buffer = payload_buffer(size)
+        self._store = PageStore(states, blocks, torch.device("cpu"))
+        self._port = Port(IDENTITY, lambda _: self, pacer, self._buffer)
+
+    async def offer(self, name: str, host: str, ucx: Ucx | None) -> Peer:
+        self._buffer[: len(self._pattern)] = self._pattern
+        for layer, pattern in zip(self._store.layers, self._patterned_layers(), strict=True):
+            layer.view(torch.uint8).copy_(pattern)
+        return await self._port.start(name, host, ucx)
+
+    def holding(self, form: Form) -> Holding:
+        tokens = len(self._source_blocks) * BLOCK_TOKENS
+        return Holding(self._store, self._source_blocks, [tokens] * len(self._store.layers), tokens)
+
+    async def connect(self, name: str, host: str, ucx: Ucx | None, source: Peer) -> None:
+        await self._port.start(name, host, ucx)
+        self._names = (source.worker, name)
+        self._link = await self._port.link_to(source)
+
+    async def measure(self, size: int) -> list[TransferResult]:
+        """Both layouts. Pages come whole, so that size is rounded up."""
+        link, blocks = self._link, -(-size // self._block_bytes)
+        received, expected = self._buffer[:size], self._pattern[:size]
+        copy_s = min(_seconds(lambda: np.copyto(received, expected)) for _ in range(5))
+        received.fill(0)
+        contiguous_s = await _median_s(lambda: link.probe(size))
+        intact = np.array_equal(received, expected)
+
+        for layer in self._store.layers:
+            layer.zero_()
+        paged_s = await _median_s(lambda: self._fetch(link, blocks))
+        for layer, pattern in zip(self._store.layers, self._patterned_layers(), strict=True):
+            arrived = layer.view(torch.uint8)[self._receiver_blocks[:blocks]]
+            intact &= torch.equal(arrived, pattern[self._source_blocks[:blocks]])
+        if not intact:
+            raise LinkError(f"{size} bytes over {link.transport} did not arrive as they were sent")
+        source, target = self._names
+        return [
+            TransferResult(
+                source=source,
+                target=target,
+                transport=link.transport,
+                layout=layout,
+                bytes=count,
+                seconds=seconds,
+                bytes_per_s=count / seconds,
+                memcpy_bytes_per_s=size / copy_s,
+            )
+            for layout, count, seconds in (
+                ("contiguous", size, contiguous_s),
+                ("paged", blocks * self._block_bytes, paged_s),
+            )
+        ]
+
+    def cancel(self) -> None:
+        self._port.close()
+
+    async def _fetch(self, link: InboundLink, blocks: int) -> None:
+        """As a restore would."""
+        problems: asyncio.Queue[str | None] = asyncio.Queue()
+        run = link.blocks_a_fetch(self._store)
+        for first in range(0, blocks, run):
+            places = self._receiver_blocks[first : min(first + run, blocks)]
+            tokens = (first * BLOCK_TOKENS, (first + len(places)) * BLOCK_TOKENS)
+            link.fetch(
+                Transfer("", "kv", *tokens, self._store, places, lambda _, problem: problems.put_nowait(problem))
+            )
+        for _ in range(0, blocks, run):
+            if problem := await problems.get():
+                raise LinkError(problem)
+
+    def _patterned_layers(self) -> list[Tensor]:
+        shapes = [layer.view(torch.uint8).shape for layer in self._store.layers]
+        sizes = [shape.numel() for shape in shapes]
+        parts = torch.from_numpy(self._pattern[: sum(sizes)]).split(sizes)
+        return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+async def _median_s(move: Callable[[], Awaitable[object]]) -> float:
+    times: list[float] = []
+    while len(times) < MOST_TRIES and sum(times) < PATIENCE_S:
+        started = time.perf_counter()
+        await move()
+        times.append(time.perf_counter() - started)
+    return median(times)
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
