@@ -1,5 +1,6 @@
 """`kvrelay bench restore`: each way of restoring a prompt, at each of several link rates."""
 
+import random
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -38,12 +39,14 @@ async def sweep(
     """The given rates from the fastest down, and then the one where keys and values tie with recomputing."""
     points: list[Point] = []
     recompute_s: list[float] = []
+    order = random.Random(0)
 
     async def measure(rate: float | None, tie: bool = False) -> int:
         await (limit or pair.limit)(rate)
         runs: dict[Way, list[Timed]] = {way: [] for way in WAYS}
         while due := [w for w in WAYS if len(runs[w]) < MOST_TRIES and sum(r.seconds for r in runs[w]) < PATIENCE_S]:
-            for way in due:
+            # In a new order each time, so that no way always follows the one that empties the processor's caches.
+            for way in order.sample(due, len(due)):
                 runs[way].append(await pair.restore(way, codec))
         points.append(_point(pair, rate, tie, runs))
         recompute_s.append(points[-1].seconds["recompute"])

@@ -1,12 +1,13 @@
 """The tensors behind the pool's blocks, and their form as plain bytes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.kernels.copying import copy_pages
 from kvrelay.kernels.memory import HugePageArena
 
 
@@ -57,31 +58,24 @@ class PageStore:
         return tokens * sum(self.states[layer].bytes_per_token for layer in layers)
 
     def read(self, pages: Pages, buffer: Tensor) -> None:
-        """Copy the pages to the front of a host buffer of bytes."""
-        for layer, index, packed in self._pieces(pages, buffer):
-            if layer.is_cpu:
-                torch.index_select(layer, 0, index, out=packed)
-            else:
-                packed.copy_(layer.index_select(0, index))
+        """Copy the pages to the front of a host buffer of bytes: every layer's full ones, then each last one."""
+        self._copy(pages, buffer, unpack=False)
 
     def write(self, pages: Pages, buffer: Tensor) -> None:
         """Fill the pages from bytes that `read` made."""
-        for layer, index, packed in self._pieces(pages, buffer):
-            layer.index_copy_(0, index, packed.to(self.device))
+        self._copy(pages, buffer, unpack=True)
 
-    def _pieces(self, pages: Pages, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Layer by layer, the full pages and then the used slots of the last: its other slots are stale."""
+    def _copy(self, pages: Pages, buffer: Tensor, unpack: bool) -> None:
         full, rest = divmod(pages.tokens, BLOCK_TOKENS)
-        blocks = torch.tensor(pages.blocks, device=self.device)
-        groups = [(blocks[:full], BLOCK_TOKENS)] if full else []
-        if rest:
-            groups.append((blocks[full : full + 1], rest))
-        offset = 0
-        for layer in pages.layers:
-            state = self.states[layer]
-            for index, tokens in groups:
-                size = len(index) * tokens * state.bytes_per_token
-                packed = buffer[offset : offset + size].view(state.dtype)
-                shape = (len(index), state.heads, state.parts, tokens, state.width)
-                yield self.layers[layer][:, :, :, :tokens], index, packed.view(shape)
-                offset += size
+        full_bytes = self.bytes_of(pages.layers, full * BLOCK_TOKENS)
+        if full:
+            copy_pages(
+                self.layers[pages.layers.start : pages.layers.stop], pages.blocks[:full], buffer[:full_bytes], unpack
+            )
+        # Of the last page, only the slots in use: the others hold whatever was there before.
+        offset = full_bytes
+        for layer in pages.layers if rest else ():
+            used = self.layers[layer][pages.blocks[full], :, :, :rest]
+            packed = buffer[offset : offset + used.nbytes].view(used.dtype).view(used.shape)
+            used.copy_(packed) if unpack else packed.copy_(used)
+            offset += used.nbytes

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import secrets
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict
 from importlib.metadata import version
@@ -30,6 +31,13 @@ def use_threads(count: int) -> None:
     torch.set_num_threads(count)
 
 
+def _become_compute_thread(threads: int) -> None:
+    use_threads(threads)
+    if sys.platform == "linux":
+        # There, this is for one thread. Messages and copies are brief, and should not wait their turn behind a step.
+        os.nice(4)
+
+
 class Worker:
     def __init__(
         self, name: str, role: Role, engine: Engine, cores: tuple[int, ...] = (), link_bytes_per_s: float | None = None
@@ -44,7 +52,7 @@ class Worker:
         self._identity = Identity(version=version("kvrelay"), **asdict(engine.model.fingerprint))
         self.port = Port(self._identity, self._offers.get, self.pacer)
         self._listener = Listener(self._serve_gateway, ToWorker)
-        self._compute = ThreadPoolExecutor(1, "compute", use_threads, (max(1, len(cores)),))
+        self._compute = ThreadPoolExecutor(1, "compute", _become_compute_thread, (max(1, len(cores)),))
 
     async def start(self, host: str, ucx: Ucx | None) -> WorkerInfo:
         engine = self.engine

@@ -52,6 +52,7 @@ class Restoration:
         self._transfers: list[Transfer] = []
         self._projections: list[Projection] = []
         self._to_recompute = 0
+        self._hidden_blocks_requested = 0
         self._working = False
         self._owed_since = time.monotonic()
         self._timer: asyncio.TimerHandle | None = None
@@ -182,6 +183,7 @@ class Restoration:
             if form == "kv":
                 store, places = self._engine.store, self._sequence.lease.blocks[blocks[0] : blocks[-1] + 1]
             else:
+                self._hidden_blocks_requested += len(blocks)
                 states, device = self._engine.model.hidden_states, self._engine.store.device
                 store, places = PageStore(states, len(blocks), device, touch=False), list(range(len(blocks)))
             transfer = Transfer(
@@ -194,27 +196,24 @@ class Restoration:
         self._unclaimed = [block for block in self._unclaimed if block not in requested]
 
     def _runs(self, ways: dict[int, Way], link: InboundLink) -> Iterator[tuple[Form, list[int]]]:
-        """The link's blocks in order, as runs of neighbours in one form that take it about a piece's time."""
-        longest = {
-            "kv": link.blocks_a_fetch(self._engine.store),
-            "hidden": link.blocks_a_fetch(self._engine.hidden.store),
-        }
+        """The link's blocks in order, as runs of neighbours in one form that take it at most about a piece's time."""
         ready_blocks = self._ready_blocks()
-        run: list[int] = []
-        for block, way in ways.items():
-            if way == "recompute":
-                continue
-            if run and not (
-                len(run) < longest[way]
-                and abs(block - run[-1]) == 1
-                and way == ways[run[0]]
-                and (block < ready_blocks) == (run[0] < ready_blocks)
-            ):
-                yield _form(ways[run[0]]), sorted(run)
-                run = []
-            run.append(block)
-        if run:
-            yield _form(ways[run[0]]), sorted(run)
+        loaded = [block for block, way in ways.items() if way != "recompute"]
+        taken = 0
+        while taken < len(loaded):
+            first = loaded[taken]
+            form: Form = "hidden" if ways[first] == "hidden" else "kv"
+            longest = link.blocks_a_fetch(self._engine.store if form == "kv" else self._engine.hidden.store)
+            if form == "hidden":
+                # Projecting cannot start before the first run has come, nor end before the last, so those are short.
+                longest = min(longest, 1 + self._hidden_blocks_requested, 1 + (len(loaded) - taken) // 3)
+            run = [first]
+            for block in loaded[taken + 1 : taken + longest]:
+                if abs(block - run[-1]) != 1 or ways[block] != form or (block < ready_blocks) != (first < ready_blocks):
+                    break
+                run.append(block)
+            taken += len(run)
+            yield form, sorted(run)
 
     def _take_over(self, situation: Situation, link: InboundLink) -> None:
         """With nothing left unclaimed, the processor takes the first blocks in transfers if it would be sooner."""
@@ -291,7 +290,3 @@ class Restoration:
 
     def _tokens_of(self, blocks: list[int]) -> tuple[int, int]:
         return blocks[0] * BLOCK_TOKENS, min((blocks[-1] + 1) * BLOCK_TOKENS, self.end)
-
-
-def _form(way: Way) -> Form:
-    return "hidden" if way == "hidden" else "kv"

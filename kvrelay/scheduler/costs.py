@@ -59,7 +59,8 @@ class Compression(NamedTuple):
     byte_s: float
 
     def pays(self, link: LinkCosts, streams: int) -> bool:
-        return link.byte_s * (1 - self.ratio) > self.byte_s * (1 + streams / 2)
+        """Its time counts twice: as a wait, and as time that projecting and recomputing could have had."""
+        return link.byte_s * (1 - self.ratio) > self.byte_s * (2 + streams / 2)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.results import Way
 from kvrelay.scheduler.costs import CHUNK_TOKENS, ComputeCosts
 
-IDLE_PROCESSOR_WEIGHT = 0.05
+IDLE_PROCESSOR_WEIGHT = 0.08
 """Even an idle processor is not spent for next to no gain: work may arrive, and receiving needs it too."""
 
 

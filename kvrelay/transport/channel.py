@@ -9,7 +9,7 @@ import msgspec
 Incoming = TypeVar("Incoming")
 
 MAX_MESSAGE_BYTES = 64 << 20
-STREAM_BUFFER_BYTES = 4 << 20
+STREAM_BUFFER_BYTES = 1 << 20
 
 
 class LinkError(Exception):
@@ -37,14 +37,22 @@ class Channel(Generic[Incoming]):
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
             raise LinkError(f"the peer sent a malformed message: {error}") from error
 
-    async def send_bytes(self, content: bytes) -> None:
+    async def send_bytes(self, content: bytes | memoryview) -> None:
+        """Nothing else may be sent until this returns. The content is then the caller's again."""
         try:
-            if self._writer.is_closing():
-                raise LinkError("the connection was closed")
-            self._writer.write(content)
-            await self._writer.drain()
+            # In slices, because asyncio moves all that it has buffered after each part that it sends.
+            for start in range(0, len(content), STREAM_BUFFER_BYTES):
+                if self._writer.is_closing():
+                    raise LinkError("the connection was closed")
+                self._writer.write(bytes(content[start : start + STREAM_BUFFER_BYTES]))
+                await self._writer.drain()
         except OSError as error:
             raise LinkError(f"the connection was lost: {error}") from error
+
+    async def receive_into(self, buffer: memoryview) -> None:
+        for start in range(0, len(buffer), STREAM_BUFFER_BYTES):
+            part = buffer[start : start + STREAM_BUFFER_BYTES]
+            part[:] = await self.receive_bytes(len(part))
 
     async def receive_bytes(self, size: int) -> bytes:
         try:

@@ -34,10 +34,10 @@ class TcpPipe:
         self._channel = channel
 
     async def send(self, buffer: Bytes) -> None:
-        await self._channel.send_bytes(buffer.tobytes())
+        await self._channel.send_bytes(buffer.data)
 
     async def receive(self, buffer: Bytes) -> None:
-        buffer.data[:] = await self._channel.receive_bytes(len(buffer))
+        await self._channel.receive_into(buffer.data)
 
     def close(self) -> None:
         self._channel.close()

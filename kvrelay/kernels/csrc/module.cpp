@@ -2,6 +2,8 @@
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
+#include <emmintrin.h>
+
 #include <new>
 
 #include "calls.h"
@@ -52,6 +54,43 @@ PyObject* attention(PyObject*, PyObject* args) {
   return run_without_gil(kernel_set(lanes, bf16).*Kernel, c);
 }
 
+// Runs of bytes, each at its own address, and one buffer in which they lie end to end.
+struct CopyCall {
+  char* const* places;
+  const long* sizes;
+  long count;
+  char* packed;
+  int unpack;
+};
+
+// Writes past the cache, so that the destination is not first read, and meanwhile fetches the `next` source.
+void copy_run(char* to, const char* from, long size, const char* next) {
+  long done = 0;
+  for (; (long)to % 16 == 0 && done + 64 <= size; done += 64) {
+    _mm_prefetch(next + done, _MM_HINT_T1);
+    for (long i = done; i < done + 64; i += 16)
+      _mm_stream_si128((__m128i*)(to + i), _mm_loadu_si128((const __m128i*)(from + i)));
+  }
+  std::memcpy(to + done, from + done, size - done);
+}
+
+void copy_runs(const CopyCall& call) {
+  char* packed = call.packed;
+  for (long run = 0; run < call.count; packed += call.sizes[run++]) {
+    if (call.unpack)
+      copy_run(call.places[run], packed, call.sizes[run], packed + call.sizes[run]);
+    else
+      copy_run(packed, call.places[run], call.sizes[run], call.places[std::min(run + 1, call.count - 1)]);
+  }
+  _mm_sfence();
+}
+
+PyObject* copy(PyObject*, PyObject* args) {
+  CopyCall c;
+  if (!PyArg_ParseTuple(args, "llllp", &c.places, &c.sizes, &c.count, &c.packed, &c.unpack)) return nullptr;
+  return run_without_gil(copy_runs, c);
+}
+
 PyObject* widest_lanes(PyObject*, PyObject*) {
   bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   bool avx512 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
@@ -62,6 +101,7 @@ PyObject* widest_lanes(PyObject*, PyObject*) {
 PyMethodDef methods[] = {{"linear", linear, METH_VARARGS, nullptr},
                          {"store", attention<&KernelSet::store>, METH_VARARGS, nullptr},
                          {"attend", attention<&KernelSet::attend>, METH_VARARGS, nullptr},
+                         {"copy", copy, METH_VARARGS, nullptr},
                          {"widest_lanes", widest_lanes, METH_NOARGS, nullptr},
                          {}};
 
