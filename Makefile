@@ -5,7 +5,7 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kvrelay/kernels/csrc/*)
 PROTO_OUT ?= .
 
-.PHONY: install demo test lint bench proto
+.PHONY: install demo test lint bench bench-scheduler bench-shaped proto
 
 install: $(VENV)/installed
 
@@ -17,6 +17,14 @@ test: $(VENV)/installed-dev
 
 bench: $(VENV)/installed
 	$(BIN)/python -m kvrelay.bench.split
+
+bench-scheduler: $(VENV)/installed
+	$(BIN)/python -m kvrelay.bench.adapting
+	$(BIN)/python -m kvrelay.bench.routes
+
+bench-shaped: $(VENV)/installed
+	folder=$$($(BIN)/python -c 'from kvrelay.models.checkpoint import locate; print(locate("openai-community/gpt2"))') && \
+		unshare --net $(BIN)/python -m kvrelay.bench.shaped "$$folder"
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

@@ -24,6 +24,8 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch, enc
         ("model: m\nprefil: 1", "sets prefil, which is not one of"),
         ("model: m\ndecode: 0", "decode: .* not 0"),
         ("model: m\ndtype: int4", "dtype: .*'bfloat16'"),
+        ("model: m\nlink_limit: 200", "link_limit: should be a rate such as 200Mbit"),
+        ("model: m\ntpot_slo: 0ms", "tpot_slo: .*greater than 0"),
         ("model: m\nhost: 0.0.0.0", "--allow-anonymous"),
     ],
 )

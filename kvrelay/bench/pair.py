@@ -1,5 +1,6 @@
 """One worker of each role, a gateway, and a long prompt that is cached on the prefill worker alone."""
 
+import asyncio
 import itertools
 import random
 import time
@@ -28,8 +29,10 @@ class Timed:
 
 
 class Pair:
-    def __init__(self, gateway: Gateway, prompt: list[int]) -> None:
-        self.prompt = prompt
+    def __init__(self, gateway: Gateway, vocab_size: int, prompt_tokens: int) -> None:
+        self._random = random.Random(0)
+        self._vocab_size = vocab_size
+        self.prompt = self.new_prompt(prompt_tokens)
         self.source, self.receiver = gateway.members.values()
         self._gateway = gateway
         self._numbers = itertools.count()
@@ -37,9 +40,17 @@ class Pair:
     async def limit(self, bytes_per_s: float | None) -> None:
         await done(self.source, partial(messages.Reset, link_bytes_per_s=bytes_per_s, evict=False), 60)
 
-    async def restore(self, way: Way, codec: Codec = "exact", route: Route | None = "remote") -> Timed:
+    def new_prompt(self, tokens: int) -> list[int]:
+        return self._random.choices(range(self._vocab_size), k=tokens)
+
+    async def restore(self, way: Way, codec: Codec = "exact") -> Timed:
         await done(self.receiver, partial(messages.Reset, link_bytes_per_s=None, evict=True), 60)
-        job = Job(str(next(self._numbers)), self.prompt, Sampling(max_tokens=2), way=way, codec=codec)
+        return await self.send(self.prompt, 2, "remote", way, codec)
+
+    async def send(
+        self, prompt: list[int], tokens: int, route: Route | None, way: Way = "auto", codec: Codec = "exact"
+    ) -> Timed:
+        job = Job(str(next(self._numbers)), prompt, Sampling(max_tokens=tokens), way=way, codec=codec)
         started = time.monotonic()
         journey = self._gateway.router.begin(job, route)
         try:
@@ -49,9 +60,23 @@ class Pair:
         report = journey.record.report()
         return Timed(journey.record.first_token_at - started + report.ms.restore / 1000, report)
 
+    @asynccontextmanager
+    async def streams(self, count: int) -> AsyncIterator[None]:
+        """Keep this many running on the decode worker."""
+        running = [asyncio.create_task(self.send(self.new_prompt(8), 3000, "local")) for _ in range(count)]
+        await asyncio.sleep(0.5)
+        try:
+            yield
+        finally:
+            for stream in running:
+                stream.cancel()
+            await asyncio.wait(running)
+
 
 @asynccontextmanager
-async def running_pair(model: str, tokens: int, hosts: tuple[Host, Host], dtype: str = "auto") -> AsyncIterator[Pair]:
+async def running_pair(
+    model: str, tokens: int, hosts: tuple[Host, Host], dtype: str = "auto", spare_tokens: int = 0
+) -> AsyncIterator[Pair]:
     folder = locate(model)
     spec = read_spec(folder)
     # One token past a block: a prompt's last block is never reused, and that leaves the source the least to compute.
@@ -60,14 +85,14 @@ async def running_pair(model: str, tokens: int, hosts: tuple[Host, Host], dtype:
         raise SetupError(f"a prompt of {tokens} tokens has no whole block to restore; use at least {BLOCK_TOKENS}")
     # The pool is large enough that the hidden states fit too, where they are the larger form.
     room = max(1, -(-spec.hidden_size // (2 * spec.kv_heads * spec.head_dim)))
-    settings = {"model": str(folder), "dtype": dtype, "pool_tokens": room * (length + 4 * BLOCK_TOKENS)}
+    settings = {"model": str(folder), "dtype": dtype, "pool_tokens": room * (length + 4 * BLOCK_TOKENS) + spare_tokens}
     with (
         child(hosts[0], "worker", role="prefill", settings=settings) as prefill,
         child(hosts[1], "worker", role="decode", settings=settings) as decode,
     ):
         gateway = await Gateway.connect([prefill.read(WorkerInfo), decode.read(WorkerInfo)])
         try:
-            pair = Pair(gateway, random.Random(0).choices(range(spec.vocab_size), k=length))
+            pair = Pair(gateway, spec.vocab_size, length)
             await pair.restore("hidden")
             yield pair
         finally:

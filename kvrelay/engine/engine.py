@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from operator import mul
 
-from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain, blocks_for
+from kvrelay.cache.keys import KeyChain, blocks_for
 from kvrelay.cache.pages import PageStore
 from kvrelay.cache.pool import BlockPool
 from kvrelay.engine.batcher import Batcher
@@ -16,6 +16,7 @@ from kvrelay.engine.job import Job, JobEvent
 from kvrelay.engine.runner import Runner, amounts
 from kvrelay.engine.sequence import Purpose, Sequence, State, Work
 from kvrelay.models.decoder import Decoder
+from kvrelay.scheduler.chunks import chunk_within, streams_go_first
 from kvrelay.scheduler.costs import CHUNK_TOKENS, ComputeCosts, corrected
 
 COST_MEMORY_S = 1.0
@@ -76,7 +77,7 @@ class Engine:
 
     def step(self) -> bool:
         """Run one step on this thread, for use without an event loop. False if there was nothing to do."""
-        if step := self.batcher.plan(self._budget()):
+        if step := self.batcher.plan(self._chunk_tokens):
             self.batcher.commit(step, self.runner.run(step))
         return bool(step)
 
@@ -97,12 +98,19 @@ class Engine:
             await asyncio.sleep(0)
 
     def _budget(self) -> int:
-        """A whole chunk, or as much of one as keeps the streams' gap within the operator's target."""
-        if not (self._token_gap_s and (streams := self.batcher.streams)):
-            return self._chunk_tokens
-        position = max((s.computed for s in self.batcher.admitted if not s.decoding), default=0)
-        fits = self.costs.chunk_within(self._token_gap_s, len(streams), sum(s.computed for s in streams), position)
-        return min(self._chunk_tokens, max(fits, BLOCK_TOKENS))
+        """The tokens that prompts and restores may add to the next step."""
+        admitted, streams = self.batcher.admitted, self.batcher.streams
+        context = sum(stream.computed for stream in streams)
+        prompt = next((s for s in admitted if s.state is State.RUNNING and not s.decoding), None)
+        # Only for streams older than the prompt, so that newcomers cannot keep it waiting for ever.
+        if streams and prompt and admitted.index(streams[-1]) < admitted.index(prompt):
+            steps_left = max(stream.longest - stream.computed for stream in streams)
+            if streams_go_first(
+                self.costs, len(streams), context, steps_left, range(prompt.computed, len(prompt.tokens))
+            ):
+                return 0
+        position = prompt.computed if prompt else 0
+        return min(self._chunk_tokens, chunk_within(self._token_gap_s, self.costs, len(streams), context, position))
 
 
 def _layer_watcher(step: list[Work]) -> Callable[[int], None] | None:

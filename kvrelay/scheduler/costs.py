@@ -42,10 +42,6 @@ class ComputeCosts(NamedTuple):
         """One step for `streams` whose contexts add up to `context_tokens`."""
         return self.step_s + streams * self.stream_s + context_tokens * self.context_s
 
-    def chunk_within(self, gap_s: float, streams: int, context_tokens: int, position: int) -> int:
-        """How many prompt tokens fit into a decode step that must take no longer than `gap_s`."""
-        return int((gap_s - self.decode_s(streams, context_tokens)) / (self.token_s + self.pair_s * position))
-
 
 class LinkCosts(NamedTuple):
     message_s: float

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from heapq import nsmallest
 from typing import NamedTuple
 
-from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.errors import UnavailableError
 from kvrelay.results import Role, Route, Way
+from kvrelay.scheduler.chunks import chunk_within
 from kvrelay.scheduler.costs import CHUNK_TOKENS, ComputeCosts, LinkCosts, StateSizes
 from kvrelay.scheduler.restore import IDLE_PROCESSOR_WEIGHT, Plan, Situation, plan_restore
 
@@ -155,10 +155,8 @@ class _Options:
         end, compute = self._demand.prompt_tokens, worker.compute
         compute_s, stall_s = compute.prefill_s(start, end), 0.0
         if worker.streams:
-            chunk = CHUNK_TOKENS
-            if gap_s := self._cluster.targets.token_gap_s:
-                fits = compute.chunk_within(gap_s, worker.streams, worker.context_tokens, (start + end) // 2)
-                chunk = min(chunk, max(fits, BLOCK_TOKENS))
+            gap_s = self._cluster.targets.token_gap_s
+            chunk = chunk_within(gap_s, compute, worker.streams, worker.context_tokens, (start + end) // 2)
             # Chunks share their steps, and so the pass over the weights, with the streams.
             stall_s = compute_s - -(-(end - start) // CHUNK_TOKENS) * compute.step_s
             compute_s = stall_s + -(-(end - start) // chunk) * compute.decode_s(worker.streams, worker.context_tokens)

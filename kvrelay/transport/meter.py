@@ -26,4 +26,8 @@ class Meter:
         """The link worked on a payload from when it was ready, or from when the one before had arrived."""
         began = max(self.last_arrival, ready_at + self._clock_offset)
         self.last_arrival = time.monotonic()
-        self.costs = corrected(self.costs, (1, size), self.last_arrival - began, COST_MEMORY_S)
+        before, took_s = self.costs, self.last_arrival - began
+        self.costs = corrected(before, (1, size), took_s, COST_MEMORY_S)
+        if size * before.byte_s > before.message_s / 4 or took_s > 4 * before.message_s:
+            # Only a small, quick payload says anything about latency. Otherwise a slow spell would inflate it.
+            self.costs = self.costs._replace(message_s=before.message_s)

@@ -82,7 +82,7 @@ async def test_mixed_plans_give_the_reference(folder, dtype, erratic_planner):
             prompt = tiny.prompt(LENGTH, number)
             options = {"max_tokens": 6, "logprobs": 0}
             plain = await cluster.client.generate(prompt, **options | GREEDY, route="stay", restore="hidden")
-            if number % 2:
+            if number % 2:  # computed again, and sent as it is
                 cluster.workers["prefill-0"].engine.pool.evict_idle()
             answer = await cluster.client.generate(prompt, **options | REMOTE)
             counts = answer.report.tokens
@@ -93,7 +93,7 @@ async def test_mixed_plans_give_the_reference(folder, dtype, erratic_planner):
                 assert answer.choices == plain.choices
                 assert pages_of(cluster.workers["decode-0"], prompt) == pages_of(cluster.workers["prefill-0"], prompt)
         await assert_clean(cluster.client)
-    assert mixed or folder.name.startswith("llama1")
+    assert mixed
 
 
 async def test_auto_never_takes_hidden_states_that_are_larger(folders):

@@ -61,10 +61,19 @@ def test_ctrl_c_ends_running_requests_and_leaves_no_process(tiny_folder):
 
 
 def test_a_killed_prefill_worker_is_survived_and_a_closed_terminal_leaves_no_process(tiny_folder):
-    flags = ["--device=cpu", "--dtype=float32", "--kernels=reference", "--transport=tcp"]
+    flags = [
+        "--device=cpu",
+        "--dtype=float32",
+        "--kernels=reference",
+        "--transport=tcp",
+        "--link-limit=80Mbit",
+        "--ttft-slo=2s",
+        "--tpot-slo=50ms",
+    ]
     with running_server(str(tiny_folder), flags) as server, Client(server.address) as client:
         family, prefill = server.family(), client.status().workers[0]
         assert (prefill.kernels, client.generate("hi", max_tokens=2, **SPLIT).report.transport) == ("reference", "tcp")
+        assert client.status().links[0].bytes_per_s < 2 * 10e6
         if prefill.cores and sys.platform == "linux":
             threads = psutil.Process(prefill.pid).threads()
             assert {frozenset(os.sched_getaffinity(thread.id)) for thread in threads} == {frozenset(prefill.cores)}

@@ -1,0 +1,82 @@
+"""What each encoding does to a model's predictions over running text: `python -m kvrelay.bench.quality FILE`."""
+
+import sys
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from kvrelay.api.request import Prompt
+from kvrelay.api.vocabulary import Vocabulary
+from kvrelay.bench.server import SMALL_MODEL
+from kvrelay.cache.keys import blocks_for
+from kvrelay.cache.pages import LayerState, PageStore
+from kvrelay.kernels.batch import Span
+from kvrelay.kernels.select import select_kernels
+from kvrelay.models.checkpoint import locate
+from kvrelay.models.decoder import Decoder
+from kvrelay.tables import print_table
+from kvrelay.transport.codecs import decode, encode
+from kvrelay.transport.wire import Encoding
+
+MODELS = (SMALL_MODEL, "openai-community/gpt2")
+RESTORED, SCORED, PASSAGES = 512, 128, 8
+BLOCKS = list(range(blocks_for(RESTORED + SCORED)))
+ENCODINGS: tuple[Encoding, ...] = ("plain", "int8", "fp8")
+
+
+class Passage:
+    def __init__(self, model: Decoder, tokens: list[int]) -> None:
+        self._model = model
+        self._tokens = tokens
+        self._store = PageStore(model.states, len(BLOCKS), torch.device("cpu"))
+        self._inputs: dict[int, Tensor] = {}
+        self._span = Span(BLOCKS, 0, RESTORED)
+        model.forward(tokens[:RESTORED], [self._span], self._store.layers, [], self._inputs.__setitem__)
+        self._computed = [layer.clone() for layer in self._store.layers]
+
+    def logprobs(self, form: str, encoding: Encoding) -> Tensor:
+        """At each scored position, after the tokens before them were restored in this way."""
+        model, pages = self._model, self._store.layers
+        for layer, computed in enumerate(self._computed):
+            pages[layer].copy_(_round_trip(computed, model.states[layer], encoding) if form == "kv" else computed)
+            if form == "hidden" and layer:
+                hidden = _round_trip(self._inputs[layer], model.hidden_states[layer - 1], encoding)
+                model.rebuild(layer, hidden, model.batch([self._span]), pages)
+        spans = [Span(BLOCKS, position, position + 1) for position in range(RESTORED, RESTORED + SCORED)]
+        return model.forward(self._tokens[RESTORED:], spans, pages, range(SCORED)).log_softmax(-1)
+
+
+def _round_trip(values: Tensor, state: LayerState, encoding: Encoding) -> Tensor:
+    plain = values.flatten().view(torch.uint8)
+    return decode(encoding, encode(encoding, plain, [state]), [state], len(plain)).view(values.dtype).view_as(values)
+
+
+def compare(name: str, text: str) -> list[tuple[str, ...]]:
+    folder, length = locate(name), RESTORED + SCORED
+    tokens = Vocabulary(folder).encode(Prompt("FILE", text), limit=sys.maxsize)
+    if len(tokens) < PASSAGES * length:
+        sys.exit(f"The text has {len(tokens)} tokens, and {PASSAGES * length} are needed.")
+    exact_model, model = (Decoder(folder, select_kernels("cpu", dtype, threads=2)) for dtype in ("float32", "bfloat16"))
+    scores: dict[tuple[str, Encoding], list[Tensor]] = {(f, e): [] for f in ("kv", "hidden") for e in ENCODINGS}
+    for number in range(PASSAGES):
+        start = number * (len(tokens) // PASSAGES)
+        exact = Passage(exact_model, tokens[start : start + length]).logprobs("kv", "plain")
+        passage = Passage(model, tokens[start : start + length])
+        for way, results in scores.items():
+            logprobs = passage.logprobs(*way)
+            divergence = (exact.exp() * (exact - logprobs)).sum(-1).mean()
+            results.append(torch.stack((divergence, (exact.argmax(-1) == logprobs.argmax(-1)).float().mean())))
+    means = {way: torch.stack(results).mean(0) for way, results in scores.items()}
+    return [(name, *way, f"{divergence:.1e}", f"{agreement:.1%}") for way, (divergence, agreement) in means.items()]
+
+
+def main() -> None:
+    if len(sys.argv) != 2:
+        sys.exit(__doc__)
+    text = Path(sys.argv[1]).read_text(encoding="utf-8-sig")
+    print_table(("model", "form", "encoding", "KL, nats", "top-1"), [row for m in MODELS for row in compare(m, text)])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+"""Transfers and restores over a real link that tc shapes, between two network namespaces.
+
+Run it as root under `unshare --net`, as `make bench-shaped` does, so that nothing touches the machine's network.
+Its argument is a model's folder, because the hub is out of reach there.
+"""
+
+import asyncio
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import psutil
+
+from kvrelay.bench import transfer
+from kvrelay.bench.hosts import Host, two_hosts
+from kvrelay.bench.pair import running_pair
+from kvrelay.bench.restore import sweep
+from kvrelay.bench.tables import name_rate, print_restores, print_transfers
+
+GIGABIT = 125e6
+SOURCE, RECEIVER = "192.0.2.1", "192.0.2.2"
+
+
+def run(*command: str) -> None:
+    subprocess.run(" ".join(command).split(), check=True)
+
+
+@contextmanager
+def linked_hosts() -> Iterator[tuple[Host, Host]]:
+    """This namespace is the receiver's. The source's lasts as long as a process that waits on its input."""
+    with subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        assert holder.stdin and holder.stdout
+        os.write(holder.stdin.fileno(), b"\n")
+        holder.stdout.readline()  # it is in its namespace by now
+        there = ("nsenter", f"--target={holder.pid}", "--net")
+        run(f"ip link add link0 type veth peer name link0 netns {holder.pid}")
+        for wrapper, address in ((there, SOURCE), ((), RECEIVER)):
+            for step in (f"address add {address}/30 dev link0", "link set link0 up", "link set lo up"):
+                run(*wrapper, "ip", step)
+        source, receiver = two_hosts()
+        yield replace(source, address=SOURCE, wrapper=there), replace(receiver, address=RECEIVER)
+
+
+def shape(source: Host, bytes_per_s: float) -> None:
+    burst = max(int(bytes_per_s * 0.002), 16 << 10)
+    run(
+        *source.wrapper, f"tc qdisc replace dev link0 root tbf rate {bytes_per_s * 8:.0f}bit burst {burst} latency 50ms"
+    )
+
+
+async def restores(model: str, source: Host, receiver: Host) -> None:
+    async def limit(bytes_per_s: float | None) -> None:
+        shape(source, bytes_per_s or GIGABIT)
+
+    async with running_pair(model, 1024, (source, receiver)) as pair:
+        rates = [GIGABIT, GIGABIT / 20]
+        print_restores(await sweep(pair, rates, "exact", lambda p: print("Did", name_rate(p), file=sys.stderr), limit))
+
+
+def main() -> None:
+    if any(interface.isup for interface in psutil.net_if_stats().values()):
+        sys.exit("This is not a fresh network namespace. Use `make bench-shaped`.")
+    # Left to itself, UCX would find shared memory and go around the link.
+    os.environ |= {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "link0"}
+    with linked_hosts() as (source, receiver):
+        shape(source, GIGABIT)
+        print_transfers(list(transfer.between(source, receiver, [64 << 20])))
+        asyncio.run(restores(sys.argv[1], source, receiver))
+
+
+if __name__ == "__main__":
+    main()
