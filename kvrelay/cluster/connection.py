@@ -86,6 +86,7 @@ class GatewayConnection:
                 shop.pacer.bytes_per_s = link_bytes_per_s
                 if evict:
                     shop.engine.pool.evict_idle()
+                    shop.engine.hidden.pool.evict_idle()
                 self._emit(Done(query))
             case messages.Refresh(source):
                 self._in_background("", self._refresh(source))

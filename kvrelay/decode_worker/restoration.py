@@ -116,6 +116,10 @@ class Restoration:
             return
         elif self._link:
             self._divide(self._link)
+        elif self._way == "auto":
+            # There is no telling when a dial will end, so computing gets as much time as waiting has had.
+            worth_s = self._silence_s() / (1 + len(self._engine.batcher.streams))
+            self._to_recompute = int(worth_s / self._engine.costs.prefill_s(0, BLOCK_TOKENS))
 
         if self._way == "recompute" or not (self._unclaimed or self._transfers):
             self._report()

@@ -5,7 +5,7 @@ covers a chunk of a prompt, a decode step and the return from a preemption alike
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
 from kvrelay.cache.pool import BlockPool
@@ -69,12 +69,15 @@ class Batcher:
             self._give_up_blocks(sequence)
             self._admit()
 
-    def plan(self, budget: int) -> list[Work]:
-        """The next step: a token for every stream, and `budget` tokens shared by prompts and restores, oldest first."""
+    def plan(self, allowance: Callable[[], int]) -> list[Work]:
+        """The next step: a token for every stream, and an allowance shared by prompts and restores, oldest first.
+
+        The allowance is asked for only once preemption has settled which sequences there are.
+        """
         for sequence in list(self.admitted):
             self._make_room(sequence)
         self._admit()
-        step = []
+        step, budget = [], allowance()
         for sequence in self.admitted:
             if work := self._work(sequence, budget):
                 sequence.in_step = True

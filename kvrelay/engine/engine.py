@@ -77,7 +77,7 @@ class Engine:
 
     def step(self) -> bool:
         """Run one step on this thread, for use without an event loop. False if there was nothing to do."""
-        if step := self.batcher.plan(self._chunk_tokens):
+        if step := self.batcher.plan(lambda: self._chunk_tokens):
             self.batcher.commit(step, self.runner.run(step))
         return bool(step)
 
@@ -85,7 +85,7 @@ class Engine:
         loop = asyncio.get_running_loop()
         while True:
             self._changed.clear()
-            if not (step := self.batcher.plan(self._budget())):
+            if not (step := self.batcher.plan(self._budget)):
                 await self._changed.wait()
                 continue
             work, self._step_began_at = amounts(step), time.monotonic()

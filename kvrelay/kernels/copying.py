@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 try:
-    from kvrelay.kernels._vector import copy as copy_runs
+    from kvrelay.kernels import _vector
+
+    copy_runs = _vector.copy
 except ImportError:
     copy_runs = None  # type: ignore[assignment]
 

@@ -184,8 +184,9 @@ class _Options:
         )
         # The last piece cannot be hidden, and neither can passing the first token on.
         restore_s = plan.seconds - ready_s + self._cluster.link(prefill.worker.id, decoder.id).costs.message_s
-        spent_twice_s = IDLE_PROCESSOR_WEIGHT * plan.processor_s
-        cost_s = prefill.cost_s + restore_s + plan.cost_s - plan.seconds + spent_twice_s + decode_cost_s
+        # Work that prefill hides still takes the link and the processor from whoever comes next.
+        hidden_work_s = IDLE_PROCESSOR_WEIGHT * (plan.processor_s + plan.link_s)
+        cost_s = prefill.cost_s + restore_s + plan.cost_s - plan.seconds + hidden_work_s + decode_cost_s
         return self._placed("remote", prefill, decoder, cost_s, plan, restore_s)
 
     def _plan(self, source: str, receiver: WorkerView, end: int, begins_s: float, ready_s: float, lossy: bool) -> Plan:

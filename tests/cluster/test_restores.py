@@ -78,6 +78,7 @@ async def test_hidden_states_need_no_bytes_for_the_first_layer(folders, monkeypa
 async def test_mixed_plans_give_the_reference(folder, dtype, erratic_planner):
     mixed = False
     async with local_cluster(folder, dtype=dtype, link_limit=4e6) as cluster:
+        cluster.workers["prefill-0"].engine.hidden.smaller = True  # so that even larger ones join the mix
         for number in range(6):
             prompt = tiny.prompt(LENGTH, number)
             options = {"max_tokens": 6, "logprobs": 0}
@@ -115,6 +116,17 @@ async def test_a_link_that_stalls_halfway_is_overtaken_not_waited_for(tiny_folde
         answer = await cluster.client.generate(prompt, max_tokens=5, **REMOTE)
         assert answer.choices[0].token_ids == reference(tiny_folder, prompt, max_tokens=5)
         assert valve.holding.is_set() and 0 < answer.report.tokens.computed < 900
+
+
+async def test_a_dial_that_hangs_is_not_waited_for(tiny_folder, monkeypatch):
+    monkeypatch.setattr(restoration, "STALL_S", 1e9)
+    valve, prompt = Valve(), tiny.prompt(100, 0)
+    async with local_cluster(tiny_folder, valve=valve) as cluster:
+        cluster.workers["decode-0"].port.links.popitem()[1].close()
+        valve.allow(0)
+        answer = await cluster.client.generate(prompt, max_tokens=5, **REMOTE)
+        assert answer.choices[0].token_ids == reference(tiny_folder, prompt, max_tokens=5)
+        assert answer.report.tokens.computed == 100 and "because" not in answer.report.reason
 
 
 async def test_lossless_compression_is_used_when_it_pays_and_changes_nothing(tiny_folder, monkeypatch):

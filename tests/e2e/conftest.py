@@ -10,7 +10,7 @@ POOL_TOKENS = 768
 
 @pytest.fixture(scope="session")
 def server(tiny_folder):
-    flags = ["--prefill=2", "--decode=2", "--device=cpu", "--dtype=float32", "--served-model-name=tiny"]
+    flags = ["--device=cpu", "--dtype=float32", "--served-model-name=tiny"]
     with running_server(str(tiny_folder), [*flags, f"--pool-tokens={POOL_TOKENS}"]) as server:
         yield server
 

@@ -6,6 +6,8 @@ from importlib.util import find_spec
 import grpc
 import pytest
 
+from kvrelay import AsyncClient
+from kvrelay.bench.server import running_server
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.scheduler.costs import CHUNK_TOKENS
 from kvrelay.v1 import kvrelay_pb2, kvrelay_pb2_grpc
@@ -48,7 +50,10 @@ async def test_prompts_around_block_and_chunk_edges(client, tiny_folder, length,
     assert answer.choices[0].token_ids == reference(tiny_folder, prompt, max_tokens=B + 2)
     report = answer.report
     assert (report.tokens.resident, report.tokens.kv, report.tokens.computed) == (resident, length - resident, 0)
-    assert (report.wire_bytes, answer.usage.cached_tokens) == ((length - resident) * TOKEN_BYTES, cached)
+    assert answer.usage.cached_tokens == cached
+    # Measurements decide whether the prefill worker first copies the decode worker's prefix, and whether to compress.
+    if "cached tokens from" not in report.reason and "lossless" not in report.reason:
+        assert report.wire_bytes == (length - resident) * TOKEN_BYTES
     assert report.transport.startswith("ucx/" if find_spec("ucxx") else "tcp")
 
 
@@ -106,7 +111,7 @@ async def test_several_choices_differ_and_move_their_prompt_once(client, tiny_fo
     expected = [reference(tiny_folder, prompt, choice=choice, **options) for choice in range(4)]
     assert [choice.token_ids for choice in answer.choices] == expected and len(set(expected)) > 1
     moved = sum(link.wire_bytes for link in (await client.status()).links) - before
-    assert moved == answer.report.wire_bytes == (3 * B * TOKEN_BYTES if max_tokens > 1 else 0)
+    assert moved == answer.report.wire_bytes and answer.report.tokens.kv == (3 * B if max_tokens > 1 else 0)
 
 
 async def test_two_hundred_clients_hang_up_at_random_moments(client, server):
@@ -138,11 +143,15 @@ async def test_sixteen_long_seeded_requests_in_a_pool_that_holds_one_and_a_half(
     assert answers == [reference(tiny_folder, p, **o) for p, o in zip(prompts, options, strict=True)]
 
 
-async def test_four_workers_on_one_host_are_all_linked_and_all_used(client):
-    status = await client.status()
-    assert [worker.state for worker in status.workers] == ["ready"] * 4 and len(status.links) >= 4
-    cores = [core for worker in status.workers for core in worker.cores]
-    assert len(cores) == len(set(cores))
-    answers = await asyncio.gather(*(client.generate(tiny.prompt(300, n), max_tokens=50, **SPLIT) for n in range(12)))
-    used = {name for answer in answers for name in (answer.report.prefill_worker, answer.report.decode_worker)}
-    assert used == {worker.id for worker in status.workers}
+async def test_four_workers_on_one_host_are_all_linked_and_all_used(tiny_folder):
+    with running_server(str(tiny_folder), ["--prefill=2", "--decode=2", "--device=cpu"]) as server:
+        async with AsyncClient(server.address) as client:
+            status = await client.status()
+            assert [worker.state for worker in status.workers] == ["ready"] * 4 and len(status.links) == 4
+            cores = [core for worker in status.workers for core in worker.cores]
+            assert len(cores) == len(set(cores))
+            requests = (client.generate(tiny.prompt(900, n), max_tokens=50, **SPLIT) for n in range(48))
+            reports = [answer.report for answer in await asyncio.gather(*requests)]
+            used = {name for report in reports for name in (report.prefill_worker, report.decode_worker)}
+            assert used == {worker.id for worker in status.workers}
+            assert len({(result.source, result.target) async for result in client.test_links([1000])}) == 6

@@ -44,7 +44,7 @@ def test_a_queued_prompt_reuses_state_made_while_it_waited_but_does_not_call_it_
 
 def test_blocks_in_a_running_step_are_not_given_away_by_a_cancellation(engine):
     sequence, events = submit(engine, tiny.prompt(B, 4), max_tokens=5)
-    step = engine.batcher.plan(B)
+    step = engine.batcher.plan(lambda: B)
     engine.release(sequence)
     engine.release(sequence)
     assert engine.pool.held == 1

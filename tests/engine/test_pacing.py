@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvrelay.engine.engine import Engine
+from kvrelay.engine.job import Job, Sampling, Token
+from kvrelay.engine.sequence import Purpose
 from kvrelay.scheduler.costs import ComputeCosts
 from tests.support import tiny
 from tests.support.clusters import eventually
@@ -20,7 +22,7 @@ COSTS = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=1e-12, stream_s=1e-3, con
 async def test_the_steps_that_a_stream_takes_before_a_later_prompt_is_done(
     tiny_folder, monkeypatch, stream_tokens, gap_s, steps
 ):
-    """Whole chunks; chunks cut to the target; a block, for a target out of reach; and first to its end, if that is near."""
+    """Whole chunks; chunks cut to the target; one block, if that is out of reach; and all, if its end is near."""
     monkeypatch.setattr("kvrelay.engine.engine.corrected", lambda costs, *_: costs)
     engine = Engine(load(tiny_folder), 2048, token_gap_s=gap_s)
     engine.costs = COSTS
@@ -34,6 +36,21 @@ async def test_the_steps_that_a_stream_takes_before_a_later_prompt_is_done(
         await eventually(lambda: seen, "the prompt was done")
         running.cancel()
     assert seen == [steps]
+
+
+async def test_a_prompt_goes_on_when_the_stream_that_it_made_way_for_is_preempted(tiny_folder, monkeypatch):
+    monkeypatch.setattr("kvrelay.engine.engine.corrected", lambda costs, *_: costs)
+    engine = Engine(load(tiny_folder), 1024)
+    engine.costs = COSTS._replace(token_s=1.0)
+    submit(engine, [1], max_tokens=150)
+    engine.step()
+    offered = []
+    engine.submit(engine.sequence(Job("offer", tiny.prompt(900, 0), Sampling(2)), Purpose.OFFER, offered.append))
+    with ThreadPoolExecutor(1) as compute:
+        running = asyncio.create_task(engine.run(compute))
+        await eventually(lambda: offered, "the prompt was done")
+        running.cancel()
+    assert isinstance(offered[0], Token)
 
 
 def test_calibration_gives_every_price(tiny_folder):

@@ -66,6 +66,11 @@ def test_a_full_worker_is_passed_over_for_a_busier_one_with_room():
     assert [choice([*others, d0], route="remote")[2] for d0 in (full._replace(free_tokens=4096), full)] == ["d0", "d1"]
 
 
+def test_the_decode_worker_that_lacks_least_wins_even_when_prefill_would_hide_the_transfer():
+    workers = [worker("p"), worker("d0"), worker("d1"), worker("d2")]
+    assert choice(workers, route="remote", cached_tokens={"d2": 512})[2] == "d2"
+
+
 def test_a_target_comes_before_the_least_cost():
     workers = [worker("p", backlog_s=5), worker("d", **STREAMING)]
     assert choice(workers, targets=Targets(first_token_s=4))[0] == "local"
