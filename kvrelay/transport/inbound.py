@@ -107,7 +107,7 @@ class InboundLink:
 
     async def calibrate(self) -> None:
         """First prices, from probes that grow until they take long enough to tell."""
-        message_s = min([await self.probe(0) for _ in range(4)])
+        message_s = self.meter.round_trip_s = min([await self.probe(0) for _ in range(4)])
         size = SMALLEST_PIECE_BYTES
         while (took_s := min([await self.probe(size) for _ in range(2)])) < PIECE_S / 2 and size < MAX_PIECE_BYTES / 2:
             size *= 4
@@ -118,6 +118,8 @@ class InboundLink:
         if self._probes or time.monotonic() - self.meter.last_arrival < REFRESH_AFTER_S:
             return
         with contextlib.suppress(LinkError):
+            if not self._transfers:
+                self.meter.round_trip_s = min([await self.probe(0) for _ in range(2)])
             for _ in range(4):
                 if not self._transfers:
                     await self.probe(self.piece_bytes)

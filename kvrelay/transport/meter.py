@@ -12,6 +12,7 @@ CLOCK_DRIFT = 2e-4
 class Meter:
     def __init__(self) -> None:
         self.costs = LinkCosts(message_s=1e-3, byte_s=1e-9)
+        self.round_trip_s = self.costs.message_s
         self.last_arrival = time.monotonic()
         self._clock_offset = float("inf")
         self._offset_taken_at = 0.0
@@ -26,8 +27,6 @@ class Meter:
         """The link worked on a payload from when it was ready, or from when the one before had arrived."""
         began = max(self.last_arrival, ready_at + self._clock_offset)
         self.last_arrival = time.monotonic()
-        before, took_s = self.costs, self.last_arrival - began
-        self.costs = corrected(before, (1, size), took_s, COST_MEMORY_S)
-        if size * before.byte_s > before.message_s / 4 or took_s > 4 * before.message_s:
-            # Only a small, quick payload says anything about latency. Otherwise a slow spell would inflate it.
-            self.costs = self.costs._replace(message_s=before.message_s)
+        costs = corrected(self.costs, (1, size), self.last_arrival - began, COST_MEMORY_S)
+        # Pieces are much of a size, so either price could explain a slow spell. An empty probe settles which.
+        self.costs = costs._replace(message_s=min(max(costs.message_s, self.round_trip_s / 2), 2 * self.round_trip_s))
