@@ -12,6 +12,15 @@ SLAB_BYTES = 256 << 20
 ALIGNMENT = 4096
 
 
+def huge_page_bytes(size: int) -> Tensor:
+    """Zeroed, and aligned to a page."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # a kernel built without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
 class HugePageArena:
     """Hands out zeroed tensors that lie one after another. Memory is taken from the system when first written."""
 
@@ -21,11 +30,7 @@ class HugePageArena:
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = math.prod(shape) * dtype.itemsize
         if size > len(self._spare):
-            slab = mmap.mmap(-1, max(size, SLAB_BYTES), flags=mmap.MAP_PRIVATE)
-            if sys.platform == "linux":
-                with contextlib.suppress(OSError):  # a kernel built without huge pages
-                    slab.madvise(mmap.MADV_HUGEPAGE)
-            self._spare = torch.frombuffer(slab, dtype=torch.uint8)
+            self._spare = huge_page_bytes(max(size, SLAB_BYTES))
         tensor = self._spare[:size].view(dtype).view(shape)
         self._spare = self._spare[size + -size % ALIGNMENT :]
         return tensor

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from kvrelay.kernels.memory import huge_page_bytes
 from kvrelay.transport.channel import Channel, LinkError
 
 Bytes = NDArray[np.uint8]
@@ -44,8 +45,8 @@ class TcpPipe:
 
 
 def payload_buffer(size: int) -> Bytes:
-    """Room for a payload and its stamp. The system gives it memory only as it is used."""
-    return np.zeros(size + STAMP_BYTES, dtype=np.uint8)
+    """Room for a payload and its stamp, aligned for fast copies. The system gives it memory only as it is used."""
+    return huge_page_bytes(size + STAMP_BYTES).numpy()
 
 
 class StampedPipe:
