@@ -24,7 +24,7 @@ bench-scheduler: $(VENV)/installed
 
 bench-shaped: $(VENV)/installed
 	folder=$$($(BIN)/python -c 'from kvrelay.models.checkpoint import locate; print(locate("openai-community/gpt2"))') && \
-		unshare --net $(BIN)/python -m kvrelay.bench.shaped "$$folder"
+		unshare --net --mount $(BIN)/python -m kvrelay.bench.shaped "$$folder"; exit $$?  # a shell stays as its parent, to compare mounts with
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .

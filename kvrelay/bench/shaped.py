@@ -1,6 +1,6 @@
 """Transfers and restores over a real link that tc shapes, between two network namespaces.
 
-Run it as root under `unshare --net`, as `make bench-shaped` does, so that nothing touches the machine's network.
+Run it as root under `unshare --net --mount`, as `make bench-shaped` does, to leave the machine's network alone.
 Its argument is a model's folder, because the hub is out of reach there.
 """
 
@@ -11,6 +11,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 
@@ -31,15 +32,19 @@ def run(*command: str) -> None:
 @contextmanager
 def linked_hosts() -> Iterator[tuple[Host, Host]]:
     """This namespace is the receiver's. The source's lasts as long as a process that waits on its input."""
-    with subprocess.Popen(["unshare", "--net", "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+    with subprocess.Popen(
+        ["unshare", "--net", "--mount", "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
         assert holder.stdin and holder.stdout
         os.write(holder.stdin.fileno(), b"\n")
         holder.stdout.readline()  # it is in its namespace by now
-        there = ("nsenter", f"--target={holder.pid}", "--net")
+        there = ("nsenter", f"--target={holder.pid}", "--net", "--mount", "--wd=.")
         run(f"ip link add link0 type veth peer name link0 netns {holder.pid}")
         for wrapper, address in ((there, SOURCE), ((), RECEIVER)):
             for step in (f"address add {address}/30 dev link0", "link set link0 up", "link set lo up"):
                 run(*wrapper, "ip", step)
+            # UCX finds devices in /sys, which shows those of the namespace that mounted it.
+            run(*wrapper, "mount -t sysfs sysfs /sys")
         source, receiver = two_hosts()
         yield replace(source, address=SOURCE, wrapper=there), replace(receiver, address=RECEIVER)
 
@@ -60,9 +65,13 @@ async def restores(model: str, source: Host, receiver: Host) -> None:
         print_restores(await sweep(pair, rates, "exact", lambda p: print("Did", name_rate(p), file=sys.stderr), limit))
 
 
+def _has_own_mounts() -> bool:
+    return Path("/proc/self/ns/mnt").readlink() != Path(f"/proc/{os.getppid()}/ns/mnt").readlink()
+
+
 def main() -> None:
-    if any(interface.isup for interface in psutil.net_if_stats().values()):
-        sys.exit("This is not a fresh network namespace. Use `make bench-shaped`.")
+    if any(interface.isup for interface in psutil.net_if_stats().values()) or not _has_own_mounts():
+        sys.exit("These are not fresh network and mount namespaces. Use `make bench-shaped`.")
     # Left to itself, UCX would find shared memory and go around the link.
     os.environ |= {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "link0"}
     with linked_hosts() as (source, receiver):

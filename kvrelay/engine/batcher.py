@@ -81,6 +81,8 @@ class Batcher:
         for sequence in self.admitted:
             if work := self._work(sequence, budget):
                 sequence.in_step = True
+                if sequence.state is State.RUNNING and sequence.computed == sequence.resident:
+                    sequence.queue_s += sequence.lap()  # it had blocks, but waited for its first step
                 step.append(work)
                 budget -= 0 if sequence.decoding else work.end - work.start
         return step
