@@ -53,9 +53,8 @@ class Contexts:
         described = (self._owner(tenant), options.name, content, options.ttl_seconds)
         return await self._ask(ContextStore.add, *described, self._quota, field, self._update(version))
 
-    def read(self, identifier: str, tenant: str, version: str) -> Content:
-        """It blocks."""
-        return self._directory.contexts(ContextStore.read, self._owner(tenant), identifier, self._update(version))
+    async def read(self, identifier: str, tenant: str, version: str) -> Content:
+        return await self._ask(ContextStore.read, self._owner(tenant), identifier, self._update(version))
 
     async def describe(self, tenant: str, identifier: str | None = None) -> list[Context]:
         return await self._ask(ContextStore.describe, self._owner(tenant), identifier)

@@ -2,9 +2,8 @@
 
 import asyncio
 import math
-import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import ExitStack, aclosing, closing, contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -13,15 +12,16 @@ from kvrelay.api.access import Access, Caller
 from kvrelay.api.answer import Answer, Order
 from kvrelay.api.contexts import Building, Contexts
 from kvrelay.api.dashboard.history import History
+from kvrelay.api.jobs import JobBuilder
 from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.margins.reading import NOTES_AT_ONCE, Reading
 from kvrelay.api.request import ContextOptions, Options, Prompt, Question, Request, check_choices, check_test_sizes
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cluster.context_store import Content
 from kvrelay.cluster.gateway import Gateway
 from kvrelay.cluster.messages import Directory, Piece, public_name
 from kvrelay.cluster.weights.update import update_weights
-from kvrelay.engine.job import Job, Sampling
 from kvrelay.errors import OverloadedError, UnavailableError, invalid
 from kvrelay.results import Chunk, ClusterStatus, Context, MarginNote, TransferResult, WeightsUpdate
 from kvrelay.settings import Settings
@@ -54,6 +54,7 @@ class Service:
         self.has_chat_template = vocabulary.has_chat_template
         self.stopped = asyncio.Event()
         self._vocabulary = vocabulary
+        self._jobs = JobBuilder(settings, vocabulary)
         self._answers: set[Answer] = set()
         self._choices_held = 0
         self._closed = False
@@ -108,7 +109,7 @@ class Service:
         vocabulary = self._vocabulary
         if options.context:
             raise invalid("context", "cannot come before a document")
-        self._check_tokens(options)
+        self._jobs.check_tokens(options)
         with self._admit(options, max(options.n, NOTES_AT_ONCE), caller, timeout_s) as admission:
             sizes = (self.max_model_len, options.max_tokens or 1)
             prompts = await asyncio.to_thread(Prompts, vocabulary, question, *sizes)
@@ -208,7 +209,9 @@ class Service:
             self.contexts.count_use(options.context, -1)
 
     async def _begin(self, request: Request, admission: Admission, arrived_at: float | None = None) -> Answer:
-        order = await asyncio.to_thread(self._order, request, admission, arrived_at or time.monotonic())
+        arrived_at, name = arrived_at or time.monotonic(), request.options.context
+        context = await self.contexts.read(name, admission.tenant, admission.version) if name else None
+        order = await asyncio.to_thread(self._order, request, context, admission, arrived_at)
         self._check_open()
         answer = Answer(order, self.gateway, self._vocabulary, self.history)
         self._answers.add(answer)
@@ -225,22 +228,9 @@ class Service:
         if route in ("remote", "stay") and not (self.settings.prefill or any(m.role == "prefill" for m in members)):
             raise invalid("route", f"{route} needs a prefill worker, and this server runs with --prefill 0")
 
-    def _check_tokens(self, options: Options) -> None:
-        self._vocabulary.check_tokens("stop_token_ids", options.stop_token_ids)
-        self._vocabulary.check_tokens("logit_bias", list(options.logit_bias))
-
-    def _order(self, request: Request, admission: Admission, arrived_at: float) -> Order:
-        options, limit, (tenant, version, patience_s) = request.options, self.max_model_len, admission
-        self._check_tokens(options)
-        encode: Callable[[Prompt, int], list[int]] = self._vocabulary.encode
-        if options.context:
-            encode = partial(self._vocabulary.encode_after, self.contexts.read(options.context, tenant, version))
-        manner = partial(Job, background=request.background, reports_progress=request.on_progress is not None)
-        new_job = partial(manner, "", version=version, fork=request.fork)
-        jobs = [
-            new_job(tokens, self._sampling(request, len(tokens)), tenant, options.restore, options.codec)
-            for tokens in (encode(prompt, limit) for prompt in request.prompts)
-        ]
+    def _order(self, request: Request, context: Content | None, admission: Admission, arrived_at: float) -> Order:
+        options, (tenant, version, patience_s) = request.options, admission
+        jobs = self._jobs.build(request, context, tenant, version, self.max_model_len)
         return Order(
             prompts=[(job, self.gateway.router.keys(job)) for job in jobs],
             n=options.n,
@@ -250,28 +240,4 @@ class Service:
             arrived_at=arrived_at,
             on_progress=request.on_progress,
             patience_s=patience_s,
-        )
-
-    def _sampling(self, request: Request, prompt_tokens: int) -> Sampling:
-        options, room = request.options, self.max_model_len - prompt_tokens
-        if options.max_tokens and options.max_tokens > room:
-            raise invalid(
-                "max_tokens",
-                f"{options.max_tokens} after a prompt of {prompt_tokens} tokens exceeds the limit of "
-                f"{self.max_model_len} for both together; at most {room} fit",
-            )
-        end_tokens = frozenset() if options.ignore_eos else self._vocabulary.end_tokens
-        return Sampling(
-            max_tokens=options.max_tokens or min(room, request.default_max_tokens or room),
-            seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
-            temperature=options.temperature,
-            top_k=options.top_k,
-            top_p=options.top_p,
-            min_p=options.min_p,
-            repetition_penalty=options.repetition_penalty,
-            presence_penalty=options.presence_penalty,
-            frequency_penalty=options.frequency_penalty,
-            logit_bias=options.logit_bias,
-            stop_tokens=end_tokens.union(options.stop_token_ids, self._vocabulary.special_among(options.stop)),
-            logprobs=options.logprobs,
         )
