@@ -17,6 +17,10 @@ class NotFoundError(InvalidRequestError):
     """The context does not exist, has expired, or is another tenant's."""
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt and its answer together would have more tokens than the model may take."""
+
+
 class QuotaExceededError(InvalidRequestError):
     """The tenant's contexts would take more tokens than the server allows."""
 

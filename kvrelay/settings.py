@@ -22,6 +22,7 @@ DEFAULT_ADDRESS = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
 DEFAULT_TENANT = "default"
 KEY = re.compile(r"[!-~]+")
 TENANT = re.compile(r"[\w.-]{1,64}", re.ASCII)
+KEY_SETTINGS = ("api_key", "operator_key", "metrics_key")
 SLOWEST_LINK_BYTES_PER_S = 125_000
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
 Size = Annotated[int, BeforeValidator(parse_size)]
@@ -62,6 +63,7 @@ class Settings(BaseSettings):
     http_port: int = Field(8000, ge=0, le=65535, description="The HTTP port; 0 picks a free one.")
     api_key: Keys = Field((), description="KEY or TENANT:KEY, which callers must send. May be repeated.")
     operator_key: Keys = Field((), description="A key that may also operate the cluster. May be repeated.")
+    metrics_key: Keys = Field((), description="A key that may only read cluster-wide metrics. May be repeated.")
     allow_anonymous: bool = Field(False, description="Serve callers that have no key, even beyond loopback.")
     tls_cert: Path | None = Field(None, description="A PEM certificate chain, to serve both protocols over TLS.")
     tls_key: Path | None = Field(None, description="Its private key, if that is not in the same file.")
@@ -92,6 +94,10 @@ class Settings(BaseSettings):
     )
     ttft_slo: Seconds | None = Field(None, description="A target for the wait for the first token, such as 2s.")
     tpot_slo: Seconds | None = Field(None, description="A target for the time between tokens, such as 50ms.")
+    revision: str | None = Field(None, min_length=1, description="The branch, tag or commit of a model on the hub.")
+    generation_config: Literal["auto", "none"] = Field(
+        "auto", description="auto takes sampling defaults from the model's generation_config.json."
+    )
     trust_remote_code: bool = Field(False, description="Run the Python code that the model's repository comes with.")
     served_model_name: str | None = Field(None, description="The model's name in requests, if not MODEL.")
 
@@ -130,7 +136,7 @@ class Settings(BaseSettings):
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
         tenants, keys = zip(*map(split_key, self.api_key), strict=True) if self.api_key else ((), ())
-        keys += tuple(key.get_secret_value() for key in self.operator_key)
+        keys += tuple(key.get_secret_value() for key in self.operator_key + self.metrics_key)
         if not all(map(KEY.fullmatch, keys)):
             raise ValueError("each API or operator key should be printable ASCII without spaces, and not empty")
         if len(set(keys)) < len(keys):
@@ -170,6 +176,6 @@ def _describe(problem: Any) -> str:
         return str(problem["ctx"]["error"])
     if problem["type"] == "missing":
         return "name a model, as in `kvrelay serve HuggingFaceTB/SmolLM2-135M-Instruct`"
-    if problem["loc"][0] in ("api_key", "operator_key"):
+    if problem["loc"][0] in KEY_SETTINGS:
         return f"{problem['loc'][0]}: should be text or a list of texts, with no space after a tenant's colon"
     return f"{problem['loc'][0]}: {problem['msg'].removeprefix('Value error, ')}, not {problem['input']!r}"

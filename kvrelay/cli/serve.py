@@ -14,7 +14,7 @@ from kvrelay.cli.flags import with_flags
 from kvrelay.cli.progress import say
 from kvrelay.cluster.runtime import ray_runtime, stop_signals
 from kvrelay.errors import SetupError
-from kvrelay.settings import Settings, load_settings
+from kvrelay.settings import KEY_SETTINGS, Settings, load_settings
 from kvrelay.transport.handshake import new_secret
 from kvrelay.units import format_rate
 
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 def _flag(name: str, field: FieldInfo) -> Any:
     # A quantity with a unit stays text until the settings read it.
     kind: Any = str if name in ("link_limit", "ttft_slo", "tpot_slo", "host_cache", "disk_cache") else field.annotation
-    kind = list[str] if name in ("api_key", "operator_key") else kind
+    kind = list[str] if name in KEY_SETTINGS else kind
     if name == "model":
         return Annotated[kind | None, typer.Argument(help=field.description, show_default=False)]
     default = False if field.default in (None, False, ()) else str(field.default)
