@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -27,6 +26,7 @@ from kvrelay.transport.pipe import Pipe, StampedPipe, TcpPipe
 from kvrelay.transport.rdma import shortfall
 from kvrelay.transport.ucx import Ucx
 from kvrelay.transport.wire import MAX_PAYLOAD_BYTES, FromReceiver, FromSource, Hello, Identity, Peer, Refusal, Welcome
+from kvrelay.version import VERSION
 
 UCX_TRIAL_S = 5.0
 """How long UCX gets to carry a new link's first message."""
@@ -202,7 +202,7 @@ def port_for(
 
 
 def identity_of(model: Model) -> Identity:
-    return Identity(version=version("kvrelay"), **asdict(model.fingerprint))
+    return Identity(version=VERSION, **asdict(model.fingerprint))
 
 
 def _new_buffer(device: Kernels | None, size: int) -> Buffer:
