@@ -89,6 +89,8 @@ class Logprob:
     logprob: float
     top: tuple["Logprob", ...] = ()
     """The likeliest tokens at this position, likeliest first."""
+    token_bytes: bytes = b""
+    """The token's exact bytes, which may be only part of a character."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -47,6 +47,8 @@ class Owner(NamedTuple):
 class Content(NamedTuple):
     tokens: list[int]
     messages: list[dict[str, str]] | None = None
+    created_at: int = 0
+    """The time, in seconds since 1970, that a chat template is shown when it renders the messages. 0 means now."""
 
 
 class Holders(NamedTuple):
@@ -82,7 +84,7 @@ class ContextStore:
         messages = json.dumps(content.messages) if content.messages else None
         with self._transaction(creating=True) as database:
             _check_quota(database, owner, len(tokens), quota, field)
-            described = (identifier, *owner, name, len(tokens), int(now), math.ceil(now + ttl_s))
+            described = (identifier, *owner, name, len(tokens), content.created_at or int(now), math.ceil(now + ttl_s))
             stored = (*described, messages, np.array(tokens, TOKEN).tobytes())
             database.execute("INSERT INTO contexts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", stored)
             _note_use(database, identifier, update)
@@ -97,9 +99,9 @@ class ContextStore:
         with self._transaction(writing=update is not None) as database:
             _described(database, owner, identifier)
             _note_use(database, identifier, update)
-            query = database.execute("SELECT tokens, messages FROM contexts WHERE id = ?", (identifier,))
-            tokens, messages = query.fetchone()
-        return Content(np.frombuffer(tokens, TOKEN).tolist(), messages and json.loads(messages))
+            query = database.execute("SELECT tokens, messages, created_at FROM contexts WHERE id = ?", (identifier,))
+            tokens, messages, created_at = query.fetchone()
+        return Content(np.frombuffer(tokens, TOKEN).tolist(), messages and json.loads(messages), created_at)
 
     def extend(self, owner: Owner, identifier: str, ttl_s: int) -> Context:
         with self._transaction() as database:
