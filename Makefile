@@ -5,7 +5,9 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kvrelay/kernels/csrc/*)
 PROTO_OUT ?= .
 
-.PHONY: install demo test test-chaos test-ray-up lint bench bench-scheduler bench-shaped bench-faults bench-gateway bench-caches bench-simulator bench-ranks bench-margins bench-updates bench-gpu proto
+.PHONY: install demo lint proto test test-all test-chaos test-soak test-ray-up
+.PHONY: bench bench-caches bench-faults bench-gateway bench-gpu bench-isolation bench-margins bench-ranks
+.PHONY: bench-scheduler bench-shaped bench-simulator bench-updates
 
 install: $(VENV)/installed
 
@@ -13,7 +15,13 @@ demo: $(VENV)/installed
 	$(BIN)/python -m kvrelay.bench.demo
 
 test: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -m "not slow"
+
+test-all: $(VENV)/installed-dev
 	$(BIN)/python -m pytest
+
+test-soak: $(VENV)/installed-dev
+	$(BIN)/python -m pytest tests/cluster/test_soak.py
 
 test-chaos: $(VENV)/installed-dev
 	CHAOS_FAULTS=90 CHAOS_SEED=$${CHAOS_SEED:-1} $(BIN)/python -m pytest -s tests/e2e/test_chaos.py
@@ -56,16 +64,22 @@ bench-gateway: $(VENV)/installed
 	$(BIN)/python -m kvrelay.bench.relay
 	$(BIN)/python -m kvrelay.bench.dashboard
 
+bench-isolation: $(VENV)/installed
+	$(BIN)/python -m kvrelay.bench.isolation
+
 bench-shaped: $(VENV)/installed
 	folder=$$($(BIN)/python -c 'from kvrelay.models.hub import locate; print(locate("openai-community/gpt2"))') && \
 		unshare --net --mount $(BIN)/python -m kvrelay.bench.shaped "$$folder"; exit $$?  # a shell stays as its parent, to compare mounts with
 
+# proto/release.binpb describes the API of the last release, which clients in use were built against.
+# At a release, renew it with `buf build proto --exclude-source-info --output proto/release.binpb`.
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/buf lint proto
+	$(BIN)/buf breaking proto --against proto/release.binpb
 	@fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(MAKE) --silent proto PROTO_OUT="$$fresh" && \
 		diff -ru -x __init__.py -x __pycache__ kvrelay/v1 "$$fresh/kvrelay/v1" || \
 		{ echo "kvrelay/v1 is out of date: run make proto"; exit 1; }
