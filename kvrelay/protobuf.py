@@ -36,6 +36,11 @@ STATUS_CODES: dict[type[KvrelayError], grpc.StatusCode] = {
 }
 
 
+def status_code(error: KvrelayError) -> grpc.StatusCode:
+    """Return the status of the error's nearest class that has one."""
+    return next((STATUS_CODES[kind] for kind in type(error).__mro__ if kind in STATUS_CODES), grpc.StatusCode.INTERNAL)
+
+
 def error_from(code: grpc.StatusCode, message: str, field: str | None) -> KvrelayError:
     """Only a refusal of the request itself names a field."""
     kinds = (kind for kind, its in STATUS_CODES.items() if its is code and (field or kind is not QuotaExceededError))
@@ -44,7 +49,7 @@ def error_from(code: grpc.StatusCode, message: str, field: str | None) -> Kvrela
 
 
 def to_message(value: object, kind: type[AnyMessage]) -> AnyMessage:
-    return kind(**msgspec.to_builtins(value))
+    return kind(**msgspec.to_builtins(value, builtin_types=(bytes,)))
 
 
 def from_message(message: Message, kind: type[Result]) -> Result:

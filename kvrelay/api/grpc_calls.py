@@ -17,7 +17,7 @@ from kvrelay.api.request import (
 )
 from kvrelay.api.service import Service
 from kvrelay.errors import InvalidRequestError, KvrelayError, OverloadedError
-from kvrelay.protobuf import FIELD_TRAILER, RETRY_TRAILER, STATUS_CODES, to_plain
+from kvrelay.protobuf import FIELD_TRAILER, RETRY_TRAILER, status_code, to_plain
 from kvrelay.v1 import kvrelay_pb2 as pb
 
 Call = grpc.aio.ServicerContext[Any, Any]
@@ -41,7 +41,7 @@ async def abort(call: Call, error: KvrelayError) -> None:
         trailers.append((FIELD_TRAILER, error.field))
     if isinstance(error, OverloadedError):
         trailers.append((RETRY_TRAILER, str(round(error.retry_after_s * 1000))))
-    await call.abort(STATUS_CODES.get(type(error), grpc.StatusCode.INTERNAL), str(error)[:1000], tuple(trailers))
+    await call.abort(status_code(error), str(error)[:1000], tuple(trailers))
 
 
 def prompt_in(message: pb.GenerateRequest | pb.CreateContextRequest, text_field: str) -> tuple[Prompt, dict[str, Any]]:

@@ -25,7 +25,7 @@ from kvrelay.api.request import (
 )
 from kvrelay.api.service import Service
 from kvrelay.errors import InvalidRequestError, KvrelayError, UnavailableError, invalid
-from kvrelay.protobuf import STATUS_CODES, to_message, to_plain
+from kvrelay.protobuf import status_code, to_message, to_plain
 from kvrelay.results import Chunk
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1 import kvrelay_pb2_grpc as rpc
@@ -96,10 +96,8 @@ class Inference(rpc.InferenceServiceServicer):
         except UnavailableError:
             raise
         except KvrelayError as error:
-            field, code = (
-                (error.field, "INVALID_ARGUMENT") if isinstance(error, InvalidRequestError) else (None, "INTERNAL")
-            )
-            code = STATUS_CODES[type(error)].name if type(error) in STATUS_CODES else code
+            field = error.field if isinstance(error, InvalidRequestError) else None
+            code = status_code(error).name
             return pb.GenerateBatchResponse(error=pb.BatchError(code=code, message=str(error)[:1000], field=field))
 
     @asynccontextmanager

@@ -14,10 +14,12 @@ from kvrelay.api.openai_responses import Json
 from kvrelay.api.request import MAX_REQUEST_BYTES
 from kvrelay.errors import (
     AuthenticationError,
+    ContextLengthError,
     InvalidRequestError,
     KvrelayError,
     NotFoundError,
     OverloadedError,
+    PermissionDeniedError,
     QuotaExceededError,
     UnavailableError,
 )
@@ -29,7 +31,9 @@ HTTP_STATUSES = {
     UnknownModelError: 404,
     NotFoundError: 404,
     QuotaExceededError: 429,
+    ContextLengthError: 400,
     InvalidRequestError: 400,
+    PermissionDeniedError: 403,
     UnavailableError: 503,
     AuthenticationError: 401,
     OverloadedError: 429,
@@ -37,6 +41,7 @@ HTTP_STATUSES = {
 ERROR_CODES: dict[type[Exception], str] = {
     UnknownModelError: "model_not_found",
     NotFoundError: "context_not_found",
+    ContextLengthError: "context_length_exceeded",
     QuotaExceededError: "insufficient_quota",
     AuthenticationError: "invalid_api_key",
     OverloadedError: "rate_limit_exceeded",
