@@ -1,14 +1,17 @@
 """Tables for the terminal."""
 
+import sys
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console
-from rich.table import Table
+from rich.cells import cell_len
+
+from kvrelay.terminal import harmless, show
 
 
 def print_table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    table = Table(*heading, box=None)
-    for row in rows:
-        table.add_row(*row)
-    # Wide enough that no cell is cut short; a narrow terminal wraps the lines instead.
-    Console(markup=False, highlight=False, width=200).print(table)
+    """Print aligned columns. A cell is plain text: it is never read as markup, wrapped or cut short."""
+    lines = [[harmless(cell, sys.stdout, one_line=True) for cell in row] for row in (heading, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for number, line in enumerate(lines):
+        cells = (cell + " " * (width - cell_len(cell)) for cell, width in zip(line, widths, strict=True))
+        show(f" {'  '.join(cells)}".rstrip(" "), bold=number == 0)

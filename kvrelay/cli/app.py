@@ -8,7 +8,9 @@ from typing import Annotated
 import typer
 
 from kvrelay.cli import ask, batch, bench, context, doctor, generate, operate, plan, serve, status
+from kvrelay.cli.flags import refuse_repeated_flags
 from kvrelay.errors import KvrelayError
+from kvrelay.terminal import harmless
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -28,6 +30,7 @@ for command in (
     app.command()(command)
 app.add_typer(context.app, name="context")
 app.add_typer(bench.app, name="bench")
+refuse_repeated_flags(app)
 
 
 def _show_version(wanted: bool) -> None:
@@ -49,4 +52,4 @@ def main() -> None:
     try:
         app(prog_name="kvrelay")
     except KvrelayError as error:
-        sys.exit(f"kvrelay: {error}")
+        sys.exit(harmless(f"kvrelay: {error}", sys.stderr))

@@ -1,6 +1,5 @@
 """`kvrelay ask`."""
 
-import sys
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +11,7 @@ from kvrelay.cli.flags import Server, with_flags, with_server
 from kvrelay.cli.generate import REQUEST_FLAGS, show_chunk
 from kvrelay.cli.reading import read_text
 from kvrelay.results import Chunk, MarginNote
+from kvrelay.terminal import show
 
 
 @with_server
@@ -35,7 +35,7 @@ def ask(
 
 
 def _print_line(event: MarginNote | Chunk) -> None:
-    print(msgspec.json.encode({"chunk" if isinstance(event, Chunk) else "note": event}).decode(), flush=True)
+    show(msgspec.json.encode({"chunk" if isinstance(event, Chunk) else "note": event}).decode())
 
 
 def _show(event: MarginNote | Chunk) -> None:
@@ -46,4 +46,4 @@ def _show(event: MarginNote | Chunk) -> None:
     heading = (
         f"Note {event.index + 1} of {event.segment_count}, after {read}, {'kept' if event.relevant else 'dropped'}:"
     )
-    typer.secho(f"{heading}\n  {' '.join(event.text.split())}\n", dim=not event.relevant, file=sys.stderr)
+    show(f"{heading}\n  {' '.join(event.text.split())}\n", dim=not event.relevant, err=True)

@@ -1,6 +1,7 @@
 """`kvrelay bench`."""
 
 import asyncio
+import itertools
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Literal
@@ -13,6 +14,7 @@ from kvrelay.bench.tables import name_rate, print_restores, print_transfers
 from kvrelay.cli import bench_serve
 from kvrelay.cli.flags import AsJson, Server, check_plot, parse_flag, print_json, with_server
 from kvrelay.cli.progress import say
+from kvrelay.errors import invalid
 from kvrelay.results import Codec, Requirement, TransferResult
 from kvrelay.settings import link_rate
 from kvrelay.units import format_size, parse_size
@@ -54,12 +56,15 @@ def restore(
     rates: Annotated[str, typer.Option(help="The link limits to try.")] = "20Mbit,60Mbit,300Mbit,1Gbit,4Gbit,unlimited",
     codec: Annotated[Codec, typer.Option(help="The encoding, for every way.")] = "exact",
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], typer.Option()] = "auto",
-    plot: Annotated[Path, typer.Option(metavar="FILE", help="Where to draw the result.")] = Path("restore.png"),
+    plot: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Where to draw the result. By default, a new restore.png.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Time each way of restoring a cached prompt at each link rate, between two workers of its own."""
     limits = [parse_flag("--rates", rate, _limit) for rate in rates.split(",")]
-    check_plot(plot)
+    if plot:
+        check_plot(plot)
     say(f"Starting two workers with {model}")
     from kvrelay.bench.pair import running_pair
     from kvrelay.bench.restore import Point, plot_restores, sweep
@@ -74,8 +79,22 @@ def restore(
         print_json({"model": model, "tokens": length, "results": points})
     else:
         print_restores(points)
+    plot = plot or _new_plot_file()
     plot_restores(points, f"Restoring {length:,} tokens of {model.rstrip('/').rpartition('/')[2]}", plot)
     say(f"Drew {plot}")
+
+
+def _new_plot_file() -> Path:
+    """Create restore.png, or restore-2.png and so on if that exists, since the user named no file to replace."""
+    path, numbers = Path("restore.png"), itertools.count(2)
+    while True:
+        try:
+            path.touch(exist_ok=False)
+            return path
+        except FileExistsError:
+            path = Path(f"restore-{next(numbers)}.png")
+        except OSError as error:
+            raise invalid("--plot", f"is needed, because {path} cannot be made here: {error.strerror}") from None
 
 
 def _limit(text: str) -> float | None:

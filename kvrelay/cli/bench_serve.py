@@ -162,7 +162,10 @@ def _connect(
     from kvrelay.bench.load.targets import grpc_target, openai_target
 
     if url is not None:
-        return openai_target(url, route, model, server.api_key, server.tls_ca)
+        typed = server.as_typed()  # The variables describe the user's own server, and the URL may be anyone's.
+        if typed.address:
+            raise invalid("--url", "cannot go with --address")
+        return openai_target(url, route, model, typed.api_key, typed.tls_ca)
     if model:
         raise invalid("--model", "goes with --url; a kvrelay server has one model")
     return grpc_target(server.async_client(), route)

@@ -2,17 +2,21 @@
 
 import functools
 import inspect
+import os
+from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from kvrelay.client import AsyncClient, Client
 from kvrelay.errors import invalid
 from kvrelay.settings import DEFAULT_ADDRESS
+from kvrelay.terminal import show
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Value = TypeVar("Value")
@@ -22,7 +26,7 @@ Plot = Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the result
 
 
 def print_json(value: object) -> None:
-    print(msgspec.json.format(msgspec.json.encode(value)).decode())
+    show(msgspec.json.format(msgspec.json.encode(value)).decode())
 
 
 def parse_flag(flag: str, text: str, parse: Callable[[str], Value]) -> Value:
@@ -59,6 +63,26 @@ def with_flags(flags: Mapping[str, Any]) -> Callable[[Command], Command]:
     return extend
 
 
+class _CommandWithoutRepeats(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        *_, given = self.make_parser(ctx).parse_args(list(args))
+        for flag, count in Counter(given).items():
+            if count == 1 or not isinstance(flag, TyperOption) or flag.multiple:
+                continue
+            if flag.secondary_opts or not flag.is_flag:  # A switch that has no opposite loses nothing.
+                raise invalid(flag.opts[0], f"takes one value, and was given {count} times")
+        return super().parse_args(ctx, args)
+
+
+def refuse_repeated_flags(app: typer.Typer) -> None:
+    """Make every command under `app` refuse a repeat of a flag that takes one value. Typer would keep the last."""
+    for command in app.registered_commands:
+        command.cls = _CommandWithoutRepeats
+    for group in app.registered_groups:
+        assert group.typer_instance
+        refuse_repeated_flags(group.typer_instance)
+
+
 @dataclass(frozen=True)
 class Server:
     """How to reach one. Each is None if it was not given."""
@@ -67,13 +91,32 @@ class Server:
     api_key: str | None
     tls: bool | None
     tls_ca: Path | None
+    exported: frozenset[str] = frozenset()
+    """The names of the fields that came from environment variables."""
+
+    def as_typed(self) -> "Server":
+        """Return the server that the command line alone names.
+
+        If it names an address, the variables still supply the rest, as they do for every client command.
+        """
+        if self.address and "address" not in self.exported:
+            return self
+        unset: dict[str, Any] = dict.fromkeys(self.exported)
+        return replace(self, **unset, exported=frozenset())
 
     def client(self) -> Client:
-        return Client(self.address or DEFAULT_ADDRESS, api_key=self.api_key, tls=bool(self.tls), tls_ca=self.tls_ca)
+        return Client(self.address or DEFAULT_ADDRESS, api_key=self._key(), tls=bool(self.tls), tls_ca=self.tls_ca)
 
     def async_client(self) -> AsyncClient:
         address = self.address or DEFAULT_ADDRESS
-        return AsyncClient(address, api_key=self.api_key, tls=bool(self.tls), tls_ca=self.tls_ca)
+        return AsyncClient(address, api_key=self._key(), tls=bool(self.tls), tls_ca=self.tls_ca)
+
+    def _key(self) -> str | None:
+        """A key that is exported together with an address is for that address alone."""
+        if "api_key" in self.exported and os.environ.get("KVRELAY_ADDRESS") not in (None, "", self.address):
+            show(f"KVRELAY_API_KEY is for KVRELAY_ADDRESS, so {self.address} gets no key without --api-key", err=True)
+            return None
+        return self.api_key
 
 
 def _server_flag(kind: Any, flag: str, meaning: str, metavar: str | None = None) -> Any:
@@ -94,9 +137,12 @@ def with_server(command: Callable[..., None]) -> Callable[..., None]:
     """Replace a command's first parameter with the flags that make a Server."""
 
     @functools.wraps(command)
-    def run(**flags: Any) -> None:
-        command(Server(**{name: flags.pop(name) for name in SERVER_FLAGS}), **flags)
+    def run(invocation: typer.Context, **flags: Any) -> None:
+        sources = {name: invocation.get_parameter_source(name) for name in SERVER_FLAGS}
+        exported = frozenset(name for name, source in sources.items() if source and source.name == "ENVIRONMENT")
+        command(Server(**{name: flags.pop(name) for name in SERVER_FLAGS}, exported=exported), **flags)
 
     _, *others = inspect.signature(command).parameters.values()
-    run.__signature__ = inspect.Signature(others)  # type: ignore[attr-defined]
+    invocation = inspect.Parameter("invocation", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)
+    run.__signature__ = inspect.Signature([invocation, *others])  # type: ignore[attr-defined]
     return with_flags(SERVER_FLAGS)(run)

@@ -14,6 +14,7 @@ from kvrelay.cli.reading import read_text
 from kvrelay.client import Client, Prompt
 from kvrelay.errors import InvalidRequestError
 from kvrelay.results import Chunk, Codec, Report, RouteOption, Usage, Way
+from kvrelay.terminal import show
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
 
@@ -106,9 +107,11 @@ def _show_answer(client: Client, prompt: Prompt, options: dict[str, Any]) -> Ite
 
 
 def show_chunk(chunk: Chunk) -> None:
-    print(chunk.text, end="\n" if chunk.report else "", flush=True)
+    show(chunk.text, end="\n" if chunk.report else "")
+    if chunk.finish_reason == "length":
+        show("The answer was cut short at its length limit: --max-tokens, or the end of the context.", err=True)
     if chunk.report and chunk.usage:
-        typer.secho(_describe(chunk.report, chunk.usage), dim=True, err=True)
+        show(_describe(chunk.report, chunk.usage), dim=True, err=True)
 
 
 def _describe(report: Report, usage: Usage) -> str:

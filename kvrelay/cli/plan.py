@@ -13,6 +13,7 @@ from kvrelay.cli.reading import read_text
 from kvrelay.cli.status import TIMEOUT_S
 from kvrelay.errors import invalid
 from kvrelay.results import ClusterStatus
+from kvrelay.terminal import show
 from kvrelay.units import parse_rate, parse_seconds, parse_size
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ def plan(
     from kvrelay.models.shape import find_shape
     from kvrelay.scheduler.views import Targets
 
+    server = server.as_typed()  # An exported address is for the client commands, and its model may be another.
     scales = {"--time-scale": time_scale, "--length-scale": length_scale}
     check_scales(scales | {"--tflops": tflops})
     if not trace:
@@ -83,7 +85,7 @@ def plan(
     if server.address:
         presets = {"--gpu": gpu, "--devices-per-worker": devices_per_worker, "--dtype": dtype, "--tflops": tflops}
         memories = {"--memory-bandwidth": memory_bandwidth, "--memory": memory}
-        _refuse(presets | memories, "is for presets, and --address or KVRELAY_ADDRESS names a cluster to measure")
+        _refuse(presets | memories, "is for presets, and --address names a cluster to measure")
     if plot:
         check_plot(plot)
     choices = Choices(
@@ -204,13 +206,13 @@ def _show(
         words = {"basis": basis.description, "summary": summary + verdict, "caveats": caveats}
         print_json(head | msgspec.to_builtins(figures) | {"simulation": comparison} | words)
     else:
-        print(f"{model}: estimated, and not measured", *basis.description, *caveats, "", sep="\n")
+        show("\n".join([f"{model}: estimated, and not measured", *basis.description, *caveats, ""]))
         print_estimate(figures)
-        print("", *summary, sep="\n")
+        show("\n".join(["", *summary]))
         if comparison:
             print()
             print_comparison(comparison)
-            print("", *verdict, sep="\n")
+            show("\n".join(["", *verdict]))
     if plot:
         from kvrelay.bench.plan.plot import plot_plan
 

@@ -1,6 +1,5 @@
 """Progress on standard error: a bar on a terminal, and otherwise a line now and then."""
 
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,11 +7,13 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
+from kvrelay import terminal
+
 LINE_EVERY_S = 2.0
 
 
 def say(news: str) -> None:
-    print(news, file=sys.stderr, flush=True)
+    terminal.show(news, err=True)
 
 
 @contextmanager

@@ -11,6 +11,7 @@ from kvrelay.client import Client
 from kvrelay.errors import DeadlineExceededError, UnavailableError
 from kvrelay.results import ClusterStatus, LinkStatus, TierStatus, WorkerStatus
 from kvrelay.tables import print_table
+from kvrelay.terminal import show
 from kvrelay.units import format_rate, format_size
 
 TIMEOUT_S = 10.0
@@ -30,7 +31,7 @@ def status(
         print_json(cluster)
         return
     model = f"{cluster.model}, weights {cluster.weights_version}"
-    print(f"{model}: up to {cluster.max_model_len} tokens, {cluster.requests_in_flight} requests in flight\n")
+    show(f"{model}: up to {cluster.max_model_len} tokens, {cluster.requests_in_flight} requests in flight\n")
     heading = ("worker", "role", "state", "node", "pid", "device", "back end", "kernels", "cores", "requests")
     print_table((*heading, "blocks held/cached/all"), map(_worker_row, cluster.workers))
     if cluster.links:
@@ -43,7 +44,7 @@ def status(
     notes = [f"{worker}'s {tier.name} cache: {tier.problem}" for worker, tier in tiers if tier.problem]
     notes += [f"{link.source} to {link.target}: {link.fallback}" for link in cluster.links if link.fallback]
     for note in [*notes, *(f"Missing: {absence}" for absence in cluster.missing)]:
-        print(note)
+        show(note)
 
 
 def _when_ready(client: Client, timeout_s: float) -> ClusterStatus:

@@ -6,6 +6,7 @@ from typing import Any
 
 from kvrelay.bench.load.figures import Benchmark, Figures, Percentiles
 from kvrelay.tables import print_table
+from kvrelay.terminal import show
 
 # A panel's title, and the field of Figures that it shows.
 FIRST_TOKEN = ("first token, ms (lower is better)", "first_token_ms.p50")
@@ -30,7 +31,7 @@ def print_benchmarks(benchmarks: Sequence[Benchmark]) -> None:
         print_table((scenario, *(benchmark.name for benchmark in benchmarks)), [row for row in rows if any(row[1:])])
         print()
     for benchmark in benchmarks:
-        print(f"{benchmark.name} served {benchmark.model}")
+        show(f"{benchmark.name} served {benchmark.model}")
 
 
 def differences(benchmarks: Sequence[Benchmark]) -> Iterator[str]:

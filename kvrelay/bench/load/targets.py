@@ -177,7 +177,8 @@ async def _find_model(session: aiohttp.ClientSession, url: str, name: str | None
 async def _check_status(url: str, response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
         said = " ".join((await response.text(errors="replace")).split())
-        raise KvrelayError(f"{url} answered {response.status} {response.reason}: {said:.300}")
+        advice = "; a --url is sent only the key in --api-key" if response.status == 401 else ""
+        raise KvrelayError(f"{url} answered {response.status} {response.reason}: {said:.300}{advice}")
 
 
 @contextmanager
