@@ -1,6 +1,6 @@
 """Who holds which block, and which blocks can be found again by their content. No tensors live here."""
 
-from collections import Counter, OrderedDict, defaultdict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -27,6 +27,7 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._parent_of: dict[bytes, bytes | None] = {}
+        self._children_of: dict[bytes | None, set[bytes]] = {}
 
     @property
     def held(self) -> int:
@@ -76,12 +77,9 @@ class BlockPool:
 
     def purge(self, key: bytes) -> None:
         """Forget this block and all that follow from it. Those that are held are emptied when they are released."""
-        children = defaultdict(list)
-        for child, parent in self._parent_of.items():
-            children[parent].append(child)
         doomed = [key]
         for found in doomed:
-            doomed += children[found]
+            doomed += self._children_of.get(found, ())
             self.forget(found)
 
     def forget(self, key: bytes) -> None:
@@ -111,7 +109,9 @@ class BlockPool:
             lease.sealed += 1
             if key in self._block_of:
                 self._unlist(key)
-            self._parent_of[key], lease.last_key = lease.last_key, key
+            self._parent_of[key] = lease.last_key
+            self._children_of.setdefault(lease.last_key, set()).add(key)
+            lease.last_key = key
             self._block_of[key] = block
             self._key_of[block] = key
             self.on_change(key, True)
@@ -142,14 +142,16 @@ class BlockPool:
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
-        key = self._key_of.pop(block)
-        del self._block_of[key], self._parent_of[key]
-        self.on_change(key, False)
+        self.forget(self._key_of[block])
         return block
 
     def _unlist(self, key: bytes) -> None:
         block = self._block_of.pop(key)
-        del self._key_of[block], self._parent_of[key]
+        del self._key_of[block]
+        parent = self._parent_of.pop(key)
+        self._children_of[parent].remove(key)
+        if not self._children_of[parent]:
+            del self._children_of[parent]
         if block in self._idle:
             del self._idle[block]
             self._empty.append(block)

@@ -1,14 +1,15 @@
 """Which workers hold which prefixes, as far as a gateway has heard."""
 
-from bisect import bisect_left
+from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cache.keys import BLOCK_TOKENS, shared_blocks
 from kvrelay.results import TierName
 
 Level = Literal["pool", TierName, "snapshot"]
 BLOCK_LEVELS: tuple[Level, ...] = ("pool", "host", "disk")
+SWEPT_PER_UPDATE = 4096
 
 
 class PrefixIndex:
@@ -18,29 +19,40 @@ class PrefixIndex:
         self._block_tokens = block_tokens
         self._holders: dict[bytes, int] = {}  # a bit for each worker
         self._bits: dict[str, int] = {}
-        self._workers: list[str] = []
+        self._workers: dict[int, str] = {}  # by bit
+        self._live = 0
+        self._dropped = 0
+        """These bits belonged to dropped workers. Look-ups ignore them until `update` has swept them away."""
+        self._unswept: list[bytes] = []
 
     def note(self, worker: str, key: bytes, held: bool) -> None:
-        if not (bit := self._bits.get(worker)):
-            bit = self._bits[worker] = 1 << len(self._workers)
-            self._workers.append(worker)
+        bit = self._bits.get(worker) or self._new_bit(worker)
         if held:
             self._holders[key] = self._holders.get(key, 0) | bit
-        elif others := self._holders.pop(key, 0) & ~bit:
-            self._holders[key] = others
+        else:
+            self._clear(key, bit)
 
     def update(self, worker: str, added: Iterable[bytes], removed: Iterable[bytes]) -> None:
         for key in added:
             self.note(worker, key, True)
         for key in removed:
             self.note(worker, key, False)
+        for key in self._unswept[-SWEPT_PER_UPDATE:]:
+            self._clear(key, self._dropped)
+        del self._unswept[-SWEPT_PER_UPDATE:]
+        if not self._unswept:
+            self._dropped = 0
 
     def drop(self, worker: str) -> None:
-        self.update(worker, [], list(self._holders))
+        """Forget a worker at once. Later updates remove its entries, since a million would stall the gateway."""
+        if bit := self._bits.pop(worker, 0):
+            self._live &= ~bit
+            self._dropped |= bit
+            self._unswept = list(self._holders)
 
     def longest(self, keys: Sequence[bytes]) -> int:
         """The most blocks of this prompt that any worker has."""
-        return bisect_left(keys, True, key=lambda key: key not in self._holders)
+        return bisect_left(keys, True, key=lambda key: not self._holders.get(key, 0) & self._live)
 
     def cached_tokens(self, keys: Sequence[bytes]) -> dict[str, int]:
         """For each worker that has any of this prompt, how much.
@@ -49,7 +61,8 @@ class PrefixIndex:
         """
         holders, found = self._holders, {}
         # Each stretch has the workers that hold its first block and not the one beyond it.
-        stretches = [(0, len(keys), holders[keys[0]])] if keys and keys[0] in holders else []
+        at_start = holders.get(keys[0], 0) & self._live if keys else 0
+        stretches = [(0, len(keys), at_start)] if at_start else []
         while stretches:
             first, beyond, workers = stretches.pop()
             while beyond - first > 1:
@@ -62,15 +75,50 @@ class PrefixIndex:
                     stretches.append((middle, beyond, further))
                 beyond, workers = middle, workers ^ further
             while workers:
-                number = workers.bit_length() - 1
-                found[self._workers[number]] = beyond * self._block_tokens
-                workers ^= 1 << number
+                bit = 1 << (workers.bit_length() - 1)
+                found[self._workers[bit]] = beyond * self._block_tokens
+                workers ^= bit
         return found
 
     def last_held(self, worker: str, keys: Sequence[bytes], tokens: int) -> int:
         """The most of these first `tokens` that end in a key of the worker's. It is for keys that form no chain."""
         bit, ends = self._bits.get(worker, 0), range(tokens // self._block_tokens, 0, -1)
         return self._block_tokens * next((end for end in ends if self._holders.get(keys[end - 1], 0) & bit), 0)
+
+    def _new_bit(self, worker: str) -> int:
+        bit = 1
+        while bit & (self._live | self._dropped):
+            bit <<= 1
+        self._bits[worker], self._workers[bit] = bit, worker
+        self._live |= bit
+        return bit
+
+    def _clear(self, key: bytes, bits: int) -> None:
+        if others := self._holders.pop(key, 0) & ~bits:
+            self._holders[key] = others
+
+
+class PromptSet:
+    """The prompts that one worker holds or will hold, each given as the keys of its blocks."""
+
+    def __init__(self) -> None:
+        self.shared_blocks = 0
+        """The pool needs this many fewer blocks than the prompts would need apart."""
+        self._sorted: list[list[bytes]] = []
+
+    def overlap(self, keys: list[bytes]) -> int:
+        """Return how many of a prompt's first blocks belong to a prompt in the set."""
+        # In sorted order, the longest common prefix is with one of the two neighbours.
+        place = bisect_left(self._sorted, keys)
+        return max((shared_blocks(keys, other) for other in self._sorted[max(place - 1, 0) : place + 1]), default=0)
+
+    def add(self, keys: list[bytes]) -> None:
+        self.shared_blocks += self.overlap(keys)
+        insort(self._sorted, keys)
+
+    def remove(self, keys: list[bytes]) -> None:
+        del self._sorted[bisect_left(self._sorted, keys)]
+        self.shared_blocks -= self.overlap(keys)
 
 
 def worth_following(

@@ -121,3 +121,21 @@ def test_a_prefix_computed_twice_is_kept_once():
     cached(pool, "ab")
     cached(pool, "abc")
     assert (pool.idle, len(pool.find(keys_of("abc")))) == (3, 3)
+
+
+def test_a_purge_removes_every_continuation_and_touches_no_other_key():
+    class Key(bytes):
+        def __hash__(self):
+            touched.add(bytes(self))
+            return super().__hash__()
+
+    pool, touched = BlockPool(20), set()
+    for text in ("abc", "abd", "ax", "xyz"):
+        keys = list(map(Key, keys_of(text)))
+        lease = pool.lease(keys, len(keys))
+        pool.seal(lease, keys[lease.sealed :])
+        pool.release(lease)
+    touched.clear()
+    pool.purge(b"ab")
+    assert touched <= {b"a", b"ab", b"abc", b"abd"}
+    assert sorted(pool.findable_keys()) == [b"a", b"ax", b"x", b"xy", b"xyz"]
