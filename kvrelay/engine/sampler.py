@@ -5,6 +5,8 @@ draws its own noise, and the highest weight over its noise wins, which is a draw
 number looked up in a running sum, that seldom changes when logits differ in their last bits.
 """
 
+from array import array
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -20,9 +22,34 @@ GREEDY_BELOW = 1e-6
 GROUP = 256
 
 
-def sample(logits: Scores, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> Sampled:
-    """The token that follows `tokens`. Logprobs are the model's own, before penalties and temperature."""
-    scores = _penalized(logits, sampling, tokens, prompt_length)
+class TokenCounts:
+    """Counts a sequence's tokens for the penalties. Each step counts only the tokens that are new."""
+
+    def __init__(self, prompt_length: int) -> None:
+        self._prompt_length = prompt_length
+        self._counted = 0
+        self._place_of: dict[int, int] = {}
+        self._distinct = array("q")
+        self._in_answer = array("q")
+
+    def update(self, tokens: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Return the distinct tokens, and how often each is in the answer. `tokens` may only grow between calls."""
+        for token in dict.fromkeys(tokens[self._counted :]):
+            if token not in self._place_of:
+                self._place_of[token] = len(self._distinct)
+                self._distinct.append(token)
+                self._in_answer.append(0)
+        for token, count in Counter(tokens[max(self._counted, self._prompt_length) :]).items():
+            self._in_answer[self._place_of[token]] += count
+        self._counted = len(tokens)
+        return np.array(self._distinct), np.array(self._in_answer)
+
+
+def sample(
+    logits: Scores, sampling: Sampling, tokens: Sequence[int], prompt_length: int, counts: TokenCounts | None = None
+) -> Sampled:
+    """Return the token that follows `tokens`. Logprobs are the model's own, before penalties and temperature."""
+    scores = _penalized(logits, sampling, tokens, counts or TokenCounts(prompt_length))
     token = int(scores.argmax())
     if not np.isfinite(scores[token]):
         raise KvrelayError(f"the model gave a logit of {scores[token]}; its weights or dtype cannot be used")
@@ -39,8 +66,8 @@ def sample(logits: Scores, sampling: Sampling, tokens: Sequence[int], prompt_len
 
 def is_plain_greedy(sampling: Sampling) -> bool:
     """Whether the highest logit is all that `sample` would need."""
-    penalized = sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty
-    return sampling.temperature < GREEDY_BELOW and sampling.logprobs is None and not (penalized or sampling.logit_bias)
+    changes_logits = _has_penalty(sampling) or sampling.logit_bias
+    return sampling.temperature < GREEDY_BELOW and sampling.logprobs is None and not changes_logits
 
 
 def finished(token: int, sampling: Sampling, answer_length: int) -> FinishReason | None:
@@ -50,15 +77,18 @@ def finished(token: int, sampling: Sampling, answer_length: int) -> FinishReason
     return "length" if answer_length >= sampling.max_tokens else None
 
 
-def _penalized(logits: Scores, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> Scores:
+def _has_penalty(sampling: Sampling) -> bool:
+    return bool(sampling.repetition_penalty != 1 or sampling.presence_penalty or sampling.frequency_penalty)
+
+
+def _penalized(logits: Scores, sampling: Sampling, tokens: Sequence[int], counts: TokenCounts) -> Scores:
     scores = logits.copy()
-    if sampling.repetition_penalty != 1:
-        seen = np.asarray(tokens)
-        penalty = sampling.repetition_penalty
-        scores[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
-    if (sampling.presence_penalty or sampling.frequency_penalty) and len(tokens) > prompt_length:
-        generated, counts = np.unique(tokens[prompt_length:], return_counts=True)
-        scores[generated] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+    if _has_penalty(sampling):
+        seen, in_answer = counts.update(tokens)
+        before, penalty = logits[seen], sampling.repetition_penalty
+        scores[seen] = np.where(before > 0, before / penalty, before * penalty)
+        generated = np.flatnonzero(in_answer)
+        scores[seen[generated]] -= sampling.presence_penalty + sampling.frequency_penalty * in_answer[generated]
     if sampling.logit_bias:
         scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
     return scores

@@ -6,7 +6,7 @@ import torch
 import transformers
 
 from kvrelay.engine.job import Sampling
-from kvrelay.engine.sampler import _lowest_kept, sample
+from kvrelay.engine.sampler import TokenCounts, _lowest_kept, sample
 from kvrelay.errors import KvrelayError
 
 LOGITS = np.array([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, -0.5], dtype=np.float32)
@@ -96,3 +96,19 @@ def test_a_stop_token_is_the_reason_even_at_the_length_limit():
 def test_logits_that_are_not_numbers_are_an_error_not_a_token(poison):
     with pytest.raises(KvrelayError, match="logit of"):
         pick(np.array([0, poison, 1], np.float32))
+
+
+def test_penalties_read_each_token_once_and_choose_as_if_they_read_them_all():
+    class Watched(list):
+        def __getitem__(self, part):
+            read.extend(range(len(self))[part])
+            return super().__getitem__(part)
+
+    sampling = Sampling(99, repetition_penalty=1.3, presence_penalty=0.2, frequency_penalty=0.1)
+    tokens, counts, read = Watched(PROMPT), TokenCounts(len(PROMPT)), []
+    for _ in range(30):
+        read.clear()
+        token = sample(LOGITS, sampling, tokens, len(PROMPT), counts).token
+        assert token == sample(LOGITS, sampling, list(tokens), len(PROMPT)).token
+        tokens.append(token)
+    assert set(read) == {len(tokens) - 2} and len(set(tokens)) > 3
