@@ -13,6 +13,7 @@ from kvrelay.cluster.context_store import ContextStore
 from kvrelay.cluster.messages import Done, News, P, Release, Result, Roster, Standing, Stock, ToWorker, WorkerInfo
 from kvrelay.engine.job import Account, Sampled, Token
 from kvrelay.scheduler.costs import Compression, ComputeCosts, StateSizes
+from kvrelay.scheduler.views import WorkerLoad
 from kvrelay.transport.channel import Channel, Listener
 from kvrelay.transport.wire import Identity, Peer
 
@@ -73,7 +74,7 @@ class StandIn:
             while True:
                 match await channel.receive():
                     case messages.Attach() | messages.Ping():
-                        channel.send([News(STANDING, self._costs, {}, {}, {}, {})])
+                        channel.send([News(STANDING, WorkerLoad(), self._costs, {}, {}, {}, {})])
                     case messages.LinkTo(query):
                         channel.send([Done(query)])
                     case messages.Generate(job):

@@ -17,6 +17,7 @@ from kvrelay.cluster.weights.keeper import Keeper
 from kvrelay.decode_worker.stream import Stream
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.job import JobEvent, Token
+from kvrelay.engine.load import measure_load
 from kvrelay.errors import LinkError
 from kvrelay.prefill_worker.offer import Offer
 from kvrelay.ranks.followers import Followers
@@ -25,6 +26,7 @@ from kvrelay.restoring.loading import TierLoader
 from kvrelay.results import LinkStatus, TierStatus
 from kvrelay.scheduler.costs import StateSizes
 from kvrelay.scheduler.prefixes import Level
+from kvrelay.scheduler.views import WorkerLoad
 from kvrelay.transport.channel import Channel
 from kvrelay.transport.outbound import Pacer
 from kvrelay.transport.speedtest import SpeedTest
@@ -80,6 +82,8 @@ class GatewayConnection:
         self._tasks: set[asyncio.Task[None]] = set()
         self._outbox: list[JobEvent | Reply | News] = []
         self._news_due_at = 0.0
+        self._load = WorkerLoad()
+        self._load_due_at = 0.0
 
     async def run(self) -> None:
         self._shop.connections.add(self)
@@ -275,8 +279,12 @@ class GatewayConnection:
         if any(self.cache_changes.values()):
             asyncio.get_running_loop().call_later(NEWS_EVERY_S, self._flush)
         self._news_due_at = time.monotonic() + NEWS_EVERY_S
+        if time.monotonic() >= self._load_due_at:  # it costs as much as the queue is long, and news may be frequent
+            self._load = measure_load(self._shop.engine, lambda job: job in self._streams or job in self._offers)
+            self._load_due_at = self._news_due_at
         return News(
             self._shop.standing,
+            self._load,
             self._shop.engine.costs,
             {peer.worker: link.costs for peer, link in self._shop.links.standing.items() if link.alive},
             self._shop.loader.costs(),

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cluster import messages
 from kvrelay.cluster.member import Inbox, Lost, Member
 from kvrelay.cluster.report import Record
@@ -21,7 +22,9 @@ class _CalledOff(Exception):
     pass
 
 
-async def copy_prefix(job: Job, copy: Copy, source: Member, receiver: Member, record: Record) -> None:
+async def copy_prefix(
+    job: Job, keys: list[bytes], copy: Copy, source: Member, receiver: Member, record: Record
+) -> None:
     """It never fails: whatever does not arrive, the job computes."""
     started = time.monotonic()
     inbox = Inbox()
@@ -47,7 +50,7 @@ async def copy_prefix(job: Job, copy: Copy, source: Member, receiver: Member, re
                 raise _CalledOff
 
     for member in (source, receiver):
-        member.assign(prefix, inbox)
+        member.assign(prefix, keys[: copy.tokens // BLOCK_TOKENS], inbox)
     Wire(source.ledger, receiver.ledger).add(prefix.id, copy.plan.link_s)
     try:
         with contextlib.suppress(_CalledOff, TimeoutError):

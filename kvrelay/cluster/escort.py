@@ -15,7 +15,7 @@ from msgspec.structs import replace as replace_fields
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cluster.gateway import Gateway
-from kvrelay.cluster.journey import Deliver, Interrupted, Journey
+from kvrelay.cluster.journey import Deliver, Interrupted, Journey, deadline_s
 from kvrelay.cluster.member import Loss, Member
 from kvrelay.cluster.messages import public_name
 from kvrelay.cluster.report import Record
@@ -26,8 +26,8 @@ from kvrelay.scheduler.prefixes import BLOCK_LEVELS
 
 log = logging.getLogger(__name__)
 
-BLAME: dict[Loss, float] = {"lost": 1, "stuck": 1, "silent": 0.5, "drained": 0}
-"""A request can crash or hang a worker, but silence is more often the network's doing."""
+BLAME: dict[Loss, float] = {"lost": 1, "stuck": 1, "failed": 1, "silent": 0.5, "drained": 0}
+"""A request can crash a worker, hang it or fail its step, but silence is more often the network's doing."""
 SUSPECT, HOPELESS = 2, 8
 FAILED_TRIALS = 2
 """One could be chance, where workers are failing for some other reason."""
@@ -48,6 +48,7 @@ class Escort:
         self._patience_s = patience_s
         self._answer: list[int] = []
         self._history: list[str] = []
+        self._failed_on = ""
         self._blame = 0.0
         self._failed_trials = 0
         self._probation_tokens = PROBATION_TOKENS
@@ -80,17 +81,18 @@ class Escort:
                 self._end_probation()
             return deliver(samples)
 
-        while True:
-            try:
-                await self._travel(await self._begin(beside), relay)
-                self._gateway.router.note_length(self._job, len(self._answer))
-                return
-            except Interrupted as interruption:
-                self._judge(interruption)
-            finally:
-                self._gateway.leaders.remove(self._job, succeeded=False)
-                self._end_probation()
-            beside = None
+        with self._gateway.running(self._job):
+            while True:
+                try:
+                    await self._travel(await self._begin(beside), relay)
+                    self._gateway.router.note_length(self._job, len(self._answer))
+                    return
+                except Interrupted as interruption:
+                    self._judge(interruption)
+                finally:
+                    self._gateway.leaders.remove(self._job, succeeded=False)
+                    self._end_probation()
+                beside = None
 
     async def _begin(self, beside: Member | None) -> Journey:
         router = self._gateway.router
@@ -110,14 +112,20 @@ class Escort:
                 answered=len(self._answer),
                 way="auto",
             )
-            return router.begin(job, router.keys(job), None)
-        # A hand-off brings a snapshot of the prompt's very end, from which no other choice can start.
-        if beside and beside.available and beside.has(self._job.version) and not beside.info.sizes.snapshot:
+            return router.begin(job, router.keys(job), None, avoid=self._failed_on)
+        if beside and self._can_run_beside(beside):
             return router.begin_beside(self._job, self._keys, beside)
         waited_s = await self._follow_leaders()
         journey = router.begin(self._job, self._keys, self._route)
         journey.record.waited_s = waited_s
+        prefill, pooled = journey.record.placement.prefill, router.known_blocks(self._keys, ["pool"])
+        self._gateway.leaders.add(self._job, self._keys, pooled, deadline_s(prefill.queue_s + prefill.compute_s))
         return journey
+
+    def _can_run_beside(self, holder: Member) -> bool:
+        if holder.info.sizes.snapshot:
+            return False  # a hand-off brings a snapshot of the prompt's very end, from which no other choice can start
+        return holder.available and holder.has(self._job.version) and holder.ledger.free_slots > 0
 
     async def _until_a_worker_is_there(self) -> None:
         membership = self._gateway.membership
@@ -129,7 +137,7 @@ class Escort:
             raise UnavailableError(f"no worker came back in {self._patience_s:g} s: {missing}") from None
 
     async def _follow_leaders(self) -> float:
-        """The seconds that it waited. It then leads for whatever is still missing."""
+        """Wait for the jobs that are computing a prefix of this prompt, and return the seconds that it took."""
         router, leaders, waited_s, began_at = self._gateway.router, self._gateway.leaders, 0.0, time.monotonic()
         while ahead := leaders.ahead_of(self._job, self._keys, pooled := router.known_blocks(self._keys, ["pool"])):
             if not waited_s:
@@ -139,7 +147,6 @@ class Escort:
             waited_s = time.monotonic() - began_at
             if ahead.succeeded and router.known_blocks(self._keys, ["pool"]) <= pooled:
                 break  # no pool kept the prefix, so following again would only run the requests one at a time
-        leaders.add(self._job, self._keys, pooled)
         return waited_s
 
     async def _travel(self, journey: Journey, deliver: Deliver) -> None:
@@ -157,6 +164,7 @@ class Escort:
 
     def _judge(self, interruption: Interrupted) -> None:
         losses = self.records[-1].losses
+        self._failed_on = interruption.worker if interruption.loss == "failed" else ""
         self._blame += sum(BLAME[loss] for loss in losses)
         on_probation = self._probation_ends is not None and BLAME[interruption.loss] > 0
         self._failed_trials += on_probation and not interruption.beside_newcomer

@@ -3,7 +3,9 @@
 import asyncio
 import itertools
 import secrets
-from collections.abc import AsyncGenerator, Sequence
+import time
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 
 from kvrelay.cluster import messages
@@ -15,6 +17,7 @@ from kvrelay.cluster.metrics import Metrics
 from kvrelay.cluster.router import Router
 from kvrelay.cluster.turnstile import Turnstile
 from kvrelay.cluster.weights.versions import Versions
+from kvrelay.engine.job import Job
 from kvrelay.errors import SetupError, UnavailableError, invalid
 from kvrelay.results import Calibration, LinkStatus, Rank, Role, TransferResult, WorkerStatus
 from kvrelay.scheduler.views import Targets
@@ -22,6 +25,7 @@ from kvrelay.scheduler.views import Targets
 INSPECTION_S = 2.0
 SPEED_TEST_S = 600.0
 DRAIN_S = 120.0
+STALLED_S = 30.0
 
 
 class Gateway:
@@ -35,6 +39,23 @@ class Gateway:
         self.turnstile = Turnstile()
         self.probation = asyncio.Lock()
         """Held by the one job at a time that is suspected of killing workers."""
+        self._started_at: dict[str, float] = {}  # of the running jobs, oldest first
+
+    @property
+    def stalled(self) -> bool:
+        """Whether a job has waited for STALLED_S, in which no worker ran a step or received any KV cache."""
+        now = time.monotonic()
+        oldest_s = now - next(iter(self._started_at.values()), now)
+        idle_s = [member.ledger.reported.idle_s for member in self.members.values() if member.healthy]
+        return min([oldest_s, *idle_s]) >= STALLED_S
+
+    @contextmanager
+    def running(self, job: Job) -> Iterator[None]:
+        self._started_at[job.id] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._started_at[job.id]
 
     async def connect(self, workers: Sequence[WorkerInfo]) -> None:
         """Attach to these workers and link each decode worker to each prefill worker, or say why not."""

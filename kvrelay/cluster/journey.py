@@ -4,12 +4,13 @@ The gateway directs every step of a hand-off. So it alone decides which worker s
 and whatever the prefill worker or the link does wrong, the decode worker can be told to recompute.
 """
 
+import asyncio
 import time
 from collections.abc import Callable, Mapping
 
 from kvrelay.cluster import messages
 from kvrelay.cluster.copying import copy_prefix
-from kvrelay.cluster.member import LOSS_WORDS, Inbox, Loss, Lost, Member
+from kvrelay.cluster.member import Inbox, Loss, Lost, Member
 from kvrelay.cluster.report import Part, Record
 from kvrelay.cluster.turnstile import Turnstile
 from kvrelay.engine.job import Failed, Fetched, Job, JobEvent, Offered, Progress, Reserved, Sampled, Token
@@ -20,12 +21,21 @@ from kvrelay.scheduler.routes import Placement
 Deliver = Callable[[list[Sampled]], bool]
 """Takes the answer's next tokens, and says whether more are wanted."""
 
+GRACE_S = 10.0
+OVERRUN = 4
+
+
+def deadline_s(predicted_s: float) -> float:
+    """Return how long a job waits for work that is done elsewhere, before it does that work itself."""
+    return GRACE_S + OVERRUN * predicted_s
+
 
 class Interrupted(Exception):
     """The worker that was to decode the job has gone, or must be left."""
 
     def __init__(self, worker: str, lost: Lost) -> None:
-        super().__init__(f"{worker} {LOSS_WORDS[lost.loss]}")
+        super().__init__(lost.describe(worker))
+        self.worker = worker
         self.loss: Loss = lost.loss
         self.beside_newcomer = lost.beside_newcomer
 
@@ -33,20 +43,23 @@ class Interrupted(Exception):
 class Journey:
     """It counts as load on its workers from the moment it is made until it is closed."""
 
-    def __init__(self, job: Job, placement: Placement, reason: str, members: Mapping[str, Member]) -> None:
+    def __init__(
+        self, job: Job, keys: list[bytes], placement: Placement, reason: str, members: Mapping[str, Member]
+    ) -> None:
         self.record = Record(placement, reason, len(job.prompt))
         self.on_progress: Callable[[int], None] = lambda tokens: None
         self._job = job
+        self._keys = keys
         self._members = members
         self._prefill, self._decode = members[placement.prefill.worker.id], members[placement.decode.id]
         self._wire = Wire(self._prefill.ledger, self._decode.ledger)
         self._inbox = Inbox()
         self._timeline = self.record.timeline
 
-        self._prefill.assign(job, self._inbox, computes=True, decodes=self._prefill is self._decode)
+        self._prefill.assign(job, keys, self._inbox, computes=True, decodes=self._prefill is self._decode)
         self._prefill.expect(job, placement.prefill.compute_s)
         if self._decode is not self._prefill:
-            self._decode.assign(job, self._inbox, decodes=True)
+            self._decode.assign(job, keys, self._inbox, decodes=True)
         if plan := placement.hand_off:
             self._decode.expect(job, plan.processor_s)
             self._wire.add(job.id, plan.link_s)
@@ -57,7 +70,7 @@ class Journey:
         """`on_held` is told once of the worker that ends up with the prompt's state; None if it was left behind."""
         self._on_held = on_held
         if copy := self.record.placement.prefill.copy:
-            await copy_prefix(self._job, copy, self._members[copy.source], self._prefill, self.record)
+            await copy_prefix(self._job, self._keys, copy, self._members[copy.source], self._prefill, self.record)
         if self._prefill is self._decode:
             self._generate_on(self._decode)
         else:
@@ -103,10 +116,25 @@ class Journey:
         while not isinstance((await self._next_event())[1], Reserved):
             pass
         self._prefill.send(messages.Prefill(job))
-        fetched = False
+        try:
+            async with asyncio.timeout(deadline_s(self.record.placement.prefill.queue_s)) as deadline:
+                if first := await self._await_prefill(deadline):
+                    return first
+        except TimeoutError:
+            self.record.problem = f"{self._prefill.id} took far longer than predicted"
+        self._prefill.forget(job)
+        self._decode.send(messages.Resume(job.id, None))
+        self._timeline.await_prefill(self._decode.id)
+        return None
+
+    async def _await_prefill(self, deadline: asyncio.Timeout) -> Token | None:
+        """Relay the prefill worker's offer and first token to the decode worker. Return None if the hand-off fails."""
+        job, fetched = self._job, False
         while self.record.problem is None:
             _, event = await self._next_event()
             if isinstance(event, Offered):
+                predicted_s = max(event.ready_in_s, self.record.placement.prefill.compute_s)
+                deadline.reschedule(asyncio.get_running_loop().time() + deadline_s(predicted_s))
                 self._decode.send(messages.Restore(self._prefill.info.peer, event))
                 self._timeline.await_prefill(self._prefill.id)
                 self._timeline.await_transfer(self._decode.id, self._prefill.id)
@@ -118,9 +146,6 @@ class Journey:
                 if fetched:
                     self._prefill.forget(job)
                 return event
-        self._prefill.forget(job)
-        self._decode.send(messages.Resume(job.id, None))
-        self._timeline.await_prefill(self._decode.id)
         return None
 
     async def _next_event(self) -> tuple[Member, JobEvent]:
@@ -141,7 +166,7 @@ class Journey:
                 record.problem = record.problem or f"{name} failed: {reason}"
             case Lost(loss=loss) if loss != "drained":
                 record.losses.append(loss)
-                record.problem = record.problem or f"{name} {LOSS_WORDS[loss]}"
+                record.problem = record.problem or event.describe(name)
             case Progress(tokens=tokens):
                 self.on_progress(tokens)
             case Fetched():

@@ -12,6 +12,7 @@ class Leader:
     keys: list[bytes]
     pooled: int
     background: bool
+    expiry: asyncio.TimerHandle
     done: asyncio.Event = field(default_factory=asyncio.Event)
     succeeded: bool = False
 
@@ -29,11 +30,14 @@ class Leaders:
                 return leader
         return None
 
-    def add(self, job: Job, keys: list[bytes], pooled: int) -> None:
+    def add(self, job: Job, keys: list[bytes], pooled: int, deadline_s: float) -> None:
+        """Other jobs follow this one until its first token, or for `deadline_s` at most."""
         if pooled < len(keys):
-            self._leaders[job.id] = Leader(keys, pooled, job.background)
+            expiry = asyncio.get_running_loop().call_later(deadline_s, lambda: self.remove(job, succeeded=False))
+            self._leaders[job.id] = Leader(keys, pooled, job.background, expiry)
 
     def remove(self, job: Job, *, succeeded: bool) -> None:
         if leader := self._leaders.pop(job.id, None):
+            leader.expiry.cancel()
             leader.succeeded = succeeded
             leader.done.set()

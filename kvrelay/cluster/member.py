@@ -13,7 +13,7 @@ from typing import Any, Literal
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cluster import messages
 from kvrelay.cluster.messages import Done, FromWorker, News, Reply, Standing, Stock, ToWorker, WorkerInfo
-from kvrelay.engine.job import Job, JobEvent, Token
+from kvrelay.engine.job import Failed, Job, JobEvent, Token
 from kvrelay.errors import LinkError, UnavailableError
 from kvrelay.results import Role, TierName
 from kvrelay.scheduler.costs import LinkCosts
@@ -29,11 +29,12 @@ PING_EVERY_S = 0.5
 SILENT_PINGS = 7
 """It counts pings and not seconds, so that a stall of the gateway's own is not held against its workers."""
 
-Loss = Literal["lost", "silent", "stuck", "drained"]
+Loss = Literal["lost", "silent", "stuck", "failed", "drained"]
 LOSS_WORDS: dict[Loss, str] = {
     "lost": "was lost",
     "silent": "stopped answering",
     "stuck": "stopped making progress",
+    "failed": "failed a step",
     "drained": "was drained",
 }
 
@@ -44,6 +45,11 @@ class Lost(JobEvent, frozen=True):
     loss: Loss
     beside_newcomer: bool = False
     """Whether another job there had yet to get its first token, and so is as likely to be the cause."""
+    reason: str = ""
+
+    def describe(self, worker: str) -> str:
+        event = f"{worker} {LOSS_WORDS[self.loss]}"
+        return f"{event} ({self.reason})" if self.reason else event
 
 
 class Inbox:
@@ -159,16 +165,18 @@ class Member:
             return "drained"
         return "ready" if self.has(self.stock.release.version) else "updating"
 
-    def view(self, background: bool = False) -> WorkerView:
-        return self.ledger.view(self.id, self.role, self.costs, yields=background)
+    def view(self, keys: list[bytes], background: bool = False) -> WorkerView:
+        return self.ledger.view(self.id, self.role, self.costs, keys, yields=background)
 
     def expect(self, job: Job, seconds: float) -> None:
         self.ledger.expect(job.id, seconds, yields=job.background or job.yields)
 
-    def assign(self, job: Job, inbox: Inbox, *, computes: bool = False, decodes: bool = False) -> None:
+    def assign(
+        self, job: Job, keys: list[bytes], inbox: Inbox, *, computes: bool = False, decodes: bool = False
+    ) -> None:
         """Count the job as load, and deliver its events, until it is forgotten."""
         decodes = decodes and job.tokens_left > 1
-        self.ledger.assign(job.id, len(job.prompt), computes=computes, decodes=decodes)
+        self.ledger.assign(job.id, len(job.prompt), keys, computes=computes, decodes=decodes)
         self._jobs[job.id] = _Assignment(inbox, decodes, begun=job.answered > 0)
         if not self.healthy:
             inbox.put(self, Lost(job.id, self._loss or "stuck"))
@@ -221,9 +229,11 @@ class Member:
         self._on_change()
 
     def _turn_out(self, loss: Loss) -> None:
-        newcomers = sum(not assignment.begun for assignment in self._jobs.values())
         for job, assignment in self._jobs.items():
-            assignment.inbox.put(self, Lost(job, loss, beside_newcomer=newcomers > (not assignment.begun)))
+            assignment.inbox.put(self, Lost(job, loss, self._is_beside_newcomer(job)))
+
+    def _is_beside_newcomer(self, job: str) -> bool:
+        return any(not other.begun for name, other in reversed(self._jobs.items()) if name != job)
 
     async def _read(self) -> None:
         try:
@@ -256,6 +266,7 @@ class Member:
     def _take(self, event: FromWorker) -> None:
         if isinstance(event, News):
             self.costs = event.costs
+            self.ledger.reported = event.load
             self.link_costs |= event.link_costs
             self.tier_costs = event.tier_costs
             for level, cached in event.cached.items():
@@ -271,6 +282,8 @@ class Member:
                 if event.account:
                     assignment.begun = True
                     self.ledger.begin(event.job)
+            elif isinstance(event, Failed) and event.in_step:
+                event = Lost(event.job, "failed", self._is_beside_newcomer(event.job), event.reason)
             assignment.inbox.put(self, event)
 
     def _answer(self, query: str, reply: Reply | None) -> None:

@@ -11,6 +11,7 @@ from kvrelay.engine.job import Failed, Fetched, Job, Offered, Progress, Reserved
 from kvrelay.results import Backend, Check, LinkStatus, Rank, Role, TierName, TierStatus, TransferResult
 from kvrelay.scheduler.costs import ComputeCosts, LinkCosts, StateSizes
 from kvrelay.scheduler.prefixes import Level
+from kvrelay.scheduler.views import WorkerLoad
 from kvrelay.transport.wire import Identity, Parcel, Peer
 
 P = ParamSpec("P")
@@ -286,6 +287,7 @@ class News(Struct, frozen=True, tag=True, array_like=True):
     """What the scheduler should know. It rides along with other events, and comes before them."""
 
     standing: Standing
+    load: WorkerLoad
     costs: ComputeCosts
     link_costs: dict[str, LinkCosts]
     tier_costs: dict[TierName, LinkCosts]

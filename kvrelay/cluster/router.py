@@ -44,9 +44,11 @@ class Router:
         """The most of a prompt that any worker has at those levels."""
         return max(self._membership.prefixes[level].longest(keys) for level in levels)
 
-    def begin(self, job: Job, keys: list[bytes], route: Route | None) -> Journey:
+    def begin(self, job: Job, keys: list[bytes], route: Route | None, avoid: str = "") -> Journey:
+        """Place a job. It goes to the worker named by `avoid` only if no other is in service."""
         serving = self._membership.serving(self._version(job))
-        views, excuse = _views(serving, job.background), ""
+        serving = [member for member in serving if member.id != avoid] or serving
+        views, excuse = _views(serving, keys, job.background), ""
         if lacking := route and ROLES_NEEDED[route] - {view.role for view in views}:
             route, excuse = None, f"{route} needs a {min(lacking)} worker, and none is in service; "
         asked = route is not None
@@ -56,19 +58,19 @@ class Router:
         options = self._place(job, keys, route, views)
         if not (job.background or job.answered) and is_hopeless(options, self._targets):
             job, excuse = replace(job, yields=True), f"{excuse}it cannot meet --ttft-slo, so others go first; "
-            options = self._place(job, keys, route, _views(serving, background=True))
+            options = self._place(job, keys, route, _views(serving, keys, background=True))
         self._refresh_avoided_link(options)
-        return Journey(job, options[0], excuse + explain(options, forced=asked), self._members)
+        return Journey(job, keys, options[0], excuse + explain(options, forced=asked), self._members)
 
     def begin_beside(self, job: Job, keys: list[bytes], holder: Member) -> Journey:
         """Run a job on the worker that already has its prompt."""
-        [placement] = self._place(job, keys, "local" if holder.role == "decode" else "stay", [holder.view()])
-        return Journey(job, placement, "it has the prompt", self._members)
+        [placement] = self._place(job, keys, "local" if holder.role == "decode" else "stay", [holder.view(keys)])
+        return Journey(job, keys, placement, "it has the prompt", self._members)
 
     def begin_between(self, job: Job, source: Member, receiver: Member) -> Journey:
         """Hand a job off from one worker to another, whatever their roles."""
-        views = [source.view()._replace(role="prefill"), receiver.view()._replace(role="decode")]
-        return Journey(job, self._place(job, [], "remote", views)[0], "as asked", self._members)
+        views = [source.view([])._replace(role="prefill"), receiver.view([])._replace(role="decode")]
+        return Journey(job, [], self._place(job, [], "remote", views)[0], "as asked", self._members)
 
     def note_length(self, job: Job, output_tokens: int) -> None:
         if job.sampling.stop_tokens and output_tokens < job.sampling.max_tokens:
@@ -127,7 +129,7 @@ class Router:
                 )
 
 
-def _views(members: list[Member], background: bool) -> list[WorkerView]:
+def _views(members: list[Member], keys: list[bytes], background: bool) -> list[WorkerView]:
     """Alike workers share their prices, so that noise in their measurements does not decide between them."""
     alike: defaultdict[object, list[Member]] = defaultdict(list)
     for member in members:
@@ -139,5 +141,5 @@ def _views(members: list[Member], background: bool) -> list[WorkerView]:
         shared_s = shared.prefill_s(0, CHUNK_TOKENS)
         for member in group:
             stands_out = abs(member.costs.prefill_s(0, CHUNK_TOKENS) / shared_s - 1) > NOISE
-            views.append(member.view(background)._replace(compute=member.costs if stands_out else shared))
+            views.append(member.view(keys, background)._replace(compute=member.costs if stands_out else shared))
     return views

@@ -16,11 +16,13 @@ from kvrelay.engine.job import Progress, Sampled
 from kvrelay.engine.sequence import Loader, Purpose, Sequence, State, Work
 from kvrelay.engine.sharing import starts_waiting, still_waits
 from kvrelay.engine.snapshots import Snapshots
+from kvrelay.engine.turns import TenantTurns
 from kvrelay.errors import KvrelayError
 from kvrelay.scheduler.chunks import MAX_ADMITTED, PREFETCHED
 
 HOLDERS = (Purpose.RECEIVE, Purpose.LEND)
 PRIORITY = attrgetter("job.background")
+QUEUE_ORDER = attrgetter("job.background", "turn")
 
 
 Outcome = Sampled | KvrelayError | None
@@ -39,8 +41,9 @@ class Batcher:
         take_over: Callable[[Sequence], int],
     ) -> None:
         self.pool = pool
-        self.waiting: list[Sequence] = []
-        self.admitted: list[Sequence] = []  # both oldest first, with background jobs after all others
+        self.waiting: list[Sequence] = []  # in QUEUE_ORDER
+        self.admitted: list[Sequence] = []  # oldest first, with background jobs after all others
+        self._turns = TenantTurns()
         self.loader: Loader | None = None
         self._on_sealed = on_sealed
         self._take_over = take_over
@@ -54,8 +57,14 @@ class Batcher:
             sequence.fail(f"it needs {sequence.longest} tokens of a pool that holds {self.pool.size * BLOCK_TOKENS}")
             return
         sequence.cached = len(self.pool.find(sequence.reusable_keys())) * BLOCK_TOKENS
-        insort(self.waiting, sequence, key=PRIORITY)
+        sequence.turn = self._turns.take(sequence.job, len(sequence.tokens) - sequence.cached)
+        insort(self.waiting, sequence, key=QUEUE_ORDER)
         self._admit()
+
+    @property
+    def slots(self) -> int:
+        """The most sequences that can hold blocks at once."""
+        return min(MAX_ADMITTED, self._snapshots.pool.size - 1) if self._snapshots.needed else MAX_ADMITTED
 
     @property
     def streams(self) -> list[Sequence]:
@@ -111,6 +120,8 @@ class Batcher:
             self._make_room(sequence)
         while (left_out := self._admit()) and not left_out.job.background and self._preempt_background():
             pass
+        if left_out and any(sequence.awaits_prefill_worker for sequence in self.admitted):
+            self._refuse_waiting_offers()
         step: list[Work] = []
         budget, one_ends = allowance(), False
         for sequence in self.in_turn:
@@ -123,6 +134,18 @@ class Batcher:
                     budget, one_ends = budget - (work.end - work.start), one_ends or work.samples
         self._use_up_patience(step)
         return step
+
+    def _refuse_waiting_offers(self) -> None:
+        """Have their decode workers compute them, so that two workers never wait for each other's blocks.
+
+        A reservation here waits for another worker's prefill. After a role change, that worker's blocks may be
+        reserved for the very prompts that wait here.
+        """
+        for sequence in [sequence for sequence in self.waiting if sequence.purpose is Purpose.OFFER]:
+            self.waiting.remove(sequence)
+            sequence.state = State.DONE
+            sequence.fail("its blocks are reserved for hand-offs that it receives")
+        self._admit()
 
     def _use_up_patience(self, step: list[Work]) -> None:
         if passing := sum(w.end - w.start for w in step if not (w.sequence.decoding or w.sequence.rank)):
@@ -156,7 +179,7 @@ class Batcher:
         if sequence.state is State.DONE:
             return False
         if isinstance(outcome, KvrelayError):
-            sequence.fail(str(outcome))
+            sequence.fail(str(outcome), in_step=True)
             return False
         if sequence.restorer:
             sequence.restorer.finish_work()
@@ -181,6 +204,7 @@ class Batcher:
         backlog = [0, 0, 0]  # by rank, the tokens that go before a newcomer's
         for other in self.admitted:
             _add_backlog(backlog, other)
+        passed_blocks = 0  # what the prompts that are passed over will need
         for place, sequence in enumerate(list(self.waiting)):
             if sequence.state is not State.WAITING or still_waits(sequence):
                 continue
@@ -188,24 +212,32 @@ class Batcher:
             early = sequence.purpose not in HOLDERS and backlog[sequence.rank] >= self._chunk_tokens
             stored = self.loader.blocks(sequence) if self.loader and not (early and place >= PREFETCHED) else 0
             if early and not stored:
+                passed_blocks += blocks_for(len(sequence.tokens) - sequence.cached)
                 continue
             keys = self._snapshots.usable_keys(self._hidden.usable_keys(sequence))
             cached = len(self.pool.find(keys))
             if (early and stored <= cached) or starts_waiting(sequence, cached, self.admitted):
                 continue
-            if len(self.admitted) < MAX_ADMITTED and self._take_blocks(sequence, keys, max(cached, stored), early):
+            spared = self._spared_blocks(sequence, early, passed_blocks)
+            if len(self.admitted) < MAX_ADMITTED and self._take_blocks(sequence, keys, max(cached, stored), spared):
                 self._enter(sequence, loads=stored > cached)
                 _add_backlog(backlog, sequence)
             elif not early:
                 return sequence
         return None
 
-    def _take_blocks(self, sequence: Sequence, keys: list[bytes], known: int, early: bool) -> bool:
-        """One that comes in early, to load while it waits, leaves half of the pool to those ahead of it."""
+    def _spared_blocks(self, newcomer: Sequence, early: bool, passed_blocks: int) -> int:
+        """Return how many blocks a newcomer must leave available to the sequences that are ahead of it."""
+        headroom = self._headroom(newcomer)
+        if early:  # it only loads from a lower tier while it waits for its turn
+            return max(headroom, self.pool.size // 2)
+        return headroom + passed_blocks if newcomer.purpose is Purpose.RECEIVE else headroom
+
+    def _take_blocks(self, sequence: Sequence, keys: list[bytes], known: int, spared: int) -> bool:
         count = known if sequence.purpose is Purpose.LEND else blocks_for(len(sequence.tokens))
         if not self._snapshots.has_room or self._reserves_too_much(sequence, count - len(self.pool.find(keys))):
             return False
-        lease = self.pool.lease(keys, count, max(self._headroom(sequence), early * self.pool.size // 2))
+        lease = self.pool.lease(keys, count, spared)
         if lease is None:
             return False
         sequence.lease = lease
@@ -224,6 +256,7 @@ class Batcher:
 
     def _enter(self, sequence: Sequence, loads: bool) -> None:
         self.waiting.remove(sequence)
+        self._turns.note_admitted(sequence.job, sequence.turn)
         insort(self.admitted, sequence, key=PRIORITY)
         sequence.state = State.HOLDING
         first_time = sequence.resident is None
@@ -279,7 +312,7 @@ class Batcher:
         self._give_up_blocks(victim)
         victim.state, victim.computed, victim.restorer, victim.hidden_rows = State.WAITING, 0, None, {}
         victim.loads.clear()
-        insort_left(self.waiting, victim, key=PRIORITY)
+        insort_left(self.waiting, victim, key=QUEUE_ORDER)
 
     def _seal(self, sequence: Sequence) -> None:
         if sequence.private:

@@ -22,13 +22,14 @@ from kvrelay.engine.job import Job, JobEvent
 from kvrelay.engine.runner import Runner, amounts, by_version
 from kvrelay.engine.sequence import Purpose, Sequence, State, Work
 from kvrelay.engine.snapshots import USUAL_SLOTS, Snapshots
+from kvrelay.kernels.batch import Span
 from kvrelay.models.model import Model
 from kvrelay.scheduler.chunks import chunk_within, streams_go_first
 from kvrelay.scheduler.costs import CHUNK_TOKENS, GPU_CHUNK_TOKENS, ComputeCosts, corrected
 from kvrelay.scheduler.fitting import PriceFit
 
 COST_MEMORY_S = 1.0
-BLOCK_POLL_S = 0.05
+PURGED_AT_ONCE = 256
 
 Result = TypeVar("Result")
 
@@ -57,17 +58,19 @@ class Engine:
         if model.immovable:  # each step computes the whole sequence, so a prompt in chunks would only take longer
             chunk_tokens, token_gap_s = model.spec.max_positions, None
         self.pool = BlockPool(blocks_for(pool_tokens))
-        self.store = model.new_pool(self.pool.size)
-        self.hidden = HiddenCache(model, self.store)
+        self.store = model.new_pool(self.pool.size + 1)  # the last block is scratch
+        self.hidden = HiddenCache(model, self.store, self.pool.size)
         self.snapshots = Snapshots(model, self.pool, snapshot_slots)
         forking = partial(take_over, pool=self.pool, store=self.store, hidden=self.hidden)
         self.batcher = Batcher(self.pool, self.hidden, self.snapshots, chunk_tokens, self._on_sealed, forking)
         self.archive = Archive(list(tiers), self.pool, self.store, self.hidden.store)
-        self.runner = Runner(model, self.store, self.snapshots.store, self.hidden, self.archive)
+        scratch = Span([self.pool.size], 0, 1, self.snapshots.pool.size)
+        self.runner = Runner(model, self.store, self.snapshots.store, self.hidden, self.archive, scratch)
         self._chunk_tokens = chunk_tokens
         self._token_gap_s = token_gap_s
         self._changed = asyncio.Event()
         self.running_step: RunningStep | None = None
+        self._progressed_at = time.monotonic()
         self._fit = PriceFit()
         self._turn = asyncio.Lock()
         """Held from planning a step to its end."""
@@ -95,13 +98,7 @@ class Engine:
         """Serve this version too."""
         paged = PagedModel(model, self.runner.pages)
         if self.store.device.type == "cuda":
-            while not (scrap := self.pool.lease([], 1)):
-                await asyncio.sleep(BLOCK_POLL_S)
-            try:
-                await self.between_steps(compute, partial(paged.record, block=scrap.blocks[0]))
-            finally:
-                self.pool.release(scrap)
-                self.wake()
+            await self.between_steps(compute, partial(paged.record, block=self.pool.size))
         self.runner.versions[model.fingerprint.weights] = paged
 
     async def retire(self, is_wanted: Callable[[str], bool]) -> list[str]:
@@ -143,6 +140,14 @@ class Engine:
     def wake(self) -> None:
         self._changed.set()
 
+    def note_progress(self) -> None:
+        self._progressed_at = time.monotonic()
+
+    @property
+    def idle_s(self) -> float:
+        """How long it has gone without running a step or receiving any KV cache."""
+        return 0.0 if self.running_step else time.monotonic() - self._progressed_at
+
     def wait_s(self, sequence: Sequence) -> float:
         """How long until a step could take up this sequence's work: older prompts go first."""
         step, prompts_s = self.running_step, 0.0
@@ -163,11 +168,14 @@ class Engine:
 
     async def purge(self, keys: list[bytes]) -> None:
         """Forget these blocks and all that follow from them, in every tier."""
+        doomed = set(keys)
         for sequence in self.batcher.waiting + self.batcher.admitted:
-            sequence.private |= not set(keys).isdisjoint(sequence.whole_keys())
-        for key in keys:
+            sequence.private |= not doomed.isdisjoint(sequence.whole_keys())
+        for count, key in enumerate(keys, 1):
             self.pool.purge(key)
             self.hidden.pool.purge(key)
+            if count % PURGED_AT_ONCE == 0:
+                await asyncio.sleep(0)
         self.snapshots.drop_orphans()
         await self.archive.purge(keys)
 
@@ -202,8 +210,10 @@ class Engine:
         self.running_step = began_at, predicted_s = RunningStep(time.monotonic(), sum(map(mul, self.costs, work)))
         outcomes = await loop.run_in_executor(compute, self.runner.run, step, _layer_watcher(step))
         self.running_step, took_s = None, stopwatch()
-        self.costs = corrected(self.costs, work, took_s, COST_MEMORY_S)
-        self._fit.add(work, predicted_s, began_at - free_since + took_s)
+        if not self.runner.failed_steps:  # a step that fails early would make the worker look fast
+            self.costs = corrected(self.costs, work, took_s, COST_MEMORY_S)
+            self._fit.add(work, predicted_s, began_at - free_since + took_s)
+            self.note_progress()
         free_since = time.monotonic()
         self.batcher.commit(step, outcomes)
         return free_since

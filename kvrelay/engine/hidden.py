@@ -20,10 +20,10 @@ class HiddenCache:
     Only a worker's first rank has one. It covers that rank's share of the tokens, so the ranks stay near one size.
     """
 
-    def __init__(self, model: Model, kv: PageStore) -> None:
+    def __init__(self, model: Model, kv: PageStore, kv_blocks: int) -> None:
         token_bytes = sum(state.bytes_per_token for state in model.hidden_states)
         self.smaller = 0 < token_bytes < kv.whole_bytes_per_token
-        blocks = len(kv.layers[0]) * kv.bytes_per_token // max(token_bytes, kv.whole_bytes_per_token, 1)
+        blocks = kv_blocks * kv.bytes_per_token // max(token_bytes, kv.whole_bytes_per_token, 1)
         self.pool = BlockPool(blocks if token_bytes else 0)
         # Larger ones are kept only for a request that asks for them, and take no memory until one does.
         self.store = (

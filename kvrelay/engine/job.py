@@ -150,3 +150,5 @@ class Token(JobEvent, frozen=True):
 
 class Failed(JobEvent, frozen=True):
     reason: str
+    in_step: bool = False
+    """A step failed. The worker or another job may be the cause, so this job may succeed elsewhere."""

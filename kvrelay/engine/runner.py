@@ -25,11 +25,18 @@ from kvrelay.scheduler.costs import StepWork
 
 log = logging.getLogger(__name__)
 
+MAX_FAILED_STEPS = 16
+"""A worker is restarted after this many failed steps in a row. One bad request fails at most eight."""
+
 
 class Runner:
     def __init__(
-        self, model: Model, store: PageStore, snapshots: PageStore, hidden: HiddenCache, archive: Archive
+        self, model: Model, store: PageStore, snapshots: PageStore, hidden: HiddenCache, archive: Archive, scratch: Span
     ) -> None:
+        """`scratch` is one token in a block and a slot that no sequence is ever given."""
+        self.failed_steps = 0
+        """So many of the latest steps have failed."""
+        self._scratch = scratch
         self._archive = archive
         self._store = store
         self._hidden = hidden
@@ -40,7 +47,7 @@ class Runner:
     def run(self, step: list[Work], on_layer: Callable[[int], None] | None = None) -> list[Outcome]:
         """Writes only pages and hidden states, so it can run on a thread of its own. The step is of one version.
 
-        A failure is the step's requests' alone, unless it leaves the worker's ranks out of step.
+        A failed step gives each of its sequences an error. It raises only if the worker must be restarted.
         """
         try:
             try:
@@ -54,8 +61,18 @@ class Runner:
             raise
         except Exception as error:
             log.exception("A step failed, for requests %s", ", ".join(work.sequence.job.id for work in step))
+            self.failed_steps += 1
+            if self.failed_steps >= MAX_FAILED_STEPS:
+                raise
+            self._check_device(step[0].sequence.version)
             return [KvrelayError(f"the model's forward pass failed: {error}")] * len(step)
+        self.failed_steps = 0
         return [next(sampled) if work.samples else None for work in step]
+
+    def _check_device(self, version: str) -> None:
+        """Compute one token that no request chose. If that raises too, as after a CUDA error, the worker is broken."""
+        self.versions[version].forward([0], [self._scratch], [0])
+        self._runtime.synchronize()
 
     def _project(self, step: list[Work]) -> None:
         parts = [(work.sequence, projection) for work in step for projection in work.projections]
@@ -140,7 +157,7 @@ def sample_all(logits: Tensor, sequences: list[Sequence], on_device: bool) -> li
         if best and is_plain_greedy(sampling) and math.isfinite(best[row][0]):
             return Sampled(best[row][1], finished(best[row][1], sampling, len(tokens) + 1 - prompt_length))
         try:
-            return sample(logits[row].cpu().numpy(), sampling, tokens, prompt_length)
+            return sample(logits[row].cpu().numpy(), sampling, tokens, prompt_length, sequence.counts)
         except Exception as error:
             return KvrelayError(f"sampling failed: {error}")
 

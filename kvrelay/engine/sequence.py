@@ -12,6 +12,7 @@ from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
 from kvrelay.cache.pages import PageStore
 from kvrelay.cache.pool import Lease
 from kvrelay.engine.job import Account, Failed, Fetched, Job, JobEvent, Sampled, Token
+from kvrelay.engine.sampler import TokenCounts
 from kvrelay.engine.spans import SpanLog
 from kvrelay.scheduler.chunks import PATIENCE
 
@@ -109,6 +110,9 @@ class Sequence:
 
         self.state = State.WAITING
         self.tokens = list(job.prompt)
+        self.counts = TokenCounts(len(job.prompt) - job.answered)
+        self.turn = 0
+        """Its place in the worker's queue, which `TenantTurns` gives it."""
         self.lease = Lease()
         self.computed = 0
         self.hidden_lease = Lease()
@@ -166,6 +170,11 @@ class Sequence:
         return queued or self.state is State.RUNNING
 
     @property
+    def awaits_prefill_worker(self) -> bool:
+        """Whether it is a hand-off's reservation, and the prefill worker has yet to offer its KV cache."""
+        return self.purpose is Purpose.RECEIVE and self.restorer is None and self.job.tokens_left > 1
+
+    @property
     def longest(self) -> int:
         """The most tokens whose state it may come to hold. An answer's last token is never stored."""
         decodes = self.purpose in (Purpose.GENERATE, Purpose.RECEIVE)
@@ -188,8 +197,8 @@ class Sequence:
         self.emit(Token(self.job.id, sampled, None if self._accounted else self._account()))
         self._accounted, self.patience = True, 0
 
-    def fail(self, reason: str) -> None:
-        self.emit(Failed(self.job.id, reason))
+    def fail(self, reason: str, in_step: bool = False) -> None:
+        self.emit(Failed(self.job.id, reason, in_step))
 
     def _account(self) -> Account:
         resident = self.resident or 0

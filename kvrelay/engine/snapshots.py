@@ -19,7 +19,7 @@ class Snapshots:
     def __init__(self, model: Model, blocks: BlockPool, slots: int) -> None:
         self.needed = bool(model.snapshot_states)
         self.pool = BlockPool(slots * self.needed)
-        self.store = model.new_store(model.snapshot_states, self.pool.size)
+        self.store = model.new_store(model.snapshot_states, self.pool.size + self.needed)  # the last is scratch
         self.size_bytes = self.store.bytes_per_token * BLOCK_TOKENS
         self._blocks = blocks
 

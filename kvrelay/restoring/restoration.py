@@ -307,6 +307,8 @@ class Restoration:
         assert self._link
         self._sequence.spans.add("transfer", self._transfers.pop(transfer), arrived_tokens, self._link.transport)
         self._wire_bytes[transfer.form] += transfer.wire_bytes
+        if transfer.wire_bytes:
+            self._engine.note_progress()
 
     def _give_up_silent_link(self) -> None:
         problem = f"nothing arrived for {STALL_S:g} s"

@@ -1,12 +1,14 @@
-"""A gateway's own reckoning of the work that it has given out."""
+"""The load on a worker: the jobs that this gateway has placed there, and what the worker reports of the rest."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.results import Role
 from kvrelay.scheduler.costs import ComputeCosts
-from kvrelay.scheduler.views import WorkerView
+from kvrelay.scheduler.prefixes import PromptSet
+from kvrelay.scheduler.views import WorkerLoad, WorkerView
 
 Clock = Callable[[], float]
 
@@ -44,6 +46,7 @@ class Backlog:
 @dataclass(slots=True)
 class _Entry:
     tokens: int
+    keys: list[bytes]
     decodes: bool
     streaming: bool
 
@@ -51,7 +54,8 @@ class _Entry:
 class Ledger:
     """For one worker. A job counts from `assign` until `forget`."""
 
-    def __init__(self, clock: Clock, pool_tokens: int) -> None:
+    def __init__(self, clock: Clock, pool_tokens: int, block_tokens: int = BLOCK_TOKENS) -> None:
+        self.reported = WorkerLoad()
         self.prompts = Backlog(clock)
         self.yielding_prompts = Backlog(clock)
         """Those that let others go first."""
@@ -59,12 +63,19 @@ class Ledger:
         self.answer_tokens = 0
         """What the jobs that it decodes have generated so far. Whoever sees the tokens keeps this."""
         self._entries: dict[str, _Entry] = {}
+        self._prompt_blocks = PromptSet()
+        self._block_tokens = block_tokens
         self._free_tokens = pool_tokens
         self._streams = self._decoding = self._context_tokens = 0
 
-    def assign(self, job: str, tokens: int, *, computes: bool, decodes: bool) -> None:
+    @property
+    def free_slots(self) -> int:
+        return self.reported.slots - self.reported.other_jobs - len(self._entries)
+
+    def assign(self, job: str, tokens: int, keys: list[bytes], *, computes: bool, decodes: bool) -> None:
         # One that is computed here will be streaming before any later prompt starts.
-        self._entries[job] = entry = _Entry(tokens, decodes, streaming=decodes and computes)
+        self._entries[job] = entry = _Entry(tokens, keys, decodes, streaming=decodes and computes)
+        self._prompt_blocks.add(keys)
         self._count(entry, 1)
 
     def expect(self, job: str, seconds: float, yields: bool) -> None:
@@ -82,13 +93,28 @@ class Ledger:
         for backlog in (self.prompts, self.yielding_prompts, self.sending, self.receiving):
             backlog.remove(job)
         if entry := self._entries.pop(job, None):
+            self._prompt_blocks.remove(entry.keys)
             self._count(entry, -1)
 
-    def view(self, worker: str, role: Role, costs: ComputeCosts, yields: bool = False) -> WorkerView:
-        """As a new prompt would find it."""
+    def view(self, worker: str, role: Role, costs: ComputeCosts, keys: list[bytes], yields: bool = False) -> WorkerView:
+        """Return the worker as a new prompt with these block keys would find it."""
+        reported = self.reported
         backlog_s = self.prompts.seconds + (self.yielding_prompts.seconds if yields else 0.0)
-        context_tokens, free_tokens = self._context_tokens + self.answer_tokens, self._free_tokens - self.answer_tokens
-        return WorkerView(worker, role, costs, backlog_s, self._streams, self._decoding, context_tokens, free_tokens)
+        shared_tokens = self._prompt_blocks.shared_blocks * self._block_tokens + reported.other_shared_tokens
+        free_tokens = self._free_tokens - self.answer_tokens - reported.other_tokens + shared_tokens
+        return WorkerView(
+            id=worker,
+            role=role,
+            compute=costs,
+            backlog_s=backlog_s + reported.other_backlog_s,
+            streams=self._streams + reported.other_streams,
+            decoding=self._decoding + reported.other_streams,
+            context_tokens=self._context_tokens + self.answer_tokens + reported.other_context_tokens,
+            free_tokens=free_tokens + self._prompt_blocks.overlap(keys) * self._block_tokens,
+            free_slots=self.free_slots,
+            shared_tokens=shared_tokens,
+            first_end_steps=reported.first_end_steps,
+        )
 
     def _count(self, entry: _Entry, sign: int) -> None:
         self._free_tokens -= sign * entry.tokens

@@ -81,9 +81,13 @@ def _whole_cost_s(pair: tuple[float, Prefill]) -> float:
     return pair[0] + pair[1].cost_s
 
 
+def _held_tokens(worker: WorkerView) -> int:
+    return max(worker.context_tokens - worker.shared_tokens, 0)
+
+
 def _fill(worker: WorkerView) -> float:
-    held, free = worker.context_tokens, worker.free_tokens
-    return held / (held + free) if free > 0 else 1.0
+    held, free = _held_tokens(worker), worker.free_tokens
+    return held / (held + free) if free > 0 and worker.free_slots > 0 else 1.0
 
 
 class _Options:
@@ -112,7 +116,8 @@ class _Options:
                 partners = nsmallest(1, prefills, key=partial(self._rough_cost_s, decoder)) if rank else prefills
                 yield from (self._remote(prefill, decoder, decode_cost_s) for prefill in partners)
         if wanted != "remote":
-            elsewhere = min(decoders, key=itemgetter(0), default=None)
+            with_a_slot = ((cost_s, decoder) for cost_s, decoder in decoders if decoder.free_slots > 0)
+            elsewhere = min(with_a_slot, key=itemgetter(0), default=None)
             yield from (self._stay(prefill, elsewhere) for prefill in prefills)
 
     def _shortlist(self, workers: list[tuple[float, WorkerView]]) -> list[tuple[float, Prefill]]:
@@ -137,7 +142,7 @@ class _Options:
 
     def _receivers(self, decoders: list[tuple[float, WorkerView]]) -> list[tuple[float, WorkerView]]:
         """The least loaded, and the one that lacks the least."""
-        listed = nsmallest(SHORTLIST, decoders, key=lambda pair: pair[0] + self._memory_wait_s(pair[1]))
+        listed = nsmallest(SHORTLIST, decoders, key=lambda pair: pair[0] + self._admission_wait_s(pair[1]))
         fullest = max(decoders, key=lambda pair: self._demand.cached_tokens.get(pair[1].id, 0), default=None)
         return listed if fullest is None or fullest in listed else [*listed, fullest]
 
@@ -166,7 +171,7 @@ class _Options:
             stall_s = compute_s - -(-(end - start) // compute.chunk_tokens) * compute.step_s
             compute_s = stall_s + -(-(end - start) // chunk) * compute.decode_s(worker.streams, worker.context_tokens)
             stalls_s = self._stream_weight(worker) * worker.streams * stall_s
-        queue_s = max(worker.backlog_s, self._memory_wait_s(worker))
+        queue_s = max(worker.backlog_s, self._admission_wait_s(worker))
         return Prefill(queue_s + compute_s + stalls_s, worker, queue_s, compute_s, stall_s, alone_s)
 
     def _prefill_after_copy(self, worker: WorkerView, tokens: int) -> Prefill | None:
@@ -211,7 +216,7 @@ class _Options:
         if self._demand.output_tokens <= 1 and self._demand.route:
             return self._placed("remote", prefill, decoder, prefill.cost_s)
         # The decode worker's blocks are reserved before the prefill worker hears of the request.
-        reserving_s = self._memory_wait_s(decoder)
+        reserving_s = self._admission_wait_s(decoder)
         prefill = prefill._replace(cost_s=prefill.cost_s + reserving_s, queue_s=prefill.queue_s + reserving_s)
         ready_s = prefill.queue_s + prefill.compute_s
         plan = self._plan(
@@ -285,13 +290,18 @@ class _Options:
         """Streams that are slowed hold their blocks for longer, which in a full pool delays first tokens too."""
         return max(self._least_stream_weight, _fill(worker) ** 3)
 
-    def _memory_wait_s(self, worker: WorkerView) -> float:
-        """Blocks come free as streams end, and they are taken to be about as long as this one."""
-        lacking = self._demand.prompt_tokens - worker.free_tokens
-        if lacking <= 0:
+    def _admission_wait_s(self, worker: WorkerView) -> float:
+        """Return the wait for a slot and blocks. Both come free as streams end.
+
+        The worker says when the first will end. The others are taken to be about as long as this request.
+        """
+        lacking_tokens, lacking_slots = self._demand.prompt_tokens - worker.free_tokens, 1 - worker.free_slots
+        if lacking_tokens <= 0 and lacking_slots <= 0:
             return 0.0
-        lifetime_s = self._demand.output_tokens * worker.compute.decode_s(worker.decoding, worker.context_tokens)
-        return (worker.backlog_s + lifetime_s) * min(1.0, lacking / max(worker.context_tokens, 1))
+        must_end = max(lacking_tokens / max(_held_tokens(worker), 1), lacking_slots / max(worker.decoding, 1))
+        step_s = worker.compute.decode_s(worker.decoding, worker.context_tokens)
+        all_end_s = worker.backlog_s + self._demand.output_tokens * step_s
+        return max(all_end_s * min(1.0, must_end), worker.first_end_steps * step_s)
 
     def _placed(
         self,

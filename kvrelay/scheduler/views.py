@@ -5,10 +5,27 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvrelay.results import Role, Route, TierName, Way
+from kvrelay.scheduler.chunks import MAX_ADMITTED
 from kvrelay.scheduler.costs import ComputeCosts, LinkCosts, StateSizes
 
 QUEUEING = 3
 """What delays a first token also delays the prompts that queue behind it, so under targets it counts this much more."""
+
+
+class WorkerLoad(NamedTuple):
+    """A worker's own report to one gateway. The `other_` fields count the jobs of other gateways, queued or running."""
+
+    slots: int = MAX_ADMITTED
+    first_end_steps: int = 0
+    """The worker expects a slot and some blocks to come free after this many steps."""
+    idle_s: float = 0.0
+    """The worker has run no step and received no KV cache for this long."""
+    other_jobs: int = 0
+    other_tokens: int = 0
+    other_shared_tokens: int = 0
+    other_streams: int = 0
+    other_context_tokens: int = 0
+    other_backlog_s: float = 0.0
 
 
 class WorkerView(NamedTuple):
@@ -23,6 +40,12 @@ class WorkerView(NamedTuple):
     """Those, and the ones whose prompts are still being computed elsewhere."""
     context_tokens: int = 0
     free_tokens: int = 1 << 60
+    """The pool has room for this much of the prompt, counting a prefix that it shares with jobs there."""
+    free_slots: int = MAX_ADMITTED
+    """It is negative when jobs queue for a slot."""
+    shared_tokens: int = 0
+    """So many of its jobs' tokens take no room, because they are in blocks that another job holds."""
+    first_end_steps: int = 0
 
 
 class LinkView(NamedTuple):

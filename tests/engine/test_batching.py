@@ -158,3 +158,22 @@ def test_arrivals_cancellations_and_preemptions_never_change_an_answer(tiny_fold
     for sequence, events, prompt, sampling in jobs:
         expected = reference(tiny_folder, prompt, **sampling)
         assert tokens_of(events) == (expected[: len(events)] if sequence in cancelled else expected)
+
+
+def test_a_reservation_leaves_the_blocks_that_prompts_ahead_of_it_need(engine):
+    submit(engine, tiny.prompt(8 * B, "running"), max_tokens=1)
+    _, queued = submit(engine, tiny.prompt(20 * B, "queued"), max_tokens=1)
+    job = Job("reservation", tiny.prompt(25 * B, "later"), Sampling(max_tokens=2))
+    engine.submit(reservation := engine.sequence(job, Purpose.RECEIVE, print))
+    finish(engine)
+    assert (len(queued), reservation.state) == (1, State.HOLDING)
+
+
+def test_tenants_take_turns_in_the_queue_and_each_keeps_its_own_order(engine):
+    names = [f"{tenant}{number}" for tenant, count in (("a", 6), ("b", 2), ("c", 1)) for number in range(count)]
+    answered = []
+    for name in names:
+        job = Job(name, tiny.prompt(2 * B, name), Sampling(max_tokens=1), tenant=name[0])
+        engine.submit(engine.sequence(job, Purpose.GENERATE, lambda event: answered.append(event.job)))
+    finish(engine)
+    assert answered == ["a0", "b0", "c0", "a1", "b1", "a2", "a3", "a4", "a5"]

@@ -169,3 +169,11 @@ def test_a_prefill_worker_lends_its_pool_to_full_decode_workers_where_a_stream_c
         return choice([worker("p"), decoder], 512, 200, FAST, Targets(5, gap_s))[0]
 
     assert [route(0.5, 1 << 30), route(0.5, 1000), route(None, 1000)] == ["remote", "stay", "remote"]
+
+
+def test_a_worker_with_no_free_slot_is_passed_over_until_its_first_stream_is_about_to_end():
+    def chosen(first_end_steps):
+        full = worker("d0", decoding=8, free_slots=0, first_end_steps=first_end_steps)
+        return choice([full, worker("d1", decoding=20)], prompt=5)[2]
+
+    assert [chosen(1), chosen(900)] == ["d0", "d1"]

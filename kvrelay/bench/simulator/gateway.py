@@ -58,9 +58,9 @@ class Gateway:
             route=self._forced_route(arrival, cached),
             way=self.cluster.way,
         )
-        options = place(demand, self._view(yields=False))
+        options = place(demand, self._view(arrival, yields=False))
         yields = is_hopeless(options, self.cluster.targets)
-        return (place(demand, self._view(yields)) if yields else options)[0], yields
+        return (place(demand, self._view(arrival, yields)) if yields else options)[0], yields
 
     def _forced_route(self, arrival: Arrival, cached: dict[str, int]) -> Route | None:
         match self.cluster.policy:
@@ -79,8 +79,8 @@ class Gateway:
                     best[name] = Stored(tier, tokens, prices.costs)
         return best
 
-    def _view(self, yields: bool) -> ClusterView:
-        views = [worker.view(yields) for worker in self.workers.values()]
+    def _view(self, arrival: Arrival, yields: bool) -> ClusterView:
+        views = [worker.view(arrival.keys, yields) for worker in self.workers.values()]
         return ClusterView(views, self._link, self.cluster.worker.sizes, self.cluster.targets)
 
     def _link(self, source: str, receiver: str) -> LinkView:

@@ -122,11 +122,11 @@ class Journey:
             tell()
 
     def _count_as_load(self, placement: Placement, prefill: Worker, decode: Worker, yields: bool) -> None:
-        name, tokens = self._name, self.arrival.prompt_tokens
-        prefill.ledger.assign(name, tokens, computes=True, decodes=prefill is decode)
+        name, tokens, keys = self._name, self.arrival.prompt_tokens, self.arrival.keys
+        prefill.ledger.assign(name, tokens, keys, computes=True, decodes=prefill is decode)
         prefill.ledger.expect(name, placement.prefill.compute_s, yields)
         if decode is not prefill:
-            decode.ledger.assign(name, tokens, computes=False, decodes=True)
+            decode.ledger.assign(name, tokens, keys, computes=False, decodes=True)
         if plan := placement.hand_off:
             decode.ledger.expect(name, plan.processor_s, yields)
             Wire(prefill.ledger, decode.ledger).add(name, plan.link_s)
@@ -136,7 +136,7 @@ class Journey:
         lent = Task(keys, copy.tokens, copy.tokens, on_ready=self._word("lent"))
         room = Task(keys, copy.tokens, copy.tokens, loads=False, on_ready=self._word("room"))
         for worker in (source, receiver):
-            worker.ledger.assign(name, copy.tokens, computes=False, decodes=False)
+            worker.ledger.assign(name, copy.tokens, keys, computes=False, decodes=False)
         Wire(source.ledger, receiver.ledger).add(name, copy.plan.link_s)
         self._word("called off", after_s=AGREEING_S + 2 * copy.loading_s)()
         source.submit(lent)

@@ -29,7 +29,7 @@ class Worker:
         gaps: Gaps,
     ) -> None:
         self.name = name
-        self.ledger = Ledger(clock.read, cluster.worker.pool_tokens)
+        self.ledger = Ledger(clock.read, cluster.worker.pool_tokens, page_tokens)
         self.sending, self.receiving = Port(), Port()
         self._role: Role = role
         self._clock = clock
@@ -42,9 +42,9 @@ class Worker:
         self._admitted = 0
         self._order = count()
 
-    def view(self, yields: bool) -> WorkerView:
+    def view(self, keys: list[bytes], yields: bool) -> WorkerView:
         self.ledger.answer_tokens = self._stepper.answer_tokens
-        return self.ledger.view(self.name, self._role, self._prices.compute, yields)
+        return self.ledger.view(self.name, self._role, self._prices.compute, keys, yields)
 
     def submit(self, task: Task) -> None:
         task.order = next(self._order)
