@@ -1,0 +1,128 @@
+"""Callers and an operator do everything at once to a cluster with small pools, in an order that a seed picks."""
+
+import asyncio
+import random
+from contextlib import aclosing, suppress
+
+import pytest
+
+from kvrelay import NotFoundError
+from tests.support import tiny
+from tests.support.clusters import assert_clean, eventually, local_cluster, until_ready
+from tests.support.engines import reference
+
+SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))]
+POOL_TOKENS, CALLERS, CALLS_PER_OPERATION = 512, 8, 6
+OPERATIONS = ["swap_roles"] * 4 + ["drain"] * 2 + ["fail_one_step"] * 2 + ["break_worker"]
+DEADLINE_S = 90
+DOCUMENTS = [tiny.prompt(length, length) for length in (40, 150, 300)]
+
+
+class Soak:
+    def __init__(self, cluster, clients):
+        self.cluster = cluster
+        self.clients = clients
+        self.answers = []
+        self.calls = 0
+        self.done = False
+
+    async def call_until_done(self, chance):
+        while not self.done:
+            [call] = chance.choices([self.generate, self.hang_up, self.use_context], [6, 2, 1])
+            await call(chance, chance.choice(self.clients))
+            self.calls += 1
+
+    async def generate(self, chance, client, context=None):
+        """Most prompts take over half of a pool, and they share a prefix or not."""
+        document = chance.choice([*DOCUMENTS, tiny.prompt(300, chance.random())])
+        question = tiny.prompt(chance.randint(1, 40), chance.random())
+        sampling = {"max_tokens": chance.choice([1, 2, 9, 40]), "temperature": 1.0, "seed": chance.randrange(1000)}
+        answer = await client.generate(
+            question if context else document + question,
+            **{"context": context[0]} if context else {},
+            n=chance.choice([1, 1, 3]),
+            route=chance.choice(["auto", "auto", "remote", "remote", "remote", "local", "stay"]),
+            ignore_eos=True,
+            timeout=DEADLINE_S,
+            **sampling,
+        )
+        assert all(len(choice.token_ids) == sampling["max_tokens"] for choice in answer.choices)
+        self.answers.append(((context[1] if context else document) + question, sampling, answer.choices[0].token_ids))
+
+    async def hang_up(self, chance, client):
+        """The caller leaves after a few chunks or after a moment, whichever comes first."""
+        route, chunks = chance.choice(["auto", "remote"]), chance.randint(1, 3)
+        stream = client.stream(tiny.prompt(300, chance.random()), max_tokens=150, ignore_eos=True, route=route)
+        with suppress(TimeoutError):
+            async with aclosing(stream), asyncio.timeout(chance.uniform(0, 0.3)):
+                async for _ in stream:
+                    if not (chunks := chunks - 1):
+                        break
+
+    async def use_context(self, chance, client):
+        document = chance.choice(DOCUMENTS)
+        context = await client.create_context(document, ttl_seconds=1, timeout=DEADLINE_S)
+        await asyncio.sleep(chance.choice([0, 0, 1]))
+        with suppress(NotFoundError):  # this is the one refusal that a caller may get
+            await self.generate(chance, client, (context.id, document))
+
+    async def operate(self, chance):
+        for operation in chance.sample(OPERATIONS, len(OPERATIONS)):
+            await self.some_calls_pass()
+            await getattr(self, operation)(chance.choice(sorted(self.cluster.workers)))
+        await self.some_calls_pass()
+        self.done = True
+
+    async def some_calls_pass(self):
+        wanted = self.calls + CALLS_PER_OPERATION
+        await eventually(lambda: self.calls >= wanted, "calls went on ending", DEADLINE_S)
+
+    async def swap_roles(self, _):
+        for worker in (await self.cluster.client.status()).workers:
+            await self.cluster.client.set_role(worker.id, "decode" if worker.role == "prefill" else "prefill")
+
+    async def drain(self, name):
+        await self.cluster.client.drain(name)
+        await self.cluster.client.drain(name, undo=True)
+
+    async def fail_one_step(self, name):
+        self.fail_forward_passes(name, iter([True]))
+
+    async def break_worker(self, name):
+        """Every forward pass fails from now on. The test stands in for Ray, and restarts the worker once it ends."""
+        worker = self.cluster.workers[name]
+        self.fail_forward_passes(name, iter(lambda: True, None))
+        await eventually(worker.stepping.done, "the broken worker ended", DEADLINE_S)
+        assert "device fault" in repr(worker.stepping.exception())
+        worker.close()
+        await self.cluster.start(name)
+        await until_ready(self.cluster.client)
+
+    def fail_forward_passes(self, name, failures):
+        [paged] = self.cluster.workers[name].engine.runner.versions.values()
+
+        def forward(*arguments):
+            if next(failures, False):
+                raise RuntimeError("device fault")
+            return type(paged).forward(paged, *arguments)
+
+        paged.forward = forward
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+async def test_every_request_is_answered_exactly_or_clearly_refused_and_no_block_is_left_held(tiny_folder, seed):
+    chance = random.Random(seed)
+    shape = {"decode": chance.choice([1, 1, 2]), "host_cache": chance.choice([0, "1MiB"])}
+    async with local_cluster(tiny_folder, pool_tokens=POOL_TOKENS, **shape) as cluster:
+        soak = Soak(cluster, [cluster.client, (await cluster.add_gateway()).client])
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(soak.operate(chance))
+            for caller in range(CALLERS):
+                tasks.create_task(soak.call_until_done(random.Random(f"{seed} {caller}")))
+        for client in soak.clients:
+            await assert_clean(client)
+        engines = [worker.engine for worker in cluster.workers.values()]
+        await eventually(lambda: not any(e.pool.held or e.hidden.pool.held for e in engines), "no block was held")
+    assert len(soak.answers) > len(OPERATIONS)
+    for prompt, sampling, tokens in soak.answers:
+        assert tokens == reference(tiny_folder, prompt, **sampling)
