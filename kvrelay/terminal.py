@@ -2,7 +2,7 @@
 
 import re
 import sys
-from typing import Any, TextIO
+from typing import IO, Any
 
 import typer
 
@@ -11,7 +11,7 @@ _CONTROLS = re.compile(r"(?!\r\n)[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066
 _LAYOUT = re.compile(r"[\t\r\n]")
 
 
-def harmless(text: str, stream: TextIO, *, one_line: bool = False) -> str:
+def harmless(text: str, stream: IO[Any], *, one_line: bool = False) -> str:
     """Return the text unchanged for a pipe or a file, and with its control characters escaped for a terminal.
 
     The escapes are JSON's, so JSON stays valid. `one_line` also escapes tabs and line ends.
@@ -28,7 +28,7 @@ def show(text: str = "", *, end: str = "\n", err: bool = False, **style: Any) ->
     print(typer.style(text, **style) if style and _is_terminal(stream) else text, end=end, file=stream, flush=True)
 
 
-def _is_terminal(stream: TextIO) -> bool:
+def _is_terminal(stream: IO[Any]) -> bool:
     # While a progress bar is up, rich puts a proxy in the stream's place.
     return getattr(stream, "rich_proxied_file", stream).isatty()
 

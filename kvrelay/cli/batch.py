@@ -1,14 +1,16 @@
 """`kvrelay batch`."""
 
+import itertools
 import json
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from kvrelay.cli.batch_lines import PLAIN_MAX_TOKENS, Framing, Json, Line, read_lines
+from kvrelay.cli.batch_lines import PLAIN_MAX_TOKENS, Batch, Framing, Json, Line, open_batch
 from kvrelay.cli.batch_results import open_results
 from kvrelay.cli.flags import Server, with_flags, with_server
 from kvrelay.cli.generate import REQUEST_FLAGS, System, request_flag
@@ -32,6 +34,9 @@ def batch(
     chat: Annotated[bool, typer.Option("--chat", help="Send each plain line as a user's message.")] = False,
     system: System = None,
     prefix: Annotated[Path | None, typer.Option(metavar="FILE", help="Text to put before each plain line.")] = None,
+    allow_mixed_weights: Annotated[
+        bool, typer.Option("--allow-mixed-weights", help="Go on in an output that has answers from other weights.")
+    ] = False,
     **options: Any,
 ) -> None:
     """Answer every line of FILE, behind any interactive requests. Run it again to resume.
@@ -40,36 +45,60 @@ def batch(
     """
     if output is None and str(file) == "-":
         raise invalid("--output", "is needed when the prompts come from standard input")
+    if str(file) == str(prefix) == "-":
+        raise invalid("--prefix", "cannot come from standard input when the prompts do")
     output = output or file.with_name(f"{file.name}.results.jsonl")
     stated = {name: value for name, value in options.items() if value is not None}
-    lines = read_lines(file, Framing(stated, chat, system, read_text(prefix) if prefix else ""))
+    framing = Framing(stated, chat, system, read_text(prefix) if prefix else "")
     failed = 0
-    with server.client() as client:
-        client.get_context(stated["context"], timeout=30) if "context" in stated else client.status(timeout=10)
-        with open_results(output, lines) as results, showing_progress("prompts") as show:
-            left = [line for line in lines if line.digest not in results.done]
-            show(before := len(lines) - len(left), len(lines))
-            for count, (line, body, error) in enumerate(_outcomes(client, left), before + 1):
+    with open_batch(file, framing) as lines, server.client() as client:
+        if "context" in stated:
+            client.get_context(stated["context"], timeout=30)
+        weights_version = client.status(timeout=30).weights_version
+        with (
+            open_results(output, lines, weights_version, allow_mixed_weights) as results,
+            showing_progress("prompts") as show,
+            closing(_outcomes(client, lines)) as outcomes,
+        ):
+            show(before := results.answers, lines.size)
+            for line, body, error in outcomes:
                 results.add(line, body, error)
                 if error:
                     failed += 1
                     say(f"{file}, line {line.number}: {error['message']}")
-                show(count, len(lines))
-    say(f"{len(left) - failed} answered, {before} already there, {failed} failed; see {output}")
+                show(results.answers + failed, lines.size)
+    say(f"{results.answers - before} answered, {before} already there, {failed} failed; see {output}")
+    if results.cut_answers:
+        say(f"{results.cut_answers} of the answers were cut short at their length limit, with finish_reason `length`")
     raise typer.Exit(failed > 0)
 
 
-def _outcomes(client: Client, lines: Sequence[Line]) -> Iterator[tuple[Line, Json | None, Json | None]]:
-    yield from ((line, None, {"code": "invalid_argument", "message": line.problem}) for line in lines if line.problem)
-    sent = [line for line in lines if not line.problem]
-    requests = (GenerateBatchRequest(openai=OpenAIRequest(url=line.url, body=line.body)) for line in sent)
-    with closing(client._batch(requests)) as responses:
-        for response in responses:
-            if response.HasField("error"):
-                yield (
-                    sent[response.index],
-                    None,
-                    {"code": response.error.code.lower(), "message": response.error.message},
-                )
-            else:
-                yield sent[response.index], json.loads(response.openai_body), None
+def _outcomes(client: Client, lines: Batch) -> Generator[tuple[Line, Json | None, Json | None], None, None]:
+    """Yield each unanswered line with its response's body or its error."""
+    for line in lines.unanswered():
+        if line.problem:
+            yield line, None, {"code": "invalid_argument", "message": line.problem}
+    unsent = (line for line in lines.unanswered() if not line.problem)
+    in_flight: dict[int, Line] = {}
+    reading = threading.Lock()
+
+    def requests() -> Iterator[GenerateBatchRequest]:
+        """gRPC reads these from another thread, and only as fast as its flow control lets it send them."""
+        for index in itertools.count():
+            with reading:
+                if (line := next(unsent, None)) is None:
+                    return
+            in_flight[index] = line
+            yield GenerateBatchRequest(openai=OpenAIRequest(url=line.url, body=line.body))
+
+    try:
+        with closing(client._batch(requests())) as responses:
+            for response in responses:
+                line = in_flight.pop(response.index)
+                if response.HasField("error"):
+                    yield line, None, {"code": response.error.code.lower(), "message": response.error.message}
+                else:
+                    yield line, json.loads(response.openai_body), None
+    finally:
+        with reading:  # That thread must have left the database before it is closed.
+            unsent.close()

@@ -3,83 +3,114 @@
 import fcntl
 import json
 import os
-from collections.abc import Iterator, Sequence
+import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import IO, Any
 
-from kvrelay.cli.batch_lines import Json, Line
-from kvrelay.cli.reading import read_text
+from kvrelay.cli.batch_lines import Batch, Json, Line
+from kvrelay.cli.reading import read_lines
 from kvrelay.errors import InvalidRequestError
+from kvrelay.terminal import harmless
 
 ROW_START = '{"id": "batch_req_'
 
 
 class Results:
-    def __init__(self, file: BinaryIO, done: set[str]) -> None:
-        self.done = done
-        """The digests of the lines that earlier runs answered."""
+    def __init__(self, file: IO[bytes], path: Path, allow_mixed_weights: bool) -> None:
+        self.answers = 0
+        self.cut_answers = 0
+        """Of `answers`, those that ended at their length limit."""
         self._file = file
+        self._path = path
+        self._allow_mixed_weights = allow_mixed_weights
+        self._weights: set[str] = set()
 
     def add(self, line: Line, body: Json | None = None, error: Json | None = None) -> None:
         row: Json = {"id": line.digest, "custom_id": line.custom_id, "line": line.number}
+        if body:
+            self.check_weights(body["kvrelay"]["weights_version"])  # An update may come in the middle of a run.
+            self._count(body)
         if line.prompt is not None and body:
             choice = body["choices"][0]
             row |= {
                 "prompt": line.prompt,
                 "text": choice["message"]["content"] if "message" in choice else choice["text"],
+                "finish_reason": choice["finish_reason"],
             }
         response = body and {"status_code": 200, "request_id": body["kvrelay"]["request_id"], "body": body}
-        text = json.dumps(row | {"response": response, "error": error}, ensure_ascii=False)
-        self._file.write(text.encode(errors="backslashreplace") + b"\n")
+        self._write(json.dumps(row | {"response": response, "error": error}, ensure_ascii=False))
         self._file.flush()
+
+    def keep_earlier_answers(self, batch: Batch) -> None:
+        """Copy the answers from the old file. Errors are dropped, to be tried again, as is a row that was cut short."""
+        for number, ended in enumerate(read_lines(self._path, strict=False), 1):
+            text = ended.rstrip("\0").removesuffix("\n")  # A power cut can leave zeros.
+            try:
+                row: Any = json.loads(text)
+                if row["error"] is not None and text.startswith(ROW_START):
+                    continue
+                if (line := batch.find(row["custom_id"])) and line.digest == row["id"]:
+                    if batch.mark_answered(line):
+                        self._count(row["response"]["body"])
+                        self._write(text)
+                    continue
+            except (ValueError, TypeError, KeyError, RecursionError):
+                if not text.strip() or (not ended.endswith("\n") and ROW_START.startswith(text[: len(ROW_START)])):
+                    continue
+            raise InvalidRequestError(
+                f"line {number} of {self._path} is no answer to this batch with these flags; "
+                "delete the file, or name another --output"
+            )
+
+    def check_weights(self, version: str) -> None:
+        if (others := self._weights - {version}) and not self._allow_mixed_weights:
+            raise InvalidRequestError(
+                f"{self._path} has answers from weights {', '.join(sorted(others))}, and the server has {version}; "
+                "name another --output, or pass --allow-mixed-weights to go on in this one"
+            )
+
+    def _count(self, body: Json) -> None:
+        self.answers += 1
+        self.cut_answers += any(choice["finish_reason"] == "length" for choice in body["choices"])
+        self._weights.add(body["kvrelay"]["weights_version"])
+
+    def _write(self, row: str) -> None:
+        self._file.write(harmless(row, self._file).encode(errors="backslashreplace") + b"\n")
 
 
 @contextmanager
-def open_results(path: Path, lines: Sequence[Line]) -> Iterator[Results]:
-    """Earlier answers stay. Earlier errors go, to be tried again, as does a row that was cut short."""
+def open_results(path: Path, batch: Batch, weights_version: str, allow_mixed_weights: bool) -> Iterator[Results]:
+    """Open the output to go on from its earlier answers. If it is refused, it is left as it was."""
     try:
         with ExitStack() as files:
-            if path.exists() and not path.is_file():  # a pipe or a terminal, with nothing to resume
-                yield Results(files.enter_context(path.open("ab")), set())
+            old = files.enter_context(path.open("ab"))
+            if not path.is_file():  # A pipe or a terminal has nothing to resume.
+                yield Results(old, path, allow_mixed_weights)
                 return
-            _lock(files.enter_context(path.open("ab")), path)
-            kept = _earlier_answers(path, {line.digest for line in lines})
-            partial = path.resolve().with_name(f"{path.name}.partial")
-            _lock(file := files.enter_context(partial.open("wb")), path)
-            os.fchmod(file.fileno(), path.stat().st_mode)
-            file.writelines(row.encode() + b"\n" for row in kept.values())
-            file.flush()
-            os.fsync(file.fileno())
-            partial.replace(path.resolve())
-            yield Results(file, set(kept))
+            _lock(old, path)
+            with ExitStack() as unless_replaced:
+                descriptor, partial = tempfile.mkstemp(".partial", "kvrelay-", path.resolve().parent)
+                unless_replaced.callback(os.unlink, partial)
+                _lock(file := files.enter_context(os.fdopen(descriptor, "wb")), path)
+                os.fchmod(descriptor, path.stat().st_mode)
+                results = Results(file, path, allow_mixed_weights)
+                results.keep_earlier_answers(batch)
+                results.check_weights(weights_version)
+                file.flush()
+                os.fsync(descriptor)
+                Path(partial).replace(path.resolve())
+                unless_replaced.pop_all()
+            yield results
     except OSError as error:
         raise InvalidRequestError(
             f"cannot write {path}: {error.strerror}; what it holds is kept for the next run"
         ) from None
 
 
-def _lock(file: BinaryIO, path: Path) -> None:
+def _lock(file: IO[bytes], path: Path) -> None:
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise InvalidRequestError(f"another batch is writing {path}") from None
-
-
-def _earlier_answers(path: Path, digests: set[str]) -> dict[str, str]:
-    kept, rows = {}, read_text(path, strict=False).rstrip("\0").split("\n")  # a power cut can leave zeros
-    for number, text in enumerate(rows, 1):
-        try:
-            row: Any = json.loads(text)
-            failed, known = row["error"] is not None and text.startswith(ROW_START), row["id"] in digests
-        except (ValueError, TypeError, KeyError):
-            failed = not text.strip() or (number == len(rows) and ROW_START.startswith(text[: len(ROW_START)]))
-            known = False
-        if not (failed or known):
-            raise InvalidRequestError(
-                f"line {number} of {path} is no answer to this batch with these flags; "
-                "delete the file, or name another --output"
-            )
-        if not failed:
-            kept[row["id"]] = text
-    return kept

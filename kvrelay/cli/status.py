@@ -33,7 +33,10 @@ def status(
     model = f"{cluster.model}, weights {cluster.weights_version}"
     show(f"{model}: up to {cluster.max_model_len} tokens, {cluster.requests_in_flight} requests in flight\n")
     heading = ("worker", "role", "state", "node", "pid", "device", "back end", "kernels", "cores", "requests")
-    print_table((*heading, "blocks held/cached/all"), map(_worker_row, cluster.workers))
+    if cluster.workers:
+        print_table((*heading, "blocks held/cached/all"), map(_worker_row, cluster.workers))
+    elif cluster.ready:
+        show("Workers and links are shown to an operator's key or a metrics key.")
     if cluster.links:
         print()
         print_table(("link", "transport", "measured", "bytes"), map(_link_row, cluster.links))

@@ -150,3 +150,21 @@ async def test_it_resumes_from_a_file_cut_anywhere_and_never_overwrites_other_re
     for refused in (await kvrelay(*command, "--max-tokens=4"), await kvrelay("batch", file, "-o", file)):
         assert "name another --output" in str(refused.exception)
     assert (output.read_bytes(), file.read_text("utf-8")) == (before, "é\nb\nc\n")
+
+
+async def test_an_answer_cut_at_its_limit_says_so(kvrelay, tmp_path):
+    cut = await kvrelay("generate", "x", "--ignore-eos", *FLAGS)
+    stopped = await kvrelay("generate", "x", f"--stop={cut.stdout[0]}", *FLAGS)
+    assert "cut short" in cut.stderr and "cut short" not in cut.stdout
+    assert stopped.exit_code == 0 and "cut short" not in stopped.stderr
+    (file := tmp_path / "in.txt").write_text("x\n")
+    done = await kvrelay("batch", file, "-o", tmp_path / "out", "--ignore-eos", *FLAGS)
+    assert "1 of the answers were cut short" in done.stderr and rows(tmp_path / "out")[0]["finish_reason"] == "length"
+
+
+async def test_a_resume_after_an_update_of_the_weights_is_refused(kvrelay, cluster, later, tmp_path):
+    (file := tmp_path / "in.txt").write_text("a\n")
+    assert (await kvrelay("batch", file, *FLAGS)).exit_code == 0
+    update = await cluster.client.update_weights(later[0])
+    file.write_text("a\nb\n")
+    assert f"the server has {update.weights_version}" in str((await kvrelay("batch", file, *FLAGS)).exception)

@@ -86,6 +86,8 @@ def from_presets(shape: Shape, choices: Choices, prompt_tokens: int) -> Basis:
 
 
 def from_cluster(shape: Shape, status: ClusterStatus, choices: Choices) -> Basis:
+    if status.ready and not status.workers:
+        raise invalid("--api-key", "should be an operator's key or a metrics key, which are shown the workers' prices")
     if not (workers := [worker for worker in status.workers if worker.calibration]):
         raise UnavailableError("no worker of that cluster answers, so there is no calibration")
     first, link_costs = workers[0], LINKS[DEFAULT_LINK].costs
