@@ -10,7 +10,11 @@ from kvrelay.ranks.door import Door
 from kvrelay.ranks.meeting import SharedStore
 from kvrelay.ranks.messages import Answer, AnyQuery, FromFollower, HangUp, Leaving, Load, Loaded, Order, Put
 from kvrelay.transport.channel import Channel, connect
+from kvrelay.transport.interfaces import public_address
 from kvrelay.transport.wire import Peer
+
+ANSWER_S = 60.0
+"""The deadline for a query that a follower answers straight from its event loop."""
 
 
 class Followers:
@@ -31,6 +35,11 @@ class Followers:
 
     @classmethod
     async def behind(cls, doors: Sequence[Door], host: str, secret: bytes) -> "Followers":
+        if public := public_address(host, *(door.host for door in doors)):
+            raise SetupError(
+                f"its ranks are on several hosts, collectives are not encrypted, and {public} is a public address; "
+                "start Ray on private addresses, or fit each worker on one host"
+            )
         try:
             return cls([await connect(door.host, door.port, FromFollower, secret) for door in doors], host)
         except LinkError as error:
@@ -49,8 +58,11 @@ class Followers:
         if self:
             self._on_loop(lambda: self._send(orders))
 
-    def ask(self, query: AnyQuery) -> Future[list[Answer]]:
-        """Their answers by rank. It is resolved on the event loop, with problems if a follower is lost."""
+    def ask(self, query: AnyQuery, deadline_s: float | None = None) -> Future[list[Answer]]:
+        """Return their answers by rank. It is resolved on the event loop, with problems if a follower is lost.
+
+        A follower that misses `deadline_s` counts as lost, which ends the worker.
+        """
         answers: Future[list[Answer]] = Future()
         answers.set_running_or_notify_cancel()  # so that a caller who stops waiting cannot cancel it
 
@@ -59,6 +71,10 @@ class Followers:
             self._send([query] * len(self))
             if self.lost:
                 self.close(self.lost)
+            elif deadline_s:
+                reason = f"a rank did not answer in {deadline_s:g} s"
+                timer = asyncio.get_running_loop().call_later(deadline_s, self.close, reason)
+                answers.add_done_callback(lambda _: timer.cancel())
 
         self._on_loop(send) if self else answers.set_result([])
         return answers

@@ -16,7 +16,7 @@ from kvrelay.kernels.interface import Kernels
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.model import LayerWatcher
 from kvrelay.models.sharding import Ranks
-from kvrelay.ranks.followers import Followers
+from kvrelay.ranks.followers import ANSWER_S, Followers
 from kvrelay.ranks.meeting import meet
 from kvrelay.ranks.messages import CatchUp, CopyBlock, Forward, Join, Project, ReadBlock, WriteBlock
 
@@ -71,7 +71,7 @@ class _LeadingStore(PageStore):
 
     def read_block(self, block: int) -> Content:
         """It waits for the followers, so it is not for the event loop."""
-        asked = self._followers.ask(ReadBlock(self._followers.new_query(), block))
+        asked = self._followers.ask(ReadBlock(self._followers.new_query(), block), ANSWER_S)
         own, answers = super().read_block(block), asked.result()
         if problem := next((answer.problem for answer in answers if answer.problem), None):
             raise RanksError(problem)
@@ -89,4 +89,4 @@ class _LeadingStore(PageStore):
         super().copy_block(source, target)
 
     async def blocks_written(self) -> None:
-        await asyncio.wrap_future(self._followers.ask(CatchUp(self._followers.new_query())))
+        await asyncio.wrap_future(self._followers.ask(CatchUp(self._followers.new_query()), ANSWER_S))

@@ -189,13 +189,18 @@ class Links:
 
     async def link_to(self, source: Peer) -> Link:
         """The standing link, dialled if there is none or it has failed."""
-        async with self._dialling.setdefault(source, asyncio.Lock()):
-            self.standing = {peer: link for peer, link in self.standing.items() if link.alive}
-            if source not in self.standing:
-                plain = self._degree == 1 and not source.followers
-                link = await (self._port.link_to(source) if plain else self._dial_slices(source))
-                self.standing[source] = link
-            return self.standing[source]
+        # One deadline covers the wait for the lock, this rank's links, and then the other ranks' links.
+        deadline_s = 2 * HANDSHAKE_S
+        try:
+            async with asyncio.timeout(deadline_s), self._dialling.setdefault(source, asyncio.Lock()):
+                self.standing = {peer: link for peer, link in self.standing.items() if link.alive}
+                if source not in self.standing:
+                    plain = self._degree == 1 and not source.followers
+                    link = await (self._port.link_to(source) if plain else self._dial_slices(source))
+                    self.standing[source] = link
+                return self.standing[source]
+        except TimeoutError:
+            raise LinkError(f"not every rank was linked to {source.worker} in {deadline_s:g} s") from None
 
     def hang_up(self, source: Peer) -> None:
         if link := self.standing.get(source):
@@ -207,10 +212,7 @@ class Links:
         dialled = asyncio.wrap_future(self._followers.ask(Dial(self._followers.new_query(), source)))
         holders = dict.fromkeys(part.holder for part in slices)
         links = {holder: await self._port.link_to(peers[holder]) for holder in holders}
-        try:
-            answers = await asyncio.wait_for(dialled, HANDSHAKE_S)
-        except TimeoutError:
-            raise LinkError(f"not every rank was linked to {source.worker} in {HANDSHAKE_S:g} s") from None
+        answers = await dialled
         problems = [link.problem for link in links.values()] + [answer.problem for answer in answers]
         if problem := next(filter(None, problems), None):
             raise LinkError(problem)

@@ -1,7 +1,9 @@
-"""Typed messages over a TCP connection: a 4-byte length, then MessagePack."""
+"""Typed messages over a TCP connection: a 4-byte length, then MessagePack. Off loopback it uses TLS."""
 
 import asyncio
+import ssl
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -9,6 +11,7 @@ import msgspec
 from kvrelay.errors import LinkError
 from kvrelay.transport.handshake import HANDSHAKE_S, prove
 from kvrelay.transport.stream import READ_AHEAD_BYTES, Stream
+from kvrelay.transport.tls import context_for
 
 Incoming = TypeVar("Incoming")
 
@@ -43,15 +46,20 @@ class Channel(Generic[Incoming]):
 
 
 async def connect(host: str, port: int, incoming: Any, secret: bytes) -> Channel[Any]:
-    try:
-        _, stream = await asyncio.get_running_loop().create_connection(Stream, host, port)
-    except OSError as error:
-        raise LinkError(f"cannot connect to {host}:{port}: {error}") from error
-    try:
-        await prove(stream, secret, dialled=True)
-    except BaseException:
-        stream.close()
-        raise
+    tls = context_for(host, secret, server=False)
+    with ExitStack() as on_failure:
+        try:
+            async with asyncio.timeout(HANDSHAKE_S):
+                _, stream = await asyncio.get_running_loop().create_connection(Stream, host, port, ssl=tls)
+                on_failure.callback(stream.close)
+                await prove(stream, secret, dialled=True)
+        except TimeoutError:
+            raise LinkError(f"no answer from {host}:{port} in {HANDSHAKE_S:g} s") from None
+        except ssl.SSLCertVerificationError as error:
+            raise LinkError(f"the peer at {host}:{port} does not know the cluster's secret") from error
+        except OSError as error:
+            raise LinkError(f"cannot connect to {host}:{port}: {error}") from error
+        on_failure.pop_all()
     return Channel(stream, incoming)
 
 
@@ -66,7 +74,10 @@ class Listener:
         self._connections: set[asyncio.Task[None]] = set()
 
     async def start(self, host: str) -> int:
-        self._server = await asyncio.get_running_loop().create_server(lambda: Stream(self._accept), host, 0)
+        tls = context_for(host, self._secret, server=True)
+        self._server = await asyncio.get_running_loop().create_server(
+            lambda: Stream(self._accept), host, 0, ssl=tls, ssl_handshake_timeout=HANDSHAKE_S if tls else None
+        )
         port: int = self._server.sockets[0].getsockname()[1]
         return port
 

@@ -1,13 +1,27 @@
-"""This machine's network interfaces."""
+"""This machine's network interfaces, and which addresses traffic may cross unencrypted."""
 
 import ipaddress
 
 import psutil
 
 
+def is_loopback(host: str) -> bool:
+    return ipaddress.ip_address(host).is_loopback
+
+
+def public_address(*hosts: str) -> str | None:
+    """Return an address that rules out unencrypted traffic between these hosts, if there is one.
+
+    Traffic within one host never reaches the network, whatever that host's address is.
+    """
+    if len(set(hosts)) == 1:
+        return None
+    return next((host for host in hosts if ipaddress.ip_address(host).is_global), None)
+
+
 def interface_of(host: str) -> str | None:
     """The name of the one that has this address."""
-    loopback = ipaddress.ip_address(host).is_loopback
+    loopback = is_loopback(host)
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == ("127.0.0.1" if loopback else host) for entry in entries):
             return name

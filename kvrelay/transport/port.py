@@ -21,6 +21,7 @@ from kvrelay.transport.buffers import Buffer, DeviceBuffer, HostBuffer
 from kvrelay.transport.channel import Channel, Listener, connect
 from kvrelay.transport.handshake import HANDSHAKE_S
 from kvrelay.transport.inbound import InboundLink
+from kvrelay.transport.interfaces import public_address
 from kvrelay.transport.outbound import OutboundLink, Pacer, Source
 from kvrelay.transport.pipe import Pipe, StampedPipe, TcpPipe
 from kvrelay.transport.rdma import shortfall
@@ -42,7 +43,10 @@ class _UcxFailure(LinkError):
 
 
 class Port:
-    """A link's payloads go over UCX when both ends have it and it works, and over TCP otherwise."""
+    """A link's payloads go over UCX when both ends have it and it works, and over its channel otherwise.
+
+    UCX does not encrypt, so between two hosts it is used only if both addresses are private.
+    """
 
     def __init__(
         self,
@@ -75,22 +79,21 @@ class Port:
         self._ucx: Ucx | None = None
 
     async def start(self, worker: str, host: str, ucx: Ucx | None) -> Peer:
-        self._ucx = ucx
+        self._host, self._ucx = host, ucx
         return Peer(worker, self._boot_id, host, await self._listener.start(host))
 
     async def link_to(self, peer: Peer) -> InboundLink:
         """The standing link to a peer, dialled if there is none or it has failed."""
-        async with self._dialling.setdefault(peer, asyncio.Lock()):
-            for dead in [other for other, link in self.links.items() if not link.alive]:
-                del self.links[dead]
-            if peer not in self.links:
-                try:
-                    async with asyncio.timeout(HANDSHAKE_S):
-                        self.links[peer] = await self._dial_best(peer)
-                except TimeoutError as error:
-                    where = f"{peer.worker} at {peer.host}:{peer.port}"
-                    raise LinkError(f"no answer from {where} in {HANDSHAKE_S:g} s") from error
-            return self.links[peer]
+        try:
+            # The deadline includes the wait for the lock, so callers do not queue up behind a silent peer.
+            async with asyncio.timeout(HANDSHAKE_S), self._dialling.setdefault(peer, asyncio.Lock()):
+                for dead in [other for other, link in self.links.items() if not link.alive]:
+                    del self.links[dead]
+                if peer not in self.links:
+                    self.links[peer] = await self._dial_best(peer)
+                return self.links[peer]
+        except TimeoutError as error:
+            raise LinkError(f"no answer from {peer.worker} at {peer.host}:{peer.port} in {HANDSHAKE_S:g} s") from error
 
     def close(self) -> None:
         self._listener.close()
@@ -105,10 +108,12 @@ class Port:
                 raise
             link = await self._dial(peer, None)
             link.fallback = str(error)
-            log.warning("State from %s will travel over plain TCP: %s", peer.worker, error)
+            log.warning("State from %s will travel over TCP: %s", peer.worker, error)
             return link
 
     async def _dial_ucx(self, peer: Peer) -> InboundLink:
+        if self._ucx and (public := public_address(self._host, peer.host)):
+            raise _UcxFailure(f"UCX does not encrypt, and {public} is a public address; start Ray on private ones")
         try:
             return await self._dial(peer, self._ucx)
         except _UcxFailure as error:

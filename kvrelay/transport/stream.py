@@ -73,7 +73,8 @@ class Stream(asyncio.BufferedProtocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._transport.set_write_buffer_limits(0)
+        # Writing pauses while any byte is buffered. A plain transport pauses above the limit, and a TLS one at it.
+        self._transport.set_write_buffer_limits(1 if transport.get_extra_info("ssl_object") else 0)
         connection = transport.get_extra_info("socket")
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in KEEP_ALIVE.items():

@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 DEFAULT_ENVIRONMENT = {
     "UCX_MM_ERROR_HANDLING": "y",  # without it, endpoints that handle errors may not use shared memory
     # A ring of large segments that stays in the processor's cache. A segment of 64K breaks UCX.
-    "UCX_SYSV_SEG_SIZE": "60K",
-    "UCX_SYSV_FIFO_SIZE": "64",
-    "UCX_SYSV_FIFO_RELEASE_FACTOR": "0.1",
+    "UCX_POSIX_SEG_SIZE": "60K",
+    "UCX_POSIX_FIFO_SIZE": "64",
+    "UCX_POSIX_FIFO_RELEASE_FACTOR": "0.1",
     "UCX_KEEPALIVE_INTERVAL": "1s",
     "UCX_TCP_TX_SEG_SIZE": "256K",
     "UCX_TCP_RX_SEG_SIZE": "256K",
@@ -44,8 +44,9 @@ class Ucx:
         # Left alone, it listens on every interface, and may pick one that leads nowhere.
         devices = [interface_of(host) or "all", *adapter_ports()]
         self.devices = os.environ.setdefault("UCX_NET_DEVICES", ",".join(devices))
-        if required == "rdma":
-            os.environ.setdefault("UCX_TLS", "^sm")  # or workers on one machine would go around the adapter
+        # System V segments get mode 660, which lets the whole group read the KV cache. POSIX segments get 600.
+        # When RDMA is required, workers on one machine must not go around the adapter through shared memory.
+        os.environ.setdefault("UCX_TLS", "^sm" if required == "rdma" else "^sysv")
 
         import ucxx
 
@@ -84,7 +85,7 @@ def open_ucx(host: str, required: Requirement | None = None) -> Ucx | None:
     except Exception as error:  # a missing module, a missing library, or no usable device
         if required:
             raise SetupError(f"--require-transport is {required}, but UCX is not usable: {error!r}") from error
-        log.warning("UCX is not usable, so state will travel over plain TCP, which is slower: %r", error)
+        log.warning("UCX is not usable, so state will travel over TCP, which is slower: %r", error)
         return None
     if required == "rdma" and not any(is_rdma(f"ucx/{transport}") for transport in ucx.transports):
         cause = f"It found no working adapter among {ucx.devices}" if loaded_library("libuct_ib") else INSTALL_ADVICE

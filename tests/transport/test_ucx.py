@@ -21,12 +21,13 @@ from tests.support.updates import assert_updates_spread
 
 
 @pytest.mark.skipif(not find_spec("ucxx"), reason="ucxx is for Linux only")
-@pytest.mark.parametrize(("allowed", "chosen"), [("tcp", "ucx/tcp"), ("posix,tcp", "ucx/posix")])
+@pytest.mark.parametrize(("allowed", "chosen"), [("tcp", "ucx/tcp"), (None, "ucx/posix")])
 def test_ucx_carries_pages_and_weights_names_its_transport_and_lets_the_process_exit(
     tiny_folder, later, allowed, chosen
 ):
     command = [sys.executable, "-m", "tests.transport.test_ucx", tiny_folder, *later]
-    child = subprocess.run(command, env=os.environ | {"UCX_TLS": allowed}, capture_output=True, text=True, timeout=120)
+    variables = os.environ | ({"UCX_TLS": allowed} if allowed else {})
+    child = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
     assert (child.returncode, child.stdout.strip()) == (0, chosen), child.stderr
 
 
@@ -59,10 +60,18 @@ async def check_faults(ucx):
     sender.close()
 
 
+def check_shared_memory_is_private():
+    segments = [line.split() for line in Path("/proc/sysvipc/shm").read_text().splitlines()[1:]]
+    assert not [mode for _, _, mode, _, creator, *_ in segments if int(creator) == os.getpid() and int(mode, 8) & 0o77]
+    files = [file for file in Path("/proc/self/fd").iterdir() if "ucx_shm" in str(file.resolve())]
+    assert not [file for file in files if file.stat().st_mode & 0o77]
+
+
 async def check_all(folder, *later):
     ucx = Ucx("127.0.0.1")
     await check_hand_off(ucx, folder)
     await assert_updates_spread(folder, later, ucx)
+    check_shared_memory_is_private()
     await check_faults(ucx)
 
 

@@ -67,4 +67,4 @@ def test_without_ucxx_there_is_a_warning_and_tcp(monkeypatch, caplog):
     monkeypatch.setattr("os.environ", {})
     monkeypatch.setitem(sys.modules, "ucxx", None)
     assert run_on_daemon_thread(start()) is None
-    assert "plain TCP" in caplog.text and "ModuleNotFoundError" in caplog.text
+    assert "over TCP" in caplog.text and "ModuleNotFoundError" in caplog.text
