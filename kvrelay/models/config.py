@@ -13,6 +13,7 @@ from kvrelay.errors import ModelError
 from kvrelay.kernels.batch import Rotary
 from kvrelay.kernels.interface import Activation
 from kvrelay.models.hub import read_json
+from kvrelay.models.serialization import literal
 from kvrelay.models.spec import DeepSeekSpec, Experts, Latent, LayerSpec, ModelSpec
 
 ARCHITECTURES = {
@@ -152,7 +153,7 @@ def _rotary_family(config: Any) -> ModelSpec:
         family=family,
         vocab_size=config.vocab_size,
         rotary=_rotary(config, head_dim),
-        rotary_settings=repr(sorted(config.rope_parameters.items())),
+        rotary_settings=literal(sorted(config.rope_parameters.items())),
         max_positions=fixed_rotary_positions(config),
         hidden_size=config.hidden_size,
         mlp_size=config.intermediate_size,

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
-from hashlib import sha256
 from itertools import chain
 from pathlib import Path
 from typing import Self
@@ -19,6 +18,7 @@ from kvrelay.models.hidden_attention import HiddenAttention, Positions
 from kvrelay.models.latent_attention import LatentAttention
 from kvrelay.models.mlp import Mixture, Mlp
 from kvrelay.models.model import Fingerprint, LayerWatcher, Model
+from kvrelay.models.serialization import tuned_config_hash
 from kvrelay.models.sharding import Ranks, state_heads
 from kvrelay.models.spec import DeepSeekSpec, ModelSpec
 from kvrelay.models.weights import LatentWeights, MlpWeights, Tensors, Weights, open_checkpoint
@@ -98,7 +98,7 @@ class Decoder(Model):
             self.hidden_states = [LayerState(1, 1, spec.hidden_size, kernels.dtype)] * (len(spec.layers) - 1)
         self.fingerprint = Fingerprint(
             dtype=str(kernels.dtype).removeprefix("torch."),
-            config=sha256((repr(spec) + form.removeprefix("kv")).encode()).hexdigest(),
+            config=tuned_config_hash(spec, form),
             weights=weights.finish(),
         )
 

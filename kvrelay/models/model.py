@@ -11,6 +11,7 @@ from torch import Tensor
 from kvrelay.cache.pages import LayerState, PageStore
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.interface import Kernels
+from kvrelay.models.serialization import Record
 from kvrelay.results import Backend
 
 LayerWatcher = Callable[[int, Tensor], None]
@@ -28,7 +29,8 @@ class Fingerprint:
 
     @property
     def cache_name(self) -> str:
-        return repr(self)
+        """The text that starts every chain of block keys. contexts.sqlite stores it too."""
+        return str(Record("Fingerprint", dtype=self.dtype, config=self.config, weights=self.weights))
 
 
 class Outline(Protocol):

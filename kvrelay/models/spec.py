@@ -1,4 +1,7 @@
-"""A decoder's shape and behaviour, with each family's own vocabulary gone. Its repr is fingerprinted."""
+"""A decoder's shape and behaviour, with each family's own vocabulary gone.
+
+serialization.py lists the fields that enter cache keys.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal

@@ -5,7 +5,6 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from hashlib import sha256
 from itertools import pairwise
 from pathlib import Path
 from typing import Self
@@ -24,6 +23,7 @@ from kvrelay.models.general.config import GeneralSpec
 from kvrelay.models.general.layout import ImmovableError, Layout, probe
 from kvrelay.models.general.network import Network
 from kvrelay.models.model import Fingerprint, LayerWatcher, Model
+from kvrelay.models.serialization import general_config_hash
 
 log = logging.getLogger(__name__)
 
@@ -59,11 +59,11 @@ class GeneralModel(Model):
             self.immovable = str(error) if isinstance(error, ImmovableError) else f"moving its cache raised {error!r}"
             self._use(None)
             log.warning("Each token will recompute its whole sequence, since %s", self.immovable)
-        settings = {k: v for k, v in spec.config.to_dict().items() if k not in ("_name_or_path", "name_or_path")}
-        described = (transformers.__version__, sorted(settings.items()), self.states, self.snapshot_states)
         self.fingerprint = Fingerprint(
             dtype=str(kernels.dtype).removeprefix("torch."),
-            config=sha256(repr(described).encode()).hexdigest(),
+            config=general_config_hash(
+                transformers.__version__, spec.config.to_dict(), self.states, self.snapshot_states
+            ),
             weights=self._network.digest,
         )
 

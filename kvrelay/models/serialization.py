@@ -1,0 +1,126 @@
+"""The text that a model's configuration is hashed as in cache keys.
+
+This is a stored format. Disk caches and contexts.sqlite hold keys that were made from it, so a change to any name,
+order or spelling in this file orphans users' caches. The names are labels of the format, and do not follow the classes.
+
+A new field that affects the KV cache must be written only where it differs from the behaviour before it existed.
+"""
+
+from collections.abc import Mapping, Sequence
+from hashlib import sha256
+from typing import Any
+
+from kvrelay.cache.pages import LayerState
+from kvrelay.models.spec import DeepSeekSpec, Experts, Latent, ModelSpec
+from kvrelay.results import PoolForm
+
+
+class Record:
+    """A labelled list of fields, which is written as `Label(name=value, ...)`."""
+
+    def __init__(self, label: str, **fields: object) -> None:
+        self._text = f"{label}({', '.join(f'{name}={literal(value)}' for name, value in fields.items())})"
+
+    def __str__(self) -> str:
+        return self._text
+
+
+def literal(value: object) -> str:
+    """Write plain data in the syntax of Python's literals. A float has the fewest digits that identify it."""
+    if isinstance(value, str):
+        quote = '"' if "'" in value and '"' not in value else "'"
+        return quote + "".join(_escaped(character, quote) for character in value) + quote
+    if isinstance(value, list):
+        return f"[{', '.join(map(literal, value))}]"
+    if isinstance(value, tuple):
+        return f"({literal(value[0])},)" if len(value) == 1 else f"({', '.join(map(literal, value))})"
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + "}"
+    return str(value)
+
+
+def tuned_config_hash(spec: ModelSpec, form: PoolForm) -> str:
+    fields = {
+        "family": spec.family,
+        "vocab_size": spec.vocab_size,
+        "max_positions": spec.max_positions,
+        "hidden_size": spec.hidden_size,
+        "mlp_size": spec.mlp_size,
+        "heads": spec.heads,
+        "kv_heads": spec.kv_heads,
+        "head_dim": spec.head_dim,
+        "layers": tuple(
+            Record("LayerSpec", attention_scale=layer.attention_scale, window=layer.window) for layer in spec.layers
+        ),
+        "activation": spec.activation,
+        "gated_mlp": spec.gated_mlp,
+        "norm_eps": spec.norm_eps,
+        "centered_norm": spec.centered_norm,
+        "tied_embedding": spec.tied_embedding,
+        "qkv_bias": spec.qkv_bias,
+        "out_bias": spec.out_bias,
+        "mlp_bias": spec.mlp_bias,
+        "rotary_settings": spec.rotary_settings,
+        "query_key_norm": spec.query_key_norm,
+        "parallel_residual": spec.parallel_residual,
+    }
+    if isinstance(spec, DeepSeekSpec):
+        record = Record("DeepSeekSpec", **fields, latent=_latent(spec.latent), experts=_experts(spec.experts))
+    else:
+        record = Record("ModelSpec", **fields)
+    suffix = "" if form == "kv" else form
+    return sha256(f"{record}{suffix}".encode()).hexdigest()
+
+
+def general_config_hash(
+    transformers_version: str,
+    config: Mapping[str, Any],
+    states: Sequence[LayerState],
+    snapshot_states: Sequence[LayerState],
+) -> str:
+    """transformers' version is hashed because its code computes the state and decides its layout."""
+    settings = sorted(item for item in config.items() if item[0] not in ("_name_or_path", "name_or_path"))
+    described = (transformers_version, settings, _states(states), _states(snapshot_states))
+    return sha256(literal(described).encode()).hexdigest()
+
+
+def _latent(latent: Latent) -> Record:
+    return Record(
+        "Latent",
+        rank=latent.rank,
+        query_rank=latent.query_rank,
+        plain_dim=latent.plain_dim,
+        rotated_dim=latent.rotated_dim,
+        value_dim=latent.value_dim,
+        interleaved=latent.interleaved,
+    )
+
+
+def _experts(experts: Experts) -> Record:
+    return Record(
+        "Experts",
+        count=experts.count,
+        active=experts.active,
+        size=experts.size,
+        shared=experts.shared,
+        first_layer=experts.first_layer,
+        scoring=experts.scoring,
+        groups=experts.groups,
+        active_groups=experts.active_groups,
+        group_judges=experts.group_judges,
+        normalized=experts.normalized,
+        scale=experts.scale,
+    )
+
+
+def _states(states: Sequence[LayerState]) -> list[Record]:
+    return [
+        Record("LayerState", heads=state.heads, parts=state.parts, width=state.width, dtype=state.dtype)
+        for state in states
+    ]
+
+
+def _escaped(character: str, quote: str) -> str:
+    if character in (quote, "\\"):
+        return "\\" + character
+    return character if character.isprintable() else character.encode("unicode_escape").decode()
