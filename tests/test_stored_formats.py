@@ -40,7 +40,7 @@ def write_database(folder, script):
 def test_contexts_of_version_1(tmp_path):
     store, owner = write_database(tmp_path, CONTEXTS_1), Owner("shop", "v")
     assert store.describe(owner) == [Context(id="ctx-1", name="book", tokens=2, created_at=5, expires_at=9 * 10**9)]
-    assert store.read(owner, "ctx-1") == Content([7, 65536], [{"role": "user", "content": "a"}])
+    assert store.read(owner, "ctx-1") == Content([7, 65536], [{"role": "user", "content": "a"}], created_at=5)
     assert store.sweep("v", Holders("m", []), []) == [Purge("ctx-0", "decode-0", b"\xab")]
 
 
