@@ -1,9 +1,11 @@
 """Blocks of state on disk, a file each. docs/caching.md describes the format."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import re
+import shutil
 import struct
 import zlib
 from collections.abc import Iterable, Iterator
@@ -14,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvrelay.cache.keys import Form
+from kvrelay.cache.private import make_private_folder, open_private, restrict
 from kvrelay.errors import SetupError
 
 Content = NDArray[np.uint8]
@@ -23,6 +26,8 @@ FORMS = ("kv", "hidden")
 HEADER = struct.Struct("<8sHH32sQI8x")
 NAME = re.compile(r"([0-9a-f]{64})-([0-9a-f]{64})\.(kv|hidden)")
 DISK_BLOCK_BYTES = 4096
+RESERVE_BYTES, RESERVE_SHARE = 1 << 30, 1 / 8
+"""The cache leaves the smaller of these free on its disk, for contexts and for other programs."""
 
 
 class Label(NamedTuple):
@@ -41,8 +46,8 @@ class BlockFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         try:
-            folder.mkdir(0o700, parents=True, exist_ok=True)
-            self._lock = (folder / "lock").open("w")
+            make_private_folder(folder)
+            self._lock = open(folder / "lock", "w", opener=open_private)  # noqa: SIM115
         except OSError as error:
             raise SetupError(f"cannot keep a disk cache in {folder}: {error.strerror}; change --state-dir") from error
         try:
@@ -50,6 +55,8 @@ class BlockFiles:
         except OSError as error:
             self.close()
             raise SetupError(f"another worker is using {folder}; give each server its own --state-dir") from error
+        restrict(folder)
+        restrict(folder / "lock")
 
     def close(self) -> None:
         self._lock.close()
@@ -58,17 +65,25 @@ class BlockFiles:
         """Each block's last use and its content's size, without reading it. A killed writer's leavings go."""
         _remove(self.folder / "partial")
         for path in self.folder.glob("??/*"):
+            restrict(path)
             if match := NAME.fullmatch(path.name):
                 label = Label(bytes.fromhex(match[1]), bytes.fromhex(match[2]), cast(Form, match[3]))
                 with contextlib.suppress(OSError):
                     yield (status := path.stat()).st_mtime, label, status.st_size - HEADER.size
 
+    def spare_bytes(self) -> int:
+        """Return the disk's free space beyond the reserve. It is negative if the cache should give some back."""
+        usage = shutil.disk_usage(self.folder)
+        return usage.free - min(RESERVE_BYTES, int(usage.total * RESERVE_SHARE))
+
     def write(self, label: Label, content: Content) -> None:
         """Nothing is synced: after a power cut, the checksum shows which files did not make it."""
         path, partial = self._path(label), self.folder / "partial"
         try:
-            path.parent.mkdir(0o700, parents=True, exist_ok=True)
-            with partial.open("wb") as file:
+            make_private_folder(path.parent)
+            if self.spare_bytes() < size_on_disk(len(content)):
+                raise OSError(errno.ENOSPC, "The disk is nearly full")
+            with open(partial, "wb", opener=open_private) as file:
                 file.write(_header(label, content))
                 file.write(content.data)
             partial.replace(path)

@@ -1,11 +1,12 @@
 """The tiers below the pool: host memory and disk. They are used from one event loop, and never block it."""
 
 import asyncio
+import contextlib
 import logging
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import filterfalse
 from pathlib import Path
@@ -17,6 +18,9 @@ from kvrelay.results import TierName
 log = logging.getLogger(__name__)
 
 MOST_UNWRITTEN_BYTES = 512 << 20
+STEPS_PER_TURN = 256
+"""A purge or a shrink lets the event loop run after this many blocks."""
+SPACE_CHECK_EVERY_S = 0.5
 
 
 def background_thread(name: str) -> ThreadPoolExecutor:
@@ -27,6 +31,12 @@ def background_thread(name: str) -> ThreadPoolExecutor:
 def give_way() -> None:
     """Between blocks. However low its priority, a thread keeps the core for milliseconds once it has it."""
     os.sched_yield()
+
+
+async def _in_turns(steps: Iterable[None]) -> None:
+    for count, _ in enumerate(steps, 1):
+        if count % STEPS_PER_TURN == 0:
+            await asyncio.sleep(0)
 
 
 class Tier(ABC):
@@ -52,6 +62,13 @@ class Tier(ABC):
 
     def label(self, key: bytes) -> Label | None:
         return Label(key, entry.parent, entry.form) if (entry := self.tree.entries.get(key)) else None
+
+    async def purge(self, keys: Iterable[bytes]) -> None:
+        """Remove these blocks and all that follow from them."""
+        await _in_turns(step for key in keys for step in self.tree.removal_steps(key))
+
+    async def maintain(self) -> None:  # noqa: B027
+        """Do the tier's background work, if it has any, until cancelled."""
 
     async def settled(self) -> None:  # noqa: B027
         """Wait until all that was put or removed has taken effect."""
@@ -88,6 +105,7 @@ class DiskTier(Tier):
         self.files = BlockFiles(folder)
         self._writer, self._reader = background_thread("disk writer"), ThreadPoolExecutor(1, "disk reader")
         self._unwritten_bytes = 0
+        self._shortage: str | None = None
         self._reopen()
 
     def put(self, label: Label, content: Content, cost: float) -> None:
@@ -108,7 +126,7 @@ class DiskTier(Tier):
                 self.tree.remove(label.key)
             elif self.contents.get(label.key) is content:
                 del self.contents[label.key]
-                self.problem = None
+                self.problem = self._shortage
 
         asyncio.wrap_future(self._writer.submit(write)).add_done_callback(written)
 
@@ -134,6 +152,27 @@ class DiskTier(Tier):
         super().touch(key, cost)
         if label := self.label(key):
             self._writer.submit(self.files.touch, label)
+
+    async def maintain(self) -> None:
+        while True:
+            with contextlib.suppress(OSError):  # The folder may be deleted at any time.
+                await self.fit_to_disk()
+            await asyncio.sleep(SPACE_CHECK_EVERY_S)
+
+    async def fit_to_disk(self) -> None:
+        """Limit the cache to the space that its disk can spare, and evict what is over that limit."""
+        # The writer works in order, so it measures the disk when exactly the blocks counted in `size` are on it.
+        tree, size = self.tree, self.tree.size
+        spare = await asyncio.wrap_future(self._writer.submit(self.files.spare_bytes))
+        tree.limit = max(0, min(tree.capacity, size + spare))
+        shortage = None
+        if tree.limit < tree.capacity and spare <= tree.limit // 100:
+            shortage = f"the disk of {self.files.folder} is nearly full, so the cache is held below its size"
+        if shortage != self._shortage:
+            if shortage:
+                self._complain(shortage)
+            self.problem = self._shortage = shortage
+        await _in_turns(tree.shrinking_steps())
 
     async def settled(self) -> None:
         await asyncio.wrap_future(self._writer.submit(int))

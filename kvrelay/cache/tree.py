@@ -2,7 +2,7 @@
 
 import heapq
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import log2
 
@@ -30,6 +30,8 @@ class BlockTree:
     def __init__(self, capacity: int, on_change: Callable[[bytes, Entry, bool], None]) -> None:
         """`on_change` is told of each block that comes or goes."""
         self.capacity = capacity
+        self.limit = capacity
+        """The size that `add` keeps to. It is below the capacity while the tier's disk is short of space."""
         self.size = 0
         self.entries: dict[bytes, Entry] = {}
         self._on_change = on_change
@@ -45,7 +47,7 @@ class BlockTree:
         """False if it is here already, its predecessor is not, or nothing but its own chain could make room."""
         if key in self.entries or (parent != NO_PARENT and parent not in self.entries):
             return False
-        while self.size + size > self.capacity:
+        while self.size + size > self.limit:
             if not self._evict(sparing=parent):
                 return False
         self.entries[key] = entry = Entry(parent, form, size)
@@ -65,11 +67,26 @@ class BlockTree:
 
     def remove(self, key: bytes) -> None:
         """This block, if it is here, and all that follow from it."""
-        doomed = [key] if key in self.entries else []
-        for found in doomed:
-            doomed += self.entries[found].children
-        for found in reversed(doomed):
-            self._drop(found)
+        for _ in self.removal_steps(key):
+            pass
+
+    def removal_steps(self, key: bytes) -> Iterator[None]:
+        """Do what `remove` does, one block at each step. The tree may be used and changed between steps."""
+        stack = [key]
+        while stack:
+            entry = self.entries.get(stack[-1])
+            if entry is None:
+                stack.pop()
+            elif entry.children:
+                stack += entry.children
+            else:
+                self._drop(stack.pop())
+            yield
+
+    def shrinking_steps(self) -> Iterator[None]:
+        """Evict one block at each step, until the tree is within its limit."""
+        while self.size > self.limit and self._evict(sparing=NO_PARENT):
+            yield
 
     def _evict(self, sparing: bytes) -> bool:
         spared = []
@@ -99,7 +116,8 @@ class BlockTree:
         if not entry.children:
             heapq.heappush(self._ends, (entry.worth, key))
         if len(self._ends) > self._tidy_at:
-            self._ends = sorted({item for item in self._ends if self._is_current(*item)})
+            self._ends = list({item for item in self._ends if self._is_current(*item)})
+            heapq.heapify(self._ends)
             self._tidy_at = 2 * len(self._ends) + 64
 
     def _is_current(self, worth: float, key: bytes) -> bool:

@@ -58,16 +58,18 @@ class Archive:
         self._tasks.put_nowait(partial(self._keep, keys, first, self._pool.share(sequence.lease), rows, cost))
 
     async def run(self, on_released: Callable[[], None]) -> None:
-        while True:
-            await (await self._tasks.get())()
-            on_released()
+        async with asyncio.TaskGroup() as maintenance:
+            for tier in self.tiers:
+                maintenance.create_task(tier.maintain())
+            while True:
+                await (await self._tasks.get())()
+                on_released()
 
     async def purge(self, keys: Items[bytes]) -> None:
         """Remove these blocks and all that follow from them, those still on their way included."""
         await self._caught_up()
         for tier in self.tiers:
-            for key in keys:
-                tier.tree.remove(key)
+            await tier.purge(keys)
         await self.settled()
 
     async def settled(self) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import msgspec
 
+from kvrelay.cache.private import restrict_state_folder
 from kvrelay.cluster.messages import Release
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ class Shelf:
     """It lasts as long as the service, which its secret tells from any other. It makes no folder until it needs one."""
 
     def __init__(self, state: Path, secret: bytes, worker: str, first_version: str, first_folder: Path) -> None:
+        restrict_state_folder(state)
         service = sha256(b"weights" + secret).hexdigest()[:16]
         self._root = state / "weights" / f"{service}-{worker}"
         self._lock: int | None = None

@@ -1,0 +1,103 @@
+"""The disk tier's cost to its event loop, its use of the disk, and its files' modes."""
+
+import asyncio
+import os
+import shutil
+from itertools import pairwise
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from kvrelay.cache import tiers
+from kvrelay.cache.files import Label
+from kvrelay.cache.private import restrict_state_folder
+from kvrelay.cache.tiers import DiskTier, HostTier
+from kvrelay.cache.tree import NO_PARENT
+
+BLOCK = np.zeros(4000, np.uint8)
+
+
+def put_chain(tier, first, length, parent=NO_PARENT):
+    keys = [number.to_bytes(32) for number in range(first, first + length)]
+    for before, key in pairwise([parent, *keys]):
+        tier.put(Label(key, before, "kv"), BLOCK, 1.0)
+    return keys
+
+
+@pytest.fixture
+def open_tier(tmp_path):
+    opened = []
+    yield lambda: opened.append(DiskTier(tmp_path / "state" / "cache" / "decode-0", 1 << 30)) or opened[-1]
+    for tier in opened:
+        tier.close()
+
+
+async def test_a_large_purge_lets_the_event_loop_run_and_also_takes_blocks_that_come_meanwhile():
+    tier, turns = HostTier(1 << 40), 0
+    [root], kept = put_chain(tier, 1, 1), put_chain(tier, 2, 5)
+    for first in range(100, 5100, 10):
+        put_chain(tier, first, 10, root)
+    purge = asyncio.create_task(tier.purge([root]))
+    while not purge.done():
+        turns += 1
+        put_chain(tier, 10_000 + turns, 1, root)
+        before = len(tier.contents)
+        await asyncio.sleep(0)
+        assert before - len(tier.contents) <= tiers.STEPS_PER_TURN
+    assert list(tier.contents) == kept
+
+
+async def test_the_cache_leaves_room_on_its_disk_and_gives_way_to_other_files(open_tier, tmp_path, monkeypatch):
+    def blocks():
+        return len(list(tmp_path.rglob("*.kv")))
+
+    async def settle():
+        await tier.settled()
+        await tier.fit_to_disk()
+        await tier.settled()
+        return blocks()
+
+    disk_blocks, others = 80, 0
+    usage = lambda _: SimpleNamespace(total=4096 * disk_blocks, free=4096 * (disk_blocks - others - blocks()))  # noqa: E731
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    tier = open_tier()
+    put_chain(tier, 1, 100)
+    assert await settle() == 70 and "nearly full" in tier.problem
+    newer = put_chain(tier, 1000, 20)
+    assert await settle() == 70 and tier.tree.depth(newer) == 20
+    others = 10
+    maintaining = asyncio.create_task(tier.maintain())
+    while blocks() > 60:
+        await asyncio.sleep(0.01)
+    maintaining.cancel()
+    assert await settle() == 60 == len(tier.tree.entries)
+    disk_blocks = 1000
+    await settle()
+    put_chain(tier, 2000, 100)
+    assert await settle() == 160 and tier.problem is None
+
+
+async def test_the_state_folder_is_its_owners_alone_even_if_it_was_left_open(open_tier, tmp_path):
+    def open_to_others():
+        return [path for path in tmp_path.rglob("*") if path.stat().st_mode & 0o077]
+
+    umask = os.umask(0)
+    try:
+        put_chain(tier := open_tier(), 1, 3)
+        tier.close()
+    finally:
+        os.umask(umask)
+    assert not open_to_others()
+    for path in (tmp_path / "state", tmp_path / "state" / "cache", *tmp_path.rglob("*.kv"), *tmp_path.rglob("lock")):
+        path.chmod(0o755)
+    restrict_state_folder(tmp_path / "state")
+    assert len(open_tier().tree.entries) == 3 and not open_to_others()
+
+
+def test_a_state_folder_that_holds_other_files_keeps_its_mode(tmp_path):
+    for folder in (tmp_path / "cache", tmp_path / "photos", tmp_path):
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o755)
+    restrict_state_folder(tmp_path)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("", "photos", "cache")] == [0o755, 0o755, 0o700]
