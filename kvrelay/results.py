@@ -91,6 +91,8 @@ class Logprob:
     """The likeliest tokens at this position, likeliest first."""
     token_bytes: bytes = b""
     """The token's exact bytes, which may be only part of a character."""
+    text_offset: int = 0
+    """Where the token starts in the text of its choice, in characters. It is 0 in `top`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -159,6 +161,21 @@ class Context:
     tokens: int
     created_at: int
     expires_at: int
+    tenant: str = ""
+    other_tokenizer: bool = False
+    """It was made with another tokenizer than this server's, so requests here cannot use it."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ContextUsage:
+    """What one tenant keeps in named contexts."""
+
+    tenant: str
+    contexts: int = 0
+    tokens: int = 0
+    charged_tokens: int = 0
+    """What counts against the quota. Contexts of another tokenizer do not."""
+    quota_tokens: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,24 +1,22 @@
-"""A gateway's part in named contexts: it asks the store, and has workers forget the state of those that have gone."""
+"""What callers can do with named contexts, on either protocol."""
 
 import asyncio
-import contextlib
-from collections import Counter, defaultdict
-from collections.abc import Callable
-from functools import partial
-from typing import Concatenate, NamedTuple
+import time
+from collections.abc import AsyncIterator
+from typing import NamedTuple
 
+from kvrelay.api.access import Caller
 from kvrelay.api.request import ContextOptions, Message, Prompt
 from kvrelay.api.vocabulary import Vocabulary
-from kvrelay.cluster import messages
-from kvrelay.cluster.context_store import Content, ContextStore, Holders, Owner, Purge
+from kvrelay.cluster.context_purger import ContextPurger
+from kvrelay.cluster.context_store import Content, ContextStore, Owner
 from kvrelay.cluster.gateway import Gateway
-from kvrelay.cluster.messages import Directory, P, Result
-from kvrelay.errors import UnavailableError
-from kvrelay.results import Context
+from kvrelay.cluster.messages import Directory
+from kvrelay.cluster.store_client import StoreClient
+from kvrelay.results import Context, ContextUsage
 from kvrelay.settings import Settings
 
-SWEEP_EVERY_S = 2.0
-PURGE_S = 10.0
+CONTEXTS_PER_TURN = 1000
 
 
 class Building(NamedTuple):
@@ -28,82 +26,68 @@ class Building(NamedTuple):
 
 class Contexts:
     def __init__(self, settings: Settings, vocabulary: Vocabulary, gateway: Gateway, directory: Directory) -> None:
+        self.store = StoreClient(directory)
         self._quota = settings.context_quota
         self._vocabulary = vocabulary
-        self._membership = gateway.membership
-        self._directory = directory
-        self._uses: Counter[str] = Counter()
+        self._purger = ContextPurger(self.store, gateway.membership, vocabulary.fingerprint, settings.disk_cache > 0)
 
     async def check(self, prompt: Prompt, limit: int, tenant: str) -> Content:
-        """Everything that can be known before its state is computed."""
+        """Tokenize a new context, and refuse it before its KV cache is computed if it is over the quota."""
 
-        def run() -> Content:
+        def encode() -> Content:
+            created_at = int(time.time())
             tokens = self._vocabulary.encode(prompt, limit, closing=False)
-            self._directory.contexts(
-                ContextStore.check_quota, self._owner(tenant), len(tokens), self._quota, prompt.field
-            )
-            return Content(
-                tokens, [m.model_dump(exclude_none=True) for m in prompt.content if isinstance(m, Message)] or None
-            )
+            items = prompt.content if isinstance(prompt.content, list) else []
+            messages = [item.model_dump(exclude_none=True) for item in items if isinstance(item, Message)]
+            return Content(tokens, messages or None, created_at)
 
-        return await asyncio.to_thread(run)
+        content = await asyncio.to_thread(encode)
+        await self.store.call(ContextStore.check_quota, self._owner(tenant), content, self._quota, prompt.field)
+        return content
 
     async def add(self, content: Content, options: ContextOptions, field: str, tenant: str, version: str) -> Context:
         """`version` is of the weights that its state was computed with."""
         described = (self._owner(tenant), options.name, content, options.ttl_seconds)
-        return await self._ask(ContextStore.add, *described, self._quota, field, self._update(version))
+        return await self.store.call(ContextStore.add, *described, self._quota, field, self._purger.holders(version))
 
     async def read(self, identifier: str, tenant: str, version: str) -> Content:
-        return await self._ask(ContextStore.read, self._owner(tenant), identifier, self._update(version))
+        """Return the content for a request, which must be counted by `count_use` until it ends."""
+        owner, holders = self._owner(tenant), self._purger.holders(version)
+        content = await self.store.call(ContextStore.read, owner, identifier, holders)
+        self._purger.note_read(owner, identifier, content, holders.model)
+        return content
 
-    async def describe(self, tenant: str, identifier: str | None = None) -> list[Context]:
-        return await self._ask(ContextStore.describe, self._owner(tenant), identifier)
+    async def describe(self, caller: Caller, identifier: str | None = None) -> list[Context]:
+        return await self.store.call(ContextStore.describe, self._manager(caller), identifier)
 
-    async def extend(self, identifier: str, ttl_s: int, tenant: str) -> Context:
-        return await self._ask(ContextStore.extend, self._owner(tenant), identifier, ttl_s)
+    async def usage(self, caller: Caller) -> list[ContextUsage]:
+        return await self.store.call(ContextStore.usage, self._manager(caller), self._quota)
 
-    async def delete(self, identifier: str, tenant: str) -> None:
+    async def extend(self, identifier: str, ttl_s: int, caller: Caller) -> Context:
+        return await self.store.call(ContextStore.extend, self._manager(caller), identifier, ttl_s)
+
+    async def delete(self, identifier: str, caller: Caller) -> None:
         """Workers that are up have forgotten its state when this returns, and others will when they are back."""
-        await self._ask(ContextStore.delete, self._owner(tenant), identifier, self._holders())
-        await self._sweep()
+        await self.store.call(ContextStore.delete, self._manager(caller), identifier, self._purger.holders())
+        await self._purger.purge_now(identifier)
 
     def count_use(self, identifier: str | None, change: int) -> None:
         if identifier:
-            self._uses[identifier] += change
-            if not self._uses[identifier]:
-                del self._uses[identifier]
+            self._purger.count_request(identifier, change)
 
     async def keep_sweeping(self) -> None:
-        while True:
-            await asyncio.sleep(SWEEP_EVERY_S)
-            await self._sweep()
-
-    async def _sweep(self) -> None:
-        with contextlib.suppress(UnavailableError):  # the store remembers what is left to do
-            vocabulary, holders, by_worker = self._vocabulary.fingerprint, self._holders(), defaultdict(list)
-            for purge in await self._ask(ContextStore.sweep, vocabulary, holders, []):
-                by_worker[purge.worker].append(purge)
-            results = await asyncio.gather(*(self._purge(*item) for item in by_worker.items()))
-            if done := [purge for purges in results for purge in purges]:
-                await self._ask(ContextStore.sweep, vocabulary, holders, done)
-
-    async def _purge(self, worker: str, purges: list[Purge]) -> list[Purge]:
-        """Those that are done for good. A request that has yet to reach the worker would write the state again."""
-        final = [purge for purge in purges if purge.context not in self._uses]
-        member = self._membership.members.get(worker)
-        told = member and await member.ask(partial(messages.Purge, keys=[purge.key for purge in purges]), PURGE_S)
-        return final if told else []
-
-    async def _ask(
-        self, method: Callable[Concatenate[ContextStore, P], Result], *args: P.args, **kwargs: P.kwargs
-    ) -> Result:
-        return await asyncio.to_thread(lambda: self._directory.contexts(method, *args, **kwargs))
+        await self._purger.run()
 
     def _owner(self, tenant: str) -> Owner:
         return Owner(tenant, self._vocabulary.fingerprint)
 
-    def _holders(self) -> Holders:
-        return Holders(self._membership.cache_name(), self._membership.names)
+    def _manager(self, caller: Caller) -> Owner:
+        """Only listing, extending and deleting reach across tenants. An operator's requests cannot read a tenant's."""
+        return Owner(caller.tenant, self._vocabulary.fingerprint, caller.is_operator)
 
-    def _update(self, version: str) -> str | None:
-        return None if (name := self._membership.cache_name(version)) == self._membership.cache_name() else name
+
+async def in_parts(contexts: list[Context]) -> AsyncIterator[list[Context]]:
+    """Let the event loop run between the parts of a long list, so that converting it pauses no stream."""
+    for start in range(0, len(contexts), CONTEXTS_PER_TURN):
+        yield contexts[start : start + CONTEXTS_PER_TURN]
+        await asyncio.sleep(0)

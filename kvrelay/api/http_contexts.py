@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
 from kvrelay.api.access import Caller
-from kvrelay.api.contexts import Building
+from kvrelay.api.contexts import Building, in_parts
 from kvrelay.api.http_messages import json_response, read_body, server_sent
 from kvrelay.api.openai_calls import json_object
 from kvrelay.api.openai_requests import (
@@ -41,23 +41,29 @@ def add_context_routes(router: APIRouter, service: Service) -> None:
 
     @router.get("/v1/contexts")
     async def list_all(request: Request) -> Response:
-        found = await service.contexts.describe(caller(request).tenant)
-        return json_response({"object": "list", "data": list(map(_shown, found))})
+        found = await service.contexts.describe(caller(request))
+        shown = [_shown(context) async for part in in_parts(found) for context in part]
+        return json_response({"object": "list", "data": shown})
+
+    @router.get("/v1/contexts/usage")
+    async def usage(request: Request) -> Response:
+        tenants = await service.contexts.usage(caller(request))
+        return json_response({"object": "list", "data": [{"object": "context.usage", **vars(one)} for one in tenants]})
 
     @router.get("/v1/contexts/{name}")
     async def show(request: Request, name: str) -> Response:
-        [found] = await service.contexts.describe(caller(request).tenant, name)
+        [found] = await service.contexts.describe(caller(request), name)
         return json_response(_shown(found))
 
     @router.patch("/v1/contexts/{name}")
     async def extend(request: Request, name: str) -> Response:
         body = await read_body(request)
         ttl_s = (await asyncio.to_thread(lambda: parse_lifetime(json_object(body)))).ttl_seconds
-        return json_response(_shown(await service.contexts.extend(name, ttl_s, caller(request).tenant)))
+        return json_response(_shown(await service.contexts.extend(name, ttl_s, caller(request))))
 
     @router.delete("/v1/contexts/{name}")
     async def delete(request: Request, name: str) -> Response:
-        await service.contexts.delete(name, caller(request).tenant)
+        await service.contexts.delete(name, caller(request))
         return json_response({"id": name, "object": "context", "deleted": True})
 
 

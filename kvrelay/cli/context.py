@@ -9,6 +9,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from kvrelay import terminal
 from kvrelay.cli.flags import AsJson, Server, print_json, with_server
 from kvrelay.cli.progress import showing_progress
 from kvrelay.cli.reading import read_text
@@ -42,16 +43,29 @@ def create(
     with server.client() as client, showing_progress("tokens") as show:
         label = file.name.removeprefix("-")[:200] if name is None else name
         context = client.create_context(content, ttl_seconds=ttl_s, name=label, on_progress=show)
-    print_json(context) if as_json else print(context.id)
+    print_json(context) if as_json else terminal.show(context.id)
 
 
 @app.command("list")
 @with_server
 def list_all(server: Server, as_json: AsJson = False) -> None:
-    """List your contexts, oldest first."""
+    """List your contexts, oldest first. An operator sees those of every tenant."""
     with server.client() as client:
         contexts = client.list_contexts()
     print_json({"contexts": contexts}) if as_json else _print(contexts)
+
+
+@app.command()
+@with_server
+def usage(server: Server, as_json: AsJson = False) -> None:
+    """Show what your contexts take of your quota. An operator sees every tenant."""
+    with server.client() as client:
+        tenants = client.context_usage()
+    if as_json:
+        print_json({"tenants": tenants})
+        return
+    rows = ((u.tenant, *(f"{n:,}" for n in (u.contexts, u.tokens, u.charged_tokens, u.quota_tokens))) for u in tenants)
+    print_table(("tenant", "contexts", "tokens", "charged", "quota"), rows)
 
 
 @app.command()
@@ -78,7 +92,7 @@ def delete(server: Server, identifier: Identifier) -> None:
     """Remove a context's tokens, and the cached state that no other context shares."""
     with server.client() as client:
         client.delete_context(identifier)
-    print(f"Deleted {identifier}")
+    terminal.show(f"Deleted {identifier}")
 
 
 def _content(file: Path, kind: Kind) -> Prompt:
@@ -109,5 +123,8 @@ def _print(contexts: Iterable[Context]) -> None:
     def when(seconds: int) -> str:
         return f"{datetime.fromtimestamp(seconds).astimezone():%Y-%m-%d %H:%M:%S %Z}"
 
-    rows = ((c.id, c.name, f"{c.tokens:,}", when(c.created_at), when(c.expires_at)) for c in contexts)
-    print_table(("id", "name", "tokens", "created", "expires"), rows)
+    def length(context: Context) -> str:
+        return f"{context.tokens:,} of another tokenizer" if context.other_tokenizer else f"{context.tokens:,}"
+
+    rows = ((c.id, c.name, length(c), when(c.created_at), when(c.expires_at), c.tenant) for c in contexts)
+    print_table(("id", "name", "tokens", "created", "expires", "tenant"), rows)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from kvrelay import terminal
 from kvrelay.cli.flags import AsJson, Server, print_json, with_server
 from kvrelay.cli.progress import showing_progress
 from kvrelay.errors import SetupError
@@ -22,14 +23,14 @@ def drain(
 ) -> None:
     """Move WORKER's running requests to other workers, and give it no more."""
     with server.client() as client:
-        print(f"{worker} is {client.drain(worker, undo=undo).state}")
+        terminal.show(f"{worker} is {client.drain(worker, undo=undo).state}")
 
 
 @with_server
 def role(server: Server, worker: WorkerName, role: Annotated[Role, typer.Argument()]) -> None:
     """Change WORKER's role. It keeps its model, its cache and its running requests."""
     with server.client() as client:
-        print(f"{worker} is now a {client.set_role(worker, role).role} worker")
+        terminal.show(f"{worker} is now a {client.set_role(worker, role).role} worker")
 
 
 @with_server
@@ -44,10 +45,12 @@ def update_weights(
     if as_json:
         print_json(update)
         return
-    print(f"Serving weights {update.weights_version} on {', '.join(update.workers)}, after {update.seconds:.1f} s")
+    terminal.show(
+        f"Serving weights {update.weights_version} on {', '.join(update.workers)}, after {update.seconds:.1f} s"
+    )
     if update.bytes_per_s:
         rate = format_rate(update.bytes_per_s)
-        print(f"{format_size(update.size_bytes)} went between workers over {update.transport}, at {rate}")
+        terminal.show(f"{format_size(update.size_bytes)} went between workers over {update.transport}, at {rate}")
 
 
 @with_server
@@ -69,4 +72,4 @@ def stop(
     else:
         with server.client() as client:
             client.stop()
-    print("Stopped")
+    terminal.show("Stopped")

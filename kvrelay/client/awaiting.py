@@ -30,6 +30,7 @@ from kvrelay.results import (
     ClusterStatus,
     Completion,
     Context,
+    ContextUsage,
     MarginNote,
     Role,
     TransferResult,
@@ -137,6 +138,12 @@ class AsyncClient(Connection):
     async def delete_context(self, id: str, *, timeout: float | None = None) -> None:
         with translated_errors(self._address):
             await self._contexts.DeleteContext(message_of(pb.DeleteContextRequest, id=id), **self._within(timeout))
+
+    async def context_usage(self, *, timeout: float | None = None) -> list[ContextUsage]:
+        """Return the caller's use of its quota. An operator gets a row for every tenant that has contexts."""
+        with translated_errors(self._address):
+            answer = await self._contexts.GetContextUsage(pb.GetContextUsageRequest(), **self._within(timeout))
+        return [from_message(usage, ContextUsage) for usage in answer.tenants]
 
     async def status(self, *, timeout: float | None = None) -> ClusterStatus:
         with translated_errors(self._address):

@@ -1,40 +1,28 @@
-"""Named contexts' tokens, in SQLite. docs/caching.md describes the schema."""
+"""Named contexts' tokens, and the purges of KV cache that their removal leaves for workers to do."""
 
 import json
 import math
 import secrets
 import sqlite3
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
-from kvrelay.errors import NotFoundError, QuotaExceededError, UnavailableError
-from kvrelay.results import Context
+from kvrelay.cluster.context_schema import TOKEN, block_digests, charge_for, transaction
+from kvrelay.cluster.holders import HolderRegistry
+from kvrelay.cluster.purge_queue import Prefix, drop_stale_purges, note_uses, queue_purges
+from kvrelay.errors import NotFoundError, QuotaExceededError
+from kvrelay.results import Context, ContextUsage
 
-VERSION = 1
-SCHEMA = (
-    """CREATE TABLE contexts (
-        id TEXT PRIMARY KEY, tenant TEXT NOT NULL, vocabulary TEXT NOT NULL, name TEXT NOT NULL,
-        length INTEGER NOT NULL, created_at INTEGER NOT NULL, expires_at INTEGER NOT NULL,
-        messages TEXT, tokens BLOB NOT NULL)""",
-    "CREATE INDEX by_owner ON contexts (tenant, vocabulary)",
-    "CREATE INDEX by_expiry ON contexts (expires_at)",
-    """CREATE TABLE purges (
-        context TEXT NOT NULL, worker TEXT NOT NULL, model TEXT NOT NULL, key BLOB NOT NULL,
-        asked_at INTEGER NOT NULL, PRIMARY KEY (context, worker, key))""",
-    "CREATE TABLE uses (context TEXT NOT NULL, model TEXT NOT NULL, PRIMARY KEY (context, model))",
-    f"PRAGMA user_version = {VERSION}",
-)
-TOKEN = np.dtype("<u4")
-LEAST_CHARGE = 256
-"""Tokens of quota that even the shortest context takes, which bounds their number."""
-PURGE_MEMORY_S = 90 * 86_400
-LIVE = "tenant = ? AND vocabulary = ? AND expires_at > ?"
+CONTEXTS_PER_SWEEP = 128
+TOKENS_PER_SWEEP = 1 << 20
+"""One transaction removes about this much at most, so that other calls never wait long for its lock."""
+PURGES_PER_MESSAGE = 512
+OTHER_TOKENIZER_GRACE_S = 60
+"""A server with the context's own tokenizer gets this long to remove it first, since it knows its own model."""
 
 
 class Owner(NamedTuple):
@@ -42,6 +30,8 @@ class Owner(NamedTuple):
 
     tenant: str
     vocabulary: str
+    is_operator: bool = False
+    """An operator may describe, extend and delete every context."""
 
 
 class Content(NamedTuple):
@@ -49,20 +39,23 @@ class Content(NamedTuple):
     messages: list[dict[str, str]] | None = None
     created_at: int = 0
     """The time, in seconds since 1970, that a chat template is shown when it renders the messages. 0 means now."""
+    chat_tokens: Sequence[int] = ()
+    """What chat questions on the context start with, where that is not `tokens`. They are purged like `tokens`."""
 
 
 class Holders(NamedTuple):
-    """Who may have cached a context's state, and the name of the model that they started with."""
+    """The calling service's workers, by their `holder_name`, and the cache name of its weights."""
 
     model: str
-    workers: Sequence[str]
+    present: Sequence[str]
+    absent: Sequence[str] = ()
 
 
 class Purge(NamedTuple):
-    """A block that a worker has yet to forget, with all that follow from it."""
+    """A block that a holder has yet to forget, with all that follow from it."""
 
-    context: str
-    worker: str
+    number: int
+    holder: str
     key: bytes
 
 
@@ -70,124 +63,212 @@ class ContextStore:
     """Any thread or process may call it. A change is on the disk when its call returns."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "contexts.sqlite"
+        self.path = folder / "contexts.sqlite"
+        self._registry = HolderRegistry(folder / "holders")
 
-    def check_quota(self, owner: Owner, tokens: int, quota: int, field: str) -> None:
-        with self._transaction(creating=True) as database:
-            _check_quota(database, owner, tokens, quota, field)
+    def check_quota(self, owner: Owner, content: Content, quota: int, field: str) -> None:
+        with transaction(self.path, writing=False, creating=True) as database:
+            _check_quota(database, owner, charge_for(len(content.tokens), _as_json(content)), quota, field)
 
     def add(
-        self, owner: Owner, name: str, content: Content, ttl_s: int, quota: int, field: str, update: str | None = None
+        self, owner: Owner, name: str, content: Content, ttl_s: int, quota: int, field: str, holders: Holders
     ) -> Context:
-        """`update` is the name that its state is cached under, where that is not the holders' first."""
-        identifier, now, tokens = f"ctx-{secrets.token_hex(12)}", time.time(), content.tokens
-        messages = json.dumps(content.messages) if content.messages else None
-        with self._transaction(creating=True) as database:
-            _check_quota(database, owner, len(tokens), quota, field)
-            described = (identifier, *owner, name, len(tokens), content.created_at or int(now), math.ceil(now + ttl_s))
-            stored = (*described, messages, np.array(tokens, TOKEN).tobytes())
-            database.execute("INSERT INTO contexts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", stored)
-            _note_use(database, identifier, update)
-            return _described(database, owner, identifier)[0]
+        identifier, messages = f"ctx-{secrets.token_hex(12)}", _as_json(content)
+        tokens, charge = _as_bytes(content.tokens), charge_for(len(content.tokens), messages)
+        with transaction(self.path, creating=True) as database:
+            _check_quota(database, owner, charge, quota, field)
+            self._registry.refresh(holders.present)
+            now = time.time()
+            created_at, expires_at, length = int(now), math.ceil(now + ttl_s), len(content.tokens)
+            described = (identifier, owner.tenant, owner.vocabulary, name, length, created_at, expires_at)
+            stored = (*described, messages, tokens, content.created_at or created_at, charge)
+            database.execute("INSERT INTO contexts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)", stored)
+            _add_prefix(database, owner, identifier, tokens, is_chat=False)
+            if content.chat_tokens:
+                _add_prefix(database, owner, identifier, _as_bytes(content.chat_tokens), is_chat=True)
+            note_uses(database, identifier, [holders.model])
+        return Context(
+            id=identifier, name=name, tokens=length, created_at=created_at, expires_at=expires_at, tenant=owner.tenant
+        )
 
     def describe(self, owner: Owner, identifier: str | None = None) -> list[Context]:
-        """That one, or else all, oldest first."""
-        with self._transaction(writing=False) as database:
+        """Return that context, or else all of them, oldest first."""
+        with transaction(self.path, writing=False) as database:
             return _described(database, owner, identifier)
 
-    def read(self, owner: Owner, identifier: str, update: str | None = None) -> Content:
-        with self._transaction(writing=update is not None) as database:
-            _described(database, owner, identifier)
-            _note_use(database, identifier, update)
-            query = database.execute("SELECT tokens, messages, created_at FROM contexts WHERE id = ?", (identifier,))
-            tokens, messages, created_at = query.fetchone()
-        return Content(np.frombuffer(tokens, TOKEN).tolist(), messages and json.loads(messages), created_at)
+    def usage(self, owner: Owner, quota: int) -> list[ContextUsage]:
+        visible, arguments = _visible_to(owner)
+        query = f"""SELECT tenant, count(*), sum(length), sum(CASE WHEN vocabulary = ? THEN charge ELSE 0 END)
+            FROM contexts WHERE {visible} GROUP BY tenant ORDER BY tenant"""
+        with transaction(self.path, writing=False) as database:
+            rows = database.execute(query, (owner.vocabulary, *arguments)).fetchall()
+        return [
+            ContextUsage(tenant=tenant, contexts=count, tokens=tokens, charged_tokens=charged, quota_tokens=quota)
+            for tenant, count, tokens, charged in rows or [(owner.tenant, 0, 0, 0)]
+        ]
+
+    def read(self, owner: Owner, identifier: str, holders: Holders) -> Content:
+        """Return the content for a request, and note who is about to cache it under which weights."""
+        with transaction(self.path, writing=False) as database:
+            if _described(database, owner, identifier)[0].other_tokenizer:
+                raise NotFoundError(f"context: {identifier} was made with another tokenizer; create it anew", "context")
+            self._registry.refresh(holders.present)
+            query = "SELECT tokens, messages, rendered_at FROM contexts WHERE id = ?"
+            tokens, messages, rendered_at = database.execute(query, (identifier,)).fetchone()
+            chat_tokens = next(reversed(_chat_tokens(database, identifier)), b"")
+            query = "SELECT 1 FROM uses WHERE context = ? AND model = ?"
+            is_noted = database.execute(query, (identifier, holders.model)).fetchone()
+        if not is_noted:
+            with transaction(self.path) as database:
+                _described(database, owner, identifier)
+                note_uses(database, identifier, [holders.model])
+        return Content(_as_list(tokens), messages and json.loads(messages), rendered_at, _as_list(chat_tokens))
 
     def extend(self, owner: Owner, identifier: str, ttl_s: int) -> Context:
-        with self._transaction() as database:
+        with transaction(self.path) as database:
             _described(database, owner, identifier)
             expires_at = math.ceil(time.time() + ttl_s)
             database.execute("UPDATE contexts SET expires_at = ? WHERE id = ?", (expires_at, identifier))
             return _described(database, owner, identifier)[0]
 
     def delete(self, owner: Owner, identifier: str, holders: Holders) -> None:
-        with self._transaction() as database:
+        with transaction(self.path) as database:
             _described(database, owner, identifier)
-            _remove(database, owner, identifier, holders)
+            everyone = self._everyone(holders)
+            _remove(database, identifier, holders.model, everyone)
+            drop_stale_purges(database, everyone)
 
-    def sweep(self, vocabulary: str, holders: Holders, done: Sequence[Purge]) -> list[Purge]:
-        """Remove what has expired, strike off those purges, and list the ones that are left."""
-        with self._transaction() as database:
-            now = time.time()
-            query = "SELECT id, tenant FROM contexts WHERE vocabulary = ? AND expires_at <= ?"
-            for identifier, tenant in database.execute(query, (vocabulary, now)).fetchall():
-                _remove(database, Owner(tenant, vocabulary), identifier, holders)
-            # Those of other tokenizers, if no server of theirs has done it.
-            database.execute("DELETE FROM contexts WHERE expires_at <= ?", (now - 60,))
-            database.execute("DELETE FROM uses WHERE context NOT IN (SELECT id FROM contexts)")
-            database.executemany("DELETE FROM purges WHERE context = ? AND worker = ? AND key = ?", done)
-            database.execute("DELETE FROM purges WHERE asked_at < ?", (now - PURGE_MEMORY_S,))
-            left = database.execute("SELECT context, worker, key FROM purges WHERE model = ?", (holders.model,))
-            return list(map(Purge._make, left))
+    def remove_expired(self, vocabulary: str, holders: Holders) -> int:
+        """Remove one batch of expired contexts, and return how many. With none, it takes no write lock."""
+        if not self.path.exists():
+            return 0
+        self._registry.refresh(holders.present)
+        with transaction(self.path, writing=False) as database:
+            if not _expired(database, vocabulary):
+                return 0
+        with transaction(self.path) as database:
+            expired, everyone = _expired(database, vocabulary), self._everyone(holders)
+            for identifier in expired:
+                _remove(database, identifier, holders.model, everyone)
+            drop_stale_purges(database, everyone)
+        return len(expired)
 
-    @contextmanager
-    def _transaction(self, writing: bool = True, creating: bool = False) -> Iterator[sqlite3.Connection]:
-        """A server that is never given a context leaves no file."""
-        try:
-            if creating:
-                self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
-                self._path.touch(0o600)
-            place = self._path if self._path.exists() else ":memory:"
-            with closing(sqlite3.connect(place, timeout=10, isolation_level=None)) as database:
-                database.execute("PRAGMA synchronous = EXTRA")
-                database.execute("PRAGMA secure_delete = ON")
-                database.execute("BEGIN IMMEDIATE" if writing or not _version(database) else "BEGIN")
-                if (version := _version(database)) > VERSION:
-                    raise UnavailableError(f"{self._path} has version {version}, from a newer kvrelay than this")
-                for statement in () if version else SCHEMA:
-                    database.execute(statement)
-                yield database
-                database.execute("COMMIT")
-        except (sqlite3.Error, OSError) as error:
-            raise UnavailableError(f"cannot keep contexts in {self._path}: {error}") from error
+    def removed_among(self, identifiers: Collection[str]) -> list[str]:
+        with transaction(self.path, writing=False) as database:
+            query = "SELECT 1 FROM contexts WHERE id = ?"
+            return [identifier for identifier in identifiers if not database.execute(query, (identifier,)).fetchone()]
+
+    def purge_again(
+        self, owner: Owner, identifier: str, content: Content, models: Collection[str], holders: Holders
+    ) -> None:
+        """Queue the purges of a removed context once more, because a request may have cached it since."""
+        with transaction(self.path) as database:
+            for tokens in (content.tokens, content.chat_tokens):
+                prefix = Prefix(identifier, owner.tenant, owner.vocabulary, _as_bytes(tokens))
+                queue_purges(database, prefix, models, {*holders.present, *holders.absent})
+
+    def pending_purges(self, holders: Sequence[str], identifier: str | None = None) -> list[Purge]:
+        """Return each holder's oldest purges, or only those of one context."""
+        which, arguments = ("", ()) if identifier is None else ("AND context = ?", (identifier,))
+        query = f"SELECT number, holder, key FROM purges WHERE holder = ? {which} LIMIT {PURGES_PER_MESSAGE}"
+        with transaction(self.path, writing=False) as database:
+            return [Purge(*row) for holder in holders for row in database.execute(query, (holder, *arguments))]
+
+    def finish_purges(self, done: Sequence[Purge]) -> None:
+        with transaction(self.path) as database:
+            database.executemany("DELETE FROM purges WHERE number = ?", [(purge.number,) for purge in done])
+
+    def holders_seen_within(self, seconds: float) -> list[str]:
+        return [name for name, absence_s in self._registry.absences_s().items() if absence_s < seconds]
+
+    def _everyone(self, holders: Holders) -> set[str]:
+        return {*self._registry.absences_s(), *holders.present, *holders.absent}
 
 
-def _version(database: sqlite3.Connection) -> int:
-    return int(database.execute("PRAGMA user_version").fetchone()[0])
+def _as_bytes(tokens: Sequence[int]) -> bytes:
+    return np.array(tokens, TOKEN).tobytes()
+
+
+def _as_list(stored: bytes) -> list[int]:
+    tokens: list[int] = np.frombuffer(stored, TOKEN).tolist()
+    return tokens
+
+
+def _as_json(content: Content) -> str | None:
+    if not content.messages:
+        return None
+    # A lone surrogate has no UTF-8, and its backslash escape is also its JSON escape.
+    return json.dumps(content.messages, ensure_ascii=False).encode(errors="backslashreplace").decode()
+
+
+def _visible_to(owner: Owner) -> tuple[str, tuple[object, ...]]:
+    """Return an SQL condition and its arguments. The plus sign keeps SQLite from choosing the expiry index."""
+    if owner.is_operator:
+        return "+expires_at > ?", (time.time(),)
+    return "tenant = ? AND +expires_at > ?", (owner.tenant, time.time())
 
 
 def _described(database: sqlite3.Connection, owner: Owner, identifier: str | None) -> list[Context]:
-    which, arguments = ("", ()) if identifier is None else ("AND id = ?", (identifier,))
-    query = f"SELECT id, name, length, created_at, expires_at FROM contexts WHERE {LIVE} {which} ORDER BY rowid"
-    rows = database.execute(query, (*owner, time.time(), *arguments)).fetchall()
-    if identifier is not None and not rows:
-        raise NotFoundError(f"context: there is no {identifier[:80]!r}; it may have expired or been deleted", "context")
-    return [Context(id=row[0], name=row[1], tokens=row[2], created_at=row[3], expires_at=row[4]) for row in rows]
+    visible, arguments = _visible_to(owner)
+    query = f"SELECT id, name, length, created_at, expires_at, tenant, vocabulary FROM contexts WHERE {visible}"
+    if identifier is None:
+        rows = database.execute(f"{query} ORDER BY rowid", arguments).fetchall()
+    elif not (rows := database.execute(f"{query} AND id = ?", (*arguments, identifier)).fetchall()):
+        if named := database.execute(f"{query} AND name = ? ORDER BY rowid DESC", (*arguments, identifier)).fetchone():
+            problem = f"{identifier[:80]!r} is a name, and an id is needed; the latest of that name is {named[0]}"
+        else:
+            problem = f"there is no {identifier[:80]!r}; it may have expired or been deleted"
+        raise NotFoundError(f"context: {problem}", "context")
+    return [
+        Context(
+            id=found,
+            name=name,
+            tokens=length,
+            created_at=created_at,
+            expires_at=expires_at,
+            tenant=tenant,
+            other_tokenizer=vocabulary != owner.vocabulary,
+        )
+        for found, name, length, created_at, expires_at, tenant, vocabulary in rows
+    ]
 
 
-def _check_quota(database: sqlite3.Connection, owner: Owner, tokens: int, quota: int, field: str) -> None:
-    query = f"SELECT coalesce(sum(max(length, {LEAST_CHARGE})), 0) FROM contexts WHERE {LIVE}"
-    [used], charge = database.execute(query, (*owner, time.time())).fetchone(), max(tokens, LEAST_CHARGE)
+def _check_quota(database: sqlite3.Connection, owner: Owner, charge: int, quota: int, field: str) -> None:
+    query = "SELECT coalesce(sum(charge), 0) FROM contexts WHERE tenant = ? AND vocabulary = ? AND expires_at > ?"
+    [used] = database.execute(query, (owner.tenant, owner.vocabulary, time.time())).fetchone()
     if used + charge > quota:
         problem = f"would take {charge:,} tokens of a quota of {quota:,}, and your other contexts take {used:,}"
         raise QuotaExceededError(f"{field}: {problem}", field)
 
 
-def _note_use(database: sqlite3.Connection, identifier: str, model: str | None) -> None:
-    if model:
-        database.execute("INSERT OR IGNORE INTO uses VALUES (?, ?)", (identifier, model))
+def _expired(database: sqlite3.Connection, vocabulary: str) -> list[str]:
+    now, batch, tokens = time.time(), list[str](), 0
+    query = f"""SELECT id, length FROM contexts WHERE expires_at <= ? AND (vocabulary = ? OR expires_at <= ?)
+        LIMIT {CONTEXTS_PER_SWEEP}"""
+    for identifier, length in database.execute(query, (now, vocabulary, now - OTHER_TOKENIZER_GRACE_S)).fetchall():
+        if tokens < TOKENS_PER_SWEEP:
+            batch.append(identifier)
+            tokens += length
+    return batch
 
 
-def _remove(database: sqlite3.Connection, owner: Owner, identifier: str, holders: Holders) -> None:
-    """Its state is purged from the first block that no other context of its owner's has."""
-    [stored] = database.execute("SELECT tokens FROM contexts WHERE id = ?", (identifier,)).fetchone()
+def _add_prefix(database: sqlite3.Connection, owner: Owner, identifier: str, tokens: bytes, is_chat: bool) -> None:
+    row = (identifier, owner.tenant, owner.vocabulary, block_digests(tokens), tokens if is_chat else None)
+    database.execute("INSERT INTO prefixes VALUES (?, ?, ?, ?, ?)", row)
+
+
+def _chat_tokens(database: sqlite3.Connection, identifier: str) -> list[bytes]:
+    query = "SELECT chat_tokens FROM prefixes WHERE context = ? AND chat_tokens IS NOT NULL ORDER BY rowid"
+    return [tokens for (tokens,) in database.execute(query, (identifier,))]
+
+
+def _remove(database: sqlite3.Connection, identifier: str, model: str, holders: Collection[str]) -> None:
+    query = "SELECT tenant, vocabulary, tokens FROM contexts WHERE id = ?"
+    tenant, vocabulary, own_tokens = database.execute(query, (identifier,)).fetchone()
+    prefixes = [own_tokens, *_chat_tokens(database, identifier)]
+    used = [name for (name,) in database.execute("SELECT model FROM uses WHERE context = ?", (identifier,))]
     database.execute("DELETE FROM contexts WHERE id = ?", (identifier,))
-    tokens, shared = np.frombuffer(stored, TOKEN), 0
-    for (other,) in database.execute(f"SELECT tokens FROM contexts WHERE {LIVE}", (*owner, time.time())):
-        both = np.frombuffer(other, TOKEN)[: len(tokens)]
-        shared = max(shared, int(np.append(both != tokens[: len(both)], True).argmax()) // BLOCK_TOKENS)
-    used = [model for (model,) in database.execute("SELECT model FROM uses WHERE context = ?", (identifier,))]
-    for model in {holders.model, *used} if shared < len(tokens) // BLOCK_TOKENS else ():
-        [key] = KeyChain(model, owner.tenant).keys(tokens.tolist(), shared, shared + 1)
-        purges = [(identifier, worker, holders.model, key, int(time.time())) for worker in holders.workers]
-        database.executemany("INSERT INTO purges VALUES (?, ?, ?, ?, ?)", purges)
+    database.execute("DELETE FROM prefixes WHERE context = ?", (identifier,))
+    database.execute("DELETE FROM uses WHERE context = ?", (identifier,))
+    for tokens in prefixes:
+        queue_purges(database, Prefix(identifier, tenant, vocabulary, tokens), {model, *used}, holders)

@@ -435,12 +435,17 @@ class Context(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     CREATED_AT_FIELD_NUMBER: _builtins.int
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    OTHER_TOKENIZER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     tokens: _builtins.int
     created_at: _builtins.int
     """In seconds since 1970, as is expires_at."""
     expires_at: _builtins.int
+    tenant: _builtins.str
+    other_tokenizer: _builtins.bool
+    """It was made with another tokenizer than this server's, so requests here cannot use it."""
     def __init__(
         self,
         *,
@@ -449,10 +454,12 @@ class Context(_message.Message):
         tokens: _builtins.int = ...,
         created_at: _builtins.int = ...,
         expires_at: _builtins.int = ...,
+        tenant: _builtins.str = ...,
+        other_tokenizer: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "id", b"id", "name", b"name", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "id", b"id", "name", b"name", "other_tokenizer", b"other_tokenizer", "tenant", b"tenant", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -680,6 +687,73 @@ class DeleteContextResponse(_message.Message):
 Global___DeleteContextResponse: _TypeAlias = DeleteContextResponse  # noqa: Y015
 
 @_typing.final
+class GetContextUsageRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetContextUsageRequest: _TypeAlias = GetContextUsageRequest  # noqa: Y015
+
+@_typing.final
+class GetContextUsageResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANTS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tenants(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContextUsage]: ...
+    def __init__(
+        self,
+        *,
+        tenants: _abc.Iterable[Global___ContextUsage] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tenants", b"tenants"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___GetContextUsageResponse: _TypeAlias = GetContextUsageResponse  # noqa: Y015
+
+@_typing.final
+class ContextUsage(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: _builtins.int
+    CONTEXTS_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    CHARGED_TOKENS_FIELD_NUMBER: _builtins.int
+    QUOTA_TOKENS_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.str
+    contexts: _builtins.int
+    tokens: _builtins.int
+    charged_tokens: _builtins.int
+    """What counts against the quota. Contexts of another tokenizer do not."""
+    quota_tokens: _builtins.int
+    def __init__(
+        self,
+        *,
+        tenant: _builtins.str = ...,
+        contexts: _builtins.int = ...,
+        tokens: _builtins.int = ...,
+        charged_tokens: _builtins.int = ...,
+        quota_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["charged_tokens", b"charged_tokens", "contexts", b"contexts", "quota_tokens", b"quota_tokens", "tenant", b"tenant", "tokens", b"tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ContextUsage: _TypeAlias = ContextUsage  # noqa: Y015
+
+@_typing.final
 class ChatMessage(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -827,11 +901,14 @@ class Logprob(_message.Message):
     LOGPROB_FIELD_NUMBER: _builtins.int
     TOP_FIELD_NUMBER: _builtins.int
     TOKEN_BYTES_FIELD_NUMBER: _builtins.int
+    TEXT_OFFSET_FIELD_NUMBER: _builtins.int
     token_id: _builtins.int
     text: _builtins.str
     logprob: _builtins.float
     token_bytes: _builtins.bytes
     """The token's exact bytes, which may be only part of a character."""
+    text_offset: _builtins.int
+    """Where the token starts in the text of its choice, in characters. 0 in top."""
     @_builtins.property
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprob]:
         """The likeliest tokens at this position, likeliest first."""
@@ -844,10 +921,11 @@ class Logprob(_message.Message):
         logprob: _builtins.float = ...,
         top: _abc.Iterable[Global___Logprob] | None = ...,
         token_bytes: _builtins.bytes = ...,
+        text_offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "text", b"text", "token_bytes", b"token_bytes", "token_id", b"token_id", "top", b"top"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["logprob", b"logprob", "text", b"text", "text_offset", b"text_offset", "token_bytes", b"token_bytes", "token_id", b"token_id", "top", b"top"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1592,6 +1670,8 @@ class UpdateWeightsRequest(_message.Message):
     CRC32_FIELD_NUMBER: _builtins.int
     CONFIG_FIELD_NUMBER: _builtins.int
     LAST_FIELD_NUMBER: _builtins.int
+    MODEL_FILE_FIELD_NUMBER: _builtins.int
+    MODEL_FILE_DATA_FIELD_NUMBER: _builtins.int
     file: _builtins.int
     """Any number that is this file's alone."""
     data: _builtins.bytes
@@ -1601,6 +1681,12 @@ class UpdateWeightsRequest(_message.Message):
     """The text of config.json. If it is given, it must describe the running model."""
     last: _builtins.bool
     """The checkpoint is complete. A call that ends without this is refused."""
+    model_file: _builtins.str
+    """The name of a tokenizer or config file that came with the checkpoint, such as "tokenizer.json".
+    Such files are optional and are not served. The update is refused if they describe another model.
+    """
+    model_file_data: _builtins.bytes
+    """The next bytes of that file."""
     def __init__(
         self,
         *,
@@ -1609,10 +1695,12 @@ class UpdateWeightsRequest(_message.Message):
         crc32: _builtins.int | None = ...,
         config: _builtins.str | None = ...,
         last: _builtins.bool = ...,
+        model_file: _builtins.str = ...,
+        model_file_data: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_config", b"_config", "_crc32", b"_crc32", "config", b"config", "crc32", b"crc32"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_config", b"_config", "_crc32", b"_crc32", "config", b"config", "crc32", b"crc32", "data", b"data", "file", b"file", "last", b"last"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_config", b"_config", "_crc32", b"_crc32", "config", b"config", "crc32", b"crc32", "data", b"data", "file", b"file", "last", b"last", "model_file", b"model_file", "model_file_data", b"model_file_data"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__config: _TypeAlias = _typing.Literal["config"]  # noqa: Y015
     _WhichOneofArgType__config: _TypeAlias = _typing.Literal["_config", b"_config"]  # noqa: Y015

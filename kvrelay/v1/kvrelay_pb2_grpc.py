@@ -242,6 +242,7 @@ class InferenceService:
 
 class ContextServiceStub:
     """Keeps tokens that requests can put before their prompts. Each tenant sees only its own.
+    An operator may also list, show, extend and delete those of every tenant and tokenizer.
     An unknown id gives NOT_FOUND, and a full quota RESOURCE_EXHAUSTED.
     """
 
@@ -276,10 +277,16 @@ class ContextServiceStub:
                 request_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.DeleteContextRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.DeleteContextResponse.FromString,
                 _registered_method=True)
+        self.GetContextUsage = channel.unary_unary(
+                '/kvrelay.v1.ContextService/GetContextUsage',
+                request_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.GetContextUsageRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.GetContextUsageResponse.FromString,
+                _registered_method=True)
 
 
 class ContextServiceServicer:
     """Keeps tokens that requests can put before their prompts. Each tenant sees only its own.
+    An operator may also list, show, extend and delete those of every tenant and tokenizer.
     An unknown id gives NOT_FOUND, and a full quota RESOURCE_EXHAUSTED.
     """
 
@@ -315,6 +322,13 @@ class ContextServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetContextUsage(self, request, context):
+        """What the caller's contexts take of its quota. An operator gets a row for every tenant that has any.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ContextServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -343,6 +357,11 @@ def add_ContextServiceServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.DeleteContextRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.DeleteContextResponse.SerializeToString,
             ),
+            'GetContextUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetContextUsage,
+                    request_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.GetContextUsageRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.GetContextUsageResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'kvrelay.v1.ContextService', rpc_method_handlers)
@@ -353,6 +372,7 @@ def add_ContextServiceServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class ContextService:
     """Keeps tokens that requests can put before their prompts. Each tenant sees only its own.
+    An operator may also list, show, extend and delete those of every tenant and tokenizer.
     An unknown id gives NOT_FOUND, and a full quota RESOURCE_EXHAUSTED.
     """
 
@@ -481,6 +501,33 @@ class ContextService:
             '/kvrelay.v1.ContextService/DeleteContext',
             kvrelay_dot_v1_dot_kvrelay__pb2.DeleteContextRequest.SerializeToString,
             kvrelay_dot_v1_dot_kvrelay__pb2.DeleteContextResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetContextUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.ContextService/GetContextUsage',
+            kvrelay_dot_v1_dot_kvrelay__pb2.GetContextUsageRequest.SerializeToString,
+            kvrelay_dot_v1_dot_kvrelay__pb2.GetContextUsageResponse.FromString,
             options,
             channel_credentials,
             insecure,

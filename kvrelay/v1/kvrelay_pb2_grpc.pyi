@@ -101,6 +101,7 @@ def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, s
 
 class ContextServiceStub:
     """Keeps tokens that requests can put before their prompts. Each tenant sees only its own.
+    An operator may also list, show, extend and delete those of every tenant and tokenizer.
     An unknown id gives NOT_FOUND, and a full quota RESOURCE_EXHAUSTED.
     """
 
@@ -115,10 +116,13 @@ class ContextServiceStub:
     ExtendContext: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.ExtendContextRequest, _kvrelay_pb2.ExtendContextResponse]
     DeleteContext: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.DeleteContextRequest, _kvrelay_pb2.DeleteContextResponse]
     """Removes its tokens, and the cached state that no other context shares."""
+    GetContextUsage: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.GetContextUsageRequest, _kvrelay_pb2.GetContextUsageResponse]
+    """What the caller's contexts take of its quota. An operator gets a row for every tenant that has any."""
 
 @_typing.type_check_only
 class ContextServiceAsyncStub(ContextServiceStub):
     """Keeps tokens that requests can put before their prompts. Each tenant sees only its own.
+    An operator may also list, show, extend and delete those of every tenant and tokenizer.
     An unknown id gives NOT_FOUND, and a full quota RESOURCE_EXHAUSTED.
     """
 
@@ -130,9 +134,12 @@ class ContextServiceAsyncStub(ContextServiceStub):
     ExtendContext: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.ExtendContextRequest, _kvrelay_pb2.ExtendContextResponse]  # type: ignore[assignment]
     DeleteContext: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.DeleteContextRequest, _kvrelay_pb2.DeleteContextResponse]  # type: ignore[assignment]
     """Removes its tokens, and the cached state that no other context shares."""
+    GetContextUsage: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.GetContextUsageRequest, _kvrelay_pb2.GetContextUsageResponse]  # type: ignore[assignment]
+    """What the caller's contexts take of its quota. An operator gets a row for every tenant that has any."""
 
 class ContextServiceServicer(metaclass=_abc_1.ABCMeta):
     """Keeps tokens that requests can put before their prompts. Each tenant sees only its own.
+    An operator may also list, show, extend and delete those of every tenant and tokenizer.
     An unknown id gives NOT_FOUND, and a full quota RESOURCE_EXHAUSTED.
     """
 
@@ -172,6 +179,14 @@ class ContextServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_kvrelay_pb2.DeleteContextResponse, _abc.Awaitable[_kvrelay_pb2.DeleteContextResponse]]:
         """Removes its tokens, and the cached state that no other context shares."""
+
+    @_abc_1.abstractmethod
+    def GetContextUsage(
+        self,
+        request: _kvrelay_pb2.GetContextUsageRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kvrelay_pb2.GetContextUsageResponse, _abc.Awaitable[_kvrelay_pb2.GetContextUsageResponse]]:
+        """What the caller's contexts take of its quota. An operator gets a row for every tenant that has any."""
 
 def add_ContextServiceServicer_to_server(servicer: ContextServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

@@ -1,0 +1,123 @@
+"""Who can delete a context, and that its KV cache then stays gone."""
+
+import asyncio
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from kvrelay import AsyncClient, ContextUsage, NotFoundError, UnavailableError
+from kvrelay.cluster import store_client
+from kvrelay.cluster.context_store import Content, ContextStore, Holders, Owner
+from tests.support import tiny
+from tests.support.clusters import GREEDY, eventually, local_cluster
+from tests.support.http import exchange
+
+BOOK = tiny.prompt(160, "book")
+
+
+async def cached_blocks(client):
+    workers = (await client.status()).workers
+    return sum(worker.blocks_cached + sum(tier.tokens // 16 for tier in worker.tiers) for worker in workers)
+
+
+@pytest.mark.parametrize("other_weights", [False, True])
+async def test_deleting_on_one_server_purges_another_on_the_same_folder(tiny_folder, later, tmp_path, other_weights):
+    async with (
+        local_cluster(tiny_folder, prefill=0, state_dir=tmp_path, disk_cache="8MiB") as one,
+        local_cluster(later[0] if other_weights else tiny_folder, prefill=0, state_dir=tmp_path) as two,
+    ):
+        for maker, deleter in ((one, two), (two, one)):
+            context = await maker.client.create_context(BOOK)
+            await deleter.client.generate([1], context=context.id, max_tokens=1)
+            await deleter.client.delete_context(context.id)
+            assert [await cached_blocks(one.client), await cached_blocks(two.client)] == [0, 0]
+            assert not list(tmp_path.glob("cache/*/??/*"))
+
+
+async def test_a_disk_cache_that_was_off_at_the_deletion_is_purged_when_it_is_on_again(tiny_folder, later, tmp_path):
+    async with local_cluster(tiny_folder, prefill=0, state_dir=tmp_path, disk_cache="8MiB") as cluster:
+        context = await cluster.client.create_context(BOOK)
+        await cluster.workers["decode-0"].engine.archive.settled()
+    async with local_cluster(later[0], prefill=0, state_dir=tmp_path) as cluster:
+        await cluster.client.delete_context(context.id)
+    assert list(tmp_path.glob("cache/*/??/*"))
+    async with local_cluster(tiny_folder, prefill=0, state_dir=tmp_path, disk_cache="8MiB"):
+        await eventually(lambda: not list(tmp_path.glob("cache/*/??/*")), "its files went")
+
+
+async def test_a_request_that_reaches_its_worker_after_the_deletion_leaves_nothing_behind(tiny_folder, monkeypatch):
+    async with local_cluster(tiny_folder, prefill=0, disk_cache="8MiB") as cluster:
+        other, context = await cluster.add_gateway(prefill=0), await cluster.client.create_context(BOOK)
+        read = cluster.service.contexts.read
+
+        async def read_and_then_delete(*arguments):
+            content = await read(*arguments)
+            await other.client.delete_context(context.id)
+            return content
+
+        monkeypatch.setattr(cluster.service.contexts, "read", read_and_then_delete)
+        answer = await cluster.client.generate([7] * 20, context=context.id, max_tokens=2, **GREEDY)
+        assert answer.usage.cached_tokens == 0
+
+        async def nothing_is_left():
+            return not await cached_blocks(cluster.client) and not list(cluster.state.glob("cache/*/??/*"))
+
+        await eventually(nothing_is_left, "its state went")
+
+
+async def test_an_operator_lists_and_deletes_every_context_and_sees_usage_by_tenant(tiny_folder):
+    keys = {"api_key": ["a:one", "b:two"], "operator_key": ["boss"], "context_quota": 5000}
+    async with (
+        local_cluster(tiny_folder, prefill=0, client_options={"api_key": "one"}, **keys) as cluster,
+        AsyncClient(cluster.address, api_key="two") as other,
+        AsyncClient(cluster.address, api_key="boss") as operator,
+    ):
+        store, tenant = ContextStore(cluster.state), cluster.client
+        made = [await tenant.create_context(BOOK)]
+        for owner in (Owner("anonymous", "an earlier tokenizer"), Owner("a", "an earlier tokenizer")):
+            stored = store.add(owner, "", Content([1, 2, 3]), 100, 1000, "tokens", Holders("earlier", []))
+            made.append(replace(stored, other_tokenizer=True))
+        assert await operator.list_contexts() == made
+        assert await tenant.list_contexts() == [made[0], made[2]] and await other.list_contexts() == []
+        usage = ContextUsage(tenant="a", contexts=2, tokens=163, charged_tokens=256, quota_tokens=5000)
+        assert await tenant.context_usage() == [usage]
+        assert await other.context_usage() == [ContextUsage(tenant="b", quota_tokens=5000)]
+        assert [row.tenant for row in await operator.context_usage()] == ["a", "anonymous"]
+        _, _, text = await exchange(f"{cluster.url}/v1/contexts/usage", key="boss")
+        assert json.loads(text)["data"][0] == {"object": "context.usage", **vars(usage)}
+
+        with pytest.raises(NotFoundError, match="there is no"):
+            await operator.generate([1], context=made[0].id)
+        with pytest.raises(NotFoundError, match="made with another tokenizer"):
+            await tenant.generate([1], context=made[2].id)
+        for context in made:
+            await operator.delete_context(context.id)
+        assert await operator.list_contexts() == [] and await cached_blocks(operator) == 0
+
+
+async def test_a_name_in_place_of_an_id_is_answered_with_the_id(tiny_folder):
+    async with local_cluster(tiny_folder, prefill=0) as cluster:
+        context = await cluster.client.create_context(BOOK, name="book.txt")
+        with pytest.raises(NotFoundError, match=f"'book.txt' is a name.* {context.id}$"):
+            await cluster.client.generate([1], context="book.txt")
+
+
+async def test_a_frozen_store_holds_up_no_plain_request_and_its_calls_have_a_deadline(tiny_folder, monkeypatch):
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(2))
+    async with local_cluster(tiny_folder, prefill=0) as cluster:
+        client, calls, thawed = cluster.client, [], threading.Event()
+        monkeypatch.setattr(cluster, "contexts", lambda *_: calls.append(1) or (thawed.wait(60) and []))
+        try:
+            waiting = [asyncio.create_task(client.list_contexts()) for _ in range(12)]
+            await eventually(lambda: len(calls) >= 2, "the calls reached the store")
+            assert (await client.generate("Hello", max_tokens=2, **GREEDY)).usage.completion_tokens == 2
+            assert not any(call.done() for call in waiting)
+            monkeypatch.setattr(store_client, "STORE_DEADLINE_S", 0.05)
+            with pytest.raises(UnavailableError, match="store of contexts did not answer"):
+                await client.generate("Hello", context="ctx-1")
+        finally:
+            thawed.set()
+        await asyncio.gather(*waiting)
