@@ -39,19 +39,21 @@ def write_database(folder, script):
 
 def test_contexts_of_version_1(tmp_path):
     store, owner = write_database(tmp_path, CONTEXTS_1), Owner("shop", "v")
-    assert store.describe(owner) == [Context(id="ctx-1", name="book", tokens=2, created_at=5, expires_at=9 * 10**9)]
-    assert store.read(owner, "ctx-1") == Content([7, 65536], [{"role": "user", "content": "a"}], created_at=5)
-    assert store.sweep("v", Holders("m", []), []) == [Purge("ctx-0", "decode-0", b"\xab")]
+    described = Context(id="ctx-1", name="book", tokens=2, created_at=5, expires_at=9 * 10**9, tenant="shop")
+    assert store.describe(owner) == [described]
+    content = Content([7, 65536], [{"role": "user", "content": "a"}], created_at=5, chat_tokens=[])
+    assert store.read(owner, "ctx-1", Holders("m", [])) == content
+    assert store.pending_purges(["decode-0"]) == [Purge(1, "decode-0", b"\xab")]
 
 
 @pytest.mark.parametrize("damage", ["newer", "not a database"])
 def test_a_store_that_cannot_be_read_is_named_and_left_alone(tmp_path, damage):
-    store, path = write_database(tmp_path, CONTEXTS_1 + "PRAGMA user_version = 2;"), tmp_path / "contexts.sqlite"
+    store, path = write_database(tmp_path, CONTEXTS_1 + "PRAGMA user_version = 99;"), tmp_path / "contexts.sqlite"
     if damage != "newer":
         path.write_bytes(b"x" * 5000)
     before = path.read_bytes()
     with pytest.raises(UnavailableError, match=rf"contexts\.sqlite.*{damage}"):
-        store.sweep("v", Holders("m", []), [])
+        store.remove_expired("v", Holders("m", []))
     assert path.read_bytes() == before
 
 

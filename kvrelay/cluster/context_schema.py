@@ -36,7 +36,7 @@ VERSION_2 = (
     "ALTER TABLE contexts ADD COLUMN rendered_at INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE contexts ADD COLUMN charge INTEGER NOT NULL DEFAULT 0",
     "UPDATE contexts SET rendered_at = created_at, charge = charge_for(length, messages)",
-    "DROP INDEX by_owner",
+    "DROP INDEX IF EXISTS by_owner",
     "CREATE INDEX by_owner ON contexts (tenant, vocabulary, expires_at, length, charge)",
     """CREATE TABLE prefixes (
         context TEXT NOT NULL, tenant TEXT NOT NULL, vocabulary TEXT NOT NULL, digests BLOB NOT NULL,
