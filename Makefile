@@ -4,6 +4,12 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kvrelay/kernels/csrc/*)
 PROTO_OUT ?= .
+# Each test file runs in one process, so that its tests can share a cluster.
+TEST_PROCESSES ?= 2
+PYTEST := $(BIN)/python -m pytest --numprocesses $(TEST_PROCESSES) --dist loadfile
+
+# The tests start hundreds of Python processes. Without cached bytecode, each would compile kvrelay again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lint proto test test-all test-chaos test-soak test-ray-up
 .PHONY: bench bench-caches bench-faults bench-gateway bench-gpu bench-isolation bench-margins bench-ranks
@@ -15,10 +21,10 @@ demo: $(VENV)/installed
 	$(BIN)/python -m kvrelay.bench.demo
 
 test: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: $(VENV)/installed-dev
-	$(BIN)/python -m pytest
+	$(PYTEST)
 
 test-soak: $(VENV)/installed-dev
 	$(BIN)/python -m pytest tests/cluster/test_soak.py

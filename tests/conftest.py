@@ -4,6 +4,10 @@ import signal
 import sys
 import tempfile
 
+# Tiny models gain nothing from thread pools, whose idle threads spin on the cores that other tests need.
+# The libraries read these variables as they load. A worker still sets its own thread count.
+os.environ |= {"OMP_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false"}
+
 import pytest
 import torch
 

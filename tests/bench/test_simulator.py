@@ -179,6 +179,7 @@ def test_the_search_finds_the_higher_of_two_peaks(merits, start):
     assert merits[_climb(start, range(len(merits)), improves)] == max(merits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("link", "gap_s", "pays"), [("10gbit", 0.05, False), ("400gbit", 0.009, True)])
 def test_kvrelay_keeps_up_with_the_best_fixed_policy_and_splits_only_where_that_pays(link, gap_s, pays):
     draw = random.Random(0)

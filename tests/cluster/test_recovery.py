@@ -117,6 +117,7 @@ async def test_one_side_restarts_on_its_address_and_hand_offs_resume(cluster, ex
     assert answer.choices[0].token_ids == expected and answer.report.tokens.computed == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tries", [1, 3])
 async def test_a_request_that_kills_workers_is_failed_and_its_neighbour_is_not(tiny_folder, tries):
     poison, deaths = [66] * 9, asyncio.Queue()

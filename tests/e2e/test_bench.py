@@ -16,6 +16,7 @@ def bench(*arguments):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("in_cluster", [False, True])
 def test_transfer_covers_each_transport_layout_and_size(request, in_cluster):
     where = [f"--address={request.getfixturevalue('server').address}"] if in_cluster else []
@@ -27,6 +28,7 @@ def test_transfer_covers_each_transport_layout_and_size(request, in_cluster):
     assert "Did 1 MiB" in done.stderr
 
 
+@pytest.mark.slow
 def test_restore_times_every_way_and_draws_them(tiny_folder, tmp_path):
     done = bench(
         "restore", tiny_folder, "--tokens=200", "--rates=50Mbit,unlimited", "--json", "--plot", tmp_path / "r.png"

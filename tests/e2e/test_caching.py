@@ -7,12 +7,15 @@ import os
 import random
 
 import psutil
+import pytest
 
 from kvrelay import AsyncClient, KvrelayError
 from kvrelay.bench.server import running_server
 from tests.support import tiny
 from tests.support.clusters import GREEDY
 from tests.support.engines import reference
+
+pytestmark = pytest.mark.slow
 
 KILLS = int(os.environ.get("CACHE_KILLS", "2"))
 

@@ -12,14 +12,35 @@ from collections import Counter
 import psutil
 import pytest
 
-from kvrelay import AsyncClient, InvalidRequestError, UnavailableError
+from kvrelay import InvalidRequestError, UnavailableError
 from kvrelay.bench.server import running_server
 from kvrelay.engine.engine import Engine
 from tests.support import engines, tiny
-from tests.support.clusters import assert_clean, until_ready
+from tests.support.clusters import SPLIT, assert_clean, until_ready
+
+pytestmark = pytest.mark.slow
 
 REQUESTS, CLIENTS = 1000, 12
 FAULTS, SEED = int(os.environ.get("CHAOS_FAULTS", 9)), int(os.environ.get("CHAOS_SEED", 0))
+
+
+@pytest.fixture(scope="module")
+def server(tiny_folder):
+    flags = ["--prefill=2", "--decode=2", "--device=cpu", "--dtype=float32", "--pool-tokens=4096"]
+    with running_server(str(tiny_folder), flags) as server:
+        yield server
+
+
+async def test_four_workers_on_one_host_are_all_linked_and_all_used(client):
+    status = await client.status()
+    assert [worker.state for worker in status.workers] == ["ready"] * 4 and len(status.links) == 4
+    cores = [core for worker in status.workers for core in worker.cores]
+    assert len(cores) == len(set(cores))
+    requests = (client.generate(tiny.prompt(900, n), max_tokens=50, **SPLIT) for n in range(48))
+    reports = [answer.report for answer in await asyncio.gather(*requests)]
+    used = {name for report in reports for name in (report.prefill_worker, report.decode_worker)}
+    assert used == {worker.id for worker in status.workers}
+    assert len({(result.source, result.target) async for result in client.test_links([1000])}) == 6
 
 
 def random_request(chance):
@@ -74,7 +95,7 @@ async def put_back(client, name):
 
 
 @pytest.mark.timeout(300 + 30 * FAULTS)
-async def test_no_request_fails_or_differs_from_the_reference(tiny_folder):
+async def test_no_request_fails_or_differs_from_the_reference(client, tiny_folder):
     chance = random.Random(SEED)
     requests = [random_request(chance) for _ in range(REQUESTS)]
     expected = references(tiny_folder, requests)
@@ -90,14 +111,11 @@ async def test_no_request_fails_or_differs_from_the_reference(tiny_folder):
             assert tuple(token for chunk in chunks for token in chunk.token_ids) == expected[number], chunks[-1].report
             seen.update(answers=1, recoveries=chunks[-1].report.recoveries, hand_offs=bool(chunks[-1].report.transport))
 
-    flags = ["--prefill=2", "--decode=2", "--device=cpu", "--dtype=float32", "--pool-tokens=4096"]
-    with running_server(str(tiny_folder), flags) as server:
-        async with AsyncClient(server.address) as client:
-            async with asyncio.TaskGroup() as tasks:
-                for _ in range(CLIENTS):
-                    tasks.create_task(keep_asking(client, tasks))
-            await until_ready(client)
-            await assert_clean(client)
-            assert len((await client.status()).workers) == 4
+    async with asyncio.TaskGroup() as tasks:
+        for _ in range(CLIENTS):
+            tasks.create_task(keep_asking(client, tasks))
+    await until_ready(client)
+    await assert_clean(client)
+    assert len((await client.status()).workers) == 4
     print(f"Seed {SEED}: {dict(Counter(kinds))}, {dict(seen)}")
     assert seen["answers"] == REQUESTS and seen["recoveries"] and seen["hand_offs"]

@@ -27,6 +27,7 @@ def findings(done):
     return {check["topic"]: check for check in json.loads(done.stdout)["checks"]}
 
 
+@pytest.mark.slow
 @needs_ucx
 def test_with_the_wheels_ucx_the_infiniband_modules_are_missing(server):
     found = findings(kvrelay("doctor", "--json", f"--address={server.address}"))
@@ -36,6 +37,7 @@ def test_with_the_wheels_ucx_the_infiniband_modules_are_missing(server):
     assert found.keys() >= {"model", "memory", "kernels", "GPU-direct"}
 
 
+@pytest.mark.slow
 @needs_ucx
 @pytest.mark.skipif(not any(map(shutil.which, ("micromamba", "mamba", "conda"))), reason="it needs conda-forge")
 def test_with_the_deploy_files_ucx_they_are_loaded_and_a_hand_off_works(tmp_path):
@@ -46,11 +48,13 @@ def test_with_the_deploy_files_ucx_they_are_loaded_and_a_hand_off_works(tmp_path
     assert str(tmp_path) in found["UCX"]["finding"] and found["hand-off"]["finding"].startswith("works over ucx/")
 
 
+@pytest.mark.slow
 def test_a_model_that_does_not_load_is_a_failure(tmp_path):
     done = kvrelay("doctor", tmp_path)
     assert done.returncode == 1 and "failure" in done.stdout and "config.json" in done.stdout
 
 
+@pytest.mark.slow
 @needs_ucx
 @needs_no_adapter
 @pytest.mark.parametrize("command", ["serve", "bench"])

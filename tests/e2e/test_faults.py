@@ -13,6 +13,8 @@ from tests.support import tiny
 from tests.support.clusters import SPLIT, assert_clean, eventually, rest_of, until_ready
 from tests.support.engines import reference
 
+pytestmark = pytest.mark.slow
+
 ANSWER_TOKENS = 500
 SAMPLED = {"temperature": 1.0, "seed": 3}
 

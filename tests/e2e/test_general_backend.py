@@ -3,12 +3,15 @@
 import asyncio
 
 import psutil
+import pytest
 
 from kvrelay import AsyncClient
 from kvrelay.bench.server import running_server
 from tests.support import tiny
 from tests.support.clusters import SPLIT, rest_of
 from tests.support.families import expected, saved
+
+pytestmark = pytest.mark.slow
 
 
 async def test_a_hybrid_is_handed_off_over_ucx_and_survives_a_killed_worker(tmp_path_factory):

@@ -6,8 +6,6 @@ from importlib.util import find_spec
 import grpc
 import pytest
 
-from kvrelay import AsyncClient
-from kvrelay.bench.server import running_server
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.scheduler.costs import CHUNK_TOKENS
 from kvrelay.v1 import kvrelay_pb2, kvrelay_pb2_grpc
@@ -114,6 +112,7 @@ async def test_several_choices_differ_and_move_their_prompt_once(client, tiny_fo
     assert moved == answer.report.wire_bytes and answer.report.tokens.kv == (3 * B if max_tokens > 1 else 0)
 
 
+@pytest.mark.slow
 async def test_two_hundred_clients_hang_up_at_random_moments(client, server):
     async def hang_up(number):
         chance = random.Random(number)
@@ -132,6 +131,7 @@ async def test_two_hundred_clients_hang_up_at_random_moments(client, server):
         assert (call.cancel(), call.cancel()) == (True, False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["remote", "local"])
 async def test_sixteen_long_seeded_requests_in_a_pool_that_holds_one_and_a_half(client, tiny_folder, route):
     length = POOL_TOKENS * 2 // 3
@@ -141,17 +141,3 @@ async def test_sixteen_long_seeded_requests_in_a_pool_that_holds_one_and_a_half(
         *(tokens(client, p, route=route, **o) for p, o in zip(prompts, options, strict=True))
     )
     assert answers == [reference(tiny_folder, p, **o) for p, o in zip(prompts, options, strict=True)]
-
-
-async def test_four_workers_on_one_host_are_all_linked_and_all_used(tiny_folder):
-    with running_server(str(tiny_folder), ["--prefill=2", "--decode=2", "--device=cpu"]) as server:
-        async with AsyncClient(server.address) as client:
-            status = await client.status()
-            assert [worker.state for worker in status.workers] == ["ready"] * 4 and len(status.links) == 4
-            cores = [core for worker in status.workers for core in worker.cores]
-            assert len(cores) == len(set(cores))
-            requests = (client.generate(tiny.prompt(900, n), max_tokens=50, **SPLIT) for n in range(48))
-            reports = [answer.report for answer in await asyncio.gather(*requests)]
-            used = {name for report in reports for name in (report.prefill_worker, report.decode_worker)}
-            assert used == {worker.id for worker in status.workers}
-            assert len({(result.source, result.target) async for result in client.test_links([1000])}) == 6

@@ -8,6 +8,8 @@ from tests.support.clusters import SPLIT
 from tests.support.engines import transformers_greedy
 from tests.support.texts import PASSAGE
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", [SMALL_MODEL, "distilbert/distilgpt2"])
 def test_a_split_cluster_equals_transformers_in_float32(name):

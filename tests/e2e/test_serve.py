@@ -42,6 +42,7 @@ def test_rays_processes_are_set_to_contact_nobody(server):
     assert Path(gcs["HOME"], "ray_bootstrap_config.yaml").exists()
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_running_requests_and_leaves_no_process(tiny_folder):
     with running_server(str(tiny_folder), ["--prefill=0"], start_new_session=True) as server:
         family = server.family()
@@ -61,6 +62,7 @@ def test_ctrl_c_ends_running_requests_and_leaves_no_process(tiny_folder):
     assert survivors(family) == []
 
 
+@pytest.mark.slow
 def test_a_killed_prefill_worker_is_survived_and_a_closed_terminal_leaves_no_process(tiny_folder):
     flags = [
         "--device=cpu",
@@ -86,6 +88,7 @@ def test_a_killed_prefill_worker_is_survived_and_a_closed_terminal_leaves_no_pro
     assert (server.process.returncode, survivors(family)) == (0, [])
 
 
+@pytest.mark.slow
 def test_sigterm_while_ray_starts_leaves_no_process(tiny_folder):
     with subprocess.Popen(serve(tiny_folder)) as process:
         while process.poll() is None and len(family := psutil.Process(process.pid).children(recursive=True)) < 2:
@@ -94,6 +97,7 @@ def test_sigterm_while_ray_starts_leaves_no_process(tiny_folder):
         assert (process.wait(60), survivors(family)) == (0, [])
 
 
+@pytest.mark.slow
 def test_a_port_in_use_is_named_before_anything_starts(tiny_folder):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         done = subprocess.run(
@@ -102,6 +106,7 @@ def test_a_port_in_use_is_named_before_anything_starts(tiny_folder):
     assert done.returncode == 1 and "--grpc-port" in done.stderr and "Ray" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_workers_refusal_of_the_checkpoint_reaches_the_operator_in_one_line(tiny_folder, tmp_path):
     tiny.edit_config(shutil.copytree(tiny_folder, tmp_path / "model"), num_hidden_layers=4)
     done = subprocess.run(serve(tmp_path / "model", "--prefill=0"), capture_output=True, text=True)
@@ -123,6 +128,7 @@ def its_ray(server):
     return f"--ray-address={address}", os.environ | shared
 
 
+@pytest.mark.slow
 def test_a_detached_service_outlives_its_command_is_operated_and_stops_through_ray(its_ray, tiny_folder):
     def run(*arguments):
         return subprocess.run(
@@ -155,6 +161,7 @@ def test_a_detached_service_outlives_its_command_is_operated_and_stops_through_r
     assert "not ready after 0 s" in run("status", "--wait", "--timeout=0").stderr
 
 
+@pytest.mark.slow
 def test_kvrelay_stop_ends_a_server_in_the_foreground(tiny_folder):
     with running_server(str(tiny_folder), ["--prefill=0"]) as server:
         family = server.family()
@@ -162,6 +169,7 @@ def test_kvrelay_stop_ends_a_server_in_the_foreground(tiny_folder):
         assert (server.process.wait(60), survivors(family)) == (0, [])
 
 
+@pytest.mark.slow
 def test_it_joins_a_running_ray_cluster_and_takes_only_its_own_workers_away(server, its_ray, tiny_folder):
     flag, variables = its_ray
     flags = [flag, "--pool-tokens=64"]

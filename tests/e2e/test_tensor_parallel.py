@@ -14,6 +14,8 @@ from tests.support import tiny
 from tests.support.clusters import SPLIT, assert_clean, eventually, rest_of, until_ready
 from tests.support.engines import reference
 
+pytestmark = pytest.mark.slow
+
 ANSWER_TOKENS = 300
 
 

@@ -18,6 +18,8 @@ from tests.support import tiny
 from tests.support.clusters import GREEDY, assert_clean, eventually, until_ready
 from tests.support.engines import load, reference
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "docs" / "examples"
 PROMPTS = [tiny.prompt(20 + 9 * number, number) for number in range(4)]
 ANSWER_TOKENS = 150

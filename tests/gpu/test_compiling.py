@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SMALL = {"model_type": "llama", "num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 64, "vocab_size": 64}
 LLAMA_3 = SMALL | {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
 LLAMA_2 = SMALL | {"num_attention_heads": 8, "num_key_value_heads": 8, "head_dim": 128}

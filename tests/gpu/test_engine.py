@@ -30,6 +30,7 @@ def counting_recorder(replays):
     return recorder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2", "gpt_neox"])
 def test_streams_that_come_and_go_are_replayed_to_the_references_tokens(family, tmp_path):
     folder = tiny.save(tiny.random_model(family, num_hidden_layers=2), tmp_path)
@@ -51,6 +52,7 @@ def test_a_pool_of_hidden_states_runs_but_is_not_recorded(multi_head_folder):
     assert not replays
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["kv", "hidden", "recompute"])
 def test_each_restore_gives_the_references_logits(multi_head_folder, way):
     rig = Rig(Decoder(multi_head_folder, triton_kernels(torch.float32)), 2, 22, 16)

@@ -25,6 +25,7 @@ def test_norm_bias_activation_gate_and_residual(kernels, activation, gated, cent
     assert_close(kernels.linear(moved(spec, DEVICE))(x.to(DEVICE), residual.to(DEVICE)) / 2, expected / 2, dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "pairs", "window", "normed"),
     [

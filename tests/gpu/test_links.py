@@ -17,6 +17,7 @@ from tests.gpu.conftest import DEVICE, triton_kernels
 from tests.support.daemons import run_on_daemon_thread
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("ucxx"), reason="needs ucxx")
 @pytest.mark.parametrize(("allowed", "buffer"), [("posix,tcp", "DeviceBuffer"), ("tcp", "HostBuffer")])
 def test_ucx_is_handed_the_devices_memory_where_that_works(allowed, buffer):

@@ -15,6 +15,8 @@ from kvrelay.models.hub import locate
 from tests.support.engines import KERNEL_SETS, run, tokens_of, transformers_greedy
 from tests.support.texts import PASSAGE
 
+pytestmark = pytest.mark.slow
+
 
 def peer(folder, dtype):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
