@@ -1,7 +1,11 @@
 """Encodings of state on the wire. All work on a flat run of values, whatever it is the state of."""
 
+import asyncio
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -22,6 +26,37 @@ NARROW = {"int8": (torch.int8, 127.0), "fp8": (torch.float8_e4m3fn, 448.0)}
 ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7, write_content_size=True
 )
+
+Result = TypeVar("Result")
+
+
+class CodecThread:
+    """Runs one link's encoding or decoding, which would hold the event loop for tens of milliseconds a piece.
+
+    Its work may touch the link's buffers but never the pool, whose blocks can change owners in the meantime.
+    """
+
+    def __init__(self) -> None:
+        self.processor_s = 0.0
+        self._executor = ThreadPoolExecutor(1, "codec", _use_one_thread)
+
+    async def run(self, work: Callable[[], Result]) -> Result:
+        return await asyncio.get_running_loop().run_in_executor(self._executor, self._timed, work)
+
+    def close(self) -> None:
+        self._executor.shutdown(wait=False)
+
+    def _timed(self, work: Callable[[], Result]) -> Result:
+        began_s = time.thread_time()
+        result = work()
+        self.processor_s += time.thread_time() - began_s
+        return result
+
+
+def _use_one_thread() -> None:
+    """A pool of torch threads here would compete with the compute thread's."""
+    torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
+    torch.set_num_threads(1)
 
 
 def encode(encoding: Encoding, plain: Tensor, states: Sequence[LayerState]) -> Tensor:

@@ -12,8 +12,9 @@ from kvrelay.errors import LinkError
 from kvrelay.scheduler.costs import LinkCosts
 from kvrelay.transport.buffers import Buffer
 from kvrelay.transport.channel import Channel
-from kvrelay.transport.codecs import decode
-from kvrelay.transport.feed import PIECE_S, SMALLEST_PIECE_BYTES, Feed, Transfer
+from kvrelay.transport.codecs import CodecThread, decode
+from kvrelay.transport.deadlines import payload_deadline
+from kvrelay.transport.feed import SMALLEST_PIECE_BYTES, Feed, Transfer
 from kvrelay.transport.meter import Meter
 from kvrelay.transport.pipe import StampedPipe
 from kvrelay.transport.wire import MAX_PIECE_BYTES, Abandoned, Fetch, FromSource, Piece, Probe, ReadFile, Withdraw
@@ -31,6 +32,7 @@ class InboundLink(Feed):
         self._channel = channel
         self._pipe = pipe
         self._buffer = buffer
+        self._codec = CodecThread()
         self._probes: dict[int, asyncio.Event] = {}
         self._reads: dict[int, asyncio.Future[bytes]] = {}
         self._piece_began_s: float | None = None
@@ -49,7 +51,7 @@ class InboundLink(Feed):
 
     def processor_s(self) -> float:
         began_s = self._piece_began_s
-        return self._worked_s + (0.0 if began_s is None else self._pipe.processor_s() - began_s)
+        return self._worked_s + (0.0 if began_s is None else self._threads_s() - began_s)
 
     async def probe(self, size: int) -> float:
         """The seconds from asking for `size` bytes to having them in the link's buffer."""
@@ -57,7 +59,8 @@ class InboundLink(Feed):
         if self.alive:
             self._probes[number] = asyncio.Event()
             self._channel.send(Probe(number, size))
-            await self._probes[number].wait()
+            async with payload_deadline(size, self.close):
+                await self._probes[number].wait()
         if self.problem:
             raise LinkError(self.problem)
         return time.monotonic() - started
@@ -69,15 +72,19 @@ class InboundLink(Feed):
         self._reads[number] = asyncio.get_running_loop().create_future()
         self._channel.send(ReadFile(number, file, start, size))
         try:
-            return await self._reads[number]
+            async with payload_deadline(size, self.close):
+                return await self._reads[number]
         finally:
             self._reads.pop(number, None)
 
     async def calibrate(self) -> None:
-        """First prices, from probes that grow until they take long enough to tell."""
+        """First prices, from probes that grow until their bytes take longer than latency and waiting could."""
         self.meter.echoed(message_s := min([await self.probe(0) for _ in range(4)]))
         size = SMALLEST_PIECE_BYTES
-        while (took_s := min([await self.probe(size) for _ in range(2)])) < PIECE_S / 2 and size < MAX_PIECE_BYTES / 2:
+        while True:
+            took_s = min([await self.probe(size) for _ in range(2)])
+            if took_s - message_s >= self.meter.jitter_s or size >= MAX_PIECE_BYTES / 2:
+                break
             size *= 4
         self.meter.costs = LinkCosts(message_s, max(took_s - message_s, took_s / 10) / size)
 
@@ -99,10 +106,14 @@ class InboundLink(Feed):
             self._reader.cancel()
             self._channel.close()
             self._pipe.close()
+            self._codec.close()
             for number in [*self._transfers, *self._reads]:
                 self._end(number, reason)
             for probe in self._probes.values():
                 probe.set()
+
+    def _threads_s(self) -> float:
+        return self._pipe.processor_s() + self._codec.processor_s
 
     def _end(self, number: int, problem: str | None) -> None:
         if (read := self._reads.pop(number, None)) and not read.done():
@@ -114,7 +125,7 @@ class InboundLink(Feed):
             while True:
                 match await self._channel.receive():
                     case Piece() as piece:
-                        self._piece_began_s = self._pipe.processor_s()
+                        self._piece_began_s = self._threads_s()
                         await self._receive(piece)
                         self._worked_s, self._piece_began_s = self.processor_s(), None
                     case Abandoned(number, reason):
@@ -128,7 +139,8 @@ class InboundLink(Feed):
         self.meter.announced(piece.ready_at)
         asked = self._transfers.get(piece.number)
         carried = round(piece.size * asked.crowd) if asked else piece.size
-        await self._pipe.receive(self._buffer, piece.size)
+        async with payload_deadline(piece.size):
+            await self._pipe.receive(self._buffer, piece.size)
         self.meter.arrived(carried, piece.ready_at)
         if probe := self._probes.pop(piece.number, None):
             probe.set()
@@ -137,19 +149,24 @@ class InboundLink(Feed):
         if (read := self._reads.pop(piece.number, None)) and not read.done():
             read.set_result(self._buffer.get(0, piece.size).tobytes())
         if transfer := self._transfers.get(piece.number):
-            self._write(transfer, piece)
+            await self._write(transfer, piece)
             if transfer.layers_written == len(transfer.store.layers):
                 self._end(piece.number, None)
             if transfer.store.device.type == "cpu":
                 self.meter.worked(carried, self.processor_s() - self._worked_s)
 
-    def _write(self, transfer: Transfer, piece: Piece) -> None:
+    async def _write(self, transfer: Transfer, piece: Piece) -> None:
         store, tokens = transfer.store, transfer.end - transfer.start
         layers = range(transfer.layers_written, transfer.layers_written + piece.layers)
         if not layers or layers.stop > len(store.layers):
             raise LinkError(f"the peer sent {piece.layers} layers after {layers.start} of {len(store.layers)}")
-        encoded = transfer.encoding != "plain"  # the encodings work on the host
-        payload = torch.from_numpy(self._buffer.get(0, piece.size)) if encoded else self._buffer.bytes[: piece.size]
-        plain = decode(transfer.encoding, payload, store.states, store.bytes_of(layers, tokens))
+        encoding, states, size = transfer.encoding, store.states, store.bytes_of(layers, tokens)
+        if encoding == "plain":
+            plain = decode(encoding, self._buffer.bytes[: piece.size], states, size)
+        else:
+            payload = torch.from_numpy(self._buffer.get(0, piece.size))  # the encodings work on the host
+            plain = await self._codec.run(lambda: decode(encoding, payload, states, size))
+            if piece.number not in self._transfers:
+                return  # it was withdrawn meanwhile, so its blocks may be another sequence's
         store.write(Pages(layers, transfer.blocks, tokens), plain)
         transfer.note_arrival(layers.stop, piece.size)

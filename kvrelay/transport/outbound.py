@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import Protocol
@@ -11,16 +12,18 @@ from typing import Protocol
 import torch
 
 from kvrelay.cache.keys import BLOCK_TOKENS, Form, blocks_for
-from kvrelay.cache.pages import Pages, PageStore
+from kvrelay.cache.pages import LayerState, Pages, PageStore
 from kvrelay.errors import LinkError
 from kvrelay.transport.buffers import Buffer, HostBuffer
 from kvrelay.transport.channel import Channel
-from kvrelay.transport.codecs import encode
+from kvrelay.transport.codecs import CodecThread, encode
+from kvrelay.transport.deadlines import payload_deadline
 from kvrelay.transport.pipe import StampedPipe
 from kvrelay.transport.wire import (
     MAX_PAYLOAD_BYTES,
     MAX_PIECE_BYTES,
     Abandoned,
+    Encoding,
     Fetch,
     FromReceiver,
     Piece,
@@ -99,6 +102,7 @@ class OutboundLink:
         self._changed = asyncio.Event()
         self._outbox: asyncio.Queue[tuple[Piece, Buffer] | Abandoned | ReadFile] = asyncio.Queue()
         self._free_buffers = asyncio.Semaphore(2)
+        self._codec = CodecThread()
 
     async def run(self) -> None:
         """Serve until the link fails."""
@@ -110,6 +114,8 @@ class OutboundLink:
                     self._take(await self._channel.receive())
         except* LinkError:
             pass  # the receiver notices too, and recomputes
+        finally:
+            self._codec.close()
 
     def _take(self, message: FromReceiver) -> None:
         match message:
@@ -132,7 +138,7 @@ class OutboundLink:
     async def _pack(self) -> None:
         for buffer in cycle([self._new_buffer(MAX_PAYLOAD_BYTES) for _ in range(2)]):
             await self._free_buffers.acquire()
-            while not (piece := self._pack_next(buffer)):
+            while not (piece := await self._pack_next(buffer)):
                 self._changed.clear()
                 await self._changed.wait()
             self._outbox.put_nowait((piece, buffer))
@@ -142,14 +148,16 @@ class OutboundLink:
         while True:
             item = await self._outbox.get()
             if isinstance(item, ReadFile):
-                item = await asyncio.to_thread(self._read_file, item)
+                async with payload_deadline(item.size):
+                    item = await asyncio.to_thread(self._read_file, item)
             if isinstance(item, Abandoned):
                 self._channel.send(item)
                 continue
             piece, buffer = item
             self._channel.send(piece)
             await self._pacer.pay_for(piece.size, piece.ready_at)
-            await self._pipe.send(buffer, piece.size)
+            async with payload_deadline(piece.size):
+                await self._pipe.send(buffer, piece.size)
             if buffer is not self._probe_buffer:
                 self._free_buffers.release()
 
@@ -162,7 +170,8 @@ class OutboundLink:
             return Abandoned(read.number, f"the source no longer has the file: {error}")
         return Piece(read.number, 0, size, time.monotonic()), self._probe_buffer
 
-    def _pack_next(self, buffer: Buffer) -> Piece | None:
+    async def _pack_next(self, buffer: Buffer) -> Piece | None:
+        """Return None without yielding to the event loop if nothing is ready, so that no change is missed."""
         for order in list(self._orders.values()):
             fetch, holding = order.fetch, order.source.holding(order.fetch.form)
             if holding is None or not _can_serve(holding, fetch):
@@ -171,8 +180,20 @@ class OutboundLink:
                 order.layers_packed = layers.stop
                 if layers.stop == len(holding.written):
                     del self._orders[fetch.number]
-                return _pack(holding, fetch, layers, buffer)
+                return await self._pack_layers(holding, fetch, layers, buffer)
         return None
+
+    async def _pack_layers(self, holding: Holding, fetch: Fetch, layers: range, buffer: Buffer) -> Piece:
+        """The pages are copied on the event loop, while they are surely the source's. That is at most one piece."""
+        store, ready_at = holding.store.cut(fetch.heads.of), time.monotonic()
+        blocks = fetch.heads.among(holding.blocks[fetch.start // BLOCK_TOKENS : blocks_for(fetch.end)])
+        pages = Pages(layers, blocks, fetch.end - fetch.start)
+        size = store.bytes_of(layers, pages.tokens)
+        store.read(pages, buffer.bytes)
+        if fetch.encoding != "plain":
+            size = await self._codec.run(partial(_encode_in_place, fetch.encoding, buffer, size, store.states))
+            ready_at = time.monotonic()  # or encoding would make the link look slow, and so look worthwhile
+        return Piece(fetch.number, len(layers), size, ready_at)
 
     def _abandon(self, number: int) -> None:
         self._orders.pop(number, None)
@@ -199,15 +220,8 @@ def _next_layers(holding: Holding, fetch: Fetch, first: int) -> range | None:
     return range(first, len(holding.written))
 
 
-def _pack(holding: Holding, fetch: Fetch, layers: range, buffer: Buffer) -> Piece:
-    store, ready_at = holding.store.cut(fetch.heads.of), time.monotonic()
-    blocks = fetch.heads.among(holding.blocks[fetch.start // BLOCK_TOKENS : blocks_for(fetch.end)])
-    pages = Pages(layers, blocks, fetch.end - fetch.start)
-    size = store.bytes_of(layers, pages.tokens)
-    store.read(pages, buffer.bytes)
-    if fetch.encoding != "plain":
-        payload = encode(fetch.encoding, torch.from_numpy(buffer.get(0, size)), store.states)
-        buffer.put(0, payload.numpy())
-        size = len(payload)
-        ready_at = time.monotonic()  # or encoding would make the link look slow, and so look worthwhile
-    return Piece(fetch.number, len(layers), size, ready_at)
+def _encode_in_place(encoding: Encoding, buffer: Buffer, size: int, states: Sequence[LayerState]) -> int:
+    """Replace the buffer's first `size` bytes with their encoding, and return its size."""
+    payload = encode(encoding, torch.from_numpy(buffer.get(0, size)), states)
+    buffer.put(0, payload.numpy())
+    return len(payload)

@@ -15,6 +15,7 @@ from kvrelay.errors import LinkError
 from kvrelay.results import TransferResult
 from kvrelay.timing import best_s
 from kvrelay.transport.buffers import HostBuffer
+from kvrelay.transport.deadlines import payload_deadline
 from kvrelay.transport.feed import Transfer
 from kvrelay.transport.inbound import InboundLink
 from kvrelay.transport.outbound import Holding, Pacer
@@ -101,7 +102,9 @@ class SpeedTest:
                 Transfer("", "kv", *tokens, self._store, places, lambda _, problem: problems.put_nowait(problem))
             )
         for _ in range(0, blocks, run):
-            if problem := await problems.get():
+            async with payload_deadline(run * self._block_bytes, link.close):
+                problem = await problems.get()
+            if problem:
                 raise LinkError(problem)
 
     def _fill(self) -> None:

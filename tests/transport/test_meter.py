@@ -1,3 +1,4 @@
+import random
 from types import SimpleNamespace
 
 import pytest
@@ -15,9 +16,11 @@ def carry(monkeypatch):
     monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: now[0]))
     link = Meter()
 
-    def carry(size, took_s, idle_s=0.0):
+    def carry(size, took_s, idle_s=0.0, announced_late_s=0.0):
         now[0] += idle_s
-        link.announced(ready_at := now[0] + SENDERS_CLOCK_AHEAD_S)
+        ready_at = now[0] + SENDERS_CLOCK_AHEAD_S
+        now[0] += announced_late_s
+        link.announced(ready_at)
         now[0] += took_s
         link.arrived(size, ready_at)
         return link.costs
@@ -53,3 +56,42 @@ def test_a_distant_peers_latency_is_not_taken_out_of_each_payload(carry):
     for _ in range(30):
         costs = carry(8e6, took_s=0.016)
     assert costs.byte_s == pytest.approx(2e-9, rel=0.1)
+
+
+FAST_BYTE_S = 8 / 2.9e9
+
+
+@pytest.fixture
+def fast(carry):
+    """A link that has been measured at 2.9 Gbit/s."""
+    carry.meter.echoed(3e-4)
+    for _ in range(60):
+        carry(8e6, took_s=6e-4 + 8e6 * FAST_BYTE_S)
+    return carry
+
+
+@pytest.mark.parametrize("mean_wait_s", [0.001, 0.005, 0.02])
+@pytest.mark.parametrize("size", [20e3, 200e3, 1e6])
+def test_small_payloads_that_wait_for_busy_processors_leave_the_rate_alone(fast, size, mean_wait_s):
+    chance = random.Random(0)
+    for _ in range(1000):
+        first_s, *others_s = (chance.expovariate(1 / mean_wait_s) for _ in range(3))
+        costs = fast(size, size * FAST_BYTE_S + sum(others_s), idle_s=0.01, announced_late_s=first_s)
+    assert costs.byte_s == pytest.approx(FAST_BYTE_S, rel=0.2)
+
+
+def test_a_stall_now_and_then_leaves_the_rate_alone(fast):
+    for count in range(200):
+        costs = fast(100e3, took_s=0.004 if count % 5 else 0.5)
+    assert costs.byte_s == pytest.approx(FAST_BYTE_S, rel=0.05)
+
+
+@pytest.mark.parametrize(("size", "payloads"), [(200e3, 12), (8e6, 6)])
+def test_a_link_that_really_slows_is_noticed_and_so_is_its_recovery(fast, size, payloads):
+    slow_byte_s = 8 / 20e6
+    for _ in range(payloads):
+        costs = fast(size, size * slow_byte_s, idle_s=0.1)
+    assert costs.byte_s == pytest.approx(slow_byte_s, rel=0.2)
+    for _ in range(20):
+        costs = fast(size, size * FAST_BYTE_S, idle_s=0.1)
+    assert costs.byte_s < slow_byte_s / 10

@@ -1,0 +1,122 @@
+"""Both ends of a link over a real socket: what runs on the event loop, and how each wait ends."""
+
+import asyncio
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvrelay.cache.pages import LayerState, PageStore
+from kvrelay.errors import LinkError
+from kvrelay.transport import deadlines, inbound, outbound
+from kvrelay.transport.feed import Transfer
+from kvrelay.transport.outbound import Holding, Pacer
+from kvrelay.transport.pipe import TcpPipe
+from kvrelay.transport.port import Port
+from kvrelay.transport.wire import Identity
+
+STATES = [LayerState(2, 2, 8, torch.float32)] * 2
+
+
+@pytest.fixture
+async def pair():
+    source, target = (PageStore(STATES, 2, torch.device("cpu")) for _ in range(2))
+    for layer in source.layers:
+        layer.uniform_(1, 2)
+    offer = SimpleNamespace(watchers=set(), holding=lambda _: Holding(source, [0, 1], [32, 32], 32))
+    ports = [Port(Identity("", "", "", ""), b"secret", lambda _: offer, Pacer()) for _ in range(2)]
+    peer, _ = [await port.start("worker", "127.0.0.1", None) for port in ports]
+    link, ended = await ports[1].link_to(peer), asyncio.Queue()
+
+    def fetch(encoding):
+        transfer = Transfer("", "kv", 0, 32, target, [0, 1], lambda _, why: ended.put_nowait(why), encoding)
+        link.fetch(transfer)
+        return transfer
+
+    yield SimpleNamespace(link=link, fetch=fetch, ended=ended, source=source, target=target)
+    for port in ports:
+        port.close()
+
+
+@pytest.fixture
+def hold(monkeypatch):
+    """Make a codec function wait for the test, which can only release it if the event loop is free."""
+
+    def hold(module, name):
+        real, loop = getattr(module, name), asyncio.get_running_loop()
+        held = SimpleNamespace(entered=asyncio.Event(), released=threading.Event())
+
+        def waiting(*arguments):
+            loop.call_soon_threadsafe(held.entered.set)
+            assert threading.current_thread() is not threading.main_thread(), "it ran on the event loop"
+            held.released.wait(60)
+            return real(*arguments)
+
+        monkeypatch.setattr(module, name, waiting)
+        return held
+
+    return hold
+
+
+@pytest.mark.parametrize("encoding", ["lossless", "int8"])
+async def test_the_event_loop_runs_while_a_piece_is_encoded_and_decoded(pair, hold, encoding):
+    stages = [hold(outbound, "encode"), hold(inbound, "decode")]
+    pair.fetch(encoding)
+    for stage in stages:
+        await asyncio.wait_for(stage.entered.wait(), 30)
+        stage.released.set()
+    assert await pair.ended.get() is None
+    torch.testing.assert_close(pair.target.layers, pair.source.layers, atol=0.02 if encoding == "int8" else 0, rtol=0)
+
+
+async def test_a_transfer_withdrawn_while_it_is_decoded_writes_no_page(pair, hold):
+    decoding, transfer = hold(inbound, "decode"), pair.fetch("lossless")
+    await decoding.entered.wait()
+    pair.link.withdraw(transfer)
+    decoding.released.set()
+    await pair.link.probe(0)
+    assert pair.ended.empty() and not any(layer.any() for layer in pair.target.layers)
+
+
+async def never(*_):
+    await asyncio.Event().wait()
+
+
+@pytest.mark.parametrize("wait", [lambda link: link.probe(0), lambda link: link.read_file("file", 0, 1)])
+async def test_a_source_that_never_answers_costs_the_link(pair, monkeypatch, wait):
+    monkeypatch.setattr(deadlines, "SILENT_S", 0.01)
+    monkeypatch.setattr(pair.link._channel, "send", lambda _: None)
+    with pytest.raises(LinkError, match="did not cross the link"):
+        await wait(pair.link)
+    assert not pair.link.alive
+
+
+async def test_a_payload_that_is_announced_and_never_comes_ends_its_transfer(pair, monkeypatch):
+    monkeypatch.setattr(deadlines, "SILENT_S", 0.01)
+    monkeypatch.setattr(Pacer, "pay_for", never)
+    pair.fetch("plain")
+    assert "did not cross the link" in await pair.ended.get()
+
+
+async def test_a_source_hangs_up_on_a_receiver_that_never_reads(pair, monkeypatch):
+    monkeypatch.setattr(deadlines, "SILENT_S", 0.01)
+    monkeypatch.setattr(inbound.InboundLink, "_receive", lambda *_: asyncio.sleep(0))
+    monkeypatch.setattr(TcpPipe, "send", never)
+    pair.fetch("plain")
+    assert "connection was" in await pair.ended.get()
+
+
+async def test_a_file_that_is_gone_does_not_cost_the_link(pair):
+    with pytest.raises(LinkError, match="no longer has the file"):
+        await pair.link.read_file("file", 0, 1)
+    assert pair.link.alive
+
+
+async def test_a_distant_peers_latency_is_not_taken_for_its_rate(pair):
+    async def probe(size):
+        return 0.05 + size * 1e-8 + (0.01 if size else 0)
+
+    pair.link.probe = probe
+    await pair.link.calibrate()
+    assert pair.link.costs.byte_s == pytest.approx(1e-8, rel=1)
