@@ -1,8 +1,5 @@
 """Whole models on the Triton kernels, with their steps recorded and their pages moved."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 
@@ -107,26 +104,3 @@ def test_choosing_on_the_device_changes_no_outcome(tiny_folder, sampling):
     logits[1, 30] = torch.nan
     (fast, fast_error), (slow, slow_error) = (sample_all(logits, sequences, on_device) for on_device in (True, False))
     assert fast == slow and str(fast_error) == str(slow_error) and "logit of nan" in str(fast_error)
-
-
-BENCH = """
-import sys
-for name in "ray ucxx grpc google.protobuf msgspec pydantic psutil zstandard aiohttp fastapi".split():
-    sys.modules[name] = None
-import torch
-from kvrelay.bench.gpu import __main__ as command, shapes, speeds
-from kvrelay.kernels.gpu import layers, packing
-if sys.argv[1] == "broken":
-    packing.DeviceCopier.copy = lambda *_: None
-shape = {**shapes.SHAPES["Llama 3 8B"], "num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 2}
-shape |= {"num_key_value_heads": 1, "intermediate_size": 48, "vocab_size": 200}
-kernels = layers.TritonKernels(torch.device("cuda" if torch.cuda.is_available() else "cpu"), torch.float16)
-print("passed:", command.run(kernels, {"tiny": shape}, speeds.Sizes((1, 2), 9, 5, 16, 1024, tries=1)))
-"""
-
-
-@pytest.mark.parametrize(("state", "wrong"), [("sound", 0), ("broken", 3)])
-def test_the_gpu_benchmark_needs_no_server_library_and_notices_lost_pages(state, wrong):
-    done = subprocess.run([sys.executable, "-c", BENCH, state], capture_output=True, text=True)
-    assert f"passed: {not wrong}" in done.stdout, done.stdout + done.stderr
-    assert done.stdout.count("WRONG") == wrong and done.stdout.count("restore by") == 6

@@ -1,1 +1,1 @@
-"""`python -m kvrelay.bench.gpu`: checks and times the engine on a GPU, with torch, Triton and transformers alone."""
+"""`python -m kvrelay.bench.gpu`: checks and times kvrelay on one GPU, with no Ray, UCX, network or installation."""

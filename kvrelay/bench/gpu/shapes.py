@@ -16,22 +16,23 @@ Shape = Mapping[str, object]
 """A config.json."""
 
 LLAMA: Shape = {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32}
-SHAPES: dict[str, Shape] = {
-    "Llama 3 8B": {
-        **LLAMA,
-        "num_key_value_heads": 8,
-        "intermediate_size": 14_336,
-        "vocab_size": 128_256,
-        "max_position_embeddings": 8192,
-    },
-    "Llama 2 7B": {
-        **LLAMA,
-        "num_key_value_heads": 32,
-        "intermediate_size": 11_008,
-        "vocab_size": 32_000,
-        "max_position_embeddings": 4096,
-    },
+LLAMA_3_8B: Shape = {
+    **LLAMA,
+    "num_key_value_heads": 8,
+    "intermediate_size": 14_336,
+    "vocab_size": 128_256,
+    "max_position_embeddings": 8192,
+    "rope_theta": 500_000.0,
 }
+LLAMA_2_7B: Shape = {
+    **LLAMA,
+    "num_key_value_heads": 32,
+    "intermediate_size": 11_008,
+    "vocab_size": 32_000,
+    "max_position_embeddings": 4096,
+}
+GAINS = {"q_proj": 2.0, "lm_head": 4.0}
+"""Attention is made sharp enough that a lost page changes the answer, and logits as peaked as a trained model's."""
 
 
 class RandomTensors:
@@ -46,7 +47,9 @@ class RandomTensors:
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
         generator = self._generator.manual_seed(zlib.crc32(name.encode()))
         noise = torch.randn(shape, generator=generator, device=generator.device)
-        return (1 + noise / 10 if len(shape) == 1 else noise.mul_(shape[1] ** -0.5)).bfloat16()
+        if len(shape) == 1:
+            return (1 + noise / 10).bfloat16()
+        return noise.mul_(GAINS.get(name.split(".")[-2], 1.0) * shape[1] ** -0.5).bfloat16()
 
     def unread(self) -> list[str]:
         return []

@@ -1,79 +1,89 @@
-"""Times a whole model, and holds each time against what the device can do at best."""
+"""The stage that times the model with no server around it, beside what the device can do at best."""
 
 import time
 from collections.abc import Callable
 from functools import partial
 from statistics import median
-from typing import NamedTuple
 
 import torch
 
-from kvrelay.bench.gpu.rig import WAYS, Rig
-from kvrelay.bench.gpu.shapes import Shape, build
-from kvrelay.kernels.interface import Kernels
+from kvrelay.bench.gpu.floor import MemoryFloor
+from kvrelay.bench.gpu.rig import Rig
+from kvrelay.bench.gpu.shapes import build
+from kvrelay.bench.gpu.stage import Report
+from kvrelay.bench.gpu.workload import Workload
+from kvrelay.models.decoder import Decoder
 from kvrelay.models.spec import ModelSpec
 from kvrelay.scheduler.costs import GPU_CHUNK_TOKENS
 
 
-class Sizes(NamedTuple):
-    streams: tuple[int, ...] = (1, 32)
-    context_tokens: int = 1024
-    prompt_tokens: int = 4096
-    matrix_side: int = 8192
-    streamed_bytes: int = 4 << 30
-    tries: int = 15
+def time_device(workload: Workload, report: Report) -> None:
+    kernels, side = workload.kernels(), workload.matrix_side
+    square = torch.randn(side, side, device=kernels.device, dtype=kernels.dtype)
+    bytes_per_s, flops_per_s = memory_rate(workload), 2 * side**3 / median_s(workload, lambda: square @ square.T)
+    report("limits", memory_gb_per_s=bytes_per_s / 1e9, matrix_tflop_per_s=flops_per_s / 1e12)
+    _time_steps(workload, build(workload.grouped_query, kernels), bytes_per_s, report)
+    for name, shape in workload.shapes.items():
+        _time_prompt(workload, name, build(shape, kernels), flops_per_s, report)
 
 
-class Limits(NamedTuple):
-    bytes_per_s: float
-    flops_per_s: float
-
-
-class Speed(NamedTuple):
-    name: str
-    seconds: float
-    held_against: str
-
-
-def measure_limits(kernels: Kernels, sizes: Sizes) -> Limits:
-    """Memory's rate is the better of reading and copying, with a copy's bytes counted twice."""
-    timed = partial(_median_s, kernels.device, sizes.tries)
-    words = torch.ones(sizes.streamed_bytes // 4, device=kernels.device)
+def memory_rate(workload: Workload) -> float:
+    """Return the better of reading and copying in bytes a second, with a copy's bytes counted twice."""
+    words = torch.ones(workload.streamed_bytes // 4, device=workload.device)
     source, target = words.chunk(2)
-    stream_s = min(timed(words.sum), timed(lambda: target.copy_(source)))
-    square = torch.randn(sizes.matrix_side, sizes.matrix_side, device=kernels.device, dtype=kernels.dtype)
-    return Limits(sizes.streamed_bytes / stream_s, 2 * sizes.matrix_side**3 / timed(lambda: square @ square.T))
+    return workload.streamed_bytes / min(
+        median_s(workload, words.sum), median_s(workload, lambda: target.copy_(source))
+    )
 
 
-def measure(shape: Shape, kernels: Kernels, limits: Limits, sizes: Sizes) -> list[Speed]:
-    model, timed = build(shape, kernels), partial(_median_s, kernels.device, sizes.tries)
-    spec, speeds = model.spec, []
-    weight_bytes = (_layer_weights(spec) + spec.vocab_size * spec.hidden_size) * kernels.dtype.itemsize
+def memory_floor(model: Decoder, bytes_per_s: float) -> MemoryFloor:
+    spec = model.spec
+    weight_bytes = (_layer_weights(spec) + spec.vocab_size * spec.hidden_size) * model.kernels.dtype.itemsize
+    return MemoryFloor(bytes_per_s, weight_bytes, sum(state.bytes_per_token for state in model.states))
 
-    rig = Rig(model, max(sizes.streams), sizes.context_tokens, GPU_CHUNK_TOKENS)
-    rig.paged.record(stream_counts=sizes.streams)
-    for sequence in range(max(sizes.streams)):
-        rig.prefill(sequence, sizes.context_tokens - 1)
-    for count in sizes.streams:
-        step_s = timed(partial(_greedy_step, rig, count, sizes.context_tokens - 1))
-        floor_s = (weight_bytes + count * sizes.context_tokens * rig.store.bytes_per_token) / limits.bytes_per_s
-        name = f"decode step, {count} at {sizes.context_tokens:,} tokens"
-        speeds.append(Speed(name, step_s, f"{step_s / floor_s:.2f}x the memory floor"))
 
-    del rig
-    rig, tokens = Rig(model, 2, sizes.prompt_tokens, GPU_CHUNK_TOKENS), sizes.prompt_tokens
-    prefill_s = timed(lambda: rig.prefill(0, tokens))
-    share = _prefill_flops(spec, tokens) / prefill_s / limits.flops_per_s
-    speeds.append(Speed(f"prefill, {tokens:,} tokens", prefill_s, f"{share:.0%} of the matrix rate"))
+def median_s(workload: Workload, work: Callable[[], object]) -> float:
+    """The first call is left out, since it may compile."""
+    runtime, times = torch.get_device_module(workload.device), []
+    for _ in range(workload.tries + 1):
+        runtime.synchronize()
+        started = time.perf_counter()
+        work()
+        runtime.synchronize()
+        times.append(time.perf_counter() - started)
+    return median(times[1:])
 
-    rig.offer(tokens)
-    for way in WAYS:
-        moved, seconds = rig.restore(way), timed(partial(rig.restore, way))
-        against = f"{seconds / prefill_s:.2f}x a prefill" + f"; {moved / 1e6:,.0f} MB to the host and back" * bool(
-            moved
+
+def _time_steps(workload: Workload, model: Decoder, bytes_per_s: float, report: Report) -> None:
+    tokens, floor = workload.context_tokens, memory_floor(model, bytes_per_s)
+    rig = Rig(model, max(workload.stepped_streams), tokens, GPU_CHUNK_TOKENS)
+    rig.paged.record(stream_counts=workload.stepped_streams)
+    for layer in rig.store.layers:
+        layer.normal_()  # a step takes as long on any KV cache, and computing it would take many seconds
+    for count in workload.stepped_streams:
+        step_s, floor_s = (
+            median_s(workload, partial(_greedy_step, rig, count, tokens - 1)),
+            floor.step_s(count * tokens),
         )
-        speeds.append(Speed(f"restore by {way}", seconds, against))
-    return speeds
+        report(
+            f"greedy decode step of {count} streams",
+            context_tokens=tokens,
+            ms=1000 * step_s,
+            memory_floor_ms=1000 * floor_s,
+            times_the_floor=step_s / floor_s,
+        )
+
+
+def _time_prompt(workload: Workload, name: str, model: Decoder, flops_per_s: float, report: Report) -> None:
+    tokens = workload.prompt_tokens
+    rig = Rig(model, 2, tokens, GPU_CHUNK_TOKENS)
+    prefill_s = median_s(workload, lambda: rig.prefill(0, tokens))
+    share = _prefill_flops(model.spec, tokens) / prefill_s / flops_per_s
+    report(f"{name} prefill", tokens=tokens, ms=1000 * prefill_s, share_of_matrix_rate=share)
+    rig.offer(tokens)
+    for way in ("kv", "hidden"):
+        moved, seconds = rig.restore(way), median_s(workload, partial(rig.restore, way))
+        report(f"{name} restore by {way}", bytes=moved, ms=1000 * seconds, times_a_prefill=seconds / prefill_s)
 
 
 def _greedy_step(rig: Rig, streams: int, position: int) -> list[int]:
@@ -90,15 +100,3 @@ def _prefill_flops(spec: ModelSpec, tokens: int) -> int:
     layers, width = len(spec.layers), spec.heads * spec.head_dim
     a_layer = 2 * tokens * (_layer_weights(spec) // layers + tokens * width)
     return (layers - 1) * a_layer + 2 * tokens * spec.hidden_size * (width + 2 * spec.kv_heads * spec.head_dim)
-
-
-def _median_s(device: torch.device, tries: int, work: Callable[[], object]) -> float:
-    """After a first call, which may compile."""
-    runtime, times = torch.get_device_module(device), []
-    for _ in range(tries + 1):
-        runtime.synchronize()
-        started = time.perf_counter()
-        work()
-        runtime.synchronize()
-        times.append(time.perf_counter() - started)
-    return median(times[1:])

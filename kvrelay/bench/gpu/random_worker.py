@@ -1,0 +1,30 @@
+"""A worker whose weights are made on the device, which saves writing and reading 16 GB."""
+
+import gc
+import threading
+from multiprocessing.connection import Connection
+
+from kvrelay.bench.gpu.shapes import build
+from kvrelay.bench.gpu.speeds import memory_floor, memory_rate
+from kvrelay.bench.gpu.workload import Workload
+from kvrelay.cluster.process import run_on_lasting_loop
+from kvrelay.cluster.worker import Worker
+from kvrelay.engine.engine import Engine
+from kvrelay.kernels.select import select_kernels
+
+
+def run_worker(workload: Workload, pool_tokens: int, secret: bytes, parent: Connection) -> None:
+    """Send the parent its WorkerInfo and MemoryFloor, and serve until the process is ended."""
+    bytes_per_s, settings = memory_rate(workload), workload.worker_settings
+    model = build(workload.grouped_query, select_kernels(workload.device, settings["dtype"], settings["kernels"]))
+    engine = Engine(model, pool_tokens)
+
+    async def start() -> Worker:
+        worker = Worker("decode-0", "decode", engine, secret, workload.scratch)
+        await worker.start("127.0.0.1", None)
+        return worker
+
+    worker = run_on_lasting_loop(start())
+    gc.freeze()
+    parent.send((worker.info, memory_floor(model, bytes_per_s)))
+    threading.Event().wait()

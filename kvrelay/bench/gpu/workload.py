@@ -1,0 +1,114 @@
+"""The device, models and sizes that the stages use: on a GPU, or in a dry run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Self
+
+import torch
+
+from kvrelay.bench.gpu.shapes import LLAMA_2_7B, LLAMA_3_8B, Shape
+from kvrelay.engine.graphs import STREAM_COUNTS
+from kvrelay.errors import SetupError
+from kvrelay.kernels.interface import Kernels
+from kvrelay.kernels.select import select_kernels
+
+TINY: Shape = {
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "num_attention_heads": 2,
+    "intermediate_size": 48,
+    "vocab_size": 320,
+    "max_position_embeddings": 64,
+}
+
+
+@dataclass(frozen=True)
+class Workload:
+    scratch: Path
+    device: str = "cuda"
+    grouped_query: Shape = field(default_factory=lambda: LLAMA_3_8B)
+    multi_head: Shape = field(default_factory=lambda: LLAMA_2_7B)
+    checked_layers: int = 4
+    """Every layer runs the same kernels, and a few leave room for a float32 copy."""
+    context_tokens: int = 1024
+    prompt_tokens: int = 3001
+    """A long prompt, which takes two chunks and does not fill its last block."""
+    checked_tokens: int = 32
+    recorded_streams: tuple[int, ...] = STREAM_COUNTS
+    replayed_streams: tuple[int, ...] = (1, 3, 64, 200, 256)
+    stepped_streams: tuple[int, ...] = (1, 64, 256)
+    answer_tokens: int = 384
+    """Enough that the first of 256 streams still runs when the last has had its prefill and its timed tokens."""
+    timed_tokens: int = 64
+    matrix_side: int = 8192
+    streamed_bytes: int = 4 << 30
+    tries: int = 9
+
+    @classmethod
+    def of(cls, dry_run: bool, scratch: Path) -> Self:
+        if not dry_run:
+            if not torch.cuda.is_available():
+                raise SetupError(f"torch {torch.__version__} finds no GPU; --dry-run needs none")
+            return cls(scratch)
+        return cls(
+            scratch,
+            device="cpu",
+            grouped_query={**TINY, "num_key_value_heads": 1},
+            multi_head={**TINY, "num_key_value_heads": 2},
+            checked_layers=2,
+            context_tokens=12,
+            prompt_tokens=21,
+            checked_tokens=4,
+            recorded_streams=(1, 4),
+            replayed_streams=(1, 3),
+            stepped_streams=(1, 2),
+            answer_tokens=12,
+            timed_tokens=4,
+            matrix_side=64,
+            streamed_bytes=1 << 20,
+            tries=1,
+        )
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device == "cuda"
+
+    @property
+    def device_name(self) -> str:
+        return torch.cuda.get_device_name() if self.on_gpu else "no GPU: the CPU, in a dry run"
+
+    @property
+    def shapes(self) -> Mapping[str, Shape]:
+        return {"grouped-query": self.grouped_query, "multi-head": self.multi_head}
+
+    @property
+    def worker_settings(self) -> Mapping[str, str]:
+        """A dry run's workers use the CPU's own kernels, since Triton's interpreter would trip their watchdogs."""
+        return {"dtype": "bfloat16", "kernels": "triton"} if self.on_gpu else {"dtype": "float32", "kernels": "auto"}
+
+    def shallow(self, shape: Shape) -> Shape:
+        return {**shape, "num_hidden_layers": self.checked_layers}
+
+    def kernels(self) -> Kernels:
+        """In a dry run these are the same kernels in Triton's interpreter, whose products of bfloat16 are wrong."""
+        if self.on_gpu:
+            return select_kernels("cuda", "bfloat16", "triton")
+        if not _has_interpreter():
+            return select_kernels("cpu", "float16", "reference")
+
+        from kvrelay.kernels.gpu.layers import TritonKernels
+
+        return TritonKernels(torch.device("cpu"), torch.float16)
+
+
+def _has_interpreter() -> bool:
+    """Triton is absent beside torch's CPU build, and the interpreter of 3.6 fails on numpy 2.4 and later."""
+    if not find_spec("triton"):
+        return False
+
+    import triton
+
+    return tuple(map(int, triton.__version__.split(".")[:2])) >= (3, 7)

@@ -1,0 +1,118 @@
+"""`python -m kvrelay.bench.gpu`, without a GPU."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+
+import kvrelay
+from kvrelay.bench.gpu import checks, supervisor, tokens
+from kvrelay.bench.gpu.supervisor import STAGES, Stage, run_stages
+from kvrelay.bench.gpu.workload import Workload
+from kvrelay.kernels.batch import FixedBatch
+
+needs_triton = pytest.mark.skipif(not find_spec("triton") or torch.cuda.is_available(), reason="needs the interpreter")
+
+WITHOUT_RAY = """
+import sys
+sys.modules["ray"] = sys.modules["ucxx"] = None
+"""
+FAULTY_STAGES = """
+import os, signal, subprocess, sys, time
+
+def raises(workload, report):
+    report("before", value=float("nan"))
+    raise RuntimeError("CUDA error: an illegal memory access")
+
+def crashes(workload, report):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+def is_wrong(workload, report):
+    report("logits", ok=False)
+
+def passes(workload, report):
+    report("so far", stages=open(os.environ["RESULTS"]).read().count('"seconds"'))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(2400)
+def test_a_dry_run_passes_in_a_bare_checkout_without_ray_or_ucxx(tmp_path):
+    unbuilt = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(Path(kvrelay.__file__).parent, tmp_path / "checkout" / "kvrelay", ignore=unbuilt)
+    # Every process that the check starts inherits the path, and so runs this file first.
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_RAY + 'sys.modules["kvrelay.kernels._vector"] = None\n')
+    done = subprocess.run(
+        [sys.executable, "-m", "kvrelay.bench.gpu", "--dry-run", "--out", tmp_path / "out"],
+        cwd=tmp_path / "checkout",
+        env=os.environ | {"PYTHONPATH": str(tmp_path), "KVRELAY_API_KEY": "not-meant-for-this"},
+        capture_output=True,
+        text=True,
+    )
+    results = json.loads((tmp_path / "out" / "gpu.json").read_text())
+    assert done.returncode == 0, done.stdout + "".join(stage["log"] for stage in results["stages"] if not stage["ok"])
+    assert results["ok"] and results["dry_run"] and "None of these figures is a GPU's" in done.stdout
+    assert [(stage["name"], stage["ok"]) for stage in results["stages"]] == [(stage.name, True) for stage in STAGES]
+    figures = {stage["name"]: {row["name"]: row for row in stage["figures"]} for stage in results["stages"]}
+    assert all("no GPU" in rows["device"]["model"] for rows in figures.values())
+    moved = figures["hand-off"]["restore by kv"]
+    assert moved["transport"] == "tcp" and moved["wire_bytes"] and moved["same_tokens"] == moved["tokens"]
+    for count in (1, 64, 256):
+        speed = figures["server-speed"][f"{count} streams"]
+        assert speed["tpot_ms"] > 0 and speed["memory_floor_ms"] > 0
+
+
+def test_the_budgets_add_up_to_under_ten_minutes():
+    assert sum(stage.budget_s for stage in STAGES) + supervisor.KILL_WAIT_S < 590
+
+
+@pytest.mark.slow
+def test_a_stage_that_fails_in_any_way_does_not_stop_the_rest(tmp_path, monkeypatch):
+    (tmp_path / "faulty.py").write_text(FAULTY_STAGES)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("RESULTS", str(file := tmp_path / "gpu.json"))
+    stages = [Stage(name, f"faulty:{name}", 60) for name in ("raises", "crashes", "is_wrong", "passes")]
+    before = psutil.Process().children()
+    assert not run_stages([Stage("overruns", "faulty:passes", 0.001), *stages], file, dry_run=True)
+    overran, raised, crashed, wrong, passed = json.loads(file.read_text(), parse_constant=pytest.fail)["stages"]
+    assert not any(stage["ok"] for stage in (overran, raised, crashed, wrong))
+    assert "it was stopped" in overran["error"] and "signal 9" in crashed["error"] and "logits" in wrong["error"]
+    assert "illegal memory access" in raised["error"] and "Traceback" in raised["log"]
+    assert raised["figures"][-1] == {"name": "before", "value": "NaN"}
+    assert passed["ok"] and passed["figures"][-1]["stages"] == 4
+    assert set(psutil.Process().children()) <= set(before)
+
+
+def wrong_rows(stage, scratch):
+    rows = {}
+    stage(Workload.of(True, scratch), lambda name, ok=True, **_: rows.update({name: ok}))
+    return [name for name, ok in rows.items() if not ok]
+
+
+@needs_triton
+@pytest.mark.slow
+def test_the_kernels_stage_notices_lost_pages(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvrelay.kernels.gpu.packing.DeviceCopier.copy", lambda *_: None)
+    monkeypatch.setattr(Workload, "shapes", {"tiny": Workload.of(True, tmp_path).grouped_query})
+    paths = ["restore by kv", "restore by hidden", "copy during prefill"]
+    assert wrong_rows(checks.check_kernels, tmp_path) == [f"tiny {path}" for path in paths]
+
+
+@needs_triton
+@pytest.mark.slow
+def test_the_graphs_stage_notices_stale_block_tables(tmp_path, monkeypatch):
+    monkeypatch.setattr(FixedBatch, "refill", lambda *_: None)
+    assert wrong_rows(checks.check_graphs, tmp_path) == ["1 streams", "3 streams"]
+
+
+def test_the_tokens_stage_notices_attention_that_sees_no_context(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvrelay.bench.gpu.workload._has_interpreter", lambda: False)
+    monkeypatch.setattr("kvrelay.kernels.reference.ReferenceAttention.store", lambda *_: None)
+    assert len(wrong_rows(tokens.check_tokens, tmp_path)) == 3
