@@ -3,11 +3,12 @@
 import ipaddress
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import BeforeValidator, Field, SecretStr, ValidationError, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from kvrelay.errors import SetupError
@@ -26,6 +27,7 @@ KEY_SETTINGS = ("api_key", "operator_key", "metrics_key")
 SLOWEST_LINK_BYTES_PER_S = 125_000
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
 Size = Annotated[int, BeforeValidator(parse_size)]
+File = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
 def link_rate(text: object) -> float:
@@ -65,8 +67,9 @@ class Settings(BaseSettings):
     operator_key: Keys = Field((), description="A key that may also operate the cluster. May be repeated.")
     metrics_key: Keys = Field((), description="A key that may only read cluster-wide metrics. May be repeated.")
     allow_anonymous: bool = Field(False, description="Serve callers that have no key, even beyond loopback.")
-    tls_cert: Path | None = Field(None, description="A PEM certificate chain, to serve both protocols over TLS.")
-    tls_key: Path | None = Field(None, description="Its private key, if that is not in the same file.")
+    tls_cert: File | None = Field(None, description="A PEM certificate chain, to serve both protocols over TLS.")
+    tls_key: File | None = Field(None, description="Its private key, if that is not in the same file.")
+    allow_plaintext: bool = Field(False, description="Serve without TLS, or use a Ray without it, beyond loopback.")
     max_requests: int = Field(1024, ge=1, description="Answers that a gateway holds at once, before it refuses more.")
     log_requests: bool = Field(False, description="Log a line for each request, with no text in it.")
     ray_address: str | None = Field(None, description="Run the workers on this Ray cluster, not on a private one.")
@@ -121,9 +124,14 @@ class Settings(BaseSettings):
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
         open_host = f"host {self.host} is open to other machines; add --api-key, or --allow-anonymous if that is meant"
+        in_the_clear = (
+            f"on host {self.host}, keys and prompts would cross the network in the clear; "
+            "add --tls-cert and --tls-key, or --allow-plaintext if something else encrypts them"
+        )
         for wrong, problem in (
             (not (self.is_private or self.api_key or self.allow_anonymous), open_host),
             (self.tls_key and not self.tls_cert, "--tls-key needs --tls-cert"),
+            (not (self.is_private or self.tls_cert or self.allow_plaintext), in_the_clear),
             (self.detach and not self.ray_address, "--detach needs --ray-address, such as `auto`"),
             (self.by_role and not self.ray_address, "--by-role needs --ray-address, such as `auto`"),
             (self.gateways > 1 and not self.detach, "more than one gateway needs --detach"),
@@ -154,9 +162,16 @@ def load_settings(flags: dict[str, Any], file: Path | None = None) -> Settings:
         raise SetupError("; ".join(map(_describe, error.errors()))) from None
 
 
+def keys_from_environment(flags: dict[str, Any]) -> list[str]:
+    """Return the variables that supply keys, given these flags. Clients read KVRELAY_API_KEY too."""
+    exported = EnvSettingsSource(Settings)()
+    return [f"KVRELAY_{name.upper()}" for name in KEY_SETTINGS if name in exported and name not in flags]
+
+
 def _read_file(file: Path) -> dict[str, Any]:
     try:
-        content = yaml.safe_load(file.read_bytes()) or {}
+        text = file.read_bytes()
+        content = yaml.safe_load(text) or {}
     except yaml.MarkedYAMLError as error:  # its own message quotes the file, which may hold keys
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = re.sub(r" '[^']{12,}'|(?<=alias) .*|(?<=tag) .*", "", error.problem or "")
@@ -168,6 +183,10 @@ def _read_file(file: Path) -> dict[str, Any]:
     stated = {str(key).replace("-", "_"): value for key, value in content.items()}
     if unknown := sorted(stated.keys() - Settings.model_fields.keys()):
         raise SetupError(f"{file} sets {unknown[0]}, which is not one of: {', '.join(Settings.model_fields)}")
+    # A YAML loader keeps only the last of a repeated key.
+    names = Counter(str(key.value).replace("-", "_") for key, _ in yaml.compose(text).value) if content else Counter()
+    if repeated := [name for name, count in names.items() if count > 1]:
+        raise SetupError(f"{file} sets {repeated[0]} more than once")
     return stated
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from kvrelay.errors import SetupError
-from kvrelay.settings import load_settings, split_key
+from kvrelay.settings import keys_from_environment, load_settings, split_key
 
 FILE = "model: from-file\nprefill: 2\ndecode: 2\npool-tokens: 64\n"
 
@@ -28,6 +28,9 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch, enc
         ("model: m\ntpot_slo: 0ms", "tpot_slo: .*greater than 0"),
         ("model: m\nhost: 0.0.0.0", "--allow-anonymous"),
         ("model: m\nhost: 0.0.0.0\noperator_key: k", "--allow-anonymous"),
+        ("model: m\nhost: 0.0.0.0\napi_key: k", "in the clear; add --tls-cert .* --allow-plaintext"),
+        ("model: m\nhost: '::'\nallow_anonymous: true", "in the clear"),
+        ("model: m\napi_key: a\napi-key: b", "sets api_key more than once"),
         ("model: m\napi_key: ['a:k', 'b:k']", "listed twice"),
         ("model: m\napi_key: 'a:'", "not empty"),
         ("model: m\napi_key: 'operator:k'", "not anonymous or operator"),
@@ -52,6 +55,18 @@ def test_an_error_never_shows_a_key(tmp_path, line):
 
 def test_a_variable_holds_several_keys_which_are_never_printed(monkeypatch):
     monkeypatch.setenv("KVRELAY_API_KEY", "red:hush1, red:hush2,hush3")
-    settings = load_settings({"model": "m", "host": "0.0.0.0"})
+    settings = load_settings({"model": "m", "host": "0.0.0.0", "allow_plaintext": True})
     assert list(map(split_key, settings.api_key)) == [("red", "hush1"), ("red", "hush2"), ("default", "hush3")]
     assert "hush" not in repr(settings)
+
+
+def test_a_certificate_opens_a_host_to_other_machines_and_may_lie_under_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    settings = load_settings({"model": "m", "host": "0.0.0.0", "api_key": "k", "tls_cert": "~/node.pem"})
+    assert settings.tls_cert == tmp_path / "node.pem"
+
+
+def test_a_variable_is_named_only_when_its_keys_are_used(monkeypatch):
+    monkeypatch.setenv("KVRELAY_API_KEY", "one")
+    monkeypatch.setenv("KVRELAY_OPERATOR_KEY", "two")
+    assert keys_from_environment({"operator_key": ["three"]}) == ["KVRELAY_API_KEY"]

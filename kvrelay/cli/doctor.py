@@ -1,6 +1,7 @@
 """`kvrelay doctor`."""
 
 import asyncio
+import sys
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -10,6 +11,7 @@ from kvrelay.cli.flags import AsJson, Server, print_json, with_server
 from kvrelay.cli.progress import say
 from kvrelay.errors import invalid
 from kvrelay.results import Check
+from kvrelay.terminal import harmless, show
 
 COLOURS = {"ok": "green", "warning": "yellow", "failure": "red"}
 
@@ -24,8 +26,10 @@ def doctor(
 
     The exit status is 1 if a check fails.
     """
+    if model:
+        server = server.as_typed()
     if server.address and model:
-        raise invalid("MODEL", "is for a check of this machine, and cannot go with --address or KVRELAY_ADDRESS")
+        raise invalid("MODEL", "is for a check of this machine, and cannot go with --address")
     if server.address:
         with server.client() as client:
             checks = list(client.diagnose())
@@ -42,7 +46,8 @@ def _print(checks: Sequence[Check]) -> None:
     subject = None
     for check in checks:
         if check.subject != subject:
-            typer.secho(subject := check.subject, bold=True)
-        typer.echo(f"  {typer.style(check.level.ljust(8), fg=COLOURS[check.level])}{check.topic}: {check.finding}")
+            show(subject := check.subject, bold=True)
+        finding = harmless(f"{check.topic}: {check.finding}", sys.stdout)
+        typer.echo(f"  {typer.style(check.level.ljust(8), fg=COLOURS[check.level])}{finding}")
         if check.advice:
-            typer.secho(f"          {check.advice}", dim=True)
+            show(f"          {check.advice}", dim=True)

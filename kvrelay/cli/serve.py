@@ -12,9 +12,10 @@ from pydantic.fields import FieldInfo
 
 from kvrelay.cli.flags import with_flags
 from kvrelay.cli.progress import say
-from kvrelay.cluster.runtime import ray_runtime, stop_signals
+from kvrelay.cluster.runtime import check_ray_is_encrypted, ray_runtime
+from kvrelay.cluster.stopping import StopRequest, stop_signals
 from kvrelay.errors import SetupError
-from kvrelay.settings import KEY_SETTINGS, Settings, load_settings
+from kvrelay.settings import KEY_SETTINGS, Settings, keys_from_environment, load_settings
 from kvrelay.transport.handshake import new_secret
 from kvrelay.units import format_rate
 
@@ -46,12 +47,13 @@ def serve(
 
     Each flag is also a key in the --config file and a variable, as in pool_tokens and KVRELAY_POOL_TOKENS.
     """
-    settings = load_settings({name: value for name, value in flags.items() if value is not None}, config)
-    for number in stop_signals():
-        signal.signal(number, signal.default_int_handler)
+    flags = {name: value for name, value in flags.items() if value is not None}
+    settings = load_settings(flags, config)
     progress = _Progress()
+    for variable in keys_from_environment(flags):
+        progress(f"Taking keys from {variable} in the environment")
     try:
-        _run(settings, progress)
+        _run(settings, progress, StopRequest())
     except KeyboardInterrupt:
         progress("Interrupted")
     if not settings.detach:
@@ -67,7 +69,7 @@ class _Progress:
             say(f"[{time.monotonic() - self._started:5.1f} s] {news}")
 
 
-def _run(settings: Settings, progress: _Progress) -> None:
+def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
     # Imports come late: other commands must not load torch, and Ray must be configured before it is imported.
     progress(f"Reading {settings.model}")
     from kvrelay.api.hosting import configure_logging, host_gateway, read_vocabulary
@@ -93,13 +95,17 @@ def _run(settings: Settings, progress: _Progress) -> None:
         resolved["state_dir"] = settings.state_folder.resolve()
     settings = settings.model_copy(update=resolved)
 
+    stop.check()
     progress(f"Joining Ray at {settings.ray_address}" if settings.ray_address else "Starting Ray")
     with ray_runtime(settings.ray_address, settings.detach) as environment:
         from kvrelay.cluster.controller import detach
         from kvrelay.cluster.fleet import Fleet
 
+        stop.check()
+        if not settings.allow_plaintext:
+            check_ray_is_encrypted()
         if settings.detach:
-            print(f"Started: {detach(settings, host_gateway)}", flush=True)
+            print(f"Started: {detach(settings, host_gateway, stop)}", flush=True)
             progress("The dashboard is at / on each gateway's HTTP address")
             progress("Workers start as their nodes join; `kvrelay status --wait` waits for them")
             return
@@ -107,15 +113,20 @@ def _run(settings: Settings, progress: _Progress) -> None:
         secret = new_secret()
         fleet = Fleet(settings, secret, environment)
         try:
-            fleet.start(on_ready=lambda worker: progress(_describe(worker)))
+            fleet.start(stop, on_ready=lambda worker: progress(_describe(worker)))
             fleet.keep_up()
-            asyncio.run(_serve(settings, vocabulary, secret, fleet, progress))
+            asyncio.run(_serve(settings, vocabulary, secret, fleet, progress, stop))
         finally:
             fleet.stop_tending()
 
 
 async def _serve(
-    settings: Settings, vocabulary: "Vocabulary", secret: bytes, fleet: "Directory", progress: _Progress
+    settings: Settings,
+    vocabulary: "Vocabulary",
+    secret: bytes,
+    fleet: "Directory",
+    progress: _Progress,
+    stop: StopRequest,
 ) -> None:
     from kvrelay.api.hosting import new_service, serve_until_stopped
 
@@ -131,6 +142,7 @@ async def _serve(
     for number in stop_signals():
         # Not the loop's own handlers: it puts the fatal defaults back when it closes, before Ray is down.
         signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(service.stopped.set))
+    stop.check()
     await serve_until_stopped(service, _announce)
     progress("Stopping")
 

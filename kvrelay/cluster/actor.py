@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import ray
 
-from kvrelay.cluster.cores import usable_cores
+from kvrelay.cluster.cores import usable_cores, usable_processors
 from kvrelay.cluster.sites import Share, Site
 from kvrelay.ranks.door import Door
 from kvrelay.results import Role
@@ -23,9 +23,8 @@ class WorkerActor:
         import torch
 
         self._name = name
-        self._site = Site(
-            ray.get_runtime_context().get_node_id(), usable_cores(), gpu_fraction, torch.cuda.is_available()
-        )
+        node = ray.get_runtime_context().get_node_id()
+        self._site = Site(node, usable_cores(), gpu_fraction, torch.cuda.is_available(), processors=usable_processors())
 
     def report(self) -> Site:
         return replace(self._site, info=self._worker.info) if self._site.share and not self._site.door else self._site

@@ -19,6 +19,7 @@ from kvrelay.cluster.context_store import ContextStore
 from kvrelay.cluster.crew import free_place
 from kvrelay.cluster.fleet import Fleet, live_nodes
 from kvrelay.cluster.messages import Directory, P, Result, Roster
+from kvrelay.cluster.stopping import StopRequest
 from kvrelay.cluster.watch import Watch, kill_all
 from kvrelay.errors import KvrelayError, SetupError, UnavailableError
 from kvrelay.settings import Settings
@@ -32,7 +33,7 @@ HostGateway = Callable[[Settings, bytes, Directory, Callable[[str], None]], None
 """Runs a gateway until it is stopped, and calls back with where it listens."""
 
 
-def detach(settings: Settings, host_gateway: HostGateway) -> str:
+def detach(settings: Settings, host_gateway: HostGateway, stop: StopRequest) -> str:
     """Start the service from this node, and give its first gateway's addresses. Workers may join later."""
     if _find(NAME):
         raise SetupError("kvrelay is already serving on this Ray cluster; `kvrelay stop --ray-address auto` ends it")
@@ -41,6 +42,7 @@ def detach(settings: Settings, host_gateway: HostGateway) -> str:
     try:
         deadline = time.monotonic() + FIRST_GATEWAY_S
         while not (addresses := _result(controller.first_gateway.remote())):
+            stop.check()
             if time.monotonic() > deadline:
                 raise SetupError(f"no gateway was listening after {FIRST_GATEWAY_S:g} s")
             time.sleep(0.2)

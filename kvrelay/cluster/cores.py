@@ -23,6 +23,11 @@ def usable_cores() -> list[int]:
     return [by_core[core] for core in sorted(by_core, key=lambda core: (core[0], by_core[core]))]
 
 
+def usable_processors() -> int:
+    """Count the logical processors that this process may run on. A CPU quota does not lower the count."""
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def divide(cores: Sequence[int], workers: int) -> list[tuple[int, ...]]:
     """Disjoint shares, the larger ones first. With too few cores, every share is empty: one unpinned thread."""
     if workers > len(cores):

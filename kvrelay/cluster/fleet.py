@@ -12,6 +12,7 @@ from kvrelay.cluster.context_store import ContextStore
 from kvrelay.cluster.crew import Crew, free_place
 from kvrelay.cluster.messages import P, Result, Roster, WorkerInfo
 from kvrelay.cluster.sites import ROLES, Resources, Site, places, role_resource, share_of
+from kvrelay.cluster.stopping import StopRequest
 from kvrelay.cluster.watch import Watch, kill_all
 from kvrelay.errors import SetupError
 from kvrelay.results import Role
@@ -21,6 +22,7 @@ log = logging.getLogger(__name__)
 
 PLACEMENT_S = 180.0
 TEND_EVERY_S = 1.0
+LAST_ROUND_S = 10.0
 
 
 def live_nodes() -> dict[str, Any]:
@@ -49,10 +51,11 @@ class Fleet:
     ) -> Result:
         return method(ContextStore(self._settings.state_folder), *args, **kwargs)
 
-    def start(self, on_ready: Callable[[WorkerInfo], None]) -> None:
+    def start(self, stop: StopRequest, on_ready: Callable[[WorkerInfo], None]) -> None:
         """Wait until every worker is up. Any failure is final."""
         placed_by, seen = time.monotonic() + PLACEMENT_S, set()
         while self._roster.missing:
+            stop.check()
             self.tend()
             for info in self._roster.workers:
                 if info.id not in seen:
@@ -82,10 +85,10 @@ class Fleet:
         threading.Thread(target=run, name="fleet", daemon=True).start()
 
     def stop_tending(self) -> None:
-        """It must come before Ray is shut down."""
+        """Call this before Ray is shut down. It waits for a round in progress, unless Ray has stopped answering."""
         self._stopped.set()
-        with self._tending:
-            pass
+        if self._tending.acquire(timeout=LAST_ROUND_S):
+            self._tending.release()
 
     def stop(self) -> None:
         self.stop_tending()

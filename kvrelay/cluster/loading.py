@@ -90,7 +90,7 @@ def _check_devices(share: Share, degree: int) -> None:
 
 
 def _kernels(settings: Settings, share: Share, name: str | None) -> Kernels:
-    return select_kernels(share.device, settings.dtype, name or settings.kernels, threads=max(1, len(share.cores)))
+    return select_kernels(share.device, settings.dtype, name or settings.kernels, threads=share.threads)
 
 
 def _pool_sizes(model: Model, settings: Settings, share: Share) -> tuple[int, int]:

@@ -38,7 +38,7 @@ def start_worker(
     required = settings.require_transport
 
     def load(followers: Followers) -> Engine:
-        use_threads(max(1, len(share.cores)))
+        use_threads(share.threads)
         return load_engine(name, settings, share, followers)
 
     async def start() -> Worker:
@@ -47,7 +47,19 @@ def start_worker(
         followers = await Followers.behind(doors, host, secret)
         engine = await asyncio.to_thread(load, followers)
         state, spare = settings.state_folder, partial(spare_bytes, settings, share, engine.archive.tiers)
-        worker = Worker(name, role, engine, secret, state, share.cores, settings.link_limit, required, followers, spare)
+        worker = Worker(
+            name,
+            role,
+            engine,
+            secret,
+            state,
+            share.cores,
+            settings.link_limit,
+            required,
+            followers,
+            spare,
+            share.threads,
+        )
         await worker.start(host, ucx)
         followers.on_leaving = partial(leave, worker)
         worker.stepping.add_done_callback(_exit_with_engine)
@@ -73,7 +85,7 @@ def start_follower(
 
     async def start() -> tuple[Door, Callable[[], object]]:
         ucx = open_ucx(host, required) if settings.transport == "auto" else None
-        follower = Follower(worker, ranks, load, compute_thread(share.cores), secret, settings.link_limit, required)
+        follower = Follower(worker, ranks, load, compute_thread(share.threads), secret, settings.link_limit, required)
         follower.ended.add_done_callback(lambda _: os._exit(1))
         return await follower.start(host, ucx), partial(asyncio.get_running_loop().call_soon_threadsafe, follower.leave)
 

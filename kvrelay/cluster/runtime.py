@@ -12,7 +12,10 @@ from pathlib import Path
 
 import psutil
 
+from kvrelay.cluster.reaper import kill_processes, reaping
+from kvrelay.cluster.stopping import stop_signals
 from kvrelay.errors import SetupError
+from kvrelay.transport.interfaces import is_loopback
 
 NO_REPORTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -27,12 +30,8 @@ PRIVATE_CLUSTER = {
 }
 DETACHED_NAMESPACE = "kvrelay"
 SMALLEST_OBJECT_STORE_BYTES = 80 << 20
-
-
-def stop_signals() -> list[signal.Signals]:
-    """Ctrl-C, SIGTERM, and the terminal closing unless nohup has said to ignore that."""
-    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
-    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+LONGEST_TMPDIR_BYTES = 20
+"""The path of a Unix socket holds 103 bytes on macOS and 107 on Linux. Our folder and Ray's own names take 83."""
 
 
 @contextlib.contextmanager
@@ -43,16 +42,45 @@ def ray_runtime(address: str | None, detached: bool = False) -> Iterator[dict[st
     """
     os.environ.update(NO_REPORTS if address else NO_REPORTS | PRIVATE_CLUSTER)
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a late call would start a Ray of its own, with none of this
-    with tempfile.TemporaryDirectory(prefix="kvrelay-") as private_home:
-        try:
-            with _our_termination_handler():
-                if address:
-                    _join(address, detached)
-                else:
-                    _start_private(Path(private_home))
-            yield {} if address else {"HOME": str(Path.home())}
-        finally:
-            _shut_down()
+    _keep_loopback_from_proxies()
+    with contextlib.ExitStack() as stack:
+        folder = None if address else stack.enter_context(_private_folder())
+        stack.callback(_shut_down)
+        with _our_termination_handler():
+            if folder:
+                _start_private(folder)
+            else:
+                _join(address, detached)
+        yield {} if address else {"HOME": str(Path.home())}
+
+
+def check_ray_is_encrypted() -> None:
+    """Refuse a Ray cluster that would carry the keys and the cluster's secret between hosts in the clear."""
+    import ray
+
+    uses_tls = os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true")
+    if not (uses_tls or is_loopback(ray.util.get_node_ip_address())):
+        raise SetupError(
+            "this Ray cluster does not use TLS, and keys and contexts pass through it; start it with RAY_USE_TLS=1 "
+            "as docs/deployment.md describes, or add --allow-plaintext"
+        )
+
+
+def _keep_loopback_from_proxies() -> None:
+    """Ray's calls between nodes ignore proxies, but its metrics and reports to loopback obey the variables."""
+    listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
+    if listed != "*":
+        os.environ["no_proxy"] = ",".join(filter(None, [listed, "127.0.0.1,::1,localhost"]))
+
+
+@contextlib.contextmanager
+def _private_folder() -> Iterator[Path]:
+    """Yield a folder of mode 700 for Ray's home, logs and sockets. Ray opens its own folders to every user."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    if len(os.fsencode(parent)) > LONGEST_TMPDIR_BYTES:
+        parent = "/tmp"
+    with tempfile.TemporaryDirectory(prefix="kvrelay-", dir=parent) as folder, reaping(Path(folder)):
+        yield Path(folder).absolute()
 
 
 @contextlib.contextmanager
@@ -69,7 +97,7 @@ def _our_termination_handler() -> Iterator[None]:
         signal.signal(signal.SIGTERM, handler)
 
 
-def _join(address: str, detached: bool) -> None:
+def _join(address: str | None, detached: bool) -> None:
     import ray
 
     try:
@@ -92,6 +120,7 @@ def _start_private(home: Path) -> None:
     try:
         ray.init(
             address="local",
+            _temp_dir=str(home / "r"),  # Ray makes this folder's mode 777, so it cannot be the private one itself.
             include_dashboard=False,
             object_store_memory=SMALLEST_OBJECT_STORE_BYTES,
             logging_level=logging.ERROR,
@@ -109,9 +138,6 @@ def _shut_down() -> None:
     try:
         ray.shutdown()
     finally:
-        for process in descendants:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.kill()
-        psutil.wait_procs(descendants, timeout=3)
+        kill_processes(descendants)
         for number, handler in handlers.items():
             signal.signal(number, handler)

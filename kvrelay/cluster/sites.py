@@ -30,8 +30,14 @@ class Share:
 
     device: str
     cores: tuple[int, ...]
+    """The cores that it is pinned to, if it is pinned."""
     memory_bytes: int
     gpu_fraction: float
+    unpinned_threads: int = 1
+
+    @property
+    def threads(self) -> int:
+        return len(self.cores) or self.unpinned_threads
 
 
 @dataclass(frozen=True)
@@ -45,15 +51,25 @@ class Site:
     """With `share`, once the worker there has started."""
     door: Door | None = None
     """In its place, where the process is a follower."""
+    processors: int = 0
+    """The number of logical processors, which is above that of `cores` where a core runs two threads."""
 
 
 def share_of(site: Site, node: Resources, neighbours: Sequence[Site], device: str) -> Share:
-    """An equal part, on cores that no neighbour has if there are any."""
+    """Return an equal part of the node, on cores that no neighbour has if there are any.
+
+    A node with fewer CPUs than processors is under a quota. It shares its host with containers that it cannot see,
+    which would all pick the same cores, so its ranks are not pinned.
+    """
     workers = max(places(node), len(neighbours) + 1)
     taken = {core for neighbour in neighbours if neighbour.share for core in neighbour.share.cores}
-    parts = divide(site.cores[: int(node.get("CPU", 0))], workers)
+    cpus = int(node.get("CPU", 0))
+    parts = divide(site.cores[:cpus], workers)
     if device == "auto":
         # Ray also counts GPUs that this torch cannot use, such as Apple's.
         device = "cuda" if site.gpu_fraction and site.has_cuda else "cpu"
+    memory_bytes = int(node["memory"]) // workers
+    if cpus < max(site.processors, len(site.cores)):
+        return Share(device, (), memory_bytes, site.gpu_fraction, unpinned_threads=max(1, len(parts[-1])))
     cores = min(parts, key=lambda part: len(taken.intersection(part)))
-    return Share(device, cores, int(node["memory"]) // workers, site.gpu_fraction)
+    return Share(device, cores, memory_bytes, site.gpu_fraction)

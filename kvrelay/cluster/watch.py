@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 FROZEN_S = 60.0
 """An actor that has not answered for this long is killed, so that Ray restarts it."""
+STARTING_S = 7200.0
+"""The same for an actor that is starting, which may have to download a large model."""
 RETRY_S = 20.0
 
 
@@ -30,17 +32,18 @@ class Watch(Generic[Report]):
         self.call: Any = None
         self._find_or_create = find_or_create
         self.actor = find_or_create()
-        self._frozen_at = self._retry_at = 0.0
+        self._called_at = self._retry_at = 0.0
+        self._deadline_s: float | None = None
 
     def begin(self, method: str, *arguments: object) -> None:
-        """It may take as long as it likes."""
-        self.call, self._frozen_at = getattr(self.actor, method).remote(*arguments), float("inf")
+        self.call = getattr(self.actor, method).remote(*arguments)
+        self._called_at, self._deadline_s = time.monotonic(), STARTING_S
 
     def ask(self) -> None:
         if self.call is None and time.monotonic() >= self._retry_at:
             self.begin("report")
-            if self.report is not None:
-                self._frozen_at = time.monotonic() + FROZEN_S
+            # An actor that has never reported is waiting for a node. The roster says so, and a restart would not help.
+            self._deadline_s = None if self.report is None else FROZEN_S
 
     def collect(self) -> None:
         if self.call is None:
@@ -48,8 +51,8 @@ class Watch(Generic[Report]):
         try:
             self.report, self.call = ray.get(self.call, timeout=0), None
         except ray.exceptions.GetTimeoutError:
-            if time.monotonic() > self._frozen_at:
-                self._give_up(f"it did not answer for {FROZEN_S:g} s")
+            if self._deadline_s and time.monotonic() > self._called_at + self._deadline_s:
+                self._give_up(f"it did not answer for {self._deadline_s:g} s")
         except ray.exceptions.RayTaskError as error:
             self._give_up(str(error.cause) if isinstance(error.cause, KvrelayError) else repr(error.cause))
             self._retry_at = time.monotonic() + RETRY_S

@@ -45,8 +45,8 @@ def use_threads(count: int) -> None:
     torch.set_num_threads(count)
 
 
-def compute_thread(cores: tuple[int, ...]) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "compute", _become_compute_thread, (max(1, len(cores)),))
+def compute_thread(threads: int) -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "compute", _become_compute_thread, (threads,))
 
 
 def _become_compute_thread(threads: int) -> None:
@@ -69,8 +69,13 @@ class Worker:
         required: Requirement | None = None,
         followers: Followers | None = None,
         spare_bytes: Callable[[], int] | None = None,
+        threads: int | None = None,
     ) -> None:
-        """`state` is the folder for its files, and `spare_bytes` tells how much memory new weights may take."""
+        """`state` is the folder for its files, and `spare_bytes` tells how much memory new weights may take.
+
+        Steps run on `threads` threads, or by default on one for each of `cores`.
+        """
+        threads = threads or max(1, len(cores))
         self.name = name
         self.engine = engine
         self.pacer = Pacer(link_bytes_per_s)
@@ -81,12 +86,12 @@ class Worker:
         self._followers = followers or Followers()
         self.port = port_for(engine.model, secret, self._offers.get, self.pacer, required)
         self._listener = Listener(self._serve_gateway, ToWorker, secret)
-        self._compute = compute_thread(cores)
+        self._compute = compute_thread(threads)
         self._identity = self.port.identity
         self._courier = Courier(secret, self.pacer, required)
         shelf = Shelf(state, secret, name, engine.model.fingerprint.weights, engine.model.folder)
         self.keeper = Keeper(
-            engine, shelf, self._courier, self._followers, self._compute, compute_thread(cores), spare_bytes
+            engine, shelf, self._courier, self._followers, self._compute, compute_thread(threads), spare_bytes
         )
 
     async def start(self, host: str, ucx: Ucx | None) -> None:

@@ -87,7 +87,7 @@ async def test_a_tenant_may_ask_and_look_and_only_an_operator_may_act(cluster):
     [
         ({}, True),
         ({"operator_key": "k"}, False),
-        ({"host": "0.0.0.0", "allow_anonymous": True}, False),
+        ({"host": "0.0.0.0", "allow_anonymous": True, "allow_plaintext": True}, False),
         ({"api_key": "k", "allow_anonymous": True}, False),
     ],
 )

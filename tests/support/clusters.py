@@ -87,7 +87,7 @@ class LocalCluster:
         settings, share, doors = self._settings, Share("cpu", (), 64 << 30, 0.0), []
         self.followers[name] = []
         for rank in range(1, settings.degree(role)):
-            ranks, compute = Ranks(rank, settings.degree(role)), compute_thread(())
+            ranks, compute = Ranks(rank, settings.degree(role)), compute_thread(1)
             shard = partial(load_shard, settings, share, ranks)
             follower = Follower(name, ranks, shard, compute, SECRET, settings.link_limit)
             # In place of its process ending, which is what frees a leader that waits for it.

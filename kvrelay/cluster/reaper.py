@@ -1,0 +1,52 @@
+"""A small process that cleans up after a server that was killed outright.
+
+Ray's agents would otherwise outlive the server by a minute, and its temporary folder would stay for good.
+It is run by its path, so that it imports nothing of kvrelay.
+"""
+
+import contextlib
+import select
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import psutil
+
+LOOK_EVERY_S = 1.0
+
+
+@contextlib.contextmanager
+def reaping(folder: Path) -> Iterator[None]:
+    """If this process dies inside the block, its descendants are killed and `folder` is removed."""
+    command = [sys.executable, "-P", __file__, str(psutil.Process().pid), str(folder)]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as reaper:
+        try:
+            yield
+        finally:
+            reaper.kill()
+
+
+def kill_processes(processes: Iterable[psutil.Process]) -> None:
+    processes = list(processes)
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+    psutil.wait_procs(processes, timeout=3)
+
+
+def _reap(server: int, folder: str) -> None:
+    # Orphans get a new parent, so the descendants must be listed while the server lives.
+    # Standard input becomes readable only when the server's end of the pipe closes.
+    descendants: set[psutil.Process] = set()
+    while not select.select([sys.stdin], [], [], LOOK_EVERY_S)[0]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            descendants.update(psutil.Process(server).children(recursive=True))
+        descendants = set(filter(psutil.Process.is_running, descendants))
+    kill_processes(descendants - {psutil.Process()})
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _reap(int(sys.argv[1]), sys.argv[2])
