@@ -3,6 +3,7 @@
 cluster_name: kvrelay
 max_workers: 16
 
+# Ray makes a security group that admits the cluster's own nodes, and SSH from anywhere.
 provider:
   type: aws
   region: us-east-1
@@ -18,8 +19,11 @@ available_node_types:
     resources: {}
     node_config: &machine
       InstanceType: m7i.xlarge
-      # Any image with Docker, NVIDIA's container toolkit and a driver of version 580 or newer.
-      ImageId: resolve:ssm:/aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      # Any image of Ubuntu 24.04 with an NVIDIA driver of version 580 or newer.
+      # The head's role may not read SSM, so this must be the id itself. This prints a region's latest:
+      #   aws ssm get-parameter --region us-east-1 --query Parameter.Value --output text \
+      #     --name /aws/service/deeplearning/ami/x86_64/base-oss-nvidia-driver-gpu-ubuntu-24.04/latest/ami-id
+      ImageId: ami-your-image
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3}
@@ -36,12 +40,6 @@ available_node_types:
     node_config: {<<: *machine, InstanceType: g6e.2xlarge}
 
 # Nothing below needs editing.
-docker:
-  image: rayproject/ray:2.61.0-py311-gpu
-  container_name: kvrelay
-  run_options:
-    - --ulimit memlock=-1 --cap-add IPC_LOCK
-    - $(test -d /dev/infiniband && echo --device /dev/infiniband)
 file_mounts:
   ~/.kvrelay/source/kvrelay: kvrelay
   ~/.kvrelay/source/deploy: deploy
@@ -50,11 +48,15 @@ file_mounts:
   ~/.kvrelay/source/constraints.txt: constraints.txt
   ~/.kvrelay/source/README.md: README.md
 rsync_exclude: ["__pycache__", "*.so"]
+initialization_commands:
+  # A new machine may still be running its own updates, which hold apt's locks.
+  - for try in $(seq 30); do sudo apt-get update && break; sleep 10; done
+  - sudo apt-get -o DPkg::Lock::Timeout=600 install --yes g++ python3-dev python3-venv
 setup_commands:
-  - sudo chown "$(id -u):$(id -g)" ~/.kvrelay ~/.kvrelay/source  # Docker made them, as root, for the mounts
   - ~/.kvrelay/source/deploy/node.sh install
 head_setup_commands:
   - ~/.kvrelay/venv/bin/pip install --quiet boto3
+  - ~/.kvrelay/source/deploy/node.sh forget-deleted-secrets
 head_start_ray_commands:
   - ~/.kvrelay/source/deploy/node.sh head
 # Ray passes each node its type's resources, which give it its role.

@@ -14,28 +14,45 @@ fi
 # With statistics off, Ray may still report that they are off. Nothing listens on port 0.
 export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:0
 
-# Ray gives a vanished host up after about 9 s rather than 64, and can then start its workers elsewhere.
-export RAY_health_check_initial_delay_ms=1000 RAY_health_check_period_ms=1000
-export RAY_health_check_timeout_ms=2000 RAY_health_check_failure_threshold=3 AUTOSCALER_HEARTBEAT_TIMEOUT_S=10
+# Ray's calls between nodes ignore proxies. Its metrics and reports to loopback obey them unless they are told not to.
+no_proxy=${no_proxy:-${NO_PROXY:-}}
+case "$no_proxy" in
+  \* | *127.0.0.1,::1,localhost) export no_proxy ;;
+  *) export no_proxy="${no_proxy:+$no_proxy,}127.0.0.1,::1,localhost" ;;
+esac
 
-# `ray down` stops only the head of a list of hosts. The others follow once they have missed it for this long.
-export RAY_gcs_rpc_server_reconnect_timeout_s=15
+# The settings below are defaults. A value that is already set, by the operator or by KubeRay, is kept.
+
+# Ray gives a vanished host up after about 9 s rather than 64, and can then start its workers elsewhere.
+export RAY_health_check_initial_delay_ms=${RAY_health_check_initial_delay_ms:-1000}
+export RAY_health_check_period_ms=${RAY_health_check_period_ms:-1000}
+export RAY_health_check_timeout_ms=${RAY_health_check_timeout_ms:-2000}
+export RAY_health_check_failure_threshold=${RAY_health_check_failure_threshold:-3}
+export AUTOSCALER_HEARTBEAT_TIMEOUT_S=${AUTOSCALER_HEARTBEAT_TIMEOUT_S:-10}
 
 # Ray's default of 15 would leave a worker a thirtieth of a core that any other process wanted.
-export RAY_worker_niceness=0
+export RAY_worker_niceness=${RAY_worker_niceness:-0}
 
-# The newer autoscaler takes the head of such a list for a worker, and leaves one host out.
-export RAY_enable_autoscaler_v2=0
+# Ray's sockets do not fit under a long TMPDIR, and `ray monitor` looks only under /tmp.
+export RAY_TMPDIR=${RAY_TMPDIR:-/tmp}
 
-# The keys that the head made, and then any that the operator chose. Editors on Windows add marks to lines.
-for file in "$HOME/.kvrelay/keys.env" "$(dirname "${BASH_SOURCE[0]}")/secrets.env"; do
-  if [ -f "$file" ]; then
-    set -a
-    eval "$(sed '1s/^\xEF\xBB\xBF//; s/\r$//' "$file")"
-    set +a
-  fi
-done
-unset file
+# Once the node has its certificate, Ray uses mutual TLS, and commands typed here trust the cluster's authority.
+if [ -f "$HOME/.kvrelay/tls/node.pem" ]; then
+  export RAY_USE_TLS=1 RAY_TLS_CA_CERT="$HOME/.kvrelay/tls/ca.pem"
+  export RAY_TLS_SERVER_CERT="$HOME/.kvrelay/tls/node.pem" RAY_TLS_SERVER_KEY="$HOME/.kvrelay/tls/node.key"
+  export KVRELAY_TLS_CA=${KVRELAY_TLS_CA-$RAY_TLS_CA_CERT}
+fi
 
-# So that commands typed on the head may operate the service.
-if [ -n "${OPERATOR_KEYS:-}" ]; then export KVRELAY_API_KEY="${KVRELAY_API_KEY:-${OPERATOR_KEYS%%,*}}"; fi
+# These are the operator's own variables. Editors on Windows add marks to lines.
+kvrelay_secrets=$(sed '1s/^\xEF\xBB\xBF//; s/\r$//' "$(dirname "${BASH_SOURCE[0]}")/secrets.env" 2>/dev/null || true)
+set -a
+eval "$kvrelay_secrets"
+set +a
+# The file's keys are not passed on, or a shell that was opened earlier would bring back keys that were since revoked.
+if grep -qE '^\s*(export\s+)?API_KEYS=' <<<"$kvrelay_secrets"; then export -n API_KEYS; fi
+if grep -qE '^\s*(export\s+)?OPERATOR_KEYS=' <<<"$kvrelay_secrets"; then export -n OPERATOR_KEYS; fi
+
+# Commands typed on the head may operate the service, with the operator's key or else the one that the head made.
+kvrelay_keys=${OPERATOR_KEYS:-$(sed -n 's/^OPERATOR_KEYS=//p' "$HOME/.kvrelay/keys.env" 2>/dev/null || true)}
+if [ -n "$kvrelay_keys" ]; then export KVRELAY_API_KEY="${KVRELAY_API_KEY:-${kvrelay_keys%%,*}}"; fi
+unset kvrelay_secrets kvrelay_keys

@@ -1,4 +1,4 @@
-# A cluster on Compute Engine. From the checkout's root, with google-api-python-client and cryptography installed:
+# A cluster on Compute Engine. From the checkout's root, with google-api-python-client installed:
 #   ray up deploy/gcp.yaml
 # This file has been checked against Ray's and Compute Engine's schemas, and has never been run.
 cluster_name: kvrelay
@@ -20,13 +20,17 @@ available_node_types:
     node_config: &machine
       machineType: n2-standard-4
       scheduling: {onHostMaintenance: TERMINATE}  # a machine with a GPU cannot migrate
+      # The default network admits every machine of the project to every port. docs/deployment.md makes this one.
+      networkInterfaces:
+        - subnetwork: regions/us-central1/subnetworks/kvrelay
+          accessConfigs: [{name: External NAT, type: ONE_TO_ONE_NAT}]
       disks:
         - boot: true
           autoDelete: true
           initializeParams:
             diskSizeGb: 200
-            # Any image with Docker, NVIDIA's container toolkit and a driver of version 580 or newer.
-            sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2204-nvidia-580
+            # Any image of Ubuntu 24.04 with an NVIDIA driver of version 580 or newer.
+            sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2404-nvidia-580
   # kvrelay_prefill and kvrelay_decode are the workers on each node: one for each GPU.
   prefill:
     min_workers: 1
@@ -40,12 +44,6 @@ available_node_types:
     node_config: {<<: *machine, machineType: g2-standard-8}
 
 # Nothing below needs editing.
-docker:
-  image: rayproject/ray:2.61.0-py311-gpu
-  container_name: kvrelay
-  run_options:
-    - --ulimit memlock=-1 --cap-add IPC_LOCK
-    - $(test -d /dev/infiniband && echo --device /dev/infiniband)
 file_mounts:
   ~/.kvrelay/source/kvrelay: kvrelay
   ~/.kvrelay/source/deploy: deploy
@@ -54,11 +52,15 @@ file_mounts:
   ~/.kvrelay/source/constraints.txt: constraints.txt
   ~/.kvrelay/source/README.md: README.md
 rsync_exclude: ["__pycache__", "*.so"]
+initialization_commands:
+  # A new machine may still be running its own updates, which hold apt's locks.
+  - for try in $(seq 30); do sudo apt-get update && break; sleep 10; done
+  - sudo apt-get -o DPkg::Lock::Timeout=600 install --yes g++ python3-dev python3-venv
 setup_commands:
-  - sudo chown "$(id -u):$(id -g)" ~/.kvrelay ~/.kvrelay/source  # Docker made them, as root, for the mounts
   - ~/.kvrelay/source/deploy/node.sh install
 head_setup_commands:
-  - ~/.kvrelay/venv/bin/pip install --quiet google-api-python-client cryptography
+  - ~/.kvrelay/venv/bin/pip install --quiet google-api-python-client
+  - ~/.kvrelay/source/deploy/node.sh forget-deleted-secrets
 head_start_ray_commands:
   - ~/.kvrelay/source/deploy/node.sh head
 # Ray passes each node its type's resources, which give it its role.

@@ -10,3 +10,7 @@ decode: 1
 # Requests are taken on this many nodes, the head first.
 gateways: 1
 host: 0.0.0.0
+
+# Each node makes these at start-up, from the cluster's own authority. To use another certificate, name its files.
+tls_cert: ~/.kvrelay/tls/node.pem
+tls_key: ~/.kvrelay/tls/node.key

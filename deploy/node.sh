@@ -10,6 +10,8 @@ node.sh head [prefill|decode]       Start Ray's head and the service. With a rol
 node.sh join [prefill|decode]       Join the head at $RAY_HEAD_IP. A role gets a worker for each GPU, or $WORKERS.
 node.sh join --prefill-on HOST...   The same, as prefill if this is one of those hosts and otherwise as decode.
 node.sh serve                       Start the service on a head that is already running.
+node.sh certify [NAME...]           Make this node's certificate, for its addresses, $TLS_NAMES and those names.
+node.sh forget-deleted-secrets      After `ray up` has copied the checkout, empty a secrets.env that it lacked.
 END
   exit 2
 }
@@ -29,7 +31,24 @@ load_environment() {
   set -u
 }
 
+# rsync copies secrets.env with the mode that it has in the checkout, so the folder above it is closed too.
+keep_private() {
+  mkdir -p "$base"
+  chmod 700 "$base"
+  [ ! -O "$deploy/secrets.env" ] || chmod 600 "$deploy/secrets.env"
+}
+
+# `ray up` deletes no file on a host, but it resets the time of each file that it copies. A secrets.env that still has
+# the time that it was given here has been deleted from the checkout. It is emptied, which reaches the other hosts too.
+forget_deleted_secrets() {
+  local file=$deploy/secrets.env
+  [ -f "$file" ] || return 0
+  [ "$(stat --format=%Y "$file")" != 12345 ] || : >"$file"
+  touch --date=@12345 "$file"
+}
+
 install_kvrelay() {
+  keep_private
   [ -x "$base/venv/bin/pip" ] || "$(find_python)" -m venv "$base/venv"
   rm -rf "$deploy/../build" # or modules that have since been deleted would be installed again
   "$base/venv/bin/pip" install --quiet --constraint "$deploy/../constraints.txt" "$deploy/.."
@@ -69,6 +88,36 @@ gpu_count() {
   { nvidia-smi --list-gpus 2>/dev/null || true; } | grep -c '^GPU' || true
 }
 
+certify() {
+  [ -f "$deploy/authority/ca.key" ] || fail "$deploy/authority is missing; copy that folder from the head"
+  # Clients may know a gateway by the name under which `ray up` was given its host.
+  local names
+  IFS=', ' read -ra names <<<"${TLS_NAMES:-} $(cat "$deploy/hosts.txt" 2>/dev/null || true)"
+  python "$deploy/certificates.py" node "$deploy/authority" "$base/tls" "${names[@]}" "$@"
+  load_environment
+}
+
+# This prints the hosts that `ray up` was given, and then its own arguments. On a cloud it prints nothing.
+listed_hosts() {
+  [ -e ~/ray_bootstrap_config.yaml ] || return 0
+  python -c 'import sys, yaml
+provider = (yaml.safe_load(sys.stdin) or {}).get("provider", {})
+if "head_ip" in provider:
+    print(provider["head_ip"], *provider.get("worker_ips", []), *sys.argv[1:])' "$@" <~/ray_bootstrap_config.yaml
+}
+
+# A cloud's network or a Kubernetes policy does this job where there is no list of hosts.
+close_ports() {
+  [ -s "$deploy/hosts.txt" ] && [ "${FIREWALL:-}" != external ] || return 0
+  local hosts rules as_root=()
+  read -ra hosts <"$deploy/hosts.txt"
+  rules=$(python "$deploy/firewall.py" "$config" "${hosts[@]}")
+  [ "$(id -u)" = 0 ] || as_root=(sudo --non-interactive)
+  PATH=$PATH:/usr/sbin "${as_root[@]}" nft --file - <<<"$rules" ||
+    fail "closing the workers' ports to other hosts needs nft, as root or through sudo with no password." \
+      "If another firewall closes them, put FIREWALL=external in deploy/secrets.env"
+}
+
 start_ray() {
   local role=$1 resources='{}' gpus
   shift
@@ -80,10 +129,20 @@ start_ray() {
   # Ray asks the clouds' metadata addresses where it is running, unless this file exists.
   [ -e ~/ray_bootstrap_config.yaml ] || echo '{}' >~/ray_bootstrap_config.yaml
   ulimit -n "$(ulimit -Hn)" 2>/dev/null || true
+  keep_private
   ray stop
+  certify
+  close_ports
+  # `ray down` stops only the head of a list of hosts. The others follow once they have missed it for this long.
+  export RAY_gcs_rpc_server_reconnect_timeout_s=${RAY_gcs_rpc_server_reconnect_timeout_s:-15}
+  # The newer autoscaler takes the head of such a list for a worker, and leaves one host out.
+  export RAY_enable_autoscaler_v2=0
+  umask 077
   # Nothing of kvrelay's goes through Ray's object store.
   setsid --wait bash -c "$(declare -f run_ray); run_ray \"\$@\"" run_ray \
     --resources="$resources" --object-store-memory=$((100 << 20)) "$@"
+  # Ray opens the folder of its logs and sockets to every user.
+  chmod 700 "$RAY_TMPDIR/ray/session_latest/"
 }
 
 # In a session of its own. A raylet that loses its head exits and leaves its agents running, so they are ended here.
@@ -113,23 +172,40 @@ new_key() {
   od -An -N24 -tx1 /dev/urandom | tr -d ' \n'
 }
 
-serve() {
+# keys.env holds only generated keys that are in use. One that the operator has replaced is dropped, and cannot return.
+choose_keys() {
+  local name line kept=''
   for name in API_KEYS OPERATOR_KEYS; do
-    [ -n "${!name:-}" ] || (umask 077 && mkdir -p "$base" && echo "$name=$(new_key)" >>"$base/keys.env")
+    if [ -z "${!name:-}" ]; then
+      line=$(grep -s -m 1 "^$name=" "$base/keys.env") || line=$name=$(new_key)
+      declare -g "$line"
+      kept+=$line$'\n'
+    fi
   done
-  load_environment
+  (umask 077 && printf %s "$kept" >"$base/keys.env")
+}
+
+serve() {
+  keep_private
+  choose_keys
   KVRELAY_API_KEY=$API_KEYS KVRELAY_OPERATOR_KEY=$OPERATOR_KEYS \
-    kvrelay serve --config "${KVRELAY_CONFIG:-$deploy/kvrelay.yaml}" --ray-address auto --by-role --detach
+    kvrelay serve --config "$config" --ray-address auto --by-role --detach
 }
 
 load_environment
+config=${KVRELAY_CONFIG:-$deploy/kvrelay.yaml}
 case "${1:-} ${2:-}" in
   "install ") install_kvrelay ;;
   "install-ucx ") install_ucx ;;
   "serve ") serve ;;
+  certify\ *) certify "${@:2}" ;;
+  "forget-deleted-secrets ") forget_deleted_secrets ;;
   head\ *)
     # The address at which the launcher reached this node. Ray's own guess is the one that faces the internet.
     read -r _ _ address _ <<<"${SSH_CONNECTION:-}"
+    # The head's autoscaler copies these two to the other nodes, with the rest of this folder.
+    python "$deploy/certificates.py" authority "$deploy/authority"
+    listed_hosts ${address:+"$address"} >"$deploy/hosts.txt"
     start_ray "${2:-}" --head --port=6379 --include-dashboard=false --autoscaling-config="$HOME/ray_bootstrap_config.yaml" \
       ${address:+"--node-ip-address=$address"}
     serve

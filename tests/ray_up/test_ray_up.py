@@ -4,9 +4,12 @@ import asyncio
 import json
 import os
 import shutil
+import socket
+import ssl
 import sys
 import time
 from pathlib import Path
+from urllib.request import HTTPSHandler, ProxyHandler, Request, build_opener
 
 import psutil
 import pytest
@@ -18,11 +21,11 @@ from kvrelay.bench.pair import two_workers
 from kvrelay.errors import SetupError
 from tests.ray_up.hosts import CHECKOUT, KEY, SCRATCH, Host, make_network, sh
 from tests.support.clusters import GREEDY, SPLIT, assert_clean, eventually, rest_of, until_ready
-from tests.support.http import fetch
 
 pytestmark = pytest.mark.timeout(900)
 
 COPY = SCRATCH / "checkout"
+AUTHORITY = COPY / "ca.pem"
 CLUSTER_FILE = "deploy/on-premises.yaml"
 STORY = "Once upon a time, in a land far away, " * 8
 
@@ -47,7 +50,7 @@ def edit(name, change):
 @pytest.fixture(scope="module")
 def hosts(request):
     make_network()
-    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "secrets.env")
+    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "secrets.env", "authority")
     shutil.copytree(CHECKOUT, COPY, ignore=ignored)
     edit(CLUSTER_FILE, lambda cluster: cluster.update(auth={"ssh_user": "root", "ssh_private_key": str(KEY)}))
     shared_folder = {"model": os.environ["RAY_UP_MODEL"], "pool_tokens": 2048, "device": "cpu", "gateways": 2}
@@ -68,13 +71,13 @@ def hosts(request):
 
 @pytest.fixture
 async def client(hosts):
-    async with AsyncClient(f"{hosts['head'].address}:50051", api_key="root-key") as client:
+    async with AsyncClient(f"{hosts['head'].address}:50051", api_key="root-key", tls_ca=AUTHORITY) as client:
         yield client
 
 
 @pytest.fixture
 def kvrelay(hosts):
-    flags = f"--address {hosts['head'].address}:50051 --api-key root-key"
+    flags = f"--address {hosts['head'].address}:50051 --api-key root-key --tls-ca {AUTHORITY}"
     return lambda command, **options: launcher(f"kvrelay {command} {flags}", **options)
 
 
@@ -82,11 +85,15 @@ def workers_of(host):
     return host.actors("WorkerActor")
 
 
-async def test_with_one_host_unreachable_it_is_named_and_the_other_does_both_jobs(hosts, client, kvrelay):
+def test_ray_up_makes_an_authority_that_the_operator_can_fetch(hosts):
     hosts["head"].power_on()
     hosts["prefill"].power_on()
     launcher(f"ray up --yes {CLUSTER_FILE}")
+    launcher(f"ray rsync-down {CLUSTER_FILE} '~/.kvrelay/tls/ca.pem' ca.pem")
+    assert "BEGIN CERTIFICATE" in AUTHORITY.read_text()
 
+
+async def test_with_one_host_unreachable_it_is_named_and_the_other_does_both_jobs(hosts, client, kvrelay):
     async def one_worker():
         return (await client.status()).workers
 
@@ -110,15 +117,43 @@ async def test_a_host_that_joins_gets_its_roles_worker(hosts, client):
 async def test_state_crosses_hosts_over_ucx_past_a_dead_interface_for_callers_with_a_key(hosts, client):
     made = launcher(f"ray exec {CLUSTER_FILE} 'cat ~/.kvrelay/keys.env'").stdout
     key = made.partition("API_KEYS=")[2].split()[0]
-    async with AsyncClient(f"{hosts['head'].address}:50051", api_key=key) as tenant:
+    async with AsyncClient(f"{hosts['head'].address}:50051", api_key=key, tls_ca=AUTHORITY) as tenant:
         split = await tenant.generate(STORY, max_tokens=20, **SPLIT)
     assert (split.report.transport, split.report.tokens.kv) == ("ucx/tcp", split.usage.prompt_tokens)
     assert split.text == (await client.generate(STORY, max_tokens=20, route="local", **GREEDY)).text
-    async with AsyncClient(f"{hosts['head'].address}:50051") as stranger:
+    async with AsyncClient(f"{hosts['head'].address}:50051", tls_ca=AUTHORITY) as stranger:
         with pytest.raises(AuthenticationError):
             await stranger.generate(STORY)
     body = json.dumps({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 4}).encode()
-    assert (await fetch(f"http://{hosts['prefill'].address}:8000/v1/chat/completions", body, key))[0] == 200
+    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+    request = Request(f"https://{hosts['prefill'].address}:8000/v1/chat/completions", body, headers)
+    with build_opener(ProxyHandler({}), HTTPSHandler(context=ssl.create_default_context(cafile=AUTHORITY))).open(
+        request
+    ) as answer:
+        assert answer.status == 200
+
+
+def test_ray_speaks_tls_and_a_workers_ports_are_open_only_to_the_cluster(hosts):
+    head, decode = hosts["head"], hosts["decode"]
+    context = ssl.create_default_context(cafile=AUTHORITY)
+    context.load_cert_chain(head.home / ".kvrelay/tls/node.pem", head.home / ".kvrelay/tls/node.key")
+    context.set_alpn_protocols(["h2"])
+    context.wrap_socket(socket.create_connection((head.address, 6379), 10), server_hostname=head.address).close()
+
+    listening = sh("ss --no-header --listening --tcp --numeric --processes", *decode.wrapper).stdout.splitlines()
+    ports = [int(line.split()[3].rpartition(":")[2]) for line in listening if "ray::Worker" in line]
+    picked = [port for port in ports if port >= 32768]
+    assert len(picked) >= 4  # These are the control port, the KV port, the weights' port and UCX's.
+    for port in picked:
+        sh(f"timeout 10 bash -c ': </dev/tcp/{decode.address}/{port}'", *head.wrapper)
+        with pytest.raises(TimeoutError):
+            socket.create_connection((decode.address, port), 1)
+
+
+def test_other_users_of_a_host_can_read_no_secret_and_no_log(hosts):
+    private = ".kvrelay .kvrelay/source/deploy/secrets.env .kvrelay/tls/node.key /tmp/ray/session_latest/"
+    for host in hosts.values():
+        assert sh(f"stat --format=%a {private}", *host.wrapper).stdout.split() == ["700", "600", "600", "700"]
 
 
 def test_bench_transfer_and_doctor_show_the_real_transport(kvrelay):
@@ -151,7 +186,7 @@ async def test_a_killed_gateway_and_controller_come_back_and_find_the_running_wo
         process.kill()
     with pytest.raises(UnavailableError):
         await rest_of(chunks, first)
-    async with AsyncClient(f"{hosts['prefill'].address}:50051", api_key="root-key") as other:
+    async with AsyncClient(f"{hosts['prefill'].address}:50051", api_key="root-key", tls_ca=AUTHORITY) as other:
         await assert_clean(other)
     await asyncio.to_thread(launcher, f"ray exec {CLUSTER_FILE} 'kvrelay status --wait --timeout 200'")
     await until_ready(client)
@@ -160,7 +195,7 @@ async def test_a_killed_gateway_and_controller_come_back_and_find_the_running_wo
 
 async def test_a_context_made_at_one_gateway_is_used_and_deleted_at_another(hosts, client):
     context = await client.create_context(STORY)
-    async with AsyncClient(f"{hosts['prefill'].address}:50051", api_key="root-key") as other:
+    async with AsyncClient(f"{hosts['prefill'].address}:50051", api_key="root-key", tls_ca=AUTHORITY) as other:
         assert (await other.generate("Then", context=context.id, max_tokens=2)).usage.cached_tokens >= 64
         await other.delete_context(context.id)
     with pytest.raises(NotFoundError):
@@ -195,11 +230,17 @@ async def test_stop_leaves_no_worker_and_the_service_can_be_started_again(hosts,
     assert [len(workers_of(host)) for host in hosts.values()] == [0, 1, 1]
 
 
-async def test_ray_up_again_brings_new_settings_to_every_host(hosts, client, kvrelay):
+async def test_ray_up_again_brings_new_settings_to_every_host_and_revokes_deleted_secrets(hosts, client):
     edit("deploy/kvrelay.yaml", lambda service: service.update(pool_tokens=1024))
+    (COPY / "deploy/secrets.env").unlink()
     launcher(f"ray up --yes {CLUSTER_FILE}")
-    kvrelay("status --wait --timeout 400")
-    assert [worker.blocks_total for worker in (await client.status()).workers] == [64, 64]
+    launcher(f"ray exec {CLUSTER_FILE} 'kvrelay status --wait --timeout 400'")
+    with pytest.raises(AuthenticationError):
+        await client.status()
+    assert not any((host.home / ".kvrelay/source/deploy/secrets.env").read_text() for host in hosts.values())
+    key = (hosts["head"].home / ".kvrelay/keys.env").read_text().partition("OPERATOR_KEYS=")[2].split()[0]
+    async with AsyncClient(f"{hosts['head'].address}:50051", api_key=key, tls_ca=AUTHORITY) as operator:
+        assert [worker.blocks_total for worker in (await operator.status()).workers] == [64, 64]
 
 
 def test_ray_down_leaves_nothing_on_any_host(hosts):
