@@ -11,7 +11,7 @@ from msgspec.structs import replace as replace_fields
 from kvrelay.api.dashboard.history import History
 from kvrelay.api.dashboard.trace import Outcome, Trace
 from kvrelay.api.outbox import Outbox, joined
-from kvrelay.api.text import ChoiceText
+from kvrelay.api.text import ChoiceText, TextRules
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.cluster.escort import Escort
 from kvrelay.cluster.gateway import Gateway
@@ -31,7 +31,7 @@ class Order:
     prompts: Sequence[tuple[Job, list[bytes]]]
     """For each, a job that lacks only its id and choice, and the keys to look it up by."""
     n: int
-    stop: Sequence[str]
+    text_rules: TextRules
     route: Route | None
     tenant: str
     arrived_at: float
@@ -109,7 +109,7 @@ class Answer:
 
     async def _follow(self, escort: Escort, number: int, choice: int, beside: Member | None = None) -> None:
         order, trace = self._order, self._trace
-        text = ChoiceText(number * order.n + choice, self._vocabulary, order.prompts[number][0].prompt, order.stop)
+        text = ChoiceText(number * order.n + choice, self._vocabulary, order.text_rules)
 
         def deliver(samples: list[Sampled]) -> bool:
             if trace.first_token_s is None:

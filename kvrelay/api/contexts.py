@@ -1,12 +1,11 @@
 """What callers can do with named contexts, on either protocol."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
 from kvrelay.api.access import Caller
-from kvrelay.api.request import ContextOptions, Message, Prompt
+from kvrelay.api.request import ContextOptions, Prompt
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.cluster.context_purger import ContextPurger
 from kvrelay.cluster.context_store import Content, ContextStore, Owner
@@ -33,15 +32,7 @@ class Contexts:
 
     async def check(self, prompt: Prompt, limit: int, tenant: str) -> Content:
         """Tokenize a new context, and refuse it before its KV cache is computed if it is over the quota."""
-
-        def encode() -> Content:
-            created_at = int(time.time())
-            tokens = self._vocabulary.encode(prompt, limit, closing=False)
-            items = prompt.content if isinstance(prompt.content, list) else []
-            messages = [item.model_dump(exclude_none=True) for item in items if isinstance(item, Message)]
-            return Content(tokens, messages or None, created_at)
-
-        content = await asyncio.to_thread(encode)
+        content = await asyncio.to_thread(self._vocabulary.encode_context, prompt, limit)
         await self.store.call(ContextStore.check_quota, self._owner(tenant), content, self._quota, prompt.field)
         return content
 

@@ -1,13 +1,41 @@
 """Turns a validated request into the jobs that workers run: prompt tokens and sampling parameters."""
 
 import secrets
+from pathlib import Path
+from typing import Any
 
-from kvrelay.api.request import Options, Request
+from kvrelay.api.request import OPTIONS, Options, Request, check
+from kvrelay.api.text import TextRules
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.cluster.context_store import Content
 from kvrelay.engine.job import Job, Sampling
-from kvrelay.errors import invalid
+from kvrelay.errors import ContextLengthError, InvalidRequestError, ModelError
+from kvrelay.models.hub import read_json
 from kvrelay.settings import Settings
+
+MODEL_OPTIONS = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+)
+
+
+def read_model_defaults(folder: Path) -> dict[str, Any]:
+    """Return the options that the model's generation_config.json sets, under the names that requests use."""
+    path = folder / "generation_config.json"
+    stated = read_json(path) if path.exists() else {}
+    defaults = {name: stated.get(name) for name in MODEL_OPTIONS} | {"max_tokens": stated.get("max_new_tokens")}
+    if stated.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    try:
+        options = check(OPTIONS, {name: value for name, value in defaults.items() if value is not None})
+    except InvalidRequestError as error:
+        raise ModelError(f"{path} has a bad default, {error}; --generation-config none ignores it") from None
+    return options.model_dump(exclude_unset=True)
 
 
 class JobBuilder:
@@ -15,6 +43,8 @@ class JobBuilder:
 
     def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
+        self._defaults = read_model_defaults(vocabulary.folder) if settings.generation_config == "auto" else {}
+        self._default_max_tokens: int | None = self._defaults.pop("max_tokens", None)
 
     def build(self, request: Request, context: Content | None, tenant: str, version: str, limit: int) -> list[Job]:
         """Return a job for each prompt, with no id yet. `limit` bounds a prompt and its answer together."""
@@ -40,21 +70,28 @@ class JobBuilder:
             for tokens in prompts
         ]
 
+    def text_rules(self, request: Request) -> TextRules:
+        return TextRules(self._vocabulary, request.options.stop, chat=request.templated or request.prompts[0].is_chat)
+
     def check_tokens(self, options: Options) -> None:
         self._vocabulary.check_tokens("stop_token_ids", options.stop_token_ids)
         self._vocabulary.check_tokens("logit_bias", list(options.logit_bias))
 
     def _sampling(self, request: Request, prompt_tokens: int, limit: int) -> Sampling:
-        options, room = request.options, limit - prompt_tokens
+        left_out = {
+            name: value for name, value in self._defaults.items() if name not in request.options.model_fields_set
+        }
+        options, room = request.options.model_copy(update=left_out), limit - prompt_tokens
         if options.max_tokens and options.max_tokens > room:
-            raise invalid(
-                "max_tokens",
-                f"{options.max_tokens} after a prompt of {prompt_tokens} tokens exceeds the limit of "
+            raise ContextLengthError(
+                f"max_tokens: {options.max_tokens} after a prompt of {prompt_tokens} tokens exceeds the limit of "
                 f"{limit} for both together; at most {room} fit",
+                "max_tokens",
             )
         end_tokens = frozenset() if options.ignore_eos else self._vocabulary.end_tokens
         return Sampling(
-            max_tokens=options.max_tokens or min(room, request.default_max_tokens or room),
+            max_tokens=options.max_tokens
+            or min(room, request.default_max_tokens or room, self._default_max_tokens or room),
             seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
             temperature=options.temperature,
             top_k=options.top_k,

@@ -10,6 +10,7 @@ from kvrelay.api.request import (
     LIFETIME,
     MAX_ITEMS,
     MAX_LOGPROBS,
+    MAX_PARTS,
     MESSAGES,
     TEXT,
     TOKEN_IDS,
@@ -28,29 +29,68 @@ from kvrelay.api.request import (
 from kvrelay.errors import InvalidRequestError, invalid
 
 COMPLETION_MAX_TOKENS = 16
+MAX_MESSAGE_FIELDS = 32
 KVRELAY_OPTIONS = ("route", "restore", "codec", "context")
 WITHOUT_EFFECT = {
+    "include_reasoning",
     "metadata",
     "parallel_tool_calls",
+    "prediction",
     "prompt_cache_key",
+    "prompt_cache_options",
     "prompt_cache_retention",
+    "request_id",
+    "return_mm_kwargs",
     "safety_identifier",
     "service_tier",
+    "session_id",
     "store",
+    "stream_interval",
+    "truncation_side",
     "user",
 }
 # Features that kvrelay lacks, with the values that ask for none of them.
 NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    "add_generation_prompt": (True,),
+    "bad_words": ([],),
     "best_of": (1,),
+    "chat_template_kwargs": ({},),
+    "continue_final_message": (False,),
+    "documents": ([],),
+    "early_stopping": (False,),
+    "ec_transfer_params": ({},),
     "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
+    "include_stop_str_in_output": (False,),
+    "kv_transfer_params": ({},),
+    "length_penalty": (1,),
+    "logits_processors": ([],),
+    "media_io_kwargs": ({},),
+    "min_tokens": (0,),
+    "mm_processor_kwargs": ({},),
     "modalities": (["text"],),
+    "priority": (0,),
     "response_format": ({"type": "text"},),
+    "return_prompt_text": (False,),
+    "return_token_ids": (False,),
+    "return_token_offsets": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "routed_experts_prompt_start": (0,),
+    "skip_special_tokens": (True,),
+    "spaces_between_special_tokens": (True, False),  # special tokens are never shown
+    "structured_outputs": ({},),
     "suffix": ("",),
+    "thinking_token_budget": (-1,),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "vllm_xargs": ({},),
+    "watermarking": (False,),
 }
+EMPTY_MESSAGE_FIELDS = ("name", "reasoning", "reasoning_content", "refusal")
+"""Clients send these as empty strings when they mean nothing by them."""
 
 
 class StreamOptions(Checked):
@@ -60,7 +100,7 @@ class StreamOptions(Checked):
 
 
 class Delivery(Checked):
-    model: str | None = None
+    model: str | None = Field(None, max_length=1024)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
@@ -84,12 +124,16 @@ class OpenAIRequest:
 
 def parse_completion(body: dict[str, Any]) -> OpenAIRequest:
     fields = _stated(body)
+    if fields.get("add_special_tokens") is True:
+        del fields["add_special_tokens"]
     prompts = _prompts(fields.pop("prompt", ""))
     return _finish(prompts, fields, COMPLETION_MAX_TOKENS)
 
 
 def parse_chat(body: dict[str, Any]) -> OpenAIRequest:
     fields = _stated(body)
+    if fields.get("add_special_tokens") is False:  # the template writes them
+        del fields["add_special_tokens"]
     messages = _messages(fields.pop("messages", []))
     wanted = check(CHAT_LOGPROBS, _take(fields, ChatLogprobs))
     if wanted.logprobs:
@@ -184,6 +228,9 @@ def _prompt(content: object, field: str) -> Prompt:
 
 def _messages(messages: object) -> list[Message]:
     if isinstance(messages, list):
+        contents = (message.get("content") for message in messages if isinstance(message, dict))
+        if (parts := sum(len(content) for content in contents if isinstance(content, list))) > MAX_PARTS:
+            raise invalid("messages", f"have {parts} content parts, and the limit is {MAX_PARTS}")
         messages = [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
     return check(MESSAGES, messages, "messages")
 
@@ -191,9 +238,12 @@ def _messages(messages: object) -> list[Message]:
 def _plain_message(message: object, field: str) -> object:
     if not isinstance(message, dict):
         return message
-    check_count(field, message, MAX_ITEMS)
+    check_count(field, message, MAX_MESSAGE_FIELDS)
     # A client that sends an answer back as history includes its empty tool calls, annotations and so on.
-    plain = {name: value for name, value in message.items() if value is not None and value != []}
+    plain = {name: value for name, value in message.items() if value not in (None, [], {})}
+    for name in EMPTY_MESSAGE_FIELDS:
+        if plain.get(name) == "":
+            del plain[name]
     if plain.get("role") == "developer":
         plain["role"] = "system"
     if isinstance(parts := plain.get("content"), list):

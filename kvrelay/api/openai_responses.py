@@ -1,16 +1,19 @@
 """Answers in the shapes of OpenAI's two completion APIs."""
 
+import asyncio
 import time
 from abc import ABC, abstractmethod
-from collections import Counter
+from collections import defaultdict
 from collections.abc import AsyncIterator
-from itertools import accumulate
+from dataclasses import replace
 from typing import Any, ClassVar
+
+import msgspec
 
 from kvrelay.api.answer import Answer
 from kvrelay.api.openai_requests import StreamOptions
-from kvrelay.api.text import BROKEN_CHARACTER
-from kvrelay.results import Choice, Logprob, Usage
+from kvrelay.api.outbox import joined
+from kvrelay.results import Choice, Chunk, Logprob, Usage
 
 Json = dict[str, Any]
 
@@ -25,12 +28,24 @@ class Response(ABC):
         self._heading = {"id": f"{self.id_prefix}-{answer.id}", "created": int(time.time()), "model": model}
 
     async def whole(self) -> Json:
-        completion = await self._answer.whole()
+        """Logprobs are encoded as they arrive. Building them all at the end would pause every other stream."""
+        chunks: dict[int, list[Chunk]] = defaultdict(list)
+        encoded: dict[int, dict[str, list[bytes]]] = defaultdict(lambda: defaultdict(list))
+        async for chunk in self._answer:
+            chunks[chunk.index].append(replace(chunk, logprobs=()))
+            for name, items in self._logprobs(chunk).items() if chunk.logprobs else ():
+                encoded[chunk.index][name].append(msgspec.json.encode(items)[1:-1])
+        assert chunk.usage
+        choices = []
+        for index in sorted(chunks):
+            logprobs = {name: msgspec.Raw(b"[%b]" % b",".join(parts)) for name, parts in encoded.pop(index, {}).items()}
+            choices.append(self._choice(joined(chunks.pop(index)), streamed=False) | {"logprobs": logprobs or None})
+            await asyncio.sleep(0)
         return self._heading | {
             "object": self.whole_object,
-            "choices": [self._choice(choice, streamed=False) for choice in completion.choices],
-            "usage": _usage(completion.usage),
-            "kvrelay": completion.report,
+            "choices": choices,
+            "usage": _usage(chunk.usage),
+            "kvrelay": chunk.report,
         }
 
     async def events(self, options: StreamOptions) -> AsyncIterator[Json]:
@@ -63,23 +78,15 @@ class TextResponse(Response):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, answer: Answer, model: str) -> None:
-        super().__init__(answer, model)
-        self._offsets: Counter[int] = Counter()
-
     def _text(self, choice: Choice, streamed: bool) -> Json:
         return {"text": choice.text}
 
     def _logprobs(self, choice: Choice) -> Json:
-        tokens = [logprob.text for logprob in choice.logprobs]
-        *offsets, self._offsets[choice.index] = accumulate(map(len, tokens), initial=self._offsets[choice.index])
         return {
-            "tokens": tokens,
+            "tokens": [_spelling(logprob, "bytes:") for logprob in choice.logprobs],
             "token_logprobs": [logprob.logprob for logprob in choice.logprobs],
-            "top_logprobs": [
-                {other.text: other.logprob for other in (*logprob.top, logprob)} for logprob in choice.logprobs
-            ],
-            "text_offset": offsets,
+            "top_logprobs": list(map(_top_by_spelling, choice.logprobs)),
+            "text_offset": [logprob.text_offset for logprob in choice.logprobs],
         }
 
 
@@ -106,8 +113,22 @@ class ChatResponse(Response):
 
 
 def _token(logprob: Logprob) -> Json:
-    encoded = None if BROKEN_CHARACTER in logprob.text else list(logprob.text.encode())
-    return {"token": logprob.text, "logprob": logprob.logprob, "bytes": encoded}
+    return {"token": _spelling(logprob), "logprob": logprob.logprob, "bytes": list(logprob.token_bytes)}
+
+
+def _spelling(logprob: Logprob, prefix: str = "") -> str:
+    """Return the token's text, or its bytes as escapes if they are not whole characters, so that no two look alike."""
+    if logprob.text.encode() == logprob.token_bytes:
+        return logprob.text
+    return prefix + "".join(f"\\x{byte:02x}" for byte in logprob.token_bytes)
+
+
+def _top_by_spelling(chosen: Logprob) -> dict[str, float]:
+    """Of tokens that have the same bytes, the chosen one is listed, or else the likeliest."""
+    top: dict[str, float] = {}
+    for other in chosen.top:
+        top.setdefault(_spelling(other, "bytes:"), other.logprob)
+    return top | {_spelling(chosen, "bytes:"): chosen.logprob}
 
 
 def _usage(usage: Usage) -> Json:

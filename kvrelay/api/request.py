@@ -19,6 +19,10 @@ MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_ITEMS = 8192
 """In any list or object but a prompt's tokens."""
+MAX_PARTS = 32_768
+"""The most content parts in all of a request's messages."""
+MAX_NAME = 256
+"""The most characters in a message's name."""
 NO_FORK = Fork()
 
 
@@ -29,10 +33,12 @@ class Checked(BaseModel):
 class Message(Checked):
     role: Literal["system", "user", "assistant"]
     content: str
-    name: str | None = None
+    name: str | None = Field(None, max_length=MAX_NAME)
 
 
 class Options(Checked):
+    """A sampling option that a request leaves out takes the model's default, if it has one, before the one here."""
+
     max_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(1.0, ge=0, le=100)
     top_k: int = Field(0, ge=-1, lt=2**31)
@@ -86,6 +92,10 @@ class Prompt:
     """What the caller's protocol calls it."""
     content: str | list[int] | list[Message]
 
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.content) and isinstance(self.content[0], Message)
+
 
 @dataclass(frozen=True)
 class Request:
@@ -98,6 +108,8 @@ class Request:
     on_progress: Callable[[int], None] | None = None
     """Told how many of the prompt's tokens are done."""
     fork: Fork = NO_FORK
+    templated: bool = False
+    """Whether the prompts are token ids that already hold the chat template."""
 
 
 def check_count(field: str, items: object, limit: int) -> None:
@@ -150,4 +162,5 @@ def _first_problem(problem: Mapping[str, Any], field: str) -> InvalidRequestErro
         return invalid(path, "is required")
     wanted = "should be an object" if problem["type"] == "model_type" else problem["msg"].removeprefix("Input ")
     given = problem["input"]
-    return invalid(path, wanted if isinstance(given, list | dict) else f"{wanted}, not {given!r:.80}")
+    shown = given[:80] if isinstance(given, str) else given
+    return invalid(path, wanted if isinstance(given, list | dict) else f"{wanted}, not {shown!r:.80}")

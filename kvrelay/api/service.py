@@ -116,7 +116,7 @@ class Service:
             if options.route == "auto" and any(m.role == "prefill" for m in self.gateway.membership.available):
                 # Left to itself, an idle cluster would read where the notes are to be decoded.
                 options = options.model_copy(update={"route": "remote"})
-            unspoken = vocabulary.end_tokens.union(vocabulary.special_tokens)
+            unspoken = vocabulary.end_tokens.union(vocabulary.control_tokens)
             reading = Reading(
                 prompts, options, question.note_tokens, unspoken, partial(self._begin, admission=admission)
             )
@@ -234,7 +234,7 @@ class Service:
         return Order(
             prompts=[(job, self.gateway.router.keys(job)) for job in jobs],
             n=options.n,
-            stop=options.stop,
+            text_rules=self._jobs.text_rules(request),
             route=None if options.route == "auto" else options.route,
             tenant=tenant,
             arrived_at=arrived_at,

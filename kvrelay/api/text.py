@@ -1,128 +1,150 @@
 """Turns one choice's tokens into chunks of text as they come."""
 
+import codecs
+import re
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from kvrelay.api.outbox import joined
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.engine.job import Sampled
 from kvrelay.results import Chunk, Logprob
 
-BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
-LONGEST_CONTEXT = 8
+STAND_INS = range(0xD800, 0xE000)
+"""Surrogates stand for special tokens while stop strings are matched. Neither an answer nor a stop can hold one."""
+STAND_IN = re.compile("[\ud800-\udfff]")
+Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
-class Detokenizer:
-    """Gives text only in whole characters.
+class TextRules:
+    """Says where a request's answers stop, and how they start. All of its choices share it."""
 
-    A token's text depends on its neighbours, so new tokens are decoded after some that were already shown.
-    The tokenizers library's DecodeStream works that way too, but cannot give up what it holds at the end.
-    """
+    def __init__(self, vocabulary: Vocabulary, stop: Sequence[str] = (), chat: bool = False) -> None:
+        self.strips_first_space = chat and vocabulary.adds_word_start_space
+        spellings = vocabulary.special_spellings
+        # A stop that is exactly one special token is a stop token, which the worker finds.
+        mixed = [text for text in stop if spellings.search(text) and not spellings.fullmatch(text)]
+        named = {spelling for text in mixed for spelling in spellings.findall(text)}
+        by_spelling = dict(zip(named, map(chr, STAND_INS), strict=False))
+        self.stand_ins = {
+            token: by_spelling[text] for token, text in vocabulary.special_tokens.items() if text in named
+        }
+        stops = set(stop)
+        # SentencePiece may start the word after a special token with a space.
+        for space in ("", " ") if vocabulary.adds_word_start_space else ("",):
+            for text in mixed:
+                first, *rest = spellings.split(text)
+                pairs = zip(rest[::2], rest[1::2], strict=True)
+                stops.add(first + "".join(by_spelling[name] + (after and space + after) for name, after in pairs))
+        self.stops = sorted(stops)
 
-    def __init__(self, vocabulary: Vocabulary, prompt: Sequence[int]) -> None:
-        self._vocabulary = vocabulary
-        self._shown = self._whole_ending(prompt)
-        self._unshown: list[int] = []
+    def first_stop(self, text: str, searched: int) -> int | None:
+        """Return where the first stop starts. The first `searched` characters are known to hold no whole one."""
+        starts = (text.find(stop, max(0, searched - len(stop) + 1)) for stop in self.stops)
+        return min((at for at in starts if at >= 0), default=None)
 
-    def push(self, token: int) -> str:
-        if token in self._vocabulary.special_tokens:
-            return ""
-        self._unshown.append(token)
-        text = self.rest()
-        if not text or text.endswith(BROKEN_CHARACTER):
-            return ""
-        self._shown, self._unshown = self._unshown, []
-        return text
+    def safe_length(self, text: str) -> int:
+        """Return the length of the text before any ending of it that a stop starts with."""
+        for at in range(len(text) if self.stops else 0):
+            index = bisect_left(self.stops, ending := text[at:])
+            if index < len(self.stops) and self.stops[index].startswith(ending):
+                return at
+        return len(text)
 
-    def push_all(self, tokens: Sequence[int]) -> str:
-        """What pushing each would give, in one decoding where no character is broken."""
-        plain = [token for token in tokens if token not in self._vocabulary.special_tokens]
-        if len(plain) > 1 and not self._unshown:
-            self._unshown = plain
-            text, self._unshown = self.rest(), []
-            if text and BROKEN_CHARACTER not in text:
-                self._shown = self._whole_ending(plain)
-                return text
-        return "".join(map(self.push, plain))
 
-    def rest(self) -> str:
-        """What is still held, with an unfinished character replaced."""
-        if not self._unshown:
-            return ""
-        decode = self._vocabulary.decode
-        shown, together = decode(self._shown), decode(self._shown + self._unshown)
-        # Tokenizers that fall back to bytes spoil a whole run of them for one broken character.
-        return together[len(shown) :] if together.startswith(shown) else decode(self._unshown)
-
-    def _whole_ending(self, tokens: Sequence[int]) -> list[int]:
-        for length in range(1, LONGEST_CONTEXT + 1):
-            if BROKEN_CHARACTER not in self._vocabulary.decode(tokens[-length:]):
-                return list(tokens[-length:])
-        return []
+class HeldToken(NamedTuple):
+    sampled: Sampled
+    position: int
+    """Where it starts in the text that stops are matched against, which includes stand-ins."""
+    text_offset: int
+    """Where it starts in the choice's text."""
+    opens_chat: bool
+    """Whether its word-start space is dropped."""
 
 
 class ChoiceText:
-    """Holds back text that may turn out to start a stop string, and with it the tokens that made it."""
+    """Gives text in whole characters. It holds back text that may start a stop string, and the tokens that made it."""
 
-    def __init__(self, index: int, vocabulary: Vocabulary, prompt: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(self, index: int, vocabulary: Vocabulary, rules: TextRules) -> None:
         self._index = index
         self._vocabulary = vocabulary
-        self._detokenizer = Detokenizer(vocabulary, prompt)
-        self._stop = stop
-        self._text = ""
-        self._tokens: deque[tuple[int, Sampled]] = deque()  # each with where in the whole answer its text starts
-        self._sent = 0
+        self._rules = rules
+        self._utf8 = Utf8Decoder(errors="replace")
+        self._opens_chat = rules.strips_first_space
+        self._held_space = b" " if vocabulary.adds_word_end_space else b""
+        self._held = ""
+        self._tokens: deque[HeldToken] = deque()
+        self._released = 0
+        self._stand_ins_seen = 0
 
     def push_all(self, samples: Sequence[Sampled]) -> tuple[Chunk | None, int]:
-        """What can now be sent, and how many were taken: any after a stop string are not."""
-        if not (self._stop or samples[-1].finish):
-            self._tokens.extend((self._sent, sampled) for sampled in samples)
-            self._text += self._detokenizer.push_all([sampled.token for sampled in samples])
-            return self._release(len(self._text), None, every_token=True), len(samples)
-        chunks = []
+        """Return what can now be sent, and how many samples were taken. Any after a stop string are not.
+
+        After a chunk with a finish reason, push no more.
+        """
+        rules = self._rules
         for taken, sampled in enumerate(samples, 1):
-            if chunk := self.push(sampled):
-                chunks.append(chunk)
-                if chunk.finish_reason:
-                    return joined(chunks), taken
-        return joined(chunks) if chunks else None, len(samples)
+            searched = len(self._held)
+            self._append(sampled)
+            if rules.stops and (at := rules.first_stop(self._held, searched)) is not None:
+                return self._release(at, "stop", every_token=False), taken
+            if sampled.finish:
+                return self._release(len(self._held), sampled.finish, every_token=True), taken
+        if not rules.stops:
+            return self._release(len(self._held), None, every_token=True), len(samples)
+        safe = rules.safe_length(self._held)
+        return self._release(safe, None, every_token=False) if safe else None, len(samples)
 
-    def push(self, sampled: Sampled) -> Chunk | None:
-        """What can now be sent. After a chunk with a finish reason, push no more."""
-        self._tokens.append((self._sent + len(self._text), sampled))
-        if sampled.finish != "stop":
-            self._text += self._detokenizer.push(sampled.token)
-        if sampled.finish:
-            self._text += self._detokenizer.rest()
+    def _append(self, sampled: Sampled) -> None:
+        token, opens_chat = sampled.token, self._opens_chat
+        stand_in = self._rules.stand_ins.get(token, "")
+        hidden = sampled.finish == "stop" or token in self._vocabulary.special_tokens
+        data = b"" if hidden else self._next_bytes(token)
+        if data and self._utf8.getstate()[0] and not 0x80 <= data[0] < 0xC0:
+            self._end_character()  # this token does not continue it, so it starts after the replacement
+        if stand_in or (sampled.finish and not data):
+            self._end_character()
+        position = self._released + len(self._held)
+        self._tokens.append(HeldToken(sampled, position, position - self._stand_ins_seen, opens_chat))
+        self._held += self._utf8.decode(data, final=bool(sampled.finish)) + stand_in
+        self._stand_ins_seen += len(stand_in)
 
-        if matches := [at for stop in self._stop if (at := self._text.find(stop)) >= 0]:
-            return self._release(min(matches), "stop", every_token=False)
-        if sampled.finish or not self._stop:
-            return self._release(len(self._text), sampled.finish, every_token=True)
-        safe = next(at for at in range(len(self._text) + 1) if self._may_start_stop(self._text[at:]))
-        return self._release(safe, None, every_token=False) if safe else None
+    def _next_bytes(self, token: int) -> bytes:
+        data = self._vocabulary.token_bytes[token]
+        if self._opens_chat:
+            data, self._opens_chat = data.removeprefix(b" "), False
+        if self._vocabulary.adds_word_end_space:
+            data, self._held_space = self._held_space + data.removesuffix(b" "), b" " if data.endswith(b" ") else b""
+        return data
 
-    def _may_start_stop(self, text: str) -> bool:
-        return any(stop.startswith(text) for stop in self._stop)
+    def _end_character(self) -> None:
+        self._held += self._utf8.decode(b"", final=True)
 
     def _release(self, characters: int, finish: str | None, every_token: bool) -> Chunk:
-        text, self._text = self._text[:characters], self._text[characters:]
-        self._sent += characters
-        released = []
-        while self._tokens and (every_token or self._tokens[0][0] < self._sent):
-            released.append(self._tokens.popleft()[1])
+        text, self._held = self._held[:characters], self._held[characters:]
+        self._released += characters
+        tokens = []
+        while self._tokens and (every_token or self._tokens[0].position < self._released):
+            tokens.append(self._tokens.popleft())
         return Chunk(
             index=self._index,
-            text=text,
-            token_ids=tuple(sampled.token for sampled in released),
-            logprobs=tuple(
-                self._logprob(sampled.token, sampled.logprob, sampled.likeliest)
-                for sampled in released
-                if sampled.logprob is not None
-            ),
+            text=STAND_IN.sub("", text) if self._rules.stand_ins else text,
+            token_ids=tuple([held.sampled.token for held in tokens]),
+            logprobs=tuple([self._logprobs(held) for held in tokens if held.sampled.logprob is not None]),
             finish_reason=finish,
         )
 
-    def _logprob(self, token: int, logprob: float, likeliest: Sequence[tuple[int, float]] = ()) -> Logprob:
-        top = tuple(self._logprob(*pair) for pair in likeliest)
-        return Logprob(token_id=token, text=self._vocabulary.token_text(token), logprob=logprob, top=top)
+    def _logprobs(self, held: HeldToken) -> Logprob:
+        def describe(token: int, logprob: float, top: tuple[Logprob, ...] = (), text_offset: int = 0) -> Logprob:
+            data = self._vocabulary.token_bytes[token]
+            data = data.removeprefix(b" ") if held.opens_chat else data
+            text = data.decode(errors="replace")
+            return Logprob(
+                token_id=token, text=text, logprob=logprob, top=top, token_bytes=data, text_offset=text_offset
+            )
+
+        sampled = held.sampled
+        assert sampled.logprob is not None
+        top = tuple([describe(token, logprob) for token, logprob in sampled.likeliest])
+        return describe(sampled.token, sampled.logprob, top, held.text_offset)

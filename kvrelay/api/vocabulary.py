@@ -1,100 +1,125 @@
-"""Between text and a model's tokens."""
+"""Turns prompts, conversations and contexts into a model's tokens."""
 
-import copy
 import json
-from collections.abc import Sequence
-from functools import cached_property
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer
-
-from kvrelay.api.request import Message, Prompt
+from kvrelay.api.chat_template import PROBE, ChatTemplate, Conversation
+from kvrelay.api.request import Prompt
+from kvrelay.api.tokenizer import LiteralEncoder, TokenBytes, count_at_least, load_tokenizer, spelling_pattern
 from kvrelay.cluster.context_store import Content
-from kvrelay.errors import ModelError, invalid
+from kvrelay.errors import ContextLengthError, InvalidRequestError, invalid
 from kvrelay.models.config import read_end_tokens
 from kvrelay.models.select import select_spec
-
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-PLACEHOLDER = "kvrelay-message"
 
 
 class Vocabulary:
     """What a gateway knows of the model. It is safe to use from several threads."""
 
     def __init__(self, folder: Path, trust_code: bool = False) -> None:
+        self.folder = folder
         self.spec = spec = select_spec(folder, trust_code)
         self.size = spec.vocab_size
         self.max_positions = spec.max_positions
-        self._tokenizer = _load_tokenizer(folder, trust_code)
-        self.has_chat_template = bool(self._tokenizer.chat_template)
+        self._tokenizer = load_tokenizer(folder, trust_code)
         self._backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        self._template = ChatTemplate(self._tokenizer)
+        self.has_chat_template = self._template.exists
+        self.control_tokens = self._template.control_tokens
+        self._literal = LiteralEncoder(self._tokenizer, self.control_tokens)
         # A chat fine-tune may name its end of turn in the tokenizer alone.
         self.end_tokens = read_end_tokens(folder) | ({self._tokenizer.eos_token_id} - {None})
         added = self._tokenizer.added_tokens_decoder
         self.special_tokens: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
+        self.special_spellings = spelling_pattern(self.special_tokens.values())
         entries = self._tokenizer.get_vocab()
         self.fingerprint = sha256(json.dumps(sorted(entries.items())).encode()).hexdigest()
         self._longest_token = max(map(len, entries))
-        self._letter = self._encode("a", special=False)
 
-    def encode_after(self, context: Content, prompt: Prompt, limit: int) -> list[int]:
-        """Messages after messages are one conversation. Anything else follows the context's tokens."""
+        words = self._encode("a a")
+        self.token_bytes = TokenBytes(self._tokenizer, self.decode, entries.get("a", words[-1]))
+        spelt = b"".join(self.token_bytes[token] for token in words)
+        self.adds_word_start_space = spelt.startswith(b" ") and not self.decode(words).startswith(" ")
+        """SentencePiece starts a text's first word with a space that is not part of the text."""
+        self.adds_word_end_space = spelt.endswith(b" ")
+        """Some older tokenizers instead end every word with a space, the last one included."""
+
+    def encode(self, prompt: Prompt, limit: int, opening: bool = True) -> list[int]:
+        """Return the prompt's tokens, which must be fewer than `limit`. Without `opening`, they have no BOS."""
         content: Any = prompt.content
-        if context.messages and content and isinstance(content[0], Message):
-            return self.encode(Prompt(prompt.field, [*map(Message.model_validate, context.messages), *content]), limit)
-        tokens = self.encode(prompt, limit, opening=False)
-        if (total := len(context.tokens) + len(tokens)) >= limit:
-            raise invalid(prompt.field, f"with the context, it {_too_long(str(total), limit)}")
-        return context.tokens + tokens
-
-    def encode(self, prompt: Prompt, limit: int, opening: bool = True, closing: bool = True) -> list[int]:
-        """The prompt's tokens, of which there must be fewer than `limit`.
-
-        Without `opening` they follow others, and have no BOS. Without `closing`, messages ask for no answer yet.
-        """
-        content = prompt.content
         if not content:
             raise invalid(prompt.field, "is empty")
         if isinstance(content, str):
-            tokens = self._encode_within(content, prompt.field, limit, special=opening)
-        elif isinstance(content[0], Message):
-            # The template writes whatever special tokens it wants, BOS included.
-            tokens = self._encode_within(self._render(content, closing), prompt.field, limit, special=False)
-            tokens = tokens[1:] if not opening and tokens[:1] == [self._tokenizer.bos_token_id] else tokens
+            tokens = self._encode_text(content, prompt.field, limit, opening)
+        elif messages := _messages(prompt):
+            tokens = self._encode_chat(messages, limit)
+            tokens = tokens if opening else self._without_bos(tokens)
         else:
             tokens = content
-        if not tokens:
-            raise invalid(prompt.field, "has no tokens")
-        if len(tokens) >= limit:
-            raise invalid(prompt.field, _too_long(str(len(tokens)), limit))
-        self.check_tokens(prompt.field, tokens)
-        return tokens
+        return self._checked(tokens, prompt.field, limit)
+
+    def encode_context(self, prompt: Prompt, limit: int) -> Content:
+        """Return what to store for a context. The prompt of every question on it starts with its tokens."""
+        now = int(time.time())
+        if messages := _messages(prompt):
+            return Content(self._conversation_prefix(messages, limit, now), messages, now)
+        content = Content(self.encode(prompt, limit), None, now)
+        if isinstance(prompt.content, str) and self.has_chat_template:
+            with suppress(InvalidRequestError):  # it can still be continued as text
+                return content._replace(chat_tokens=self._conversation_prefix(self._as_system(content), limit, now))
+        return content
+
+    def encode_after(self, context: Content, prompt: Prompt, limit: int) -> list[int]:
+        """Messages continue a context's conversation, or have its text as their system message.
+
+        Any other prompt follows the context's tokens.
+        """
+        if (messages := _messages(prompt)) and (context.messages or context.chat_tokens):
+            conversation = self._template.with_system_first(
+                [*(context.messages or self._as_system(context)), *messages]
+            )
+            return self._encode_chat(conversation, limit, now=context.created_at)
+        tokens = self.encode(prompt, limit, opening=False)
+        before = (
+            context.messages and self._encode_alone(context.messages, limit, context.created_at)
+        ) or context.tokens
+        if (total := len(before) + len(tokens)) >= limit:
+            raise _too_long(prompt.field, f"with the context, it has {total}", limit)
+        return before + tokens
 
     def encode_literally(self, text: str) -> list[int]:
-        """Part of a message, in which what spells a special token is only text."""
-        if not self._backend:
-            return list(self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True))
-        return list(self._literal_backend.encode(text, add_special_tokens=False).ids)
+        """Tokenize part of a message, in which whatever spells a control token is only text."""
+        return self._literal.encode([text])
 
     def around_message(self) -> tuple[list[int], list[int]]:
         """The tokens before and after the text of a user's only message. With no chat template, that is any BOS."""
         if not self.has_chat_template:
             opening = self._encode("a", special=True)[:1]
             return opening if opening == [self._tokenizer.bos_token_id] else [], []
-        rendered = self._render([Message(role="user", content=PLACEHOLDER)], closing=True, enable_thinking=False)
-        before, _, after = rendered.partition(PLACEHOLDER)
-        return self._encode(before, special=False), self._encode(after, special=False)
+        rendered = self._template.render([{"role": "user", "content": PROBE.format(0)}], enable_thinking=False)
+        before, shown, after = rendered.partition(PROBE.format(0))
+        if not shown:
+            raise invalid("document", "the model's chat template leaves out the user's message")
+        return self._encode(before), self._encode(after)
 
     def check_tokens(self, field: str, tokens: Sequence[int]) -> None:
         for token in (min(tokens), max(tokens)) if tokens else ():
             if not 0 <= token < self.size:
                 raise invalid(field, f"token id {token} is not in the vocabulary, which is 0 to {self.size - 1}")
 
+    def check_length(self, text: str, field: str, limit: int, encode: Callable[[str], list[int]]) -> None:
+        """Refuse a text for which `encode` would give far too many tokens, at a cost that `limit` bounds."""
+        if (least := count_at_least(text, encode, limit, self._longest_token)) >= limit:
+            raise _too_long(field, f"has at least {least}", limit)
+
     def special_among(self, texts: Sequence[str]) -> list[int]:
         """The special tokens that these spell. Those never appear in an answer's text."""
-        return [token for token, text in self.special_tokens.items() if text in texts]
+        wanted = set(texts)
+        return [token for token, text in self.special_tokens.items() if text in wanted]
 
     def decode(self, tokens: Sequence[int]) -> str:
         if self._backend:  # the same text, in a fifth of the time
@@ -102,57 +127,74 @@ class Vocabulary:
         text: str = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         return text
 
-    def token_text(self, token: int) -> str:
-        """A token as it reads within a text. Some tokenizers drop its space when it comes first."""
-        return self.decode([*self._letter, token]).removeprefix(self.decode(self._letter))
+    def _conversation_prefix(self, messages: Conversation, limit: int, now: int) -> list[int]:
+        """Return the tokens that every continuation of these messages starts with.
 
-    @cached_property
-    def _literal_backend(self) -> Any:
-        """A copy, since the option is the tokenizer's and not a call's, and other threads are using it."""
-        backend: Any = copy.deepcopy(self._backend)
-        backend.encode_special_tokens = True
-        backend.no_truncation()
-        backend.no_padding()
-        return backend
+        Rendering them alone is not enough. A template may hold a system message back until a user speaks, refuse a
+        conversation with no question, or render the last turn differently.
+        """
+        roles = ["assistant", "user"] if messages[-1]["role"] == "user" else ["user"]
+        one, other = (
+            self._encode_chat(
+                self._template.with_system_first([*messages, *({"role": role, "content": text} for role in roles)]),
+                limit,
+                now=now,
+            )
+            for text in ("A", "1")
+        )
+        shared = one[: next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(one))]
+        alone = self._encode_alone(messages, limit, now)
+        return self._checked(alone if alone and alone == shared[: len(alone)] else shared, "messages", limit)
 
-    def check_length(self, text: str, field: str, limit: int) -> None:
-        # Tokenizing megabytes takes seconds, and the answer may be plain without it.
-        if (at_least := len(text) // self._longest_token) >= limit:
-            raise invalid(field, _too_long(f"at least {at_least}", limit))
+    def _encode_alone(self, messages: Conversation, limit: int, now: int) -> list[int]:
+        """Return the tokens of messages that ask for no answer, or none if the template refuses or drops any."""
+        try:
+            return self._encode_chat(messages, limit, closing=False, now=now)
+        except InvalidRequestError:
+            return []
 
-    def _encode_within(self, text: str, field: str, limit: int, special: bool) -> list[int]:
-        self.check_length(text, field, limit)
-        tokens = self._encode(text, special)
-        return tokens[1:] if special and self._doubled_bos(text, tokens) else tokens
+    def _as_system(self, context: Content) -> Conversation:
+        return [{"role": "system", "content": self.decode(self._without_bos(context.tokens))}]
 
-    def _doubled_bos(self, text: str, tokens: list[int]) -> bool:
-        """Whether the tokenizer put a BOS before text that had its own."""
-        return tokens[:2] == [self._tokenizer.bos_token_id] * 2 and len(tokens) > len(self._encode(text, False))
+    def _encode_chat(self, messages: Conversation, limit: int, closing: bool = True, now: float = 0) -> list[int]:
+        """The template writes whatever special tokens it wants, BOS included."""
+        template, now = self._template, now or time.time()
+        rendered = template.render(messages, closing, now)
+        self.check_length(rendered, "messages", limit, self._encode)
+        template.check_none_dropped(messages, closing)
+        if (pieces := template.split_if_forged(rendered, messages, closing, now)) is None:
+            return self._checked(self._encode(rendered), "messages", limit)
+        self.check_length("".join(pieces[::2]), "messages", limit, self.encode_literally)
+        return self._checked(self._literal.encode(pieces), "messages", limit)
 
-    def _encode(self, text: str, special: bool) -> list[int]:
+    def _encode_text(self, text: str, field: str, limit: int, opening: bool) -> list[int]:
+        self.check_length(text, field, limit, self._encode)
+        tokens = self._encode(text, special=opening)
+        # The tokenizer may have put a BOS before text that had its own.
+        doubled = opening and tokens[:2] == [self._tokenizer.bos_token_id] * 2 and len(tokens) > len(self._encode(text))
+        return tokens[1:] if doubled else tokens
+
+    def _encode(self, text: str, special: bool = False) -> list[int]:
         tokens: list[int] = self._tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
         return tokens
 
-    def _render(self, messages: Sequence[Any], closing: bool, **variables: Any) -> str:
-        if not self.has_chat_template:
-            raise invalid("messages", "this model has no chat template; send a prompt instead")
-        conversation = [message.model_dump(exclude_none=True) for message in messages]
-        try:
-            render = self._tokenizer.apply_chat_template
-            return str(render(conversation, tokenize=False, add_generation_prompt=closing, **variables))
-        except Exception as error:  # a template is a program, and may fail in any way
-            raise invalid("messages", f"the model's chat template refused them: {error}") from error
+    def _without_bos(self, tokens: list[int]) -> list[int]:
+        return tokens[1:] if tokens[:1] == [self._tokenizer.bos_token_id] else tokens
+
+    def _checked(self, tokens: list[int], field: str, limit: int) -> list[int]:
+        if not tokens:
+            raise invalid(field, "has no tokens")
+        if len(tokens) >= limit:
+            raise _too_long(field, f"has {len(tokens)}", limit)
+        self.check_tokens(field, tokens)
+        return tokens
 
 
-def _too_long(count: str, limit: int) -> str:
-    return f"has {count} tokens, and the limit for a prompt and its answer together is {limit}"
+def _messages(prompt: Prompt) -> list[dict[str, str]]:
+    content: Any = prompt.content
+    return [message.model_dump(exclude_none=True) for message in content] if prompt.is_chat else []
 
 
-def _load_tokenizer(folder: Path, trust_code: bool) -> Any:
-    # Given no files, transformers builds an empty tokenizer rather than failing.
-    if not trust_code and not any((folder / name).exists() for name in TOKENIZER_FILES):
-        raise ModelError(f"{folder} has no tokenizer: expected one of {', '.join(TOKENIZER_FILES)}")
-    try:
-        return AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise ModelError(f"cannot load the tokenizer in {folder}: {error}") from error
+def _too_long(field: str, has_count: str, limit: int) -> ContextLengthError:
+    problem = f"{has_count} tokens, and the limit for a prompt and its answer together is {limit}"
+    return ContextLengthError(f"{field}: {problem}", field)

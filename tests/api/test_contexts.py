@@ -46,10 +46,10 @@ async def held(client):
         (BOOK, [5, 6], [*BOOK, 5, 6]),
         (TEXT, "Then", TEXT + "Then"),
         (SYSTEM, ASK, SYSTEM + ASK),
-        (TEXT, ASK, TEXT + "[user]When?[assistant]"),
+        (BOOK, ASK, [*BOOK, *b"[user]When?[assistant]"]),
         (SYSTEM, "Then", f"[system]{TEXT}[assistant]Then"),
     ],
-    ids=["tokens", "text", "chat", "text then chat", "chat then text"],
+    ids=["tokens", "text", "chat", "tokens then chat", "chat then text"],
 )
 async def test_a_context_comes_before_the_prompt_and_is_already_cached(cluster, content, prompt, whole):
     context = await cluster.client.create_context(content)

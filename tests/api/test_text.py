@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from kvrelay.api.outbox import joined
 from kvrelay.api.request import Message, Prompt
-from kvrelay.api.text import ChoiceText
+from kvrelay.api.text import ChoiceText, TextRules
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.engine.job import Sampled
 from kvrelay.errors import InvalidRequestError, ModelError
@@ -32,10 +32,11 @@ def by_pieces(tmp_path_factory):
     return Vocabulary(folder)
 
 
-def chunks(vocabulary, prompt, tokens, stop=(), last="length"):
-    text, sent = ChoiceText(0, vocabulary, prompt, stop), []
+def chunks(vocabulary, tokens, stop=(), last="length", chat=False):
+    text, sent = ChoiceText(0, vocabulary, TextRules(vocabulary, stop, chat)), []
     for index, token in enumerate(tokens):
-        if chunk := text.push(Sampled(token, last if index == len(tokens) - 1 else None, -1.0)):
+        chunk, _ = text.push_all([Sampled(token, last if index == len(tokens) - 1 else None, -1.0)])
+        if chunk:
             sent.append(chunk)
             if chunk.finish_reason:
                 return sent
@@ -46,16 +47,69 @@ def test_pieces_of_any_bytes_join_to_the_whole_decoding(by_bytes):
     chance = random.Random(0)
     for _ in range(300):
         answer = b"".join(chance.choices([c.encode() for c in "a é€😀\ufffd"] + [b"\xe2", b"\x80"], k=8))
-        sent = chunks(by_bytes, list("😀".encode()), list(answer))
+        sent = chunks(by_bytes, list(answer))
         assert "".join(chunk.text for chunk in sent) == answer.decode(errors="replace")
 
 
-def test_spaces_survive_the_prompts_end_and_special_tokens(by_pieces):
+def test_a_completion_keeps_its_first_space_and_those_after_special_tokens(by_pieces):
     a, b = by_pieces.encode(Prompt("prompt", "a b"), 99)
-    for prompt in ([a], [a, *"€".encode()], [a, tiny.EOS]):
-        sent = chunks(by_pieces, prompt, [b, tiny.BOS, a, *"😀é".encode(), b])
-        assert "".join(chunk.text for chunk in sent) == " b a😀é b"
-    assert sent[0].logprobs[0].text == " b"
+    whole = joined(chunks(by_pieces, [b, tiny.BOS, a, *"😀é".encode(), b]))
+    assert (whole.text, whole.logprobs[0].text) == (" b a😀é b", " b")
+
+
+def test_a_chat_drops_the_word_start_space_of_sentencepiece_only(by_pieces, by_bytes):
+    a, b = by_pieces.encode(Prompt("prompt", "a b"), 99)
+    whole = joined(chunks(by_pieces, [tiny.BOS, b, a], chat=True))
+    assert whole.text == "b a"
+    assert [(one.token_bytes, one.text_offset) for one in whole.logprobs[1:]] == [(b"b", 0), (b" a", 1)]
+    assert joined(chunks(by_bytes, list(b" b"), chat=True)).text == " b"
+
+
+def test_words_that_end_with_their_space_are_joined_as_the_tokenizer_would(tmp_path):
+    pieces = ["<s>", "</s>", "a", "b", "a</w>", "b</w>"]
+    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], end_of_word_suffix="</w>"))
+    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.BPEDecoder()
+    tiny.config_for("llama").save_pretrained(tmp_path)
+    tiny.save_tokenizer(tokenizer, tmp_path)
+    assert "a" + joined(chunks(Vocabulary(tmp_path), [2, 5, 4])).text == tokenizer.decode([4, 2, 5, 4]) == "a ab a"
+
+
+@pytest.mark.parametrize("kind", ["by_bytes", "by_pieces"])
+@pytest.mark.parametrize("unit", ["\ufffd".encode(), b"\x80", b"\xe2"])
+def test_an_answer_of_broken_characters_streams(request, kind, unit):
+    sent = chunks(request.getfixturevalue(kind), list(unit * 20))
+    assert "".join(chunk.text for chunk in sent[:-1]) in ("\ufffd" * 18, "\ufffd" * 19)
+
+
+@pytest.mark.parametrize("kind", ["by_bytes", "by_pieces"])
+def test_logprobs_have_each_tokens_bytes_and_the_offset_of_its_character(request, kind):
+    whole = joined(chunks(request.getfixturevalue(kind), [*"a€".encode(), tiny.BOS, 0xE2, *b"bc"]))
+    assert whole.text == "a€\ufffdbc"
+    assert b"".join(one.token_bytes for one in whole.logprobs) == "a€<s>".encode() + b"\xe2bc"
+    assert [one.text_offset for one in whole.logprobs] == [0, 1, 1, 1, 2, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("answer", "stop", "shown", "reason"),
+    [
+        ("hi<s>user more", "<s>user", "hi", "stop"),
+        ("hi\n</s>\n<s>user", "\n</s>\n<s>", "hi", "stop"),
+        ("hi<s>usual user", "<s>user", "hiusual user", "length"),
+        ("a<s>b", "s", "ab", "length"),
+        ("a<s>b", "ab", "", "stop"),
+    ],
+)
+def test_a_stop_may_include_special_tokens(by_bytes, answer, stop, shown, reason):
+    whole = joined(chunks(by_bytes, by_bytes.encode(Prompt("prompt", answer), 99, opening=False), [stop]))
+    assert (whole.text, whole.finish_reason) == (shown, reason)
+    assert bytes(token for token in whole.token_ids if token < 256) == shown.encode()
+    assert [one.text_offset for one in whole.logprobs if one.token_id < 256] == list(range(len(shown)))
+
+
+def test_a_stop_may_end_with_the_end_of_text_or_span_a_word_start_space(by_bytes, by_pieces):
+    assert joined(chunks(by_bytes, [*b"hi.", tiny.EOS], [".</s>"], last="stop")).text == "hi"
+    a, b = by_pieces.encode(Prompt("prompt", "a b"), 99)
+    assert joined(chunks(by_pieces, [a, tiny.BOS, b, a], ["<s>b"])).text == " a"
 
 
 @pytest.mark.parametrize(
@@ -71,7 +125,7 @@ def test_spaces_survive_the_prompts_end_and_special_tokens(by_pieces):
     ],
 )
 def test_neither_the_text_nor_the_tokens_of_a_stop_string_are_sent(by_bytes, answer, stop, shown, reason):
-    sent = chunks(by_bytes, [65], list(answer.encode()), stop)
+    sent = chunks(by_bytes, list(answer.encode()), stop)
     assert "".join(chunk.text for chunk in sent) == shown
     assert bytes(token for chunk in sent for token in chunk.token_ids) == shown.encode()
     assert [len(chunk.logprobs) for chunk in sent] == [len(chunk.token_ids) for chunk in sent]
@@ -79,11 +133,11 @@ def test_neither_the_text_nor_the_tokens_of_a_stop_string_are_sent(by_bytes, ans
 
 
 def test_a_cut_character_does_not_spoil_the_bytes_before_it(by_pieces):
-    assert "".join(chunk.text for chunk in chunks(by_pieces, [260], [*"😀".encode(), 0xE2])) == "😀\ufffd"
+    assert "".join(chunk.text for chunk in chunks(by_pieces, [*"😀".encode(), 0xE2])) == "😀\ufffd"
 
 
 def test_a_stop_token_is_listed_but_not_shown(by_bytes):
-    sent = chunks(by_bytes, [65], list(b"hi."), last="stop")
+    sent = chunks(by_bytes, list(b"hi."), last="stop")
     assert [(chunk.text, chunk.token_ids) for chunk in sent] == [("h", (104,)), ("i", (105,)), ("", (46,))]
 
 
@@ -110,9 +164,9 @@ def test_tokens_that_come_together_give_what_they_would_one_at_a_time(request, k
     for _ in range(300):
         tokens = [token for part in chance.choices(parts, k=12) for token in part if token < vocabulary.size]
         samples = [Sampled(token, "length" * (at == len(tokens)) or None, -1.0) for at, token in enumerate(tokens, 1)]
-        text, sent = ChoiceText(0, vocabulary, [97], stop), []
+        text, sent = ChoiceText(0, vocabulary, TextRules(vocabulary, stop)), []
         while not (sent and sent[-1].finish_reason):
             chunk, taken = text.push_all(samples[: chance.randint(1, 6)])
             sent += [chunk] if chunk else []
             del samples[:taken]
-        assert joined(sent) == joined(chunks(vocabulary, [97], tokens, stop))
+        assert joined(sent) == joined(chunks(vocabulary, tokens, stop))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvrelay.api.margins.segments import segment_ends
 from kvrelay.api.request import Prompt, Question
 from kvrelay.api.vocabulary import Vocabulary
-from kvrelay.errors import invalid
+from kvrelay.errors import ContextLengthError
 
 OPENING = "Read this document.\n\n"
 NOTE = (
@@ -27,6 +27,7 @@ class Prompts:
         """It refuses now whatever might not fit later."""
         self._vocabulary = vocabulary
         self._question = question.question
+        self.templated = vocabulary.has_chat_template
         self._head, self._tail = vocabulary.around_message()
         self._opening = self._head + vocabulary.encode_literally(OPENING)
         self.document = _checked(vocabulary, question.document, "document", limit)
@@ -42,11 +43,11 @@ class Prompts:
             len(self.for_answer([[]] * notes)) + notes * each + answer_tokens,
         )
         if longest > limit:
-            raise invalid(
-                "document",
-                f"has {len(self.document):,} tokens, and with the question, the answer and {notes} notes of up to "
-                f"{each} it may take {longest:,}, where the limit is {limit:,}; shorten it, "
+            raise ContextLengthError(
+                f"document: has {len(self.document):,} tokens, and with the question, the answer and {notes} notes "
+                f"of up to {each} it may take {longest:,}, where the limit is {limit:,}; shorten it, "
                 "raise segment_tokens, or lower note_tokens or max_tokens",
+                "document",
             )
 
     def parting(self, segment: int) -> int:
@@ -67,10 +68,10 @@ class Prompts:
         return self._opening + self.document + listed + closing
 
     def _closing(self, text: str, cue: str) -> list[int]:
-        cued = text if self._vocabulary.has_chat_template else f"{text}\n\n{cue}:\n"
+        cued = text if self.templated else f"{text}\n\n{cue}:\n"
         return self._vocabulary.encode_literally(cued) + self._tail
 
 
 def _checked(vocabulary: Vocabulary, text: str, field: str, limit: int) -> list[int]:
-    vocabulary.check_length(text, field, limit)
+    vocabulary.check_length(text, field, limit, vocabulary.encode_literally)
     return vocabulary.encode(Prompt(field, vocabulary.encode_literally(text) if text.strip() else []), limit)

@@ -33,7 +33,8 @@ class Reading:
         self._begin = begin
         ways = options.model_dump(include={"route", "restore", "codec"})
         self._for_note = Options(max_tokens=note_tokens, temperature=0.0, **ways)
-        self._for_verdict = Options(max_tokens=1, temperature=0.0, logit_bias={prompts.yes: 100.0, prompts.no: 100.0})
+        either = {prompts.yes: 100.0, prompts.no: 100.0}
+        self._for_verdict = Options(max_tokens=1, temperature=0.0, repetition_penalty=1.0, logit_bias=either)
 
     async def run(self) -> AsyncGenerator[MarginNote | Chunk, None]:
         """Each note in order, and then the answer. Closing it stops all work."""
@@ -52,9 +53,10 @@ class Reading:
                 task.cancel()
             await asyncio.gather(*writing, return_exceptions=True)
         prompt = await asyncio.to_thread(self._prompts.for_answer, kept)
-        with closing(
-            await self._begin(Request([Prompt("document", prompt)], self._options, fork=self._fork(segments)))
-        ) as answer:
+        request = Request(
+            [Prompt("document", prompt)], self._options, fork=self._fork(segments), templated=self._prompts.templated
+        )
+        with closing(await self._begin(request)) as answer:
             async for chunk in answer:
                 yield chunk
 
