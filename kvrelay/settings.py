@@ -78,7 +78,7 @@ class Settings(BaseSettings):
     by_role: bool = Field(False, description="Run workers where nodes offer kvrelay_prefill and kvrelay_decode.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto is cuda if the cluster has a GPU.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
-        "auto", description="auto is bfloat16 wherever that is fast."
+        "auto", description="auto is the fastest type that holds every weight exactly."
     )
     kernels: Literal["auto", "avx512-bf16", "avx2", "triton", "reference"] = Field(
         "auto", description="auto is the fastest set that runs on each worker."

@@ -26,7 +26,7 @@ def configure_logging(settings: Settings) -> None:
 
 def read_vocabulary(settings: Settings) -> Vocabulary:
     trusted = settings.trust_remote_code
-    return Vocabulary(locate(settings.model, weights=False, code=trusted), trusted)
+    return Vocabulary(locate(settings.model, settings.revision, weights=False, code=trusted), trusted)
 
 
 def new_service(settings: Settings, vocabulary: Vocabulary, secret: bytes, directory: Directory) -> Service:

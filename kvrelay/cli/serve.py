@@ -74,11 +74,15 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
     progress(f"Reading {settings.model}")
     from kvrelay.api.hosting import configure_logging, host_gateway, read_vocabulary
     from kvrelay.api.listening import check_listening
-    from kvrelay.models.hub import locate
+    from kvrelay.models.hub import locate, resolve_commit
     from kvrelay.models.select import check_degree
 
     configure_logging(settings)
     check_listening(settings)
+    # The tokenizer, every worker and every restart read this one commit, however the repository changes later.
+    settings = settings.model_copy(update={"revision": resolve_commit(settings.model, settings.revision)})
+    if settings.revision:
+        progress(f"Using commit {settings.revision}")
     vocabulary = read_vocabulary(settings)
     if (settings.max_model_len or 0) > vocabulary.max_positions:
         raise SetupError(f"max_model_len is {settings.max_model_len}, above the model's {vocabulary.max_positions}")
@@ -86,8 +90,10 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
         check_degree(setting, getattr(settings, setting), vocabulary.spec, settings.pool_form)
     # Workers on other machines fetch a hub model themselves.
     fetched_here = not settings.ray_address or Path(settings.model).expanduser().is_dir()
+    trusted = settings.trust_remote_code
+    model = locate(settings.model, settings.revision, code=trusted) if fetched_here else settings.model
     resolved = {
-        "model": str(locate(settings.model, code=settings.trust_remote_code)) if fetched_here else settings.model,
+        "model": str(model),
         "served_model_name": settings.served_model_name or settings.model,
         **{name: file.resolve() for name in ("tls_cert", "tls_key") if (file := getattr(settings, name))},
     }

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from functools import partial
+from pathlib import Path
 
 import psutil
 import torch
@@ -18,6 +19,7 @@ from kvrelay.kernels.select import select_kernels
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.hub import locate
 from kvrelay.models.model import Model
+from kvrelay.models.precision import is_lossless
 from kvrelay.models.select import load_model
 from kvrelay.models.sharding import Ranks
 from kvrelay.ranks.followers import Followers
@@ -31,8 +33,9 @@ DEFAULT_CPU_POOL_TOKENS = 32_768
 def load_engine(name: str, settings: Settings, share: Share, followers: Followers | None = None) -> Engine:
     followers = followers or Followers()
     _check_devices(share, 1 + len(followers))
-    tiers, trusted, kernels = open_tiers(name, settings), settings.trust_remote_code, partial(_kernels, settings, share)
-    folder, followers_loaded = locate(settings.model, code=trusted), followers.load()
+    tiers, trusted = open_tiers(name, settings), settings.trust_remote_code
+    folder, followers_loaded = locate(settings.model, settings.revision, code=trusted), followers.load()
+    kernels = partial(_kernels, settings, share, folder)
     if followers:
         model: Model = LeadingDecoder(folder, kernels(None), followers)
     else:
@@ -58,7 +61,8 @@ def load_engine(name: str, settings: Settings, share: Share, followers: Follower
 
 def load_shard(settings: Settings, share: Share, ranks: Ranks) -> tuple[Decoder, int]:
     """A follower's, and the tokens that it has room for. The lower tiers are the leader's."""
-    model = Decoder(locate(settings.model), _kernels(settings, share, None), ranks=ranks)
+    folder = locate(settings.model, settings.revision)
+    model = Decoder(folder, _kernels(settings, share, folder, None), ranks=ranks)
     return model, _pool_sizes(model, settings.model_copy(update={"host_cache": 0}), share)[0]
 
 
@@ -89,8 +93,9 @@ def _check_devices(share: Share, degree: int) -> None:
         raise SetupError("tensor parallelism needs a GPU for each rank of every worker, and Ray finds fewer")
 
 
-def _kernels(settings: Settings, share: Share, name: str | None) -> Kernels:
-    return select_kernels(share.device, settings.dtype, name or settings.kernels, threads=share.threads)
+def _kernels(settings: Settings, share: Share, folder: Path, name: str | None) -> Kernels:
+    lossless = partial(is_lossless, folder)
+    return select_kernels(share.device, settings.dtype, name or settings.kernels, share.threads, lossless)
 
 
 def _pool_sizes(model: Model, settings: Settings, share: Share) -> tuple[int, int]:

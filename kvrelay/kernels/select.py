@@ -1,6 +1,7 @@
 """Picks the device, dtype and kernels that are fastest on this machine."""
 
 import logging
+from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
@@ -13,14 +14,25 @@ log = logging.getLogger(__name__)
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
-def select_kernels(device: str = "cpu", dtype: str = "auto", name: str = "auto", threads: int = 1) -> Kernels:
+def select_kernels(
+    device: str = "cpu",
+    dtype: str = "auto",
+    name: str = "auto",
+    threads: int = 1,
+    is_lossless: Callable[[torch.dtype], bool] = lambda _: True,
+) -> Kernels:
+    """A `dtype` of auto is the first fast 16-bit type for which `is_lossless` holds, and otherwise float32."""
+
+    def choose(fast: Iterable[torch.dtype]) -> torch.dtype:
+        return DTYPES.get(dtype) or next(filter(is_lossless, fast), torch.float32)
+
     if device == "cuda" and not torch.cuda.is_available():
         raise SetupError(f"device is cuda, but torch {torch.__version__} finds no GPU; use --device cpu")
     if device == "cuda" and name in ("auto", "triton"):
         if (problem := _triton_problem()) is None:
             from kvrelay.kernels.gpu.layers import TritonKernels
 
-            return TritonKernels(torch.device(device), DTYPES.get(dtype, torch.bfloat16))
+            return TritonKernels(torch.device(device), choose([torch.bfloat16, torch.float16]))
         if name == "triton":
             raise SetupError(f"kernels triton cannot run here: {problem}")
         log.warning("Running on the slower reference kernels: %s", problem)
@@ -32,14 +44,14 @@ def select_kernels(device: str = "cpu", dtype: str = "auto", name: str = "auto",
         if device == "cpu" and not candidates:
             log.warning("Running on the slower reference kernels: %s", _vector_needs())
     if name == "reference":
-        return ReferenceKernels(torch.device(device), DTYPES.get(dtype) or _fast_torch_dtype(device))
+        return ReferenceKernels(torch.device(device), choose(_fast_torch_dtypes(device)))
     if name not in candidates:
         raise SetupError(f"kernels {name} cannot run here with device {device} and dtype {dtype}: {_vector_needs()}")
 
     from kvrelay.kernels.vector import VectorKernels
 
     # Decoding is bound by memory, so halving the weights pays even where bf16 must be widened to be used.
-    return VectorKernels(name, DTYPES.get(dtype, torch.bfloat16), threads)
+    return VectorKernels(name, choose([torch.bfloat16]), threads)
 
 
 def vector_sets() -> list[str]:
@@ -70,8 +82,10 @@ def _vector_needs() -> str:
     )
 
 
-def _fast_torch_dtype(device: str) -> torch.dtype:
+def _fast_torch_dtypes(device: str) -> Iterator[torch.dtype]:
     if device == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
-    has_bf16 = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)
-    return torch.bfloat16 if has_bf16() else torch.float32
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            yield torch.bfloat16
+        yield torch.float16
+    elif getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)():
+        yield torch.bfloat16

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,15 @@ from torch import Tensor
 from kvrelay.errors import ModelError
 from kvrelay.models.hub import SHARD_INDEX, weight_files
 
-FLOAT_TYPES = {"F64", "F32", "F16", "BF16"}
+FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+WRAPPERS = (
+    r"_orig_mod\.",  # torch.compile
+    r"_checkpoint_wrapped_module\.",  # activation checkpointing
+    r"_fsdp_wrapped_module\.",
+    r"^(?:module\.)+",  # DistributedDataParallel
+    r"^pretrained_model\.",  # TRL
+)
+"""What trainers add to the names of a model's tensors. The patterns are removed in this order."""
 
 
 class Checkpoint:
@@ -27,8 +36,18 @@ class Checkpoint:
         self._digests: dict[str, bytes] = {}
         for file in weight_files(folder):
             with _open(file) as tensors:
-                self._places |= {name.removeprefix(prefix): (file, name) for name in tensors.offset_keys()}
-                self._types |= {name: tensors.get_slice(name).get_dtype() for name in tensors.offset_keys()}
+                types = {name: tensors.get_slice(name).get_dtype() for name in tensors.offset_keys()}
+            self._types |= types
+            for stored_name in types:
+                self._add(_unwrapped(stored_name).removeprefix(prefix), file, stored_name)
+
+    def _add(self, name: str, file: Path, stored_name: str) -> None:
+        if (earlier := self._places.get(name)) and not torch.equal(_tensor(*earlier), _tensor(file, stored_name)):
+            raise ModelError(
+                f"the checkpoint has two values for one tensor: {earlier[1]} in {earlier[0].name}, "
+                f"and {stored_name} in {file.name}"
+            )
+        self._places[name] = (file, stored_name)
 
     def __contains__(self, name: str) -> bool:
         return name in self._places
@@ -38,13 +57,16 @@ class Checkpoint:
             raise ModelError(f"the checkpoint in {self._folder} lacks the tensor {name}")
         file, stored_name = self._places[name]
         self._check_type(stored_name)
-        # The file is mapped anew for each tensor, so that what has been read does not stay resident.
-        with _open(file) as tensors:
-            tensor: Tensor = tensors.get_tensor(stored_name)
+        tensor = _tensor(file, stored_name)
         if tensor.shape != shape:
             raise ModelError(f"{stored_name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
         self._digests[name] = hashlib.sha256(tensor.view(torch.uint8).numpy().data).digest()
         return tensor
+
+    def floats_other_than(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        for name, (file, stored_name) in self._places.items():
+            if FLOAT_TYPES.get(self._types[stored_name], dtype) != dtype:
+                yield name, _tensor(file, stored_name)
 
     def refuse_quantized(self) -> None:
         """For a checkpoint that something else is to read, and would cast without a word."""
@@ -99,6 +121,19 @@ def not_finite(folder: Path) -> Iterator[str]:
                     tensor = tensors.get_tensor(name)
                     if tensor.numel() and not all(map(math.isfinite, torch.aminmax(tensor))):
                         yield name
+
+
+def _unwrapped(name: str) -> str:
+    for wrapper in WRAPPERS:
+        name = re.sub(wrapper, "", name)
+    return name
+
+
+def _tensor(file: Path, stored_name: str) -> Tensor:
+    # The file is mapped anew for each tensor, so that what has been read does not stay resident.
+    with _open(file) as tensors:
+        tensor: Tensor = tensors.get_tensor(stored_name)
+    return tensor
 
 
 def _open(file: Path) -> Any:

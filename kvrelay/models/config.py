@@ -12,6 +12,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 from kvrelay.errors import ModelError
 from kvrelay.kernels.batch import Rotary
 from kvrelay.kernels.interface import Activation
+from kvrelay.models.config_file import ROPE_TYPES, read_config
 from kvrelay.models.hub import read_json
 from kvrelay.models.serialization import literal
 from kvrelay.models.spec import DeepSeekSpec, Experts, Latent, LayerSpec, ModelSpec
@@ -35,7 +36,6 @@ ACTIVATIONS: dict[str, Activation] = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
 }
-ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 ROPE_KEYS = {
     *("rope_type", "type", "rope_theta", "partial_rotary_factor", "factor", "original_max_position_embeddings"),
     *("attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", "finetuned"),
@@ -72,7 +72,7 @@ class NotTunedError(ModelError):
 
 def read_spec(folder: Path) -> ModelSpec:
     path = folder / "config.json"
-    stated = read_json(path)
+    stated = read_config(folder)
     try:
         refuse_unservable(stated)
         _refuse_untuned(stated)
@@ -155,6 +155,7 @@ def _rotary_family(config: Any) -> ModelSpec:
         rotary=_rotary(config, head_dim),
         rotary_settings=literal(sorted(config.rope_parameters.items())),
         max_positions=fixed_rotary_positions(config),
+        unscaled_positions=config.max_position_embeddings if config.rope_parameters["rope_type"] == "linear" else None,
         hidden_size=config.hidden_size,
         mlp_size=config.intermediate_size,
         heads=heads,
@@ -265,8 +266,8 @@ def fixed_rotary_positions(config: Any) -> int:
     rope, stated = config.rope_parameters, int(config.max_position_embeddings)
     if rope["rope_type"] == "longrope":
         return min(stated, int(rope["original_max_position_embeddings"]))
-    if rope["rope_type"] == "yarn" and rope["factor"]:
-        return max(stated, int(rope["factor"] * rope["original_max_position_embeddings"]))
+    if rope["rope_type"] in ("linear", "yarn") and rope["factor"]:
+        return max(stated, int(rope["factor"] * (rope.get("original_max_position_embeddings") or stated)))
     return stated
 
 

@@ -85,8 +85,10 @@ class Decoder(Model):
         spec, kernels, form, self.folder = self.spec, self.kernels, self._form, folder
         weights = Weights(tensors or open_checkpoint(folder, spec), spec, kernels.device, kernels.dtype, self.ranks)
         # The head goes first: it is the largest tensor, and its passing copies then add nothing to the peak.
-        self._head = kernels.linear(weights.head())
-        self._embedding = None if spec.tied_embedding else weights.embedding()
+        head, tied = weights.head()
+        self._head = kernels.linear(head)
+        del head  # The kernels may have packed a copy of their own.
+        self._embedding = None if tied else weights.embedding()
         self._positions = None if spec.rotary else weights.learned_positions()
         positions = Positions(spec.rotary or Rotary(), kernels.device)
         self._layers = [Layer(weights, index, kernels, form, positions) for index in range(len(spec.layers))]

@@ -5,23 +5,34 @@ from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from huggingface_hub.errors import HFValidationError, LocalEntryNotFoundError, RepositoryNotFoundError
+import msgspec
+from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
 
 from kvrelay.errors import ModelError
 
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
+ADAPTER_FILE = "adapter_model.safetensors"
 DESCRIPTION_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 
 
-def locate(model: str, *, weights: bool = True, code: bool = False) -> Path:
+def resolve_commit(model: str, revision: str | None) -> str | None:
+    """Return the commit that `revision` names on the hub at this moment, or None if `model` is a folder."""
+    if not Path(model).expanduser().is_dir():
+        return _download(model, ["config.json"], revision).name
+    if revision:
+        raise ModelError(f"revision is {revision}, but {model} is a folder; only a model on the hub has revisions")
+    return None
+
+
+def locate(model: str, revision: str | None = None, *, weights: bool = True, code: bool = False) -> Path:
     """The folder that `model` names, downloaded from the hub unless it is a folder already."""
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
-    folder = _download(model, DESCRIPTION_FILES + ["*.py"] * code)
+    folder = _download(model, DESCRIPTION_FILES + ["*.py"] * code, revision)
     if weights:
-        _download(model, shard_names(folder) or [SINGLE_FILE], revision=folder.name)
+        _download(model, [SINGLE_FILE, *shard_names(folder)], revision=folder.name)
     return folder
 
 
@@ -46,13 +57,18 @@ def _download(model: str, patterns: list[str], revision: str | None = None) -> P
         raise ModelError(
             f"{model} is not a folder, and the hub has no such model open to you; a gated one needs HF_TOKEN"
         ) from error
-    except (LocalEntryNotFoundError, OSError) as error:
-        raise ModelError(f"{model} is not a folder, and downloading it failed: {error}") from error
+    except RevisionNotFoundError as error:
+        raise ModelError(f"{model} has no branch, tag or commit {revision} on the hub") from error
+    except Exception as error:  # The hub's client passes on its HTTP library's errors, such as a proxy's refusal.
+        raise ModelError(
+            f"{model} is not a folder, and downloading it failed ({type(error).__name__}: {error}); check the network "
+            "and any https_proxy, or set HF_HUB_OFFLINE=1 to use a copy that was downloaded earlier"
+        ) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(path.read_bytes(), object_pairs_hook=_without_contradictions)
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {path}: {error}") from error
     if not isinstance(content, dict):
@@ -60,17 +76,45 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def _without_contradictions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A parser keeps only the last value of a repeated key, which would undo a user's edit further up the file."""
+    content: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in content and content[key] != value:
+            raise ValueError(f"it sets {key} twice, to {json.dumps(content[key])} and {json.dumps(value)}; keep one")
+        content[key] = value
+    return content
+
+
 def shard_names(folder: Path) -> list[str]:
     index = read_json(folder / SHARD_INDEX) if (folder / SHARD_INDEX).exists() else {}
-    return sorted(set(index.get("weight_map", {}).values()))
+    try:
+        return sorted(set(msgspec.convert(index.get("weight_map", {}), dict[str, str]).values()))
+    except msgspec.ValidationError as error:
+        raise ModelError(f"weight_map in {folder / SHARD_INDEX} must map tensors to files: {error}") from error
 
 
 def weight_files(folder: Path) -> list[Path]:
-    if (folder / SINGLE_FILE).exists():
-        return [folder / SINGLE_FILE]
-    if shards := shard_names(folder):
-        return [folder / name for name in shards]
-    raise ModelError(
-        f"{folder} has no {SINGLE_FILE} or {SHARD_INDEX}. Only safetensors are read; transformers' "
-        "save_pretrained converts other formats"
-    )
+    """Return the checkpoint's files. A folder that holds two checkpoints is refused.
+
+    `save_pretrained` leaves an earlier whole file beside new shards, and an earlier index beside a new whole file.
+    """
+    single, shards = folder / SINGLE_FILE, [folder / name for name in shard_names(folder)]
+    if not single.exists() and not shards:
+        raise ModelError(
+            f"{folder} has no {SINGLE_FILE} or {SHARD_INDEX}. Only safetensors are read; transformers' "
+            "save_pretrained converts other formats"
+        )
+    if (folder / ADAPTER_FILE).exists():
+        raise ModelError(
+            f"{folder} has both {SINGLE_FILE if single.exists() else SHARD_INDEX} and {ADAPTER_FILE}, and adapters are "
+            "not applied; merge the adapter if it is not merged yet, and move its file away"
+        )
+    if not single.exists() or single in shards:
+        return shards
+    if any(shard.exists() for shard in shards):
+        raise ModelError(
+            f"{folder} has two checkpoints: {SINGLE_FILE}, and {SHARD_INDEX} with its shards; "
+            "remove the one that is not meant"
+        )
+    return [single]

@@ -43,7 +43,7 @@ def tuned_config_hash(spec: ModelSpec, form: PoolForm) -> str:
     fields = {
         "family": spec.family,
         "vocab_size": spec.vocab_size,
-        "max_positions": spec.max_positions,
+        "max_positions": spec.unscaled_positions or spec.max_positions,
         "hidden_size": spec.hidden_size,
         "mlp_size": spec.mlp_size,
         "heads": spec.heads,

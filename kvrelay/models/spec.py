@@ -21,6 +21,8 @@ class ModelSpec:
     family: str
     vocab_size: int
     max_positions: int
+    unscaled_positions: int | None = None
+    """The config's own length, where linear RoPE scaling extends it to `max_positions`. Cache keys hash this one."""
     hidden_size: int
     mlp_size: int
     heads: int

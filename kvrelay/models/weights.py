@@ -76,6 +76,8 @@ LATENT_NORM_EPS = 1e-6
 
 # Older checkpoints hold masks and frequency tables, which follow from the config.
 DERIVED_TENSORS = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")
+# Trainers save heads for other tasks beside the model, such as TRL's v_head. The logits do not depend on them.
+OTHER_HEADS = re.compile(r"(?!lm_head\.)(\w+_heads?|score|classifier)\..+")
 
 
 @dataclass(frozen=True)
@@ -151,19 +153,21 @@ class Weights:
     def learned_positions(self) -> Tensor:
         return self._tensor("wpe.weight", self._spec.max_positions, self._spec.hidden_size)
 
-    def head(self) -> LinearSpec:
+    def head(self) -> tuple[LinearSpec, bool]:
+        """Return the head, and whether its weight is also the embedding.
+
+        As in transformers, a head that was saved with values of its own is not tied, whatever the config says.
+        """
         # In memory, transformers calls every family's head the same.
         spec, name = self._spec, HEAD if HEAD in self._checkpoint else f"{self._names.head}.weight"
         if name not in self._checkpoint and not spec.tied_embedding:
             raise ModelError(f"the checkpoint lacks {name}, and config.json does not set tie_word_embeddings")
-        weight = self._vocabulary_rows(name) if name in self._checkpoint else None
-        if spec.tied_embedding and f"{self._names.embedding}.weight" in self._checkpoint:
-            embedding = self.embedding()
-            if weight is not None and not torch.equal(weight, embedding):
-                raise ModelError(f"config.json sets tie_word_embeddings, but {name} differs from the embedding")
-            weight = embedding
+        weight = self._vocabulary_rows(name) if name in self._checkpoint else self.embedding()
+        tied = spec.tied_embedding
+        if tied and name in self._checkpoint and f"{self._names.embedding}.weight" in self._checkpoint:
+            tied = torch.equal(weight, self.embedding())
         norm = self._norm(self._names.final_norm, spec.hidden_size)
-        return LinearSpec(self.embedding() if weight is None else weight, norm=norm, float_output=True)
+        return LinearSpec(weight, norm=norm, float_output=True), tied
 
     def attention(self, index: int) -> AttentionWeights:
         spec, names = self._spec, self._names
@@ -220,7 +224,8 @@ class Weights:
         spec, unread = self._spec, self._checkpoint.unread()
         # DeepSeek-V3 ends with a layer that drafts further tokens, which is known by the projection at its entrance.
         drafting = tuple(name.removesuffix("eh_proj.weight") for name in unread if name.endswith(".eh_proj.weight"))
-        if extra := [name for name in unread if not (DERIVED_TENSORS.fullmatch(name) or name.startswith(drafting))]:
+        unread = [name for name in unread if not (DERIVED_TENSORS.fullmatch(name) or OTHER_HEADS.fullmatch(name))]
+        if extra := [name for name in unread if not name.startswith(drafting)]:
             raise ModelError(
                 f"the checkpoint has {len(extra)} tensors that this {spec.family} config has no use for, "
                 f"such as {extra[0]}"

@@ -58,7 +58,6 @@ def test_the_fingerprint_follows_weights_config_and_dtype(folder):
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"intermediate_size": 100}, r"gate_proj.weight has shape \(104, 64\)"),
         ({"num_hidden_layers": 2}, "no use for, such as layers.2"),
-        ({"tie_word_embeddings": True}, "tie_word_embeddings"),
     ],
     ids=str,
 )

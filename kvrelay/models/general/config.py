@@ -1,5 +1,7 @@
 """Reads the config of a model that transformers is to run, and refuses by name what is no causal decoder."""
 
+import json
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from kvrelay.errors import ModelError
 from kvrelay.models.config import fixed_rotary_positions, refuse_unservable
+from kvrelay.models.config_file import read_config
 from kvrelay.models.hub import read_json
 
 UNLIMITED_POSITIONS = 131_072
@@ -27,7 +30,11 @@ class GeneralSpec:
 
 
 def read_general_spec(folder: Path, trust_code: bool, why: str) -> GeneralSpec:
-    stated = read_json(path := folder / "config.json")
+    stated, path = read_config(folder), folder / "config.json"
+    if trust_code and stated != read_json(path):
+        raise ModelError(
+            "config.json has both rope_scaling and rope_parameters; keep the one that the model's code reads"
+        )
     refuse_unservable(stated)
     family = str(stated.get("model_type"))
     if not trust_code and family not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
@@ -37,13 +44,20 @@ def read_general_spec(folder: Path, trust_code: bool, why: str) -> GeneralSpec:
     if classes and not any(name == known or str(name).endswith(GENERATING_CLASSES) for name in classes):
         raise ModelError(f"config.json has architectures = {classes}, and none of them generates text")
     try:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_code)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=True) if trust_code else _build(stated)
         if not trust_code:  # either may name a repository of kernels, which would be fetched and run
             config._attn_implementation = config._experts_implementation = None
         text = config.get_text_config(decoder=True)
         return GeneralSpec(config, int(text.vocab_size), _max_positions(text), trust_code, why)
     except Exception as error:  # transformers' validators share no base class
         raise ModelError(f"{path} is not a valid {family} config: {error}") from error
+
+
+def _build(stated: dict[str, Any]) -> Any:
+    """It goes through a file, because only there does transformers decode its own spelling of infinities."""
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(stated))
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def _max_positions(config: Any) -> int:

@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from kvrelay.errors import ModelError
 from kvrelay.kernels.interface import Kernels
-from kvrelay.models.checkpoint import Checkpoint
+from kvrelay.models.checkpoint import WRAPPERS, Checkpoint
 from kvrelay.models.general.config import GeneralSpec
+from kvrelay.models.weights import OTHER_HEADS
 
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 
@@ -53,9 +54,9 @@ def _load(folder: Path, spec: GeneralSpec, kernels: Kernels, like: Any) -> Any:
     Checkpoint(folder, prefix="").refuse_quantized()  # it also names a missing or damaged file
     transformers_logging.disable_progress_bar()
     options = {"dtype": kernels.dtype, "trust_remote_code": spec.trusts_code, "use_safetensors": True}
+    options["generation_config"] = GenerationConfig()  # kvrelay samples by itself, so the folder's is not read.
+    options["key_mapping"] = dict.fromkeys(WRAPPERS, "")
     loader: Any = AutoModelForCausalLM if like is None else type(like)
-    if like is not None:
-        options["generation_config"] = like.generation_config
     try:
         module, notes = loader.from_pretrained(folder, config=spec.config, output_loading_info=True, **options)
     except Exception as error:
@@ -63,7 +64,7 @@ def _load(folder: Path, spec: GeneralSpec, kernels: Kernels, like: Any) -> Any:
     # transformers would make up the first kind at random, and drop the second without a word.
     if missing := sorted(notes["missing_keys"]):
         raise ModelError(f"the checkpoint in {folder} lacks the tensor {missing[0]}")
-    if extra := sorted(notes["unexpected_keys"]):
+    if extra := sorted(name for name in notes["unexpected_keys"] if not OTHER_HEADS.fullmatch(name)):
         raise ModelError(f"the checkpoint has {len(extra)} tensors that its config has no use for, such as {extra[0]}")
     for tensor in (*module.parameters(), *module.buffers()):
         # Always a copy: a view of the file would change under a running model when the file is overwritten.

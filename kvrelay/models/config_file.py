@@ -1,0 +1,74 @@
+"""Reads config.json as plain data, and settles the RoPE settings that it states in more than one place.
+
+transformers writes `rope_parameters`, while model cards tell users to add the older `rope_scaling` or `rope_theta`.
+Given both, transformers drops one without a word.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from kvrelay.errors import ModelError
+from kvrelay.models.hub import read_json
+
+ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+OLDER_KEYS = {
+    "rope_theta": "rope_theta",
+    "rotary_emb_base": "rope_theta",
+    "partial_rotary_factor": "partial_rotary_factor",
+    "rotary_pct": "partial_rotary_factor",
+}
+"""The top-level keys of older configs, each with its name inside `rope_parameters`."""
+
+
+def read_config(folder: Path) -> dict[str, Any]:
+    """Return the config with `rope_scaling` merged into `rope_parameters`. Values that contradict are refused."""
+    return _settled(read_json(folder / "config.json"))
+
+
+def _settled(stated: dict[str, Any]) -> dict[str, Any]:
+    config = dict(stated)
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = _settled(config["text_config"])
+    parameters, scaling = _block(config, "rope_parameters"), _block(config, "rope_scaling")
+    if parameters and scaling and parameters != scaling:
+        config["rope_parameters"] = parameters = _merged(parameters, scaling)
+        del config["rope_scaling"]
+    name, rope = ("rope_parameters", parameters) if parameters else ("rope_scaling", scaling)
+    for older, key in OLDER_KEYS.items():
+        _check_agreement(older, config.get(older), f"{name}.{key}", rope.get(key))
+    # Some families give `type` a value of their own, such as mrope, which says something else than `rope_type` does.
+    if rope.get("type") in ROPE_TYPES and rope.get("rope_type") in ROPE_TYPES:
+        _check_agreement(f"{name}.type", rope["type"], f"{name}.rope_type", rope["rope_type"])
+    return config
+
+
+def _block(config: dict[str, Any], name: str) -> dict[str, Any]:
+    block = config.get(name) or {}
+    if not isinstance(block, dict):
+        raise ModelError(f"config.json has {name} = {block}, where it should have an object")
+    return block
+
+
+def _merged(parameters: dict[str, Any], scaling: dict[str, Any]) -> dict[str, Any]:
+    if any(isinstance(value, dict) for value in parameters.values()):
+        raise ModelError(
+            "config.json has both rope_scaling, and rope_parameters for each type of layer; "
+            "move the scaling into the layer types that it is meant for"
+        )
+    if _rope_type(parameters) in (None, "default"):
+        parameters = {key: value for key, value in parameters.items() if key not in ("rope_type", "type")}
+    _check_agreement("rope_scaling.rope_type", _rope_type(scaling), "rope_parameters.rope_type", _rope_type(parameters))
+    for key, value in scaling.items():
+        _check_agreement(f"rope_scaling.{key}", value, f"rope_parameters.{key}", parameters.get(key))
+    return parameters | {key: value for key, value in scaling.items() if value is not None}
+
+
+def _rope_type(block: dict[str, Any]) -> object:
+    return block.get("rope_type", block.get("type"))
+
+
+def _check_agreement(name: str, value: object, other_name: str, other: object) -> None:
+    if value is not None and other is not None and value != other:
+        raise ModelError(
+            f"config.json has both {name} = {value} and {other_name} = {other}; keep the one that is meant"
+        )
