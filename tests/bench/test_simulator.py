@@ -151,7 +151,7 @@ def test_every_request_ends_and_nothing_stays_held(
     journeys, gateway = travel(requests, replace(simulated, knows_lengths=knows_lengths, threshold_tokens=1000))
     assert len(journeys) == 30 and all(0 < journey.first_token_s <= journey.seconds for journey in journeys)
     for name, worker in gateway.workers.items():
-        assert worker.view(True) == WorkerView(name, name.split("-")[0], COSTS, free_tokens=pool_tokens)
+        assert worker.view([], True) == WorkerView(name, name.split("-")[0], COSTS, free_tokens=pool_tokens)
         assert not (worker._memory._pool.held or worker._admitted or worker.sending.pieces or gateway.leaders)
 
 

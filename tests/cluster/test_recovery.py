@@ -106,7 +106,9 @@ async def test_with_no_worker_at_all_requests_wait_for_one_up_to_their_deadlines
 async def test_one_side_restarts_on_its_address_and_hand_offs_resume(cluster, expected, name, monkeypatch):
     loop, old = asyncio.get_running_loop(), cluster.workers[name].info
     ports, create = [0, old.peer.port, old.control_port], loop.create_server  # the first is for weights
-    monkeypatch.setattr(loop, "create_server", lambda protocol, host, _: create(protocol, host, ports.pop(0)))
+    monkeypatch.setattr(
+        loop, "create_server", lambda protocol, host, _, **tls: create(protocol, host, ports.pop(0), **tls)
+    )
     await tokens(cluster.client, PROMPT[:B], max_tokens=2, **SPLIT)
     cluster.workers[name].close()
     await eventually(lambda: cluster.service.missing(), "it was missed")
