@@ -4,6 +4,9 @@
 class KvrelayError(Exception):
     """The base of every kvrelay error. Its message names the cause."""
 
+    request_id: str | None = None
+    """The id under which the server logged the request, if the error ended an answer that had begun."""
+
 
 class InvalidRequestError(KvrelayError):
     """The request cannot be served as written, so sending it again will not help."""
@@ -42,7 +45,7 @@ class AuthenticationError(KvrelayError):
 
 
 class PermissionDeniedError(KvrelayError):
-    """The call is for operators, and the key is not an operator's."""
+    """The key may not make this call, or a web page from another origin made it without a key."""
 
 
 class DeadlineExceededError(KvrelayError):

@@ -23,7 +23,17 @@ AnyMessage = TypeVar("AnyMessage", bound=Message)
 Result = TypeVar("Result")
 
 FIELD_TRAILER = "kvrelay-field"
+REQUEST_ID_HEADER = "x-request-id"
 RETRY_TRAILER = "grpc-retry-pushback-ms"
+PING_EVERY_S = 20
+PING_TIMEOUT_S = 30
+KEEPALIVE_OPTIONS = [
+    ("grpc.keepalive_time_ms", PING_EVERY_S * 1000),
+    ("grpc.keepalive_timeout_ms", PING_TIMEOUT_S * 1000),
+    ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_S * 1000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+"""Both ends ping during a call, so that each notices when the other's host vanishes."""
 STATUS_CODES: dict[type[KvrelayError], grpc.StatusCode] = {
     InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     NotFoundError: grpc.StatusCode.NOT_FOUND,

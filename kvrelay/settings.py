@@ -67,6 +67,9 @@ class Settings(BaseSettings):
     operator_key: Keys = Field((), description="A key that may also operate the cluster. May be repeated.")
     metrics_key: Keys = Field((), description="A key that may only read cluster-wide metrics. May be repeated.")
     allow_anonymous: bool = Field(False, description="Serve callers that have no key, even beyond loopback.")
+    allowed_hosts: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_listed)] = Field(
+        (), description="A DNS name of this server, which callers without a key may use. May be repeated."
+    )
     tls_cert: File | None = Field(None, description="A PEM certificate chain, to serve both protocols over TLS.")
     tls_key: File | None = Field(None, description="Its private key, if that is not in the same file.")
     allow_plaintext: bool = Field(False, description="Serve without TLS, or use a Ray without it, beyond loopback.")

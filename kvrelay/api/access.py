@@ -1,18 +1,34 @@
 """Who a caller is, by its API key."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from hashlib import sha256
 
+from kvrelay.api.cross_site import CrossSiteCheck
+from kvrelay.api.request_log import callers_request_id
 from kvrelay.errors import AuthenticationError, PermissionDeniedError
 from kvrelay.settings import Settings, split_key
 
 ANONYMOUS_TENANT, OPERATOR_TENANT = "anonymous", "operator"
+METRICS_TENANT = "(metrics)"
+"""No tenant in the settings can have this name."""
 
 
 @dataclass(frozen=True)
 class Caller:
     tenant: str
     is_operator: bool = False
+    request_id: str | None = None
+    """The id that the caller gave to the present call, if it gave one."""
+
+    @property
+    def is_read_only(self) -> bool:
+        return self.tenant == METRICS_TENANT
+
+    @property
+    def sees_cluster(self) -> bool:
+        """Whether it may see workers, links and figures that other tenants' requests move."""
+        return self.is_operator or self.is_read_only
 
     def require_operator(self) -> None:
         if not self.is_operator:
@@ -29,9 +45,21 @@ class Access:
         self._checks_keys = bool(settings.api_key)
         is_open = settings.allow_anonymous or not settings.api_key
         self._anonymous = Caller(ANONYMOUS_TENANT, settings.is_private and not self._callers) if is_open else None
+        self.tenants = {caller.tenant for caller in (*self._callers.values(), self._anonymous) if caller}
+        self._callers |= {_digest(key.get_secret_value()): Caller(METRICS_TENANT) for key in settings.metrics_key}
+        self._check_cross_site = CrossSiteCheck(settings)
+
+    def caller(self, headers: Mapping[str, str], read_only: bool = False) -> Caller:
+        """Identify the sender of HTTP headers or gRPC metadata. A metrics key may make only `read_only` calls."""
+        caller = self.identify(headers.get("authorization"))
+        if caller is self._anonymous:
+            self._check_cross_site(headers)
+        if caller.is_read_only and not read_only:
+            raise PermissionDeniedError("a --metrics-key may only read the metrics, the status and the dashboard")
+        return replace(caller, request_id=callers_request_id(headers))
 
     def identify(self, authorization: str | None) -> Caller:
-        """From the header of that name."""
+        """Return the owner of the key in an Authorization header, without checking what it may do."""
         scheme, _, key = (authorization or "").partition(" ")
         if scheme.lower() == "bearer" and (caller := self._callers.get(_digest(key.strip()))):
             return caller

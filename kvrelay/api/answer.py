@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, fields, replace
 
@@ -10,18 +9,24 @@ from msgspec.structs import replace as replace_fields
 
 from kvrelay.api.dashboard.history import History
 from kvrelay.api.dashboard.trace import Outcome, Trace
-from kvrelay.api.outbox import Outbox, joined
+from kvrelay.api.outbox import Outbox, gather, joined
+from kvrelay.api.request_log import new_request_id, request_log
+from kvrelay.api.shares import Holding
 from kvrelay.api.text import ChoiceText, TextRules
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.cluster.escort import Escort
 from kvrelay.cluster.gateway import Gateway
 from kvrelay.cluster.member import Member
+from kvrelay.cluster.turnstile import Turnstile
 from kvrelay.engine.job import Job, Sampled
 from kvrelay.errors import KvrelayError
 from kvrelay.results import Choice, Chunk, Completion, Route, Usage
 
 log = logging.getLogger(__name__)
-request_log = logging.getLogger("kvrelay.requests")
+
+DEADLINE_SLACK = 0.02
+DEADLINE_SLACK_S = 0.05
+"""A client gives up by its own clock, a little before the rounded deadline that it sent passes on the server's."""
 
 
 @dataclass(frozen=True)
@@ -38,19 +43,27 @@ class Order:
     on_progress: Callable[[int], None] | None
     patience_s: float
     """How long it may wait when there is no worker at all."""
+    timeout_s: float | None
+    request_id: str | None
+    """The id that the caller gave, if any."""
 
 
 class Answer:
     """Work starts at once and goes on whether or not anyone reads, until the answer ends or is closed."""
 
-    def __init__(self, order: Order, gateway: Gateway, vocabulary: Vocabulary, history: History) -> None:
-        self.id = secrets.token_hex(12)
+    def __init__(
+        self, order: Order, gateway: Gateway, vocabulary: Vocabulary, history: History, holding: Holding
+    ) -> None:
+        # Callers may repeat an id, so jobs are named by a unique one that starts with theirs.
+        self.id = f"{order.request_id}-{new_request_id()}" if order.request_id else new_request_id()
+        self.request_id = order.request_id or self.id
         self.prompt_tokens = sum(len(job.prompt) for job, _ in order.prompts)
         self.version = order.prompts[0][0].version
         self._order = order
         self._gateway = gateway
         self._vocabulary = vocabulary
-        self._outbox = Outbox()
+        self._outbox = Outbox(holding)
+        self._turnstile = Turnstile(gateway.turnstile)
         self._unfinished = len(order.prompts) * order.n
         self._history = history
         self._trace = Trace(self.id, order.tenant, order.arrived_at, self.prompt_tokens, choices=self._unfinished)
@@ -61,10 +74,19 @@ class Answer:
     def __aiter__(self) -> AsyncIterator[Chunk]:
         return aiter(self._outbox)
 
-    async def whole(self) -> Completion:
+    def keep_whole(self) -> None:
+        """Count all of the answer as held until it is closed. Call this before gathering it into one response."""
+        self._outbox.reader_keeps_all = True
+
+    async def whole(self, take_logprobs: Callable[[Chunk], object] | None = None) -> Completion:
+        """Return the whole answer. If `take_logprobs` is given, it gets the logprobs instead, a chunk at a time."""
+        self.keep_whole()
         parts: list[list[Chunk]] = [[] for _ in range(len(self._order.prompts) * self._order.n)]
         async for chunk in self:
-            parts[chunk.index].append(chunk)
+            if take_logprobs and chunk.logprobs:
+                take_logprobs(chunk)
+                chunk = replace(chunk, logprobs=())
+            gather(parts[chunk.index], chunk)
         assert chunk.usage and chunk.report
         choices = (Choice(**{f.name: getattr(whole, f.name) for f in fields(Choice)}) for whole in map(joined, parts))
         return Completion(choices=tuple(choices), usage=chunk.usage, report=chunk.report)
@@ -72,8 +94,18 @@ class Answer:
     def close(self, error: KvrelayError | None = None) -> None:
         """Stop all work. Whoever is still reading gets `error`."""
         if self._unfinished and not self.finished.cancelling() and self.finished.cancel():
-            self._account("cancelled", str(error or "by the client"))
-        self._outbox.discard(error or KvrelayError("the request was cancelled"))
+            if error is None and self._is_past_deadline():
+                self._account("timeout", f"its deadline of {self._order.timeout_s:.3g} s passed")
+            else:
+                self._account("cancelled", str(error or "by the client"))
+        error = error or KvrelayError("the request was cancelled")
+        error.request_id = self.request_id
+        self._outbox.discard(error)
+        self._outbox.close()
+
+    def _is_past_deadline(self) -> bool:
+        timeout_s = self._order.timeout_s
+        return timeout_s is not None and self._trace.age_s >= timeout_s * (1 - DEADLINE_SLACK) - DEADLINE_SLACK_S
 
     async def _run(self) -> None:
         try:
@@ -85,9 +117,13 @@ class Answer:
                 log.exception("Request %s failed", self.id)
                 error = KvrelayError(f"internal error: {error!r}")
             self._account("failed", str(error))
-            self._outbox.end(type(error)(f"{error} (request {self.id})"))
+            error = type(error)(f"{error} (request {self.request_id})")
+            error.request_id = self.request_id
+            self._outbox.end(error)
 
     async def _first_choice(self, number: int, choices: asyncio.TaskGroup) -> None:
+        if number:
+            await self._turnstile.enter()  # placing and sending many long prompts at once would pause other streams
         escort = self._escort(number, 0)
         escort.on_progress = self._order.on_progress or escort.on_progress
         self._first_choices.append(escort)
@@ -99,13 +135,16 @@ class Answer:
     async def _later_choice(self, number: int, choice: int, first: Escort) -> None:
         """Waiting for the first choice means that the prompt is computed, and moved, once."""
         holder = await asyncio.shield(first.holder)
+        await self._turnstile.enter()
         await self._follow(self._escort(number, choice), number, choice, holder)
 
     def _escort(self, number: int, choice: int) -> Escort:
         job, keys = self._order.prompts[number]
         sampling = replace_fields(job.sampling, choice=choice)
         job = replace_fields(job, id=f"{self.id}-{number}-{choice}", sampling=sampling)
-        return Escort(self._gateway, job, keys, self._order.route, self._order.patience_s)
+        escort = Escort(self._gateway, job, keys, self._order.route, self._order.patience_s)
+        escort.turnstile = self._turnstile
+        return escort
 
     async def _follow(self, escort: Escort, number: int, choice: int, beside: Member | None = None) -> None:
         order, trace = self._order, self._trace
@@ -134,7 +173,7 @@ class Answer:
         usage = Usage(
             prompt_tokens=self.prompt_tokens, completion_tokens=self._trace.output_tokens, cached_tokens=cached
         )
-        report = replace(self._first_choices[0].report(), request_id=self.id)
+        report = replace(self._first_choices[0].report(), request_id=self.request_id)
         self._outbox.end((usage, report))
         self._gateway.metrics.count_usage(self._order.tenant, usage)
         self._account("finished", f"{report.route}, from {report.prefill_worker} to {report.decode_worker}")
@@ -145,6 +184,6 @@ class Answer:
         request_log.log(
             logging.WARNING if outcome == "failed" else logging.INFO,
             "Request %s of %s %s after %.0f ms, with %d tokens in and %d out: %s",
-            *(self.id, self._order.tenant, outcome, self._trace.age_s * 1000),
+            *(self.request_id, self._order.tenant, outcome, self._trace.age_s * 1000),
             *(self.prompt_tokens, self._trace.output_tokens, detail),
         )

@@ -1,7 +1,5 @@
-"""What every gRPC service does with a call: who made it, its prompt, and errors as statuses."""
+"""What every gRPC service does with a call: who made it, and its prompt."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from typing import Any
 
 import grpc
@@ -16,32 +14,19 @@ from kvrelay.api.request import (
     only_prompt,
 )
 from kvrelay.api.service import Service
-from kvrelay.errors import InvalidRequestError, KvrelayError, OverloadedError
-from kvrelay.protobuf import FIELD_TRAILER, RETRY_TRAILER, status_code, to_plain
+from kvrelay.protobuf import to_plain
 from kvrelay.v1 import kvrelay_pb2 as pb
 
 Call = grpc.aio.ServicerContext[Any, Any]
 
 
-def caller_of(service: Service, metadata: Any) -> Caller:
-    return service.access.identify(dict(tuple(metadata or ())).get("authorization"))
+def headers_of(call: Call) -> dict[str, Any]:
+    metadata: Any = call.invocation_metadata()
+    return dict(tuple(metadata or ()))
 
 
-@asynccontextmanager
-async def as_statuses(call: Call) -> AsyncIterator[None]:
-    try:
-        yield
-    except KvrelayError as error:
-        await abort(call, error)
-
-
-async def abort(call: Call, error: KvrelayError) -> None:
-    trailers = []
-    if isinstance(error, InvalidRequestError) and error.field:
-        trailers.append((FIELD_TRAILER, error.field))
-    if isinstance(error, OverloadedError):
-        trailers.append((RETRY_TRAILER, str(round(error.retry_after_s * 1000))))
-    await call.abort(status_code(error), str(error)[:1000], tuple(trailers))
+def caller_of(service: Service, call: Call, read_only: bool = False) -> Caller:
+    return service.access.caller(headers_of(call), read_only)
 
 
 def prompt_in(message: pb.GenerateRequest | pb.CreateContextRequest, text_field: str) -> tuple[Prompt, dict[str, Any]]:

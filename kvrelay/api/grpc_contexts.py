@@ -1,11 +1,11 @@
 """The gRPC service for named contexts."""
 
-import asyncio
 from contextlib import aclosing
+from functools import partial
 
 from kvrelay.api.access import Caller
 from kvrelay.api.contexts import in_parts
-from kvrelay.api.grpc_calls import Call, as_statuses, caller_of, prompt_in
+from kvrelay.api.grpc_calls import Call, caller_of, prompt_in
 from kvrelay.api.request import (
     CONTEXT_OPTIONS,
     LIFETIME,
@@ -23,46 +23,41 @@ class Contexts(rpc.ContextServiceServicer):
         self._service = service
 
     async def CreateContext(self, request: pb.CreateContextRequest, call: Call) -> None:  # type: ignore[override]
-        async with as_statuses(call):
-            prompt, fields = await asyncio.to_thread(prompt_in, request, "text")
-            caller = self._caller(call)
-            async with aclosing(self._service.create_context(prompt, check(CONTEXT_OPTIONS, fields), caller)) as steps:
-                async for step in steps:
-                    told = (
-                        {"tokens_done": step.tokens, "tokens": step.tokens, "context": step}
-                        if isinstance(step, Context)
-                        else step._asdict()
-                    )
-                    await call.write(to_message(told, pb.CreateContextResponse))
+        caller = self._caller(call)
+        parse = partial(prompt_in, request, "text")
+        prompt, fields = await self._service.intake.run(caller.tenant, request.ByteSize(), parse)
+        async with aclosing(self._service.create_context(prompt, check(CONTEXT_OPTIONS, fields), caller)) as steps:
+            async for step in steps:
+                told = (
+                    {"tokens_done": step.tokens, "tokens": step.tokens, "context": step}
+                    if isinstance(step, Context)
+                    else step._asdict()
+                )
+                await call.write(to_message(told, pb.CreateContextResponse))
 
     async def ListContexts(self, request: pb.ListContextsRequest, call: Call) -> pb.ListContextsResponse:
-        async with as_statuses(call):
-            found = await self._service.contexts.describe(self._caller(call))
-            response = pb.ListContextsResponse()
-            async for part in in_parts(found):
-                response.MergeFrom(to_message({"contexts": part}, pb.ListContextsResponse))
-            return response
+        found = await self._service.contexts.describe(self._caller(call))
+        response = pb.ListContextsResponse()
+        async for part in in_parts(found):
+            response.MergeFrom(to_message({"contexts": part}, pb.ListContextsResponse))
+        return response
 
     async def GetContext(self, request: pb.GetContextRequest, call: Call) -> pb.GetContextResponse:
-        async with as_statuses(call):
-            [found] = await self._service.contexts.describe(self._caller(call), request.id)
-            return to_message({"context": found}, pb.GetContextResponse)
+        [found] = await self._service.contexts.describe(self._caller(call), request.id)
+        return to_message({"context": found}, pb.GetContextResponse)
 
     async def ExtendContext(self, request: pb.ExtendContextRequest, call: Call) -> pb.ExtendContextResponse:
-        async with as_statuses(call):
-            ttl_s = check(LIFETIME, {"ttl_seconds": request.ttl_seconds}).ttl_seconds
-            extended = await self._service.contexts.extend(request.id, ttl_s, self._caller(call))
-            return to_message({"context": extended}, pb.ExtendContextResponse)
+        ttl_s = check(LIFETIME, {"ttl_seconds": request.ttl_seconds}).ttl_seconds
+        extended = await self._service.contexts.extend(request.id, ttl_s, self._caller(call))
+        return to_message({"context": extended}, pb.ExtendContextResponse)
 
     async def DeleteContext(self, request: pb.DeleteContextRequest, call: Call) -> pb.DeleteContextResponse:
-        async with as_statuses(call):
-            await self._service.contexts.delete(request.id, self._caller(call))
-            return pb.DeleteContextResponse()
+        await self._service.contexts.delete(request.id, self._caller(call))
+        return pb.DeleteContextResponse()
 
     async def GetContextUsage(self, request: pb.GetContextUsageRequest, call: Call) -> pb.GetContextUsageResponse:
-        async with as_statuses(call):
-            tenants = await self._service.contexts.usage(self._caller(call))
-            return to_message({"tenants": tenants}, pb.GetContextUsageResponse)
+        tenants = await self._service.contexts.usage(self._caller(call))
+        return to_message({"tenants": tenants}, pb.GetContextUsageResponse)
 
     def _caller(self, call: Call) -> Caller:
-        return caller_of(self._service, call.invocation_metadata())
+        return caller_of(self._service, call)

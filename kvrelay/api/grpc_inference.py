@@ -2,16 +2,20 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator
-from contextlib import aclosing, asynccontextmanager, closing
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, aclosing, asynccontextmanager, closing
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import msgspec
 
 from kvrelay.api.access import Caller
 from kvrelay.api.answer import Answer
-from kvrelay.api.grpc_calls import Call, as_statuses, caller_of, prompt_in
-from kvrelay.api.openai_calls import answer_whole
+from kvrelay.api.grpc_answers import as_field, serialize_whole
+from kvrelay.api.grpc_calls import Call, caller_of, headers_of, prompt_in
+from kvrelay.api.intake import SMALL_BYTES
+from kvrelay.api.openai_calls import begin
 from kvrelay.api.outbox import UNREAD_S
 from kvrelay.api.request import (
     MAX_ITEMS,
@@ -23,12 +27,16 @@ from kvrelay.api.request import (
     check_count,
     check_options,
 )
+from kvrelay.api.request_log import new_request_id, record_refusal
 from kvrelay.api.service import Service
 from kvrelay.errors import InvalidRequestError, KvrelayError, UnavailableError, invalid
-from kvrelay.protobuf import status_code, to_message, to_plain
+from kvrelay.protobuf import REQUEST_ID_HEADER, status_code, to_message, to_plain
 from kvrelay.results import Chunk
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1 import kvrelay_pb2_grpc as rpc
+
+Parsed = TypeVar("Parsed")
+Asked = TypeVar("Asked", pb.GenerateRequest, pb.AskRequest)
 
 BATCH_WINDOW = 32
 """A batch's requests that run at once."""
@@ -38,9 +46,10 @@ class Inference(rpc.InferenceServiceServicer):
     def __init__(self, service: Service) -> None:
         self._service = service
 
-    async def Generate(self, request: pb.GenerateRequest, call: Call) -> pb.GenerateResponse:
+    async def Generate(self, request: pb.GenerateRequest, call: Call) -> None:  # type: ignore[override]
+        # The write comes before the answer is closed, so the answer counts as held until the client has read it.
         async with self._answer(request, call) as answer:
-            return to_message(await answer.whole(), pb.GenerateResponse)
+            await call.write(await _join(await serialize_whole(answer)))
 
     async def GenerateStream(self, request: pb.GenerateRequest, call: Call) -> None:  # type: ignore[override]
         # Written rather than yielded: a cancelled call then unwinds this frame, and does not wait to be collected.
@@ -49,70 +58,86 @@ class Inference(rpc.InferenceServiceServicer):
                 await call.write(to_message(chunk, pb.GenerateStreamResponse))
 
     async def Ask(self, request: pb.AskRequest, call: Call) -> None:  # type: ignore[override]
-        async with as_statuses(call):
-            caller = caller_of(self._service, call.invocation_metadata())
-            question, options = await asyncio.to_thread(_parse_question, request)
-            async with aclosing(self._service.ask(question, options, caller, call.time_remaining())) as events:
-                async for event in events:
-                    message = to_message({"chunk" if isinstance(event, Chunk) else "note": event}, pb.AskResponse)
-                    writing = asyncio.ensure_future(call.write(message))
-                    try:
-                        await asyncio.wait_for(asyncio.shield(writing), UNREAD_S)
-                    except TimeoutError:
-                        await events.aclose()  # which frees its room, and its version of the weights
-                        await writing  # no status can follow a write that was cut short
-                        raise KvrelayError(f"the client read nothing for {UNREAD_S:g} s") from None
+        caller = caller_of(self._service, call)
+        request_id = caller.request_id or new_request_id()
+        caller = replace(caller, request_id=request_id)  # its notes and its answer are all logged under this id
+        question, options = await self._parse(_parse_question, request, caller)
+        await call.send_initial_metadata(((REQUEST_ID_HEADER, request_id),))
+        async with aclosing(self._service.ask(question, options, caller, call.time_remaining())) as events:
+            async for event in events:
+                message = to_message({"chunk" if isinstance(event, Chunk) else "note": event}, pb.AskResponse)
+                writing = asyncio.ensure_future(call.write(message))
+                try:
+                    await asyncio.wait_for(asyncio.shield(writing), UNREAD_S)
+                except TimeoutError:
+                    await events.aclose()  # which frees its room, and its version of the weights
+                    await writing  # no status can follow a write that was cut short
+                    raise KvrelayError(f"the client read nothing for {UNREAD_S:g} s") from None
 
     async def GenerateBatch(self, requests: AsyncIterator[pb.GenerateBatchRequest], call: Call) -> None:  # type: ignore[override]
-        caller = caller_of(self._service, call.invocation_metadata())
+        caller, intake = caller_of(self._service, call), self._service.intake
         window, writing, indices = asyncio.Semaphore(BATCH_WINDOW), asyncio.Lock(), itertools.count()
 
         async def run(index: int, item: pb.GenerateBatchRequest) -> None:
-            response = await self._batch_outcome(item, caller)
-            response.index = index
-            async with writing:
-                await call.write(response)
+            with ExitStack() as held:
+                outcome = await self._batch_outcome(item, caller, call, held)
+                response = await _join([pb.GenerateBatchResponse(index=index).SerializeToString(), *outcome])
+                async with writing:
+                    await call.write(response)
             window.release()
 
-        async with as_statuses(call):
-            try:
-                async with asyncio.TaskGroup() as running:
-                    async for item in requests:
-                        await window.acquire()
-                        running.create_task(run(next(indices), item))
-            except ExceptionGroup as errors:
-                raise errors.exceptions[0] from None
+        try:
+            async with asyncio.TaskGroup() as running:
+                async for item in requests:
+                    await window.acquire()
+                    if (size := item.ByteSize()) > SMALL_BYTES:
+                        await intake.bytes.wait_for_half(caller.tenant, size)
+                    holding = intake.hold(caller.tenant, size)
+                    running.create_task(run(next(indices), item)).add_done_callback(lambda _, h=holding: h.close())  # type: ignore[misc]
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
 
-    async def _batch_outcome(self, item: pb.GenerateBatchRequest, caller: Caller) -> pb.GenerateBatchResponse:
-        """With the server unavailable every later request would fail too, so that ends the call."""
-        service = self._service
+    async def _batch_outcome(
+        self, item: pb.GenerateBatchRequest, caller: Caller, call: Call, held: ExitStack
+    ) -> list[bytes]:
+        """Return the serialized outcome. With the server unavailable every later request would fail, so that raises."""
+        service, fields = self._service, pb.GenerateBatchResponse
         try:
             if item.HasField("openai"):
-                body = await answer_whole(service, item.openai.url, item.openai.body.encode(), caller)
-                return pb.GenerateBatchResponse(openai_body=msgspec.json.encode(body).decode())
-            request = replace(await asyncio.to_thread(_parse, item.request), background=True)
-            with closing(await service.answer(request, caller)) as answer:
-                return pb.GenerateBatchResponse(response=to_message(await answer.whole(), pb.GenerateResponse))
+                body = item.openai.body.encode()
+                answer, response, _ = await begin(service, item.openai.url, body, caller, background=True)
+                held.enter_context(closing(answer))
+                return as_field(fields.OPENAI_BODY_FIELD_NUMBER, [msgspec.json.encode(await response.whole())])
+            request = replace(await self._parse(_parse_request, item.request, caller), background=True)
+            answer = held.enter_context(closing(await service.answer(request, caller)))
+            return as_field(fields.RESPONSE_FIELD_NUMBER, await serialize_whole(answer))
         except UnavailableError:
             raise
         except KvrelayError as error:
+            record_refusal(service.gateway.metrics, error, headers_of(call), caller.tenant)
             field = error.field if isinstance(error, InvalidRequestError) else None
-            code = status_code(error).name
-            return pb.GenerateBatchResponse(error=pb.BatchError(code=code, message=str(error)[:1000], field=field))
+            refusal = pb.BatchError(code=status_code(error).name, message=str(error)[:1000], field=field)
+            return [pb.GenerateBatchResponse(error=refusal).SerializeToString()]
 
     @asynccontextmanager
     async def _answer(self, request: pb.GenerateRequest, call: Call) -> AsyncIterator[Answer]:
-        async with as_statuses(call):
-            caller = caller_of(self._service, call.invocation_metadata())
-            parsed = await asyncio.to_thread(_parse, request)
-            answer = await self._service.answer(parsed, caller, call.time_remaining())
-            try:
-                yield answer
-            finally:
-                answer.close()
+        caller = caller_of(self._service, call)
+        parsed = await self._parse(_parse_request, request, caller)
+        with closing(await self._service.answer(parsed, caller, call.time_remaining())) as answer:
+            # Sent at once, because a call that times out never gets the report or the trailers.
+            await call.send_initial_metadata(((REQUEST_ID_HEADER, answer.request_id),))
+            yield answer
+
+    async def _parse(self, parse: Callable[[Asked], Parsed], message: Asked, caller: Caller) -> Parsed:
+        return await self._service.intake.run(caller.tenant, message.ByteSize(), partial(parse, message))
 
 
-def _parse(message: pb.GenerateRequest) -> Request:
+async def _join(pieces: list[bytes]) -> bytes:
+    """Joining a large answer releases the GIL, so on a thread it leaves the event loop free."""
+    return await asyncio.to_thread(b"".join, pieces) if sum(map(len, pieces)) > SMALL_BYTES else b"".join(pieces)
+
+
+def _parse_request(message: pb.GenerateRequest) -> Request:
     check_count("logit_bias", message.logit_bias, MAX_ITEMS)
     prompt, fields = prompt_in(message, "prompt")
     return Request([prompt], check_options(fields))

@@ -1,17 +1,18 @@
 """The gRPC API, with the standard health and reflection services."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import aclosing, asynccontextmanager
-from typing import Any
+from collections.abc import AsyncIterator
+from contextlib import aclosing, asynccontextmanager, suppress
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvrelay.api.grpc_calls import Call, abort, as_statuses, caller_of
+from kvrelay.api.grpc_calls import Call, caller_of
 from kvrelay.api.grpc_contexts import Contexts
+from kvrelay.api.grpc_gate import Gate
 from kvrelay.api.grpc_inference import Inference
+from kvrelay.api.http_connections import HEADERS_S, IDLE_S, SPARE_CONNECTIONS
 from kvrelay.api.request import (
     MAX_REQUEST_BYTES,
     ROLE,
@@ -20,24 +21,24 @@ from kvrelay.api.request import (
 from kvrelay.api.service import Service
 from kvrelay.cluster.diagnosis import diagnose
 from kvrelay.cluster.messages import Piece
-from kvrelay.errors import KvrelayError, SetupError
-from kvrelay.protobuf import from_message, to_message
+from kvrelay.errors import SetupError
+from kvrelay.protobuf import KEEPALIVE_OPTIONS, from_message, to_message
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1 import kvrelay_pb2_grpc as rpc
 
 SERVICES = [service.full_name for service in pb.DESCRIPTOR.services_by_name.values()]
-OPEN_TO_ALL = f"/{health.SERVICE_NAME}/"
-OPEN_TO_TENANTS = (
-    "/kvrelay.v1.InferenceService/",
-    "/kvrelay.v1.ContextService/",
-    "/kvrelay.v1.ClusterService/GetStatus",
-    "/grpc.reflection.",
-)
-"""Every other call is for operators."""
-NEED_ROOM = ("/Generate", "/GenerateStream", "/Ask", "/CreateContext")
+CALLS_PER_CONNECTION = 16_384
+HEALTH_EVERY_S = 1.0
+"""A stall is the absence of events, so health is checked on a timer too."""
 SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
     ("grpc.so_reuseport", 0),  # or a second server on the port would quietly take half of the calls
+    ("grpc.server_handshake_timeout_ms", int(HEADERS_S * 1000)),
+    ("grpc.max_connection_idle_ms", IDLE_S * 1000),  # clients reconnect by themselves
+    ("grpc.max_concurrent_streams", CALLS_PER_CONNECTION),
+    ("grpc.http2.max_ping_strikes", 0),  # clients may ping as often as they like
+    ("grpc.keepalive_permit_without_calls", 1),
+    *KEEPALIVE_OPTIONS,
 ]
 
 
@@ -46,10 +47,11 @@ class Cluster(rpc.ClusterServiceServicer):
         self._service = service
 
     async def GetStatus(self, request: pb.GetStatusRequest, call: Call) -> pb.GetStatusResponse:
-        return to_message(await self._service.status(), pb.GetStatusResponse)
+        caller = caller_of(self._service, call, read_only=True)
+        return to_message(await self._service.status_for(caller), pb.GetStatusResponse)
 
     async def TestLinks(self, request: pb.TestLinksRequest, call: Call) -> None:  # type: ignore[override]
-        async with as_statuses(call), aclosing(self._service.test_links(list(request.sizes))) as results:
+        async with aclosing(self._service.test_links(list(request.sizes))) as results:
             async for result in results:
                 await call.write(to_message(result, pb.TestLinksResponse))
 
@@ -59,57 +61,29 @@ class Cluster(rpc.ClusterServiceServicer):
                 await call.write(to_message(found, pb.DiagnoseResponse))
 
     async def Drain(self, request: pb.DrainRequest, call: Call) -> pb.DrainResponse:
-        async with as_statuses(call):
-            worker = await self._service.gateway.drain(request.worker, request.undo)
-            return to_message({"worker": worker}, pb.DrainResponse)
+        worker = await self._service.gateway.drain(request.worker, request.undo)
+        return to_message({"worker": worker}, pb.DrainResponse)
 
     async def SetRole(self, request: pb.SetRoleRequest, call: Call) -> pb.SetRoleResponse:
-        async with as_statuses(call):
-            worker = await self._service.gateway.set_role(request.worker, check(ROLE, request.role, "role"))
-            return to_message({"worker": worker}, pb.SetRoleResponse)
+        worker = await self._service.gateway.set_role(request.worker, check(ROLE, request.role, "role"))
+        return to_message({"worker": worker}, pb.SetRoleResponse)
 
     async def UpdateWeights(
         self, requests: AsyncIterator[pb.UpdateWeightsRequest], call: Call
     ) -> pb.UpdateWeightsResponse:
-        async with as_statuses(call):
-            pieces = (from_message(request, Piece) async for request in requests)
-            return to_message(await self._service.update_weights(pieces), pb.UpdateWeightsResponse)
+        pieces = (from_message(request, Piece) async for request in requests)
+        return to_message(await self._service.update_weights(pieces), pb.UpdateWeightsResponse)
 
     async def Stop(self, request: pb.StopRequest, call: Call) -> pb.StopResponse:
-        async with as_statuses(call):
-            await asyncio.shield(self._service.stop())  # a caller that hangs up must not leave it half done
-            return pb.StopResponse()
-
-
-class Gate(grpc.aio.ServerInterceptor):
-    """Turns a caller away before its message is read."""
-
-    def __init__(self, service: Service) -> None:
-        self._service = service
-
-    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
-        method = handler_call_details.method
-        try:
-            if not method.startswith(OPEN_TO_ALL):
-                caller = caller_of(self._service, handler_call_details.invocation_metadata)
-                if not method.startswith(OPEN_TO_TENANTS):
-                    caller.require_operator()
-            if method.endswith(NEED_ROOM):
-                self._service.check_room()
-        except KvrelayError as error:
-            refusal = error
-
-            async def refuse(_: object, call: Call) -> None:
-                await abort(call, refusal)
-
-            return grpc.stream_stream_rpc_method_handler(refuse)
-        return await continuation(handler_call_details)
+        await asyncio.shield(self._service.stop())  # a caller that hangs up must not leave it half done
+        return pb.StopResponse()
 
 
 @asynccontextmanager
 async def serve_grpc(service: Service, address: str) -> AsyncIterator[int]:
     """Yields the port."""
-    server = grpc.aio.server(options=SERVER_OPTIONS, interceptors=[Gate(service)])
+    connections = ("grpc.max_allowed_incoming_connections", service.settings.max_requests + SPARE_CONNECTIONS)
+    server = grpc.aio.server(options=[*SERVER_OPTIONS, connections], interceptors=[Gate(service)])
     rpc.add_InferenceServiceServicer_to_server(Inference(service), server)
     rpc.add_ContextServiceServicer_to_server(Contexts(service), server)
     rpc.add_ClusterServiceServicer_to_server(Cluster(service), server)
@@ -131,7 +105,10 @@ async def serve_grpc(service: Service, address: str) -> AsyncIterator[int]:
             serving = service.serving
             for name in ("", *SERVICES):
                 await checks.set(name, states.SERVING if serving else states.NOT_SERVING)
-            await service.gateway.membership.until(lambda: service.serving != serving)  # noqa: B023
+            while service.serving == serving:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(HEALTH_EVERY_S):
+                        await service.gateway.membership.changed()
 
     watching = asyncio.create_task(report_health())
     await server.start()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gc
 import logging
+import sys
 from collections.abc import Callable
 
 from kvrelay.api.listening import Addresses, listen
@@ -17,6 +18,8 @@ from kvrelay.scheduler.views import Targets
 from kvrelay.settings import Settings
 
 ROSTER_EVERY_S = 0.5
+GIL_SWITCH_S = 0.0005
+"""The event loop gives up the GIL at every system call, and waits this long to get it back from a parsing thread."""
 
 
 def configure_logging(settings: Settings) -> None:
@@ -38,6 +41,7 @@ async def serve_until_stopped(service: Service, on_listening: Callable[[Addresse
     try:
         async with listen(service) as addresses:
             gc.freeze()  # full collections would otherwise walk everything imported, and stall the streams
+            sys.setswitchinterval(GIL_SWITCH_S)
             on_listening(addresses)
             await service.stopped.wait()
         await service.gateway.versions.erase()

@@ -1,6 +1,5 @@
 """The HTTP routes for named contexts."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -9,8 +8,7 @@ from fastapi.responses import StreamingResponse
 
 from kvrelay.api.access import Caller
 from kvrelay.api.contexts import Building, in_parts
-from kvrelay.api.http_messages import json_response, read_body, server_sent
-from kvrelay.api.openai_calls import json_object
+from kvrelay.api.http_messages import caller_of, json_response, read_json, server_sent
 from kvrelay.api.openai_requests import (
     parse_context,
     parse_lifetime,
@@ -22,13 +20,12 @@ from kvrelay.results import Context
 
 def add_context_routes(router: APIRouter, service: Service) -> None:
     def caller(request: Request) -> Caller:
-        return service.access.identify(request.headers.get("authorization"))
+        return caller_of(service, request)
 
     @router.post("/v1/contexts")
     async def create(request: Request) -> Response:
-        service.check_room()
-        body = await read_body(request)
-        prompt, options, streamed = await asyncio.to_thread(lambda: parse_context(json_object(body)))
+        service.check_room(caller(request))
+        prompt, options, streamed = await read_json(service, request, parse_context)
         steps = service.create_context(prompt, options, caller(request))
         events = _events(await anext(steps), steps)  # so that a refusal has its own status
         if streamed:
@@ -57,8 +54,7 @@ def add_context_routes(router: APIRouter, service: Service) -> None:
 
     @router.patch("/v1/contexts/{name}")
     async def extend(request: Request, name: str) -> Response:
-        body = await read_body(request)
-        ttl_s = (await asyncio.to_thread(lambda: parse_lifetime(json_object(body)))).ttl_seconds
+        ttl_s = (await read_json(service, request, parse_lifetime)).ttl_seconds
         return json_response(_shown(await service.contexts.extend(name, ttl_s, caller(request))))
 
     @router.delete("/v1/contexts/{name}")

@@ -2,19 +2,27 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable
+from typing import Any, TypeVar
 
 import msgspec
 from fastapi import Request, Response
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvrelay.api.openai_calls import UnknownModelError
+from kvrelay.api.access import Caller
+from kvrelay.api.intake import BODY_S
+from kvrelay.api.openai_calls import UnknownModelError, json_object
 from kvrelay.api.openai_responses import Json
 from kvrelay.api.request import MAX_REQUEST_BYTES
+from kvrelay.api.request_log import callers_request_id, record_refusal
+from kvrelay.api.service import Service
 from kvrelay.errors import (
     AuthenticationError,
     ContextLengthError,
+    DeadlineExceededError,
     InvalidRequestError,
     KvrelayError,
     NotFoundError,
@@ -23,8 +31,16 @@ from kvrelay.errors import (
     QuotaExceededError,
     UnavailableError,
 )
+from kvrelay.protobuf import REQUEST_ID_HEADER
+
+Parsed = TypeVar("Parsed")
 
 SKIP_BODY_S = 2.0
+PIECE_BYTES = 256 << 10
+
+
+class BodyTooLargeError(InvalidRequestError):
+    pass
 
 
 HTTP_STATUSES = {
@@ -34,6 +50,8 @@ HTTP_STATUSES = {
     ContextLengthError: 400,
     InvalidRequestError: 400,
     PermissionDeniedError: 403,
+    BodyTooLargeError: 413,
+    DeadlineExceededError: 408,
     UnavailableError: 503,
     AuthenticationError: 401,
     OverloadedError: 429,
@@ -48,32 +66,91 @@ ERROR_CODES: dict[type[Exception], str] = {
 }
 
 
-async def read_body(request: Request) -> bytearray:
-    too_large = HTTPException(413, f"the body is larger than the limit of {MAX_REQUEST_BYTES} bytes")
+class Exchange:
+    """ASGI middleware that keeps `request.state.held` open until the response is sent, and sends it in pieces.
+
+    uvicorn would copy a whole response into the socket's buffer and call it sent, whether or not the client reads.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_in_pieces(message: Message) -> None:
+            if message["type"] == "http.response.start" and (request_id := callers_request_id(Headers(scope=scope))):
+                MutableHeaders(scope=message)[REQUEST_ID_HEADER] = request_id
+            if len(body := message.get("body", b"")) > PIECE_BYTES:
+                for start in range(0, len(body), PIECE_BYTES):
+                    await send({**message, "body": body[start : start + PIECE_BYTES], "more_body": True})
+                    await asyncio.sleep(0)
+                message = {**message, "body": b""}
+            await send(message)
+
+        with contextlib.ExitStack() as scope.setdefault("state", {})["held"]:
+            await self._app(scope, receive, send_in_pieces)
+
+
+def caller_of(service: Service, request: Request, read_only: bool = False) -> Caller:
+    caller = request.state.caller = service.access.caller(request.headers, read_only)
+    return caller
+
+
+async def read_body(service: Service, request: Request) -> bytearray:
+    """The body counts against the gateway's limit on held requests until the response has been sent."""
+    too_large = BodyTooLargeError(f"the body is larger than the limit of {MAX_REQUEST_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
         raise too_large
+    holding = request.state.held.enter_context(contextlib.closing(service.intake.hold(request.state.caller.tenant)))
     body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > MAX_REQUEST_BYTES:
-            raise too_large
+    try:
+        async with asyncio.timeout(BODY_S):
+            async for part in request.stream():
+                body += part
+                if len(body) > MAX_REQUEST_BYTES:
+                    raise too_large
+                holding.resize(len(body))
+    except BaseException as error:
+        body.clear()  # the error's traceback keeps this frame until the next garbage collection
+        if isinstance(error, TimeoutError):
+            raise DeadlineExceededError(f"the body took longer than the limit of {BODY_S:g} s to arrive") from None
+        raise
     request.state.body_read = True
     return body
+
+
+async def read_json(service: Service, request: Request, parse: Callable[[Json], Parsed]) -> Parsed:
+    body = await read_body(service, request)
+    return await service.intake.run(request.state.caller.tenant, len(body), lambda: parse(json_object(body)))
 
 
 async def server_sent(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
     try:
         async for event in events:
-            yield b"data: %b\n\n" % msgspec.json.encode(event)
+            yield b"data: %b\n\n" % _json_line(event)
     except KvrelayError as error:
-        yield b"data: %b\n\n" % msgspec.json.encode(_error(error)[1])
+        yield b"data: %b\n\n" % _json_line(_error(error)[1])
     yield b"data: [DONE]\n\n"
 
 
-async def error_response(request: Request, error: Exception) -> Response:
+def _json_line(content: object) -> bytes:
+    """Return one line of JSON. Readers such as `requests` also end a line at these characters, so they are escaped."""
+    encoded = msgspec.json.encode(content)
+    if not encoded.isascii():
+        for separator in "\x85\u2028\u2029":
+            encoded = encoded.replace(separator.encode(), b"\\u%04x" % ord(separator))
+    return encoded
+
+
+async def error_response(service: Service, request: Request, error: Exception) -> Response:
     status, body = _error(error)
-    await _skip_body(request)
     headers = {"www-authenticate": "Bearer"} if isinstance(error, AuthenticationError) else {}
+    if not isinstance(error, HTTPException | ClientDisconnect):  # those are not calls to the API, or were never made
+        tenant = request.state.caller.tenant if hasattr(request.state, "caller") else None
+        headers[REQUEST_ID_HEADER] = record_refusal(service.gateway.metrics, error, request.headers, tenant)
+    if status == 408:
+        headers["connection"] = "close"
+    else:
+        await _skip_body(request)
     if isinstance(error, OverloadedError):
         headers["retry-after"] = f"{error.retry_after_s:.0f}"
     if status == 500:  # OpenAI's clients would otherwise send a request that kills workers twice more

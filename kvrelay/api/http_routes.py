@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import StreamingResponse
@@ -12,14 +13,12 @@ from kvrelay.api.access import Caller
 from kvrelay.api.answer import Answer
 from kvrelay.api.dashboard.routes import add_dashboard_routes
 from kvrelay.api.http_contexts import add_context_routes
-from kvrelay.api.http_messages import error_response, json_response, read_body, server_sent
+from kvrelay.api.http_messages import Exchange, caller_of, error_response, json_response, read_body, server_sent
 from kvrelay.api.openai_calls import CALLS, begin, check_model
 from kvrelay.api.openai_responses import Json
 from kvrelay.api.service import Service
-from kvrelay.errors import (
-    KvrelayError,
-    UnavailableError,
-)
+from kvrelay.errors import KvrelayError
+from kvrelay.protobuf import REQUEST_ID_HEADER
 
 
 def http_app(service: Service) -> FastAPI:
@@ -29,15 +28,18 @@ def http_app(service: Service) -> FastAPI:
     for url in CALLS:
         keyed.post(url)(routes.generate)
     add_context_routes(keyed, service)
-    keyed.get("/v1/models")(routes.models)
-    keyed.get("/v1/models/{name:path}")(routes.model)
-    keyed.get("/v1/cluster")(routes.cluster)
-    keyed.get("/metrics")(routes.metrics)
     app.include_router(keyed)
+    read_only = APIRouter(dependencies=[Depends(routes.reader)])
+    read_only.get("/v1/models")(routes.models)
+    read_only.get("/v1/models/{name:path}")(routes.model)
+    read_only.get("/v1/cluster")(routes.cluster)
+    read_only.get("/metrics")(routes.metrics)
+    app.include_router(read_only)
     app.get("/health")(routes.health)
     add_dashboard_routes(app, service)
     for kind in (KvrelayError, HTTPException, ClientDisconnect, Exception):
-        app.add_exception_handler(kind, error_response)
+        app.add_exception_handler(kind, partial(error_response, service))
+    app.add_middleware(Exchange)
     return app
 
 
@@ -48,7 +50,10 @@ class _Routes:
         self._started_at = int(time.time())
 
     async def caller(self, request: Request) -> Caller:
-        return self._service.access.identify(request.headers.get("authorization"))
+        return caller_of(self._service, request)
+
+    async def reader(self, request: Request) -> Caller:
+        return caller_of(self._service, request, read_only=True)
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._model()]})
@@ -57,30 +62,30 @@ class _Routes:
         check_model(self._service, name)
         return json_response(self._model())
 
-    async def cluster(self) -> Response:
-        return json_response(await self._service.status())
+    async def cluster(self, request: Request) -> Response:
+        return json_response(await self._service.status_for(request.state.caller))
 
     async def metrics(self, request: Request) -> Response:
-        caller = await self.caller(request)
-        exposition = self._service.gateway.metrics.exposition(None if caller.is_operator else caller.tenant)
+        caller = request.state.caller
+        exposition = self._service.gateway.metrics.exposition(None if caller.sees_cluster else caller.tenant)
         return Response(exposition, media_type="text/plain; version=0.0.4")
 
     async def health(self) -> Response:
         if not self._service.serving:
-            raise UnavailableError("no request would be served")
+            stalled = self._service.gateway.stalled
+            raise HTTPException(503, "the service makes no progress" if stalled else "no request would be served")
         return json_response({"status": "ok"})
 
     async def generate(self, request: Request) -> Response:
-        self._service.check_room()
-        body = await read_body(request)
-        answer, response, delivery = await begin(
-            self._service, request.scope["route"].path, body, await self.caller(request)
-        )
+        service, caller = self._service, request.state.caller
+        service.check_room(caller)
+        body = await read_body(service, request)
+        answer, response, delivery = await begin(service, request.scope["route"].path, body, caller)
         watcher = asyncio.create_task(_close_when_caller_leaves(request, answer))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
 
-        headers = {"x-request-id": answer.id, "cache-control": "no-cache"}
+        headers = {REQUEST_ID_HEADER: answer.request_id, "cache-control": "no-cache"}
         if not delivery.stream:
             return json_response(await response.whole(), headers=headers)
         events = server_sent(response.events(delivery.stream_options))

@@ -1,15 +1,17 @@
 """Serves both protocols on one event loop."""
 
 import asyncio
+import resource
 import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
 
 import uvicorn
 
 from kvrelay.api.grpc_server import serve_grpc
+from kvrelay.api.http_connections import IDLE_S, MAX_HEADER_BYTES, SPARE_CONNECTIONS, Connections
 from kvrelay.api.http_routes import http_app
 from kvrelay.api.service import Service
 from kvrelay.errors import SetupError
@@ -40,18 +42,41 @@ def check_listening(settings: Settings) -> None:
         pass
 
 
+def reserve_ports(settings: Settings) -> ExitStack:
+    """Check the settings, and keep the ports from other servers until the result is closed.
+
+    Nothing listens on them meanwhile, so callers and probes are refused while the model loads.
+    """
+    check_listening(settings)
+    with ExitStack() as reserved:
+        for port, flag in ((settings.grpc_port, "--grpc-port"), (settings.http_port, "--http-port")):
+            holder = reserved.enter_context(_bind(settings.host, port, flag))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+            holder.shutdown(socket.SHUT_RD)  # which stops listening, and keeps the port
+        return reserved.pop_all()
+
+
 @asynccontextmanager
 async def listen(service: Service) -> AsyncIterator[Addresses]:
     """On the way out, running requests get a moment to finish."""
     settings = service.settings
     check_listening(settings)
     scheme = "https" if settings.tls_cert else "http"
-    host = f"[{settings.host}]" if ":" in settings.host else settings.host
+    host = _bracketed(settings.host)
+    # The usual soft limit of 1,024 open files is below the limits on connections.
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    connections = Connections(settings.max_requests + SPARE_CONNECTIONS)
     with _bind(settings.host, settings.http_port, "--http-port") as http_socket:
-        async with serve_grpc(service, f"{host}:{settings.grpc_port}") as grpc_port:
+        bound = _bracketed(http_socket.getsockname()[0])  # so that a name means one address to both protocols
+        async with serve_grpc(service, f"{bound}:{settings.grpc_port}") as grpc_port:
             addresses = Addresses(f"{host}:{grpc_port}", f"{scheme}://{host}:{http_socket.getsockname()[1]}")
             config = uvicorn.Config(
                 http_app(service),
+                http=connections.protocol(),
+                ws="none",
+                h11_max_incomplete_event_size=MAX_HEADER_BYTES,
+                timeout_keep_alive=IDLE_S,
                 log_config=None,
                 access_log=False,
                 lifespan="off",
@@ -62,10 +87,12 @@ async def listen(service: Service) -> AsyncIterator[Addresses]:
             http = _HttpServer(config)
             serving = asyncio.create_task(http.serve([http_socket]))
             sweeping = asyncio.create_task(service.contexts.keep_sweeping())
+            enforcing = asyncio.create_task(connections.enforce_deadlines())
             try:
                 yield addresses
             finally:
                 sweeping.cancel()
+                enforcing.cancel()
                 await service.close()
                 http.should_exit = True
                 await serving
@@ -78,9 +105,18 @@ class _HttpServer(uvicorn.Server):
         yield
 
 
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
 def _bind(host: str, port: int, flag: str) -> socket.socket:
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        # gRPC takes either wildcard to mean every address of both families, so HTTP does too.
+        if host in ("0.0.0.0", "::") and socket.has_dualstack_ipv6():
+            listener = socket.create_server(("::", port), family=socket.AF_INET6, dualstack_ipv6=True)
+        else:
+            family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 sorts first
+            listener = socket.create_server(address, family=family)
     except OSError as error:
         raise SetupError(f"cannot listen on {host}:{port} ({error.strerror}); change --host or {flag}") from error
     # Connections inherit this. asyncio sets it only on sockets that it made, and tokens would wait for ACKs.

@@ -1,9 +1,7 @@
 """From the body of an OpenAI request to its answer, for HTTP and for batches."""
 
-import asyncio
 import codecs
 from collections.abc import Callable
-from contextlib import closing
 from dataclasses import replace
 
 import pydantic_core
@@ -14,6 +12,7 @@ from kvrelay.api.answer import Answer
 from kvrelay.api.openai_requests import Delivery, OpenAIRequest, parse_chat, parse_completion, respelt
 from kvrelay.api.openai_responses import ChatResponse, Json, TextResponse
 from kvrelay.api.service import Service
+from kvrelay.api.structure import check_json
 from kvrelay.errors import (
     InvalidRequestError,
     invalid,
@@ -36,20 +35,15 @@ async def begin(
     if url not in CALLS:
         raise invalid("url", f"should be {' or '.join(CALLS)}, not {url[:80]!r}")
     parse, shape = CALLS[url]
-    parsed = await asyncio.to_thread(lambda: parse(json_object(body)))
+    parsed = await service.intake.run(caller.tenant, len(body), lambda: parse(json_object(body)))
     check_model(service, parsed.delivery.model)
     try:
         answer = await service.answer(replace(parsed.request, background=background), caller)
     except InvalidRequestError as error:
         raise respelt(error, parsed.spelling) from None
+    if background or not parsed.delivery.stream:
+        answer.keep_whole()
     return answer, shape(answer, service.name), parsed.delivery
-
-
-async def answer_whole(service: Service, url: str, body: bytes, caller: Caller) -> Json:
-    """For a line of a batch."""
-    answer, response, _ = await begin(service, url, body, caller, background=True)
-    with closing(answer):
-        return await response.whole()
 
 
 def check_model(service: Service, name: str | None) -> None:
@@ -58,8 +52,9 @@ def check_model(service: Service, name: str | None) -> None:
 
 
 def json_object(body: bytes | bytearray) -> Json:
+    check_json(body)
     try:
-        content = pydantic_core.from_json(body.removeprefix(codecs.BOM_UTF8))
+        content = pydantic_core.from_json(body[len(codecs.BOM_UTF8) :] if body.startswith(codecs.BOM_UTF8) else body)
     except ValueError as error:
         raise invalid("body", f"is not JSON in UTF-8: {error}") from None
     if not isinstance(content, dict):

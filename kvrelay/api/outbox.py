@@ -1,28 +1,52 @@
 """An answer's chunks, between the cluster that makes them and a client that reads at its own pace."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections import deque
+from collections.abc import AsyncIterator, MutableSequence
 from dataclasses import replace
+from itertools import chain
 
-from kvrelay.errors import KvrelayError
+from kvrelay.api.shares import Holding
+from kvrelay.errors import InvalidRequestError, KvrelayError
 from kvrelay.results import Chunk, Report, Usage
 
 UNREAD_S = 60.0
 """The rest of a finished answer is dropped once its client has read nothing for this long."""
+MAX_ANSWER_BYTES = 128 << 20
+"""The most of one answer that a gateway holds: all of an unstreamed one, or what a stream's client has yet to read."""
+MAX_HELD_ANSWER_BYTES = 512 << 20
+TOKEN_BYTES, LOGPROB_BYTES = 16, 128
+"""What a token and a logprob count for, which is about their size in a response."""
+JOINED_BYTES = 16 << 10
+"""Chunks are joined up to this size, so that encoding one never takes the event loop long."""
 
 
 class Outbox:
     """A choice's chunks that are waiting go out as one. None ever waits for another to join it."""
 
-    def __init__(self) -> None:
-        self._waiting: dict[int, list[Chunk]] = {}
+    def __init__(self, holding: Holding) -> None:
+        """`holding` is kept at the size of what the gateway holds of the answer."""
+        self.reader_keeps_all = False
+        """Whether chunks still count once they are read, because the reader gathers them into one response."""
+        self._holding = holding
+        self._held_bytes = 0
+        self._waiting: dict[int, deque[Chunk]] = {}
         self._end: tuple[Usage, Report] | KvrelayError | None = None
         self._changed = asyncio.Event()
         self._was_read = False
         self._expiry: asyncio.TimerHandle | None = None
 
     def put(self, chunk: Chunk) -> None:
-        self._waiting.setdefault(chunk.index, []).append(chunk)
+        """Raise an error, which ends the answer, if the gateway may hold no more of it."""
+        if isinstance(self._end, KvrelayError):
+            return  # a choice may deliver once more before its cancellation reaches it
+        if self._held_bytes + (size := _size(chunk)) > MAX_ANSWER_BYTES:
+            raise InvalidRequestError(
+                f"the part of the answer that is still to be sent is larger than the limit of {MAX_ANSWER_BYTES} "
+                "bytes; stream it and read it as it comes, or ask for fewer tokens, choices or logprobs"
+            )
+        self._count(size)
+        gather(self._waiting.setdefault(chunk.index, deque()), chunk)
         self._changed.set()
 
     def end(self, end: tuple[Usage, Report] | KvrelayError) -> None:
@@ -35,24 +59,46 @@ class Outbox:
     def discard(self, error: KvrelayError) -> None:
         """Whoever still reads gets this error, unless there was one already."""
         self._waiting.clear()
+        if not self.reader_keeps_all:
+            self._count(-self._held_bytes)
         self._end = self._end if isinstance(self._end, KvrelayError) else error
         self._changed.set()
         if self._expiry:
             self._expiry.cancel()
 
+    def close(self) -> None:
+        """Stop counting the answer, because its response has been sent or given up."""
+        self._count(-self._held_bytes)
+
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         while True:
             if self._waiting:
-                chunk, self._was_read = joined(self._waiting.pop(next(iter(self._waiting)))), True
+                chunk, self._was_read = self._take(), True
                 if isinstance(self._end, tuple) and not self._waiting:
                     yield replace(chunk, usage=self._end[0], report=self._end[1])
                     return
                 yield chunk
+                if self._waiting:
+                    await asyncio.sleep(0)  # a reader with a backlog would otherwise keep the event loop
             elif isinstance(self._end, KvrelayError):
                 raise self._end
             else:
                 self._changed.clear()
                 await self._changed.wait()
+
+    def _take(self) -> Chunk:
+        """Choices take turns."""
+        waiting = self._waiting.pop(next(iter(self._waiting)))
+        chunk = waiting.popleft()
+        if waiting:
+            self._waiting[chunk.index] = waiting
+        if not self.reader_keeps_all:
+            self._count(-_size(chunk))
+        return chunk
+
+    def _count(self, change: int) -> None:
+        self._holding.resize(self._held_bytes + change)
+        self._held_bytes += change
 
     def _expire_if_unread(self) -> None:
         def check() -> None:
@@ -65,13 +111,25 @@ class Outbox:
         self._expiry = asyncio.get_running_loop().call_later(UNREAD_S, check)
 
 
+def gather(chunks: MutableSequence[Chunk], chunk: Chunk) -> None:
+    """Append a chunk, or join it to the last one. Millions of small chunks would make garbage collections long."""
+    if chunks and _size(chunks[-1]) + _size(chunk) <= JOINED_BYTES:
+        chunk = joined([chunks.pop(), chunk])
+    chunks.append(chunk)
+
+
+def _size(chunk: Chunk) -> int:
+    per_token = 1 + len(chunk.logprobs[0].top) if chunk.logprobs else 0
+    return len(chunk.token_ids) * TOKEN_BYTES + len(chunk.logprobs) * per_token * LOGPROB_BYTES
+
+
 def joined(chunks: list[Chunk]) -> Chunk:
     if len(chunks) == 1:
         return chunks[0]
     return Chunk(
         index=chunks[0].index,
         text="".join([chunk.text for chunk in chunks]),
-        token_ids=tuple([token for chunk in chunks for token in chunk.token_ids]),
-        logprobs=tuple([logprob for chunk in chunks for logprob in chunk.logprobs]),
+        token_ids=tuple(chain.from_iterable([chunk.token_ids for chunk in chunks])),
+        logprobs=tuple(chain.from_iterable([chunk.logprobs for chunk in chunks])),
         finish_reason=chunks[-1].finish_reason,
     )

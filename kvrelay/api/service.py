@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import ExitStack, aclosing, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -12,18 +13,30 @@ from kvrelay.api.access import Access, Caller
 from kvrelay.api.answer import Answer, Order
 from kvrelay.api.contexts import Building, Contexts
 from kvrelay.api.dashboard.history import History
+from kvrelay.api.intake import SMALL_BYTES, Intake
 from kvrelay.api.jobs import JobBuilder
 from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.margins.reading import NOTES_AT_ONCE, Reading
-from kvrelay.api.request import ContextOptions, Options, Prompt, Question, Request, check_choices, check_test_sizes
+from kvrelay.api.outbox import MAX_HELD_ANSWER_BYTES
+from kvrelay.api.request import (
+    ContextOptions,
+    Message,
+    Options,
+    Prompt,
+    Question,
+    Request,
+    check_choices,
+    check_test_sizes,
+)
+from kvrelay.api.shares import FairShare
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cluster.context_store import Content
-from kvrelay.cluster.gateway import Gateway
+from kvrelay.cluster.gateway import STALLED_S, Gateway
 from kvrelay.cluster.messages import Directory, Piece, public_name
 from kvrelay.cluster.weights.update import update_weights
-from kvrelay.errors import OverloadedError, UnavailableError, invalid
-from kvrelay.results import Chunk, ClusterStatus, Context, MarginNote, TransferResult, WeightsUpdate
+from kvrelay.errors import UnavailableError, invalid
+from kvrelay.results import Chunk, ClusterStatus, Context, MarginNote, TransferResult, Usage, WeightsUpdate
 from kvrelay.settings import Settings
 
 GRACE_S = 3.0
@@ -31,15 +44,16 @@ GRACE_S = 3.0
 NO_WORKER_S = 300.0
 """How long a request with no deadline of its own waits when there is no worker at all."""
 LONGEST_RETRY_S = 30
-BATCH_RETRY_S = 0.05
+BYTES_PER_TOKEN = 4
+MESSAGE_BYTES = 64
 
 
 class Admission(NamedTuple):
     """A call that has its room, and one version of the weights for all that it does."""
 
-    tenant: str
+    caller: Caller
     version: str
-    patience_s: float
+    timeout_s: float | None
 
 
 class Service:
@@ -51,51 +65,44 @@ class Service:
         self.access = Access(settings)
         self.contexts = Contexts(settings, vocabulary, gateway, directory)
         self.history = History()
+        self.intake = Intake()
         self.has_chat_template = vocabulary.has_chat_template
         self.stopped = asyncio.Event()
         self._vocabulary = vocabulary
         self._jobs = JobBuilder(settings, vocabulary)
         self._answers: set[Answer] = set()
-        self._choices_held = 0
+        self._choices = FairShare(settings.max_requests, "answers under way (--max-requests)", self._retry_after_s)
+        self._answer_bytes = FairShare(MAX_HELD_ANSWER_BYTES, "bytes of answers that a gateway holds at once")
         self._closed = False
         self._testing_links = asyncio.Lock()
         self._updating = asyncio.Lock()
         gateway.metrics.in_flight.set_function(lambda: len(self._answers))
+        for tenant in self.access.tenants:
+            gateway.metrics.count_usage(tenant, Usage())
 
     @property
     def serving(self) -> bool:
-        return bool(self.gateway.membership.available) and not self._closed
+        return bool(self.gateway.membership.available) and not self._closed and not self.gateway.stalled
 
     @property
     def max_model_len(self) -> int:
-        """No longer than every worker can hold."""
-        pools = (BLOCK_TOKENS * member.info.blocks for member in list(self.gateway.members.values()))
+        """No longer than every worker in service can hold. While there is none, those that may come back count."""
+        members = list(self.gateway.members.values())
+        in_service = [member for member in members if member.alive and not member.standing.draining]
+        pools = (BLOCK_TOKENS * member.info.blocks for member in in_service or members)
         return min([self.settings.max_model_len or self._vocabulary.max_positions, *pools])
 
-    def check_room(self, choices: int = 1) -> None:
-        """It costs nothing, so it can come before a body is even read. An idle server takes any valid request."""
+    def check_room(self, caller: Caller) -> None:
+        """It costs nothing, so it can come before a body is even read."""
         self._check_open()
-        if self._choices_held and self._choices_held + choices > self.settings.max_requests:
-            self.gateway.metrics.requests.labels("overloaded").inc()
-            wait_s = min((member.ledger.prompts.seconds for member in self.gateway.membership.available), default=5)
-            retry_s = min(max(1, math.ceil(wait_s / 2)), LONGEST_RETRY_S)
-            raise OverloadedError(
-                f"the server is full, with {self._choices_held} of {self.settings.max_requests} answers under way; "
-                f"try again in {retry_s} s",
-                retry_s,
-            )
+        self._choices.check(caller.tenant, 1)
 
     async def answer(self, request: Request, caller: Caller, timeout_s: float | None = None) -> Answer:
         """The caller must close the answer. Nothing invalid gets past here to a worker."""
         arrived_at, choices = time.monotonic(), len(request.prompts) * request.options.n
         check_choices(len(request.prompts), request.options.n)
-        # A batch waits rather than being refused, and leaves half of the room to others.
-        while (
-            request.background
-            and self._choices_held
-            and 2 * (self._choices_held + choices) > self.settings.max_requests
-        ):
-            await asyncio.sleep(BATCH_RETRY_S)
+        if request.background:
+            await self._choices.wait_for_half(caller.tenant, choices)
         with ExitStack() as stack:
             admission = stack.enter_context(self._admit(request.options, choices, caller, timeout_s))
             answer, held = await self._begin(request, admission, arrived_at), stack.pop_all()
@@ -112,7 +119,8 @@ class Service:
         self._jobs.check_tokens(options)
         with self._admit(options, max(options.n, NOTES_AT_ONCE), caller, timeout_s) as admission:
             sizes = (self.max_model_len, options.max_tokens or 1)
-            prompts = await asyncio.to_thread(Prompts, vocabulary, question, *sizes)
+            size = len(question.document) + len(question.question)
+            prompts = await self.intake.run(caller.tenant, size, partial(Prompts, vocabulary, question, *sizes))
             if options.route == "auto" and any(m.role == "prefill" for m in self.gateway.membership.available):
                 # Left to itself, an idle cluster would read where the notes are to be decoded.
                 options = options.model_copy(update={"route": "remote"})
@@ -128,8 +136,10 @@ class Service:
         self, prompt: Prompt, options: ContextOptions, caller: Caller
     ) -> AsyncGenerator[Building | Context, None]:
         """Progress, and last the context, once its state is cached and its tokens are on the disk."""
-        self.check_room()
-        content = await self.contexts.check(prompt, self.max_model_len, caller.tenant)
+        self._check_open()
+        with closing(self._choices.hold(caller.tenant, 1)):
+            async with self.intake.turn(caller.tenant, _size(prompt)):
+                content = await self.contexts.check(prompt, self.max_model_len, caller.tenant)
         done: asyncio.Queue[int | None] = asyncio.Queue()
         request = Request([Prompt(prompt.field, content.tokens)], Options(max_tokens=1), on_progress=done.put_nowait)
         with closing(await self.answer(request, caller)) as answer:
@@ -142,14 +152,23 @@ class Service:
 
     async def status(self) -> ClusterStatus:
         workers, links = await self.gateway.inspect()
+        return replace(self._summary(), workers=workers, links=links)
+
+    async def status_for(self, caller: Caller) -> ClusterStatus:
+        """A tenant sees the model, whether it is ready, and its own requests."""
+        if caller.sees_cluster:
+            return await self.status()
+        summary = self._summary()
+        missing = () if summary.ready else ("part of the cluster is not ready; an operator's key shows which",)
+        return replace(summary, requests_in_flight=self.history.running(caller), missing=missing)
+
+    def _summary(self) -> ClusterStatus:
         missing = self.missing()
         return ClusterStatus(
             model=self.name,
             max_model_len=self.max_model_len,
             block_tokens=BLOCK_TOKENS,
             requests_in_flight=len(self._answers),
-            workers=workers,
-            links=links,
             ready=not missing,
             missing=missing,
             weights_version=public_name(self.gateway.membership.release.version),
@@ -158,7 +177,11 @@ class Service:
     def missing(self) -> tuple[str, ...]:
         if self._closed:
             return ("the server is shutting down",)
-        return tuple(self.gateway.membership.missing() or ([] if self.serving else ["no worker is in service"]))
+        membership = self.gateway.membership
+        missing = membership.missing() or ([] if membership.available else ["no worker is in service"])
+        if self.gateway.stalled:
+            missing.append(f"requests are waiting, and no worker has made progress for {STALLED_S:g} s")
+        return tuple(missing)
 
     async def test_links(self, sizes: list[int]) -> AsyncGenerator[TransferResult, None]:
         check_test_sizes(sizes)
@@ -196,24 +219,29 @@ class Service:
 
     @contextmanager
     def _admit(self, options: Options, choices: int, caller: Caller, timeout_s: float | None) -> Iterator[Admission]:
-        self.check_room(choices)
+        self._check_open()
         self._check_route(options)
-        self._choices_held += choices
-        self.contexts.count_use(options.context, 1)
-        try:
-            with self.gateway.versions.held() as version:
-                # Past a deadline of its own, so that the caller hears of that and not of this.
-                yield Admission(caller.tenant, version, NO_WORKER_S if timeout_s is None else timeout_s + 1)
-        finally:
-            self._choices_held -= choices
-            self.contexts.count_use(options.context, -1)
+        with closing(self._choices.hold(caller.tenant, choices)), self.gateway.versions.held() as version:
+            self.contexts.count_use(options.context, 1)
+            try:
+                yield Admission(caller, version, timeout_s)
+            finally:
+                self.contexts.count_use(options.context, -1)
+
+    def _retry_after_s(self) -> int:
+        wait_s = min((member.ledger.prompts.seconds for member in self.gateway.membership.available), default=5)
+        return min(max(1, math.ceil(wait_s / 2)), LONGEST_RETRY_S)
 
     async def _begin(self, request: Request, admission: Admission, arrived_at: float | None = None) -> Answer:
         arrived_at, name = arrived_at or time.monotonic(), request.options.context
-        context = await self.contexts.read(name, admission.tenant, admission.version) if name else None
-        order = await asyncio.to_thread(self._order, request, context, admission, arrived_at)
+        tenant = admission.caller.tenant
+        context = await self.contexts.read(name, tenant, admission.version) if name else None
+        context_size = len(context.tokens) * BYTES_PER_TOKEN if context else 0
+        size = sum(context_size + _size(prompt) for prompt in request.prompts) + sum(map(len, request.options.stop))
+        order = await self.intake.run(tenant, size, partial(self._order, request, context, admission, arrived_at))
         self._check_open()
-        answer = Answer(order, self.gateway, self._vocabulary, self.history)
+        holding = self._answer_bytes.hold(tenant, exempt=SMALL_BYTES)
+        answer = Answer(order, self.gateway, self._vocabulary, self.history, holding)
         self._answers.add(answer)
         answer.finished.add_done_callback(lambda _: self._answers.discard(answer))
         return answer
@@ -221,7 +249,8 @@ class Service:
     def _check_open(self) -> None:
         # Until a worker has been seen, there is no knowing how long a request may be.
         if self._closed or not self.gateway.members:
-            raise UnavailableError(f"no request can be served: {'; '.join(self.missing())}")
+            why = "the server is shutting down" if self._closed else "no worker has started; `kvrelay status` says more"
+            raise UnavailableError(f"no request can be served: {why}")
 
     def _check_route(self, options: Options) -> None:
         route, members = options.route, self.gateway.members.values()
@@ -229,15 +258,28 @@ class Service:
             raise invalid("route", f"{route} needs a prefill worker, and this server runs with --prefill 0")
 
     def _order(self, request: Request, context: Content | None, admission: Admission, arrived_at: float) -> Order:
-        options, (tenant, version, patience_s) = request.options, admission
-        jobs = self._jobs.build(request, context, tenant, version, self.max_model_len)
+        options, (caller, version, timeout_s) = request.options, admission
+        jobs = self._jobs.build(request, context, caller.tenant, version, self.max_model_len)
         return Order(
             prompts=[(job, self.gateway.router.keys(job)) for job in jobs],
             n=options.n,
             text_rules=self._jobs.text_rules(request),
             route=None if options.route == "auto" else options.route,
-            tenant=tenant,
+            tenant=caller.tenant,
             arrived_at=arrived_at,
             on_progress=request.on_progress,
-            patience_s=patience_s,
+            # Past a deadline of its own, so that the caller hears of that and not of this.
+            patience_s=NO_WORKER_S if timeout_s is None else timeout_s + 1,
+            timeout_s=timeout_s,
+            request_id=caller.request_id,
         )
+
+
+def _size(prompt: Prompt) -> int:
+    """Return about how many bytes of text the prompt is worth, which predicts the work of preparing it."""
+    content = prompt.content
+    if isinstance(content, str):
+        return len(content)
+    if content and isinstance(content[0], Message):
+        return sum(len(message.content) + MESSAGE_BYTES for message in content if isinstance(message, Message))
+    return len(content) * BYTES_PER_TOKEN

@@ -21,6 +21,7 @@ from kvrelay.api.request import Prompt
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.bench.server import SMALL_MODEL
 from kvrelay.bench.stand_in import BareDirectory, StandIn
+from kvrelay.client.connection import CHANNEL_OPTIONS
 from kvrelay.models.hub import locate
 from kvrelay.settings import Settings
 from kvrelay.tables import print_table
@@ -51,7 +52,7 @@ def run_clients(address: str, streams: int) -> tuple[int, int, float]:
         return sum(sizes), len(sizes), time.monotonic() - started
 
     async def run() -> tuple[int, int, float]:
-        async with grpc.aio.insecure_channel(address) as channel:
+        async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
             stub = InferenceServiceStub(channel)
             tokens, chunks, seconds = zip(*await asyncio.gather(*(read(stub) for _ in range(streams))), strict=True)
         return sum(tokens), sum(chunks), mean(seconds)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 def _flag(name: str, field: FieldInfo) -> Any:
     # A quantity with a unit stays text until the settings read it.
     kind: Any = str if name in ("link_limit", "ttft_slo", "tpot_slo", "host_cache", "disk_cache") else field.annotation
-    kind = list[str] if name in KEY_SETTINGS else kind
+    kind = list[str] if name in (*KEY_SETTINGS, "allowed_hosts") else kind
     if name == "model":
         return Annotated[kind | None, typer.Argument(help=field.description, show_default=False)]
     default = False if field.default in (None, False, ()) else str(field.default)

@@ -9,7 +9,14 @@ import grpc
 from google.protobuf.message import Message
 
 from kvrelay.errors import InvalidRequestError, OverloadedError, UnavailableError, invalid
-from kvrelay.protobuf import FIELD_TRAILER, RETRY_TRAILER, error_from, from_message
+from kvrelay.protobuf import (
+    FIELD_TRAILER,
+    KEEPALIVE_OPTIONS,
+    REQUEST_ID_HEADER,
+    RETRY_TRAILER,
+    error_from,
+    from_message,
+)
 from kvrelay.results import (
     BatchResult,
     Chunk,
@@ -37,6 +44,8 @@ Request = TypeVar("Request", bound=Message)
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.max_reconnect_backoff_ms", 2000),  # or a gateway that is back would go unnoticed for up to two minutes
+    ("grpc.enable_http_proxy", 0),  # https_proxy is meant for the internet, and would also get loopback's traffic
+    *KEEPALIVE_OPTIONS,
 ]
 
 
@@ -189,4 +198,8 @@ def translated_errors(address: str) -> Iterator[None]:
             raise InvalidRequestError(f"the request is too large: {details}") from None
         if code is grpc.StatusCode.UNAVAILABLE:
             raise UnavailableError(f"the server at {address} is unavailable: {details}") from None
+        if code is grpc.StatusCode.DEADLINE_EXCEEDED:  # the client ends such a call itself, so there are no trailers
+            call: Any = error
+            if request_id := dict(tuple(call.initial_metadata() or ())).get(REQUEST_ID_HEADER):
+                details += f" (request {request_id})"
         raise error_from(code, details, trailers.get(FIELD_TRAILER)) from None

@@ -41,6 +41,7 @@ class Escort:
         """The worker that ends up with the prompt's state, as soon as it has it; None if it was left behind."""
         self.on_progress: Callable[[int], None] = lambda tokens: None
         self.records: list[Record] = []
+        self.turnstile = gateway.turnstile
         self._gateway = gateway
         self._job = job
         self._keys = keys
@@ -153,7 +154,7 @@ class Escort:
         self.records.append(journey.record)
         journey.on_progress = self.on_progress
         try:
-            await journey.run(deliver, self._gateway.turnstile, self._note_holder)
+            await journey.run(deliver, self.turnstile, self._note_holder)
         finally:
             journey.close()
             self._gateway.metrics.count_journey(journey.record)

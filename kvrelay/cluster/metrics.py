@@ -1,19 +1,25 @@
 """One gateway's Prometheus metrics."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields
 from types import SimpleNamespace
-from typing import cast
+from typing import Literal, cast, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from kvrelay.cluster.member import Member
+from kvrelay.cluster.member import Loss, Member
 from kvrelay.cluster.report import Record
-from kvrelay.results import Usage
+from kvrelay.results import Route, TierName, TokenSources, Usage
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 RATIOS = (0.02, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2, 5)
+
+RequestOutcome = Literal[
+    "finished", "cancelled", "timeout", "failed",
+    "invalid", "unauthenticated", "forbidden", "over_quota", "overloaded", "unavailable",
+]  # fmt: skip
 
 
 class Metrics:
@@ -25,8 +31,12 @@ class Metrics:
         def histogram(name: str, meaning: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
             return Histogram(f"kvrelay_{name}", meaning, buckets=buckets, registry=registry)
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"kvrelay_{name}", meaning, labels, registry=registry)
+        def counter(name: str, meaning: str, label: str, values: Iterable[str]) -> Counter:
+            """Every series starts at 0. Prometheus would otherwise miss its first increase."""
+            made = Counter(f"kvrelay_{name}", meaning, [label], registry=registry)
+            for value in values:
+                made.labels(value)
+            return made
 
         self.first_token = histogram("first_token_seconds", "From a request's arrival to its first token")
         self.token_gap = histogram("token_gap_seconds", "Between two tokens of an answer")
@@ -35,13 +45,15 @@ class Metrics:
         self._restore = histogram("restore_seconds", "The wait for state that prefill did not hide")
         self._error = histogram("prediction_error_ratio", "|predicted / actual - 1| for those three together", RATIOS)
         self.in_flight = Gauge("kvrelay_requests_in_flight", "Requests being answered", registry=registry)
-        self.requests = counter("requests", "Valid requests, by how they ended", "outcome")
-        self.recoveries = counter("recoveries", "Answers that went on elsewhere, by what befell the worker", "cause")
-        self._routes = counter("routes", "Placements", "route")
-        self._state_tokens = counter("state_tokens", "How decoding workers came by their prompts' state", "way")
-        self._loaded = counter("loaded_tokens", "Loaded from the tiers below the pool", "tier")
-        self._state_bytes = counter("state_bytes", "State that crossed links, as encoded", "way")
-        self._tokens = counter("tokens", "Of finished requests. Cached ones are among the prompt's", "tenant", "kind")
+        self.requests = counter("requests", "Requests, by how they ended", "outcome", get_args(RequestOutcome))
+        self.recoveries = counter("recoveries", "Answers that moved to another worker", "cause", get_args(Loss))
+        self._routes = counter("routes", "Placements", "route", get_args(Route))
+        ways = [field.name for field in fields(TokenSources)]
+        self._state_tokens = counter("state_tokens", "How decoding workers came by their prompts' state", "way", ways)
+        self._loaded = counter("loaded_tokens", "Loaded from the tiers below the pool", "tier", get_args(TierName))
+        self._state_bytes = counter("state_bytes", "State that crossed links, as encoded", "way", ("kv", "hidden"))
+        meaning = "Of finished requests. Cached ones are among the prompt's"
+        self._tokens = Counter("kvrelay_tokens", meaning, ["tenant", "kind"], registry=registry)
 
     def count_journey(self, record: Record) -> None:
         self._routes.labels(record.placement.route).inc()
@@ -64,11 +76,12 @@ class Metrics:
             self._error.observe(abs((predicted.queue + predicted.prefill + predicted.restore) / actual_ms - 1))
 
     def exposition(self, only_tenant: str | None) -> bytes:
-        families = list(self.registry.collect())
-        for family in families if only_tenant else ():
-            family.samples = [
-                sample for sample in family.samples if sample.labels.get("tenant", only_tenant) == only_tenant
-            ]
+        """Return every series, or with `only_tenant` those that are labelled as that tenant's."""
+        if only_tenant is None:
+            return generate_latest(self.registry)
+        families = list(self._tokens.collect())
+        for family in families:
+            family.samples = [sample for sample in family.samples if sample.labels["tenant"] == only_tenant]
         return generate_latest(cast(Collector, SimpleNamespace(collect=lambda: families)))
 
     def count_usage(self, tenant: str, usage: Usage) -> None:

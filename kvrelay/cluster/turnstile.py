@@ -10,9 +10,11 @@ class Turnstile:
     fills that socket. New calls then starve, and gRPC cancels those that have waited 30 s.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, outer: "Turnstile | None" = None) -> None:
+        """The streams of one request share an inner turnstile, and together hold one place in the `outer` queue."""
         self._lock = asyncio.Lock()
+        self._outer = outer
 
     async def enter(self) -> None:
         async with self._lock:
-            await asyncio.sleep(0)
+            await (self._outer.enter() if self._outer else asyncio.sleep(0))

@@ -5,6 +5,7 @@ import pytest
 
 from kvrelay import Chunk, KvrelayError, OverloadedError
 from kvrelay.api import outbox
+from kvrelay.api.shares import FairShare
 from kvrelay.v1 import kvrelay_pb2, kvrelay_pb2_grpc
 from tests.support import tiny
 from tests.support.clusters import GREEDY, Brake, assert_clean, eventually, local_cluster, tokens
@@ -60,7 +61,7 @@ async def test_a_client_that_does_not_read_holds_no_blocks_and_later_gets_everyt
 
 
 async def test_waiting_tokens_are_joined_and_a_lone_one_is_not_held_back():
-    box = outbox.Outbox()
+    box = outbox.Outbox(FairShare(1000, "bytes").hold("red"))
     chunks = aiter(box)
     box.put(Chunk(text="a", token_ids=(1,)))
     assert (await anext(chunks)).text == "a"
@@ -71,7 +72,7 @@ async def test_waiting_tokens_are_joined_and_a_lone_one_is_not_held_back():
 
 async def test_an_answer_that_nobody_reads_is_dropped(monkeypatch):
     monkeypatch.setattr(outbox, "UNREAD_S", 0.01)
-    box = outbox.Outbox()
+    box = outbox.Outbox(FairShare(1000, "bytes").hold("red"))
     box.put(Chunk(text="a"))
     box.end((None, None))
     await asyncio.sleep(0.1)

@@ -64,11 +64,11 @@ class History:
         return sorted(traces, key=attrgetter("arrived_at"), reverse=True)
 
     def latencies(self, caller: Caller) -> dict[Measure, LatencyView]:
-        latencies = self._everyones_latencies if caller.is_operator else self._tenants[caller.tenant].latencies
+        latencies = self._everyones_latencies if caller.sees_cluster else self._tenants[caller.tenant].latencies
         return {measure: latency.view(time.monotonic()) for measure, latency in latencies.items()}
 
     def _seen_by(self, caller: Caller) -> list[_Tenant]:
-        return list(self._tenants.values()) if caller.is_operator else [self._tenants[caller.tenant]]
+        return list(self._tenants.values()) if caller.sees_cluster else [self._tenants[caller.tenant]]
 
     def _observe(self, trace: Trace, measure: Measure, seconds: float) -> None:
         for latencies in (self._tenants[trace.tenant].latencies, self._everyones_latencies):

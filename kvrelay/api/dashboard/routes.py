@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from kvrelay.api.dashboard.latency import PERIOD_S
 from kvrelay.api.dashboard.request_view import encoded
 from kvrelay.api.dashboard.shared_status import SharedStatus
-from kvrelay.api.http_messages import json_response
+from kvrelay.api.http_messages import caller_of, json_response
 from kvrelay.api.service import Service
 
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -57,16 +57,17 @@ class _Routes:
 
     async def snapshot(self, request: Request) -> Response:
         service, history = self._service, self._service.history
-        caller = service.access.identify(request.headers.get("authorization"))
+        caller = caller_of(service, request, read_only=True)
         followed = set(request.query_params.getlist("follow")[:MOST_FOLLOWED])
+        traces = [] if caller.is_read_only else history.recent(caller, followed)
         snapshot = {
-            "cluster": await self._status.encoded(),
+            "cluster": await (self._status.encoded() if caller.sees_cluster else service.status_for(caller)),
             "serving": service.serving,
             "has_chat_template": service.has_chat_template,
-            "caller": caller,
+            "caller": {"tenant": caller.tenant, "is_operator": caller.is_operator, "sees_cluster": caller.sees_cluster},
             "running": history.running(caller),
             "period_s": PERIOD_S,
             "latencies": history.latencies(caller),
-            "requests": [encoded(trace) for trace in history.recent(caller, followed)],
+            "requests": [encoded(trace) for trace in traces],
         }
         return json_response(snapshot, headers=HEADERS)

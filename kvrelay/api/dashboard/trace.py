@@ -6,7 +6,7 @@ from typing import Literal
 
 from kvrelay.cluster.report import Record
 
-Outcome = Literal["finished", "cancelled", "failed"]
+Outcome = Literal["finished", "cancelled", "timeout", "failed"]
 
 
 @dataclass(eq=False)

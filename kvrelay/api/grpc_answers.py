@@ -1,0 +1,37 @@
+"""Serializes a whole answer for gRPC a chunk at a time, since doing it at the end would pause every other stream.
+
+Serialized protobuf messages merge when they are concatenated, so a choice is the concatenation of its parts.
+"""
+
+import asyncio
+from collections import defaultdict
+
+from kvrelay.api.answer import Answer
+from kvrelay.protobuf import to_message
+from kvrelay.v1 import kvrelay_pb2 as pb
+
+
+async def serialize_whole(answer: Answer) -> list[bytes]:
+    """Return the pieces of a serialized GenerateResponse."""
+    logprobs: defaultdict[int, list[bytes]] = defaultdict(list)
+    completion = await answer.whole(
+        lambda chunk: logprobs[chunk.index].append(
+            to_message({"logprobs": chunk.logprobs}, pb.Choice).SerializeToString()
+        )
+    )
+    pieces = []
+    for choice in completion.choices:
+        parts = [to_message(choice, pb.Choice).SerializeToString(), *logprobs[choice.index]]
+        pieces += as_field(pb.GenerateResponse.CHOICES_FIELD_NUMBER, parts)
+        await asyncio.sleep(0)
+    ending = to_message({"usage": completion.usage, "report": completion.report}, pb.GenerateResponse)
+    return [*pieces, ending.SerializeToString()]
+
+
+def as_field(number: int, pieces: list[bytes]) -> list[bytes]:
+    """Return the pieces of a length-delimited field, which holds a message or a string."""
+    return [_varint(number << 3 | 2), _varint(sum(map(len, pieces))), *pieces]
+
+
+def _varint(value: int) -> bytes:
+    return bytes([value]) if value < 0x80 else bytes([value & 0x7F | 0x80]) + _varint(value >> 7)

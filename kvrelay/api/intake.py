@@ -1,0 +1,50 @@
+"""Bounds the memory and the threads that callers' inputs take, from a request's first byte to its tokens."""
+
+import asyncio
+import os
+from collections import defaultdict
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from kvrelay.api.shares import FairShare, Holding
+
+Result = TypeVar("Result")
+
+SMALL_BYTES = 64 << 10
+"""An input or an answer of up to this size never waits for large ones, and is never refused because of them."""
+MAX_HELD_REQUEST_BYTES = 256 << 20
+BODY_S = 60.0
+"""How long an HTTP body or a gRPC request may take to arrive."""
+SMALL_THREADS = 2
+LARGE_THREADS = min(8, max(1, (os.cpu_count() or 1) // 4))
+"""Parsing holds the GIL, so each further thread lengthens the event loop's wait for it."""
+
+
+class Intake:
+    """Parsing and tokenizing run on threads that nothing else uses, so a slow disk or controller cannot delay them."""
+
+    def __init__(self) -> None:
+        self.bytes = FairShare(MAX_HELD_REQUEST_BYTES, "bytes of requests that a gateway holds at once")
+        self._small = ThreadPoolExecutor(SMALL_THREADS, "small-inputs")
+        self._large = ThreadPoolExecutor(LARGE_THREADS, "large-inputs")
+        self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(LARGE_THREADS))
+
+    def hold(self, tenant: str, size: int = 0) -> Holding:
+        return self.bytes.hold(tenant, size, exempt=SMALL_BYTES)
+
+    async def run(self, tenant: str, size: int, work: Callable[[], Result]) -> Result:
+        """Run `work`, whose cost grows with an input of `size` bytes, off the event loop."""
+        async with self.turn(tenant, size):
+            threads = self._large if size > SMALL_BYTES else self._small
+            return await asyncio.get_running_loop().run_in_executor(threads, work)
+
+    @asynccontextmanager
+    async def turn(self, tenant: str, size: int) -> AsyncIterator[None]:
+        """A tenant's large inputs queue behind its own, so another tenant waits for one round of them at most."""
+        if size <= SMALL_BYTES:
+            yield
+            return
+        async with self._turns[tenant]:
+            yield
