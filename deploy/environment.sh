@@ -33,8 +33,12 @@ export AUTOSCALER_HEARTBEAT_TIMEOUT_S=${AUTOSCALER_HEARTBEAT_TIMEOUT_S:-10}
 # Ray's default of 15 would leave a worker a thirtieth of a core that any other process wanted.
 export RAY_worker_niceness=${RAY_worker_niceness:-0}
 
-# Ray's sockets do not fit under a long TMPDIR, and `ray monitor` looks only under /tmp.
-export RAY_TMPDIR=${RAY_TMPDIR:-/tmp}
+# Ray keeps opening the folders of its logs and sockets to every user, so node.sh makes a private one around them.
+# It is not under TMPDIR, which may be too long for a socket's path.
+kvrelay_ray_folder=/tmp/kvrelay-$(id -un 2>/dev/null || true)
+if [ -O "$kvrelay_ray_folder" ] && [ ! -L "$kvrelay_ray_folder" ]; then
+  export RAY_TMPDIR=${RAY_TMPDIR:-$kvrelay_ray_folder}
+fi
 
 # Once the node has its certificate, Ray uses mutual TLS, and commands typed here trust the cluster's authority.
 if [ -f "$HOME/.kvrelay/tls/node.pem" ]; then

@@ -118,6 +118,15 @@ close_ports() {
       "If another firewall closes them, put FIREWALL=external in deploy/secrets.env"
 }
 
+make_ray_folder() {
+  (umask 077 && mkdir -p "$kvrelay_ray_folder")
+  load_environment
+  [ -n "${RAY_TMPDIR:-}" ] || fail "$kvrelay_ray_folder belongs to another user; remove it"
+  [ "$RAY_TMPDIR" != /tmp ] || return 0
+  # `ray monitor` looks for the logs at this path alone. Another user's Ray may hold it, which costs only that command.
+  (umask 0 && mkdir -p /tmp/ray && ln -sfn "$RAY_TMPDIR/ray/session_latest" /tmp/ray/session_latest) || true
+}
+
 start_ray() {
   local role=$1 resources='{}' gpus
   shift
@@ -132,17 +141,15 @@ start_ray() {
   keep_private
   ray stop
   certify
+  make_ray_folder
   close_ports
   # `ray down` stops only the head of a list of hosts. The others follow once they have missed it for this long.
   export RAY_gcs_rpc_server_reconnect_timeout_s=${RAY_gcs_rpc_server_reconnect_timeout_s:-15}
   # The newer autoscaler takes the head of such a list for a worker, and leaves one host out.
   export RAY_enable_autoscaler_v2=0
-  umask 077
   # Nothing of kvrelay's goes through Ray's object store.
   setsid --wait bash -c "$(declare -f run_ray); run_ray \"\$@\"" run_ray \
     --resources="$resources" --object-store-memory=$((100 << 20)) "$@"
-  # Ray opens the folder of its logs and sockets to every user.
-  chmod 700 "$RAY_TMPDIR/ray/session_latest/"
 }
 
 # In a session of its own. A raylet that loses its head exits and leaves its agents running, so they are ended here.

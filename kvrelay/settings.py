@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field, SecretStr, ValidationError, model_validator
+from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
 from kvrelay.errors import SetupError
@@ -27,7 +27,6 @@ KEY_SETTINGS = ("api_key", "operator_key", "metrics_key")
 SLOWEST_LINK_BYTES_PER_S = 125_000
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
 Size = Annotated[int, BeforeValidator(parse_size)]
-File = Annotated[Path, AfterValidator(Path.expanduser)]
 
 
 def link_rate(text: object) -> float:
@@ -70,8 +69,8 @@ class Settings(BaseSettings):
     allowed_hosts: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_listed)] = Field(
         (), description="A DNS name of this server, which callers without a key may use. May be repeated."
     )
-    tls_cert: File | None = Field(None, description="A PEM certificate chain, to serve both protocols over TLS.")
-    tls_key: File | None = Field(None, description="Its private key, if that is not in the same file.")
+    tls_cert: Path | None = Field(None, description="A PEM certificate chain, to serve both protocols over TLS.")
+    tls_key: Path | None = Field(None, description="Its private key, if that is not in the same file.")
     allow_plaintext: bool = Field(False, description="Serve without TLS, or use a Ray without it, beyond loopback.")
     max_requests: int = Field(1024, ge=1, description="Answers that a gateway holds at once, before it refuses more.")
     log_requests: bool = Field(False, description="Log a line for each request, with no text in it.")
@@ -123,6 +122,12 @@ class Settings(BaseSettings):
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
             return self.host == "localhost"
+
+    @field_validator("tls_cert", "tls_key")
+    @classmethod
+    def _expand_home(cls, file: Path | None) -> Path | None:
+        # Path.expanduser raises for a user that does not exist. Left as it is, such a path is reported as missing.
+        return file and Path(os.path.expanduser(file))  # noqa: PTH111
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

@@ -65,7 +65,7 @@ def hosts(request):
     yield hosts
     if request.session.testsfailed > failures:  # the logs go with the namespaces
         for pattern in ("monitor.out", "monitor.err", "raylet.err", "worker-*.err"):
-            for log in SCRATCH.glob(f"*/tmp/ray/session_2*/logs/{pattern}"):
+            for log in SCRATCH.glob(f"*/tmp/kvrelay-root/ray/session_2*/logs/{pattern}"):
                 print(log, log.read_text()[-2000:], sep="\n")
 
 
@@ -151,9 +151,10 @@ def test_ray_speaks_tls_and_a_workers_ports_are_open_only_to_the_cluster(hosts):
 
 
 def test_other_users_of_a_host_can_read_no_secret_and_no_log(hosts):
-    private = ".kvrelay .kvrelay/source/deploy/secrets.env .kvrelay/tls/node.key /tmp/ray/session_latest/"
+    private = ".kvrelay .kvrelay/source/deploy/secrets.env .kvrelay/tls/node.key /tmp/kvrelay-root"
     for host in hosts.values():
         assert sh(f"stat --format=%a {private}", *host.wrapper).stdout.split() == ["700", "600", "600", "700"]
+        assert sh("realpath -e /tmp/ray/session_latest/logs", *host.wrapper).stdout.startswith("/tmp/kvrelay-root/")
 
 
 def test_bench_transfer_and_doctor_show_the_real_transport(kvrelay):
