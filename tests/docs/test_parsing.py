@@ -14,7 +14,7 @@ from tests.docs.blocks import PAGES, ROOT, Block, blocks_of
 
 BLOCKS = [block for page in PAGES for block in blocks_of(page)]
 # These programs have no parser that the tests can call. Only the repository's files that they name are checked.
-OTHER_PROGRAMS = {"cat", "curl", "docker", "grpcurl", "kubectl", "openssl", "pip"}
+OTHER_PROGRAMS = {"cat", "curl", "docker", "grpcurl", "gcloud", "kubectl", "openssl", "pip"}
 
 
 def parse(command, name, arguments):
