@@ -1,4 +1,5 @@
 import faulthandler
+import gc
 import os
 import signal
 import sys
@@ -18,6 +19,16 @@ if not torch.cuda.is_available():
 from tests.support import tiny
 
 EXIT_LIMIT_S = 60
+
+
+def pytest_collection_finish():
+    """Everything that has been imported stays for the whole run, so the garbage collector need not walk it."""
+    gc.freeze()
+
+
+def pytest_sessionfinish():
+    """Triton reports objects that are still frozen at exit as leaks."""
+    gc.unfreeze()
 
 
 def pytest_unconfigure():
@@ -40,6 +51,17 @@ def _children_get_signals():
     for number in (signal.SIGHUP, signal.SIGINT):
         if signal.getsignal(number) is signal.SIG_IGN:
             signal.signal(number, lambda *_: None)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _free_clusters():
+    """FastAPI caches facts about each route's handler, which would keep every test's cluster in memory."""
+    yield
+    if module := sys.modules.get("fastapi.dependencies.models"):
+        for cached in vars(module).values():
+            if hasattr(cached, "cache_clear"):
+                cached.cache_clear()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from tests.support.browser import chromium, visit
 from tests.support.clusters import GREEDY, SPLIT, Brake, assert_clean, local_cluster
 from tests.support.http import fetch
 
-pytestmark = pytest.mark.asyncio(loop_scope="module")
+pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 HOSTILE = '<img src=x onerror="alert(1)"><script>alert(2)</script>'
 HOSTILE_TOKEN = tiny.LONG + 1
