@@ -11,7 +11,7 @@ PYTEST := $(BIN)/python -m pytest --numprocesses $(TEST_PROCESSES) --dist loadfi
 # The tests start hundreds of Python processes. Without cached bytecode, each would compile kvrelay again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint proto test test-all test-chaos test-soak test-ray-up
+.PHONY: install demo lint proto test test-all test-chaos test-soak test-lower-bounds test-ray-up
 .PHONY: bench bench-caches bench-faults bench-gateway bench-gpu bench-isolation bench-margins bench-ranks
 .PHONY: bench-scheduler bench-shaped bench-simulator bench-updates
 
@@ -31,6 +31,9 @@ test-soak: $(VENV)/installed-dev
 
 test-chaos: $(VENV)/installed-dev
 	CHAOS_FAULTS=90 CHAOS_SEED=$${CHAOS_SEED:-1} $(BIN)/python -m pytest -s tests/e2e/test_chaos.py
+
+test-lower-bounds: $(VENV)/installed-dev
+	$(BIN)/python tests/lower_bounds.py
 
 test-ray-up: $(VENV)/installed-dev
 	tests/ray_up/run $(abspath $(BIN))/python
