@@ -24,8 +24,10 @@ def request_flag(kind: Any, meaning: str, *names: str) -> Any:
 
 
 REQUEST_FLAGS = {
-    "max_tokens": request_flag(int, "The longest answer. By default, the rest of the context."),
-    "temperature": request_flag(float, "1 by default; 0 is greedy."),
+    "max_tokens": request_flag(
+        int, "The longest answer. By default, the model's own limit, or else the rest of the context."
+    ),
+    "temperature": request_flag(float, "0 is greedy. By default, the model's own, or else 1."),
     "top_k": request_flag(int, "Draw from this many of the likeliest tokens."),
     "top_p": request_flag(float, "Draw from the likeliest tokens with this much probability."),
     "min_p": request_flag(float, "Drop tokens with less than this share of the likeliest one's probability."),
@@ -109,7 +111,7 @@ def _show_answer(client: Client, prompt: Prompt, options: dict[str, Any]) -> Ite
 def show_chunk(chunk: Chunk) -> None:
     show(chunk.text, end="\n" if chunk.report else "")
     if chunk.finish_reason == "length":
-        show("The answer was cut short at its length limit: --max-tokens, or the end of the context.", err=True)
+        show("The answer was cut short at its length limit, which --max-tokens sets within the context.", err=True)
     if chunk.report and chunk.usage:
         show(_describe(chunk.report, chunk.usage), dim=True, err=True)
 

@@ -1,31 +1,30 @@
 """Counts the first half of a layer, which mixes tokens: attention of some kind, or a recurrence."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from kvrelay.errors import ModelError
-
-Config = Mapping[str, Any]
-
-MAMBAS = {"mamba", "falcon_mamba", "mamba2"}
-RECURRENT_WORDS = ("mamba", "ssm_", "state_size", "linear_attn", "linear_conv", "conv_kernel", "conv_L_cache")
+from kvrelay.models.shape_families import Config, Family
 
 
 @dataclass(frozen=True)
 class Counter:
     config: Config
 
-    def __call__(self, *keys: str, default: int | None = None) -> int:
-        """The first of these that the config sets."""
-        key = next((key for key in keys if self.config.get(key) is not None), None)
-        if key is None:
+    def __call__(self, key: str, default: int | None = None) -> int:
+        if (value := self.config.get(key)) is None:
             if default is None:
-                raise ModelError(f"config.json lacks {keys[0]}, which planning needs")
+                raise ModelError(f"config.json lacks {key}, which planning needs")
             return default
-        value, least = self.config[key], int(default != 0)
+        least = int(default != 0)
         if type(value) is not int or not least <= value < 2**31:
             raise ModelError(f"config.json has {key} = {value!r:.80}, which should be a whole number from {least}")
+        return value
+
+    def listed(self, key: str) -> list[Any] | None:
+        if not isinstance(value := self.config.get(key), list | None):
+            raise ModelError(f"config.json has {key} = {value!r:.80}, which should be a list")
         return value
 
 
@@ -39,27 +38,21 @@ class Mixer(NamedTuple):
     recurrent_values: int = 0
 
 
-def count_mixers(count: Counter, layers: int, width: int) -> Mixer:
+def count_mixers(family: Family, count: Counter, layers: int, width: int) -> Mixer:
     """Those of all layers together."""
-    config = count.config
-    if not isinstance(kinds := config.get("layer_types") or [], list):
-        raise ModelError(f"config.json has layer_types = {kinds!r:.80}, which should be a list")
-    if (family := str(config.get("model_type"))) in MAMBAS:
-        mixers = {(_mamba2 if family == "mamba2" else _mamba)(count, width): layers}
-    elif family == "qwen3_next":
+    kinds = count.listed("layer_types") or []
+    if family.mixer == "delta_net":
         attending = kinds.count("full_attention") if kinds else layers // count("full_attention_interval", default=4)
         mixers = {_attention(count, width, gated=True): attending, _delta_net(count, width): layers - attending}
     else:
-        others = [kind for kind in kinds if "linear" in str(kind) or "attention" not in str(kind)]
-        if found := others or [key for key in config if any(word in key for word in RECURRENT_WORDS)]:
-            known = ", ".join([*sorted(MAMBAS), "qwen3_next"])
-            raise ModelError(f"config.json has {found[0]!s:.80}, and of recurrent models only {known} can be planned")
-        mixers = {(_latent_attention if config.get("kv_lora_rank") else _attention)(count, width): layers}
+        counters: dict[str, Callable[[Counter, int], Mixer]]
+        counters = {"attention": _attention, "latent": _latent_attention, "mamba": _mamba, "mamba2": _mamba2}
+        mixers = {counters[family.mixer](count, width): layers}
     return Mixer._make(sum(mixer[i] * many for mixer, many in mixers.items()) for i in range(len(Mixer._fields)))
 
 
 def _attention(count: Counter, width: int, gated: bool = False) -> Mixer:
-    heads = count("num_attention_heads", "n_head")
+    heads = count("num_attention_heads")
     head_dim = count("head_dim", default=max(1, width // heads))
     queries, kv_values = heads * head_dim, 2 * count("num_key_value_heads", default=heads) * head_dim
     return Mixer(width * ((2 + gated) * queries + kv_values), kv_values, 4 * queries, 4 * queries)

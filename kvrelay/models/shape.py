@@ -2,10 +2,12 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from kvrelay.errors import ModelError
 from kvrelay.models.hub import locate_config, read_json
-from kvrelay.models.mixers import MAMBAS, Config, Counter, count_mixers
+from kvrelay.models.mixers import Counter, count_mixers
+from kvrelay.models.shape_families import Config, Family, read_family
 
 _LLAMA_3: Config = {
     "model_type": "llama",
@@ -63,19 +65,10 @@ BUILT_IN |= {
 }
 BUILT_IN["deepseek-r1"] = BUILT_IN["deepseek-v3"]
 
-KV_HEADS = ("num_key_value_heads", "num_attention_heads", "n_head")
-UNGATED = {"gpt2", "gpt_neox", "gptj", "opt", "phi", "starcoder2"}
-TIED_UNLESS_STATED = {"gpt2", "opt", "starcoder2", "gemma", "gemma2", "gemma3_text", "mamba", "falcon_mamba"}
-COUNTED = {
-    *(UNGATED | TIED_UNLESS_STATED | MAMBAS | {"qwen3_next"}),
-    *("llama", "mistral", "mixtral", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3"),
-}
-"""The families whose counts are tested against transformers' own."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class Shape:
-    """Counts are for all layers together, and leave out norms and biases."""
+    """Counts are for all layers together, and leave out norms, biases and learned positions."""
 
     weights: int
     active_weights: int
@@ -105,31 +98,32 @@ def find_shape(model: str) -> Shape:
     return read_shape(_find_config(model))
 
 
-def read_shape(config: Config) -> Shape:
-    if isinstance(config.get("text_config"), dict):
-        config = config["text_config"]
-    if config.get("is_encoder_decoder"):
-        raise ModelError("config.json sets is_encoder_decoder, and only decoders can be planned")
-    family, count = str(config.get("model_type")), Counter(config)
-    layers, width = count("num_hidden_layers", "n_layer"), count("hidden_size", "n_embd")
-    mixers, unit_weights = count_mixers(count, layers, width), width * (2 if family in UNGATED else 3)
-    mlp_weights, active_mlp_weights = (0, 0) if family in MAMBAS else _mlps(count, layers, unit_weights, width)
-    output = count("vocab_size") * width
-    tied = config.get("tie_word_embeddings", family in TIED_UNLESS_STATED)
+def read_shape(stated: Config) -> Shape:
+    """Count what transformers would build from the config. A family that has not been checked is refused."""
+    family, config = read_family(stated)
+    count = Counter(config)
+    layers, width = count("num_hidden_layers"), count("hidden_size")
+    mixers = count_mixers(family, count, layers, width)
+    mlp_weights, active_mlp_weights = _mlps(family, count, layers, width)
+    # OPT's embeddings may be narrower than its layers, with a projection on the way in and another on the way out.
+    embedding_width = count("word_embed_proj_dim", default=width) if config["model_type"] == "opt" else width
+    projections = 0 if embedding_width == width else 2 * embedding_width * width
+    output = count("vocab_size") * embedding_width
+    embeddings = output if config.get("tie_word_embeddings") else 2 * output
     return Shape(
-        weights=mixers.weights + mlp_weights + output * (1 if tied else 2),
-        active_weights=mixers.weights + active_mlp_weights,
+        weights=mixers.weights + mlp_weights + projections + embeddings,
+        active_weights=mixers.weights + active_mlp_weights + projections,
         output_weights=output,
         kv_values=mixers.kv_values,
-        kv_heads=1 if config.get("kv_lora_rank") else count(*KV_HEADS, default=1),
+        kv_heads=_kv_heads(family, count),
         hidden_values=0 if mixers.recurrent_values else (layers - 1) * width,
         projection_weights=width * mixers.kv_values,
         pair_flops=mixers.pair_flops,
         stream_pair_flops=mixers.stream_pair_flops,
         window_values=mixers.window_values,
         recurrent_values=mixers.recurrent_values,
-        max_positions=count("max_position_embeddings", "n_positions", default=0) or None,
-        caveats=_caveats(config, family, sparse=active_mlp_weights < mlp_weights),
+        max_positions=count("max_position_embeddings", default=0) or None,
+        caveats=_caveats(stated, config, sparse=active_mlp_weights < mlp_weights),
     )
 
 
@@ -147,28 +141,69 @@ def _find_config(model: str) -> Config:
     return read_json(path)
 
 
-def _mlps(count: Counter, layers: int, unit_weights: int, width: int) -> tuple[int, int]:
-    """All of their weights, and those that one token uses."""
-    usual = 4 * width if count.config.get("model_type") in ("gpt2", "gptj") else None
-    dense = count("intermediate_size", "n_inner", "ffn_dim", default=usual)
-    if not (experts := count("n_routed_experts", "num_local_experts", "num_experts", default=0)):
-        return layers * dense * unit_weights, layers * dense * unit_weights
-    size, dense_layers = count("moe_intermediate_size", default=dense), count("first_k_dense_replace", default=0)
-    shared = count("n_shared_experts", default=0) * size + count("shared_expert_intermediate_size", default=0)
-    sparse_layers = max(0, layers - dense_layers)
-    always = ((layers - sparse_layers) * dense + sparse_layers * shared) * unit_weights
-    always += sparse_layers * experts * width
-    an_expert = sparse_layers * size * unit_weights
+def _kv_heads(family: Family, count: Counter) -> int:
+    if family.mixer in ("attention", "delta_net"):
+        return count("num_key_value_heads", default=count("num_attention_heads"))
+    return 1
+
+
+def _mlps(family: Family, count: Counter, layers: int, width: int) -> tuple[int, int]:
+    """Return all of the MLPs' weights, and those that one token uses."""
+    if family.mlp == "none":
+        return 0, 0
+    unit_weights = width * (2 if family.mlp == "plain" else 3)
+    if family.mlp in ("gated", "plain"):
+        usual_size = 4 * width if count.config["model_type"] in ("gpt2", "gptj") else None
+        weights = layers * count("intermediate_size", default=usual_size) * unit_weights
+        return weights, weights
+    sparse, experts = _sparse_layers(family, count, layers), count("num_experts")
+    always = sparse.layers * (sparse.shared_size * unit_weights + (experts + sparse.shared_gates) * width)
+    if dense_layers := layers - sparse.layers:
+        dense_size = count("intermediate_size_mlp" if family.mlp == "llama4_moe" else "intermediate_size")
+        always += dense_layers * dense_size * unit_weights
+    an_expert = sparse.layers * sparse.expert_size * unit_weights
     return always + experts * an_expert, always + min(experts, count("num_experts_per_tok")) * an_expert
 
 
-def _caveats(config: Config, family: str, sparse: bool) -> tuple[str, ...]:
-    windowed = config.get("sliding_window") and config.get("use_sliding_window", True)
+class _SparseLayers(NamedTuple):
+    layers: int
+    expert_size: int
+    shared_size: int = 0
+    """The size of the experts that every token uses, together."""
+    shared_gates: int = 0
+
+
+def _sparse_layers(family: Family, count: Counter, layers: int) -> _SparseLayers:
+    match family.mlp:
+        case "deepseek_moe":
+            size, dense_layers = count("moe_intermediate_size"), count("first_k_dense_replace", default=0)
+            return _SparseLayers(max(0, layers - dense_layers), size, size * count("n_shared_experts", default=0))
+        case "qwen_moe":
+            step, shared_size = count("decoder_sparse_step", default=1), count("shared_expert_intermediate_size", 0)
+            on_step = range(step - 1, layers, step)
+            sparse_layers = len(on_step) - _listed_among(count.listed("mlp_only_layers") or [], on_step)
+            gates = int("shared_expert_intermediate_size" in count.config)
+            return _SparseLayers(sparse_layers, count("moe_intermediate_size"), shared_size, gates)
+        case "llama4_moe":
+            size, listed = count("intermediate_size"), count.listed("moe_layers")
+            if listed is None:
+                return _SparseLayers(layers // count("interleave_moe_layer_step", default=1), size, size)
+            return _SparseLayers(_listed_among(listed, range(layers)), size, size)
+    return _SparseLayers(layers, count("intermediate_size"))
+
+
+def _listed_among(listed: list[Any], layers: range) -> int:
+    return len({layer for layer in listed if isinstance(layer, int) and layer in layers})
+
+
+def _caveats(stated: Config, config: Config, sparse: bool) -> tuple[str, ...]:
+    sliding = config.get("sliding_window") and config.get("use_sliding_window", True)
+    windowed = sliding or config.get("attention_chunk_size")
     return tuple(
         caveat
         for applies, caveat in (
-            (family not in COUNTED, f"The layers of {family:.40} models are counted as if they were Llama's."),
-            (config.get("quantization_config"), "The checkpoint is quantized, and is counted as if it were not."),
+            (stated["model_type"] != config["model_type"], "Only the text model is counted."),
+            (stated.get("quantization_config"), "The checkpoint is quantized, and is counted as if it were not."),
             (windowed, "Attention is priced without its sliding window, which overstates long prompts."),
             (sparse, "Every step is priced as reading every expert, which overstates small batches."),
         )

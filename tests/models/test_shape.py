@@ -1,6 +1,8 @@
 """Counting a model from its config, against what transformers builds from it."""
 
-import json
+import copy
+import re
+from contextlib import suppress
 
 import pytest
 import torch
@@ -8,24 +10,91 @@ import transformers
 
 from kvrelay.bench.plan.hardware import state_sizes
 from kvrelay.errors import ModelError
-from kvrelay.models.shape import BUILT_IN, COUNTED, find_shape, read_shape
+from kvrelay.models.shape import BUILT_IN, find_shape, read_shape
+from kvrelay.models.shape_families import FAMILIES
 from tests.support import families, tiny
 from tests.support.engines import load
 
+SMALL = {
+    "num_hidden_layers": 4,
+    "n_layer": 4,
+    "num_experts": 6,
+    "num_local_experts": 6,
+    "n_routed_experts": 6,
+    "num_experts_per_tok": 2,
+    "n_group": 1,
+    "topk_group": 1,
+}
+BY_LAYER = ("layer_types", "moe_layers", "no_rope_layers")
+OTHERS_KEYS = {
+    "head_dim": 48,
+    "num_key_value_heads": 2,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 24,
+    "n_shared_experts": 3,
+    "first_k_dense_replace": 2,
+    "decoder_sparse_step": 2,
+    "mlp_only_layers": [1, 2],
+    "moe_layers": [0],
+    "num_experts": 5,
+    "num_local_experts": 5,
+    "n_routed_experts": 5,
+    "kv_lora_rank": 32,
+    "word_embed_proj_dim": 32,
+    "full_attention_interval": 2,
+    "intermediate_size": 72,
+    "hidden_size": 1024,
+}
 
-def matrix_weights(config):
+
+def matrix_weights(stated):
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(stated))
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
-    learned_positions = ("wpe", "embed_positions")
-    named = model.named_parameters()
-    return sum(p.numel() for name, p in named if p.ndim > 1 and not any(part in name for part in learned_positions))
+    left_out = re.compile("wpe|embed_positions|norm|bias")
+    return sum(p.numel() for name, p in model.named_parameters() if p.ndim > 1 and not left_out.search(name))
 
 
-@pytest.mark.parametrize("family", sorted(COUNTED))
+def small_config(family):
+    """Return transformers' default config with few layers and experts."""
+    stated = transformers.AutoConfig.for_model(family).to_dict()
+    return {key: SMALL.get(key, value) for key, value in stated.items() if key not in BY_LAYER}
+
+
+def edits(stated):
+    """Yield the config with each count or switch left out, null or changed, and with other families' keys added."""
+    for key, value in stated.items():
+        if isinstance(value, int | None) and "token_id" not in key:
+            yield f"no {key}", {name: kept for name, kept in stated.items() if name != key}
+            for changed in {None, not value if isinstance(value, bool) else 2 * (value or 1)} - {value}:
+                yield f"{key}={changed}", stated | {key: changed}
+    for key, value in OTHERS_KEYS.items():
+        yield f"{key}={value}", stated | {key: value}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_familys_weights_are_those_that_transformers_builds(family):
-    changes = {"num_experts_per_tok": 6, "first_k_dense_replace": 1} if family == "deepseek_v2" else {}
-    config = transformers.AutoConfig.for_model(family, **changes)
-    assert read_shape(json.loads(config.to_json_string())).weights == pytest.approx(matrix_weights(config), rel=1e-5)
+    assert read_shape(stated := small_config(family)).weights == matrix_weights(stated)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
+def test_an_edited_config_is_counted_as_transformers_builds_it_or_refused(family):
+    ratios = {}
+    for edit, stated in edits(small_config(family)):
+        with suppress(ModelError):
+            counted = read_shape(stated).weights
+            with suppress(Exception):  # transformers builds nothing from some edits, so they have no right count.
+                ratios[edit] = counted / matrix_weights(stated)
+    assert len(ratios) > 20 and {edit: ratio for edit, ratio in ratios.items() if ratio != 1} == {}
+
+
+def test_llama_4_with_experts_in_every_other_layer_has_400_billion_weights():
+    text = {"num_hidden_layers": 48, "num_local_experts": 128, "num_experts_per_tok": 1, "interleave_moe_layer_step": 2}
+    stated = {"model_type": "llama4", "text_config": small_config("llama4_text") | text}
+    shape = read_shape(stated)
+    assert shape.weights == matrix_weights(stated) and round(shape.weights / 1e9, 1) == 400.7
+    assert round((shape.active_weights + 2 * shape.output_weights) / 1e9) == 17
 
 
 @pytest.mark.parametrize(
@@ -73,10 +142,14 @@ def test_a_folder_comes_before_a_built_in_shape_of_its_name(tmp_path, monkeypatc
         ({"num_hidden_layers": 0}, "num_hidden_layers = 0"),
         ({"vocab_size": "many"}, "vocab_size = 'many'"),
         ({"num_key_value_heads": True}, "num_key_value_heads = True"),
-        ({"num_local_experts": 8}, "lacks num_experts_per_tok"),
+        ({"model_type": "mixtral", "num_local_experts": 8}, "lacks num_experts_per_tok"),
+        ({"num_local_experts": 8}, "sets num_local_experts, which cannot be planned for a llama model"),
+        ({"model_type": "falcon"}, "model_type = 'falcon', and only these can be planned: cohere"),
+        ({"model_type": "llava", "text_config": BUILT_IN["llama-3-8b"]}, "model_type = 'llava'"),
+        ({"model_type": "gpt2", "n_embd": 8}, "different values for n_embd and hidden_size"),
         ({"layer_types": 7}, "layer_types = 7"),
-        ({"mamba_d_state": 16}, "of recurrent models only falcon_mamba, mamba"),
-        ({"is_encoder_decoder": True}, "only decoders"),
+        ({"mamba_d_state": 16}, "sets mamba_d_state"),
+        ({"is_encoder_decoder": True}, "sets is_encoder_decoder"),
     ],
 )
 def test_a_config_that_cannot_be_counted_names_the_key(changes, problem):
@@ -85,6 +158,7 @@ def test_a_config_that_cannot_be_counted_names_the_key(changes, problem):
 
 
 def test_what_is_only_approximated_is_said():
-    caveats = read_shape(BUILT_IN["llama-3-8b"] | {"model_type": "other", "quantization_config": {"bits": 4}}).caveats
-    assert len(caveats) == 2 and "as if they were Llama's" in caveats[0] and "quantized" in caveats[1]
+    stated = {"model_type": "mistral3", "text_config": BUILT_IN["llama-3-8b"], "quantization_config": {"bits": 4}}
+    caveats = read_shape(stated).caveats
+    assert len(caveats) == 2 and "Only the text model" in caveats[0] and "quantized" in caveats[1]
     assert not find_shape("llama-3-8b").caveats
