@@ -11,7 +11,7 @@ import typer
 
 from kvrelay.cli.flags import AsJson, Plot, Server, check_plot, check_scales, parse_flag, print_json, with_server
 from kvrelay.cli.progress import say, showing_progress
-from kvrelay.cli.reading import read_text
+from kvrelay.cli.reading import read_lines, read_text
 from kvrelay.errors import KvrelayError, invalid
 from kvrelay.results import RouteOption
 from kvrelay.settings import DEFAULT_ADDRESS
@@ -39,7 +39,7 @@ def serve(
     name: Annotated[str | None, typer.Option(help="What to call the server in the results.")] = None,
     route: Annotated[RouteOption | None, typer.Option(help="Force kvrelay's route.")] = None,
     scenarios: Annotated[str | None, _load("Of single, burst, interference, poisson, trace and goodput.")] = None,
-    trace: Annotated[Path | None, _load("A Mooncake or Azure trace.", metavar="FILE")] = None,
+    trace: Annotated[Path | None, _load("A trace of requests, such as Mooncake's.", metavar="FILE")] = None,
     length_scale: Annotated[float, _load("Multiplies the trace's lengths.")] = 1.0,
     time_scale: Annotated[float, _load("Multiplies the trace's times, so 2 halves its rate.")] = 1.0,
     requests: Annotated[int | None, _load("How many requests a round has.", min=1)] = None,
@@ -76,7 +76,7 @@ def serve(
     names = _scenario_names(scenarios, bool(trace))
     if trace and (prompt_tokens or output_tokens) and not FIXED.keys() & names:
         raise invalid("--trace", "gives the lengths, so use --length-scale for --prompt-tokens and --output-tokens")
-    traced = parse_trace(read_text(trace), str(trace), requests) if trace else []
+    traced = parse_trace(read_lines(trace), str(trace), requests) if trace else []
     choices = Choices(
         trace=scaled(traced, length_scale, time_scale),
         prompt_tokens=prompt_tokens,

@@ -9,7 +9,7 @@ import typer
 
 from kvrelay.cli.flags import AsJson, Plot, Server, check_plot, check_scales, parse_flag, print_json, with_server
 from kvrelay.cli.progress import say
-from kvrelay.cli.reading import read_text
+from kvrelay.cli.reading import read_lines
 from kvrelay.cli.status import TIMEOUT_S
 from kvrelay.errors import invalid
 from kvrelay.results import ClusterStatus
@@ -54,7 +54,7 @@ def plan(
     link: Annotated[str | None, _worker("To other workers: 100Gbit, or pcie4 or pcie5.", metavar="RATE")] = None,
     host_cache: Annotated[str | None, _worker("Its cache in host memory, such as 256GB.", metavar="SIZE")] = None,
     disk_cache: Annotated[str | None, _worker("Its cache on an NVMe drive.", metavar="SIZE")] = None,
-    trace: Annotated[Path | None, _trace("A Mooncake or Azure trace to replay.", metavar="FILE")] = None,
+    trace: Annotated[Path | None, _trace("A trace of requests to replay.", metavar="FILE")] = None,
     devices: Annotated[int | None, _trace("In the whole cluster.", min=1, max=65_536)] = None,
     prefill: Annotated[int | None, _trace("Use so many prefill workers, and do not search.", min=0)] = None,
     ttft_slo: Annotated[str | None, _trace(f"The longest wait for a first token: {TTFT_SLO}.", metavar="TIME")] = None,
@@ -114,7 +114,7 @@ def plan(
     comparison, longest = None, prompt_tokens or 0
     if trace:
         workers = _workers(devices or (len(status.workers) if status else None), basis.devices, prefill)
-        traffic = paged(scaled(parse_trace(read_text(trace), str(trace), requests), length_scale or 1, 1))
+        traffic = paged(scaled(parse_trace(read_lines(trace), str(trace), requests), length_scale or 1, 1))
         longest = max(longest, *(arrival.prompt_tokens + arrival.output_tokens for arrival in traffic.arrivals))
         threshold = THRESHOLD_TOKENS if threshold_tokens is None else threshold_tokens
         cluster = Cluster(worker=basis.prices, workers=workers, prefill=0, targets=targets, threshold_tokens=threshold)
@@ -125,9 +125,6 @@ def plan(
     caveats = list(shape.caveats)
     if status and Path(status.model).name.lower() != Path(model).name.lower():
         caveats.append(f"The prices were measured with {status.model}, and hold only if that is the same model.")
-    if shape.kv_values and basis.devices > shape.kv_heads:
-        copies = f"{basis.devices / shape.kv_heads:g} copies"
-        caveats.append(f"A worker's devices hold {copies} of the state, which the pool allows for and links do not.")
     if longest > (shape.max_positions or LARGEST):
         caveats.append(f"The model takes {shape.max_positions:,} tokens, and is priced as if it took {longest:,}.")
     _show(model, basis, tokens, comparison, caveats, plot, as_json)
@@ -151,10 +148,10 @@ def _link(text: str) -> "Link":
     from kvrelay.bench.plan.hardware import LINKS, network
 
     if preset := LINKS.get(text.strip().lower()):
-        return preset
+        return preset._replace(is_tier=False)
     rate = _amount("--link", text, parse_rate) or 0
     same = next((link for link in LINKS.values() if link.bytes_per_s == rate), None)
-    return same or network(rate)._replace(source="as given")
+    return same._replace(is_tier=False) if same else network(rate)._replace(source="as given")
 
 
 def _status(server: Server) -> ClusterStatus | None:

@@ -4,10 +4,12 @@ import asyncio
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from typer.testing import CliRunner
 
+from kvrelay.bench.simulator.search import best_result
 from kvrelay.cli.app import app
 from kvrelay.errors import KvrelayError
 from tests.support import tiny
@@ -53,7 +55,48 @@ def test_memory_holds_what_the_weights_leave():
 
 def test_devices_beyond_the_heads_hold_copies_of_the_state():
     one, four = (plan("deepseek-v3", f"--devices-per-worker={n}", "--memory=2TB", "--json") for n in (1, 4))
-    assert four["pool_tokens"] == one["pool_tokens"] // 4 and "4 copies" in four["caveats"][-1]
+    assert four["pool_tokens"] == one["pool_tokens"] // 4
+
+
+def test_every_copy_of_the_state_crosses_the_link_but_a_tier_holds_one(trace):
+    flags = ("deepseek-v3", "--gpu=h200", "--link=400Gbit", "--json")
+    answer = plan(*flags, f"--trace={trace}", "--devices=32", "--time-scale=1", "--requests=1")
+    size, links = 8192 * answer["bytes_per_token"]["kv"], {link["name"]: link for link in answer["links"]}
+    network, drive = (links[name]["seconds"] for name in ("a 400 Gbit/s network", "an NVMe drive"))
+    assert answer["kv_copies"] == 16 and network["kv"] == pytest.approx(16 * size / 50e9, rel=0.02)
+    assert drive["kv"] == pytest.approx(size / 7.45e9, rel=0.02)
+    assert answer["break_even_bytes_per_s"] == pytest.approx(16 * size / answer["recompute_s"])
+    assert f"ready {network['recompute'] / network['auto']:.1f}x sooner" in " ".join(answer["summary"])
+    assert network["recompute"] / network["auto"] < 2
+    [shipped] = (row["outcome"] for row in answer["simulation"]["policies"] if row["policy"] == "always-transfer")
+    assert shipped["wire_bytes"] == pytest.approx(16 * 1500 * answer["bytes_per_token"]["kv"], rel=0.05)
+
+
+def test_a_goodput_comes_with_its_spread_and_the_tail_is_shown(tmp_path):
+    lengths = [7000 if n == 30 else 200 + 37 * (n % 11) for n in range(60)]
+    rows = (f"{n / 10},{length},20" for n, length in enumerate(lengths))
+    (trace := tmp_path / "t.csv").write_text("\n".join(["arrived_at,num_prefill_tokens,num_decode_tokens", *rows]))
+    flags = ("llama-3-8b", f"--trace={trace}", "--devices=1", "--ttft-slo=50ms")
+    [row] = plan(*flags, "--json")["simulation"]["policies"]
+    low, high = row["spread"]
+    assert low <= row["goodput"] < high and high > 1.03 * low
+    shown = plan(*flags)
+    assert f"{row['goodput']:.3g} ({low:.3g} to {high:.3g})" in shown
+    assert "first token p50, p90, p99" in shown and "The slowest 1% of requests then wait" in shown
+
+
+@pytest.mark.parametrize(("spread", "pays"), [((10.6, 12), True), ((10.2, 12), None)])
+def test_a_lead_within_the_spread_is_no_finding(trace, monkeypatch, spread, pays):
+    def found(traffic, cluster, splits, time_scale):
+        result = best_result(traffic, cluster, splits, 1)
+        if cluster.policy == "colocated":
+            return replace(result, goodput=10, spread=(9.5, 10.5))
+        return replace(result, goodput=11, spread=spread)
+
+    monkeypatch.setattr("kvrelay.bench.plan.comparison.best_result", found)
+    answer = plan("llama-3-8b", f"--trace={trace}", "--devices=2", "--requests=5", "--json")
+    assert (answer["simulation"]["splitting_pays"], answer["simulation"]["prefill"]) == (pays, 1 if pays else 0)
+    assert ("too close to tell" in " ".join(answer["summary"])) == (pays is None)
 
 
 def test_the_advice_names_the_degree_and_is_withheld_for_too_short_a_trace(trace):

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import pytest
@@ -7,6 +8,8 @@ from kvrelay.bench.load.workload import Prompts, Request, poisson, scaled
 from kvrelay.errors import InvalidRequestError
 
 HEADING = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+BURSTGPT = "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type\n"
+VIDUR = "arrived_at,num_prefill_tokens,num_decode_tokens\n"
 FIRST, SECOND = "2025-03-01 23:59:59.5000000,300,40\n", "2025-03-02 00:00:01.7500000,1200,7\n"
 
 
@@ -17,6 +20,10 @@ def shared(first, second):
 def mooncake(*rows):
     names = ("timestamp", "input_length", "output_length", "hash_ids")
     return "".join(json.dumps(dict(zip(names, row, strict=False))) + "\n" for row in rows)
+
+
+def bailian(*rows):
+    return mooncake(*rows).replace("{", '{"chat_id": 0, "parent_chat_id": -1, "type": "text", "turn": 1, ')
 
 
 @pytest.mark.parametrize(
@@ -35,6 +42,29 @@ def mooncake(*rows):
 )
 def test_azure_traces_load_alike_however_they_were_saved(text):
     assert parse_trace(text, "t") == [Request(300, 40, 0.0), Request(1200, 7, 2.25)]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        BURSTGPT + "10,m,300,40,340,API log\n11,m,80,0,80,API log\n12.25,m,1200,7,1207,Conversation log\n",
+        "Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens\n5.0,,3,m,300,40\n7.25,s,1,m,1200,7",
+        VIDUR + "0.0,300,40\n2.25,1200,7\n",
+        VIDUR + "2.5e-01,300.0,40.0\n2.5,1200,7\n",
+    ],
+)
+def test_burstgpt_and_vidur_traces_are_in_seconds_and_failed_requests_are_left_out(text):
+    assert parse_trace(text, "t") == [Request(300, 40, 0.0), Request(1200, 7, 2.25)]
+
+
+def test_a_bailian_trace_is_in_seconds_and_blocks_of_16():
+    first, second = parse_trace(bailian((0.5, 40, 5, [1, 2, 3]), (3.0, 70, 9, [1, 2, 4, 5, 6])), "t")
+    assert second == Request(70, 9, 2.5, (1, 2, 4, 5, 6), 16)
+    assert shared(*map(Prompts(2**31).make, (first, second))) == 32
+
+
+def test_no_more_of_a_trace_is_read_than_is_asked_for():
+    assert len(parse_trace(itertools.chain([VIDUR], itertools.repeat("1,2,3\n")), "t", 5)) == 5
 
 
 def test_a_mooncake_trace_is_in_milliseconds_and_may_be_cut_short():
@@ -56,6 +86,9 @@ def test_a_mooncake_trace_is_in_milliseconds_and_may_be_cut_short():
         (HEADING + SECOND.replace(",7", ",-7"), "line 2: GeneratedTokens"),
         (HEADING + SECOND[:-3], "line 2: has 2 cells"),
         (mooncake((0, 1, 1)) + '{"timestamp": 1, "inp', "line 2: is not JSON"),
+        (VIDUR + "nan,1,1", "line 2: arrived_at should be a number of seconds"),
+        (BURSTGPT + '"1,5",m,1,1,2,x', "line 2: Timestamp should be a number of seconds"),
+        (mooncake((0, 1, 1)) + bailian((0, 1, 1)), "line 2: is in Qwen-Bailian's form"),
         (mooncake((0, 1)), "line 1: .*output_length"),
         (mooncake((0, -1, 1)), "line 1: .*input_length"),
         (mooncake((float("nan"), 1, 1)), "line 1: timestamp"),

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.bench.load.figures import Benchmark, Figures, Percentiles
+from kvrelay.bench.load.goodput import Goodput
 from kvrelay.tables import print_table
 from kvrelay.terminal import show
 
@@ -79,15 +80,23 @@ def _by_scenario(benchmarks: Sequence[Benchmark]) -> Iterator[tuple[str, list[Fi
 
 def _cells(figures: Figures) -> dict[str, str]:
     goodput, routed = figures.goodput, sum(figures.routes.values())
+
+    def cell(name: str) -> str:
+        if (value := getattr(figures, name)) is None:
+            return ""
+        text, of = (_percentiles(value), "p50 ") if isinstance(value, Percentiles) else (_number(value), "")
+        spread = figures.spread.get(name)
+        return f"{text} ({of}{_number(spread[0])} to {_number(spread[1])})" if spread else text
+
     return {
-        "goodput, requests/s": "at least " * goodput.at_least + _number(goodput.requests_per_s) if goodput else "",
-        "first token, ms (p50 / p90 / p99)": _spread(figures.first_token_ms),
-        "second token, ms": _spread(figures.second_token_ms),
-        "time a token, ms": _spread(figures.token_time_ms),
-        "gap, ms": _spread(figures.gap_ms),
-        "longest gap, ms": "" if figures.longest_gap_ms is None else _number(figures.longest_gap_ms),
-        "tokens/s": _number(figures.tokens_per_s),
-        "requests/s": _number(figures.requests_per_s),
+        "goodput, requests/s": _goodput(goodput) if goodput else "",
+        "first token, ms (p50 / p90 / p99)": cell("first_token_ms"),
+        "second token, ms": cell("second_token_ms"),
+        "time a token, ms": cell("token_time_ms"),
+        "gap, ms": cell("gap_ms"),
+        "longest gap, ms": cell("longest_gap_ms"),
+        "tokens/s": cell("tokens_per_s"),
+        "requests/s": cell("requests_per_s"),
         "within the targets": f"{figures.slo_share:.0%} of {figures.requests}",
         "failed": str(sum(figures.errors.values()) or ""),
         "prompt tokens cached": "" if figures.cached_share is None else f"{figures.cached_share:.0%}",
@@ -96,8 +105,14 @@ def _cells(figures: Figures) -> dict[str, str]:
     }
 
 
-def _spread(ms: Percentiles | None) -> str:
-    return " / ".join(map(_number, (ms.p50, ms.p90, ms.p99))) if ms else ""
+def _goodput(goodput: Goodput) -> str:
+    rate = "at least " * goodput.at_least + _number(goodput.requests_per_s)
+    failed = [trial.requests_per_s for trial in goodput.trials if not trial.passed]
+    return f"{rate} ({_number(min(failed))} failed)" if failed else rate
+
+
+def _percentiles(ms: Percentiles) -> str:
+    return " / ".join(map(_number, (ms.p50, ms.p90, ms.p99)))
 
 
 def _number(value: float) -> str:

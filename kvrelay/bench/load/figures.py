@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 import msgspec
@@ -14,6 +14,15 @@ from kvrelay.bench.load.goodput import Goodput
 from kvrelay.errors import InvalidRequestError
 
 VERSION = 1
+SPREAD_FIGURES = (
+    "first_token_ms",
+    "second_token_ms",
+    "token_time_ms",
+    "gap_ms",
+    "longest_gap_ms",
+    "tokens_per_s",
+    "requests_per_s",
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +54,8 @@ class Figures:
     routes: dict[str, int]
     client_cores: float
     goodput: Goodput | None = None
+    spread: dict[str, tuple[float, float]] = field(default_factory=dict)
+    """The lowest and highest round, where there were several: of each rate, and of each time's p50."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +69,19 @@ class Benchmark:
 
 def summarise(
     scenario: str, workload: str, rounds: Sequence[Run], slo: Slo, client_cores: float, goodput: Goodput | None = None
+) -> Figures:
+    by_round = [_figures(scenario, workload, [run], slo, client_cores, goodput) for run in rounds]
+    spread = {}
+    for name in SPREAD_FIGURES:
+        values = [getattr(figures, name) for figures in by_round]
+        numbers = [value.p50 if isinstance(value, Percentiles) else value for value in values if value is not None]
+        if len(numbers) > 1:
+            spread[name] = (min(numbers), max(numbers))
+    return replace(_figures(scenario, workload, rounds, slo, client_cores, goodput), spread=spread)
+
+
+def _figures(
+    scenario: str, workload: str, rounds: Sequence[Run], slo: Slo, client_cores: float, goodput: Goodput | None
 ) -> Figures:
     calls = [call for run in rounds for call in run.calls]
     counted = [call for call in calls if call.cached_tokens is not None]

@@ -1,33 +1,61 @@
-"""Mooncake's and Azure's traces of real traffic."""
+"""Reads public traces of real traffic: Mooncake's, Qwen-Bailian's, Azure's, BurstGPT's and Vidur's."""
 
 import csv
+import io
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import islice
-from typing import Annotated
+from itertools import chain, islice, product
+from typing import Annotated, NamedTuple
 
 import msgspec
 
 from kvrelay.bench.load.workload import Request
 from kvrelay.errors import InvalidRequestError
 
-MOONCAKE_BLOCK_TOKENS = 512
-AZURE_COLUMNS = ("TIMESTAMP", "ContextTokens", "GeneratedTokens")
 LONGEST = 10**8
+HEADING_WITHIN_LINES = 20
 
-Lines = Sequence[tuple[int, str]]
+Lines = Iterator[tuple[int, str]]
 Count = Annotated[int, msgspec.Meta(ge=0, le=LONGEST)]
 
 
-class _MooncakeLine(msgspec.Struct):
+class _JsonFormat(NamedTuple):
+    name: str
+    ticks_per_s: int
+    block_tokens: int
+
+
+class _CsvFormat(NamedTuple):
+    name: str
+    columns: tuple[str, str, str]
+    """Those of the arrival, the prompt's length and the answer's length."""
+    has_dates: bool = False
+    """Otherwise an arrival is a number of seconds."""
+    lists_failures: bool = False
+    """Whether a row with no answer is a request that failed, and so made no work."""
+
+
+MOONCAKE = _JsonFormat("Mooncake", ticks_per_s=1000, block_tokens=512)
+BAILIAN = _JsonFormat("Qwen-Bailian", ticks_per_s=1, block_tokens=16)
+CSV_FORMATS = (
+    _CsvFormat("Azure", ("TIMESTAMP", "ContextTokens", "GeneratedTokens"), has_dates=True),
+    _CsvFormat("BurstGPT", ("Timestamp", "Request tokens", "Response tokens"), lists_failures=True),
+    _CsvFormat("Vidur", ("arrived_at", "num_prefill_tokens", "num_decode_tokens")),
+)
+
+
+class _JsonLine(msgspec.Struct):
     timestamp: float
     input_length: Count
     output_length: Count
     hash_ids: tuple[int, ...] | None = None
+    chat_id: object = None
+    parent_chat_id: object = None
+    """Only Qwen-Bailian's lines have these two."""
 
 
 class _BadLineError(Exception):
@@ -35,15 +63,18 @@ class _BadLineError(Exception):
         super().__init__(f"line {number}: {problem}")
 
 
-def parse_trace(text: str, name: str, limit: int | None = None) -> list[Request]:
-    """The file's first `limit` requests in order of arrival, with the first at 0 s."""
-    unmarked = (line.removeprefix("\N{BOM}").strip(" ") for line in text.split("\n"))
-    lines = [(number, line) for number, line in enumerate(unmarked, 1) if line.strip('\t,;"') and line[0] != "#"]
-    if lines and lines[0][1].startswith("["):
-        raise InvalidRequestError(f"{name} is a JSON list; a Mooncake trace has one JSON object on each line")
-    read = _mooncake if not lines or lines[0][1].lstrip().startswith("{") else _azure
+def parse_trace(text: str | Iterable[str], name: str, limit: int | None = None) -> list[Request]:
+    """Return the first `limit` requests of a text, or of its lines, in order of arrival and with the first at 0 s."""
+    ended = io.StringIO(text) if isinstance(text, str) else text
+    unmarked = (line.removeprefix("\N{BOM}").strip(" \n") for line in ended)
+    lines = ((number, line) for number, line in enumerate(unmarked, 1) if line.strip('\t,;"') and line[0] != "#")
+    if (first := next(lines, None)) is None:
+        raise InvalidRequestError(f"{name} has no requests")
+    if first[1].startswith("["):
+        raise InvalidRequestError(f"{name} is a JSON list; a trace has one JSON object on each line")
+    read = _json_requests if first[1].lstrip().startswith("{") else _csv_requests
     try:
-        requests = sorted(islice(read(lines), limit), key=lambda request: request.at_s)
+        requests = sorted(islice(read(chain([first], lines)), limit), key=lambda request: request.at_s)
     except _BadLineError as error:
         raise InvalidRequestError(f"{name}, {error}") from None
     if not requests:
@@ -51,46 +82,55 @@ def parse_trace(text: str, name: str, limit: int | None = None) -> list[Request]
     return [replace(request, at_s=request.at_s - requests[0].at_s) for request in requests]
 
 
-def _mooncake(lines: Lines) -> Iterator[Request]:
+def _json_requests(lines: Lines) -> Iterator[Request]:
+    first_form = None
     for number, text in lines:
         try:
-            line = msgspec.convert(json.loads(text), _MooncakeLine, strict=False)
+            line = msgspec.convert(json.loads(text), _JsonLine, strict=False)
         except json.JSONDecodeError as error:
             raise _BadLineError(number, f"is not JSON: {error.msg} at column {error.colno}") from None
         except (ValueError, RecursionError) as error:
             raise _BadLineError(number, str(error)) from None
+        form = MOONCAKE if line.chat_id is None and line.parent_chat_id is None else BAILIAN
+        if form != (first_form := first_form or form):
+            raise _BadLineError(number, f"is in {form.name}'s form, and the lines before it in {first_form.name}'s")
         if not math.isfinite(line.timestamp):
-            raise _BadLineError(number, f"timestamp should be milliseconds, not {line.timestamp}")
-        ids, blocks = line.hash_ids or (), math.ceil(line.input_length / MOONCAKE_BLOCK_TOKENS)
+            raise _BadLineError(number, f"timestamp should be a finite number, not {line.timestamp}")
+        ids, blocks = line.hash_ids or (), math.ceil(line.input_length / form.block_tokens)
         if len(ids) > blocks:
-            problem = f"has {len(ids)} hash_ids, but {line.input_length} tokens make {blocks} of Mooncake's blocks"
-            raise _BadLineError(number, f"{problem} of {MOONCAKE_BLOCK_TOKENS}")
-        yield Request(line.input_length, line.output_length, line.timestamp / 1000, ids, MOONCAKE_BLOCK_TOKENS)
+            problem = f"has {len(ids)} hash_ids, but {line.input_length} tokens make {blocks} of {form.name}'s blocks"
+            raise _BadLineError(number, f"{problem} of {form.block_tokens}")
+        yield Request(line.input_length, line.output_length, line.timestamp / form.ticks_per_s, ids, form.block_tokens)
 
 
-def _azure(lines: Lines) -> Iterator[Request]:
-    start, delimiter, heading = _find_heading(lines)
-    places = [_names(heading).index(column.lower()) for column in AZURE_COLUMNS]
-    for number, text in islice(lines, start + 1, None):
+def _csv_requests(lines: Lines) -> Iterator[Request]:
+    form, delimiter, heading = _find_heading(lines)
+    places = [_names(heading).index(name) for name in _names(form.columns)]
+    for number, text in lines:
         cells = _cells(number, text, delimiter)
-        if cells == heading:  # of a file that was appended
+        if cells == heading:  # It starts a file that was appended.
             continue
         if len(cells) <= max(places) or any(cells[len(heading) :]):
             raise _BadLineError(number, f"has {len(cells)} cells under a heading of {len(heading)}")
         when, prompt, output = (cells[place] for place in places)
-        counts = _count(number, AZURE_COLUMNS[1], prompt), _count(number, AZURE_COLUMNS[2], output)
-        yield Request(*counts, _seconds(number, when))
+        request = Request(
+            _count(number, form.columns[1], prompt),
+            _count(number, form.columns[2], output),
+            _date_s(number, when) if form.has_dates else _seconds(number, form.columns[0], when),
+        )
+        if request.output_tokens or not form.lists_failures:
+            yield request
 
 
-def _find_heading(lines: Lines) -> tuple[int, str, list[str]]:
-    """Its index, delimiter and cells. A spreadsheet may have put a title above it."""
-    wanted = {column.lower() for column in AZURE_COLUMNS}
-    for index, (number, text) in enumerate(lines[:20]):
-        for delimiter in ",;\t|":
-            if wanted <= set(_names(cells := _cells(number, text, delimiter))):
-                return index, delimiter, cells
-    problem = f"should be Azure's heading, {','.join(AZURE_COLUMNS)}, or a Mooncake request in JSON"
-    raise _BadLineError(lines[0][0], f"{problem}, not {lines[0][1]!r:.80}")
+def _find_heading(lines: Lines) -> tuple[_CsvFormat, str, list[str]]:
+    """Read up to the heading, and return its format, delimiter and cells. A spreadsheet may put a title above it."""
+    first = next(lines)
+    for number, text in islice(chain([first], lines), HEADING_WITHIN_LINES):
+        for delimiter, form in product(",;\t|", CSV_FORMATS):
+            if set(_names(form.columns)) <= set(_names(cells := _cells(number, text, delimiter))):
+                return form, delimiter, cells
+    headings = ", ".join(f"{form.name}'s heading ({','.join(form.columns)})" for form in CSV_FORMATS)
+    raise _BadLineError(first[0], f"should be {headings} or a request in JSON, not {first[1]!r:.80}")
 
 
 def _names(heading: Sequence[str]) -> list[str]:
@@ -111,7 +151,13 @@ def _count(number: int, column: str, cell: str) -> int:
     raise _BadLineError(number, f"{column} should be a whole number in digits alone, not {cell!r:.80}")
 
 
-def _seconds(number: int, cell: str) -> float:
+def _seconds(number: int, column: str, cell: str) -> float:
+    if re.fullmatch(r"([0-9]{1,12}(\.[0-9]*)?|\.[0-9]+)([eE](-[0-9]+|\+?0?[0-9]))?", cell):
+        return float(cell)
+    raise _BadLineError(number, f"{column} should be a number of seconds such as 12.5, not {cell!r:.80}")
+
+
+def _date_s(number: int, cell: str) -> float:
     try:
         if ":" in cell:  # a date alone would put the whole trace in one instant
             when = datetime.fromisoformat(cell)

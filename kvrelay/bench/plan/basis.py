@@ -51,7 +51,7 @@ def from_presets(shape: Shape, choices: Choices, prompt_tokens: int) -> Basis:
         flops_per_s=choices.flops_per_s or count * gpu.flops_per_s * FLOPS_SHARE,
         bytes_per_s=choices.memory_bytes_per_s or count * gpu.bytes_per_s * BANDWIDTH_SHARE,
         memory_bytes=choices.memory_bytes or count * gpu.memory_bytes,
-        kv_copies=max(1, count / shape.kv_heads),
+        kv_copies=max(1, count / shape.kv_heads) if shape.kv_values else 1,
     )
     if weight_bytes >= devices.memory_bytes:
         problem = (
@@ -69,7 +69,8 @@ def from_presets(shape: Shape, choices: Choices, prompt_tokens: int) -> Basis:
             compute=hardware.compute_costs(shape, sizes, devices),
             sizes=sizes,
             pool_tokens=choices.pool_tokens or hardware.pool_tokens(shape, sizes, devices, prompt_tokens),
-            link=link.costs,
+            link=link.costs(devices.kv_copies),
+            kv_copies=devices.kv_copies,
             tiers=_tiers(choices, {"host": (0, host_rate), "disk": (0, LINKS["nvme"].bytes_per_s)}),
         ),
         devices=count,
@@ -90,7 +91,7 @@ def from_cluster(shape: Shape, status: ClusterStatus, choices: Choices) -> Basis
         raise invalid("--api-key", "should be an operator's key or a metrics key, which are shown the workers' prices")
     if not (workers := [worker for worker in status.workers if worker.calibration]):
         raise UnavailableError("no worker of that cluster answers, so there is no calibration")
-    first, link_costs = workers[0], LINKS[DEFAULT_LINK].costs
+    first, link_costs = workers[0], LINKS[DEFAULT_LINK].costs()
     link = choices.link or LINKS[DEFAULT_LINK]
     if links := status.links:
         rate = fmean(each.bytes_per_s for each in links)

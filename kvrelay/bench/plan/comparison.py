@@ -31,7 +31,7 @@ class Comparison:
     tpot_slo_s: float | None
     threshold_tokens: int
     splitting_pays: bool | None
-    """None if the trace is too short to find colocated workers' limit."""
+    """None if the trace is too short to find colocated workers' limit, or if the split's lead is within the spread."""
     prefill: int
     decode: int
     """With `prefill`, what is recommended."""
@@ -55,7 +55,8 @@ def compare(
         results[result.policy] = result
         on_result(result)
     split, colocated = results.get("kvrelay"), results["colocated"]
-    best = split if split and split.merit > WORTHWHILE * colocated.merit else colocated
+    pays = _splitting_pays(split, colocated)
+    best = split if split and pays else colocated
     return Comparison(
         workers=cluster.workers,
         requests=len(traffic.arrivals),
@@ -64,11 +65,19 @@ def compare(
         ttft_slo_s=cluster.targets.first_token_s,
         tpot_slo_s=cluster.targets.token_gap_s,
         threshold_tokens=cluster.threshold_tokens,
-        splitting_pays=None if colocated.at_least else best is split,
+        splitting_pays=pays,
         prefill=best.prefill,
         decode=best.decode,
         policies=tuple(results[policy] for policy in policies),
     )
+
+
+def _splitting_pays(split: Result | None, colocated: Result) -> bool | None:
+    if colocated.at_least:
+        return None
+    if split is None or split.merit <= WORTHWHILE * colocated.merit:
+        return False
+    return True if split.spread[0] > colocated.spread[1] else None
 
 
 def _each(searches: list["partial[Result]"], in_parallel: bool) -> Iterator[Result]:

@@ -31,7 +31,7 @@ def print_estimate(estimate: Estimate) -> None:
 def print_comparison(comparison: Comparison) -> None:
     searched = comparison.policies[0].goodput is not None
     heading = ("policy (simulated)", "prefill", "decode", "goodput, requests/s" if searched else "requests/s")
-    figures = ("in target", "first token p50, p90", "gap p50, p90", "cached", "routes")
+    figures = ("in target", "first token p50, p90, p99", "gap p50, p90, p99", "cached", "routes")
     print_table(heading + figures, (_row(result, comparison) for result in comparison.policies))
 
 
@@ -39,21 +39,30 @@ def policy_name(result: Result, comparison: Comparison) -> str:
     return f"threshold of {comparison.threshold_tokens:,}" if result.policy == "threshold" else result.policy
 
 
+def format_merit(result: Result) -> str:
+    """Format the goodput, or at one load the share within the targets, with its range over the replays."""
+    merit, low, high = (
+        f"{value:.1%}" if result.goodput is None else f"{float(f'{value:.3g}'):,.10g}"
+        for value in (result.merit, *result.spread)
+    )
+    return f"at least {merit}" if result.at_least else f"{merit} ({low} to {high})"
+
+
 def _row(result: Result, comparison: Comparison) -> tuple[str, ...]:
-    outcome, rate = result.outcome, result.requests_per_s if result.goodput is None else result.goodput
+    outcome, searched = result.outcome, result.goodput is not None
     routed = sum(outcome.routes.values())
     return (
         policy_name(result, comparison),
         str(result.prefill),
         str(result.decode),
-        f"{'at least ' * result.at_least}{rate:,.4g}",
-        f"{outcome.slo_share:.1%}",
-        _spread(outcome.first_token_ms),
-        _spread(outcome.gap_ms),
+        format_merit(result) if searched else f"{result.requests_per_s:,.4g}",
+        f"{outcome.slo_share:.1%}" if searched else format_merit(result),
+        _percentiles(outcome.first_token_ms),
+        _percentiles(outcome.gap_ms),
         f"{outcome.cached_share:.1%}",
         ", ".join(f"{route} {count / routed:.0%}" for route, count in outcome.routes.items()),
     )
 
 
-def _spread(ms: Percentiles | None) -> str:
-    return f"{format_seconds(ms.p50 / 1000)}, {format_seconds(ms.p90 / 1000)}" if ms else ""
+def _percentiles(ms: Percentiles | None) -> str:
+    return ", ".join(format_seconds(each / 1000) for each in (ms.p50, ms.p90, ms.p99)) if ms else ""

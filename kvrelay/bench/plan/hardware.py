@@ -36,10 +36,11 @@ class Link(NamedTuple):
     name: str
     bytes_per_s: float
     source: str
+    is_tier: bool = False
+    """Whether it leads to a worker's own cache, which holds one copy of the state, and not to another worker."""
 
-    @property
-    def costs(self) -> LinkCosts:
-        return LinkCosts(MESSAGE_S, 1 / self.bytes_per_s)
+    def costs(self, copies: float = 1.0) -> LinkCosts:
+        return LinkCosts(MESSAGE_S, copies / self.bytes_per_s)
 
 
 def network(bytes_per_s: float) -> Link:
@@ -53,9 +54,9 @@ GPUS = {
 }
 LINKS = {
     **{f"{rate}gbit": network(rate * 1e9 / 8) for rate in (10, 25, 100, 200, 400)},
-    "nvme": Link("an NVMe drive", 7.45e9, "a Samsung 990 PRO's rated sequential read"),
-    "pcie4": Link("PCIe 4.0 x16", 16 * 16e9 * 128 / 130 / 8, "16 lanes of 16 GT/s, coded 128b/130b"),
-    "pcie5": Link("PCIe 5.0 x16", 16 * 32e9 * 128 / 130 / 8, "16 lanes of 32 GT/s, coded 128b/130b"),
+    "nvme": Link("an NVMe drive", 7.45e9, "a Samsung 990 PRO's rated sequential read", is_tier=True),
+    "pcie4": Link("PCIe 4.0 x16", 16 * 16e9 * 128 / 130 / 8, "16 lanes of 16 GT/s, coded 128b/130b", is_tier=True),
+    "pcie5": Link("PCIe 5.0 x16", 16 * 32e9 * 128 / 130 / 8, "16 lanes of 32 GT/s, coded 128b/130b", is_tier=True),
 }
 
 

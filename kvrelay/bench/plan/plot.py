@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from kvrelay.bench.plan.basis import Basis
 from kvrelay.bench.plan.comparison import Comparison
-from kvrelay.bench.plan.display import policy_name
+from kvrelay.bench.plan.display import format_merit, policy_name
 from kvrelay.bench.plan.estimate import Estimate, link_times
 from kvrelay.bench.plan.hardware import Link
 from kvrelay.bench.plot import draw_ways
@@ -41,10 +41,12 @@ def _draw_comparison(axes: Axes, comparison: Comparison) -> None:
     bars = axes.barh(
         [f"{policy_name(result, comparison)}, {result.prefill} + {result.decode}" for result in results],
         [result.merit for result in results],
+        xerr=[[r.merit - r.spread[0] for r in results], [r.spread[1] - r.merit for r in results]],
+        ecolor="#d55e00",
         color=["#000000" if result.policy == "kvrelay" else "#999999" for result in results],
     )
-    axes.bar_label(bars, fmt="{:,.4g}" if searched else "{:.1%}", padding=3)
+    axes.bar_label(bars, [format_merit(result) for result in results], padding=3)
     figure = "Goodput, requests/s" if searched else "Requests within the targets"
-    axes.set(title=f"{figure}, by prefill + decode workers (simulated)", xticks=[], xmargin=0.15)
+    axes.set(title=f"{figure}, by prefill + decode workers (simulated)", xticks=[], xmargin=0.45)
     axes.invert_yaxis()
     axes.spines[["top", "right", "bottom"]].set_visible(False)

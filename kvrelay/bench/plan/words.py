@@ -1,9 +1,11 @@
 """Says what a plan's figures mean."""
 
 from collections.abc import Iterator
+from math import inf
 
 from kvrelay.bench.plan.basis import Basis
 from kvrelay.bench.plan.comparison import Comparison
+from kvrelay.bench.plan.display import format_merit
 from kvrelay.bench.plan.estimate import Estimate
 from kvrelay.bench.simulator.search import Result
 from kvrelay.units import format_bytes, format_rate, format_seconds
@@ -11,18 +13,22 @@ from kvrelay.units import format_bytes, format_rate, format_seconds
 
 def about_estimate(estimate: Estimate, basis: Basis) -> Iterator[str]:
     tokens, sizes, rate = f"{estimate.prompt_tokens:,} tokens", basis.prices.sizes, estimate.break_even_bytes_per_s
-    state, size = "state" if sizes.snapshot else "K and V", estimate.prompt_tokens * sizes.kv + sizes.snapshot
+    state, copies = "state" if sizes.snapshot else "K and V", estimate.kv_copies
+    size = format_bytes(estimate.prompt_tokens * sizes.kv * copies + sizes.snapshot)
+    if copies > 1:
+        size += f", as a worker's devices take {copies:g} copies"
     yield (
         f"Recomputing {tokens} takes {format_seconds(estimate.recompute_s)}. Loading their {state} "
-        f"({format_bytes(size)}) is quicker on any link above {_both_ways(rate)}."
+        f"({size}) is quicker on any link above {_both_ways(rate)}."
     )
+    hidden_share = sizes.hidden / (sizes.kv * copies or 1)
     if sizes.snapshot:
         yield f"Of that, {format_bytes(sizes.snapshot)} is a snapshot, whose size is the same for any prompt."
     elif sizes.hidden_is_smaller and estimate.hidden_break_even_bytes_per_s:
-        share, least = sizes.hidden / sizes.kv, _both_ways(estimate.hidden_break_even_bytes_per_s)
-        yield f"Hidden states are {share:.0%} of that size, and beat recomputing from {least}."
-    elif sizes.hidden >= sizes.kv:
-        yield f"Hidden states are {sizes.hidden / sizes.kv:.2g}x that size, so they are never worth shipping."
+        least = _both_ways(estimate.hidden_break_even_bytes_per_s)
+        yield f"Hidden states are {hidden_share:.0%} of that size, and beat recomputing from {least}."
+    elif hidden_share >= 1:
+        yield f"Hidden states are {hidden_share:.2g}x that size, so they are never worth shipping."
 
     seconds = next(link.seconds for link in estimate.links if link.name == basis.link.name)
     gain = seconds["recompute"] / seconds["auto"]
@@ -47,6 +53,11 @@ def about_comparison(comparison: Comparison, basis: Basis) -> Iterator[str]:
     if split and comparison.splitting_pays:
         against = f"{split.merit / colocated.merit:.2f}x as many as" if colocated.merit else "which is beyond"
         yield f"In simulation, splitting pays: {_ratio(split)} {_serve(split)}, {against} colocated workers."
+    elif split and comparison.splitting_pays is None:
+        yield (
+            f"In simulation, it is too close to tell: {_ratio(split)} {_serve(split)}, "
+            f"and colocated workers {_serve(colocated)}."
+        )
     elif split:
         yield (
             f"In simulation, splitting does not pay: colocated workers {_serve(colocated)}, "
@@ -54,6 +65,8 @@ def about_comparison(comparison: Comparison, basis: Basis) -> Iterator[str]:
         )
     else:
         yield f"In simulation, with nothing to split, the colocated workers {_serve(colocated)}."
+    if (ttft := best.outcome.first_token_ms) and ttft.p99 / 1000 > (comparison.ttft_slo_s or inf):
+        yield f"The slowest 1% of requests then wait {format_seconds(ttft.p99 / 1000)} or more for their first token."
     workers = {"--prefill": best.prefill, "--decode": best.decode}
     targets = {"--ttft-slo": comparison.ttft_slo_s, "--tpot-slo": comparison.tpot_slo_s}
     flags = [f"{flag} {count}" for flag, count in workers.items()]
@@ -86,8 +99,8 @@ def _about_caching(reusable: float, reused: float, has_tiers: bool) -> str:
 
 def _serve(result: Result) -> str:
     if result.goodput is None:
-        return f"answer {result.outcome.slo_share:.1%} of the requests within the targets"
-    return f"serve {'at least ' * result.at_least}{result.goodput:,.4g} requests/s within the targets"
+        return f"answer {format_merit(result)} of the requests within the targets"
+    return f"serve {format_merit(result)} requests/s within the targets"
 
 
 def _ratio(result: Result) -> str:

@@ -25,6 +25,8 @@ class WorkerPrices:
     """All that it sends shares one such link, and all that it receives another."""
     tiers: Mapping[TierName, TierPrices] = field(default_factory=dict)
     """Fastest first."""
+    kv_copies: float = 1.0
+    """Devices that share a KV head each take their own copy over the link. `link.byte_s` is the time of all copies."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -65,13 +65,14 @@ class _Replay:
         self._clock.run()
         ended, requests = self._ended, len(self._arrivals)
         assert self.lost or len(ended) + self._refused == requests, "the simulated cluster deadlocked"
+        carried_bytes = sum(worker.sending.carried_bytes for worker in self._gateway.workers.values())
         return Outcome(
             slo_share=1 - (len(self._missed) + self._refused) / requests,
             first_token_ms=_percentiles([(journey.first_token_s or 0, 1) for journey in ended]),
             gap_ms=_percentiles(self._gaps),
             cached_share=sum(j.cached_tokens for j in ended) / sum(a.prompt_tokens for a in self._arrivals),
             routes=dict(Counter(journey.route for journey in ended).most_common()),
-            wire_bytes=round(sum(worker.sending.carried_bytes for worker in self._gateway.workers.values())),
+            wire_bytes=round(carried_bytes * self._cluster.worker.kv_copies),
             refused=self._refused,
         )
 

@@ -14,6 +14,8 @@ GOOD_SHARE = 0.9
 PRECISION = 1.02
 RANGE = 200
 """A search ends this many times above or below the rate at which the workers would be fully used."""
+REORDERINGS = 4
+"""The best split is tried on so many reorderings of the trace too, since a small change moves every later route."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +30,8 @@ class Result:
     at_least: bool = False
     """The targets held with the requests arriving all but at once."""
     outcome: Outcome
+    spread: tuple[float, float]
+    """The lowest and highest merit over the trace and its reorderings. The other fields are those of the median."""
 
     @property
     def merit(self) -> float:
@@ -43,9 +47,17 @@ def best_result(traffic: Traffic, cluster: Cluster, splits: range, time_scale: f
         return _at_one_load(traffic, cluster, splits, time_scale)
 
     search = _RateSearch(traffic, full_rate(traffic, cluster))
-    search.settle(cluster)
+    search.settle(cluster, 0.75 * full_rate(traffic, cluster), 1.15)
     _climb(prefill, splits, lambda count: search.improve(replace(cluster, prefill=count)))
-    return search.result(cluster)
+    found = search.result(cluster)
+    if not found.goodput or found.at_least:
+        return found
+    results, best = [found], replace(cluster, prefill=found.prefill)
+    for seed in range(REORDERINGS):
+        search = _RateSearch(traffic.reordered(seed), full_rate(traffic, cluster))
+        search.settle(best, found.goodput, PRECISION**2)
+        results.append(search.result(best))
+    return _median(results, resolution=PRECISION)
 
 
 def full_rate(traffic: Traffic, cluster: Cluster) -> float:
@@ -66,7 +78,15 @@ def _at_one_load(traffic: Traffic, cluster: Cluster, splits: range, time_scale: 
 
     improves(cluster.prefill)
     best = replace(cluster, prefill=_climb(cluster.prefill, splits, improves))
-    return _result(best, traffic.per_s / time_scale, None, outcomes[best.prefill])
+    reordered = [replay(traffic.reordered(seed), best, time_scale) for seed in range(REORDERINGS)]
+    per_s = traffic.per_s / time_scale
+    return _median([_result(best, per_s, None, outcome) for outcome in (outcomes[best.prefill], *reordered)])
+
+
+def _median(results: list[Result], resolution: float = 1.0) -> Result:
+    """A search finds a rate that passes, so the true limit may be higher by the factor `resolution`."""
+    ranked = sorted(results, key=lambda result: result.merit)
+    return replace(ranked[len(ranked) // 2], spread=(ranked[0].merit, ranked[-1].merit * resolution))
 
 
 def _climb(start: int, splits: range, improves: Callable[[int], bool]) -> int:
@@ -102,13 +122,14 @@ class _RateSearch:
         self._per_s = 0.0
         self._passed: tuple[Cluster, Outcome] | None = None
 
-    def settle(self, cluster: Cluster) -> None:
-        per_s, factor, failed_per_s = 0.75 * self._full_per_s, 1.15, inf
+    def settle(self, cluster: Cluster, per_s: float, first_factor: float) -> None:
+        """Find the cluster's goodput from a first guess, in steps that grow from `first_factor`."""
+        factor, failed_per_s = first_factor, inf
         while not self._passes(cluster, per_s):
             if per_s < self._full_per_s / RANGE:
                 return
             failed_per_s, per_s, factor = per_s, per_s / factor, factor**2
-        self._raise(cluster, failed_per_s, 1.15)
+        self._raise(cluster, failed_per_s, first_factor)
 
     def improve(self, cluster: Cluster) -> bool:
         if better := self._passes(cluster, self._per_s * PRECISION or self._full_per_s / RANGE):
@@ -151,6 +172,7 @@ def _work_s(traffic: Traffic, cluster: Cluster) -> tuple[float, float]:
 
 
 def _result(cluster: Cluster, per_s: float, goodput: float | None, outcome: Outcome) -> Result:
+    merit = outcome.slo_share if goodput is None else goodput
     return Result(
         policy=cluster.policy,
         prefill=cluster.prefill,
@@ -158,4 +180,5 @@ def _result(cluster: Cluster, per_s: float, goodput: float | None, outcome: Outc
         requests_per_s=per_s,
         goodput=goodput,
         outcome=outcome,
+        spread=(merit, merit),
     )

@@ -1,7 +1,8 @@
 """A trace's requests, with cache keys in place of tokens."""
 
+import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from kvrelay.bench.load.workload import Request
 from kvrelay.cache.keys import BLOCK_TOKENS
 
 PAGES_A_PROMPT = 16
+REORDER_PLACES = 32
 
 
 class Arrival(NamedTuple):
@@ -37,6 +39,13 @@ class Traffic:
     @property
     def reusable_share(self) -> float:
         return sum(a.reusable_tokens for a in self.arrivals) / sum(a.prompt_tokens for a in self.arrivals)
+
+    def reordered(self, seed: int) -> "Traffic":
+        """Return traffic that might as well have come: the same times, with neighbouring requests in another order."""
+        draw = random.Random(seed)
+        order = sorted(range(len(self.arrivals)), key=lambda place: place + draw.uniform(0, REORDER_PLACES))
+        moved = (self.arrivals[place]._replace(at_s=at.at_s) for place, at in zip(order, self.arrivals, strict=True))
+        return replace(self, arrivals=list(moved))
 
 
 def paged(requests: Sequence[Request]) -> Traffic:
