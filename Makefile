@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-BUILD_INPUTS := pyproject.toml setup.py constraints.txt $(wildcard kvrelay/kernels/csrc/*)
+BUILD_INPUTS := pyproject.toml setup.py constraints.txt kvrelay/version.py $(wildcard kvrelay/kernels/csrc/*)
 PROTO_OUT ?= .
 # Each test file runs in one process, so that its tests can share a cluster.
 TEST_PROCESSES ?= 2

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import tempfile
+from collections import Counter
 
 # Tiny models gain nothing from thread pools, whose idle threads spin on the cores that other tests need.
 # The libraries read these variables as they load. A worker still sets its own thread count.
@@ -19,6 +20,17 @@ if not torch.cuda.is_available():
 from tests.support import tiny
 
 EXIT_LIMIT_S = 60
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Turn `slow_after` into `slow` marks, before `-m` selects by them."""
+    cases_seen = Counter()
+    for item in items:
+        if mark := item.get_closest_marker("slow_after"):
+            cases_seen[item.function] += 1
+            if cases_seen[item.function] > mark.args[0]:
+                item.add_marker(pytest.mark.slow)
 
 
 def pytest_collection_finish():

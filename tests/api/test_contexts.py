@@ -193,6 +193,7 @@ async def test_one_that_expires_is_as_good_as_deleted(cluster):
     await eventually(lambda: not list(cluster.state.glob("cache/*/??/*")), "its files went")
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("cached", [True, False])
 @pytest.mark.parametrize("route", ["local", "stay"])
 async def test_a_hundred_questions_at_once_compute_it_once(tiny_folder, cached, route):

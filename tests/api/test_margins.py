@@ -105,6 +105,7 @@ def watch_document(cluster, folder):
     return positions, len(whole)
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("model", "settings", "way"),
     [

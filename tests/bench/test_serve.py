@@ -135,6 +135,7 @@ async def test_what_was_measured_is_printed_when_the_server_goes_bad():
     assert "finish_reason" in err and "Traceback" not in err
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("flag", "named"),
     [

@@ -12,7 +12,7 @@ from tests.support.clusters import GREEDY, assert_clean, local_cluster
 from tests.support.engines import reference
 
 
-@pytest.mark.slow
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("seed", range(4))
 async def test_every_answer_is_the_reference_and_its_report_adds_up(multi_head_folder, tiny_folder, seed, caplog):
     chance, folder, answers = random.Random(seed), (tiny_folder, multi_head_folder)[seed % 2], []

@@ -74,6 +74,7 @@ async def test_hidden_states_need_no_bytes_for_the_first_layer(folders, monkeypa
         assert answer.report.wire_bytes == 40 * 2 * 64 * 4
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 async def test_mixed_plans_give_the_reference(folder, dtype, erratic_planner):
     mixed = False

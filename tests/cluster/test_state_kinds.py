@@ -36,6 +36,7 @@ async def assert_all_clean(cluster):
     await eventually(lambda: not any(w.engine.snapshots.pool.held for w in cluster.workers.values()), "slots came back")
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("name", MOVABLE)
 async def test_cold_on_a_second_turn_and_by_every_way(name, tmp_path_factory):
     async with local_cluster(saved(name, tmp_path_factory)) as cluster:
@@ -53,6 +54,7 @@ async def test_cold_on_a_second_turn_and_by_every_way(name, tmp_path_factory):
         await assert_all_clean(cluster)
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize("name", MOVABLE)
 async def test_an_answer_goes_on_when_its_worker_is_lost(name, tmp_path_factory):
     async with local_cluster(saved(name, tmp_path_factory)) as cluster:

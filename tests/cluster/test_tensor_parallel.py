@@ -59,6 +59,7 @@ async def checked(cluster, folder, prompt, count=6, **options):
     return answer.report
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(("name", "prefill_tp", "decode_tp"), PAIRS)
 async def test_every_way_gives_the_reference_between_any_two_degrees(folders, name, prefill_tp, decode_tp):
     folder = folders[name]
@@ -166,6 +167,7 @@ def test_a_link_is_priced_by_its_busier_end(degree, source_degree, heads, expect
     assert shares(0, degree, source_degree, heads) == expected
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(("name", "prefill_tp", "decode_tp"), PAIRS[:6])
 async def test_a_lost_follower_is_a_lost_worker(folders, name, prefill_tp, decode_tp):
     folder, (lost, other) = folders[name], ("decode-0", "prefill-0")[:: 1 if decode_tp > 1 else -1]
@@ -179,6 +181,7 @@ async def test_a_lost_follower_is_a_lost_worker(folders, name, prefill_tp, decod
         assert (await states(cluster.client))[lost] == "dead"
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("name", ["grouped-query", "multi-query", "multi-head"])
 async def test_a_disk_cache_outlasts_a_change_of_degree(folders, name, tmp_path):
     folder, prompt = folders[name], tiny.prompt(200, "stored")

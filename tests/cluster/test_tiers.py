@@ -37,6 +37,7 @@ def folder(request, tiny_folder, multi_head_folder, tmp_path_factory):
     return known.get(request.param) or tiny.save(tiny.random_model("gpt2"), tmp_path_factory.mktemp("gpt2"))
 
 
+@pytest.mark.slow_after(4)
 @pytest.mark.parametrize("tier", ["host", "disk"])
 @pytest.mark.parametrize("route", ["local", "remote"])
 async def test_a_load_gives_the_reference_and_is_reported(folder, tier, route):
@@ -172,6 +173,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.slow_after(4)
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("restart", [False, True])
 async def test_a_damaged_file_is_a_miss_and_is_written_again(multi_head_folder, tmp_path, damage, restart):

@@ -110,6 +110,7 @@ async def test_each_tuned_family_takes_its_state_dict(family, changes, tmp_path)
         assert answer.choices[0].token_ids == reference(tiny.save(new, tmp_path / "new"), PROMPT, max_tokens=6)
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("family", ["deepseek_v3", "gemma3_text", "lfm2", "mixtral"])
 async def test_other_families_take_a_folder_and_a_state_dict(family, tmp_path):
     models = [families.peer(family, seed) for seed in range(3)]
@@ -125,6 +126,7 @@ async def test_other_families_take_a_folder_and_a_state_dict(family, tmp_path):
             await cluster.client.update_weights(folders[1])
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize("same_host", [True, False])
 async def test_every_rank_gets_its_shard(multi_head_folder, tmp_path, monkeypatch, same_host):
     if not same_host:

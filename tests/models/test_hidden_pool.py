@@ -24,6 +24,7 @@ def folder(request, tmp_path_factory):
     return tiny.save(tiny.random_model(request.param, **MODELS[request.param]), tmp_path_factory.mktemp(request.param))
 
 
+@pytest.mark.slow_after(3)
 @pytest.mark.parametrize("kernels", [KERNEL_SETS[0], "reference"])
 def test_a_batch_gives_the_references_tokens_in_half_the_bytes(folder, kernels):
     engine = Engine(load(folder, "float32", kernels, "hidden"), 1024, chunk_tokens=32)

@@ -26,6 +26,7 @@ CASES = [(name, kernels) for name in FAMILIES for kernels in (KERNEL_SETS if nam
 RECURRENT = {"qwen3_next", "lfm2", "mamba", "mamba2", "rwkv"}
 
 
+@pytest.mark.slow_after(2)
 @pytest.mark.parametrize(("name", "kernels"), CASES)
 def test_greedy_tokens_and_logprobs_equal_transformers_beside_another_request(name, kernels, tmp_path_factory):
     model = load(saved(name, tmp_path_factory), "float32", kernels)
