@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 import sys
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ MOST_UNWRITTEN_BYTES = 512 << 20
 STEPS_PER_TURN = 256
 """A purge or a shrink lets the event loop run after this many blocks."""
 SPACE_CHECK_EVERY_S = 0.5
+WARN_EVERY_S = 60.0
 
 
 def background_thread(name: str) -> ThreadPoolExecutor:
@@ -106,6 +108,7 @@ class DiskTier(Tier):
         self._writer, self._reader = background_thread("disk writer"), ThreadPoolExecutor(1, "disk reader")
         self._unwritten_bytes = 0
         self._shortage: str | None = None
+        self._quiet_until = 0.0
         self._reopen()
 
     def put(self, label: Label, content: Content, cost: float) -> None:
@@ -215,7 +218,8 @@ class DiskTier(Tier):
                 self.tree.touch(key, 1.0)
 
     def _complain(self, problem: str) -> None:
-        if not self.problem:
+        if not self.problem and time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + WARN_EVERY_S
             log.warning("The disk cache: %s", problem)
         self.problem = problem
 

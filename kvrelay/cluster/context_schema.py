@@ -1,5 +1,6 @@
 """Opens contexts.sqlite, and brings its tables to the present version. docs/caching.md describes them."""
 
+import errno
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -59,6 +60,10 @@ MIGRATIONS = (VERSION_1, VERSION_2)
 VERSION = len(MIGRATIONS)
 
 
+class DiskFullError(UnavailableError):
+    """The transaction changed nothing, and can be repeated once the disk cache has made room."""
+
+
 def charge_for(tokens: int, messages: str | None) -> int:
     """Return the tokens of quota that a context takes. `messages` is the JSON that is stored with it."""
     message_bytes = len(messages.encode()) if messages else 0
@@ -92,7 +97,8 @@ def transaction(path: Path, writing: bool = True, creating: bool = False) -> Ite
             yield database
             database.execute("COMMIT")
     except (sqlite3.Error, OSError) as error:
-        raise UnavailableError(f"cannot keep contexts in {path}: {error}") from error
+        is_full = error.errno == errno.ENOSPC if isinstance(error, OSError) else "disk is full" in str(error)
+        raise (DiskFullError if is_full else UnavailableError)(f"cannot keep contexts in {path}: {error}") from error
 
 
 def _version(database: sqlite3.Connection) -> int:

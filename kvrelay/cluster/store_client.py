@@ -6,12 +6,15 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Concatenate
 
+from kvrelay.cluster.context_schema import DiskFullError
 from kvrelay.cluster.context_store import ContextStore
 from kvrelay.cluster.messages import Directory, P, Result
 from kvrelay.errors import UnavailableError
 
 STORE_THREADS = 4
 STORE_DEADLINE_S = 15.0
+FULL_DISK_RETRY_S = 1.5
+"""A disk cache on the same disk notices within this time that the disk is full, and evicts."""
 
 
 class StoreClient:
@@ -25,8 +28,15 @@ class StoreClient:
         self, method: Callable[Concatenate[ContextStore, P], Result], *args: P.args, **kwargs: P.kwargs
     ) -> Result:
         """The deadline includes the wait for a thread. A call that has not begun by then is never made."""
-        running = self._threads.submit(partial(self._directory.contexts, method, *args, **kwargs))
+        call = partial(self._directory.contexts, method, *args, **kwargs)
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(running), STORE_DEADLINE_S)
+            async with asyncio.timeout(STORE_DEADLINE_S):
+                try:
+                    return await asyncio.wrap_future(self._threads.submit(call))
+                except DiskFullError:
+                    await asyncio.sleep(FULL_DISK_RETRY_S)
+                    return await asyncio.wrap_future(self._threads.submit(call))
+        except DiskFullError as error:
+            raise UnavailableError(str(error)) from None
         except TimeoutError:
             raise UnavailableError(f"the store of contexts did not answer in {STORE_DEADLINE_S:g} s") from None
