@@ -1,21 +1,26 @@
 """What callers can do with named contexts, on either protocol."""
 
 import asyncio
+import contextlib
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import NamedTuple
 
 from kvrelay.api.access import Caller
-from kvrelay.api.request import ContextOptions, Prompt
+from kvrelay.api.intake import Intake
+from kvrelay.api.request import ContextOptions
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.cluster.context_purger import ContextPurger
 from kvrelay.cluster.context_store import Content, ContextStore, Owner
 from kvrelay.cluster.gateway import Gateway
 from kvrelay.cluster.messages import Directory
 from kvrelay.cluster.store_client import StoreClient
+from kvrelay.errors import InvalidRequestError
 from kvrelay.results import Context, ContextUsage
 from kvrelay.settings import Settings
 
 CONTEXTS_PER_TURN = 1000
+MOST_RENDERED = 100_000
 
 
 class Building(NamedTuple):
@@ -24,27 +29,33 @@ class Building(NamedTuple):
 
 
 class Contexts:
-    def __init__(self, settings: Settings, vocabulary: Vocabulary, gateway: Gateway, directory: Directory) -> None:
+    def __init__(
+        self, settings: Settings, vocabulary: Vocabulary, gateway: Gateway, directory: Directory, intake: Intake
+    ) -> None:
         self.store = StoreClient(directory)
         self._quota = settings.context_quota
         self._vocabulary = vocabulary
+        self._intake = intake
+        self._rendered: set[str] = set()
+        """The contexts for which the store is known to have this gateway's rendering."""
         self._purger = ContextPurger(self.store, gateway.membership, vocabulary.fingerprint, settings.disk_cache > 0)
 
-    async def check(self, prompt: Prompt, limit: int, tenant: str) -> Content:
-        """Tokenize a new context, and refuse it before its KV cache is computed if it is over the quota."""
-        content = await asyncio.to_thread(self._vocabulary.encode_context, prompt, limit)
-        await self.store.call(ContextStore.check_quota, self._owner(tenant), content, self._quota, prompt.field)
-        return content
+    async def check_quota(self, content: Content, field: str, tenant: str) -> None:
+        """Refuse a new context that is over the quota, before its KV cache is computed."""
+        await self.store.call(ContextStore.check_quota, self._owner(tenant), content, self._quota, field)
 
     async def add(self, content: Content, options: ContextOptions, field: str, tenant: str, version: str) -> Context:
         """`version` is of the weights that its state was computed with."""
         described = (self._owner(tenant), options.name, content, options.ttl_seconds)
-        return await self.store.call(ContextStore.add, *described, self._quota, field, self._purger.holders(version))
+        context = await self.store.call(ContextStore.add, *described, self._quota, field, self._purger.holders(version))
+        self._note_rendered(context.id)
+        return context
 
     async def read(self, identifier: str, tenant: str, version: str) -> Content:
         """Return the content for a request, which must be counted by `count_use` until it ends."""
         owner, holders = self._owner(tenant), self._purger.holders(version)
         content = await self.store.call(ContextStore.read, owner, identifier, holders)
+        content = await self._render_again(identifier, content, tenant)
         self._purger.note_read(owner, identifier, content, holders.model)
         return content
 
@@ -59,7 +70,12 @@ class Contexts:
 
     async def delete(self, identifier: str, caller: Caller) -> None:
         """Workers that are up have forgotten its state when this returns, and others will when they are back."""
-        await self.store.call(ContextStore.delete, self._manager(caller), identifier, self._purger.holders())
+        owner, holders = self._manager(caller), self._purger.holders()
+        if identifier not in self._rendered:
+            with contextlib.suppress(InvalidRequestError):  # A context of another tokenizer cannot be read.
+                content = await self.store.call(ContextStore.read, owner, identifier, holders)
+                await self._render_again(identifier, content, caller.tenant)
+        await self.store.call(ContextStore.delete, owner, identifier, holders)
         await self._purger.purge_now(identifier)
 
     def count_use(self, identifier: str | None, change: int) -> None:
@@ -68,6 +84,27 @@ class Contexts:
 
     async def keep_sweeping(self) -> None:
         await self._purger.run()
+
+    async def _render_again(self, identifier: str, content: Content, tenant: str) -> Content:
+        """Have the store count and purge what questions on stored messages start with under the present template.
+
+        The stored tokens may come from another template, or may lack a system message that the template holds back.
+        """
+        if not content.messages or identifier in self._rendered:
+            return content
+        limit, size = self._vocabulary.max_positions, sum(len(message["content"]) for message in content.messages)
+        render = partial(self._vocabulary.conversation_prefix, content.messages, limit, content.created_at)
+        with contextlib.suppress(InvalidRequestError):  # The question itself is then refused.
+            if (tokens := await self._intake.run(tenant, size, render)) not in (content.tokens, content.chat_tokens):
+                content = content._replace(chat_tokens=tokens)
+                await self.store.call(ContextStore.add_chat_tokens, identifier, tokens)
+        self._note_rendered(identifier)
+        return content
+
+    def _note_rendered(self, identifier: str) -> None:
+        if len(self._rendered) >= MOST_RENDERED:
+            self._rendered.clear()
+        self._rendered.add(identifier)
 
     def _owner(self, tenant: str) -> Owner:
         return Owner(tenant, self._vocabulary.fingerprint)

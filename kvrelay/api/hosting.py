@@ -12,6 +12,7 @@ from kvrelay.api.service import Service
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.cluster.gateway import Gateway
 from kvrelay.cluster.messages import Directory
+from kvrelay.cluster.weights.deployed import ResumingDirectory
 from kvrelay.errors import UnavailableError
 from kvrelay.models.hub import locate
 from kvrelay.scheduler.views import Targets
@@ -63,7 +64,7 @@ def host_gateway(settings: Settings, secret: bytes, directory: Directory, on_lis
     vocabulary = read_vocabulary(settings)
 
     async def run() -> None:
-        service = new_service(settings, vocabulary, secret, directory)
+        service = new_service(settings, vocabulary, secret, ResumingDirectory(directory))
         await serve_until_stopped(service, lambda addresses: on_listening(str(addresses)))
 
     asyncio.run(run())

@@ -29,6 +29,7 @@ from kvrelay.api.request import (
     check_test_sizes,
 )
 from kvrelay.api.shares import FairShare
+from kvrelay.api.update_check import UpdateCheck
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cluster.context_store import Content
@@ -63,9 +64,9 @@ class Service:
         self.gateway = gateway
         self.directory = directory
         self.access = Access(settings)
-        self.contexts = Contexts(settings, vocabulary, gateway, directory)
-        self.history = History()
         self.intake = Intake()
+        self.contexts = Contexts(settings, vocabulary, gateway, directory, self.intake)
+        self.history = History()
         self.has_chat_template = vocabulary.has_chat_template
         self.stopped = asyncio.Event()
         self._vocabulary = vocabulary
@@ -76,6 +77,7 @@ class Service:
         self._closed = False
         self._testing_links = asyncio.Lock()
         self._updating = asyncio.Lock()
+        self._update_check = UpdateCheck(vocabulary)
         gateway.metrics.in_flight.set_function(lambda: len(self._answers))
         for tenant in self.access.tenants:
             gateway.metrics.count_usage(tenant, Usage())
@@ -138,8 +140,9 @@ class Service:
         """Progress, and last the context, once its state is cached and its tokens are on the disk."""
         self._check_open()
         with closing(self._choices.hold(caller.tenant, 1)):
-            async with self.intake.turn(caller.tenant, _size(prompt)):
-                content = await self.contexts.check(prompt, self.max_model_len, caller.tenant)
+            encode = partial(self._vocabulary.encode_context, prompt, self.max_model_len)
+            content = await self.intake.run(caller.tenant, _size(prompt), encode)
+            await self.contexts.check_quota(content, prompt.field, caller.tenant)
         done: asyncio.Queue[int | None] = asyncio.Queue()
         request = Request([Prompt(prompt.field, content.tokens)], Options(max_tokens=1), on_progress=done.put_nowait)
         with closing(await self.answer(request, caller)) as answer:
@@ -195,8 +198,8 @@ class Service:
 
     async def update_weights(self, pieces: AsyncIterator[Piece]) -> WeightsUpdate:
         self._check_open()
-        async with self._updating:
-            return await update_weights(self.gateway, pieces)
+        async with self._updating, aclosing(self._update_check.checked(pieces)) as checked:
+            return await update_weights(self.gateway, checked, self.contexts.store if self.settings.detach else None)
 
     async def stop(self) -> None:
         """End the workers, and then this gateway."""

@@ -66,11 +66,11 @@ class Vocabulary:
         """Return what to store for a context. The prompt of every question on it starts with its tokens."""
         now = int(time.time())
         if messages := _messages(prompt):
-            return Content(self._conversation_prefix(messages, limit, now), messages, now)
+            return Content(self.conversation_prefix(messages, limit, now), messages, now)
         content = Content(self.encode(prompt, limit), None, now)
         if isinstance(prompt.content, str) and self.has_chat_template:
             with suppress(InvalidRequestError):  # it can still be continued as text
-                return content._replace(chat_tokens=self._conversation_prefix(self._as_system(content), limit, now))
+                return content._replace(chat_tokens=self.conversation_prefix(self._as_system(content), limit, now))
         return content
 
     def encode_after(self, context: Content, prompt: Prompt, limit: int) -> list[int]:
@@ -127,7 +127,7 @@ class Vocabulary:
         text: str = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         return text
 
-    def _conversation_prefix(self, messages: Conversation, limit: int, now: int) -> list[int]:
+    def conversation_prefix(self, messages: Conversation, limit: int, now: int) -> list[int]:
         """Return the tokens that every continuation of these messages starts with.
 
         Rendering them alone is not enough. A template may hold a system message back until a user speaks, refuse a

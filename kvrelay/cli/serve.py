@@ -135,9 +135,12 @@ async def _serve(
     stop: StopRequest,
 ) -> None:
     from kvrelay.api.hosting import new_service, serve_until_stopped
+    from kvrelay.cluster.weights.saved import describe_saved_update
 
     service = new_service(settings, vocabulary, secret, fleet)
     await service.gateway.connect(fleet.roster().workers)
+    for line in describe_saved_update(fleet.roster().workers):
+        progress(line)
     if links := (await service.status()).links:
         transports = ", ".join(sorted({link.transport for link in links}))
         progress(f"Workers are linked by {transports}, at {format_rate(min(link.bytes_per_s for link in links))}")

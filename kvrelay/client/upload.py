@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.errors import KvrelayError, ModelError, invalid
+from kvrelay.models.text_files import MODEL_FILES
 from kvrelay.v1.kvrelay_pb2 import UpdateWeightsRequest
 
 Weights = str | os.PathLike[str] | Mapping[str, Any]
 
 PIECE_BYTES = 2 << 20
-WRAPPERS = re.compile(r"^(module\.)+|(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-"""What DistributedDataParallel, torch.compile, activation checkpointing and FSDP add to names."""
 
 
 class Upload:
@@ -25,16 +23,23 @@ class Upload:
         self._problem: Exception | None = None
         self._on_progress = on_progress
         self._config: str | None = None
+        self._model_files: list[Path] = []
         if isinstance(weights, Mapping):
             self._size, self._files = _of_state_dict(weights)
         elif isinstance(weights, str | os.PathLike):
-            self._size, self._files, self._config = _of_folder(Path(weights).expanduser())
+            folder = Path(weights).expanduser()
+            self._size, self._files, self._config = _of_folder(folder)
+            self._model_files = [folder / name for name in MODEL_FILES if (folder / name).exists()]
         else:
             raise invalid("weights", f"should be a folder or a state_dict, not {type(weights).__name__}")
 
     def __iter__(self) -> Iterator[UpdateWeightsRequest]:
         sent = 0
         try:
+            # These go first, so that another model is refused before its weights are sent.
+            for file in self._model_files:
+                for data in _read(file, _stamp(file)):
+                    yield UpdateWeightsRequest(model_file=file.name, model_file_data=data)
             for number, pieces in enumerate(self._files):
                 for data in pieces:
                     yield UpdateWeightsRequest(file=number, data=data, crc32=zlib.crc32(data))
@@ -107,7 +112,7 @@ def _saved(name: str, tensor: Any, writes: int | None) -> Iterator[bytes]:
     from safetensors.torch import save
 
     try:
-        content = save({WRAPPERS.sub("", name): tensor.detach().cpu().contiguous()})
+        content = save({name: tensor.detach().cpu().contiguous()})
     except Exception as error:  # torch and safetensors raise many kinds
         raise invalid("weights", f"cannot read {name}, which must be whole and dense: {error}") from error
     if _writes_to(tensor) != writes:

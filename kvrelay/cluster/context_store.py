@@ -124,6 +124,14 @@ class ContextStore:
                 note_uses(database, identifier, [holders.model])
         return Content(_as_list(tokens), messages and json.loads(messages), rendered_at, _as_list(chat_tokens))
 
+    def add_chat_tokens(self, identifier: str, tokens: Sequence[int]) -> None:
+        """Record another rendering of a context's messages, unless the context has gone."""
+        with transaction(self.path) as database:
+            owner = database.execute("SELECT tenant, vocabulary FROM contexts WHERE id = ?", (identifier,)).fetchone()
+            if owner and (stored := _as_bytes(tokens)) not in _chat_tokens(database, identifier):
+                _add_prefix(database, Owner(*owner), identifier, stored, is_chat=True)
+                database.execute("UPDATE contexts SET charge = max(charge, ?) WHERE id = ?", (len(tokens), identifier))
+
     def extend(self, owner: Owner, identifier: str, ttl_s: int) -> Context:
         with transaction(self.path) as database:
             _described(database, owner, identifier)

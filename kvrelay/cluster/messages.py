@@ -55,6 +55,8 @@ class WorkerInfo:
     immovable: str | None = None
     """Why its model's state cannot leave it."""
     followers: tuple[Rank, ...] = ()
+    saved_update: str | None = None
+    """The folder, on its node, of the update that an earlier service on this model ended with."""
 
     @property
     def id(self) -> str:
@@ -222,6 +224,9 @@ class Piece(Struct, frozen=True):
     crc32: int | None = None
     config: str | None = None
     last: bool = False
+    model_file: str = ""
+    """The name of a tokenizer or config file. The gateway checks those, and no worker gets them."""
+    model_file_data: bytes = b""
 
 
 class PutWeights(Query, frozen=True):

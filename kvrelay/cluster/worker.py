@@ -140,6 +140,7 @@ class Worker:
             backend=engine.model.backend,
             immovable=engine.model.immovable,
             followers=tuple(Rank(node=other.peer.host, pid=other.pid) for other in self._followers.loaded),
+            saved_update=self.keeper.saved_update,
         )
 
     async def drain(self) -> None:

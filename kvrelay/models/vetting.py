@@ -7,8 +7,8 @@ from typing import Any
 from kvrelay.errors import ModelError
 from kvrelay.models.checkpoint import not_finite
 from kvrelay.models.config import read_spec
+from kvrelay.models.config_file import read_config
 from kvrelay.models.general.config import GeneralSpec
-from kvrelay.models.hub import read_json
 from kvrelay.models.model import Model, Outline
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.weights import DERIVED_TENSORS
@@ -38,7 +38,7 @@ def _settings(spec: Outline) -> dict[str, Any]:
 def _settings_in(folder: Path, like: Outline) -> dict[str, Any]:
     if not isinstance(like, GeneralSpec):
         return _settings(read_spec(folder))
-    stated = read_json(folder / "config.json")
+    stated = read_config(folder)
     try:
         # By the running config's class, so that no code which the new one names is run.
         return _bearing(type(like.config).from_dict(dict(stated)).to_dict() | {"model_type": stated["model_type"]})

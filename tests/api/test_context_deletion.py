@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -9,7 +10,8 @@ from dataclasses import replace
 import pytest
 
 from kvrelay import AsyncClient, ContextUsage, NotFoundError, UnavailableError
-from kvrelay.cluster import store_client
+from kvrelay.api.vocabulary import Vocabulary
+from kvrelay.cluster import context_store, store_client
 from kvrelay.cluster.context_store import Content, ContextStore, Holders, Owner
 from tests.support import tiny
 from tests.support.clusters import GREEDY, eventually, local_cluster
@@ -68,6 +70,24 @@ async def test_a_request_that_reaches_its_worker_after_the_deletion_leaves_nothi
         await eventually(nothing_is_left, "its state went")
 
 
+@pytest.mark.parametrize("asked_by_id", [True, False])
+async def test_a_document_that_its_stored_tokens_lack_is_counted_and_purged(tiny_folder, asked_by_id):
+    """Version 1 stored only a BOS for a system message that the template holds back until a user speaks."""
+    system, question = [{"role": "system", "content": "Tea is at noon. " * 30}], [{"role": "user", "content": "When?"}]
+    async with local_cluster(tiny_folder, prefill=0) as cluster:
+        client, owner = cluster.client, Owner("anonymous", Vocabulary(tiny_folder).fingerprint)
+        stored = Content([tiny.BOS], system)
+        context = ContextStore(cluster.state).add(owner, "", stored, 100, 1000, "messages", Holders("earlier", []))
+        if asked_by_id:
+            await client.generate(question, context=context.id, max_tokens=1)
+            assert (await client.context_usage())[0].charged_tokens > 480
+        else:
+            await client.generate(system + question, max_tokens=1)
+        assert await cached_blocks(client) >= 30
+        await client.delete_context(context.id)
+        assert await cached_blocks(client) == 0
+
+
 async def test_an_operator_lists_and_deletes_every_context_and_sees_usage_by_tenant(tiny_folder):
     keys = {"api_key": ["a:one", "b:two"], "operator_key": ["boss"], "context_quota": 5000}
     async with (
@@ -103,6 +123,24 @@ async def test_a_name_in_place_of_an_id_is_answered_with_the_id(tiny_folder):
         context = await cluster.client.create_context(BOOK, name="book.txt")
         with pytest.raises(NotFoundError, match=f"'book.txt' is a name.* {context.id}$"):
             await cluster.client.generate([1], context="book.txt")
+
+
+async def test_a_call_that_finds_the_disk_full_is_repeated_after_the_cache_can_evict(tiny_folder, monkeypatch):
+    async with local_cluster(tiny_folder, prefill=0) as cluster:
+        context, remove = await cluster.client.create_context(BOOK), context_store._remove
+        failures = [sqlite3.OperationalError("database or disk is full")] * 3
+
+        def remove_on_a_full_disk(*arguments):
+            remove(*arguments)
+            if failures:
+                raise failures.pop()
+
+        monkeypatch.setattr(store_client, "FULL_DISK_RETRY_S", 0)
+        monkeypatch.setattr(context_store, "_remove", remove_on_a_full_disk)
+        with pytest.raises(UnavailableError, match="disk is full"):
+            await cluster.client.delete_context(context.id)
+        await cluster.client.delete_context(context.id)
+        assert await cluster.client.list_contexts() == []
 
 
 async def test_a_frozen_store_holds_up_no_plain_request_and_its_calls_have_a_deadline(tiny_folder, monkeypatch):

@@ -75,7 +75,7 @@ async def test_bad_weights_are_refused_by_name_and_change_nothing(tiny_folder, l
     async with local_cluster(tiny_folder) as cluster:
         bad = {"the checkpoint has no tensors": {}, "'x' is a list": {"x": [1]}, "not int": 3}
         bad["cannot read x, which must be whole"] = {"y": torch.zeros(1), "x": torch.zeros(1, device="meta")}
-        bad["has the tensor x twice"] = {"x": torch.zeros(1), "module.x": torch.zeros(1)}
+        bad["has two values for one tensor"] = {"x": torch.zeros(1), "module.x": torch.ones(1)}
         for number, (problem, spoil) in enumerate(BAD.items()):
             bad[problem] = shutil.copytree(later[0], tmp_path / str(number))
             spoil(bad[problem])

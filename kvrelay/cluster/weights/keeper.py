@@ -49,6 +49,7 @@ class Keeper:
     ) -> None:
         """`spare_bytes` tells how much memory another version may take."""
         self.on_change: Callable[[], None] = lambda: None
+        self.saved_update = shelf.saved_update
         self._engine = engine
         self._shelf = shelf
         self._courier = courier

@@ -10,6 +10,8 @@ from kvrelay.cluster import messages
 from kvrelay.cluster.gateway import INSPECTION_S, Gateway
 from kvrelay.cluster.member import Member
 from kvrelay.cluster.messages import Carried, Done, Piece, Release, public_name
+from kvrelay.cluster.store_client import StoreClient
+from kvrelay.cluster.weights.deployed import record_update
 from kvrelay.cluster.weights.versions import PATIENCE_S
 from kvrelay.errors import UnavailableError, invalid
 from kvrelay.results import WeightsUpdate
@@ -17,8 +19,8 @@ from kvrelay.results import WeightsUpdate
 NEXT_PIECE_S = 300.0
 
 
-async def update_weights(gateway: Gateway, pieces: AsyncIterator[Piece]) -> WeightsUpdate:
-    """Until its last step, failing or being cancelled changes nothing."""
+async def update_weights(gateway: Gateway, pieces: AsyncIterator[Piece], store: StoreClient | None) -> WeightsUpdate:
+    """Until its last step, failing or being cancelled changes nothing. A detached service records it in `store`."""
     membership, upload, began_at = gateway.membership, secrets.token_hex(8), time.monotonic()
     # Every gateway picks the same one, where a second update waits for the first.
     first = next((member for member in gateway.in_order() if member.available), None)
@@ -38,8 +40,7 @@ async def update_weights(gateway: Gateway, pieces: AsyncIterator[Piece]) -> Weig
         raise UnavailableError(f"the weights were not updated: {error}") from None
     finally:
         first.send(messages.Forget(upload))
-    # A worker that answers has noted the switch, and told the other gateways.
-    await asyncio.gather(*(worker.ask(messages.Inspect, INSPECTION_S) for worker in workers))
+    await asyncio.shield(_make_lasting(gateway, workers, store))
     slowest = min(carried, key=lambda one: one.bytes_per_s, default=None)
     return WeightsUpdate(
         weights_version=public_name(version),
@@ -49,6 +50,17 @@ async def update_weights(gateway: Gateway, pieces: AsyncIterator[Piece]) -> Weig
         transport=slowest.transport if slowest else None,
         bytes_per_s=slowest.bytes_per_s if slowest else None,
     )
+
+
+async def _make_lasting(gateway: Gateway, workers: list[Member], store: StoreClient | None) -> None:
+    # A worker that answers has noted the switch, and told the other gateways.
+    await asyncio.gather(*(worker.ask(messages.Inspect, INSPECTION_S) for worker in workers))
+    if store and (first := gateway.membership.first):
+        try:
+            await store.call(record_update, first.identity.weights, gateway.membership.release)
+        except UnavailableError as error:
+            problem = "the new weights are being served, but a restart would not go on with them"
+            raise UnavailableError(f"{problem}; repeat the update: {error}") from None
 
 
 async def _upload(first: Member, upload: str, pieces: AsyncIterator[Piece]) -> int:

@@ -67,7 +67,7 @@ class Versions:
         return await self._bring_once(member, version)
 
     async def erase(self) -> None:
-        """Delete the workers' files, as the service ends."""
+        """Have the workers save the update that is in force and delete their other files, as the service ends."""
         members = list(self._membership.members.values())
         await asyncio.gather(*(member.ask(messages.EraseWeights, ERASING_S) for member in members))
 
