@@ -37,10 +37,13 @@ class ChatTemplate:
         self._keeps_two_systems = self._keeps_order(["system", "system", "user"])
 
         sample, added = self._sample(["user", "assistant", "user"]), tokenizer.added_tokens_decoder
+        # A tokenizer written in Python may name a special token without flagging it.
+        special = {token.content for token in added.values() if token.special} | set(tokenizer.all_special_tokens)
         self.control_tokens: dict[int, str] = {
             index: token.content
             for index, token in added.items()
-            if token.special or (_is_bracketed(token.content) and (token.content in source or token.content in sample))
+            if token.content in special
+            or (_is_bracketed(token.content) and (token.content in source or token.content in sample))
         }
         """These are the special tokens, and added ones that the template writes, such as DeepSeek's role markers."""
         self._spellings = spelling_pattern(self.control_tokens.values())
@@ -48,7 +51,6 @@ class ChatTemplate:
         self._escapes = [(opener, ESCAPE + chr(PRIVATE_USE + index)) for index, opener in enumerate(openers)]
         # A model writes tags such as </think> in its answers, and its template looks for them in the history.
         between_turns = sample.partition(PROBE.format(1))[2].partition(PROBE.format(2))[0]
-        special = {token.content for token in added.values() if token.special}
         tags = {*TAG.findall(source), *self.control_tokens.values()} - special
         self._answer_tags = [tag for tag in tags if tag not in between_turns]
 

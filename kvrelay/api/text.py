@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.engine.job import Sampled
+from kvrelay.errors import invalid
 from kvrelay.results import Chunk, Logprob
 
 STAND_INS = range(0xD800, 0xE000)
@@ -26,6 +27,8 @@ class TextRules:
         # A stop that is exactly one special token is a stop token, which the worker finds.
         mixed = [text for text in stop if spellings.search(text) and not spellings.fullmatch(text)]
         named = {spelling for text in mixed for spelling in spellings.findall(text)}
+        if len(named) > len(STAND_INS):
+            raise invalid("stop", f"has {len(named)} different special tokens, and the limit is {len(STAND_INS)}")
         by_spelling = dict(zip(named, map(chr, STAND_INS), strict=False))
         self.stand_ins = {
             token: by_spelling[text] for token, text in vocabulary.special_tokens.items() if text in named

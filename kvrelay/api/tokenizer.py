@@ -152,14 +152,17 @@ class TokenBytes(dict[int, bytes]):
     def __missing__(self, token: int) -> bytes:
         framed = self._decode([self._letter, token, self._letter])
         text = framed.removeprefix(self._before).removesuffix(self._after)
-        self[token] = exact = self._from_piece(token, text) if BROKEN_CHARACTER in text else text.encode()
+        whole = text and BROKEN_CHARACTER not in text
+        self[token] = exact = text.encode() if whole else self._from_piece(token, text)
         return exact
 
     def _from_piece(self, token: int, text: str) -> bytes:
-        """Read the bytes from the vocabulary's entry, since decoding replaces those that are part of a character."""
-        piece = self._tokenizer.convert_ids_to_tokens(token)
+        """Read the bytes from the vocabulary's entry, since decoding replaces or drops part of a character."""
+        piece = self._tokenizer.convert_ids_to_tokens(token) or b""  # a model may have more ids than its tokenizer
+        if isinstance(piece, bytes):  # as in tokenizers built on tiktoken
+            return piece
         if byte := BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])
         if BYTE_OF_LETTER.keys() >= set(piece):
             return bytes(BYTE_OF_LETTER[letter] for letter in piece)
-        return text.encode()
+        return piece.encode("latin-1") if not text and len(piece) == 1 and ord(piece) < 256 else text.encode()

@@ -7,6 +7,7 @@ import random
 import pytest
 import sentencepiece
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import ByT5Tokenizer
 from transformers.models.auto import tokenization_auto
 
 from kvrelay.api.margins.prompts import Prompts
@@ -34,6 +35,7 @@ def test_a_folder_with_only_tokenizer_model_loads(tmp_path):
         minloglevel=2,
     )
     (tmp_path / "tokenizer.model").write_bytes(model.getvalue())
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
     tiny.config_for("llama").save_pretrained(tmp_path)
     vocabulary, text = Vocabulary(tmp_path), "the dog sat 😀"
     tokens = vocabulary.encode(Prompt("prompt", text), 99, opening=False)
@@ -67,6 +69,15 @@ def test_a_unigram_model_does_not_find_a_special_token_in_a_message(tmp_path):
     vocabulary = Vocabulary(tmp_path)
     tokens = vocabulary.encode_literally("a</s>")
     assert vocabulary.decode(tokens) == "a</s>" and 2 not in tokens
+
+
+def test_a_tokenizer_written_in_python_keeps_messages_as_text_and_gives_bytes(tmp_path):
+    tiny.config_for("llama", vocab_size=400).save_pretrained(tmp_path)
+    ByT5Tokenizer(chat_template="{{ messages[0].content }}</s>").save_pretrained(tmp_path)
+    vocabulary = Vocabulary(tmp_path, trust_code=True)
+    *text, end = vocabulary.encode(Prompt("messages", [Message(role="user", content="a</s>€")]), 99)
+    assert [vocabulary.token_bytes[token] for token in text] == [bytes([byte]) for byte in "a</s>€".encode()]
+    assert vocabulary.control_tokens[end] == "</s>"
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +121,11 @@ def test_a_text_far_too_long_is_refused_after_work_that_the_limit_bounds(wordy_f
     with pytest.raises(ContextLengthError, match=rf"has at least \d+ tokens.* {LIMIT}"):
         PATHS[path](vocabulary)
     assert 0 < sum(tokenized) < 4 * LIMIT
+
+
+def test_a_cut_through_a_very_long_token_is_not_counted(tiny_folder):
+    tokens = Vocabulary(tiny_folder).encode(Prompt("prompt", "a" + tiny.LONG_TEXT * 20), 23)
+    assert tokens == [tiny.BOS, *b"a", *[tiny.LONG] * 20]
 
 
 def test_a_long_text_that_just_fits_is_accepted(wordy_folder):
