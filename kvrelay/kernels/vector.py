@@ -39,7 +39,7 @@ def runnable() -> list[str]:
 
 @dataclass(frozen=True)
 class VectorLinear:
-    """`panels` has each panel's address in `weights`. csrc/multiply.h and csrc/squeeze.h describe them."""
+    """`panels` has each panel's address in `weights`. multiply.h, squeeze.h and narrow.h in csrc/ describe them."""
 
     target: Target
     dtype: torch.dtype

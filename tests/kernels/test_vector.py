@@ -101,6 +101,23 @@ def test_bell_shaped_weights_take_about_three_quarters_of_their_bytes(name):
     assert select_kernels("cpu", "bfloat16", name).linear(LinearSpec(weights)).weights.nbytes < 0.77 * weights.nbytes
 
 
+@pytest.mark.parametrize("name", vector_sets())
+def test_float16_weights_take_half_of_float32s_bytes(name):
+    weights = torch.randn(256, 2048).half().float()
+    assert select_kernels("cpu", "float32", name).linear(LinearSpec(weights)).weights.nbytes < 0.51 * weights.nbytes
+
+
+@pytest.mark.parametrize("name", vector_sets())
+@pytest.mark.parametrize("rows", [1, 5, 256])
+def test_float32_panels_lose_no_bit_whether_or_not_float16_holds_them(name, rows):
+    every_float16 = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).view(256, 256)
+    weights = every_float16.float().nan_to_num(0, 0, 0)
+    weights[40, 255], weights[80, 0], weights[130, 7] = 1 + 2**-11, 65536, 2**-25
+    layer = select_kernels("cpu", "float32", name, 2).linear(LinearSpec(weights))
+    assert torch.equal(layer.weight_rows(torch.arange(256)).view(torch.int32), weights.view(torch.int32))
+    assert torch.equal(torch.cat([layer(x) for x in torch.eye(256).split(rows)]), weights.T)
+
+
 @pytest.mark.parametrize("row", [-1, 8])
 def test_a_row_outside_a_layer_never_reaches_the_compiled_code(kernels, row):
     with pytest.raises(IndexError, match="not all among"):

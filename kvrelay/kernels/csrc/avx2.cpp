@@ -1,7 +1,7 @@
 // The kernels for processors with AVX2. bf16 is only a storage type here, widened in registers.
 #include "calls.h"
 
-#pragma GCC target("avx2,fma")
+#pragma GCC target("avx2,fma,f16c")  // Every processor with AVX2 has F16C.
 #include <immintrin.h>
 
 namespace {
@@ -34,6 +34,9 @@ inline void store(Bf16* p, Vec x) {
   _mm_storeu_si128((__m128i*)p,
                    _mm_packus_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1)));
 }
+
+inline Vec load(const Fp16* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
+inline void store(Fp16* p, Vec x) { _mm_storeu_si128((__m128i*)p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
 inline Vec dot_pairs(Vec a, Vec b, Vec sum) {
   sum = fma((Vec)((Bits)a << 16), (Vec)((Bits)b << 16), sum);

@@ -14,6 +14,10 @@ struct Bf16 {
   uint16_t bits;
 };
 
+struct Fp16 {
+  uint16_t bits;
+};
+
 // In the order of ACTIVATIONS in vector.py.
 enum Activation : long { kNone, kSilu, kGelu, kGeluTanh, kRelu };
 
@@ -25,7 +29,7 @@ struct Norm {
 };
 
 struct LinearCall {
-  const uint8_t* const* panels;  // see multiply.h, and for bf16, squeeze.h
+  const uint8_t* const* panels;  // see multiply.h, then squeeze.h for bf16 and narrow.h for float
   const float* bias;             // in the panels' column order, or null
   long inputs, outputs, activation, gated, float_output;
   Norm norm;

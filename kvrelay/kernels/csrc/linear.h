@@ -1,5 +1,6 @@
 // A linear layer with its norm before it, and its bias, activation, gate and residual after it.
 #pragma once
+#include "narrow.h"
 #include "squeeze.h"
 
 // Rows are taken in groups of about this size, which stay in the second-level cache while the panels go by.
@@ -63,14 +64,16 @@ inline void apply_panel(const LinearCall& call, long panel, const T* x, long str
   constexpr long kRows = kTileRows<T>;
   const long words = words_of<T>(call);
   const uint8_t* stored = call.panels[panel];
-  auto read_ahead = [ahead = (const float*)stored + kPrefetchWords](long word) {
-    for (long line = 0; line < kPanel; line += 16) prefetch(ahead + word * kPanel + line);
-  };
   for (long row = rows.first; row < rows.last; row += kRows) {
     const long count = std::min(kRows, rows.last - row);
     alignas(64) float sums[kRows * kPanel];
     if constexpr (kPerWord<T> == 1)
-      multiply_tile<T, false>(count, x + row * stride, stride, (const float*)stored, words, sums, kPanel, read_ahead);
+      with_weights(stored, [&](const auto* weights) {
+        multiply_tile<T, false>(count, x + row * stride, stride, weights, words, sums, kPanel, [weights](long word) {
+          const float* const ahead = (const float*)(weights + word * kPanel) + kPrefetchWords;
+          for (size_t byte = 0; byte < kPanel * sizeof *weights; byte += 64) prefetch(ahead + byte / 4);
+        });
+      });
     else if (row > rows.first)
       multiply_tile<T, false>(count, x + row * stride, stride, kept, words, sums, kPanel, [](long) {});
     else if (row + kRows < rows.last)
@@ -117,8 +120,7 @@ void linear(const LinearCall& call, Team& team) {
 template <class T>
 long pack(const void* panel, long words, uint8_t* to) {
   if constexpr (kPerWord<T> == 2) return squeeze_panel((const uint16_t*)panel, words / 2, to);
-  if (to) std::memcpy(to, panel, words * kPanel * 4);
-  return words * kPanel * 4;
+  return narrow_panel((const float*)panel, words, to);
 }
 
 // The weights of one output of a layer without gates, as whole words.
@@ -131,5 +133,8 @@ void weight_row(const LinearCall& call, long output, void* to) {
       ((uint32_t*)to)[word] = ((Bits)(column < kLanes ? first : last))[column % kLanes];
     });
   else
-    for (long word = 0; word < words; ++word) ((float*)to)[word] = ((const float*)panel)[word * kPanel + column];
+    with_weights(panel, [&](const auto* weights) {
+      for (long word = 0; word < words; ++word)
+        ((float*)to)[word] = load(weights + word * kPanel + column / kLanes * kLanes)[column % kLanes];
+    });
 }

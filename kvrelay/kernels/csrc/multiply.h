@@ -31,8 +31,8 @@ __attribute__((always_inline)) inline void add_word(const T* x, long stride, Vec
 
 // Writes the product to `y`, [rows, kPanel] with rows `y_stride` apart, or adds it to what is there.
 // `meanwhile(word)` may prefetch a little. The processor drops most of a burst of prefetches.
-template <class T, bool Add, int Rows = kTileRows<T>, class Meanwhile>
-void multiply_tile(long rows, const T* x, long stride, const float* panel, long words, float* y, long y_stride,
+template <class T, bool Add, int Rows = kTileRows<T>, class Word, class Meanwhile>
+void multiply_tile(long rows, const T* x, long stride, const Word* panel, long words, float* y, long y_stride,
                    Meanwhile meanwhile) {
   if constexpr (Rows > 1)
     if (rows < Rows) return multiply_tile<T, Add, Rows - 1>(rows, x, stride, panel, words, y, y_stride, meanwhile);
