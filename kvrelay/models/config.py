@@ -5,8 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import torch
 from transformers import AutoConfig
+from transformers.activations import ACT2CLS
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from kvrelay.errors import ModelError
@@ -89,7 +91,11 @@ def read_end_tokens(folder: Path) -> frozenset[int]:
     """The ids that end an answer. As in transformers, generation_config.json comes before config.json."""
     for path in (folder / "generation_config.json", folder / "config.json"):
         if path.exists() and (ids := read_json(path).get("eos_token_id")) is not None:
-            return frozenset(ids if isinstance(ids, list) else [ids])
+            try:
+                listed = msgspec.convert(ids if isinstance(ids, list) else [ids], list[int | None], strict=False)
+            except msgspec.ValidationError as error:
+                raise ModelError(f"{path} has eos_token_id = {ids}, which should be token ids") from error
+            return frozenset(token for token in listed if token is not None)
     return frozenset()
 
 
@@ -229,7 +235,9 @@ def _experts(config: Any) -> Experts:
 
 
 def _activation(config: Any, key: str) -> Activation:
-    if (name := getattr(config, key)) not in ACTIVATIONS:
+    if (name := getattr(config, key)) not in ACT2CLS:
+        raise ModelError(f"config.json has {key} = {name!r}, which is no activation that transformers knows")
+    if name not in ACTIVATIONS:
         raise _not_one_of(key, name, ACTIVATIONS)
     return ACTIVATIONS[name]
 

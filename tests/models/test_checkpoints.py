@@ -46,6 +46,7 @@ def test_the_fingerprint_follows_weights_config_and_dtype(folder):
         ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "mish"}, "hidden_act = mish"),
+        ({"hidden_act": "SILU"}, "hidden_act = 'SILU', which is no activation"),
         ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "rope_type = proportional"),
         ({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_parameters": {"rope_theta": 1e4, "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
@@ -109,3 +110,17 @@ def test_generation_config_names_the_end_tokens_before_the_config_does(folder):
     assert read_end_tokens(folder) == {5, 6}
     (folder / "generation_config.json").unlink()
     assert read_end_tokens(folder) == {tiny.EOS}
+
+
+def test_end_tokens_are_read_as_ids_or_refused(folder):
+    (folder / "generation_config.json").write_text('{"eos_token_id": ["5", 6.0, null]}')
+    assert sorted(map(repr, read_end_tokens(folder))) == ["5", "6"]
+    (folder / "generation_config.json").write_text('{"eos_token_id": "</s>"}')
+    with pytest.raises(ModelError, match=r"generation_config\.json has eos_token_id = </s>"):
+        read_end_tokens(folder)
+
+
+def test_an_index_of_the_wrong_form_is_named(folder):
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": ["model.safetensors"]}')
+    with pytest.raises(ModelError, match=r"weight_map in .*index\.json must map tensors to files"):
+        fingerprint(folder)

@@ -60,7 +60,7 @@ def _load(folder: Path, spec: GeneralSpec, kernels: Kernels, like: Any) -> Any:
     try:
         module, notes = loader.from_pretrained(folder, config=spec.config, output_loading_info=True, **options)
     except Exception as error:
-        raise ModelError(f"transformers cannot load {folder}: {error}") from error
+        raise ModelError(f"transformers cannot load {folder}: {type(error).__name__}: {error}") from error
     # transformers would make up the first kind at random, and drop the second without a word.
     if missing := sorted(notes["missing_keys"]):
         raise ModelError(f"the checkpoint in {folder} lacks the tensor {missing[0]}")
