@@ -81,5 +81,6 @@ async def measure(server: Server) -> None:
 
 
 if __name__ == "__main__":
-    with running_server(MODEL, ["--device=cpu", "--pool-tokens=4096", f"--max-requests={MAX_REQUESTS}"]) as running:
+    flags = ["--device=cpu", "--dtype=bfloat16", "--pool-tokens=4096", f"--max-requests={MAX_REQUESTS}"]
+    with running_server(MODEL, flags) as running:
         asyncio.run(measure(running))

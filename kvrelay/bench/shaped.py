@@ -60,7 +60,7 @@ async def restores(model: str, source: Host, receiver: Host) -> None:
     async def limit(bytes_per_s: float | None) -> None:
         shape(source, bytes_per_s or GIGABIT)
 
-    async with running_pair(model, 1024, (source, receiver)) as pair:
+    async with running_pair(model, 1024, (source, receiver), "bfloat16") as pair:
         rates = [GIGABIT, GIGABIT / 20]
         print_restores(await sweep(pair, rates, "exact", lambda p: print("Did", name_rate(p), file=sys.stderr), limit))
 

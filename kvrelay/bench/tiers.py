@@ -26,7 +26,7 @@ CHAIN_BLOCKS, ROUNDS, STREAMS = 100, 16, 4
 
 
 async def capacity(state: str) -> None:
-    settings = {"model": str(locate(MULTI_HEAD_MODEL)), "pool_tokens": 1024, "state_dir": state}
+    settings = {"model": str(locate(MULTI_HEAD_MODEL)), "dtype": "bfloat16", "pool_tokens": 1024, "state_dir": state}
     async with two_workers(two_hosts(), settings, {"host_cache": 128 << 20, "disk_cache": 128 << 20}) as gateway:
         pair = Pair(gateway, 9999, 1)
         for _ in range(20):
