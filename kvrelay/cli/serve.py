@@ -3,7 +3,7 @@
 import asyncio
 import signal
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -73,12 +73,12 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
     # Imports come late: other commands must not load torch, and Ray must be configured before it is imported.
     progress(f"Reading {settings.model}")
     from kvrelay.api.hosting import configure_logging, host_gateway, read_vocabulary
-    from kvrelay.api.listening import check_listening
+    from kvrelay.api.listening import reserve_ports
     from kvrelay.models.hub import locate, resolve_commit
     from kvrelay.models.select import check_degree
 
     configure_logging(settings)
-    check_listening(settings)
+    ports = reserve_ports(settings)
     # The tokenizer, every worker and every restart read this one commit, however the repository changes later.
     settings = settings.model_copy(update={"revision": resolve_commit(settings.model, settings.revision)})
     if settings.revision:
@@ -103,7 +103,7 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
 
     stop.check()
     progress(f"Joining Ray at {settings.ray_address}" if settings.ray_address else "Starting Ray")
-    with ray_runtime(settings.ray_address, settings.detach) as environment:
+    with ports, ray_runtime(settings.ray_address, settings.detach) as environment:
         from kvrelay.cluster.controller import detach
         from kvrelay.cluster.fleet import Fleet
 
@@ -111,6 +111,7 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
         if not settings.allow_plaintext:
             check_ray_is_encrypted()
         if settings.detach:
+            ports.close()
             print(f"Started: {detach(settings, host_gateway, stop)}", flush=True)
             progress("The dashboard is at / on each gateway's HTTP address")
             progress("Workers start as their nodes join; `kvrelay status --wait` waits for them")
@@ -121,7 +122,7 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
         try:
             fleet.start(stop, on_ready=lambda worker: progress(_describe(worker)))
             fleet.keep_up()
-            asyncio.run(_serve(settings, vocabulary, secret, fleet, progress, stop))
+            asyncio.run(_serve(settings, vocabulary, secret, fleet, progress, stop, ports))
         finally:
             fleet.stop_tending()
 
@@ -133,6 +134,7 @@ async def _serve(
     fleet: "Directory",
     progress: _Progress,
     stop: StopRequest,
+    ports: ExitStack,
 ) -> None:
     from kvrelay.api.hosting import new_service, serve_until_stopped
     from kvrelay.cluster.weights.saved import describe_saved_update
@@ -152,6 +154,7 @@ async def _serve(
         # Not the loop's own handlers: it puts the fatal defaults back when it closes, before Ray is down.
         signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(service.stopped.set))
     stop.check()
+    ports.close()
     await serve_until_stopped(service, _announce)
     progress("Stopping")
 

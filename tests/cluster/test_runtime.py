@@ -14,9 +14,11 @@ import psutil
 import pytest
 
 from kvrelay import Client
+from kvrelay.api.listening import check_listening
 from kvrelay.bench.server import running_server
 from kvrelay.cluster.runtime import check_ray_is_encrypted
 from kvrelay.errors import SetupError
+from kvrelay.settings import Settings
 
 LOST_SIGNAL = """
 import os, signal, sys
@@ -50,6 +52,19 @@ def test_a_signal_whose_exception_is_discarded_still_stops_the_server(tiny_folde
     assert "Exception ignored" in done.stderr
     assert done.returncode == 0 and "Interrupted" in done.stderr and "Loading" not in done.stderr
     assert "Taking keys from KVRELAY_API_KEY" in done.stderr and "hush" not in done.stderr
+
+
+@pytest.mark.slow
+def test_a_second_server_is_refused_the_port_of_one_that_is_still_starting(tiny_folder):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    waiting = "import sys; from kvrelay.cli.app import main; from kvrelay.cluster import runtime\n"
+    waiting += "runtime._start_private = lambda _: (print(flush=True), sys.stdin.read(), sys.exit()); main()"
+    command = [sys.executable, "-c", waiting, "serve", tiny_folder, "--grpc-port=0", f"--http-port={port}"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
+        assert first.stdout.readline()
+        with pytest.raises(SetupError, match="--http-port"):
+            check_listening(Settings(model="m", grpc_port=0, http_port=port))
 
 
 @pytest.mark.slow

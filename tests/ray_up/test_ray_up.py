@@ -19,7 +19,7 @@ from kvrelay import AsyncClient, AuthenticationError, NotFoundError, Unavailable
 from kvrelay.bench.hosts import Host as BenchHost
 from kvrelay.bench.pair import two_workers
 from kvrelay.errors import SetupError
-from tests.ray_up.hosts import CHECKOUT, KEY, SCRATCH, Host, make_network, sh
+from tests.ray_up.hosts import CHECKOUT, KEY, LAUNCHER, SCRATCH, Host, make_network, sh
 from tests.support.clusters import GREEDY, SPLIT, assert_clean, eventually, rest_of, until_ready
 
 pytestmark = pytest.mark.timeout(900)
@@ -166,6 +166,8 @@ def test_bench_transfer_and_doctor_show_the_real_transport(kvrelay):
 
 
 async def test_ucx_held_to_a_dead_interface_names_it_and_falls_back_to_tcp(hosts, tiny_folder):
+    for name in ("prefill", "decode"):  # This test's gateway runs on the launcher, which is outside the cluster.
+        sh(f"nft insert rule inet kvrelay input ip saddr {LAUNCHER} accept", *hosts[name].wrapper)
     shared = shutil.copytree(tiny_folder, SCRATCH / "tiny")
     ends = tuple(
         BenchHost((), host.address, (*host.wrapper, "env", "UCX_NET_DEVICES=dead0"))
