@@ -4,9 +4,8 @@ BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt kvrelay/version.py $(wildcard kvrelay/kernels/csrc/*)
 PROTO_OUT ?= .
-# Each test file runs in one process, so that its tests can share a cluster.
 TEST_PROCESSES ?= 2
-PYTEST := $(BIN)/python -m pytest --numprocesses $(TEST_PROCESSES) --dist loadfile
+PYTEST := $(BIN)/python -m pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup
 
 # The tests start hundreds of Python processes. Without cached bytecode, each would compile kvrelay again.
 unexport PYTHONDONTWRITEBYTECODE

@@ -24,9 +24,12 @@ EXIT_LIMIT_S = 60
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Turn `slow_after` into `slow` marks, before `-m` selects by them."""
+    """Add the marks that `-m` and xdist go by, before either reads them."""
     cases_seen = Counter()
     for item in items:
+        # A group runs in one process, so that its tests can share a cluster. By default each file is a group.
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(f"{item.path.parent.name}.{item.path.stem}"))
         if mark := item.get_closest_marker("slow_after"):
             cases_seen[item.function] += 1
             if cases_seen[item.function] > mark.args[0]:

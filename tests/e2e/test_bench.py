@@ -7,6 +7,8 @@ from importlib.util import find_spec
 
 import pytest
 
+pytestmark = pytest.mark.xdist_group("shared_server")
+
 TRANSPORTS = {"ucx", "tcp"} if find_spec("ucxx") else {"tcp"}
 
 

@@ -14,6 +14,8 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from kvrelay import Client
 
+pytestmark = pytest.mark.xdist_group("shared_server")
+
 SAY_A = {"max_tokens": 3, "logit_bias": {"97": 100}}
 
 

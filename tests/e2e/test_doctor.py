@@ -12,6 +12,8 @@ import pytest
 
 from kvrelay.transport.rdma import adapter_ports, shortfall
 
+pytestmark = pytest.mark.xdist_group("shared_server")
+
 DEPLOY = Path(__file__).parents[2] / "deploy"
 needs_ucx = pytest.mark.skipif(not find_spec("ucxx"), reason="ucxx is for Linux only")
 needs_no_adapter = pytest.mark.skipif(bool(adapter_ports()), reason="this machine has an RDMA adapter")

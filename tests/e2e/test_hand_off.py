@@ -14,6 +14,8 @@ from tests.support import tiny
 from tests.support.clusters import GREEDY, SPLIT, assert_clean, tokens
 from tests.support.engines import reference
 
+pytestmark = pytest.mark.xdist_group("shared_server")
+
 ROUTES = ["remote", "local", "stay"]
 TOKEN_BYTES = 3 * 2 * 2 * 16 * 4
 SAMPLING = {

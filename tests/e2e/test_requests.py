@@ -14,6 +14,8 @@ from tests.support import tiny
 from tests.support.clusters import GREEDY, assert_clean, tokens
 from tests.support.engines import reference
 
+pytestmark = pytest.mark.xdist_group("shared_server")
+
 MIB = 1 << 20
 
 

@@ -20,6 +20,8 @@ from tests.support import tiny
 from tests.support.clusters import GREEDY, SPLIT
 from tests.support.engines import reference
 
+pytestmark = pytest.mark.xdist_group("shared_server")
+
 
 def serve(*arguments):
     return [sys.executable, "-m", "kvrelay", "serve", "--grpc-port=0", "--http-port=0", *map(str, arguments)]
