@@ -154,7 +154,8 @@ async def test_a_cancelled_request_keeps_what_was_known_of_it(cluster):
 
 
 async def test_a_failed_request_says_why(cluster):
-    cluster.workers["decode-0"].engine.runner.run = lambda step, _: [KvrelayError("out of luck")] * len(step)
+    for worker in cluster.workers.values():
+        worker.engine.runner.run = lambda step, _: [KvrelayError("out of luck")] * len(step)
     with pytest.raises(KvrelayError):
         await cluster.client.generate(PROMPT, max_tokens=5, route="local")
     request = await newest(cluster)
