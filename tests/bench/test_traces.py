@@ -86,6 +86,7 @@ def test_a_mooncake_trace_is_in_milliseconds_and_may_be_cut_short():
         (HEADING + SECOND.replace(",7", ",-7"), "line 2: GeneratedTokens"),
         (HEADING + SECOND[:-3], "line 2: has 2 cells"),
         (mooncake((0, 1, 1)) + '{"timestamp": 1, "inp', "line 2: is not JSON"),
+        (VIDUR + "# a comment\n#N/A,1,1\n1,1,1", "line 3: arrived_at .* not '#N/A'"),
         (VIDUR + "nan,1,1", "line 2: arrived_at should be a number of seconds"),
         (BURSTGPT + '"1,5",m,1,1,2,x', "line 2: Timestamp should be a number of seconds"),
         (mooncake((0, 1, 1)) + bailian((0, 1, 1)), "line 2: is in Qwen-Bailian's form"),

@@ -18,6 +18,8 @@ from kvrelay.errors import InvalidRequestError
 
 LONGEST = 10**8
 HEADING_WITHIN_LINES = 20
+SKIPPED = re.compile(r'[\t,;"]*$|#(?!(N/A|[A-Z/0]+[!?]))')
+"""An empty row or a comment. A row that starts with a spreadsheet's error, such as #N/A, is no comment."""
 
 Lines = Iterator[tuple[int, str]]
 Count = Annotated[int, msgspec.Meta(ge=0, le=LONGEST)]
@@ -67,7 +69,7 @@ def parse_trace(text: str | Iterable[str], name: str, limit: int | None = None) 
     """Return the first `limit` requests of a text, or of its lines, in order of arrival and with the first at 0 s."""
     ended = io.StringIO(text) if isinstance(text, str) else text
     unmarked = (line.removeprefix("\N{BOM}").strip(" \n") for line in ended)
-    lines = ((number, line) for number, line in enumerate(unmarked, 1) if line.strip('\t,;"') and line[0] != "#")
+    lines = ((number, line) for number, line in enumerate(unmarked, 1) if not SKIPPED.match(line))
     if (first := next(lines, None)) is None:
         raise InvalidRequestError(f"{name} has no requests")
     if first[1].startswith("["):
