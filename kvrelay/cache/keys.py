@@ -18,6 +18,8 @@ def blocks_for(tokens: int) -> int:
 
 def shared_blocks(keys: Sequence[bytes], others: Sequence[bytes]) -> int:
     """How many blocks two chains start with in common."""
+    if keys[:1] != others[:1]:
+        return 0
     return bisect_left(range(min(len(keys), len(others))), True, key=lambda block: keys[block] != others[block])
 
 

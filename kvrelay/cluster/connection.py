@@ -281,7 +281,7 @@ class GatewayConnection:
         self._news_due_at = time.monotonic() + NEWS_EVERY_S
         if time.monotonic() >= self._load_due_at:  # it costs as much as the queue is long, and news may be frequent
             self._load = measure_load(self._shop.engine, lambda job: job in self._streams or job in self._offers)
-            self._load_due_at = self._news_due_at
+            self._load_due_at = time.monotonic() + NEWS_EVERY_S
         return News(
             self._shop.standing,
             self._load,

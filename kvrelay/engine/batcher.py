@@ -57,7 +57,7 @@ class Batcher:
             sequence.fail(f"it needs {sequence.longest} tokens of a pool that holds {self.pool.size * BLOCK_TOKENS}")
             return
         sequence.cached = len(self.pool.find(sequence.reusable_keys())) * BLOCK_TOKENS
-        sequence.turn = self._turns.take(sequence.job, len(sequence.tokens) - sequence.cached)
+        self._turns.assign(sequence)
         insort(self.waiting, sequence, key=QUEUE_ORDER)
         self._admit()
 
@@ -100,7 +100,7 @@ class Batcher:
     def release(self, sequence: Sequence) -> None:
         """End a sequence in any state, as often as you like. A running step keeps its blocks until it ends."""
         if sequence.state is State.WAITING:
-            self.waiting.remove(sequence)
+            self._leave_queue(sequence)
         elif sequence.state is not State.DONE:
             self.admitted.remove(sequence)
         sequence.state = State.DONE
@@ -109,6 +109,12 @@ class Batcher:
         if not sequence.in_step:
             self._give_up_blocks(sequence)
             self._admit()
+
+    def _leave_queue(self, sequence: Sequence) -> None:
+        self.waiting.remove(sequence)
+        if sequence.resident is None:  # it was never admitted
+            self._turns.refund(sequence, self.waiting)
+            self.waiting.sort(key=QUEUE_ORDER)
 
     def plan(self, allowance: Callable[[], int]) -> list[Work]:
         """The next step: a token for every stream, and an allowance shared by prompts and restores, oldest first.
@@ -142,7 +148,7 @@ class Batcher:
         reserved for the very prompts that wait here.
         """
         for sequence in [sequence for sequence in self.waiting if sequence.purpose is Purpose.OFFER]:
-            self.waiting.remove(sequence)
+            self._leave_queue(sequence)
             sequence.state = State.DONE
             sequence.fail("its blocks are reserved for hand-offs that it receives")
         self._admit()
@@ -256,7 +262,7 @@ class Batcher:
 
     def _enter(self, sequence: Sequence, loads: bool) -> None:
         self.waiting.remove(sequence)
-        self._turns.note_admitted(sequence.job, sequence.turn)
+        self._turns.note_admitted(sequence)
         insort(self.admitted, sequence, key=PRIORITY)
         sequence.state = State.HOLDING
         first_time = sequence.resident is None

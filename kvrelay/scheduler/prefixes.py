@@ -98,26 +98,40 @@ class PrefixIndex:
             self._holders[key] = others
 
 
+class _Chain:
+    """Sorts as its list of keys would, but finds the first difference by bisecting, since a prefix may be long."""
+
+    __slots__ = ("keys",)
+
+    def __init__(self, keys: list[bytes]) -> None:
+        self.keys = keys
+
+    def __lt__(self, other: "_Chain") -> bool:
+        first = shared_blocks(self.keys, other.keys)
+        return self.keys[first : first + 1] < other.keys[first : first + 1]
+
+
 class PromptSet:
     """The prompts that one worker holds or will hold, each given as the keys of its blocks."""
 
     def __init__(self) -> None:
         self.shared_blocks = 0
         """The pool needs this many fewer blocks than the prompts would need apart."""
-        self._sorted: list[list[bytes]] = []
+        self._sorted: list[_Chain] = []
 
     def overlap(self, keys: list[bytes]) -> int:
         """Return how many of a prompt's first blocks belong to a prompt in the set."""
         # In sorted order, the longest common prefix is with one of the two neighbours.
-        place = bisect_left(self._sorted, keys)
-        return max((shared_blocks(keys, other) for other in self._sorted[max(place - 1, 0) : place + 1]), default=0)
+        place = bisect_left(self._sorted, _Chain(keys))
+        neighbours = self._sorted[max(place - 1, 0) : place + 1]
+        return max((shared_blocks(keys, other.keys) for other in neighbours), default=0)
 
     def add(self, keys: list[bytes]) -> None:
         self.shared_blocks += self.overlap(keys)
-        insort(self._sorted, keys)
+        insort(self._sorted, _Chain(keys))
 
     def remove(self, keys: list[bytes]) -> None:
-        del self._sorted[bisect_left(self._sorted, keys)]
+        del self._sorted[bisect_left(self._sorted, _Chain(keys))]
         self.shared_blocks -= self.overlap(keys)
 
 

@@ -177,3 +177,21 @@ def test_tenants_take_turns_in_the_queue_and_each_keeps_its_own_order(engine):
         engine.submit(engine.sequence(job, Purpose.GENERATE, lambda event: answered.append(event.job)))
     finish(engine)
     assert answered == ["a0", "b0", "c0", "a1", "b1", "a2", "a3", "a4", "a5"]
+
+
+def test_a_tenant_is_not_charged_for_requests_that_it_cancelled_in_the_queue(engine):
+    answered = []
+
+    def queue(name):
+        job = Job(name, tiny.prompt(2 * B, name), Sampling(max_tokens=1), tenant=name[0])
+        engine.submit(sequence := engine.sequence(job, Purpose.GENERATE, lambda event: answered.append(event.job)))
+        return sequence
+
+    for number in range(6):
+        queue(f"b{number}")
+    *cancelled, _ = [queue(f"a{number}") for number in range(9)]
+    for sequence in cancelled:
+        engine.release(sequence)
+    queue("a9")
+    finish(engine)
+    assert answered[:4] == ["b0", "a8", "b1", "a9"]
