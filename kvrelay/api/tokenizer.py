@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken
-from transformers import AutoTokenizer, TokenizersBackend
+from transformers import AutoTokenizer, LlamaTokenizer, TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kvrelay.errors import ModelError
@@ -37,6 +37,8 @@ def load_tokenizer(folder: Path, trust_code: bool) -> Any:
         # DeepSeek's byte-level tokenizers name LlamaTokenizer, which transformers 5.17 rebuilds as SentencePiece.
         if type(tokenizer).__name__ == "LlamaTokenizer" and _is_byte_level(folder / "tokenizer.json"):
             return TokenizersBackend.from_pretrained(folder)
+        if type(tokenizer) is TokenizersBackend and _lost_word_start(tokenizer, folder):
+            return LlamaTokenizer.from_pretrained(folder)
     except Exception as error:  # the tokenizers library raises plain Exceptions
         raise ModelError(f"cannot load the tokenizer in {folder}: {error}") from error
     return tokenizer
@@ -44,6 +46,16 @@ def load_tokenizer(folder: Path, trust_code: bool) -> Any:
 
 def _is_byte_level(file: Path) -> bool:
     return file.exists() and (read_json(file).get("decoder") or {}).get("type") == "ByteLevel"
+
+
+def _lost_word_start(tokenizer: Any, folder: Path) -> bool:
+    """Whether converting tokenizer.model left out the space before a text's first word, as transformers 5.17 does."""
+    if (folder / "tokenizer.json").exists() or not getattr(tokenizer.backend_tokenizer.model, "byte_fallback", False):
+        return False
+    from sentencepiece import SentencePieceProcessor  # only a folder of this kind needs it
+
+    original = SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
+    return bool(original.encode("a") != tokenizer.encode("a", add_special_tokens=False))
 
 
 def spelling_pattern(spellings: Collection[str]) -> re.Pattern[str]:

@@ -35,7 +35,6 @@ def test_a_folder_with_only_tokenizer_model_loads(tmp_path):
         minloglevel=2,
     )
     (tmp_path / "tokenizer.model").write_bytes(model.getvalue())
-    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
     tiny.config_for("llama").save_pretrained(tmp_path)
     vocabulary, text = Vocabulary(tmp_path), "the dog sat 😀"
     tokens = vocabulary.encode(Prompt("prompt", text), 99, opening=False)
