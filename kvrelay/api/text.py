@@ -41,6 +41,7 @@ class TextRules:
                 pairs = zip(rest[::2], rest[1::2], strict=True)
                 stops.add(first + "".join(by_spelling[name] + (after and space + after) for name, after in pairs))
         self.stops = sorted(stops)
+        self._longest_stop = max(map(len, stops), default=0)
 
     def first_stop(self, text: str, searched: int) -> int | None:
         """Return where the first stop starts. The first `searched` characters are known to hold no whole one."""
@@ -49,7 +50,7 @@ class TextRules:
 
     def safe_length(self, text: str) -> int:
         """Return the length of the text before any ending of it that a stop starts with."""
-        for at in range(len(text) if self.stops else 0):
+        for at in range(max(0, len(text) - self._longest_stop), len(text)):
             index = bisect_left(self.stops, ending := text[at:])
             if index < len(self.stops) and self.stops[index].startswith(ending):
                 return at
