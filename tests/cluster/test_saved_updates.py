@@ -12,9 +12,10 @@ from kvrelay.api.hosting import follow_roster, new_service
 from kvrelay.api.listening import listen
 from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.cluster.messages import Release
-from kvrelay.cluster.weights import keeper, saved
+from kvrelay.cluster.weights import keeper, saved, versions
 from kvrelay.cluster.weights.deployed import ResumingDirectory
 from kvrelay.cluster.weights.shelf import Shelf
+from kvrelay.errors import ModelError
 from kvrelay.settings import Settings
 from tests.support import clusters
 from tests.support.clusters import eventually, local_cluster, until_ready
@@ -100,6 +101,37 @@ async def test_a_detached_service_never_falls_back_to_the_old_weights_in_silence
         await client.update_weights(later[0])
         await until_ready(client)
         await assert_serves(client, later[0])
+
+
+async def test_an_error_while_loading_never_deletes_the_only_copy(tiny_folder, later, new_cluster, monkeypatch):
+    async with new_cluster(tiny_folder) as cluster, detached_gateway(cluster, tiny_folder) as client:
+        await client.update_weights(later[0])
+    read, failed = keeper.Keeper._read, set()
+
+    async def fail_once(self, folder):
+        if self not in failed:
+            failed.add(self)
+            raise ModelError("out of memory")
+        return await read(self, folder)
+
+    monkeypatch.setattr(keeper.Keeper, "_read", fail_once)
+    monkeypatch.setattr(keeper, "RELIST_S", 0.1)
+    monkeypatch.setattr(versions, "RETRY_S", 0.2)
+    async with new_cluster(tiny_folder) as cluster, detached_gateway(cluster, tiny_folder) as client:
+        await until_ready(client, 30)
+        await assert_serves(client, later[0], route="remote")
+        assert len(failed) == 2 and saved_versions(cluster.state) == [version_of(later[0])]
+
+
+async def test_damaged_files_of_the_update_in_force_are_replaced_from_a_peer(tiny_folder, later, new_cluster):
+    async with new_cluster(tiny_folder) as cluster:
+        await cluster.client.update_weights(later[0])
+        cluster.workers["decode-0"].close()
+        [file] = cluster.state.glob("weights/*-decode-0/*/file-0.safetensors")
+        file.write_bytes(b"damaged")
+        await cluster.start("decode-0")
+        await until_ready(cluster.client, 30)
+        assert file.read_bytes() == (later[0] / "model.safetensors").read_bytes()
 
 
 def test_only_the_latest_updates_of_each_model_are_kept(tmp_path):

@@ -34,6 +34,8 @@ MOST_LOADED = 2
 ROOM_S = 1800.0
 LINGER_S = 20.0
 """How long versions are kept for a gateway that is out of touch. No other worker may have those of its requests."""
+RELIST_S = 90.0
+"""How long files that failed to load are not offered. It exceeds a gateway's longest wait between two tries."""
 
 
 class Keeper:
@@ -148,7 +150,7 @@ class Keeper:
         try:
             return self._courier.lend(version, self._folder_of(version))
         except (ModelError, OSError):
-            self._remove_files(version)
+            self._distrust_files(version)
             raise
 
     async def _fetch(self, parcel: Parcel) -> Carried | None:
@@ -177,7 +179,7 @@ class Keeper:
                 if (model := await self._read(folder)).fingerprint.weights != version:
                     raise ModelError(f"the weights in {folder} are not those of version {public_name(version)}")
             except ModelError:
-                self._remove_files(version)  # so that they are fetched anew
+                self._distrust_files(version)
                 raise
             await self._adopt(model)
 
@@ -247,6 +249,29 @@ class Keeper:
         if version not in self._shelf.folders:
             raise SetupError(f"it no longer has the files of version {public_name(version)}")
         return self._shelf.folders[version]
+
+    def _distrust_files(self, version: str) -> None:
+        """Stop listing files that could not be read, so that they are fetched from a peer.
+
+        The error may pass, and the version in force or a saved one may have no other copy. Those stay on the disk,
+        and are listed again unless a peer's copy has replaced them.
+        """
+        if version not in self._shelf.folders:
+            return
+        if not self._shelf.may_be_only_copy(version):
+            self._remove_files(version)
+            return
+        self._courier.withdraw(version)
+        folder = self._shelf.folders.pop(version)
+        self.on_change()
+
+        async def list_again() -> None:
+            await asyncio.sleep(RELIST_S)
+            if folder.exists():
+                self._shelf.folders.setdefault(version, folder)
+                await self._tidy()
+
+        self._start(list_again())
 
     def _remove_files(self, version: str) -> None:
         self._courier.withdraw(version)

@@ -57,6 +57,11 @@ class Shelf:
         for file in incoming.iterdir():
             restrict(file)
         folder = self._root / version
+        if folder.exists() and self.folders.get(version) != folder:
+            # Those files failed to load. They change places with the new ones, and are discarded instead.
+            failed = folder.rename(self.new_folder())
+            incoming.rename(folder)
+            failed.rename(incoming)
         self.folders[version] = folder if folder.exists() else incoming.rename(folder)
         return folder
 
@@ -70,6 +75,9 @@ class Shelf:
                 folder.rename(doomed / folder.name)
         self._restored -= folders
         return doomed
+
+    def may_be_only_copy(self, version: str) -> bool:
+        return version == self.release.version or self.folders[version].parent == self._saved.folder
 
     def own_versions(self) -> list[str]:
         return [version for version, folder in self.folders.items() if self._owns(folder)]
