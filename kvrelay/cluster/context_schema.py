@@ -1,6 +1,7 @@
 """Opens contexts.sqlite, and brings its tables to the present version. docs/caching.md describes them."""
 
 import errno
+import json
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -36,6 +37,8 @@ VERSION_1 = (
 VERSION_2 = (
     "ALTER TABLE contexts ADD COLUMN rendered_at INTEGER NOT NULL DEFAULT 0",
     "ALTER TABLE contexts ADD COLUMN charge INTEGER NOT NULL DEFAULT 0",
+    # Version 1 escaped all that is not ASCII, which would be charged six bytes a character.
+    "UPDATE contexts SET messages = unescaped(messages) WHERE messages IS NOT NULL",
     "UPDATE contexts SET rendered_at = created_at, charge = charge_for(length, messages)",
     "DROP INDEX IF EXISTS by_owner",
     "CREATE INDEX by_owner ON contexts (tenant, vocabulary, expires_at, length, charge)",
@@ -62,6 +65,13 @@ VERSION = len(MIGRATIONS)
 
 class DiskFullError(UnavailableError):
     """The transaction changed nothing, and can be repeated once the disk cache has made room."""
+
+
+def messages_json(messages: list[dict[str, str]] | None) -> str | None:
+    if not messages:
+        return None
+    # A lone surrogate has no UTF-8, and its backslash escape is also its JSON escape.
+    return json.dumps(messages, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 def charge_for(tokens: int, messages: str | None) -> int:
@@ -106,6 +116,7 @@ def _version(database: sqlite3.Connection) -> int:
 
 
 def _migrate(database: sqlite3.Connection, version: int) -> None:
+    database.create_function("unescaped", 1, lambda stored: messages_json(json.loads(stored)))
     database.create_function("charge_for", 2, charge_for)
     database.create_function("block_digests", 1, block_digests)
     for statements in MIGRATIONS[version:]:

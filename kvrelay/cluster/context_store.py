@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvrelay.cluster.context_schema import TOKEN, block_digests, charge_for, transaction
+from kvrelay.cluster.context_schema import TOKEN, block_digests, charge_for, messages_json, transaction
 from kvrelay.cluster.holders import HolderRegistry
 from kvrelay.cluster.purge_queue import Prefix, drop_stale_purges, note_uses, queue_purges
 from kvrelay.errors import NotFoundError, QuotaExceededError
@@ -68,12 +68,14 @@ class ContextStore:
 
     def check_quota(self, owner: Owner, content: Content, quota: int, field: str) -> None:
         with transaction(self.path, writing=False, creating=True) as database:
-            _check_quota(database, owner, charge_for(len(content.tokens), _as_json(content)), quota, field)
+            _check_quota(
+                database, owner, charge_for(len(content.tokens), messages_json(content.messages)), quota, field
+            )
 
     def add(
         self, owner: Owner, name: str, content: Content, ttl_s: int, quota: int, field: str, holders: Holders
     ) -> Context:
-        identifier, messages = f"ctx-{secrets.token_hex(12)}", _as_json(content)
+        identifier, messages = f"ctx-{secrets.token_hex(12)}", messages_json(content.messages)
         tokens, charge = _as_bytes(content.tokens), charge_for(len(content.tokens), messages)
         with transaction(self.path, creating=True) as database:
             _check_quota(database, owner, charge, quota, field)
@@ -200,13 +202,6 @@ def _as_bytes(tokens: Sequence[int]) -> bytes:
 def _as_list(stored: bytes) -> list[int]:
     tokens: list[int] = np.frombuffer(stored, TOKEN).tolist()
     return tokens
-
-
-def _as_json(content: Content) -> str | None:
-    if not content.messages:
-        return None
-    # A lone surrogate has no UTF-8, and its backslash escape is also its JSON escape.
-    return json.dumps(content.messages, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 def _visible_to(owner: Owner) -> tuple[str, tuple[object, ...]]:

@@ -51,7 +51,7 @@ def write_version_1(store, contexts):
 
 
 def test_version_1_is_migrated_with_its_dates_uses_and_pending_purges(store):
-    tokens, messages = list(range(40)), [{"role": "system", "content": "x" * 80_000}]
+    tokens, messages = list(range(40)), [{"role": "system", "content": "я" * 40_000}]
     write_version_1(store, [(tokens, messages, 2**40), (tokens[:20], None, 2**40)])
     assert store.read(OWNER, "ctx-0", HOLDERS) == Content(tokens, messages, 1234, [])
     assert store.usage(OWNER, QUOTA)[0].charged_tokens == 10_005 + 256
