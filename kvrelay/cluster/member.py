@@ -282,9 +282,10 @@ class Member:
                 if event.account:
                     assignment.begun = True
                     self.ledger.begin(event.job)
-            elif isinstance(event, Failed) and event.in_step:
-                event = Lost(event.job, "failed", self._is_beside_newcomer(event.job), event.reason)
-            assignment.inbox.put(self, event)
+            if isinstance(event, Failed) and event.in_step:
+                assignment.inbox.put(self, Lost(event.job, "failed", self._is_beside_newcomer(event.job), event.reason))
+            else:
+                assignment.inbox.put(self, event)
 
     def _answer(self, query: str, reply: Reply | None) -> None:
         if (answer := self._queries.get(query)) and not answer.done():
