@@ -73,7 +73,9 @@ def to_plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return dict(value)
     if not isinstance(value, Message):
-        return [to_plain(item) for item in value] if value and isinstance(value[0], Message) else list(value)
+        # `list` would hold the GIL from the first of a million token ids to the last.
+        are_messages = bool(value) and isinstance(value[0], Message)
+        return [to_plain(item) if are_messages else item for item in value]
     return {
         field.name: to_plain(getattr(value, field.name))
         for field in value.DESCRIPTOR.fields

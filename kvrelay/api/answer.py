@@ -95,7 +95,7 @@ class Answer:
         """Stop all work. Whoever is still reading gets `error`."""
         if self._unfinished and not self.finished.cancelling() and self.finished.cancel():
             if error is None and self._is_past_deadline():
-                self._account("timeout", f"its deadline of {self._order.timeout_s:.3g} s passed")
+                self._account("timeout", "its deadline passed")
             else:
                 self._account("cancelled", str(error or "by the client"))
         error = error or KvrelayError("the request was cancelled")

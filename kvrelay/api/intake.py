@@ -3,9 +3,8 @@
 import asyncio
 import os
 from collections import defaultdict
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
 from typing import TypeVar
 
 from kvrelay.api.shares import FairShare, Holding
@@ -36,15 +35,9 @@ class Intake:
 
     async def run(self, tenant: str, size: int, work: Callable[[], Result]) -> Result:
         """Run `work`, whose cost grows with an input of `size` bytes, off the event loop."""
-        async with self.turn(tenant, size):
-            threads = self._large if size > SMALL_BYTES else self._small
-            return await asyncio.get_running_loop().run_in_executor(threads, work)
-
-    @asynccontextmanager
-    async def turn(self, tenant: str, size: int) -> AsyncIterator[None]:
-        """A tenant's large inputs queue behind its own, so another tenant waits for one round of them at most."""
+        loop = asyncio.get_running_loop()
         if size <= SMALL_BYTES:
-            yield
-            return
+            return await loop.run_in_executor(self._small, work)
+        # A tenant's large inputs queue behind its own, so another tenant waits for one round of them at most.
         async with self._turns[tenant]:
-            yield
+            return await loop.run_in_executor(self._large, work)

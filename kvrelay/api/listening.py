@@ -50,9 +50,12 @@ def reserve_ports(settings: Settings) -> ExitStack:
     check_listening(settings)
     with ExitStack() as reserved:
         for port, flag in ((settings.grpc_port, "--grpc-port"), (settings.http_port, "--http-port")):
-            holder = reserved.enter_context(_bind(settings.host, port, flag))
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
-            holder.shutdown(socket.SHUT_RD)  # which stops listening, and keeps the port
+            with _bind(settings.host, port, flag) as probe:
+                family, address = probe.family, probe.getsockname()
+            holder = reserved.enter_context(socket.socket(family))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # the last server's connections may linger
+            holder.bind(address)
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or another server could bind it too
         return reserved.pop_all()
 
 
@@ -63,10 +66,11 @@ async def listen(service: Service) -> AsyncIterator[Addresses]:
     check_listening(settings)
     scheme = "https" if settings.tls_cert else "http"
     host = _bracketed(settings.host)
-    # The usual soft limit of 1,024 open files is below the limits on connections.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    connections = Connections(settings.max_requests + SPARE_CONNECTIONS)
+    most_connections = settings.max_requests + SPARE_CONNECTIONS
+    connections = Connections(most_connections)
+    # The usual soft limit of 1,024 open files is too low for both protocols' connections.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, max(soft, 3 * most_connections)), hard))
     with _bind(settings.host, settings.http_port, "--http-port") as http_socket:
         bound = _bracketed(http_socket.getsockname()[0])  # so that a name means one address to both protocols
         async with serve_grpc(service, f"{bound}:{settings.grpc_port}") as grpc_port:

@@ -1,9 +1,11 @@
 """From the body of an OpenAI request to its answer, for HTTP and for batches."""
 
 import codecs
+import json
 from collections.abc import Callable
 from dataclasses import replace
 
+import msgspec
 import pydantic_core
 
 from kvrelay.api import openai_responses
@@ -18,6 +20,7 @@ from kvrelay.errors import (
     invalid,
 )
 
+PARSED_AT_ONCE_BYTES = 1 << 20
 CALLS: dict[str, tuple[Callable[[Json], OpenAIRequest], type[TextResponse | ChatResponse]]] = {
     "/v1/completions": (parse_completion, TextResponse),
     "/v1/chat/completions": (parse_chat, ChatResponse),
@@ -53,10 +56,20 @@ def check_model(service: Service, name: str | None) -> None:
 
 def json_object(body: bytes | bytearray) -> Json:
     check_json(body)
+    if body.startswith(codecs.BOM_UTF8):
+        body = body[len(codecs.BOM_UTF8) :]
     try:
-        content = pydantic_core.from_json(body[len(codecs.BOM_UTF8) :] if body.startswith(codecs.BOM_UTF8) else body)
+        content = pydantic_core.from_json(body) if len(body) <= PARSED_AT_ONCE_BYTES else _parse_interruptibly(body)
     except ValueError as error:
         raise invalid("body", f"is not JSON in UTF-8: {error}") from None
     if not isinstance(content, dict):
         raise invalid("body", "should be a JSON object")
     return content
+
+
+def _parse_interruptibly(body: bytes | bytearray) -> object:
+    """A parser gives up the GIL only while Python code runs, so this one calls a lambda for each number and object."""
+    msgspec.json.decode(body, type=msgspec.Raw)  # this builds nothing, and refuses the lone surrogates that json takes
+    return json.loads(
+        body.decode(), parse_int=lambda text: int(text), parse_float=lambda text: float(text), object_hook=lambda it: it
+    )

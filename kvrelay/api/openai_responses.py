@@ -12,7 +12,7 @@ import msgspec
 
 from kvrelay.api.answer import Answer
 from kvrelay.api.openai_requests import StreamOptions
-from kvrelay.api.outbox import joined
+from kvrelay.api.outbox import gather, joined
 from kvrelay.results import Choice, Chunk, Logprob, Usage
 
 Json = dict[str, Any]
@@ -30,15 +30,17 @@ class Response(ABC):
     async def whole(self) -> Json:
         """Logprobs are encoded as they arrive. Building them all at the end would pause every other stream."""
         chunks: dict[int, list[Chunk]] = defaultdict(list)
-        encoded: dict[int, dict[str, list[bytes]]] = defaultdict(lambda: defaultdict(list))
+        encoded: dict[int, dict[str, bytearray]] = defaultdict(lambda: defaultdict(lambda: bytearray(b"[")))
         async for chunk in self._answer:
-            chunks[chunk.index].append(replace(chunk, logprobs=()))
+            gather(chunks[chunk.index], replace(chunk, logprobs=()))
             for name, items in self._logprobs(chunk).items() if chunk.logprobs else ():
-                encoded[chunk.index][name].append(msgspec.json.encode(items)[1:-1])
+                encoded[chunk.index][name] += msgspec.json.encode(items)[1:-1] + b","
         assert chunk.usage
         choices = []
         for index in sorted(chunks):
-            logprobs = {name: msgspec.Raw(b"[%b]" % b",".join(parts)) for name, parts in encoded.pop(index, {}).items()}
+            for listed in encoded[index].values():
+                listed[-1:] = b"]"  # in place, since copying a large answer takes long
+            logprobs = {name: msgspec.Raw(listed) for name, listed in encoded[index].items()}
             choices.append(self._choice(joined(chunks.pop(index)), streamed=False) | {"logprobs": logprobs or None})
             await asyncio.sleep(0)
         return self._heading | {

@@ -2,9 +2,12 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, MutableSequence
+from collections.abc import AsyncIterator
 from dataclasses import replace
 from itertools import chain
+from typing import cast
+
+import msgspec
 
 from kvrelay.api.shares import Holding
 from kvrelay.errors import InvalidRequestError, KvrelayError
@@ -30,7 +33,8 @@ class Outbox:
         """Whether chunks still count once they are read, because the reader gathers them into one response."""
         self._holding = holding
         self._held_bytes = 0
-        self._waiting: dict[int, deque[Chunk]] = {}
+        self._waiting: dict[int, deque[Chunk | bytes]] = {}
+        """All but a choice's latest are packed, since millions of logprobs would make garbage collections long."""
         self._end: tuple[Usage, Report] | KvrelayError | None = None
         self._changed = asyncio.Event()
         self._was_read = False
@@ -46,7 +50,10 @@ class Outbox:
                 "bytes; stream it and read it as it comes, or ask for fewer tokens, choices or logprobs"
             )
         self._count(size)
-        gather(self._waiting.setdefault(chunk.index, deque()), chunk)
+        waiting = self._waiting.setdefault(chunk.index, deque())
+        latest = [cast(Chunk, waiting.pop())] if waiting else []
+        gather(latest, chunk)
+        waiting.extend([*map(msgspec.msgpack.encode, latest[:-1]), latest[-1]])
         self._changed.set()
 
     def end(self, end: tuple[Usage, Report] | KvrelayError) -> None:
@@ -89,7 +96,8 @@ class Outbox:
     def _take(self) -> Chunk:
         """Choices take turns."""
         waiting = self._waiting.pop(next(iter(self._waiting)))
-        chunk = waiting.popleft()
+        first = waiting.popleft()
+        chunk = msgspec.msgpack.decode(first, type=Chunk) if isinstance(first, bytes) else first
         if waiting:
             self._waiting[chunk.index] = waiting
         if not self.reader_keeps_all:
@@ -111,7 +119,7 @@ class Outbox:
         self._expiry = asyncio.get_running_loop().call_later(UNREAD_S, check)
 
 
-def gather(chunks: MutableSequence[Chunk], chunk: Chunk) -> None:
+def gather(chunks: list[Chunk], chunk: Chunk) -> None:
     """Append a chunk, or join it to the last one. Millions of small chunks would make garbage collections long."""
     if chunks and _size(chunks[-1]) + _size(chunk) <= JOINED_BYTES:
         chunk = joined([chunks.pop(), chunk])

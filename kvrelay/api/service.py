@@ -54,7 +54,7 @@ class Admission(NamedTuple):
 
     caller: Caller
     version: str
-    timeout_s: float | None
+    deadline_at: float | None
 
 
 class Service:
@@ -227,7 +227,7 @@ class Service:
         with closing(self._choices.hold(caller.tenant, choices)), self.gateway.versions.held() as version:
             self.contexts.count_use(options.context, 1)
             try:
-                yield Admission(caller, version, timeout_s)
+                yield Admission(caller, version, None if timeout_s is None else time.monotonic() + timeout_s)
             finally:
                 self.contexts.count_use(options.context, -1)
 
@@ -261,7 +261,8 @@ class Service:
             raise invalid("route", f"{route} needs a prefill worker, and this server runs with --prefill 0")
 
     def _order(self, request: Request, context: Content | None, admission: Admission, arrived_at: float) -> Order:
-        options, (caller, version, timeout_s) = request.options, admission
+        options, (caller, version, deadline_at) = request.options, admission
+        timeout_s = None if deadline_at is None else deadline_at - arrived_at
         jobs = self._jobs.build(request, context, caller.tenant, version, self.max_model_len)
         return Order(
             prompts=[(job, self.gateway.router.keys(job)) for job in jobs],

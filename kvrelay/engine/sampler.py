@@ -23,10 +23,14 @@ GROUP = 256
 
 
 class TokenCounts:
-    """Counts a sequence's tokens for the penalties. Each step counts only the tokens that are new."""
+    """Counts a sequence's tokens for the penalties. Each step counts only the tokens that are new.
+
+    It also keeps the sequence's logit bias as arrays, since converting thousands of entries at every step is slow.
+    """
 
     def __init__(self, prompt_length: int) -> None:
         self._prompt_length = prompt_length
+        self.bias: tuple[NDArray[np.int64], NDArray[np.float64]] | None = None
         self._counted = 0
         self._place_of: dict[int, int] = {}
         self._distinct = array("q")
@@ -90,7 +94,9 @@ def _penalized(logits: Scores, sampling: Sampling, tokens: Sequence[int], counts
         generated = np.flatnonzero(in_answer)
         scores[seen[generated]] -= sampling.presence_penalty + sampling.frequency_penalty * in_answer[generated]
     if sampling.logit_bias:
-        scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+        counts.bias = counts.bias or (np.array(list(sampling.logit_bias)), np.array(list(sampling.logit_bias.values())))
+        biased, amounts = counts.bias
+        scores[biased] += amounts
     return scores
 
 

@@ -1,6 +1,8 @@
 """The limits on nesting and element counts, which are checked before a request is parsed."""
 
 import json
+import sys
+from collections import Counter
 
 import grpc
 import pytest
@@ -50,6 +52,26 @@ def test_a_body_past_a_limit_is_refused_by_name_and_never_parsed(item, count, li
     monkeypatch.delattr(openai_calls, "pydantic_core")
     with pytest.raises(InvalidRequestError, match=limit):
         openai_calls.json_object(b'{"user": [' + item * count + b"0]}")
+
+
+@pytest.mark.parametrize("padding", [0, openai_calls.PARSED_AT_ONCE_BYTES])
+def test_small_and_large_bodies_are_read_alike(padding):
+    fields = {"a": [1, -2.5e3, 2**70, None, True, {"b": "\N{GRINNING FACE}\n"}]}
+    for encoded in (json.dumps(fields).encode(), json.dumps(fields, ensure_ascii=False).encode("utf-8-sig")):
+        assert openai_calls.json_object(bytearray(encoded + b" " * padding)) == fields
+    for value in (rb'"\ud800"', rb'"\udc00"', rb'"\ud800\u0041"', b'"\xff"', b"9" * 5000, b"[1,]"):
+        with pytest.raises(InvalidRequestError, match="is not JSON"):
+            openai_calls.json_object(b'{"a": %b}' % value + b" " * padding)
+
+
+def test_parsing_a_large_body_keeps_returning_to_python_where_the_gil_can_change_hands():
+    calls = Counter()
+    sys.setprofile(lambda frame, event, argument: calls.update([event]))
+    try:
+        openai_calls.json_object(b'{"a": [%b0]}' % (b"1,1.5,{}," * 1000) + b" " * openai_calls.PARSED_AT_ONCE_BYTES)
+    finally:
+        sys.setprofile(None)
+    assert calls["call"] > 3000
 
 
 def test_the_largest_real_requests_pass():

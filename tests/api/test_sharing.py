@@ -1,0 +1,131 @@
+"""One tenant cannot take the gateway's slots, threads, memory or event loop from the others."""
+
+import asyncio
+import gc
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from kvrelay import AsyncClient, Chunk, InvalidRequestError, Logprob, OverloadedError
+from kvrelay.api import outbox
+from kvrelay.api.intake import LARGE_THREADS, SMALL_BYTES, Intake
+from kvrelay.api.shares import FairShare
+from kvrelay.cluster.turnstile import Turnstile
+from tests.support.clusters import GREEDY, Brake, assert_clean, eventually, local_cluster, tokens
+from tests.support.http import fetch
+
+
+async def test_a_tenant_below_its_share_is_admitted_to_a_full_server(tiny_folder):
+    async with (
+        local_cluster(tiny_folder, prefill=0, max_requests=8, api_key=["red:r", "blue:b"]) as cluster,
+        AsyncClient(cluster.address, api_key="r") as red,
+        AsyncClient(cluster.address, api_key="b") as blue,
+    ):
+        brake, calls = Brake(cluster.workers["decode-0"]), []
+        for client, n, held in ((red, 8, 8), (blue, 1, 9), (blue, 3, 12)):
+            calls.append(asyncio.create_task(client.generate("hi", n=n, max_tokens=2)))
+            await eventually(lambda held=held: cluster.service._choices.total == held, "it was admitted")
+        for client, own in ((red, 8), (blue, 4)):
+            with pytest.raises(OverloadedError, match=f"{own} of 8 answers under way .--max-requests"):
+                await client.generate("hi")
+        brake.release()
+        assert [len(answer.choices) for answer in await asyncio.gather(*calls)] == [8, 1, 3]
+
+
+async def test_another_tenants_load_does_not_keep_a_batch_waiting():
+    share = FairShare(8, "slots")
+    share.hold("red", 8)
+    await share.wait_for_half("blue", 1)
+    holding = share.hold("blue", 2)
+    waiting = asyncio.create_task(share.wait_for_half("blue", 1))
+    await asyncio.sleep(0)
+    assert not waiting.done()
+    holding.close()
+    await waiting
+
+
+async def test_large_inputs_delay_no_small_one_and_tenants_take_turns():
+    intake, release, started = Intake(), threading.Event(), []
+
+    def large(tenant):
+        return asyncio.create_task(
+            intake.run(tenant, SMALL_BYTES + 1, lambda: (started.append(tenant), release.wait()))
+        )
+
+    calls = [large(tenant) for tenant in ["red"] * 10 * LARGE_THREADS + ["blue"]]
+    await eventually(lambda: started, "the first began")
+    assert await intake.run("red", 10, lambda: "done") == "done"
+    release.set()
+    await asyncio.gather(*calls)
+    assert started.index("blue") < 2 * LARGE_THREADS
+
+
+async def test_a_request_needs_no_thread_of_the_shared_pool(tiny_folder):
+    async with local_cluster(tiny_folder, prefill=0) as cluster:
+        loop, release = asyncio.get_running_loop(), threading.Event()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        blocked = loop.run_in_executor(None, release.wait)
+        try:
+            assert len(await tokens(cluster.client, "hi", max_tokens=2, timeout=30)) == 2
+        finally:
+            release.set()
+            await blocked
+
+
+async def test_a_requests_choices_hold_one_place_in_the_queue_of_streams():
+    outer, passed = Turnstile(), []
+    wide, narrow = Turnstile(outer), Turnstile(outer)
+
+    async def stream(turnstile):
+        await turnstile.enter()
+        passed.append(turnstile)
+
+    await asyncio.gather(*map(stream, [wide] * 128 + [narrow]))
+    assert passed.index(narrow) == 1
+
+
+async def test_a_backlog_goes_out_in_bounded_chunks_with_turns_of_the_loop_between():
+    share, sizes, turns = FairShare(1 << 30, "bytes"), [], []
+    box = outbox.Outbox(share.hold("red"))
+    for token in range(5000):
+        box.put(Chunk(token_ids=(token,)))
+    box.end((None, None))
+    async for chunk in box:
+        assert len(turns) == len(sizes)
+        sizes.append(len(chunk.token_ids))
+        asyncio.get_running_loop().call_soon(turns.append, None)
+    assert sum(sizes) == 5000 and max(sizes) == outbox.JOINED_BYTES // outbox.TOKEN_BYTES
+    assert share.total == 0
+
+
+async def test_a_backlog_of_logprobs_adds_few_objects_and_comes_out_unchanged():
+    def chunk(token):
+        top = tuple(Logprob(token_id=other, text="a", logprob=-0.1 * other, token_bytes=b"\xe2") for other in range(20))
+        return Chunk(text="a", token_ids=(token,), logprobs=(Logprob(token_id=token, text="a", logprob=-1.0, top=top),))
+
+    box = outbox.Outbox(FairShare(1 << 30, "bytes").hold("red"))
+    before = len(gc.get_objects())
+    for token in range(500):
+        box.put(chunk(token))
+    assert len(gc.get_objects()) - before < 1000
+    box.end((None, None))
+    assert outbox.joined([part async for part in box]) == outbox.joined([chunk(token) for token in range(500)])
+
+
+async def test_an_answer_too_large_to_hold_is_refused_by_name_and_can_be_streamed(tiny_folder, monkeypatch):
+    options = {"max_tokens": 200, "logprobs": 20, **GREEDY}
+    async with local_cluster(tiny_folder, prefill=0) as cluster:
+        [whole] = (await cluster.client.generate("hi", **options)).choices
+        monkeypatch.setattr(outbox, "MAX_ANSWER_BYTES", 400_000)
+        with pytest.raises(InvalidRequestError, match="limit of 400000 bytes; stream it"):
+            await cluster.client.generate("hi", **options)
+        status, body = await fetch(f"{cluster.url}/v1/completions", json.dumps({"prompt": "hi", **options}).encode())
+        assert status == 400 and "limit of 400000 bytes" in body["error"]["message"]
+        streamed = outbox.joined([chunk async for chunk in cluster.client.stream("hi", **options)])
+        assert (streamed.text, streamed.token_ids) == (whole.text, whole.token_ids)
+        assert [len(logprob.top) for logprob in whole.logprobs] == [20] * 200
+        assert tuple(logprob.token_id for logprob in whole.logprobs) == whole.token_ids
+        await assert_clean(cluster.client)
+        assert cluster.service._answer_bytes.total == 0
