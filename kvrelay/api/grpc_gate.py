@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 from functools import partial
 from typing import Any
 
@@ -29,6 +29,8 @@ OPEN_TO_TENANTS = ("/kvrelay.v1.InferenceService/", "/kvrelay.v1.ContextService/
 NEED_ROOM = ("/Generate", "/GenerateStream", "/Ask", "/CreateContext")
 MAX_STREAMING_CALLS = 64
 """The most calls that send a stream of messages, such as batches. Each may be part-way through a large message."""
+MAX_HEALTH_CALLS = 4096
+"""These need no key, and a watch never ends."""
 SLOW_READ_S = 5.0
 
 
@@ -42,6 +44,7 @@ class Gate(grpc.aio.ServerInterceptor):
     def __init__(self, service: Service) -> None:
         self._service = service
         self._streaming_calls = FairShare(MAX_STREAMING_CALLS, "batches and other calls that stream their requests")
+        self._health_calls = FairShare(MAX_HEALTH_CALLS, "health checks and watches")
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
         if (handler := await continuation(handler_call_details)) is None:
@@ -64,7 +67,8 @@ class Gate(grpc.aio.ServerInterceptor):
                 caller.require_operator()
             if method.endswith(NEED_ROOM):
                 service.check_room(caller)
-            await self._serve(handler, call, tenant)
+            with closing(self._health_calls.hold(tenant, 1)) if method.startswith(OPEN_TO_ALL) else nullcontext():
+                await self._serve(handler, call, tenant)
         except KvrelayError as error:
             await _abort(call, error, record_refusal(service.gateway.metrics, error, headers, tenant))
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from typing import Any, cast
+from typing import Any
 
 import h11
 import msgspec
@@ -103,7 +103,7 @@ class _Connection(H11Protocol):
         body = msgspec.json.encode({"error": {"message": message}})
         headers = [("content-type", "application/json"), ("content-length", str(len(body))), ("connection", "close")]
         for event in (h11.Response(status_code=status, headers=headers), h11.Data(body), h11.EndOfMessage()):
-            self.transport.write(cast(bytes, self.conn.send(event)))
+            self.transport.write(self.conn.send(event))
         self.transport.close()
 
     @property

@@ -14,6 +14,7 @@ from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from pathlib import Path
+from typing import Any
 
 import aiohttp
 import grpc
@@ -82,7 +83,8 @@ async def _post(url: str, case: Input, body: bytes) -> str:
 async def _call(address: str, case: Input, body: bytes) -> str:
     async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
         try:
-            async for _ in channel.unary_stream(case.path)(body, metadata=tuple(AUTHORIZATION.items())):
+            method: Any = channel.unary_stream(case.path)
+            async for _ in method(body, metadata=tuple(AUTHORIZATION.items())):
                 pass
         except grpc.aio.AioRpcError as error:
             return error.code().name

@@ -153,6 +153,20 @@ async def test_a_grpc_request_that_never_arrives_counts_as_large_and_times_out(t
         assert cluster.service.intake.bytes.total == 0
 
 
+@pytest.mark.parametrize(
+    ("limit", "method"),
+    [("MAX_HEALTH_CALLS", "/grpc.health.v1.Health/Watch"), ("MAX_STREAMING_CALLS", f"{GENERATE}Batch")],
+)
+async def test_calls_that_stay_open_are_limited(tiny_folder, monkeypatch, limit, method):
+    monkeypatch.setattr(grpc_gate, limit, 1)
+    async with local_cluster(tiny_folder, prefill=0) as cluster, grpc.aio.insecure_channel(cluster.address) as channel:
+        first = channel.stream_stream(method)()
+        await first.write(b"")
+        await first.read()
+        assert "1 of 1" in await channel.stream_stream(method)().details()
+        await assert_clean(cluster.client)
+
+
 async def test_an_unstreamed_answer_that_is_never_read_is_dropped(tiny_folder, monkeypatch):
     monkeypatch.setattr(http_connections, "UNREAD_S", 0.2)
     bind = listening._bind
@@ -172,6 +186,7 @@ async def test_an_unstreamed_answer_that_is_never_read_is_dropped(tiny_folder, m
         assert received.startswith(b"HTTP/1.1 200") and b"usage" not in received
 
 
+@pytest.mark.slow
 async def test_a_client_may_ping_all_through_a_long_call(tiny_folder):
     pings = [("grpc.keepalive_time_ms", 100), ("grpc.http2.max_pings_without_data", 0)]
     request = connection.generate_request("hi", {"max_tokens": 1}).SerializeToString()
@@ -179,7 +194,9 @@ async def test_a_client_may_ping_all_through_a_long_call(tiny_folder):
         brake = Brake(cluster.workers["decode-0"])
         async with grpc.aio.insecure_channel(cluster.address, pings) as channel:
             call = channel.unary_unary(GENERATE)(request)
-            await asyncio.sleep(2)
+            await asyncio.sleep(
+                7
+            )  # gRPC pings once a second at most, and by default a server ends the call at the fourth
             brake.release()
             assert await call
 
