@@ -38,7 +38,8 @@ def read_lines(file: Path, *, strict: bool = True) -> Iterator[str]:
 
 
 def _decoded_lines(file: Path) -> Iterator[str]:
-    source: Any = sys.stdin.buffer if str(file) == "-" else file.open("rb", buffering=0)
+    # A second buffer would read a terminal up to its Ctrl-D, and then wait for another.
+    source: Any = getattr(sys.stdin.buffer, "raw", sys.stdin.buffer) if str(file) == "-" else file.open("rb", 0)
     with io.BufferedReader(source) as content:
         for line in io.TextIOWrapper(content, json.detect_encoding(content.peek(4)), "surrogateescape", "\n"):
             yield from io.StringIO(LINE_END.sub("\n", line)) if "\r" in line else (line,)

@@ -2,8 +2,10 @@
 
 import io
 import json
+import os
 import sys
 from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
 
 import pytest
 
@@ -11,6 +13,7 @@ from kvrelay.cli import app, ask
 from kvrelay.cli.flags import print_json
 from kvrelay.cli.generate import show_chunk
 from kvrelay.cli.progress import say, showing_progress
+from kvrelay.cli.reading import read_text
 from kvrelay.results import Chunk, MarginNote
 from kvrelay.tables import print_table
 
@@ -73,3 +76,11 @@ def test_an_error_is_escaped(monkeypatch):
     with pytest.raises(SystemExit) as stopped:
         printed(Terminal(), app.main)
     assert ESCAPED in stopped.value.code
+
+
+def test_one_ctrl_d_ends_text_that_is_typed_at_a_terminal(monkeypatch):
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, b"typed\n\x04later\n\x04")
+    monkeypatch.setattr("sys.stdin", os.fdopen(terminal))
+    assert read_text(Path("-")) == "typed\n"
+    os.close(keyboard)
