@@ -1,5 +1,7 @@
 """Real clusters: `kvrelay serve`, Ray actors and UCX."""
 
+import os
+
 import pytest
 
 from kvrelay import AsyncClient
@@ -19,3 +21,12 @@ def server(tiny_folder):
 async def client(server):
     async with AsyncClient(server.address) as client:
         yield client
+
+
+@pytest.fixture
+def its_ray(server):
+    """The flag and the environment with which to join the server's Ray cluster."""
+    raylet = next(process for process in server.family() if process.name() == "raylet")
+    [address] = [flag.split("=")[1] for flag in raylet.cmdline() if flag.startswith("--gcs-address=")]
+    shared = {name: value for name, value in raylet.environ().items() if name.startswith(("RAY_AUTH", "RAY_ENABLE"))}
+    return f"--ray-address={address}", os.environ | shared

@@ -9,13 +9,14 @@ import pytest
 
 from kvrelay import Client
 from kvrelay.bench.server import READY, running_server
-from tests.e2e.test_serve import its_ray  # noqa: F401
 from tests.support import tiny
 from tests.support.updates import version_of
 
+pytestmark = pytest.mark.xdist_group("shared_server")
+
 
 @pytest.mark.slow
-def test_a_detached_service_goes_on_with_its_update_and_serve_offers_it(its_ray, tiny_folder, later, tmp_path):  # noqa: F811
+def test_a_detached_service_goes_on_with_its_update_and_serve_offers_it(its_ray, tiny_folder, later, tmp_path):
     ray_flag, variables = its_ray
     flags = [
         ray_flag,

@@ -121,15 +121,6 @@ async def test_workers_run_at_the_servers_own_priority(server, client):
     assert {psutil.Process(worker.pid).nice() for worker in workers} == {psutil.Process(server.process.pid).nice()}
 
 
-@pytest.fixture
-def its_ray(server):
-    """The flag and the environment with which to join the server's Ray cluster."""
-    raylet = next(process for process in server.family() if process.name() == "raylet")
-    [address] = [flag.split("=")[1] for flag in raylet.cmdline() if flag.startswith("--gcs-address=")]
-    shared = {name: value for name, value in raylet.environ().items() if name.startswith(("RAY_AUTH", "RAY_ENABLE"))}
-    return f"--ray-address={address}", os.environ | shared
-
-
 @pytest.mark.slow
 def test_a_detached_service_outlives_its_command_is_operated_and_stops_through_ray(its_ray, tiny_folder):
     def run(*arguments):
