@@ -24,6 +24,7 @@ DEFAULT_ENVIRONMENT = {
     "UCX_POSIX_SEG_SIZE": "60K",
     "UCX_POSIX_FIFO_SIZE": "64",
     "UCX_POSIX_FIFO_RELEASE_FACTOR": "0.1",
+    "UCX_POSIX_RX_BUFS_GROW": "128",  # This takes 8 MiB of /dev/shm instead of 30. Docker gives a container 64.
     "UCX_KEEPALIVE_INTERVAL": "1s",
     "UCX_TCP_TX_SEG_SIZE": "256K",
     "UCX_TCP_RX_SEG_SIZE": "256K",
