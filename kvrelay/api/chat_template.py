@@ -14,7 +14,7 @@ PROBE = "7309458{:05}8549037"
 """This stands for a message's content while a template is examined. No filter changes digits."""
 PROBES = re.compile(r"7309458(\d{5})8549037")
 DATE_CALL = re.compile(r"""\bstrftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
-TAG = re.compile(r"</?[\w:]+>")
+CLOSING_TAG = re.compile(r"</([\w:]+)>")
 ESCAPE = "\ufdd0"
 """Unicode reserves this code point for a program's internal use."""
 PRIVATE_USE = 0xF0000
@@ -51,8 +51,13 @@ class ChatTemplate:
         self._escapes = [(opener, ESCAPE + chr(PRIVATE_USE + index)) for index, opener in enumerate(openers)]
         # A model writes tags such as </think> in its answers, and its template looks for them in the history.
         between_turns = sample.partition(PROBE.format(1))[2].partition(PROBE.format(2))[0]
-        tags = {*TAG.findall(source), *self.control_tokens.values()} - special
-        self._answer_tags = [tag for tag in tags if tag not in between_turns]
+        # Only pairs of tags qualify, and no pair that marks a turn.
+        known = "".join([source, sample, *(token.content for token in added.values())])
+        names = set(CLOSING_TAG.findall(known)) - {"system", "user", "assistant"}
+        pairs = [(f"<{name}>", f"</{name}>") for name in names]
+        self._answer_tags = [
+            tag for pair in pairs if not any(tag in special or tag in between_turns for tag in pair) for tag in pair
+        ]
 
     def render(self, messages: Conversation, closing: bool = True, now: float = 0, **variables: Any) -> str:
         """Return the text that transformers gives.

@@ -52,7 +52,7 @@ def save(folder, template, weights=False):
     tiny.save(tiny.random_model() if weights else tiny.config_for("llama"), folder)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     tokenizer.add_tokens([AddedToken("<|go|>", special=True), AddedToken("<|end|>", special=True, rstrip=True)])
-    tokenizer.add_tokens(["<User>", "</think>", "<table>"])
+    tokenizer.add_tokens(["<User>", "<Bot>", "</think>", "<table>"])
     tokenizer.chat_template = template
     tokenizer.save_pretrained(folder)
     return tokenizer
@@ -96,6 +96,17 @@ def test_a_role_marker_that_is_not_special_stays_text_and_an_answers_thinking_is
     assert vocabulary.decode(tokens) == "<User>a<User>b</think>cd<User><table>"
     assert control_tokens(vocabulary, tokens) == ["<User>", "<table>"]
     assert vocabulary.encode_literally("<User><|go|>") == list(b"<User><|go|>")
+
+
+def test_an_answer_cannot_spell_the_marker_of_its_own_role(tmp_path):
+    save(
+        tmp_path,
+        "{% for m in messages %}{{ '<User>' if m.role == 'user' else '<Bot></think>' }}"
+        + "{{ m.content }}{% endfor %}",
+    )
+    vocabulary = Vocabulary(tmp_path)
+    tokens = vocabulary.encode(chat(("user", "q"), ("assistant", "a<Bot>b</think>"), ("user", "r")), LIMIT)
+    assert control_tokens(vocabulary, tokens) == ["<User>", "<Bot>", "</think>", "</think>", "<User>"]
 
 
 @pytest.mark.parametrize("name", ["plain", "system in the last question", "prints the date", "marks a last answer"])
