@@ -1,10 +1,13 @@
-"""What every gRPC service does with a call: who made it, and its prompt."""
+"""What every gRPC service does with a call: who made it, its prompt, and a client that stops reading."""
 
+import asyncio
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from kvrelay.api.access import Caller
+from kvrelay.api.outbox import UNREAD_S
 from kvrelay.api.request import (
     MAX_ITEMS,
     MESSAGES,
@@ -14,10 +17,28 @@ from kvrelay.api.request import (
     only_prompt,
 )
 from kvrelay.api.service import Service
+from kvrelay.errors import KvrelayError
 from kvrelay.protobuf import to_plain
 from kvrelay.v1 import kvrelay_pb2 as pb
 
 Call = grpc.aio.ServicerContext[Any, Any]
+
+
+class UnreadError(KvrelayError):
+    """The client has stopped reading. No status can follow a write that was cut short, so `writing` goes on."""
+
+    def __init__(self, writing: asyncio.Future[None]) -> None:
+        super().__init__(f"the client read nothing for the limit of {UNREAD_S:g} s")
+        self.writing = writing
+
+
+async def write_in_time(call: Call, response: Message | bytes) -> None:
+    """Raise UnreadError if the client does not take the response, so that the call lets go of what it holds."""
+    writing = asyncio.ensure_future(call.write(response))
+    try:
+        await asyncio.wait_for(asyncio.shield(writing), UNREAD_S)
+    except TimeoutError:
+        raise UnreadError(writing) from None
 
 
 def headers_of(call: Call) -> dict[str, Any]:

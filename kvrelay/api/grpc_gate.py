@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health
 
 from kvrelay.api.access import ANONYMOUS_TENANT, Caller
-from kvrelay.api.grpc_calls import Call, headers_of
+from kvrelay.api.grpc_calls import Call, UnreadError, headers_of
 from kvrelay.api.intake import BODY_S, SMALL_BYTES
 from kvrelay.api.request import MAX_REQUEST_BYTES
 from kvrelay.api.request_log import record_refusal
@@ -70,7 +70,10 @@ class Gate(grpc.aio.ServerInterceptor):
             with closing(self._health_calls.hold(tenant, 1)) if method.startswith(OPEN_TO_ALL) else nullcontext():
                 await self._serve(handler, call, tenant)
         except KvrelayError as error:
-            await _abort(call, error, record_refusal(service.gateway.metrics, error, headers, tenant))
+            request_id = record_refusal(service.gateway.metrics, error, headers, tenant)
+            if isinstance(error, UnreadError):
+                await error.writing
+            await _abort(call, error, request_id)
 
     async def _serve(self, handler: Any, call: Call, tenant: str) -> None:
         kind = type(handler.request_deserializer(b""))

@@ -13,10 +13,9 @@ import msgspec
 from kvrelay.api.access import Caller
 from kvrelay.api.answer import Answer
 from kvrelay.api.grpc_answers import as_field, serialize_whole
-from kvrelay.api.grpc_calls import Call, caller_of, headers_of, prompt_in
+from kvrelay.api.grpc_calls import Call, UnreadError, caller_of, headers_of, prompt_in, write_in_time
 from kvrelay.api.intake import SMALL_BYTES
 from kvrelay.api.openai_calls import begin
-from kvrelay.api.outbox import UNREAD_S
 from kvrelay.api.request import (
     MAX_ITEMS,
     QUESTION,
@@ -66,13 +65,7 @@ class Inference(rpc.InferenceServiceServicer):
         async with aclosing(self._service.ask(question, options, caller, call.time_remaining())) as events:
             async for event in events:
                 message = to_message({"chunk" if isinstance(event, Chunk) else "note": event}, pb.AskResponse)
-                writing = asyncio.ensure_future(call.write(message))
-                try:
-                    await asyncio.wait_for(asyncio.shield(writing), UNREAD_S)
-                except TimeoutError:
-                    await events.aclose()  # which frees its room, and its version of the weights
-                    await writing  # no status can follow a write that was cut short
-                    raise KvrelayError(f"the client read nothing for {UNREAD_S:g} s") from None
+                await write_in_time(call, message)
 
     async def GenerateBatch(self, requests: AsyncIterator[pb.GenerateBatchRequest], call: Call) -> None:  # type: ignore[override]
         caller, intake = caller_of(self._service, call), self._service.intake
@@ -83,7 +76,12 @@ class Inference(rpc.InferenceServiceServicer):
                 outcome = await self._batch_outcome(item, caller, call, held)
                 response = await _join([pb.GenerateBatchResponse(index=index).SerializeToString(), *outcome])
                 async with writing:
-                    await call.write(response)
+                    try:
+                        await write_in_time(call, response)
+                    except UnreadError as error:
+                        unsent = held.pop_all()  # gRPC keeps this one answer, so it still counts
+                        error.writing.add_done_callback(lambda _: unsent.close())
+                        raise
             window.release()
 
         try:

@@ -1,6 +1,7 @@
 """Limits the number of HTTP connections, and how long each may wait on its client. uvicorn has neither limit."""
 
 import asyncio
+import logging
 import time
 from typing import Any
 
@@ -9,6 +10,8 @@ import msgspec
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from kvrelay.api.outbox import UNREAD_S
+
+log = logging.getLogger(__name__)
 
 SPARE_CONNECTIONS = 4096
 """Each protocol takes this many connections more than --max-requests."""
@@ -47,7 +50,11 @@ class Connections:
             await asyncio.sleep(CHECK_EVERY_S)
             now = time.monotonic()
             for connection in list(self._open):
-                connection.enforce_deadlines(now)
+                try:
+                    connection.enforce_deadlines(now)
+                except Exception:  # one connection must not end the deadlines of all
+                    log.exception("Cannot check an HTTP connection's deadlines")
+                    self.remove(connection)
 
 
 class _Connection(H11Protocol):
@@ -86,9 +93,11 @@ class _Connection(H11Protocol):
 
     @property
     def is_idle(self) -> bool:
-        return self._between_requests and not self.transport.get_write_buffer_size()
+        return self._between_requests and not (self.transport.is_closing() or self.transport.get_write_buffer_size())
 
     def enforce_deadlines(self, now: float) -> None:
+        if self.scheme == "https" and self.transport.is_closing():
+            return  # asyncio gives TLS's shutdown a deadline, and the transport may no longer be usable
         unsent_bytes = self.transport.get_write_buffer_size()
         if not unsent_bytes or unsent_bytes != self._unsent_bytes:
             self._unsent_bytes, self._sent_at = unsent_bytes, now
@@ -97,7 +106,8 @@ class _Connection(H11Protocol):
         elif self._headers_due_at and now > self._headers_due_at and not self.transport.is_closing():
             if self.conn.their_state is h11.IDLE and self.conn.trailing_data[0]:
                 self.refuse(408, f"the headers took longer than the limit of {HEADERS_S:g} s")
-            self.transport.close()
+            else:
+                self.transport.close()
 
     def refuse(self, status: int, message: str) -> None:
         body = msgspec.json.encode({"error": {"message": message}})

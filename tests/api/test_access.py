@@ -1,9 +1,11 @@
 """Keys, tenants and TLS."""
 
+import asyncio
 import contextlib
 import json
 import logging
 import shutil
+import socket
 import ssl
 import subprocess
 
@@ -12,6 +14,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvrelay import AsyncClient, AuthenticationError, InvalidRequestError, PermissionDeniedError, UnavailableError
+from kvrelay.api import http_connections
 from kvrelay.api.access import Access
 from kvrelay.api.http_routes import http_app
 from kvrelay.api.listening import check_listening
@@ -140,6 +143,26 @@ async def test_both_protocols_run_over_tls_and_nothing_else(tiny_folder, certifi
                     await client.status()
         with pytest.raises(OSError):
             await fetch(f"{cluster.url.replace('https', 'http')}/health")
+
+
+async def test_deadlines_over_tls_outlive_a_client_that_ignores_its_timeout(
+    tiny_folder, certificate, monkeypatch, caplog
+):
+    monkeypatch.setattr(http_connections, "HEADERS_S", 0.5)
+    monkeypatch.setattr(http_connections, "CHECK_EVERY_S", 0.02)
+    context = ssl.create_default_context(cafile=certificate["tls_cert"])
+
+    def stall_twice(port):
+        with contextlib.ExitStack() as kept_open:
+            for _ in range(2):
+                plain = socket.create_connection(("127.0.0.1", port), timeout=20)
+                client = kept_open.enter_context(context.wrap_socket(plain, server_hostname="127.0.0.1"))
+                client.sendall(b"GET /hea")
+                assert client.recv(100).startswith(b"HTTP/1.1 408")
+
+    async with local_cluster(tiny_folder, prefill=0, **certificate) as cluster:
+        await asyncio.to_thread(stall_twice, int(cluster.url.rpartition(":")[2]))
+    assert "deadlines" not in caplog.text
 
 
 def test_a_certificate_that_cannot_be_used_is_named(certificate, tmp_path):

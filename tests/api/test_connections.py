@@ -10,10 +10,11 @@ import grpc
 import pytest
 
 from kvrelay import AsyncClient, OverloadedError, UnavailableError
-from kvrelay.api import grpc_gate, grpc_server, http_connections, http_messages, listening
+from kvrelay.api import grpc_calls, grpc_gate, grpc_server, http_connections, http_messages, listening, outbox
 from kvrelay.client import connection
 from kvrelay.errors import SetupError
 from kvrelay.settings import Settings
+from kvrelay.v1.kvrelay_pb2_grpc import InferenceServiceStub
 from tests.support.clusters import GREEDY, Brake, Valve, assert_clean, eventually, local_cluster, tokens
 from tests.support.http import fetch
 
@@ -184,6 +185,27 @@ async def test_an_unstreamed_answer_that_is_never_read_is_dropped(tiny_folder, m
         await eventually(lambda: not held.total, "the answer was dropped")
         received = await until_closed(reader)
         assert received.startswith(b"HTTP/1.1 200") and b"usage" not in received
+
+
+async def test_a_batch_whose_client_stops_reading_lets_go_of_its_answers_and_its_place(tiny_folder, monkeypatch):
+    monkeypatch.setattr(grpc_calls, "UNREAD_S", 0.2)
+    monkeypatch.setattr(grpc_gate, "MAX_STREAMING_CALLS", 1)
+    items = connection.batch_requests(["hi"] * 16, {"max_tokens": 40, "logprobs": 20, "ignore_eos": True})
+    small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
+    async with (
+        local_cluster(tiny_folder, prefill=0) as cluster,
+        grpc.aio.insecure_channel(cluster.address, small_window) as channel,
+    ):
+        call = InferenceServiceStub(channel).GenerateBatch(items)
+        given_up = cluster.service.gateway.metrics.requests.labels("failed")._value
+        await eventually(given_up.get, "the batch was given up")
+        held = cluster.service._answer_bytes
+        assert held.total <= 40 * 21 * outbox.LOGPROB_BYTES
+        assert len([result async for result in cluster.client.generate_batch(["hi"], max_tokens=1)]) == 1
+        with pytest.raises(grpc.RpcError, match="read nothing"):
+            async for _ in call:
+                pass
+        assert held.total == 0
 
 
 @pytest.mark.slow

@@ -192,7 +192,7 @@ def test_a_document_is_only_text_with_or_without_a_chat_template(tmp_path):
 
 
 async def test_a_caller_that_stops_reading_is_let_go(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvrelay.api.grpc_inference.UNREAD_S", 0.2)
+    monkeypatch.setattr("kvrelay.api.grpc_calls.UNREAD_S", 0.2)
     folder = tiny.save(tiny.scripted_model([*b"]", tiny.LONG, tiny.LONG]), tmp_path)
     narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     async with local_cluster(folder) as cluster, grpc.aio.insecure_channel(cluster.address, narrow) as channel:
