@@ -56,7 +56,6 @@ setup_commands:
   - ~/.kvrelay/source/deploy/node.sh install
 head_setup_commands:
   - ~/.kvrelay/venv/bin/pip install --quiet boto3
-  - ~/.kvrelay/source/deploy/node.sh forget-deleted-secrets
 head_start_ray_commands:
   - ~/.kvrelay/source/deploy/node.sh head
 # Ray passes each node its type's resources, which give it its role.

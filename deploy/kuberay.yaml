@@ -59,6 +59,7 @@ spec:
                     - -c
                     - timeout 300 bash -c 'until ray health-check; do sleep 1; done' && ~/.kvrelay/source/deploy/node.sh serve
   # kvrelay_prefill and kvrelay_decode are the workers in each pod: one for each GPU.
+  # A group's pods share one claim. For more than one replica, make that claim ReadWriteMany.
   # For RDMA, add your device plugin's resource to `limits`, and the IPC_LOCK capability.
   workerGroupSpecs:
     - groupName: prefill
@@ -68,16 +69,14 @@ spec:
       rayStartParams:
         object-store-memory: "104857600"
         resources: '"{\"kvrelay_prefill\": 1}"'
-      template: &worker
-        spec:
+      template:
+        spec: &worker
           securityContext: *owner
           initContainers: *certify
           volumes:
             - *authority
             - *certificate-volume
-            # This outlives the container. For the disk cache and updated weights to outlive every worker's pod too,
-            # name a ReadWriteMany claim here.
-            - {name: state, emptyDir: {}}
+            - {name: state, persistentVolumeClaim: {claimName: kvrelay-prefill}}
           containers:
             - name: worker
               image: *image
@@ -95,7 +94,13 @@ spec:
       rayStartParams:
         object-store-memory: "104857600"
         resources: '"{\"kvrelay_decode\": 1}"'
-      template: *worker
+      template:
+        spec:
+          <<: *worker
+          volumes:
+            - *authority
+            - *certificate-volume
+            - {name: state, persistentVolumeClaim: {claimName: kvrelay-decode}}
 ---
 apiVersion: v1
 kind: Service
@@ -116,6 +121,25 @@ spec:
   accessModes: [ReadWriteOnce]
   resources:
     requests: {storage: 20Gi}
+---
+# Updated weights and the disk cache are kept on these two, so they outlive the workers' pods.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: kvrelay-prefill
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 100Gi}
+---
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: kvrelay-decode
+spec:
+  accessModes: [ReadWriteOnce]
+  resources:
+    requests: {storage: 100Gi}
 ---
 # UCX and collectives are not encrypted, so only the cluster's own pods may reach any port but these two.
 apiVersion: networking.k8s.io/v1

@@ -11,7 +11,6 @@ node.sh join [prefill|decode]       Join the head at $RAY_HEAD_IP. A role gets a
 node.sh join --prefill-on HOST...   The same, as prefill if this is one of those hosts and otherwise as decode.
 node.sh serve                       Start the service on a head that is already running.
 node.sh certify [NAME...]           Make this node's certificate, for its addresses, $TLS_NAMES and those names.
-node.sh forget-deleted-secrets      After `ray up` has copied the checkout, empty a secrets.env that it lacked.
 END
   exit 2
 }
@@ -36,15 +35,6 @@ keep_private() {
   mkdir -p "$base"
   chmod 700 "$base"
   [ ! -O "$deploy/secrets.env" ] || chmod 600 "$deploy/secrets.env"
-}
-
-# `ray up` deletes no file on a host, but it resets the time of each file that it copies. A secrets.env that still has
-# the time that it was given here has been deleted from the checkout. It is emptied, which reaches the other hosts too.
-forget_deleted_secrets() {
-  local file=$deploy/secrets.env
-  [ -f "$file" ] || return 0
-  [ "$(stat --format=%Y "$file")" != 12345 ] || : >"$file"
-  touch --date=@12345 "$file"
 }
 
 install_kvrelay() {
@@ -206,7 +196,6 @@ case "${1:-} ${2:-}" in
   "install-ucx ") install_ucx ;;
   "serve ") serve ;;
   certify\ *) certify "${@:2}" ;;
-  "forget-deleted-secrets ") forget_deleted_secrets ;;
   head\ *)
     # The address at which the launcher reached this node. Ray's own guess is the one that faces the internet.
     read -r _ _ address _ <<<"${SSH_CONNECTION:-}"

@@ -30,5 +30,3 @@ file_mounts:
 rsync_exclude: ["__pycache__", "*.so"]
 setup_commands:
   - ~/.kvrelay/source/deploy/node.sh install
-head_setup_commands:
-  - ~/.kvrelay/source/deploy/node.sh forget-deleted-secrets

@@ -192,7 +192,8 @@ def _read_file(file: Path) -> dict[str, Any]:
     if unknown := sorted(stated.keys() - Settings.model_fields.keys()):
         raise SetupError(f"{file} sets {unknown[0]}, which is not one of: {', '.join(Settings.model_fields)}")
     # A YAML loader keeps only the last of a repeated key.
-    names = Counter(str(key.value).replace("-", "_") for key, _ in yaml.compose(text).value) if content else Counter()
+    document = yaml.compose(text)
+    names = Counter(str(key.value).replace("-", "_") for key, _ in (document.value if document and content else ()))
     if repeated := [name for name, count in names.items() if count > 1]:
         raise SetupError(f"{file} sets {repeated[0]} more than once")
     return stated

@@ -90,7 +90,6 @@ def test_a_cloud_runs_on_the_machine_itself_as_a_list_of_hosts_does(name):
     """In a container, mounts of single files keep their old content, and the state folder goes with the container."""
     config, hosts = read(name), read("on-premises")
     assert "docker" not in config and config["setup_commands"] == hosts["setup_commands"]
-    assert set(hosts["head_setup_commands"]) <= set(config["head_setup_commands"])
     assert {"g++", "python3-venv"} <= set(config["initialization_commands"][-1].split())
 
 
@@ -158,8 +157,9 @@ def test_the_state_folder_is_on_a_volume_in_every_pod_and_in_the_image(monkeypat
     for pod in pods():
         [name] = [mount["name"] for mount in pod["containers"][0]["volumeMounts"] if mount["mountPath"] == parent]
         volumes += [volume for volume in pod["volumes"] if volume["name"] == name]
-    assert len(volumes) == 3
-    assert volumes[0]["persistentVolumeClaim"]["claimName"] == kubernetes("PersistentVolumeClaim")["metadata"]["name"]
+    items = yaml.safe_load_all((DEPLOY / "kuberay.yaml").read_text())
+    claims = [item["metadata"]["name"] for item in items if item["kind"] == "PersistentVolumeClaim"]
+    assert [volume["persistentVolumeClaim"]["claimName"] for volume in volumes] == claims and len(set(claims)) == 3
     assert f"VOLUME {parent}\n" in (DEPLOY / "Dockerfile").read_text().replace("$HOME", "/home/kvrelay")
 
 
@@ -226,17 +226,6 @@ def test_a_revoked_key_never_returns(node):
     fresh = node.served_keys(before="source $DEPLOY/environment.sh; : >$DEPLOY/secrets.env;")
     assert len(fresh) == 2 and not fresh & (generated | {"shop:one", "two"})
     assert node.served_keys(API_KEYS="from-kubernetes", OPERATOR_KEYS="too") == {"from-kubernetes", "too"}
-
-
-def test_a_secrets_file_that_ray_up_did_not_copy_again_is_emptied(node):
-    secrets, forget = node.deploy / "secrets.env", "$DEPLOY/node.sh forget-deleted-secrets"
-    node.run(forget)
-    for _ in range(2):
-        secrets.write_text("API_KEYS=one\n")
-        node.run(forget)
-        assert secrets.read_text()
-    node.run(forget)
-    assert not secrets.read_text()
 
 
 def test_the_firewall_admits_the_listed_hosts_and_the_request_ports(node):

@@ -9,7 +9,7 @@ import select
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 
 import psutil
@@ -18,14 +18,23 @@ LOOK_EVERY_S = 1.0
 
 
 @contextlib.contextmanager
-def reaping(folder: Path) -> Iterator[None]:
-    """If this process dies inside the block, its descendants are killed and `folder` is removed."""
-    command = [sys.executable, "-P", __file__, str(psutil.Process().pid), str(folder)]
+def reaping(folder: Path, spared: Collection[int]) -> Iterator[None]:
+    """If this process dies inside the block, `folder` is removed, and its descendants outside `spared` are killed."""
+    command = [sys.executable, "-P", __file__, *map(str, (folder, psutil.Process().pid, *spared))]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as reaper:
         try:
             yield
         finally:
             reaper.kill()
+
+
+def descendants_of(server: psutil.Process, spared: Collection[int]) -> set[psutil.Process]:
+    """List the server's descendants, except for the children with these pids and their own descendants."""
+    found = set(server.children(recursive=True))
+    for child in [process for process in found if process.pid in spared]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            found -= {child, *child.children(recursive=True)}
+    return found
 
 
 def kill_processes(processes: Iterable[psutil.Process]) -> None:
@@ -36,17 +45,17 @@ def kill_processes(processes: Iterable[psutil.Process]) -> None:
     psutil.wait_procs(processes, timeout=3)
 
 
-def _reap(server: int, folder: str) -> None:
+def _reap(folder: str, server: int, *spared: int) -> None:
     # Orphans get a new parent, so the descendants must be listed while the server lives.
     # Standard input becomes readable only when the server's end of the pipe closes.
     descendants: set[psutil.Process] = set()
     while not select.select([sys.stdin], [], [], LOOK_EVERY_S)[0]:
         with contextlib.suppress(psutil.NoSuchProcess):
-            descendants.update(psutil.Process(server).children(recursive=True))
+            descendants.update(descendants_of(psutil.Process(server), spared))
         descendants = set(filter(psutil.Process.is_running, descendants))
     kill_processes(descendants - {psutil.Process()})
     shutil.rmtree(folder, ignore_errors=True)
 
 
 if __name__ == "__main__":
-    _reap(int(sys.argv[1]), sys.argv[2])
+    _reap(sys.argv[1], *map(int, sys.argv[2:]))

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from kvrelay.cluster.reaper import kill_processes, reaping
+from kvrelay.cluster.reaper import descendants_of, kill_processes, reaping
 from kvrelay.cluster.stopping import stop_signals
 from kvrelay.errors import SetupError
 from kvrelay.transport.interfaces import is_loopback
@@ -43,9 +43,11 @@ def ray_runtime(address: str | None, detached: bool = False) -> Iterator[dict[st
     os.environ.update(NO_REPORTS if address else NO_REPORTS | PRIVATE_CLUSTER)
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a late call would start a Ray of its own, with none of this
     _keep_loopback_from_proxies()
+    # A shell that execs the server hands it its own children, such as a sidecar or the `tee` of a log.
+    inherited = [child.pid for child in psutil.Process().children()]
     with contextlib.ExitStack() as stack:
-        folder = None if address else stack.enter_context(_private_folder())
-        stack.callback(_shut_down)
+        folder = None if address else stack.enter_context(_private_folder(inherited))
+        stack.callback(_shut_down, inherited)
         with _our_termination_handler():
             if folder:
                 _start_private(folder)
@@ -74,12 +76,12 @@ def _keep_loopback_from_proxies() -> None:
 
 
 @contextlib.contextmanager
-def _private_folder() -> Iterator[Path]:
+def _private_folder(inherited: list[int]) -> Iterator[Path]:
     """Yield a folder of mode 700 for Ray's home, logs and sockets. Ray opens its own folders to every user."""
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     if len(os.fsencode(parent)) > LONGEST_TMPDIR_BYTES:
         parent = "/tmp"
-    with tempfile.TemporaryDirectory(prefix="kvrelay-", dir=parent) as folder, reaping(Path(folder)):
+    with tempfile.TemporaryDirectory(prefix="kvrelay-", dir=parent) as folder, reaping(Path(folder), inherited):
         yield Path(folder).absolute()
 
 
@@ -129,12 +131,12 @@ def _start_private(home: Path) -> None:
         os.environ["HOME"] = real_home
 
 
-def _shut_down() -> None:
+def _shut_down(inherited: list[int]) -> None:
     import ray
 
     # A second Ctrl-C must not cut this short.
     handlers = {number: signal.signal(number, signal.SIG_IGN) for number in stop_signals()}
-    descendants = psutil.Process().children(recursive=True)
+    descendants = descendants_of(psutil.Process(), inherited)
     try:
         ray.shutdown()
     finally:

@@ -16,6 +16,7 @@ import pytest
 from kvrelay import Client
 from kvrelay.api.listening import check_listening
 from kvrelay.bench.server import running_server
+from kvrelay.cluster.reaper import LOOK_EVERY_S
 from kvrelay.cluster.runtime import check_ray_is_encrypted
 from kvrelay.errors import SetupError
 from kvrelay.settings import Settings
@@ -37,12 +38,45 @@ main()
 """
 
 
+# This starts a sidecar with a child of its own, and then a runtime whose one process stands in for Ray's.
+WITH_SIDECAR = """
+import subprocess, sys, types
+from kvrelay.cluster import runtime
+
+sys.modules["ray"] = types.SimpleNamespace(shutdown=lambda: None)
+sidecar = subprocess.Popen(["sh", "-c", "sleep 60 & echo $!; wait"], stdout=subprocess.PIPE, text=True)
+print(sidecar.pid, sidecar.stdout.readline(), end="")
+runtime._start_private = lambda _: print(subprocess.Popen(["sleep", "60"]).pid, flush=True)
+with runtime.ray_runtime(None):
+    sys.stdin.read()
+"""
+
+
 def running(processes):
     def runs(process):
         with contextlib.suppress(psutil.NoSuchProcess):
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
 
     return list(filter(runs, processes))
+
+
+@pytest.mark.parametrize("killed", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_children_that_the_server_inherited_outlive_it(killed):
+    with subprocess.Popen(
+        [sys.executable, "-c", WITH_SIDECAR], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as server:
+        pids = (server.stdout.readline() + server.stdout.readline()).split()
+        *inherited, own = (psutil.Process(int(pid)) for pid in pids)
+        if killed:
+            time.sleep(5 * LOOK_EVERY_S)  # The reaper must have listed the processes once.
+            server.kill()
+    deadline = time.monotonic() + 30
+    while running([own]) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    survivors = running([*inherited, own])
+    for process in survivors:
+        process.kill()
+    assert survivors == inherited
 
 
 @pytest.mark.slow

@@ -233,9 +233,9 @@ async def test_stop_leaves_no_worker_and_the_service_can_be_started_again(hosts,
     assert [len(workers_of(host)) for host in hosts.values()] == [0, 1, 1]
 
 
-async def test_ray_up_again_brings_new_settings_to_every_host_and_revokes_deleted_secrets(hosts, client):
+async def test_ray_up_again_brings_new_settings_to_every_host_and_revokes_emptied_secrets(hosts, client):
     edit("deploy/kvrelay.yaml", lambda service: service.update(pool_tokens=1024))
-    (COPY / "deploy/secrets.env").unlink()
+    (COPY / "deploy/secrets.env").write_text("")
     launcher(f"ray up --yes {CLUSTER_FILE}")
     launcher(f"ray exec {CLUSTER_FILE} 'kvrelay status --wait --timeout 400'")
     with pytest.raises(AuthenticationError):
