@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
 
 HOSTILE = '<img src=x onerror="alert(1)"><script>alert(2)</script>'
 HOSTILE_TOKEN = tiny.LONG + 1
-KEYS = {"api_key": ["red:red-key", "blue:blue-key"], "operator_key": ["root-key"]}
+KEYS = {"api_key": ["red:red-key", "blue:blue-key"], "operator_key": ["root-key"], "metrics_key": ["chart-key"]}
 SNAPSHOTS = "**/dashboard/snapshot*"
 SET_HIDDEN = """hidden => {
     Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
@@ -87,6 +87,7 @@ async def test_a_prompt_is_seen_on_its_way_with_the_workers_and_the_link_that_it
         await expect(journey.locator(".awaited")).to_have_count(0)
         await expect(journey).to_contain_text("as asked, first token from prefill-0")
         await expect(journey.locator("tbody tr")).to_have_text([re.compile(r"[a-z]+([\d.]+ m?s){2}")] * 3)
+        await expect(journey.get_by_text("queue", exact=True)).to_have_count(1)
         await expect(page.locator('#latency [data-key="first_token"]')).to_contain_text("median")
 
 
@@ -96,7 +97,9 @@ async def test_markup_in_a_prompt_an_answer_an_error_and_the_models_name_stays_t
         await send(page, HOSTILE)
         await expect(page.locator("#answer")).to_have_text(HOSTILE)
         await expect(page.get_by_role("button", name="Send")).to_be_visible()
-        cluster.workers["decode-0"].engine.runner.run = lambda step, _: [KvrelayError(HOSTILE)] * len(step)
+        await expect(page.locator("#answer-end")).to_be_empty()
+        for each in cluster.workers.values():
+            each.engine.runner.run = lambda step, _: [KvrelayError(HOSTILE)] * len(step)
         await send(page, HOSTILE, route="local")
         await expect(page.locator("#prompt-problem")).to_contain_text(HOSTILE)
         await expect(rows(page).first).to_contain_text(HOSTILE)
@@ -141,9 +144,11 @@ async def test_a_key_is_asked_for_kept_out_of_addresses_and_shows_its_tenant_alo
         assert await rows(page).count() == 1 and blues not in await page.content()
 
         await rows(page).locator("summary").click()
+        await page.get_by_label("Send a prompt").fill("red's secret")
         await page.get_by_role("button", name="Forget the key").click()
         await expect(rows(page)).to_have_count(0)
         await enter_key(page, "root-key")
+        await expect(page.get_by_label("Send a prompt")).to_have_value("")
         await expect(rows(page).locator("summary")).to_contain_text([" red", " blue"])
         assert not any("-key" in address for address in [*addresses, page.url])
 
@@ -180,6 +185,9 @@ async def test_a_dead_worker_and_a_server_that_goes_and_comes_back_are_shown(bro
         await expect(worker(page, "decode-0")).to_contain_text(["dead"])
         await expect(page.locator("#health")).to_have_text("degraded")
         await expect(rows(page)).to_contain_text(["It moved: decode-0 was lost"])
+        kinds = "marks => [...new Set(marks.map(mark => mark.className))].sort()"
+        drawn, explained = [await page.locator(f"#{part} .mark").evaluate_all(kinds) for part in ("requests", "legend")]
+        assert drawn == explained == ["mark moved", "mark predicted"]
 
         await page.route(SNAPSHOTS, lambda route: route.abort("connectionrefused"))
         await expect(page.locator("#notices")).to_contain_text("does not answer")
@@ -238,3 +246,77 @@ async def test_a_starting_cluster_grows_to_64_workers_within_the_window(browser,
         assert await page.evaluate("document.documentElement.scrollWidth") <= width
         red = await page.evaluate("parseInt(getComputedStyle(document.body).backgroundColor.slice(4))")
         assert (red < 128) == (scheme == "dark")
+
+
+async def test_a_tenant_is_told_who_sees_the_cluster_and_a_metrics_key_cannot_send(browser, tiny_folder):
+    async with local_cluster(tiny_folder, prefill=0, **KEYS) as cluster, visit(browser, cluster.url) as page:
+        await enter_key(page, "red-key")
+        await expect(page.get_by_text("need an operator's key or a metrics key")).to_be_visible()
+        await expect(page.locator("#health")).to_have_text("ready")
+        await expect(page.locator("#workers-card")).to_be_hidden()
+        await expect(page.locator("#links-card")).to_be_hidden()
+
+        await page.get_by_role("button", name="Forget the key").click()
+        await enter_key(page, "chart-key")
+        await expect(page.locator("#caller")).to_have_text("read-only")
+        await expect(worker(page, "decode-0").first).to_be_visible()
+        await expect(page.locator("#cluster-withheld")).to_be_hidden()
+        await expect(page.locator("#prompt-card")).to_be_hidden()
+
+
+async def test_a_pause_outlasts_the_pages_own_answer_and_hides_no_problem(browser, tiny_folder):
+    async with local_cluster(tiny_folder, prefill=0) as cluster, visit(browser, cluster.url) as page:
+        brake = Brake(cluster.workers["decode-0"], steps=1)
+        await send(page, "hello", max_tokens=3)
+        await expect(page.locator("#journey .bar.decode")).to_be_visible()
+        await page.get_by_role("button", name="Pause").click()
+        brake.release()
+        await expect(page.locator("#answer-end")).to_have_text("The answer was cut off at its limit of 3 tokens.")
+        await expect(page.get_by_role("button", name="Send")).to_be_visible()
+        await expect(page.locator("#health")).to_have_text("paused")
+
+        await page.route(SNAPSHOTS, lambda route: route.abort("connectionrefused"))
+        await page.get_by_role("button", name="Resume").click()
+        await expect(page.locator("#health")).to_have_text("unreachable")
+        await page.get_by_role("button", name="Pause").click()
+        await expect(page.locator("#health")).to_have_text("unreachable, paused")
+        await expect(page.locator("#notices")).to_contain_text("does not answer")
+
+
+async def test_a_double_click_sends_or_stops_once_and_escape_stops_from_anywhere(browser, tiny_folder):
+    async with local_cluster(tiny_folder, prefill=0) as cluster, visit(browser, cluster.url) as page:
+        brake, sent = Brake(cluster.workers["decode-0"]), []
+        page.on("request", lambda request: request.method == "POST" and sent.append(request.post_data_json))
+        await page.get_by_label("Send a prompt").fill("hello")
+        await page.locator("#send").dblclick()
+        await expect(rows(page)).to_contain_text(["running"])
+        await expect(page.locator("#send")).to_have_text("Stop")
+        await page.locator("h1").click()
+        await page.keyboard.press("Escape")
+        await expect(rows(page)).to_contain_text(["cancelled"])
+
+        await page.locator("#send").click()
+        await expect(rows(page)).to_contain_text(["running", "cancelled"])
+        await page.locator("#send").dblclick(delay=50)
+        await expect(rows(page)).to_contain_text(["cancelled", "cancelled"])
+        brake.release()
+        assert len(sent) == 2 and "temperature" not in sent[0]
+
+
+@pytest.mark.parametrize("width", [390, 1280])
+async def test_tables_fit_and_a_notice_stays_in_view_and_moves_no_button(browser, tiny_folder, width):
+    options = {"viewport": {"width": width, "height": 600}}
+    async with local_cluster(tiny_folder) as cluster, visit(browser, cluster.url, **options) as page:
+        await expect(page.locator("#links tbody tr")).to_have_count(1)
+        for table in await page.locator(".scroller").all():
+            assert await table.evaluate("table => table.scrollWidth <= table.clientWidth")
+        place = await page.locator("#send").bounding_box()
+        cluster.workers["prefill-0"].close()
+        await expect(page.locator("#health")).to_have_text("degraded")
+        assert await page.locator("#send").bounding_box() == place
+        await page.route(SNAPSHOTS, lambda route: route.abort("connectionrefused"))
+        await expect(page.locator("#health")).to_have_text("unreachable")
+        assert await page.locator("#send").bounding_box() == place
+        for top in (0, 200, 10_000):
+            await page.evaluate("top => scrollTo(0, top)", top)
+            await expect(page.get_by_text("does not answer")).to_be_in_viewport(ratio=1)

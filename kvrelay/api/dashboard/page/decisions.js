@@ -4,6 +4,8 @@ import { element, row, table } from "./dom.js";
 import { NOTHING, count, counted, duration, size } from "./format.js";
 
 const PARTS = ["queue", "prefill", "restore"];
+// The queue lane also counts time in the gateway, which is not predicted, so the report's `queue` has another name here.
+const PART_NAMES = { queue: "wait for workers", prefill: "prefill", restore: "restore" };
 const SOURCES = { resident: "resident", kv: "as K and V", hidden: "as hidden states", computed: "computed" };
 
 export const sumMs = (times) => PARTS.reduce((sum, part) => sum + times[part], 0);
@@ -50,7 +52,7 @@ function comparison({ predicted_ms: predicted, actual_ms: actual }) {
   const line = (part) => {
     const overMs = actual[part] - predicted[part];
     const off = Math.abs(overMs) >= 0.05 ? `${overMs < 0 ? "−" : "+"}${duration(Math.abs(overMs))}` : NOTHING;
-    return row(part, [part, duration(predicted[part]), duration(actual[part]), off]);
+    return row(part, [PART_NAMES[part], duration(predicted[part]), duration(actual[part]), off]);
   };
-  return table(["Wait", "Predicted", "Actual", "Off by"], PARTS.map(line));
+  return table(["Part", "Predicted", "Actual", "Off by"], PARTS.map(line));
 }

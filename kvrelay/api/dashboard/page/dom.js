@@ -14,6 +14,8 @@ export function element(tag, attributes = {}, ...children) {
 
 export function table(headings, rows) {
   const head = element("tr", {}, headings.map((heading) => element("th", { scope: "col" }, heading)));
+  // A narrow window has no room for columns, so the style sheet puts each cell's heading beside it.
+  for (const { cells } of rows) headings.forEach((heading, column) => (cells[column].dataset.heading = heading));
   return element("table", {}, element("thead", {}, head), element("tbody", {}, rows));
 }
 

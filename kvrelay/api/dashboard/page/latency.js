@@ -8,7 +8,7 @@ const TITLES = { first_token: "First token", token: "Time per token", request: "
 export function showLatency({ latencies, running, period_s: periodS, caller }) {
   const minutes = (latencies.request.periods.length * periodS) / 60;
   const finished = latencies.request.overall?.count ?? 0;
-  const whose = caller.is_operator ? "" : ` of ${caller.tenant}`;
+  const whose = caller.sees_cluster ? "" : ` of ${caller.tenant}`;
   update(
     byId("latency"),
     tile(

@@ -17,13 +17,14 @@ const main = document.querySelector("main");
 const server = new Server();
 const poller = new Poller(refresh);
 const requests = new RequestList();
-const promptBox = new PromptBox(server, () => pause(false));
+const promptBox = new PromptBox(server, { onSend: () => pause(false), onChange: () => poller.now() });
 const keyForm = new KeyForm(server, () => {
   keyChanges += 1;
   forgetCaller();
   pause(false);
 });
 let keyChanges = 0;
+let health = "connecting";
 
 byId("pause").addEventListener("click", () => pause(!poller.paused));
 poller.now();
@@ -41,23 +42,28 @@ async function refresh() {
 function show(snapshot) {
   const { cluster, caller, serving } = snapshot;
   // A server that lets anyone in takes a key that it does not know for none.
-  if (server.hasKey && caller.tenant === "anonymous" && !caller.is_operator) keyForm.refused();
+  if (server.hasKey && caller.tenant === "anonymous" && !caller.sees_cluster) keyForm.refused();
+  const readOnly = caller.sees_cluster && !caller.is_operator;
   main.hidden = false;
   main.classList.remove("stale");
   document.title = `${cluster.model} · kvrelay`;
   update(byId("model"), cluster.model);
-  update(byId("caller"), caller.is_operator ? "all tenants" : `tenant ${caller.tenant}`);
+  update(byId("caller"), caller.is_operator ? "all tenants" : readOnly ? "read-only" : `tenant ${caller.tenant}`);
+  for (const id of ["workers-card", "links-card"]) byId(id).hidden = !caller.sees_cluster;
+  byId("cluster-withheld").hidden = caller.sees_cluster;
+  byId("prompt-card").hidden = readOnly;
   if (serving) showHealth(cluster.ready ? "ready" : "degraded", cluster.missing);
-  else showHealth(cluster.workers.length ? "unavailable" : "starting", cluster.missing);
+  else showHealth(caller.sees_cluster && !cluster.workers.length ? "starting" : "unavailable", cluster.missing);
   showLatency(snapshot);
   showWorkers(cluster);
   showLinks(cluster);
   promptBox.show(snapshot);
-  requests.show(snapshot.requests, caller.is_operator);
+  requests.show(snapshot.requests, caller.sees_cluster);
 }
 
 function showAbsence(error) {
-  const problem = error instanceof Refusal ? `The gateway failed: ${error.message}` : "The gateway does not answer";
+  const verb = error.status < 500 ? "refused" : "failed";
+  const problem = error instanceof Refusal ? `The gateway ${verb}: ${error.message}` : "The gateway does not answer";
   main.classList.add("stale");
   showHealth("unreachable", [`${problem}. The page keeps trying, and shows what it last saw.`]);
 }
@@ -72,21 +78,28 @@ function askForKey() {
 function showHealth(state, notices) {
   const more = notices.length - MOST_NOTICES;
   const lines = [...notices.slice(0, MOST_NOTICES), ...(more > 0 ? [`and ${more} more`] : [])];
-  byId("health").className = `state ${state}`;
-  update(byId("health"), state);
+  health = state;
+  drawHealth();
   const notice = element("div", { class: "notice" }, lines.map((line) => element("p", {}, line)));
   update(byId("notices"), lines.length > 0 && notice);
+}
+
+/** A paused page cannot vouch for "ready", but a problem that it last saw stays in view. */
+function drawHealth() {
+  const state = poller.paused && health === "ready" ? "paused" : health;
+  byId("health").className = `state ${state}`;
+  update(byId("health"), state, poller.paused && state !== "paused" && ", paused");
 }
 
 function forgetCaller() {
   main.hidden = true;
   requests.clear();
-  promptBox.clear();
+  promptBox.forget();
   for (const id of ["caller", "latency"]) update(byId(id));
 }
 
 function pause(paused) {
   poller.paused = paused;
   update(byId("pause"), paused ? "Resume" : "Pause");
-  if (paused) showHealth("paused", []);
+  drawHealth();
 }

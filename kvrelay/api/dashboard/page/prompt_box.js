@@ -1,21 +1,24 @@
 // Sends a prompt through the public API, and shows its answer beside its way through the cluster.
 
 import { byId, element, update } from "./dom.js";
+import { counted } from "./format.js";
 import { journeyOf } from "./requests.js";
 import { Refusal } from "./server.js";
 import { extentMs } from "./timeline.js";
 
 export class PromptBox {
   #server;
+  #onSend;
   #onChange;
   #asChat = false;
   #underWay = null;
   #id = null;
   #request = null;
 
-  /** `onChange` is called when its request begins or ends. */
-  constructor(server, onChange) {
+  /** `onSend` is called when the user sends a prompt, and `onChange` when its request begins or ends. */
+  constructor(server, { onSend, onChange }) {
     this.#server = server;
+    this.#onSend = onSend;
     this.#onChange = onChange;
     const form = byId("prompt-form");
     form.addEventListener("submit", (event) => {
@@ -23,16 +26,19 @@ export class PromptBox {
       if (!this.#underWay) this.#send();
     });
     byId("send").addEventListener("click", (event) => {
-      if (!this.#underWay) return;
-      event.preventDefault();
-      this.#underWay.abort();
+      // The first click of a double click swaps Send and Stop, so the second would undo it.
+      const repeated = event.detail > 1;
+      if (repeated || this.#underWay) event.preventDefault();
+      if (!repeated) this.#underWay?.abort();
     });
     byId("prompt").addEventListener("keydown", (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
       event.preventDefault();
       form.requestSubmit();
     });
-    form.addEventListener("keydown", (event) => event.key === "Escape" && this.#underWay?.abort());
+    document.addEventListener("keydown", (event) => {
+      if (event.key === "Escape" && !event.isComposing) this.#underWay?.abort();
+    });
     byId("zoom").addEventListener("change", () => this.#draw());
     this.#draw();
   }
@@ -52,20 +58,26 @@ export class PromptBox {
     this.#draw();
   }
 
-  clear() {
+  /** Removes all that the last user typed or was told. */
+  forget() {
     this.#underWay?.abort();
+    byId("prompt-form").reset();
+    this.#clearAnswer();
+  }
+
+  #clearAnswer() {
     this.#id = this.#request = null;
-    update(byId("answer"));
-    update(byId("prompt-problem"));
+    for (const id of ["answer", "answer-end", "prompt-problem"]) update(byId(id));
     this.#draw();
   }
 
   async #send() {
-    this.clear();
+    this.#clearAnswer();
+    this.#onSend();
     const { signal } = (this.#underWay = new AbortController());
     const options = {
       max_tokens: byId("max-tokens").valueAsNumber,
-      temperature: byId("temperature").valueAsNumber,
+      temperature: byId("temperature").value ? byId("temperature").valueAsNumber : undefined,
       kvrelay: { route: byId("route").value, restore: byId("restore").value },
     };
     update(byId("send"), "Stop");
@@ -73,7 +85,9 @@ export class PromptBox {
       const { id, pieces } = await this.#server.generate(byId("prompt").value, this.#asChat, options, signal);
       this.#id = id;
       this.#onChange();
-      await write(pieces);
+      if ((await write(pieces)) === "length") {
+        update(byId("answer-end"), `The answer was cut off at its limit of ${counted(options.max_tokens, "token")}.`);
+      }
     } catch (error) {
       const problem = error instanceof Refusal ? error.message : `The connection failed: ${error.message}`;
       if (!signal.aborted) update(byId("prompt-problem"), problem);
@@ -90,12 +104,16 @@ export class PromptBox {
   }
 }
 
+/** Shows the answer as it comes, and returns its finish reason. */
 async function write(pieces) {
   const box = byId("answer");
   const text = box.appendChild(new Text());
+  let finishReason = null;
   for await (const piece of pieces) {
     const atTheEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 4;
-    text.appendData(piece);
+    text.appendData(piece.text);
+    finishReason = piece.finishReason ?? finishReason;
     if (atTheEnd) box.scrollTop = box.scrollHeight;
   }
+  return finishReason;
 }

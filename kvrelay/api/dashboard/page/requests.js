@@ -17,6 +17,7 @@ export class RequestList {
     update(byId("legend"), LANES.map((lane) => key(`bar ${lane}`, lane)), [
       key("bar queue awaited", "not yet reported"),
       key("mark predicted", "predicted start of decode"),
+      key("mark moved", "moved to other workers"),
     ]);
     byId("zoom").addEventListener("change", () => this.#draw(new Map()));
   }

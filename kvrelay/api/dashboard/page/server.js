@@ -29,7 +29,7 @@ export class Server {
     return (await this.#call(`dashboard/snapshot?${query}`, { signal })).json();
   }
 
-  /** The request's id, and its answer's text piece by piece. */
+  /** The request's id, and its answer in pieces, each with `text` and `finishReason`. */
   async generate(prompt, asChat, options, signal) {
     const input = asChat ? { messages: [{ role: "user", content: prompt }] } : { prompt };
     const response = await this.#call(asChat ? "v1/chat/completions" : "v1/completions", {
@@ -62,7 +62,8 @@ async function* piecesOf(response) {
       if (data === "[DONE]") return;
       const { error, choices } = JSON.parse(data);
       if (error) throw new Refusal(error.message, response.status);
-      yield choices[0].delta?.content ?? choices[0].text ?? "";
+      const [choice] = choices;
+      yield { text: choice.delta?.content ?? choice.text ?? "", finishReason: choice.finish_reason };
     }
   }
 }
