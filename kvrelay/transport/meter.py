@@ -68,7 +68,9 @@ class Meter:
         is_small = size * byte_s < jitter_s and size < MAX_PIECE_BYTES / 2
         if is_small:
             least_byte_s = min((seconds - jitter_s) / count for count, seconds in self._payloads)
-            took_s = min(took_s, overhead_s + size * max(byte_s, least_byte_s))
+            # A payload behind a late one looks quick, so only its whole time since it was ready shows a faster link.
+            since_ready_s = self.last_arrival - ready_at - self._clock_offset
+            took_s = min(since_ready_s, overhead_s + size * max(byte_s, least_byte_s))
         prices = corrected(LinkCosts(overhead_s, byte_s), (1, size, 0), took_s, COST_MEMORY_S)
         self.costs = self.costs._replace(byte_s=prices.byte_s)
 

@@ -95,3 +95,14 @@ def test_a_link_that_really_slows_is_noticed_and_so_is_its_recovery(fast, size, 
     for _ in range(20):
         costs = fast(size, size * FAST_BYTE_S, idle_s=0.1)
     assert costs.byte_s < slow_byte_s / 10
+
+
+def test_a_payload_that_was_queued_behind_a_late_one_does_not_raise_the_rate(carry):
+    for _ in range(30):
+        before = carry(500e3, took_s=0.04)
+    for _ in range(100):
+        carry(100e3, took_s=0.016, idle_s=0.1)
+        ready_at = meter.time.monotonic() - 0.016 + SENDERS_CLOCK_AHEAD_S
+        carry.meter.announced(ready_at)
+        carry.meter.arrived(100e3, ready_at)
+    assert carry.meter.costs.byte_s == pytest.approx(before.byte_s, rel=0.1)
