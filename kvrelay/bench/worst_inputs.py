@@ -69,6 +69,7 @@ def _both(name: str, path: str, fields: Callable[[], dict[str, Any]], **options:
 
 LONG = {"ignore_eos": True, "max_tokens": 1000}
 WIDE = {"ignore_eos": True, "max_tokens": 10_000, "n": MAX_CHOICES}
+COSTLY = {"top_p": 0.99, "repetition_penalty": 1.1, "presence_penalty": 0.1, "logprobs": MAX_LOGPROBS, "route": "local"}
 INPUTS = [
     *_both("16 MiB of words", COMPLETIONS, lambda: {"prompt": "word " * (FULL // 5)}),
     *_both("16 MiB of one word, 8 at once", COMPLETIONS, lambda: {"prompt": "a" * FULL}, copies=8, patience_s=4),
@@ -115,6 +116,19 @@ INPUTS = [
     ),
     Input("n=128 x 20 logprobs", COMPLETIONS, lambda: _json(prompt="Hi", logprobs=MAX_LOGPROBS, stream=True, **WIDE)),
     Input("n=128 x 20 logprobs", STREAM, lambda: _generate(prompt="Hi", logprobs=MAX_LOGPROBS, **WIDE)),
+    Input(
+        "every slot, costly sampling",
+        COMPLETIONS,
+        lambda: _json(prompt="Hi", stream=True, **WIDE | COSTLY),
+        copies=8,
+        patience_s=8,
+    ),
+    Input(
+        "a full context to its end, n=128",
+        COMPLETIONS,
+        lambda: _json(prompt=_tokens(LONGEST_PROMPT, 5), n=MAX_CHOICES, max_tokens=8, route="local"),
+        patience_s=600,
+    ),
     Input("a context of 16 MiB", CONTEXTS, lambda: _json(text="word " * (FULL // 5))),
     Input("the longest context", CONTEXTS, lambda: _json(tokens=_tokens(LONGEST_PROMPT, 4))),
     Input(

@@ -5,7 +5,7 @@ covers a chunk of a prompt, a decode step and the return from a preemption alike
 """
 
 from bisect import insort, insort_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 from operator import attrgetter
 
@@ -44,6 +44,7 @@ class Batcher:
         self.waiting: list[Sequence] = []  # in QUEUE_ORDER
         self.admitted: list[Sequence] = []  # oldest first, with background jobs after all others
         self._turns = TenantTurns()
+        self._steps = 0
         self.loader: Loader | None = None
         self._on_sealed = on_sealed
         self._take_over = take_over
@@ -116,11 +117,11 @@ class Batcher:
             self._turns.refund(sequence, self.waiting)
             self.waiting.sort(key=QUEUE_ORDER)
 
-    def plan(self, allowance: Callable[[], int]) -> list[Work]:
+    def plan(self, allowance: Callable[[], int], skipping: Callable[[], Container[Sequence]] = tuple) -> list[Work]:
         """The next step: a token for every stream, and an allowance shared by prompts and restores, oldest first.
 
         A prompt that ends in the step shares it only with others that end, since any more would delay its token.
-        The allowance is asked for only once preemption has settled which sequences there are.
+        The allowance, and the sequences that skip the step, are asked for once preemption has settled which there are.
         """
         for sequence in list(self.admitted):
             self._make_room(sequence)
@@ -129,10 +130,11 @@ class Batcher:
         if left_out and any(sequence.awaits_prefill_worker for sequence in self.admitted):
             self._refuse_waiting_offers()
         step: list[Work] = []
-        budget, one_ends = allowance(), False
+        budget, skipped, one_ends = allowance(), skipping(), False
+        self._steps += 1
         for sequence in self.in_turn:
-            if work := self._work(sequence, budget, may_cut=not one_ends):
-                sequence.in_step = True
+            if sequence not in skipped and (work := self._work(sequence, budget, may_cut=not one_ends)):
+                sequence.in_step, sequence.last_step = True, self._steps
                 if sequence.state is State.RUNNING and sequence.computed == sequence.starts_at:
                     sequence.queue_s += sequence.lap()  # it had blocks, but waited for its first step
                 step.append(work)

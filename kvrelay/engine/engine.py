@@ -22,6 +22,7 @@ from kvrelay.engine.job import Job, JobEvent
 from kvrelay.engine.runner import Runner, amounts, by_version
 from kvrelay.engine.sequence import Purpose, Sequence, State, Work
 from kvrelay.engine.snapshots import USUAL_SLOTS, Snapshots
+from kvrelay.engine.turns import over_allowance
 from kvrelay.kernels.batch import Span
 from kvrelay.models.model import Model
 from kvrelay.scheduler.chunks import chunk_within, streams_go_first
@@ -30,6 +31,8 @@ from kvrelay.scheduler.fitting import PriceFit
 
 COST_MEMORY_S = 1.0
 PURGED_AT_ONCE = 256
+FIRST_GUESS_LOGIT_S = 3e-8
+"""Sampling takes about this long for each entry of the vocabulary, with costly options."""
 
 Result = TypeVar("Result")
 
@@ -123,6 +126,7 @@ class Engine:
         fingerprint = replace(self.model.fingerprint, weights=job.version or self.model.fingerprint.weights)
         sequence = Sequence(job, purpose, fingerprint.weights, KeyChain(fingerprint.cache_name, job.tenant), emit)
         sequence.private = self.model.immovable is not None
+        sequence.sampling_s = FIRST_GUESS_LOGIT_S * self.model.spec.vocab_size
         return sequence
 
     def submit(self, sequence: Sequence) -> None:
@@ -195,7 +199,7 @@ class Engine:
             async with self._turn:
                 free_since = time.monotonic() if was_held_up else free_since
                 self._changed.clear()
-                for part in (parts := by_version(self.batcher.plan(self._budget))):
+                for part in (parts := by_version(self.batcher.plan(self._budget, self._skipping))):
                     free_since = await self._take_step(compute, part, free_since)
             if parts:
                 # The tokens go out first: once the next step starts, it competes with this thread for the core.
@@ -230,6 +234,9 @@ class Engine:
             return max(took_s - receiving_s, took_s / 4)
 
         return read
+
+    def _skipping(self) -> set[Sequence]:
+        return over_allowance(self.batcher.admitted, self.costs)
 
     def _budget(self) -> int:
         """The tokens that prompts and restores may add to the next step."""

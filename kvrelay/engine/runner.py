@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable
 
 import torch
@@ -154,11 +155,14 @@ def sample_all(logits: Tensor, sequences: list[Sequence], on_device: bool) -> li
     def outcome(row: int, sequence: Sequence) -> Outcome:
         sampling, tokens = sequence.job.sampling, sequence.tokens
         prompt_length = len(sequence.job.prompt) - sequence.job.answered
-        if best and is_plain_greedy(sampling) and math.isfinite(best[row][0]):
-            return Sampled(best[row][1], finished(best[row][1], sampling, len(tokens) + 1 - prompt_length))
+        began_at = time.monotonic()
         try:
+            if best and is_plain_greedy(sampling) and math.isfinite(best[row][0]):
+                return Sampled(best[row][1], finished(best[row][1], sampling, len(tokens) + 1 - prompt_length))
             return sample(logits[row].cpu().numpy(), sampling, tokens, prompt_length, sequence.counts)
         except Exception as error:
             return KvrelayError(f"sampling failed: {error}")
+        finally:
+            sequence.sampling_s = time.monotonic() - began_at
 
     return [outcome(row, sequence) for row, sequence in enumerate(sequences)]

@@ -113,6 +113,9 @@ class Sequence:
         self.counts = TokenCounts(len(job.prompt) - job.answered)
         self.turn = 0
         """Its place in the worker's queue, which `TenantTurns` gives it."""
+        self.last_step = 0
+        self.sampling_s = 0.0
+        """Sampling its last token took this long. Before its first token, this is an estimate."""
         self.lease = Lease()
         self.computed = 0
         self.hidden_lease = Lease()

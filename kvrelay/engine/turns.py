@@ -1,13 +1,18 @@
-"""Orders a worker's queue so that tenants take turns, by start-time fair queueing."""
+"""Has tenants take turns in a worker's queue and in its steps."""
 
+from collections import defaultdict
 from collections.abc import Iterable
+from operator import attrgetter
 
-from kvrelay.engine.sequence import Sequence
+from kvrelay.engine.sequence import Sequence, State
+from kvrelay.scheduler.chunks import tenant_allowance_s
+from kvrelay.scheduler.costs import ComputeCosts
 
 
 class TenantTurns:
-    """A turn is a virtual time, counted in uncached prompt tokens. Background jobs take turns among themselves.
+    """Orders the queue by start-time fair queueing.
 
+    A turn is a virtual time, counted in uncached prompt tokens. Background jobs take turns among themselves.
     A tenant's job comes after that tenant's earlier jobs, and never before the job that was admitted last.
     So one tenant's long queue delays another tenant's job by about one prompt.
     """
@@ -32,6 +37,22 @@ class TenantTurns:
         for other in waiting:
             if other.turn > sequence.turn and _queue(other) == queue:
                 other.turn -= charge
+
+
+def over_allowance(admitted: list[Sequence], costs: ComputeCosts) -> set[Sequence]:
+    """Return the sequences that skip the next step, so that their tenant does not stall another tenant's streams.
+
+    The sequences that were stepped longest ago go first, so all of a tenant's sequences advance at one pace.
+    """
+    streaming = {sequence.job.tenant for sequence in admitted if sequence.decoding}
+    in_the_way = [s for s in admitted if s.state is State.RUNNING and streaming - {s.job.tenant}]
+    spent_s, skipping = defaultdict[str, float](float), set[Sequence]()
+    for sequence in sorted(in_the_way, key=attrgetter("last_step")):
+        if spent_s[sequence.job.tenant] >= tenant_allowance_s(costs):
+            skipping.add(sequence)
+        # The price of a stream is an average that includes sampling, which some options make far dearer.
+        spent_s[sequence.job.tenant] += max(costs.stream_s, sequence.sampling_s) + costs.context_s * sequence.computed
+    return skipping
 
 
 def _queue(sequence: Sequence) -> tuple[str, bool]:

@@ -11,17 +11,28 @@ PREFETCHED = 16
 """How far down a worker's queue state is loaded ahead of its turn."""
 PATIENCE = 4
 """A prompt that yields is passed by at most this many times its own length."""
+LONG_PROMPT_PAUSE_S = 0.08
+"""With no TPOT target, a chunk beside streams may take this long, or twice a prompt's first chunk if that is longer."""
+TENANT_PAUSE_S = 0.05
+"""One tenant's sequences may add this to another tenant's step, or four passes over the weights if that is longer."""
 
 
 def chunk_within(gap_s: float | None, costs: ComputeCosts, streams: int, context_tokens: int, position: int) -> int:
     """A whole chunk, or as much as keeps the streams' gap within a target. Never none, or the prompt would starve."""
-    if not (gap_s and streams):
+    if not streams:
         return costs.chunk_tokens
-    spare_s = max(0.0, gap_s - costs.decode_s(streams, context_tokens))
+    if gap_s:
+        spare_s = max(0.0, gap_s - costs.decode_s(streams, context_tokens))
+    else:
+        spare_s = max(LONG_PROMPT_PAUSE_S, 2 * costs.prefill_s(0, costs.chunk_tokens))
     # Each token of the chunk also attends to those before it in the chunk.
     first_s = costs.token_s + costs.pair_s * position
     fits = int(2 * spare_s / (first_s + sqrt(first_s**2 + 2 * costs.pair_s * spare_s)))
     return max(BLOCK_TOKENS, min(fits, costs.chunk_tokens))
+
+
+def tenant_allowance_s(costs: ComputeCosts) -> float:
+    return max(TENANT_PAUSE_S, 4 * costs.step_s)
 
 
 def streams_go_first(costs: ComputeCosts, streams: int, context_tokens: int, steps_left: int, prompt: range) -> bool:

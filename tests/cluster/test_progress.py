@@ -136,7 +136,7 @@ async def test_a_request_is_not_sent_to_a_worker_whose_slots_are_full(tiny_folde
     async with local_cluster(tiny_folder, pool_tokens=16_384) as cluster:
         front = cluster if same_gateway else await cluster.add_gateway()
         full, seen = cluster.workers["decode-0"].engine.batcher, front.service.gateway.members["decode-0"]
-        full.plan = lambda allowance: [] if len(full.admitted) == 8 else Batcher.plan(full, allowance)
+        full.plan = lambda *limits: [] if len(full.admitted) == 8 else Batcher.plan(full, *limits)
         long = asyncio.create_task(cluster.client.generate([1], n=8, max_tokens=900, route="local", **GREEDY))
         await eventually(lambda: seen.ledger.free_slots == 0, "the slots were reported to be full")
         hello = await front.client.generate("Hello", n=2, max_tokens=4, timeout=30)

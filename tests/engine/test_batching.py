@@ -7,6 +7,9 @@ from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.job import Failed, Job, Sampling
 from kvrelay.engine.sequence import Purpose, State, Work
+from kvrelay.engine.turns import over_allowance
+from kvrelay.scheduler.chunks import TENANT_PAUSE_S
+from kvrelay.scheduler.costs import ComputeCosts
 from tests.support import tiny
 from tests.support.engines import finish, load, reference, run, submit, tokens_of
 
@@ -195,3 +198,20 @@ def test_a_tenant_is_not_charged_for_requests_that_it_cancelled_in_the_queue(eng
     queue("a9")
     finish(engine)
     assert answered[:4] == ["b0", "a8", "b1", "a9"]
+
+
+def test_a_tenant_with_many_costly_streams_takes_turns_only_while_another_tenant_streams(engine):
+    costs = ComputeCosts(step_s=1e-3, token_s=0, pair_s=0, stream_s=TENANT_PAUSE_S / 1.9, context_s=0, project_s=0)
+
+    def next_step():
+        for sequence in engine.batcher.admitted:
+            sequence.sampling_s = 0
+        step = engine.batcher.plan(lambda: B, lambda: over_allowance(engine.batcher.admitted, costs))
+        engine.batcher.commit(step, engine.runner.run(step))
+        return "".join(work.sequence.job.id for work in step)
+
+    for name in "abcd":
+        submit(engine, [1], name, tenant="many", max_tokens=20)
+    assert next_step() == "abcd"
+    submit(engine, [1], "z", tenant="one", max_tokens=3)
+    assert [next_step() for _ in range(4)] == ["abz", "cdz", "abz", "abcd"]

@@ -177,3 +177,11 @@ def test_a_worker_with_no_free_slot_is_passed_over_until_its_first_stream_is_abo
         return choice([full, worker("d1", decoding=20)], prompt=5)[2]
 
     assert [chosen(1), chosen(900)] == ["d0", "d1"]
+
+
+def test_with_no_target_a_chunk_beside_streams_shrinks_only_deep_in_a_long_prompt():
+    assert chunk_within(None, COSTS, 4, 800, 2000) == chunk_within(None, COSTS, 0, 0, 30_000) == COSTS.chunk_tokens
+    chunk = chunk_within(None, COSTS, 4, 800, 30_000)
+    assert COSTS.prefill_s(30_000, 30_000 + chunk) == pytest.approx(
+        2 * COSTS.prefill_s(0, COSTS.chunk_tokens), rel=0.05
+    )
