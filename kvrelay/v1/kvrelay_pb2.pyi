@@ -981,7 +981,7 @@ class Report(_message.Message):
     prefill_worker: _builtins.str
     decode_worker: _builtins.str
     transport: _builtins.str
-    """Such as "ucx/sysv" or "tcp"."""
+    """Such as "ucx/posix" or "tcp"."""
     wire_bytes: _builtins.int
     request_id: _builtins.str
     """As in the server's logs."""
