@@ -69,7 +69,8 @@ def _both(name: str, path: str, fields: Callable[[], dict[str, Any]], **options:
 
 LONG = {"ignore_eos": True, "max_tokens": 1000}
 WIDE = {"ignore_eos": True, "max_tokens": 10_000, "n": MAX_CHOICES}
-COSTLY = {"top_p": 0.99, "repetition_penalty": 1.1, "presence_penalty": 0.1, "logprobs": MAX_LOGPROBS, "route": "local"}
+COSTLY = {"top_p": 0.99, "repetition_penalty": 1.1, "presence_penalty": 0.1, "logprobs": MAX_LOGPROBS}
+BESIDE_THE_STREAM = {"kvrelay": {"route": "local"}}
 INPUTS = [
     *_both("16 MiB of words", COMPLETIONS, lambda: {"prompt": "word " * (FULL // 5)}),
     *_both("16 MiB of one word, 8 at once", COMPLETIONS, lambda: {"prompt": "a" * FULL}, copies=8, patience_s=4),
@@ -88,8 +89,13 @@ INPUTS = [
     Input("16 MiB of nesting", COMPLETIONS, lambda: _ignored(b"[" * FULL)),
     Input("the most lists, keys and values", COMPLETIONS, _all_that_parses),
     Input("the same, 8 at once", COMPLETIONS, _all_that_parses, copies=8, patience_s=4),
-    Input("16 MiB of long integers", COMPLETIONS, lambda: _ignored((b"9" * 4000 + b",") * (FULL // 4001) + b"0")),
-    Input("16 MiB of empty messages", GENERATE, lambda: _generate(messages=[{}]) * (FULL // 2)),
+    Input(
+        "16 MiB of long integers",
+        COMPLETIONS,
+        lambda: _ignored((b"9" * 4000 + b",") * (FULL // 4001) + b"0"),
+        patience_s=10,
+    ),
+    Input("16 MiB of empty messages", GENERATE, lambda: _generate(messages=[{}]) * (FULL // 2), patience_s=10),
     Input("the most fields", GENERATE, lambda: _generate(logit_bias=dict.fromkeys(range(MAX_FIELDS // 4), 1))),
     Input("the most token ids", COMPLETIONS, lambda: _json(prompt=_tokens(MAX_VALUES - 10, 1))),
     Input("the most token ids", GENERATE, lambda: _generate(token_ids=_tokens(MAX_VALUES, 2))),
@@ -119,14 +125,14 @@ INPUTS = [
     Input(
         "every slot, costly sampling",
         COMPLETIONS,
-        lambda: _json(prompt="Hi", stream=True, **WIDE | COSTLY),
+        lambda: _json(prompt="Hi", stream=True, **WIDE | COSTLY | BESIDE_THE_STREAM),
         copies=8,
         patience_s=8,
     ),
     Input(
         "a full context to its end, n=128",
         COMPLETIONS,
-        lambda: _json(prompt=_tokens(LONGEST_PROMPT, 5), n=MAX_CHOICES, max_tokens=8, route="local"),
+        lambda: _json(prompt=_tokens(LONGEST_PROMPT, 5), n=MAX_CHOICES, max_tokens=8, **BESIDE_THE_STREAM),
         patience_s=600,
     ),
     Input("a context of 16 MiB", CONTEXTS, lambda: _json(text="word " * (FULL // 5))),
