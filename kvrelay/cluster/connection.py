@@ -36,6 +36,9 @@ from kvrelay.transport.wire import Peer
 NEWS_EVERY_S = 0.1
 SILENT_GATEWAY_S = 20.0
 KEYS_A_MESSAGE = 16_384
+COMMAND_SHARE = 0.25
+"""Commands hold the GIL, so a burst of them gets only this share of the time while a step runs."""
+COMMAND_BURST_S = 0.04
 
 
 @dataclass
@@ -84,6 +87,7 @@ class GatewayConnection:
         self._news_due_at = 0.0
         self._load = WorkerLoad()
         self._load_due_at = 0.0
+        self._commands_paid_at = 0.0
 
     async def run(self) -> None:
         self._shop.connections.add(self)
@@ -92,7 +96,9 @@ class GatewayConnection:
             while True:
                 async with asyncio.timeout(SILENT_GATEWAY_S):
                     command = await self._channel.receive()
+                began_s = time.thread_time()
                 self._obey(command)
+                await self._leave_time_for_steps(time.thread_time() - began_s)
         finally:
             self._shop.connections.remove(self)
             for task in self._tasks:
@@ -104,6 +110,15 @@ class GatewayConnection:
     def send_news(self) -> None:
         self._news_due_at = 0.0
         self._flush()
+
+    async def _leave_time_for_steps(self, command_s: float) -> None:
+        """Pace commands with a leaky bucket, so that hundreds of new or cancelled jobs do not pause the streams."""
+        now = time.monotonic()
+        self._commands_paid_at = max(self._commands_paid_at, now) + command_s / COMMAND_SHARE
+        if (owed_s := self._commands_paid_at - now) > COMMAND_BURST_S:
+            self.send_news()  # the gateway's pings may be queued behind the burst
+            await asyncio.sleep(owed_s if self._shop.engine.running_step else 0)
+            self._commands_paid_at = 0.0
 
     def _obey(self, command: ToWorker) -> None:
         shop = self._shop

@@ -11,7 +11,7 @@ PREFETCHED = 16
 """How far down a worker's queue state is loaded ahead of its turn."""
 PATIENCE = 4
 """A prompt that yields is passed by at most this many times its own length."""
-LONG_PROMPT_PAUSE_S = 0.08
+LONG_PROMPT_PAUSE_S = 0.05
 """With no TPOT target, a chunk beside streams may take this long, or twice a prompt's first chunk if that is longer."""
 TENANT_PAUSE_S = 0.05
 """One tenant's sequences may add this to another tenant's step, or four passes over the weights if that is longer."""

@@ -6,9 +6,10 @@ import pytest
 
 from kvrelay import KvrelayError
 from kvrelay.cache.keys import BLOCK_TOKENS as B
-from kvrelay.cluster import gateway, journey
+from kvrelay.cluster import connection, gateway, journey, messages
 from kvrelay.engine import runner
 from kvrelay.engine.batcher import Batcher
+from kvrelay.engine.job import Job, Sampling
 from tests.support import tiny
 from tests.support.clusters import GREEDY, SPLIT, Brake, assert_clean, eventually, local_cluster, states, tokens
 from tests.support.engines import reference
@@ -155,3 +156,18 @@ async def test_questions_on_one_long_prefix_are_not_predicted_to_wait_for_blocks
         assert member.view([]).free_tokens == 4096 - 800 - 14
         brake.release()
         await answers
+
+
+async def test_steps_go_on_between_the_commands_of_a_burst(tiny_folder, monkeypatch):
+    monkeypatch.setattr(connection, "COMMAND_BURST_S", 0)
+    async with local_cluster(tiny_folder, prefill=0) as cluster:
+        engine, member = cluster.workers["decode-0"].engine, cluster.service.gateway.members["decode-0"]
+        stream = asyncio.create_task(tokens(cluster.client, [1], max_tokens=1000))
+        await eventually(lambda: engine.batcher.streams, "the stream began")
+        [sequence], submit, lengths = engine.batcher.streams, engine.submit, []
+        engine.submit = lambda other: lengths.append(len(sequence.tokens)) or submit(other)
+        for number in range(40):
+            member.send(messages.Lend(Job(str(number), [2], Sampling(1))))
+        await eventually(lambda: len(lengths) == 40, "the burst was taken in")
+        assert lengths[0] < lengths[-1]
+        await stream
