@@ -131,7 +131,7 @@ class Piece(Message, frozen=True):
     number: int
     layers: Count
     size: Count
-    ready_at: float
+    ready_at: Annotated[float, Meta(ge=-1e10, le=1e10)]  # an infinite time or a NaN would spoil the measured rate
     """By the sender's clock. With it, the receiver can tell a slow link from a source that had nothing to send."""
 
 
