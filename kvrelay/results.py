@@ -163,7 +163,7 @@ class Context:
     expires_at: int
     tenant: str = ""
     other_tokenizer: bool = False
-    """It was made with another tokenizer than this server's, so requests here cannot use it."""
+    """The context was made with another tokenizer than this server's, so requests here cannot use it."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -21,7 +21,7 @@ PRIVATE_USE = 0xF0000
 
 
 class ChatTemplate:
-    """It learns how the template behaves by rendering sample conversations. It is safe to use from several threads."""
+    """This class learns a template's behaviour by rendering sample conversations. Several threads may use it."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer

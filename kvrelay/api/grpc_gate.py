@@ -30,7 +30,7 @@ NEED_ROOM = ("/Generate", "/GenerateStream", "/Ask", "/CreateContext")
 MAX_STREAMING_CALLS = 64
 """The most calls that send a stream of messages, such as batches. Each may be part-way through a large message."""
 MAX_HEALTH_CALLS = 4096
-"""These need no key, and a watch never ends."""
+"""Health calls need no key, and a health watch never ends."""
 SLOW_READ_S = 5.0
 
 

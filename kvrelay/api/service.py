@@ -95,7 +95,7 @@ class Service:
         return min([self.settings.max_model_len or self._vocabulary.max_positions, *pools])
 
     def check_room(self, caller: Caller) -> None:
-        """It costs nothing, so it can come before a body is even read."""
+        """Refuse a caller that has no room. The check is free, so it can come before the body is read."""
         self._check_open()
         self._choices.check(caller.tenant, 1)
 

@@ -100,7 +100,7 @@ def _check_tokenizer(served: Path, folder: Path, end_tokens: frozenset[int]) -> 
     try:
         old = load_tokenizer(served, trust_code=False)
     except ModelError:
-        # It needs its repository's code, so only the files can be compared.
+        # The tokenizer needs its repository's code, so only the files can be compared.
         old_hashes, hashes = _tokenizer_hashes(served), _tokenizer_hashes(folder)
         changed = (name for name in VOCABULARY_FILES if name in hashes and hashes[name] != old_hashes.get(name))
         difference = next((f"its {name} differs" for name in changed), None)

@@ -21,7 +21,7 @@ class Results:
     def __init__(self, file: IO[bytes], path: Path, allow_mixed_weights: bool) -> None:
         self.answers = 0
         self.cut_answers = 0
-        """Of `answers`, those that ended at their length limit."""
+        """This counts the `answers` that ended at their length limit."""
         self._file = file
         self._path = path
         self._allow_mixed_weights = allow_mixed_weights

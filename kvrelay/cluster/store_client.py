@@ -18,7 +18,7 @@ FULL_DISK_RETRY_S = 1.5
 
 
 class StoreClient:
-    """It has threads of its own, so a frozen controller or disk holds up only the calls that need the store."""
+    """The client has its own threads, so a frozen controller or disk holds up only calls that need the store."""
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory

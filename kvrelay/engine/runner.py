@@ -36,7 +36,7 @@ class Runner:
     ) -> None:
         """`scratch` is one token in a block and a slot that no sequence is ever given."""
         self.failed_steps = 0
-        """So many of the latest steps have failed."""
+        """This counts the steps that have failed in a row."""
         self._scratch = scratch
         self._archive = archive
         self._store = store

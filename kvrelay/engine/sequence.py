@@ -112,7 +112,7 @@ class Sequence:
         self.tokens = list(job.prompt)
         self.counts = TokenCounts(len(job.prompt) - job.answered)
         self.turn = 0
-        """Its place in the worker's queue, which `TenantTurns` gives it."""
+        """`TenantTurns` sets this, and the worker's queue is sorted by it."""
         self.last_step = 0
         self.sampling_s = 0.0
         """Sampling its last token took this long. Before its first token, this is an estimate."""

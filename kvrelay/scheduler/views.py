@@ -42,9 +42,9 @@ class WorkerView(NamedTuple):
     free_tokens: int = 1 << 60
     """The pool has room for this much of the prompt, counting a prefix that it shares with jobs there."""
     free_slots: int = MAX_ADMITTED
-    """It is negative when jobs queue for a slot."""
+    """The count is negative when jobs queue for a slot."""
     shared_tokens: int = 0
-    """So many of its jobs' tokens take no room, because they are in blocks that another job holds."""
+    """These tokens of the worker's jobs take no room, because they are in blocks that another job holds."""
     first_end_steps: int = 0
 
 

@@ -34,7 +34,7 @@ class _JsonFormat(NamedTuple):
 class _CsvFormat(NamedTuple):
     name: str
     columns: tuple[str, str, str]
-    """Those of the arrival, the prompt's length and the answer's length."""
+    """The columns hold the arrival time, the prompt's length and the answer's length."""
     has_dates: bool = False
     """Otherwise an arrival is a number of seconds."""
     lists_failures: bool = False
