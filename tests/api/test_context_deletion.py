@@ -39,6 +39,7 @@ async def test_deleting_on_one_server_purges_another_on_the_same_folder(tiny_fol
             assert not list(tmp_path.glob("cache/*/??/*"))
 
 
+@pytest.mark.slow
 async def test_a_disk_cache_that_was_off_at_the_deletion_is_purged_when_it_is_on_again(tiny_folder, later, tmp_path):
     async with local_cluster(tiny_folder, prefill=0, state_dir=tmp_path, disk_cache="8MiB") as cluster:
         context = await cluster.client.create_context(BOOK)

@@ -116,6 +116,7 @@ def watch_document(cluster, folder):
         ("multi_head_folder", {"pool_form": "hidden"}, "kv"),
     ],
 )
+@pytest.mark.slow_after(1)
 async def test_each_token_is_computed_once_and_every_note_is_as_if_cold(request, model, settings, way):
     folder = request.getfixturevalue(model)
     async with local_cluster(folder, **settings) as cluster:

@@ -43,6 +43,7 @@ async def test_each_choice_counts_but_an_idle_server_takes_any_valid_request(tin
         await first
 
 
+@pytest.mark.slow
 async def test_a_client_that_does_not_read_holds_no_blocks_and_later_gets_everything(tiny_folder):
     request = kvrelay_pb2.GenerateRequest(prompt="hi", max_tokens=500, n=8, logprobs=20, **GREEDY)
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]

@@ -145,6 +145,7 @@ def test_a_simulation_compares_four_policies_on_whole_workers(trace):
     assert rows["always-transfer"]["outcome"]["routes"] == {"remote": 60}
 
 
+@pytest.mark.slow
 def test_searches_in_processes_of_their_own_find_the_same(trace, monkeypatch):
     arguments = ("llama-3-8b", f"--trace={trace}", "--devices=2", "--ttft-slo=200ms", "--json")
     alone = plan(*arguments)

@@ -51,6 +51,7 @@ async def test_both_protocols_are_measured_saved_and_compared(tiny_folder, tmp_p
     assert out.split()[:3] == ["single", "http", "other"] and "Warning: burst had different requests" in err
 
 
+@pytest.mark.slow
 async def test_a_trace_hits_the_cache_within_a_run_but_not_across_runs(tiny_folder, tmp_path):
     lines = ({"timestamp": n, "input_length": 1024, "output_length": 16, "hash_ids": [0, n]} for n in (1, 100_000))
     (trace := tmp_path / "trace").write_text("\r\n".join(map(json.dumps, lines)), "utf-8-sig")

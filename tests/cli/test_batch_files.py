@@ -87,6 +87,7 @@ def test_no_other_file_is_replaced_or_left_behind(server, file, tmp_path):
     assert neighbour.read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_batch(server, file, tmp_path):
     (prefix := tmp_path / "prefix").write_text("p" * 100_000)
     file.write_text(f"{'q' * 30_000}\n" * 800)

@@ -75,6 +75,7 @@ async def test_serve_starts_on_the_model_and_names_the_command_that_restores_the
 
 
 @pytest.mark.parametrize("ending", ["stop", "crash"])
+@pytest.mark.slow_after(1)
 async def test_a_detached_service_goes_on_with_its_update(tiny_folder, later, new_cluster, ending):
     for expected, update in ((tiny_folder, later[0]), (later[0], None), (later[0], tiny_folder), (tiny_folder, None)):
         async with new_cluster(tiny_folder) as cluster, detached_gateway(cluster, tiny_folder) as client:

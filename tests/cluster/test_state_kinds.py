@@ -75,6 +75,7 @@ async def test_only_the_latent_crosses_the_link(tmp_path_factory):
     assert report.wire_bytes == len(PROMPT) * 3 * (config["kv_lora_rank"] + config["qk_rope_head_dim"]) * 4
 
 
+@pytest.mark.slow
 async def test_a_recurrent_models_transfer_does_not_grow_with_the_prompt(tmp_path_factory):
     async with local_cluster(saved("mamba", tmp_path_factory)) as cluster:
         reports = [(await answered(cluster, "mamba", tiny.prompt(n, n), 2, **SPLIT)).report for n in (64, 1024)]

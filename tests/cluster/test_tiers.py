@@ -117,6 +117,7 @@ async def test_new_weights_under_the_same_name_and_path_are_a_miss(tmp_path):
             await empty_pools(cluster)
 
 
+@pytest.mark.slow
 async def test_the_cap_holds_at_every_write_across_a_restart_and_when_it_is_lowered(tiny_folder, tmp_path, monkeypatch):
     write, sizes = BlockFiles.write, []
 

@@ -170,6 +170,7 @@ async def test_a_worker_that_is_lost_during_an_update_gets_it_before_any_work(ti
         assert (await assert_serves(cluster.client, later[0], tiny.prompt(40, 1), **SPLIT)).report.tokens.kv == 40
 
 
+@pytest.mark.slow
 async def test_losing_the_only_worker_that_has_the_new_weights_ends_the_update(tiny_folder, later, monkeypatch):
     async with local_cluster(tiny_folder) as cluster:
         gate = Gate(monkeypatch, courier.Courier, "fetch")

@@ -79,6 +79,7 @@ async def test_an_answer_may_fill_the_limit_but_not_ask_for_more(client):
     assert len(await tokens(client, [1] * (POOL_TOKENS - 8))) == 8
 
 
+@pytest.mark.slow
 async def test_five_mib_pass_each_way(client):
     count = 5 * MIB // len(tiny.LONG_TEXT) + 1
     answer = await client.generate(tiny.LONG_TEXT * count, max_tokens=count, logit_bias={tiny.LONG: 100}, **GREEDY)
