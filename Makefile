@@ -38,46 +38,46 @@ test-ray-up: $(VENV)/installed-dev
 	tests/ray_up/run $(abspath $(BIN))/python
 
 bench: $(VENV)/installed
-	$(BIN)/python -m kvrelay.bench.split
+	$(BIN)/python -m benchmarks.split
 
 bench-scheduler: $(VENV)/installed
-	$(BIN)/python -m kvrelay.bench.adapting
-	$(BIN)/python -m kvrelay.bench.routes
+	$(BIN)/python -m benchmarks.link_change
+	$(BIN)/python -m benchmarks.routes
 
 bench-faults: $(VENV)/installed
-	$(BIN)/python -m kvrelay.bench.recovery
-	$(BIN)/python -m kvrelay.bench.endurance
+	$(BIN)/python -m benchmarks.recovery
+	$(BIN)/python -m benchmarks.endurance
 
 bench-caches: $(VENV)/installed
-	$(BIN)/python -m kvrelay.bench.book "$${BOOK:?name a long text, as in BOOK=book.txt}"
-	$(BIN)/python -m kvrelay.bench.tiers
-	$(BIN)/python -m kvrelay.bench.pool_forms openai-community/gpt2 EleutherAI/pythia-160m HuggingFaceTB/SmolLM2-1.7B-Instruct
+	$(BIN)/python -m benchmarks.context_cache "$${BOOK:?name a long text, as in BOOK=book.txt}"
+	$(BIN)/python -m benchmarks.tiers
+	$(BIN)/python -m benchmarks.pool_forms openai-community/gpt2 EleutherAI/pythia-160m HuggingFaceTB/SmolLM2-1.7B-Instruct
 
 bench-simulator: $(VENV)/installed
-	$(BIN)/python -m kvrelay.bench.foresight $${TRACES:?name some traces, as in TRACES="a.jsonl b.csv"}
+	$(BIN)/python -m benchmarks.simulator_accuracy $${TRACES:?name some traces, as in TRACES="a.jsonl b.csv"}
 
 bench-ranks: $(VENV)/installed
-	$(BIN)/python -m kvrelay.bench.ranks
+	$(BIN)/python -m benchmarks.tensor_parallel_memory
 
 bench-margins: $(VENV)/installed
-	$(BIN)/python -m kvrelay.bench.margins "$${BOOK:?name a long text, as in BOOK=book.txt}"
+	$(BIN)/python -m benchmarks.margins "$${BOOK:?name a long text, as in BOOK=book.txt}"
 
 bench-updates: $(VENV)/installed
-	$(BIN)/python -m kvrelay.bench.updates
+	$(BIN)/python -m benchmarks.weight_updates
 
 bench-gpu: $(VENV)/installed
 	$(BIN)/python -m kvrelay.bench.gpu
 
 bench-gateway: $(VENV)/installed
-	$(BIN)/python -m kvrelay.bench.relay
+	$(BIN)/python -m benchmarks.gateway_throughput
 	$(BIN)/python -m kvrelay.bench.dashboard
 
 bench-isolation: $(VENV)/installed
-	$(BIN)/python -m kvrelay.bench.isolation
+	$(BIN)/python -m benchmarks.isolation
 
 bench-shaped: $(VENV)/installed
 	folder=$$($(BIN)/python -c 'from kvrelay.models.hub import locate; print(locate("openai-community/gpt2"))') && \
-		unshare --net --mount $(BIN)/python -m kvrelay.bench.shaped "$$folder"; exit $$?  # a shell stays as its parent, to compare mounts with
+		unshare --net --mount $(BIN)/python -m benchmarks.shaped_link "$$folder"; exit $$?  # a shell stays as its parent, to compare mounts with
 
 # proto/release.binpb describes the API of the last release, which clients in use were built against.
 # At a release, renew it with `buf build proto --exclude-source-info --output proto/release.binpb`.

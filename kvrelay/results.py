@@ -1,7 +1,7 @@
 """What a server answers with. The protocols and the Python clients share these names and meanings."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from kvrelay.errors import KvrelayError
 
@@ -10,6 +10,7 @@ RouteOption = Literal["auto", Route]
 Way = Literal["auto", "kv", "hidden", "recompute"]
 Codec = Literal["exact", "int8", "fp8"]
 Role = Literal["prefill", "decode"]
+ROLES: tuple[Role, ...] = get_args(Role)
 Backend = Literal["tuned", "general"]
 TierName = Literal["host", "disk"]
 Requirement = Literal["ucx", "rdma"]

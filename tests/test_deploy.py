@@ -16,7 +16,8 @@ import pytest
 import yaml
 from googleapiclient.discovery_cache import get_static_doc
 
-from kvrelay.cluster.sites import ROLES, role_resource
+from kvrelay.cluster.nodes import role_resource
+from kvrelay.results import ROLES
 from kvrelay.settings import Settings, load_settings
 
 ROOT = Path(__file__).parents[1]

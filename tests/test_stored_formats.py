@@ -7,13 +7,13 @@ from contextlib import closing
 
 import pytest
 
-from kvrelay.api.vocabulary import Vocabulary
+from kvrelay.api.tokenizer import Vocabulary
 from kvrelay.bench.load.figures import parse_benchmark
 from kvrelay.cache.files import Label
 from kvrelay.cache.keys import KeyChain
 from kvrelay.cache.tiers import DiskTier
-from kvrelay.cluster.context_store import Content, ContextStore, Holders, Owner, Purge
 from kvrelay.errors import InvalidRequestError, UnavailableError
+from kvrelay.gateway.contexts.store import Content, ContextStore, Holders, Owner, Purge
 from kvrelay.results import Context
 from tests.support.engines import load
 

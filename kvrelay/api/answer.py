@@ -13,13 +13,13 @@ from kvrelay.api.outbox import Outbox, gather, joined
 from kvrelay.api.request_log import new_request_id, request_log
 from kvrelay.api.shares import Holding
 from kvrelay.api.text import ChoiceText, TextRules
-from kvrelay.api.vocabulary import Vocabulary
-from kvrelay.cluster.escort import Escort
-from kvrelay.cluster.gateway import Gateway
-from kvrelay.cluster.member import Member
-from kvrelay.cluster.turnstile import Turnstile
-from kvrelay.engine.job import Job, Sampled
+from kvrelay.api.tokenizer import Vocabulary
 from kvrelay.errors import KvrelayError
+from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.request_runner import Escort
+from kvrelay.gateway.worker_client import Member
+from kvrelay.gateway.write_throttle import Turnstile
+from kvrelay.protocol.job import Job, Sampled
 from kvrelay.results import Choice, Chunk, Completion, Route, Usage
 
 log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
-from kvrelay.api.tokenizer import spelling_pattern
+from kvrelay.api.encoding import spelling_pattern
 from kvrelay.errors import InvalidRequestError, invalid
 
 Conversation = Sequence[dict[str, str]]

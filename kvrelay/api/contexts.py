@@ -9,13 +9,13 @@ from typing import NamedTuple
 from kvrelay.api.access import Caller
 from kvrelay.api.intake import Intake
 from kvrelay.api.request import ContextOptions
-from kvrelay.api.vocabulary import Vocabulary
-from kvrelay.cluster.context_purger import ContextPurger
-from kvrelay.cluster.context_store import Content, ContextStore, Owner
-from kvrelay.cluster.gateway import Gateway
-from kvrelay.cluster.messages import Directory
-from kvrelay.cluster.store_client import StoreClient
+from kvrelay.api.tokenizer import Vocabulary
 from kvrelay.errors import InvalidRequestError
+from kvrelay.gateway.contexts.purger import ContextPurger
+from kvrelay.gateway.contexts.store import Content, ContextStore, Owner
+from kvrelay.gateway.contexts.store_client import StoreClient
+from kvrelay.gateway.directory import Directory
+from kvrelay.gateway.gateway import Gateway
 from kvrelay.results import Context, ContextUsage
 from kvrelay.settings import Settings
 

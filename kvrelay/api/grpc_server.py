@@ -19,10 +19,10 @@ from kvrelay.api.request import (
     check,
 )
 from kvrelay.api.service import Service
-from kvrelay.cluster.diagnosis import diagnose
-from kvrelay.cluster.messages import Piece
 from kvrelay.errors import SetupError
+from kvrelay.gateway.diagnosis import diagnose
 from kvrelay.protobuf import KEEPALIVE_OPTIONS, from_message, to_message
+from kvrelay.protocol.messages import Piece
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1 import kvrelay_pb2_grpc as rpc
 

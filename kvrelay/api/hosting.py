@@ -9,13 +9,13 @@ from collections.abc import Callable
 
 from kvrelay.api.listening import Addresses, listen
 from kvrelay.api.service import Service
-from kvrelay.api.vocabulary import Vocabulary
-from kvrelay.cluster.gateway import Gateway
-from kvrelay.cluster.messages import Directory
-from kvrelay.cluster.weights.deployed import ResumingDirectory
+from kvrelay.api.tokenizer import Vocabulary
 from kvrelay.errors import UnavailableError
+from kvrelay.gateway.directory import Directory
+from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.weights.deployed import ResumingDirectory
 from kvrelay.models.hub import locate
-from kvrelay.scheduler.views import Targets
+from kvrelay.routing.views import Targets
 from kvrelay.settings import Settings
 
 ROSTER_EVERY_S = 0.5

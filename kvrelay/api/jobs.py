@@ -6,11 +6,11 @@ from typing import Any
 
 from kvrelay.api.request import OPTIONS, Options, Request, check
 from kvrelay.api.text import TextRules
-from kvrelay.api.vocabulary import Vocabulary
-from kvrelay.cluster.context_store import Content
-from kvrelay.engine.job import Job, Sampling
+from kvrelay.api.tokenizer import Vocabulary
 from kvrelay.errors import ContextLengthError, InvalidRequestError, ModelError
+from kvrelay.gateway.contexts.store import Content
 from kvrelay.models.hub import read_json
+from kvrelay.protocol.job import Job, Sampling
 from kvrelay.settings import Settings
 
 MODEL_OPTIONS = (

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, Strict, TypeAdapter, ValidationError
 
-from kvrelay.engine.job import Fork
 from kvrelay.errors import InvalidRequestError, invalid
+from kvrelay.protocol.job import Fork
 from kvrelay.results import Codec, Role, RouteOption, Way
 
 Parsed = TypeVar("Parsed")

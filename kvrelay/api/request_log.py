@@ -5,7 +5,6 @@ import re
 import secrets
 from collections.abc import Mapping
 
-from kvrelay.cluster.metrics import Metrics, RequestOutcome
 from kvrelay.errors import (
     AuthenticationError,
     DeadlineExceededError,
@@ -15,6 +14,7 @@ from kvrelay.errors import (
     QuotaExceededError,
     UnavailableError,
 )
+from kvrelay.gateway.metrics import Metrics, RequestOutcome
 from kvrelay.protobuf import REQUEST_ID_HEADER
 
 request_log = logging.getLogger("kvrelay.requests")

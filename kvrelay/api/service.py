@@ -29,14 +29,15 @@ from kvrelay.api.request import (
     check_test_sizes,
 )
 from kvrelay.api.shares import FairShare
+from kvrelay.api.tokenizer import Vocabulary
 from kvrelay.api.update_check import UpdateCheck
-from kvrelay.api.vocabulary import Vocabulary
 from kvrelay.cache.keys import BLOCK_TOKENS
-from kvrelay.cluster.context_store import Content
-from kvrelay.cluster.gateway import STALLED_S, Gateway
-from kvrelay.cluster.messages import Directory, Piece, public_name
-from kvrelay.cluster.weights.update import update_weights
 from kvrelay.errors import UnavailableError, invalid
+from kvrelay.gateway.contexts.store import Content
+from kvrelay.gateway.directory import Directory
+from kvrelay.gateway.gateway import STALLED_S, Gateway
+from kvrelay.gateway.weights.update import update_weights
+from kvrelay.protocol.messages import Piece, public_name
 from kvrelay.results import Chunk, ClusterStatus, Context, MarginNote, TransferResult, Usage, WeightsUpdate
 from kvrelay.settings import Settings
 

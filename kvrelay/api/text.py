@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvrelay.api.vocabulary import Vocabulary
-from kvrelay.engine.job import Sampled
+from kvrelay.api.tokenizer import Vocabulary
 from kvrelay.errors import invalid
+from kvrelay.protocol.job import Sampled
 from kvrelay.results import Chunk, Logprob
 
 STAND_INS = range(0xD800, 0xE000)

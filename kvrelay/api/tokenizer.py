@@ -1,180 +1,200 @@
-"""Loads a model's tokenizer, and converts between text, token ids and bytes."""
+"""Turns prompts, conversations and contexts into a model's tokens."""
 
-import copy
-import re
-import secrets
-from collections.abc import Callable, Collection, Sequence
-from itertools import groupby
+import json
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken
-from transformers import AutoTokenizer, LlamaTokenizer, TokenizersBackend
-from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-from kvrelay.errors import ModelError
-from kvrelay.models.hub import read_json
-
-TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
-BROKEN_CHARACTER = "\N{REPLACEMENT CHARACTER}"
-BYTE_PIECE = re.compile("<0x([0-9A-F]{2})>")
-BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
-WINDOW_CHARACTERS = 16_384
-"""A text that may be too long is counted this many characters at a time."""
-CUT_TOKENS = 4
-"""A cut between two windows may add this many tokens, besides those of the text next to it."""
-BYTES_PER_TOKEN = 4
-"""A text with up to this many bytes for each token of the limit is tokenized without being counted first."""
+from kvrelay.api.chat_template import PROBE, ChatTemplate, Conversation
+from kvrelay.api.encoding import LiteralEncoder, TokenBytes, count_at_least, load_tokenizer, spelling_pattern
+from kvrelay.api.request import Prompt
+from kvrelay.errors import ContextLengthError, InvalidRequestError, invalid
+from kvrelay.gateway.contexts.store import Content
+from kvrelay.models.config import read_end_tokens
+from kvrelay.models.select import select_spec
 
 
-def load_tokenizer(folder: Path, trust_code: bool) -> Any:
-    # Given no files, transformers builds an empty tokenizer rather than failing.
-    if not trust_code and not any((folder / name).exists() for name in TOKENIZER_FILES):
-        raise ModelError(f"{folder} has no tokenizer: expected one of {', '.join(TOKENIZER_FILES)}")
-    try:
-        # Where mistral-common is installed, transformers would pick its tokenizer, which has no chat template.
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code, mistral_format=False)
-        # DeepSeek's byte-level tokenizers name LlamaTokenizer, which transformers 5.17 rebuilds as SentencePiece.
-        if type(tokenizer).__name__ == "LlamaTokenizer" and _is_byte_level(folder / "tokenizer.json"):
-            return TokenizersBackend.from_pretrained(folder)
-        if type(tokenizer) is TokenizersBackend and _lost_word_start(tokenizer, folder):
-            return LlamaTokenizer.from_pretrained(folder)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
-        raise ModelError(f"cannot load the tokenizer in {folder}: {error}") from error
-    return tokenizer
+class Vocabulary:
+    """What a gateway knows of the model. It is safe to use from several threads."""
 
+    def __init__(self, folder: Path, trust_code: bool = False) -> None:
+        self.folder = folder
+        self.spec = spec = select_spec(folder, trust_code)
+        self.size = spec.vocab_size
+        self.max_positions = spec.max_positions
+        self._tokenizer = load_tokenizer(folder, trust_code)
+        self._backend = getattr(self._tokenizer, "backend_tokenizer", None)
+        self._template = ChatTemplate(self._tokenizer)
+        self.has_chat_template = self._template.exists
+        self.control_tokens = self._template.control_tokens
+        self._literal = LiteralEncoder(self._tokenizer, self.control_tokens)
+        # A chat fine-tune may name its end of turn in the tokenizer alone.
+        self.end_tokens = read_end_tokens(folder) | ({self._tokenizer.eos_token_id} - {None})
+        added = self._tokenizer.added_tokens_decoder
+        self.special_tokens: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
+        self.special_spellings = spelling_pattern(self.special_tokens.values())
+        entries = self._tokenizer.get_vocab()
+        self.fingerprint = sha256(json.dumps(sorted(entries.items())).encode()).hexdigest()
+        self._longest_token = max(map(len, entries))
 
-def _is_byte_level(file: Path) -> bool:
-    return file.exists() and (read_json(file).get("decoder") or {}).get("type") == "ByteLevel"
+        words = self._encode("a a")
+        self.token_bytes = TokenBytes(self._tokenizer, self.decode, entries.get("a", words[-1]))
+        spelt = b"".join(self.token_bytes[token] for token in words)
+        self.adds_word_start_space = spelt.startswith(b" ") and not self.decode(words).startswith(" ")
+        """SentencePiece starts a text's first word with a space that is not part of the text."""
+        self.adds_word_end_space = spelt.endswith(b" ")
+        """Some older tokenizers instead end every word with a space, the last one included."""
 
+    def encode(self, prompt: Prompt, limit: int, opening: bool = True) -> list[int]:
+        """Return the prompt's tokens, which must be fewer than `limit`. Without `opening`, they have no BOS."""
+        content: Any = prompt.content
+        if not content:
+            raise invalid(prompt.field, "is empty")
+        if isinstance(content, str):
+            tokens = self._encode_text(content, prompt.field, limit, opening)
+        elif messages := _messages(prompt):
+            tokens = self._encode_chat(messages, limit)
+            tokens = tokens if opening else self._without_bos(tokens)
+        else:
+            tokens = content
+        return self._checked(tokens, prompt.field, limit)
 
-def _lost_word_start(tokenizer: Any, folder: Path) -> bool:
-    """Whether converting tokenizer.model left out the space before a text's first word, as transformers 5.17 does."""
-    if (folder / "tokenizer.json").exists() or not getattr(tokenizer.backend_tokenizer.model, "byte_fallback", False):
-        return False
-    from sentencepiece import SentencePieceProcessor  # only a folder of this kind needs it
+    def encode_context(self, prompt: Prompt, limit: int) -> Content:
+        """Return what to store for a context. The prompt of every question on it starts with its tokens."""
+        now = int(time.time())
+        if messages := _messages(prompt):
+            return Content(self.conversation_prefix(messages, limit, now), messages, now)
+        content = Content(self.encode(prompt, limit), None, now)
+        if isinstance(prompt.content, str) and self.has_chat_template:
+            with suppress(InvalidRequestError):  # it can still be continued as text
+                return content._replace(chat_tokens=self.conversation_prefix(self._as_system(content), limit, now))
+        return content
 
-    original = SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
-    return bool(original.encode("a") != tokenizer.encode("a", add_special_tokens=False))
+    def encode_after(self, context: Content, prompt: Prompt, limit: int) -> list[int]:
+        """Messages continue a context's conversation, or have its text as their system message.
 
+        Any other prompt follows the context's tokens.
+        """
+        if (messages := _messages(prompt)) and (context.messages or context.chat_tokens):
+            conversation = self._template.with_system_first(
+                [*(context.messages or self._as_system(context)), *messages]
+            )
+            return self._encode_chat(conversation, limit, now=context.created_at)
+        tokens = self.encode(prompt, limit, opening=False)
+        before = (
+            context.messages and self._encode_alone(context.messages, limit, context.created_at)
+        ) or context.tokens
+        if (total := len(before) + len(tokens)) >= limit:
+            raise _too_long(prompt.field, f"with the context, it has {total}", limit)
+        return before + tokens
 
-def spelling_pattern(spellings: Collection[str]) -> re.Pattern[str]:
-    """Return a pattern whose one group matches the longest of these strings.
+    def encode_literally(self, text: str) -> list[int]:
+        """Tokenize part of a message, in which whatever spells a control token is only text."""
+        return self._literal.encode([text])
 
-    It is shaped as a trie, so a search costs about the same for a thousand reserved tokens as for ten.
-    """
+    def around_message(self) -> tuple[list[int], list[int]]:
+        """The tokens before and after the text of a user's only message. With no chat template, that is any BOS."""
+        if not self.has_chat_template:
+            opening = self._encode("a", special=True)[:1]
+            return opening if opening == [self._tokenizer.bos_token_id] else [], []
+        rendered = self._template.render([{"role": "user", "content": PROBE.format(0)}], enable_thinking=False)
+        before, shown, after = rendered.partition(PROBE.format(0))
+        if not shown:
+            raise invalid("document", "the model's chat template leaves out the user's message")
+        return self._encode(before), self._encode(after)
 
-    def branches(endings: list[str]) -> str:
-        if len(endings) == 1:
-            return re.escape(endings[0])
-        by_letter = groupby(filter(None, endings), key=lambda ending: ending[0])
-        options = [re.escape(letter) + branches([ending[1:] for ending in same]) for letter, same in by_letter]
-        return f"(?:{'|'.join(options)}){'?' if '' in endings else ''}"
+    def check_tokens(self, field: str, tokens: Sequence[int]) -> None:
+        for token in (min(tokens), max(tokens)) if tokens else ():
+            if not 0 <= token < self.size:
+                raise invalid(field, f"token id {token} is not in the vocabulary, which is 0 to {self.size - 1}")
 
-    return re.compile(f"({branches(sorted(set(spellings))) if spellings else '(?!)'})")
+    def check_length(self, text: str, field: str, limit: int, encode: Callable[[str], list[int]]) -> None:
+        """Refuse a text for which `encode` would give far too many tokens, at a cost that `limit` bounds."""
+        if (least := count_at_least(text, encode, limit, self._longest_token)) >= limit:
+            raise _too_long(field, f"has at least {least}", limit)
 
+    def special_among(self, texts: Sequence[str]) -> list[int]:
+        """The special tokens that these spell. Those never appear in an answer's text."""
+        wanted = set(texts)
+        return [token for token, text in self.special_tokens.items() if text in wanted]
 
-def count_at_least(text: str, encode: Callable[[str], list[int]], limit: int, longest_token: int) -> int:
-    """Return a lower bound on the text's tokens, and stop counting once it reaches `limit`.
+    def decode(self, tokens: Sequence[int]) -> str:
+        if self._backend:  # the same text, in a fifth of the time
+            return str(self._backend.decode(tokens, skip_special_tokens=False))
+        text: str = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        return text
 
-    Tokenizing takes about a second and 100 MiB for each MiB, so a text far beyond the limit must not be tokenized.
-    """
-    if (least := len(text) // longest_token) >= limit:
-        return least
-    if len(text) <= BYTES_PER_TOKEN * limit and len(text.encode()) <= BYTES_PER_TOKEN * limit:
-        return least
-    size, count = max(WINDOW_CHARACTERS, 8 * longest_token), 0
-    for start in range(0, len(text), size):
-        window = text[start : start + size]
-        # A cut can split a token into many, so the tokens next to each cut are not counted.
-        near_cuts = len(encode(window[:longest_token])) + len(encode(window[-longest_token:])) + CUT_TOKENS
-        count += max(0, len(encode(window)) - near_cuts)
-        if count >= limit:
-            break
-    return count
+    def conversation_prefix(self, messages: Conversation, limit: int, now: int) -> list[int]:
+        """Return the tokens that every continuation of these messages starts with.
 
+        Rendering them alone is not enough. A template may hold a system message back until a user speaks, refuse a
+        conversation with no question, or render the last turn differently.
+        """
+        roles = ["assistant", "user"] if messages[-1]["role"] == "user" else ["user"]
+        one, other = (
+            self._encode_chat(
+                self._template.with_system_first([*messages, *({"role": role, "content": text} for role in roles)]),
+                limit,
+                now=now,
+            )
+            for text in ("A", "1")
+        )
+        shared = one[: next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(one))]
+        alone = self._encode_alone(messages, limit, now)
+        return self._checked(alone if alone and alone == shared[: len(alone)] else shared, "messages", limit)
 
-class LiteralEncoder:
-    """Tokenizes text in which whatever spells a control token is only text."""
+    def _encode_alone(self, messages: Conversation, limit: int, now: int) -> list[int]:
+        """Return the tokens of messages that ask for no answer, or none if the template refuses or drops any."""
+        try:
+            return self._encode_chat(messages, limit, closing=False, now=now)
+        except InvalidRequestError:
+            return []
 
-    def __init__(self, tokenizer: Any, control_tokens: Collection[int]) -> None:
-        self._tokenizer = tokenizer
-        self._added = {
-            token: added for token, added in tokenizer.added_tokens_decoder.items() if token in control_tokens
-        }
-        self._ids = {added.content: token for token, added in self._added.items()}
-        # This is a copy because the options belong to the tokenizer, not to a call, and other threads are using it.
-        self._backend: Any = copy.deepcopy(getattr(tokenizer, "backend_tokenizer", None))
-        self._placeholder = f"<{secrets.token_hex(16)}>"
-        if self._backend:
-            self._backend.add_special_tokens([added.content for added in self._added.values() if not added.special])
-            self._backend.add_tokens([AddedToken(self._placeholder, normalized=False)])
-            self._backend.encode_special_tokens = True
-            self._backend.no_truncation()
-            self._backend.no_padding()
+    def _as_system(self, context: Content) -> Conversation:
+        return [{"role": "system", "content": self.decode(self._without_bos(context.tokens))}]
 
-    def encode(self, pieces: Sequence[str]) -> list[int]:
-        """`pieces` alternates between text and the spellings of real control tokens, and starts and ends with text."""
-        texts, controls = list(pieces[::2]), [self._ids[spelling] for spelling in pieces[1::2]]
-        for index, control in enumerate(controls):
-            if self._added[control].lstrip:
-                texts[index] = texts[index].rstrip()
-            if self._added[control].rstrip:
-                texts[index + 1] = texts[index + 1].lstrip()
-        tokens = []
-        for index, run in enumerate(self._encode_runs(texts)):
-            tokens += self._spell_out(run) + controls[index : index + 1]
+    def _encode_chat(self, messages: Conversation, limit: int, closing: bool = True, now: float = 0) -> list[int]:
+        """The template writes whatever special tokens it wants, BOS included."""
+        template, now = self._template, now or time.time()
+        rendered = template.render(messages, closing, now)
+        self.check_length(rendered, "messages", limit, self._encode)
+        template.check_none_dropped(messages, closing)
+        if (pieces := template.split_if_forged(rendered, messages, closing, now)) is None:
+            return self._checked(self._encode(rendered), "messages", limit)
+        self.check_length("".join(pieces[::2]), "messages", limit, self.encode_literally)
+        return self._checked(self._literal.encode(pieces), "messages", limit)
+
+    def _encode_text(self, text: str, field: str, limit: int, opening: bool) -> list[int]:
+        self.check_length(text, field, limit, self._encode)
+        tokens = self._encode(text, special=opening)
+        # The tokenizer may have put a BOS before text that had its own.
+        doubled = opening and tokens[:2] == [self._tokenizer.bos_token_id] * 2 and len(tokens) > len(self._encode(text))
+        return tokens[1:] if doubled else tokens
+
+    def _encode(self, text: str, special: bool = False) -> list[int]:
+        tokens: list[int] = self._tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
         return tokens
 
-    def _encode_runs(self, texts: list[str]) -> list[list[int]]:
-        if not self._backend:
-            return [self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True) for text in texts]
-        # The texts are encoded as one, because SentencePiece adds a space to a text that comes first.
-        # Unlike `encode`, the batch call releases the GIL.
-        [encoding] = self._backend.encode_batch_fast([self._placeholder.join(texts)], add_special_tokens=False)
-        placeholder = self._backend.token_to_id(self._placeholder)
-        runs: list[list[int]] = [[]]
-        for token in encoding.ids:
-            if token == placeholder:
-                runs.append([])
-            else:
-                runs[-1].append(token)
-        return runs
+    def _without_bos(self, tokens: list[int]) -> list[int]:
+        return tokens[1:] if tokens[:1] == [self._tokenizer.bos_token_id] else tokens
 
-    def _spell_out(self, run: list[int]) -> list[int]:
-        """Replace control tokens with their characters. A Unigram model finds them in plain text, like any piece."""
-        found = (self._added.keys() & run) - {self._tokenizer.unk_token_id}
-        if not found:
-            return run
-        letters = {token: self._tokenizer.convert_tokens_to_ids(list(self._added[token].content)) for token in found}
-        return [letter for token in run for letter in letters.get(token, [token])]
+    def _checked(self, tokens: list[int], field: str, limit: int) -> list[int]:
+        if not tokens:
+            raise invalid(field, "has no tokens")
+        if len(tokens) >= limit:
+            raise _too_long(field, f"has {len(tokens)}", limit)
+        self.check_tokens(field, tokens)
+        return tokens
 
 
-class TokenBytes(dict[int, bytes]):
-    """Maps a token id to the bytes that it adds to the middle of a text. Entries are computed on first use."""
+def _messages(prompt: Prompt) -> list[dict[str, str]]:
+    content: Any = prompt.content
+    return [message.model_dump(exclude_none=True) for message in content] if prompt.is_chat else []
 
-    def __init__(self, tokenizer: Any, decode: Callable[[Sequence[int]], str], letter: int) -> None:
-        """`letter` is an ordinary token. Others are decoded between two of it, as decoders trim a text's ends."""
-        self._tokenizer = tokenizer
-        self._decode = decode
-        self._letter = letter
-        self._before = decode([letter])
-        self._after = decode([letter, letter]).removeprefix(self._before)
 
-    def __missing__(self, token: int) -> bytes:
-        framed = self._decode([self._letter, token, self._letter])
-        text = framed.removeprefix(self._before).removesuffix(self._after)
-        whole = text and BROKEN_CHARACTER not in text
-        self[token] = exact = text.encode() if whole else self._from_piece(token, text)
-        return exact
-
-    def _from_piece(self, token: int, text: str) -> bytes:
-        """Read the bytes from the vocabulary's entry, since decoding replaces or drops part of a character."""
-        piece = self._tokenizer.convert_ids_to_tokens(token) or b""  # a model may have more ids than its tokenizer
-        if isinstance(piece, bytes):  # as in tokenizers built on tiktoken
-            return piece
-        if byte := BYTE_PIECE.fullmatch(piece):
-            return bytes.fromhex(byte[1])
-        if BYTE_OF_LETTER.keys() >= set(piece):
-            return bytes(BYTE_OF_LETTER[letter] for letter in piece)
-        return piece.encode("latin-1") if not text and len(piece) == 1 and ord(piece) < 256 else text.encode()
+def _too_long(field: str, has_count: str, limit: int) -> ContextLengthError:
+    problem = f"{has_count} tokens, and the limit for a prompt and its answer together is {limit}"
+    return ContextLengthError(f"{field}: {problem}", field)

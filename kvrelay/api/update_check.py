@@ -12,13 +12,13 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from kvrelay.api.tokenizer import load_tokenizer
-from kvrelay.api.vocabulary import Vocabulary
-from kvrelay.cluster.messages import Piece
+from kvrelay.api.encoding import load_tokenizer
+from kvrelay.api.tokenizer import Vocabulary
 from kvrelay.errors import ModelError, UnavailableError, invalid
 from kvrelay.models.config import read_end_tokens
 from kvrelay.models.hub import read_json
 from kvrelay.models.text_files import CONFIG_FILES, MODEL_FILES, TOKENIZER_SETTINGS_FILES, VOCABULARY_FILES
+from kvrelay.protocol.messages import Piece
 
 MAX_MODEL_FILE_BYTES = 128 << 20
 """The limit on all of one update's tokenizer and config files together."""

@@ -15,9 +15,6 @@ import torch
 from kvrelay.bench.hosts import PROBLEM
 from kvrelay.cache.files import BlockFiles, Content, Label
 from kvrelay.cache.pages import LayerState
-from kvrelay.cluster.cores import pin
-from kvrelay.cluster.process import run_on_lasting_loop, start_worker
-from kvrelay.cluster.sites import Share
 from kvrelay.errors import KvrelayError, LinkError
 from kvrelay.results import Requirement, Role
 from kvrelay.settings import Settings
@@ -25,6 +22,9 @@ from kvrelay.transport.outbound import Pacer
 from kvrelay.transport.speedtest import SpeedTest
 from kvrelay.transport.ucx import open_ucx
 from kvrelay.transport.wire import Peer
+from kvrelay.worker.cores import pin
+from kvrelay.worker.process import run_on_lasting_loop, start_worker
+from kvrelay.worker.resources import Share
 
 SMALL_PAGES = [LayerState(heads=3, parts=2, width=64, dtype=torch.bfloat16)] * 30
 """Those of SmolLM2-135M, 12 KiB each. Larger pages are easier."""

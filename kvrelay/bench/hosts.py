@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from kvrelay.cluster.cores import divide, usable_cores
 from kvrelay.errors import SetupError
+from kvrelay.worker.cores import divide, usable_cores
 
 Answer = TypeVar("Answer")
 

@@ -11,13 +11,13 @@ from functools import partial
 
 from kvrelay.bench.hosts import Host, child
 from kvrelay.cache.keys import BLOCK_TOKENS
-from kvrelay.cluster import messages
-from kvrelay.cluster.gateway import Gateway
-from kvrelay.cluster.messages import WorkerInfo
-from kvrelay.engine.job import Job, Sampling
 from kvrelay.errors import SetupError
+from kvrelay.gateway.gateway import Gateway
 from kvrelay.models.config import read_spec
 from kvrelay.models.hub import locate
+from kvrelay.protocol import messages
+from kvrelay.protocol.job import Job, Sampling
+from kvrelay.protocol.messages import WorkerInfo
 from kvrelay.results import Codec, Report, Route, Way
 from kvrelay.transport.handshake import new_secret
 

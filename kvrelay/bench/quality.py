@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.api.request import Prompt
-from kvrelay.api.vocabulary import Vocabulary
+from kvrelay.api.tokenizer import Vocabulary
 from kvrelay.bench.server import SMALL_MODEL
 from kvrelay.cache.keys import blocks_for
 from kvrelay.cache.pages import LayerState, PageStore

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from kvrelay.bench.hosts import two_hosts
 from kvrelay.bench.pair import two_workers
-from kvrelay.cluster.diagnosis import diagnose
 from kvrelay.errors import KvrelayError
+from kvrelay.gateway.diagnosis import diagnose
 from kvrelay.models.hub import locate
 from kvrelay.results import Check
 

@@ -17,12 +17,12 @@ from kvrelay.terminal import show
 from kvrelay.units import parse_rate, parse_seconds, parse_size
 
 if TYPE_CHECKING:
-    from kvrelay.bench.plan.basis import Basis
-    from kvrelay.bench.plan.comparison import Comparison
-    from kvrelay.bench.plan.hardware import Link
-    from kvrelay.bench.simulator.cluster import Cluster
-    from kvrelay.bench.simulator.search import Result
-    from kvrelay.bench.simulator.traffic import Traffic
+    from kvrelay.planner.basis import Basis
+    from kvrelay.planner.comparison import Comparison
+    from kvrelay.planner.hardware import Link
+    from kvrelay.planner.simulator.cluster import Cluster
+    from kvrelay.planner.simulator.search import Result
+    from kvrelay.planner.simulator.traffic import Traffic
 
 Amount = TypeVar("Amount", int, float)
 
@@ -69,12 +69,12 @@ def plan(
     """Work out whether splitting and caching would pay: on preset hardware, or with --address a running cluster's."""
     from kvrelay.bench.load.traces import parse_trace
     from kvrelay.bench.load.workload import scaled
-    from kvrelay.bench.plan.basis import Choices, from_cluster, from_presets
-    from kvrelay.bench.plan.comparison import compare
-    from kvrelay.bench.simulator.cluster import Cluster
-    from kvrelay.bench.simulator.traffic import paged
     from kvrelay.models.shape import find_shape
-    from kvrelay.scheduler.views import Targets
+    from kvrelay.planner.basis import Choices, from_cluster, from_presets
+    from kvrelay.planner.comparison import compare
+    from kvrelay.planner.simulator.cluster import Cluster
+    from kvrelay.planner.simulator.traffic import paged
+    from kvrelay.routing.views import Targets
 
     server = server.as_typed()  # An exported address is for the client commands, and its model may be another.
     scales = {"--time-scale": time_scale, "--length-scale": length_scale}
@@ -145,7 +145,7 @@ def _amount(flag: str, text: str | None, parse: Callable[[str], Amount], least: 
 
 
 def _link(text: str) -> "Link":
-    from kvrelay.bench.plan.hardware import LINKS, network
+    from kvrelay.planner.hardware import LINKS, network
 
     if preset := LINKS.get(text.strip().lower()):
         return preset._replace(is_tier=False)
@@ -191,9 +191,9 @@ def _show(
     plot: Path | None,
     as_json: bool,
 ) -> None:
-    from kvrelay.bench.plan.display import print_comparison, print_estimate
-    from kvrelay.bench.plan.estimate import estimate
-    from kvrelay.bench.plan.words import about_comparison, about_estimate
+    from kvrelay.planner.display import print_comparison, print_estimate
+    from kvrelay.planner.estimate import estimate
+    from kvrelay.planner.words import about_comparison, about_estimate
 
     figures = estimate(basis, tokens)
     summary = list(about_estimate(figures, basis))
@@ -211,7 +211,7 @@ def _show(
             print_comparison(comparison)
             show("\n".join(["", *verdict]))
     if plot:
-        from kvrelay.bench.plan.plot import plot_plan
+        from kvrelay.planner.plot import plot_plan
 
         plot_plan(Path(model).name, basis, figures, comparison, plot)
         say(f"Drew {plot}")

@@ -21,8 +21,9 @@ from kvrelay.units import format_rate
 
 if TYPE_CHECKING:
     from kvrelay.api.listening import Addresses
-    from kvrelay.api.vocabulary import Vocabulary
-    from kvrelay.cluster.messages import Directory, WorkerInfo
+    from kvrelay.api.tokenizer import Vocabulary
+    from kvrelay.gateway.directory import Directory
+    from kvrelay.protocol.messages import WorkerInfo
 
 
 def _flag(name: str, field: FieldInfo) -> Any:
@@ -105,7 +106,7 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
     progress(f"Joining Ray at {settings.ray_address}" if settings.ray_address else "Starting Ray")
     with ports, ray_runtime(settings.ray_address, settings.detach) as environment:
         from kvrelay.cluster.controller import detach
-        from kvrelay.cluster.fleet import Fleet
+        from kvrelay.cluster.supervisor import Fleet
 
         stop.check()
         if not settings.allow_plaintext:
@@ -137,7 +138,7 @@ async def _serve(
     ports: ExitStack,
 ) -> None:
     from kvrelay.api.hosting import new_service, serve_until_stopped
-    from kvrelay.cluster.weights.saved import describe_saved_update
+    from kvrelay.worker.weights.saved import describe_saved_update
 
     service = new_service(settings, vocabulary, secret, fleet)
     await service.gateway.connect(fleet.roster().workers)

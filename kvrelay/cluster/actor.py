@@ -7,11 +7,12 @@ from dataclasses import replace
 
 import ray
 
-from kvrelay.cluster.cores import usable_cores, usable_processors
-from kvrelay.cluster.sites import Share, Site
-from kvrelay.ranks.door import Door
+from kvrelay.cluster.nodes import Site
+from kvrelay.distributed.address import Door
 from kvrelay.results import Role
 from kvrelay.settings import Settings
+from kvrelay.worker.cores import usable_cores, usable_processors
+from kvrelay.worker.resources import Share
 
 
 class WorkerActor:
@@ -30,7 +31,7 @@ class WorkerActor:
         return replace(self._site, info=self._worker.info) if self._site.share and not self._site.door else self._site
 
     def start(self, role: Role, settings: Settings, share: Share, secret: bytes, doors: list[Door]) -> Site:
-        from kvrelay.cluster.process import leave, start_worker
+        from kvrelay.worker.process import leave, start_worker
 
         self._worker = start_worker(self._name, role, settings, share, ray.util.get_node_ip_address(), secret, doors)
         signal.signal(signal.SIGTERM, lambda *_: leave(self._worker))
@@ -38,8 +39,8 @@ class WorkerActor:
         return self.report()
 
     def follow(self, worker: str, rank: int, degree: int, settings: Settings, share: Share, secret: bytes) -> Site:
-        from kvrelay.cluster.process import start_follower
         from kvrelay.models.sharding import Ranks
+        from kvrelay.worker.process import start_follower
 
         host = ray.util.get_node_ip_address()
         door, leave = start_follower(worker, Ranks(rank, degree), settings, share, host, secret)

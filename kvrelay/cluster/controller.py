@@ -15,13 +15,13 @@ import ray
 import yaml
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kvrelay.cluster.context_store import ContextStore
-from kvrelay.cluster.crew import free_place
-from kvrelay.cluster.fleet import Fleet, live_nodes
-from kvrelay.cluster.messages import Directory, P, Result, Roster
+from kvrelay.cluster.actor_monitor import Watch, kill_all
 from kvrelay.cluster.stopping import StopRequest
-from kvrelay.cluster.watch import Watch, kill_all
+from kvrelay.cluster.supervisor import Fleet, live_nodes
+from kvrelay.cluster.worker_group import free_place
 from kvrelay.errors import KvrelayError, SetupError, UnavailableError
+from kvrelay.gateway.contexts.store import ContextStore
+from kvrelay.gateway.directory import Directory, P, Result, Roster
 from kvrelay.settings import Settings
 from kvrelay.transport.handshake import new_secret
 

@@ -6,14 +6,14 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from kvrelay.distributed.links import Links
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.job import Fetched, Job, JobEvent, Offered, Reserved, Settled
 from kvrelay.engine.sequence import Purpose, State
 from kvrelay.errors import LinkError
-from kvrelay.ranks.links import Links
-from kvrelay.restoring.restoration import Restoration
-from kvrelay.restoring.whole import WholeRestoration
-from kvrelay.scheduler.costs import StateSizes
+from kvrelay.kv_transfer.restoration import Restoration
+from kvrelay.kv_transfer.whole import WholeRestoration
+from kvrelay.protocol.job import Fetched, Job, JobEvent, Offered, Reserved, Settled
+from kvrelay.routing.costs import StateSizes
 from kvrelay.transport.wire import Peer
 
 

@@ -10,7 +10,7 @@ from kvrelay.engine.graphs import PagedModel
 from kvrelay.kernels.batch import Span
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.model import Model
-from kvrelay.scheduler.costs import CHUNK_TOKENS, ComputeCosts
+from kvrelay.routing.costs import CHUNK_TOKENS, ComputeCosts
 from kvrelay.timing import best_s
 
 STREAMS, FAR_POSITION = 8, 2048

@@ -12,22 +12,22 @@ from typing import NamedTuple, TypeVar
 from kvrelay.cache.keys import KeyChain, blocks_for
 from kvrelay.cache.pool import BlockPool
 from kvrelay.cache.tiers import Tier
-from kvrelay.engine.archive import Archive
-from kvrelay.engine.batcher import Batcher
 from kvrelay.engine.calibration import calibrate
+from kvrelay.engine.executor import Runner, amounts, by_version
 from kvrelay.engine.forking import take_over
 from kvrelay.engine.graphs import PagedModel
 from kvrelay.engine.hidden import HiddenCache
-from kvrelay.engine.job import Job, JobEvent
-from kvrelay.engine.runner import Runner, amounts, by_version
+from kvrelay.engine.scheduler import Batcher
 from kvrelay.engine.sequence import Purpose, Sequence, State, Work
 from kvrelay.engine.snapshots import USUAL_SLOTS, Snapshots
 from kvrelay.engine.turns import over_allowance
 from kvrelay.kernels.batch import Span
+from kvrelay.kv_transfer.offloader import Archive
 from kvrelay.models.model import Model
-from kvrelay.scheduler.chunks import chunk_within, streams_go_first
-from kvrelay.scheduler.costs import CHUNK_TOKENS, GPU_CHUNK_TOKENS, ComputeCosts, corrected
-from kvrelay.scheduler.fitting import PriceFit
+from kvrelay.protocol.job import Job, JobEvent
+from kvrelay.routing.chunks import chunk_within, streams_go_first
+from kvrelay.routing.costs import CHUNK_TOKENS, GPU_CHUNK_TOKENS, ComputeCosts, corrected
+from kvrelay.routing.fitting import PriceFit
 
 COST_MEMORY_S = 1.0
 PURGED_AT_ONCE = 256

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Purpose, Sequence
-from kvrelay.scheduler.prefixes import PromptSet
-from kvrelay.scheduler.views import WorkerLoad
+from kvrelay.routing.prefixes import PromptSet
+from kvrelay.routing.views import WorkerLoad
 
 
 def measure_load(engine: Engine, is_own: Callable[[str], bool]) -> WorkerLoad:

@@ -12,8 +12,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay.engine.job import FinishReason, Sampled, Sampling
 from kvrelay.errors import KvrelayError
+from kvrelay.protocol.job import FinishReason, Sampled, Sampling
 
 Scores = NDArray[np.float32]
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
 from kvrelay.cache.pages import PageStore
 from kvrelay.cache.pool import Lease
-from kvrelay.engine.job import Account, Failed, Fetched, Job, JobEvent, Sampled, Token
 from kvrelay.engine.sampler import TokenCounts
 from kvrelay.engine.spans import SpanLog
-from kvrelay.scheduler.chunks import PATIENCE
+from kvrelay.protocol.job import Account, Failed, Fetched, Job, JobEvent, Sampled, Token
+from kvrelay.routing.chunks import PATIENCE
 
 
 class Purpose(Enum):

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
-from kvrelay.engine.job import Activity, Span
+from kvrelay.protocol.job import Activity, Span
 
 MOST_SPANS = 12
 """For each activity and source. A long restore has thousands of pieces."""

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from operator import attrgetter
 
 from kvrelay.engine.sequence import Sequence, State
-from kvrelay.scheduler.chunks import tenant_allowance_s
-from kvrelay.scheduler.costs import ComputeCosts
+from kvrelay.routing.chunks import tenant_allowance_s
+from kvrelay.routing.costs import ComputeCosts
 
 
 class TenantTurns:

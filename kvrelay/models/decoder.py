@@ -15,7 +15,7 @@ from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.interface import Attention, Kernels, LayerParts
 from kvrelay.models.config import read_spec
 from kvrelay.models.hidden_attention import HiddenAttention, Positions
-from kvrelay.models.latent_attention import LatentAttention
+from kvrelay.models.mla import LatentAttention
 from kvrelay.models.mlp import Mixture, Mlp
 from kvrelay.models.model import Fingerprint, LayerWatcher, Model
 from kvrelay.models.serialization import tuned_config_hash

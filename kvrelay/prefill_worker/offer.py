@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable
 
 from kvrelay.cache.keys import BLOCK_TOKENS, Form
+from kvrelay.distributed.followers import Followers
+from kvrelay.distributed.messages import Drop, Hold
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.job import Failed, Job, JobEvent, Offered
 from kvrelay.engine.sequence import Purpose, State
-from kvrelay.ranks.followers import Followers
-from kvrelay.ranks.messages import Drop, Hold
+from kvrelay.protocol.job import Failed, Job, JobEvent, Offered
 from kvrelay.transport.outbound import Holding
 
 UNCLAIMED_S = 60.0

@@ -15,7 +15,7 @@ from torch import Tensor
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cache.pages import LayerState, Pages, PageStore
 from kvrelay.errors import LinkError
-from kvrelay.scheduler.costs import Compression
+from kvrelay.routing.costs import Compression
 from kvrelay.timing import best_s
 from kvrelay.transport.wire import Encoding
 

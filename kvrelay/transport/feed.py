@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from kvrelay.cache.keys import BLOCK_TOKENS, Form
 from kvrelay.cache.pages import PageStore
-from kvrelay.scheduler.costs import CHUNK_TOKENS, LinkCosts
+from kvrelay.routing.costs import CHUNK_TOKENS, LinkCosts
 from kvrelay.transport.meter import Meter
 from kvrelay.transport.wire import ALL_HEADS, MAX_PIECE_BYTES, Encoding, Heads
 

@@ -9,7 +9,7 @@ import torch
 
 from kvrelay.cache.pages import Pages
 from kvrelay.errors import LinkError
-from kvrelay.scheduler.costs import LinkCosts
+from kvrelay.routing.costs import LinkCosts
 from kvrelay.transport.buffers import Buffer
 from kvrelay.transport.channel import Channel
 from kvrelay.transport.codecs import CodecThread, decode

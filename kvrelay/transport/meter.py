@@ -8,7 +8,7 @@ import time
 from collections import deque
 from statistics import fmean
 
-from kvrelay.scheduler.costs import UNMEASURED_LINK, LinkCosts, corrected
+from kvrelay.routing.costs import UNMEASURED_LINK, LinkCosts, corrected
 from kvrelay.transport.wire import MAX_PIECE_BYTES
 
 COST_MEMORY_S = 0.05

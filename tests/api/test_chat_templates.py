@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from kvrelay import InvalidRequestError
 from kvrelay.api.request import Message, Prompt
-from kvrelay.api.vocabulary import Vocabulary
+from kvrelay.api.tokenizer import Vocabulary
 from tests.support import tiny
 from tests.support.clusters import GREEDY, local_cluster
 

@@ -10,9 +10,10 @@ from dataclasses import replace
 import pytest
 
 from kvrelay import AsyncClient, ContextUsage, NotFoundError, UnavailableError
-from kvrelay.api.vocabulary import Vocabulary
-from kvrelay.cluster import context_store, store_client
-from kvrelay.cluster.context_store import Content, ContextStore, Holders, Owner
+from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.gateway.contexts import store as context_store
+from kvrelay.gateway.contexts import store_client
+from kvrelay.gateway.contexts.store import Content, ContextStore, Holders, Owner
 from tests.support import tiny
 from tests.support.clusters import GREEDY, eventually, local_cluster
 from tests.support.http import exchange

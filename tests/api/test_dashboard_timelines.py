@@ -7,7 +7,7 @@ from dataclasses import asdict
 import pytest
 
 from kvrelay import KvrelayError
-from kvrelay.restoring.restoration import TICK_S
+from kvrelay.kv_transfer.restoration import TICK_S
 from tests.support import tiny
 from tests.support.clusters import GREEDY, SPLIT, Brake, Valve, empty_pools, eventually, local_cluster
 from tests.support.http import fetch

@@ -14,7 +14,7 @@ import kvrelay
 from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.margins.segments import segment_ends
 from kvrelay.api.request import Question
-from kvrelay.api.vocabulary import Vocabulary
+from kvrelay.api.tokenizer import Vocabulary
 from kvrelay.cli.app import app
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1.kvrelay_pb2_grpc import InferenceServiceStub

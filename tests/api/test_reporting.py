@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvrelay import AsyncClient, DeadlineExceededError, KvrelayError, PermissionDeniedError
 from kvrelay.api.http_messages import server_sent
-from kvrelay.cluster import gateway
+from kvrelay.gateway import gateway
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1 import kvrelay_pb2_grpc as rpc
 from tests.support.clusters import Brake, eventually, local_cluster, tokens

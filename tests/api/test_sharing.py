@@ -12,7 +12,7 @@ from kvrelay import AsyncClient, Chunk, InvalidRequestError, Logprob, Overloaded
 from kvrelay.api import outbox
 from kvrelay.api.intake import LARGE_THREADS, SMALL_BYTES, Intake
 from kvrelay.api.shares import FairShare
-from kvrelay.cluster.turnstile import Turnstile
+from kvrelay.gateway.write_throttle import Turnstile
 from tests.support.clusters import GREEDY, Brake, assert_clean, eventually, local_cluster, tokens
 from tests.support.http import fetch
 

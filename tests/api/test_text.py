@@ -6,9 +6,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from kvrelay.api.outbox import joined
 from kvrelay.api.request import Message, Prompt
 from kvrelay.api.text import ChoiceText, TextRules
-from kvrelay.api.vocabulary import Vocabulary
-from kvrelay.engine.job import Sampled
+from kvrelay.api.tokenizer import Vocabulary
 from kvrelay.errors import InvalidRequestError, ModelError
+from kvrelay.protocol.job import Sampled
 from tests.support import tiny
 
 

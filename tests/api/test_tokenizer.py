@@ -12,7 +12,7 @@ from transformers.models.auto import tokenization_auto
 
 from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.request import Message, Prompt, Question
-from kvrelay.api.vocabulary import Vocabulary
+from kvrelay.api.tokenizer import Vocabulary
 from kvrelay.errors import ContextLengthError
 from tests.support import tiny
 

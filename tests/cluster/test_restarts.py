@@ -17,7 +17,7 @@ from tests.support.engines import reference
 BREAKABLE_SERVER = """
 import os
 from kvrelay.cli.app import main
-from kvrelay.cluster import crew
+from kvrelay.cluster import worker_group as crew
 
 class Breakable(crew.WorkerActor):
     def __init__(self, *arguments):

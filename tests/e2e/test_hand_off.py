@@ -7,7 +7,7 @@ import grpc
 import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
-from kvrelay.scheduler.costs import CHUNK_TOKENS
+from kvrelay.routing.costs import CHUNK_TOKENS
 from kvrelay.v1 import kvrelay_pb2, kvrelay_pb2_grpc
 from tests.e2e.conftest import POOL_TOKENS
 from tests.support import tiny

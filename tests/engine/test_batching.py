@@ -5,11 +5,11 @@ import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.job import Failed, Job, Sampling
 from kvrelay.engine.sequence import Purpose, State, Work
 from kvrelay.engine.turns import over_allowance
-from kvrelay.scheduler.chunks import TENANT_PAUSE_S
-from kvrelay.scheduler.costs import ComputeCosts
+from kvrelay.protocol.job import Failed, Job, Sampling
+from kvrelay.routing.chunks import TENANT_PAUSE_S
+from kvrelay.routing.costs import ComputeCosts
 from tests.support import tiny
 from tests.support.engines import finish, load, reference, run, submit, tokens_of
 

@@ -8,9 +8,9 @@ from unittest.mock import Mock
 import pytest
 
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.job import Job, Sampling, Token
 from kvrelay.engine.sequence import Purpose
-from kvrelay.scheduler.costs import ComputeCosts
+from kvrelay.protocol.job import Job, Sampling, Token
+from kvrelay.routing.costs import ComputeCosts
 from tests.support import tiny
 from tests.support.clusters import eventually
 from tests.support.engines import load, submit

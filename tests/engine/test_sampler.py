@@ -5,9 +5,9 @@ import pytest
 import torch
 import transformers
 
-from kvrelay.engine.job import Sampling
 from kvrelay.engine.sampler import TokenCounts, _lowest_kept, sample
 from kvrelay.errors import KvrelayError
+from kvrelay.protocol.job import Sampling
 
 LOGITS = np.array([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, -0.5], dtype=np.float32)
 PROMPT = [1, 2]

@@ -5,12 +5,12 @@ import torch
 
 from kvrelay.bench.gpu.rig import Rig
 from kvrelay.engine.engine import Engine
+from kvrelay.engine.executor import sample_all
 from kvrelay.engine.graphs import CudaRecorder
-from kvrelay.engine.job import Job, Sampling
 from kvrelay.engine.progress import LayerProgress
-from kvrelay.engine.runner import sample_all
 from kvrelay.engine.sequence import Purpose
 from kvrelay.models.decoder import Decoder
+from kvrelay.protocol.job import Job, Sampling
 from tests.gpu.conftest import DEVICE, triton_kernels
 from tests.support import tiny
 from tests.support.engines import finish, load, reference, run, submit, tokens_of

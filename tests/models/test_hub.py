@@ -14,11 +14,11 @@ import pytest
 
 from kvrelay.api.hosting import read_vocabulary
 from kvrelay.cli import serve
-from kvrelay.cluster.loading import load_engine, load_shard
-from kvrelay.cluster.sites import Share
 from kvrelay.errors import ModelError
 from kvrelay.models.hub import locate, resolve_commit, weight_files
 from kvrelay.models.sharding import Ranks
+from kvrelay.worker.loading import load_engine, load_shard
+from kvrelay.worker.resources import Share
 from tests.support import tiny
 from tests.support.engines import load
 

@@ -9,12 +9,12 @@ import torch
 import transformers
 
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.job import Job, Sampling
 from kvrelay.engine.sequence import Purpose
 from kvrelay.errors import ModelError, SetupError
 from kvrelay.kernels.select import select_kernels
 from kvrelay.models.general.network import CACHE_ARGUMENTS
 from kvrelay.models.select import load_model, select_spec
+from kvrelay.protocol.job import Job, Sampling
 from tests.support import tiny
 from tests.support.engines import KERNEL_SETS, finish, load, reference, run, submit, tokens_of
 from tests.support.families import FAMILIES, expected, peer, saved

@@ -3,12 +3,12 @@
 import pytest
 import torch
 
-from kvrelay.cluster.loading import load_engine, load_shard
-from kvrelay.cluster.sites import Share
 from kvrelay.kernels.select import select_kernels, vector_sets
 from kvrelay.models.precision import is_lossless
 from kvrelay.models.sharding import Ranks
 from kvrelay.settings import Settings
+from kvrelay.worker.loading import load_engine, load_shard
+from kvrelay.worker.resources import Share
 from tests.support import tiny
 from tests.support.engines import run
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 import transformers
 
-from kvrelay.bench.plan.hardware import state_sizes
 from kvrelay.errors import ModelError
 from kvrelay.models.shape import BUILT_IN, find_shape, read_shape
 from kvrelay.models.shape_families import FAMILIES
+from kvrelay.planner.hardware import state_sizes
 from tests.support import families, tiny
 from tests.support.engines import load
 

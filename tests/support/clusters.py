@@ -16,18 +16,19 @@ from kvrelay import AsyncClient
 from kvrelay.api.hosting import follow_roster, new_service
 from kvrelay.api.listening import listen
 from kvrelay.api.service import Service
-from kvrelay.api.vocabulary import Vocabulary
+from kvrelay.api.tokenizer import Vocabulary
 from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
-from kvrelay.cluster.context_store import ContextStore
-from kvrelay.cluster.loading import load_engine, load_shard, open_tiers
-from kvrelay.cluster.messages import Reset, Roster
-from kvrelay.cluster.sites import Share
-from kvrelay.cluster.worker import Worker, compute_thread
+from kvrelay.distributed.follower import Follower
+from kvrelay.distributed.followers import Followers
 from kvrelay.engine.engine import Engine
+from kvrelay.gateway.contexts.store import ContextStore
+from kvrelay.gateway.directory import Roster
 from kvrelay.models.sharding import Ranks
-from kvrelay.ranks.follower import Follower
-from kvrelay.ranks.followers import Followers
+from kvrelay.protocol.messages import Reset
 from kvrelay.settings import Settings
+from kvrelay.worker.loading import load_engine, load_shard, open_tiers
+from kvrelay.worker.resources import Share
+from kvrelay.worker.worker import Worker, compute_thread
 from tests.support.engines import load
 
 GREEDY = {"temperature": 0, "ignore_eos": True}

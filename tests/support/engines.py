@@ -5,10 +5,10 @@ import functools
 import torch
 
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.job import Job, Sampling, Token
 from kvrelay.engine.sequence import Purpose
 from kvrelay.kernels.select import select_kernels, vector_sets
 from kvrelay.models.select import load_model
+from kvrelay.protocol.job import Job, Sampling, Token
 
 KERNEL_SETS = [*vector_sets(), "reference"]
 

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from kvrelay.cache.pages import LayerState, PageStore
-from kvrelay.cluster import messages
-from kvrelay.engine.job import Job, Sampled, Sampling, Token
 from kvrelay.errors import LinkError
+from kvrelay.protocol import messages
+from kvrelay.protocol.job import Job, Sampled, Sampling, Token
 from kvrelay.transport import wire
 from kvrelay.transport.buffers import HostBuffer
 from kvrelay.transport.channel import Channel

@@ -7,9 +7,9 @@ import ssl
 
 import pytest
 
+from kvrelay.distributed.address import Door
+from kvrelay.distributed.followers import Followers
 from kvrelay.errors import LinkError, SetupError
-from kvrelay.ranks.door import Door
-from kvrelay.ranks.followers import Followers
 from kvrelay.transport import channel as channels
 from kvrelay.transport.channel import Listener, connect
 from kvrelay.transport.interfaces import public_address

@@ -6,8 +6,8 @@ import msgspec
 from msgspec import Raw, Struct
 
 from kvrelay.api.dashboard.trace import Trace
-from kvrelay.cluster.report import Record
-from kvrelay.cluster.timeline import Bar, Lane
+from kvrelay.gateway.attempt_stats import Record
+from kvrelay.gateway.timeline import Bar, Lane
 from kvrelay.results import Prediction, Report, Route
 
 LEGS_SHOWN = 8

@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kvrelay.cluster.report import Record
+from kvrelay.gateway.attempt_stats import Record
 
 Outcome = Literal["finished", "cancelled", "timeout", "failed"]
 

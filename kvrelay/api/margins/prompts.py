@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kvrelay.api.margins.segments import segment_ends
 from kvrelay.api.request import Prompt, Question
-from kvrelay.api.vocabulary import Vocabulary
+from kvrelay.api.tokenizer import Vocabulary
 from kvrelay.errors import ContextLengthError
 
 OPENING = "Read this document.\n\n"

@@ -9,7 +9,7 @@ from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.outbox import joined
 from kvrelay.api.request import Options, Prompt, Request
 from kvrelay.cache.keys import BLOCK_TOKENS
-from kvrelay.engine.job import Fork
+from kvrelay.protocol.job import Fork
 from kvrelay.results import Chunk, MarginNote
 
 NOTES_AT_ONCE = 4

@@ -7,10 +7,10 @@ from multiprocessing.connection import Connection
 from kvrelay.bench.gpu.shapes import build
 from kvrelay.bench.gpu.speeds import memory_floor, memory_rate
 from kvrelay.bench.gpu.workload import Workload
-from kvrelay.cluster.process import run_on_lasting_loop
-from kvrelay.cluster.worker import Worker
 from kvrelay.engine.engine import Engine
 from kvrelay.kernels.select import select_kernels
+from kvrelay.worker.process import run_on_lasting_loop
+from kvrelay.worker.worker import Worker
 
 
 def run_worker(workload: Workload, pool_tokens: int, secret: bytes, parent: Connection) -> None:

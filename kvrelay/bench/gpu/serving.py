@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 
+from benchmarks.fake_worker import BareDirectory
 from kvrelay import AsyncClient
 from kvrelay.api.hosting import new_service, read_vocabulary
 from kvrelay.api.listening import listen
@@ -20,10 +21,9 @@ from kvrelay.bench.gpu.streams import Load, time_streams
 from kvrelay.bench.gpu.tokens import Judge, random_prompt
 from kvrelay.bench.gpu.workload import Workload
 from kvrelay.bench.hosts import child, two_hosts
-from kvrelay.bench.stand_in import BareDirectory
 from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
-from kvrelay.cluster.messages import WorkerInfo
 from kvrelay.errors import SetupError
+from kvrelay.protocol.messages import WorkerInfo
 from kvrelay.results import Way
 from kvrelay.settings import Settings
 from kvrelay.transport.handshake import new_secret

@@ -14,7 +14,7 @@ from kvrelay.bench.gpu.stage import Report
 from kvrelay.bench.gpu.workload import Workload
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.spec import ModelSpec
-from kvrelay.scheduler.costs import GPU_CHUNK_TOKENS
+from kvrelay.routing.costs import GPU_CHUNK_TOKENS
 
 
 def time_device(workload: Workload, report: Report) -> None:

@@ -14,10 +14,10 @@ from kvrelay.bench.gpu.checkpoints import write_checkpoint
 from kvrelay.bench.gpu.stage import Report
 from kvrelay.bench.gpu.workload import Workload
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.job import Failed, Job, JobEvent, Sampling, Token
 from kvrelay.engine.sequence import Purpose
 from kvrelay.errors import KvrelayError
 from kvrelay.models.decoder import Decoder
+from kvrelay.protocol.job import Failed, Job, JobEvent, Sampling, Token
 
 ROUNDING_ERRORS = 8
 """A chosen token's logit may trail the best by this many times the rms error of transformers in the same dtype."""

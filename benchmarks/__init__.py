@@ -1,0 +1,1 @@
+"""The scripts behind docs/performance.md. They are not part of the wheel."""

@@ -1,0 +1,96 @@
+"""Stand-ins for what a benchmark does not time: Ray, and a model."""
+
+import asyncio
+import itertools
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Concatenate
+
+from kvrelay.gateway.contexts.store import ContextStore
+from kvrelay.gateway.directory import P, Result, Roster
+from kvrelay.protocol import messages
+from kvrelay.protocol.job import Account, Sampled, Token
+from kvrelay.protocol.messages import Done, News, Release, Standing, Stock, ToWorker, WorkerInfo
+from kvrelay.routing.costs import Compression, ComputeCosts, StateSizes
+from kvrelay.routing.views import WorkerLoad
+from kvrelay.transport.channel import Channel, Listener
+from kvrelay.transport.wire import Identity, Peer
+
+HOST = "127.0.0.1"
+RELEASE = Release(0, "none")
+STANDING = Standing("decode", Stock(RELEASE, (RELEASE.version,)))
+
+
+class BareDirectory:
+    """For a gateway that is handed its workers."""
+
+    def __init__(self, state: Path) -> None:
+        self._store = ContextStore(state)
+
+    def roster(self) -> Roster:
+        return Roster((), {})
+
+    def stop(self) -> None:
+        pass
+
+    def contexts(
+        self, method: Callable[Concatenate[ContextStore, P], Result], *args: P.args, **kwargs: P.kwargs
+    ) -> Result:
+        return method(self._store, *args, **kwargs)
+
+
+class StandIn:
+    """A worker that sends each of its jobs a token at every step."""
+
+    def __init__(self, name: str, secret: bytes, step_s: float, text: Sequence[int]) -> None:
+        self._name = name
+        self._step_s = step_s
+        self._text = text
+        self._costs = ComputeCosts(step_s, 1e-5, 1e-9, 1e-4, 1e-8, 1e-6)
+        self._answers: dict[str, Iterator[Token]] = {}
+        self._listener = Listener(self._serve, ToWorker, secret)
+
+    async def start(self) -> WorkerInfo:
+        return WorkerInfo(
+            role="decode",
+            peer=Peer(self._name, "", HOST, 0),
+            control_port=await self._listener.start(HOST),
+            identity=Identity("", "", "", ""),
+            pid=os.getpid(),
+            device="none",
+            kernels="none",
+            cores=(),
+            has_ucx=False,
+            blocks=1 << 20,
+            release=RELEASE,
+            costs=self._costs,
+            sizes=StateSizes(1, 1, 1, Compression(1.0, 1.0)),
+        )
+
+    async def _serve(self, channel: Channel[ToWorker]) -> None:
+        stepping = asyncio.create_task(self._step(channel))
+        try:
+            while True:
+                match await channel.receive():
+                    case messages.Attach() | messages.Ping():
+                        channel.send([News(STANDING, WorkerLoad(), self._costs, {}, {}, {}, {})])
+                    case messages.LinkTo(query):
+                        channel.send([Done(query)])
+                    case messages.Generate(job):
+                        self._answers[job.id] = self._answer(job.id, job.tokens_left)
+                    case messages.Forget(name):
+                        self._answers.pop(name, None)
+        finally:
+            stepping.cancel()
+
+    async def _step(self, channel: Channel[ToWorker]) -> None:
+        for due_at in itertools.count(time.monotonic(), self._step_s):
+            await asyncio.sleep(due_at - time.monotonic())
+            if tokens := [token for answer in self._answers.values() if (token := next(answer, None))]:
+                channel.send(tokens)
+
+    def _answer(self, job: str, length: int) -> Iterator[Token]:
+        for count, token in enumerate(itertools.islice(itertools.cycle(self._text), length), 1):
+            yield Token(job, Sampled(token, "length" if count == length else None), Account() if count == 1 else None)

@@ -1,0 +1,35 @@
+"""What each form of pool takes in memory, and in time for a decode step. Run it with the models' names."""
+
+import sys
+from functools import partial
+from typing import get_args
+
+from kvrelay.cache.keys import blocks_for
+from kvrelay.cache.pages import PageStore
+from kvrelay.kernels.batch import Span
+from kvrelay.kernels.select import select_kernels
+from kvrelay.models.decoder import Decoder
+from kvrelay.models.hub import locate
+from kvrelay.results import PoolForm
+from kvrelay.tables import print_table
+from kvrelay.timing import best_s
+from kvrelay.worker.cores import pin, usable_cores
+from kvrelay.worker.worker import use_threads
+
+LENGTHS = (128, 512, 2048)
+
+
+def measure(name: str, form: PoolForm) -> tuple[str, ...]:
+    model = Decoder(locate(name), select_kernels("cpu", "bfloat16", "auto", threads=1), form)
+    store, times = PageStore(model.states, blocks_for(max(LENGTHS)), model.kernels.device), []
+    for length in (min(length, model.spec.max_positions) for length in LENGTHS):
+        step = partial(model.forward, [1], [Span(range(blocks_for(length)), length - 1, length)], store.layers, [0])
+        times.append(f"{best_s(step, tries=9, patience_s=5) * 1000:,.0f}" + f" at {length:,}" * (length not in LENGTHS))
+    return (name, form, f"{store.bytes_per_token:,}", *times)
+
+
+if __name__ == "__main__":
+    pin(usable_cores()[:1])
+    use_threads(1)
+    rows = [measure(name, form) for name in sys.argv[1:] for form in get_args(PoolForm)]
+    print_table(("model", "pool", "bytes a token", *(f"ms at {length:,}" for length in LENGTHS)), rows)

@@ -1,0 +1,92 @@
+"""The leader's shard of the model and of the pool, which the engine uses as if they were whole."""
+
+import asyncio
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from torch import Tensor
+
+from kvrelay.cache.files import Content
+from kvrelay.cache.pages import PageStore
+from kvrelay.distributed.followers import ANSWER_S, Followers
+from kvrelay.distributed.messages import CatchUp, CopyBlock, Forward, Join, Project, ReadBlock, WriteBlock
+from kvrelay.distributed.process_group import meet
+from kvrelay.errors import RanksError
+from kvrelay.kernels.batch import Span
+from kvrelay.kernels.interface import Kernels
+from kvrelay.models.decoder import Decoder
+from kvrelay.models.model import LayerWatcher
+from kvrelay.models.sharding import Ranks
+
+
+class LeadingDecoder(Decoder):
+    """Each call is made by the followers too."""
+
+    def __init__(self, folder: Path, kernels: Kernels, followers: Followers) -> None:
+        super().__init__(folder, kernels, ranks=Ranks(0, 1 + len(followers)))
+        self._followers = followers
+
+    def new_pool(self, blocks: int) -> PageStore:
+        with self._together(Join(blocks)):
+            with self.kernels.beside_steps():
+                pool = _LeadingStore(self, blocks, self._followers)
+            meet(self.ranks, self._followers.store, self.kernels.device, self._followers.host)
+        return pool
+
+    def forward(
+        self,
+        tokens: Sequence[int],
+        spans: Sequence[Span],
+        pages: Sequence[Tensor],
+        predict: Sequence[int],
+        watcher: LayerWatcher | None = None,
+    ) -> Tensor:
+        with self._together(Forward(self.fingerprint.weights, list(tokens), list(spans), list(predict))):
+            return super().forward(tokens, spans, pages, predict, watcher)
+
+    def project(
+        self, tokens: Sequence[int], spans: Sequence[Span], pages: Sequence[Tensor], inputs: Iterable[Tensor]
+    ) -> None:
+        with self._together(Project(self.fingerprint.weights, list(tokens), list(spans))):
+            super().project(tokens, spans, pages, inputs)
+
+    @contextmanager
+    def _together(self, order: Join | Forward | Project) -> Iterator[None]:
+        try:
+            self._followers.tell(order)
+            yield
+        except Exception as error:
+            raise RanksError(self._followers.lost or f"the worker's ranks are out of step: {error}") from error
+
+
+class _LeadingStore(PageStore):
+    """A lower tier keeps blocks with all of their heads, so they outlast a change of degree."""
+
+    def __init__(self, model: Decoder, blocks: int, followers: Followers) -> None:
+        super().__init__(model.states, blocks, model.kernels.device, copier=model.kernels.copier, slices=model.slices)
+        self._followers = followers
+        self._copies = model.ranks.degree // self.slices
+
+    def read_block(self, block: int) -> Content:
+        """It waits for the followers, so it is not for the event loop."""
+        asked = self._followers.ask(ReadBlock(self._followers.new_query(), block), ANSWER_S)
+        own, answers = super().read_block(block), asked.result()
+        if problem := next((answer.problem for answer in answers if answer.problem), None):
+            raise RanksError(problem)
+        slices = [own, *(np.frombuffer(answer.content, np.uint8) for answer in answers)][:: self._copies]
+        return np.stack([part.reshape(len(self.layers), -1) for part in slices], axis=1).ravel()
+
+    def write_block(self, block: int, content: Content) -> None:
+        slices = content.reshape(len(self.layers), self.slices, -1)
+        ranks = range(1, 1 + len(self._followers))
+        self._followers.tell_each([WriteBlock(block, slices[:, rank // self._copies].tobytes()) for rank in ranks])
+        super().write_block(block, slices[:, 0].flatten())
+
+    def copy_block(self, source: int, target: int) -> None:
+        self._followers.tell(CopyBlock(source, target))
+        super().copy_block(source, target)
+
+    async def blocks_written(self) -> None:
+        await asyncio.wrap_future(self._followers.ask(CatchUp(self._followers.new_query()), ANSWER_S))

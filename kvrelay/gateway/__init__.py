@@ -1,0 +1,1 @@
+"""The gateway process: a request's life, the worker registry, named contexts and metrics."""

@@ -1,0 +1,130 @@
+"""A gateway's background work on contexts: it removes expired ones, and has workers forget their KV cache."""
+
+import asyncio
+import contextlib
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+
+from kvrelay.errors import UnavailableError
+from kvrelay.gateway.contexts.holders import holder_name
+from kvrelay.gateway.contexts.store import PURGES_PER_MESSAGE, Content, ContextStore, Holders, Owner, Purge
+from kvrelay.gateway.contexts.store_client import StoreClient
+from kvrelay.gateway.registry import Membership
+from kvrelay.gateway.worker_client import Member
+from kvrelay.protocol import messages
+
+SWEEP_EVERY_S = 1.0
+PAUSE_S = 0.1
+"""The least time between two sweeps, in which other callers get the database's lock."""
+PURGE_S = 10.0
+RECENTLY_SEEN_S = 3 * SWEEP_EVERY_S
+
+
+@dataclass
+class _Read:
+    """A context that requests have read, and the cache names of the weights that they run on."""
+
+    owner: Owner
+    content: Content
+    models: set[str] = field(default_factory=set)
+
+
+class ContextPurger:
+    def __init__(self, store: StoreClient, membership: Membership, vocabulary: str, has_disk_cache: bool) -> None:
+        self._store = store
+        self._membership = membership
+        self._vocabulary = vocabulary
+        self._has_disk_cache = has_disk_cache
+        self._requests: Counter[str] = Counter()
+        self._reads: dict[str, _Read] = {}
+        self._due = asyncio.Event()
+
+    def holders(self, version: str = "") -> Holders:
+        """By default, the model is the one that the service started with."""
+        present = self._present()
+        absent = [name for name in self._membership.names if name not in present] if self._has_disk_cache else []
+        return Holders(self._membership.cache_name(version), list(present), absent)
+
+    def count_request(self, identifier: str, change: int) -> None:
+        self._requests[identifier] += change
+        if not self._requests[identifier]:
+            del self._requests[identifier]
+            if identifier in self._reads:
+                self._due.set()
+
+    def note_read(self, owner: Owner, identifier: str, content: Content, model: str) -> None:
+        self._reads.setdefault(identifier, _Read(owner, content)).models.add(model)
+
+    async def purge_now(self, identifier: str) -> None:
+        """Return when the workers that are up, in any service on this state folder, have purged a deleted context."""
+        with contextlib.suppress(UnavailableError, TimeoutError):  # The store remembers what is left to do.
+            await self._deliver(identifier)
+            async with asyncio.timeout(PURGE_S):
+                while await self._others_have_yet_to_purge(identifier):
+                    await asyncio.sleep(PAUSE_S)
+
+    async def run(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(SWEEP_EVERY_S - PAUSE_S):
+                    await self._due.wait()
+            self._due.clear()
+            with contextlib.suppress(UnavailableError):
+                if await self._sweep():
+                    self._due.set()
+            await asyncio.sleep(PAUSE_S)
+
+    async def _sweep(self) -> bool:
+        """Do one batch of each kind of work, and return whether there may be more."""
+        removed = 0
+        with contextlib.suppress(UnavailableError):  # On a full disk this fails, and the purges below make room.
+            removed = await self._store.call(ContextStore.remove_expired, self._vocabulary, self.holders())
+            await self._purge_what_requests_rewrote()
+        return await self._deliver() >= PURGES_PER_MESSAGE or removed > 0
+
+    async def _purge_what_requests_rewrote(self) -> None:
+        """A request that read a context before its removal can reach a worker after the purge, and cache it again.
+
+        So a context is watched until the store has confirmed, after its last request here ended, that it exists.
+        """
+        if not self._reads:
+            return
+        watched = self._reads
+        self._reads = {identifier: read for identifier, read in watched.items() if identifier in self._requests}
+        try:
+            for identifier in await self._store.call(ContextStore.removed_among, list(watched)):
+                read = watched[identifier]
+                arguments = (read.owner, identifier, read.content, list(read.models), self.holders())
+                await self._store.call(ContextStore.purge_again, *arguments)
+        except UnavailableError:
+            for identifier, read in watched.items():
+                self._reads.setdefault(identifier, read).models.update(read.models)
+            raise
+
+    async def _deliver(self, identifier: str | None = None) -> int:
+        """Send this service's workers their pending purges, and return how many were done."""
+        present = self._present()
+        pending = await self._store.call(ContextStore.pending_purges, list(present), identifier)
+
+        async def tell(holder: str) -> list[Purge]:
+            purges = [purge for purge in pending if purge.holder == holder]
+            reply = await present[holder].ask(partial(messages.Purge, keys=[purge.key for purge in purges]), PURGE_S)
+            return purges if reply and not reply.problem else []
+
+        results = await asyncio.gather(*map(tell, {purge.holder for purge in pending}))
+        if done := [purge for purges in results for purge in purges]:
+            await self._store.call(ContextStore.finish_purges, done)
+        return len(done)
+
+    async def _others_have_yet_to_purge(self, identifier: str) -> bool:
+        seen = await self._store.call(ContextStore.holders_seen_within, RECENTLY_SEEN_S)
+        others = set(seen).difference(map(_holder_name, self._membership.members.values()))
+        return bool(others and await self._store.call(ContextStore.pending_purges, list(others), identifier))
+
+    def _present(self) -> dict[str, Member]:
+        return {_holder_name(member): member for member in self._membership.members.values() if member.alive}
+
+
+def _holder_name(member: Member) -> str:
+    return holder_name(member.id, member.info.peer.boot_id, has_disk_cache="disk" in member.tier_costs)

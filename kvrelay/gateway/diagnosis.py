@@ -1,0 +1,64 @@
+"""`kvrelay doctor` on the gateway's side: asks each worker about itself, and tries a hand-off over each link."""
+
+import asyncio
+import secrets
+from collections.abc import AsyncGenerator
+from functools import partial
+
+from msgspec.structs import replace
+
+from kvrelay.errors import KvrelayError
+from kvrelay.gateway.attempt import Interrupted
+from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.worker_client import Member
+from kvrelay.protocol import messages
+from kvrelay.protocol.job import Job, Sampling
+from kvrelay.results import Check
+from kvrelay.transport.rdma import is_rdma
+from kvrelay.units import format_rate
+
+PATIENCE_S = 60.0
+PROMPT_TOKENS = 40
+
+
+async def diagnose(gateway: Gateway) -> AsyncGenerator[Check, None]:
+    for absence in gateway.membership.missing():
+        yield Check(subject="cluster", topic="readiness", level="failure", finding=absence)
+    members = [member for member in gateway.members.values() if member.healthy]
+    for member in members:
+        try:
+            for check in (await member.do(messages.Examine, PATIENCE_S)).checks:
+                yield check
+        except KvrelayError as error:
+            yield Check(subject=member.id, topic="worker", level="failure", finding=str(error))
+    serving = gateway.membership.available
+    sources = [member for member in serving if member.role == "prefill"] or serving[:1]
+    for source, receiver in [(source, other) for source in sources for other in serving if other not in sources]:
+        yield await _hand_off(gateway, source, receiver)
+
+
+async def _hand_off(gateway: Gateway, source: Member, receiver: Member) -> Check:
+    check = partial(Check, subject=f"{source.id} to {receiver.id}", topic="hand-off")
+    # A tenant of its own, so that no worker has the prompt already.
+    name = f"doctor-{secrets.token_hex(8)}"
+    job = Job(name, [0] * min(PROMPT_TOKENS, receiver.info.blocks), Sampling(max_tokens=2), tenant=name, way="kv")
+    with gateway.versions.held() as version:
+        journey = gateway.router.begin_between(replace(job, version=version), source, receiver)
+        try:
+            async with asyncio.timeout(PATIENCE_S):
+                await journey.run(lambda _: True, gateway.turnstile)
+        except (KvrelayError, Interrupted, TimeoutError) as error:
+            return check(level="failure", finding=str(error) or f"no answer in {PATIENCE_S:g} s")
+        finally:
+            journey.close()
+    transport = journey.record.handed_off.transport
+    if journey.record.problem or not transport:
+        return check(level="failure", finding=f"no state arrived: {journey.record.problem}")
+    rate = format_rate(1 / receiver.link_costs[source.id].byte_s)
+    finding = f"works over {transport} at {rate}; RDMA is {'in use' if is_rdma(transport) else 'not in use'}"
+    if is_rdma(transport) or (source.info.peer.host == receiver.info.peer.host and "tcp" not in transport):
+        return check(level="ok", finding=finding)
+    inspection = await receiver.ask(messages.Inspect, PATIENCE_S)
+    reasons = [link.fallback for link in (inspection.links if inspection else ()) if link.source == source.id]
+    advice = next(filter(None, reasons), "TCP is the slowest transport; see both workers' UCX and RDMA lines")
+    return check(level="warning", finding=finding, advice=advice)

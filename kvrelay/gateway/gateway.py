@@ -1,0 +1,166 @@
+"""A gateway's hold on the cluster: its members and router, and what an operator can ask of them."""
+
+import asyncio
+import itertools
+import secrets
+import time
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from kvrelay.errors import SetupError, UnavailableError, invalid
+from kvrelay.gateway.directory import Roster
+from kvrelay.gateway.inflight_prefixes import Leaders
+from kvrelay.gateway.metrics import Metrics
+from kvrelay.gateway.registry import Membership
+from kvrelay.gateway.router import Router
+from kvrelay.gateway.weights.versions import Versions
+from kvrelay.gateway.worker_client import Member
+from kvrelay.gateway.write_throttle import Turnstile
+from kvrelay.protocol import messages
+from kvrelay.protocol.job import Job
+from kvrelay.protocol.messages import Inspection, WorkerInfo, public_name
+from kvrelay.results import Calibration, LinkStatus, Rank, Role, TransferResult, WorkerStatus
+from kvrelay.routing.views import Targets
+
+INSPECTION_S = 2.0
+SPEED_TEST_S = 600.0
+DRAIN_S = 120.0
+STALLED_S = 30.0
+
+
+class Gateway:
+    def __init__(self, secret: bytes, targets: Targets | None = None) -> None:
+        self.membership = Membership(secret)
+        self.members = self.membership.members
+        self.router = Router(self.membership, targets or Targets())
+        self.versions = Versions(self.membership)
+        self.metrics = Metrics(self.members)
+        self.leaders = Leaders()
+        self.turnstile = Turnstile()
+        self.probation = asyncio.Lock()
+        """Held by the one job at a time that is suspected of killing workers."""
+        self._started_at: dict[str, float] = {}  # of the running jobs, oldest first
+
+    @property
+    def stalled(self) -> bool:
+        """Whether a job has waited for STALLED_S, in which no worker ran a step or received any KV cache."""
+        now = time.monotonic()
+        oldest_s = now - next(iter(self._started_at.values()), now)
+        idle_s = [member.ledger.reported.idle_s for member in self.members.values() if member.healthy]
+        return min([oldest_s, *idle_s]) >= STALLED_S
+
+    @contextmanager
+    def running(self, job: Job) -> Iterator[None]:
+        self._started_at[job.id] = time.monotonic()
+        try:
+            yield
+        finally:
+            del self._started_at[job.id]
+
+    async def connect(self, workers: Sequence[WorkerInfo]) -> None:
+        """Attach to these workers and link each decode worker to each prefill worker, or say why not."""
+        membership = self.membership
+        membership.follow(Roster(tuple(workers), {}))
+        await membership.until(lambda: membership.problems or not membership.missing())
+        if membership.problems:
+            self.close()
+            raise SetupError(next(iter(membership.problems.values())))
+
+    def close(self) -> None:
+        self.versions.close()
+        self.membership.close()
+
+    async def inspect(self) -> tuple[tuple[WorkerStatus, ...], tuple[LinkStatus, ...]]:
+        members = self.in_order()
+        answers = await asyncio.gather(*(member.ask(messages.Inspect, INSPECTION_S) for member in members))
+        links = tuple(link for answer in answers if answer for link in answer.links)
+        return tuple(map(_worker_status, members, answers)), links
+
+    async def drain(self, name: str, undo: bool) -> WorkerStatus:
+        """The worker tells every gateway, and each moves its own requests. This returns when all have gone."""
+        member = self._named(name)
+        last_one = invalid("worker", f"{name} is the last one in service; `kvrelay stop` ends the whole service")
+        if not undo and self.membership.available == [member]:
+            raise last_one
+        await member.do(partial(messages.Direct, draining=not undo), INSPECTION_S)
+        if not undo:
+            await self.inspect()  # another gateway may have just drained the only other one
+            if not self.membership.available:
+                await member.do(partial(messages.Direct, draining=False), INSPECTION_S)
+                raise last_one
+        status = await self._status(member)
+        try:
+            async with asyncio.timeout(DRAIN_S):
+                # Twice, because it is idle for a moment between giving a request up and lending its state.
+                for _ in range(0 if undo else 2):
+                    await asyncio.sleep(0.1)
+                    while (status := await self._status(member)).state == "draining":
+                        await asyncio.sleep(0.1)
+        except TimeoutError:
+            raise UnavailableError(f"{name} still has {status.requests} requests after {DRAIN_S:g} s") from None
+        return status
+
+    async def set_role(self, name: str, role: Role) -> WorkerStatus:
+        member = self._named(name)
+        await member.do(partial(messages.Direct, role=role), INSPECTION_S)
+        return await self._status(member)
+
+    async def test_links(self, sizes: Sequence[int]) -> AsyncGenerator[TransferResult, None]:
+        """Every pair of live workers, one at a time, over UCX where they have it and over TCP."""
+        for source, receiver in itertools.combinations([m for m in self.in_order() if m.healthy], 2):
+            for use_ucx in (True, False) if source.info.has_ucx and receiver.info.has_ucx else (False,):
+                test, largest = secrets.token_hex(8), max(sizes)
+                try:
+                    opening = partial(messages.OpenSpeedTest, test=test, largest=largest, use_ucx=use_ucx)
+                    offered = await source.do(partial(opening, source=None), SPEED_TEST_S)
+                    await receiver.do(partial(opening, source=offered.peer), SPEED_TEST_S)
+                    for size in sizes:
+                        measured = await receiver.do(partial(messages.RunSpeedTest, test=test, size=size), SPEED_TEST_S)
+                        for result in measured.results:
+                            yield result
+                finally:
+                    receiver.send(messages.Forget(test))
+                    source.send(messages.Forget(test))
+
+    def in_order(self) -> list[Member]:
+        """As they were named: prefill-0, prefill-1, decode-0."""
+        return sorted(self.members.values(), key=lambda m: (not m.id.startswith("prefill"), len(m.id), m.id))
+
+    def _named(self, name: str) -> Member:
+        if name not in self.members:
+            raise invalid("worker", f"{name[:80]!r} is not one of: {', '.join(m.id for m in self.in_order())}")
+        return self.members[name]
+
+    async def _status(self, member: Member) -> WorkerStatus:
+        return _worker_status(member, await member.ask(messages.Inspect, INSPECTION_S))
+
+
+def _worker_status(member: Member, answer: Inspection | None) -> WorkerStatus:
+    info, state = member.info, member.state
+    if member.alive and answer is None:
+        state = "unresponsive"
+    elif state == "drained" and answer and answer.requests:
+        state = "draining"
+    return WorkerStatus(
+        id=info.id,
+        role=member.role,
+        state=state,
+        node=info.peer.host,
+        pid=info.pid,
+        device=info.device,
+        dtype=info.identity.dtype,
+        kernels=info.kernels,
+        backend=info.backend,
+        weights_versions=tuple(map(public_name, member.stock.loaded)),
+        ranks=(Rank(node=info.peer.host, pid=info.pid), *info.followers),
+        cores=info.cores,
+        requests=answer.requests if answer else 0,
+        blocks_held=answer.blocks_held if answer else 0,
+        blocks_cached=answer.blocks_cached if answer else 0,
+        blocks_total=info.blocks,
+        tiers=tuple(answer.tiers) if answer else (),
+        prompts=answer.prompts if answer else 0,
+        streams=answer.streams if answer else 0,
+        calibration=Calibration(**answer.costs._asdict()) if answer else None,
+    )

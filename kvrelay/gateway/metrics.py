@@ -1,0 +1,103 @@
+"""One gateway's Prometheus metrics."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import fields
+from types import SimpleNamespace
+from typing import Literal, cast, get_args
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from kvrelay.gateway.attempt_stats import Record
+from kvrelay.gateway.worker_client import Loss, Member
+from kvrelay.results import Route, TierName, TokenSources, Usage
+
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
+RATIOS = (0.02, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2, 5)
+
+RequestOutcome = Literal[
+    "finished", "cancelled", "timeout", "failed",
+    "invalid", "unauthenticated", "forbidden", "over_quota", "overloaded", "unavailable",
+]  # fmt: skip
+
+
+class Metrics:
+    def __init__(self, members: Mapping[str, Member]) -> None:
+        self.registry = registry = CollectorRegistry()
+        registry.register(_Members(members))
+        ProcessCollector(registry=registry)
+
+        def histogram(name: str, meaning: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
+            return Histogram(f"kvrelay_{name}", meaning, buckets=buckets, registry=registry)
+
+        def counter(name: str, meaning: str, label: str, values: Iterable[str]) -> Counter:
+            """Every series starts at 0. Prometheus would otherwise miss its first increase."""
+            made = Counter(f"kvrelay_{name}", meaning, [label], registry=registry)
+            for value in values:
+                made.labels(value)
+            return made
+
+        self.first_token = histogram("first_token_seconds", "From a request's arrival to its first token")
+        self.token_gap = histogram("token_gap_seconds", "Between two tokens of an answer")
+        self._queue = histogram("queue_seconds", "Waiting for a worker or a copied prefix")
+        self._prefill = histogram("prefill_seconds", "Computing a prompt")
+        self._restore = histogram("restore_seconds", "The wait for state that prefill did not hide")
+        self._error = histogram("prediction_error_ratio", "|predicted / actual - 1| for those three together", RATIOS)
+        self.in_flight = Gauge("kvrelay_requests_in_flight", "Requests being answered", registry=registry)
+        self.requests = counter("requests", "Requests, by how they ended", "outcome", get_args(RequestOutcome))
+        self.recoveries = counter("recoveries", "Answers that moved to another worker", "cause", get_args(Loss))
+        self._routes = counter("routes", "Placements", "route", get_args(Route))
+        ways = [field.name for field in fields(TokenSources)]
+        self._state_tokens = counter("state_tokens", "How decoding workers came by their prompts' state", "way", ways)
+        self._loaded = counter("loaded_tokens", "Loaded from the tiers below the pool", "tier", get_args(TierName))
+        self._state_bytes = counter("state_bytes", "State that crossed links, as encoded", "way", ("kv", "hidden"))
+        meaning = "Of finished requests. Cached ones are among the prompt's"
+        self._tokens = Counter("kvrelay_tokens", meaning, ["tenant", "kind"], registry=registry)
+
+    def count_journey(self, record: Record) -> None:
+        self._routes.labels(record.placement.route).inc()
+        for fetched in (record.copied, record.handed_off):
+            self._state_bytes.labels("kv").inc(fetched.wire_bytes - fetched.hidden_bytes)
+            self._state_bytes.labels("hidden").inc(fetched.hidden_bytes)
+        if not record.parts:
+            return
+        report = record.report()
+        for way, tokens in vars(report.tokens).items():
+            self._state_tokens.labels(way).inc(tokens)
+        for tier, tokens in vars(report.loaded).items():
+            self._loaded.labels(tier).inc(tokens)
+        ms, predicted = report.ms, report.predicted_ms
+        self._queue.observe(ms.queue / 1000)
+        self._prefill.observe(ms.prefill / 1000)
+        if len(record.parts) > 1:
+            self._restore.observe(ms.restore / 1000)
+        if actual_ms := ms.queue + ms.prefill + ms.restore:
+            self._error.observe(abs((predicted.queue + predicted.prefill + predicted.restore) / actual_ms - 1))
+
+    def exposition(self, only_tenant: str | None) -> bytes:
+        """Return every series, or with `only_tenant` those that are labelled as that tenant's."""
+        if only_tenant is None:
+            return generate_latest(self.registry)
+        families = list(self._tokens.collect())
+        for family in families:
+            family.samples = [sample for sample in family.samples if sample.labels["tenant"] == only_tenant]
+        return generate_latest(cast(Collector, SimpleNamespace(collect=lambda: families)))
+
+    def count_usage(self, tenant: str, usage: Usage) -> None:
+        for kind, tokens in vars(usage).items():
+            self._tokens.labels(tenant, kind.removesuffix("_tokens")).inc(tokens)
+
+
+class _Members(Collector):
+    def __init__(self, members: Mapping[str, Member]) -> None:
+        self._members = members
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        workers = GaugeMetricFamily("kvrelay_worker", "1 for each worker", labels=("worker", "role", "state"))
+        rates = GaugeMetricFamily("kvrelay_link_bytes_per_second", "As lately measured", labels=("source", "target"))
+        for member in self._members.values():
+            workers.add_metric((member.id, member.role, member.state), 1)
+            for source, costs in member.link_costs.items() if member.alive else ():
+                rates.add_metric((source, member.id), 1 / costs.byte_s)
+        yield from (workers, rates)

@@ -1,0 +1,145 @@
+"""Shows the scheduler the cluster as a gateway knows it, and acts on what it decides."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from statistics import fmean
+from typing import get_args
+
+from msgspec.structs import replace
+
+from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
+from kvrelay.gateway.attempt import Journey
+from kvrelay.gateway.registry import Membership
+from kvrelay.gateway.worker_client import Member
+from kvrelay.protocol import messages
+from kvrelay.protocol.job import Job
+from kvrelay.results import Route, TierName
+from kvrelay.routing.costs import CHUNK_TOKENS, UNMEASURED_LINK, ComputeCosts
+from kvrelay.routing.load_tracker import AnswerLengths, Wire
+from kvrelay.routing.prefixes import Level
+from kvrelay.routing.reasons import explain
+from kvrelay.routing.routes import Placement, is_hopeless, place
+from kvrelay.routing.views import ClusterView, Demand, LinkView, Stored, Targets, WorkerView
+
+ROLES_NEEDED = {"local": {"decode"}, "remote": {"prefill", "decode"}, "stay": {"prefill"}}
+NOISE = 0.25
+"""Alike workers whose speeds differ by less than this are taken to be equal."""
+
+
+class Router:
+    """Some worker must be serving a job's version whenever its journey is begun."""
+
+    def __init__(self, membership: Membership, targets: Targets) -> None:
+        self._membership = membership
+        self._members = membership.members
+        self._targets = targets
+        self._lengths = AnswerLengths()
+
+    def keys(self, job: Job) -> list[bytes]:
+        """What `begin` looks its prompt up by. It may be called from any thread."""
+        chain = KeyChain(self._membership.cache_name(self._version(job)), job.tenant)
+        return chain.keys(job.prompt, 0, (len(job.prompt) - 1) // BLOCK_TOKENS)
+
+    def known_blocks(self, keys: list[bytes], levels: Iterable[Level]) -> int:
+        """The most of a prompt that any worker has at those levels."""
+        return max(self._membership.prefixes[level].longest(keys) for level in levels)
+
+    def begin(self, job: Job, keys: list[bytes], route: Route | None, avoid: str = "") -> Journey:
+        """Place a job. It goes to the worker named by `avoid` only if no other is in service."""
+        serving = self._membership.serving(self._version(job))
+        serving = [member for member in serving if member.id != avoid] or serving
+        views, excuse = _views(serving, keys, job.background), ""
+        if lacking := route and ROLES_NEEDED[route] - {view.role for view in views}:
+            route, excuse = None, f"{route} needs a {min(lacking)} worker, and none is in service; "
+        asked = route is not None
+        if why := self._members[views[0].id].info.immovable:
+            route = "local" if any(view.role == "decode" for view in views) else "stay"
+            asked, excuse = False, f"this model's state cannot be moved, since {why}; "
+        options = self._place(job, keys, route, views)
+        if not (job.background or job.answered) and is_hopeless(options, self._targets):
+            job, excuse = replace(job, yields=True), f"{excuse}it cannot meet --ttft-slo, so others go first; "
+            options = self._place(job, keys, route, _views(serving, keys, background=True))
+        self._refresh_avoided_link(options)
+        return Journey(job, keys, options[0], excuse + explain(options, forced=asked), self._members)
+
+    def begin_beside(self, job: Job, keys: list[bytes], holder: Member) -> Journey:
+        """Run a job on the worker that already has its prompt."""
+        [placement] = self._place(job, keys, "local" if holder.role == "decode" else "stay", [holder.view(keys)])
+        return Journey(job, keys, placement, "it has the prompt", self._members)
+
+    def begin_between(self, job: Job, source: Member, receiver: Member) -> Journey:
+        """Hand a job off from one worker to another, whatever their roles."""
+        views = [source.view([])._replace(role="prefill"), receiver.view([])._replace(role="decode")]
+        return Journey(job, [], self._place(job, [], "remote", views)[0], "as asked", self._members)
+
+    def note_length(self, job: Job, output_tokens: int) -> None:
+        if job.sampling.stop_tokens and output_tokens < job.sampling.max_tokens:
+            self._lengths.note(output_tokens)
+
+    def _version(self, job: Job) -> str:
+        return job.version or self._membership.release.version
+
+    def _can_lend(self, name: str, job: Job) -> bool:
+        member = self._members.get(name)
+        return bool(member and member.healthy and member.has(self._version(job)))
+
+    def _place(self, job: Job, keys: list[bytes], route: Route | None, views: list[WorkerView]) -> list[Placement]:
+        limit, cached = job.tokens_left, self._membership.prefixes["pool"].cached_tokens(keys)
+        sizes, snapshots = self._members[views[0].id].info.sizes, self._membership.prefixes["snapshot"]
+        if sizes.snapshot:
+            cached = {name: snapshots.last_held(name, keys, tokens) for name, tokens in cached.items()}
+        demand = Demand(
+            prompt_tokens=len(job.prompt),
+            output_tokens=min(limit, self._lengths.expected) if job.sampling.stop_tokens else limit,
+            cached_tokens={name: count for name, count in cached.items() if self._can_lend(name, job)},
+            stored={} if job.way == "recompute" else self._stored(job, keys),
+            route=route,
+            way=job.way,
+            lossy=job.codec != "exact",
+        )
+        return place(demand, ClusterView(views, self._link, sizes, self._targets))
+
+    def _stored(self, job: Job, keys: list[bytes]) -> dict[str, Stored]:
+        """Each worker's tier that has the most, and of equals the faster."""
+        best: dict[str, Stored] = {}
+        for tier in get_args(TierName):
+            for name, tokens in self._membership.prefixes[tier].cached_tokens(keys).items():
+                if self._can_lend(name, job) and (name not in best or tokens > best[name].tokens):
+                    best[name] = Stored(tier, tokens, self._members[name].tier_costs[tier])
+        return best
+
+    def _link(self, source: str, receiver: str) -> LinkView:
+        """A link that has not been dialled yet is taken to be like its reverse, or else like any other."""
+        member = self._members[receiver]
+        costs = member.link_costs.get(source) or self._members[source].link_costs.get(receiver)
+        costs = costs or next(
+            (c for other in self._members.values() for c in other.link_costs.values()), UNMEASURED_LINK
+        )
+        return LinkView(costs, Wire(self._members[source].ledger, member.ledger).backlog_s)
+
+    def _refresh_avoided_link(self, options: list[Placement]) -> None:
+        """A link that loses for being slow gets no traffic, so it must be probed or it would lose for ever."""
+        chosen = options[0]
+        for option in options:
+            if option.hand_off is None or (option is chosen and option.hand_off.link_s):
+                continue
+            if option.hand_off.recompute or option.restore_s > 0.05 * option.prefill.compute_s + 0.005:
+                self._members[option.decode.id].send(
+                    messages.Refresh(self._members[option.prefill.worker.id].info.peer)
+                )
+
+
+def _views(members: list[Member], keys: list[bytes], background: bool) -> list[WorkerView]:
+    """Alike workers share their prices, so that noise in their measurements does not decide between them."""
+    alike: defaultdict[object, list[Member]] = defaultdict(list)
+    for member in members:
+        alike[member.info.peer.host, member.info.device, member.info.kernels, len(member.info.cores)].append(member)
+    views = []
+    for group in alike.values():
+        means = ComputeCosts._make(map(fmean, zip(*(member.costs for member in group), strict=True)))
+        shared = means._replace(chunk_tokens=group[0].costs.chunk_tokens)
+        shared_s = shared.prefill_s(0, CHUNK_TOKENS)
+        for member in group:
+            stands_out = abs(member.costs.prefill_s(0, CHUNK_TOKENS) / shared_s - 1) > NOISE
+            views.append(member.view(keys, background)._replace(compute=member.costs if stands_out else shared))
+    return views

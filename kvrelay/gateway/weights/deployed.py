@@ -1,0 +1,65 @@
+"""The update that is in force in a detached service, recorded on the head so that a restart goes on with it.
+
+The record names the version. Its files are on the workers' disks.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Concatenate
+
+from kvrelay.errors import UnavailableError
+from kvrelay.gateway.contexts.schema import transaction
+from kvrelay.gateway.contexts.store import ContextStore
+from kvrelay.gateway.directory import Directory, P, Result, Roster
+from kvrelay.protocol.messages import Release, public_name
+
+log = logging.getLogger(__name__)
+
+
+def record_update(store: ContextStore, first_version: str, release: Release) -> None:
+    """`first_version` is of the weights that the service started with. A service on other weights ignores this."""
+    with transaction(store.path, creating=True) as database:
+        database.execute(
+            """INSERT INTO updates VALUES (?, ?, ?) ON CONFLICT (first_version) DO UPDATE
+            SET number = excluded.number, version = excluded.version
+            WHERE (excluded.number, excluded.version) > (number, version)""",
+            (first_version, release.number, release.version),
+        )
+
+
+def recorded_update(store: ContextStore, first_version: str) -> Release:
+    with transaction(store.path, writing=False) as database:
+        query = "SELECT number, version FROM updates WHERE first_version = ?"
+        return Release(*database.execute(query, (first_version,)).fetchone() or (0, first_version))
+
+
+class ResumingDirectory:
+    """A directory whose workers all report at least the recorded update, so that no request gets older weights."""
+
+    def __init__(self, directory: Directory) -> None:
+        self._directory = directory
+        self._recorded: Release | None = None
+
+    def roster(self) -> Roster:
+        roster = self._directory.roster()
+        if not roster.workers:
+            return roster
+        if self._recorded is None:
+            try:
+                self._recorded = self._directory.contexts(recorded_update, roster.workers[0].identity.weights)
+            except UnavailableError as error:
+                return Roster((), {"weights": f"it is not known whether an update is in force: {error}"})
+            if self._recorded.number:
+                log.warning("Going on with the updated weights %s", public_name(self._recorded.version))
+        recorded = self._recorded
+        workers = (replace(w, release=recorded) if recorded.supersedes(w.release) else w for w in roster.workers)
+        return replace(roster, workers=tuple(workers))
+
+    def stop(self) -> None:
+        self._directory.stop()
+
+    def contexts(
+        self, method: Callable[Concatenate[ContextStore, P], Result], *args: P.args, **kwargs: P.kwargs
+    ) -> Result:
+        return self._directory.contexts(method, *args, **kwargs)

@@ -1,0 +1,134 @@
+"""A gateway's side of the versions: it tells the workers which it needs, and brings them to any that lacks one."""
+
+import asyncio
+import logging
+import random
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from kvrelay.errors import UnavailableError
+from kvrelay.gateway.registry import Membership
+from kvrelay.gateway.worker_client import Member
+from kvrelay.protocol import messages
+from kvrelay.protocol.messages import Carried, Keep, public_name
+
+log = logging.getLogger(__name__)
+
+PATIENCE_S = 3600.0
+"""For one worker to fetch or load weights, which includes waiting for the requests of an older version to end."""
+TRIES = 3
+RETRY_S = 1.0
+LONGEST_RETRY_S = 60.0
+ERASING_S = 10.0
+
+
+class Versions:
+    def __init__(self, membership: Membership) -> None:
+        self._membership = membership
+        self._holds: Counter[str] = Counter()
+        self._told: dict[str, tuple[Member, Keep]] = {}
+        self._lending: set[Member] = set()
+        self._catching_up: dict[Member, asyncio.Task[None]] = {}
+        self._following = asyncio.create_task(self._follow())
+
+    @contextmanager
+    def held(self, version: str | None = None) -> Iterator[str]:
+        """Workers keep that version, or else the present one, until the block ends."""
+        version = version or self._membership.release.version
+        self._holds[version] += 1
+        self._tell_if_other(version)
+        try:
+            yield version
+        finally:
+            self._holds[version] -= 1
+            if not self._holds[version]:
+                del self._holds[version]
+                self._tell_if_other(version)
+
+    def tell(self) -> None:
+        release = self._membership.release
+        keep = Keep(release, sorted({release.version, *self._holds}))
+        for name, member in self._membership.members.items():
+            if self._told.get(name) != (member, keep):
+                self._told[name] = member, keep
+                member.send(keep)
+
+    async def bring(self, member: Member, version: str) -> Carried | None:
+        """Have it load a version that is held. If the files had to travel, this says how."""
+        for _ in range(TRIES - 1):
+            try:
+                return await self._bring_once(member, version)
+            except UnavailableError:
+                if not member.healthy:
+                    raise
+                await asyncio.sleep(RETRY_S)  # its source may have been lost
+        return await self._bring_once(member, version)
+
+    async def erase(self) -> None:
+        """Have the workers save the update that is in force and delete their other files, as the service ends."""
+        members = list(self._membership.members.values())
+        await asyncio.gather(*(member.ask(messages.EraseWeights, ERASING_S) for member in members))
+
+    def close(self) -> None:
+        for task in (self._following, *self._catching_up.values()):
+            task.cancel()
+
+    def _tell_if_other(self, version: str) -> None:
+        if version != self._membership.release.version:
+            self.tell()
+
+    async def _bring_once(self, member: Member, version: str) -> Carried | None:
+        carried = None if version in member.stock.stored else await self._fetch(member, version)
+        await member.do(partial(messages.LoadWeights, version=version), PATIENCE_S)
+        return carried
+
+    async def _fetch(self, member: Member, version: str) -> Carried | None:
+        """A worker lends to one other at a time, and each that has the files lends too, so they double each round."""
+        while not (free := [holder for holder in self._holders(version) if holder not in self._lending]):
+            await self._membership.changed()
+        self._lending.add(source := random.choice(free))  # so that one with bad files is not asked for ever
+        try:
+            lent = await source.do(partial(messages.LendWeights, version=version), PATIENCE_S)
+            assert lent.parcel
+            return (await member.do(partial(messages.FetchWeights, parcel=lent.parcel), PATIENCE_S)).carried
+        finally:
+            self._lending.remove(source)
+            self._membership.announce()
+
+    def _holders(self, version: str) -> list[Member]:
+        holders = [m for m in self._membership.members.values() if m.healthy and version in m.stock.stored]
+        if not holders:
+            raise UnavailableError(f"no worker that is up has the files of version {public_name(version)}")
+        return holders
+
+    async def _follow(self) -> None:
+        while True:
+            self.tell()
+            for member in self._membership.members.values():
+                if member not in self._catching_up and self._lacking(member):
+                    self._catching_up[member] = asyncio.create_task(self._catch_up(member))
+            await self._membership.changed()
+
+    def _lacking(self, member: Member) -> str | None:
+        """An older version is wanted only if its requests have nowhere else to go."""
+        stranded = (version for version in self._holds if not self._membership.serving(version))
+        wanted = (self._membership.release.version, *stranded) if member.healthy else ()
+        return next((version for version in wanted if not member.has(version)), None)
+
+    async def _catch_up(self, member: Member) -> None:
+        membership, retry_s = self._membership, RETRY_S
+        try:
+            while version := self._lacking(member):
+                try:
+                    await self._bring_once(member, version)
+                except UnavailableError as error:
+                    log.warning("%s did not get the weights %s: %s", member.id, public_name(version), error)
+                    member.weights_problem = str(error)
+                    await asyncio.sleep(retry_s)
+                    retry_s = min(2 * retry_s, LONGEST_RETRY_S)
+            member.weights_problem = None
+        finally:
+            del self._catching_up[member]
+            membership.announce()

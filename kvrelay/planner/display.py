@@ -1,0 +1,68 @@
+"""A plan's tables."""
+
+from kvrelay.bench.load.figures import Percentiles
+from kvrelay.planner.comparison import Comparison
+from kvrelay.planner.estimate import Estimate
+from kvrelay.planner.simulator.search import Result
+from kvrelay.results import Way
+from kvrelay.tables import print_table
+from kvrelay.units import format_bytes, format_seconds
+
+
+def print_estimate(estimate: Estimate) -> None:
+    sizes = estimate.bytes_per_token
+    forms: dict[str, Way] = (
+        {"K and V": "kv"} if estimate.snapshot_bytes else {"K and V": "kv", "hidden states": "hidden"}
+    )
+    rows = ((name, f"{sizes[form]:,}", f"{sizes[f'{form}_8bit']:,}") for name, form in forms.items())
+    print_table(("bytes a token", "exact", "int8 or fp8"), rows)
+    print()
+    ways: dict[str, Way] = {"state": "kv"} if estimate.snapshot_bytes else dict(forms)
+    ways |= {"recompute": "recompute", "auto": "auto"}
+    print_table(
+        (f"{estimate.prompt_tokens:,} tokens over", "rate", *ways),
+        (
+            (x.name, f"{format_bytes(x.bytes_per_s)}/s", *(format_seconds(x.seconds[way]) for way in ways.values()))
+            for x in estimate.links
+        ),
+    )
+
+
+def print_comparison(comparison: Comparison) -> None:
+    searched = comparison.policies[0].goodput is not None
+    heading = ("policy (simulated)", "prefill", "decode", "goodput, requests/s" if searched else "requests/s")
+    figures = ("in target", "first token p50, p90, p99", "gap p50, p90, p99", "cached", "routes")
+    print_table(heading + figures, (_row(result, comparison) for result in comparison.policies))
+
+
+def policy_name(result: Result, comparison: Comparison) -> str:
+    return f"threshold of {comparison.threshold_tokens:,}" if result.policy == "threshold" else result.policy
+
+
+def format_merit(result: Result) -> str:
+    """Format the goodput, or at one load the share within the targets, with its range over the replays."""
+    merit, low, high = (
+        f"{value:.1%}" if result.goodput is None else f"{float(f'{value:.3g}'):,.10g}"
+        for value in (result.merit, *result.spread)
+    )
+    return f"at least {merit}" if result.at_least else f"{merit} ({low} to {high})"
+
+
+def _row(result: Result, comparison: Comparison) -> tuple[str, ...]:
+    outcome, searched = result.outcome, result.goodput is not None
+    routed = sum(outcome.routes.values())
+    return (
+        policy_name(result, comparison),
+        str(result.prefill),
+        str(result.decode),
+        format_merit(result) if searched else f"{result.requests_per_s:,.4g}",
+        f"{outcome.slo_share:.1%}" if searched else format_merit(result),
+        _percentiles(outcome.first_token_ms),
+        _percentiles(outcome.gap_ms),
+        f"{outcome.cached_share:.1%}",
+        ", ".join(f"{route} {count / routed:.0%}" for route, count in outcome.routes.items()),
+    )
+
+
+def _percentiles(ms: Percentiles | None) -> str:
+    return ", ".join(format_seconds(each / 1000) for each in (ms.p50, ms.p90, ms.p99)) if ms else ""

@@ -1,0 +1,46 @@
+"""What is simulated: the hardware, how it is divided, and who chooses the routes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from kvrelay.results import TierName, Way
+from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
+from kvrelay.routing.views import Targets
+
+Policy = Literal["kvrelay", "colocated", "always-transfer", "threshold"]
+
+
+class TierPrices(NamedTuple):
+    capacity_bytes: int
+    costs: LinkCosts
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerPrices:
+    compute: ComputeCosts
+    sizes: StateSizes
+    pool_tokens: int
+    link: LinkCosts
+    """All that it sends shares one such link, and all that it receives another."""
+    tiers: Mapping[TierName, TierPrices] = field(default_factory=dict)
+    """Fastest first."""
+    kv_copies: float = 1.0
+    """Devices that share a KV head each take their own copy over the link. `link.byte_s` is the time of all copies."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cluster:
+    worker: WorkerPrices
+    workers: int
+    prefill: int
+    targets: Targets
+    policy: Policy = "kvrelay"
+    threshold_tokens: int = 0
+    knows_lengths: bool = False
+    """Whether requests say how long their answers will be, as a benchmark's do. Otherwise the scheduler guesses."""
+
+    @property
+    def way(self) -> Way:
+        """The fixed policies ship K and V whatever the link."""
+        return "kv" if self.policy in ("always-transfer", "threshold") else "auto"

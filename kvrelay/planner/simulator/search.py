@@ -1,0 +1,184 @@
+"""Finds the split of a cluster at which a policy does best, and how well that is."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from math import inf, sqrt
+from statistics import fmean
+
+from kvrelay.planner.simulator.cluster import Cluster, Policy
+from kvrelay.planner.simulator.replay import Outcome, replay, replay_if_met
+from kvrelay.planner.simulator.traffic import Traffic
+from kvrelay.routing.chunks import MAX_ADMITTED
+
+GOOD_SHARE = 0.9
+PRECISION = 1.02
+RANGE = 200
+"""A search ends this many times above or below the rate at which the workers would be fully used."""
+REORDERINGS = 4
+"""The best split is tried on so many reorderings of the trace too, since a small change moves every later route."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    policy: Policy
+    prefill: int
+    decode: int
+    requests_per_s: float
+    """The rate that `outcome` was found at."""
+    goodput: float | None
+    """The highest rate at which nine requests in ten meet the targets, if that was searched for."""
+    at_least: bool = False
+    """The targets held with the requests arriving all but at once."""
+    outcome: Outcome
+    spread: tuple[float, float]
+    """The lowest and highest merit over the trace and its reorderings. The other fields are those of the median."""
+
+    @property
+    def merit(self) -> float:
+        return self.outcome.slo_share if self.goodput is None else self.goodput
+
+
+def best_result(traffic: Traffic, cluster: Cluster, splits: range, time_scale: float | None) -> Result:
+    """`splits` are the numbers of prefill workers to choose from. With `time_scale`, the load is that and no other."""
+    prefill_s, decode_s = _work_s(traffic, cluster)
+    prefill = min(max(round(cluster.workers * prefill_s / (prefill_s + decode_s)), splits[0]), splits[-1])
+    cluster = replace(cluster, prefill=prefill)
+    if time_scale is not None:
+        return _at_one_load(traffic, cluster, splits, time_scale)
+
+    search = _RateSearch(traffic, full_rate(traffic, cluster))
+    search.settle(cluster, 0.75 * full_rate(traffic, cluster), 1.15)
+    _climb(prefill, splits, lambda count: search.improve(replace(cluster, prefill=count)))
+    found = search.result(cluster)
+    if not found.goodput or found.at_least:
+        return found
+    results, best = [found], replace(cluster, prefill=found.prefill)
+    for seed in range(REORDERINGS):
+        search = _RateSearch(traffic.reordered(seed), full_rate(traffic, cluster))
+        search.settle(best, found.goodput, PRECISION**2)
+        results.append(search.result(best))
+    return _median(results, resolution=PRECISION)
+
+
+def full_rate(traffic: Traffic, cluster: Cluster) -> float:
+    """Roughly the requests a second at which the workers would never rest."""
+    return cluster.workers / sum(_work_s(traffic, cluster))
+
+
+def _at_one_load(traffic: Traffic, cluster: Cluster, splits: range, time_scale: float) -> Result:
+    outcomes: dict[int, Outcome] = {}
+
+    def merit(prefill: int) -> tuple[float, float]:
+        outcome = outcomes[prefill]
+        return outcome.slo_share, -outcome.first_token_ms.p90 if outcome.first_token_ms else -inf
+
+    def improves(prefill: int) -> bool:
+        outcomes[prefill] = replay(traffic, replace(cluster, prefill=prefill), time_scale)
+        return max(outcomes, key=merit) == prefill
+
+    improves(cluster.prefill)
+    best = replace(cluster, prefill=_climb(cluster.prefill, splits, improves))
+    reordered = [replay(traffic.reordered(seed), best, time_scale) for seed in range(REORDERINGS)]
+    per_s = traffic.per_s / time_scale
+    return _median([_result(best, per_s, None, outcome) for outcome in (outcomes[best.prefill], *reordered)])
+
+
+def _median(results: list[Result], resolution: float = 1.0) -> Result:
+    """A search finds a rate that passes, so the true limit may be higher by the factor `resolution`."""
+    ranked = sorted(results, key=lambda result: result.merit)
+    return replace(ranked[len(ranked) // 2], spread=(ranked[0].merit, ranked[-1].merit * resolution))
+
+
+def _climb(start: int, splits: range, improves: Callable[[int], bool]) -> int:
+    """There may be two peaks: near the balanced split, and at the least, where most prompts stay local."""
+    tried = {start}
+    best = _to_peak(start, splits, improves, tried)
+    if splits[0] not in tried and improves(splits[0]):
+        return _to_peak(splits[0], splits, improves, tried | {splits[0]})
+    return best
+
+
+def _to_peak(best: int, splits: range, improves: Callable[[int], bool], tried: set[int]) -> int:
+    """Moves to any neighbour that is better, in strides that shrink."""
+    stride, direction = max(1, round(len(splits) / 16)), 1
+    while stride:
+        for neighbour in (best + direction * stride, best - direction * stride):
+            if neighbour in splits and neighbour not in tried:
+                tried.add(neighbour)
+                if improves(neighbour):
+                    best, direction = neighbour, 1 if neighbour > best else -1
+                    break
+        else:
+            stride //= 2
+    return best
+
+
+class _RateSearch:
+    """Keeps the highest rate that any split has passed at."""
+
+    def __init__(self, traffic: Traffic, full_per_s: float) -> None:
+        self._traffic = traffic
+        self._full_per_s = full_per_s
+        self._per_s = 0.0
+        self._passed: tuple[Cluster, Outcome] | None = None
+
+    def settle(self, cluster: Cluster, per_s: float, first_factor: float) -> None:
+        """Find the cluster's goodput from a first guess, in steps that grow from `first_factor`."""
+        factor, failed_per_s = first_factor, inf
+        while not self._passes(cluster, per_s):
+            if per_s < self._full_per_s / RANGE:
+                return
+            failed_per_s, per_s, factor = per_s, per_s / factor, factor**2
+        self._raise(cluster, failed_per_s, first_factor)
+
+    def improve(self, cluster: Cluster) -> bool:
+        if better := self._passes(cluster, self._per_s * PRECISION or self._full_per_s / RANGE):
+            self._raise(cluster, inf, PRECISION)
+        return better
+
+    def result(self, first_guess: Cluster) -> Result:
+        if self._passed:
+            cluster, outcome = self._passed
+            found = _result(cluster, self._per_s, self._per_s, outcome)
+            return replace(found, at_least=self._per_s >= RANGE * self._full_per_s)
+        per_s = self._full_per_s / RANGE
+        return _result(first_guess, per_s, 0.0, replay(self._traffic, first_guess, self._traffic.per_s / per_s))
+
+    def _raise(self, cluster: Cluster, failed_per_s: float, factor: float) -> None:
+        while failed_per_s > self._per_s * PRECISION * 1.001 and self._per_s < RANGE * self._full_per_s:
+            per_s = min(self._per_s * factor, sqrt(self._per_s * failed_per_s))
+            factor = min(factor**2, 4)
+            if not self._passes(cluster, per_s):
+                failed_per_s = per_s
+
+    def _passes(self, cluster: Cluster, per_s: float) -> bool:
+        if self._per_s >= RANGE * self._full_per_s:
+            return False
+        if outcome := replay_if_met(self._traffic, cluster, self._traffic.per_s / per_s, GOOD_SHARE):
+            self._per_s, self._passed = per_s, (cluster, outcome)
+        return outcome is not None
+
+
+def _work_s(traffic: Traffic, cluster: Cluster) -> tuple[float, float]:
+    """Roughly what an average request takes of a prefill worker and of a decode worker: where a search starts."""
+    costs, arrivals = cluster.worker.compute, traffic.arrivals
+    prefill_s = fmean(costs.prefill_s(a.reusable_tokens // 2, a.prompt_tokens) for a in arrivals)
+    steps = fmean(a.output_tokens for a in arrivals)
+    context = fmean(a.output_tokens * (a.prompt_tokens + a.output_tokens / 2) for a in arrivals) / steps
+    stream_s = costs.stream_s + context * costs.context_s
+    in_time = ((cluster.targets.token_gap_s or inf) - costs.step_s) / stream_s
+    streams = max(1, min(MAX_ADMITTED, cluster.worker.pool_tokens / context, in_time))
+    return prefill_s, steps * (stream_s + costs.step_s / streams)
+
+
+def _result(cluster: Cluster, per_s: float, goodput: float | None, outcome: Outcome) -> Result:
+    merit = outcome.slo_share if goodput is None else goodput
+    return Result(
+        policy=cluster.policy,
+        prefill=cluster.prefill,
+        decode=cluster.workers - cluster.prefill,
+        requests_per_s=per_s,
+        goodput=goodput,
+        outcome=outcome,
+        spread=(merit, merit),
+    )

@@ -1,0 +1,1 @@
+"""The messages that gateways and workers exchange."""

@@ -1,0 +1,128 @@
+"""Builds a worker's engine from the settings and its share of the machine."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+
+from kvrelay.cache.files import size_on_disk
+from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cache.tiers import DiskTier, HostTier, Tier
+from kvrelay.distributed.followers import Followers
+from kvrelay.distributed.leader import LeadingDecoder
+from kvrelay.engine.engine import Engine
+from kvrelay.engine.snapshots import FEWEST_SLOTS, USUAL_SLOTS
+from kvrelay.errors import SetupError
+from kvrelay.kernels.interface import Kernels
+from kvrelay.kernels.select import select_kernels
+from kvrelay.models.decoder import Decoder
+from kvrelay.models.hub import locate
+from kvrelay.models.model import Model
+from kvrelay.models.precision import is_lossless
+from kvrelay.models.select import load_model
+from kvrelay.models.sharding import Ranks
+from kvrelay.settings import Settings
+from kvrelay.transport.port import identity_of
+from kvrelay.worker.resources import Share
+
+DEFAULT_CPU_POOL_TOKENS = 32_768
+
+
+def load_engine(name: str, settings: Settings, share: Share, followers: Followers | None = None) -> Engine:
+    followers = followers or Followers()
+    _check_devices(share, 1 + len(followers))
+    tiers, trusted = open_tiers(name, settings), settings.trust_remote_code
+    folder, followers_loaded = locate(settings.model, settings.revision, code=trusted), followers.load()
+    kernels = partial(_kernels, settings, share, folder)
+    if followers:
+        model: Model = LeadingDecoder(folder, kernels(None), followers)
+    else:
+        model = load_model(folder, kernels, settings.pool_form, trusted)
+    if tiers and (model.snapshot_states or model.immovable):
+        kind = "cannot be moved" if model.immovable else "is in part of a fixed size"
+        raise SetupError(f"{tiers[0].name}_cache keeps blocks of tokens, and this model's state {kind}; leave it out")
+    pool_tokens, slots = _pool_sizes(model, settings, share)
+    for rank, other in enumerate(followers_loaded(), 1):
+        if difference := identity_of(model).difference(other.identity):
+            raise SetupError(f"ranks 0 and {rank} do not have the same model: {difference}")
+        if other.device != share.device:
+            raise SetupError(f"rank 0 is on {share.device}, and rank {rank} on {other.device}; set --device")
+        pool_tokens = min(pool_tokens, other.pool_tokens)
+    engine = Engine(model, pool_tokens, token_gap_s=settings.tpot_slo, tiers=tiers, snapshot_slots=slots)
+    for tier in tiers:
+        if tier.tree.capacity < (least := size_on_disk(engine.archive.smaller_bytes)):
+            raise SetupError(
+                f"{tier.name}_cache is {tier.tree.capacity} bytes, and one block takes {least}; add a unit, as in 8GiB"
+            )
+    return engine
+
+
+def load_shard(settings: Settings, share: Share, ranks: Ranks) -> tuple[Decoder, int]:
+    """A follower's, and the tokens that it has room for. The lower tiers are the leader's."""
+    folder = locate(settings.model, settings.revision)
+    model = Decoder(folder, _kernels(settings, share, folder, None), ranks=ranks)
+    return model, _pool_sizes(model, settings.model_copy(update={"host_cache": 0}), share)[0]
+
+
+def open_tiers(name: str, settings: Settings) -> list[Tier]:
+    tiers: list[Tier] = [HostTier(settings.host_cache)] if settings.host_cache else []
+    if settings.disk_cache:
+        tiers.append(DiskTier(settings.state_folder / "cache" / name, settings.disk_cache))
+    return tiers
+
+
+def spare_bytes(settings: Settings, share: Share, tiers: Iterable[Tier] = ()) -> int:
+    """Of the device's memory. What its host cache has yet to fill is spoken for."""
+    if share.device == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return int(min(free, int(total * share.gpu_fraction) - torch.cuda.memory_reserved()))
+    return _host_spare(share) - settings.host_cache + sum(tier.tree.size for tier in tiers if tier.name == "host")
+
+
+def _host_spare(share: Share) -> int:
+    return int(share.memory_bytes - psutil.Process().memory_info().rss)
+
+
+def _check_devices(share: Share, degree: int) -> None:
+    if share.device == "cuda" and not share.gpu_fraction:
+        raise SetupError("device is cuda, but Ray finds no GPU; use --device cpu")
+    if share.device == "cuda" and degree > 1 and share.gpu_fraction < 1:
+        raise SetupError("tensor parallelism needs a GPU for each rank of every worker, and Ray finds fewer")
+
+
+def _kernels(settings: Settings, share: Share, folder: Path, name: str | None) -> Kernels:
+    lossless = partial(is_lossless, folder)
+    return select_kernels(share.device, settings.dtype, name or settings.kernels, share.threads, lossless)
+
+
+def _pool_sizes(model: Model, settings: Settings, share: Share) -> tuple[int, int]:
+    """Its tokens, and its slots for snapshots, which get up to a quarter of the memory."""
+    token_bytes = sum(state.bytes_per_token for state in model.states)
+    if (hidden_bytes := sum(state.bytes_per_token for state in model.hidden_states)) < token_bytes * model.slices:
+        token_bytes += hidden_bytes // model.slices
+    if settings.host_cache > max(host_spare := _host_spare(share), 0):
+        raise SetupError(
+            f"host_cache is {settings.host_cache >> 20} MiB, and each worker has "
+            f"{max(host_spare, 0) >> 20} MiB of host memory to spare"
+        )
+    spare = spare_bytes(settings, share)
+    slot_bytes = BLOCK_TOKENS * sum(state.bytes_per_token for state in model.snapshot_states)
+    slots = max(FEWEST_SLOTS, min(USUAL_SLOTS, spare // 4 // max(slot_bytes, 1)))
+    spare -= slots * slot_bytes
+    wanted = max(DEFAULT_CPU_POOL_TOKENS, settings.max_model_len or model.spec.max_positions)
+    if not token_bytes:
+        default = slots * wanted // FEWEST_SLOTS  # blocks then cost only their bookkeeping
+    elif share.device == "cuda" and not model.immovable:
+        default = int(0.8 * spare) // token_bytes
+    else:
+        default = min(wanted, spare // 2 // token_bytes)
+    tokens = settings.pool_tokens or max(default, 2)
+    if tokens * token_bytes > spare:
+        raise SetupError(
+            f"a pool of {tokens} tokens takes {tokens * token_bytes >> 20} MiB, and each worker has "
+            f"{max(spare, 0) >> 20} MiB beside the model; lower --pool-tokens or run fewer workers"
+        )
+    return tokens, slots

@@ -1,0 +1,117 @@
+"""Gives a whole process over to one worker, or to one of its followers."""
+
+import asyncio
+import gc
+import logging
+import os
+import threading
+from collections.abc import Callable, Coroutine, Sequence
+from functools import partial
+from typing import Any, TypeVar
+
+from kvrelay.distributed.address import Door
+from kvrelay.distributed.follower import Follower
+from kvrelay.distributed.followers import Followers
+from kvrelay.engine.engine import Engine
+from kvrelay.models.decoder import Decoder
+from kvrelay.models.sharding import Ranks
+from kvrelay.results import Role
+from kvrelay.settings import Settings
+from kvrelay.transport.ucx import open_ucx
+from kvrelay.worker.cores import pin
+from kvrelay.worker.loading import load_engine, load_shard, spare_bytes
+from kvrelay.worker.resources import Share
+from kvrelay.worker.worker import Worker, compute_thread, use_threads
+
+Result = TypeVar("Result")
+
+log = logging.getLogger(__name__)
+
+
+LEAVING_S = 10.0
+
+
+def start_worker(
+    name: str, role: Role, settings: Settings, share: Share, host: str, secret: bytes, doors: Sequence[Door] = ()
+) -> Worker:
+    pin(share.cores)
+    required = settings.require_transport
+
+    def load(followers: Followers) -> Engine:
+        use_threads(share.threads)
+        return load_engine(name, settings, share, followers)
+
+    async def start() -> Worker:
+        # UCX first: if it is not what is required, there is no need to wait for the model.
+        ucx = open_ucx(host, required) if settings.transport == "auto" else None
+        followers = await Followers.behind(doors, host, secret)
+        engine = await asyncio.to_thread(load, followers)
+        state, spare = settings.state_folder, partial(spare_bytes, settings, share, engine.archive.tiers)
+        worker = Worker(
+            name,
+            role,
+            engine,
+            secret,
+            state,
+            share.cores,
+            settings.link_limit,
+            required,
+            followers,
+            spare,
+            share.threads,
+        )
+        await worker.start(host, ucx)
+        followers.on_leaving = partial(leave, worker)
+        worker.stepping.add_done_callback(_exit_with_engine)
+        worker.watching.add_done_callback(_exit_with_engine)
+        return worker
+
+    worker = run_on_lasting_loop(start())
+    gc.freeze()  # or each full collection walks all of torch and transformers, and stalls the streams
+    return worker
+
+
+def start_follower(
+    worker: str, ranks: Ranks, settings: Settings, share: Share, host: str, secret: bytes
+) -> tuple[Door, Callable[[], object]]:
+    """Where it waits for its leader, and what makes it leave, from any thread. It loads when the leader says so."""
+    pin(share.cores)
+    required = settings.require_transport
+
+    def load() -> tuple[Decoder, int]:
+        loaded = load_shard(settings, share, ranks)
+        gc.freeze()
+        return loaded
+
+    async def start() -> tuple[Door, Callable[[], object]]:
+        ucx = open_ucx(host, required) if settings.transport == "auto" else None
+        follower = Follower(worker, ranks, load, compute_thread(share.threads), secret, settings.link_limit, required)
+        follower.ended.add_done_callback(lambda _: os._exit(1))
+        return await follower.start(host, ucx), partial(asyncio.get_running_loop().call_soon_threadsafe, follower.leave)
+
+    return run_on_lasting_loop(start())
+
+
+def leave(worker: Worker) -> None:
+    """From any thread: end the process once its requests have moved."""
+    draining = asyncio.run_coroutine_threadsafe(asyncio.wait_for(worker.drain(), LEAVING_S), worker.stepping.get_loop())
+    draining.add_done_callback(lambda _: os._exit(1))
+
+
+def run_on_lasting_loop(work: Coroutine[Any, Any, Result]) -> Result:
+    """Run it on a new event loop, which goes on afterwards. Its thread is a daemon, as UCX needs."""
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        # This thread only copies pages. With a thread pool of its own, it would fight the compute thread's.
+        use_threads(1)
+        loop.run_forever()
+
+    threading.Thread(target=run, name="worker", daemon=True).start()
+    return asyncio.run_coroutine_threadsafe(work, loop).result()
+
+
+def _exit_with_engine(task: "asyncio.Task[None]") -> None:
+    """A worker without an engine would accept jobs and never answer them."""
+    log.critical("The engine has stopped or hung", exc_info=task.exception())
+    os._exit(1)

@@ -1,0 +1,301 @@
+"""A worker's versions of the weights: it takes them in, loads them beside its steps, and drops those nobody needs."""
+
+import asyncio
+import logging
+import shutil
+import time
+import zlib
+from collections.abc import AsyncIterator, Callable, Collection, Coroutine
+from concurrent.futures import Executor
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+from kvrelay.distributed.followers import Followers
+from kvrelay.distributed.messages import Adopt, Retire
+from kvrelay.engine.engine import Engine
+from kvrelay.errors import LinkError, ModelError, SetupError
+from kvrelay.models.checkpoint import count_values, shard_in, write_index
+from kvrelay.models.model import Model
+from kvrelay.models.vetting import vet
+from kvrelay.protocol import messages
+from kvrelay.protocol.messages import Carried, Done, Piece, Release, Stock, public_name
+from kvrelay.transport.checkpoint_transfer import Courier
+from kvrelay.transport.wire import Parcel
+from kvrelay.worker.weights.store import Shelf
+
+log = logging.getLogger(__name__)
+
+Result = TypeVar("Result")
+
+MOST_LOADED = 2
+"""So an update waits until the requests of the version before the present one have ended."""
+ROOM_S = 1800.0
+LINGER_S = 20.0
+"""How long versions are kept for a gateway that is out of touch. No other worker may have those of its requests."""
+RELIST_S = 90.0
+"""How long files that failed to load are not offered. It exceeds a gateway's longest wait between two tries."""
+
+
+class Keeper:
+    def __init__(
+        self,
+        engine: Engine,
+        shelf: Shelf,
+        courier: Courier,
+        followers: Followers,
+        compute: Executor,
+        loading: Executor,
+        spare_bytes: Callable[[], int] | None,
+    ) -> None:
+        """`spare_bytes` tells how much memory another version may take."""
+        self.on_change: Callable[[], None] = lambda: None
+        self.saved_update = shelf.saved_update
+        self._engine = engine
+        self._shelf = shelf
+        self._courier = courier
+        self._followers = followers
+        self._compute = compute
+        self._loading = loading
+        self._spare_bytes = spare_bytes
+        self._needs: dict[object, Collection[str]] = {}
+        self._uploads: dict[str, Path] = {}
+        self._fetching = asyncio.Lock()
+        self._room = asyncio.Condition()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._needs[shelf] = shelf.own_versions()
+        self.keep_a_while(shelf)
+
+    @property
+    def stock(self) -> Stock:
+        return Stock(self._shelf.release, tuple(self._engine.runner.versions), tuple(self._shelf.folders))
+
+    def keep(self, holder: object, versions: Collection[str], release: Release | None = None) -> None:
+        """All that a gateway, or an upload, now needs."""
+        if release and release.supersedes(self._shelf.release):
+            self._shelf.note(release)
+            self.on_change()
+        self._needs = {who: needed for who, needed in (self._needs | {holder: versions}).items() if needed}
+        self._start(self._tidy())
+
+    def keep_a_while(self, holder: object) -> None:
+        """Then it needs nothing."""
+
+        async def let_go() -> None:
+            await asyncio.sleep(LINGER_S)
+            self.keep(holder, ())
+
+        self._start(let_go())
+
+    def forget_upload(self, upload: str) -> None:
+        self._discard(self._uploads.pop(upload, None))
+        self.keep(upload, ())
+
+    async def obey(self, command: messages.WeightsQuery) -> Done:
+        query = command.query
+        try:
+            match command:
+                case messages.PutWeights(_, upload, piece):
+                    await self._put(upload, piece)
+                case messages.LoadUpload(_, upload):
+                    return Done(query, version=await self._load_upload(upload))
+                case messages.LendWeights(_, version):
+                    return Done(query, parcel=self._lend(version))
+                case messages.FetchWeights(_, parcel):
+                    return Done(query, carried=await self._fetch(parcel))
+                case messages.LoadWeights(_, version):
+                    await self._load_shelved(version)
+                case messages.EraseWeights():
+                    await asyncio.to_thread(self._shelf.erase)
+                    self.on_change()
+        except ModelError as error:
+            return Done(query, problem=str(error), refused=True)
+        except (SetupError, LinkError, OSError) as error:
+            return Done(query, problem=str(error))
+        except Exception as error:  # whatever it was, the old weights serve on and the gateway is waiting
+            log.exception("Could not take in new weights")
+            return Done(query, problem=repr(error))
+        return Done(query)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        self._courier.close()
+        self._shelf.close()
+        self._loading.shutdown(wait=False)
+
+    async def _put(self, upload: str, piece: Piece) -> None:
+        if upload not in self._uploads:
+            self._uploads[upload] = self._shelf.new_folder()
+        await asyncio.to_thread(_append, self._uploads[upload], piece)
+
+    async def _load_upload(self, upload: str) -> str:
+        folder = self._uploads[upload]
+        try:
+            await self._off_loop(partial(write_index, folder))
+            await self._off_loop(partial(vet, self._engine.model, folder))
+            async with self._room_for(None):
+                model = await self._read(folder)
+                version = model.fingerprint.weights
+                self._needs[upload] = [version]
+                self._shelf.add(version, folder)
+                await self._adopt(model)
+        except ModelError as error:  # the operator knows nothing of this folder
+            words = str(error).replace(f"{folder}/", "").replace(f" in {folder}", "")
+            raise ModelError(words.replace(str(folder), "the checkpoint")) from error
+        return version
+
+    def _lend(self, version: str) -> Parcel:
+        try:
+            return self._courier.lend(version, self._folder_of(version))
+        except (ModelError, OSError):
+            self._distrust_files(version)
+            raise
+
+    async def _fetch(self, parcel: Parcel) -> Carried | None:
+        async with self._fetching:
+            if parcel.name in self._shelf.folders:
+                return None
+            folder, began_at = self._shelf.new_folder(), time.monotonic()
+            try:
+                transport = await self._courier.fetch(parcel, folder)
+                self._shelf.add(parcel.name, folder)
+            finally:
+                self._discard(folder)
+            self.on_change()
+            self._start(self._tidy())
+            return Carried(transport, sum(parcel.sizes) / (time.monotonic() - began_at))
+
+    async def _load_shelved(self, version: str) -> None:
+        others = {other for upload in self._uploads for other in self._needs.get(upload, ())} - {version}
+        if others - {self._shelf.release.version} and version != self._shelf.release.version:
+            raise SetupError("another update is under way")  # which may be waiting for this one's room
+        async with self._room_for(version):
+            if version in self._engine.runner.versions:
+                return
+            folder = self._folder_of(version)
+            try:
+                if (model := await self._read(folder)).fingerprint.weights != version:
+                    raise ModelError(f"the weights in {folder} are not those of version {public_name(version)}")
+            except ModelError:
+                self._distrust_files(version)
+                raise
+            await self._adopt(model)
+
+    @asynccontextmanager
+    async def _room_for(self, version: str | None) -> AsyncIterator[None]:
+        loaded = self._engine.runner.versions
+        async with self._room:
+            try:
+                async with asyncio.timeout(ROOM_S):
+                    await self._room.wait_for(lambda: len(loaded) < MOST_LOADED or version in loaded)
+            except TimeoutError:
+                raise SetupError(f"requests were still running on earlier weights after {ROOM_S:g} s") from None
+            try:
+                yield
+            finally:
+                self._room.notify_all()
+                self._start(self._tidy())
+
+    async def _read(self, folder: Path) -> Model:
+        model = self._engine.model
+        if self._spare_bytes:
+            values = await self._off_loop(partial(count_values, folder))
+            needed, spare = values * model.kernels.dtype.itemsize // (1 + len(self._followers)), self._spare_bytes()
+            if needed > spare:
+                raise SetupError(
+                    f"new weights take {needed >> 20} MiB beside the old, and it has {max(spare, 0) >> 20} MiB "
+                    "to spare; serve with a lower --pool-tokens"
+                )
+        if model.loads_beside_steps:
+            return await self._off_loop(partial(model.with_weights, folder))
+        return await self._engine.between_steps(self._compute, partial(model.with_weights, folder))
+
+    async def _adopt(self, model: Model) -> None:
+        version = model.fingerprint.weights
+        if version in self._engine.runner.versions:
+            return
+        try:
+            if self._followers:
+                order = Adopt(self._followers.new_query(), version, str(self._folder_of(version)), self._lend(version))
+                await self._have_followers(order)
+            await self._engine.adopt(model, self._compute)
+        except BaseException:
+            self._followers.tell(Retire(version))
+            raise
+        self.on_change()
+
+    async def _have_followers(self, order: Adopt) -> None:
+        for rank, answer in enumerate(await asyncio.wrap_future(self._followers.ask(order)), 1):
+            if answer.problem:
+                raise SetupError(f"rank {rank} did not load them: {answer.problem}")
+
+    async def _tidy(self) -> None:
+        async with self._room:
+            loaded = self._engine.runner.versions
+            for version in await self._engine.retire(self._is_needed):
+                self._followers.tell(Retire(version))
+            for version in self._shelf.own_versions():
+                if not (self._is_needed(version) or version in loaded):
+                    self._remove_files(version)
+            self._room.notify_all()
+            self.on_change()
+
+    def _is_needed(self, version: str) -> bool:
+        return version == self._shelf.release.version or any(version in needed for needed in self._needs.values())
+
+    def _folder_of(self, version: str) -> Path:
+        if version not in self._shelf.folders:
+            raise SetupError(f"it no longer has the files of version {public_name(version)}")
+        return self._shelf.folders[version]
+
+    def _distrust_files(self, version: str) -> None:
+        """Stop listing files that could not be read, so that they are fetched from a peer.
+
+        The error may pass, and the version in force or a saved one may have no other copy. Those stay on the disk,
+        and are listed again unless a peer's copy has replaced them.
+        """
+        if version not in self._shelf.folders:
+            return
+        if not self._shelf.may_be_only_copy(version):
+            self._remove_files(version)
+            return
+        self._courier.withdraw(version)
+        folder = self._shelf.folders.pop(version)
+        self.on_change()
+
+        async def list_again() -> None:
+            await asyncio.sleep(RELIST_S)
+            if folder.exists():
+                self._shelf.folders.setdefault(version, folder)
+                await self._tidy()
+
+        self._start(list_again())
+
+    def _remove_files(self, version: str) -> None:
+        self._courier.withdraw(version)
+        self._discard(self._shelf.take_off(version))
+        self.on_change()
+
+    def _discard(self, folder: Path | None) -> None:
+        if folder:
+            self._start(asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True))
+
+    async def _off_loop(self, action: Callable[[], Result]) -> Result:
+        return await asyncio.wrap_future(self._loading.submit(action))
+
+    def _start(self, work: Coroutine[Any, Any, object]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+
+def _append(folder: Path, piece: Piece) -> None:
+    if piece.crc32 is not None and zlib.crc32(piece.data) != piece.crc32:
+        raise ModelError(f"a piece of file {piece.file} did not arrive as it was sent")
+    if piece.config is not None:
+        (folder / "config.json").write_text(piece.config, "utf-8")
+    if piece.data:
+        with shard_in(folder, piece.file).open("ab") as file:
+            file.write(piece.data)

@@ -1,0 +1,55 @@
+"""Updates that were in force when a service ended. They may be the only copy of those weights, so they are kept."""
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from kvrelay.cache.private import make_private_folder
+from kvrelay.protocol.messages import WorkerInfo, public_name
+
+KEPT_PER_MODEL = 3
+SAVED = re.compile(r"[0-9a-f]{16}-(?P<version>[0-9a-f]{64})")
+
+
+class SavedUpdates:
+    """Each is a checkpoint in `updates/`, named for the version that its service started with and for its own."""
+
+    def __init__(self, state: Path) -> None:
+        self.folder = state / "updates"
+
+    def of_model(self, first_version: str) -> list[Path]:
+        """Return the updates of that model, the latest first."""
+        found = []
+        for path in self.folder.glob(f"{public_name(first_version)}-*"):
+            with contextlib.suppress(FileNotFoundError):
+                found += [(path.stat().st_mtime_ns, path)] if SAVED.fullmatch(path.name) else []
+        return [path for _, path in sorted(found, reverse=True)]
+
+    def by_version(self) -> dict[str, Path]:
+        return {match["version"]: path for path in self.folder.glob("*") if (match := SAVED.fullmatch(path.name))}
+
+    def save(self, first_version: str, version: str, checkpoint: Path) -> None:
+        """Move a checkpoint here. It replaces any other copy of that version, which may have been damaged since."""
+        make_private_folder(self.folder)
+        target = self.folder / f"{public_name(first_version)}-{version}"
+        shutil.rmtree(target, ignore_errors=True)
+        checkpoint.rename(target)
+        os.utime(target)
+        for old in self.of_model(first_version)[KEPT_PER_MODEL:]:
+            shutil.rmtree(old, ignore_errors=True)
+
+
+def describe_saved_update(workers: Iterable[WorkerInfo]) -> list[str]:
+    """Return what to tell a user whose service has started on MODEL, if an earlier one ended on an update."""
+    for worker in workers:
+        if worker.saved_update:
+            command = f"kvrelay update-weights {shlex.quote(worker.saved_update)}"
+            return [
+                "This serves the model's own weights. An update was in force when an earlier service ended",
+                f"To restore the update, run this on {worker.peer.host}: {command}",
+            ]
+    return []

@@ -1,0 +1,166 @@
+"""A worker's files of the weights that it was given, for its peers and for its own restart."""
+
+import contextlib
+import fcntl
+import logging
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from hashlib import sha256
+from pathlib import Path
+
+import msgspec
+
+from kvrelay.cache.private import make_private_folder, open_private, restrict, restrict_state_folder
+from kvrelay.protocol.messages import Release
+from kvrelay.worker.weights.saved import SavedUpdates
+
+log = logging.getLogger(__name__)
+
+INCOMING = "incoming-"
+SHELF = re.compile(r"[0-9a-f]{16}-(prefill|decode)-\d+")
+"""Anything else beside it may be the user's."""
+
+
+class Shelf:
+    """It lasts as long as the service, which its secret tells from any other. It makes no folder until it needs one.
+
+    When the service ends, the update that is in force moves to `SavedUpdates`. After a crash, the next worker that
+    starts on this state folder moves it.
+    """
+
+    def __init__(self, state: Path, secret: bytes, worker: str, first_version: str, first_folder: Path) -> None:
+        restrict_state_folder(state)
+        service = sha256(b"weights" + secret).hexdigest()[:16]
+        self._root = state / "weights" / f"{service}-{worker}"
+        self._first_version = first_version
+        self._saved = SavedUpdates(state)
+        self._restored: set[Path] = set()
+        """Saved updates that have been in force in this service. They are deleted once they are replaced."""
+        self._lock: int | None = None
+        self._close_abandoned(service)
+        self.folders = self._saved.by_version() | {first_version: first_folder}
+        self.saved_update = next(map(str, self._saved.of_model(first_version)), None)
+        """The folder of the latest update that an earlier service on this model ended with."""
+        self.release = Release(0, first_version)
+        if self._root.is_dir():
+            self._reopen()
+
+    def new_folder(self) -> Path:
+        self._open()
+        return Path(tempfile.mkdtemp(prefix=INCOMING, dir=self._root))
+
+    def add(self, version: str, incoming: Path) -> Path:
+        """Unless it has that version already, in which case the folder is left to its maker to discard."""
+        for file in incoming.iterdir():
+            restrict(file)
+        folder = self._root / version
+        if folder.exists() and self.folders.get(version) != folder:
+            # Those files failed to load. They change places with the new ones, and are discarded instead.
+            failed = folder.rename(self.new_folder())
+            incoming.rename(folder)
+            failed.rename(incoming)
+        self.folders[version] = folder if folder.exists() else incoming.rename(folder)
+        return folder
+
+    def take_off(self, version: str) -> Path | None:
+        """Return a folder to delete, if the version has files that are this service's own."""
+        folders = {self.folders.pop(version), *(path for path in self._restored if path.name.endswith(version))}
+        doomed = None
+        for folder in filter(self._owns, folders):
+            with contextlib.suppress(OSError):
+                doomed = doomed or self.new_folder()
+                folder.rename(doomed / folder.name)
+        self._restored -= folders
+        return doomed
+
+    def may_be_only_copy(self, version: str) -> bool:
+        return version == self.release.version or self.folders[version].parent == self._saved.folder
+
+    def own_versions(self) -> list[str]:
+        return [version for version, folder in self.folders.items() if self._owns(folder)]
+
+    def note(self, release: Release) -> None:
+        self._set_release(release)
+        try:
+            self._open()
+            _replace(self._root / "first", self._first_version.encode())
+            _replace(self._root / "release", msgspec.json.encode(release))
+        except OSError as error:
+            log.warning("After a restart, only its peers can tell this worker which weights are current: %s", error)
+
+    def erase(self) -> None:
+        """Delete the shelf as the service ends, but save the update that is in force."""
+        self.folders = {version: folder for version, folder in self.folders.items() if folder.parent != self._root}
+        if self._root.is_dir():
+            with _locked(self._root.parent, fcntl.LOCK_EX):
+                self._save_and_delete(self._root, self.release, self._first_version)
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _owns(self, folder: Path) -> bool:
+        return folder.parent == self._root or folder in self._restored
+
+    def _set_release(self, release: Release) -> None:
+        self.release = release
+        self._restored.update(p for p in self._saved.of_model(self._first_version) if p.name.endswith(release.version))
+
+    def _open(self) -> None:
+        if self._lock is None or not self._root.is_dir():
+            self.close()
+            make_private_folder(self._root)
+            self._lock = os.open(self._root, os.O_RDONLY)
+            fcntl.flock(self._lock, fcntl.LOCK_SH)
+
+    def _reopen(self) -> None:
+        self._open()
+        for entry in self._root.iterdir():
+            if entry.name.startswith(INCOMING):
+                shutil.rmtree(entry, ignore_errors=True)
+            elif entry.is_dir():
+                self.folders[entry.name] = entry
+        if release := _noted_release(self._root):
+            self._set_release(release)
+
+    def _close_abandoned(self, service: str) -> None:
+        # Workers that start together take turns, so that each sees what the others have saved.
+        with contextlib.suppress(OSError), _locked(self._root.parent, fcntl.LOCK_EX):
+            for other in self._root.parent.iterdir():
+                if SHELF.fullmatch(other.name) and not other.name.startswith(service):
+                    with contextlib.suppress(OSError), _locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                        noted = other / "first"
+                        first_version = noted.read_text() if noted.exists() else self._first_version
+                        self._save_and_delete(other, _noted_release(other), first_version)
+
+    def _save_and_delete(self, root: Path, release: Release | None, first_version: str) -> None:
+        """If saving fails, this raises OSError and deletes nothing."""
+        if release and release.version != first_version and (root / release.version).is_dir():
+            self._saved.save(first_version, release.version, root / release.version)
+        shutil.rmtree(root, ignore_errors=True)
+
+
+def _noted_release(root: Path) -> Release | None:
+    with contextlib.suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((root / "release").read_bytes(), type=Release)
+    return None
+
+
+def _replace(file: Path, content: bytes) -> None:
+    with open(partial := file.with_suffix(".new"), "wb", opener=open_private) as opened:
+        opened.write(content)
+    partial.rename(file)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, operation: int) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, operation)
+        yield
+    finally:
+        os.close(descriptor)

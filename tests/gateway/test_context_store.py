@@ -1,0 +1,127 @@
+"""The store of contexts, without workers."""
+
+import json
+import random
+import sqlite3
+import time
+from contextlib import closing
+
+import numpy as np
+import pytest
+
+from kvrelay import NotFoundError, QuotaExceededError
+from kvrelay.cache.keys import KeyChain
+from kvrelay.gateway.contexts import schema as context_schema
+from kvrelay.gateway.contexts import store as context_store
+from kvrelay.gateway.contexts.store import Content, ContextStore, Holders, Owner
+
+OWNER = Owner("a", "vocabulary")
+HOLDERS = Holders("model", ["decode-0"])
+QUOTA = 10**7
+
+
+@pytest.fixture
+def store(tmp_path):
+    return ContextStore(tmp_path)
+
+
+def add(store, tokens, holders=HOLDERS, quota=QUOTA, **content):
+    return store.add(OWNER, "", Content(tokens, **content), 100, quota, "tokens", holders).id
+
+
+def key_of(tokens, block, model="model"):
+    return KeyChain(model, OWNER.tenant).keys(tokens, block, block + 1)[0]
+
+
+def purged(store, identifier):
+    store.delete(OWNER, identifier, HOLDERS)
+    return {purge.key for purge in store.pending_purges(HOLDERS.present, identifier)}
+
+
+def write_version_1(store, contexts):
+    """`contexts` has the tokens, the messages and the expiry of each."""
+    with closing(sqlite3.connect(store.path)) as database, database:
+        for statement in (*context_schema.VERSION_1, "PRAGMA user_version = 1"):
+            database.execute(statement)
+        for number, (tokens, messages, expires_at) in enumerate(contexts):
+            described = (f"ctx-{number}", OWNER.tenant, OWNER.vocabulary, "old", len(tokens), 1234, expires_at)
+            stored = (messages and json.dumps(messages), np.array(tokens, "<u4").tobytes())
+            database.execute("INSERT INTO contexts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (*described, *stored))
+        database.execute("INSERT INTO uses VALUES ('ctx-0', 'update')")
+        database.execute("INSERT INTO purges VALUES ('ctx-gone', 'decode-1', 'model', x'07', ?)", (int(time.time()),))
+
+
+def test_version_1_is_migrated_with_its_dates_uses_and_pending_purges(store):
+    tokens, messages = list(range(40)), [{"role": "system", "content": "я" * 40_000}]
+    write_version_1(store, [(tokens, messages, 2**40), (tokens[:20], None, 2**40)])
+    assert store.read(OWNER, "ctx-0", HOLDERS) == Content(tokens, messages, 1234, [])
+    assert store.usage(OWNER, QUOTA)[0].charged_tokens == 10_005 + 256
+    assert [purge.key for purge in store.pending_purges(["decode-1"])] == [b"\7"]
+    assert purged(store, "ctx-0") == {key_of(tokens, 1), key_of(tokens, 1, "update")}
+
+
+def test_expiry_costs_what_it_removes_and_holds_the_lock_for_one_batch(tmp_path, monkeypatch):
+    connect, instructions = sqlite3.connect, []
+
+    def counting(*arguments, **options):
+        database = connect(*arguments, **options)
+        database.set_progress_handler(lambda: instructions.append(1), 100)
+        return database
+
+    def cost(expired, live):
+        (folder := tmp_path / f"{expired}-{live}").mkdir()
+        store = ContextStore(folder)
+        write_version_1(store, [([n] * 48, None, 1 if n < expired else 2**40) for n in range(expired + live)])
+        assert len(store.describe(OWNER)) == live
+        instructions.clear()
+        batches = list(iter(lambda: store.remove_expired(OWNER.vocabulary, HOLDERS), 0))
+        assert sum(batches) == expired and max(batches, default=0) <= context_store.CONTEXTS_PER_SWEEP
+        return len(instructions)
+
+    monkeypatch.setattr(sqlite3, "connect", counting)
+    assert cost(1000, 3000) < 12 * cost(100, 300)
+    assert cost(0, 4000) <= 1
+
+
+def test_an_idle_sweep_and_a_read_do_not_wait_for_a_writer(store, monkeypatch):
+    monkeypatch.setattr(context_schema, "LOCK_TIMEOUT_S", 0)
+    identifier = add(store, [1, 2])
+    with context_schema.transaction(store.path):
+        assert store.remove_expired(OWNER.vocabulary, HOLDERS) == 0
+        assert store.read(OWNER, identifier, HOLDERS).tokens == [1, 2]
+
+
+def test_a_purge_starts_at_the_first_block_that_no_other_context_has(store):
+    chance = random.Random(0)
+    blocks = [chance.choices(range(2), k=chance.randint(1, 5)) for _ in range(24)]
+    left = {add(store, [token for token in chain for _ in range(16)] + [9]): chain for chain in blocks}
+    while left:
+        identifier, chain = left.popitem()
+        own = [n for n in range(len(chain)) if all(other[: n + 1] != chain[: n + 1] for other in left.values())]
+        tokens = [token for token in chain for _ in range(16)]
+        assert purged(store, identifier) == {key_of(tokens, block) for block in own[:1]}
+
+
+def test_shared_blocks_are_purged_in_the_end_under_weights_that_only_the_other_context_ran_on(store):
+    tokens = list(range(32))
+    first, second = add(store, tokens, HOLDERS._replace(model="update")), add(store, tokens)
+    assert purged(store, first) == set()
+    assert purged(store, second) == {key_of(tokens, 0), key_of(tokens, 0, "update")}
+
+
+def test_its_date_and_chat_tokens_are_kept_and_both_prefixes_are_purged(store):
+    text, chat = list(range(20)), list(range(100, 120))
+    identifier = add(store, text, created_at=77, chat_tokens=chat)
+    assert store.read(OWNER, identifier, HOLDERS) == Content(text, None, 77, chat)
+    assert purged(store, identifier) == {key_of(text, 0), key_of(chat, 0)}
+    assert store.describe(OWNER) == []
+    with pytest.raises(NotFoundError):
+        store.read(OWNER, identifier, HOLDERS)
+
+
+def test_stored_messages_are_charged_by_their_bytes_when_they_yield_few_tokens(store):
+    messages = [{"role": "user", "content": "é\ud800", "name": "x" * 40_000}]
+    identifier = add(store, [1] * 27, quota=8000, messages=messages)
+    assert store.read(OWNER, identifier, HOLDERS).messages == messages
+    with pytest.raises(QuotaExceededError, match=r"would take 5,0\d\d tokens of a quota of 8,000"):
+        add(store, [1] * 27, quota=8000, messages=messages)

@@ -1,0 +1,176 @@
+"""Every wait ends in progress or recompute, and a worker that fails its steps does not keep its requests."""
+
+import asyncio
+
+import pytest
+
+from kvrelay import KvrelayError
+from kvrelay.cache.keys import BLOCK_TOKENS as B
+from kvrelay.engine import executor as runner
+from kvrelay.engine.scheduler import Batcher
+from kvrelay.gateway import attempt as journey
+from kvrelay.gateway import gateway
+from kvrelay.protocol import messages
+from kvrelay.protocol.job import Job, Sampling
+from kvrelay.worker import connection
+from tests.support import tiny
+from tests.support.clusters import GREEDY, SPLIT, Brake, assert_clean, eventually, local_cluster, states, tokens
+from tests.support.engines import reference
+
+PROMPT = tiny.prompt(20 * B, "progress")
+
+
+def fail_forward(worker, when):
+    """Make the worker's forward pass raise whenever `when` holds for its tokens."""
+    [paged] = worker.engine.runner.versions.values()
+    forward = paged.forward
+
+    def failing(step_tokens, *rest):
+        if when(step_tokens):
+            raise RuntimeError("illegal memory access")
+        return forward(step_tokens, *rest)
+
+    paged.forward = failing
+
+
+async def test_reservations_in_both_directions_do_not_deadlock_when_roles_are_swapped(tiny_folder, monkeypatch):
+    monkeypatch.setattr(journey, "GRACE_S", 600)  # so that the workers must end it, and not the deadline
+    prompts = [tiny.prompt(20 * B, seed) for seed in range(8)]
+    async with local_cluster(tiny_folder, pool_tokens=32 * B) as cluster:
+        first, second = (cluster.workers[name].engine.batcher for name in ("decode-0", "prefill-0"))
+
+        def ask(some):
+            return asyncio.gather(*(tokens(cluster.client, p, max_tokens=4, timeout=60, **SPLIT) for p in some))
+
+        brake = Brake(cluster.workers["prefill-0"])
+        before = ask(prompts[:4])
+        await eventually(lambda: brake.holding and len(first.waiting) == 3, "three waited for a reservation")
+        await cluster.client.set_role("prefill-0", "decode")
+        await cluster.client.set_role("decode-0", "prefill")
+        after = ask(prompts[4:])
+        await eventually(lambda: len(second.waiting) == 4, "four waited for one on the other worker")
+        brake.release()
+        assert [*await before, *await after] == [reference(tiny_folder, p, max_tokens=4) for p in prompts]
+        await assert_clean(cluster.client)
+
+
+@pytest.mark.parametrize("withheld", ["_admit", "plan"], ids=["no offer", "no first token"])
+async def test_the_decode_worker_recomputes_when_a_hand_off_is_overdue(tiny_folder, monkeypatch, withheld):
+    monkeypatch.setattr(journey, "GRACE_S", 0.2)
+    async with local_cluster(tiny_folder) as cluster:
+        setattr(cluster.workers["prefill-0"].engine.batcher, withheld, lambda *_: [])
+        answer = await cluster.client.generate(PROMPT, max_tokens=4, **SPLIT)
+        assert answer.choices[0].token_ids == reference(tiny_folder, PROMPT, max_tokens=4)
+        assert "prefill-0 took far longer than predicted" in answer.report.reason
+        await eventually(lambda: not any(w.engine.pool.held for w in cluster.workers.values()), "no block was held")
+
+
+async def test_a_request_stops_following_one_that_is_overdue(tiny_folder, monkeypatch):
+    monkeypatch.setattr(journey, "GRACE_S", 0.2)
+    async with local_cluster(tiny_folder) as cluster:
+        stuck = cluster.workers["decode-0"].engine.batcher
+        stuck._admit = lambda: None
+        leader = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=4, route="local"))
+        await eventually(lambda: stuck.waiting, "the first request was queued")
+        follower = await tokens(cluster.client, PROMPT, max_tokens=4, route="stay", timeout=30)
+        assert follower == reference(tiny_folder, PROMPT, max_tokens=4) and not leader.done()
+        leader.cancel()
+
+
+async def test_a_service_with_work_and_no_progress_is_stalled_and_an_idle_one_is_not(tiny_folder, monkeypatch):
+    monkeypatch.setattr(gateway, "STALLED_S", 0.3)
+    async with local_cluster(tiny_folder, prefill=0) as cluster:
+        hub, engine = cluster.service.gateway, cluster.workers["decode-0"].engine
+        await eventually(lambda: hub.members["decode-0"].ledger.reported.idle_s > 0.3, "the worker was idle")
+        assert not hub.stalled
+        engine.batcher._admit = lambda: None
+        request = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=4))
+        await eventually(lambda: hub.stalled, "the stall was noticed")
+        del engine.batcher._admit
+        brake = Brake(cluster.workers["decode-0"])
+        engine.wake()
+        await eventually(lambda: not hub.stalled, "a running step counted as progress")
+        brake.release()
+        assert len(await request) == 4
+
+
+async def test_the_requests_of_a_broken_worker_move_and_it_ends_so_as_to_be_restarted(tiny_folder):
+    prompts = [tiny.prompt(B, seed) for seed in range(40)]
+    async with local_cluster(tiny_folder, prefill=0, decode=2) as cluster:
+        fail_forward(broken := cluster.workers["decode-1"], lambda _: True)
+        answers = await asyncio.gather(*(tokens(cluster.client, prompt, max_tokens=4) for prompt in prompts))
+        assert answers == [reference(tiny_folder, prompt, max_tokens=4) for prompt in prompts]
+        assert "illegal memory access" in repr(broken.stepping.exception())
+        assert (await states(cluster.client))["decode-1"] == "dead"
+
+
+async def test_a_worker_that_passes_its_own_check_but_fails_every_step_ends_too(tiny_folder, monkeypatch):
+    monkeypatch.setattr(runner, "MAX_FAILED_STEPS", 3)
+    async with local_cluster(tiny_folder) as cluster:
+        fail_forward(broken := cluster.workers["decode-0"], lambda step_tokens: len(step_tokens) > 1)
+        for seed in range(3):
+            assert not broken.stepping.done()
+            answer = await cluster.client.generate(tiny.prompt(B, seed), max_tokens=2, route="local", **GREEDY)
+            assert (answer.report.recoveries, answer.report.decode_worker) == (1, "prefill-0")
+        assert "illegal memory access" in repr(broken.stepping.exception())
+
+
+async def test_a_request_that_fails_every_step_is_refused_and_harms_no_neighbour_or_worker(tiny_folder):
+    poison = [tiny.VOCAB_SIZE - 1] * 3
+    async with local_cluster(tiny_folder, prefill=0) as cluster:
+        worker = cluster.workers["decode-0"]
+        fail_forward(worker, lambda step_tokens: step_tokens[-3:] == poison)
+        brake = Brake(worker, steps=5)
+        neighbour = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=60, **GREEDY))
+        await brake.held()
+        refused = asyncio.create_task(cluster.client.generate(poison, max_tokens=5))
+        await eventually(lambda: len(worker.engine.batcher.admitted) == 2, "both were in the batch")
+        brake.release()
+        with pytest.raises(KvrelayError, match=r"decode-0 failed a step.*illegal memory access.*it may be the cause"):
+            await refused
+        answer = await neighbour
+        assert answer.choices[0].token_ids == reference(tiny_folder, PROMPT, max_tokens=60)
+        assert answer.report.recoveries and not worker.stepping.done()
+        await assert_clean(cluster.client)
+
+
+@pytest.mark.parametrize("same_gateway", [True, False], ids=["one gateway", "two gateways"])
+async def test_a_request_is_not_sent_to_a_worker_whose_slots_are_full(tiny_folder, monkeypatch, same_gateway):
+    monkeypatch.setattr("kvrelay.engine.scheduler.MAX_ADMITTED", 8)
+    async with local_cluster(tiny_folder, pool_tokens=16_384) as cluster:
+        front = cluster if same_gateway else await cluster.add_gateway()
+        full, seen = cluster.workers["decode-0"].engine.batcher, front.service.gateway.members["decode-0"]
+        full.plan = lambda *limits: [] if len(full.admitted) == 8 else Batcher.plan(full, *limits)
+        long = asyncio.create_task(cluster.client.generate([1], n=8, max_tokens=900, route="local", **GREEDY))
+        await eventually(lambda: seen.ledger.free_slots == 0, "the slots were reported to be full")
+        hello = await front.client.generate("Hello", n=2, max_tokens=4, timeout=30)
+        assert hello.report.decode_worker == "prefill-0"
+        long.cancel()
+
+
+async def test_questions_on_one_long_prefix_are_not_predicted_to_wait_for_blocks(tiny_folder):
+    async with local_cluster(tiny_folder, prefill=0, pool_tokens=4096) as cluster:
+        context = await cluster.client.create_context(tiny.prompt(800, "document"))
+        member = cluster.service.gateway.members["decode-0"]
+        brake = Brake(cluster.workers["decode-0"])
+        asking = [tokens(cluster.client, [seed], context=context.id, max_tokens=3) for seed in range(14)]
+        answers = asyncio.gather(*asking)
+        await eventually(lambda: member.view([]).decoding == 14, "all were placed")
+        assert member.view([]).free_tokens == 4096 - 800 - 14
+        brake.release()
+        await answers
+
+
+async def test_steps_go_on_between_the_commands_of_a_burst(tiny_folder, monkeypatch):
+    monkeypatch.setattr(connection, "COMMAND_BURST_S", 0)
+    async with local_cluster(tiny_folder, prefill=0) as cluster:
+        engine, member = cluster.workers["decode-0"].engine, cluster.service.gateway.members["decode-0"]
+        stream = asyncio.create_task(tokens(cluster.client, [1], max_tokens=1000))
+        await eventually(lambda: engine.batcher.streams, "the stream began")
+        [sequence], submit, lengths = engine.batcher.streams, engine.submit, []
+        engine.submit = lambda other: lengths.append(len(sequence.tokens)) or submit(other)
+        for number in range(40):
+            member.send(messages.Lend(Job(str(number), [2], Sampling(1))))
+        await eventually(lambda: len(lengths) == 40, "the burst was taken in")
+        assert lengths[0] < lengths[-1]
+        await stream

@@ -1,0 +1,191 @@
+"""The simulator, on cases that can be worked out by hand and on random ones."""
+
+import random
+from dataclasses import replace
+from typing import get_args
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvrelay.bench.load.workload import Request, poisson, scaled
+from kvrelay.models.shape import find_shape
+from kvrelay.planner.basis import Choices, from_presets
+from kvrelay.planner.comparison import compare
+from kvrelay.planner.hardware import LINKS, NO_COMPRESSION
+from kvrelay.planner.simulator.attempt import Journey
+from kvrelay.planner.simulator.clock import Clock
+from kvrelay.planner.simulator.cluster import Cluster, Policy, TierPrices, WorkerPrices
+from kvrelay.planner.simulator.gateway import Gateway
+from kvrelay.planner.simulator.replay import replay
+from kvrelay.planner.simulator.search import _climb, best_result
+from kvrelay.planner.simulator.traffic import paged
+from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
+from kvrelay.routing.views import Targets, WorkerView
+
+COSTS = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=7e-5)
+SIZES = StateSizes(kv=1000, hidden=2000, value_bytes=2, compression=NO_COMPRESSION)
+
+
+def cluster(workers=1, prefill=0, policy="kvrelay", targets=None, **prices):
+    usual = {"compute": COSTS, "sizes": SIZES, "pool_tokens": 1 << 20, "link": LinkCosts(0, 1e-12)}
+    worker = WorkerPrices(**usual | prices)
+    return Cluster(worker=worker, workers=workers, prefill=prefill, policy=policy, targets=targets or Targets())
+
+
+def travel(requests, simulated):
+    """The journeys in order of arrival, and their gateway."""
+    traffic, clock, journeys = paged(requests), Clock(), []
+    gateway = Gateway(clock, simulated, traffic.page_tokens, [])
+    for name, arrival in enumerate(traffic.arrivals):
+        clock.at(arrival.at_s, lambda n=name, a=arrival: journeys.append(Journey(str(n), a, gateway, lambda _: None)))
+    clock.run()
+    return journeys, gateway
+
+
+def shared(at_s, *ids, output=2):
+    return Request(512 * len(ids) + 1, output, at_s, ids, 512)
+
+
+def test_a_lone_request_takes_what_the_cost_model_says():
+    [journey], _ = travel([Request(700, 300)], cluster())
+    assert journey.first_token_s == pytest.approx(COSTS.prefill_s(0, 700))
+    assert journey.seconds - journey.first_token_s == pytest.approx(sum(COSTS.decode_s(1, n) for n in range(701, 1000)))
+
+
+@pytest.mark.parametrize("at_s", [0.2, 0.731, 2.5])
+def test_a_prompt_joins_a_run_of_decode_steps_at_the_next_boundary(at_s):
+    now, context = COSTS.prefill_s(0, 100), 101
+    while now < at_s:
+        now, context = now + COSTS.decode_s(1, context), context + 1
+    journeys, _ = travel([Request(100, 400), Request(200, 1, at_s)], cluster())
+    assert at_s + journeys[1].first_token_s == pytest.approx(now + COSTS.decode_s(1, context) + 0.2 + 4e-7 * 200**2 / 2)
+
+
+def test_a_target_bounds_the_gaps_beside_a_long_prompt():
+    requests = paged([Request(16, 60), Request(4000, 1, 0.1)])
+    free, bounded = (replay(requests, cluster(targets=Targets(None, gap_s))).gap_ms.p99 for gap_s in (None, 0.05))
+    assert free > 256 and 45 < bounded <= 50
+
+
+def test_gaps_begin_at_the_second_token_as_a_benchmarks_do():
+    # The first request's second token shares a step with the other's whole prompt.
+    def gap_ms(output):
+        return replay(paged([Request(COSTS.chunk_tokens, output)] * 2), cluster()).gap_ms
+
+    assert gap_ms(2) is None
+    assert gap_ms(3).p99 == pytest.approx(1000 * COSTS.decode_s(2, 2 * COSTS.chunk_tokens + 3))
+
+
+@pytest.mark.parametrize(("prefill", "decode", "waves"), [(1, 4, 4), (4, 1, 4), (4, 4, 1)])
+def test_transfers_share_their_senders_link_and_their_receivers(prefill, decode, waves):
+    slow = cluster(prefill + decode, prefill, "always-transfer", link=LinkCosts(0, 1e-4))
+    journeys, _ = travel([Request(1000, 2)] * 4, slow)
+    assert max(journey.seconds for journey in journeys) == pytest.approx(100 * waves, rel=0.01)
+
+
+def test_on_a_slow_link_kvrelay_copies_a_prefix_and_recomputes_its_front_at_once():
+    # The one worker that has the prefix is kept busy by a request that extends it.
+    requests = [shared(0, 1, 2, 3, 4), shared(10, 1, 2, 3, 4, *range(10, 40)), shared(10.1, 1, 2, 3, 4)]
+    slow = cluster(2, link=LinkCosts(0, 1.5e-6))
+    outcome, (journeys, _) = replay(paged(requests), slow), travel(requests, slow)
+    assert 0.3 < outcome.wire_bytes / (2048 * SIZES.kv) < 0.7
+    assert journeys[2].first_token_s < 0.6 * min(COSTS.prefill_s(0, 2048), 2048 * 1.5e-3)
+
+
+def test_hidden_states_are_shipped_where_they_are_smaller():
+    requests = [Request(16, 2000), *(Request(1024, 2000, 1 + n) for n in range(2))]
+    halved = cluster(2, 1, sizes=replace(SIZES, hidden=500), link=LinkCosts(0, 3e-6))
+    outcome = replay(paged(requests), replace(halved, knows_lengths=True))
+    assert outcome.routes["remote"] == 2 and outcome.wire_bytes < 0.6 * 2048 * SIZES.kv
+
+
+def test_a_finite_pool_forgets_and_a_host_cache_remembers():
+    traffic = paged([shared(10 * n, n % 3, 10 + n % 3) for n in range(6)])
+    host = {"host": TierPrices(10**9, LinkCosts(0, 1e-10))}
+    shares = [
+        replay(traffic, cluster(**prices)).cached_share
+        for prices in ({}, {"pool_tokens": 1536}, {"pool_tokens": 1536, "tiers": host})
+    ]
+    assert shares == [traffic.reusable_share, 0, traffic.reusable_share] and traffic.reusable_share > 0.49
+
+
+def test_requests_that_come_together_compute_their_prefix_once():
+    journeys, _ = travel([shared(0, 1, 2, 3, 4)] * 6, cluster(3))
+    assert sorted(journey.cached_tokens for journey in journeys) == [0] + [2048] * 5
+
+
+@pytest.mark.parametrize(("scale", "reusable"), [(1, 1024), (1 / 32, 32), (0.1, 96)])
+def test_only_an_equal_prefix_is_shared_at_any_scale(scale, reusable):
+    requests = scaled([shared(0, 1, 2, 3), shared(1, 1, 2, 4), shared(2, 9, 2, 3)], scale, 1)
+    assert [arrival.reusable_tokens for arrival in paged(requests).arrivals] == [0, reusable, 0]
+
+
+def test_a_request_longer_than_the_pool_is_refused_and_counts_as_a_miss():
+    outcome = replay(paged([Request(5000, 2), Request(100, 2, 1)]), cluster(pool_tokens=4096))
+    assert (outcome.refused, outcome.slo_share, outcome.routes) == (1, 0.5, {"local": 1})
+
+
+@settings(max_examples=150, deadline=None)
+@given(
+    seed=st.integers(0, 10**6),
+    policy=st.sampled_from(get_args(Policy)),
+    byte_s=st.sampled_from([1e-12, 1e-6, 1e-5]),
+    pool_tokens=st.sampled_from([3584, 8192, 10**6]),
+    targets=st.sampled_from([Targets(), Targets(1, 0.03)]),
+    hidden=st.sampled_from([500, 2000]),
+    tier_bytes=st.sampled_from([0, 10**5, 10**7]),
+    knows_lengths=st.booleans(),
+)
+def test_every_request_ends_and_nothing_stays_held(
+    seed, policy, byte_s, pool_tokens, targets, hidden, tier_bytes, knows_lengths
+):
+    draw = random.Random(seed)
+    requests = [
+        shared(at_s, *draw.choices(range(2), k=draw.randint(0, 6)), output=draw.choice([1, 2, 300]))
+        for at_s in sorted(draw.uniform(0, draw.choice([0, 5, 60])) for _ in range(30))
+    ]
+    prices = {"link": LinkCosts(5e-4, byte_s, 1e-9), "pool_tokens": pool_tokens, "sizes": replace(SIZES, hidden=hidden)}
+    tiers = {"disk": TierPrices(tier_bytes, LinkCosts(1e-4, 1e-6))} if tier_bytes else {}
+    simulated = cluster(4, 0 if policy == "colocated" else 2, policy, targets, tiers=tiers, **prices)
+    journeys, gateway = travel(requests, replace(simulated, knows_lengths=knows_lengths, threshold_tokens=1000))
+    assert len(journeys) == 30 and all(0 < journey.first_token_s <= journey.seconds for journey in journeys)
+    for name, worker in gateway.workers.items():
+        assert worker.view([], True) == WorkerView(name, name.split("-")[0], COSTS, free_tokens=pool_tokens)
+        assert not (worker._memory._pool.held or worker._admitted or worker.sending.pieces or gateway.leaders)
+
+
+def test_the_search_finds_the_rate_that_the_workers_can_keep_up():
+    traffic = paged([Request(512, 1, at_s) for at_s in range(400)])
+    result = best_result(traffic, cluster(2, targets=Targets(1.2)), range(1), None)
+    assert result.goodput == pytest.approx(2 / COSTS.prefill_s(0, 512), rel=0.03) and not result.at_least
+
+
+@pytest.mark.parametrize(("first_token_s", "goodput", "at_least"), [(0.1, False, False), (1000, True, True)])
+def test_the_search_ends_when_every_rate_fails_or_passes(first_token_s, goodput, at_least):
+    traffic = paged([Request(512, 1, at_s) for at_s in range(10)])
+    result = best_result(traffic, cluster(3, targets=Targets(first_token_s)), range(1, 3), None)
+    assert (bool(result.goodput), result.at_least) == (goodput, at_least)
+
+
+@pytest.mark.parametrize(("merits", "start"), [((6, 4, 5, 7, 3), 2), ((8, 4, 5, 7, 3), 2), ((8, 9, 1, 2, 3), 4)])
+def test_the_search_finds_the_higher_of_two_peaks(merits, start):
+    seen = [merits[start]]
+
+    def improves(split):
+        seen.append(merits[split])
+        return seen[-1] == max(seen)
+
+    assert merits[_climb(start, range(len(merits)), improves)] == max(merits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("link", "gap_s", "pays"), [("10gbit", 0.05, False), ("400gbit", 0.009, True)])
+def test_kvrelay_keeps_up_with_the_best_fixed_policy_and_splits_only_where_that_pays(link, gap_s, pays):
+    draw = random.Random(0)
+    requests = [Request(draw.randint(500, 6000), draw.randint(20, 200)) for _ in range(400)]
+    prices = from_presets(find_shape("llama-3-8b"), Choices(link=LINKS[link]), 8192).prices
+    simulated = Cluster(worker=prices, workers=6, prefill=0, targets=Targets(0.7, gap_s), threshold_tokens=1000)
+    comparison = compare(paged(poisson(requests, 1, 0)), simulated, range(1, 6), None, lambda _: None)
+    kvrelay, *others = (result.goodput for result in comparison.policies)
+    assert kvrelay >= 0.95 * max(others) and comparison.splitting_pays == pays == (comparison.prefill > 0)

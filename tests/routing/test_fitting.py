@@ -1,0 +1,36 @@
+import random
+from operator import mul
+
+import pytest
+
+from kvrelay.routing.costs import ComputeCosts, StepWork
+from kvrelay.routing.fitting import PriceFit
+
+TRUE = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=7e-5)
+WRONG = ComputeCosts(step_s=0.02, token_s=5e-4, pair_s=8e-7, stream_s=2e-3, context_s=1e-7, project_s=9e-5)
+
+
+def feed(fit, costs, steps):
+    draw = random.Random(0)
+    for _ in range(steps):
+        tokens, streams = draw.choice([0, 0, 0, draw.randint(2, 256)]), draw.randint(0, 16)
+        work = StepWork(1, tokens, tokens * draw.randint(0, 4000), streams, streams * draw.randint(1, 2000))
+        fit.add(work, sum(map(mul, TRUE, work)), sum(map(mul, costs, work)) * draw.uniform(0.7, 1.3))
+
+
+def test_noisy_steps_give_the_prices_that_they_bear_on_and_leave_the_others():
+    feed(fit := PriceFit(), TRUE, 3000)
+    assert fit.prices(WRONG) == pytest.approx(TRUE._replace(project_s=WRONG.project_s), rel=0.1)
+    assert PriceFit().prices(WRONG) == pytest.approx(WRONG)
+
+
+def test_a_pause_barely_counts_and_old_steps_are_forgotten():
+    feed(fit := PriceFit(), WRONG, 3000)
+    feed(fit, TRUE, 15_000)
+    fit.add(StepWork(1, streams=1), 0.011, 3600)
+    assert fit.prices(TRUE) == pytest.approx(TRUE, rel=0.1)
+
+
+def test_no_price_becomes_negative():
+    feed(fit := PriceFit(), TRUE._replace(stream_s=-5e-4), 1000)
+    assert min(fit.prices(TRUE)) > 0

@@ -1,0 +1,187 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kvrelay.errors import UnavailableError
+from kvrelay.routing.chunks import chunk_within
+from kvrelay.routing.costs import Compression, ComputeCosts, LinkCosts, StateSizes
+from kvrelay.routing.reasons import explain
+from kvrelay.routing.routes import is_hopeless, place
+from kvrelay.routing.views import ClusterView, Demand, LinkView, Targets, WorkerView
+
+COSTS = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=7e-5)
+SIZES = StateSizes(kv=23_040, hidden=33_408, value_bytes=2, compression=Compression(0.7, 3e-9))
+FAST, SLOW = LinkView(LinkCosts(5e-4, 1 / 3e9)), LinkView(LinkCosts(5e-4, 1 / 6e6))
+STREAMING = {"streams": 4, "decoding": 4, "context_tokens": 800}
+
+
+def worker(name, **load):
+    return WorkerView(name, "prefill" if name[0] == "p" else "decode", COSTS, **load)
+
+
+def options(workers, prompt=2048, output=64, link=FAST, targets=None, **demand):
+    return place(Demand(prompt, output, **demand), ClusterView(workers, lambda *_: link, SIZES, targets or Targets()))
+
+
+def choice(*arguments, **keywords):
+    best = options(*arguments, **keywords)[0]
+    return best.route, best.prefill.worker.id, best.decode.id
+
+
+@pytest.mark.parametrize("link", [FAST, SLOW])
+@pytest.mark.parametrize("prompt", [1, 20, 2048])
+def test_on_an_idle_cluster_a_prompt_stays_local(prompt, link):
+    assert choice([worker("p"), worker("d")], prompt, link=link) == ("local", "d", "d")
+
+
+def test_a_long_prompt_beside_streams_goes_remote_and_the_reason_says_why():
+    ranked = options([worker("p"), worker("d", **STREAMING)])
+    assert ranked[0].route == "remote"
+    assert "local costs" in (reason := explain(ranked, forced=False)) and "stalling 4 streams 2,887 ms" in reason
+
+
+def test_a_decode_worker_with_time_to_spare_takes_prompts_from_a_backed_up_pool():
+    decode = worker("d", **STREAMING)
+    assert [choice([worker("p", backlog_s=wait_s), decode])[0] for wait_s in (5, 20)] == ["remote", "local"]
+
+
+def test_a_prefill_worker_decodes_when_moving_the_state_costs_more_than_it_gains():
+    workers = [worker("p"), worker("d", **STREAMING)]
+    assert [choice(workers, output=output, link=SLOW)[0] for output in (16, 2000)] == ["stay", "remote"]
+
+
+def test_transfers_that_share_a_link_count():
+    workers = [worker("p"), worker("d", **STREAMING)]
+    assert [choice(workers, link=FAST._replace(backlog_s=wait_s))[0] for wait_s in (0, 9)] == ["remote", "stay"]
+
+
+def test_a_hand_off_expects_earlier_ones_to_be_streaming_and_so_recomputes_less():
+    def recomputed(decoding):
+        return options([worker("p"), worker("d", decoding=decoding)], link=SLOW, route="remote")[0].hand_off.recompute
+
+    assert recomputed(0) > recomputed(4) == 0
+
+
+def test_a_popular_prefix_spreads_once_waiting_costs_more_than_copying():
+    def best(wait_s):
+        workers = [worker("d0", backlog_s=wait_s), worker("d1"), worker("d2", backlog_s=9)]
+        return options(workers, link=SLOW, cached_tokens={"d0": 2032})[0].prefill
+
+    assert (best(1.0).worker.id, best(1.0).copy) == ("d0", None)
+    assert (best(2.5).worker.id, best(2.5).copy[:2]) == ("d1", ("d0", 2032))
+
+
+def test_a_full_worker_is_passed_over_for_a_busier_one_with_room():
+    full = worker("d0", decoding=1, context_tokens=3000, free_tokens=0)
+    others = [worker("p"), worker("d1", decoding=2, context_tokens=3000)]
+    assert [choice([*others, d0], route="remote")[2] for d0 in (full._replace(free_tokens=4096), full)] == ["d0", "d1"]
+
+
+def test_the_decode_worker_that_lacks_least_wins_even_when_prefill_would_hide_the_transfer():
+    workers = [worker("p"), worker("d0"), worker("d1"), worker("d2")]
+    assert choice(workers, route="remote", cached_tokens={"d2": 512})[2] == "d2"
+
+
+@pytest.mark.parametrize("close", [("p0", "d1"), ("p1", "d0"), ("p1", "d1")], ids="-".join)
+def test_the_one_pair_with_a_fast_link_beats_the_two_idlest_workers(close):
+    workers = [worker("p0"), worker("p1", backlog_s=0.1)]
+    workers += [worker("d0", **STREAMING), worker("d1", streams=5, decoding=5, context_tokens=900)]
+    cluster = ClusterView(workers, lambda *pair: FAST if pair == close else SLOW, SIZES)
+    [best] = place(Demand(2048, 64, route="remote"), cluster)
+    assert (best.prefill.worker.id, best.decode.id) == close
+
+
+def test_a_target_comes_before_the_least_cost():
+    workers = [worker("p", backlog_s=5), worker("d", **STREAMING)]
+    assert choice(workers, targets=Targets(first_token_s=4))[0] == "local"
+    workers = [worker("p"), worker("d", streams=40, decoding=40)]
+    assert [choice(workers, targets=Targets(token_gap_s=gap_s))[0] for gap_s in (0.1, 0.03)] == ["remote", "stay"]
+
+
+def test_a_prompt_is_hopeless_for_its_own_length_and_not_for_the_load():
+    targets = Targets(first_token_s=COSTS.prefill_s(0, 400), token_gap_s=1e-3)
+    busy = [worker("d", backlog_s=60, **STREAMING)]
+    assert [is_hopeless(options(busy, prompt, targets=targets), targets) for prompt in (400, 401)] == [False, True]
+
+
+def test_the_best_of_many_workers_is_found():
+    workers = [worker(f"p{i}", backlog_s=1 + abs(i - 20)) for i in range(32)]
+    workers += [worker(f"d{i}", streams=9, decoding=9 + abs(i - 7)) for i in range(32)]
+    assert choice(workers) == ("remote", "p20", "d7")
+
+
+@pytest.mark.parametrize(
+    ("route", "names", "missing"),
+    [("remote", "d", "prefill"), ("remote", "p", "decode"), ("local", "p", "decode"), (None, "", "decode")],
+)
+def test_a_route_without_its_worker_names_the_role(route, names, missing):
+    with pytest.raises(UnavailableError, match=f"needs a {missing} worker"):
+        options(list(map(worker, names)), route=route)
+
+
+@pytest.mark.parametrize("position", [0, 500, 8000])
+def test_a_chunk_is_the_largest_whose_step_meets_the_target(position):
+    def step_s(tokens):
+        return COSTS.decode_s(4, 800) + COSTS.prefill_s(position, position + tokens) - COSTS.step_s
+
+    chunk = chunk_within(0.25, COSTS, 4, 800, position)
+    assert step_s(chunk) <= 0.25 < step_s(chunk + 1)
+
+
+def test_under_a_loose_gap_target_queues_even_out_before_the_first_token_target_is_reached():
+    workers = [worker("p", backlog_s=2), worker("d", **STREAMING)]
+    assert [choice(workers, output=500, targets=t)[0] for t in (None, Targets(8, 0.3))] == ["remote", "local"]
+
+
+def test_slowing_streams_counts_in_full_where_they_fill_the_pool():
+    workers = [worker("p", backlog_s=2), worker("d", streams=4, decoding=4, context_tokens=40_000, free_tokens=2048)]
+    ranked = [option.route for option in options(workers, output=500, targets=Targets(8, 0.6))]
+    assert ranked.index("remote") < ranked.index("local")
+
+
+def test_a_prefill_worker_is_not_slowed_for_long_to_save_one_request_unless_its_link_is_what_holds_it_back():
+    workers = [worker("p"), worker("d", streams=40, decoding=40)]
+    routes = [choice(workers, 256, 200, link, Targets(5, 0.04))[0] for link in (FAST, SLOW)]
+    assert routes == ["remote", "stay"]
+
+
+@given(st.randoms(use_true_random=False))
+def test_workers_that_are_passed_over_unpriced_are_never_the_best(draw):
+    workers = [
+        worker(f"d{n}", backlog_s=draw.uniform(0, 3), streams=(streams := draw.randint(0, 9)), decoding=streams)
+        for n in range(12)
+    ]
+    demand = {"cached_tokens": {w.id: 16 * draw.randint(0, 100) for w in workers}, "way": "recompute"}
+    alone = [options([each], **demand)[0].cost_s for each in workers]
+    assert options(workers, **demand)[0].cost_s == min(alone)
+
+
+@pytest.mark.parametrize(("link", "backlog_s", "misses"), [(SLOW, 1.0, 1), (SLOW, 0.0, 0), (FAST, 1.0, 0)])
+def test_a_hand_off_that_lags_misses_the_gap_target_on_a_worker_whose_prompts_fill_its_steps(link, backlog_s, misses):
+    workers = [worker("p"), worker("d", backlog_s=backlog_s, **STREAMING)]
+    [remote] = options(workers, output=500, link=link, targets=Targets(10, 0.05), route="remote", way="kv")
+    assert remote.misses == misses
+
+
+def test_a_prefill_worker_lends_its_pool_to_full_decode_workers_where_a_stream_costs_it_little():
+    def route(gap_s, free_tokens):
+        decoder = worker("d", streams=8, decoding=8, context_tokens=20_000, free_tokens=free_tokens)
+        return choice([worker("p"), decoder], 512, 200, FAST, Targets(5, gap_s))[0]
+
+    assert [route(0.5, 1 << 30), route(0.5, 1000), route(None, 1000)] == ["remote", "stay", "remote"]
+
+
+def test_a_worker_with_no_free_slot_is_passed_over_until_its_first_stream_is_about_to_end():
+    def chosen(first_end_steps):
+        full = worker("d0", decoding=8, free_slots=0, first_end_steps=first_end_steps)
+        return choice([full, worker("d1", decoding=20)], prompt=5)[2]
+
+    assert [chosen(1), chosen(900)] == ["d0", "d1"]
+
+
+def test_with_no_target_a_chunk_beside_streams_shrinks_only_deep_in_a_long_prompt():
+    assert chunk_within(None, COSTS, 4, 800, 2000) == chunk_within(None, COSTS, 0, 0, 30_000) == COSTS.chunk_tokens
+    chunk = chunk_within(None, COSTS, 4, 800, 30_000)
+    assert COSTS.prefill_s(30_000, 30_000 + chunk) == pytest.approx(
+        2 * COSTS.prefill_s(0, COSTS.chunk_tokens), rel=0.05
+    )
