@@ -19,7 +19,7 @@ from benchmarks.fake_worker import BareDirectory
 from kvrelay.api.listening import listen
 from kvrelay.api.request import Prompt
 from kvrelay.api.service import Service
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.bench.hosts import two_hosts
 from kvrelay.bench.pair import two_workers
 from kvrelay.bench.server import SMALL_MODEL
@@ -70,7 +70,7 @@ class Reader:
 
 
 @asynccontextmanager
-async def reading(vocabulary: Vocabulary, state: Path, **tiers: object) -> AsyncIterator[Reader]:
+async def reading(vocabulary: Tokenizer, state: Path, **tiers: object) -> AsyncIterator[Reader]:
     """Only the decode worker has the tiers."""
     common = {"model": str(locate(SMALL_MODEL)), "pool_tokens": 16_384, "state_dir": str(state)}
     async with two_workers(two_hosts(), common, tiers) as gateway:
@@ -106,7 +106,7 @@ async def many_questions(reader: Reader, cold_s: float) -> None:
 
 
 async def main(book: Path, state: Path) -> None:
-    vocabulary, rows = Vocabulary(locate(SMALL_MODEL)), {}
+    vocabulary, rows = Tokenizer(locate(SMALL_MODEL)), {}
     tokens = vocabulary.encode(Prompt("book", book.read_text("utf-8-sig")), 1 << 30)[:TOKENS]
     async with reading(vocabulary, state) as reader:
         Reader.context = (await reader.client.create_context(tokens)).id

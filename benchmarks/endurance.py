@@ -10,13 +10,13 @@ import psutil
 from kvrelay.bench.server import Server, running_server
 from kvrelay.client import AsyncClient
 from kvrelay.errors import OverloadedError
-from kvrelay.results import Way
+from kvrelay.results import RestoreMethod
 from kvrelay.tables import print_table
 
 MODEL = "distilbert/distilgpt2"
 BATCHES, BATCH, CLIENTS = 6, 1000, 8
 MAX_REQUESTS, OVERLOAD, OVERLOAD_S = 32, 10, 20
-WAYS: tuple[Way, ...] = ("kv", "hidden")
+WAYS: tuple[RestoreMethod, ...] = ("kv", "hidden")
 
 
 class Load:

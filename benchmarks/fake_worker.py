@@ -11,8 +11,8 @@ from typing import Concatenate
 from kvrelay.gateway.contexts.store import ContextStore
 from kvrelay.gateway.directory import P, Result, Roster
 from kvrelay.protocol import messages
-from kvrelay.protocol.job import Account, Sampled, Token
-from kvrelay.protocol.messages import Done, News, Release, Standing, Stock, ToWorker, WorkerInfo
+from kvrelay.protocol.job import PrefillStats, Sampled, Token
+from kvrelay.protocol.messages import Done, Release, ToWorker, WeightVersions, WorkerInfo, WorkerState, WorkerUpdate
 from kvrelay.routing.costs import Compression, ComputeCosts, StateSizes
 from kvrelay.routing.views import WorkerLoad
 from kvrelay.transport.channel import Channel, Listener
@@ -20,7 +20,7 @@ from kvrelay.transport.wire import Identity, Peer
 
 HOST = "127.0.0.1"
 RELEASE = Release(0, "none")
-STANDING = Standing("decode", Stock(RELEASE, (RELEASE.version,)))
+STANDING = WorkerState("decode", WeightVersions(RELEASE, (RELEASE.version,)))
 
 
 class BareDirectory:
@@ -41,7 +41,7 @@ class BareDirectory:
         return method(self._store, *args, **kwargs)
 
 
-class StandIn:
+class FakeWorker:
     """A worker that sends each of its jobs a token at every step."""
 
     def __init__(self, name: str, secret: bytes, step_s: float, text: Sequence[int]) -> None:
@@ -75,7 +75,7 @@ class StandIn:
             while True:
                 match await channel.receive():
                     case messages.Attach() | messages.Ping():
-                        channel.send([News(STANDING, WorkerLoad(), self._costs, {}, {}, {}, {})])
+                        channel.send([WorkerUpdate(STANDING, WorkerLoad(), self._costs, {}, {}, {}, {})])
                     case messages.LinkTo(query):
                         channel.send([Done(query)])
                     case messages.Generate(job):
@@ -93,4 +93,6 @@ class StandIn:
 
     def _answer(self, job: str, length: int) -> Iterator[Token]:
         for count, token in enumerate(itertools.islice(itertools.cycle(self._text), length), 1):
-            yield Token(job, Sampled(token, "length" if count == length else None), Account() if count == 1 else None)
+            yield Token(
+                job, Sampled(token, "length" if count == length else None), PrefillStats() if count == 1 else None
+            )

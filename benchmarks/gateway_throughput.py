@@ -15,11 +15,11 @@ from statistics import mean
 
 import grpc
 
-from benchmarks.fake_worker import BareDirectory, StandIn
+from benchmarks.fake_worker import BareDirectory, FakeWorker
 from kvrelay.api.hosting import new_service
 from kvrelay.api.listening import listen
 from kvrelay.api.request import Prompt
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.bench.server import SMALL_MODEL
 from kvrelay.client.connection import CHANNEL_OPTIONS
 from kvrelay.models.hub import locate
@@ -36,7 +36,7 @@ TEXT = "The river was low that year, and the naïve miller — who had 3 sons �
 
 def run_workers(secret: bytes, text: list[int], parent: Connection) -> None:
     async def run() -> None:
-        workers = [StandIn(f"decode-{number}", secret, STEP_S, text) for number in range(WORKERS)]
+        workers = [FakeWorker(f"decode-{number}", secret, STEP_S, text) for number in range(WORKERS)]
         parent.send([await worker.start() for worker in workers])
         await asyncio.Event().wait()
 
@@ -61,7 +61,7 @@ def run_clients(address: str, streams: int) -> tuple[int, int, float]:
 
 
 async def main() -> None:
-    vocabulary, secret = Vocabulary(locate(SMALL_MODEL, weights=False)), new_secret()
+    vocabulary, secret = Tokenizer(locate(SMALL_MODEL, weights=False)), new_secret()
     spawn, rows = multiprocessing.get_context("spawn"), []
     ours, theirs = spawn.Pipe()
     text = vocabulary.encode(Prompt("prompt", TEXT), 1000)

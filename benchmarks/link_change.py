@@ -13,7 +13,7 @@ from kvrelay.results import Role
 from kvrelay.routing.prefixes import PrefixIndex
 from kvrelay.routing.reasons import explain
 from kvrelay.routing.routes import place
-from kvrelay.routing.views import ClusterView, Demand, LinkView, WorkerView
+from kvrelay.routing.views import ClusterView, LinkView, RoutingRequest, WorkerView
 from kvrelay.tables import print_table
 from kvrelay.units import format_rate
 
@@ -77,7 +77,7 @@ def time_a_decision(pair: Pair, workers: int = 64, tokens: int = 32_000) -> None
     cluster = ClusterView(views, lambda *_: link, pair.receiver.info.sizes)
 
     def decide() -> str:
-        return explain(place(Demand(tokens, 256, index.cached_tokens(keys)), cluster), forced=False)
+        return explain(place(RoutingRequest(tokens, 256, index.cached_tokens(keys)), cluster), forced=False)
 
     took_s = median(timeit.repeat(decide, number=1, repeat=500))
     print(f" A decision for {workers} workers and {tokens:,} tokens takes {took_s * 1000:.2f} ms")

@@ -24,7 +24,7 @@ from kvrelay.planner.simulator.cluster import Cluster
 from kvrelay.planner.simulator.replay import Outcome, replay
 from kvrelay.planner.simulator.search import full_rate
 from kvrelay.planner.simulator.traffic import Traffic, paged
-from kvrelay.routing.views import Targets
+from kvrelay.routing.views import SLOs
 from kvrelay.tables import print_table
 
 LOADS = (0.3, 0.6)
@@ -41,7 +41,7 @@ async def predicted_and_measured(
 ) -> tuple[list[Outcome], Figures]:
     """The prediction is made first, from the calibration that earlier requests left."""
     prices = from_cluster(find_shape(SMALL_MODEL), await client.status(), Choices()).prices
-    cluster = Cluster(worker=prices, workers=2, prefill=1, targets=Targets(), knows_lengths=True)
+    cluster = Cluster(worker=prices, workers=2, prefill=1, targets=SLOs(), knows_lengths=True)
     traffic = paged(requests)
     time_scale = traffic.per_s / (load * full_rate(traffic, cluster))
     outcomes = [replay(_in_any_order(traffic, seed), cluster, time_scale) for seed in range(ORDERS)]

@@ -7,7 +7,7 @@ from kvrelay.errors import KvrelayError
 
 Route = Literal["local", "remote", "stay"]
 RouteOption = Literal["auto", Route]
-Way = Literal["auto", "kv", "hidden", "recompute"]
+RestoreMethod = Literal["auto", "kv", "hidden", "recompute"]
 Codec = Literal["exact", "int8", "fp8"]
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = get_args(Role)

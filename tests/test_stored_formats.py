@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.bench.load.figures import parse_benchmark
 from kvrelay.cache.files import Label
 from kvrelay.cache.keys import KeyChain
@@ -69,7 +69,7 @@ async def test_a_block_of_version_1(tmp_path):
 
 def test_the_names_that_both_are_found_by(tiny_folder):
     assert KeyChain("model", "shop").keys(range(32), 1, 2)[0].hex()[:16] == "a5c77066f30fc434"
-    assert Vocabulary(tiny_folder).fingerprint[:16] == "70c1e83bd9fcdea5"
+    assert Tokenizer(tiny_folder).fingerprint[:16] == "70c1e83bd9fcdea5"
     assert load(tiny_folder).fingerprint.config[:16] == "7a19a2205f9b7858"
 
 

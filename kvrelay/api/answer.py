@@ -13,12 +13,12 @@ from kvrelay.api.outbox import Outbox, gather, joined
 from kvrelay.api.request_log import new_request_id, request_log
 from kvrelay.api.shares import Holding
 from kvrelay.api.text import ChoiceText, TextRules
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.errors import KvrelayError
 from kvrelay.gateway.gateway import Gateway
-from kvrelay.gateway.request_runner import Escort
-from kvrelay.gateway.worker_client import Member
-from kvrelay.gateway.write_throttle import Turnstile
+from kvrelay.gateway.request_runner import RequestRunner
+from kvrelay.gateway.worker_client import WorkerClient
+from kvrelay.gateway.write_throttle import GrpcWriteThrottle
 from kvrelay.protocol.job import Job, Sampled
 from kvrelay.results import Choice, Chunk, Completion, Route, Usage
 
@@ -52,7 +52,7 @@ class Answer:
     """Work starts at once and goes on whether or not anyone reads, until the answer ends or is closed."""
 
     def __init__(
-        self, order: Order, gateway: Gateway, vocabulary: Vocabulary, history: History, holding: Holding
+        self, order: Order, gateway: Gateway, vocabulary: Tokenizer, history: History, holding: Holding
     ) -> None:
         # Callers may repeat an id, so jobs are named by a unique one that starts with theirs.
         self.id = f"{order.request_id}-{new_request_id()}" if order.request_id else new_request_id()
@@ -63,12 +63,12 @@ class Answer:
         self._gateway = gateway
         self._vocabulary = vocabulary
         self._outbox = Outbox(holding)
-        self._turnstile = Turnstile(gateway.turnstile)
+        self._turnstile = GrpcWriteThrottle(gateway.write_throttle)
         self._unfinished = len(order.prompts) * order.n
         self._history = history
         self._trace = Trace(self.id, order.tenant, order.arrived_at, self.prompt_tokens, choices=self._unfinished)
         history.begin(self._trace)
-        self._first_choices: list[Escort] = []
+        self._first_choices: list[RequestRunner] = []
         self.finished = asyncio.create_task(self._run())
 
     def __aiter__(self) -> AsyncIterator[Chunk]:
@@ -132,21 +132,23 @@ class Answer:
             choices.create_task(self._later_choice(number, choice, escort))
         await self._follow(escort, number, 0)
 
-    async def _later_choice(self, number: int, choice: int, first: Escort) -> None:
+    async def _later_choice(self, number: int, choice: int, first: RequestRunner) -> None:
         """Waiting for the first choice means that the prompt is computed, and moved, once."""
         holder = await asyncio.shield(first.holder)
         await self._turnstile.enter()
         await self._follow(self._escort(number, choice), number, choice, holder)
 
-    def _escort(self, number: int, choice: int) -> Escort:
+    def _escort(self, number: int, choice: int) -> RequestRunner:
         job, keys = self._order.prompts[number]
         sampling = replace_fields(job.sampling, choice=choice)
         job = replace_fields(job, id=f"{self.id}-{number}-{choice}", sampling=sampling)
-        escort = Escort(self._gateway, job, keys, self._order.route, self._order.patience_s)
-        escort.turnstile = self._turnstile
+        escort = RequestRunner(self._gateway, job, keys, self._order.route, self._order.patience_s)
+        escort.write_throttle = self._turnstile
         return escort
 
-    async def _follow(self, escort: Escort, number: int, choice: int, beside: Member | None = None) -> None:
+    async def _follow(
+        self, escort: RequestRunner, number: int, choice: int, beside: WorkerClient | None = None
+    ) -> None:
         order, trace = self._order, self._trace
         text = ChoiceText(number * order.n + choice, self._vocabulary, order.text_rules)
 

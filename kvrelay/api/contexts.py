@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kvrelay.api.access import Caller
 from kvrelay.api.intake import Intake
 from kvrelay.api.request import ContextOptions
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.errors import InvalidRequestError
 from kvrelay.gateway.contexts.purger import ContextPurger
 from kvrelay.gateway.contexts.store import Content, ContextStore, Owner
@@ -30,7 +30,7 @@ class Building(NamedTuple):
 
 class Contexts:
     def __init__(
-        self, settings: Settings, vocabulary: Vocabulary, gateway: Gateway, directory: Directory, intake: Intake
+        self, settings: Settings, vocabulary: Tokenizer, gateway: Gateway, directory: Directory, intake: Intake
     ) -> None:
         self.store = StoreClient(directory)
         self._quota = settings.context_quota
@@ -38,7 +38,7 @@ class Contexts:
         self._intake = intake
         self._rendered: set[str] = set()
         """The contexts for which the store is known to have this gateway's rendering."""
-        self._purger = ContextPurger(self.store, gateway.membership, vocabulary.fingerprint, settings.disk_cache > 0)
+        self._purger = ContextPurger(self.store, gateway.registry, vocabulary.fingerprint, settings.disk_cache > 0)
 
     async def check_quota(self, content: Content, field: str, tenant: str) -> None:
         """Refuse a new context that is over the quota, before its KV cache is computed."""

@@ -22,7 +22,7 @@ from kvrelay.api.service import Service
 from kvrelay.errors import SetupError
 from kvrelay.gateway.diagnosis import diagnose
 from kvrelay.protobuf import KEEPALIVE_OPTIONS, from_message, to_message
-from kvrelay.protocol.messages import Piece
+from kvrelay.protocol.messages import CheckpointChunk
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1 import kvrelay_pb2_grpc as rpc
 
@@ -71,7 +71,7 @@ class Cluster(rpc.ClusterServiceServicer):
     async def UpdateWeights(
         self, requests: AsyncIterator[pb.UpdateWeightsRequest], call: Call
     ) -> pb.UpdateWeightsResponse:
-        pieces = (from_message(request, Piece) async for request in requests)
+        pieces = (from_message(request, CheckpointChunk) async for request in requests)
         return to_message(await self._service.update_weights(pieces), pb.UpdateWeightsResponse)
 
     async def Stop(self, request: pb.StopRequest, call: Call) -> pb.StopResponse:
@@ -108,7 +108,7 @@ async def serve_grpc(service: Service, address: str) -> AsyncIterator[int]:
             while service.serving == serving:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(HEALTH_EVERY_S):
-                        await service.gateway.membership.changed()
+                        await service.gateway.registry.changed()
 
     watching = asyncio.create_task(report_health())
     await server.start()

@@ -9,13 +9,13 @@ from collections.abc import Callable
 
 from kvrelay.api.listening import Addresses, listen
 from kvrelay.api.service import Service
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.errors import UnavailableError
 from kvrelay.gateway.directory import Directory
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.weights.deployed import ResumingDirectory
 from kvrelay.models.hub import locate
-from kvrelay.routing.views import Targets
+from kvrelay.routing.views import SLOs
 from kvrelay.settings import Settings
 
 ROSTER_EVERY_S = 0.5
@@ -28,13 +28,13 @@ def configure_logging(settings: Settings) -> None:
     logging.getLogger("kvrelay.requests").setLevel(logging.INFO if settings.log_requests else logging.WARNING)
 
 
-def read_vocabulary(settings: Settings) -> Vocabulary:
+def read_vocabulary(settings: Settings) -> Tokenizer:
     trusted = settings.trust_remote_code
-    return Vocabulary(locate(settings.model, settings.revision, weights=False, code=trusted), trusted)
+    return Tokenizer(locate(settings.model, settings.revision, weights=False, code=trusted), trusted)
 
 
-def new_service(settings: Settings, vocabulary: Vocabulary, secret: bytes, directory: Directory) -> Service:
-    return Service(settings, vocabulary, Gateway(secret, Targets(settings.ttft_slo, settings.tpot_slo)), directory)
+def new_service(settings: Settings, vocabulary: Tokenizer, secret: bytes, directory: Directory) -> Service:
+    return Service(settings, vocabulary, Gateway(secret, SLOs(settings.ttft_slo, settings.tpot_slo)), directory)
 
 
 async def serve_until_stopped(service: Service, on_listening: Callable[[Addresses], None]) -> None:
@@ -54,7 +54,7 @@ async def serve_until_stopped(service: Service, on_listening: Callable[[Addresse
 async def follow_roster(gateway: Gateway, directory: Directory) -> None:
     while True:
         with contextlib.suppress(UnavailableError):  # the workers that it already has serve on
-            gateway.membership.follow(await asyncio.to_thread(directory.roster))
+            gateway.registry.follow(await asyncio.to_thread(directory.roster))
         await asyncio.sleep(ROSTER_EVERY_S)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvrelay.api.request import OPTIONS, Options, Request, check
 from kvrelay.api.text import TextRules
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.errors import ContextLengthError, InvalidRequestError, ModelError
 from kvrelay.gateway.contexts.store import Content
 from kvrelay.models.hub import read_json
@@ -41,7 +41,7 @@ def read_model_defaults(folder: Path) -> dict[str, Any]:
 class JobBuilder:
     """Tokenizing takes time, so call `build` off the event loop."""
 
-    def __init__(self, settings: Settings, vocabulary: Vocabulary) -> None:
+    def __init__(self, settings: Settings, vocabulary: Tokenizer) -> None:
         self._vocabulary = vocabulary
         self._defaults = read_model_defaults(vocabulary.folder) if settings.generation_config == "auto" else {}
         self._default_max_tokens: int | None = self._defaults.pop("max_tokens", None)
@@ -60,7 +60,7 @@ class JobBuilder:
                 prompt=tokens,
                 sampling=self._sampling(request, len(tokens), limit),
                 tenant=tenant,
-                way=options.restore,
+                restore_method=options.restore,
                 codec=options.codec,
                 background=request.background,
                 reports_progress=request.on_progress is not None,

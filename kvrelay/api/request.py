@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, Strict, TypeAdapter, Validati
 
 from kvrelay.errors import InvalidRequestError, invalid
 from kvrelay.protocol.job import Fork
-from kvrelay.results import Codec, Role, RouteOption, Way
+from kvrelay.results import Codec, RestoreMethod, Role, RouteOption
 
 Parsed = TypeVar("Parsed")
 
@@ -55,7 +55,7 @@ class Options(Checked):
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     ignore_eos: bool = False
     route: RouteOption = "auto"
-    restore: Way = "auto"
+    restore: RestoreMethod = "auto"
     codec: Codec = "exact"
     context: str | None = Field(None, min_length=1, max_length=128)
 

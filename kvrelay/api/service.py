@@ -29,7 +29,7 @@ from kvrelay.api.request import (
     check_test_sizes,
 )
 from kvrelay.api.shares import FairShare
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.api.update_check import UpdateCheck
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.errors import UnavailableError, invalid
@@ -37,7 +37,7 @@ from kvrelay.gateway.contexts.store import Content
 from kvrelay.gateway.directory import Directory
 from kvrelay.gateway.gateway import STALLED_S, Gateway
 from kvrelay.gateway.weights.update import update_weights
-from kvrelay.protocol.messages import Piece, public_name
+from kvrelay.protocol.messages import CheckpointChunk, public_name
 from kvrelay.results import Chunk, ClusterStatus, Context, MarginNote, TransferResult, Usage, WeightsUpdate
 from kvrelay.settings import Settings
 
@@ -59,7 +59,7 @@ class Admission(NamedTuple):
 
 
 class Service:
-    def __init__(self, settings: Settings, vocabulary: Vocabulary, gateway: Gateway, directory: Directory) -> None:
+    def __init__(self, settings: Settings, vocabulary: Tokenizer, gateway: Gateway, directory: Directory) -> None:
         self.name = settings.served_model_name or settings.model
         self.settings = settings
         self.gateway = gateway
@@ -85,13 +85,13 @@ class Service:
 
     @property
     def serving(self) -> bool:
-        return bool(self.gateway.membership.available) and not self._closed and not self.gateway.stalled
+        return bool(self.gateway.registry.available) and not self._closed and not self.gateway.stalled
 
     @property
     def max_model_len(self) -> int:
         """No longer than every worker in service can hold. While there is none, those that may come back count."""
         members = list(self.gateway.members.values())
-        in_service = [member for member in members if member.alive and not member.standing.draining]
+        in_service = [member for member in members if member.alive and not member.reported.draining]
         pools = (BLOCK_TOKENS * member.info.blocks for member in in_service or members)
         return min([self.settings.max_model_len or self._vocabulary.max_positions, *pools])
 
@@ -124,7 +124,7 @@ class Service:
             sizes = (self.max_model_len, options.max_tokens or 1)
             size = len(question.document) + len(question.question)
             prompts = await self.intake.run(caller.tenant, size, partial(Prompts, vocabulary, question, *sizes))
-            if options.route == "auto" and any(m.role == "prefill" for m in self.gateway.membership.available):
+            if options.route == "auto" and any(m.role == "prefill" for m in self.gateway.registry.available):
                 # Left to itself, an idle cluster would read where the notes are to be decoded.
                 options = options.model_copy(update={"route": "remote"})
             unspoken = vocabulary.end_tokens.union(vocabulary.control_tokens)
@@ -175,14 +175,14 @@ class Service:
             requests_in_flight=len(self._answers),
             ready=not missing,
             missing=missing,
-            weights_version=public_name(self.gateway.membership.release.version),
+            weights_version=public_name(self.gateway.registry.release.version),
         )
 
     def missing(self) -> tuple[str, ...]:
         if self._closed:
             return ("the server is shutting down",)
-        membership = self.gateway.membership
-        missing = membership.missing() or ([] if membership.available else ["no worker is in service"])
+        registry = self.gateway.registry
+        missing = registry.missing() or ([] if registry.available else ["no worker is in service"])
         if self.gateway.stalled:
             missing.append(f"requests are waiting, and no worker has made progress for {STALLED_S:g} s")
         return tuple(missing)
@@ -197,7 +197,7 @@ class Service:
             async for result in results:
                 yield result
 
-    async def update_weights(self, pieces: AsyncIterator[Piece]) -> WeightsUpdate:
+    async def update_weights(self, pieces: AsyncIterator[CheckpointChunk]) -> WeightsUpdate:
         self._check_open()
         async with self._updating, aclosing(self._update_check.checked(pieces)) as checked:
             return await update_weights(self.gateway, checked, self.contexts.store if self.settings.detach else None)
@@ -215,7 +215,7 @@ class Service:
     async def close(self) -> None:
         """Take no more requests, and end those that are still running after GRACE_S."""
         self._closed = True
-        self.gateway.membership.announce()
+        self.gateway.registry.announce()
         if self._answers:
             await asyncio.wait([answer.finished for answer in self._answers], timeout=GRACE_S)
         for answer in self._answers:
@@ -233,7 +233,7 @@ class Service:
                 self.contexts.count_use(options.context, -1)
 
     def _retry_after_s(self) -> int:
-        wait_s = min((member.ledger.prompts.seconds for member in self.gateway.membership.available), default=5)
+        wait_s = min((member.load_tracker.prompts.seconds for member in self.gateway.registry.available), default=5)
         return min(max(1, math.ceil(wait_s / 2)), LONGEST_RETRY_S)
 
     async def _begin(self, request: Request, admission: Admission, arrived_at: float | None = None) -> Answer:

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.errors import invalid
 from kvrelay.protocol.job import Sampled
 from kvrelay.results import Chunk, Logprob
@@ -21,7 +21,7 @@ Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class TextRules:
     """Says where a request's answers stop, and how they start. All of its choices share it."""
 
-    def __init__(self, vocabulary: Vocabulary, stop: Sequence[str] = (), chat: bool = False) -> None:
+    def __init__(self, vocabulary: Tokenizer, stop: Sequence[str] = (), chat: bool = False) -> None:
         self.strips_first_space = chat and vocabulary.adds_word_start_space
         spellings = vocabulary.special_spellings
         # A stop that is exactly one special token is a stop token, which the worker finds.
@@ -70,7 +70,7 @@ class HeldToken(NamedTuple):
 class ChoiceText:
     """Gives text in whole characters. It holds back text that may start a stop string, and the tokens that made it."""
 
-    def __init__(self, index: int, vocabulary: Vocabulary, rules: TextRules) -> None:
+    def __init__(self, index: int, vocabulary: Tokenizer, rules: TextRules) -> None:
         self._index = index
         self._vocabulary = vocabulary
         self._rules = rules

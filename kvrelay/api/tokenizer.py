@@ -17,7 +17,7 @@ from kvrelay.models.config import read_end_tokens
 from kvrelay.models.select import select_spec
 
 
-class Vocabulary:
+class Tokenizer:
     """What a gateway knows of the model. It is safe to use from several threads."""
 
     def __init__(self, folder: Path, trust_code: bool = False) -> None:

@@ -13,12 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.api.encoding import load_tokenizer
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.errors import ModelError, UnavailableError, invalid
 from kvrelay.models.config import read_end_tokens
 from kvrelay.models.hub import read_json
 from kvrelay.models.text_files import CONFIG_FILES, MODEL_FILES, TOKENIZER_SETTINGS_FILES, VOCABULARY_FILES
-from kvrelay.protocol.messages import Piece
+from kvrelay.protocol.messages import CheckpointChunk
 
 MAX_MODEL_FILE_BYTES = 128 << 20
 """The limit on all of one update's tokenizer and config files together."""
@@ -27,12 +27,12 @@ SAMPLE_CHAT = [{"role": role, "content": "Hello"} for role in ("user", "assistan
 
 
 class UpdateCheck:
-    def __init__(self, vocabulary: Vocabulary) -> None:
+    def __init__(self, vocabulary: Tokenizer) -> None:
         self._vocabulary = vocabulary
         self._accepted: dict[str, bytes] = {}
         """The hashes of the last tokenizer that passed. A trainer sends the same one with every checkpoint."""
 
-    async def checked(self, pieces: AsyncIterator[Piece]) -> AsyncGenerator[Piece, None]:
+    async def checked(self, pieces: AsyncIterator[CheckpointChunk]) -> AsyncGenerator[CheckpointChunk, None]:
         """Take the model files out of an upload, and check them before the next piece of the weights goes on."""
         size, is_unchecked = 0, False
         try:
@@ -48,7 +48,7 @@ class UpdateCheck:
                     if is_unchecked and (piece.data or piece.last):
                         await asyncio.to_thread(self._check, folder)
                         is_unchecked = False
-                    yield Piece(piece.file, piece.data, piece.crc32, piece.config, piece.last)
+                    yield CheckpointChunk(piece.file, piece.data, piece.crc32, piece.config, piece.last)
         except ModelError as error:
             raise invalid("weights", str(error).replace(f"{folder}/", "").replace(name, "the checkpoint")) from error
         except OSError as error:
@@ -63,7 +63,7 @@ class UpdateCheck:
         _check_end_tokens(served, folder, self._vocabulary.end_tokens)
 
 
-def _append(folder: Path, piece: Piece, size: int) -> None:
+def _append(folder: Path, piece: CheckpointChunk, size: int) -> None:
     if piece.model_file not in MODEL_FILES:
         raise invalid("model_file", f"{piece.model_file[:80]!r} is not one of: {', '.join(MODEL_FILES)}")
     if size > MAX_MODEL_FILE_BYTES:

@@ -24,7 +24,7 @@ from kvrelay.transport.ucx import open_ucx
 from kvrelay.transport.wire import Peer
 from kvrelay.worker.cores import pin
 from kvrelay.worker.process import run_on_lasting_loop, start_worker
-from kvrelay.worker.resources import Share
+from kvrelay.worker.resources import ResourceShare
 
 SMALL_PAGES = [LayerState(heads=3, parts=2, width=64, dtype=torch.bfloat16)] * 30
 """Those of SmolLM2-135M, 12 KiB each. Larger pages are easier."""
@@ -32,7 +32,7 @@ SMALL_PAGES = [LayerState(heads=3, parts=2, width=64, dtype=torch.bfloat16)] * 3
 
 def worker(secret: bytes, host: str, cores: list[int], role: Role, settings: dict[str, Any]) -> object:
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    share = Share(device, tuple(cores), psutil.virtual_memory().total // 2, gpu_fraction=0.5)
+    share = ResourceShare(device, tuple(cores), psutil.virtual_memory().total // 2, gpu_fraction=0.5)
     if rate := settings.pop("simulated_disk_bytes_per_s", None):
         _slow_the_disk(rate)
     if folder := settings.get("state_dir"):

@@ -18,7 +18,7 @@ from kvrelay.models.hub import locate
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Job, Sampling
 from kvrelay.protocol.messages import WorkerInfo
-from kvrelay.results import Codec, Report, Route, Way
+from kvrelay.results import Codec, Report, RestoreMethod, Route
 from kvrelay.transport.handshake import new_secret
 
 
@@ -44,18 +44,25 @@ class Pair:
     def new_prompt(self, tokens: int) -> list[int]:
         return self._random.choices(range(self._vocab_size), k=tokens)
 
-    async def restore(self, way: Way, codec: Codec = "exact") -> Timed:
+    async def restore(self, restore_method: RestoreMethod, codec: Codec = "exact") -> Timed:
         await self.receiver.do(partial(messages.Reset, link_bytes_per_s=None, evict=True), 60)
-        return await self.send(self.prompt, 2, "remote", way, codec)
+        return await self.send(self.prompt, 2, "remote", restore_method, codec)
 
     async def send(
-        self, prompt: list[int], tokens: int, route: Route | None, way: Way = "auto", codec: Codec = "exact"
+        self,
+        prompt: list[int],
+        tokens: int,
+        route: Route | None,
+        restore_method: RestoreMethod = "auto",
+        codec: Codec = "exact",
     ) -> Timed:
-        job = Job(str(next(self._numbers)), prompt, Sampling(max_tokens=tokens), way=way, codec=codec)
+        job = Job(
+            str(next(self._numbers)), prompt, Sampling(max_tokens=tokens), restore_method=restore_method, codec=codec
+        )
         started, router = time.monotonic(), self._gateway.router
         journey = router.begin(job, router.keys(job), route)
         try:
-            await journey.run(lambda _: True, self._gateway.turnstile)
+            await journey.run(lambda _: True, self._gateway.write_throttle)
         finally:
             journey.close()
         report = journey.record.report()

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter
 
-from kvrelay.results import Way
+from kvrelay.results import RestoreMethod
 
-LINES: dict[Way, tuple[str, str]] = {
+LINES: dict[RestoreMethod, tuple[str, str]] = {
     "kv": ("always K and V", "#0072b2"),
     "hidden": ("always hidden states", "#009e73"),
     "recompute": ("always recompute", "#e69f00"),
@@ -15,7 +15,9 @@ LINES: dict[Way, tuple[str, str]] = {
 }
 
 
-def draw_ways(axes: Axes, rates: Sequence[float], seconds: Sequence[Mapping[Way, float]], marker: str) -> None:
+def draw_ways(
+    axes: Axes, rates: Sequence[float], seconds: Sequence[Mapping[RestoreMethod, float]], marker: str
+) -> None:
     for way, (label, colour) in LINES.items():
         if way not in seconds[0]:
             continue

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.api.request import Prompt
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.bench.server import SMALL_MODEL
 from kvrelay.cache.keys import blocks_for
 from kvrelay.cache.pages import LayerState, PageStore
@@ -54,7 +54,7 @@ def _round_trip(values: Tensor, state: LayerState, encoding: Encoding) -> Tensor
 
 def compare(name: str, text: str) -> list[tuple[str, ...]]:
     folder, length = locate(name), RESTORED + SCORED
-    tokens = Vocabulary(folder).encode(Prompt("FILE", text), limit=sys.maxsize)
+    tokens = Tokenizer(folder).encode(Prompt("FILE", text), limit=sys.maxsize)
     if len(tokens) < PASSAGES * length:
         sys.exit(f"The text has {len(tokens)} tokens, and {PASSAGES * length} are needed.")
     exact_model, model = (Decoder(folder, select_kernels("cpu", dtype, threads=2)) for dtype in ("float32", "bfloat16"))

@@ -11,9 +11,9 @@ from matplotlib.figure import Figure
 
 from kvrelay.bench.pair import Pair, Timed
 from kvrelay.bench.plot import draw_ways
-from kvrelay.results import Codec, TokenSources, Way
+from kvrelay.results import Codec, RestoreMethod, TokenSources
 
-WAYS: tuple[Way, ...] = ("kv", "hidden", "recompute", "auto")
+WAYS: tuple[RestoreMethod, ...] = ("kv", "hidden", "recompute", "auto")
 PATIENCE_S, MOST_TRIES = 4.0, 7
 """A way is repeated until it has taken this long, in turn with the others."""
 TIE_TOLERANCE, TIE_RETRIES = 0.1, 3
@@ -27,7 +27,7 @@ class Point:
     limited: bool
     tie: bool
     """Whether the rate was chosen for keys and values to take as long as recomputing."""
-    seconds: dict[Way, float]
+    seconds: dict[RestoreMethod, float]
     """Medians, by way."""
     bound_s: float
     auto_tokens: TokenSources
@@ -48,7 +48,7 @@ async def sweep(
 
     async def measure(rate: float | None, tie: bool = False) -> int:
         await (limit or pair.limit)(rate)
-        runs: dict[Way, list[Timed]] = {way: [] for way in WAYS}
+        runs: dict[RestoreMethod, list[Timed]] = {way: [] for way in WAYS}
         while due := [w for w in WAYS if len(runs[w]) < MOST_TRIES and sum(r.seconds for r in runs[w]) < PATIENCE_S]:
             # In a new order each time, so that no way always follows the one that empties the processor's caches.
             for way in order.sample(due, len(due)):
@@ -68,7 +68,7 @@ async def sweep(
     return sorted(points, key=lambda point: point.bytes_per_s)
 
 
-def _point(pair: Pair, rate: float | None, tie: bool, runs: dict[Way, list[Timed]]) -> Point:
+def _point(pair: Pair, rate: float | None, tie: bool, runs: dict[RestoreMethod, list[Timed]]) -> Point:
     seconds = {way: median(run.seconds for run in timed) for way, timed in runs.items()}
     kv_bytes, hidden_bytes = (min(run.report.wire_bytes for run in runs[way]) for way in WAYS[:2])
     bytes_per_s = rate or kv_bytes / min(run.seconds for run in runs["kv"])

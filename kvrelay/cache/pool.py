@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(eq=False)
-class Lease:
+class BlockTable:
     """One sequence's blocks in order. The first `sealed` are full, may be shared, and are never written."""
 
     blocks: list[int] = field(default_factory=list)
@@ -57,23 +57,23 @@ class BlockPool:
             found.append(self._block_of[key])
         return found
 
-    def lease(self, keys: Sequence[bytes], count: int, leaving: int = 0) -> Lease | None:
+    def lease(self, keys: Sequence[bytes], count: int, leaving: int = 0) -> BlockTable | None:
         """`count` blocks that start with the known prefix, or None if fewer than `leaving` would remain."""
         found = self.find(keys)
         shared = sum(block in self._holders for block in found)
         if count - shared + leaving > self.available:
             return None
-        lease = Lease(found, len(found), keys[len(found) - 1] if found else None)
+        lease = BlockTable(found, len(found), keys[len(found) - 1] if found else None)
         for block in found:
             self._hold(block)
         self.grow(lease, count)
         return lease
 
-    def share(self, lease: Lease) -> Lease:
+    def share(self, lease: BlockTable) -> BlockTable:
         """Another hold on its sealed blocks."""
         for block in (blocks := lease.blocks[: lease.sealed]):
             self._hold(block)
-        return Lease(blocks, lease.sealed, lease.last_key)
+        return BlockTable(blocks, lease.sealed, lease.last_key)
 
     def purge(self, key: bytes) -> None:
         """Forget this block and all that follow from it. Those that are held are emptied when they are released."""
@@ -88,7 +88,7 @@ class BlockPool:
             self._unlist(key)
             self.on_change(key, False)
 
-    def grow(self, lease: Lease, count: int) -> bool:
+    def grow(self, lease: BlockTable, count: int) -> bool:
         """Extend the lease to `count` blocks, evicting as needed; or change nothing and return False."""
         if count - len(lease.blocks) > self.available:
             return False
@@ -98,7 +98,7 @@ class BlockPool:
             lease.blocks.append(block)
         return True
 
-    def seal(self, lease: Lease, keys: Iterable[bytes]) -> None:
+    def seal(self, lease: BlockTable, keys: Iterable[bytes]) -> None:
         """Make the lease's next blocks, now full, findable under `keys`.
 
         Where another block already has the key, this one takes it over: then the prefix is not evicted
@@ -116,7 +116,7 @@ class BlockPool:
             self._key_of[block] = key
             self.on_change(key, True)
 
-    def release(self, lease: Lease) -> None:
+    def release(self, lease: BlockTable) -> None:
         """Give the blocks back. Releasing again does nothing."""
         # Last block first, so that a prefix outlives its continuations, which are useless without it.
         while lease.blocks:

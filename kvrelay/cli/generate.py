@@ -13,7 +13,7 @@ from kvrelay.cli.progress import say
 from kvrelay.cli.reading import read_text
 from kvrelay.client import Client, Prompt
 from kvrelay.errors import InvalidRequestError
-from kvrelay.results import Chunk, Codec, Report, RouteOption, Usage, Way
+from kvrelay.results import Chunk, Codec, Report, RestoreMethod, RouteOption, Usage
 from kvrelay.terminal import show
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
@@ -38,7 +38,7 @@ REQUEST_FLAGS = {
     "stop": request_flag(list[str], "Text that ends the answer. May be repeated."),
     "ignore_eos": request_flag(bool, "Go on past the model's end of text.", "--ignore-eos"),
     "route": request_flag(RouteOption, "Where the prompt is computed and decoded."),
-    "restore": request_flag(Way, "How the decoding worker gets state that it lacks."),
+    "restore": request_flag(RestoreMethod, "How the decoding worker gets state that it lacks."),
     "codec": request_flag(Codec, "How state is encoded on the link. int8 and fp8 are lossy."),
     "context": request_flag(str, "The id of a context that comes before the prompt."),
     "timeout": request_flag(float, "Seconds to allow for the whole answer."),

@@ -74,7 +74,7 @@ def plan(
     from kvrelay.planner.comparison import compare
     from kvrelay.planner.simulator.cluster import Cluster
     from kvrelay.planner.simulator.traffic import paged
-    from kvrelay.routing.views import Targets
+    from kvrelay.routing.views import SLOs
 
     server = server.as_typed()  # An exported address is for the client commands, and its model may be another.
     scales = {"--time-scale": time_scale, "--length-scale": length_scale}
@@ -100,7 +100,7 @@ def plan(
         host_cache=_amount("--host-cache", host_cache, parse_size, least=0),
         disk_cache=_amount("--disk-cache", disk_cache, parse_size, least=0),
     )
-    targets = Targets(
+    targets = SLOs(
         _amount("--ttft-slo", TTFT_SLO if ttft_slo is None else ttft_slo, parse_seconds, least=1e-6),
         _amount("--tpot-slo", TPOT_SLO if tpot_slo is None else tpot_slo, parse_seconds, least=1e-6),
     )

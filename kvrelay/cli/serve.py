@@ -21,7 +21,7 @@ from kvrelay.units import format_rate
 
 if TYPE_CHECKING:
     from kvrelay.api.listening import Addresses
-    from kvrelay.api.tokenizer import Vocabulary
+    from kvrelay.api.tokenizer import Tokenizer
     from kvrelay.gateway.directory import Directory
     from kvrelay.protocol.messages import WorkerInfo
 
@@ -106,7 +106,7 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
     progress(f"Joining Ray at {settings.ray_address}" if settings.ray_address else "Starting Ray")
     with ports, ray_runtime(settings.ray_address, settings.detach) as environment:
         from kvrelay.cluster.controller import detach
-        from kvrelay.cluster.supervisor import Fleet
+        from kvrelay.cluster.supervisor import WorkerSupervisor
 
         stop.check()
         if not settings.allow_plaintext:
@@ -119,7 +119,7 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
             return
         progress(f"Loading the model on {settings.prefill} prefill and {settings.decode} decode workers")
         secret = new_secret()
-        fleet = Fleet(settings, secret, environment)
+        fleet = WorkerSupervisor(settings, secret, environment)
         try:
             fleet.start(stop, on_ready=lambda worker: progress(_describe(worker)))
             fleet.keep_up()
@@ -130,7 +130,7 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
 
 async def _serve(
     settings: Settings,
-    vocabulary: "Vocabulary",
+    vocabulary: "Tokenizer",
     secret: bytes,
     fleet: "Directory",
     progress: _Progress,

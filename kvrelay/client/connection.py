@@ -23,8 +23,8 @@ from kvrelay.results import (
     Codec,
     Completion,
     MarginNote,
+    RestoreMethod,
     RouteOption,
-    Way,
 )
 from kvrelay.settings import DEFAULT_ADDRESS, KEY
 from kvrelay.v1 import kvrelay_pb2 as pb
@@ -68,7 +68,7 @@ class Options(TypedDict, total=False):
     n: int | None
     ignore_eos: bool | None
     route: RouteOption | None
-    restore: Way | None
+    restore: RestoreMethod | None
     codec: Codec | None
     context: str | None
 

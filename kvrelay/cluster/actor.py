@@ -7,12 +7,12 @@ from dataclasses import replace
 
 import ray
 
-from kvrelay.cluster.nodes import Site
-from kvrelay.distributed.address import Door
+from kvrelay.cluster.nodes import NodeInfo
+from kvrelay.distributed.address import RankAddress
 from kvrelay.results import Role
 from kvrelay.settings import Settings
 from kvrelay.worker.cores import usable_cores, usable_processors
-from kvrelay.worker.resources import Share
+from kvrelay.worker.resources import ResourceShare
 
 
 class WorkerActor:
@@ -25,25 +25,35 @@ class WorkerActor:
 
         self._name = name
         node = ray.get_runtime_context().get_node_id()
-        self._site = Site(node, usable_cores(), gpu_fraction, torch.cuda.is_available(), processors=usable_processors())
+        self._site = NodeInfo(
+            node, usable_cores(), gpu_fraction, torch.cuda.is_available(), processors=usable_processors()
+        )
 
-    def report(self) -> Site:
-        return replace(self._site, info=self._worker.info) if self._site.share and not self._site.door else self._site
+    def report(self) -> NodeInfo:
+        return (
+            replace(self._site, info=self._worker.info) if self._site.share and not self._site.address else self._site
+        )
 
-    def start(self, role: Role, settings: Settings, share: Share, secret: bytes, doors: list[Door]) -> Site:
+    def start(
+        self, role: Role, settings: Settings, share: ResourceShare, secret: bytes, addresses: list[RankAddress]
+    ) -> NodeInfo:
         from kvrelay.worker.process import leave, start_worker
 
-        self._worker = start_worker(self._name, role, settings, share, ray.util.get_node_ip_address(), secret, doors)
+        self._worker = start_worker(
+            self._name, role, settings, share, ray.util.get_node_ip_address(), secret, addresses
+        )
         signal.signal(signal.SIGTERM, lambda *_: leave(self._worker))
         self._site = replace(self._site, share=share)
         return self.report()
 
-    def follow(self, worker: str, rank: int, degree: int, settings: Settings, share: Share, secret: bytes) -> Site:
+    def follow(
+        self, worker: str, rank: int, degree: int, settings: Settings, share: ResourceShare, secret: bytes
+    ) -> NodeInfo:
         from kvrelay.models.sharding import Ranks
         from kvrelay.worker.process import start_follower
 
         host = ray.util.get_node_ip_address()
-        door, leave = start_follower(worker, Ranks(rank, degree), settings, share, host, secret)
+        address, leave = start_follower(worker, Ranks(rank, degree), settings, share, host, secret)
         signal.signal(signal.SIGTERM, lambda *_: leave())
-        self._site = replace(self._site, share=share, door=door)
+        self._site = replace(self._site, share=share, address=address)
         return self._site

@@ -21,7 +21,7 @@ STARTING_S = 7200.0
 RETRY_S = 20.0
 
 
-class Watch(Generic[Report]):
+class ActorMonitor(Generic[Report]):
     """One call is out at a time. Each gives a report, and the actor's `report` does nothing else."""
 
     def __init__(self, name: str, find_or_create: Callable[[], Any]) -> None:

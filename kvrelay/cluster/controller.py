@@ -15,9 +15,9 @@ import ray
 import yaml
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from kvrelay.cluster.actor_monitor import Watch, kill_all
+from kvrelay.cluster.actor_monitor import ActorMonitor, kill_all
 from kvrelay.cluster.stopping import StopRequest
-from kvrelay.cluster.supervisor import Fleet, live_nodes
+from kvrelay.cluster.supervisor import WorkerSupervisor, live_nodes
 from kvrelay.cluster.worker_group import free_place
 from kvrelay.errors import KvrelayError, SetupError, UnavailableError
 from kvrelay.gateway.contexts.store import ContextStore
@@ -69,10 +69,10 @@ class Controller:
         self._count = settings.gateways
         self._gateway_arguments = (settings, secret, host_gateway)
         self._home = ray.get_runtime_context().get_node_id()
-        self._gateways: dict[str, Watch[str]] = {}
+        self._gateways: dict[str, ActorMonitor[str]] = {}
         self._hosts = _listed_hosts()
         self._missing: dict[str, str] = {}
-        self._fleet = Fleet(settings, secret, {})
+        self._fleet = WorkerSupervisor(settings, secret, {})
         self._tend()
         self._fleet.keep_up(also=self._tend)
 
@@ -112,7 +112,7 @@ class Controller:
         for node in sorted(vacant, key=lambda node: (node != self._home, not _find(f"gateway-{node}"))):
             if len(self._gateways) < self._count:
                 create = partial(_pinned, GatewayActor, f"gateway-{node}", node, *self._gateway_arguments)
-                self._gateways[node] = Watch(f"the gateway on {nodes[node]['NodeManagerAddress']}", create)
+                self._gateways[node] = ActorMonitor(f"the gateway on {nodes[node]['NodeManagerAddress']}", create)
 
         missing = {}
         for watch in self._gateways.values():

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from kvrelay.distributed.address import Door
+from kvrelay.distributed.address import RankAddress
 from kvrelay.protocol.messages import WorkerInfo
 from kvrelay.results import ROLES, Role
 from kvrelay.worker.cores import divide
-from kvrelay.worker.resources import Share
+from kvrelay.worker.resources import ResourceShare
 
 Resources = Mapping[str, float]
 """A node's, as Ray counts them. Its figures allow for a container's limits, which the operating system's do not."""
@@ -23,21 +23,21 @@ def places(node: Resources) -> int:
 
 
 @dataclass(frozen=True)
-class Site:
+class NodeInfo:
     node_id: str
     cores: list[int]
     gpu_fraction: float
     has_cuda: bool
-    share: Share | None = None
+    share: ResourceShare | None = None
     info: WorkerInfo | None = None
     """With `share`, once the worker there has started."""
-    door: Door | None = None
+    address: RankAddress | None = None
     """In its place, where the process is a follower."""
     processors: int = 0
     """The number of logical processors, which is above that of `cores` where a core runs two threads."""
 
 
-def share_of(site: Site, node: Resources, neighbours: Sequence[Site], device: str) -> Share:
+def share_of(site: NodeInfo, node: Resources, neighbours: Sequence[NodeInfo], device: str) -> ResourceShare:
     """Return an equal part of the node, on cores that no neighbour has if there are any.
 
     A node with fewer CPUs than processors is under a quota. It shares its host with containers that it cannot see,
@@ -52,6 +52,6 @@ def share_of(site: Site, node: Resources, neighbours: Sequence[Site], device: st
         device = "cuda" if site.gpu_fraction and site.has_cuda else "cpu"
     memory_bytes = int(node["memory"]) // workers
     if cpus < max(site.processors, len(site.cores)):
-        return Share(device, (), memory_bytes, site.gpu_fraction, unpinned_threads=max(1, len(parts[-1])))
+        return ResourceShare(device, (), memory_bytes, site.gpu_fraction, unpinned_threads=max(1, len(parts[-1])))
     cores = min(parts, key=lambda part: len(taken.intersection(part)))
-    return Share(device, cores, memory_bytes, site.gpu_fraction)
+    return ResourceShare(device, cores, memory_bytes, site.gpu_fraction)

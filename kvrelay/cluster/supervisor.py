@@ -8,10 +8,10 @@ from typing import Any, Concatenate
 
 import ray
 
-from kvrelay.cluster.actor_monitor import Watch, kill_all
-from kvrelay.cluster.nodes import Resources, Site, places, role_resource, share_of
+from kvrelay.cluster.actor_monitor import ActorMonitor, kill_all
+from kvrelay.cluster.nodes import NodeInfo, Resources, places, role_resource, share_of
 from kvrelay.cluster.stopping import StopRequest
-from kvrelay.cluster.worker_group import Crew, free_place
+from kvrelay.cluster.worker_group import WorkerGroup, free_place
 from kvrelay.errors import SetupError
 from kvrelay.gateway.contexts.store import ContextStore
 from kvrelay.gateway.directory import P, Result, Roster
@@ -30,7 +30,7 @@ def live_nodes() -> dict[str, Any]:
     return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}
 
 
-class Fleet:
+class WorkerSupervisor:
     """Unless the settings say to detach, the workers end with the process that made this."""
 
     def __init__(self, settings: Settings, secret: bytes, environment: dict[str, str]) -> None:
@@ -38,7 +38,7 @@ class Fleet:
         self._secret = secret
         self._environment = environment
         self._wanted: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
-        self._crews: dict[str, Crew] = {}
+        self._crews: dict[str, WorkerGroup] = {}
         self._placed_once = settings.by_role
         self._stopped = threading.Event()
         self._tending = threading.Lock()
@@ -115,7 +115,7 @@ class Fleet:
             watch.ask()
         self._roster = self._take_roll()
 
-    def _watches(self) -> list[Watch[Site]]:
+    def _watches(self) -> list[ActorMonitor[NodeInfo]]:
         return [watch for crew in self._crews.values() for watch in crew.watches]
 
     def _add_workers(self, nodes: list[Resources]) -> None:
@@ -127,7 +127,9 @@ class Fleet:
             self._wanted[role] = max(getattr(settings, role), count)
             for name in (f"{role}-{index}" for index in range(count)):
                 if name not in self._crews:
-                    self._crews[name] = Crew(name, role, settings, self._environment, self._gpu_fraction(role, nodes))
+                    self._crews[name] = WorkerGroup(
+                        name, role, settings, self._environment, self._gpu_fraction(role, nodes)
+                    )
 
     def _gpu_fraction(self, role: Role, nodes: list[Resources]) -> float:
         settings = self._settings

@@ -10,18 +10,18 @@ from ray.util.placement_group import PlacementGroup
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from kvrelay.cluster.actor import WorkerActor
-from kvrelay.cluster.actor_monitor import Watch
-from kvrelay.cluster.nodes import Site, role_resource
+from kvrelay.cluster.actor_monitor import ActorMonitor
+from kvrelay.cluster.nodes import NodeInfo, role_resource
 from kvrelay.protocol.messages import WorkerInfo
 from kvrelay.results import Role
 from kvrelay.settings import Settings
-from kvrelay.worker.resources import Share
+from kvrelay.worker.resources import ResourceShare
 
 TOKEN_CPU = 0.01
 """A placement group's bundle cannot be empty."""
 
 
-class Crew:
+class WorkerGroup:
     def __init__(self, name: str, role: Role, settings: Settings, environment: dict[str, str], gpus: float) -> None:
         """`gpus` are each rank's."""
         self.name = name
@@ -34,7 +34,9 @@ class Crew:
         degree = settings.degree(role)
         self._group = self._placement_group(degree) if degree > 1 else None
         names = [name, *(f"{name}-rank-{rank}" for rank in range(1, degree))]
-        self.watches: list[Watch[Site]] = [Watch(own, partial(self._actor, own, r)) for r, own in enumerate(names)]
+        self.watches: list[ActorMonitor[NodeInfo]] = [
+            ActorMonitor(own, partial(self._actor, own, r)) for r, own in enumerate(names)
+        ]
 
     @property
     def info(self) -> WorkerInfo | None:
@@ -61,20 +63,20 @@ class Crew:
             for watch in self.watches:
                 watch.problem = None
 
-    def due_to_start(self) -> list[Watch[Site]]:
+    def due_to_start(self) -> list[ActorMonitor[NodeInfo]]:
         """Followers first, since the leader is told where they wait."""
         leader, *followers = self.watches
-        due = [leader] if all(watch.report and watch.report.door for watch in followers) else followers
+        due = [leader] if all(watch.report and watch.report.address for watch in followers) else followers
         return [watch for watch in due if self.placed and watch.call is None and not _has_started(watch)]
 
-    def start(self, watch: Watch[Site], share: Share, secret: bytes) -> None:
+    def start(self, watch: ActorMonitor[NodeInfo], share: ResourceShare, secret: bytes) -> None:
         assert watch.report
         watch.report = replace(watch.report, share=share)
         if rank := self.watches.index(watch):
             watch.begin("follow", self.name, rank, len(self.watches), self._settings, share, secret)
         else:
-            doors = [other.report and other.report.door for other in self.watches[1:]]
-            watch.begin("start", self.role, self._settings, share, secret, doors)
+            addresses = [other.report and other.report.address for other in self.watches[1:]]
+            watch.begin("start", self.role, self._settings, share, secret, addresses)
 
     def _placement_group(self, degree: int) -> PlacementGroup:
         bundle = (self._resources or {"CPU": TOKEN_CPU}) | ({"GPU": self._gpus} if self._gpus else {})
@@ -101,7 +103,7 @@ def free_place(worker: str) -> None:
         ray.util.remove_placement_group(group)
 
 
-def _has_started(watch: Watch[Site]) -> bool:
+def _has_started(watch: ActorMonitor[NodeInfo]) -> bool:
     return bool(watch.report and watch.report.share)
 
 

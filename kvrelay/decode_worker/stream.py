@@ -17,7 +17,7 @@ from kvrelay.routing.costs import StateSizes
 from kvrelay.transport.wire import Peer
 
 
-class Stream:
+class DecodeJob:
     """Call `generate`; or `reserve`, `restore` if there is a source, and `resume` or `settle`. Cancel at any time."""
 
     def __init__(self, engine: Engine, job: Job, emit: Callable[[JobEvent], None]) -> None:

@@ -3,6 +3,6 @@
 from typing import NamedTuple
 
 
-class Door(NamedTuple):
+class RankAddress(NamedTuple):
     host: str
     port: int

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from kvrelay.distributed import messages
-from kvrelay.distributed.address import Door
+from kvrelay.distributed.address import RankAddress
 from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.links import Link, Links
 from kvrelay.distributed.messages import Answer, Forward, Loaded, Order, Project, Put, Take
@@ -26,7 +26,7 @@ from kvrelay.models.decoder import Decoder
 from kvrelay.models.sharding import Ranks
 from kvrelay.results import Requirement
 from kvrelay.transport.channel import Channel, Listener
-from kvrelay.transport.checkpoint_transfer import Courier
+from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
 from kvrelay.transport.feed import Transfer
 from kvrelay.transport.outbound import Pacer
 from kvrelay.transport.port import Port, port_for
@@ -62,7 +62,7 @@ class Follower:
         """Once steps have begun, only the compute thread changes it."""
         self._adopting: set[str] = set()
         self._new_port = partial(port_for, secret=secret, pacer=Pacer(link_bytes_per_s), required=required)
-        self._courier = Courier(secret, Pacer(), required)
+        self._checkpoint_transfer = CheckpointTransfer(secret, Pacer(), required)
         self._listener = Listener(self._serve, Order, secret)
         self._leader: Channel[Order] | None = None
         self._port: Port | None = None
@@ -70,10 +70,10 @@ class Follower:
         self._takes: dict[int, tuple[Link, Transfer]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def start(self, host: str, ucx: Ucx | None) -> Door:
+    async def start(self, host: str, ucx: Ucx | None) -> RankAddress:
         self._host, self._ucx = host, ucx
-        await self._courier.start(self._worker, host, ucx)
-        return Door(host, await self._listener.start(host))
+        await self._checkpoint_transfer.start(self._worker, host, ucx)
+        return RankAddress(host, await self._listener.start(host))
 
     def leave(self) -> None:
         """Have the worker drain and end."""
@@ -81,7 +81,7 @@ class Follower:
 
     def close(self) -> None:
         self._listener.close()
-        self._courier.close()
+        self._checkpoint_transfer.close()
         self._loading.shutdown(wait=False)
         if self._port:
             self._port.close()
@@ -163,7 +163,7 @@ class Follower:
         model = await load(Path(order.folder)) if Path(order.folder).is_dir() else None
         if model is None or model.fingerprint.weights != order.version:
             with tempfile.TemporaryDirectory(prefix="kvrelay-weights-", ignore_cleanup_errors=True) as folder:
-                await self._courier.fetch(order.parcel, Path(folder))
+                await self._checkpoint_transfer.fetch(order.manifest, Path(folder))
                 model = await load(Path(folder))
         if model.fingerprint.weights != order.version:
             raise ModelError("the weights did not arrive as they were sent")

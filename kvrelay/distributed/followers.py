@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
-from kvrelay.distributed.address import Door
+from kvrelay.distributed.address import RankAddress
 from kvrelay.distributed.messages import Answer, AnyQuery, FromFollower, HangUp, Leaving, Load, Loaded, Order, Put
 from kvrelay.distributed.process_group import SharedStore
 from kvrelay.errors import LinkError, SetupError
@@ -34,14 +34,14 @@ class Followers:
         self._readers = [asyncio.create_task(self._read(place)) for place in range(len(channels))]
 
     @classmethod
-    async def behind(cls, doors: Sequence[Door], host: str, secret: bytes) -> "Followers":
-        if public := public_address(host, *(door.host for door in doors)):
+    async def behind(cls, addresses: Sequence[RankAddress], host: str, secret: bytes) -> "Followers":
+        if public := public_address(host, *(address.host for address in addresses)):
             raise SetupError(
                 f"its ranks are on several hosts, collectives are not encrypted, and {public} is a public address; "
                 "start Ray on private addresses, or fit each worker on one host"
             )
         try:
-            return cls([await connect(door.host, door.port, FromFollower, secret) for door in doors], host)
+            return cls([await connect(address.host, address.port, FromFollower, secret) for address in addresses], host)
         except LinkError as error:
             raise SetupError(f"a rank cannot be reached: {error}") from error
 

@@ -7,7 +7,7 @@ hears of the block's next use, and the leader never has to wait for that.
 from msgspec import Struct
 
 from kvrelay.kernels.batch import Span
-from kvrelay.transport.wire import Encoding, Identity, Parcel, Peer
+from kvrelay.transport.wire import CheckpointManifest, Encoding, Identity, Peer
 
 
 class Loaded(Struct, frozen=True):
@@ -104,7 +104,7 @@ class Adopt(Query, frozen=True):
 
     version: str
     folder: str
-    parcel: Parcel
+    manifest: CheckpointManifest
 
 
 class CatchUp(Query, frozen=True):

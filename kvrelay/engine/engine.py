@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from operator import mul
@@ -13,16 +13,16 @@ from kvrelay.cache.keys import KeyChain, blocks_for
 from kvrelay.cache.pool import BlockPool
 from kvrelay.cache.tiers import Tier
 from kvrelay.engine.calibration import calibrate
-from kvrelay.engine.executor import Runner, amounts, by_version
+from kvrelay.engine.executor import Executor, amounts, by_version
 from kvrelay.engine.forking import take_over
 from kvrelay.engine.graphs import PagedModel
 from kvrelay.engine.hidden import HiddenCache
-from kvrelay.engine.scheduler import Batcher
+from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.sequence import Purpose, Sequence, State, Work
 from kvrelay.engine.snapshots import USUAL_SLOTS, Snapshots
 from kvrelay.engine.turns import over_allowance
 from kvrelay.kernels.batch import Span
-from kvrelay.kv_transfer.offloader import Archive
+from kvrelay.kv_transfer.offloader import Offloader
 from kvrelay.models.model import Model
 from kvrelay.protocol.job import Job, JobEvent
 from kvrelay.routing.chunks import chunk_within, streams_go_first
@@ -53,24 +53,24 @@ class Engine:
         model: Model,
         pool_tokens: int,
         chunk_tokens: int | None = None,
-        token_gap_s: float | None = None,
+        tpot_s: float | None = None,
         tiers: Iterable[Tier] = (),
         snapshot_slots: int = USUAL_SLOTS,
     ) -> None:
         chunk_tokens = chunk_tokens or (CHUNK_TOKENS if model.kernels.device.type == "cpu" else GPU_CHUNK_TOKENS)
         if model.immovable:  # each step computes the whole sequence, so a prompt in chunks would only take longer
-            chunk_tokens, token_gap_s = model.spec.max_positions, None
+            chunk_tokens, tpot_s = model.spec.max_positions, None
         self.pool = BlockPool(blocks_for(pool_tokens))
         self.store = model.new_pool(self.pool.size + 1)  # the last block is scratch
         self.hidden = HiddenCache(model, self.store, self.pool.size)
         self.snapshots = Snapshots(model, self.pool, snapshot_slots)
         forking = partial(take_over, pool=self.pool, store=self.store, hidden=self.hidden)
-        self.batcher = Batcher(self.pool, self.hidden, self.snapshots, chunk_tokens, self._on_sealed, forking)
-        self.archive = Archive(list(tiers), self.pool, self.store, self.hidden.store)
+        self.batcher = Scheduler(self.pool, self.hidden, self.snapshots, chunk_tokens, self._on_sealed, forking)
+        self.offloader = Offloader(list(tiers), self.pool, self.store, self.hidden.store)
         scratch = Span([self.pool.size], 0, 1, self.snapshots.pool.size)
-        self.runner = Runner(model, self.store, self.snapshots.store, self.hidden, self.archive, scratch)
+        self.runner = Executor(model, self.store, self.snapshots.store, self.hidden, self.offloader, scratch)
         self._chunk_tokens = chunk_tokens
-        self._token_gap_s = token_gap_s
+        self._tpot_s = tpot_s
         self._changed = asyncio.Event()
         self.running_step: RunningStep | None = None
         self._progressed_at = time.monotonic()
@@ -88,7 +88,7 @@ class Engine:
         paged.record()
         self.costs = calibrate(self.model, paged, self.store, self._chunk_tokens)
 
-    async def between_steps(self, compute: Executor, action: Callable[[], Result]) -> Result:
+    async def between_steps(self, compute: ThreadPoolExecutor, action: Callable[[], Result]) -> Result:
         """Every stream waits for it. Once it has begun, even a caller that is cancelled does."""
         async with self._turn:
             running = asyncio.get_running_loop().run_in_executor(compute, action)
@@ -97,7 +97,7 @@ class Engine:
             finally:
                 await asyncio.wait([running])
 
-    async def adopt(self, model: Model, compute: Executor) -> None:
+    async def adopt(self, model: Model, compute: ThreadPoolExecutor) -> None:
         """Serve this version too."""
         paged = PagedModel(model, self.runner.pages)
         if self.store.device.type == "cuda":
@@ -181,18 +181,18 @@ class Engine:
             if count % PURGED_AT_ONCE == 0:
                 await asyncio.sleep(0)
         self.snapshots.drop_orphans()
-        await self.archive.purge(keys)
+        await self.offloader.purge(keys)
 
-    async def run(self, compute: Executor) -> None:
+    async def run(self, compute: ThreadPoolExecutor) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self.archive.run(self.wake))
+            tasks.create_task(self.offloader.run(self.wake))
             await self._keep_stepping(compute)
 
     def _on_sealed(self, sequence: Sequence) -> None:
-        if self.archive.tiers:
-            self.archive.note(sequence, self.costs)
+        if self.offloader.tiers:
+            self.offloader.note(sequence, self.costs)
 
-    async def _keep_stepping(self, compute: Executor) -> None:
+    async def _keep_stepping(self, compute: ThreadPoolExecutor) -> None:
         free_since = time.monotonic()
         while True:
             was_held_up = self._turn.locked()
@@ -208,7 +208,7 @@ class Engine:
                 await self._changed.wait()
                 free_since = time.monotonic()
 
-    async def _take_step(self, compute: Executor, step: list[Work], free_since: float) -> float:
+    async def _take_step(self, compute: ThreadPoolExecutor, step: list[Work], free_since: float) -> float:
         """When the compute thread came free again."""
         loop, work, stopwatch = asyncio.get_running_loop(), amounts(step), self._stopwatch()
         self.running_step = began_at, predicted_s = RunningStep(time.monotonic(), sum(map(mul, self.costs, work)))
@@ -251,7 +251,7 @@ class Engine:
             ):
                 return 0
         position = prompt.computed if prompt else 0
-        return chunk_within(self._token_gap_s, self.costs, len(streams), context, position)
+        return chunk_within(self._tpot_s, self.costs, len(streams), context, position)
 
 
 def _layer_watcher(step: list[Work]) -> Callable[[int], None] | None:

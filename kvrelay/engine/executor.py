@@ -18,7 +18,7 @@ from kvrelay.engine.scheduler import Outcome
 from kvrelay.engine.sequence import Sequence, Work
 from kvrelay.errors import KvrelayError, RanksError
 from kvrelay.kernels.batch import Span
-from kvrelay.kv_transfer.offloader import Archive
+from kvrelay.kv_transfer.offloader import Offloader
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.model import Model
 from kvrelay.protocol.job import Sampled
@@ -30,15 +30,21 @@ MAX_FAILED_STEPS = 16
 """A worker is restarted after this many failed steps in a row. One bad request fails at most eight."""
 
 
-class Runner:
+class Executor:
     def __init__(
-        self, model: Model, store: PageStore, snapshots: PageStore, hidden: HiddenCache, archive: Archive, scratch: Span
+        self,
+        model: Model,
+        store: PageStore,
+        snapshots: PageStore,
+        hidden: HiddenCache,
+        offloader: Offloader,
+        scratch: Span,
     ) -> None:
         """`scratch` is one token in a block and a slot that no sequence is ever given."""
         self.failed_steps = 0
         """This counts the steps that have failed in a row."""
         self._scratch = scratch
-        self._archive = archive
+        self._offloader = offloader
         self._store = store
         self._hidden = hidden
         self.pages = store.layers + snapshots.layers
@@ -93,7 +99,7 @@ class Runner:
         if not step:
             return torch.empty(0)
         places = self._hidden.places(step)
-        archived, inputs = [self._archive.wants_hidden(work.sequence) for work in step], []
+        archived, inputs = [self._offloader.wants_hidden(work.sequence) for work in step], []
         progress = LayerProgress(self._store.device, on_layer) if on_layer else None
 
         def watch(layer: int, hidden: Tensor) -> None:

@@ -36,12 +36,12 @@ class HiddenCache:
     def usable_keys(self, sequence: Sequence) -> list[bytes]:
         """The prefix that it may reuse. An offer that must have hidden states computes those that were not kept."""
         keys = sequence.reusable_keys()
-        insists = sequence.purpose is Purpose.OFFER and sequence.job.way == "hidden"
+        insists = sequence.purpose is Purpose.OFFER and sequence.job.restore_method == "hidden"
         return keys[: len(self.pool.find(keys))] if insists and len(keys) < self.pool.size else keys
 
     def attach(self, sequence: Sequence) -> None:
         """Give a newly admitted sequence what is kept of its prefix, and room for the rest if that joins on."""
-        if sequence.purpose is Purpose.RECEIVE or not (self.smaller or sequence.job.way == "hidden"):
+        if sequence.purpose is Purpose.RECEIVE or not (self.smaller or sequence.job.restore_method == "hidden"):
             return
         keys = sequence.reusable_keys()[: sequence.lease.sealed]
         end = len(self.pool.find(keys)) * BLOCK_TOKENS

@@ -28,7 +28,7 @@ QUEUE_ORDER = attrgetter("job.background", "turn")
 Outcome = Sampled | KvrelayError | None
 
 
-class Batcher:
+class Scheduler:
     """Every method may be called while a step runs, except `plan`."""
 
     def __init__(

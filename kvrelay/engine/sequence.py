@@ -10,10 +10,10 @@ from torch import Tensor
 
 from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
 from kvrelay.cache.pages import PageStore
-from kvrelay.cache.pool import Lease
+from kvrelay.cache.pool import BlockTable
 from kvrelay.engine.sampler import TokenCounts
 from kvrelay.engine.spans import SpanLog
-from kvrelay.protocol.job import Account, Failed, Fetched, Job, JobEvent, Sampled, Token
+from kvrelay.protocol.job import Failed, Fetched, Job, JobEvent, PrefillStats, Sampled, Token
 from kvrelay.routing.chunks import PATIENCE
 
 
@@ -116,12 +116,12 @@ class Sequence:
         self.last_step = 0
         self.sampling_s = 0.0
         """Sampling its last token took this long. Before its first token, this is an estimate."""
-        self.lease = Lease()
+        self.lease = BlockTable()
         self.computed = 0
-        self.hidden_lease = Lease()
+        self.hidden_lease = BlockTable()
         self.hidden_end = 0
         """The tokens whose hidden states that lease holds, or will once they are computed."""
-        self.slot = Lease()
+        self.slot = BlockTable()
         """For its state of a fixed size, if the model has any."""
         self.stops: set[int] = set()
         """The positions in its prompt at which a step must end, so that a snapshot can be taken."""
@@ -203,7 +203,9 @@ class Sequence:
     def fail(self, reason: str, in_step: bool = False) -> None:
         self.emit(Failed(self.job.id, reason, in_step))
 
-    def _account(self) -> Account:
+    def _account(self) -> PrefillStats:
         resident = self.resident or 0
         cached = min(self.cached, resident)
-        return Account(resident, cached, self.queue_s, self.restore_s, self.lap(), tuple(self.loads), self.spans.take())
+        return PrefillStats(
+            resident, cached, self.queue_s, self.restore_s, self.lap(), tuple(self.loads), self.spans.take()
+        )

@@ -4,7 +4,7 @@ import time
 from collections import defaultdict
 from dataclasses import dataclass
 
-from kvrelay.protocol.job import Activity, Span
+from kvrelay.protocol.job import Activity, TimedActivity
 
 MOST_SPANS = 12
 """For each activity and source. A long restore has thousands of pieces."""
@@ -33,11 +33,11 @@ class SpanLog:
             nearest = min(range(MOST_SPANS), key=lambda i: stretches[i + 1].began_at - stretches[i].ended_at)
             stretches[nearest : nearest + 2] = [_joined(stretches[nearest], stretches[nearest + 1])]
 
-    def take(self) -> tuple[Span, ...]:
+    def take(self) -> tuple[TimedActivity, ...]:
         """Those not yet taken, for an event that is sent now."""
         now, taken, self._stretches = time.monotonic(), self._stretches, defaultdict(list)
         return tuple(
-            Span(activity, now - stretch.began_at, now - stretch.ended_at, stretch.tokens, transport)
+            TimedActivity(activity, now - stretch.began_at, now - stretch.ended_at, stretch.tokens, transport)
             for (activity, transport), stretches in taken.items()
             for stretch in stretches
         )

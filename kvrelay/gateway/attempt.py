@@ -9,13 +9,13 @@ import time
 from collections.abc import Callable, Mapping
 
 from kvrelay.errors import KvrelayError
-from kvrelay.gateway.attempt_stats import Part, Record
+from kvrelay.gateway.attempt_stats import AttemptStats, Part
 from kvrelay.gateway.prefix_copy import copy_prefix
-from kvrelay.gateway.worker_client import Inbox, Loss, Lost, Member
-from kvrelay.gateway.write_throttle import Turnstile
+from kvrelay.gateway.worker_client import Inbox, Loss, Lost, WorkerClient
+from kvrelay.gateway.write_throttle import GrpcWriteThrottle
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Failed, Fetched, Job, JobEvent, Offered, Progress, Reserved, Sampled, Token
-from kvrelay.routing.load_tracker import Wire
+from kvrelay.routing.load_tracker import LinkLoad
 from kvrelay.routing.routes import Placement
 
 Deliver = Callable[[list[Sampled]], bool]
@@ -40,19 +40,19 @@ class Interrupted(Exception):
         self.beside_newcomer = lost.beside_newcomer
 
 
-class Journey:
+class Attempt:
     """It counts as load on its workers from the moment it is made until it is closed."""
 
     def __init__(
-        self, job: Job, keys: list[bytes], placement: Placement, reason: str, members: Mapping[str, Member]
+        self, job: Job, keys: list[bytes], placement: Placement, reason: str, members: Mapping[str, WorkerClient]
     ) -> None:
-        self.record = Record(placement, reason, len(job.prompt))
+        self.record = AttemptStats(placement, reason, len(job.prompt))
         self.on_progress: Callable[[int], None] = lambda tokens: None
         self._job = job
         self._keys = keys
         self._members = members
         self._prefill, self._decode = members[placement.prefill.worker.id], members[placement.decode.id]
-        self._wire = Wire(self._prefill.ledger, self._decode.ledger)
+        self._wire = LinkLoad(self._prefill.load_tracker, self._decode.load_tracker)
         self._inbox = Inbox()
         self._timeline = self.record.timeline
 
@@ -65,7 +65,10 @@ class Journey:
             self._wire.add(job.id, plan.link_s)
 
     async def run(
-        self, deliver: Deliver, turnstile: Turnstile, on_held: Callable[[Member | None], object] | None = None
+        self,
+        deliver: Deliver,
+        write_throttle: GrpcWriteThrottle,
+        on_held: Callable[[WorkerClient | None], object] | None = None,
     ) -> None:
         """`on_held` is told once of the worker that ends up with the prompt's state; None if it was left behind."""
         self._on_held = on_held
@@ -82,7 +85,7 @@ class Journey:
             if isinstance(event, Fetched):
                 self._prefill.forget(self._job)
             elif member is self._decode and isinstance(event, Token):
-                await turnstile.enter()
+                await write_throttle.enter()
                 if not self._pass_on(member, [event, *self._inbox.take_tokens(member)], deliver):
                     return
 
@@ -92,7 +95,7 @@ class Journey:
         self._decode.forget(self._job)
         self._timeline.end()
 
-    def _generate_on(self, member: Member) -> None:
+    def _generate_on(self, member: WorkerClient) -> None:
         member.send(messages.Generate(self._job))
         self._timeline.await_prefill(member.id)
 
@@ -148,15 +151,15 @@ class Journey:
                 return event
         return None
 
-    async def _next_event(self) -> tuple[Member, JobEvent]:
+    async def _next_event(self) -> tuple[WorkerClient, JobEvent]:
         """Trouble on the decode worker ends the job. Any other is noted."""
         member, event = await self._inbox.get()
         name, record = member.id, self.record
         match event:
             case Token():
-                if event.account and (member is self._decode or not record.problem):
+                if event.stats and (member is self._decode or not record.problem):
                     only_token = not record.parts and event.sampled.finish is not None
-                    self._timeline.note_account(name, event.account, decodes=member is self._decode and not only_token)
+                    self._timeline.note_stats(name, event.stats, decodes=member is self._decode and not only_token)
             case Failed(reason=reason) if member is self._decode:
                 raise KvrelayError(f"{name} failed the request: {reason}")
             case Lost(loss=loss) if member is self._decode:
@@ -175,10 +178,10 @@ class Journey:
                 self._timeline.note_fetched(name, event)
         return member, event
 
-    def _pass_on(self, member: Member, tokens: list[Token], deliver: Deliver) -> bool:
+    def _pass_on(self, member: WorkerClient, tokens: list[Token], deliver: Deliver) -> bool:
         record = self.record
-        if account := tokens[0].account:
-            record.parts.append(Part(member.id, account))
+        if stats := tokens[0].stats:
+            record.parts.append(Part(member.id, stats))
         record.last_token_at = time.monotonic()
         record.first_token_at = record.first_token_at or record.last_token_at
         record.output_tokens += len(tokens)

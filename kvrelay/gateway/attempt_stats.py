@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from kvrelay.gateway.timeline import Timeline
 from kvrelay.gateway.worker_client import Loss
-from kvrelay.protocol.job import Account, Fetched
+from kvrelay.protocol.job import Fetched, PrefillStats
 from kvrelay.results import Prediction, Report, TierTokens, Timings, TokenSources
 from kvrelay.routing.routes import Placement
 
@@ -15,11 +15,11 @@ NOTHING_FETCHED = Fetched("")
 @dataclass(frozen=True)
 class Part:
     worker: str
-    account: Account
+    stats: PrefillStats
 
 
 @dataclass
-class Record:
+class AttemptStats:
     placement: Placement
     reason: str
     prompt_tokens: int
@@ -46,7 +46,7 @@ class Record:
 
     @property
     def cached_tokens(self) -> int:
-        accounts = (part.account for part in self.parts)
+        accounts = (part.stats for part in self.parts)
         return min(
             self.prompt_tokens - 1, max(a.cached + sum(load.kv + load.hidden for load in a.loads) for a in accounts)
         )
@@ -64,13 +64,13 @@ class Record:
         decoded_where_computed = last.worker == placement.prefill.worker.id
         only_prefilled = placement.route == "remote" and decoded_where_computed
         # A copied prefix is resident by the time that the job arrives, but it was not when the request did.
-        resident = max(0, last.account.resident - (self.copied_tokens if decoded_where_computed else 0))
+        resident = max(0, last.stats.resident - (self.copied_tokens if decoded_where_computed else 0))
         fetched = self.copied if decoded_where_computed else self.handed_off
-        kv = min(fetched.kv, last.account.resident) if decoded_where_computed else fetched.kv
-        hidden = min(fetched.hidden, last.account.resident - kv) if decoded_where_computed else fetched.hidden
+        kv = min(fetched.kv, last.stats.resident) if decoded_where_computed else fetched.kv
+        hidden = min(fetched.hidden, last.stats.resident - kv) if decoded_where_computed else fetched.hidden
         # After a preemption, it may have loaded what it once had in another way.
-        kv += min(sum(load.kv for load in last.account.loads), self.prompt_tokens - resident - kv - hidden)
-        hidden += min(sum(load.hidden for load in last.account.loads), self.prompt_tokens - resident - kv - hidden)
+        kv += min(sum(load.kv for load in last.stats.loads), self.prompt_tokens - resident - kv - hidden)
+        hidden += min(sum(load.hidden for load in last.stats.loads), self.prompt_tokens - resident - kv - hidden)
         computed = self.prompt_tokens - resident - kv - hidden
         loaded: Counter[str] = Counter()
 
@@ -79,7 +79,7 @@ class Record:
             reason += "; the first token ended the answer, so no decode worker was needed"
         elif self.problem and computed:
             reason += f"; {last.worker} computed {computed} tokens itself, because {self.problem}"
-        for load in first.account.loads:
+        for load in first.stats.loads:
             loaded[load.transport] += load.kv + load.hidden
             reason += f"; {first.worker} recomputed instead, because {load.problem}" if load.problem else ""
         if self.waited_s:
@@ -88,7 +88,7 @@ class Record:
             reason += "; the link was slow enough for lossless compression to pay"
 
         # Where the decode worker had to sample the first token too, all of its wait was for the prompt.
-        restore_s = last.account.restore_s if first is not last else 0.0
+        restore_s = last.stats.restore_s if first is not last else 0.0
         return Report(
             route=placement.route,
             reason=reason,
@@ -98,8 +98,8 @@ class Record:
             wire_bytes=self.handed_off.wire_bytes + self.copied.wire_bytes,
             tokens=TokenSources(resident=resident, kv=kv, hidden=hidden, computed=computed),
             ms=Timings(
-                queue=_ms(self.waited_s + self.copy_s + sum(part.account.queue_s for part in self.parts)),
-                prefill=_ms(first.account.restore_s + first.account.compute_s),
+                queue=_ms(self.waited_s + self.copy_s + sum(part.stats.queue_s for part in self.parts)),
+                prefill=_ms(first.stats.restore_s + first.stats.compute_s),
                 restore=_ms(restore_s),
                 decode=_ms(max(0.0, self.last_token_at - self.first_token_at - restore_s)),
             ),

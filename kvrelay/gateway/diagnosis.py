@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from kvrelay.errors import KvrelayError
 from kvrelay.gateway.attempt import Interrupted
 from kvrelay.gateway.gateway import Gateway
-from kvrelay.gateway.worker_client import Member
+from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Job, Sampling
 from kvrelay.results import Check
@@ -22,7 +22,7 @@ PROMPT_TOKENS = 40
 
 
 async def diagnose(gateway: Gateway) -> AsyncGenerator[Check, None]:
-    for absence in gateway.membership.missing():
+    for absence in gateway.registry.missing():
         yield Check(subject="cluster", topic="readiness", level="failure", finding=absence)
     members = [member for member in gateway.members.values() if member.healthy]
     for member in members:
@@ -31,22 +31,24 @@ async def diagnose(gateway: Gateway) -> AsyncGenerator[Check, None]:
                 yield check
         except KvrelayError as error:
             yield Check(subject=member.id, topic="worker", level="failure", finding=str(error))
-    serving = gateway.membership.available
+    serving = gateway.registry.available
     sources = [member for member in serving if member.role == "prefill"] or serving[:1]
     for source, receiver in [(source, other) for source in sources for other in serving if other not in sources]:
         yield await _hand_off(gateway, source, receiver)
 
 
-async def _hand_off(gateway: Gateway, source: Member, receiver: Member) -> Check:
+async def _hand_off(gateway: Gateway, source: WorkerClient, receiver: WorkerClient) -> Check:
     check = partial(Check, subject=f"{source.id} to {receiver.id}", topic="hand-off")
     # A tenant of its own, so that no worker has the prompt already.
     name = f"doctor-{secrets.token_hex(8)}"
-    job = Job(name, [0] * min(PROMPT_TOKENS, receiver.info.blocks), Sampling(max_tokens=2), tenant=name, way="kv")
+    job = Job(
+        name, [0] * min(PROMPT_TOKENS, receiver.info.blocks), Sampling(max_tokens=2), tenant=name, restore_method="kv"
+    )
     with gateway.versions.held() as version:
         journey = gateway.router.begin_between(replace(job, version=version), source, receiver)
         try:
             async with asyncio.timeout(PATIENCE_S):
-                await journey.run(lambda _: True, gateway.turnstile)
+                await journey.run(lambda _: True, gateway.write_throttle)
         except (KvrelayError, Interrupted, TimeoutError) as error:
             return check(level="failure", finding=str(error) or f"no answer in {PATIENCE_S:g} s")
         finally:

@@ -10,18 +10,18 @@ from functools import partial
 
 from kvrelay.errors import SetupError, UnavailableError, invalid
 from kvrelay.gateway.directory import Roster
-from kvrelay.gateway.inflight_prefixes import Leaders
+from kvrelay.gateway.inflight_prefixes import InflightPrefixes
 from kvrelay.gateway.metrics import Metrics
-from kvrelay.gateway.registry import Membership
+from kvrelay.gateway.registry import WorkerRegistry
 from kvrelay.gateway.router import Router
 from kvrelay.gateway.weights.versions import Versions
-from kvrelay.gateway.worker_client import Member
-from kvrelay.gateway.write_throttle import Turnstile
+from kvrelay.gateway.worker_client import WorkerClient
+from kvrelay.gateway.write_throttle import GrpcWriteThrottle
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Job
 from kvrelay.protocol.messages import Inspection, WorkerInfo, public_name
 from kvrelay.results import Calibration, LinkStatus, Rank, Role, TransferResult, WorkerStatus
-from kvrelay.routing.views import Targets
+from kvrelay.routing.views import SLOs
 
 INSPECTION_S = 2.0
 SPEED_TEST_S = 600.0
@@ -30,14 +30,14 @@ STALLED_S = 30.0
 
 
 class Gateway:
-    def __init__(self, secret: bytes, targets: Targets | None = None) -> None:
-        self.membership = Membership(secret)
-        self.members = self.membership.members
-        self.router = Router(self.membership, targets or Targets())
-        self.versions = Versions(self.membership)
+    def __init__(self, secret: bytes, targets: SLOs | None = None) -> None:
+        self.registry = WorkerRegistry(secret)
+        self.members = self.registry.members
+        self.router = Router(self.registry, targets or SLOs())
+        self.versions = Versions(self.registry)
         self.metrics = Metrics(self.members)
-        self.leaders = Leaders()
-        self.turnstile = Turnstile()
+        self.leaders = InflightPrefixes()
+        self.write_throttle = GrpcWriteThrottle()
         self.probation = asyncio.Lock()
         """Held by the one job at a time that is suspected of killing workers."""
         self._started_at: dict[str, float] = {}  # of the running jobs, oldest first
@@ -47,7 +47,7 @@ class Gateway:
         """Whether a job has waited for STALLED_S, in which no worker ran a step or received any KV cache."""
         now = time.monotonic()
         oldest_s = now - next(iter(self._started_at.values()), now)
-        idle_s = [member.ledger.reported.idle_s for member in self.members.values() if member.healthy]
+        idle_s = [member.load_tracker.reported.idle_s for member in self.members.values() if member.healthy]
         return min([oldest_s, *idle_s]) >= STALLED_S
 
     @contextmanager
@@ -60,16 +60,16 @@ class Gateway:
 
     async def connect(self, workers: Sequence[WorkerInfo]) -> None:
         """Attach to these workers and link each decode worker to each prefill worker, or say why not."""
-        membership = self.membership
-        membership.follow(Roster(tuple(workers), {}))
-        await membership.until(lambda: membership.problems or not membership.missing())
-        if membership.problems:
+        registry = self.registry
+        registry.follow(Roster(tuple(workers), {}))
+        await registry.until(lambda: registry.problems or not registry.missing())
+        if registry.problems:
             self.close()
-            raise SetupError(next(iter(membership.problems.values())))
+            raise SetupError(next(iter(registry.problems.values())))
 
     def close(self) -> None:
         self.versions.close()
-        self.membership.close()
+        self.registry.close()
 
     async def inspect(self) -> tuple[tuple[WorkerStatus, ...], tuple[LinkStatus, ...]]:
         members = self.in_order()
@@ -81,12 +81,12 @@ class Gateway:
         """The worker tells every gateway, and each moves its own requests. This returns when all have gone."""
         member = self._named(name)
         last_one = invalid("worker", f"{name} is the last one in service; `kvrelay stop` ends the whole service")
-        if not undo and self.membership.available == [member]:
+        if not undo and self.registry.available == [member]:
             raise last_one
         await member.do(partial(messages.Direct, draining=not undo), INSPECTION_S)
         if not undo:
             await self.inspect()  # another gateway may have just drained the only other one
-            if not self.membership.available:
+            if not self.registry.available:
                 await member.do(partial(messages.Direct, draining=False), INSPECTION_S)
                 raise last_one
         status = await self._status(member)
@@ -123,20 +123,20 @@ class Gateway:
                     receiver.send(messages.Forget(test))
                     source.send(messages.Forget(test))
 
-    def in_order(self) -> list[Member]:
+    def in_order(self) -> list[WorkerClient]:
         """As they were named: prefill-0, prefill-1, decode-0."""
         return sorted(self.members.values(), key=lambda m: (not m.id.startswith("prefill"), len(m.id), m.id))
 
-    def _named(self, name: str) -> Member:
+    def _named(self, name: str) -> WorkerClient:
         if name not in self.members:
             raise invalid("worker", f"{name[:80]!r} is not one of: {', '.join(m.id for m in self.in_order())}")
         return self.members[name]
 
-    async def _status(self, member: Member) -> WorkerStatus:
+    async def _status(self, member: WorkerClient) -> WorkerStatus:
         return _worker_status(member, await member.ask(messages.Inspect, INSPECTION_S))
 
 
-def _worker_status(member: Member, answer: Inspection | None) -> WorkerStatus:
+def _worker_status(member: WorkerClient, answer: Inspection | None) -> WorkerStatus:
     info, state = member.info, member.state
     if member.alive and answer is None:
         state = "unresponsive"
@@ -152,7 +152,7 @@ def _worker_status(member: Member, answer: Inspection | None) -> WorkerStatus:
         dtype=info.identity.dtype,
         kernels=info.kernels,
         backend=info.backend,
-        weights_versions=tuple(map(public_name, member.stock.loaded)),
+        weights_versions=tuple(map(public_name, member.weight_versions.loaded)),
         ranks=(Rank(node=info.peer.host, pid=info.pid), *info.followers),
         cores=info.cores,
         requests=answer.requests if answer else 0,

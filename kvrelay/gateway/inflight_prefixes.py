@@ -8,7 +8,7 @@ from kvrelay.routing.prefixes import worth_following
 
 
 @dataclass
-class Leader:
+class InflightPrefix:
     keys: list[bytes]
     pooled: int
     background: bool
@@ -17,13 +17,13 @@ class Leader:
     succeeded: bool = False
 
 
-class Leaders:
+class InflightPrefixes:
     """The jobs that have yet to get their first token. `pooled` is the most blocks of a prompt that any pool has."""
 
     def __init__(self) -> None:
-        self._leaders: dict[str, Leader] = {}
+        self._leaders: dict[str, InflightPrefix] = {}
 
-    def ahead_of(self, job: Job, keys: list[bytes], pooled: int) -> Leader | None:
+    def ahead_of(self, job: Job, keys: list[bytes], pooled: int) -> InflightPrefix | None:
         for leader in self._leaders.values():
             shares = worth_following(keys, pooled, leader.keys, leader.pooled, patient=job.background)
             if shares and leader.background <= job.background:
@@ -34,7 +34,7 @@ class Leaders:
         """Other jobs follow this one until its first token, or for `deadline_s` at most."""
         if pooled < len(keys):
             expiry = asyncio.get_running_loop().call_later(deadline_s, lambda: self.remove(job, succeeded=False))
-            self._leaders[job.id] = Leader(keys, pooled, job.background, expiry)
+            self._leaders[job.id] = InflightPrefix(keys, pooled, job.background, expiry)
 
     def remove(self, job: Job, *, succeeded: bool) -> None:
         if leader := self._leaders.pop(job.id, None):

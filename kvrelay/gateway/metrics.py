@@ -9,8 +9,8 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from kvrelay.gateway.attempt_stats import Record
-from kvrelay.gateway.worker_client import Loss, Member
+from kvrelay.gateway.attempt_stats import AttemptStats
+from kvrelay.gateway.worker_client import Loss, WorkerClient
 from kvrelay.results import Route, TierName, TokenSources, Usage
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
@@ -23,7 +23,7 @@ RequestOutcome = Literal[
 
 
 class Metrics:
-    def __init__(self, members: Mapping[str, Member]) -> None:
+    def __init__(self, members: Mapping[str, WorkerClient]) -> None:
         self.registry = registry = CollectorRegistry()
         registry.register(_Members(members))
         ProcessCollector(registry=registry)
@@ -55,7 +55,7 @@ class Metrics:
         meaning = "Of finished requests. Cached ones are among the prompt's"
         self._tokens = Counter("kvrelay_tokens", meaning, ["tenant", "kind"], registry=registry)
 
-    def count_journey(self, record: Record) -> None:
+    def count_journey(self, record: AttemptStats) -> None:
         self._routes.labels(record.placement.route).inc()
         for fetched in (record.copied, record.handed_off):
             self._state_bytes.labels("kv").inc(fetched.wire_bytes - fetched.hidden_bytes)
@@ -63,8 +63,8 @@ class Metrics:
         if not record.parts:
             return
         report = record.report()
-        for way, tokens in vars(report.tokens).items():
-            self._state_tokens.labels(way).inc(tokens)
+        for restore_method, tokens in vars(report.tokens).items():
+            self._state_tokens.labels(restore_method).inc(tokens)
         for tier, tokens in vars(report.loaded).items():
             self._loaded.labels(tier).inc(tokens)
         ms, predicted = report.ms, report.predicted_ms
@@ -90,7 +90,7 @@ class Metrics:
 
 
 class _Members(Collector):
-    def __init__(self, members: Mapping[str, Member]) -> None:
+    def __init__(self, members: Mapping[str, WorkerClient]) -> None:
         self._members = members
 
     def collect(self) -> Iterator[GaugeMetricFamily]:

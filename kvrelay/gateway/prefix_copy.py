@@ -8,11 +8,11 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from kvrelay.cache.keys import BLOCK_TOKENS
-from kvrelay.gateway.attempt_stats import Record
-from kvrelay.gateway.worker_client import Inbox, Lost, Member
+from kvrelay.gateway.attempt_stats import AttemptStats
+from kvrelay.gateway.worker_client import Inbox, Lost, WorkerClient
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Failed, Fetched, Job, JobEvent, Offered, Reserved, Sampling, Settled
-from kvrelay.routing.load_tracker import Wire
+from kvrelay.routing.load_tracker import LinkLoad
 from kvrelay.routing.routes import AGREEING_S, Copy
 
 Event = TypeVar("Event", bound=JobEvent)
@@ -23,7 +23,7 @@ class _CalledOff(Exception):
 
 
 async def copy_prefix(
-    job: Job, keys: list[bytes], copy: Copy, source: Member, receiver: Member, record: Record
+    job: Job, keys: list[bytes], copy: Copy, source: WorkerClient, receiver: WorkerClient, record: AttemptStats
 ) -> None:
     """It never fails: whatever does not arrive, the job computes."""
     started = time.monotonic()
@@ -51,7 +51,7 @@ async def copy_prefix(
 
     for member in (source, receiver):
         member.assign(prefix, keys[: copy.tokens // BLOCK_TOKENS], inbox)
-    Wire(source.ledger, receiver.ledger).add(prefix.id, copy.plan.link_s)
+    LinkLoad(source.load_tracker, receiver.load_tracker).add(prefix.id, copy.plan.link_s)
     try:
         with contextlib.suppress(_CalledOff, TimeoutError):
             async with asyncio.timeout(AGREEING_S + 2 * copy.loading_s):

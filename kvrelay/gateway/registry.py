@@ -9,7 +9,7 @@ from typing import get_args
 
 from kvrelay.errors import LinkError, UnavailableError
 from kvrelay.gateway.directory import Roster
-from kvrelay.gateway.worker_client import Member
+from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.models.model import Fingerprint
 from kvrelay.protocol import messages
 from kvrelay.protocol.messages import Release, WorkerInfo, public_name
@@ -23,9 +23,9 @@ REATTACH_S = 0.25
 RELINK_S = 5.0
 
 
-class Membership:
+class WorkerRegistry:
     def __init__(self, secret: bytes) -> None:
-        self.members: dict[str, Member] = {}
+        self.members: dict[str, WorkerClient] = {}
         """Each worker's latest connection, alive or not."""
         self.prefixes: dict[Level, PrefixIndex] = {level: PrefixIndex() for level in get_args(Level)}
         self.first: WorkerInfo | None = None
@@ -37,7 +37,7 @@ class Membership:
         self._secret = secret
         self._listed: dict[str, WorkerInfo] = {}
         self._unlisted: dict[str, str] = {}
-        self._linked: set[tuple[Member, Member]] = set()
+        self._linked: set[tuple[WorkerClient, WorkerClient]] = set()
         self._changed = asyncio.Event()
         self._tasks = {"": asyncio.create_task(self._keep_linked())}
 
@@ -52,11 +52,11 @@ class Membership:
                 self._tasks[name] = asyncio.create_task(self._keep_attached(name))
 
     @property
-    def available(self) -> list[Member]:
+    def available(self) -> list[WorkerClient]:
         """Those that may be given new requests."""
         return self.serving(self.release.version)
 
-    def serving(self, version: str) -> list[Member]:
+    def serving(self, version: str) -> list[WorkerClient]:
         return [member for member in self.members.values() if member.available and member.has(version)]
 
     def switch_to(self, release: Release) -> None:
@@ -108,8 +108,8 @@ class Membership:
     def announce(self) -> None:
         """Have `until` check its conditions again."""
         for member in self.members.values():
-            if member.stock.release.supersedes(self.release):
-                self.release = member.stock.release
+            if member.weight_versions.release.supersedes(self.release):
+                self.release = member.weight_versions.release
         self._changed.set()
         self._changed.clear()
 
@@ -123,14 +123,14 @@ class Membership:
                 await self.until(lambda: not self.members[name].alive)
             await asyncio.sleep(REATTACH_S)
 
-    async def _attach(self, info: WorkerInfo) -> Member | None:
+    async def _attach(self, info: WorkerInfo) -> WorkerClient | None:
         assert self.first
         try:
             # After an update it gets the present weights before any work, whichever it started with.
             wanted = self.first.identity.without_weights() if self.release.number else self.first.identity
             if difference := wanted.difference(info.identity):
                 raise LinkError(f"it and {self.first.id} cannot serve together: {difference}")
-            member = await Member.attach(info, self._secret, self.prefixes, self.announce)
+            member = await WorkerClient.attach(info, self._secret, self.prefixes, self.announce)
         except LinkError as error:
             self.problems[info.id] = f"{info.id} on {info.peer.host}: {error}"
             self.announce()
@@ -138,7 +138,7 @@ class Membership:
         self.problems.pop(info.id, None)
         return member
 
-    def _unlinked(self) -> list[tuple[Member, Member]]:
+    def _unlinked(self) -> list[tuple[WorkerClient, WorkerClient]]:
         """Other pairs are linked when first needed. With no prefill worker, one source stands in for them till then."""
         members = [member for member in self.members.values() if member.healthy]
         sources = [member for member in members if member.role == "prefill"] or members[:1]
@@ -159,7 +159,7 @@ class Membership:
                     await asyncio.wait_for(self._changed.wait(), RELINK_S)
                 await asyncio.sleep(REATTACH_S)
 
-    async def _link(self, source: Member, receiver: Member) -> bool:
+    async def _link(self, source: WorkerClient, receiver: WorkerClient) -> bool:
         ends = (source.id, receiver.id)
         try:
             await receiver.do(partial(messages.LinkTo, source=source.info.peer), 3 * HANDSHAKE_S)

@@ -15,10 +15,10 @@ from msgspec.structs import replace as replace_fields
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.errors import KvrelayError, UnavailableError
-from kvrelay.gateway.attempt import Deliver, Interrupted, Journey, deadline_s
-from kvrelay.gateway.attempt_stats import Record
+from kvrelay.gateway.attempt import Attempt, Deliver, Interrupted, deadline_s
+from kvrelay.gateway.attempt_stats import AttemptStats
 from kvrelay.gateway.gateway import Gateway
-from kvrelay.gateway.worker_client import Loss, Member
+from kvrelay.gateway.worker_client import Loss, WorkerClient
 from kvrelay.protocol.job import Job, Sampled
 from kvrelay.protocol.messages import public_name
 from kvrelay.results import Report, Route
@@ -34,14 +34,14 @@ FAILED_TRIALS = 2
 PROBATION_TOKENS = 4
 
 
-class Escort:
+class RequestRunner:
     def __init__(self, gateway: Gateway, job: Job, keys: list[bytes], route: Route | None, patience_s: float) -> None:
         """`keys` are the prompt's. `patience_s` is how long to wait when there is no worker at all."""
-        self.holder: asyncio.Future[Member | None] = asyncio.get_running_loop().create_future()
+        self.holder: asyncio.Future[WorkerClient | None] = asyncio.get_running_loop().create_future()
         """The worker that ends up with the prompt's state, as soon as it has it; None if it was left behind."""
         self.on_progress: Callable[[int], None] = lambda tokens: None
-        self.records: list[Record] = []
-        self.turnstile = gateway.turnstile
+        self.records: list[AttemptStats] = []
+        self.write_throttle = gateway.write_throttle
         self._gateway = gateway
         self._job = job
         self._keys = keys
@@ -67,7 +67,7 @@ class Escort:
         report = replace(self.records[-1].report(), weights_version=public_name(self._job.version))
         return replace(report, reason="".join(self._history) + report.reason, recoveries=len(self._history))
 
-    async def run(self, deliver: Deliver, beside: Member | None = None) -> None:
+    async def run(self, deliver: Deliver, beside: WorkerClient | None = None) -> None:
         def relay(samples: list[Sampled]) -> bool:
             now = time.monotonic()
             self._gateway.leaders.remove(self._job, succeeded=True)
@@ -95,14 +95,14 @@ class Escort:
                     self._end_probation()
                 beside = None
 
-    async def _begin(self, beside: Member | None) -> Journey:
+    async def _begin(self, beside: WorkerClient | None) -> Attempt:
         router = self._gateway.router
         await self._until_a_worker_is_there()
         while self._blame >= SUSPECT and self._probation_ends is None:
             # A killer's neighbours share its blame. Tried one at a time, only the killer gets more.
             await self._gateway.probation.acquire()
             self._probation_ends = len(self._answer) + self._probation_tokens
-            if not self._gateway.membership.serving(self._job.version):
+            if not self._gateway.registry.serving(self._job.version):
                 self._end_probation()
                 await self._until_a_worker_is_there()
         if self._history:
@@ -111,7 +111,7 @@ class Escort:
                 id=f"{self._job.id}-again-{len(self._history)}",
                 prompt=self._job.prompt + self._answer,
                 answered=len(self._answer),
-                way="auto",
+                restore_method="auto",
             )
             return router.begin(job, router.keys(job), None, avoid=self._failed_on)
         if beside and self._can_run_beside(beside):
@@ -123,18 +123,18 @@ class Escort:
         self._gateway.leaders.add(self._job, self._keys, pooled, deadline_s(prefill.queue_s + prefill.compute_s))
         return journey
 
-    def _can_run_beside(self, holder: Member) -> bool:
+    def _can_run_beside(self, holder: WorkerClient) -> bool:
         if holder.info.sizes.snapshot:
             return False  # a hand-off brings a snapshot of the prompt's very end, from which no other choice can start
-        return holder.available and holder.has(self._job.version) and holder.ledger.free_slots > 0
+        return holder.available and holder.has(self._job.version) and holder.load_tracker.free_slots > 0
 
     async def _until_a_worker_is_there(self) -> None:
-        membership = self._gateway.membership
+        registry = self._gateway.registry
         try:
             async with asyncio.timeout(self._patience_s):
-                await membership.until(lambda: membership.serving(self._job.version))
+                await registry.until(lambda: registry.serving(self._job.version))
         except TimeoutError:
-            missing = "; ".join(membership.missing()) or "every worker that has its weights is drained or gone"
+            missing = "; ".join(registry.missing()) or "every worker that has its weights is drained or gone"
             raise UnavailableError(f"no worker came back in {self._patience_s:g} s: {missing}") from None
 
     async def _follow_leaders(self) -> float:
@@ -150,16 +150,16 @@ class Escort:
                 break  # no pool kept the prefix, so following again would only run the requests one at a time
         return waited_s
 
-    async def _travel(self, journey: Journey, deliver: Deliver) -> None:
+    async def _travel(self, journey: Attempt, deliver: Deliver) -> None:
         self.records.append(journey.record)
         journey.on_progress = self.on_progress
         try:
-            await journey.run(deliver, self.turnstile, self._note_holder)
+            await journey.run(deliver, self.write_throttle, self._note_holder)
         finally:
             journey.close()
             self._gateway.metrics.count_journey(journey.record)
 
-    def _note_holder(self, holder: Member | None) -> None:
+    def _note_holder(self, holder: WorkerClient | None) -> None:
         if not self.holder.done():
             self.holder.set_result(holder)
 

@@ -8,18 +8,18 @@ from typing import get_args
 from msgspec.structs import replace
 
 from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
-from kvrelay.gateway.attempt import Journey
-from kvrelay.gateway.registry import Membership
-from kvrelay.gateway.worker_client import Member
+from kvrelay.gateway.attempt import Attempt
+from kvrelay.gateway.registry import WorkerRegistry
+from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Job
 from kvrelay.results import Route, TierName
 from kvrelay.routing.costs import CHUNK_TOKENS, UNMEASURED_LINK, ComputeCosts
-from kvrelay.routing.load_tracker import AnswerLengths, Wire
+from kvrelay.routing.load_tracker import AnswerLengths, LinkLoad
 from kvrelay.routing.prefixes import Level
 from kvrelay.routing.reasons import explain
 from kvrelay.routing.routes import Placement, is_hopeless, place
-from kvrelay.routing.views import ClusterView, Demand, LinkView, Stored, Targets, WorkerView
+from kvrelay.routing.views import ClusterView, LinkView, RoutingRequest, SLOs, TierHit, WorkerView
 
 ROLES_NEEDED = {"local": {"decode"}, "remote": {"prefill", "decode"}, "stay": {"prefill"}}
 NOISE = 0.25
@@ -29,24 +29,24 @@ NOISE = 0.25
 class Router:
     """Some worker must be serving a job's version whenever its journey is begun."""
 
-    def __init__(self, membership: Membership, targets: Targets) -> None:
-        self._membership = membership
-        self._members = membership.members
+    def __init__(self, registry: WorkerRegistry, targets: SLOs) -> None:
+        self._registry = registry
+        self._members = registry.members
         self._targets = targets
         self._lengths = AnswerLengths()
 
     def keys(self, job: Job) -> list[bytes]:
         """What `begin` looks its prompt up by. It may be called from any thread."""
-        chain = KeyChain(self._membership.cache_name(self._version(job)), job.tenant)
+        chain = KeyChain(self._registry.cache_name(self._version(job)), job.tenant)
         return chain.keys(job.prompt, 0, (len(job.prompt) - 1) // BLOCK_TOKENS)
 
     def known_blocks(self, keys: list[bytes], levels: Iterable[Level]) -> int:
         """The most of a prompt that any worker has at those levels."""
-        return max(self._membership.prefixes[level].longest(keys) for level in levels)
+        return max(self._registry.prefixes[level].longest(keys) for level in levels)
 
-    def begin(self, job: Job, keys: list[bytes], route: Route | None, avoid: str = "") -> Journey:
+    def begin(self, job: Job, keys: list[bytes], route: Route | None, avoid: str = "") -> Attempt:
         """Place a job. It goes to the worker named by `avoid` only if no other is in service."""
-        serving = self._membership.serving(self._version(job))
+        serving = self._registry.serving(self._version(job))
         serving = [member for member in serving if member.id != avoid] or serving
         views, excuse = _views(serving, keys, job.background), ""
         if lacking := route and ROLES_NEEDED[route] - {view.role for view in views}:
@@ -60,52 +60,52 @@ class Router:
             job, excuse = replace(job, yields=True), f"{excuse}it cannot meet --ttft-slo, so others go first; "
             options = self._place(job, keys, route, _views(serving, keys, background=True))
         self._refresh_avoided_link(options)
-        return Journey(job, keys, options[0], excuse + explain(options, forced=asked), self._members)
+        return Attempt(job, keys, options[0], excuse + explain(options, forced=asked), self._members)
 
-    def begin_beside(self, job: Job, keys: list[bytes], holder: Member) -> Journey:
+    def begin_beside(self, job: Job, keys: list[bytes], holder: WorkerClient) -> Attempt:
         """Run a job on the worker that already has its prompt."""
         [placement] = self._place(job, keys, "local" if holder.role == "decode" else "stay", [holder.view(keys)])
-        return Journey(job, keys, placement, "it has the prompt", self._members)
+        return Attempt(job, keys, placement, "it has the prompt", self._members)
 
-    def begin_between(self, job: Job, source: Member, receiver: Member) -> Journey:
+    def begin_between(self, job: Job, source: WorkerClient, receiver: WorkerClient) -> Attempt:
         """Hand a job off from one worker to another, whatever their roles."""
         views = [source.view([])._replace(role="prefill"), receiver.view([])._replace(role="decode")]
-        return Journey(job, [], self._place(job, [], "remote", views)[0], "as asked", self._members)
+        return Attempt(job, [], self._place(job, [], "remote", views)[0], "as asked", self._members)
 
     def note_length(self, job: Job, output_tokens: int) -> None:
         if job.sampling.stop_tokens and output_tokens < job.sampling.max_tokens:
             self._lengths.note(output_tokens)
 
     def _version(self, job: Job) -> str:
-        return job.version or self._membership.release.version
+        return job.version or self._registry.release.version
 
     def _can_lend(self, name: str, job: Job) -> bool:
         member = self._members.get(name)
         return bool(member and member.healthy and member.has(self._version(job)))
 
     def _place(self, job: Job, keys: list[bytes], route: Route | None, views: list[WorkerView]) -> list[Placement]:
-        limit, cached = job.tokens_left, self._membership.prefixes["pool"].cached_tokens(keys)
-        sizes, snapshots = self._members[views[0].id].info.sizes, self._membership.prefixes["snapshot"]
+        limit, cached = job.tokens_left, self._registry.prefixes["pool"].cached_tokens(keys)
+        sizes, snapshots = self._members[views[0].id].info.sizes, self._registry.prefixes["snapshot"]
         if sizes.snapshot:
             cached = {name: snapshots.last_held(name, keys, tokens) for name, tokens in cached.items()}
-        demand = Demand(
+        demand = RoutingRequest(
             prompt_tokens=len(job.prompt),
             output_tokens=min(limit, self._lengths.expected) if job.sampling.stop_tokens else limit,
             cached_tokens={name: count for name, count in cached.items() if self._can_lend(name, job)},
-            stored={} if job.way == "recompute" else self._stored(job, keys),
+            stored={} if job.restore_method == "recompute" else self._stored(job, keys),
             route=route,
-            way=job.way,
+            restore_method=job.restore_method,
             lossy=job.codec != "exact",
         )
         return place(demand, ClusterView(views, self._link, sizes, self._targets))
 
-    def _stored(self, job: Job, keys: list[bytes]) -> dict[str, Stored]:
+    def _stored(self, job: Job, keys: list[bytes]) -> dict[str, TierHit]:
         """Each worker's tier that has the most, and of equals the faster."""
-        best: dict[str, Stored] = {}
+        best: dict[str, TierHit] = {}
         for tier in get_args(TierName):
-            for name, tokens in self._membership.prefixes[tier].cached_tokens(keys).items():
+            for name, tokens in self._registry.prefixes[tier].cached_tokens(keys).items():
                 if self._can_lend(name, job) and (name not in best or tokens > best[name].tokens):
-                    best[name] = Stored(tier, tokens, self._members[name].tier_costs[tier])
+                    best[name] = TierHit(tier, tokens, self._members[name].tier_costs[tier])
         return best
 
     def _link(self, source: str, receiver: str) -> LinkView:
@@ -115,7 +115,7 @@ class Router:
         costs = costs or next(
             (c for other in self._members.values() for c in other.link_costs.values()), UNMEASURED_LINK
         )
-        return LinkView(costs, Wire(self._members[source].ledger, member.ledger).backlog_s)
+        return LinkView(costs, LinkLoad(self._members[source].load_tracker, member.load_tracker).backlog_s)
 
     def _refresh_avoided_link(self, options: list[Placement]) -> None:
         """A link that loses for being slow gets no traffic, so it must be probed or it would lose for ever."""
@@ -129,9 +129,9 @@ class Router:
                 )
 
 
-def _views(members: list[Member], keys: list[bytes], background: bool) -> list[WorkerView]:
+def _views(members: list[WorkerClient], keys: list[bytes], background: bool) -> list[WorkerView]:
     """Alike workers share their prices, so that noise in their measurements does not decide between them."""
-    alike: defaultdict[object, list[Member]] = defaultdict(list)
+    alike: defaultdict[object, list[WorkerClient]] = defaultdict(list)
     for member in members:
         alike[member.info.peer.host, member.info.device, member.info.kernels, len(member.info.cores)].append(member)
     views = []

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import Literal, NamedTuple, get_args
 
-from kvrelay.protocol.job import Account, Activity, Fetched, Span
+from kvrelay.protocol.job import Activity, Fetched, PrefillStats, TimedActivity
 from kvrelay.results import TierName
 
 Lane = Literal["queue", "prefill", Activity, "decode"]
@@ -45,7 +45,7 @@ class Timeline:
         for activity in fetched.unfinished:
             self._await(activity, worker)
 
-    def note_restored(self, worker: str, spans: Iterable[Span]) -> None:
+    def note_restored(self, worker: str, spans: Iterable[TimedActivity]) -> None:
         now = time.monotonic()
         self._awaited = {lane: bar for lane, bar in self._awaited.items() if lane == "prefill" or bar.worker != worker}
         self._bars += (
@@ -53,13 +53,13 @@ class Timeline:
             for span in spans
         )
 
-    def note_account(self, worker: str, account: Account, decodes: bool) -> None:
+    def note_stats(self, worker: str, stats: PrefillStats, decodes: bool) -> None:
         """A worker's first token has come: the answer's first, or the one after a hand-off."""
         now = time.monotonic()
-        self.note_restored(worker, account.spans)
-        decoding_from = now - account.compute_s
+        self.note_restored(worker, stats.spans)
+        decoding_from = now - stats.compute_s
         if self._awaited.pop("prefill", None):
-            self._bars.append(Bar("prefill", worker, max(self.began_at, now - account.compute_s), now))
+            self._bars.append(Bar("prefill", worker, max(self.began_at, now - stats.compute_s), now))
             decoding_from = now
         if decodes:
             self._decoding = Bar("decode", worker, decoding_from, now)
@@ -90,7 +90,7 @@ class Timeline:
     def _awaited_until(self, moment: float) -> list[Bar]:
         return [bar._replace(ended_at=moment) for bar in self._awaited.values()]
 
-    def _source(self, span: Span) -> str:
+    def _source(self, span: TimedActivity) -> str:
         if span.transport in get_args(TierName):
             return f"its {span.transport} cache"
         return f"{self._peer} over {span.transport}" if span.transport else ""

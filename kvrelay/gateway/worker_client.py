@@ -14,10 +14,19 @@ from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.errors import LinkError, UnavailableError
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Failed, Job, JobEvent, Token
-from kvrelay.protocol.messages import Done, FromWorker, News, Reply, Standing, Stock, ToWorker, WorkerInfo
+from kvrelay.protocol.messages import (
+    Done,
+    FromWorker,
+    Reply,
+    ToWorker,
+    WeightVersions,
+    WorkerInfo,
+    WorkerState,
+    WorkerUpdate,
+)
 from kvrelay.results import Role, TierName
 from kvrelay.routing.costs import LinkCosts
-from kvrelay.routing.load_tracker import Ledger
+from kvrelay.routing.load_tracker import LoadTracker
 from kvrelay.routing.prefixes import Level, PrefixIndex
 from kvrelay.routing.views import WorkerView
 from kvrelay.transport.channel import Channel, connect
@@ -56,21 +65,21 @@ class Inbox:
     """One job's events in order, from all of its workers. It has one reader."""
 
     def __init__(self) -> None:
-        self._events: deque[tuple[Member, JobEvent]] = deque()
+        self._events: deque[tuple[WorkerClient, JobEvent]] = deque()
         self._arrival: asyncio.Future[None] | None = None
 
-    def put(self, member: "Member", event: JobEvent) -> None:
+    def put(self, member: "WorkerClient", event: JobEvent) -> None:
         self._events.append((member, event))
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
 
-    async def get(self) -> tuple["Member", JobEvent]:
+    async def get(self) -> tuple["WorkerClient", JobEvent]:
         if not self._events:
             self._arrival = asyncio.get_running_loop().create_future()
             await self._arrival
         return self._events.popleft()
 
-    def take_tokens(self, member: "Member") -> Iterator[Token]:
+    def take_tokens(self, member: "WorkerClient") -> Iterator[Token]:
         """That worker's tokens which are waiting at the front."""
         while self._events and self._events[0][0] is member and isinstance(event := self._events[0][1], Token):
             self._events.popleft()
@@ -85,7 +94,7 @@ class _Assignment:
     answer_tokens: int = 0
 
 
-class Member:
+class WorkerClient:
     def __init__(
         self,
         info: WorkerInfo,
@@ -95,14 +104,14 @@ class Member:
     ) -> None:
         self.id = info.id
         self.info = info
-        self.standing = Standing(info.role, Stock(info.release))
+        self.reported = WorkerState(info.role, WeightVersions(info.release))
         self.weights_problem: str | None = None
         """Why it has not got a version that it should have."""
         self.costs = info.costs
         self.link_costs: dict[str, LinkCosts] = {}
         """Of its links from other workers."""
         self.tier_costs: dict[TierName, LinkCosts] = {}
-        self.ledger = Ledger(time.monotonic, info.blocks * BLOCK_TOKENS)
+        self.load_tracker = LoadTracker(time.monotonic, info.blocks * BLOCK_TOKENS)
         self._channel = channel
         self._prefixes = prefixes
         self._jobs: dict[str, _Assignment] = {}
@@ -115,7 +124,7 @@ class Member:
     @classmethod
     async def attach(
         cls, info: WorkerInfo, secret: bytes, prefixes: Mapping[Level, PrefixIndex], on_change: Callable[[], None]
-    ) -> "Member":
+    ) -> "WorkerClient":
         """`on_change` is called when the member is lost, or its standing changes."""
         patience_s = PING_EVERY_S * SILENT_PINGS * 2
         with ExitStack() as on_failure:
@@ -136,14 +145,14 @@ class Member:
 
     @property
     def role(self) -> Role:
-        return self.standing.role
+        return self.reported.role
 
     @property
-    def stock(self) -> Stock:
-        return self.standing.stock
+    def weight_versions(self) -> WeightVersions:
+        return self.reported.weight_versions
 
     def has(self, version: str) -> bool:
-        return version in self.standing.stock.loaded
+        return version in self.reported.weight_versions.loaded
 
     @property
     def alive(self) -> bool:
@@ -151,40 +160,40 @@ class Member:
 
     @property
     def healthy(self) -> bool:
-        return self.alive and not self.standing.stuck
+        return self.alive and not self.reported.stuck
 
     @property
     def available(self) -> bool:
-        return self.healthy and not self.standing.draining
+        return self.healthy and not self.reported.draining
 
     @property
     def state(self) -> str:
         if not self.healthy:
             return "dead" if self._loss == "lost" else "unresponsive"
-        if self.standing.draining:
+        if self.reported.draining:
             return "drained"
-        return "ready" if self.has(self.stock.release.version) else "updating"
+        return "ready" if self.has(self.weight_versions.release.version) else "updating"
 
     def view(self, keys: list[bytes], background: bool = False) -> WorkerView:
-        return self.ledger.view(self.id, self.role, self.costs, keys, yields=background)
+        return self.load_tracker.view(self.id, self.role, self.costs, keys, yields=background)
 
     def expect(self, job: Job, seconds: float) -> None:
-        self.ledger.expect(job.id, seconds, yields=job.background or job.yields)
+        self.load_tracker.expect(job.id, seconds, yields=job.background or job.yields)
 
     def assign(
         self, job: Job, keys: list[bytes], inbox: Inbox, *, computes: bool = False, decodes: bool = False
     ) -> None:
         """Count the job as load, and deliver its events, until it is forgotten."""
         decodes = decodes and job.tokens_left > 1
-        self.ledger.assign(job.id, len(job.prompt), keys, computes=computes, decodes=decodes)
+        self.load_tracker.assign(job.id, len(job.prompt), keys, computes=computes, decodes=decodes)
         self._jobs[job.id] = _Assignment(inbox, decodes, begun=job.answered > 0)
         if not self.healthy:
             inbox.put(self, Lost(job.id, self._loss or "stuck"))
 
     def forget(self, job: Job) -> None:
-        self.ledger.forget(job.id)
+        self.load_tracker.forget(job.id)
         if assignment := self._jobs.pop(job.id, None):
-            self.ledger.answer_tokens -= assignment.answer_tokens
+            self.load_tracker.answer_tokens -= assignment.answer_tokens
             self.send(messages.Forget(job.id))
 
     def send(self, command: ToWorker) -> None:
@@ -254,34 +263,34 @@ class Member:
         log.error("Lost %s: it has been silent for %g s", self.id, PING_EVERY_S * SILENT_PINGS)
         self.close("silent")
 
-    def _take_standing(self, standing: Standing) -> None:
-        before, self.standing = self.standing, standing
-        if standing.stuck > before.stuck:
+    def _take_standing(self, state: WorkerState) -> None:
+        before, self.reported = self.state, state
+        if state.stuck > before.stuck:
             log.error("%s has stopped making progress", self.id)
             self._turn_out("stuck")
-        elif standing.draining > before.draining:
+        elif state.draining > before.draining:
             self._turn_out("drained")
         self._on_change()
 
     def _take(self, event: FromWorker) -> None:
-        if isinstance(event, News):
+        if isinstance(event, WorkerUpdate):
             self.costs = event.costs
-            self.ledger.reported = event.load
+            self.load_tracker.reported = event.load
             self.link_costs |= event.link_costs
             self.tier_costs = event.tier_costs
             for level, cached in event.cached.items():
                 self._prefixes[level].update(self.id, cached, event.evicted[level])
-            if event.standing != self.standing:
-                self._take_standing(event.standing)
+            if event.state != self.reported:
+                self._take_standing(event.state)
         elif isinstance(event, Reply):
             self._answer(event.query, event)
         elif assignment := self._jobs.get(event.job):
             if isinstance(event, Token):
                 assignment.answer_tokens += assignment.decodes
-                self.ledger.answer_tokens += assignment.decodes
-                if event.account:
+                self.load_tracker.answer_tokens += assignment.decodes
+                if event.stats:
                     assignment.begun = True
-                    self.ledger.begin(event.job)
+                    self.load_tracker.begin(event.job)
             if isinstance(event, Failed) and event.in_step:
                 assignment.inbox.put(self, Lost(event.job, "failed", self._is_beside_newcomer(event.job), event.reason))
             else:

@@ -24,7 +24,7 @@ class TierLoader:
     def __init__(self, engine: Engine, sizes: StateSizes) -> None:
         self._engine = engine
         self._sizes = sizes
-        self._tiers = engine.archive.tiers
+        self._tiers = engine.offloader.tiers
         self._meters = {tier.name: Meter() for tier in self._tiers}
         for meter in self._meters.values():
             meter.costs = FIRST_GUESS
@@ -36,9 +36,13 @@ class TierLoader:
         return {name: meter.costs for name, meter in self._meters.items()}
 
     def blocks(self, sequence: Sequence) -> int:
-        way, purpose = sequence.job.way, sequence.purpose
+        restore_method, purpose = sequence.job.restore_method, sequence.purpose
         # A reservation has a source already, and an offer of hidden states must compute them.
-        if purpose is Purpose.RECEIVE or way == "recompute" or (way, purpose) == ("hidden", Purpose.OFFER):
+        if (
+            purpose is Purpose.RECEIVE
+            or restore_method == "recompute"
+            or (restore_method, purpose) == ("hidden", Purpose.OFFER)
+        ):
             return 0
         return max((tier.tree.depth(sequence.reusable_keys()) for tier in self._tiers), default=0)
 

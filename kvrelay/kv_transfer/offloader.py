@@ -11,7 +11,7 @@ from torch import Tensor
 from kvrelay.cache.files import Content, Label
 from kvrelay.cache.keys import BLOCK_TOKENS, Form
 from kvrelay.cache.pages import PageStore
-from kvrelay.cache.pool import BlockPool, Lease
+from kvrelay.cache.pool import BlockPool, BlockTable
 from kvrelay.cache.tiers import Tier, background_thread, give_way
 from kvrelay.cache.tree import NO_PARENT
 from kvrelay.engine.sequence import Sequence
@@ -25,7 +25,7 @@ Rows = dict[int, list[Tensor]]
 """For each block, the inputs of its layers as [layer, token, hidden_size], in as many parts as it took steps."""
 
 
-class Archive:
+class Offloader:
     """A worker writes only what it computes, with its prefix. State from a peer is in that peer's tiers."""
 
     def __init__(self, tiers: Items[Tier], pool: BlockPool, store: PageStore, hidden: PageStore) -> None:
@@ -91,7 +91,7 @@ class Archive:
         self._tasks.put_nowait(mark)
         await reached.wait()
 
-    async def _keep(self, keys: list[bytes], first: int, lease: Lease, rows: Rows, cost: float) -> None:
+    async def _keep(self, keys: list[bytes], first: int, lease: BlockTable, rows: Rows, cost: float) -> None:
         try:
             depths = {tier: tier.tree.depth(keys) for tier in self.tiers}
             for tier, depth in depths.items():
@@ -109,7 +109,7 @@ class Archive:
             self._pool.release(lease)
 
     async def _write(
-        self, tiers: list[Tier], keys: list[bytes], blocks: range, lease: Lease, rows: Rows, cost: float
+        self, tiers: list[Tier], keys: list[bytes], blocks: range, lease: BlockTable, rows: Rows, cost: float
     ) -> None:
         kept = {block: found for block in blocks if (found := self._in_memory(keys[block]))}
         missing = [block for block in blocks if block not in kept]

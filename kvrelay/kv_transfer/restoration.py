@@ -14,9 +14,9 @@ from kvrelay.cache.keys import BLOCK_TOKENS, Form, blocks_for
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Projection, Sequence, Work
 from kvrelay.protocol.job import Activity, Fetched, Offered
-from kvrelay.results import Way
+from kvrelay.results import RestoreMethod
 from kvrelay.routing.costs import StateSizes
-from kvrelay.routing.restore import Situation, assign_blocks, plan_restore
+from kvrelay.routing.restore import RestoreInputs, assign_blocks, plan_restore
 from kvrelay.transport.feed import PIECE_S, Feed, Transfer
 from kvrelay.transport.wire import Encoding
 
@@ -50,9 +50,9 @@ class Restoration:
         self._sequence = sequence
         self._sizes = sizes
         self._on_complete = on_complete
-        self._way = sequence.job.way
+        self._restore_method = sequence.job.restore_method
         self._offer = offer.job
-        self._hidden_end = offer.hidden if sizes.hidden_is_smaller or self._way == "hidden" else 0
+        self._hidden_end = offer.hidden if sizes.hidden_is_smaller or self._restore_method == "hidden" else 0
         self._ready_end = offer.ready
         self._ready_at = time.monotonic() + offer.ready_in_s
 
@@ -93,7 +93,7 @@ class Restoration:
 
     def give_up_source(self, problem: str) -> None:
         if not self._reported:
-            self._problem, self._way = problem, "recompute"
+            self._problem, self._restore_method = problem, "recompute"
             self._take_back(list(self._transfers))
             self._replan()
 
@@ -133,21 +133,21 @@ class Restoration:
         self._transfers |= {
             t: time.monotonic() for t in self._transfers if t.end > self._ready_end and not t.wire_bytes
         }
-        if self._way != "recompute" and self._link and self._link.problem:
-            self._problem, self._way = self._link.problem, "recompute"
-        if self._way == "recompute":
+        if self._restore_method != "recompute" and self._link and self._link.problem:
+            self._problem, self._restore_method = self._link.problem, "recompute"
+        if self._restore_method == "recompute":
             self._recompute_rest()
         elif self._silence_s() > STALL_S:
             self._give_up_silent_link()
             return
         elif self._link:
             self._divide(self._link)
-        elif self._way == "auto":
+        elif self._restore_method == "auto":
             # There is no telling when a dial will end, so computing gets as much time as waiting has had.
             worth_s = self._silence_s() / (1 + self._engine.batcher.held_up_by(self._sequence))
             self._to_recompute = int(worth_s / self._engine.costs.prefill_s(0, BLOCK_TOKENS))
 
-        if self._way == "recompute" or not self._needs_link:
+        if self._restore_method == "recompute" or not self._needs_link:
             self._report()
         if self._needs_link or self._projections or self._working:
             self._timer = asyncio.get_running_loop().call_later(TICK_S, self._replan)
@@ -169,17 +169,17 @@ class Restoration:
         situation = self._situation(link)
         self._to_recompute = 0
         if self._unclaimed:
-            plan = plan_restore(situation, self._way)
+            plan = plan_restore(situation, self._restore_method)
             ways = assign_blocks(plan, self._unclaimed, blocks_for(self._hidden_end), self._ready_blocks())
             if forms := self._forms:
-                loaded = (block for block, way in ways.items() if way != "recompute")
+                loaded = (block for block, restore_method in ways.items() if restore_method != "recompute")
                 ways.update({block: "hidden" if forms[block] == "hidden" else "kv" for block in loaded})
             self._to_recompute = self._next_chunk(plan.recompute)
             self._request(link, ways)
-        elif self._way == "auto" and self._transfers and not self._working:
+        elif self._restore_method == "auto" and self._transfers and not self._working:
             self._take_over(situation, link)
 
-    def _situation(self, link: Feed) -> Situation:
+    def _situation(self, link: Feed) -> RestoreInputs:
         engine, sizes, costs = self._engine, self._sizes, link.costs
         # A piece that is late shows that the link is no faster than this, without waiting for it to arrive.
         byte_s = max(costs.byte_s, (self._silence_s() - TICK_S) / link.piece_bytes)
@@ -191,7 +191,7 @@ class Restoration:
             *(transfer for transfer in self._transfers if transfer.form == "hidden"),
         ]
         projecting_s = engine.costs.project_s * sum(part.end - part.start for part in to_project)
-        situation = Situation(
+        situation = RestoreInputs(
             start=start,
             tokens=tokens,
             compute=engine.costs,
@@ -216,7 +216,7 @@ class Restoration:
         worth_splitting = tokens * costs.token_s > 16 * costs.step_s
         return blocks_for(tokens * 3 // 4 if worth_splitting else tokens)
 
-    def _request(self, link: Feed, ways: dict[int, Way]) -> None:
+    def _request(self, link: Feed, ways: dict[int, RestoreMethod]) -> None:
         """Ask for enough to keep the link busy, and for all that the source has yet to compute."""
         encoding, ratio = self._encoding(link)
         costs, ready_blocks = link.meter.costs, self._ready_blocks()
@@ -245,10 +245,10 @@ class Restoration:
         self._transfers[transfer] = time.monotonic()
         link.fetch(transfer)
 
-    def _runs(self, ways: dict[int, Way], link: Feed) -> Iterator[tuple[Form, list[int]]]:
+    def _runs(self, ways: dict[int, RestoreMethod], link: Feed) -> Iterator[tuple[Form, list[int]]]:
         """The link's blocks in order, as runs of neighbours in one form that take it at most about a piece's time."""
         ready_blocks = self._ready_blocks()
-        loaded = [block for block, way in ways.items() if way != "recompute"]
+        loaded = [block for block, restore_method in ways.items() if restore_method != "recompute"]
         taken = 0
         while taken < len(loaded):
             first = loaded[taken]
@@ -265,7 +265,7 @@ class Restoration:
             taken += len(run)
             yield form, sorted(run)
 
-    def _take_over(self, situation: Situation, link: Feed) -> None:
+    def _take_over(self, situation: RestoreInputs, link: Feed) -> None:
         """With nothing left unclaimed, the processor takes the first blocks in transfers if it would be sooner."""
         transfers = sorted(self._transfers, key=lambda transfer: transfer.start)
         tokens = sum(transfer.end - transfer.start for transfer in transfers)

@@ -35,7 +35,7 @@ class WholeRestoration(Restoration):
     def _divide(self, link: Feed) -> None:
         if not self._needs_link:
             return
-        if self._way == "auto" and self._recomputing_is_quicker(link):
+        if self._restore_method == "auto" and self._recomputing_is_quicker(link):
             self._recompute_rest()
             return
         if self._sizes.kv:

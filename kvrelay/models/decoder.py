@@ -15,13 +15,13 @@ from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.interface import Attention, Kernels, LayerParts
 from kvrelay.models.config import read_spec
 from kvrelay.models.hidden_attention import HiddenAttention, Positions
-from kvrelay.models.mla import LatentAttention
-from kvrelay.models.mlp import Mixture, Mlp
+from kvrelay.models.mla import MLAAttention
+from kvrelay.models.mlp import Mlp, MoE
 from kvrelay.models.model import Fingerprint, LayerWatcher, Model
 from kvrelay.models.serialization import tuned_config_hash
 from kvrelay.models.sharding import Ranks, state_heads
 from kvrelay.models.spec import DeepSeekSpec, ModelSpec
-from kvrelay.models.weights import LatentWeights, MlpWeights, Tensors, Weights, open_checkpoint
+from kvrelay.models.weights import MLAWeights, MlpWeights, Tensors, Weights, open_checkpoint
 from kvrelay.results import PoolForm
 
 
@@ -32,10 +32,10 @@ class Layer:
 
     def __init__(self, weights: Weights, index: int, kernels: Kernels, form: PoolForm, positions: Positions) -> None:
         own = weights.attention(index)
-        if isinstance(own, LatentWeights) or form != "kv":
+        if isinstance(own, MLAWeights) or form != "kv":
             self.attention = whole = (
-                LatentAttention(own, kernels)
-                if isinstance(own, LatentWeights)
+                MLAAttention(own, kernels)
+                if isinstance(own, MLAWeights)
                 else HiddenAttention(own, kernels, positions, fp8=form == "hidden-fp8")
             )
             self.qkv, self.kv, self.state = whole.qkv, whole.kv, whole.state
@@ -46,7 +46,7 @@ class Layer:
             self.state = LayerState(spec.kv_heads, 2, spec.head_dim, kernels.dtype)
         self.out = kernels.linear(own.out)
         mlp = weights.mlp(index)
-        self.mlp = Mlp(mlp, kernels) if isinstance(mlp, MlpWeights) else Mixture(mlp, kernels)
+        self.mlp = Mlp(mlp, kernels) if isinstance(mlp, MlpWeights) else MoE(mlp, kernels)
 
     def parts(self) -> LayerParts:
         assert isinstance(self.mlp, Mlp)

@@ -12,13 +12,13 @@ from kvrelay.cache.pages import LayerState
 from kvrelay.kernels.batch import Batch
 from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.reference import normalize, rotate, visible
-from kvrelay.models.weights import LatentWeights
+from kvrelay.models.weights import MLAWeights
 
 
-class LatentAttention:
+class MLAAttention:
     """A layer's `qkv`, `kv` and `attention` in one. A row of its `qkv` is the query or its latent, then the state."""
 
-    def __init__(self, weights: LatentWeights, kernels: Kernels) -> None:
+    def __init__(self, weights: MLAWeights, kernels: Kernels) -> None:
         self._spec, self._latent, self._norm = weights.attention, weights.latent, weights.latent_norm
         latent = weights.latent
         self._width = latent.rank + latent.rotated_dim

@@ -6,7 +6,7 @@ from torch.nn import functional
 
 from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.reference import normalize
-from kvrelay.models.weights import MixtureWeights, MlpWeights
+from kvrelay.models.weights import MlpWeights, MoEWeights
 
 
 class Mlp:
@@ -18,10 +18,10 @@ class Mlp:
         return self.down(self.up(x), residual)
 
 
-class Mixture:
+class MoE:
     """Each expert runs once a step, on the rows that chose it, so a step reads only the experts that it uses."""
 
-    def __init__(self, weights: MixtureWeights, kernels: Kernels) -> None:
+    def __init__(self, weights: MoEWeights, kernels: Kernels) -> None:
         self._spec, self._norm = weights.spec, weights.norm
         self._router, self._choice_bias = weights.router, weights.choice_bias
         self._shared = Mlp(weights.shared, kernels) if weights.shared else None

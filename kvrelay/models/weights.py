@@ -88,7 +88,7 @@ class AttentionWeights:
 
 
 @dataclass(frozen=True)
-class LatentWeights(AttentionWeights):
+class MLAWeights(AttentionWeights):
     """`qkv` gives the query, or its latent for `query` to expand, and then a token's latent and rotated key."""
 
     latent: Latent
@@ -105,7 +105,7 @@ class MlpWeights:
 
 
 @dataclass(frozen=True)
-class MixtureWeights:
+class MoEWeights:
     spec: Experts
     norm: Norm
     router: Tensor
@@ -195,7 +195,7 @@ class Weights:
             out=self._summed(at + names.out, spec.heads, spec.head_dim, spec.out_bias),
         )
 
-    def mlp(self, index: int) -> MlpWeights | MixtureWeights:
+    def mlp(self, index: int) -> MlpWeights | MoEWeights:
         spec, names, at = self._spec, self._names, f"{self._names.layer}.{index}."
         norm = self._norm(at + names.mlp_norm, spec.hidden_size)
         if not (isinstance(spec, DeepSeekSpec) and index >= spec.experts.first_layer):
@@ -208,7 +208,7 @@ class Weights:
         routed: Iterator[MlpWeights] = (expert(f"experts.{number}", experts.size) for number in range(experts.count))
         if f"{at}mlp.experts.down_proj" in self._checkpoint:
             routed = self._stacked_experts(f"{at}mlp.experts.", experts)
-        return MixtureWeights(
+        return MoEWeights(
             spec=experts,
             norm=norm,
             router=self._tensor(f"{at}mlp.gate.weight", experts.count, spec.hidden_size, dtype=torch.float32),
@@ -251,7 +251,7 @@ class Weights:
             gated = LinearSpec(*joined, activation=self._spec.activation, gated=True)
             yield MlpWeights(gated, LinearSpec(self._copy(down[:, own])))
 
-    def _latent_attention(self, index: int, latent: Latent) -> LatentWeights:
+    def _latent_attention(self, index: int, latent: Latent) -> MLAWeights:
         spec, at = self._spec, f"{self._names.layer}.{index}."
         heads, hidden = len(self._ranks.part(spec.heads)), spec.hidden_size
         key_dim = latent.plain_dim + latent.rotated_dim
@@ -270,7 +270,7 @@ class Weights:
         queries = _in_halves(by_heads("q_b_proj" if rank else "q_proj", key_dim, rank or hidden), heads, latent)
         state = _in_halves(matrix("kv_a_proj_with_mqa", state_width, hidden), 1, latent)
         first = matrix("q_a_proj", rank, hidden) if rank else queries
-        return LatentWeights(
+        return MLAWeights(
             qkv=LinearSpec(torch.cat((first, state)), norm=self._norm(at + self._names.attention_norm, hidden)),
             attention=AttentionSpec(heads, 1, key_dim, spec.layers[index].attention_scale),
             out=self._summed(f"{at}self_attn.o_proj", spec.heads, latent.value_dim, biased=False),

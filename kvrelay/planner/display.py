@@ -4,20 +4,20 @@ from kvrelay.bench.load.figures import Percentiles
 from kvrelay.planner.comparison import Comparison
 from kvrelay.planner.estimate import Estimate
 from kvrelay.planner.simulator.search import Result
-from kvrelay.results import Way
+from kvrelay.results import RestoreMethod
 from kvrelay.tables import print_table
 from kvrelay.units import format_bytes, format_seconds
 
 
 def print_estimate(estimate: Estimate) -> None:
     sizes = estimate.bytes_per_token
-    forms: dict[str, Way] = (
+    forms: dict[str, RestoreMethod] = (
         {"K and V": "kv"} if estimate.snapshot_bytes else {"K and V": "kv", "hidden states": "hidden"}
     )
     rows = ((name, f"{sizes[form]:,}", f"{sizes[f'{form}_8bit']:,}") for name, form in forms.items())
     print_table(("bytes a token", "exact", "int8 or fp8"), rows)
     print()
-    ways: dict[str, Way] = {"state": "kv"} if estimate.snapshot_bytes else dict(forms)
+    ways: dict[str, RestoreMethod] = {"state": "kv"} if estimate.snapshot_bytes else dict(forms)
     ways |= {"recompute": "recompute", "auto": "auto"}
     print_table(
         (f"{estimate.prompt_tokens:,} tokens over", "rate", *ways),

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from kvrelay.planner.basis import Basis
 from kvrelay.planner.hardware import LINKS, Link
 from kvrelay.planner.simulator.cluster import WorkerPrices
-from kvrelay.results import Way
-from kvrelay.routing.restore import Situation, plan_restore
+from kvrelay.results import RestoreMethod
+from kvrelay.routing.restore import RestoreInputs, plan_restore
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -14,7 +14,7 @@ class LinkTimes:
     name: str
     bytes_per_s: float
     source: str
-    seconds: dict[Way, float]
+    seconds: dict[RestoreMethod, float]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,9 +67,9 @@ def link_times(prices: WorkerPrices, tokens: int, link: Link) -> LinkTimes:
     return LinkTimes(name=link.name, bytes_per_s=link.bytes_per_s, source=link.source, seconds=seconds)
 
 
-def _seconds(prices: WorkerPrices, tokens: int, bytes_per_s: float, kv_copies: float) -> dict[Way, float]:
+def _seconds(prices: WorkerPrices, tokens: int, bytes_per_s: float, kv_copies: float) -> dict[RestoreMethod, float]:
     sizes, link = prices.sizes, prices.link._replace(byte_s=1 / bytes_per_s)
-    situation = Situation(
+    situation = RestoreInputs(
         start=0,
         tokens=tokens,
         compute=prices.compute,
@@ -80,7 +80,9 @@ def _seconds(prices: WorkerPrices, tokens: int, bytes_per_s: float, kv_copies: f
         receiving_share=link.receiving_share(),
         snapshot_s=sizes.snapshot * link.byte_s,
     )
-    ways: tuple[Way, ...] = ("kv", "recompute", "auto") if sizes.snapshot else ("kv", "hidden", "recompute", "auto")
+    ways: tuple[RestoreMethod, ...] = (
+        ("kv", "recompute", "auto") if sizes.snapshot else ("kv", "hidden", "recompute", "auto")
+    )
     # A worker keeps hidden states only where they are smaller than one copy of K and V.
     as_kept = situation if sizes.hidden_is_smaller else situation._replace(hidden_tokens=0)
     return {way: plan_restore(as_kept if way == "auto" else situation, way).seconds for way in ways}

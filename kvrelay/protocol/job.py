@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
-from kvrelay.results import Codec, Way
+from kvrelay.results import Codec, RestoreMethod
 
 FinishReason = Literal["stop", "length"]
 Activity = Literal["transfer", "projection", "recompute"]
@@ -42,7 +42,7 @@ class Job(Struct, frozen=True):
     prompt: list[int]
     sampling: Sampling
     tenant: str = ""
-    way: Way = "auto"
+    restore_method: RestoreMethod = "auto"
     codec: Codec = "exact"
     answered: int = 0
     """How many of the prompt's last tokens are the start of the answer, from a worker that has gone."""
@@ -67,7 +67,7 @@ class Sampled(Struct, frozen=True, array_like=True):
     likeliest: tuple[tuple[int, float], ...] = ()
 
 
-class Span(Struct, frozen=True, array_like=True):
+class TimedActivity(Struct, frozen=True, array_like=True):
     """A stretch of a restore. Machines' clocks differ, so it is timed back from the event that carries it."""
 
     activity: Activity
@@ -109,7 +109,7 @@ class Fetched(JobEvent, frozen=True):
     problem: str | None = None
     hidden_bytes: int = 0
     """The part of `wire_bytes` that was hidden states."""
-    spans: tuple[Span, ...] = ()
+    spans: tuple[TimedActivity, ...] = ()
     unfinished: tuple[Activity, ...] = ()
     """What the processor has yet to do. Its spans come with the worker's account, or with `Settled`."""
 
@@ -117,7 +117,7 @@ class Fetched(JobEvent, frozen=True):
 class Settled(JobEvent, frozen=True):
     """The restored state is in the worker's cache, and the job is over."""
 
-    spans: tuple[Span, ...] = ()
+    spans: tuple[TimedActivity, ...] = ()
 
 
 class Progress(JobEvent, frozen=True):
@@ -126,7 +126,7 @@ class Progress(JobEvent, frozen=True):
     tokens: int
 
 
-class Account(Struct, frozen=True):
+class PrefillStats(Struct, frozen=True):
     """What a worker had of a prompt's state, in tokens, and how long its first token took."""
 
     resident: int = 0
@@ -138,14 +138,14 @@ class Account(Struct, frozen=True):
     compute_s: float = 0.0
     loads: tuple[Fetched, ...] = ()
     """From its own lower tiers, each named as the `transport`. That time is part of `queue_s`."""
-    spans: tuple[Span, ...] = ()
+    spans: tuple[TimedActivity, ...] = ()
 
 
 class Token(JobEvent, frozen=True):
     """A worker's first token of a job brings its account."""
 
     sampled: Sampled
-    account: Account | None = None
+    stats: PrefillStats | None = None
 
 
 class Failed(JobEvent, frozen=True):

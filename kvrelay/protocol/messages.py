@@ -9,7 +9,7 @@ from kvrelay.results import Backend, Check, LinkStatus, Rank, Role, TierName, Ti
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
 from kvrelay.routing.prefixes import Level
 from kvrelay.routing.views import WorkerLoad
-from kvrelay.transport.wire import Identity, Parcel, Peer
+from kvrelay.transport.wire import CheckpointManifest, Identity, Peer
 
 
 class Release(Struct, frozen=True, order=True, array_like=True):
@@ -57,7 +57,7 @@ class WorkerInfo:
         return self.peer.worker
 
 
-class Stock(Struct, frozen=True, array_like=True):
+class WeightVersions(Struct, frozen=True, array_like=True):
     """A worker's weights: the latest release that it knows of, and the versions in its memory and on its disk."""
 
     release: Release
@@ -65,11 +65,11 @@ class Stock(Struct, frozen=True, array_like=True):
     stored: tuple[str, ...] = ()
 
 
-class Standing(Struct, frozen=True, array_like=True):
+class WorkerState(Struct, frozen=True, array_like=True):
     """The worker keeps this, so that all gateways agree on it and a new one finds it out."""
 
     role: Role
-    stock: Stock
+    weight_versions: WeightVersions
     draining: bool = False
     stuck: bool = False
 
@@ -189,7 +189,7 @@ class RunSpeedTest(Query, frozen=True):
     size: int
 
 
-class Piece(Struct, frozen=True):
+class CheckpointChunk(Struct, frozen=True):
     """The next bytes of one of a checkpoint's files."""
 
     file: int = 0
@@ -204,7 +204,7 @@ class Piece(Struct, frozen=True):
 
 class PutWeights(Query, frozen=True):
     upload: str
-    piece: Piece
+    piece: CheckpointChunk
 
 
 class LoadUpload(Query, frozen=True):
@@ -218,7 +218,7 @@ class LendWeights(Query, frozen=True):
 
 
 class FetchWeights(Query, frozen=True):
-    parcel: Parcel
+    manifest: CheckpointManifest
 
 
 class LoadWeights(Query, frozen=True):
@@ -246,7 +246,7 @@ class Done(Reply, frozen=True):
     refused: bool = False
     """The problem lies in the weights, and not in the worker."""
     version: str = ""
-    parcel: Parcel | None = None
+    manifest: CheckpointManifest | None = None
     carried: Carried | None = None
 
 
@@ -261,10 +261,10 @@ class Inspection(Reply, frozen=True):
     tiers: list[TierStatus]
 
 
-class News(Struct, frozen=True, tag=True, array_like=True):
+class WorkerUpdate(Struct, frozen=True, tag=True, array_like=True):
     """What the scheduler should know. It rides along with other events, and comes before them."""
 
-    standing: Standing
+    state: WorkerState
     load: WorkerLoad
     costs: ComputeCosts
     link_costs: dict[str, LinkCosts]
@@ -277,4 +277,4 @@ JobCommand = Generate | Reserve | Prefill | Lend | Restore | Resume | Settle | F
 AnyQuery = Inspect | LinkTo | Direct | Examine | Purge | Reset | OpenSpeedTest | RunSpeedTest
 WeightsQuery = PutWeights | LoadUpload | LendWeights | FetchWeights | LoadWeights | EraseWeights
 ToWorker = Attach | Ping | JobCommand | Refresh | Keep | AnyQuery | WeightsQuery
-FromWorker = Reserved | Offered | Fetched | Settled | Progress | Token | Failed | Done | Inspection | News
+FromWorker = Reserved | Offered | Fetched | Settled | Progress | Token | Failed | Done | Inspection | WorkerUpdate

@@ -51,7 +51,7 @@ class _Entry:
     streaming: bool
 
 
-class Ledger:
+class LoadTracker:
     """For one worker. A job counts from `assign` until `forget`."""
 
     def __init__(self, clock: Clock, pool_tokens: int, block_tokens: int = BLOCK_TOKENS) -> None:
@@ -124,11 +124,11 @@ class Ledger:
             self._context_tokens += sign * entry.tokens
 
 
-class Wire(NamedTuple):
+class LinkLoad(NamedTuple):
     """From one worker to another. All that the first sends shares its link, as does all that the second receives."""
 
-    source: Ledger
-    receiver: Ledger
+    source: LoadTracker
+    receiver: LoadTracker
 
     @property
     def backlog_s(self) -> float:

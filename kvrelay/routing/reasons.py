@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from kvrelay.routing.restore import Plan
+from kvrelay.routing.restore import RestorePlan
 from kvrelay.routing.routes import Placement
 
 
@@ -34,10 +34,12 @@ def _outlook(option: Placement) -> str:
     return ", ".join(parts)
 
 
-def _ways(plan: Plan) -> str:
+def _ways(plan: RestorePlan) -> str:
     shares = {"K and V": plan.kv, "hidden states": plan.hidden, "recomputing": plan.recompute}
-    used = {way: tokens for way, tokens in shares.items() if tokens}
-    return " + ".join(way if len(used) == 1 else f"{way} ({tokens})" for way, tokens in used.items())
+    used = {restore_method: tokens for restore_method, tokens in shares.items() if tokens}
+    return " + ".join(
+        restore_method if len(used) == 1 else f"{restore_method} ({tokens})" for restore_method, tokens in used.items()
+    )
 
 
 def _ms(seconds: float) -> str:

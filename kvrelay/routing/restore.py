@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from kvrelay.cache.keys import BLOCK_TOKENS
-from kvrelay.results import Way
+from kvrelay.results import RestoreMethod
 from kvrelay.routing.costs import ComputeCosts
 
 IDLE_PROCESSOR_WEIGHT = 0.08
@@ -13,7 +13,7 @@ DIVISIONS = 128
 """A long prompt is divided no more finely than this. Planning again as it is restored settles the rest."""
 
 
-class Situation(NamedTuple):
+class RestoreInputs(NamedTuple):
     """A receiver that lacks `tokens` tokens from position `start`. Waits are from now."""
 
     start: int
@@ -37,13 +37,13 @@ class Situation(NamedTuple):
     snapshot_s: float = 0.0
     """The link's time for state of a fixed size, which can leave only once the source has finished."""
 
-    def as_stored(self, hidden_share: float) -> "Situation":
+    def as_stored(self, hidden_share: float) -> "RestoreInputs":
         """From a tier, where each block has one form. The plan's `kv` then counts every token that is loaded."""
         token_s = hidden_share * self.hidden_token_s + (1 - hidden_share) * self.kv_token_s
         return self._replace(kv_token_s=token_s, hidden_tokens=0, unpack_token_s=hidden_share * self.compute.project_s)
 
 
-class Plan(NamedTuple):
+class RestorePlan(NamedTuple):
     """Tokens by way. The recomputed ones are the first, where attention is cheapest."""
 
     cost_s: float
@@ -56,13 +56,13 @@ class Plan(NamedTuple):
     link_s: float
 
 
-def plan_restore(situation: Situation, way: Way = "auto") -> Plan:
+def plan_restore(situation: RestoreInputs, restore_method: RestoreMethod = "auto") -> RestorePlan:
     """The cheapest plan, or that of the one way which was asked for."""
     tokens = situation.tokens
-    if way == "recompute":
+    if restore_method == "recompute":
         return _priced(situation, tokens, 0)
-    if way != "auto":
-        return _priced(situation, 0, min(tokens, situation.hidden_tokens) if way == "hidden" else 0)
+    if restore_method != "auto":
+        return _priced(situation, 0, min(tokens, situation.hidden_tokens) if restore_method == "hidden" else 0)
 
     # The cost is convex in the recomputed blocks, but for the fixed price of using a resource at all.
     ends = min(_best_with(situation, 0), _priced(situation, tokens, 0))
@@ -82,7 +82,9 @@ def plan_restore(situation: Situation, way: Way = "auto") -> Plan:
     return min(ends, _best_with(situation, low * stride)) if low == high else ends
 
 
-def assign_blocks(plan: Plan, blocks: Sequence[int], hidden_end: int, ready_end: int) -> dict[int, Way]:
+def assign_blocks(
+    plan: RestorePlan, blocks: Sequence[int], hidden_end: int, ready_end: int
+) -> dict[int, RestoreMethod]:
     """Give each missing block one way, which brings all of its layers. They are listed in the order to start.
 
     The processor works up from the front. The link works down from the back of what the source has ready, which
@@ -90,7 +92,7 @@ def assign_blocks(plan: Plan, blocks: Sequence[int], hidden_end: int, ready_end:
     hidden states first, where the source has them (below `hidden_end`), so that projecting overlaps receiving.
     """
     recomputed = -(-plan.recompute // BLOCK_TOKENS)
-    ways: dict[int, Way] = dict.fromkeys(blocks[:recomputed], "recompute")
+    ways: dict[int, RestoreMethod] = dict.fromkeys(blocks[:recomputed], "recompute")
     loaded = blocks[recomputed:]
     hidden_left = round(plan.hidden / BLOCK_TOKENS) if plan.kv else len(loaded)
     for block in [b for b in reversed(loaded) if b < ready_end] + [b for b in loaded if b >= ready_end]:
@@ -100,7 +102,7 @@ def assign_blocks(plan: Plan, blocks: Sequence[int], hidden_end: int, ready_end:
     return ways
 
 
-def _best_with(situation: Situation, recompute: int) -> Plan:
+def _best_with(situation: RestoreInputs, recompute: int) -> RestorePlan:
     """Trade keys and values for hidden states until the link is no longer the last to finish."""
     s = situation
     saved_s = s.kv_token_s - s.hidden_token_s
@@ -118,7 +120,7 @@ def _best_with(situation: Situation, recompute: int) -> Plan:
     return _priced(s, recompute, max(0, int(hidden)))
 
 
-def _priced(s: Situation, recompute: int, hidden: int) -> Plan:
+def _priced(s: RestoreInputs, recompute: int, hidden: int) -> RestorePlan:
     kv = s.tokens - recompute - hidden
     processor_s = _recompute_s(s, recompute) + hidden * s.compute.project_s + kv * s.unpack_token_s
     link_s = kv * s.kv_token_s + hidden * s.hidden_token_s
@@ -130,10 +132,10 @@ def _priced(s: Situation, recompute: int, hidden: int) -> Plan:
     if s.snapshot_s and kv:
         seconds, link_s = max(seconds, s.link_wait_s) + s.snapshot_s, link_s + s.snapshot_s
     cost_s = seconds + (s.streams + IDLE_PROCESSOR_WEIGHT) * processor_s
-    return Plan(cost_s, seconds, recompute, hidden, kv, processor_s, link_s)
+    return RestorePlan(cost_s, seconds, recompute, hidden, kv, processor_s, link_s)
 
 
-def _recompute_s(s: Situation, tokens: int) -> float:
+def _recompute_s(s: RestoreInputs, tokens: int) -> float:
     """`prefill_s` with its whole steps smoothed out, which keeps the cost convex."""
     if not tokens:
         return 0.0

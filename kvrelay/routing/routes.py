@@ -10,8 +10,8 @@ from typing import NamedTuple
 from kvrelay.errors import UnavailableError
 from kvrelay.results import Route
 from kvrelay.routing.chunks import chunk_within
-from kvrelay.routing.restore import IDLE_PROCESSOR_WEIGHT, Plan, Situation, plan_restore
-from kvrelay.routing.views import ClusterView, Demand, Stored, Targets, WorkerView
+from kvrelay.routing.restore import IDLE_PROCESSOR_WEIGHT, RestoreInputs, RestorePlan, plan_restore
+from kvrelay.routing.views import ClusterView, RoutingRequest, SLOs, TierHit, WorkerView
 
 SHORTLIST = 2
 """Restores are planned for this many of each role's best workers, so a decision stays quick in a large cluster."""
@@ -26,7 +26,7 @@ class Copy(NamedTuple):
 
     source: str
     tokens: int
-    plan: Plan
+    plan: RestorePlan
     loading_s: float = 0.0
     """The part of the plan's time in which the source loads it from a lower tier."""
 
@@ -43,7 +43,7 @@ class Prefill(NamedTuple):
     alone_s: float
     """`compute_s` on a worker with nothing else to do."""
     copy: Copy | None = None
-    load: Stored | None = None
+    load: TierHit | None = None
 
 
 class Placement(NamedTuple):
@@ -53,11 +53,11 @@ class Placement(NamedTuple):
     route: Route
     prefill: Prefill
     decode: WorkerView
-    hand_off: Plan | None = None
+    hand_off: RestorePlan | None = None
     restore_s: float = 0.0
 
 
-def place(demand: Demand, cluster: ClusterView) -> list[Placement]:
+def place(demand: RoutingRequest, cluster: ClusterView) -> list[Placement]:
     """The best placement on each route that is open to the request, best first."""
     best: dict[Route, Placement] = {}
     for option in _Options(demand, cluster):
@@ -71,9 +71,9 @@ def place(demand: Demand, cluster: ClusterView) -> list[Placement]:
     return sorted(best.values(), key=lambda option: option[:2])
 
 
-def is_hopeless(options: Sequence[Placement], targets: Targets) -> bool:
+def is_hopeless(options: Sequence[Placement], targets: SLOs) -> bool:
     """Whether the prompt would miss its target on an idle worker. Going first, it would take others with it."""
-    limit_s = targets.first_token_s
+    limit_s = targets.ttft_s
     return limit_s is not None and all(option.prefill.alone_s > limit_s for option in options)
 
 
@@ -91,7 +91,7 @@ def _fill(worker: WorkerView) -> float:
 
 
 class _Options:
-    def __init__(self, demand: Demand, cluster: ClusterView) -> None:
+    def __init__(self, demand: RoutingRequest, cluster: ClusterView) -> None:
         self._demand = demand
         self._cluster = cluster
         self._least_stream_weight = cluster.targets.stream_weight(demand.output_tokens)
@@ -165,7 +165,7 @@ class _Options:
         compute_s = alone_s = compute.prefill_s(start, end)
         stall_s = stalls_s = 0.0
         if worker.streams:
-            gap_s = self._cluster.targets.token_gap_s
+            gap_s = self._cluster.targets.tpot_s
             chunk = chunk_within(gap_s, compute, worker.streams, worker.context_tokens, (start + end) // 2)
             # Chunks share their steps, and so the pass over the weights, with the streams.
             stall_s = compute_s - -(-(end - start) // compute.chunk_tokens) * compute.step_s
@@ -188,13 +188,13 @@ class _Options:
         stored = self._stored[worker.id]
         return self._prefill_after(self._load_plan(worker), worker, stored.tokens)._replace(load=stored)
 
-    def _load_plan(self, worker: WorkerView) -> Plan:
+    def _load_plan(self, worker: WorkerView) -> RestorePlan:
         stored, sizes, start = (
             self._stored[worker.id],
             self._cluster.sizes,
             self._demand.cached_tokens.get(worker.id, 0),
         )
-        situation = Situation(
+        situation = RestoreInputs(
             start=start,
             tokens=stored.tokens - start,
             compute=worker.compute,
@@ -204,9 +204,9 @@ class _Options:
             streams=worker.streams,
             receiving_share=stored.costs.receiving_share(),
         )
-        return plan_restore(situation.as_stored(sizes.hidden_is_smaller), self._demand.way)
+        return plan_restore(situation.as_stored(sizes.hidden_is_smaller), self._demand.restore_method)
 
-    def _prefill_after(self, plan: Plan, worker: WorkerView, tokens: int) -> Prefill:
+    def _prefill_after(self, plan: RestorePlan, worker: WorkerView, tokens: int) -> Prefill:
         rest = self._prefill(worker, tokens)
         queue_s = max(rest.queue_s + plan.processor_s, plan.seconds)
         cost_s = rest.cost_s + queue_s - rest.queue_s + plan.cost_s - plan.seconds
@@ -237,7 +237,7 @@ class _Options:
         """
         worker, elsewhere_s, wasted_s = prefill.worker, 0.0, 0.0
         if elsewhere:
-            (elsewhere_s, decoder), gap_s = elsewhere, self._cluster.targets.token_gap_s
+            (elsewhere_s, decoder), gap_s = elsewhere, self._cluster.targets.tpot_s
             step_s = self._wasted_step_s(worker, decoder)
             weight = max(0.0, 1 - 2 * _fill(decoder)) if gap_s and step_s < SLIGHT_WASTE * gap_s else 1.0
             elsewhere_s, wasted_s = weight * elsewhere_s, weight * step_s * (self._demand.output_tokens - 1)
@@ -251,7 +251,7 @@ class _Options:
 
         That costs nothing where its link could not carry away what it would have computed in that time.
         """
-        compute, tokens, gap_s = worker.compute, self._demand.prompt_tokens, self._cluster.targets.token_gap_s
+        compute, tokens, gap_s = worker.compute, self._demand.prompt_tokens, self._cluster.targets.tpot_s
         sizes, link = self._cluster.sizes, self._cluster.link(worker.id, decoder.id)
         sending_s = (tokens * sizes.kv * link.costs.kv_share + sizes.snapshot) * link.costs.byte_s
         if sending_s >= compute.prefill_s(0, tokens):
@@ -259,17 +259,19 @@ class _Options:
         chunk = chunk_within(gap_s, compute, worker.decoding + 1, worker.context_tokens + tokens, tokens // 2)
         return compute.step_s * (1 - chunk / compute.chunk_tokens)
 
-    def _plan(self, source: str, receiver: WorkerView, end: int, begins_s: float, ready_s: float, lossy: bool) -> Plan:
+    def _plan(
+        self, source: str, receiver: WorkerView, end: int, begins_s: float, ready_s: float, lossy: bool
+    ) -> RestorePlan:
         demand, sizes, link = self._demand, self._cluster.sizes, self._cluster.link(source, receiver.id)
         start = demand.cached_tokens.get(receiver.id, 0)
         byte_s = link.costs.byte_s * sizes.wire_ratio(lossy, link.costs, receiver.streams)
-        situation = Situation(
+        situation = RestoreInputs(
             start=start,
             tokens=end - start,
             compute=receiver.compute,
             kv_token_s=sizes.kv * link.costs.kv_share * byte_s,
             hidden_token_s=sizes.hidden * byte_s,
-            hidden_tokens=end - start if sizes.hidden_is_smaller or demand.way == "hidden" else 0,
+            hidden_tokens=end - start if sizes.hidden_is_smaller or demand.restore_method == "hidden" else 0,
             link_wait_s=max(link.backlog_s, begins_s) + link.costs.message_s,
             processor_wait_s=max(receiver.backlog_s, ready_s if sizes.snapshot else begins_s),
             source_wait_s=ready_s,
@@ -277,7 +279,7 @@ class _Options:
             receiving_share=link.costs.receiving_share(),
             snapshot_s=sizes.snapshot * link.costs.byte_s,
         )
-        return plan_restore(situation, demand.way)
+        return plan_restore(situation, demand.restore_method)
 
     def _decode_cost_s(self, worker: WorkerView) -> float:
         """The request's own steps, and what it adds to each step of the others."""
@@ -309,17 +311,17 @@ class _Options:
         prefill: Prefill,
         decoder: WorkerView,
         cost_s: float,
-        hand_off: Plan | None = None,
+        hand_off: RestorePlan | None = None,
         restore_s: float = 0.0,
     ) -> Placement:
         demand, targets, misses = self._demand, self._cluster.targets, 0
-        if targets.first_token_s:
-            misses += prefill.queue_s + prefill.compute_s > targets.first_token_s
-        if targets.token_gap_s and demand.output_tokens > 1:
+        if targets.ttft_s:
+            misses += prefill.queue_s + prefill.compute_s > targets.ttft_s
+        if targets.tpot_s and demand.output_tokens > 1:
             step_s = decoder.compute.decode_s(decoder.decoding + 1, decoder.context_tokens + demand.prompt_tokens)
             # Prompts and restores fill a worker's steps up to the target, so a stream that joins late never catches up.
             lags = hand_off and hand_off.link_s + hand_off.processor_s > prefill.alone_s
-            if hand_off and lags and decoder.backlog_s + hand_off.processor_s > targets.token_gap_s:
-                step_s = max(step_s, targets.token_gap_s)
-            misses += step_s + restore_s / (demand.output_tokens - 1) > targets.token_gap_s
+            if hand_off and lags and decoder.backlog_s + hand_off.processor_s > targets.tpot_s:
+                step_s = max(step_s, targets.tpot_s)
+            misses += step_s + restore_s / (demand.output_tokens - 1) > targets.tpot_s
         return Placement(misses, cost_s, route, prefill, decoder, hand_off, restore_s)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvrelay.results import Role, Route, TierName, Way
+from kvrelay.results import RestoreMethod, Role, Route, TierName
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
 
@@ -54,15 +54,15 @@ class LinkView(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Targets:
-    first_token_s: float | None = None
-    token_gap_s: float | None = None
+class SLOs:
+    ttft_s: float | None = None
+    tpot_s: float | None = None
 
     def stream_weight(self, output_tokens: int) -> float:
         """What a delay to a stream counts for, beside one to a first token: each as a share of its target."""
-        if not (self.first_token_s and self.token_gap_s):
+        if not (self.ttft_s and self.tpot_s):
             return 1.0
-        return min(1.0, self.first_token_s / (self.token_gap_s * output_tokens)) / QUEUEING
+        return min(1.0, self.ttft_s / (self.tpot_s * output_tokens)) / QUEUEING
 
 
 @dataclass(frozen=True)
@@ -71,10 +71,10 @@ class ClusterView:
     link: Callable[[str, str], LinkView]
     """From a source to a receiver."""
     sizes: StateSizes
-    targets: Targets = Targets()
+    targets: SLOs = SLOs()
 
 
-class Stored(NamedTuple):
+class TierHit(NamedTuple):
     """A prefix in one of a worker's lower tiers."""
 
     tier: TierName
@@ -83,13 +83,13 @@ class Stored(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Demand:
+class RoutingRequest:
     prompt_tokens: int
     output_tokens: int
     """As expected, not as allowed."""
     cached_tokens: Mapping[str, int] = field(default_factory=dict)
     """By worker. One that takes no requests can still be here, to be copied from."""
-    stored: Mapping[str, Stored] = field(default_factory=dict)
+    stored: Mapping[str, TierHit] = field(default_factory=dict)
     route: Route | None = None
-    way: Way = "auto"
+    restore_method: RestoreMethod = "auto"
     lossy: bool = False

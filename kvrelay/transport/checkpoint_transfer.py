@@ -12,7 +12,7 @@ from kvrelay.transport.inbound import InboundLink
 from kvrelay.transport.outbound import Pacer
 from kvrelay.transport.port import Port
 from kvrelay.transport.ucx import Ucx
-from kvrelay.transport.wire import Identity, Parcel
+from kvrelay.transport.wire import CheckpointManifest, Identity
 
 IDENTITY = Identity("files", "", "", "")
 PIECES_AT_ONCE = 3
@@ -20,33 +20,33 @@ PIECES_AT_ONCE = 3
 SILENT_S = 30.0
 
 
-class Courier:
+class CheckpointTransfer:
     def __init__(self, secret: bytes, pacer: Pacer, required: Requirement | None) -> None:
         self._port = Port(IDENTITY, secret, lambda _: None, pacer, required=required)
 
     async def start(self, worker: str, host: str, ucx: Ucx | None) -> None:
         self._peer = await self._port.start(worker, host, ucx)
 
-    def lend(self, name: str, folder: Path) -> Parcel:
+    def lend(self, name: str, folder: Path) -> CheckpointManifest:
         files = weight_files(folder)
         self._port.files |= {f"{name}/{number}": file for number, file in enumerate(files)}
-        return Parcel(self._peer, name, [file.stat().st_size for file in files])
+        return CheckpointManifest(self._peer, name, [file.stat().st_size for file in files])
 
     def withdraw(self, name: str) -> None:
         for lent in [lent for lent in self._port.files if lent.startswith(f"{name}/")]:
             del self._port.files[lent]
 
-    async def fetch(self, parcel: Parcel, folder: Path) -> str:
+    async def fetch(self, manifest: CheckpointManifest, folder: Path) -> str:
         """Make a checkpoint of the parcel in an empty folder, and say what carried it."""
-        link = await self._port.link_to(parcel.peer)
-        pieces = _pieces(parcel.sizes, link)
+        link = await self._port.link_to(manifest.peer)
+        pieces = _pieces(manifest.sizes, link)
 
         async def carry() -> None:
             for number, start, size in pieces:
                 async with asyncio.timeout(SILENT_S):
-                    content = await link.read_file(f"{parcel.name}/{number}", start, size)
+                    content = await link.read_file(f"{manifest.name}/{number}", start, size)
                 if len(content) != size:
-                    raise LinkError(f"a file on {parcel.peer.worker} became shorter")
+                    raise LinkError(f"a file on {manifest.peer.worker} became shorter")
                 await asyncio.to_thread(_write, shard_in(folder, number), start, content)
 
         lanes = [asyncio.create_task(carry()) for _ in range(PIECES_AT_ONCE)]
@@ -54,7 +54,7 @@ class Courier:
             await asyncio.gather(*lanes)
         except TimeoutError:
             link.close()
-            raise LinkError(f"nothing came from {parcel.peer.worker} for {SILENT_S:g} s") from None
+            raise LinkError(f"nothing came from {manifest.peer.worker} for {SILENT_S:g} s") from None
         finally:
             for lane in lanes:
                 lane.cancel()

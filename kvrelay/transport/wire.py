@@ -47,7 +47,7 @@ class Peer(Struct, frozen=True):
     """Its other ranks, in order."""
 
 
-class Parcel(Struct, frozen=True):
+class CheckpointManifest(Struct, frozen=True):
     """Files that a peer has lent."""
 
     peer: Peer

@@ -10,7 +10,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from kvrelay.cache.keys import BLOCK_TOKENS
-from kvrelay.decode_worker.stream import Stream
+from kvrelay.decode_worker.stream import DecodeJob
 from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.links import Links
 from kvrelay.engine.engine import Engine
@@ -20,7 +20,7 @@ from kvrelay.kv_transfer.loading import TierLoader
 from kvrelay.prefill_worker.offer import Offer
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import JobEvent, Token
-from kvrelay.protocol.messages import Done, Inspection, News, Reply, Standing, ToWorker
+from kvrelay.protocol.messages import Done, Inspection, Reply, ToWorker, WorkerState, WorkerUpdate
 from kvrelay.results import LinkStatus, TierStatus
 from kvrelay.routing.costs import StateSizes
 from kvrelay.routing.prefixes import Level
@@ -31,7 +31,7 @@ from kvrelay.transport.speedtest import SpeedTest
 from kvrelay.transport.ucx import Ucx
 from kvrelay.transport.wire import Peer
 from kvrelay.worker.checkup import examine
-from kvrelay.worker.weights.loader import Keeper
+from kvrelay.worker.weights.loader import WeightLoader
 
 NEWS_EVERY_S = 0.1
 SILENT_GATEWAY_S = 20.0
@@ -42,7 +42,7 @@ COMMAND_BURST_S = 0.04
 
 
 @dataclass
-class Workshop:
+class WorkerContext:
     """The parts of a worker that its gateways share."""
 
     peer: Peer
@@ -55,13 +55,13 @@ class Workshop:
     ucx: Ucx | None
     secret: bytes
     offers: dict[str, Offer]
-    keeper: Keeper
-    standing: Standing
+    weight_loader: WeightLoader
+    state: WorkerState
     connections: set["GatewayConnection"] = field(default_factory=set)
 
-    def change_standing(self, **changes: object) -> None:
-        if (standing := replace(self.standing, **changes)) != self.standing:
-            self.standing = standing
+    def change_state(self, **changes: object) -> None:
+        if (state := replace(self.state, **changes)) != self.state:
+            self.state = state
             for connection in self.connections:
                 connection.send_news()
 
@@ -69,21 +69,21 @@ class Workshop:
 class GatewayConnection:
     """Whatever the gateway started here ends when the connection does."""
 
-    def __init__(self, shop: Workshop, channel: Channel[ToWorker]) -> None:
+    def __init__(self, shop: WorkerContext, channel: Channel[ToWorker]) -> None:
         self.cache_changes: dict[Level, dict[bytes, bool]] = {
             "pool": dict.fromkeys(shop.engine.pool.findable_keys(), True),
             "snapshot": dict.fromkeys(shop.engine.snapshots.pool.findable_keys(), True),
-            **{tier.name: dict.fromkeys(tier.tree.entries, True) for tier in shop.engine.archive.tiers},
+            **{tier.name: dict.fromkeys(tier.tree.entries, True) for tier in shop.engine.offloader.tiers},
         }
         self._shop = shop
         self._channel = channel
-        self._streams: dict[str, Stream] = {}
+        self._streams: dict[str, DecodeJob] = {}
         self._offers: dict[str, Offer] = {}
         self._tests: dict[str, SpeedTest] = {}
         self._openings: dict[str, asyncio.Task[None]] = {}
         self._uploads: set[str] = set()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._outbox: list[JobEvent | Reply | News] = []
+        self._outbox: list[JobEvent | Reply | WorkerUpdate] = []
         self._news_due_at = 0.0
         self._load = WorkerLoad()
         self._load_due_at = 0.0
@@ -105,7 +105,7 @@ class GatewayConnection:
                 task.cancel()
             for name in [*self._streams, *self._offers, *self._tests, *self._uploads]:
                 self._forget(name)
-            self._shop.keeper.keep_a_while(self)
+            self._shop.weight_loader.keep_a_while(self)
 
     def send_news(self) -> None:
         self._news_due_at = 0.0
@@ -130,10 +130,10 @@ class GatewayConnection:
             ):
                 raise LinkError("the gateway has not heard that those weights are gone")  # it attaches anew
             case messages.Generate(job):
-                self._streams[job.id] = Stream(shop.engine, job, self._emit)
+                self._streams[job.id] = DecodeJob(shop.engine, job, self._emit)
                 self._streams[job.id].generate()
             case messages.Reserve(job):
-                self._streams[job.id] = Stream(shop.engine, job, self._emit)
+                self._streams[job.id] = DecodeJob(shop.engine, job, self._emit)
                 self._streams[job.id].reserve()
             case messages.Restore(source, offer):
                 self._streams[offer.job].restore(shop.links, source, offer, shop.sizes)
@@ -151,8 +151,8 @@ class GatewayConnection:
             case messages.Inspect(query):
                 self._emit(self._inspection(query))
             case messages.Direct(query, role, draining):
-                now = shop.standing
-                shop.change_standing(role=role or now.role, draining=now.draining if draining is None else draining)
+                now = shop.state
+                shop.change_state(role=role or now.role, draining=now.draining if draining is None else draining)
                 self._emit(Done(query))
             case messages.Examine(query):
                 self._emit(Done(query, checks=tuple(examine(shop.peer.worker, shop.engine, shop.ucx))))
@@ -173,12 +173,12 @@ class GatewayConnection:
             case messages.RunSpeedTest(query, test, size):
                 self._in_background(query, self._run_test(query, self._tests[test], size))
             case messages.Keep(release, versions):
-                shop.keeper.keep(self, versions, release)
+                shop.weight_loader.keep(self, versions, release)
             case messages.PutWeights(query, upload) | messages.LoadUpload(query, upload):
                 self._uploads.add(upload)
-                self._openings[upload] = self._in_background(query, shop.keeper.obey(command))
+                self._openings[upload] = self._in_background(query, shop.weight_loader.obey(command))
             case messages.LendWeights() | messages.FetchWeights() | messages.LoadWeights() | messages.EraseWeights():
-                self._in_background(command.query, shop.keeper.obey(command))
+                self._in_background(command.query, shop.weight_loader.obey(command))
 
     def _forget(self, name: str) -> None:
         if name in self._offers:
@@ -188,7 +188,7 @@ class GatewayConnection:
                 things.pop(name).cancel()
         if name in self._uploads:
             self._uploads.remove(name)
-            self._shop.keeper.forget_upload(name)
+            self._shop.weight_loader.forget_upload(name)
 
     def _inspection(self, query: str) -> Inspection:
         shop = self._shop
@@ -215,7 +215,7 @@ class GatewayConnection:
                 bytes_per_s=1 / shop.loader.costs()[tier.name].byte_s,
                 problem=tier.problem,
             )
-            for tier in shop.engine.archive.tiers
+            for tier in shop.engine.offloader.tiers
         ]
         batcher, pool = shop.engine.batcher, shop.engine.pool
         sequences = batcher.waiting + batcher.admitted
@@ -274,7 +274,7 @@ class GatewayConnection:
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(event)
-        if not isinstance(event, Token) or event.account:
+        if not isinstance(event, Token) or event.stats:
             self._news_due_at = 0.0
 
     def _flush(self) -> None:
@@ -284,7 +284,7 @@ class GatewayConnection:
         if events:
             self._channel.send(events)
 
-    def _news(self) -> News:
+    def _news(self) -> WorkerUpdate:
         changes = {
             level: list(islice(keys.items(), KEYS_A_MESSAGE)) for level, keys in self.cache_changes.items() if keys
         }
@@ -297,8 +297,8 @@ class GatewayConnection:
         if time.monotonic() >= self._load_due_at:  # it costs as much as the queue is long, and news may be frequent
             self._load = measure_load(self._shop.engine, lambda job: job in self._streams or job in self._offers)
             self._load_due_at = time.monotonic() + NEWS_EVERY_S
-        return News(
-            self._shop.standing,
+        return WorkerUpdate(
+            self._shop.state,
             self._load,
             self._shop.engine.costs,
             {peer.worker: link.costs for peer, link in self._shop.links.standing.items() if link.alive},

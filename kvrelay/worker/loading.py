@@ -25,12 +25,12 @@ from kvrelay.models.select import load_model
 from kvrelay.models.sharding import Ranks
 from kvrelay.settings import Settings
 from kvrelay.transport.port import identity_of
-from kvrelay.worker.resources import Share
+from kvrelay.worker.resources import ResourceShare
 
 DEFAULT_CPU_POOL_TOKENS = 32_768
 
 
-def load_engine(name: str, settings: Settings, share: Share, followers: Followers | None = None) -> Engine:
+def load_engine(name: str, settings: Settings, share: ResourceShare, followers: Followers | None = None) -> Engine:
     followers = followers or Followers()
     _check_devices(share, 1 + len(followers))
     tiers, trusted = open_tiers(name, settings), settings.trust_remote_code
@@ -50,16 +50,16 @@ def load_engine(name: str, settings: Settings, share: Share, followers: Follower
         if other.device != share.device:
             raise SetupError(f"rank 0 is on {share.device}, and rank {rank} on {other.device}; set --device")
         pool_tokens = min(pool_tokens, other.pool_tokens)
-    engine = Engine(model, pool_tokens, token_gap_s=settings.tpot_slo, tiers=tiers, snapshot_slots=slots)
+    engine = Engine(model, pool_tokens, tpot_s=settings.tpot_slo, tiers=tiers, snapshot_slots=slots)
     for tier in tiers:
-        if tier.tree.capacity < (least := size_on_disk(engine.archive.smaller_bytes)):
+        if tier.tree.capacity < (least := size_on_disk(engine.offloader.smaller_bytes)):
             raise SetupError(
                 f"{tier.name}_cache is {tier.tree.capacity} bytes, and one block takes {least}; add a unit, as in 8GiB"
             )
     return engine
 
 
-def load_shard(settings: Settings, share: Share, ranks: Ranks) -> tuple[Decoder, int]:
+def load_shard(settings: Settings, share: ResourceShare, ranks: Ranks) -> tuple[Decoder, int]:
     """A follower's, and the tokens that it has room for. The lower tiers are the leader's."""
     folder = locate(settings.model, settings.revision)
     model = Decoder(folder, _kernels(settings, share, folder, None), ranks=ranks)
@@ -73,7 +73,7 @@ def open_tiers(name: str, settings: Settings) -> list[Tier]:
     return tiers
 
 
-def spare_bytes(settings: Settings, share: Share, tiers: Iterable[Tier] = ()) -> int:
+def spare_bytes(settings: Settings, share: ResourceShare, tiers: Iterable[Tier] = ()) -> int:
     """Of the device's memory. What its host cache has yet to fill is spoken for."""
     if share.device == "cuda":
         torch.cuda.empty_cache()
@@ -82,23 +82,23 @@ def spare_bytes(settings: Settings, share: Share, tiers: Iterable[Tier] = ()) ->
     return _host_spare(share) - settings.host_cache + sum(tier.tree.size for tier in tiers if tier.name == "host")
 
 
-def _host_spare(share: Share) -> int:
+def _host_spare(share: ResourceShare) -> int:
     return int(share.memory_bytes - psutil.Process().memory_info().rss)
 
 
-def _check_devices(share: Share, degree: int) -> None:
+def _check_devices(share: ResourceShare, degree: int) -> None:
     if share.device == "cuda" and not share.gpu_fraction:
         raise SetupError("device is cuda, but Ray finds no GPU; use --device cpu")
     if share.device == "cuda" and degree > 1 and share.gpu_fraction < 1:
         raise SetupError("tensor parallelism needs a GPU for each rank of every worker, and Ray finds fewer")
 
 
-def _kernels(settings: Settings, share: Share, folder: Path, name: str | None) -> Kernels:
+def _kernels(settings: Settings, share: ResourceShare, folder: Path, name: str | None) -> Kernels:
     lossless = partial(is_lossless, folder)
     return select_kernels(share.device, settings.dtype, name or settings.kernels, share.threads, lossless)
 
 
-def _pool_sizes(model: Model, settings: Settings, share: Share) -> tuple[int, int]:
+def _pool_sizes(model: Model, settings: Settings, share: ResourceShare) -> tuple[int, int]:
     """Its tokens, and its slots for snapshots, which get up to a quarter of the memory."""
     token_bytes = sum(state.bytes_per_token for state in model.states)
     if (hidden_bytes := sum(state.bytes_per_token for state in model.hidden_states)) < token_bytes * model.slices:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
-from kvrelay.distributed.address import Door
+from kvrelay.distributed.address import RankAddress
 from kvrelay.distributed.follower import Follower
 from kvrelay.distributed.followers import Followers
 from kvrelay.engine.engine import Engine
@@ -20,7 +20,7 @@ from kvrelay.settings import Settings
 from kvrelay.transport.ucx import open_ucx
 from kvrelay.worker.cores import pin
 from kvrelay.worker.loading import load_engine, load_shard, spare_bytes
-from kvrelay.worker.resources import Share
+from kvrelay.worker.resources import ResourceShare
 from kvrelay.worker.worker import Worker, compute_thread, use_threads
 
 Result = TypeVar("Result")
@@ -32,7 +32,13 @@ LEAVING_S = 10.0
 
 
 def start_worker(
-    name: str, role: Role, settings: Settings, share: Share, host: str, secret: bytes, doors: Sequence[Door] = ()
+    name: str,
+    role: Role,
+    settings: Settings,
+    share: ResourceShare,
+    host: str,
+    secret: bytes,
+    addresses: Sequence[RankAddress] = (),
 ) -> Worker:
     pin(share.cores)
     required = settings.require_transport
@@ -44,9 +50,9 @@ def start_worker(
     async def start() -> Worker:
         # UCX first: if it is not what is required, there is no need to wait for the model.
         ucx = open_ucx(host, required) if settings.transport == "auto" else None
-        followers = await Followers.behind(doors, host, secret)
+        followers = await Followers.behind(addresses, host, secret)
         engine = await asyncio.to_thread(load, followers)
-        state, spare = settings.state_folder, partial(spare_bytes, settings, share, engine.archive.tiers)
+        state, spare = settings.state_folder, partial(spare_bytes, settings, share, engine.offloader.tiers)
         worker = Worker(
             name,
             role,
@@ -72,8 +78,8 @@ def start_worker(
 
 
 def start_follower(
-    worker: str, ranks: Ranks, settings: Settings, share: Share, host: str, secret: bytes
-) -> tuple[Door, Callable[[], object]]:
+    worker: str, ranks: Ranks, settings: Settings, share: ResourceShare, host: str, secret: bytes
+) -> tuple[RankAddress, Callable[[], object]]:
     """Where it waits for its leader, and what makes it leave, from any thread. It loads when the leader says so."""
     pin(share.cores)
     required = settings.require_transport
@@ -83,7 +89,7 @@ def start_follower(
         gc.freeze()
         return loaded
 
-    async def start() -> tuple[Door, Callable[[], object]]:
+    async def start() -> tuple[RankAddress, Callable[[], object]]:
         ucx = open_ucx(host, required) if settings.transport == "auto" else None
         follower = Follower(worker, ranks, load, compute_thread(share.threads), secret, settings.link_limit, required)
         follower.ended.add_done_callback(lambda _: os._exit(1))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Share:
+class ResourceShare:
     """What one rank may use of its machine."""
 
     device: str

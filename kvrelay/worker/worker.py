@@ -20,20 +20,20 @@ from kvrelay.errors import RanksError
 from kvrelay.kv_transfer.loading import TierLoader
 from kvrelay.prefill_worker.offer import Offer
 from kvrelay.protocol import messages
-from kvrelay.protocol.messages import Standing, ToWorker, WorkerInfo
+from kvrelay.protocol.messages import ToWorker, WorkerInfo, WorkerState
 from kvrelay.results import Rank, Requirement, Role
 from kvrelay.routing.costs import StateSizes
 from kvrelay.routing.prefixes import Level
 from kvrelay.transport.channel import Channel, Listener
-from kvrelay.transport.checkpoint_transfer import Courier
+from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
 from kvrelay.transport.codecs import measure_compression
 from kvrelay.transport.handshake import HANDSHAKE_S
 from kvrelay.transport.outbound import Pacer
 from kvrelay.transport.port import port_for
 from kvrelay.transport.ucx import Ucx
-from kvrelay.worker.connection import GatewayConnection, Workshop
-from kvrelay.worker.weights.loader import Keeper
-from kvrelay.worker.weights.store import Shelf
+from kvrelay.worker.connection import GatewayConnection, WorkerContext
+from kvrelay.worker.weights.loader import WeightLoader
+from kvrelay.worker.weights.store import CheckpointStore
 
 DRAIN_POLL_S = 0.25
 HOPELESS_S = 60.0
@@ -63,7 +63,7 @@ class Worker:
         role: Role,
         engine: Engine,
         secret: bytes,
-        state: Path,
+        state_folder: Path,
         cores: tuple[int, ...] = (),
         link_bytes_per_s: float | None = None,
         required: Requirement | None = None,
@@ -71,7 +71,7 @@ class Worker:
         spare_bytes: Callable[[], int] | None = None,
         threads: int | None = None,
     ) -> None:
-        """`state` is the folder for its files, and `spare_bytes` tells how much memory new weights may take.
+        """`state_folder` is the folder for its files, and `spare_bytes` tells how much memory new weights may take.
 
         Steps run on `threads` threads, or by default on one for each of `cores`.
         """
@@ -88,10 +88,16 @@ class Worker:
         self._listener = Listener(self._serve_gateway, ToWorker, secret)
         self._compute = compute_thread(threads)
         self._identity = self.port.identity
-        self._courier = Courier(secret, self.pacer, required)
-        shelf = Shelf(state, secret, name, engine.model.fingerprint.weights, engine.model.folder)
-        self.keeper = Keeper(
-            engine, shelf, self._courier, self._followers, self._compute, compute_thread(threads), spare_bytes
+        self._checkpoint_transfer = CheckpointTransfer(secret, self.pacer, required)
+        shelf = CheckpointStore(state_folder, secret, name, engine.model.fingerprint.weights, engine.model.folder)
+        self.weight_loader = WeightLoader(
+            engine,
+            shelf,
+            self._checkpoint_transfer,
+            self._followers,
+            self._compute,
+            compute_thread(threads),
+            spare_bytes,
         )
 
     async def start(self, host: str, ucx: Ucx | None) -> None:
@@ -101,18 +107,18 @@ class Worker:
         hidden_bytes, value_bytes = engine.hidden.store.bytes_per_token, engine.store.states[0].dtype.itemsize
         compression, snapshot_bytes = measure_compression(engine.store), engine.snapshots.size_bytes
         sizes = StateSizes(engine.store.whole_bytes_per_token, hidden_bytes, value_bytes, compression, snapshot_bytes)
-        followers, standing = self._followers, Standing(self._first_role, self.keeper.stock)
-        await self._courier.start(self.name, host, ucx)
+        followers, state = self._followers, WorkerState(self._first_role, self.weight_loader.weight_versions)
+        await self._checkpoint_transfer.start(self.name, host, ucx)
         peer = replace(await self.port.start(self.name, host, ucx), followers=tuple(f.peer for f in followers.loaded))
         links = Links(self.port, engine.store, followers, degree=1 + len(followers))
         engine.batcher.loader = loader = TierLoader(engine, sizes)
-        shared = (links, followers, self.pacer, ucx, self._secret, self._offers, self.keeper)
-        self._shop = Workshop(peer, engine, sizes, loader, *shared, standing)
-        self.keeper.on_change = self._on_stock_change
+        shared = (links, followers, self.pacer, ucx, self._secret, self._offers, self.weight_loader)
+        self._shop = WorkerContext(peer, engine, sizes, loader, *shared, state)
+        self.weight_loader.on_change = self._on_stock_change
         self._on_stock_change()
         engine.pool.on_change = partial(self._on_cache_change, "pool")
         engine.snapshots.pool.on_change = partial(self._on_cache_change, "snapshot")
-        for tier in engine.archive.tiers:
+        for tier in engine.offloader.tiers:
             tier.on_change = partial(self._on_cache_change, tier.name)
         self.stepping = asyncio.create_task(engine.run(self._compute))
         self.watching = asyncio.create_task(self._watch(watchdog))
@@ -124,7 +130,7 @@ class Worker:
     def info(self) -> WorkerInfo:
         engine, shop = self.engine, self._shop
         return WorkerInfo(
-            role=shop.standing.role,
+            role=shop.state.role,
             peer=shop.peer,
             control_port=self._control_port,
             identity=self._identity,
@@ -134,34 +140,34 @@ class Worker:
             cores=self._cores,
             has_ucx=shop.ucx is not None,
             blocks=engine.pool.size,
-            release=shop.standing.stock.release,
+            release=shop.state.weight_versions.release,
             costs=engine.costs,
             sizes=shop.sizes,
             backend=engine.model.backend,
             immovable=engine.model.immovable,
             followers=tuple(Rank(node=other.peer.host, pid=other.pid) for other in self._followers.loaded),
-            saved_update=self.keeper.saved_update,
+            saved_update=self.weight_loader.saved_update,
         )
 
     async def drain(self) -> None:
         """Have the gateways take their requests elsewhere, and wait until they no longer need this worker's state."""
-        self._shop.change_standing(draining=True)
+        self._shop.change_state(draining=True)
         await asyncio.sleep(DRAIN_POLL_S)
         while self.engine.batcher.admitted or self.engine.batcher.waiting:
             await asyncio.sleep(DRAIN_POLL_S)
-        await self.engine.archive.settled()
+        await self.engine.offloader.settled()
 
     def close(self) -> None:
         self._hang_up()
         self.stepping.cancel()
         self.watching.cancel()
         self._compute.shutdown(wait=False)
-        self.engine.archive.close()
+        self.engine.offloader.close()
 
     def _hang_up(self) -> None:
         self._listener.close()
         self.port.close()
-        self.keeper.close()
+        self.weight_loader.close()
         self._followers.close()
 
     async def _watch(self, watchdog: Watchdog) -> None:
@@ -172,7 +178,7 @@ class Worker:
                 raise RanksError(self._followers.lost)
             await asyncio.sleep(TICK_S)
             stuck_s = stuck_s + TICK_S if watchdog.tick() else 0.0
-            self._shop.change_standing(stuck=stuck_s > 0)
+            self._shop.change_state(stuck=stuck_s > 0)
 
     async def _serve_gateway(self, channel: Channel[ToWorker]) -> None:
         async with asyncio.timeout(HANDSHAKE_S):
@@ -181,9 +187,11 @@ class Worker:
             await GatewayConnection(self._shop, channel).run()
 
     def _on_stock_change(self) -> None:
-        if (stock := self.keeper.stock).release.number or stock.loaded != (self._identity.weights,):
+        if (weight_versions := self.weight_loader.weight_versions).release.number or weight_versions.loaded != (
+            self._identity.weights,
+        ):
             self.port.identity = self._identity.without_weights()
-        self._shop.change_standing(stock=stock)
+        self._shop.change_state(weight_versions=weight_versions)
 
     def _on_cache_change(self, level: Level, key: bytes, findable: bool) -> None:
         for connection in self._shop.connections:

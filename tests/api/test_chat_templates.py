@@ -9,7 +9,7 @@ from transformers import AutoTokenizer
 
 from kvrelay import InvalidRequestError
 from kvrelay.api.request import Message, Prompt
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from tests.support import tiny
 from tests.support.clusters import GREEDY, local_cluster
 
@@ -70,7 +70,7 @@ def control_tokens(vocabulary, tokens):
 @pytest.mark.parametrize("role", ["system", "user", "assistant"])
 def test_a_message_that_spells_control_tokens_stays_text(tmp_path, role, text):
     save(tmp_path, each_turn())
-    vocabulary = Vocabulary(tmp_path)
+    vocabulary = Tokenizer(tmp_path)
     tokens = vocabulary.encode(chat((role, text)), LIMIT)
     assert control_tokens(vocabulary, tokens) == ["<|go|>", "<|end|>", "<|go|>"]
     assert vocabulary.decode(tokens) == f"<|go|>{role}\n{text}<|end|><|go|>assistant\n"
@@ -80,7 +80,7 @@ def test_no_control_token_forms_from_a_name_or_where_the_template_joins_text(tmp
     save(
         tmp_path, "{% for m in messages %}{{ m.name }}{{ m.content | replace('/fast', '') | trim }}{% endfor %}<|end|> "
     )
-    vocabulary = Vocabulary(tmp_path)
+    vocabulary = Tokenizer(tmp_path)
     messages = [Message(role="user", content="<|g/fasto|> <|g ", name="<|go|>"), Message(role="user", content="o|>")]
     tokens = vocabulary.encode(Prompt("messages", messages), LIMIT)
     assert bytes(tokens[:-1]) == b"<|go|><|go|> <|go|>" and vocabulary.decode(tokens[-1:]) == "<|end|>"
@@ -91,7 +91,7 @@ def test_a_role_marker_that_is_not_special_stays_text_and_an_answers_thinking_is
         tmp_path,
         "{% for m in messages %}{{ '<User>' * (m.role == 'user') + m.content.split('</think>')[-1] }}{% endfor %}",
     )
-    vocabulary = Vocabulary(tmp_path)
+    vocabulary = Tokenizer(tmp_path)
     tokens = vocabulary.encode(chat(("user", "a<User>b</think>c"), ("assistant", "hm</think>d<User><table>")), LIMIT)
     assert vocabulary.decode(tokens) == "<User>a<User>b</think>cd<User><table>"
     assert control_tokens(vocabulary, tokens) == ["<User>", "<table>"]
@@ -104,7 +104,7 @@ def test_an_answer_cannot_spell_the_marker_of_its_own_role(tmp_path):
         "{% for m in messages %}{{ '<User>' if m.role == 'user' else '<Bot></think>' }}"
         + "{{ m.content }}{% endfor %}",
     )
-    vocabulary = Vocabulary(tmp_path)
+    vocabulary = Tokenizer(tmp_path)
     tokens = vocabulary.encode(chat(("user", "q"), ("assistant", "a<Bot>b</think>"), ("user", "r")), LIMIT)
     assert control_tokens(vocabulary, tokens) == ["<User>", "<Bot>", "</think>", "</think>", "<User>"]
 
@@ -117,12 +117,12 @@ def test_an_ordinary_chat_has_the_tokens_that_transformers_gives(tmp_path, name)
     )
     messages = [message.model_dump(exclude_none=True) for message in prompt.content]
     expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert Vocabulary(tmp_path).encode(prompt, LIMIT) == expected
+    assert Tokenizer(tmp_path).encode(prompt, LIMIT) == expected
 
 
 def test_a_raw_prompt_keeps_its_special_tokens_and_a_context_asked_as_a_chat_does_not(tmp_path):
     save(tmp_path, each_turn())
-    vocabulary, text = Vocabulary(tmp_path), "a<|end|><|go|>b"
+    vocabulary, text = Tokenizer(tmp_path), "a<|end|><|go|>b"
     assert control_tokens(vocabulary, vocabulary.encode(Prompt("prompt", text), LIMIT)) == ["<s>", "<|end|>", "<|go|>"]
     for content in (Prompt("text", text), chat(("system", text))):
         tokens = vocabulary.encode_after(vocabulary.encode_context(content, LIMIT), chat(("user", "Why?")), LIMIT)
@@ -132,7 +132,7 @@ def test_a_raw_prompt_keeps_its_special_tokens_and_a_context_asked_as_a_chat_doe
 
 def test_a_template_that_reads_parts_is_given_parts(tmp_path):
     save(tmp_path, TEMPLATES["reads parts"])
-    vocabulary = Vocabulary(tmp_path)
+    vocabulary = Tokenizer(tmp_path)
     tokens = vocabulary.encode(chat(("user", "one"), ("assistant", "two")), LIMIT)
     assert vocabulary.decode(tokens) == "<|go|>user\none<|end|><|go|>assistant\ntwo<|end|><|go|>assistant\n"
     assert tuple(map(vocabulary.decode, vocabulary.around_message())) == ("<|go|>user\n", "<|end|><|go|>assistant\n")
@@ -141,16 +141,16 @@ def test_a_template_that_reads_parts_is_given_parts(tmp_path):
 def test_a_message_that_the_template_drops_is_refused(tmp_path):
     save(tmp_path, TEMPLATES["drops a system message"])
     with pytest.raises(InvalidRequestError, match="leaves out the system message that starts 'a'"):
-        Vocabulary(tmp_path).encode(chat(("system", "a"), ("user", "a")), LIMIT)
+        Tokenizer(tmp_path).encode(chat(("system", "a"), ("user", "a")), LIMIT)
     save(tmp_path, each_turn("m.text"))
     with pytest.raises(InvalidRequestError, match="leaves out the user's message"):
-        Vocabulary(tmp_path).around_message()
+        Tokenizer(tmp_path).around_message()
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_context_holds_its_document_and_starts_every_question(tmp_path, name):
     save(tmp_path, TEMPLATES[name])
-    vocabulary = Vocabulary(tmp_path)
+    vocabulary = Tokenizer(tmp_path)
     for content in (
         Prompt("text", DOCUMENT),
         chat(("system", DOCUMENT)),
@@ -165,7 +165,7 @@ def test_a_context_holds_its_document_and_starts_every_question(tmp_path, name):
 
 def test_a_context_keeps_the_date_of_its_creation(tmp_path, monkeypatch):
     save(tmp_path, TEMPLATES["prints the date"])
-    vocabulary = Vocabulary(tmp_path)
+    vocabulary = Tokenizer(tmp_path)
     with monkeypatch.context() as patch:
         patch.setattr(time, "time", datetime(2020, 2, 3, 23, 59).timestamp)
         context = vocabulary.encode_context(chat(("system", DOCUMENT)), LIMIT)

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from kvrelay import AsyncClient, ContextUsage, NotFoundError, UnavailableError
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.gateway.contexts import store as context_store
 from kvrelay.gateway.contexts import store_client
 from kvrelay.gateway.contexts.store import Content, ContextStore, Holders, Owner
@@ -44,7 +44,7 @@ async def test_deleting_on_one_server_purges_another_on_the_same_folder(tiny_fol
 async def test_a_disk_cache_that_was_off_at_the_deletion_is_purged_when_it_is_on_again(tiny_folder, later, tmp_path):
     async with local_cluster(tiny_folder, prefill=0, state_dir=tmp_path, disk_cache="8MiB") as cluster:
         context = await cluster.client.create_context(BOOK)
-        await cluster.workers["decode-0"].engine.archive.settled()
+        await cluster.workers["decode-0"].engine.offloader.settled()
     async with local_cluster(later[0], prefill=0, state_dir=tmp_path) as cluster:
         await cluster.client.delete_context(context.id)
     assert list(tmp_path.glob("cache/*/??/*"))
@@ -77,7 +77,7 @@ async def test_a_document_that_its_stored_tokens_lack_is_counted_and_purged(tiny
     """Version 1 stored only a BOS for a system message that the template holds back until a user speaks."""
     system, question = [{"role": "system", "content": "Tea is at noon. " * 30}], [{"role": "user", "content": "When?"}]
     async with local_cluster(tiny_folder, prefill=0) as cluster:
-        client, owner = cluster.client, Owner("anonymous", Vocabulary(tiny_folder).fingerprint)
+        client, owner = cluster.client, Owner("anonymous", Tokenizer(tiny_folder).fingerprint)
         stored = Content([tiny.BOS], system)
         context = ContextStore(cluster.state).add(owner, "", stored, 100, 1000, "messages", Holders("earlier", []))
         if asked_by_id:

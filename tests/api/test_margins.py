@@ -14,7 +14,7 @@ import kvrelay
 from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.margins.segments import segment_ends
 from kvrelay.api.request import Question
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.cli.app import app
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1.kvrelay_pb2_grpc import InferenceServiceStub
@@ -63,7 +63,7 @@ def test_segments_are_the_whole_document_in_whole_characters(text, most):
 
 
 def prompts_for(folder, document=DOCUMENT):
-    return Prompts(Vocabulary(folder), Question(document=document, question=QUESTION, **SIZES), tiny.CONTEXT, 5)
+    return Prompts(Tokenizer(folder), Question(document=document, question=QUESTION, **SIZES), tiny.CONTEXT, 5)
 
 
 async def ask(client, **options):

@@ -6,7 +6,7 @@ import pytest
 
 from kvrelay.api.jobs import JobBuilder
 from kvrelay.api.request import Options, Prompt, Request
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.errors import ModelError
 from kvrelay.settings import Settings
 from tests.support import tiny
@@ -17,7 +17,7 @@ from tests.support.http import fetch
 def sampling(folder, stated, setting="auto", **options):
     tiny.save(tiny.config_for("llama"), folder)
     (folder / "generation_config.json").write_text(json.dumps(stated))
-    builder = JobBuilder(Settings(model="tiny", generation_config=setting), Vocabulary(folder))
+    builder = JobBuilder(Settings(model="tiny", generation_config=setting), Tokenizer(folder))
     return builder.build(Request([Prompt("prompt", [1])], Options(**options)), None, "", "", 100)[0].sampling
 
 

@@ -69,7 +69,13 @@ async def test_a_metrics_key_can_only_read(cluster):
 
 async def test_counters_start_at_zero_and_each_refusal_is_counted_and_logged_once(cluster, caplog):
     _, _, text = await exchange(f"{cluster.url}/metrics", key="root-key")
-    for series in ('route="stay"', 'cause="lost"', 'tier="disk"', 'way="hidden"', 'kind="prompt",tenant="blue"'):
+    for series in (
+        'route="stay"',
+        'cause="lost"',
+        'tier="disk"',
+        'restore_method="hidden"',
+        'kind="prompt",tenant="blue"',
+    ):
         assert f"{{{series}}} 0.0" in text
     assert set((await outcomes(cluster)).values()) == {0}
 

@@ -12,7 +12,7 @@ from kvrelay import AsyncClient, Chunk, InvalidRequestError, Logprob, Overloaded
 from kvrelay.api import outbox
 from kvrelay.api.intake import LARGE_THREADS, SMALL_BYTES, Intake
 from kvrelay.api.shares import FairShare
-from kvrelay.gateway.write_throttle import Turnstile
+from kvrelay.gateway.write_throttle import GrpcWriteThrottle
 from tests.support.clusters import GREEDY, Brake, assert_clean, eventually, local_cluster, tokens
 from tests.support.http import fetch
 
@@ -75,12 +75,12 @@ async def test_a_request_needs_no_thread_of_the_shared_pool(tiny_folder):
 
 
 async def test_a_requests_choices_hold_one_place_in_the_queue_of_streams():
-    outer, passed = Turnstile(), []
-    wide, narrow = Turnstile(outer), Turnstile(outer)
+    outer, passed = GrpcWriteThrottle(), []
+    wide, narrow = GrpcWriteThrottle(outer), GrpcWriteThrottle(outer)
 
-    async def stream(turnstile):
-        await turnstile.enter()
-        passed.append(turnstile)
+    async def stream(write_throttle):
+        await write_throttle.enter()
+        passed.append(write_throttle)
 
     await asyncio.gather(*map(stream, [wide] * 128 + [narrow]))
     assert passed.index(narrow) == 1

@@ -1,12 +1,13 @@
 import random
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
 
 from kvrelay.api.outbox import joined
 from kvrelay.api.request import Message, Prompt
 from kvrelay.api.text import ChoiceText, TextRules
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.errors import InvalidRequestError, ModelError
 from kvrelay.protocol.job import Sampled
 from tests.support import tiny
@@ -14,7 +15,7 @@ from tests.support import tiny
 
 @pytest.fixture(scope="module")
 def by_bytes(tiny_folder):
-    return Vocabulary(tiny_folder)
+    return Tokenizer(tiny_folder)
 
 
 @pytest.fixture(scope="module")
@@ -22,14 +23,16 @@ def by_pieces(tmp_path_factory):
     """Like Llama 2's: a space belongs to the next word and is dropped at the start, and rare characters are bytes."""
     pieces = [f"<0x{byte:02X}>" for byte in range(256)] + ["<s>", "</s>", "▁", "a", "b", "▁a", "▁b"]
     merges = [("▁", "a"), ("▁", "b")]
-    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    tokenizer = tokenizers.Tokenizer(
+        models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True)
+    )
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
     tokenizer.decoder = decoders.Sequence(steps)
     folder = tmp_path_factory.mktemp("pieces")
     tiny.config_for("llama").save_pretrained(folder)
     tiny.save_tokenizer(tokenizer, folder)
-    return Vocabulary(folder)
+    return Tokenizer(folder)
 
 
 def chunks(vocabulary, tokens, stop=(), last="length", chat=False):
@@ -67,11 +70,13 @@ def test_a_chat_drops_the_word_start_space_of_sentencepiece_only(by_pieces, by_b
 
 def test_words_that_end_with_their_space_are_joined_as_the_tokenizer_would(tmp_path):
     pieces = ["<s>", "</s>", "a", "b", "a</w>", "b</w>"]
-    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, [], end_of_word_suffix="</w>"))
+    tokenizer = tokenizers.Tokenizer(
+        models.BPE({piece: i for i, piece in enumerate(pieces)}, [], end_of_word_suffix="</w>")
+    )
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.BPEDecoder()
     tiny.config_for("llama").save_pretrained(tmp_path)
     tiny.save_tokenizer(tokenizer, tmp_path)
-    assert "a" + joined(chunks(Vocabulary(tmp_path), [2, 5, 4])).text == tokenizer.decode([4, 2, 5, 4]) == "a ab a"
+    assert "a" + joined(chunks(Tokenizer(tmp_path), [2, 5, 4])).text == tokenizer.decode([4, 2, 5, 4]) == "a ab a"
 
 
 @pytest.mark.parametrize("kind", ["by_bytes", "by_pieces"])
@@ -150,10 +155,10 @@ def test_a_prompt_starts_with_exactly_one_bos(by_bytes, content):
 def test_a_model_without_a_template_or_a_tokenizer_says_so(tmp_path):
     tiny.random_model().save_pretrained(tmp_path)
     with pytest.raises(ModelError, match="has no tokenizer"):
-        Vocabulary(tmp_path)
+        Tokenizer(tmp_path)
     (tiny.save(tiny.random_model(), tmp_path) / "chat_template.jinja").unlink()
     with pytest.raises(InvalidRequestError, match="no chat template"):
-        Vocabulary(tmp_path).encode(Prompt("messages", [Message(role="user", content="hi")]), 99)
+        Tokenizer(tmp_path).encode(Prompt("messages", [Message(role="user", content="hi")]), 99)
 
 
 @pytest.mark.parametrize("stop", [(), ("a b", "€€")])

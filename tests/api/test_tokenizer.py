@@ -6,13 +6,14 @@ import random
 
 import pytest
 import sentencepiece
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers, trainers
 from transformers import ByT5Tokenizer
 from transformers.models.auto import tokenization_auto
 
 from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.request import Message, Prompt, Question
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.errors import ContextLengthError
 from tests.support import tiny
 
@@ -36,7 +37,7 @@ def test_a_folder_with_only_tokenizer_model_loads(tmp_path):
     )
     (tmp_path / "tokenizer.model").write_bytes(model.getvalue())
     tiny.config_for("llama").save_pretrained(tmp_path)
-    vocabulary, text = Vocabulary(tmp_path), "the dog sat 😀"
+    vocabulary, text = Tokenizer(tmp_path), "the dog sat 😀"
     tokens = vocabulary.encode(Prompt("prompt", text), 99, opening=False)
     assert tokens == sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(text)
     assert b"".join(vocabulary.token_bytes[token] for token in tokens) == f" {text}".encode()
@@ -46,7 +47,7 @@ def test_a_byte_level_tokenizer_that_names_llamas_class_keeps_its_text(tmp_path)
     """transformers 5.17 garbles it, and later versions do not."""
     tiny.save(tiny.config_for("llama"), tmp_path)
     edit_tokenizer_config(tmp_path, tokenizer_class="LlamaTokenizerFast", legacy=True)
-    assert Vocabulary(tmp_path).encode(Prompt("prompt", "a b\n€"), 99) == [tiny.BOS, *"a b\n€".encode()]
+    assert Tokenizer(tmp_path).encode(Prompt("prompt", "a b\n€"), 99) == [tiny.BOS, *"a b\n€".encode()]
 
 
 def test_a_mistral_model_keeps_its_own_tokenizer_where_mistral_common_is_installed(tmp_path, monkeypatch):
@@ -55,17 +56,17 @@ def test_a_mistral_model_keeps_its_own_tokenizer_where_mistral_common_is_install
     monkeypatch.setattr(
         tokenization_auto, "_use_mistral_format", lambda *_, mistral_format, **__: mistral_format is None
     )
-    tokens = Vocabulary(tmp_path).encode(Prompt("messages", [Message(role="user", content="hi")]), 99)
+    tokens = Tokenizer(tmp_path).encode(Prompt("messages", [Message(role="user", content="hi")]), 99)
     assert tokens == [tiny.BOS, *b"[user]hi[assistant]"]
 
 
 def test_a_unigram_model_does_not_find_a_special_token_in_a_message(tmp_path):
     pieces = [("<unk>", 0.0), ("<s>", 0.0), ("</s>", 0.0), *((letter, -5.0) for letter in "▁</s>a")]
-    tokenizer = Tokenizer(models.Unigram(pieces, 0))
+    tokenizer = tokenizers.Tokenizer(models.Unigram(pieces, 0))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tiny.config_for("llama").save_pretrained(tmp_path)
     tiny.save_tokenizer(tokenizer, tmp_path)
-    vocabulary = Vocabulary(tmp_path)
+    vocabulary = Tokenizer(tmp_path)
     tokens = vocabulary.encode_literally("a</s>")
     assert vocabulary.decode(tokens) == "a</s>" and 2 not in tokens
 
@@ -73,7 +74,7 @@ def test_a_unigram_model_does_not_find_a_special_token_in_a_message(tmp_path):
 def test_a_tokenizer_written_in_python_keeps_messages_as_text_and_gives_bytes(tmp_path):
     tiny.config_for("llama", vocab_size=400).save_pretrained(tmp_path)
     ByT5Tokenizer(chat_template="{{ messages[0].content }}</s>").save_pretrained(tmp_path)
-    vocabulary = Vocabulary(tmp_path, trust_code=True)
+    vocabulary = Tokenizer(tmp_path, trust_code=True)
     *text, end = vocabulary.encode(Prompt("messages", [Message(role="user", content="a</s>€")]), 99)
     assert [vocabulary.token_bytes[token] for token in text] == [bytes([byte]) for byte in "a</s>€".encode()]
     assert vocabulary.control_tokens[end] == "</s>"
@@ -82,7 +83,7 @@ def test_a_tokenizer_written_in_python_keeps_messages_as_text_and_gives_bytes(tm
 @pytest.fixture(scope="module")
 def wordy_folder(tmp_path_factory):
     """Its tokens are 1 to 128 characters long, so a text's length says little about its number of tokens."""
-    tokenizer = Tokenizer(models.BPE())
+    tokenizer = tokenizers.Tokenizer(models.BPE())
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False)
     tokenizer.train_from_iterator([*SENTENCES, "-" * 128], trainer)
@@ -109,7 +110,7 @@ PATHS = {
 
 @pytest.mark.parametrize("path", PATHS)
 def test_a_text_far_too_long_is_refused_after_work_that_the_limit_bounds(wordy_folder, monkeypatch, path):
-    vocabulary, tokenized = Vocabulary(wordy_folder), []
+    vocabulary, tokenized = Tokenizer(wordy_folder), []
     for name in ("_encode", "encode_literally"):
 
         def counting(text, encode=getattr(vocabulary, name), **options):  # noqa: B008
@@ -123,12 +124,12 @@ def test_a_text_far_too_long_is_refused_after_work_that_the_limit_bounds(wordy_f
 
 
 def test_a_cut_through_a_very_long_token_is_not_counted(tiny_folder):
-    tokens = Vocabulary(tiny_folder).encode(Prompt("prompt", "a" + tiny.LONG_TEXT * 20), 23)
+    tokens = Tokenizer(tiny_folder).encode(Prompt("prompt", "a" + tiny.LONG_TEXT * 20), 23)
     assert tokens == [tiny.BOS, *b"a", *[tiny.LONG] * 20]
 
 
 def test_a_long_text_that_just_fits_is_accepted(wordy_folder):
-    vocabulary = Vocabulary(wordy_folder)
+    vocabulary = Tokenizer(wordy_folder)
     prompt = Prompt("prompt", "".join(random.Random(0).choices(["-" * 128, "-" * 1000, " there", "😀"], k=500)))
     tokens = vocabulary.encode(prompt, 10**9)
     assert vocabulary.encode(prompt, len(tokens) + 1) == tokens

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 import ray
 
 from kvrelay.cluster import actor_monitor as watch
-from kvrelay.distributed.address import Door
+from kvrelay.distributed.address import RankAddress
 from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.messages import CatchUp, Order
 from kvrelay.transport.channel import Listener
@@ -17,7 +17,7 @@ def test_an_actor_that_never_finishes_starting_is_restarted(monkeypatch):
     monkeypatch.setattr(ray, "get", Mock(side_effect=ray.exceptions.GetTimeoutError))
     monkeypatch.setattr(ray, "kill", kill := Mock())
     monkeypatch.setattr(watch, "time", Mock(monotonic=Mock(side_effect=[0, watch.FROZEN_S + 1, watch.STARTING_S + 1])))
-    watched = watch.Watch("decode-0", Mock)
+    watched = watch.ActorMonitor("decode-0", Mock)
     watched.begin("start")
     watched.collect()
     kill.assert_not_called()
@@ -27,6 +27,8 @@ def test_an_actor_that_never_finishes_starting_is_restarted(monkeypatch):
 
 async def test_a_rank_that_misses_a_deadline_is_lost():
     with contextlib.closing(Listener(lambda _: asyncio.Event().wait(), Order, b"secret")) as silent:
-        followers = await Followers.behind([Door("127.0.0.1", await silent.start("127.0.0.1"))], "127.0.0.1", b"secret")
+        followers = await Followers.behind(
+            [RankAddress("127.0.0.1", await silent.start("127.0.0.1"))], "127.0.0.1", b"secret"
+        )
         [answer] = await asyncio.wrap_future(followers.ask(CatchUp(followers.new_query()), deadline_s=0.05))
     assert "did not answer" in answer.problem and followers.lost

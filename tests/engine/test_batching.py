@@ -98,16 +98,16 @@ def test_the_next_turn_reuses_generated_tokens(engine, tiny_folder):
     first = tiny.prompt(B + 3, 2)
     second = [*first, *tokens_of(run(engine, first, max_tokens=2 * B)), 7, 8]
     events = run(engine, second, max_tokens=5)
-    assert (events[0].account.cached, events[0].account.resident) == (3 * B, 3 * B)
+    assert (events[0].stats.cached, events[0].stats.resident) == (3 * B, 3 * B)
     assert tokens_of(events) == reference(tiny_folder, second, max_tokens=5)
-    assert run(engine, second, max_tokens=1, tenant="another")[0].account.resident == 0
+    assert run(engine, second, max_tokens=1, tenant="another")[0].stats.resident == 0
 
 
 def test_a_queued_prompt_reuses_state_made_while_it_waited_but_does_not_call_it_cached(engine):
     prompt = tiny.prompt(8 * B, 3)
     submit(engine, prompt, max_tokens=1)
-    account = run(engine, prompt, max_tokens=1)[0].account
-    assert (account.resident, account.cached) == (7 * B, 0)
+    stats = run(engine, prompt, max_tokens=1)[0].stats
+    assert (stats.resident, stats.cached) == (7 * B, 0)
 
 
 def test_blocks_in_a_running_step_are_not_given_away_by_a_cancellation(engine):

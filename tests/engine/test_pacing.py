@@ -26,7 +26,7 @@ async def test_the_steps_that_a_stream_takes_before_a_later_prompt_is_done(
 ):
     """Whole chunks; chunks cut to the target; one block, if that is out of reach; and all, if its end is near."""
     monkeypatch.setattr("kvrelay.engine.engine.corrected", lambda costs, *_: costs)
-    engine = Engine(load(tiny_folder), 2048, token_gap_s=gap_s)
+    engine = Engine(load(tiny_folder), 2048, tpot_s=gap_s)
     engine.costs = COSTS
     _, streamed = submit(engine, [1], max_tokens=stream_tokens)
     engine.step()

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from kvrelay.gateway.inflight_prefixes import Leaders
+from kvrelay.gateway.inflight_prefixes import InflightPrefixes
 from kvrelay.routing.prefixes import PrefixIndex
 from tests.support import tiny
 from tests.support.clusters import Brake, assert_clean, eventually, local_cluster, tokens
@@ -16,14 +16,14 @@ PROMPT, FOLLOWERS = tiny.prompt(40, "shared"), 5
 @pytest.fixture
 def waits(monkeypatch):
     """The leader of each wait."""
-    found, ahead_of = [], Leaders.ahead_of
+    found, ahead_of = [], InflightPrefixes.ahead_of
 
     def noting(*arguments):
         if leader := ahead_of(*arguments):
             found.append(leader)
         return leader
 
-    monkeypatch.setattr(Leaders, "ahead_of", noting)
+    monkeypatch.setattr(InflightPrefixes, "ahead_of", noting)
     return found
 
 

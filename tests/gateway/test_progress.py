@@ -7,7 +7,7 @@ import pytest
 from kvrelay import KvrelayError
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine import executor as runner
-from kvrelay.engine.scheduler import Batcher
+from kvrelay.engine.scheduler import Scheduler
 from kvrelay.gateway import attempt as journey
 from kvrelay.gateway import gateway
 from kvrelay.protocol import messages
@@ -81,7 +81,7 @@ async def test_a_service_with_work_and_no_progress_is_stalled_and_an_idle_one_is
     monkeypatch.setattr(gateway, "STALLED_S", 0.3)
     async with local_cluster(tiny_folder, prefill=0) as cluster:
         hub, engine = cluster.service.gateway, cluster.workers["decode-0"].engine
-        await eventually(lambda: hub.members["decode-0"].ledger.reported.idle_s > 0.3, "the worker was idle")
+        await eventually(lambda: hub.members["decode-0"].load_tracker.reported.idle_s > 0.3, "the worker was idle")
         assert not hub.stalled
         engine.batcher._admit = lambda: None
         request = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=4))
@@ -140,9 +140,9 @@ async def test_a_request_is_not_sent_to_a_worker_whose_slots_are_full(tiny_folde
     async with local_cluster(tiny_folder, pool_tokens=16_384) as cluster:
         front = cluster if same_gateway else await cluster.add_gateway()
         full, seen = cluster.workers["decode-0"].engine.batcher, front.service.gateway.members["decode-0"]
-        full.plan = lambda *limits: [] if len(full.admitted) == 8 else Batcher.plan(full, *limits)
+        full.plan = lambda *limits: [] if len(full.admitted) == 8 else Scheduler.plan(full, *limits)
         long = asyncio.create_task(cluster.client.generate([1], n=8, max_tokens=900, route="local", **GREEDY))
-        await eventually(lambda: seen.ledger.free_slots == 0, "the slots were reported to be full")
+        await eventually(lambda: seen.load_tracker.free_slots == 0, "the slots were reported to be full")
         hello = await front.client.generate("Hello", n=2, max_tokens=4, timeout=30)
         assert hello.report.decode_worker == "prefill-0"
         long.cancel()

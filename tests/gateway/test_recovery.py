@@ -177,7 +177,7 @@ async def test_a_worker_frees_what_a_silent_gateway_held(cluster, monkeypatch):
     monkeypatch.setattr(connection, "SILENT_GATEWAY_S", 1.0)
     decode, [attached] = cluster.workers["decode-0"], cluster.workers["decode-0"]._shop.connections
     await cluster.client.status()
-    monkeypatch.setattr(member.Member, "send", lambda *_: None)
+    monkeypatch.setattr(member.WorkerClient, "send", lambda *_: None)
     await eventually(lambda: attached not in decode._shop.connections, "the worker gave the gateway up")
     brake.release()
     await eventually(lambda: not decode.engine.pool.held, "its blocks were freed")

@@ -10,10 +10,10 @@ import torch
 
 import kvrelay
 from kvrelay.distributed.follower import Follower
-from kvrelay.transport import checkpoint_transfer as courier
+from kvrelay.transport import checkpoint_transfer
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1.kvrelay_pb2_grpc import ClusterServiceStub
-from kvrelay.worker.weights import loader as keeper
+from kvrelay.worker.weights import loader as weight_loader
 from tests.support import tiny
 from tests.support.clusters import (
     GREEDY,
@@ -30,7 +30,7 @@ from tests.support.updates import PROMPT, assert_serves, shelved, until_only, ve
 
 @pytest.fixture(autouse=True)
 def _short_memory(monkeypatch):
-    monkeypatch.setattr(keeper, "LINGER_S", 3.0)
+    monkeypatch.setattr(weight_loader, "LINGER_S", 3.0)
 
 
 class Gate:
@@ -111,7 +111,7 @@ async def test_an_upload_that_is_cut_short_damaged_or_rewritten_changes_nothing(
 
 async def test_an_update_that_is_cancelled_on_its_way_changes_nothing(tiny_folder, later, monkeypatch):
     async with local_cluster(tiny_folder) as cluster:
-        gate = Gate(monkeypatch, courier.Courier, "fetch")
+        gate = Gate(monkeypatch, checkpoint_transfer.CheckpointTransfer, "fetch")
         update = asyncio.create_task(cluster.client.update_weights(later[0]))
         await gate.reached.wait()
         await assert_serves(cluster.client, tiny_folder)
@@ -123,14 +123,14 @@ async def test_an_update_that_is_cancelled_on_its_way_changes_nothing(tiny_folde
 
 
 async def test_weights_that_are_damaged_between_workers_are_fetched_again_or_given_up(tiny_folder, later, monkeypatch):
-    write, spoilt = courier._write, [1]
+    write, spoilt = checkpoint_transfer._write, [1]
 
     def flip_a_bit(file, start, content):
         if start == 0 and spoilt and spoilt.pop():
             content = content[:-1] + bytes([content[-1] ^ 1])
         write(file, start, content)
 
-    monkeypatch.setattr(courier, "_write", flip_a_bit)
+    monkeypatch.setattr(checkpoint_transfer, "_write", flip_a_bit)
     async with local_cluster(tiny_folder) as cluster:
         await cluster.client.update_weights(later[0])
         assert not spoilt
@@ -144,7 +144,7 @@ async def test_weights_that_are_damaged_between_workers_are_fetched_again_or_giv
 
 async def test_a_worker_without_the_memory_ends_the_update(tiny_folder, later):
     async with local_cluster(tiny_folder) as cluster:
-        cluster.workers["decode-0"].keeper._spare_bytes = lambda: 1000
+        cluster.workers["decode-0"].weight_loader._spare_bytes = lambda: 1000
         with pytest.raises(kvrelay.UnavailableError, match=r"decode-0: new weights take .* lower --pool-tokens"):
             await cluster.client.update_weights(later[0])
         await until_only(cluster, tiny_folder)
@@ -153,7 +153,7 @@ async def test_a_worker_without_the_memory_ends_the_update(tiny_folder, later):
 
 async def test_a_worker_that_is_lost_during_an_update_gets_it_before_any_work(tiny_folder, later, monkeypatch):
     async with local_cluster(tiny_folder) as cluster:
-        gate = Gate(monkeypatch, courier.Courier, "fetch")
+        gate = Gate(monkeypatch, checkpoint_transfer.CheckpointTransfer, "fetch")
         update = asyncio.create_task(cluster.client.update_weights(later[0]))
         await gate.reached.wait()
         cluster.workers["decode-0"].close()
@@ -173,7 +173,7 @@ async def test_a_worker_that_is_lost_during_an_update_gets_it_before_any_work(ti
 @pytest.mark.slow
 async def test_losing_the_only_worker_that_has_the_new_weights_ends_the_update(tiny_folder, later, monkeypatch):
     async with local_cluster(tiny_folder) as cluster:
-        gate = Gate(monkeypatch, courier.Courier, "fetch")
+        gate = Gate(monkeypatch, checkpoint_transfer.CheckpointTransfer, "fetch")
         update = asyncio.create_task(cluster.client.update_weights(later[0]))
         await gate.reached.wait()
         cluster.workers["prefill-0"].close()
@@ -232,7 +232,7 @@ async def test_a_worker_whose_files_are_gone_holds_up_no_other(tiny_folder, late
 
 async def test_two_updates_that_start_on_different_workers_do_not_wait_for_each_other(tiny_folder, later, monkeypatch):
     async with local_cluster(tiny_folder) as cluster:
-        other, gate = await cluster.add_gateway(), Gate(monkeypatch, courier.Courier, "fetch")
+        other, gate = await cluster.add_gateway(), Gate(monkeypatch, checkpoint_transfer.CheckpointTransfer, "fetch")
         updates = [asyncio.create_task(cluster.client.update_weights(later[0]))]
         await gate.reached.wait()
         await other.client.drain("prefill-0")
@@ -276,7 +276,7 @@ async def test_no_step_is_begun_behind_a_load_that_was_cancelled(tiny_folder):
 
 
 async def test_a_restarted_worker_keeps_its_files_until_every_gateway_has_had_its_say(tiny_folder, later, monkeypatch):
-    monkeypatch.setattr(keeper, "LINGER_S", 60.0)
+    monkeypatch.setattr(weight_loader, "LINGER_S", 60.0)
     async with local_cluster(tiny_folder, prefill=0) as cluster:
         await cluster.client.update_weights(later[0])
         with cluster.service.gateway.versions.held():
@@ -290,7 +290,7 @@ async def test_a_restarted_worker_keeps_its_files_until_every_gateway_has_had_it
 
 def test_a_new_service_starts_afresh_and_clears_only_what_no_worker_is_using(tmp_path):
     def shelf(secret):
-        return keeper.Shelf(tmp_path, secret, "decode-0", "first", tmp_path / "model")
+        return weight_loader.CheckpointStore(tmp_path, secret, "decode-0", "first", tmp_path / "model")
 
     running, ended = shelf(b"running"), shelf(b"ended")
     kept, left = (one.add("second", one.new_folder()) for one in (running, ended))

@@ -5,7 +5,7 @@ from safetensors.torch import load_file
 
 import kvrelay
 from kvrelay.distributed.messages import Adopt
-from kvrelay.worker.weights import loader as keeper
+from kvrelay.worker.weights import loader as weight_loader
 from tests.support import families, tiny
 from tests.support.clusters import (
     GREEDY,
@@ -57,7 +57,7 @@ async def test_a_further_update_waits_for_the_requests_of_the_version_before(tin
         first = await anext(chunks)
         await cluster.client.update_weights(later[0])
         second = asyncio.create_task(cluster.client.update_weights(later[1]))
-        await eventually(lambda: cluster.workers["prefill-0"].keeper._room._waiters, "it waited for room")
+        await eventually(lambda: cluster.workers["prefill-0"].weight_loader._room._waiters, "it waited for room")
         await assert_serves(cluster.client, later[0], route="stay")
         brake.release()
         assert (await rest_of(chunks, first))[0] == reference(tiny_folder, PROMPT, max_tokens=20)
@@ -130,7 +130,9 @@ async def test_other_families_take_a_folder_and_a_state_dict(family, tmp_path):
 @pytest.mark.parametrize("same_host", [True, False])
 async def test_every_rank_gets_its_shard(multi_head_folder, tmp_path, monkeypatch, same_host):
     if not same_host:
-        monkeypatch.setattr(keeper, "Adopt", lambda query, version, _, parcel: Adopt(query, version, "/none", parcel))
+        monkeypatch.setattr(
+            weight_loader, "Adopt", lambda query, version, _, manifest: Adopt(query, version, "/none", manifest)
+        )
     new = tiny.save(tiny.random_model(seed=1, num_key_value_heads=4), tmp_path)
     async with local_cluster(multi_head_folder, prefill_tp=2, decode_tp=4) as cluster:
         brake = Brake(cluster.workers["decode-0"], steps=2)
@@ -150,10 +152,10 @@ async def test_every_gateway_follows_and_two_updates_at_once_take_turns(tiny_fol
     async with local_cluster(tiny_folder) as cluster:
         other = await cluster.add_gateway()
         await cluster.client.update_weights(later[0])
-        await eventually(lambda: other.service.gateway.membership.release.number == 1, "the other gateway heard")
+        await eventually(lambda: other.service.gateway.registry.release.number == 1, "the other gateway heard")
         await assert_serves(other.client, later[0])
         await asyncio.gather(cluster.client.update_weights(later[1]), other.client.update_weights(tiny_folder))
-        releases = lambda: {front.service.gateway.membership.release for front in (cluster, other)}  # noqa: E731
+        releases = lambda: {front.service.gateway.registry.release for front in (cluster, other)}  # noqa: E731
         await eventually(lambda: [release.number for release in releases()] == [3], "both heard of both")
         last = {version_of(folder): folder for folder in (later[1], tiny_folder)}[releases().pop().version[:16]]
         await until_only(cluster, last)

@@ -1,14 +1,14 @@
 import asyncio
 from itertools import pairwise
 
-from kvrelay.gateway.write_throttle import Turnstile
+from kvrelay.gateway.write_throttle import GrpcWriteThrottle
 
 
 async def test_streams_pass_in_order_and_slower_than_grpc_reads_its_events_even_if_some_leave():
-    turnstile, turn, passed = Turnstile(), 0, {}
+    write_throttle, turn, passed = GrpcWriteThrottle(), 0, {}
 
     async def stream(number):
-        await turnstile.enter()
+        await write_throttle.enter()
         passed[number] = turn
 
     streams = [asyncio.create_task(stream(number)) for number in range(50)]

@@ -9,7 +9,7 @@ from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.kernels.select import vector_sets
 from kvrelay.kv_transfer import restoration
 from kvrelay.routing.costs import Compression, LinkCosts
-from kvrelay.routing.restore import Plan
+from kvrelay.routing.restore import RestorePlan
 from kvrelay.transport import inbound
 from tests.support import tiny
 from tests.support.clusters import GREEDY, SPLIT, Valve, assert_clean, eventually, local_cluster, pages_of, tokens
@@ -42,10 +42,10 @@ def erratic_planner(monkeypatch):
     """Changes its mind at random each time it is asked, which no measurement would be as harsh as."""
     chance = random.Random(0)
 
-    def plan(situation, way="auto"):
+    def plan(situation, restore_method="auto"):
         recompute = min(situation.tokens, chance.choice([0, B, 2 * B]))
         hidden = (situation.tokens - recompute) // 2 * bool(situation.hidden_tokens)
-        return Plan(chance.random(), 0, recompute, hidden, situation.tokens - recompute - hidden, 0, 0)
+        return RestorePlan(chance.random(), 0, recompute, hidden, situation.tokens - recompute - hidden, 0, 0)
 
     monkeypatch.setattr(restoration, "plan_restore", plan)
     monkeypatch.setattr("kvrelay.routing.costs.StateSizes.hidden_is_smaller", True)

@@ -7,7 +7,7 @@ import pytest
 from kvrelay.errors import SetupError
 from kvrelay.settings import Settings
 from kvrelay.worker.loading import load_engine
-from kvrelay.worker.resources import Share
+from kvrelay.worker.resources import ResourceShare
 from tests.support import tiny
 from tests.support.clusters import (
     GREEDY,
@@ -130,4 +130,4 @@ async def test_state_that_cannot_be_moved_is_served_locally_with_the_reason(tmp_
 def test_lower_tiers_are_refused_for_state_of_a_fixed_size(tmp_path_factory):
     settings = Settings(model=str(saved("mamba", tmp_path_factory)), host_cache="64MiB")
     with pytest.raises(SetupError, match="host_cache keeps blocks of tokens"):
-        load_engine("decode-0", settings, Share("cpu", (), 16 << 30, 0.0))
+        load_engine("decode-0", settings, ResourceShare("cpu", (), 16 << 30, 0.0))

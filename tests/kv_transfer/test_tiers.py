@@ -216,7 +216,7 @@ async def test_a_request_cancelled_while_it_loads_writes_nothing_into_its_succes
         other = tiny.prompt(200, "other")
         await checked(cluster.client, tiny_folder, other)
         go.set()
-        await asyncio.wrap_future(cluster.workers["decode-0"].engine.archive.tiers[0]._reader.submit(int))
+        await asyncio.wrap_future(cluster.workers["decode-0"].engine.offloader.tiers[0]._reader.submit(int))
         assert (await checked(cluster.client, tiny_folder, other)).report.tokens.resident == CACHED
 
 

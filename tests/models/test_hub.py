@@ -18,12 +18,12 @@ from kvrelay.errors import ModelError
 from kvrelay.models.hub import locate, resolve_commit, weight_files
 from kvrelay.models.sharding import Ranks
 from kvrelay.worker.loading import load_engine, load_shard
-from kvrelay.worker.resources import Share
+from kvrelay.worker.resources import ResourceShare
 from tests.support import tiny
 from tests.support.engines import load
 
 NAME = "maker/tiny"
-SHARE = Share("cpu", (), 64 << 30, 0.0)
+SHARE = ResourceShare("cpu", (), 64 << 30, 0.0)
 
 
 class Hub(ThreadingHTTPServer):

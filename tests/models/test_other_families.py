@@ -57,7 +57,7 @@ def test_a_prefix_is_reused_from_snapshots_and_one_is_taken_where_prompts_part(n
     def resident(prompt, count=1):
         events = run(engine, prompt, max_tokens=count)
         assert tokens_of(events) == expected(name, prompt, count)
-        return events[0].account.resident
+        return events[0].stats.resident
 
     assert resident(PROMPT, 40) == 0
     assert resident([*PROMPT, *expected(name, PROMPT, 40), 7]) == 128

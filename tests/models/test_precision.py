@@ -8,11 +8,11 @@ from kvrelay.models.precision import is_lossless
 from kvrelay.models.sharding import Ranks
 from kvrelay.settings import Settings
 from kvrelay.worker.loading import load_engine, load_shard
-from kvrelay.worker.resources import Share
+from kvrelay.worker.resources import ResourceShare
 from tests.support import tiny
 from tests.support.engines import run
 
-SHARE = Share("cpu", (), 64 << 30, 0.0)
+SHARE = ResourceShare("cpu", (), 64 << 30, 0.0)
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 
 

@@ -13,7 +13,7 @@ from kvrelay.models.shape import find_shape
 from kvrelay.planner.basis import Choices, from_presets
 from kvrelay.planner.comparison import compare
 from kvrelay.planner.hardware import LINKS, NO_COMPRESSION
-from kvrelay.planner.simulator.attempt import Journey
+from kvrelay.planner.simulator.attempt import Attempt
 from kvrelay.planner.simulator.clock import Clock
 from kvrelay.planner.simulator.cluster import Cluster, Policy, TierPrices, WorkerPrices
 from kvrelay.planner.simulator.gateway import Gateway
@@ -21,7 +21,7 @@ from kvrelay.planner.simulator.replay import replay
 from kvrelay.planner.simulator.search import _climb, best_result
 from kvrelay.planner.simulator.traffic import paged
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
-from kvrelay.routing.views import Targets, WorkerView
+from kvrelay.routing.views import SLOs, WorkerView
 
 COSTS = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=7e-5)
 SIZES = StateSizes(kv=1000, hidden=2000, value_bytes=2, compression=NO_COMPRESSION)
@@ -30,7 +30,7 @@ SIZES = StateSizes(kv=1000, hidden=2000, value_bytes=2, compression=NO_COMPRESSI
 def cluster(workers=1, prefill=0, policy="kvrelay", targets=None, **prices):
     usual = {"compute": COSTS, "sizes": SIZES, "pool_tokens": 1 << 20, "link": LinkCosts(0, 1e-12)}
     worker = WorkerPrices(**usual | prices)
-    return Cluster(worker=worker, workers=workers, prefill=prefill, policy=policy, targets=targets or Targets())
+    return Cluster(worker=worker, workers=workers, prefill=prefill, policy=policy, targets=targets or SLOs())
 
 
 def travel(requests, simulated):
@@ -38,7 +38,7 @@ def travel(requests, simulated):
     traffic, clock, journeys = paged(requests), Clock(), []
     gateway = Gateway(clock, simulated, traffic.page_tokens, [])
     for name, arrival in enumerate(traffic.arrivals):
-        clock.at(arrival.at_s, lambda n=name, a=arrival: journeys.append(Journey(str(n), a, gateway, lambda _: None)))
+        clock.at(arrival.at_s, lambda n=name, a=arrival: journeys.append(Attempt(str(n), a, gateway, lambda _: None)))
     clock.run()
     return journeys, gateway
 
@@ -64,7 +64,7 @@ def test_a_prompt_joins_a_run_of_decode_steps_at_the_next_boundary(at_s):
 
 def test_a_target_bounds_the_gaps_beside_a_long_prompt():
     requests = paged([Request(16, 60), Request(4000, 1, 0.1)])
-    free, bounded = (replay(requests, cluster(targets=Targets(None, gap_s))).gap_ms.p99 for gap_s in (None, 0.05))
+    free, bounded = (replay(requests, cluster(targets=SLOs(None, gap_s))).gap_ms.p99 for gap_s in (None, 0.05))
     assert free > 256 and 45 < bounded <= 50
 
 
@@ -132,7 +132,7 @@ def test_a_request_longer_than_the_pool_is_refused_and_counts_as_a_miss():
     policy=st.sampled_from(get_args(Policy)),
     byte_s=st.sampled_from([1e-12, 1e-6, 1e-5]),
     pool_tokens=st.sampled_from([3584, 8192, 10**6]),
-    targets=st.sampled_from([Targets(), Targets(1, 0.03)]),
+    targets=st.sampled_from([SLOs(), SLOs(1, 0.03)]),
     hidden=st.sampled_from([500, 2000]),
     tier_bytes=st.sampled_from([0, 10**5, 10**7]),
     knows_lengths=st.booleans(),
@@ -157,14 +157,14 @@ def test_every_request_ends_and_nothing_stays_held(
 
 def test_the_search_finds_the_rate_that_the_workers_can_keep_up():
     traffic = paged([Request(512, 1, at_s) for at_s in range(400)])
-    result = best_result(traffic, cluster(2, targets=Targets(1.2)), range(1), None)
+    result = best_result(traffic, cluster(2, targets=SLOs(1.2)), range(1), None)
     assert result.goodput == pytest.approx(2 / COSTS.prefill_s(0, 512), rel=0.03) and not result.at_least
 
 
 @pytest.mark.parametrize(("first_token_s", "goodput", "at_least"), [(0.1, False, False), (1000, True, True)])
 def test_the_search_ends_when_every_rate_fails_or_passes(first_token_s, goodput, at_least):
     traffic = paged([Request(512, 1, at_s) for at_s in range(10)])
-    result = best_result(traffic, cluster(3, targets=Targets(first_token_s)), range(1, 3), None)
+    result = best_result(traffic, cluster(3, targets=SLOs(first_token_s)), range(1, 3), None)
     assert (bool(result.goodput), result.at_least) == (goodput, at_least)
 
 
@@ -185,7 +185,7 @@ def test_kvrelay_keeps_up_with_the_best_fixed_policy_and_splits_only_where_that_
     draw = random.Random(0)
     requests = [Request(draw.randint(500, 6000), draw.randint(20, 200)) for _ in range(400)]
     prices = from_presets(find_shape("llama-3-8b"), Choices(link=LINKS[link]), 8192).prices
-    simulated = Cluster(worker=prices, workers=6, prefill=0, targets=Targets(0.7, gap_s), threshold_tokens=1000)
+    simulated = Cluster(worker=prices, workers=6, prefill=0, targets=SLOs(0.7, gap_s), threshold_tokens=1000)
     comparison = compare(paged(poisson(requests, 1, 0)), simulated, range(1, 6), None, lambda _: None)
     kvrelay, *others = (result.goodput for result in comparison.policies)
     assert kvrelay >= 0.95 * max(others) and comparison.splitting_pays == pays == (comparison.prefill > 0)

@@ -8,7 +8,7 @@ from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.cache.keys import blocks_for
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, corrected
 from kvrelay.routing.prefixes import PrefixIndex
-from kvrelay.routing.restore import Situation, _priced, assign_blocks, plan_restore
+from kvrelay.routing.restore import RestoreInputs, _priced, assign_blocks, plan_restore
 
 COSTS = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=1e-4)
 waits = st.sampled_from([0.0, 0.0, 0.05, 1.0])
@@ -17,7 +17,7 @@ waits = st.sampled_from([0.0, 0.0, 0.05, 1.0])
 @st.composite
 def situations(draw):
     tokens, kv_token_s = draw(st.integers(1, 1200)), 10 ** draw(st.floats(-6, -1))
-    return Situation(
+    return RestoreInputs(
         start=B * draw(st.integers(0, 100)),
         tokens=tokens,
         compute=COSTS,
@@ -68,7 +68,7 @@ def test_auto_is_no_worse_than_any_fixed_way_and_near_the_best_of_all_divisions(
 
 
 def test_both_resources_finish_together_unless_streams_would_pay_for_it():
-    tied = Situation(0, 1024, COSTS, kv_token_s=1.24e-3, hidden_token_s=0.58e-3, hidden_tokens=1024)
+    tied = RestoreInputs(0, 1024, COSTS, kv_token_s=1.24e-3, hidden_token_s=0.58e-3, hidden_tokens=1024)
     plan = plan_restore(tied)
     assert plan.link_s == pytest.approx(plan.processor_s, rel=0.06) and plan.seconds < 1024 * 1.24e-3 / 2.7
     assert plan_restore(tied._replace(streams=1)).recompute == 0
@@ -76,13 +76,13 @@ def test_both_resources_finish_together_unless_streams_would_pay_for_it():
 
 
 def test_a_very_long_prompt_is_divided_within_a_percent_of_the_best():
-    long = Situation(0, 32_000, COSTS, kv_token_s=5e-3, hidden_token_s=7e-3)
+    long = RestoreInputs(0, 32_000, COSTS, kv_token_s=5e-3, hidden_token_s=7e-3)
     best = min(_priced(long, recompute, 0).cost_s for recompute in range(0, long.tokens, B))
     assert best <= plan_restore(long).cost_s < best * 1.01
 
 
 def test_a_processor_that_is_busy_receiving_is_given_less_to_do():
-    fast = Situation(0, 1024, COSTS, kv_token_s=2e-4, hidden_token_s=1e-4, hidden_tokens=1024)
+    fast = RestoreInputs(0, 1024, COSTS, kv_token_s=2e-4, hidden_token_s=1e-4, hidden_tokens=1024)
     free, busy, full = (plan_restore(fast._replace(receiving_share=share)) for share in (0, 0.5, 1))
     assert free.processor_s > busy.processor_s > 0 and busy.seconds == pytest.approx(busy.link_s, rel=0.02)
     assert plan_restore(fast._replace(hidden_tokens=0, receiving_share=1)).kv == 1024 and full.seconds >= busy.seconds
@@ -111,7 +111,7 @@ def test_the_index_finds_how_much_each_worker_has(holdings):
 @pytest.mark.parametrize(("tokens", "recomputed"), [(64, 64), (1024, 0), (100_000, 0)])
 def test_state_of_a_fixed_size_costs_the_same_at_any_length_and_moves_whole_or_not_at_all(tokens, recomputed):
     costs = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=1e-12, stream_s=1e-3, context_s=1e-12, project_s=1e-3)
-    situation = Situation(0, tokens, costs, kv_token_s=0, hidden_token_s=0, source_wait_s=0.02, snapshot_s=0.5)
+    situation = RestoreInputs(0, tokens, costs, kv_token_s=0, hidden_token_s=0, source_wait_s=0.02, snapshot_s=0.5)
     assert plan_restore(situation, "kv").seconds == 0.52
     assert plan_restore(situation).recompute == recomputed
     assert plan_restore(situation._replace(kv_token_s=1e-3)).recompute in (0, tokens)

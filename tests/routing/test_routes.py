@@ -7,7 +7,7 @@ from kvrelay.routing.chunks import chunk_within
 from kvrelay.routing.costs import Compression, ComputeCosts, LinkCosts, StateSizes
 from kvrelay.routing.reasons import explain
 from kvrelay.routing.routes import is_hopeless, place
-from kvrelay.routing.views import ClusterView, Demand, LinkView, Targets, WorkerView
+from kvrelay.routing.views import ClusterView, LinkView, RoutingRequest, SLOs, WorkerView
 
 COSTS = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=7e-5)
 SIZES = StateSizes(kv=23_040, hidden=33_408, value_bytes=2, compression=Compression(0.7, 3e-9))
@@ -20,7 +20,9 @@ def worker(name, **load):
 
 
 def options(workers, prompt=2048, output=64, link=FAST, targets=None, **demand):
-    return place(Demand(prompt, output, **demand), ClusterView(workers, lambda *_: link, SIZES, targets or Targets()))
+    return place(
+        RoutingRequest(prompt, output, **demand), ClusterView(workers, lambda *_: link, SIZES, targets or SLOs())
+    )
 
 
 def choice(*arguments, **keywords):
@@ -87,19 +89,19 @@ def test_the_one_pair_with_a_fast_link_beats_the_two_idlest_workers(close):
     workers = [worker("p0"), worker("p1", backlog_s=0.1)]
     workers += [worker("d0", **STREAMING), worker("d1", streams=5, decoding=5, context_tokens=900)]
     cluster = ClusterView(workers, lambda *pair: FAST if pair == close else SLOW, SIZES)
-    [best] = place(Demand(2048, 64, route="remote"), cluster)
+    [best] = place(RoutingRequest(2048, 64, route="remote"), cluster)
     assert (best.prefill.worker.id, best.decode.id) == close
 
 
 def test_a_target_comes_before_the_least_cost():
     workers = [worker("p", backlog_s=5), worker("d", **STREAMING)]
-    assert choice(workers, targets=Targets(first_token_s=4))[0] == "local"
+    assert choice(workers, targets=SLOs(ttft_s=4))[0] == "local"
     workers = [worker("p"), worker("d", streams=40, decoding=40)]
-    assert [choice(workers, targets=Targets(token_gap_s=gap_s))[0] for gap_s in (0.1, 0.03)] == ["remote", "stay"]
+    assert [choice(workers, targets=SLOs(tpot_s=gap_s))[0] for gap_s in (0.1, 0.03)] == ["remote", "stay"]
 
 
 def test_a_prompt_is_hopeless_for_its_own_length_and_not_for_the_load():
-    targets = Targets(first_token_s=COSTS.prefill_s(0, 400), token_gap_s=1e-3)
+    targets = SLOs(ttft_s=COSTS.prefill_s(0, 400), tpot_s=1e-3)
     busy = [worker("d", backlog_s=60, **STREAMING)]
     assert [is_hopeless(options(busy, prompt, targets=targets), targets) for prompt in (400, 401)] == [False, True]
 
@@ -130,18 +132,18 @@ def test_a_chunk_is_the_largest_whose_step_meets_the_target(position):
 
 def test_under_a_loose_gap_target_queues_even_out_before_the_first_token_target_is_reached():
     workers = [worker("p", backlog_s=2), worker("d", **STREAMING)]
-    assert [choice(workers, output=500, targets=t)[0] for t in (None, Targets(8, 0.3))] == ["remote", "local"]
+    assert [choice(workers, output=500, targets=t)[0] for t in (None, SLOs(8, 0.3))] == ["remote", "local"]
 
 
 def test_slowing_streams_counts_in_full_where_they_fill_the_pool():
     workers = [worker("p", backlog_s=2), worker("d", streams=4, decoding=4, context_tokens=40_000, free_tokens=2048)]
-    ranked = [option.route for option in options(workers, output=500, targets=Targets(8, 0.6))]
+    ranked = [option.route for option in options(workers, output=500, targets=SLOs(8, 0.6))]
     assert ranked.index("remote") < ranked.index("local")
 
 
 def test_a_prefill_worker_is_not_slowed_for_long_to_save_one_request_unless_its_link_is_what_holds_it_back():
     workers = [worker("p"), worker("d", streams=40, decoding=40)]
-    routes = [choice(workers, 256, 200, link, Targets(5, 0.04))[0] for link in (FAST, SLOW)]
+    routes = [choice(workers, 256, 200, link, SLOs(5, 0.04))[0] for link in (FAST, SLOW)]
     assert routes == ["remote", "stay"]
 
 
@@ -159,14 +161,14 @@ def test_workers_that_are_passed_over_unpriced_are_never_the_best(draw):
 @pytest.mark.parametrize(("link", "backlog_s", "misses"), [(SLOW, 1.0, 1), (SLOW, 0.0, 0), (FAST, 1.0, 0)])
 def test_a_hand_off_that_lags_misses_the_gap_target_on_a_worker_whose_prompts_fill_its_steps(link, backlog_s, misses):
     workers = [worker("p"), worker("d", backlog_s=backlog_s, **STREAMING)]
-    [remote] = options(workers, output=500, link=link, targets=Targets(10, 0.05), route="remote", way="kv")
+    [remote] = options(workers, output=500, link=link, targets=SLOs(10, 0.05), route="remote", restore_method="kv")
     assert remote.misses == misses
 
 
 def test_a_prefill_worker_lends_its_pool_to_full_decode_workers_where_a_stream_costs_it_little():
     def route(gap_s, free_tokens):
         decoder = worker("d", streams=8, decoding=8, context_tokens=20_000, free_tokens=free_tokens)
-        return choice([worker("p"), decoder], 512, 200, FAST, Targets(5, gap_s))[0]
+        return choice([worker("p"), decoder], 512, 200, FAST, SLOs(5, gap_s))[0]
 
     assert [route(0.5, 1 << 30), route(0.5, 1000), route(None, 1000)] == ["remote", "stay", "remote"]
 

@@ -16,7 +16,7 @@ from kvrelay import AsyncClient
 from kvrelay.api.hosting import follow_roster, new_service
 from kvrelay.api.listening import listen
 from kvrelay.api.service import Service
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
 from kvrelay.distributed.follower import Follower
 from kvrelay.distributed.followers import Followers
@@ -27,7 +27,7 @@ from kvrelay.models.sharding import Ranks
 from kvrelay.protocol.messages import Reset
 from kvrelay.settings import Settings
 from kvrelay.worker.loading import load_engine, load_shard, open_tiers
-from kvrelay.worker.resources import Share
+from kvrelay.worker.resources import ResourceShare
 from kvrelay.worker.worker import Worker, compute_thread
 from tests.support.engines import load
 
@@ -85,7 +85,7 @@ class LocalCluster:
         return worker
 
     async def _new_group(self, name, role):
-        settings, share, doors = self._settings, Share("cpu", (), 64 << 30, 0.0), []
+        settings, share, addresses = self._settings, ResourceShare("cpu", (), 64 << 30, 0.0), []
         self.followers[name] = []
         for rank in range(1, settings.degree(role)):
             ranks, compute = Ranks(rank, settings.degree(role)), compute_thread(1)
@@ -95,14 +95,14 @@ class LocalCluster:
             follower.ended.add_done_callback(lambda _, r=ranks, c=compute: c.submit(setattr, r, "group", None))
             self._stack.callback(follower.close)
             self.followers[name].append(follower)
-            doors.append(await follower.start("127.0.0.1", self._ucx))
-        followers = await Followers.behind(doors, "127.0.0.1", SECRET)
+            addresses.append(await follower.start("127.0.0.1", self._ucx))
+        followers = await Followers.behind(addresses, "127.0.0.1", SECRET)
         engine = await asyncio.to_thread(load_engine, name, settings, share, followers)
         return Worker(name, role, engine, SECRET, self.state, (), settings.link_limit, followers=followers)
 
     async def add_gateway(self, client_options=None, **settings):
         settings = Settings(model="tiny", grpc_port=0, http_port=0, **settings)
-        service = new_service(settings, Vocabulary(self._folder), SECRET, self)
+        service = new_service(settings, Tokenizer(self._folder), SECRET, self)
         self._stack.callback(service.gateway.close)
         await service.gateway.connect(self.roster().workers)
         self._stack.callback(asyncio.create_task(follow_roster(service.gateway, self)).cancel)
@@ -262,7 +262,7 @@ async def empty_pools(cluster):
     """Leave state in the lower tiers alone, and wait until the gateway knows."""
     for name, worker in cluster.workers.items():
         await eventually(lambda pool=worker.engine.pool: not pool.held, "the blocks were let go")
-        await worker.engine.archive.settled()
+        await worker.engine.offloader.settled()
         await cluster.service.gateway.members[name].do(
             partial(Reset, link_bytes_per_s=worker.pacer.bytes_per_s, evict=True), 10
         )

@@ -1,6 +1,6 @@
 import pytest
 
-from kvrelay.cluster.nodes import Site, share_of
+from kvrelay.cluster.nodes import NodeInfo, share_of
 from kvrelay.worker.cores import divide
 
 
@@ -14,6 +14,6 @@ def test_shares_are_disjoint_or_empty(workers, shares):
 
 @pytest.mark.parametrize(("cpus", "cores", "threads"), [(16, (0, 1, 2, 3), 4), (8, (), 4), (4, (), 2), (0.5, (), 1)])
 def test_ranks_under_a_quota_divide_it_and_are_not_pinned(cpus, cores, threads):
-    site = Site("node", list(range(8)), 0.0, False, processors=16)
+    site = NodeInfo("node", list(range(8)), 0.0, False, processors=16)
     share = share_of(site, {"CPU": cpus, "memory": 1 << 30}, [site], "cpu")
     assert (share.cores, share.threads) == (cores, threads)

@@ -10,13 +10,15 @@ import pytest
 from kvrelay import AsyncClient
 from kvrelay.api.hosting import follow_roster, new_service
 from kvrelay.api.listening import listen
-from kvrelay.api.tokenizer import Vocabulary
-from kvrelay.cluster.weights import keeper, saved, versions
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.errors import ModelError
+from kvrelay.gateway.weights import versions
 from kvrelay.gateway.weights.deployed import ResumingDirectory
 from kvrelay.protocol.messages import Release
 from kvrelay.settings import Settings
-from kvrelay.worker.weights.store import Shelf
+from kvrelay.worker.weights import loader as weight_loader
+from kvrelay.worker.weights import saved
+from kvrelay.worker.weights.store import CheckpointStore
 from tests.support import clusters
 from tests.support.clusters import eventually, local_cluster, until_ready
 from tests.support.updates import assert_serves, version_of
@@ -25,7 +27,7 @@ from tests.support.updates import assert_serves, version_of
 @pytest.fixture
 def new_cluster(tmp_path, monkeypatch):
     """Each call starts another service on one state folder, with a secret of its own as a real one has."""
-    monkeypatch.setattr(keeper, "LINGER_S", 0.5)
+    monkeypatch.setattr(weight_loader, "LINGER_S", 0.5)
 
     def start(folder):
         monkeypatch.setattr(clusters, "SECRET", clusters.SECRET + b"+")
@@ -39,7 +41,7 @@ async def detached_gateway(cluster, folder):
     """Yields a client of a gateway that is set up as `host_gateway` does it."""
     cluster.service.gateway.close()
     settings = Settings(model="tiny", grpc_port=0, http_port=0, detach=True, ray_address="auto")
-    service = new_service(settings, Vocabulary(folder), clusters.SECRET, ResumingDirectory(cluster))
+    service = new_service(settings, Tokenizer(folder), clusters.SECRET, ResumingDirectory(cluster))
     following = asyncio.create_task(follow_roster(service.gateway, service.directory))
     try:
         async with listen(service) as addresses, AsyncClient(addresses.grpc) as client:
@@ -107,7 +109,7 @@ async def test_a_detached_service_never_falls_back_to_the_old_weights_in_silence
 async def test_an_error_while_loading_never_deletes_the_only_copy(tiny_folder, later, new_cluster, monkeypatch):
     async with new_cluster(tiny_folder) as cluster, detached_gateway(cluster, tiny_folder) as client:
         await client.update_weights(later[0])
-    read, failed = keeper.Keeper._read, set()
+    read, failed = weight_loader.WeightLoader._read, set()
 
     async def fail_once(self, folder):
         if self not in failed:
@@ -115,8 +117,8 @@ async def test_an_error_while_loading_never_deletes_the_only_copy(tiny_folder, l
             raise ModelError("out of memory")
         return await read(self, folder)
 
-    monkeypatch.setattr(keeper.Keeper, "_read", fail_once)
-    monkeypatch.setattr(keeper, "RELIST_S", 0.1)
+    monkeypatch.setattr(weight_loader.WeightLoader, "_read", fail_once)
+    monkeypatch.setattr(weight_loader, "RELIST_S", 0.1)
     monkeypatch.setattr(versions, "RETRY_S", 0.2)
     async with new_cluster(tiny_folder) as cluster, detached_gateway(cluster, tiny_folder) as client:
         await until_ready(client, 30)
@@ -137,7 +139,7 @@ async def test_damaged_files_of_the_update_in_force_are_replaced_from_a_peer(tin
 
 def test_only_the_latest_updates_of_each_model_are_kept(tmp_path):
     for number, first in enumerate("abbbbb"):
-        shelf = Shelf(tmp_path, bytes([number]), "decode-0", first * 64, tmp_path / "model")
+        shelf = CheckpointStore(tmp_path, bytes([number]), "decode-0", first * 64, tmp_path / "model")
         shelf.add(version := str(number) * 64, shelf.new_folder())
         shelf.note(Release(1, version))
         shelf.erase()

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from kvrelay.api.dashboard.trace import Trace
-from kvrelay.gateway.attempt_stats import Record
+from kvrelay.gateway.attempt_stats import AttemptStats
 from kvrelay.gateway.timeline import Bar, Lane
 from kvrelay.results import Prediction, Report, Route
 
@@ -101,7 +101,7 @@ def _bars(trace: Trace, now: float) -> list[Bar]:
     return [bar for leg in bars[-LEGS_SHOWN:] for bar in leg] + waiting
 
 
-def _leg(trace: Trace, record: Record) -> LegView:
+def _leg(trace: Trace, record: AttemptStats) -> LegView:
     placement, timeline = record.placement, record.timeline
     report = record.report() if record.parts else None
     actual_ms = {"queue": report.ms.queue, "prefill": report.ms.prefill} if report else {}

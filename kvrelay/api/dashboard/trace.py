@@ -4,7 +4,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Literal
 
-from kvrelay.gateway.attempt_stats import Record
+from kvrelay.gateway.attempt_stats import AttemptStats
 
 Outcome = Literal["finished", "cancelled", "timeout", "failed"]
 
@@ -16,7 +16,7 @@ class Trace:
     arrived_at: float
     prompt_tokens: int
     choices: int
-    records: list[Record] = field(default_factory=list)
+    records: list[AttemptStats] = field(default_factory=list)
     """The journeys of its first choice, which is also the one that its report describes."""
     output_tokens: int = 0
     first_token_s: float | None = None

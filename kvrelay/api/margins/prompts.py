@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kvrelay.api.margins.segments import segment_ends
 from kvrelay.api.request import Prompt, Question
-from kvrelay.api.tokenizer import Vocabulary
+from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.errors import ContextLengthError
 
 OPENING = "Read this document.\n\n"
@@ -23,7 +23,7 @@ ANSWER = "\n\nQuestion: {}\n\nWhat does the document say in answer to this quest
 class Prompts:
     """A model with a chat template gets each as one message from the user. Any other gets text to continue."""
 
-    def __init__(self, vocabulary: Vocabulary, question: Question, limit: int, answer_tokens: int) -> None:
+    def __init__(self, vocabulary: Tokenizer, question: Question, limit: int, answer_tokens: int) -> None:
         """It refuses now whatever might not fit later."""
         self._vocabulary = vocabulary
         self._question = question.question
@@ -72,6 +72,6 @@ class Prompts:
         return self._vocabulary.encode_literally(cued) + self._tail
 
 
-def _checked(vocabulary: Vocabulary, text: str, field: str, limit: int) -> list[int]:
+def _checked(vocabulary: Tokenizer, text: str, field: str, limit: int) -> list[int]:
     vocabulary.check_length(text, field, limit, vocabulary.encode_literally)
     return vocabulary.encode(Prompt(field, vocabulary.encode_literally(text) if text.strip() else []), limit)

@@ -24,11 +24,11 @@ from kvrelay.bench.hosts import child, two_hosts
 from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
 from kvrelay.errors import SetupError
 from kvrelay.protocol.messages import WorkerInfo
-from kvrelay.results import Way
+from kvrelay.results import RestoreMethod
 from kvrelay.settings import Settings
 from kvrelay.transport.handshake import new_secret
 
-HAND_OFFS: tuple[Way, ...] = ("kv", "hidden", "recompute")
+HAND_OFFS: tuple[RestoreMethod, ...] = ("kv", "hidden", "recompute")
 SERVED_STREAMS = (1, 64, 256)
 
 

@@ -10,8 +10,8 @@ from kvrelay.errors import UnavailableError
 from kvrelay.gateway.contexts.holders import holder_name
 from kvrelay.gateway.contexts.store import PURGES_PER_MESSAGE, Content, ContextStore, Holders, Owner, Purge
 from kvrelay.gateway.contexts.store_client import StoreClient
-from kvrelay.gateway.registry import Membership
-from kvrelay.gateway.worker_client import Member
+from kvrelay.gateway.registry import WorkerRegistry
+from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.protocol import messages
 
 SWEEP_EVERY_S = 1.0
@@ -31,9 +31,9 @@ class _Read:
 
 
 class ContextPurger:
-    def __init__(self, store: StoreClient, membership: Membership, vocabulary: str, has_disk_cache: bool) -> None:
+    def __init__(self, store: StoreClient, registry: WorkerRegistry, vocabulary: str, has_disk_cache: bool) -> None:
         self._store = store
-        self._membership = membership
+        self._registry = registry
         self._vocabulary = vocabulary
         self._has_disk_cache = has_disk_cache
         self._requests: Counter[str] = Counter()
@@ -43,8 +43,8 @@ class ContextPurger:
     def holders(self, version: str = "") -> Holders:
         """By default, the model is the one that the service started with."""
         present = self._present()
-        absent = [name for name in self._membership.names if name not in present] if self._has_disk_cache else []
-        return Holders(self._membership.cache_name(version), list(present), absent)
+        absent = [name for name in self._registry.names if name not in present] if self._has_disk_cache else []
+        return Holders(self._registry.cache_name(version), list(present), absent)
 
     def count_request(self, identifier: str, change: int) -> None:
         self._requests[identifier] += change
@@ -119,12 +119,12 @@ class ContextPurger:
 
     async def _others_have_yet_to_purge(self, identifier: str) -> bool:
         seen = await self._store.call(ContextStore.holders_seen_within, RECENTLY_SEEN_S)
-        others = set(seen).difference(map(_holder_name, self._membership.members.values()))
+        others = set(seen).difference(map(_holder_name, self._registry.members.values()))
         return bool(others and await self._store.call(ContextStore.pending_purges, list(others), identifier))
 
-    def _present(self) -> dict[str, Member]:
-        return {_holder_name(member): member for member in self._membership.members.values() if member.alive}
+    def _present(self) -> dict[str, WorkerClient]:
+        return {_holder_name(member): member for member in self._registry.members.values() if member.alive}
 
 
-def _holder_name(member: Member) -> str:
+def _holder_name(member: WorkerClient) -> str:
     return holder_name(member.id, member.info.peer.boot_id, has_disk_cache="disk" in member.tier_costs)

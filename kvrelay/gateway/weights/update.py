@@ -11,17 +11,19 @@ from kvrelay.gateway.contexts.store_client import StoreClient
 from kvrelay.gateway.gateway import INSPECTION_S, Gateway
 from kvrelay.gateway.weights.deployed import record_update
 from kvrelay.gateway.weights.versions import PATIENCE_S
-from kvrelay.gateway.worker_client import Member
+from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.protocol import messages
-from kvrelay.protocol.messages import Carried, Done, Piece, Release, public_name
+from kvrelay.protocol.messages import Carried, CheckpointChunk, Done, Release, public_name
 from kvrelay.results import WeightsUpdate
 
 NEXT_PIECE_S = 300.0
 
 
-async def update_weights(gateway: Gateway, pieces: AsyncIterator[Piece], store: StoreClient | None) -> WeightsUpdate:
+async def update_weights(
+    gateway: Gateway, pieces: AsyncIterator[CheckpointChunk], store: StoreClient | None
+) -> WeightsUpdate:
     """Until its last step, failing or being cancelled changes nothing. A detached service records it in `store`."""
-    membership, upload, began_at = gateway.membership, secrets.token_hex(8), time.monotonic()
+    registry, upload, began_at = gateway.registry, secrets.token_hex(8), time.monotonic()
     # Every gateway picks the same one, where a second update waits for the first.
     first = next((member for member in gateway.in_order() if member.available), None)
     if first is None:
@@ -31,10 +33,10 @@ async def update_weights(gateway: Gateway, pieces: AsyncIterator[Piece], store: 
         version = _accepted(first, await first.ask(partial(messages.LoadUpload, upload=upload), PATIENCE_S)).version
         with gateway.versions.held(version):
             carried = await _spread(gateway, version)
-            if not (workers := membership.serving(version)):
+            if not (workers := registry.serving(version)):
                 raise UnavailableError("every worker that had the new weights was lost")
-            if version != membership.release.version:
-                membership.switch_to(Release(membership.release.number + 1, version))
+            if version != registry.release.version:
+                registry.switch_to(Release(registry.release.number + 1, version))
                 gateway.versions.tell()
     except UnavailableError as error:
         raise UnavailableError(f"the weights were not updated: {error}") from None
@@ -52,18 +54,18 @@ async def update_weights(gateway: Gateway, pieces: AsyncIterator[Piece], store: 
     )
 
 
-async def _make_lasting(gateway: Gateway, workers: list[Member], store: StoreClient | None) -> None:
+async def _make_lasting(gateway: Gateway, workers: list[WorkerClient], store: StoreClient | None) -> None:
     # A worker that answers has noted the switch, and told the other gateways.
     await asyncio.gather(*(worker.ask(messages.Inspect, INSPECTION_S) for worker in workers))
-    if store and (first := gateway.membership.first):
+    if store and (first := gateway.registry.first):
         try:
-            await store.call(record_update, first.identity.weights, gateway.membership.release)
+            await store.call(record_update, first.identity.weights, gateway.registry.release)
         except UnavailableError as error:
             problem = "the new weights are being served, but a restart would not go on with them"
             raise UnavailableError(f"{problem}; repeat the update: {error}") from None
 
 
-async def _upload(first: Member, upload: str, pieces: AsyncIterator[Piece]) -> int:
+async def _upload(first: WorkerClient, upload: str, pieces: AsyncIterator[CheckpointChunk]) -> int:
     size = 0
     while True:
         try:
@@ -78,7 +80,7 @@ async def _upload(first: Member, upload: str, pieces: AsyncIterator[Piece]) -> i
             return size
 
 
-def _accepted(member: Member, reply: Done | None) -> Done:
+def _accepted(member: WorkerClient, reply: Done | None) -> Done:
     if reply and reply.refused:
         raise invalid("weights", str(reply.problem))
     return member.checked(reply)
@@ -87,7 +89,7 @@ def _accepted(member: Member, reply: Done | None) -> Done:
 async def _spread(gateway: Gateway, version: str) -> list[Carried]:
     """A worker that is lost meanwhile catches up when it is back. One that is up and fails ends the update."""
 
-    async def bring(member: Member) -> Carried | None:
+    async def bring(member: WorkerClient) -> Carried | None:
         try:
             return await gateway.versions.bring(member, version)
         except UnavailableError:

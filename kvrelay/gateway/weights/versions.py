@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from functools import partial
 
 from kvrelay.errors import UnavailableError
-from kvrelay.gateway.registry import Membership
-from kvrelay.gateway.worker_client import Member
+from kvrelay.gateway.registry import WorkerRegistry
+from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.protocol import messages
 from kvrelay.protocol.messages import Carried, Keep, public_name
 
@@ -25,18 +25,18 @@ ERASING_S = 10.0
 
 
 class Versions:
-    def __init__(self, membership: Membership) -> None:
-        self._membership = membership
+    def __init__(self, registry: WorkerRegistry) -> None:
+        self._registry = registry
         self._holds: Counter[str] = Counter()
-        self._told: dict[str, tuple[Member, Keep]] = {}
-        self._lending: set[Member] = set()
-        self._catching_up: dict[Member, asyncio.Task[None]] = {}
+        self._told: dict[str, tuple[WorkerClient, Keep]] = {}
+        self._lending: set[WorkerClient] = set()
+        self._catching_up: dict[WorkerClient, asyncio.Task[None]] = {}
         self._following = asyncio.create_task(self._follow())
 
     @contextmanager
     def held(self, version: str | None = None) -> Iterator[str]:
         """Workers keep that version, or else the present one, until the block ends."""
-        version = version or self._membership.release.version
+        version = version or self._registry.release.version
         self._holds[version] += 1
         self._tell_if_other(version)
         try:
@@ -48,14 +48,14 @@ class Versions:
                 self._tell_if_other(version)
 
     def tell(self) -> None:
-        release = self._membership.release
+        release = self._registry.release
         keep = Keep(release, sorted({release.version, *self._holds}))
-        for name, member in self._membership.members.items():
+        for name, member in self._registry.members.items():
             if self._told.get(name) != (member, keep):
                 self._told[name] = member, keep
                 member.send(keep)
 
-    async def bring(self, member: Member, version: str) -> Carried | None:
+    async def bring(self, member: WorkerClient, version: str) -> Carried | None:
         """Have it load a version that is held. If the files had to travel, this says how."""
         for _ in range(TRIES - 1):
             try:
@@ -68,7 +68,7 @@ class Versions:
 
     async def erase(self) -> None:
         """Have the workers save the update that is in force and delete their other files, as the service ends."""
-        members = list(self._membership.members.values())
+        members = list(self._registry.members.values())
         await asyncio.gather(*(member.ask(messages.EraseWeights, ERASING_S) for member in members))
 
     def close(self) -> None:
@@ -76,29 +76,29 @@ class Versions:
             task.cancel()
 
     def _tell_if_other(self, version: str) -> None:
-        if version != self._membership.release.version:
+        if version != self._registry.release.version:
             self.tell()
 
-    async def _bring_once(self, member: Member, version: str) -> Carried | None:
-        carried = None if version in member.stock.stored else await self._fetch(member, version)
+    async def _bring_once(self, member: WorkerClient, version: str) -> Carried | None:
+        carried = None if version in member.weight_versions.stored else await self._fetch(member, version)
         await member.do(partial(messages.LoadWeights, version=version), PATIENCE_S)
         return carried
 
-    async def _fetch(self, member: Member, version: str) -> Carried | None:
+    async def _fetch(self, member: WorkerClient, version: str) -> Carried | None:
         """A worker lends to one other at a time, and each that has the files lends too, so they double each round."""
         while not (free := [holder for holder in self._holders(version) if holder not in self._lending]):
-            await self._membership.changed()
+            await self._registry.changed()
         self._lending.add(source := random.choice(free))  # so that one with bad files is not asked for ever
         try:
             lent = await source.do(partial(messages.LendWeights, version=version), PATIENCE_S)
-            assert lent.parcel
-            return (await member.do(partial(messages.FetchWeights, parcel=lent.parcel), PATIENCE_S)).carried
+            assert lent.manifest
+            return (await member.do(partial(messages.FetchWeights, manifest=lent.manifest), PATIENCE_S)).carried
         finally:
             self._lending.remove(source)
-            self._membership.announce()
+            self._registry.announce()
 
-    def _holders(self, version: str) -> list[Member]:
-        holders = [m for m in self._membership.members.values() if m.healthy and version in m.stock.stored]
+    def _holders(self, version: str) -> list[WorkerClient]:
+        holders = [m for m in self._registry.members.values() if m.healthy and version in m.weight_versions.stored]
         if not holders:
             raise UnavailableError(f"no worker that is up has the files of version {public_name(version)}")
         return holders
@@ -106,19 +106,19 @@ class Versions:
     async def _follow(self) -> None:
         while True:
             self.tell()
-            for member in self._membership.members.values():
+            for member in self._registry.members.values():
                 if member not in self._catching_up and self._lacking(member):
                     self._catching_up[member] = asyncio.create_task(self._catch_up(member))
-            await self._membership.changed()
+            await self._registry.changed()
 
-    def _lacking(self, member: Member) -> str | None:
+    def _lacking(self, member: WorkerClient) -> str | None:
         """An older version is wanted only if its requests have nowhere else to go."""
-        stranded = (version for version in self._holds if not self._membership.serving(version))
-        wanted = (self._membership.release.version, *stranded) if member.healthy else ()
+        stranded = (version for version in self._holds if not self._registry.serving(version))
+        wanted = (self._registry.release.version, *stranded) if member.healthy else ()
         return next((version for version in wanted if not member.has(version)), None)
 
-    async def _catch_up(self, member: Member) -> None:
-        membership, retry_s = self._membership, RETRY_S
+    async def _catch_up(self, member: WorkerClient) -> None:
+        registry, retry_s = self._registry, RETRY_S
         try:
             while version := self._lacking(member):
                 try:
@@ -131,4 +131,4 @@ class Versions:
             member.weights_problem = None
         finally:
             del self._catching_up[member]
-            membership.announce()
+            registry.announce()

@@ -9,15 +9,15 @@ from kvrelay.planner.simulator.traffic import Arrival
 from kvrelay.planner.simulator.worker import Worker
 from kvrelay.results import Route
 from kvrelay.routing.chunks import PATIENCE
-from kvrelay.routing.load_tracker import Wire
+from kvrelay.routing.load_tracker import LinkLoad
 from kvrelay.routing.routes import AGREEING_S, Copy, Placement
 
 Steps = Iterator[None]
 """It yields whenever it has to wait for word from a worker."""
 
 
-class Journey:
-    def __init__(self, name: str, arrival: Arrival, gateway: Gateway, on_end: Callable[["Journey"], None]) -> None:
+class Attempt:
+    def __init__(self, name: str, arrival: Arrival, gateway: Gateway, on_end: Callable[["Attempt"], None]) -> None:
         self.arrival = arrival
         self.route: Route = "local"
         self.cached_tokens = 0
@@ -73,7 +73,7 @@ class Journey:
         tell_of_token = self._word("first token")
 
         def on_first_token() -> None:
-            prefill.ledger.begin(self._name)
+            prefill.load_tracker.begin(self._name)
             if steps and not hands_off:
                 decode.decode(stream, steps)
             tell_of_token()
@@ -123,21 +123,21 @@ class Journey:
 
     def _count_as_load(self, placement: Placement, prefill: Worker, decode: Worker, yields: bool) -> None:
         name, tokens, keys = self._name, self.arrival.prompt_tokens, self.arrival.keys
-        prefill.ledger.assign(name, tokens, keys, computes=True, decodes=prefill is decode)
-        prefill.ledger.expect(name, placement.prefill.compute_s, yields)
+        prefill.load_tracker.assign(name, tokens, keys, computes=True, decodes=prefill is decode)
+        prefill.load_tracker.expect(name, placement.prefill.compute_s, yields)
         if decode is not prefill:
-            decode.ledger.assign(name, tokens, keys, computes=False, decodes=True)
+            decode.load_tracker.assign(name, tokens, keys, computes=False, decodes=True)
         if plan := placement.hand_off:
-            decode.ledger.expect(name, plan.processor_s, yields)
-            Wire(prefill.ledger, decode.ledger).add(name, plan.link_s)
+            decode.load_tracker.expect(name, plan.processor_s, yields)
+            LinkLoad(prefill.load_tracker, decode.load_tracker).add(name, plan.link_s)
 
     def _copy(self, copy: Copy, source: Worker, receiver: Worker) -> Steps:
         name, keys = f"{self._name}-prefix", self.arrival.keys[: copy.tokens // self._gateway.page_tokens]
         lent = Task(keys, copy.tokens, copy.tokens, on_ready=self._word("lent"))
         room = Task(keys, copy.tokens, copy.tokens, loads=False, on_ready=self._word("room"))
         for worker in (source, receiver):
-            worker.ledger.assign(name, copy.tokens, keys, computes=False, decodes=False)
-        Wire(source.ledger, receiver.ledger).add(name, copy.plan.link_s)
+            worker.load_tracker.assign(name, copy.tokens, keys, computes=False, decodes=False)
+        LinkLoad(source.load_tracker, receiver.load_tracker).add(name, copy.plan.link_s)
         self._word("called off", after_s=AGREEING_S + 2 * copy.loading_s)()
         source.submit(lent)
         yield from self._until("lent", "called off")
@@ -147,11 +147,11 @@ class Journey:
             receiver.restore(room, source, lent, self._word("copied"))
             yield from self._until("copied")
         for worker, task in ((source, lent), (receiver, room)):
-            worker.ledger.forget(name)
+            worker.load_tracker.forget(name)
             worker.release(task)
 
     def _begin_hand_off(self, prompt: Task, stream: Task, prefill: Worker, decode: Worker) -> Steps:
-        stream.on_ready, stream.on_token = self._word("reserved"), lambda: decode.ledger.begin(self._name)
+        stream.on_ready, stream.on_token = self._word("reserved"), lambda: decode.load_tracker.begin(self._name)
         decode.submit(stream)
         yield from self._until("reserved")
         prompt.on_ready = self._word("offered")
@@ -160,12 +160,12 @@ class Journey:
         tell = self._word("restored")
 
         def on_restored() -> None:
-            Wire(prefill.ledger, decode.ledger).remove(self._name)
+            LinkLoad(prefill.load_tracker, decode.load_tracker).remove(self._name)
             tell()
 
         decode.restore(stream, prefill, prompt, on_restored)
 
     def _leave(self, worker: Worker, task: Task | None) -> None:
-        worker.ledger.forget(self._name)
+        worker.load_tracker.forget(self._name)
         if task:
             worker.release(task)

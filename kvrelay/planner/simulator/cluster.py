@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from kvrelay.results import TierName, Way
+from kvrelay.results import RestoreMethod, TierName
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
-from kvrelay.routing.views import Targets
+from kvrelay.routing.views import SLOs
 
 Policy = Literal["kvrelay", "colocated", "always-transfer", "threshold"]
 
@@ -34,13 +34,13 @@ class Cluster:
     worker: WorkerPrices
     workers: int
     prefill: int
-    targets: Targets
+    targets: SLOs
     policy: Policy = "kvrelay"
     threshold_tokens: int = 0
     knows_lengths: bool = False
     """Whether requests say how long their answers will be, as a benchmark's do. Otherwise the scheduler guesses."""
 
     @property
-    def way(self) -> Way:
+    def restore_method(self) -> RestoreMethod:
         """The fixed policies ship K and V whatever the link."""
         return "kv" if self.policy in ("always-transfer", "threshold") else "auto"

@@ -9,10 +9,10 @@ from kvrelay.planner.simulator.stepper import Gaps
 from kvrelay.planner.simulator.traffic import Arrival
 from kvrelay.planner.simulator.worker import Worker
 from kvrelay.results import Role, Route
-from kvrelay.routing.load_tracker import AnswerLengths, Wire
+from kvrelay.routing.load_tracker import AnswerLengths, LinkLoad
 from kvrelay.routing.prefixes import Level, PrefixIndex, worth_following
 from kvrelay.routing.routes import Placement, is_hopeless, place
-from kvrelay.routing.views import ClusterView, Demand, LinkView, Stored
+from kvrelay.routing.views import ClusterView, LinkView, RoutingRequest, TierHit
 
 
 @dataclass(eq=False)
@@ -50,13 +50,13 @@ class Gateway:
     def place(self, arrival: Arrival) -> tuple[Placement, bool]:
         """Also whether the prompt lets others go first."""
         cached = self._indexes["pool"].cached_tokens(arrival.keys)
-        demand = Demand(
+        demand = RoutingRequest(
             prompt_tokens=arrival.prompt_tokens,
             output_tokens=arrival.output_tokens if self.cluster.knows_lengths else self.lengths.expected,
             cached_tokens=cached,
             stored=self._stored(arrival.keys),
             route=self._forced_route(arrival, cached),
-            way=self.cluster.way,
+            restore_method=self.cluster.restore_method,
         )
         options = place(demand, self._view(arrival, yields=False))
         yields = is_hopeless(options, self.cluster.targets)
@@ -71,12 +71,12 @@ class Gateway:
                 return "remote" if arrival.prompt_tokens - held > self.cluster.threshold_tokens else "local"
         return None
 
-    def _stored(self, keys: list[bytes]) -> dict[str, Stored]:
-        best: dict[str, Stored] = {}
+    def _stored(self, keys: list[bytes]) -> dict[str, TierHit]:
+        best: dict[str, TierHit] = {}
         for tier, prices in self.cluster.worker.tiers.items():
             for name, tokens in self._indexes[tier].cached_tokens(keys).items():
                 if name not in best or tokens > best[name].tokens:
-                    best[name] = Stored(tier, tokens, prices.costs)
+                    best[name] = TierHit(tier, tokens, prices.costs)
         return best
 
     def _view(self, arrival: Arrival, yields: bool) -> ClusterView:
@@ -84,5 +84,5 @@ class Gateway:
         return ClusterView(views, self._link, self.cluster.worker.sizes, self.cluster.targets)
 
     def _link(self, source: str, receiver: str) -> LinkView:
-        wire = Wire(self.workers[source].ledger, self.workers[receiver].ledger)
+        wire = LinkLoad(self.workers[source].load_tracker, self.workers[receiver].load_tracker)
         return LinkView(self.cluster.worker.link, wire.backlog_s)

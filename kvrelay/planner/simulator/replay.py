@@ -9,7 +9,7 @@ from math import ceil, inf
 import numpy as np
 
 from kvrelay.bench.load.figures import Percentiles
-from kvrelay.planner.simulator.attempt import Journey
+from kvrelay.planner.simulator.attempt import Attempt
 from kvrelay.planner.simulator.clock import Clock
 from kvrelay.planner.simulator.cluster import Cluster
 from kvrelay.planner.simulator.gateway import Gateway
@@ -52,8 +52,8 @@ class _Replay:
         self._clock = Clock()
         self._gaps: Gaps = []
         self._gateway = Gateway(self._clock, cluster, traffic.page_tokens, self._gaps)
-        self._ended: list[Journey] = []
-        self._missed: set[Journey] = set()
+        self._ended: list[Attempt] = []
+        self._missed: set[Attempt] = set()
         self._refused = 0
 
     @property
@@ -88,20 +88,20 @@ class _Replay:
         if arrival.prompt_tokens + arrival.output_tokens > self._cluster.worker.pool_tokens:
             self._refused += 1
             return
-        journey = Journey(name, arrival, self._gateway, self._end)
-        if limit_s := self._cluster.targets.first_token_s:
+        journey = Attempt(name, arrival, self._gateway, self._end)
+        if limit_s := self._cluster.targets.ttft_s:
             self._clock.at(self._clock.now + limit_s, partial(self._check_first_token, journey))
 
-    def _check_first_token(self, journey: Journey) -> None:
+    def _check_first_token(self, journey: Attempt) -> None:
         if journey.first_token_s is None:
             self._miss(journey)
 
-    def _end(self, journey: Journey) -> None:
+    def _end(self, journey: Attempt) -> None:
         self._ended.append(journey)
-        if journey.token_time_s > (self._cluster.targets.token_gap_s or inf):
+        if journey.token_time_s > (self._cluster.targets.tpot_s or inf):
             self._miss(journey)
 
-    def _miss(self, journey: Journey) -> None:
+    def _miss(self, journey: Attempt) -> None:
         self._missed.add(journey)
         if self.lost:
             self._clock.stop()

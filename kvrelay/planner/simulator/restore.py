@@ -7,9 +7,9 @@ from kvrelay.planner.simulator.clock import Action, Clock
 from kvrelay.planner.simulator.cluster import WorkerPrices
 from kvrelay.planner.simulator.stepper import Stepper
 from kvrelay.planner.simulator.task import Task
-from kvrelay.results import Way
+from kvrelay.results import RestoreMethod
 from kvrelay.routing.costs import LinkCosts
-from kvrelay.routing.restore import Plan, Situation, plan_restore
+from kvrelay.routing.restore import RestoreInputs, RestorePlan, plan_restore
 
 PIECES = 8
 """The least that a restore takes its turns on a link in, unless they would be shorter than `PIECE_S`."""
@@ -39,14 +39,21 @@ class Restore:
     """It divides what is left with the scheduler's plan again whenever the link or the processor finishes something."""
 
     def __init__(
-        self, clock: Clock, prices: WorkerPrices, stepper: Stepper, task: Task, source: Source, way: Way, done: Action
+        self,
+        clock: Clock,
+        prices: WorkerPrices,
+        stepper: Stepper,
+        task: Task,
+        source: Source,
+        restore_method: RestoreMethod,
+        done: Action,
     ) -> None:
         self._clock = clock
         self._prices = prices
         self._stepper = stepper
         self._task = task
         self._source = source
-        self._way = way
+        self._restore_method = restore_method
         self._done = done
         self._front = task.computed
         self._unclaimed = source.tokens - task.computed
@@ -76,7 +83,7 @@ class Restore:
         if self._task.restorer is not self:
             return
         if self._unclaimed:
-            plan = plan_restore(self._situation(), self._way)
+            plan = plan_restore(self._situation(), self._restore_method)
             self._to_recompute = plan.recompute
             if self._arrives_at is None:
                 self._send(plan)
@@ -88,13 +95,13 @@ class Restore:
             self._task.computed = self._task.promised = self._source.tokens
             self._done()
 
-    def _situation(self) -> Situation:
+    def _situation(self) -> RestoreInputs:
         source, sizes, compute, now = self._source, self._prices.sizes, self._prices.compute, self._clock.now
         # A real link's meter sees the share of it that this restore gets.
         sharers = max(port.pieces for port in source.ports) + (self._arrives_at is None)
         byte_s = self._byte_s() * sharers
         projecting_s = compute.project_s * (self._to_project + self._hidden_coming)
-        situation = Situation(
+        situation = RestoreInputs(
             start=self._front,
             tokens=self._unclaimed,
             compute=compute,
@@ -117,7 +124,7 @@ class Restore:
         ratio = 1.0 if self._source.is_tier else self._prices.sizes.wire_ratio(False, costs, self._stepper.streams)
         return costs.byte_s * ratio
 
-    def _send(self, plan: Plan) -> None:
+    def _send(self, plan: RestorePlan) -> None:
         source, sizes, loaded = self._source, self._prices.sizes, plan.kv + plan.hidden
         there = source.computing.promised if source.computing else source.tokens
         tokens = min(loaded, there - self._front - plan.recompute - self._sent, int(self._piece_tokens) + 1)

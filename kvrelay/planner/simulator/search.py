@@ -166,7 +166,7 @@ def _work_s(traffic: Traffic, cluster: Cluster) -> tuple[float, float]:
     steps = fmean(a.output_tokens for a in arrivals)
     context = fmean(a.output_tokens * (a.prompt_tokens + a.output_tokens / 2) for a in arrivals) / steps
     stream_s = costs.stream_s + context * costs.context_s
-    in_time = ((cluster.targets.token_gap_s or inf) - costs.step_s) / stream_s
+    in_time = ((cluster.targets.tpot_s or inf) - costs.step_s) / stream_s
     streams = max(1, min(MAX_ADMITTED, cluster.worker.pool_tokens / context, in_time))
     return prefill_s, steps * (stream_s + costs.step_s / streams)
 

@@ -144,7 +144,7 @@ class Stepper:
             if streams_go_first(self._costs, streams, context, steps_left, missing):
                 return 0
         position = prompt.computed if prompt else 0
-        return chunk_within(self._cluster.targets.token_gap_s, self._costs, streams, context, position)
+        return chunk_within(self._cluster.targets.tpot_s, self._costs, streams, context, position)
 
     def _run(self, steps: int) -> None:
         self._run_steps = steps

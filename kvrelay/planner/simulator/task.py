@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from kvrelay.cache.pool import Lease
+from kvrelay.cache.pool import BlockTable
 from kvrelay.planner.simulator.clock import Action
 
 
@@ -40,7 +40,7 @@ class Task:
     """Its first on this worker."""
     on_end: Callable[[], object] = _nothing
 
-    lease: Lease = field(default_factory=Lease)
+    lease: BlockTable = field(default_factory=BlockTable)
     restorer: Restorer | None = None
     order: int = 0
     cached: int = 0

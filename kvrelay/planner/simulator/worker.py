@@ -12,7 +12,7 @@ from kvrelay.planner.simulator.stepper import Gaps, Stepper
 from kvrelay.planner.simulator.task import Task
 from kvrelay.results import Role
 from kvrelay.routing.chunks import MAX_ADMITTED, PREFETCHED
-from kvrelay.routing.load_tracker import Ledger
+from kvrelay.routing.load_tracker import LoadTracker
 from kvrelay.routing.prefixes import Level, PrefixIndex
 from kvrelay.routing.views import WorkerView
 
@@ -29,7 +29,7 @@ class Worker:
         gaps: Gaps,
     ) -> None:
         self.name = name
-        self.ledger = Ledger(clock.read, cluster.worker.pool_tokens, page_tokens)
+        self.load_tracker = LoadTracker(clock.read, cluster.worker.pool_tokens, page_tokens)
         self.sending, self.receiving = Port(), Port()
         self._role: Role = role
         self._clock = clock
@@ -43,8 +43,8 @@ class Worker:
         self._order = count()
 
     def view(self, keys: list[bytes], yields: bool) -> WorkerView:
-        self.ledger.answer_tokens = self._stepper.answer_tokens
-        return self.ledger.view(self.name, self._role, self._prices.compute, keys, yields)
+        self.load_tracker.answer_tokens = self._stepper.answer_tokens
+        return self.load_tracker.view(self.name, self._role, self._prices.compute, keys, yields)
 
     def submit(self, task: Task) -> None:
         task.order = next(self._order)
@@ -116,7 +116,7 @@ class Worker:
             else:
                 done()
 
-        Restore(self._clock, self._prices, self._stepper, task, source, self._cluster.way, settle)
+        Restore(self._clock, self._prices, self._stepper, task, source, self._cluster.restore_method, settle)
 
     def _start(self, task: Task) -> None:
         if task.computes:

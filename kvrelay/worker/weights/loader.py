@@ -20,10 +20,10 @@ from kvrelay.models.checkpoint import count_values, shard_in, write_index
 from kvrelay.models.model import Model
 from kvrelay.models.vetting import vet
 from kvrelay.protocol import messages
-from kvrelay.protocol.messages import Carried, Done, Piece, Release, Stock, public_name
-from kvrelay.transport.checkpoint_transfer import Courier
-from kvrelay.transport.wire import Parcel
-from kvrelay.worker.weights.store import Shelf
+from kvrelay.protocol.messages import Carried, CheckpointChunk, Done, Release, WeightVersions, public_name
+from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
+from kvrelay.transport.wire import CheckpointManifest
+from kvrelay.worker.weights.store import CheckpointStore
 
 log = logging.getLogger(__name__)
 
@@ -38,12 +38,12 @@ RELIST_S = 90.0
 """How long files that failed to load are not offered. It exceeds a gateway's longest wait between two tries."""
 
 
-class Keeper:
+class WeightLoader:
     def __init__(
         self,
         engine: Engine,
-        shelf: Shelf,
-        courier: Courier,
+        shelf: CheckpointStore,
+        checkpoint_transfer: CheckpointTransfer,
         followers: Followers,
         compute: Executor,
         loading: Executor,
@@ -54,7 +54,7 @@ class Keeper:
         self.saved_update = shelf.saved_update
         self._engine = engine
         self._shelf = shelf
-        self._courier = courier
+        self._checkpoint_transfer = checkpoint_transfer
         self._followers = followers
         self._compute = compute
         self._loading = loading
@@ -68,8 +68,8 @@ class Keeper:
         self.keep_a_while(shelf)
 
     @property
-    def stock(self) -> Stock:
-        return Stock(self._shelf.release, tuple(self._engine.runner.versions), tuple(self._shelf.folders))
+    def weight_versions(self) -> WeightVersions:
+        return WeightVersions(self._shelf.release, tuple(self._engine.runner.versions), tuple(self._shelf.folders))
 
     def keep(self, holder: object, versions: Collection[str], release: Release | None = None) -> None:
         """All that a gateway, or an upload, now needs."""
@@ -101,9 +101,9 @@ class Keeper:
                 case messages.LoadUpload(_, upload):
                     return Done(query, version=await self._load_upload(upload))
                 case messages.LendWeights(_, version):
-                    return Done(query, parcel=self._lend(version))
-                case messages.FetchWeights(_, parcel):
-                    return Done(query, carried=await self._fetch(parcel))
+                    return Done(query, manifest=self._lend(version))
+                case messages.FetchWeights(_, manifest):
+                    return Done(query, carried=await self._fetch(manifest))
                 case messages.LoadWeights(_, version):
                     await self._load_shelved(version)
                 case messages.EraseWeights():
@@ -121,11 +121,11 @@ class Keeper:
     def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        self._courier.close()
+        self._checkpoint_transfer.close()
         self._shelf.close()
         self._loading.shutdown(wait=False)
 
-    async def _put(self, upload: str, piece: Piece) -> None:
+    async def _put(self, upload: str, piece: CheckpointChunk) -> None:
         if upload not in self._uploads:
             self._uploads[upload] = self._shelf.new_folder()
         await asyncio.to_thread(_append, self._uploads[upload], piece)
@@ -146,26 +146,26 @@ class Keeper:
             raise ModelError(words.replace(str(folder), "the checkpoint")) from error
         return version
 
-    def _lend(self, version: str) -> Parcel:
+    def _lend(self, version: str) -> CheckpointManifest:
         try:
-            return self._courier.lend(version, self._folder_of(version))
+            return self._checkpoint_transfer.lend(version, self._folder_of(version))
         except (ModelError, OSError):
             self._distrust_files(version)
             raise
 
-    async def _fetch(self, parcel: Parcel) -> Carried | None:
+    async def _fetch(self, manifest: CheckpointManifest) -> Carried | None:
         async with self._fetching:
-            if parcel.name in self._shelf.folders:
+            if manifest.name in self._shelf.folders:
                 return None
             folder, began_at = self._shelf.new_folder(), time.monotonic()
             try:
-                transport = await self._courier.fetch(parcel, folder)
-                self._shelf.add(parcel.name, folder)
+                transport = await self._checkpoint_transfer.fetch(manifest, folder)
+                self._shelf.add(manifest.name, folder)
             finally:
                 self._discard(folder)
             self.on_change()
             self._start(self._tidy())
-            return Carried(transport, sum(parcel.sizes) / (time.monotonic() - began_at))
+            return Carried(transport, sum(manifest.sizes) / (time.monotonic() - began_at))
 
     async def _load_shelved(self, version: str) -> None:
         others = {other for upload in self._uploads for other in self._needs.get(upload, ())} - {version}
@@ -261,7 +261,7 @@ class Keeper:
         if not self._shelf.may_be_only_copy(version):
             self._remove_files(version)
             return
-        self._courier.withdraw(version)
+        self._checkpoint_transfer.withdraw(version)
         folder = self._shelf.folders.pop(version)
         self.on_change()
 
@@ -274,7 +274,7 @@ class Keeper:
         self._start(list_again())
 
     def _remove_files(self, version: str) -> None:
-        self._courier.withdraw(version)
+        self._checkpoint_transfer.withdraw(version)
         self._discard(self._shelf.take_off(version))
         self.on_change()
 
@@ -291,7 +291,7 @@ class Keeper:
         task.add_done_callback(self._tasks.discard)
 
 
-def _append(folder: Path, piece: Piece) -> None:
+def _append(folder: Path, piece: CheckpointChunk) -> None:
     if piece.crc32 is not None and zlib.crc32(piece.data) != piece.crc32:
         raise ModelError(f"a piece of file {piece.file} did not arrive as it was sent")
     if piece.config is not None:

@@ -24,7 +24,7 @@ SHELF = re.compile(r"[0-9a-f]{16}-(prefill|decode)-\d+")
 """Anything else beside it may be the user's."""
 
 
-class Shelf:
+class CheckpointStore:
     """It lasts as long as the service, which its secret tells from any other. It makes no folder until it needs one.
 
     When the service ends, the update that is in force moves to `SavedUpdates`. After a crash, the next worker that
