@@ -19,11 +19,11 @@ from kvrelay.bench.server import SMALL_MODEL, running_server
 from kvrelay.client import AsyncClient
 from kvrelay.errors import KvrelayError
 from kvrelay.models.shape import find_shape
-from kvrelay.planner.basis import Choices, from_cluster
 from kvrelay.planner.simulator.cluster import Cluster
 from kvrelay.planner.simulator.replay import Outcome, replay
 from kvrelay.planner.simulator.search import full_rate
 from kvrelay.planner.simulator.traffic import Traffic, paged
+from kvrelay.planner.worker_profile import HardwareOptions, from_cluster
 from kvrelay.routing.views import SLOs
 from kvrelay.tables import print_table
 
@@ -40,7 +40,7 @@ async def predicted_and_measured(
     client: AsyncClient, requests: Sequence[Request], load: float
 ) -> tuple[list[Outcome], Figures]:
     """The prediction is made first, from the calibration that earlier requests left."""
-    prices = from_cluster(find_shape(SMALL_MODEL), await client.status(), Choices()).prices
+    prices = from_cluster(find_shape(SMALL_MODEL), await client.status(), HardwareOptions()).prices
     cluster = Cluster(worker=prices, workers=2, prefill=1, targets=SLOs(), knows_lengths=True)
     traffic = paged(requests)
     time_scale = traffic.per_s / (load * full_rate(traffic, cluster))

@@ -17,12 +17,12 @@ from kvrelay.terminal import show
 from kvrelay.units import parse_rate, parse_seconds, parse_size
 
 if TYPE_CHECKING:
-    from kvrelay.planner.basis import Basis
     from kvrelay.planner.comparison import Comparison
     from kvrelay.planner.hardware import Link
     from kvrelay.planner.simulator.cluster import Cluster
     from kvrelay.planner.simulator.search import Result
     from kvrelay.planner.simulator.traffic import Traffic
+    from kvrelay.planner.worker_profile import WorkerProfile
 
 Amount = TypeVar("Amount", int, float)
 
@@ -70,10 +70,10 @@ def plan(
     from kvrelay.bench.load.traces import parse_trace
     from kvrelay.bench.load.workload import scaled
     from kvrelay.models.shape import find_shape
-    from kvrelay.planner.basis import Choices, from_cluster, from_presets
     from kvrelay.planner.comparison import compare
     from kvrelay.planner.simulator.cluster import Cluster
     from kvrelay.planner.simulator.traffic import paged
+    from kvrelay.planner.worker_profile import HardwareOptions, from_cluster, from_presets
     from kvrelay.routing.views import SLOs
 
     server = server.as_typed()  # An exported address is for the client commands, and its model may be another.
@@ -88,7 +88,7 @@ def plan(
         _refuse(presets | memories, "is for presets, and --address names a cluster to measure")
     if plot:
         check_plot(plot)
-    choices = Choices(
+    choices = HardwareOptions(
         gpu=gpu,
         devices=devices_per_worker,
         dtype=dtype,
@@ -184,7 +184,7 @@ def _say_result(result: "Result") -> None:
 
 def _show(
     model: str,
-    basis: "Basis",
+    basis: "WorkerProfile",
     tokens: int,
     comparison: "Comparison | None",
     caveats: list[str],
@@ -193,7 +193,7 @@ def _show(
 ) -> None:
     from kvrelay.planner.display import print_comparison, print_estimate
     from kvrelay.planner.estimate import estimate
-    from kvrelay.planner.words import about_comparison, about_estimate
+    from kvrelay.planner.summary import about_comparison, about_estimate
 
     figures = estimate(basis, tokens)
     summary = list(about_estimate(figures, basis))

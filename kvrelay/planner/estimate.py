@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from kvrelay.planner.basis import Basis
 from kvrelay.planner.hardware import LINKS, Link
 from kvrelay.planner.simulator.cluster import WorkerPrices
+from kvrelay.planner.worker_profile import WorkerProfile
 from kvrelay.results import RestoreMethod
 from kvrelay.routing.restore import RestoreInputs, plan_restore
 
@@ -35,7 +35,7 @@ class Estimate:
     links: tuple[LinkTimes, ...]
 
 
-def estimate(basis: Basis, tokens: int) -> Estimate:
+def estimate(basis: WorkerProfile, tokens: int) -> Estimate:
     prices = basis.prices
     sizes, recompute_s = prices.sizes, _seconds(prices, tokens, 1.0, 1.0)["recompute"]
     lossy = sizes.wire_ratio(lossy=True, link=prices.link, streams=0)

@@ -7,15 +7,15 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from kvrelay.bench.plot import draw_ways
-from kvrelay.planner.basis import Basis
 from kvrelay.planner.comparison import Comparison
 from kvrelay.planner.display import format_merit, policy_name
 from kvrelay.planner.estimate import Estimate, link_times
 from kvrelay.planner.hardware import Link
+from kvrelay.planner.worker_profile import WorkerProfile
 from kvrelay.units import format_rate
 
 
-def plot_plan(model: str, basis: Basis, estimate: Estimate, comparison: Comparison | None, path: Path) -> None:
+def plot_plan(model: str, basis: WorkerProfile, estimate: Estimate, comparison: Comparison | None, path: Path) -> None:
     figure = Figure(figsize=(7.5, 7 if comparison else 4.4), layout="constrained")
     panels = figure.subplots(2, height_ratios=(2, 1)) if comparison else [figure.subplots()]
     _draw_estimate(panels[0], model, basis, estimate)
@@ -24,7 +24,7 @@ def plot_plan(model: str, basis: Basis, estimate: Estimate, comparison: Comparis
     figure.savefig(path, dpi=110)
 
 
-def _draw_estimate(axes: Axes, model: str, basis: Basis, estimate: Estimate) -> None:
+def _draw_estimate(axes: Axes, model: str, basis: WorkerProfile, estimate: Estimate) -> None:
     break_even, own = estimate.break_even_bytes_per_s, basis.link.bytes_per_s
     rates = np.geomspace(min(break_even / 30, own / 2), max(break_even * 30, own * 2), 120).tolist()
     points = [link_times(basis.prices, estimate.prompt_tokens, Link("", rate, "")) for rate in rates]

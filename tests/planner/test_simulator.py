@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 
 from kvrelay.bench.load.workload import Request, poisson, scaled
 from kvrelay.models.shape import find_shape
-from kvrelay.planner.basis import Choices, from_presets
 from kvrelay.planner.comparison import compare
 from kvrelay.planner.hardware import LINKS, NO_COMPRESSION
 from kvrelay.planner.simulator.attempt import Attempt
@@ -20,6 +19,7 @@ from kvrelay.planner.simulator.gateway import Gateway
 from kvrelay.planner.simulator.replay import replay
 from kvrelay.planner.simulator.search import _climb, best_result
 from kvrelay.planner.simulator.traffic import paged
+from kvrelay.planner.worker_profile import HardwareOptions, from_presets
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
 from kvrelay.routing.views import SLOs, WorkerView
 
@@ -184,7 +184,7 @@ def test_the_search_finds_the_higher_of_two_peaks(merits, start):
 def test_kvrelay_keeps_up_with_the_best_fixed_policy_and_splits_only_where_that_pays(link, gap_s, pays):
     draw = random.Random(0)
     requests = [Request(draw.randint(500, 6000), draw.randint(20, 200)) for _ in range(400)]
-    prices = from_presets(find_shape("llama-3-8b"), Choices(link=LINKS[link]), 8192).prices
+    prices = from_presets(find_shape("llama-3-8b"), HardwareOptions(link=LINKS[link]), 8192).prices
     simulated = Cluster(worker=prices, workers=6, prefill=0, targets=SLOs(0.7, gap_s), threshold_tokens=1000)
     comparison = compare(paged(poisson(requests, 1, 0)), simulated, range(1, 6), None, lambda _: None)
     kvrelay, *others = (result.goodput for result in comparison.policies)

@@ -6,7 +6,6 @@ from typing import Self, Unpack
 
 import grpc
 
-from kvrelay.client.blocking import Client
 from kvrelay.client.connection import (
     Connection,
     OnProgress,
@@ -21,6 +20,7 @@ from kvrelay.client.connection import (
     message_of,
     translated_errors,
 )
+from kvrelay.client.sync_client import Client
 from kvrelay.client.upload import Weights
 from kvrelay.protobuf import from_message
 from kvrelay.results import (

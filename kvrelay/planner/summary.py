@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from math import inf
 
-from kvrelay.planner.basis import Basis
 from kvrelay.planner.comparison import Comparison
 from kvrelay.planner.display import format_merit
 from kvrelay.planner.estimate import Estimate
 from kvrelay.planner.simulator.search import Result
+from kvrelay.planner.worker_profile import WorkerProfile
 from kvrelay.units import format_bytes, format_rate, format_seconds
 
 
-def about_estimate(estimate: Estimate, basis: Basis) -> Iterator[str]:
+def about_estimate(estimate: Estimate, basis: WorkerProfile) -> Iterator[str]:
     tokens, sizes, rate = f"{estimate.prompt_tokens:,} tokens", basis.prices.sizes, estimate.break_even_bytes_per_s
     state, copies = "state" if sizes.snapshot else "K and V", estimate.kv_copies
     size = format_bytes(estimate.prompt_tokens * sizes.kv * copies + sizes.snapshot)
@@ -40,7 +40,7 @@ def about_estimate(estimate: Estimate, basis: Basis) -> Iterator[str]:
     yield f"A worker's pool holds {estimate.pool_tokens:,} tokens: {_count(estimate.requests_in_memory)} of {tokens}."
 
 
-def about_comparison(comparison: Comparison, basis: Basis) -> Iterator[str]:
+def about_comparison(comparison: Comparison, basis: WorkerProfile) -> Iterator[str]:
     split, colocated = comparison.of("kvrelay"), comparison.of("colocated")
     assert colocated
     best = split if split and comparison.splitting_pays else colocated

@@ -17,7 +17,7 @@ DEFAULT_GPU, DEFAULT_LINK, DEFAULT_DTYPE = "h100", "100gbit", "bfloat16"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choices:
+class HardwareOptions:
     """What the user said of a worker. The rates and the memory are of all of its devices together."""
 
     gpu: str | None = None
@@ -33,7 +33,7 @@ class Choices:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Basis:
+class WorkerProfile:
     prices: WorkerPrices
     devices: int
     link: Link
@@ -42,7 +42,7 @@ class Basis:
     """Each figure, and where it came from."""
 
 
-def from_presets(shape: Shape, choices: Choices, prompt_tokens: int) -> Basis:
+def from_presets(shape: Shape, choices: HardwareOptions, prompt_tokens: int) -> WorkerProfile:
     gpu, dtype = GPUS[choices.gpu or DEFAULT_GPU], choices.dtype or DEFAULT_DTYPE
     sizes = hardware.state_sizes(shape, VALUE_BYTES[dtype])
     weight_bytes = shape.weights * sizes.value_bytes
@@ -64,7 +64,7 @@ def from_presets(shape: Shape, choices: Choices, prompt_tokens: int) -> Basis:
         for given, share in ((choices.flops_per_s, FLOPS_SHARE), (choices.memory_bytes_per_s, BANDWIDTH_SHARE))
     )
     link, host_rate = choices.link or LINKS[DEFAULT_LINK], count * LINKS[gpu.host_link].bytes_per_s
-    return Basis(
+    return WorkerProfile(
         prices=WorkerPrices(
             compute=hardware.compute_costs(shape, sizes, devices),
             sizes=sizes,
@@ -86,7 +86,7 @@ def from_presets(shape: Shape, choices: Choices, prompt_tokens: int) -> Basis:
     )
 
 
-def from_cluster(shape: Shape, status: ClusterStatus, choices: Choices) -> Basis:
+def from_cluster(shape: Shape, status: ClusterStatus, choices: HardwareOptions) -> WorkerProfile:
     if status.ready and not status.workers:
         raise invalid("--api-key", "should be an operator's key or a metrics key, which are shown the workers' prices")
     if not (workers := [worker for worker in status.workers if worker.calibration]):
@@ -99,7 +99,7 @@ def from_cluster(shape: Shape, status: ClusterStatus, choices: Choices) -> Basis
         link_costs = LinkCosts(fmean(x.latency_s for x in links), 0.0, fmean(x.receiving_byte_s for x in links))
     usual = {"host": (0, LINKS["pcie4"].bytes_per_s), "disk": (0, LINKS["nvme"].bytes_per_s)}
     compute = _measured_costs(workers)
-    return Basis(
+    return WorkerProfile(
         prices=WorkerPrices(
             compute=compute,
             sizes=hardware.state_sizes(shape, VALUE_BYTES[first.dtype]),
@@ -137,7 +137,7 @@ def _measured_costs(workers: Sequence[WorkerStatus]) -> ComputeCosts:
     )
 
 
-def _tiers(choices: Choices, usual: dict[str, tuple[int, float]]) -> dict[TierName, TierPrices]:
+def _tiers(choices: HardwareOptions, usual: dict[str, tuple[int, float]]) -> dict[TierName, TierPrices]:
     """`usual` has each tier's size where none was chosen, and its rate."""
     chosen: dict[TierName, int | None] = {"host": choices.host_cache, "disk": choices.disk_cache}
     sizes = {name: usual[name][0] if size is None else size for name, size in chosen.items()}
