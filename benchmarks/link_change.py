@@ -6,7 +6,7 @@ import timeit
 from statistics import median
 
 from kvrelay.bench.hosts import two_hosts
-from kvrelay.bench.pair import Pair, running_pair
+from kvrelay.bench.pair import WorkerPair, running_pair
 from kvrelay.bench.server import SMALL_MODEL
 from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
 from kvrelay.results import Role
@@ -21,7 +21,7 @@ MEGABIT = 125_000
 REQUESTS = 5
 
 
-async def follow_changes(pair: Pair) -> None:
+async def follow_changes(pair: WorkerPair) -> None:
     """With the prompt on the prefill worker, each restore after a change; `settled` is once it is long past."""
     rows = []
     await pair.limit(40 * MEGABIT)
@@ -39,7 +39,7 @@ async def follow_changes(pair: Pair) -> None:
     print_table(("restore ms (predicted)", *map(str, range(1, REQUESTS + 1)), "settled"), rows)
 
 
-async def follow_while_avoided(pair: Pair) -> None:
+async def follow_while_avoided(pair: WorkerPair) -> None:
     """Beside streams, a slow link makes new prompts stay on the prefill worker, so they do not cross it."""
     rows = []
     async with pair.streams(4):
@@ -50,7 +50,7 @@ async def follow_while_avoided(pair: Pair) -> None:
     print_table(("route", *map(str, range(1, REQUESTS + 1))), rows)
 
 
-async def stall(pair: Pair) -> None:
+async def stall(pair: WorkerPair) -> None:
     await pair.limit(400 * MEGABIT)
     await pair.restore("kv")
     healthy, recomputed = await pair.restore("auto"), await pair.restore("recompute")
@@ -61,7 +61,7 @@ async def stall(pair: Pair) -> None:
     print_table(("at 400 Mbit/s", "ms"), [(name, f"{run.seconds * 1000:.0f}") for name, run in times.items()])
 
 
-def time_a_decision(pair: Pair, workers: int = 64, tokens: int = 32_000) -> None:
+def time_a_decision(pair: WorkerPair, workers: int = 64, tokens: int = 32_000) -> None:
     """At its hardest: every worker busy and holding a different length of the prompt, on a slow link."""
     chance, index = random.Random(0), PrefixIndex()
     keys = KeyChain("", "").keys(range(tokens), 0, tokens // BLOCK_TOKENS - 1)

@@ -8,7 +8,7 @@ from statistics import mean, median
 import numpy as np
 
 from kvrelay.bench.load.driver import Driver, Run
-from kvrelay.bench.load.scenarios import FIXED, Choices, Scenario
+from kvrelay.bench.load.scenarios import FIXED_SCENARIOS, LoadOptions, Scenario
 from kvrelay.bench.load.targets import GrpcTarget
 from kvrelay.bench.server import SMALL_MODEL, running_server
 from kvrelay.client import AsyncClient
@@ -27,11 +27,11 @@ async def compare(link: str, address: str) -> None:
     auto_reports: list[Report] = []
     order = random.Random(0)
     async with AsyncClient(address) as client:
-        for scenario in FIXED:
+        for scenario in FIXED_SCENARIOS:
             print(f"{link}: {scenario}", file=sys.stderr)
             routes = ROUTES[:2] if scenario == "interference" else ROUTES
             for route in (route for _ in range(ROUNDS[scenario]) for route in order.sample(routes, len(routes))):
-                run = await Scenario(scenario, Choices()).run_once(Driver(GrpcTarget(client, route)))
+                run = await Scenario(scenario, LoadOptions()).run_once(Driver(GrpcTarget(client, route)))
                 for name, value in _figures(run).items():
                     figures.setdefault(f"{scenario}: {name}", {}).setdefault(route, []).append(value)
                 auto_reports += (call.report for call in run.calls if call.report and route == "auto")

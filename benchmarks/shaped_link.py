@@ -19,7 +19,7 @@ from kvrelay.bench import transfer
 from kvrelay.bench.hosts import Host, two_hosts
 from kvrelay.bench.pair import running_pair
 from kvrelay.bench.restore import sweep
-from kvrelay.bench.tables import name_rate, print_restores, print_transfers
+from kvrelay.bench.tables import format_link_rate, print_restores, print_transfers
 
 GIGABIT = 125e6
 SOURCE, RECEIVER = "192.0.2.1", "192.0.2.2"
@@ -62,7 +62,9 @@ async def restores(model: str, source: Host, receiver: Host) -> None:
 
     async with running_pair(model, 1024, (source, receiver), "bfloat16") as pair:
         rates = [GIGABIT, GIGABIT / 20]
-        print_restores(await sweep(pair, rates, "exact", lambda p: print("Did", name_rate(p), file=sys.stderr), limit))
+        print_restores(
+            await sweep(pair, rates, "exact", lambda p: print("Did", format_link_rate(p), file=sys.stderr), limit)
+        )
 
 
 def _has_own_mounts() -> bool:
@@ -76,7 +78,7 @@ def main() -> None:
     os.environ |= {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "link0"}
     with linked_hosts() as (source, receiver):
         shape(source, GIGABIT)
-        print_transfers(list(transfer.between(source, receiver, [64 << 20])))
+        print_transfers(list(transfer.measure_transfers(source, receiver, [64 << 20])))
         asyncio.run(restores(sys.argv[1], source, receiver))
 
 

@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from statistics import fmean, median
 
-from kvrelay.bench.load.calls import Slo
 from kvrelay.bench.load.driver import Driver
-from kvrelay.bench.load.figures import Figures, summarise
+from kvrelay.bench.load.latency import Slo
+from kvrelay.bench.load.metrics import ScenarioMetrics, summarise
 from kvrelay.bench.load.targets import GrpcTarget
 from kvrelay.bench.load.traces import parse_trace
 from kvrelay.bench.load.workload import Request, scaled
@@ -38,7 +38,7 @@ MEAN_TOKENS = 300
 
 async def predicted_and_measured(
     client: AsyncClient, requests: Sequence[Request], load: float
-) -> tuple[list[Outcome], Figures]:
+) -> tuple[list[Outcome], ScenarioMetrics]:
     """The prediction is made first, from the calibration that earlier requests left."""
     prices = from_cluster(find_shape(SMALL_MODEL), await client.status(), HardwareOptions()).prices
     cluster = Cluster(worker=prices, workers=2, prefill=1, targets=SLOs(), knows_lengths=True)
@@ -56,7 +56,7 @@ def _in_any_order(traffic: Traffic, seed: int) -> Traffic:
     return replace(traffic, arrivals=sorted(shuffled, key=lambda arrival: arrival.at_s))
 
 
-def _cells(predicted: list[Outcome], measured: Figures) -> Iterator[str]:
+def _cells(predicted: list[Outcome], measured: ScenarioMetrics) -> Iterator[str]:
     for figure in ("first_token_ms", "gap_ms"):
         for percentile in ("p50", "p90"):
             truth, *guesses = (getattr(getattr(each, figure), percentile) for each in (measured, *predicted))

@@ -74,7 +74,7 @@ class Benchmark:
             beyond = peak_bytes(worker.pid) - self._peer.weight_bytes - worker.blocks_total * block_bytes
             self._note(f"{worker.id}: peak memory beyond weights and pool, MiB", beyond / MIB)
         self._note("start to ready, s", self._server.startup_s)
-        processes = self._server.family()
+        processes = self._server.processes()
         for process in processes:
             process.cpu_percent()
         time.sleep(IDLE_S)

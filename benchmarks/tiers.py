@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import median, quantiles
 
 from kvrelay.bench.hosts import two_hosts
-from kvrelay.bench.pair import Pair, two_workers
+from kvrelay.bench.pair import WorkerPair, two_workers
 from kvrelay.bench.server import SMALL_MODEL
 from kvrelay.cache.tree import NO_PARENT, BlockTree
 from kvrelay.gateway.gateway import Gateway
@@ -28,7 +28,7 @@ CHAIN_BLOCKS, ROUNDS, STREAMS = 100, 16, 4
 async def capacity(state: str) -> None:
     settings = {"model": str(locate(MULTI_HEAD_MODEL)), "dtype": "bfloat16", "pool_tokens": 1024, "state_dir": state}
     async with two_workers(two_hosts(), settings, {"host_cache": 128 << 20, "disk_cache": 128 << 20}) as gateway:
-        pair = Pair(gateway, 9999, 1)
+        pair = WorkerPair(gateway, 9999, 1)
         for _ in range(20):
             await pair.send(pair.new_prompt(512), 32, "local")
         (_, worker), _ = await gateway.inspect()
@@ -39,7 +39,7 @@ async def capacity(state: str) -> None:
     print_table(("GPT-2, after ten pools' worth", "tokens held", "as K and V", "ratio"), rows)
 
 
-async def gaps(gateway: Gateway, pair: Pair, route: Route, with_prompts: bool) -> list[float]:
+async def gaps(gateway: Gateway, pair: WorkerPair, route: Route, with_prompts: bool) -> list[float]:
     async def stream() -> list[float]:
         job, arrivals = Job(secrets.token_hex(4), pair.new_prompt(8), Sampling(160)), []
         journey = gateway.router.begin(job, [], route)
@@ -60,7 +60,7 @@ async def interference(state: str) -> None:
     for half, hosts in enumerate((two_hosts(), two_hosts()[::-1])):
         settings = {"model": str(locate(SMALL_MODEL)), "pool_tokens": 8192, "state_dir": f"{state}/{half}"}
         async with two_workers(hosts, settings, {"host_cache": 1 << 30, "disk_cache": 1 << 30}) as gateway:
-            pair = Pair(gateway, 9999, 1)
+            pair = WorkerPair(gateway, 9999, 1)
             for _ in range(ROUNDS // 2):
                 for prompts in (False, True):
                     for writes in (False, True):

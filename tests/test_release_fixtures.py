@@ -11,8 +11,8 @@ import transformers
 
 from kvrelay import AsyncClient
 from kvrelay.bench.load.display import print_benchmarks
-from kvrelay.bench.load.figures import parse_benchmark
-from kvrelay.bench.load.scenarios import Choices, Scenario
+from kvrelay.bench.load.metrics import parse_benchmark
+from kvrelay.bench.load.scenarios import LoadOptions, Scenario
 from kvrelay.cache.keys import BLOCK_TOKENS
 from tests.support.clusters import GREEDY, eventually, local_cluster
 from tests.support.engines import load
@@ -128,6 +128,6 @@ def test_the_releases_benchmark_opens_whole_and_compares_with_a_new_one(capsys):
     assert holds_all_of(msgspec.to_builtins(benchmark), json.loads(text))
     print_benchmarks([benchmark])
     assert "goodput" in capsys.readouterr().out
-    choices = Choices(prompt_tokens=24, output_tokens=4, requests=4, per_s=50)
+    choices = LoadOptions(prompt_tokens=24, output_tokens=4, requests=4, per_s=50)
     for figures in benchmark.results:
-        assert Scenario(figures.scenario, choices)._describe() == figures.workload
+        assert Scenario(figures.scenario, choices).describe_workload() == figures.workload

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from kvrelay.api.tokenizer import Tokenizer
-from kvrelay.bench.load.figures import parse_benchmark
+from kvrelay.bench.load.metrics import parse_benchmark
 from kvrelay.cache.files import Label
 from kvrelay.cache.keys import KeyChain
 from kvrelay.cache.tiers import DiskTier

@@ -37,7 +37,7 @@ async def keep_polling(session: aiohttp.ClientSession) -> None:
 
 def processor_s(server: Server) -> dict[int, float]:
     times = {}
-    for process in server.family():
+    for process in server.processes():
         with contextlib.suppress(psutil.NoSuchProcess):
             times[process.pid] = sum(process.cpu_times()[:2])
     return times

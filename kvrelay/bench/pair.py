@@ -23,13 +23,13 @@ from kvrelay.transport.handshake import new_secret
 
 
 @dataclass(frozen=True)
-class Timed:
+class TimedRequest:
     seconds: float
     """From the request until the decode worker had both the first token and all of the state."""
     report: Report
 
 
-class Pair:
+class WorkerPair:
     def __init__(self, gateway: Gateway, vocab_size: int, prompt_tokens: int) -> None:
         self._random = random.Random(0)
         self._vocab_size = vocab_size
@@ -44,7 +44,7 @@ class Pair:
     def new_prompt(self, tokens: int) -> list[int]:
         return self._random.choices(range(self._vocab_size), k=tokens)
 
-    async def restore(self, restore_method: RestoreMethod, codec: Codec = "exact") -> Timed:
+    async def restore(self, restore_method: RestoreMethod, codec: Codec = "exact") -> TimedRequest:
         await self.receiver.do(partial(messages.Reset, link_bytes_per_s=None, evict=True), 60)
         return await self.send(self.prompt, 2, "remote", restore_method, codec)
 
@@ -55,7 +55,7 @@ class Pair:
         route: Route | None,
         restore_method: RestoreMethod = "auto",
         codec: Codec = "exact",
-    ) -> Timed:
+    ) -> TimedRequest:
         job = Job(
             str(next(self._numbers)), prompt, Sampling(max_tokens=tokens), restore_method=restore_method, codec=codec
         )
@@ -66,7 +66,7 @@ class Pair:
         finally:
             journey.close()
         report = journey.record.report()
-        return Timed(journey.record.first_token_at - started + report.ms.restore / 1000, report)
+        return TimedRequest(journey.record.first_token_at - started + report.ms.restore / 1000, report)
 
     @asynccontextmanager
     async def streams(self, count: int) -> AsyncIterator[None]:
@@ -84,7 +84,7 @@ class Pair:
 @asynccontextmanager
 async def running_pair(
     model: str, tokens: int, hosts: tuple[Host, Host], dtype: str = "auto", spare_tokens: int = 0
-) -> AsyncIterator[Pair]:
+) -> AsyncIterator[WorkerPair]:
     folder = locate(model)
     spec = read_spec(folder)
     # One token past a block: a prompt's last block is never reused, and that leaves the source the least to compute.
@@ -95,7 +95,7 @@ async def running_pair(
     room = max(1, -(-spec.hidden_size // (2 * spec.kv_heads * spec.head_dim)))
     settings = {"model": str(folder), "dtype": dtype, "pool_tokens": room * (length + 4 * BLOCK_TOKENS) + spare_tokens}
     async with two_workers(hosts, settings) as gateway:
-        pair = Pair(gateway, spec.vocab_size, length)
+        pair = WorkerPair(gateway, spec.vocab_size, length)
         await pair.restore("hidden")
         yield pair
 

@@ -15,7 +15,7 @@ LINES: dict[RestoreMethod, tuple[str, str]] = {
 }
 
 
-def draw_ways(
+def draw_restore_methods(
     axes: Axes, rates: Sequence[float], seconds: Sequence[Mapping[RestoreMethod, float]], marker: str
 ) -> None:
     for way, (label, colour) in LINES.items():

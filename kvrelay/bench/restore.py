@@ -9,8 +9,8 @@ from statistics import median
 import numpy as np
 from matplotlib.figure import Figure
 
-from kvrelay.bench.pair import Pair, Timed
-from kvrelay.bench.plot import draw_ways
+from kvrelay.bench.pair import TimedRequest, WorkerPair
+from kvrelay.bench.plot import draw_restore_methods
 from kvrelay.results import Codec, RestoreMethod, TokenSources
 
 WAYS: tuple[RestoreMethod, ...] = ("kv", "hidden", "recompute", "auto")
@@ -21,7 +21,7 @@ TIE_TOLERANCE, TIE_RETRIES = 0.1, 3
 
 
 @dataclass(frozen=True)
-class Point:
+class RateResult:
     bytes_per_s: float
     """The limit; or without one, the rate that keys and values reached."""
     limited: bool
@@ -35,20 +35,20 @@ class Point:
 
 
 async def sweep(
-    pair: Pair,
+    pair: WorkerPair,
     rates: Sequence[float | None],
     codec: Codec,
-    on_point: Callable[[Point], None],
+    on_point: Callable[[RateResult], None],
     limit: Callable[[float | None], Awaitable[None]] | None = None,
-) -> list[Point]:
+) -> list[RateResult]:
     """The given rates from the fastest down, and then the one where keys and values tie with recomputing."""
-    points: list[Point] = []
+    points: list[RateResult] = []
     recompute_s: list[float] = []
     order = random.Random(0)
 
     async def measure(rate: float | None, tie: bool = False) -> int:
         await (limit or pair.limit)(rate)
-        runs: dict[RestoreMethod, list[Timed]] = {way: [] for way in WAYS}
+        runs: dict[RestoreMethod, list[TimedRequest]] = {way: [] for way in WAYS}
         while due := [w for w in WAYS if len(runs[w]) < MOST_TRIES and sum(r.seconds for r in runs[w]) < PATIENCE_S]:
             # In a new order each time, so that no way always follows the one that empties the processor's caches.
             for way in order.sample(due, len(due)):
@@ -68,7 +68,9 @@ async def sweep(
     return sorted(points, key=lambda point: point.bytes_per_s)
 
 
-def _point(pair: Pair, rate: float | None, tie: bool, runs: dict[RestoreMethod, list[Timed]]) -> Point:
+def _point(
+    pair: WorkerPair, rate: float | None, tie: bool, runs: dict[RestoreMethod, list[TimedRequest]]
+) -> RateResult:
     seconds = {way: median(run.seconds for run in timed) for way, timed in runs.items()}
     kv_bytes, hidden_bytes = (min(run.report.wire_bytes for run in runs[way]) for way in WAYS[:2])
     bytes_per_s = rate or kv_bytes / min(run.seconds for run in runs["kv"])
@@ -76,10 +78,12 @@ def _point(pair: Pair, rate: float | None, tie: bool, runs: dict[RestoreMethod, 
     bound_s = _two_resource_bound(pair, kv_bytes / bytes_per_s, hidden_bytes / bytes_per_s, seconds["recompute"])
     auto = sorted(runs["auto"], key=lambda run: run.seconds)[len(runs["auto"]) // 2].report
     predicted_s = (auto.predicted_ms.queue + auto.predicted_ms.prefill + auto.predicted_ms.restore) / 1000
-    return Point(bytes_per_s, rate is not None, tie, seconds, max(bound_s, first_token_s), auto.tokens, predicted_s)
+    return RateResult(
+        bytes_per_s, rate is not None, tie, seconds, max(bound_s, first_token_s), auto.tokens, predicted_s
+    )
 
 
-def _two_resource_bound(pair: Pair, kv_s: float, hidden_s: float, recompute_s: float) -> float:
+def _two_resource_bound(pair: WorkerPair, kv_s: float, hidden_s: float, recompute_s: float) -> float:
     """The best of all divisions of the prompt, if link and processor ran side by side with no overhead.
 
     Each argument is that way's time for the whole prompt. It searches a grid, and so owes nothing to the planner.
@@ -93,11 +97,11 @@ def _two_resource_bound(pair: Pair, kv_s: float, hidden_s: float, recompute_s: f
     return float(np.maximum(processor_s + hidden * tokens * costs.project_s, link_s).min())
 
 
-def plot_restores(points: Sequence[Point], title: str, path: Path) -> None:
+def plot_restores(points: Sequence[RateResult], title: str, path: Path) -> None:
     figure = Figure(figsize=(7.5, 4.4), layout="constrained")
     axes = figure.subplots()
     megabits = [point.bytes_per_s * 8 / 1e6 for point in points]
-    draw_ways(axes, megabits, [point.seconds for point in points], marker="o")
+    draw_restore_methods(axes, megabits, [point.seconds for point in points], marker="o")
     axes.plot(megabits, [point.bound_s for point in points], "--", lw=1.2, c="#d55e00", label="two-resource bound")
     axes.set(title=title, xlabel="link, Mbit/s", ylabel="seconds until the decode worker has the state")
     axes.legend(frameon=False, loc="lower left")

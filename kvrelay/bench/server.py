@@ -26,7 +26,7 @@ class Server:
     url: str
     startup_s: float
 
-    def family(self) -> list[psutil.Process]:
+    def processes(self) -> list[psutil.Process]:
         """The server and every process under it."""
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]

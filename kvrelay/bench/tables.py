@@ -8,7 +8,7 @@ from kvrelay.tables import print_table
 from kvrelay.units import format_rate, format_size
 
 if TYPE_CHECKING:
-    from kvrelay.bench.restore import Point
+    from kvrelay.bench.restore import RateResult
 
 
 def print_transfers(results: Sequence[TransferResult]) -> None:
@@ -31,17 +31,17 @@ def print_transfers(results: Sequence[TransferResult]) -> None:
     )
 
 
-def name_rate(point: "Point") -> str:
+def format_link_rate(point: "RateResult") -> str:
     return format_rate(point.bytes_per_s) + (" (tie)" if point.tie else "" if point.limited else " (unlimited)")
 
 
-def print_restores(points: "Sequence[Point]") -> None:
-    def row(point: "Point") -> list[str]:
+def print_restores(points: "Sequence[RateResult]") -> None:
+    def row(point: "RateResult") -> list[str]:
         times = (*point.seconds.values(), point.bound_s, point.auto_predicted_s)
         *fixed, auto = point.seconds.values()
         tokens = point.auto_tokens
         return [
-            name_rate(point),
+            format_link_rate(point),
             *(f"{seconds * 1000:,.0f}" for seconds in times),
             f"{auto / min(fixed):.2f}",
             f"{auto / point.bound_s:.2f}",

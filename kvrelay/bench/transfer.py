@@ -13,7 +13,7 @@ from kvrelay.transport.wire import Peer
 LAYOUTS = 2
 
 
-def between(
+def measure_transfers(
     source: Host, receiver: Host, sizes: Sequence[int], required: Requirement | None = None
 ) -> Iterator[TransferResult]:
     secret = new_secret()

@@ -10,7 +10,7 @@ import typer
 
 from kvrelay.bench.hosts import two_hosts
 from kvrelay.bench.server import SMALL_MODEL
-from kvrelay.bench.tables import name_rate, print_restores, print_transfers
+from kvrelay.bench.tables import format_link_rate, print_restores, print_transfers
 from kvrelay.cli import bench_serve
 from kvrelay.cli.flags import AsJson, Server, check_plot, parse_flag, print_json, with_server
 from kvrelay.cli.progress import say
@@ -34,14 +34,14 @@ def transfer(
 ) -> None:
     """Time and verify UCX and TCP: between two processes of its own, or with --address a cluster's workers."""
     from kvrelay.api.request import check_test_sizes
-    from kvrelay.bench.transfer import between, check_requirement
+    from kvrelay.bench.transfer import check_requirement, measure_transfers
 
     check_test_sizes(counts := [parse_flag("--sizes", size, parse_size) for size in sizes.split(",")])
     if server.address:
         with server.client() as client:
             results = _with_progress(client.test_links(counts))
     else:
-        results = _with_progress(between(*two_hosts(), counts, require_transport))
+        results = _with_progress(measure_transfers(*two_hosts(), counts, require_transport))
     if as_json:
         print_json({"results": results})
     else:
@@ -67,12 +67,14 @@ def restore(
         check_plot(plot)
     say(f"Starting two workers with {model}")
     from kvrelay.bench.pair import running_pair
-    from kvrelay.bench.restore import Point, plot_restores, sweep
+    from kvrelay.bench.restore import RateResult, plot_restores, sweep
 
-    async def run() -> tuple[int, list[Point]]:
+    async def run() -> tuple[int, list[RateResult]]:
         async with running_pair(model, tokens, two_hosts(), dtype) as pair:
             say(f"Measuring {len(limits) + 1} rates; slow links take minutes")
-            return len(pair.prompt), await sweep(pair, limits, codec, lambda point: say(f"Did {name_rate(point)}"))
+            return len(pair.prompt), await sweep(
+                pair, limits, codec, lambda point: say(f"Did {format_link_rate(point)}")
+            )
 
     length, points = asyncio.run(run())
     if as_json:

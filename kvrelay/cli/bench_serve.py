@@ -18,8 +18,8 @@ from kvrelay.settings import DEFAULT_ADDRESS
 from kvrelay.units import parse_seconds
 
 if TYPE_CHECKING:
-    from kvrelay.bench.load.figures import Benchmark
     from kvrelay.bench.load.goodput import Trial
+    from kvrelay.bench.load.metrics import BenchmarkResult
     from kvrelay.bench.load.targets import Target
 
 
@@ -57,11 +57,11 @@ def serve(
     as_json: AsJson = False,
 ) -> None:
     """Measure a running server's latency, throughput and goodput: kvrelay, or any with OpenAI's API."""
-    from kvrelay.bench.load.calls import Slo
     from kvrelay.bench.load.display import plot_benchmarks, print_benchmarks
     from kvrelay.bench.load.driver import Driver
-    from kvrelay.bench.load.figures import Benchmark, Figures
-    from kvrelay.bench.load.scenarios import FIXED, Choices, Scenario
+    from kvrelay.bench.load.latency import Slo
+    from kvrelay.bench.load.metrics import BenchmarkResult, ScenarioMetrics
+    from kvrelay.bench.load.scenarios import FIXED_SCENARIOS, LoadOptions, Scenario
     from kvrelay.bench.load.traces import parse_trace
     from kvrelay.bench.load.workload import scaled
 
@@ -74,10 +74,10 @@ def serve(
     if plot:
         check_plot(plot)
     names = _scenario_names(scenarios, bool(trace))
-    if trace and (prompt_tokens or output_tokens) and not FIXED.keys() & names:
+    if trace and (prompt_tokens or output_tokens) and not FIXED_SCENARIOS.keys() & names:
         raise invalid("--trace", "gives the lengths, so use --length-scale for --prompt-tokens and --output-tokens")
     traced = parse_trace(read_lines(trace), str(trace), requests) if trace else []
-    choices = Choices(
+    choices = LoadOptions(
         trace=scaled(traced, length_scale, time_scale),
         prompt_tokens=prompt_tokens,
         output_tokens=output_tokens,
@@ -87,11 +87,11 @@ def serve(
         seed=seed,
     )
     planned = [Scenario(each, choices) for each in names]
-    results: list[Figures] = []
+    results: list[ScenarioMetrics] = []
 
     def show(served: str) -> None:
         called = name or url or server.address or DEFAULT_ADDRESS
-        benchmark = Benchmark(name=called, model=served, slo=slo, results=tuple(results))
+        benchmark = BenchmarkResult(name=called, model=served, slo=slo, results=tuple(results))
         if as_json:
             print_json(benchmark)
         else:
@@ -128,7 +128,7 @@ def compare(
 ) -> None:
     """Set several servers' results side by side."""
     from kvrelay.bench.load.display import differences, plot_benchmarks, print_benchmarks
-    from kvrelay.bench.load.figures import parse_benchmark
+    from kvrelay.bench.load.metrics import parse_benchmark
 
     if plot:
         check_plot(plot)
@@ -141,18 +141,18 @@ def compare(
 
 
 def _scenario_names(text: str | None, has_trace: bool) -> list[str]:
-    from kvrelay.bench.load.scenarios import FIXED, FLOWING, SCENARIOS
+    from kvrelay.bench.load.scenarios import FIXED_SCENARIOS, SCENARIOS, TRACE_SCENARIOS
 
     if text is None:
-        return ["trace"] if has_trace else list(FIXED)
+        return ["trace"] if has_trace else list(FIXED_SCENARIOS)
     names = list(dict.fromkeys(part.strip() for part in text.split(",")))
     for name in names:
         if name not in SCENARIOS:
             raise invalid("--scenarios", f"{name!r} is not one of {', '.join(SCENARIOS)}")
     if "trace" in names and not has_trace:
         raise invalid("--trace", "is needed for the trace scenario")
-    if has_trace and not FLOWING.keys() & names:
-        raise invalid("--trace", f"is only used by {', '.join(FLOWING)}, and --scenarios has none of them")
+    if has_trace and not TRACE_SCENARIOS.keys() & names:
+        raise invalid("--trace", f"is only used by {', '.join(TRACE_SCENARIOS)}, and --scenarios has none of them")
     return names
 
 
@@ -179,7 +179,7 @@ def _say_trial(trial: "Trial") -> None:
     say(f"{trial.requests_per_s:.3g} requests/s {verdict}: {counts}")
 
 
-def _named_apart(benchmarks: "Sequence[Benchmark]", files: Sequence[Path]) -> "list[Benchmark]":
+def _named_apart(benchmarks: "Sequence[BenchmarkResult]", files: Sequence[Path]) -> "list[BenchmarkResult]":
     """Servers that took turns on one port have the same name, so their files name them."""
     names = [benchmark.name for benchmark in benchmarks]
     return [

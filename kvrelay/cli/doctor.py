@@ -35,9 +35,9 @@ def doctor(
             checks = list(client.diagnose())
     else:
         say(f"Starting two workers on this machine, with {model or 'a tiny random model'}")
-        from kvrelay.bench.trial import try_this_machine
+        from kvrelay.bench.doctor import diagnose_this_machine
 
-        checks = asyncio.run(try_this_machine(model))
+        checks = asyncio.run(diagnose_this_machine(model))
     print_json({"checks": checks}) if as_json else _print(checks)
     raise typer.Exit(any(check.level == "failure" for check in checks))
 

@@ -1,6 +1,6 @@
 """A plan's tables."""
 
-from kvrelay.bench.load.figures import Percentiles
+from kvrelay.bench.load.metrics import Percentiles
 from kvrelay.planner.comparison import Comparison
 from kvrelay.planner.estimate import Estimate
 from kvrelay.planner.simulator.search import Result

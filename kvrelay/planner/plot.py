@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from kvrelay.bench.plot import draw_ways
+from kvrelay.bench.plot import draw_restore_methods
 from kvrelay.planner.comparison import Comparison
 from kvrelay.planner.display import format_merit, policy_name
 from kvrelay.planner.estimate import Estimate, link_times
@@ -28,7 +28,7 @@ def _draw_estimate(axes: Axes, model: str, basis: WorkerProfile, estimate: Estim
     break_even, own = estimate.break_even_bytes_per_s, basis.link.bytes_per_s
     rates = np.geomspace(min(break_even / 30, own / 2), max(break_even * 30, own * 2), 120).tolist()
     points = [link_times(basis.prices, estimate.prompt_tokens, Link("", rate, "")) for rate in rates]
-    draw_ways(axes, [8 * rate / 1e9 for rate in rates], [point.seconds for point in points], marker="")
+    draw_restore_methods(axes, [8 * rate / 1e9 for rate in rates], [point.seconds for point in points], marker="")
     for rate, label, style in ((break_even, "break-even", "--"), (own, "your link", ":")):
         axes.axvline(8 * rate / 1e9, c="#666666", lw=1, ls=style, label=f"{label}, {format_rate(rate)}")
     axes.set(xlabel="link, Gbit/s", ylabel="seconds until a worker has the state")

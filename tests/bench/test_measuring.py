@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from kvrelay.bench.load.calls import Call, Slo
 from kvrelay.bench.load.driver import Driver
-from kvrelay.bench.load.scenarios import Choices, Scenario
+from kvrelay.bench.load.latency import RequestResult, Slo
+from kvrelay.bench.load.scenarios import LoadOptions, Scenario
 from kvrelay.bench.load.targets import Progress
 from kvrelay.bench.load.workload import Request, poisson
 from kvrelay.errors import InvalidRequestError, OverloadedError
@@ -58,7 +58,7 @@ class OnePromptAtATime:
 
 def measure(run, name, slo=SLO, target=None, timeout_s=600, **choices):
     driver = Driver(target or OnePromptAtATime(), timeout_s=timeout_s)
-    return run(Scenario(name, Choices(**choices)).measure(driver, slo, lambda trial: None))
+    return run(Scenario(name, LoadOptions(**choices)).measure(driver, slo, lambda trial: None))
 
 
 def test_single_times_each_token(run):
@@ -137,11 +137,11 @@ def test_the_search_ends_where_no_rate_passes_or_every_rate_does(run):
     ],
 )
 def test_each_target_counts(messages, met):
-    assert SLO.met_by(Call(Request(1, 1), messages)) is met
+    assert SLO.met_by(RequestResult(Request(1, 1), messages)) is met
 
 
 def test_a_trace_that_is_too_long_for_the_server_is_refused_with_a_scale_that_fits():
-    scenario = Scenario("trace", Choices(trace=[Request(10, 10), Request(3000, 1000)]))
+    scenario = Scenario("trace", LoadOptions(trace=[Request(10, 10), Request(3000, 1000)]))
     scenario.check_fits(4000)
     with pytest.raises(InvalidRequestError, match=r"4,000 tokens.*allows 1,000.*factor of 4\.01"):
         scenario.check_fits(1000)

@@ -10,10 +10,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as HttpServer
 
-from kvrelay.bench.load.calls import Call, Slo
 from kvrelay.bench.load.display import print_benchmarks
 from kvrelay.bench.load.driver import Driver, Run
-from kvrelay.bench.load.figures import Benchmark, parse_benchmark, summarise
+from kvrelay.bench.load.latency import RequestResult, Slo
+from kvrelay.bench.load.metrics import BenchmarkResult, parse_benchmark, summarise
 from kvrelay.bench.load.targets import openai_target
 from kvrelay.bench.load.workload import Request
 from kvrelay.errors import KvrelayError
@@ -158,8 +158,8 @@ async def test_a_bad_flag_is_named_before_any_request(flag, named):
 
 def test_figures_come_with_the_range_of_their_rounds_and_a_saved_file_need_not_have_it(capsys):
     slo = Slo(1, 1, 1)
-    rounds = [Run([Call(Request(4, 2), [(seconds, 1), (2 * seconds, 2)])]) for seconds in (0.1, 0.5, 0.2)]
-    benchmark = Benchmark(name="a", model="m", slo=slo, results=(summarise("single", "", rounds, slo, 0),))
+    rounds = [Run([RequestResult(Request(4, 2), [(seconds, 1), (2 * seconds, 2)])]) for seconds in (0.1, 0.5, 0.2)]
+    benchmark = BenchmarkResult(name="a", model="m", slo=slo, results=(summarise("single", "", rounds, slo, 0),))
     saved = msgspec.to_builtins(benchmark)
     assert parse_benchmark(json.dumps(saved), "f") == benchmark
     del saved["results"][0]["spread"]

@@ -113,7 +113,7 @@ def test_it_starts_with_a_long_tmpdir_and_proxies_in_a_private_folder_that_kill_
         with running_server(str(tiny_folder), ["--prefill=0"], env=variables) as server:
             with Client(server.address) as client:
                 assert client.generate("hi", max_tokens=2).usage.completion_tokens
-            family = server.family()
+            family = server.processes()
             raylet = next(process for process in family if process.name() == "raylet")
             folder = Path(raylet.environ()["HOME"])
             assert stat.S_IMODE(folder.stat().st_mode) == 0o700 and list(folder.glob("*/session_*/logs/raylet.out"))

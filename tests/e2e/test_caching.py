@@ -44,7 +44,7 @@ async def test_no_acknowledged_context_is_lost_and_no_state_is_wrong(multi_head_
                     )
                     loaded += answer.report.loaded.disk
                 if run < KILLS:
-                    family, first = server.family(), asyncio.Event()
+                    family, first = server.processes(), asyncio.Event()
                     creating = asyncio.gather(*(keep_creating(client, first) for _ in range(4)))
                     await first.wait()
                     await asyncio.sleep(chance.uniform(0.3, 1.5))

@@ -33,13 +33,13 @@ def survivors(processes):
 
 
 def test_every_socket_of_every_process_is_on_loopback(server):
-    sockets = [connection for process in server.family() for connection in process.net_connections()]
+    sockets = [connection for process in server.processes() for connection in process.net_connections()]
     hosts = {ipaddress.ip_address(end.ip.removeprefix("::ffff:")) for s in sockets for end in (s.laddr, s.raddr) if end}
     assert hosts and all(host.is_loopback for host in hosts)
 
 
 def test_rays_processes_are_set_to_contact_nobody(server):
-    gcs = next(process for process in server.family() if process.name() == "gcs_server").environ()
+    gcs = next(process for process in server.processes() if process.name() == "gcs_server").environ()
     assert gcs["RAY_USAGE_STATS_ENABLED"] == "0" and gcs["HOME"] != os.environ["HOME"]
     assert Path(gcs["HOME"], "ray_bootstrap_config.yaml").exists()
 
@@ -47,7 +47,7 @@ def test_rays_processes_are_set_to_contact_nobody(server):
 @pytest.mark.slow
 def test_ctrl_c_ends_running_requests_and_leaves_no_process(tiny_folder):
     with running_server(str(tiny_folder), ["--prefill=0"], start_new_session=True) as server:
-        family = server.family()
+        family = server.processes()
         with Client(server.address) as client:
             os.kill(client.status().workers[0].pid, signal.SIGSTOP)
             assert client.status().workers[0].state == "unresponsive"
@@ -76,7 +76,7 @@ def test_a_killed_prefill_worker_is_survived_and_a_closed_terminal_leaves_no_pro
         "--tpot-slo=50ms",
     ]
     with running_server(str(tiny_folder), flags) as server, Client(server.address) as client:
-        family, prefill = server.family(), client.status().workers[0]
+        family, prefill = server.processes(), client.status().workers[0]
         assert (prefill.kernels, client.generate("hi", max_tokens=2, **SPLIT).report.transport) == ("reference", "tcp")
         assert client.status().links[0].bytes_per_s < 2 * 10e6
         if prefill.cores and sys.platform == "linux":
@@ -157,7 +157,7 @@ def test_a_detached_service_outlives_its_command_is_operated_and_stops_through_r
 @pytest.mark.slow
 def test_kvrelay_stop_ends_a_server_in_the_foreground(tiny_folder):
     with running_server(str(tiny_folder), ["--prefill=0"]) as server:
-        family = server.family()
+        family = server.processes()
         subprocess.run([sys.executable, "-m", "kvrelay", "stop", f"--address={server.address}"], check=True)
         assert (server.process.wait(60), survivors(family)) == (0, [])
 

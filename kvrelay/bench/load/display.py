@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from kvrelay.bench.load.figures import Benchmark, Figures, Percentiles
 from kvrelay.bench.load.goodput import Goodput
+from kvrelay.bench.load.metrics import BenchmarkResult, Percentiles, ScenarioMetrics
 from kvrelay.tables import print_table
 from kvrelay.terminal import show
 
@@ -24,7 +24,7 @@ PANELS = {
 }
 
 
-def print_benchmarks(benchmarks: Sequence[Benchmark]) -> None:
+def print_benchmarks(benchmarks: Sequence[BenchmarkResult]) -> None:
     for scenario, results in _by_scenario(benchmarks):
         columns = [_cells(figures) if figures else {} for figures in results]
         labels = dict.fromkeys(label for column in columns for label in column)
@@ -35,7 +35,7 @@ def print_benchmarks(benchmarks: Sequence[Benchmark]) -> None:
         show(f"{benchmark.name} served {benchmark.model}")
 
 
-def differences(benchmarks: Sequence[Benchmark]) -> Iterator[str]:
+def differences(benchmarks: Sequence[BenchmarkResult]) -> Iterator[str]:
     """What makes a comparison unfair."""
     if len({benchmark.slo for benchmark in benchmarks}) > 1:
         yield "the latency targets differ"
@@ -44,7 +44,7 @@ def differences(benchmarks: Sequence[Benchmark]) -> Iterator[str]:
             yield f"{scenario} had different requests: {'; '.join(sorted(workloads))}"
 
 
-def plot_benchmarks(benchmarks: Sequence[Benchmark], path: Path) -> None:
+def plot_benchmarks(benchmarks: Sequence[BenchmarkResult], path: Path) -> None:
     from matplotlib.figure import Figure
 
     panels = [
@@ -72,13 +72,13 @@ def _read(value: Any, field: str) -> Any:
     return value
 
 
-def _by_scenario(benchmarks: Sequence[Benchmark]) -> Iterator[tuple[str, list[Figures | None]]]:
+def _by_scenario(benchmarks: Sequence[BenchmarkResult]) -> Iterator[tuple[str, list[ScenarioMetrics | None]]]:
     by_name = [{figures.scenario: figures for figures in benchmark.results} for benchmark in benchmarks]
     for scenario in dict.fromkeys(name for results in by_name for name in results):
         yield scenario, [results.get(scenario) for results in by_name]
 
 
-def _cells(figures: Figures) -> dict[str, str]:
+def _cells(figures: ScenarioMetrics) -> dict[str, str]:
     goodput, routed = figures.goodput, sum(figures.routes.values())
 
     def cell(name: str) -> str:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
-from kvrelay.bench.load.calls import Call
+from kvrelay.bench.load.latency import RequestResult
 from kvrelay.bench.load.targets import Target
 from kvrelay.bench.load.workload import VOCABULARY, Prompts, Request
 from kvrelay.errors import KvrelayError
@@ -20,7 +20,7 @@ STEADY_TOKENS = 8
 
 @dataclass(frozen=True)
 class Run:
-    calls: list[Call]
+    calls: list[RequestResult]
     stream_gaps_s: list[float] | None = None
     """Those of streams that ran beside the calls."""
     stream_errors: list[str] = field(default_factory=list)
@@ -48,7 +48,7 @@ class Driver:
 
     async def warm_up(self) -> None:
         """One request that is not measured. It raises what every other would have failed with."""
-        call = await self._send(Call(WARM_UP), Prompts(self.vocabulary).make(WARM_UP), time.monotonic())
+        call = await self._send(RequestResult(WARM_UP), Prompts(self.vocabulary).make(WARM_UP), time.monotonic())
         if call.error:
             raise KvrelayError(f"a first, short request failed: {call.error}")
 
@@ -57,7 +57,7 @@ class Driver:
         requests: Sequence[Request],
         *,
         skip_idle: bool = False,
-        enough: Callable[[Call], bool] = lambda call: False,
+        enough: Callable[[RequestResult], bool] = lambda call: False,
     ) -> Run:
         """Never waits for an answer before sending the next request.
 
@@ -65,12 +65,12 @@ class Driver:
         finished call, and ends the run by returning true.
         """
         prompts, began = Prompts(self.vocabulary), time.monotonic()
-        calls: list[Call] = []
+        calls: list[RequestResult] = []
         running: set[asyncio.Task[None]] = set()
         idle, ended = asyncio.Event(), asyncio.Event()
 
         async def send(request: Request, prompt: list[int], due: float) -> None:
-            calls.append(call := await self._send(Call(request), prompt, due))
+            calls.append(call := await self._send(RequestResult(request), prompt, due))
             self.on_progress(len(calls), len(requests))
             if enough(call) or len(calls) == len(requests):
                 ended.set()
@@ -96,12 +96,12 @@ class Driver:
     async def beside_streams(self, requests: Sequence[Request]) -> Run:
         """`replay`, begun once some long answers are streaming steadily. One that ends is replaced."""
         prompts, opened = Prompts(self.vocabulary), time.monotonic()
-        streams: list[Call] = []
+        streams: list[RequestResult] = []
 
         async def keep_streaming() -> None:
             while not any(stream.error for stream in streams):
                 now = time.monotonic()
-                streams.append(stream := Call(replace(STREAM, at_s=now - opened)))
+                streams.append(stream := RequestResult(replace(STREAM, at_s=now - opened)))
                 await self._send(stream, prompts.make(STREAM), now)
 
         async with asyncio.TaskGroup() as tasks:
@@ -119,7 +119,7 @@ class Driver:
         gaps += (ended_s - stream.request.at_s - stream.seconds for stream in unfinished)
         return Run(run.calls, gaps, [stream.error for stream in streams if stream.error])
 
-    async def _send(self, call: Call, prompt: list[int], due: float) -> Call:
+    async def _send(self, call: RequestResult, prompt: list[int], due: float) -> RequestResult:
         wanted = call.request.output_tokens
         try:
             async with asyncio.timeout(self.timeout_s), aclosing(self.target.stream(prompt, wanted)) as messages:

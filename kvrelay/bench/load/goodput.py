@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import mean
 
-from kvrelay.bench.load.calls import Call, Slo
 from kvrelay.bench.load.driver import Driver, Run
+from kvrelay.bench.load.latency import RequestResult, Slo
 from kvrelay.bench.load.workload import Request, poisson
 
 PRECISION = 1.1
@@ -59,7 +59,7 @@ async def _try_rate(
 ) -> tuple[Trial, Run]:
     missed, allowed = 0, len(requests) // 10
 
-    def lost(call: Call) -> bool:
+    def lost(call: RequestResult) -> bool:
         nonlocal missed
         missed += not slo.met_by(call)
         return missed > allowed

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from statistics import mean
 
-from kvrelay.bench.load.calls import Slo
 from kvrelay.bench.load.driver import STREAM, Driver, Run
-from kvrelay.bench.load.figures import Figures, summarise
 from kvrelay.bench.load.goodput import Trial, find_goodput
+from kvrelay.bench.load.latency import Slo
+from kvrelay.bench.load.metrics import ScenarioMetrics, summarise
 from kvrelay.bench.load.workload import Request, poisson
 from kvrelay.errors import InvalidRequestError
 
@@ -22,17 +22,17 @@ class Defaults:
     apart_s: float = 0.0
 
 
-FIXED = {
+FIXED_SCENARIOS = {
     "single": Defaults(Request(512, 128), requests=1, rounds=3),
     "burst": Defaults(Request(256, 64), requests=16, rounds=3),
     "interference": Defaults(Request(2048, 16), requests=4, rounds=3, apart_s=3.0),
 }
-FLOWING = dict.fromkeys(("poisson", "trace", "goodput"), Defaults(Request(512, 128), requests=100, rounds=1))
-SCENARIOS = FIXED | FLOWING
+TRACE_SCENARIOS = dict.fromkeys(("poisson", "trace", "goodput"), Defaults(Request(512, 128), requests=100, rounds=1))
+SCENARIOS = FIXED_SCENARIOS | TRACE_SCENARIOS
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choices:
+class LoadOptions:
     """What the user chose. None leaves it to the scenario."""
 
     trace: Sequence[Request] = ()
@@ -47,11 +47,11 @@ class Choices:
 @dataclass(frozen=True)
 class Scenario:
     name: str
-    choices: Choices
+    choices: LoadOptions
 
     @property
     def _uses_trace(self) -> bool:
-        return bool(self.choices.trace) and self.name in FLOWING
+        return bool(self.choices.trace) and self.name in TRACE_SCENARIOS
 
     @property
     def requests(self) -> list[Request]:
@@ -86,7 +86,7 @@ class Scenario:
     async def run_once(self, driver: Driver) -> Run:
         return await (driver.beside_streams if self.name == "interference" else driver.replay)(self.requests)
 
-    async def measure(self, driver: Driver, slo: Slo, on_trial: Callable[[Trial], None]) -> Figures:
+    async def measure(self, driver: Driver, slo: Slo, on_trial: Callable[[Trial], None]) -> ScenarioMetrics:
         began, began_cpu, goodput = time.monotonic(), time.process_time(), None
         if self.name == "goodput":
             goodput, run = await find_goodput(
@@ -96,9 +96,9 @@ class Scenario:
         else:
             runs = [await self.run_once(driver) for _ in range(self.choices.rounds or SCENARIOS[self.name].rounds)]
         client_cores = (time.process_time() - began_cpu) / (time.monotonic() - began)
-        return summarise(self.name, self._describe(), runs, slo, client_cores, goodput)
+        return summarise(self.name, self.describe_workload(), runs, slo, client_cores, goodput)
 
-    def _describe(self) -> str:
+    def describe_workload(self) -> str:
         requests = self.requests
         shapes = [(r.prompt_tokens, r.output_tokens, round(r.at_s, 3), r.block_ids) for r in requests]
         prompt, output = mean(r.prompt_tokens for r in requests), mean(r.output_tokens for r in requests)

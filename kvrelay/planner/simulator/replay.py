@@ -8,7 +8,7 @@ from math import ceil, inf
 
 import numpy as np
 
-from kvrelay.bench.load.figures import Percentiles
+from kvrelay.bench.load.metrics import Percentiles
 from kvrelay.planner.simulator.attempt import Attempt
 from kvrelay.planner.simulator.clock import Clock
 from kvrelay.planner.simulator.cluster import Cluster

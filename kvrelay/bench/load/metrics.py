@@ -8,9 +8,9 @@ from statistics import median
 import msgspec
 import numpy as np
 
-from kvrelay.bench.load.calls import Call, Slo
 from kvrelay.bench.load.driver import Run
 from kvrelay.bench.load.goodput import Goodput
+from kvrelay.bench.load.latency import RequestResult, Slo
 from kvrelay.errors import InvalidRequestError
 
 VERSION = 1
@@ -33,7 +33,7 @@ class Percentiles:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Figures:
+class ScenarioMetrics:
     """One scenario. Counts are over all of its rounds, and times and rates are the rounds' medians."""
 
     scenario: str
@@ -59,17 +59,17 @@ class Figures:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Benchmark:
+class BenchmarkResult:
     version: int = VERSION
     name: str
     model: str
     slo: Slo
-    results: tuple[Figures, ...]
+    results: tuple[ScenarioMetrics, ...]
 
 
 def summarise(
     scenario: str, workload: str, rounds: Sequence[Run], slo: Slo, client_cores: float, goodput: Goodput | None = None
-) -> Figures:
+) -> ScenarioMetrics:
     by_round = [_figures(scenario, workload, [run], slo, client_cores, goodput) for run in rounds]
     spread = {}
     for name in SPREAD_FIGURES:
@@ -82,19 +82,19 @@ def summarise(
 
 def _figures(
     scenario: str, workload: str, rounds: Sequence[Run], slo: Slo, client_cores: float, goodput: Goodput | None
-) -> Figures:
+) -> ScenarioMetrics:
     calls = [call for run in rounds for call in run.calls]
     counted = [call for call in calls if call.cached_tokens is not None]
     gaps_s = [_gaps_s(run) for run in rounds]
     longest = [max(gaps) for gaps in gaps_s if gaps]
 
-    def percentiles(seconds: Callable[[Call], float | None]) -> Percentiles | None:
+    def percentiles(seconds: Callable[[RequestResult], float | None]) -> Percentiles | None:
         return _percentiles([[s for call in _answered(run) if (s := seconds(call)) is not None] for run in rounds])
 
-    def rate(amount: Callable[[Call], int]) -> float:
+    def rate(amount: Callable[[RequestResult], int]) -> float:
         return median(sum(map(amount, _answered(run))) / run.seconds if run.seconds else 0.0 for run in rounds)
 
-    return Figures(
+    return ScenarioMetrics(
         scenario=scenario,
         workload=workload,
         requests=len(calls),
@@ -118,17 +118,17 @@ def _figures(
     )
 
 
-def parse_benchmark(text: str, name: str) -> Benchmark:
+def parse_benchmark(text: str, name: str) -> BenchmarkResult:
     try:
         saved = msgspec.json.decode(text)
         if isinstance(saved, dict) and isinstance(version := saved.get("version"), int) and version > VERSION:
             raise InvalidRequestError(f"{name} has version {version}, from a newer kvrelay; this one reads {VERSION}")
-        return msgspec.convert(saved, Benchmark)
+        return msgspec.convert(saved, BenchmarkResult)
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError(f"{name} is not the output of `kvrelay bench serve --json`: {error}") from None
 
 
-def _answered(run: Run) -> list[Call]:
+def _answered(run: Run) -> list[RequestResult]:
     return [call for call in run.calls if call.error is None]
 
 

@@ -11,7 +11,7 @@ from kvrelay.models.hub import locate
 from kvrelay.results import Check
 
 
-async def try_this_machine(model: str | None) -> list[Check]:
+async def diagnose_this_machine(model: str | None) -> list[Check]:
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as scratch:
         try:
             folder = locate(model) if model else save_tiny_model(Path(scratch))

@@ -8,7 +8,7 @@ from kvrelay.results import Report
 
 
 @dataclass
-class Call:
+class RequestResult:
     request: Request
     messages: list[tuple[float, int]] = field(default_factory=list)
     """For each that brought tokens: the seconds since the request was due, and the tokens so far."""
@@ -51,7 +51,7 @@ class Slo:
     token_time_s: float
     gap_s: float
 
-    def met_by(self, call: Call) -> bool:
+    def met_by(self, call: RequestResult) -> bool:
         return (
             call.error is None
             and call.second_token_s <= self.second_token_s
