@@ -23,7 +23,7 @@ from kvrelay.transport.speedtest import SpeedTest
 from kvrelay.transport.ucx import open_ucx
 from kvrelay.transport.wire import Peer
 from kvrelay.worker.cores import pin
-from kvrelay.worker.process import run_on_lasting_loop, start_worker
+from kvrelay.worker.process import run_on_background_loop, start_worker
 from kvrelay.worker.resources import ResourceShare
 
 SMALL_PAGES = [LayerState(heads=3, parts=2, width=64, dtype=torch.bfloat16)] * 30
@@ -75,7 +75,7 @@ def link_end(
                 _say(result)
         return test
 
-    return run_on_lasting_loop(run())
+    return run_on_background_loop(run())
 
 
 def _say(value: object) -> None:

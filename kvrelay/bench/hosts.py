@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from kvrelay.errors import SetupError
-from kvrelay.worker.cores import divide, usable_cores
+from kvrelay.worker.cores import split_cores, usable_cores
 
 Answer = TypeVar("Answer")
 
@@ -27,7 +27,7 @@ class Host:
 
 
 def two_hosts() -> tuple[Host, Host]:
-    source, receiver = map(Host, divide(usable_cores(), 2))
+    source, receiver = map(Host, split_cores(usable_cores(), 2))
     return source, receiver
 
 

@@ -122,10 +122,10 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
         fleet = WorkerSupervisor(settings, secret, environment)
         try:
             fleet.start(stop, on_ready=lambda worker: progress(_describe(worker)))
-            fleet.keep_up()
+            fleet.start_reconciling()
             asyncio.run(_serve(settings, vocabulary, secret, fleet, progress, stop, ports))
         finally:
-            fleet.stop_tending()
+            fleet.stop_reconciling()
 
 
 async def _serve(

@@ -74,7 +74,7 @@ class Controller:
         self._missing: dict[str, str] = {}
         self._fleet = WorkerSupervisor(settings, secret, {})
         self._tend()
-        self._fleet.keep_up(also=self._tend)
+        self._fleet.start_reconciling(also=self._tend)
 
     def report(self) -> Roster:
         roster = self._fleet.roster()

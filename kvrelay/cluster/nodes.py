@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kvrelay.distributed.address import RankAddress
 from kvrelay.protocol.messages import WorkerInfo
 from kvrelay.results import ROLES, Role
-from kvrelay.worker.cores import divide
+from kvrelay.worker.cores import split_cores
 from kvrelay.worker.resources import ResourceShare
 
 Resources = Mapping[str, float]
@@ -37,7 +37,7 @@ class NodeInfo:
     """The number of logical processors, which is above that of `cores` where a core runs two threads."""
 
 
-def share_of(site: NodeInfo, node: Resources, neighbours: Sequence[NodeInfo], device: str) -> ResourceShare:
+def assign_resources(site: NodeInfo, node: Resources, neighbours: Sequence[NodeInfo], device: str) -> ResourceShare:
     """Return an equal part of the node, on cores that no neighbour has if there are any.
 
     A node with fewer CPUs than processors is under a quota. It shares its host with containers that it cannot see,
@@ -46,7 +46,7 @@ def share_of(site: NodeInfo, node: Resources, neighbours: Sequence[NodeInfo], de
     workers = max(places(node), len(neighbours) + 1)
     taken = {core for neighbour in neighbours if neighbour.share for core in neighbour.share.cores}
     cpus = int(node.get("CPU", 0))
-    parts = divide(site.cores[:cpus], workers)
+    parts = split_cores(site.cores[:cpus], workers)
     if device == "auto":
         # Ray also counts GPUs that this torch cannot use, such as Apple's.
         device = "cuda" if site.gpu_fraction and site.has_cuda else "cpu"

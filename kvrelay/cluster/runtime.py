@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from kvrelay.cluster.reaper import descendants_of, kill_processes, reaping
+from kvrelay.cluster.orphan_cleanup import cleanup_on_crash, descendants_of, kill_processes
 from kvrelay.cluster.stopping import stop_signals
 from kvrelay.errors import SetupError
 from kvrelay.transport.interfaces import is_loopback
@@ -81,7 +81,10 @@ def _private_folder(inherited: list[int]) -> Iterator[Path]:
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     if len(os.fsencode(parent)) > LONGEST_TMPDIR_BYTES:
         parent = "/tmp"
-    with tempfile.TemporaryDirectory(prefix="kvrelay-", dir=parent) as folder, reaping(Path(folder), inherited):
+    with (
+        tempfile.TemporaryDirectory(prefix="kvrelay-", dir=parent) as folder,
+        cleanup_on_crash(Path(folder), inherited),
+    ):
         yield Path(folder).absolute()
 
 

@@ -9,7 +9,7 @@ from typing import Any, Concatenate
 import ray
 
 from kvrelay.cluster.actor_monitor import ActorMonitor, kill_all
-from kvrelay.cluster.nodes import NodeInfo, Resources, places, role_resource, share_of
+from kvrelay.cluster.nodes import NodeInfo, Resources, assign_resources, places, role_resource
 from kvrelay.cluster.stopping import StopRequest
 from kvrelay.cluster.worker_group import WorkerGroup, free_place
 from kvrelay.errors import SetupError
@@ -70,7 +70,7 @@ class WorkerSupervisor:
                 raise SetupError(f"after {PLACEMENT_S:g} s, {'; '.join(self._roster.missing.values())}")
             time.sleep(0.05)
 
-    def keep_up(self, also: Callable[[], None] = lambda: None) -> None:
+    def start_reconciling(self, also: Callable[[], None] = lambda: None) -> None:
         """Tend the workers on a thread of its own, until `stop`."""
 
         def run() -> None:
@@ -85,14 +85,14 @@ class WorkerSupervisor:
 
         threading.Thread(target=run, name="fleet", daemon=True).start()
 
-    def stop_tending(self) -> None:
+    def stop_reconciling(self) -> None:
         """Call this before Ray is shut down. It waits for a round in progress, unless Ray has stopped answering."""
         self._stopped.set()
         if self._tending.acquire(timeout=LAST_ROUND_S):
             self._tending.release()
 
     def stop(self) -> None:
-        self.stop_tending()
+        self.stop_reconciling()
         kill_all(watch.actor for watch in self._watches())
         for name in self._crews:
             free_place(name)
@@ -109,7 +109,7 @@ class WorkerSupervisor:
                 if (site := watch.report) and site.node_id in nodes:
                     others = [other.report for other in self._watches() if other is not watch and other.report]
                     neighbours = [other for other in others if other.node_id == site.node_id]
-                    share = share_of(site, nodes[site.node_id], neighbours, self._settings.device)
+                    share = assign_resources(site, nodes[site.node_id], neighbours, self._settings.device)
                     crew.start(watch, share, self._secret)
         for watch in self._watches():
             watch.ask()

@@ -46,7 +46,7 @@ class DecodeJob:
             except LinkError as error:
                 restoration.give_up_source(str(error))
 
-        link = links.standing.get(source)
+        link = links.by_source.get(source)
         if link and link.alive:
             restoration.use(link)
         else:

@@ -17,7 +17,7 @@ from kvrelay.distributed import messages
 from kvrelay.distributed.address import RankAddress
 from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.links import Link, Links
-from kvrelay.distributed.messages import Answer, Forward, Loaded, Order, Project, Put, Take
+from kvrelay.distributed.messages import FetchHeads, Forward, Project, QueryReply, ShardInfo, StoreEntry, ToFollower
 from kvrelay.distributed.offers import MirroredOffer, MirroredOffers
 from kvrelay.distributed.process_group import SharedStore, meet
 from kvrelay.engine.progress import LayerProgress
@@ -63,8 +63,8 @@ class Follower:
         self._adopting: set[str] = set()
         self._new_port = partial(port_for, secret=secret, pacer=Pacer(link_bytes_per_s), required=required)
         self._checkpoint_transfer = CheckpointTransfer(secret, Pacer(), required)
-        self._listener = Listener(self._serve, Order, secret)
-        self._leader: Channel[Order] | None = None
+        self._listener = Listener(self._serve, ToFollower, secret)
+        self._leader: Channel[ToFollower] | None = None
         self._port: Port | None = None
         self._meeting_store = SharedStore(self._publish)
         self._takes: dict[int, tuple[Link, Transfer]] = {}
@@ -77,7 +77,7 @@ class Follower:
 
     def leave(self) -> None:
         """Have the worker drain and end."""
-        self._leader.send(messages.Leaving()) if self._leader else self.close()
+        self._leader.send(messages.DrainRequest()) if self._leader else self.close()
 
     def close(self) -> None:
         self._listener.close()
@@ -90,7 +90,7 @@ class Follower:
         if not self.ended.done():
             self.ended.set_result(None)
 
-    async def _serve(self, leader: Channel[Order]) -> None:
+    async def _serve(self, leader: Channel[ToFollower]) -> None:
         if self._leader is None:
             self._leader = leader
             try:
@@ -103,60 +103,60 @@ class Follower:
             finally:
                 self.close()
 
-    def _obey(self, order: Order) -> None:
+    def _obey(self, order: ToFollower) -> None:
         match order:
             case Forward():
                 self._step(self._forward, order, self._offers.written_by(order.spans))
             case Project():
                 self._step(self._project, order)
-            case messages.Load(query):
+            case messages.LoadShard(query):
                 self._answer_later(query, self._load_shard(query))
-            case messages.Adopt(query, version):
+            case messages.LoadVersion(query, version):
                 self._adopting.add(version)
-                self._answer_later(query, self._adopt(order))
-            case messages.Retire(version):
+                self._answer_later(query, self._load_version(order))
+            case messages.UnloadVersion(version):
                 self._adopting.discard(version)
                 self._step(self._versions.pop, version, None)
-            case messages.Join(blocks):
+            case messages.InitRank(blocks):
                 [model] = self._versions.values()
                 self._store = model.new_pool(blocks)
                 self._offers = MirroredOffers(self._store)
                 assert self._port
                 self._links = Links(self._port, self._store, Followers(), self._ranks.rank, self._ranks.degree)
                 self._step(meet, self._ranks, self._meeting_store, self._store.device, self._host)
-            case Put():
+            case StoreEntry():
                 self._meeting_store.take(order)
-            case messages.Hold():
+            case messages.AddOffer():
                 self._offers.hold(order)
-            case messages.Drop(offer):
+            case messages.RemoveOffer(offer):
                 self._offers.drop(offer)
             case messages.ReadBlock(query, block):
-                self._answer(Answer(query, content=self._store.read_block(block).tobytes()))
+                self._answer(QueryReply(query, content=self._store.read_block(block).tobytes()))
             case messages.WriteBlock(block, content):
                 self._store.write_block(block, np.frombuffer(content, np.uint8).copy())
             case messages.CopyBlock(source, target):
                 self._store.copy_block(source, target)
-            case messages.Dial(query):
+            case messages.OpenLink(query):
                 self._answer_later(query, self._dial(order))
-            case Take():
+            case FetchHeads():
                 self._take(order)
-            case messages.Withdraw(query) if query in self._takes:
+            case messages.CancelFetch(query) if query in self._takes:
                 link, transfer = self._takes[query]
                 link.withdraw(transfer)
                 self._on_taken(query, transfer, None)
-            case messages.HangUp(source):
+            case messages.CloseLink(source):
                 self._links.hang_up(source)
-            case messages.CatchUp(query):
-                self._answer(Answer(query))
+            case messages.Sync(query):
+                self._answer(QueryReply(query))
 
-    async def _load_shard(self, query: int) -> Answer:
+    async def _load_shard(self, query: int) -> QueryReply:
         model, pool_tokens = await self._loop.run_in_executor(self._compute, self._load)
         self._versions[model.fingerprint.weights] = model
         self._port = self._new_port(model, find_source=lambda name: self._offers.find(name))
         peer, device = await self._port.start(self._worker, self._host, self._ucx), model.kernels.device.type
-        return Answer(query, loaded=Loaded(peer, os.getpid(), self._port.identity, device, pool_tokens))
+        return QueryReply(query, loaded=ShardInfo(peer, os.getpid(), self._port.identity, device, pool_tokens))
 
-    async def _adopt(self, order: messages.Adopt) -> Answer:
+    async def _load_version(self, order: messages.LoadVersion) -> QueryReply:
         async def load(folder: Path) -> Decoder:
             return await self._loop.run_in_executor(self._loading, [*self._versions.values()][-1].with_weights, folder)
 
@@ -171,7 +171,7 @@ class Follower:
             self._step(self._versions.update, {order.version: model})
         assert self._port
         self._port.identity = self._port.identity.without_weights()
-        return Answer(order.query)
+        return QueryReply(order.query)
 
     def _step(self, step: Callable[..., object], *arguments: object) -> None:
         """On the compute thread, in order. After a failure the ranks would be out of step, so it is the end."""
@@ -202,15 +202,15 @@ class Follower:
         inputs = (torch.empty(shape, dtype=kernels.dtype, device=kernels.device) for _ in model.hidden_states)
         model.project(order.tokens, order.spans, self._store.layers, inputs)
 
-    async def _dial(self, order: messages.Dial) -> Answer:
+    async def _dial(self, order: messages.OpenLink) -> QueryReply:
         link = await self._links.link_to(order.source)
-        link.on_closed = lambda _: self._answer(messages.HangUp(order.source))
-        return Answer(order.query)
+        link.on_closed = lambda _: self._answer(messages.CloseLink(order.source))
+        return QueryReply(order.query)
 
-    def _take(self, take: Take) -> None:
-        link = self._links.standing.get(take.source)
+    def _take(self, take: FetchHeads) -> None:
+        link = self._links.by_source.get(take.source)
         if link is None or link.problem:
-            self._answer(Answer(take.query, link.problem if link else "the link was closed", link_broken=True))
+            self._answer(QueryReply(take.query, link.problem if link else "the link was closed", link_broken=True))
             return
         on_end = partial(self._on_taken, take.query)
         transfer = Transfer(take.offer, "kv", take.start, take.end, self._store, take.blocks, on_end, take.encoding)
@@ -219,20 +219,22 @@ class Follower:
 
     def _on_taken(self, query: int, transfer: Transfer, problem: str | None) -> None:
         link, _ = self._takes.pop(query)
-        self._answer(Answer(query, link.problem or problem, not link.alive, transfer.wire_bytes))
+        self._answer(QueryReply(query, link.problem or problem, not link.alive, transfer.wire_bytes))
 
-    def _answer_later(self, query: int, work: Coroutine[Any, Any, Answer]) -> None:
+    def _answer_later(self, query: int, work: Coroutine[Any, Any, QueryReply]) -> None:
         async def answer() -> None:
             try:
                 self._answer(await work)
             except Exception as error:  # whatever it was, the leader is waiting
-                self._answer(Answer(query, str(error) if isinstance(error, KvrelayError | LinkError) else repr(error)))
+                self._answer(
+                    QueryReply(query, str(error) if isinstance(error, KvrelayError | LinkError) else repr(error))
+                )
 
         task = asyncio.create_task(answer())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
-    def _publish(self, put: Put) -> None:
+    def _publish(self, put: StoreEntry) -> None:
         self._loop.call_soon_threadsafe(self._answer, put)
 
     def _answer(self, message: messages.FromFollower) -> None:

@@ -6,7 +6,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
 from kvrelay.distributed.address import RankAddress
-from kvrelay.distributed.messages import Answer, AnyQuery, FromFollower, HangUp, Leaving, Load, Loaded, Order, Put
+from kvrelay.distributed.messages import (
+    AnyQuery,
+    CloseLink,
+    DrainRequest,
+    FromFollower,
+    LoadShard,
+    QueryReply,
+    ShardInfo,
+    StoreEntry,
+    ToFollower,
+)
 from kvrelay.distributed.process_group import SharedStore
 from kvrelay.errors import LinkError, SetupError
 from kvrelay.transport.channel import Channel, connect
@@ -23,18 +33,18 @@ class Followers:
     def __init__(self, channels: Sequence[Channel[FromFollower]] = (), host: str = "") -> None:
         self.host = host
         """The leader's."""
-        self.store = SharedStore(self.tell)
-        self.loaded: list[Loaded] = []
+        self.store = SharedStore(self.broadcast)
+        self.loaded: list[ShardInfo] = []
         self.lost: str | None = None
         self.on_leaving: Callable[[], None] = lambda: self.close("a rank was told to stop")
         self.on_hang_up: Callable[[Peer], None] = lambda _: None
         self._channels = channels
         self._queries = itertools.count()
-        self._asked: dict[int, tuple[Future[list[Answer]], dict[int, Answer]]] = {}
+        self._asked: dict[int, tuple[Future[list[QueryReply]], dict[int, QueryReply]]] = {}
         self._readers = [asyncio.create_task(self._read(place)) for place in range(len(channels))]
 
     @classmethod
-    async def behind(cls, addresses: Sequence[RankAddress], host: str, secret: bytes) -> "Followers":
+    async def connect(cls, addresses: Sequence[RankAddress], host: str, secret: bytes) -> "Followers":
         if public := public_address(host, *(address.host for address in addresses)):
             raise SetupError(
                 f"its ranks are on several hosts, collectives are not encrypted, and {public} is a public address; "
@@ -51,19 +61,19 @@ class Followers:
     def new_query(self) -> int:
         return next(self._queries)
 
-    def tell(self, order: Order) -> None:
-        self.tell_each([order] * len(self))
+    def broadcast(self, order: ToFollower) -> None:
+        self.send_each([order] * len(self))
 
-    def tell_each(self, orders: Sequence[Order]) -> None:
+    def send_each(self, orders: Sequence[ToFollower]) -> None:
         if self:
             self._on_loop(lambda: self._send(orders))
 
-    def ask(self, query: AnyQuery, deadline_s: float | None = None) -> Future[list[Answer]]:
+    def call(self, query: AnyQuery, deadline_s: float | None = None) -> Future[list[QueryReply]]:
         """Return their answers by rank. It is resolved on the event loop, with problems if a follower is lost.
 
         A follower that misses `deadline_s` counts as lost, which ends the worker.
         """
-        answers: Future[list[Answer]] = Future()
+        answers: Future[list[QueryReply]] = Future()
         answers.set_running_or_notify_cancel()  # so that a caller who stops waiting cannot cancel it
 
         def send() -> None:
@@ -79,11 +89,11 @@ class Followers:
         self._on_loop(send) if self else answers.set_result([])
         return answers
 
-    def load(self) -> Callable[[], list[Loaded]]:
+    def load(self) -> Callable[[], list[ShardInfo]]:
         """Have them load their shards. The result waits for that, so it is not for the event loop."""
-        answers = self.ask(Load(self.new_query()))
+        answers = self.call(LoadShard(self.new_query()))
 
-        def wait() -> list[Loaded]:
+        def wait() -> list[ShardInfo]:
             for rank, answer in enumerate(answers.result(), 1):
                 if answer.loaded is None:
                     raise SetupError(f"rank {rank} did not load: {answer.problem}")
@@ -100,13 +110,13 @@ class Followers:
             channel.close()
         while self._asked:
             query, (answers, _) = self._asked.popitem()
-            answers.set_result([Answer(query, self.lost, link_broken=True)] * len(self))
+            answers.set_result([QueryReply(query, self.lost, link_broken=True)] * len(self))
 
     def _on_loop(self, action: Callable[[], None]) -> None:
         """Even from the loop itself, so that orders go out in the order in which they were given."""
         self._readers[0].get_loop().call_soon_threadsafe(action)
 
-    def _send(self, orders: Sequence[Order]) -> None:
+    def _send(self, orders: Sequence[ToFollower]) -> None:
         for channel, order in zip(self._channels, orders, strict=True):
             channel.send(order)
 
@@ -119,16 +129,16 @@ class Followers:
 
     def _take(self, place: int, message: FromFollower) -> None:
         match message:
-            case Put():
+            case StoreEntry():
                 self.store.take(message)
                 self._send([message] * len(self))
-            case Answer(query):
+            case QueryReply(query):
                 answers, so_far = self._asked[query]
                 so_far[place] = message
                 if len(so_far) == len(self):
                     del self._asked[query]
                     answers.set_result([so_far[place] for place in range(len(self))])
-            case HangUp(source):
+            case CloseLink(source):
                 self.on_hang_up(source)
-            case Leaving():
+            case DrainRequest():
                 self.on_leaving()

@@ -11,7 +11,7 @@ from torch import Tensor
 from kvrelay.cache.files import Content
 from kvrelay.cache.pages import PageStore
 from kvrelay.distributed.followers import ANSWER_S, Followers
-from kvrelay.distributed.messages import CatchUp, CopyBlock, Forward, Join, Project, ReadBlock, WriteBlock
+from kvrelay.distributed.messages import CopyBlock, Forward, InitRank, Project, ReadBlock, Sync, WriteBlock
 from kvrelay.distributed.process_group import meet
 from kvrelay.errors import RanksError
 from kvrelay.kernels.batch import Span
@@ -21,7 +21,7 @@ from kvrelay.models.model import LayerWatcher
 from kvrelay.models.sharding import Ranks
 
 
-class LeadingDecoder(Decoder):
+class LeaderDecoder(Decoder):
     """Each call is made by the followers too."""
 
     def __init__(self, folder: Path, kernels: Kernels, followers: Followers) -> None:
@@ -29,7 +29,7 @@ class LeadingDecoder(Decoder):
         self._followers = followers
 
     def new_pool(self, blocks: int) -> PageStore:
-        with self._together(Join(blocks)):
+        with self._together(InitRank(blocks)):
             with self.kernels.beside_steps():
                 pool = _LeadingStore(self, blocks, self._followers)
             meet(self.ranks, self._followers.store, self.kernels.device, self._followers.host)
@@ -53,9 +53,9 @@ class LeadingDecoder(Decoder):
             super().project(tokens, spans, pages, inputs)
 
     @contextmanager
-    def _together(self, order: Join | Forward | Project) -> Iterator[None]:
+    def _together(self, order: InitRank | Forward | Project) -> Iterator[None]:
         try:
-            self._followers.tell(order)
+            self._followers.broadcast(order)
             yield
         except Exception as error:
             raise RanksError(self._followers.lost or f"the worker's ranks are out of step: {error}") from error
@@ -71,7 +71,7 @@ class _LeadingStore(PageStore):
 
     def read_block(self, block: int) -> Content:
         """It waits for the followers, so it is not for the event loop."""
-        asked = self._followers.ask(ReadBlock(self._followers.new_query(), block), ANSWER_S)
+        asked = self._followers.call(ReadBlock(self._followers.new_query(), block), ANSWER_S)
         own, answers = super().read_block(block), asked.result()
         if problem := next((answer.problem for answer in answers if answer.problem), None):
             raise RanksError(problem)
@@ -81,12 +81,12 @@ class _LeadingStore(PageStore):
     def write_block(self, block: int, content: Content) -> None:
         slices = content.reshape(len(self.layers), self.slices, -1)
         ranks = range(1, 1 + len(self._followers))
-        self._followers.tell_each([WriteBlock(block, slices[:, rank // self._copies].tobytes()) for rank in ranks])
+        self._followers.send_each([WriteBlock(block, slices[:, rank // self._copies].tobytes()) for rank in ranks])
         super().write_block(block, slices[:, 0].flatten())
 
     def copy_block(self, source: int, target: int) -> None:
-        self._followers.tell(CopyBlock(source, target))
+        self._followers.broadcast(CopyBlock(source, target))
         super().copy_block(source, target)
 
     async def blocks_written(self) -> None:
-        await asyncio.wrap_future(self._followers.ask(CatchUp(self._followers.new_query()), ANSWER_S))
+        await asyncio.wrap_future(self._followers.call(Sync(self._followers.new_query()), ANSWER_S))

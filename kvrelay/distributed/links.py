@@ -12,7 +12,7 @@ from weakref import WeakValueDictionary
 
 from kvrelay.cache.pages import PageStore
 from kvrelay.distributed.followers import Followers
-from kvrelay.distributed.messages import Answer, Dial, HangUp, Take, Withdraw
+from kvrelay.distributed.messages import CancelFetch, CloseLink, FetchHeads, OpenLink, QueryReply
 from kvrelay.errors import LinkError
 from kvrelay.routing.costs import LinkCosts
 from kvrelay.transport.feed import Feed, Transfer
@@ -121,8 +121,8 @@ class SlicedLink(Feed):
             self._links[holder].fetch(part)
         if sliced and self._followers:
             waiting.query = self._followers.new_query()
-            take = Take(waiting.query, self._source, t.offer, t.start, t.end, list(t.blocks), t.encoding)
-            self._followers.ask(take).add_done_callback(partial(self._on_answers, t))
+            take = FetchHeads(waiting.query, self._source, t.offer, t.start, t.end, list(t.blocks), t.encoding)
+            self._followers.call(take).add_done_callback(partial(self._on_answers, t))
 
     def withdraw(self, transfer: Transfer) -> None:
         self._transfers.pop(transfer.number, None)
@@ -134,7 +134,7 @@ class SlicedLink(Feed):
             self.on_closed(reason)
             for transfer in list(self._waiting):
                 self._finish(transfer, reason)
-            self._followers.tell(HangUp(self._source))
+            self._followers.broadcast(CloseLink(self._source))
             for link in self._links.values():
                 link.close(reason)
 
@@ -143,7 +143,7 @@ class SlicedLink(Feed):
         del self._waiting[part.whole].parts[part]
         self._go_on(part.whole, problem)
 
-    def _on_answers(self, transfer: Transfer, asked: Future[list[Answer]]) -> None:
+    def _on_answers(self, transfer: Transfer, asked: Future[list[QueryReply]]) -> None:
         answers = asked.result()
         self._followers_bytes += (size := sum(answer.wire_bytes for answer in answers))
         if broken := next((answer.problem for answer in answers if answer.link_broken), None):
@@ -168,7 +168,7 @@ class SlicedLink(Feed):
         for part, link in waiting.parts.items():
             link.withdraw(part)
         if waiting.query is not None:
-            self._followers.tell(Withdraw(waiting.query))
+            self._followers.broadcast(CancelFetch(waiting.query))
 
 
 Link = InboundLink | SlicedLink
@@ -178,7 +178,7 @@ class Links:
     """A rank's standing links to other workers. Between two workers of one rank each, they are the port's own."""
 
     def __init__(self, port: Port, store: PageStore, followers: Followers, rank: int = 0, degree: int = 1) -> None:
-        self.standing: dict[Peer, Link] = {}
+        self.by_source: dict[Peer, Link] = {}
         self._port = port
         self._store = store
         self._followers = followers
@@ -193,23 +193,23 @@ class Links:
         deadline_s = 2 * HANDSHAKE_S
         try:
             async with asyncio.timeout(deadline_s), self._dialling.setdefault(source, asyncio.Lock()):
-                self.standing = {peer: link for peer, link in self.standing.items() if link.alive}
-                if source not in self.standing:
+                self.by_source = {peer: link for peer, link in self.by_source.items() if link.alive}
+                if source not in self.by_source:
                     plain = self._degree == 1 and not source.followers
                     link = await (self._port.link_to(source) if plain else self._dial_slices(source))
-                    self.standing[source] = link
-                return self.standing[source]
+                    self.by_source[source] = link
+                return self.by_source[source]
         except TimeoutError:
             raise LinkError(f"not every rank was linked to {source.worker} in {deadline_s:g} s") from None
 
     def hang_up(self, source: Peer) -> None:
-        if link := self.standing.get(source):
+        if link := self.by_source.get(source):
             link.close("another rank's link was closed")
 
     async def _dial_slices(self, source: Peer) -> SlicedLink:
         peers, heads = (source, *source.followers), self._store.states[0].heads * self._store.slices
         slices = list(slices_for(self._rank, self._degree, len(peers), heads))
-        dialled = asyncio.wrap_future(self._followers.ask(Dial(self._followers.new_query(), source)))
+        dialled = asyncio.wrap_future(self._followers.call(OpenLink(self._followers.new_query(), source)))
         holders = dict.fromkeys(part.holder for part in slices)
         links = {holder: await self._port.link_to(peers[holder]) for holder in holders}
         answers = await dialled

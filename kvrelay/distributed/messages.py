@@ -10,7 +10,7 @@ from kvrelay.kernels.batch import Span
 from kvrelay.transport.wire import CheckpointManifest, Encoding, Identity, Peer
 
 
-class Loaded(Struct, frozen=True):
+class ShardInfo(Struct, frozen=True):
     """What a follower says of itself once it has its shard."""
 
     peer: Peer
@@ -24,13 +24,13 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
-class Join(Message, frozen=True):
+class InitRank(Message, frozen=True):
     """Make a pool of so many blocks, and meet the other ranks."""
 
     blocks: int
 
 
-class Put(Message, frozen=True):
+class StoreEntry(Message, frozen=True):
     """An entry of the store through which torch.distributed's ranks find each other."""
 
     key: str
@@ -52,7 +52,7 @@ class Project(Message, frozen=True):
     spans: list[Span]
 
 
-class Hold(Message, frozen=True):
+class AddOffer(Message, frozen=True):
     """Serve an offer, of whose `tokens` the first `ready` are written."""
 
     offer: str
@@ -61,7 +61,7 @@ class Hold(Message, frozen=True):
     tokens: int
 
 
-class Drop(Message, frozen=True):
+class RemoveOffer(Message, frozen=True):
     offer: str
 
 
@@ -75,15 +75,15 @@ class CopyBlock(Message, frozen=True):
     target: int
 
 
-class Retire(Message, frozen=True):
+class UnloadVersion(Message, frozen=True):
     version: str
 
 
-class Withdraw(Message, frozen=True):
+class CancelFetch(Message, frozen=True):
     query: int
 
 
-class HangUp(Message, frozen=True):
+class CloseLink(Message, frozen=True):
     """From either end: the links from this source are closed."""
 
     source: Peer
@@ -95,11 +95,11 @@ class Query(Message, frozen=True):
     query: int
 
 
-class Load(Query, frozen=True):
+class LoadShard(Query, frozen=True):
     pass
 
 
-class Adopt(Query, frozen=True):
+class LoadVersion(Query, frozen=True):
     """Load another version of the weights, from the leader's folder or, on another host, from its parcel."""
 
     version: str
@@ -107,7 +107,7 @@ class Adopt(Query, frozen=True):
     manifest: CheckpointManifest
 
 
-class CatchUp(Query, frozen=True):
+class Sync(Query, frozen=True):
     pass
 
 
@@ -115,11 +115,11 @@ class ReadBlock(Query, frozen=True):
     block: int
 
 
-class Dial(Query, frozen=True):
+class OpenLink(Query, frozen=True):
     source: Peer
 
 
-class Take(Query, frozen=True):
+class FetchHeads(Query, frozen=True):
     """Fetch your own heads of these tokens."""
 
     source: Peer
@@ -130,19 +130,32 @@ class Take(Query, frozen=True):
     encoding: Encoding
 
 
-class Answer(Message, frozen=True):
+class QueryReply(Message, frozen=True):
     query: int
     problem: str | None = None
     link_broken: bool = False
     wire_bytes: int = 0
     content: bytes = b""
-    loaded: Loaded | None = None
+    loaded: ShardInfo | None = None
 
 
-class Leaving(Message, frozen=True):
+class DrainRequest(Message, frozen=True):
     """The follower has been told to stop, so the worker should drain."""
 
 
-AnyQuery = Load | Adopt | CatchUp | ReadBlock | Dial | Take
-Order = Join | Put | Forward | Project | Hold | Drop | WriteBlock | CopyBlock | Retire | Withdraw | HangUp | AnyQuery
-FromFollower = Put | Answer | HangUp | Leaving
+AnyQuery = LoadShard | LoadVersion | Sync | ReadBlock | OpenLink | FetchHeads
+ToFollower = (
+    InitRank
+    | StoreEntry
+    | Forward
+    | Project
+    | AddOffer
+    | RemoveOffer
+    | WriteBlock
+    | CopyBlock
+    | UnloadVersion
+    | CancelFetch
+    | CloseLink
+    | AnyQuery
+)
+FromFollower = StoreEntry | QueryReply | CloseLink | DrainRequest

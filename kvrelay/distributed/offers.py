@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from kvrelay.cache.keys import Form
 from kvrelay.cache.pages import PageStore
-from kvrelay.distributed.messages import Hold
+from kvrelay.distributed.messages import AddOffer
 from kvrelay.kernels.batch import Span
 from kvrelay.transport.outbound import Holding
 
@@ -19,7 +19,7 @@ class MirroredOffer:
 
     def __init__(self, store: PageStore) -> None:
         self.watchers: set[Callable[[], None]] = set()
-        self.hold: Hold | None = None
+        self.hold: AddOffer | None = None
         self.dropped = False
         self._store = store
         self._written = [0] * len(store.layers)
@@ -48,7 +48,7 @@ class MirroredOffers:
             asyncio.get_running_loop().call_later(OVERTAKEN_S, self._drop_unless_held, name, offer)
         return self._offers[name]
 
-    def hold(self, hold: Hold) -> None:
+    def hold(self, hold: AddOffer) -> None:
         offer = self.find(hold.offer)
         offer.hold = hold
         offer.note_written(range(len(self._store.layers)), hold.ready)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import distributed
 
-from kvrelay.distributed.messages import Put
+from kvrelay.distributed.messages import StoreEntry
 from kvrelay.models.sharding import Ranks
 from kvrelay.transport.interfaces import interface_of
 
@@ -22,18 +22,18 @@ class SharedStore(distributed.Store):  # type: ignore[name-defined, misc]
     torch's TCPStore would listen on every interface, and take entries from anyone.
     """
 
-    def __init__(self, publish: Callable[[Put], None]) -> None:
+    def __init__(self, publish: Callable[[StoreEntry], None]) -> None:
         super().__init__()
         self._publish = publish
         self._entries: Any = distributed.HashStore()  # type: ignore[attr-defined]
         self._entries.set_timeout(PATIENCE)
 
-    def take(self, put: Put) -> None:
+    def take(self, put: StoreEntry) -> None:
         self._entries.set(put.key, put.value)
 
     def set(self, key: str, value: Any) -> None:
         self._entries.set(key, value)
-        self._publish(Put(key, self.get(key)))
+        self._publish(StoreEntry(key, self.get(key)))
 
     def get(self, key: str) -> bytes:
         return bytes(self._entries.get(key))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from kvrelay.cache.keys import BLOCK_TOKENS, Form
 from kvrelay.distributed.followers import Followers
-from kvrelay.distributed.messages import Drop, Hold
+from kvrelay.distributed.messages import AddOffer, RemoveOffer
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Purpose, State
 from kvrelay.protocol.job import Failed, Job, JobEvent, Offered
@@ -37,7 +37,7 @@ class Offer:
         self._engine.submit(self._sequence)
 
     def cancel(self) -> None:
-        self._followers.tell(Drop(self._sequence.job.id))
+        self._followers.broadcast(RemoveOffer(self._sequence.job.id))
         self._engine.release(self._sequence)
         self._tell_watchers()
         if self._expiry:
@@ -64,7 +64,7 @@ class Offer:
         else:
             self._tokens = len(sequence.tokens)
             ready_in_s = engine.wait_s(sequence) + engine.costs.prefill_s(ready, self._tokens)
-        self._followers.tell(Hold(sequence.job.id, list(sequence.lease.blocks), ready, self._tokens))
+        self._followers.broadcast(AddOffer(sequence.job.id, list(sequence.lease.blocks), ready, self._tokens))
         self._emit(Offered(sequence.job.id, self._tokens, ready, sequence.hidden_end, ready_in_s))
 
     def _on_layer_written(self, layer: int, tokens: int) -> None:
@@ -74,7 +74,7 @@ class Offer:
     def _on_event(self, event: JobEvent) -> None:
         """The first token, or a failure."""
         if isinstance(event, Failed):
-            self._followers.tell(Drop(self._sequence.job.id))
+            self._followers.broadcast(RemoveOffer(self._sequence.job.id))
         self._emit(event)
         self._tell_watchers()
         self._expire_if_unclaimed()

@@ -30,7 +30,7 @@ from kvrelay.transport.outbound import Pacer
 from kvrelay.transport.speedtest import SpeedTest
 from kvrelay.transport.ucx import Ucx
 from kvrelay.transport.wire import Peer
-from kvrelay.worker.checkup import examine
+from kvrelay.worker.diagnostics import run_checks
 from kvrelay.worker.weights.loader import WeightLoader
 
 NEWS_EVERY_S = 0.1
@@ -105,7 +105,7 @@ class GatewayConnection:
                 task.cancel()
             for name in [*self._streams, *self._offers, *self._tests, *self._uploads]:
                 self._forget(name)
-            self._shop.weight_loader.keep_a_while(self)
+            self._shop.weight_loader.expire_later(self)
 
     def send_news(self) -> None:
         self._news_due_at = 0.0
@@ -155,7 +155,7 @@ class GatewayConnection:
                 shop.change_state(role=role or now.role, draining=now.draining if draining is None else draining)
                 self._emit(Done(query))
             case messages.Examine(query):
-                self._emit(Done(query, checks=tuple(examine(shop.peer.worker, shop.engine, shop.ucx))))
+                self._emit(Done(query, checks=tuple(run_checks(shop.peer.worker, shop.engine, shop.ucx))))
             case messages.Purge(query, keys):
                 self._in_background(query, self._purge(query, keys))
             case messages.Reset(query, link_bytes_per_s, evict):
@@ -173,12 +173,12 @@ class GatewayConnection:
             case messages.RunSpeedTest(query, test, size):
                 self._in_background(query, self._run_test(query, self._tests[test], size))
             case messages.Keep(release, versions):
-                shop.weight_loader.keep(self, versions, release)
+                shop.weight_loader.retain(self, versions, release)
             case messages.PutWeights(query, upload) | messages.LoadUpload(query, upload):
                 self._uploads.add(upload)
-                self._openings[upload] = self._in_background(query, shop.weight_loader.obey(command))
+                self._openings[upload] = self._in_background(query, shop.weight_loader.handle(command))
             case messages.LendWeights() | messages.FetchWeights() | messages.LoadWeights() | messages.EraseWeights():
-                self._in_background(command.query, shop.weight_loader.obey(command))
+                self._in_background(command.query, shop.weight_loader.handle(command))
 
     def _forget(self, name: str) -> None:
         if name in self._offers:
@@ -203,7 +203,7 @@ class GatewayConnection:
                 fallback=link.fallback,
                 receiving_byte_s=link.meter.costs.receiving_byte_s,
             )
-            for peer, link in shop.links.standing.items()
+            for peer, link in shop.links.by_source.items()
             if link.alive
         ]
         tiers = [
@@ -301,7 +301,7 @@ class GatewayConnection:
             self._shop.state,
             self._load,
             self._shop.engine.costs,
-            {peer.worker: link.costs for peer, link in self._shop.links.standing.items() if link.alive},
+            {peer.worker: link.costs for peer, link in self._shop.links.by_source.items() if link.alive},
             self._shop.loader.costs(),
             cached={level: [key for key, findable in told if findable] for level, told in changes.items()},
             evicted={level: [key for key, findable in told if not findable] for level, told in changes.items()},

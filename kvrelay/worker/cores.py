@@ -28,7 +28,7 @@ def usable_processors() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def divide(cores: Sequence[int], workers: int) -> list[tuple[int, ...]]:
+def split_cores(cores: Sequence[int], workers: int) -> list[tuple[int, ...]]:
     """Disjoint shares, the larger ones first. With too few cores, every share is empty: one unpinned thread."""
     if workers > len(cores):
         return [()] * workers

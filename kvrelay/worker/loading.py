@@ -11,7 +11,7 @@ from kvrelay.cache.files import size_on_disk
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cache.tiers import DiskTier, HostTier, Tier
 from kvrelay.distributed.followers import Followers
-from kvrelay.distributed.leader import LeadingDecoder
+from kvrelay.distributed.leader import LeaderDecoder
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.snapshots import FEWEST_SLOTS, USUAL_SLOTS
 from kvrelay.errors import SetupError
@@ -37,7 +37,7 @@ def load_engine(name: str, settings: Settings, share: ResourceShare, followers: 
     folder, followers_loaded = locate(settings.model, settings.revision, code=trusted), followers.load()
     kernels = partial(_kernels, settings, share, folder)
     if followers:
-        model: Model = LeadingDecoder(folder, kernels(None), followers)
+        model: Model = LeaderDecoder(folder, kernels(None), followers)
     else:
         model = load_model(folder, kernels, settings.pool_form, trusted)
     if tiers and (model.snapshot_states or model.immovable):

@@ -50,7 +50,7 @@ def start_worker(
     async def start() -> Worker:
         # UCX first: if it is not what is required, there is no need to wait for the model.
         ucx = open_ucx(host, required) if settings.transport == "auto" else None
-        followers = await Followers.behind(addresses, host, secret)
+        followers = await Followers.connect(addresses, host, secret)
         engine = await asyncio.to_thread(load, followers)
         state, spare = settings.state_folder, partial(spare_bytes, settings, share, engine.offloader.tiers)
         worker = Worker(
@@ -72,7 +72,7 @@ def start_worker(
         worker.watching.add_done_callback(_exit_with_engine)
         return worker
 
-    worker = run_on_lasting_loop(start())
+    worker = run_on_background_loop(start())
     gc.freeze()  # or each full collection walks all of torch and transformers, and stalls the streams
     return worker
 
@@ -95,7 +95,7 @@ def start_follower(
         follower.ended.add_done_callback(lambda _: os._exit(1))
         return await follower.start(host, ucx), partial(asyncio.get_running_loop().call_soon_threadsafe, follower.leave)
 
-    return run_on_lasting_loop(start())
+    return run_on_background_loop(start())
 
 
 def leave(worker: Worker) -> None:
@@ -104,7 +104,7 @@ def leave(worker: Worker) -> None:
     draining.add_done_callback(lambda _: os._exit(1))
 
 
-def run_on_lasting_loop(work: Coroutine[Any, Any, Result]) -> Result:
+def run_on_background_loop(work: Coroutine[Any, Any, Result]) -> Result:
     """Run it on a new event loop, which goes on afterwards. Its thread is a daemon, as UCX needs."""
     loop = asyncio.new_event_loop()
 

@@ -9,7 +9,7 @@ import ray
 from kvrelay.cluster import actor_monitor as watch
 from kvrelay.distributed.address import RankAddress
 from kvrelay.distributed.followers import Followers
-from kvrelay.distributed.messages import CatchUp, Order
+from kvrelay.distributed.messages import Sync, ToFollower
 from kvrelay.transport.channel import Listener
 
 
@@ -26,9 +26,9 @@ def test_an_actor_that_never_finishes_starting_is_restarted(monkeypatch):
 
 
 async def test_a_rank_that_misses_a_deadline_is_lost():
-    with contextlib.closing(Listener(lambda _: asyncio.Event().wait(), Order, b"secret")) as silent:
-        followers = await Followers.behind(
+    with contextlib.closing(Listener(lambda _: asyncio.Event().wait(), ToFollower, b"secret")) as silent:
+        followers = await Followers.connect(
             [RankAddress("127.0.0.1", await silent.start("127.0.0.1"))], "127.0.0.1", b"secret"
         )
-        [answer] = await asyncio.wrap_future(followers.ask(CatchUp(followers.new_query()), deadline_s=0.05))
+        [answer] = await asyncio.wrap_future(followers.call(Sync(followers.new_query()), deadline_s=0.05))
     assert "did not answer" in answer.problem and followers.lost

@@ -16,7 +16,7 @@ import pytest
 from kvrelay import Client
 from kvrelay.api.listening import check_listening
 from kvrelay.bench.server import running_server
-from kvrelay.cluster.reaper import LOOK_EVERY_S
+from kvrelay.cluster.orphan_cleanup import POLL_INTERVAL_S
 from kvrelay.cluster.runtime import check_ray_is_encrypted
 from kvrelay.errors import SetupError
 from kvrelay.settings import Settings
@@ -68,7 +68,7 @@ def test_children_that_the_server_inherited_outlive_it(killed):
         pids = (server.stdout.readline() + server.stdout.readline()).split()
         *inherited, own = (psutil.Process(int(pid)) for pid in pids)
         if killed:
-            time.sleep(5 * LOOK_EVERY_S)  # The reaper must have listed the processes once.
+            time.sleep(5 * POLL_INTERVAL_S)  # The reaper must have listed the processes once.
             server.kill()
     deadline = time.monotonic() + 30
     while running([own]) and time.monotonic() < deadline:

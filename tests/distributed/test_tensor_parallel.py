@@ -140,7 +140,7 @@ async def test_a_link_that_is_cut_is_recomputed_and_dialled_again(folders):
 async def test_a_followers_link_that_broke_while_idle_is_dialled_again_first(folders):
     async with local_cluster(folders["multi-head"], decode_tp=2) as cluster:
         [link] = cluster.followers["decode-0"][0]._port.links.values()
-        [whole] = cluster.workers["decode-0"]._shop.links.standing.values()
+        [whole] = cluster.workers["decode-0"]._shop.links.by_source.values()
         link.close()
         await eventually(lambda: not whole.alive, "the leader knew")
         assert (await checked(cluster, folders["multi-head"], tiny.prompt(40, "idle"), restore="kv")).tokens.kv == 40

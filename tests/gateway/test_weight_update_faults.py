@@ -248,7 +248,7 @@ async def test_two_updates_that_start_on_different_workers_do_not_wait_for_each_
 
 async def test_a_rank_drops_weights_that_were_called_off_while_it_loaded(multi_head_folder, monkeypatch):
     async with local_cluster(multi_head_folder, prefill=0, decode_tp=2) as cluster:
-        gate, [follower] = Gate(monkeypatch, Follower, "_adopt"), cluster.followers["decode-0"]
+        gate, [follower] = Gate(monkeypatch, Follower, "_load_version"), cluster.followers["decode-0"]
         tensors = tiny.random_model(seed=1, num_key_value_heads=4).state_dict()
         update = asyncio.create_task(cluster.client.update_weights(tensors))
         await gate.reached.wait()

@@ -4,7 +4,7 @@ import pytest
 from safetensors.torch import load_file
 
 import kvrelay
-from kvrelay.distributed.messages import Adopt
+from kvrelay.distributed.messages import LoadVersion
 from kvrelay.worker.weights import loader as weight_loader
 from tests.support import families, tiny
 from tests.support.clusters import (
@@ -131,7 +131,9 @@ async def test_other_families_take_a_folder_and_a_state_dict(family, tmp_path):
 async def test_every_rank_gets_its_shard(multi_head_folder, tmp_path, monkeypatch, same_host):
     if not same_host:
         monkeypatch.setattr(
-            weight_loader, "Adopt", lambda query, version, _, manifest: Adopt(query, version, "/none", manifest)
+            weight_loader,
+            "LoadVersion",
+            lambda query, version, _, manifest: LoadVersion(query, version, "/none", manifest),
         )
     new = tiny.save(tiny.random_model(seed=1, num_key_value_heads=4), tmp_path)
     async with local_cluster(multi_head_folder, prefill_tp=2, decode_tp=4) as cluster:

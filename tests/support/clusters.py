@@ -96,7 +96,7 @@ class LocalCluster:
             self._stack.callback(follower.close)
             self.followers[name].append(follower)
             addresses.append(await follower.start("127.0.0.1", self._ucx))
-        followers = await Followers.behind(addresses, "127.0.0.1", SECRET)
+        followers = await Followers.connect(addresses, "127.0.0.1", SECRET)
         engine = await asyncio.to_thread(load_engine, name, settings, share, followers)
         return Worker(name, role, engine, SECRET, self.state, (), settings.link_limit, followers=followers)
 

@@ -104,7 +104,7 @@ async def test_a_listener_that_never_answers_is_given_up(monkeypatch):
     monkeypatch.setattr(channels, "HANDSHAKE_S", 0.1)
     silent = await asyncio.get_running_loop().create_server(asyncio.Protocol, HOST, 0)
     with contextlib.closing(silent), pytest.raises(SetupError, match="no answer"):
-        await Followers.behind([RankAddress(*silent.sockets[0].getsockname())], HOST, SECRET)
+        await Followers.connect([RankAddress(*silent.sockets[0].getsockname())], HOST, SECRET)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def test_only_private_addresses_or_one_host_may_go_unencrypted(hosts, public):
 async def test_collectives_and_ucx_are_kept_from_a_host_with_a_public_address():
     """The public address is given as this end's own, so that only loopback is dialled."""
     with pytest.raises(SetupError, match=r"11\.0\.0\.1 is a public address"):
-        await Followers.behind([RankAddress(HOST, 0)], "11.0.0.1", SECRET)
+        await Followers.connect([RankAddress(HOST, 0)], "11.0.0.1", SECRET)
 
     def port(required=None):
         return contextlib.closing(Port(Identity("", "", "", ""), SECRET, lambda _: None, Pacer(), required=required))

@@ -141,7 +141,7 @@ def test_only_the_latest_updates_of_each_model_are_kept(tmp_path):
     for number, first in enumerate("abbbbb"):
         shelf = CheckpointStore(tmp_path, bytes([number]), "decode-0", first * 64, tmp_path / "model")
         shelf.add(version := str(number) * 64, shelf.new_folder())
-        shelf.note(Release(1, version))
+        shelf.record_release(Release(1, version))
         shelf.erase()
         shelf.close()
     assert [version[0] for version in saved_versions(tmp_path)] == ["0", "3", "4", "5"]

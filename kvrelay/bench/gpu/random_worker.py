@@ -9,7 +9,7 @@ from kvrelay.bench.gpu.speeds import memory_floor, memory_rate
 from kvrelay.bench.gpu.workload import Workload
 from kvrelay.engine.engine import Engine
 from kvrelay.kernels.select import select_kernels
-from kvrelay.worker.process import run_on_lasting_loop
+from kvrelay.worker.process import run_on_background_loop
 from kvrelay.worker.worker import Worker
 
 
@@ -24,7 +24,7 @@ def run_worker(workload: Workload, pool_tokens: int, secret: bytes, parent: Conn
         await worker.start("127.0.0.1", None)
         return worker
 
-    worker = run_on_lasting_loop(start())
+    worker = run_on_background_loop(start())
     gc.freeze()
     parent.send((worker.info, memory_floor(model, bytes_per_s)))
     threading.Event().wait()

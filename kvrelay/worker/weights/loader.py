@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from kvrelay.distributed.followers import Followers
-from kvrelay.distributed.messages import Adopt, Retire
+from kvrelay.distributed.messages import LoadVersion, UnloadVersion
 from kvrelay.engine.engine import Engine
 from kvrelay.errors import LinkError, ModelError, SetupError
 from kvrelay.models.checkpoint import count_values, shard_in, write_index
@@ -42,7 +42,7 @@ class WeightLoader:
     def __init__(
         self,
         engine: Engine,
-        shelf: CheckpointStore,
+        store: CheckpointStore,
         checkpoint_transfer: CheckpointTransfer,
         followers: Followers,
         compute: Executor,
@@ -51,9 +51,9 @@ class WeightLoader:
     ) -> None:
         """`spare_bytes` tells how much memory another version may take."""
         self.on_change: Callable[[], None] = lambda: None
-        self.saved_update = shelf.saved_update
+        self.saved_update = store.saved_update
         self._engine = engine
-        self._shelf = shelf
+        self._store = store
         self._checkpoint_transfer = checkpoint_transfer
         self._followers = followers
         self._compute = compute
@@ -64,35 +64,35 @@ class WeightLoader:
         self._fetching = asyncio.Lock()
         self._room = asyncio.Condition()
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._needs[shelf] = shelf.own_versions()
-        self.keep_a_while(shelf)
+        self._needs[store] = store.own_versions()
+        self.expire_later(store)
 
     @property
     def weight_versions(self) -> WeightVersions:
-        return WeightVersions(self._shelf.release, tuple(self._engine.runner.versions), tuple(self._shelf.folders))
+        return WeightVersions(self._store.release, tuple(self._engine.runner.versions), tuple(self._store.folders))
 
-    def keep(self, holder: object, versions: Collection[str], release: Release | None = None) -> None:
+    def retain(self, holder: object, versions: Collection[str], release: Release | None = None) -> None:
         """All that a gateway, or an upload, now needs."""
-        if release and release.supersedes(self._shelf.release):
-            self._shelf.note(release)
+        if release and release.supersedes(self._store.release):
+            self._store.record_release(release)
             self.on_change()
         self._needs = {who: needed for who, needed in (self._needs | {holder: versions}).items() if needed}
         self._start(self._tidy())
 
-    def keep_a_while(self, holder: object) -> None:
+    def expire_later(self, holder: object) -> None:
         """Then it needs nothing."""
 
         async def let_go() -> None:
             await asyncio.sleep(LINGER_S)
-            self.keep(holder, ())
+            self.retain(holder, ())
 
         self._start(let_go())
 
     def forget_upload(self, upload: str) -> None:
         self._discard(self._uploads.pop(upload, None))
-        self.keep(upload, ())
+        self.retain(upload, ())
 
-    async def obey(self, command: messages.WeightsQuery) -> Done:
+    async def handle(self, command: messages.WeightsQuery) -> Done:
         query = command.query
         try:
             match command:
@@ -105,9 +105,9 @@ class WeightLoader:
                 case messages.FetchWeights(_, manifest):
                     return Done(query, carried=await self._fetch(manifest))
                 case messages.LoadWeights(_, version):
-                    await self._load_shelved(version)
+                    await self._load_stored(version)
                 case messages.EraseWeights():
-                    await asyncio.to_thread(self._shelf.erase)
+                    await asyncio.to_thread(self._store.erase)
                     self.on_change()
         except ModelError as error:
             return Done(query, problem=str(error), refused=True)
@@ -122,12 +122,12 @@ class WeightLoader:
         for task in self._tasks:
             task.cancel()
         self._checkpoint_transfer.close()
-        self._shelf.close()
+        self._store.close()
         self._loading.shutdown(wait=False)
 
     async def _put(self, upload: str, piece: CheckpointChunk) -> None:
         if upload not in self._uploads:
-            self._uploads[upload] = self._shelf.new_folder()
+            self._uploads[upload] = self._store.new_folder()
         await asyncio.to_thread(_append, self._uploads[upload], piece)
 
     async def _load_upload(self, upload: str) -> str:
@@ -139,7 +139,7 @@ class WeightLoader:
                 model = await self._read(folder)
                 version = model.fingerprint.weights
                 self._needs[upload] = [version]
-                self._shelf.add(version, folder)
+                self._store.add(version, folder)
                 await self._adopt(model)
         except ModelError as error:  # the operator knows nothing of this folder
             words = str(error).replace(f"{folder}/", "").replace(f" in {folder}", "")
@@ -155,21 +155,21 @@ class WeightLoader:
 
     async def _fetch(self, manifest: CheckpointManifest) -> Carried | None:
         async with self._fetching:
-            if manifest.name in self._shelf.folders:
+            if manifest.name in self._store.folders:
                 return None
-            folder, began_at = self._shelf.new_folder(), time.monotonic()
+            folder, began_at = self._store.new_folder(), time.monotonic()
             try:
                 transport = await self._checkpoint_transfer.fetch(manifest, folder)
-                self._shelf.add(manifest.name, folder)
+                self._store.add(manifest.name, folder)
             finally:
                 self._discard(folder)
             self.on_change()
             self._start(self._tidy())
             return Carried(transport, sum(manifest.sizes) / (time.monotonic() - began_at))
 
-    async def _load_shelved(self, version: str) -> None:
+    async def _load_stored(self, version: str) -> None:
         others = {other for upload in self._uploads for other in self._needs.get(upload, ())} - {version}
-        if others - {self._shelf.release.version} and version != self._shelf.release.version:
+        if others - {self._store.release.version} and version != self._store.release.version:
             raise SetupError("another update is under way")  # which may be waiting for this one's room
         async with self._room_for(version):
             if version in self._engine.runner.versions:
@@ -218,16 +218,18 @@ class WeightLoader:
             return
         try:
             if self._followers:
-                order = Adopt(self._followers.new_query(), version, str(self._folder_of(version)), self._lend(version))
+                order = LoadVersion(
+                    self._followers.new_query(), version, str(self._folder_of(version)), self._lend(version)
+                )
                 await self._have_followers(order)
             await self._engine.adopt(model, self._compute)
         except BaseException:
-            self._followers.tell(Retire(version))
+            self._followers.broadcast(UnloadVersion(version))
             raise
         self.on_change()
 
-    async def _have_followers(self, order: Adopt) -> None:
-        for rank, answer in enumerate(await asyncio.wrap_future(self._followers.ask(order)), 1):
+    async def _have_followers(self, order: LoadVersion) -> None:
+        for rank, answer in enumerate(await asyncio.wrap_future(self._followers.call(order)), 1):
             if answer.problem:
                 raise SetupError(f"rank {rank} did not load them: {answer.problem}")
 
@@ -235,20 +237,20 @@ class WeightLoader:
         async with self._room:
             loaded = self._engine.runner.versions
             for version in await self._engine.retire(self._is_needed):
-                self._followers.tell(Retire(version))
-            for version in self._shelf.own_versions():
+                self._followers.broadcast(UnloadVersion(version))
+            for version in self._store.own_versions():
                 if not (self._is_needed(version) or version in loaded):
                     self._remove_files(version)
             self._room.notify_all()
             self.on_change()
 
     def _is_needed(self, version: str) -> bool:
-        return version == self._shelf.release.version or any(version in needed for needed in self._needs.values())
+        return version == self._store.release.version or any(version in needed for needed in self._needs.values())
 
     def _folder_of(self, version: str) -> Path:
-        if version not in self._shelf.folders:
+        if version not in self._store.folders:
             raise SetupError(f"it no longer has the files of version {public_name(version)}")
-        return self._shelf.folders[version]
+        return self._store.folders[version]
 
     def _distrust_files(self, version: str) -> None:
         """Stop listing files that could not be read, so that they are fetched from a peer.
@@ -256,26 +258,26 @@ class WeightLoader:
         The error may pass, and the version in force or a saved one may have no other copy. Those stay on the disk,
         and are listed again unless a peer's copy has replaced them.
         """
-        if version not in self._shelf.folders:
+        if version not in self._store.folders:
             return
-        if not self._shelf.may_be_only_copy(version):
+        if not self._store.may_be_only_copy(version):
             self._remove_files(version)
             return
         self._checkpoint_transfer.withdraw(version)
-        folder = self._shelf.folders.pop(version)
+        folder = self._store.folders.pop(version)
         self.on_change()
 
         async def list_again() -> None:
             await asyncio.sleep(RELIST_S)
             if folder.exists():
-                self._shelf.folders.setdefault(version, folder)
+                self._store.folders.setdefault(version, folder)
                 await self._tidy()
 
         self._start(list_again())
 
     def _remove_files(self, version: str) -> None:
         self._checkpoint_transfer.withdraw(version)
-        self._discard(self._shelf.take_off(version))
+        self._discard(self._store.remove(version))
         self.on_change()
 
     def _discard(self, folder: Path | None) -> None:

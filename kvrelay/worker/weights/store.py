@@ -65,7 +65,7 @@ class CheckpointStore:
         self.folders[version] = folder if folder.exists() else incoming.rename(folder)
         return folder
 
-    def take_off(self, version: str) -> Path | None:
+    def remove(self, version: str) -> Path | None:
         """Return a folder to delete, if the version has files that are this service's own."""
         folders = {self.folders.pop(version), *(path for path in self._restored if path.name.endswith(version))}
         doomed = None
@@ -82,7 +82,7 @@ class CheckpointStore:
     def own_versions(self) -> list[str]:
         return [version for version, folder in self.folders.items() if self._owns(folder)]
 
-    def note(self, release: Release) -> None:
+    def record_release(self, release: Release) -> None:
         self._set_release(release)
         try:
             self._open()

@@ -17,7 +17,7 @@ LOW_MEMORY_BYTES = 512 << 20
 PEER_MEMORY_DRIVER = Path("/sys/module/nvidia_peermem")
 
 
-def examine(name: str, engine: Engine, ucx: Ucx | None) -> Iterator[Check]:
+def run_checks(name: str, engine: Engine, ucx: Ucx | None) -> Iterator[Check]:
     for topic, (finding, advice) in {
         "model": _model(engine),
         "memory": _memory(engine),

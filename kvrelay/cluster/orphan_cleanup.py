@@ -14,11 +14,11 @@ from pathlib import Path
 
 import psutil
 
-LOOK_EVERY_S = 1.0
+POLL_INTERVAL_S = 1.0
 
 
 @contextlib.contextmanager
-def reaping(folder: Path, spared: Collection[int]) -> Iterator[None]:
+def cleanup_on_crash(folder: Path, spared: Collection[int]) -> Iterator[None]:
     """If this process dies inside the block, `folder` is removed, and its descendants outside `spared` are killed."""
     command = [sys.executable, "-P", __file__, *map(str, (folder, psutil.Process().pid, *spared))]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as reaper:
@@ -49,7 +49,7 @@ def _reap(folder: str, server: int, *spared: int) -> None:
     # Orphans get a new parent, so the descendants must be listed while the server lives.
     # Standard input becomes readable only when the server's end of the pipe closes.
     descendants: set[psutil.Process] = set()
-    while not select.select([sys.stdin], [], [], LOOK_EVERY_S)[0]:
+    while not select.select([sys.stdin], [], [], POLL_INTERVAL_S)[0]:
         with contextlib.suppress(psutil.NoSuchProcess):
             descendants.update(descendants_of(psutil.Process(server), spared))
         descendants = set(filter(psutil.Process.is_running, descendants))
