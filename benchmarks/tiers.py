@@ -42,7 +42,7 @@ async def capacity(state: str) -> None:
 async def gaps(gateway: Gateway, pair: WorkerPair, route: Route, with_prompts: bool) -> list[float]:
     async def stream() -> list[float]:
         job, arrivals = Job(secrets.token_hex(4), pair.new_prompt(8), Sampling(160)), []
-        journey = gateway.router.begin(job, [], route)
+        journey = gateway.router.place(job, [], route)
         await journey.run(lambda _: arrivals.append(time.monotonic()) or True, gateway.write_throttle)  # type: ignore[func-returns-value]
         journey.close()
         return [later - earlier for earlier, later in pairwise(arrivals)]

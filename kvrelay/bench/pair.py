@@ -60,7 +60,7 @@ class WorkerPair:
             str(next(self._numbers)), prompt, Sampling(max_tokens=tokens), restore_method=restore_method, codec=codec
         )
         started, router = time.monotonic(), self._gateway.router
-        journey = router.begin(job, router.keys(job), route)
+        journey = router.place(job, router.keys(job), route)
         try:
             await journey.run(lambda _: True, self._gateway.write_throttle)
         finally:

@@ -45,7 +45,7 @@ async def _hand_off(gateway: Gateway, source: WorkerClient, receiver: WorkerClie
         name, [0] * min(PROMPT_TOKENS, receiver.info.blocks), Sampling(max_tokens=2), tenant=name, restore_method="kv"
     )
     with gateway.versions.held() as version:
-        journey = gateway.router.begin_between(replace(job, version=version), source, receiver)
+        journey = gateway.router.place_hand_off(replace(job, version=version), source, receiver)
         try:
             async with asyncio.timeout(PATIENCE_S):
                 await journey.run(lambda _: True, gateway.write_throttle)

@@ -13,7 +13,7 @@ from kvrelay.gateway.worker_client import Inbox, Lost, WorkerClient
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Failed, Fetched, Job, JobEvent, Offered, Reserved, Sampling, Settled
 from kvrelay.routing.load_tracker import LinkLoad
-from kvrelay.routing.routes import AGREEING_S, Copy
+from kvrelay.routing.prediction import PrefixCopy
 
 Event = TypeVar("Event", bound=JobEvent)
 
@@ -23,7 +23,7 @@ class _CalledOff(Exception):
 
 
 async def copy_prefix(
-    job: Job, keys: list[bytes], copy: Copy, source: WorkerClient, receiver: WorkerClient, record: AttemptStats
+    job: Job, keys: list[bytes], copy: PrefixCopy, source: WorkerClient, receiver: WorkerClient, record: AttemptStats
 ) -> None:
     """It never fails: whatever does not arrive, the job computes."""
     started = time.monotonic()
@@ -54,7 +54,7 @@ async def copy_prefix(
     LinkLoad(source.load_tracker, receiver.load_tracker).add(prefix.id, copy.plan.link_s)
     try:
         with contextlib.suppress(_CalledOff, TimeoutError):
-            async with asyncio.timeout(AGREEING_S + 2 * copy.loading_s):
+            async with asyncio.timeout(copy.reserve_timeout_s):
                 source.send(messages.Lend(prefix))
                 offer = await expect(Offered)
                 receiver.send(messages.Reserve(prefix))

@@ -86,7 +86,7 @@ class RequestRunner:
             while True:
                 try:
                     await self._travel(await self._begin(beside), relay)
-                    self._gateway.router.note_length(self._job, len(self._answer))
+                    self._gateway.router.record_output_length(self._job, len(self._answer))
                     return
                 except Interrupted as interruption:
                     self._judge(interruption)
@@ -113,13 +113,13 @@ class RequestRunner:
                 answered=len(self._answer),
                 restore_method="auto",
             )
-            return router.begin(job, router.keys(job), None, avoid=self._failed_on)
+            return router.place(job, router.keys(job), None, avoid=self._failed_on)
         if beside and self._can_run_beside(beside):
-            return router.begin_beside(self._job, self._keys, beside)
+            return router.place_on(self._job, self._keys, beside)
         waited_s = await self._follow_leaders()
-        journey = router.begin(self._job, self._keys, self._route)
+        journey = router.place(self._job, self._keys, self._route)
         journey.record.waited_s = waited_s
-        prefill, pooled = journey.record.placement.prefill, router.known_blocks(self._keys, ["pool"])
+        prefill, pooled = journey.record.placement.prefill, router.cached_blocks(self._keys, ["pool"])
         self._gateway.leaders.add(self._job, self._keys, pooled, deadline_s(prefill.queue_s + prefill.compute_s))
         return journey
 
@@ -140,13 +140,13 @@ class RequestRunner:
     async def _follow_leaders(self) -> float:
         """Wait for the jobs that are computing a prefix of this prompt, and return the seconds that it took."""
         router, leaders, waited_s, began_at = self._gateway.router, self._gateway.leaders, 0.0, time.monotonic()
-        while ahead := leaders.ahead_of(self._job, self._keys, pooled := router.known_blocks(self._keys, ["pool"])):
+        while ahead := leaders.ahead_of(self._job, self._keys, pooled := router.cached_blocks(self._keys, ["pool"])):
             if not waited_s:
-                self._cached_on_arrival = router.known_blocks(self._keys, BLOCK_LEVELS) * BLOCK_TOKENS
+                self._cached_on_arrival = router.cached_blocks(self._keys, BLOCK_LEVELS) * BLOCK_TOKENS
             await ahead.done.wait()
             await self._until_a_worker_is_there()
             waited_s = time.monotonic() - began_at
-            if ahead.succeeded and router.known_blocks(self._keys, ["pool"]) <= pooled:
+            if ahead.succeeded and router.cached_blocks(self._keys, ["pool"]) <= pooled:
                 break  # no pool kept the prefix, so following again would only run the requests one at a time
         return waited_s
 

@@ -18,7 +18,7 @@ from kvrelay.routing.costs import CHUNK_TOKENS, UNMEASURED_LINK, ComputeCosts
 from kvrelay.routing.load_tracker import AnswerLengths, LinkLoad
 from kvrelay.routing.prefixes import Level
 from kvrelay.routing.reasons import explain
-from kvrelay.routing.routes import Placement, is_hopeless, place
+from kvrelay.routing.routes import Placement, cannot_meet_ttft_slo, place
 from kvrelay.routing.views import ClusterView, LinkView, RoutingRequest, SLOs, TierHit, WorkerView
 
 ROLES_NEEDED = {"local": {"decode"}, "remote": {"prefill", "decode"}, "stay": {"prefill"}}
@@ -40,11 +40,11 @@ class Router:
         chain = KeyChain(self._registry.cache_name(self._version(job)), job.tenant)
         return chain.keys(job.prompt, 0, (len(job.prompt) - 1) // BLOCK_TOKENS)
 
-    def known_blocks(self, keys: list[bytes], levels: Iterable[Level]) -> int:
+    def cached_blocks(self, keys: list[bytes], levels: Iterable[Level]) -> int:
         """The most of a prompt that any worker has at those levels."""
         return max(self._registry.prefixes[level].longest(keys) for level in levels)
 
-    def begin(self, job: Job, keys: list[bytes], route: Route | None, avoid: str = "") -> Attempt:
+    def place(self, job: Job, keys: list[bytes], route: Route | None, avoid: str = "") -> Attempt:
         """Place a job. It goes to the worker named by `avoid` only if no other is in service."""
         serving = self._registry.serving(self._version(job))
         serving = [member for member in serving if member.id != avoid] or serving
@@ -56,23 +56,23 @@ class Router:
             route = "local" if any(view.role == "decode" for view in views) else "stay"
             asked, excuse = False, f"this model's state cannot be moved, since {why}; "
         options = self._place(job, keys, route, views)
-        if not (job.background or job.answered) and is_hopeless(options, self._targets):
+        if not (job.background or job.answered) and cannot_meet_ttft_slo(options, self._targets):
             job, excuse = replace(job, yields=True), f"{excuse}it cannot meet --ttft-slo, so others go first; "
             options = self._place(job, keys, route, _views(serving, keys, background=True))
         self._refresh_avoided_link(options)
         return Attempt(job, keys, options[0], excuse + explain(options, forced=asked), self._members)
 
-    def begin_beside(self, job: Job, keys: list[bytes], holder: WorkerClient) -> Attempt:
+    def place_on(self, job: Job, keys: list[bytes], holder: WorkerClient) -> Attempt:
         """Run a job on the worker that already has its prompt."""
         [placement] = self._place(job, keys, "local" if holder.role == "decode" else "stay", [holder.view(keys)])
         return Attempt(job, keys, placement, "it has the prompt", self._members)
 
-    def begin_between(self, job: Job, source: WorkerClient, receiver: WorkerClient) -> Attempt:
+    def place_hand_off(self, job: Job, source: WorkerClient, receiver: WorkerClient) -> Attempt:
         """Hand a job off from one worker to another, whatever their roles."""
         views = [source.view([])._replace(role="prefill"), receiver.view([])._replace(role="decode")]
         return Attempt(job, [], self._place(job, [], "remote", views)[0], "as asked", self._members)
 
-    def note_length(self, job: Job, output_tokens: int) -> None:
+    def record_output_length(self, job: Job, output_tokens: int) -> None:
         if job.sampling.stop_tokens and output_tokens < job.sampling.max_tokens:
             self._lengths.note(output_tokens)
 
@@ -92,7 +92,7 @@ class Router:
             prompt_tokens=len(job.prompt),
             output_tokens=min(limit, self._lengths.expected) if job.sampling.stop_tokens else limit,
             cached_tokens={name: count for name, count in cached.items() if self._can_lend(name, job)},
-            stored={} if job.restore_method == "recompute" else self._stored(job, keys),
+            tier_hits={} if job.restore_method == "recompute" else self._stored(job, keys),
             route=route,
             restore_method=job.restore_method,
             lossy=job.codec != "exact",

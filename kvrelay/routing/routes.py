@@ -10,25 +10,14 @@ from typing import NamedTuple
 from kvrelay.errors import UnavailableError
 from kvrelay.results import Route
 from kvrelay.routing.chunks import chunk_within
+from kvrelay.routing.prediction import PrefixCopy
 from kvrelay.routing.restore import IDLE_PROCESSOR_WEIGHT, RestoreInputs, RestorePlan, plan_restore
 from kvrelay.routing.views import ClusterView, RoutingRequest, SLOs, TierHit, WorkerView
 
 SHORTLIST = 2
 """Restores are planned for this many of each role's best workers, so a decision stays quick in a large cluster."""
-AGREEING_S = 1.0
-"""How long both workers of a copy get to find room. Each holds blocks while it waits for the other, so it must end."""
 SLIGHT_WASTE = 0.15
 """Of a prefill worker's time. Where a stream costs it less, it is about as good at decoding as any other worker."""
-
-
-class Copy(NamedTuple):
-    """A cached prefix that the computing worker first takes from another."""
-
-    source: str
-    tokens: int
-    plan: RestorePlan
-    loading_s: float = 0.0
-    """The part of the plan's time in which the source loads it from a lower tier."""
 
 
 class Prefill(NamedTuple):
@@ -42,7 +31,7 @@ class Prefill(NamedTuple):
     """For each of the worker's streams."""
     alone_s: float
     """`compute_s` on a worker with nothing else to do."""
-    copy: Copy | None = None
+    copy: PrefixCopy | None = None
     load: TierHit | None = None
 
 
@@ -71,7 +60,7 @@ def place(demand: RoutingRequest, cluster: ClusterView) -> list[Placement]:
     return sorted(best.values(), key=lambda option: option[:2])
 
 
-def is_hopeless(options: Sequence[Placement], targets: SLOs) -> bool:
+def cannot_meet_ttft_slo(options: Sequence[Placement], targets: SLOs) -> bool:
     """Whether the prompt would miss its target on an idle worker. Going first, it would take others with it."""
     limit_s = targets.ttft_s
     return limit_s is not None and all(option.prefill.alone_s > limit_s for option in options)
@@ -94,9 +83,9 @@ class _Options:
     def __init__(self, demand: RoutingRequest, cluster: ClusterView) -> None:
         self._demand = demand
         self._cluster = cluster
-        self._least_stream_weight = cluster.targets.stream_weight(demand.output_tokens)
+        self._least_stream_weight = cluster.slos.stream_weight(demand.output_tokens)
         cached = demand.cached_tokens
-        self._stored = {name: found for name, found in demand.stored.items() if found.tokens > cached.get(name, 0)}
+        self._stored = {name: found for name, found in demand.tier_hits.items() if found.tokens > cached.get(name, 0)}
         self._held = {**cached, **{name: found.tokens for name, found in self._stored.items()}}
         self._best_holder = max(self._held, key=lambda name: (self._held[name], cached.get(name, 0)), default="")
 
@@ -165,7 +154,7 @@ class _Options:
         compute_s = alone_s = compute.prefill_s(start, end)
         stall_s = stalls_s = 0.0
         if worker.streams:
-            gap_s = self._cluster.targets.tpot_s
+            gap_s = self._cluster.slos.tpot_s
             chunk = chunk_within(gap_s, compute, worker.streams, worker.context_tokens, (start + end) // 2)
             # Chunks share their steps, and so the pass over the weights, with the streams.
             stall_s = compute_s - -(-(end - start) // compute.chunk_tokens) * compute.step_s
@@ -182,7 +171,7 @@ class _Options:
         plan = self._plan(source, worker, tokens, begins_s=loading_s, ready_s=loading_s, lossy=False)
         if not plan.link_s:
             return None
-        return self._prefill_after(plan, worker, tokens)._replace(copy=Copy(source, tokens, plan, loading_s))
+        return self._prefill_after(plan, worker, tokens)._replace(copy=PrefixCopy(source, tokens, plan, loading_s))
 
     def _prefill_after_load(self, worker: WorkerView) -> Prefill:
         stored = self._stored[worker.id]
@@ -237,7 +226,7 @@ class _Options:
         """
         worker, elsewhere_s, wasted_s = prefill.worker, 0.0, 0.0
         if elsewhere:
-            (elsewhere_s, decoder), gap_s = elsewhere, self._cluster.targets.tpot_s
+            (elsewhere_s, decoder), gap_s = elsewhere, self._cluster.slos.tpot_s
             step_s = self._wasted_step_s(worker, decoder)
             weight = max(0.0, 1 - 2 * _fill(decoder)) if gap_s and step_s < SLIGHT_WASTE * gap_s else 1.0
             elsewhere_s, wasted_s = weight * elsewhere_s, weight * step_s * (self._demand.output_tokens - 1)
@@ -251,7 +240,7 @@ class _Options:
 
         That costs nothing where its link could not carry away what it would have computed in that time.
         """
-        compute, tokens, gap_s = worker.compute, self._demand.prompt_tokens, self._cluster.targets.tpot_s
+        compute, tokens, gap_s = worker.compute, self._demand.prompt_tokens, self._cluster.slos.tpot_s
         sizes, link = self._cluster.sizes, self._cluster.link(worker.id, decoder.id)
         sending_s = (tokens * sizes.kv * link.costs.kv_share + sizes.snapshot) * link.costs.byte_s
         if sending_s >= compute.prefill_s(0, tokens):
@@ -314,7 +303,7 @@ class _Options:
         hand_off: RestorePlan | None = None,
         restore_s: float = 0.0,
     ) -> Placement:
-        demand, targets, misses = self._demand, self._cluster.targets, 0
+        demand, targets, misses = self._demand, self._cluster.slos, 0
         if targets.ttft_s:
             misses += prefill.queue_s + prefill.compute_s > targets.ttft_s
         if targets.tpot_s and demand.output_tokens > 1:

@@ -71,7 +71,7 @@ class ClusterView:
     link: Callable[[str, str], LinkView]
     """From a source to a receiver."""
     sizes: StateSizes
-    targets: SLOs = SLOs()
+    slos: SLOs = SLOs()
 
 
 class TierHit(NamedTuple):
@@ -89,7 +89,7 @@ class RoutingRequest:
     """As expected, not as allowed."""
     cached_tokens: Mapping[str, int] = field(default_factory=dict)
     """By worker. One that takes no requests can still be here, to be copied from."""
-    stored: Mapping[str, TierHit] = field(default_factory=dict)
+    tier_hits: Mapping[str, TierHit] = field(default_factory=dict)
     route: Route | None = None
     restore_method: RestoreMethod = "auto"
     lossy: bool = False

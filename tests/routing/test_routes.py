@@ -6,7 +6,7 @@ from kvrelay.errors import UnavailableError
 from kvrelay.routing.chunks import chunk_within
 from kvrelay.routing.costs import Compression, ComputeCosts, LinkCosts, StateSizes
 from kvrelay.routing.reasons import explain
-from kvrelay.routing.routes import is_hopeless, place
+from kvrelay.routing.routes import cannot_meet_ttft_slo, place
 from kvrelay.routing.views import ClusterView, LinkView, RoutingRequest, SLOs, WorkerView
 
 COSTS = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=7e-5)
@@ -103,7 +103,10 @@ def test_a_target_comes_before_the_least_cost():
 def test_a_prompt_is_hopeless_for_its_own_length_and_not_for_the_load():
     targets = SLOs(ttft_s=COSTS.prefill_s(0, 400), tpot_s=1e-3)
     busy = [worker("d", backlog_s=60, **STREAMING)]
-    assert [is_hopeless(options(busy, prompt, targets=targets), targets) for prompt in (400, 401)] == [False, True]
+    assert [cannot_meet_ttft_slo(options(busy, prompt, targets=targets), targets) for prompt in (400, 401)] == [
+        False,
+        True,
+    ]
 
 
 def test_the_best_of_many_workers_is_found():

@@ -10,7 +10,8 @@ from kvrelay.planner.simulator.worker import Worker
 from kvrelay.results import Route
 from kvrelay.routing.chunks import PATIENCE
 from kvrelay.routing.load_tracker import LinkLoad
-from kvrelay.routing.routes import AGREEING_S, Copy, Placement
+from kvrelay.routing.prediction import PrefixCopy
+from kvrelay.routing.routes import Placement
 
 Steps = Iterator[None]
 """It yields whenever it has to wait for word from a worker."""
@@ -131,14 +132,14 @@ class Attempt:
             decode.load_tracker.expect(name, plan.processor_s, yields)
             LinkLoad(prefill.load_tracker, decode.load_tracker).add(name, plan.link_s)
 
-    def _copy(self, copy: Copy, source: Worker, receiver: Worker) -> Steps:
+    def _copy(self, copy: PrefixCopy, source: Worker, receiver: Worker) -> Steps:
         name, keys = f"{self._name}-prefix", self.arrival.keys[: copy.tokens // self._gateway.page_tokens]
         lent = Task(keys, copy.tokens, copy.tokens, on_ready=self._word("lent"))
         room = Task(keys, copy.tokens, copy.tokens, loads=False, on_ready=self._word("room"))
         for worker in (source, receiver):
             worker.load_tracker.assign(name, copy.tokens, keys, computes=False, decodes=False)
         LinkLoad(source.load_tracker, receiver.load_tracker).add(name, copy.plan.link_s)
-        self._word("called off", after_s=AGREEING_S + 2 * copy.loading_s)()
+        self._word("called off", after_s=copy.reserve_timeout_s)()
         source.submit(lent)
         yield from self._until("lent", "called off")
         receiver.submit(room)

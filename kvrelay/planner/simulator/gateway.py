@@ -11,7 +11,7 @@ from kvrelay.planner.simulator.worker import Worker
 from kvrelay.results import Role, Route
 from kvrelay.routing.load_tracker import AnswerLengths, LinkLoad
 from kvrelay.routing.prefixes import Level, PrefixIndex, worth_following
-from kvrelay.routing.routes import Placement, is_hopeless, place
+from kvrelay.routing.routes import Placement, cannot_meet_ttft_slo, place
 from kvrelay.routing.views import ClusterView, LinkView, RoutingRequest, TierHit
 
 
@@ -54,12 +54,12 @@ class Gateway:
             prompt_tokens=arrival.prompt_tokens,
             output_tokens=arrival.output_tokens if self.cluster.knows_lengths else self.lengths.expected,
             cached_tokens=cached,
-            stored=self._stored(arrival.keys),
+            tier_hits=self._stored(arrival.keys),
             route=self._forced_route(arrival, cached),
             restore_method=self.cluster.restore_method,
         )
         options = place(demand, self._view(arrival, yields=False))
-        yields = is_hopeless(options, self.cluster.targets)
+        yields = cannot_meet_ttft_slo(options, self.cluster.targets)
         return (place(demand, self._view(arrival, yields)) if yields else options)[0], yields
 
     def _forced_route(self, arrival: Arrival, cached: dict[str, int]) -> Route | None:
