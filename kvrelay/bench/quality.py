@@ -42,7 +42,7 @@ class Passage:
             pages[layer].copy_(_round_trip(computed, model.states[layer], encoding) if form == "kv" else computed)
             if form == "hidden" and layer:
                 hidden = _round_trip(self._inputs[layer], model.hidden_states[layer - 1], encoding)
-                model.rebuild(layer, hidden, model.batch([self._span]), pages)
+                model.project_layer(layer, hidden, model.batch([self._span]), pages)
         spans = [Span(BLOCKS, position, position + 1) for position in range(RESTORED, RESTORED + SCORED)]
         return model.forward(self._tokens[RESTORED:], spans, pages, range(SCORED)).log_softmax(-1)
 

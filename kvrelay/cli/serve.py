@@ -76,7 +76,7 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
     from kvrelay.api.hosting import configure_logging, host_gateway, read_vocabulary
     from kvrelay.api.listening import reserve_ports
     from kvrelay.models.hub import locate, resolve_commit
-    from kvrelay.models.select import check_degree
+    from kvrelay.models.select import check_tp_degree
 
     configure_logging(settings)
     ports = reserve_ports(settings)
@@ -88,7 +88,7 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
     if (settings.max_model_len or 0) > vocabulary.max_positions:
         raise SetupError(f"max_model_len is {settings.max_model_len}, above the model's {vocabulary.max_positions}")
     for setting in ("prefill_tp", "decode_tp"):
-        check_degree(setting, getattr(settings, setting), vocabulary.spec, settings.pool_form)
+        check_tp_degree(setting, getattr(settings, setting), vocabulary.spec, settings.pool_form)
     # Workers on other machines fetch a hub model themselves.
     fetched_here = not settings.ray_address or Path(settings.model).expanduser().is_dir()
     trusted = settings.trust_remote_code

@@ -49,11 +49,11 @@ class WorkerActor:
     def follow(
         self, worker: str, rank: int, degree: int, settings: Settings, share: ResourceShare, secret: bytes
     ) -> NodeInfo:
-        from kvrelay.models.sharding import Ranks
+        from kvrelay.models.tensor_parallel import TensorParallelGroup
         from kvrelay.worker.process import start_follower
 
         host = ray.util.get_node_ip_address()
-        address, leave = start_follower(worker, Ranks(rank, degree), settings, share, host, secret)
+        address, leave = start_follower(worker, TensorParallelGroup(rank, degree), settings, share, host, secret)
         signal.signal(signal.SIGTERM, lambda *_: leave())
         self._site = replace(self._site, share=share, address=address)
         return self._site

@@ -23,7 +23,7 @@ from kvrelay.distributed.process_group import SharedStore, meet
 from kvrelay.engine.progress import LayerProgress
 from kvrelay.errors import KvrelayError, LinkError, ModelError
 from kvrelay.models.decoder import Decoder
-from kvrelay.models.sharding import Ranks
+from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.results import Requirement
 from kvrelay.transport.channel import Channel, Listener
 from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
@@ -43,7 +43,7 @@ class Follower:
     def __init__(
         self,
         worker: str,
-        ranks: Ranks,
+        ranks: TensorParallelGroup,
         load: Callable[[], tuple[Decoder, int]],
         compute: Executor,
         secret: bytes,

@@ -18,19 +18,19 @@ from kvrelay.kernels.batch import Span
 from kvrelay.kernels.interface import Kernels
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.model import LayerWatcher
-from kvrelay.models.sharding import Ranks
+from kvrelay.models.tensor_parallel import TensorParallelGroup
 
 
 class LeaderDecoder(Decoder):
     """Each call is made by the followers too."""
 
     def __init__(self, folder: Path, kernels: Kernels, followers: Followers) -> None:
-        super().__init__(folder, kernels, ranks=Ranks(0, 1 + len(followers)))
+        super().__init__(folder, kernels, ranks=TensorParallelGroup(0, 1 + len(followers)))
         self._followers = followers
 
     def new_pool(self, blocks: int) -> PageStore:
         with self._together(InitRank(blocks)):
-            with self.kernels.beside_steps():
+            with self.kernels.copy_stream():
                 pool = _LeadingStore(self, blocks, self._followers)
             meet(self.ranks, self._followers.store, self.kernels.device, self._followers.host)
         return pool

@@ -9,7 +9,7 @@ import torch
 from torch import distributed
 
 from kvrelay.distributed.messages import StoreEntry
-from kvrelay.models.sharding import Ranks
+from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.transport.interfaces import interface_of
 
 PATIENCE = timedelta(minutes=10)
@@ -48,7 +48,7 @@ class SharedStore(distributed.Store):  # type: ignore[name-defined, misc]
         return self
 
 
-def meet(ranks: Ranks, store: SharedStore, device: torch.device, host: str) -> None:
+def meet(ranks: TensorParallelGroup, store: SharedStore, device: torch.device, host: str) -> None:
     """It blocks until all have come."""
     if interface := interface_of(host):  # or they would take whatever the host's name resolves to
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
@@ -57,7 +57,7 @@ def meet(ranks: Ranks, store: SharedStore, device: torch.device, host: str) -> N
         nccl: Any = distributed.ProcessGroupNCCL
         options = nccl.Options()
         options._timeout = PATIENCE  # as init_process_group sets it
-        ranks.group = nccl(store, ranks.rank, ranks.degree, options)
+        ranks.process_group = nccl(store, ranks.rank, ranks.degree, options)
     else:
-        ranks.group = distributed.ProcessGroupGloo(store, ranks.rank, ranks.degree, PATIENCE)
-    ranks.meet(device)
+        ranks.process_group = distributed.ProcessGroupGloo(store, ranks.rank, ranks.degree, PATIENCE)
+    ranks.barrier(device)

@@ -110,7 +110,7 @@ class Kernels(Protocol):
     def stack(self, layers: Sequence[LayerParts], parallel_residual: bool) -> Stack | None:
         """These kernels' own layers as one call, if that is faster. Its results are those of the parts."""
 
-    def beside_steps(self) -> AbstractContextManager[object]:
+    def copy_stream(self) -> AbstractContextManager[object]:
         """Memory that is taken inside this may be written by a copier at once, whatever a step has queued."""
 
     def copier(self, layers: Sequence[Tensor]) -> Copier: ...

@@ -94,7 +94,7 @@ class ReferenceKernels:
     def stack(self, layers: Sequence[LayerParts], parallel_residual: bool) -> None:
         return None
 
-    def beside_steps(self) -> nullcontext[None]:
+    def copy_stream(self) -> nullcontext[None]:
         return nullcontext()
 
     def copier(self, layers: Sequence[Tensor]) -> PageCopier:

@@ -182,7 +182,7 @@ class VectorKernels:
     def stack(self, layers: Sequence[LayerParts], parallel_residual: bool) -> VectorStack:
         return VectorStack(self._target, layers, parallel_residual)
 
-    def beside_steps(self) -> nullcontext[None]:
+    def copy_stream(self) -> nullcontext[None]:
         return nullcontext()
 
     def copier(self, layers: Sequence[Tensor]) -> PageCopier:

@@ -87,7 +87,7 @@ class Checkpoint:
         return hashlib.sha256(named).hexdigest()
 
 
-def shard_in(folder: Path, number: int) -> Path:
+def shard_path(folder: Path, number: int) -> Path:
     return folder / f"file-{number}.safetensors"
 
 

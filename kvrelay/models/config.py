@@ -17,7 +17,7 @@ from kvrelay.kernels.interface import Activation
 from kvrelay.models.config_file import ROPE_TYPES, read_config
 from kvrelay.models.hub import read_json
 from kvrelay.models.serialization import literal
-from kvrelay.models.spec import DeepSeekSpec, Experts, Latent, LayerSpec, ModelSpec
+from kvrelay.models.spec import DeepSeekSpec, LayerSpec, MLASpec, ModelSpec, MoESpec
 
 ARCHITECTURES = {
     "llama": "LlamaForCausalLM",
@@ -187,7 +187,7 @@ def _deepseek(config: Any) -> DeepSeekSpec:
             raise _not_one_of(key, True, [False])
     if getattr(config, "moe_layer_freq", 1) != 1:
         raise _not_one_of("moe_layer_freq", config.moe_layer_freq, [1])
-    latent = Latent(
+    latent = MLASpec(
         rank=config.kv_lora_rank,
         query_rank=config.q_lora_rank,
         plain_dim=config.qk_nope_head_dim,
@@ -203,7 +203,7 @@ def _deepseek(config: Any) -> DeepSeekSpec:
     return DeepSeekSpec(**vars(common), latent=latent, experts=_experts(config))
 
 
-def _experts(config: Any) -> Experts:
+def _experts(config: Any) -> MoESpec:
     later = config.model_type == "deepseek_v3"
     scoring, methods = ("sigmoid", ["noaux_tc"]) if later else ("softmax", ["greedy", "group_limited_greedy"])
     if (method := getattr(config, "topk_method", methods[0])) not in methods:
@@ -219,7 +219,7 @@ def _experts(config: Any) -> Experts:
             f"num_experts_per_tok ({active}) cannot be taken from topk_group ({active_groups}) of n_group ({groups}) "
             f"equal groups of n_routed_experts ({count})"
         )
-    return Experts(
+    return MoESpec(
         count=count,
         active=active,
         size=config.moe_intermediate_size,

@@ -19,8 +19,8 @@ from kvrelay.models.mla import MLAAttention
 from kvrelay.models.mlp import Mlp, MoE
 from kvrelay.models.model import Fingerprint, LayerWatcher, Model
 from kvrelay.models.serialization import tuned_config_hash
-from kvrelay.models.sharding import Ranks, state_heads
 from kvrelay.models.spec import DeepSeekSpec, ModelSpec
+from kvrelay.models.tensor_parallel import TensorParallelGroup, state_heads
 from kvrelay.models.weights import MLAWeights, MlpWeights, Tensors, Weights, open_checkpoint
 from kvrelay.results import PoolForm
 
@@ -63,12 +63,12 @@ class Decoder(Model):
         kernels: Kernels,
         form: PoolForm = "kv",
         tensors: Tensors | None = None,
-        ranks: Ranks | None = None,
+        ranks: TensorParallelGroup | None = None,
     ) -> None:
         """`tensors` stand in for the folder's own. With `ranks` it is one rank's shard."""
         self.spec = spec = read_spec(folder)
         self.kernels = kernels
-        self.ranks = ranks = ranks or Ranks()
+        self.ranks = ranks = ranks or TensorParallelGroup()
         self.slices = min(ranks.degree, state_heads(spec))
         self._form = form
         self._on_kernels_alone = form == "kv" and ranks.degree == 1 and not isinstance(spec, DeepSeekSpec)
@@ -113,9 +113,9 @@ class Decoder(Model):
         if self.ranks.degree == 1:
             hidden = self._embedding_rows(ids)
         else:
-            own = self.ranks.part(self.spec.vocab_size)
+            own = self.ranks.shard_range(self.spec.vocab_size)
             nearest = ids.clamp(own[0], own[-1])
-            hidden = self.ranks.sum(self._embedding_rows(nearest - own[0]) * (nearest == ids)[:, None])
+            hidden = self.ranks.all_reduce(self._embedding_rows(nearest - own[0]) * (nearest == ids)[:, None])
         return hidden if self._positions is None else hidden + self._positions[batch.positions]
 
     @torch.inference_mode()
@@ -153,19 +153,19 @@ class Decoder(Model):
             if layer is self._layers[-1] and len(predict) < batch.rows:
                 # All state is written, and the rest of this layer matters only to rows that predict.
                 if not predict:
-                    ranks.meet(batch.device)
+                    ranks.barrier(batch.device)
                     return torch.empty(0, self.spec.vocab_size)
                 rows, batch = self._last_rows(batch, predict)
                 hidden, qkv = hidden[rows], qkv[rows]
-            attended = layer.out(layer.attention.attend(qkv, batch, layer_pages), ranks.once(hidden))
+            attended = layer.out(layer.attention.attend(qkv, batch, layer_pages), ranks.on_leader(hidden))
             if self.spec.parallel_residual:
-                hidden = ranks.sum(layer.mlp(hidden, attended))
+                hidden = ranks.all_reduce(layer.mlp(hidden, attended))
             else:
-                hidden = ranks.sum(layer.mlp(ranks.sum(attended), ranks.once(attended)))
+                hidden = ranks.all_reduce(layer.mlp(ranks.all_reduce(attended), ranks.on_leader(attended)))
         return ranks.gather(self._head(hidden), self.spec.vocab_size)
 
     @torch.inference_mode()
-    def rebuild(self, index: int, hidden: Tensor, batch: Batch, pages: Sequence[Tensor]) -> None:
+    def project_layer(self, index: int, hidden: Tensor, batch: Batch, pages: Sequence[Tensor]) -> None:
         """Write one layer's keys and values from its input, as `forward` would have."""
         layer = self._layers[index]
         layer.attention.store(layer.kv(hidden), batch, pages[index])
@@ -176,8 +176,8 @@ class Decoder(Model):
         """Rebuild every layer, from the tokens and the inputs of the layers after the first, which the leader has."""
         batch = self.batch(spans)
         for index, hidden in enumerate(chain([self.embed(tokens, batch)], map(self.ranks.broadcast, inputs))):
-            self.rebuild(index, hidden, batch, pages)
-        self.ranks.meet(batch.device)
+            self.project_layer(index, hidden, batch, pages)
+        self.ranks.barrier(batch.device)
 
     def _embedding_rows(self, rows: Tensor) -> Tensor:
         return self._head.weight_rows(rows) if self._embedding is None else self._embedding[rows]

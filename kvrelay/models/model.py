@@ -33,7 +33,7 @@ class Fingerprint:
         return str(Record("Fingerprint", dtype=self.dtype, config=self.config, weights=self.weights))
 
 
-class Outline(Protocol):
+class SpecLimits(Protocol):
     @property
     def vocab_size(self) -> int: ...
 
@@ -45,7 +45,7 @@ class Model(ABC):
     """It holds no state of any sequence: `pages` come with each call."""
 
     backend: Backend
-    spec: Outline
+    spec: SpecLimits
     kernels: Kernels
     fingerprint: Fingerprint
     folder: Path
@@ -85,5 +85,5 @@ class Model(ABC):
         return self.new_store(self.states, blocks, slices=self.slices)
 
     def new_store(self, states: Sequence[LayerState], blocks: int, touch: bool = True, slices: int = 1) -> PageStore:
-        with self.kernels.beside_steps():
+        with self.kernels.copy_stream():
             return PageStore(states, blocks, self.kernels.device, touch, self.kernels.copier, slices)

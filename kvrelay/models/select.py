@@ -10,8 +10,8 @@ from kvrelay.models.decoder import Decoder
 from kvrelay.models.general.config import GeneralSpec, read_general_spec
 from kvrelay.models.hub import read_json
 from kvrelay.models.model import Model
-from kvrelay.models.sharding import degrees
 from kvrelay.models.spec import ModelSpec
+from kvrelay.models.tensor_parallel import degrees
 from kvrelay.results import PoolForm
 
 
@@ -24,7 +24,7 @@ def select_spec(folder: Path, trust_code: bool = False) -> ModelSpec | GeneralSp
         return read_general_spec(folder, False, str(error))
 
 
-def check_degree(setting: str, degree: int, spec: ModelSpec | GeneralSpec, form: PoolForm) -> None:
+def check_tp_degree(setting: str, degree: int, spec: ModelSpec | GeneralSpec, form: PoolForm) -> None:
     if degree == 1:
         return
     if not isinstance(spec, ModelSpec):

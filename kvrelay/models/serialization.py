@@ -11,7 +11,7 @@ from hashlib import sha256
 from typing import Any
 
 from kvrelay.cache.pages import LayerState
-from kvrelay.models.spec import DeepSeekSpec, Experts, Latent, ModelSpec
+from kvrelay.models.spec import DeepSeekSpec, MLASpec, ModelSpec, MoESpec
 from kvrelay.results import PoolForm
 
 
@@ -84,7 +84,7 @@ def general_config_hash(
     return sha256(literal(described).encode()).hexdigest()
 
 
-def _latent(latent: Latent) -> Record:
+def _latent(latent: MLASpec) -> Record:
     return Record(
         "Latent",
         rank=latent.rank,
@@ -96,7 +96,7 @@ def _latent(latent: Latent) -> Record:
     )
 
 
-def _experts(experts: Experts) -> Record:
+def _experts(experts: MoESpec) -> Record:
     return Record(
         "Experts",
         count=experts.count,

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from kvrelay.errors import ModelError
 from kvrelay.models.hub import locate_config, read_json
-from kvrelay.models.mixers import Counter, count_mixers
 from kvrelay.models.shape_families import Config, Family, read_family
+from kvrelay.models.shape_mixers import ConfigReader, count_mixers
 
 _LLAMA_3: Config = {
     "model_type": "llama",
@@ -82,13 +82,13 @@ class Shape:
     """Without the first layer's, which is the token's embedding."""
     projection_weights: int
     """Those that make a token's `kv_values` from its hidden states."""
-    pair_flops: int
+    prefill_pair_flops: int
     """A prompt token's attention to one earlier token."""
-    stream_pair_flops: int
+    decode_pair_flops: int
     """The same for a stream, which under latent attention works on the wider latent."""
-    window_values: int
+    conv_state_values: int
     recurrent_values: int
-    """With `window_values`, a sequence's state that does not grow. These are in float32, whatever the dtype."""
+    """With `conv_state_values`, a sequence's state that does not grow. These are in float32, whatever the dtype."""
     max_positions: int | None
     caveats: tuple[str, ...]
 
@@ -101,7 +101,7 @@ def find_shape(model: str) -> Shape:
 def read_shape(stated: Config) -> Shape:
     """Count what transformers would build from the config. A family that has not been checked is refused."""
     family, config = read_family(stated)
-    count = Counter(config)
+    count = ConfigReader(config)
     layers, width = count("num_hidden_layers"), count("hidden_size")
     mixers = count_mixers(family, count, layers, width)
     mlp_weights, active_mlp_weights = _mlps(family, count, layers, width)
@@ -118,9 +118,9 @@ def read_shape(stated: Config) -> Shape:
         kv_heads=_kv_heads(family, count),
         hidden_values=0 if mixers.recurrent_values else (layers - 1) * width,
         projection_weights=width * mixers.kv_values,
-        pair_flops=mixers.pair_flops,
-        stream_pair_flops=mixers.stream_pair_flops,
-        window_values=mixers.window_values,
+        prefill_pair_flops=mixers.prefill_pair_flops,
+        decode_pair_flops=mixers.decode_pair_flops,
+        conv_state_values=mixers.conv_state_values,
         recurrent_values=mixers.recurrent_values,
         max_positions=count("max_position_embeddings", default=0) or None,
         caveats=_caveats(stated, config, sparse=active_mlp_weights < mlp_weights),
@@ -141,13 +141,13 @@ def _find_config(model: str) -> Config:
     return read_json(path)
 
 
-def _kv_heads(family: Family, count: Counter) -> int:
+def _kv_heads(family: Family, count: ConfigReader) -> int:
     if family.mixer in ("attention", "delta_net"):
         return count("num_key_value_heads", default=count("num_attention_heads"))
     return 1
 
 
-def _mlps(family: Family, count: Counter, layers: int, width: int) -> tuple[int, int]:
+def _mlps(family: Family, count: ConfigReader, layers: int, width: int) -> tuple[int, int]:
     """Return all of the MLPs' weights, and those that one token uses."""
     if family.mlp == "none":
         return 0, 0
@@ -173,7 +173,7 @@ class _SparseLayers(NamedTuple):
     shared_gates: int = 0
 
 
-def _sparse_layers(family: Family, count: Counter, layers: int) -> _SparseLayers:
+def _sparse_layers(family: Family, count: ConfigReader, layers: int) -> _SparseLayers:
     match family.mlp:
         case "deepseek_moe":
             size, dense_layers = count("moe_intermediate_size"), count("first_k_dense_replace", default=0)

@@ -46,7 +46,7 @@ class ModelSpec:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Latent:
+class MLASpec:
     """A key is `plain_dim` values made from the latent, and `rotated_dim` that all heads share."""
 
     rank: int
@@ -59,7 +59,7 @@ class Latent:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts:
+class MoESpec:
     count: int
     active: int
     size: int
@@ -76,5 +76,5 @@ class Experts:
 
 @dataclass(frozen=True, kw_only=True)
 class DeepSeekSpec(ModelSpec):
-    latent: Latent
-    experts: Experts
+    latent: MLASpec
+    experts: MoESpec

@@ -12,8 +12,8 @@ from torch import Tensor
 from kvrelay.errors import ModelError
 from kvrelay.kernels.interface import AttentionSpec, LinearSpec, Norm
 from kvrelay.models.checkpoint import Checkpoint
-from kvrelay.models.sharding import Ranks
-from kvrelay.models.spec import DeepSeekSpec, Experts, Latent, ModelSpec
+from kvrelay.models.spec import DeepSeekSpec, MLASpec, ModelSpec, MoESpec
+from kvrelay.models.tensor_parallel import TensorParallelGroup
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,7 +91,7 @@ class AttentionWeights:
 class MLAWeights(AttentionWeights):
     """`qkv` gives the query, or its latent for `query` to expand, and then a token's latent and rotated key."""
 
-    latent: Latent
+    latent: MLASpec
     query: LinearSpec | None
     latent_norm: Norm
     expansion: Tensor
@@ -106,7 +106,7 @@ class MlpWeights:
 
 @dataclass(frozen=True)
 class MoEWeights:
-    spec: Experts
+    spec: MoESpec
     norm: Norm
     router: Tensor
     choice_bias: Tensor | None
@@ -138,7 +138,7 @@ class Weights:
     """
 
     def __init__(
-        self, checkpoint: Tensors, spec: ModelSpec, device: torch.device, dtype: torch.dtype, ranks: Ranks
+        self, checkpoint: Tensors, spec: ModelSpec, device: torch.device, dtype: torch.dtype, ranks: TensorParallelGroup
     ) -> None:
         self._ranks = ranks
         self._spec = spec
@@ -175,7 +175,7 @@ class Weights:
             return self._latent_attention(index, spec.latent)
         at, hidden = f"{names.layer}.{index}.", spec.hidden_size
         counts = (spec.heads, spec.kv_heads, spec.kv_heads)
-        sizes, cuts = [n * spec.head_dim for n in counts], [self._ranks.cut(n, spec.head_dim) for n in counts]
+        sizes, cuts = [n * spec.head_dim for n in counts], [self._ranks.shard_slice(n, spec.head_dim) for n in counts]
         if len(names.qkv) == 3:
             parts = [
                 self._module(at + name, n, hidden, spec.qkv_bias) for name, n in zip(names.qkv, sizes, strict=True)
@@ -188,7 +188,7 @@ class Weights:
             self._norm(f"{at}self_attn.{name}", spec.head_dim) if spec.query_key_norm else None
             for name in ("q_norm", "k_norm")
         ]
-        layer, (heads, kv_heads, _) = spec.layers[index], (len(self._ranks.part(count)) for count in counts)
+        layer, (heads, kv_heads, _) = spec.layers[index], (len(self._ranks.shard_range(count)) for count in counts)
         return AttentionWeights(
             qkv=LinearSpec(*self._joined(parts, cuts), self._norm(at + names.attention_norm, hidden)),
             attention=AttentionSpec(heads, kv_heads, spec.head_dim, layer.attention_scale, layer.window, *head_norms),
@@ -235,15 +235,15 @@ class Weights:
     def _mlp(self, at: str, up: tuple[str, ...], down: str, size: int, norm: Norm | None) -> MlpWeights:
         spec = self._spec
         parts = [self._module(at + name, size, spec.hidden_size, spec.mlp_bias) for name in up]
-        joined = self._joined(parts, [self._ranks.cut(size)] * len(up))
+        joined = self._joined(parts, [self._ranks.shard_slice(size)] * len(up))
         return MlpWeights(
             up=LinearSpec(*joined, norm=norm, activation=spec.activation, gated=spec.gated_mlp),
             down=self._summed(at + down, size, 1, spec.mlp_bias),
         )
 
-    def _stacked_experts(self, at: str, experts: Experts) -> Iterator[MlpWeights]:
+    def _stacked_experts(self, at: str, experts: MoESpec) -> Iterator[MlpWeights]:
         """As transformers holds them in memory, and so as a trainer's `state_dict` has them."""
-        hidden, own = self._spec.hidden_size, self._ranks.cut(experts.size)
+        hidden, own = self._spec.hidden_size, self._ranks.shard_slice(experts.size)
         ups = self._checkpoint.read(f"{at}gate_up_proj", (experts.count, 2 * experts.size, hidden))
         downs = self._checkpoint.read(f"{at}down_proj", (experts.count, hidden, experts.size))
         for up, down in zip(ups, downs, strict=True):
@@ -251,14 +251,14 @@ class Weights:
             gated = LinearSpec(*joined, activation=self._spec.activation, gated=True)
             yield MlpWeights(gated, LinearSpec(self._copy(down[:, own])))
 
-    def _latent_attention(self, index: int, latent: Latent) -> MLAWeights:
+    def _latent_attention(self, index: int, latent: MLASpec) -> MLAWeights:
         spec, at = self._spec, f"{self._names.layer}.{index}."
-        heads, hidden = len(self._ranks.part(spec.heads)), spec.hidden_size
+        heads, hidden = len(self._ranks.shard_range(spec.heads)), spec.hidden_size
         key_dim = latent.plain_dim + latent.rotated_dim
 
         def by_heads(name: str, width: int, inputs: int) -> Tensor:
             whole = self._checkpoint.read(f"{at}self_attn.{name}.weight", (spec.heads * width, inputs))
-            return self._copy(whole[self._ranks.cut(spec.heads, width)])
+            return self._copy(whole[self._ranks.shard_slice(spec.heads, width)])
 
         def matrix(name: str, outputs: int, inputs: int) -> Tensor:
             return self._tensor(f"{at}self_attn.{name}.weight", outputs, inputs)
@@ -282,7 +282,7 @@ class Weights:
 
     def _vocabulary_rows(self, name: str) -> Tensor:
         size = self._spec.vocab_size
-        return self._copy(self._checkpoint.read(name, (size, self._spec.hidden_size))[self._ranks.cut(size)])
+        return self._copy(self._checkpoint.read(name, (size, self._spec.hidden_size))[self._ranks.shard_slice(size)])
 
     def _module(self, name: str, outputs: int, inputs: int, biased: bool) -> tuple[Tensor, ...]:
         """Its weight as [outputs, inputs], and its bias if it has one. They are still in the file."""
@@ -301,8 +301,8 @@ class Weights:
     def _summed(self, name: str, count: int, width: int, biased: bool) -> LinearSpec:
         """A layer on this rank's part of `count` inputs of some `width`, whose results the ranks add up."""
         weight, *bias = self._module(name, self._spec.hidden_size, count * width, biased)
-        own = self._copy(weight[:, self._ranks.cut(count, width)])
-        return LinearSpec(own, self._ranks.once(self._copy(bias[0])) if bias else None)
+        own = self._copy(weight[:, self._ranks.shard_slice(count, width)])
+        return LinearSpec(own, self._ranks.on_leader(self._copy(bias[0])) if bias else None)
 
     def _ungroup(self, qkv: Tensor) -> Tensor:
         """Reorder outputs from (head, q k or v) to (q k or v, head)."""
@@ -321,7 +321,7 @@ class Weights:
         return stored.to(self._device, dtype or self._dtype, copy=True, memory_format=torch.contiguous_format)
 
 
-def _in_halves(weight: Tensor, heads: int, latent: Latent) -> Tensor:
+def _in_halves(weight: Tensor, heads: int, latent: MLASpec) -> Tensor:
     """Reorder the rotated outputs that end each head, from neighbouring pairs to the halves that the kernels pair."""
     if not latent.interleaved:
         return weight

@@ -80,7 +80,7 @@ def devices_needed(weight_bytes: int, memory_bytes: float) -> int:
 
 def state_sizes(shape: Shape, value_bytes: int) -> StateSizes:
     kv, hidden = shape.kv_values * value_bytes, shape.hidden_values * value_bytes
-    snapshot = shape.window_values * value_bytes + shape.recurrent_values * VALUE_BYTES["float32"]
+    snapshot = shape.conv_state_values * value_bytes + shape.recurrent_values * VALUE_BYTES["float32"]
     return StateSizes(kv, hidden, value_bytes, NO_COMPRESSION, snapshot)
 
 
@@ -102,10 +102,10 @@ def compute_costs(shape: Shape, sizes: StateSizes, devices: Devices) -> ComputeC
     return ComputeCosts(
         step_s=step_s,
         token_s=token_s,
-        pair_s=shape.pair_flops / devices.flops_per_s,
+        pair_s=shape.prefill_pair_flops / devices.flops_per_s,
         stream_s=token_s + 2 * shape.output_weights / devices.flops_per_s,
         context_s=max(
-            sizes.kv * devices.kv_copies / devices.bytes_per_s, shape.stream_pair_flops / devices.flops_per_s
+            sizes.kv * devices.kv_copies / devices.bytes_per_s, shape.decode_pair_flops / devices.flops_per_s
         ),
         project_s=2 * shape.projection_weights / devices.flops_per_s,
         chunk_tokens=GPU_CHUNK_TOKENS,

@@ -38,16 +38,16 @@ class DeviceBuffer:
 
     def __init__(self, size: int, kernels: Kernels) -> None:
         self.size = size
-        self._beside_steps = kernels.beside_steps
-        with self._beside_steps():
+        self._copy_stream = kernels.copy_stream
+        with self._copy_stream():
             self.bytes: Tensor = torch.zeros(size + STAMP_BYTES, dtype=torch.uint8, device=kernels.device)
 
     def get(self, start: int, count: int) -> Bytes:
-        with self._beside_steps():
+        with self._copy_stream():
             return self.bytes[start : start + count].to("cpu", copy=True).numpy()
 
     def put(self, start: int, content: Bytes) -> None:
-        with self._beside_steps():
+        with self._copy_stream():
             self.bytes[start : start + len(content)].copy_(torch.from_numpy(content))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kvrelay.errors import LinkError
-from kvrelay.models.checkpoint import shard_in, write_index
+from kvrelay.models.checkpoint import shard_path, write_index
 from kvrelay.models.hub import weight_files
 from kvrelay.results import Requirement
 from kvrelay.transport.inbound import InboundLink
@@ -47,7 +47,7 @@ class CheckpointTransfer:
                     content = await link.read_file(f"{manifest.name}/{number}", start, size)
                 if len(content) != size:
                     raise LinkError(f"a file on {manifest.peer.worker} became shorter")
-                await asyncio.to_thread(_write, shard_in(folder, number), start, content)
+                await asyncio.to_thread(_write, shard_path(folder, number), start, content)
 
         lanes = [asyncio.create_task(carry()) for _ in range(PIECES_AT_ONCE)]
         try:

@@ -22,7 +22,7 @@ from kvrelay.models.hub import locate
 from kvrelay.models.model import Model
 from kvrelay.models.precision import is_lossless
 from kvrelay.models.select import load_model
-from kvrelay.models.sharding import Ranks
+from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.settings import Settings
 from kvrelay.transport.port import identity_of
 from kvrelay.worker.resources import ResourceShare
@@ -59,7 +59,7 @@ def load_engine(name: str, settings: Settings, share: ResourceShare, followers: 
     return engine
 
 
-def load_shard(settings: Settings, share: ResourceShare, ranks: Ranks) -> tuple[Decoder, int]:
+def load_shard(settings: Settings, share: ResourceShare, ranks: TensorParallelGroup) -> tuple[Decoder, int]:
     """A follower's, and the tokens that it has room for. The lower tiers are the leader's."""
     folder = locate(settings.model, settings.revision)
     model = Decoder(folder, _kernels(settings, share, folder, None), ranks=ranks)

@@ -14,7 +14,7 @@ from kvrelay.distributed.follower import Follower
 from kvrelay.distributed.followers import Followers
 from kvrelay.engine.engine import Engine
 from kvrelay.models.decoder import Decoder
-from kvrelay.models.sharding import Ranks
+from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.results import Role
 from kvrelay.settings import Settings
 from kvrelay.transport.ucx import open_ucx
@@ -78,7 +78,7 @@ def start_worker(
 
 
 def start_follower(
-    worker: str, ranks: Ranks, settings: Settings, share: ResourceShare, host: str, secret: bytes
+    worker: str, ranks: TensorParallelGroup, settings: Settings, share: ResourceShare, host: str, secret: bytes
 ) -> tuple[RankAddress, Callable[[], object]]:
     """Where it waits for its leader, and what makes it leave, from any thread. It loads when the leader says so."""
     pin(share.cores)

@@ -10,7 +10,7 @@ import pytest
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.distributed.links import shares, slices_for
 from kvrelay.errors import SetupError
-from kvrelay.models.select import check_degree, select_spec
+from kvrelay.models.select import check_tp_degree, select_spec
 from kvrelay.routing.costs import Compression
 from tests.support import families, tiny
 from tests.support.clusters import (
@@ -194,11 +194,11 @@ async def test_a_disk_cache_outlasts_a_change_of_degree(folders, name, tmp_path)
 
 def test_a_degree_that_does_not_divide_the_model_is_refused_with_those_that_do(folders, tmp_path_factory):
     with pytest.raises(SetupError, match=r"decode_tp is 4, which does not divide .* these do: 1, 2, 3, 6$"):
-        check_degree("decode_tp", 4, select_spec(folders["six heads"]), "kv")
+        check_tp_degree("decode_tp", 4, select_spec(folders["six heads"]), "kv")
     with pytest.raises(SetupError, match="every rank would hold the whole pool"):
-        check_degree("decode_tp", 2, select_spec(folders["multi-head"]), "hidden")
+        check_tp_degree("decode_tp", 2, select_spec(folders["multi-head"]), "hidden")
     with pytest.raises(SetupError, match=r"needs the tuned back end, and config\.json has model_type = mamba"):
-        check_degree("prefill_tp", 2, select_spec(families.saved("mamba", tmp_path_factory)), "kv")
+        check_tp_degree("prefill_tp", 2, select_spec(families.saved("mamba", tmp_path_factory)), "kv")
 
 
 async def test_ranks_with_different_weights_do_not_start(folders, tmp_path, monkeypatch):

@@ -10,8 +10,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from kvrelay.bench.gpu.rig import WAYS, Rig
-from kvrelay.bench.gpu.shapes import build
+from kvrelay.bench.gpu.harness import RESTORE_METHODS, ModelHarness
+from kvrelay.bench.gpu.random_models import build_decoder
 from kvrelay.engine.engine import Engine
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.gpu.layers import TritonKernels
@@ -43,13 +43,13 @@ triton.runtime.driver.set_active(AbsentHopper())
 triton.JITFunction.__getitem__ = compile_only
 torch.set_flush_denormal(True)  # results are whatever was in memory
 
-model = build(json.loads(sys.argv[1]), TritonKernels(torch.device("cpu"), getattr(torch, sys.argv[2])))
+model = build_decoder(json.loads(sys.argv[1]), TritonKernels(torch.device("cpu"), getattr(torch, sys.argv[2])))
 Engine(model, 64).calibrate()
 at_start = len(compiled)
-rig = Rig(model, 17, 40, 33)
+rig = ModelHarness(model, 17, 40, 33)
 for tokens in (1, 16, 39):
     rig.offer(tokens)
-    for way in WAYS:
+    for way in RESTORE_METHODS:
         rig.restore(way)
 for streams in (1, 3, 16, 17):
     rig.decode(dict.fromkeys(range(streams), 39))

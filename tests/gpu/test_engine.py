@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from kvrelay.bench.gpu.rig import Rig
+from kvrelay.bench.gpu.harness import ModelHarness
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.executor import sample_all
 from kvrelay.engine.graphs import CudaRecorder
@@ -52,10 +52,10 @@ def test_a_pool_of_hidden_states_runs_but_is_not_recorded(multi_head_folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("way", ["kv", "hidden", "recompute"])
 def test_each_restore_gives_the_references_logits(multi_head_folder, way):
-    rig = Rig(Decoder(multi_head_folder, triton_kernels(torch.float32)), 2, 22, 16)
+    rig = ModelHarness(Decoder(multi_head_folder, triton_kernels(torch.float32)), 2, 22, 16)
     rig.offer(21)
     assert bool(rig.restore(way)) == (way != "recompute")
-    exact = Rig(load(multi_head_folder, kernels="reference"), 1, 22, 22)
+    exact = ModelHarness(load(multi_head_folder, kernels="reference"), 1, 22, 22)
     exact.tokens = rig.tokens
     torch.testing.assert_close(rig.decode({1: 21})[0].cpu(), exact.prefill(0, 22), atol=1e-4, rtol=1e-4)
 

@@ -78,7 +78,9 @@ def test_each_layer_rebuilds_its_state_from_its_input(variant, kernels):
     for layer in range(3):
         torch.testing.assert_close(inputs[layer], expected_inputs[layer][0], atol=1e-3, rtol=1e-3)
         for start, end in ((70, 150), (0, 70)):
-            model.rebuild(layer, inputs[layer][start:end], model.batch([Span(blocks, start, end)]), rebuilt.layers)
+            model.project_layer(
+                layer, inputs[layer][start:end], model.batch([Span(blocks, start, end)]), rebuilt.layers
+            )
     torch.testing.assert_close(rebuilt.layers, computed.layers)
 
 

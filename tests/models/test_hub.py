@@ -16,7 +16,7 @@ from kvrelay.api.hosting import read_vocabulary
 from kvrelay.cli import serve
 from kvrelay.errors import ModelError
 from kvrelay.models.hub import locate, resolve_commit, weight_files
-from kvrelay.models.sharding import Ranks
+from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.worker.loading import load_engine, load_shard
 from kvrelay.worker.resources import ResourceShare
 from tests.support import tiny
@@ -111,7 +111,7 @@ def test_every_later_start_reads_the_commit_that_serve_resolved(
     assert hub.push(other_folder) != first == settings.revision
     assert read_vocabulary(settings).max_positions == tiny.CONTEXT
     assert load_engine("decode-0", settings, SHARE).model.fingerprint == load(tiny_folder).fingerprint
-    assert load_shard(settings, SHARE, Ranks(1, 2))[0].fingerprint == load(tiny_folder).fingerprint
+    assert load_shard(settings, SHARE, TensorParallelGroup(1, 2))[0].fingerprint == load(tiny_folder).fingerprint
 
 
 def test_a_revision_picks_a_branch_or_a_commit(hub, tiny_folder, other_folder, monkeypatch):

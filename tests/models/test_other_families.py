@@ -12,7 +12,7 @@ from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Purpose
 from kvrelay.errors import ModelError, SetupError
 from kvrelay.kernels.select import select_kernels
-from kvrelay.models.general.network import CACHE_ARGUMENTS
+from kvrelay.models.general.transformers_model import CACHE_ARGUMENTS
 from kvrelay.models.select import load_model, select_spec
 from kvrelay.protocol.job import Job, Sampling
 from tests.support import tiny

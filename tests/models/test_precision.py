@@ -5,7 +5,7 @@ import torch
 
 from kvrelay.kernels.select import select_kernels, vector_sets
 from kvrelay.models.precision import is_lossless
-from kvrelay.models.sharding import Ranks
+from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.settings import Settings
 from kvrelay.worker.loading import load_engine, load_shard
 from kvrelay.worker.resources import ResourceShare
@@ -44,7 +44,7 @@ def test_auto_gives_the_logprobs_of_the_weights_as_they_are_stored(tmp_path, sto
 def test_a_worker_and_its_ranks_choose_alike(tmp_path, stored, asked, served):
     settings = settings_for(saved(tmp_path, stored), dtype=asked)
     assert load_engine("decode-0", settings, SHARE).model.kernels.dtype == served
-    assert load_shard(settings, SHARE, Ranks(1, 2))[0].kernels.dtype == served
+    assert load_shard(settings, SHARE, TensorParallelGroup(1, 2))[0].kernels.dtype == served
 
 
 def test_the_values_decide_and_not_their_type(tmp_path):

@@ -23,7 +23,7 @@ from kvrelay.distributed.followers import Followers
 from kvrelay.engine.engine import Engine
 from kvrelay.gateway.contexts.store import ContextStore
 from kvrelay.gateway.directory import Roster
-from kvrelay.models.sharding import Ranks
+from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.protocol.messages import Reset
 from kvrelay.settings import Settings
 from kvrelay.worker.loading import load_engine, load_shard, open_tiers
@@ -88,7 +88,7 @@ class LocalCluster:
         settings, share, addresses = self._settings, ResourceShare("cpu", (), 64 << 30, 0.0), []
         self.followers[name] = []
         for rank in range(1, settings.degree(role)):
-            ranks, compute = Ranks(rank, settings.degree(role)), compute_thread(1)
+            ranks, compute = TensorParallelGroup(rank, settings.degree(role)), compute_thread(1)
             shard = partial(load_shard, settings, share, ranks)
             follower = Follower(name, ranks, shard, compute, SECRET, settings.link_limit)
             # In place of its process ending, which is what frees a leader that waits for it.

@@ -8,10 +8,10 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from kvrelay.bench.gpu.shapes import RandomTensors, Shape
+from kvrelay.bench.gpu.random_models import ModelConfig, RandomTensors
 
 
-def write_checkpoint(shape: Shape, folder: Path, device: torch.device) -> None:
+def write_checkpoint(shape: ModelConfig, folder: Path, device: torch.device) -> None:
     write_without_weights(shape, folder)
     with torch.device("meta"):
         outline = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder))
@@ -20,7 +20,7 @@ def write_checkpoint(shape: Shape, folder: Path, device: torch.device) -> None:
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
-def write_without_weights(shape: Shape, folder: Path) -> None:
+def write_without_weights(shape: ModelConfig, folder: Path) -> None:
     """The tokenizer has a token for each byte, and a numbered word for each other id of the vocabulary."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(shape))

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvrelay.bench.gpu.rig import WAYS, Rig
-from kvrelay.bench.gpu.shapes import Shape, build
+from kvrelay.bench.gpu.harness import RESTORE_METHODS, ModelHarness
+from kvrelay.bench.gpu.random_models import ModelConfig, build_decoder
 from kvrelay.bench.gpu.speeds import median_s
 from kvrelay.bench.gpu.stage import Report
 from kvrelay.bench.gpu.workload import Workload
@@ -31,13 +31,13 @@ def check_kernels(workload: Workload, report: Report) -> None:
             report(f"{name} {path}", ok=error <= allowed, rms_error=error, allowed=allowed)
 
 
-def _errors(shape: Shape, kernels: Kernels, tokens: int) -> Iterator[tuple[str, float, float]]:
+def _errors(shape: ModelConfig, kernels: Kernels, tokens: int) -> Iterator[tuple[str, float, float]]:
     """Yield each path that a request can take, its logits' distance from float32's, and the distance allowed."""
     lengths = {0: tokens, 1: tokens // 3, 2: tokens // 2}
 
-    def computed(kernels: Kernels) -> tuple[Rig, Tensor]:
+    def computed(kernels: Kernels) -> tuple[ModelHarness, Tensor]:
         """The logits after each prompt, and then after each one's next token."""
-        rig = Rig(build(shape, kernels), len(lengths), tokens + 1, tokens * 2 // 3)
+        rig = ModelHarness(build_decoder(shape, kernels), len(lengths), tokens + 1, tokens * 2 // 3)
         prefilled = torch.stack([rig.prefill(sequence, length) for sequence, length in lengths.items()])
         return rig, torch.stack((prefilled, rig.decode(lengths)))
 
@@ -48,7 +48,7 @@ def _errors(shape: Shape, kernels: Kernels, tokens: int) -> Iterator[tuple[str, 
     yield "decode", float(_rms(logits[1] - exact[1])), allowed
 
     rig.offer(tokens)
-    for way in WAYS:
+    for way in RESTORE_METHODS:
         rig.spoil(-1)
         rig.restore(way)
         yield f"restore by {way}", float(_rms(rig.decode({-1: tokens}) - exact[1, 0])), allowed
@@ -60,9 +60,9 @@ def _errors(shape: Shape, kernels: Kernels, tokens: int) -> Iterator[tuple[str, 
 
 def check_graphs(workload: Workload, report: Report) -> None:
     """A dry run's replay runs the recorded step again, which still has only the fixed tensors to read."""
-    model = build(workload.shallow(workload.grouped_query), workload.kernels())
+    model = build_decoder(workload.shallow(workload.grouped_query), workload.kernels())
     tokens, most_streams = workload.context_tokens, max(workload.replayed_streams)
-    rig, replays = Rig(model, most_streams, tokens, tokens), 0
+    rig, replays = ModelHarness(model, most_streams, tokens, tokens), 0
     eager, graphed = PagedModel(model, rig.store.layers), rig.paged
     record = CudaRecorder() if workload.on_gpu else lambda action: action
 

@@ -4,7 +4,7 @@ import gc
 import threading
 from multiprocessing.connection import Connection
 
-from kvrelay.bench.gpu.shapes import build
+from kvrelay.bench.gpu.random_models import build_decoder
 from kvrelay.bench.gpu.speeds import memory_floor, memory_rate
 from kvrelay.bench.gpu.workload import Workload
 from kvrelay.engine.engine import Engine
@@ -16,7 +16,9 @@ from kvrelay.worker.worker import Worker
 def run_worker(workload: Workload, pool_tokens: int, secret: bytes, parent: Connection) -> None:
     """Send the parent its WorkerInfo and MemoryFloor, and serve until the process is ended."""
     bytes_per_s, settings = memory_rate(workload), workload.worker_settings
-    model = build(workload.grouped_query, select_kernels(workload.device, settings["dtype"], settings["kernels"]))
+    model = build_decoder(
+        workload.grouped_query, select_kernels(workload.device, settings["dtype"], settings["kernels"])
+    )
     engine = Engine(model, pool_tokens)
 
     async def start() -> Worker:

@@ -8,8 +8,8 @@ from statistics import median
 import torch
 
 from kvrelay.bench.gpu.floor import MemoryFloor
-from kvrelay.bench.gpu.rig import Rig
-from kvrelay.bench.gpu.shapes import build
+from kvrelay.bench.gpu.harness import ModelHarness
+from kvrelay.bench.gpu.random_models import build_decoder
 from kvrelay.bench.gpu.stage import Report
 from kvrelay.bench.gpu.workload import Workload
 from kvrelay.models.decoder import Decoder
@@ -22,9 +22,9 @@ def time_device(workload: Workload, report: Report) -> None:
     square = torch.randn(side, side, device=kernels.device, dtype=kernels.dtype)
     bytes_per_s, flops_per_s = memory_rate(workload), 2 * side**3 / median_s(workload, lambda: square @ square.T)
     report("limits", memory_gb_per_s=bytes_per_s / 1e9, matrix_tflop_per_s=flops_per_s / 1e12)
-    _time_steps(workload, build(workload.grouped_query, kernels), bytes_per_s, report)
+    _time_steps(workload, build_decoder(workload.grouped_query, kernels), bytes_per_s, report)
     for name, shape in workload.shapes.items():
-        _time_prompt(workload, name, build(shape, kernels), flops_per_s, report)
+        _time_prompt(workload, name, build_decoder(shape, kernels), flops_per_s, report)
 
 
 def memory_rate(workload: Workload) -> float:
@@ -56,7 +56,7 @@ def median_s(workload: Workload, work: Callable[[], object]) -> float:
 
 def _time_steps(workload: Workload, model: Decoder, bytes_per_s: float, report: Report) -> None:
     tokens, floor = workload.context_tokens, memory_floor(model, bytes_per_s)
-    rig = Rig(model, max(workload.stepped_streams), tokens, GPU_CHUNK_TOKENS)
+    rig = ModelHarness(model, max(workload.stepped_streams), tokens, GPU_CHUNK_TOKENS)
     rig.paged.record(stream_counts=workload.stepped_streams)
     for layer in rig.store.layers:
         layer.normal_()  # a step takes as long on any KV cache, and computing it would take many seconds
@@ -76,7 +76,7 @@ def _time_steps(workload: Workload, model: Decoder, bytes_per_s: float, report: 
 
 def _time_prompt(workload: Workload, name: str, model: Decoder, flops_per_s: float, report: Report) -> None:
     tokens = workload.prompt_tokens
-    rig = Rig(model, 2, tokens, GPU_CHUNK_TOKENS)
+    rig = ModelHarness(model, 2, tokens, GPU_CHUNK_TOKENS)
     prefill_s = median_s(workload, lambda: rig.prefill(0, tokens))
     share = _prefill_flops(model.spec, tokens) / prefill_s / flops_per_s
     report(f"{name} prefill", tokens=tokens, ms=1000 * prefill_s, share_of_matrix_rate=share)
@@ -86,7 +86,7 @@ def _time_prompt(workload: Workload, name: str, model: Decoder, flops_per_s: flo
         report(f"{name} restore by {way}", bytes=moved, ms=1000 * seconds, times_a_prefill=seconds / prefill_s)
 
 
-def _greedy_step(rig: Rig, streams: int, position: int) -> list[int]:
+def _greedy_step(rig: ModelHarness, streams: int, position: int) -> list[int]:
     return rig.decode(dict.fromkeys(range(streams), position)).argmax(1).tolist()
 
 

@@ -8,13 +8,13 @@ from typing import Self
 
 import torch
 
-from kvrelay.bench.gpu.shapes import LLAMA_2_7B, LLAMA_3_8B, Shape
+from kvrelay.bench.gpu.random_models import LLAMA_2_7B, LLAMA_3_8B, ModelConfig
 from kvrelay.engine.graphs import STREAM_COUNTS
 from kvrelay.errors import SetupError
 from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.select import select_kernels
 
-TINY: Shape = {
+TINY: ModelConfig = {
     "model_type": "llama",
     "num_hidden_layers": 2,
     "hidden_size": 32,
@@ -29,8 +29,8 @@ TINY: Shape = {
 class Workload:
     scratch: Path
     device: str = "cuda"
-    grouped_query: Shape = field(default_factory=lambda: LLAMA_3_8B)
-    multi_head: Shape = field(default_factory=lambda: LLAMA_2_7B)
+    grouped_query: ModelConfig = field(default_factory=lambda: LLAMA_3_8B)
+    multi_head: ModelConfig = field(default_factory=lambda: LLAMA_2_7B)
     checked_layers: int = 4
     """Every layer runs the same kernels, and a few leave room for a float32 copy."""
     context_tokens: int = 1024
@@ -81,7 +81,7 @@ class Workload:
         return torch.cuda.get_device_name() if self.on_gpu else "no GPU: the CPU, in a dry run"
 
     @property
-    def shapes(self) -> Mapping[str, Shape]:
+    def shapes(self) -> Mapping[str, ModelConfig]:
         return {"grouped-query": self.grouped_query, "multi-head": self.multi_head}
 
     @property
@@ -89,7 +89,7 @@ class Workload:
         """A dry run's workers use the CPU's own kernels, since Triton's interpreter would trip their watchdogs."""
         return {"dtype": "bfloat16", "kernels": "triton"} if self.on_gpu else {"dtype": "float32", "kernels": "auto"}
 
-    def shallow(self, shape: Shape) -> Shape:
+    def shallow(self, shape: ModelConfig) -> ModelConfig:
         return {**shape, "num_hidden_layers": self.checked_layers}
 
     def kernels(self) -> Kernels:

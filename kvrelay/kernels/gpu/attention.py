@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.batch import Batch
-from kvrelay.kernels.gpu.heads import SMALLEST_PRODUCT, head_arguments, key_offset, padded, placed
+from kvrelay.kernels.gpu.kv_store import SMALLEST_PRODUCT, head_arguments, key_offset, padded, placed
 from kvrelay.kernels.interface import AttentionSpec
 
 MOST_SPLITS = 32

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.kernels.batch import Batch
-from kvrelay.kernels.gpu import attention, heads, rows
+from kvrelay.kernels.gpu import attention, kv_store, norm_activation
 from kvrelay.kernels.gpu.packing import DeviceCopier
 from kvrelay.kernels.interface import AttentionSpec, LayerParts, LinearSpec
 from kvrelay.kernels.reference import ReferenceLinear
@@ -21,14 +21,14 @@ class TritonLinear(ReferenceLinear):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         spec = self.spec
         if spec.norm:
-            x = rows.normalize(x.contiguous(), spec.norm)
+            x = norm_activation.normalize(x.contiguous(), spec.norm)
         activated = spec.gated or spec.activation != "none"
         if residual is not None and spec.bias is None and not activated:
             y = torch.addmm(residual, x, spec.weight.T)
         else:
             y = functional.linear(x, spec.weight, spec.bias)
             if activated:
-                y = rows.activate(y, spec.activation, spec.gated)
+                y = norm_activation.activate(y, spec.activation, spec.gated)
             if residual is not None:
                 y += residual
         return y.float() if spec.float_output else y
@@ -46,7 +46,7 @@ class TritonAttention:
             raise ValueError("the triton kernels give heads an RMS norm, and no other")
 
     def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
-        heads.store(qkv.contiguous(), batch, pages, self.spec)
+        kv_store.store(qkv.contiguous(), batch, pages, self.spec)
 
     def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
         return attention.attend(qkv.contiguous(), batch, pages, self.spec, self.processors)
@@ -64,7 +64,7 @@ class TritonKernels:
         self._processors = (
             torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else INTERPRETED_PROCESSORS
         )
-        self._copy_stream = torch.get_device_module(device).Stream(priority=-1)
+        self._stream = torch.get_device_module(device).Stream(priority=-1)
 
     def linear(self, spec: LinearSpec) -> TritonLinear:
         return TritonLinear(spec)
@@ -76,13 +76,13 @@ class TritonKernels:
         return None
 
     @contextmanager
-    def beside_steps(self) -> Iterator[None]:
+    def copy_stream(self) -> Iterator[None]:
         """On the copying stream, whose work is done by the end. torch keeps each stream's memory apart."""
         runtime = torch.get_device_module(self.device)
-        with runtime.stream(self._copy_stream):
+        with runtime.stream(self._stream):
             yield
             (done := runtime.Event()).record()
         done.synchronize()
 
     def copier(self, layers: Sequence[Tensor]) -> DeviceCopier:
-        return DeviceCopier(layers, self.beside_steps)
+        return DeviceCopier(layers, self.copy_stream)

@@ -17,9 +17,9 @@ WORDS_A_PROGRAM = 1024
 class DeviceCopier:
     """It does not wait for the running step, so pages must be complete before they are read."""
 
-    def __init__(self, layers: Sequence[Tensor], beside_steps: Callable[[], AbstractContextManager[None]]) -> None:
+    def __init__(self, layers: Sequence[Tensor], copy_stream: Callable[[], AbstractContextManager[None]]) -> None:
         self._layers = layers
-        self._beside_steps = beside_steps
+        self._copy_stream = copy_stream
         self._word = torch.uint8 if any(layer.stride(3) * layer.itemsize % 8 for layer in layers) else torch.int64
 
     def copy(self, layers: range, blocks: Sequence[int], tokens: int, packed: Tensor, unpack: bool) -> None:
@@ -31,7 +31,7 @@ class DeviceCopier:
         for layer, words, earlier in zip(tensors, token_words, accumulate(token_words, initial=0), strict=False):
             table += [layer.data_ptr(), layer.stride(3) * layer.itemsize // word_bytes, words, earlier]
         parts = triton.cdiv(block_tokens * max(token_words), WORDS_A_PROGRAM)
-        with self._beside_steps():
+        with self._copy_stream():
             facts, direct = torch.tensor([*table, *blocks], device=device), packed.device == device
             staged = packed if direct else torch.empty_like(packed, device=device)
             if unpack and not direct:

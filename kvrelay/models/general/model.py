@@ -19,9 +19,9 @@ from kvrelay.cache.pages import LayerState
 from kvrelay.errors import ModelError
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.interface import Kernels
+from kvrelay.models.general.cache_layout import CacheLayout, ImmovableError, probe
 from kvrelay.models.general.config import GeneralSpec
-from kvrelay.models.general.layout import ImmovableError, Layout, probe
-from kvrelay.models.general.network import Network
+from kvrelay.models.general.transformers_model import TransformersModel
 from kvrelay.models.model import Fingerprint, LayerWatcher, Model
 from kvrelay.models.serialization import general_config_hash
 
@@ -45,7 +45,7 @@ class GeneralModel(Model):
     def __init__(self, folder: Path, spec: GeneralSpec, kernels: Kernels) -> None:
         self.folder, self.spec, self.kernels = folder, spec, kernels
         with torch.inference_mode(False):
-            self._network = Network(folder, spec, kernels)
+            self._network = TransformersModel(folder, spec, kernels)
         self._trial = probe(min(TRIAL_TOKENS, spec.max_positions), spec.vocab_size)
         try:
             whole = self._network.run(self._trial, keep=False)[0]
@@ -53,7 +53,7 @@ class GeneralModel(Model):
             raise ModelError(f"transformers cannot run {folder} on tokens alone: {error!r}") from error
         self._takes_chunks = False
         try:
-            self._use(Layout(self._network, spec.vocab_size))
+            self._use(CacheLayout(self._network, spec.vocab_size))
             self._check_moving(whole)
         except Exception as error:  # whatever a family's code does with a cache that it did not make
             self.immovable = str(error) if isinstance(error, ImmovableError) else f"moving its cache raised {error!r}"
@@ -69,7 +69,7 @@ class GeneralModel(Model):
 
     def with_weights(self, folder: Path) -> Self:
         twin = copy.copy(self)
-        twin.folder, twin._network = folder, Network(folder, self.spec, self.kernels, like=self._network)
+        twin.folder, twin._network = folder, TransformersModel(folder, self.spec, self.kernels, like=self._network)
         twin.fingerprint = replace(self.fingerprint, weights=twin._network.digest)
         return twin
 
@@ -92,7 +92,7 @@ class GeneralModel(Model):
             watcher(layer, torch.empty(0))
         return torch.stack(logits)[list(predict)]
 
-    def _use(self, layout: Layout | None) -> None:
+    def _use(self, layout: CacheLayout | None) -> None:
         self._layout = layout
         if layout is None:
             self.states, self.snapshot_states = [LayerState(1, 1, 1, torch.int32)], []

@@ -16,9 +16,9 @@ from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.messages import LoadVersion, UnloadVersion
 from kvrelay.engine.engine import Engine
 from kvrelay.errors import LinkError, ModelError, SetupError
-from kvrelay.models.checkpoint import count_values, shard_in, write_index
+from kvrelay.models.checkpoint import count_values, shard_path, write_index
 from kvrelay.models.model import Model
-from kvrelay.models.vetting import vet
+from kvrelay.models.update_validation import validate_new_weights
 from kvrelay.protocol import messages
 from kvrelay.protocol.messages import Carried, CheckpointChunk, Done, Release, WeightVersions, public_name
 from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
@@ -134,7 +134,7 @@ class WeightLoader:
         folder = self._uploads[upload]
         try:
             await self._off_loop(partial(write_index, folder))
-            await self._off_loop(partial(vet, self._engine.model, folder))
+            await self._off_loop(partial(validate_new_weights, self._engine.model, folder))
             async with self._room_for(None):
                 model = await self._read(folder)
                 version = model.fingerprint.weights
@@ -299,5 +299,5 @@ def _append(folder: Path, piece: CheckpointChunk) -> None:
     if piece.config is not None:
         (folder / "config.json").write_text(piece.config, "utf-8")
     if piece.data:
-        with shard_in(folder, piece.file).open("ab") as file:
+        with shard_path(folder, piece.file).open("ab") as file:
             file.write(piece.data)

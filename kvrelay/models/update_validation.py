@@ -9,7 +9,7 @@ from kvrelay.models.checkpoint import not_finite
 from kvrelay.models.config import read_spec
 from kvrelay.models.config_file import read_config
 from kvrelay.models.general.config import GeneralSpec
-from kvrelay.models.model import Model, Outline
+from kvrelay.models.model import Model, SpecLimits
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.weights import DERIVED_TENSORS
 
@@ -17,7 +17,7 @@ INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version",
 """The endings of keys that trainers change, and that have no bearing on the logits."""
 
 
-def vet(model: Model, folder: Path) -> None:
+def validate_new_weights(model: Model, folder: Path) -> None:
     if (folder / "config.json").exists():
         served, new = _settings(model.spec), _settings_in(folder, model.spec)
         for key in sorted(served.keys() & new.keys()):
@@ -28,14 +28,14 @@ def vet(model: Model, folder: Path) -> None:
         raise ModelError(f"{name} holds a NaN or an infinity")
 
 
-def _settings(spec: Outline) -> dict[str, Any]:
+def _settings(spec: SpecLimits) -> dict[str, Any]:
     if isinstance(spec, GeneralSpec):
         return _bearing(spec.config.to_dict())
     assert isinstance(spec, ModelSpec)
     return {field.name: getattr(spec, field.name) for field in fields(spec) if field.repr}
 
 
-def _settings_in(folder: Path, like: Outline) -> dict[str, Any]:
+def _settings_in(folder: Path, like: SpecLimits) -> dict[str, Any]:
     if not isinstance(like, GeneralSpec):
         return _settings(read_spec(folder))
     stated = read_config(folder)

@@ -9,7 +9,7 @@ from kvrelay.models.shape_families import Config, Family
 
 
 @dataclass(frozen=True)
-class Counter:
+class ConfigReader:
     config: Config
 
     def __call__(self, key: str, default: int | None = None) -> int:
@@ -31,34 +31,34 @@ class Counter:
 class Mixer(NamedTuple):
     weights: int
     kv_values: int = 0
-    pair_flops: int = 0
-    stream_pair_flops: int = 0
-    window_values: int = 0
+    prefill_pair_flops: int = 0
+    decode_pair_flops: int = 0
+    conv_state_values: int = 0
     """The last few inputs of a convolution."""
     recurrent_values: int = 0
 
 
-def count_mixers(family: Family, count: Counter, layers: int, width: int) -> Mixer:
+def count_mixers(family: Family, count: ConfigReader, layers: int, width: int) -> Mixer:
     """Those of all layers together."""
     kinds = count.listed("layer_types") or []
     if family.mixer == "delta_net":
         attending = kinds.count("full_attention") if kinds else layers // count("full_attention_interval", default=4)
         mixers = {_attention(count, width, gated=True): attending, _delta_net(count, width): layers - attending}
     else:
-        counters: dict[str, Callable[[Counter, int], Mixer]]
+        counters: dict[str, Callable[[ConfigReader, int], Mixer]]
         counters = {"attention": _attention, "latent": _latent_attention, "mamba": _mamba, "mamba2": _mamba2}
         mixers = {counters[family.mixer](count, width): layers}
     return Mixer._make(sum(mixer[i] * many for mixer, many in mixers.items()) for i in range(len(Mixer._fields)))
 
 
-def _attention(count: Counter, width: int, gated: bool = False) -> Mixer:
+def _attention(count: ConfigReader, width: int, gated: bool = False) -> Mixer:
     heads = count("num_attention_heads")
     head_dim = count("head_dim", default=max(1, width // heads))
     queries, kv_values = heads * head_dim, 2 * count("num_key_value_heads", default=heads) * head_dim
     return Mixer(width * ((2 + gated) * queries + kv_values), kv_values, 4 * queries, 4 * queries)
 
 
-def _latent_attention(count: Counter, width: int) -> Mixer:
+def _latent_attention(count: ConfigReader, width: int) -> Mixer:
     heads, latent, query_rank = count("num_attention_heads"), count("kv_lora_rank"), count("q_lora_rank", default=0)
     plain, rotated, value = count("qk_nope_head_dim"), count("qk_rope_head_dim"), count("v_head_dim")
     queries = heads * (plain + rotated)
@@ -67,21 +67,21 @@ def _latent_attention(count: Counter, width: int) -> Mixer:
     return Mixer(weights, latent + rotated, 2 * (queries + heads * value), 2 * heads * (2 * latent + rotated))
 
 
-def _mamba(count: Counter, width: int) -> Mixer:
+def _mamba(count: ConfigReader, width: int) -> Mixer:
     inner, state = count("intermediate_size", default=count("expand", default=2) * width), count("state_size")
     rank = -(-width // 16) if count.config.get("time_step_rank", "auto") == "auto" else count("time_step_rank")
     window = inner * count("conv_kernel")
     return Mixer(inner * (3 * width + 2 * rank + 3 * state) + window, 0, 0, 0, window, inner * state)
 
 
-def _mamba2(count: Counter, width: int) -> Mixer:
+def _mamba2(count: ConfigReader, width: int) -> Mixer:
     inner, state = count("expand", default=2) * width, count("state_size")
     convolved = inner + 2 * count("n_groups") * state
     window = convolved * count("conv_kernel")
     return Mixer(width * (2 * inner + convolved + count("num_heads")) + window, 0, 0, 0, window, inner * state)
 
 
-def _delta_net(count: Counter, width: int) -> Mixer:
+def _delta_net(count: ConfigReader, width: int) -> Mixer:
     heads, key_dim = count("linear_num_value_heads"), count("linear_key_head_dim")
     values = heads * count("linear_value_head_dim")
     convolved = 2 * count("linear_num_key_heads") * key_dim + values

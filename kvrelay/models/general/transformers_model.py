@@ -20,8 +20,10 @@ from kvrelay.models.weights import OTHER_HEADS
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
 
 
-class Network:
-    def __init__(self, folder: Path, spec: GeneralSpec, kernels: Kernels, like: "Network | None" = None) -> None:
+class TransformersModel:
+    def __init__(
+        self, folder: Path, spec: GeneralSpec, kernels: Kernels, like: "TransformersModel | None" = None
+    ) -> None:
         """With `like` it is of that one's class, so the folder needs only tensors."""
         self._module: Any = _load(folder, spec, kernels, like._module if like else None)
         self._device = kernels.device

@@ -12,11 +12,11 @@ from torch import Tensor
 from kvrelay.kernels.interface import Kernels
 from kvrelay.models.decoder import Decoder
 
-Shape = Mapping[str, object]
+ModelConfig = Mapping[str, object]
 """A config.json."""
 
-LLAMA: Shape = {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32}
-LLAMA_3_8B: Shape = {
+LLAMA: ModelConfig = {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32}
+LLAMA_3_8B: ModelConfig = {
     **LLAMA,
     "num_key_value_heads": 8,
     "intermediate_size": 14_336,
@@ -24,7 +24,7 @@ LLAMA_3_8B: Shape = {
     "max_position_embeddings": 8192,
     "rope_theta": 500_000.0,
 }
-LLAMA_2_7B: Shape = {
+LLAMA_2_7B: ModelConfig = {
     **LLAMA,
     "num_key_value_heads": 32,
     "intermediate_size": 11_008,
@@ -58,7 +58,7 @@ class RandomTensors:
         return "random"
 
 
-def build(shape: Shape, kernels: Kernels) -> Decoder:
+def build_decoder(shape: ModelConfig, kernels: Kernels) -> Decoder:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(shape))
         return Decoder(Path(folder), kernels, tensors=RandomTensors(kernels.device))

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedConfig
 
-from kvrelay.models.general.network import Network
+from kvrelay.models.general.transformers_model import TransformersModel
 
 Place = tuple[Any, ...]
 """The keys, indices and attribute names that lead from a cache to something in it."""
@@ -34,8 +34,8 @@ class Growing:
     row_shape: tuple[int, ...]
 
 
-class Layout:
-    def __init__(self, network: Network, vocab_size: int) -> None:
+class CacheLayout:
+    def __init__(self, network: TransformersModel, vocab_size: int) -> None:
         self._config = network.config
         self._is_standard = type(network.run([1])[1]) is DynamicCache
         short, self._template = (network.run(probe(n, vocab_size), cache=self.empty())[1] for n in (SHORT, LONG))

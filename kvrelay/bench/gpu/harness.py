@@ -16,13 +16,13 @@ from kvrelay.models.decoder import Decoder
 
 PIECE_BYTES = 8 << 20
 """As on a fast link."""
-WAYS = ("kv", "hidden", "recompute")
+RESTORE_METHODS = ("kv", "hidden", "recompute")
 
 Watcher = Callable[[Span, int, Tensor], None]
 """Told of a chunk, a layer and its input."""
 
 
-class Rig:
+class ModelHarness:
     """Each sequence has tokens and scattered blocks of its own. A restore makes the last a copy of the first."""
 
     def __init__(self, model: Decoder, sequences: int, tokens: int, chunk_tokens: int) -> None:
