@@ -45,11 +45,11 @@ class Reader:
 
     def __init__(self, client: AsyncClient, gateway: Gateway) -> None:
         self.client = client
-        self._members = gateway.members
+        self._workers = gateway.workers
 
     async def reset(self, worker: str, evict: bool = True, link_bytes_per_s: float | None = None) -> None:
         await asyncio.sleep(0.3)  # for the last request's blocks to be let go
-        await self._members[worker].do(partial(messages.Reset, link_bytes_per_s=link_bytes_per_s, evict=evict), 60)
+        await self._workers[worker].call(partial(messages.Reset, link_bytes_per_s=link_bytes_per_s, evict=evict), 60)
 
     async def ask(self, route: Route = "local") -> tuple[float, Completion]:
         started = time.monotonic()

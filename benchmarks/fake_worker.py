@@ -12,14 +12,22 @@ from kvrelay.gateway.contexts.store import ContextStore
 from kvrelay.gateway.directory import P, Result, Roster
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import PrefillStats, Sampled, Token
-from kvrelay.protocol.messages import Done, Release, ToWorker, WeightVersions, WorkerInfo, WorkerState, WorkerUpdate
+from kvrelay.protocol.messages import (
+    QueryResult,
+    ToWorker,
+    WeightsRelease,
+    WeightVersions,
+    WorkerInfo,
+    WorkerState,
+    WorkerUpdate,
+)
 from kvrelay.routing.costs import Compression, ComputeCosts, StateSizes
 from kvrelay.routing.views import WorkerLoad
 from kvrelay.transport.channel import Channel, Listener
 from kvrelay.transport.wire import Identity, Peer
 
 HOST = "127.0.0.1"
-RELEASE = Release(0, "none")
+RELEASE = WeightsRelease(0, "none")
 STANDING = WorkerState("decode", WeightVersions(RELEASE, (RELEASE.version,)))
 
 
@@ -76,11 +84,11 @@ class FakeWorker:
                 match await channel.receive():
                     case messages.Attach() | messages.Ping():
                         channel.send([WorkerUpdate(STANDING, WorkerLoad(), self._costs, {}, {}, {}, {})])
-                    case messages.LinkTo(query):
-                        channel.send([Done(query)])
+                    case messages.OpenLink(query):
+                        channel.send([QueryResult(query)])
                     case messages.Generate(job):
                         self._answers[job.id] = self._answer(job.id, job.tokens_left)
-                    case messages.Forget(name):
+                    case messages.Free(name):
                         self._answers.pop(name, None)
         finally:
             stepping.cancel()

@@ -42,9 +42,9 @@ async def capacity(state: str) -> None:
 async def gaps(gateway: Gateway, pair: WorkerPair, route: Route, with_prompts: bool) -> list[float]:
     async def stream() -> list[float]:
         job, arrivals = Job(secrets.token_hex(4), pair.new_prompt(8), Sampling(160)), []
-        journey = gateway.router.place(job, [], route)
-        await journey.run(lambda _: arrivals.append(time.monotonic()) or True, gateway.write_throttle)  # type: ignore[func-returns-value]
-        journey.close()
+        attempt = gateway.router.place(job, [], route)
+        await attempt.run(lambda _: arrivals.append(time.monotonic()) or True, gateway.write_throttle)  # type: ignore[func-returns-value]
+        attempt.close()
         return [later - earlier for earlier, later in pairwise(arrivals)]
 
     streams = asyncio.gather(*(stream() for _ in range(STREAMS)))

@@ -124,30 +124,30 @@ class Answer:
     async def _first_choice(self, number: int, choices: asyncio.TaskGroup) -> None:
         if number:
             await self._turnstile.enter()  # placing and sending many long prompts at once would pause other streams
-        escort = self._escort(number, 0)
-        escort.on_progress = self._order.on_progress or escort.on_progress
-        self._first_choices.append(escort)
-        self._trace.records = self._first_choices[0].records
+        runner = self._runner(number, 0)
+        runner.on_progress = self._order.on_progress or runner.on_progress
+        self._first_choices.append(runner)
+        self._trace.attempts = self._first_choices[0].attempts
         for choice in range(1, self._order.n):
-            choices.create_task(self._later_choice(number, choice, escort))
-        await self._follow(escort, number, 0)
+            choices.create_task(self._later_choice(number, choice, runner))
+        await self._follow(runner, number, 0)
 
     async def _later_choice(self, number: int, choice: int, first: RequestRunner) -> None:
         """Waiting for the first choice means that the prompt is computed, and moved, once."""
         holder = await asyncio.shield(first.holder)
         await self._turnstile.enter()
-        await self._follow(self._escort(number, choice), number, choice, holder)
+        await self._follow(self._runner(number, choice), number, choice, holder)
 
-    def _escort(self, number: int, choice: int) -> RequestRunner:
+    def _runner(self, number: int, choice: int) -> RequestRunner:
         job, keys = self._order.prompts[number]
         sampling = replace_fields(job.sampling, choice=choice)
         job = replace_fields(job, id=f"{self.id}-{number}-{choice}", sampling=sampling)
-        escort = RequestRunner(self._gateway, job, keys, self._order.route, self._order.patience_s)
-        escort.write_throttle = self._turnstile
-        return escort
+        runner = RequestRunner(self._gateway, job, keys, self._order.route, self._order.patience_s)
+        runner.write_throttle = self._turnstile
+        return runner
 
     async def _follow(
-        self, escort: RequestRunner, number: int, choice: int, beside: WorkerClient | None = None
+        self, runner: RequestRunner, number: int, choice: int, beside: WorkerClient | None = None
     ) -> None:
         order, trace = self._order, self._trace
         text = ChoiceText(number * order.n + choice, self._vocabulary, order.text_rules)
@@ -165,13 +165,13 @@ class Answer:
                 self._finish_choice()
             return not chunk.finish_reason
 
-        await escort.run(deliver, beside)
+        await runner.run(deliver, beside)
 
     def _finish_choice(self) -> None:
         self._unfinished -= 1
         if self._unfinished:
             return
-        cached = sum(escort.cached_tokens for escort in self._first_choices)
+        cached = sum(runner.cached_tokens for runner in self._first_choices)
         usage = Usage(
             prompt_tokens=self.prompt_tokens, completion_tokens=self._trace.output_tokens, cached_tokens=cached
         )

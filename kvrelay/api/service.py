@@ -37,7 +37,7 @@ from kvrelay.gateway.contexts.store import Content
 from kvrelay.gateway.directory import Directory
 from kvrelay.gateway.gateway import STALLED_S, Gateway
 from kvrelay.gateway.weights.update import update_weights
-from kvrelay.protocol.messages import CheckpointChunk, public_name
+from kvrelay.protocol.messages import CheckpointChunk, short_version
 from kvrelay.results import Chunk, ClusterStatus, Context, MarginNote, TransferResult, Usage, WeightsUpdate
 from kvrelay.settings import Settings
 
@@ -90,9 +90,9 @@ class Service:
     @property
     def max_model_len(self) -> int:
         """No longer than every worker in service can hold. While there is none, those that may come back count."""
-        members = list(self.gateway.members.values())
-        in_service = [member for member in members if member.alive and not member.reported.draining]
-        pools = (BLOCK_TOKENS * member.info.blocks for member in in_service or members)
+        workers = list(self.gateway.workers.values())
+        in_service = [worker for worker in workers if worker.alive and not worker.reported.draining]
+        pools = (BLOCK_TOKENS * worker.info.blocks for worker in in_service or workers)
         return min([self.settings.max_model_len or self._vocabulary.max_positions, *pools])
 
     def check_room(self, caller: Caller) -> None:
@@ -175,7 +175,7 @@ class Service:
             requests_in_flight=len(self._answers),
             ready=not missing,
             missing=missing,
-            weights_version=public_name(self.gateway.registry.release.version),
+            weights_version=short_version(self.gateway.registry.release.version),
         )
 
     def missing(self) -> tuple[str, ...]:
@@ -189,7 +189,7 @@ class Service:
 
     async def test_links(self, sizes: list[int]) -> AsyncGenerator[TransferResult, None]:
         check_test_sizes(sizes)
-        if sum(member.healthy for member in self.gateway.members.values()) < 2:
+        if sum(worker.healthy for worker in self.gateway.workers.values()) < 2:
             raise UnavailableError("a link test needs two workers")
         if self._testing_links.locked():
             raise UnavailableError("a link test is already running")
@@ -233,7 +233,7 @@ class Service:
                 self.contexts.count_use(options.context, -1)
 
     def _retry_after_s(self) -> int:
-        wait_s = min((member.load_tracker.prompts.seconds for member in self.gateway.registry.available), default=5)
+        wait_s = min((worker.load_tracker.prompts.seconds for worker in self.gateway.registry.available), default=5)
         return min(max(1, math.ceil(wait_s / 2)), LONGEST_RETRY_S)
 
     async def _begin(self, request: Request, admission: Admission, arrived_at: float | None = None) -> Answer:
@@ -252,13 +252,13 @@ class Service:
 
     def _check_open(self) -> None:
         # Until a worker has been seen, there is no knowing how long a request may be.
-        if self._closed or not self.gateway.members:
+        if self._closed or not self.gateway.workers:
             why = "the server is shutting down" if self._closed else "no worker has started; `kvrelay status` says more"
             raise UnavailableError(f"no request can be served: {why}")
 
     def _check_route(self, options: Options) -> None:
-        route, members = options.route, self.gateway.members.values()
-        if route in ("remote", "stay") and not (self.settings.prefill or any(m.role == "prefill" for m in members)):
+        route, workers = options.route, self.gateway.workers.values()
+        if route in ("remote", "stay") and not (self.settings.prefill or any(m.role == "prefill" for m in workers)):
             raise invalid("route", f"{route} needs a prefill worker, and this server runs with --prefill 0")
 
     def _order(self, request: Request, context: Content | None, admission: Admission, arrived_at: float) -> Order:

@@ -34,18 +34,18 @@ class WorkerPair:
         self._random = random.Random(0)
         self._vocab_size = vocab_size
         self.prompt = self.new_prompt(prompt_tokens)
-        self.source, self.receiver = gateway.members["prefill-0"], gateway.members["decode-0"]
+        self.source, self.receiver = gateway.workers["prefill-0"], gateway.workers["decode-0"]
         self._gateway = gateway
         self._numbers = itertools.count()
 
     async def limit(self, bytes_per_s: float | None) -> None:
-        await self.source.do(partial(messages.Reset, link_bytes_per_s=bytes_per_s, evict=False), 60)
+        await self.source.call(partial(messages.Reset, link_bytes_per_s=bytes_per_s, evict=False), 60)
 
     def new_prompt(self, tokens: int) -> list[int]:
         return self._random.choices(range(self._vocab_size), k=tokens)
 
     async def restore(self, restore_method: RestoreMethod, codec: Codec = "exact") -> TimedRequest:
-        await self.receiver.do(partial(messages.Reset, link_bytes_per_s=None, evict=True), 60)
+        await self.receiver.call(partial(messages.Reset, link_bytes_per_s=None, evict=True), 60)
         return await self.send(self.prompt, 2, "remote", restore_method, codec)
 
     async def send(
@@ -60,13 +60,13 @@ class WorkerPair:
             str(next(self._numbers)), prompt, Sampling(max_tokens=tokens), restore_method=restore_method, codec=codec
         )
         started, router = time.monotonic(), self._gateway.router
-        journey = router.place(job, router.keys(job), route)
+        attempt = router.place(job, router.keys(job), route)
         try:
-            await journey.run(lambda _: True, self._gateway.write_throttle)
+            await attempt.run(lambda _: True, self._gateway.write_throttle)
         finally:
-            journey.close()
-        report = journey.record.report()
-        return TimedRequest(journey.record.first_token_at - started + report.ms.restore / 1000, report)
+            attempt.close()
+        report = attempt.stats.report()
+        return TimedRequest(attempt.stats.first_token_at - started + report.ms.restore / 1000, report)
 
     @asynccontextmanager
     async def streams(self, count: int) -> AsyncIterator[None]:

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from kvrelay.errors import KvrelayError
-from kvrelay.gateway.attempt_stats import AttemptStats, Part
+from kvrelay.gateway.attempt_stats import AttemptStats, WorkerPrefill
 from kvrelay.gateway.prefix_copy import copy_prefix
 from kvrelay.gateway.worker_client import Inbox, Loss, Lost, WorkerClient
 from kvrelay.gateway.write_throttle import GrpcWriteThrottle
@@ -44,17 +44,17 @@ class Attempt:
     """It counts as load on its workers from the moment it is made until it is closed."""
 
     def __init__(
-        self, job: Job, keys: list[bytes], placement: Placement, reason: str, members: Mapping[str, WorkerClient]
+        self, job: Job, keys: list[bytes], placement: Placement, reason: str, workers: Mapping[str, WorkerClient]
     ) -> None:
-        self.record = AttemptStats(placement, reason, len(job.prompt))
+        self.stats = AttemptStats(placement, reason, len(job.prompt))
         self.on_progress: Callable[[int], None] = lambda tokens: None
         self._job = job
         self._keys = keys
-        self._members = members
-        self._prefill, self._decode = members[placement.prefill.worker.id], members[placement.decode.id]
+        self._workers = workers
+        self._prefill, self._decode = workers[placement.prefill.worker.id], workers[placement.decode.id]
         self._wire = LinkLoad(self._prefill.load_tracker, self._decode.load_tracker)
         self._inbox = Inbox()
-        self._timeline = self.record.timeline
+        self._timeline = self.stats.timeline
 
         self._prefill.assign(job, keys, self._inbox, computes=True, decodes=self._prefill is self._decode)
         self._prefill.expect(job, placement.prefill.compute_s)
@@ -72,8 +72,8 @@ class Attempt:
     ) -> None:
         """`on_held` is told once of the worker that ends up with the prompt's state; None if it was left behind."""
         self._on_held = on_held
-        if copy := self.record.placement.prefill.copy:
-            await copy_prefix(self._job, self._keys, copy, self._members[copy.source], self._prefill, self.record)
+        if copy := self.stats.placement.prefill.copy:
+            await copy_prefix(self._job, self._keys, copy, self._workers[copy.source], self._prefill, self.stats)
         if self._prefill is self._decode:
             self._generate_on(self._decode)
         else:
@@ -81,32 +81,32 @@ class Attempt:
             if first and not self._pass_on(self._prefill, [first], deliver):
                 return
         while True:
-            member, event = await self._next_event()
+            worker, event = await self._next_event()
             if isinstance(event, Fetched):
-                self._prefill.forget(self._job)
-            elif member is self._decode and isinstance(event, Token):
+                self._prefill.free(self._job)
+            elif worker is self._decode and isinstance(event, Token):
                 await write_throttle.enter()
-                if not self._pass_on(member, [event, *self._inbox.take_tokens(member)], deliver):
+                if not self._pass_on(worker, [event, *self._inbox.take_tokens(worker)], deliver):
                     return
 
     def close(self) -> None:
         """Stop all work on the job and free its blocks. It is safe at any time, and more than once."""
-        self._prefill.forget(self._job)
-        self._decode.forget(self._job)
+        self._prefill.free(self._job)
+        self._decode.free(self._job)
         self._timeline.end()
 
-    def _generate_on(self, member: WorkerClient) -> None:
-        member.send(messages.Generate(self._job))
-        self._timeline.await_prefill(member.id)
+    def _generate_on(self, worker: WorkerClient) -> None:
+        worker.send(messages.Generate(self._job))
+        self._timeline.await_prefill(worker.id)
 
     async def _prefill_alone(self) -> Token | None:
         """An answer of one token is complete where its prompt is computed. The decode worker only stands by."""
         self._generate_on(self._prefill)
-        while self.record.problem is None:
+        while self.stats.problem is None:
             _, event = await self._next_event()
             if isinstance(event, Token):
                 return event
-        self._prefill.forget(self._job)
+        self._prefill.free(self._job)
         self._generate_on(self._decode)
         return None
 
@@ -120,12 +120,12 @@ class Attempt:
             pass
         self._prefill.send(messages.Prefill(job))
         try:
-            async with asyncio.timeout(deadline_s(self.record.placement.prefill.queue_s)) as deadline:
+            async with asyncio.timeout(deadline_s(self.stats.placement.prefill.queue_s)) as deadline:
                 if first := await self._await_prefill(deadline):
                     return first
         except TimeoutError:
-            self.record.problem = f"{self._prefill.id} took far longer than predicted"
-        self._prefill.forget(job)
+            self.stats.problem = f"{self._prefill.id} took far longer than predicted"
+        self._prefill.free(job)
         self._decode.send(messages.Resume(job.id, None))
         self._timeline.await_prefill(self._decode.id)
         return None
@@ -133,10 +133,10 @@ class Attempt:
     async def _await_prefill(self, deadline: asyncio.Timeout) -> Token | None:
         """Relay the prefill worker's offer and first token to the decode worker. Return None if the hand-off fails."""
         job, fetched = self._job, False
-        while self.record.problem is None:
+        while self.stats.problem is None:
             _, event = await self._next_event()
             if isinstance(event, Offered):
-                predicted_s = max(event.ready_in_s, self.record.placement.prefill.compute_s)
+                predicted_s = max(event.ready_in_s, self.stats.placement.prefill.compute_s)
                 deadline.reschedule(asyncio.get_running_loop().time() + deadline_s(predicted_s))
                 self._decode.send(messages.Restore(self._prefill.info.peer, event))
                 self._timeline.await_prefill(self._prefill.id)
@@ -147,47 +147,47 @@ class Attempt:
                 if event.sampled.finish is None:
                     self._decode.send(messages.Resume(job.id, event.sampled.token))
                 if fetched:
-                    self._prefill.forget(job)
+                    self._prefill.free(job)
                 return event
         return None
 
     async def _next_event(self) -> tuple[WorkerClient, JobEvent]:
         """Trouble on the decode worker ends the job. Any other is noted."""
-        member, event = await self._inbox.get()
-        name, record = member.id, self.record
+        worker, event = await self._inbox.get()
+        name, stats = worker.id, self.stats
         match event:
             case Token():
-                if event.stats and (member is self._decode or not record.problem):
-                    only_token = not record.parts and event.sampled.finish is not None
-                    self._timeline.note_stats(name, event.stats, decodes=member is self._decode and not only_token)
-            case Failed(reason=reason) if member is self._decode:
+                if event.stats and (worker is self._decode or not stats.problem):
+                    only_token = not stats.prefills and event.sampled.finish is not None
+                    self._timeline.note_stats(name, event.stats, decodes=worker is self._decode and not only_token)
+            case Failed(reason=reason) if worker is self._decode:
                 raise KvrelayError(f"{name} failed the request: {reason}")
-            case Lost(loss=loss) if member is self._decode:
-                record.losses.append(loss)
+            case Lost(loss=loss) if worker is self._decode:
+                stats.losses.append(loss)
                 raise Interrupted(name, event)
             case Failed(reason=reason):
-                record.problem = record.problem or f"{name} failed: {reason}"
+                stats.problem = stats.problem or f"{name} failed: {reason}"
             case Lost(loss=loss) if loss != "drained":
-                record.losses.append(loss)
-                record.problem = record.problem or event.describe(name)
+                stats.losses.append(loss)
+                stats.problem = stats.problem or event.describe(name)
             case Progress(tokens=tokens):
                 self.on_progress(tokens)
             case Fetched():
-                record.handed_off, record.problem = event, record.problem or event.problem
+                stats.handed_off, stats.problem = event, stats.problem or event.problem
                 self._wire.remove(self._job.id)
                 self._timeline.note_fetched(name, event)
-        return member, event
+        return worker, event
 
-    def _pass_on(self, member: WorkerClient, tokens: list[Token], deliver: Deliver) -> bool:
-        record = self.record
-        if stats := tokens[0].stats:
-            record.parts.append(Part(member.id, stats))
-        record.last_token_at = time.monotonic()
-        record.first_token_at = record.first_token_at or record.last_token_at
-        record.output_tokens += len(tokens)
+    def _pass_on(self, worker: WorkerClient, tokens: list[Token], deliver: Deliver) -> bool:
+        stats = self.stats
+        if prefill_stats := tokens[0].stats:
+            stats.prefills.append(WorkerPrefill(worker.id, prefill_stats))
+        stats.last_token_at = time.monotonic()
+        stats.first_token_at = stats.first_token_at or stats.last_token_at
+        stats.output_tokens += len(tokens)
         goes_on = deliver([token.sampled for token in tokens]) and tokens[-1].sampled.finish is None
-        record.answered = not goes_on
-        if self._on_held and (member is self._decode or not goes_on):
-            self._on_held(member if member is self._decode or self._job.tokens_left == 1 else None)
+        stats.answered = not goes_on
+        if self._on_held and (worker is self._decode or not goes_on):
+            self._on_held(worker if worker is self._decode or self._job.tokens_left == 1 else None)
             self._on_held = None
         return goes_on

@@ -13,7 +13,7 @@ NOTHING_FETCHED = Fetched("")
 
 
 @dataclass(frozen=True)
-class Part:
+class WorkerPrefill:
     worker: str
     stats: PrefillStats
 
@@ -23,7 +23,7 @@ class AttemptStats:
     placement: Placement
     reason: str
     prompt_tokens: int
-    parts: list[Part] = field(default_factory=list)
+    prefills: list[WorkerPrefill] = field(default_factory=list)
     """The worker that sampled the first token, and then the one that went on, if that is another."""
     copied: Fetched = NOTHING_FETCHED
     copied_tokens: int = 0
@@ -46,7 +46,7 @@ class AttemptStats:
 
     @property
     def cached_tokens(self) -> int:
-        accounts = (part.stats for part in self.parts)
+        accounts = (part.stats for part in self.prefills)
         return min(
             self.prompt_tokens - 1, max(a.cached + sum(load.kv + load.hidden for load in a.loads) for a in accounts)
         )
@@ -60,7 +60,7 @@ class AttemptStats:
         )
 
     def report(self) -> Report:
-        first, last, placement = self.parts[0], self.parts[-1], self.placement
+        first, last, placement = self.prefills[0], self.prefills[-1], self.placement
         decoded_where_computed = last.worker == placement.prefill.worker.id
         only_prefilled = placement.route == "remote" and decoded_where_computed
         # A copied prefix is resident by the time that the job arrives, but it was not when the request did.
@@ -98,7 +98,7 @@ class AttemptStats:
             wire_bytes=self.handed_off.wire_bytes + self.copied.wire_bytes,
             tokens=TokenSources(resident=resident, kv=kv, hidden=hidden, computed=computed),
             ms=Timings(
-                queue=_ms(self.waited_s + self.copy_s + sum(part.stats.queue_s for part in self.parts)),
+                queue=_ms(self.waited_s + self.copy_s + sum(part.stats.queue_s for part in self.prefills)),
                 prefill=_ms(first.stats.restore_s + first.stats.compute_s),
                 restore=_ms(restore_s),
                 decode=_ms(max(0.0, self.last_token_at - self.first_token_at - restore_s)),

@@ -24,15 +24,15 @@ PROMPT_TOKENS = 40
 async def diagnose(gateway: Gateway) -> AsyncGenerator[Check, None]:
     for absence in gateway.registry.missing():
         yield Check(subject="cluster", topic="readiness", level="failure", finding=absence)
-    members = [member for member in gateway.members.values() if member.healthy]
-    for member in members:
+    workers = [worker for worker in gateway.workers.values() if worker.healthy]
+    for worker in workers:
         try:
-            for check in (await member.do(messages.Examine, PATIENCE_S)).checks:
+            for check in (await worker.call(messages.RunChecks, PATIENCE_S)).checks:
                 yield check
         except KvrelayError as error:
-            yield Check(subject=member.id, topic="worker", level="failure", finding=str(error))
+            yield Check(subject=worker.id, topic="worker", level="failure", finding=str(error))
     serving = gateway.registry.available
-    sources = [member for member in serving if member.role == "prefill"] or serving[:1]
+    sources = [worker for worker in serving if worker.role == "prefill"] or serving[:1]
     for source, receiver in [(source, other) for source in sources for other in serving if other not in sources]:
         yield await _hand_off(gateway, source, receiver)
 
@@ -45,22 +45,22 @@ async def _hand_off(gateway: Gateway, source: WorkerClient, receiver: WorkerClie
         name, [0] * min(PROMPT_TOKENS, receiver.info.blocks), Sampling(max_tokens=2), tenant=name, restore_method="kv"
     )
     with gateway.versions.held() as version:
-        journey = gateway.router.place_hand_off(replace(job, version=version), source, receiver)
+        attempt = gateway.router.place_hand_off(replace(job, version=version), source, receiver)
         try:
             async with asyncio.timeout(PATIENCE_S):
-                await journey.run(lambda _: True, gateway.write_throttle)
+                await attempt.run(lambda _: True, gateway.write_throttle)
         except (KvrelayError, Interrupted, TimeoutError) as error:
             return check(level="failure", finding=str(error) or f"no answer in {PATIENCE_S:g} s")
         finally:
-            journey.close()
-    transport = journey.record.handed_off.transport
-    if journey.record.problem or not transport:
-        return check(level="failure", finding=f"no state arrived: {journey.record.problem}")
+            attempt.close()
+    transport = attempt.stats.handed_off.transport
+    if attempt.stats.problem or not transport:
+        return check(level="failure", finding=f"no state arrived: {attempt.stats.problem}")
     rate = format_rate(1 / receiver.link_costs[source.id].byte_s)
     finding = f"works over {transport} at {rate}; RDMA is {'in use' if is_rdma(transport) else 'not in use'}"
     if is_rdma(transport) or (source.info.peer.host == receiver.info.peer.host and "tcp" not in transport):
         return check(level="ok", finding=finding)
-    inspection = await receiver.ask(messages.Inspect, PATIENCE_S)
+    inspection = await receiver.query(messages.GetStatus, PATIENCE_S)
     reasons = [link.fallback for link in (inspection.links if inspection else ()) if link.source == source.id]
     advice = next(filter(None, reasons), "TCP is the slowest transport; see both workers' UCX and RDMA lines")
     return check(level="warning", finding=finding, advice=advice)

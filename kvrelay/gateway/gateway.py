@@ -19,7 +19,7 @@ from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.gateway.write_throttle import GrpcWriteThrottle
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Job
-from kvrelay.protocol.messages import Inspection, WorkerInfo, public_name
+from kvrelay.protocol.messages import StatusReply, WorkerInfo, short_version
 from kvrelay.results import Calibration, LinkStatus, Rank, Role, TransferResult, WorkerStatus
 from kvrelay.routing.views import SLOs
 
@@ -32,11 +32,11 @@ STALLED_S = 30.0
 class Gateway:
     def __init__(self, secret: bytes, targets: SLOs | None = None) -> None:
         self.registry = WorkerRegistry(secret)
-        self.members = self.registry.members
+        self.workers = self.registry.workers
         self.router = Router(self.registry, targets or SLOs())
         self.versions = Versions(self.registry)
-        self.metrics = Metrics(self.members)
-        self.leaders = InflightPrefixes()
+        self.metrics = Metrics(self.workers)
+        self.inflight_prefixes = InflightPrefixes()
         self.write_throttle = GrpcWriteThrottle()
         self.probation = asyncio.Lock()
         """Held by the one job at a time that is suspected of killing workers."""
@@ -47,7 +47,7 @@ class Gateway:
         """Whether a job has waited for STALLED_S, in which no worker ran a step or received any KV cache."""
         now = time.monotonic()
         oldest_s = now - next(iter(self._started_at.values()), now)
-        idle_s = [member.load_tracker.reported.idle_s for member in self.members.values() if member.healthy]
+        idle_s = [worker.load_tracker.reported.idle_s for worker in self.workers.values() if worker.healthy]
         return min([oldest_s, *idle_s]) >= STALLED_S
 
     @contextmanager
@@ -72,39 +72,39 @@ class Gateway:
         self.registry.close()
 
     async def inspect(self) -> tuple[tuple[WorkerStatus, ...], tuple[LinkStatus, ...]]:
-        members = self.in_order()
-        answers = await asyncio.gather(*(member.ask(messages.Inspect, INSPECTION_S) for member in members))
+        workers = self.in_order()
+        answers = await asyncio.gather(*(worker.query(messages.GetStatus, INSPECTION_S) for worker in workers))
         links = tuple(link for answer in answers if answer for link in answer.links)
-        return tuple(map(_worker_status, members, answers)), links
+        return tuple(map(_worker_status, workers, answers)), links
 
     async def drain(self, name: str, undo: bool) -> WorkerStatus:
         """The worker tells every gateway, and each moves its own requests. This returns when all have gone."""
-        member = self._named(name)
+        worker = self._named(name)
         last_one = invalid("worker", f"{name} is the last one in service; `kvrelay stop` ends the whole service")
-        if not undo and self.registry.available == [member]:
+        if not undo and self.registry.available == [worker]:
             raise last_one
-        await member.do(partial(messages.Direct, draining=not undo), INSPECTION_S)
+        await worker.call(partial(messages.SetState, draining=not undo), INSPECTION_S)
         if not undo:
             await self.inspect()  # another gateway may have just drained the only other one
             if not self.registry.available:
-                await member.do(partial(messages.Direct, draining=False), INSPECTION_S)
+                await worker.call(partial(messages.SetState, draining=False), INSPECTION_S)
                 raise last_one
-        status = await self._status(member)
+        status = await self._status(worker)
         try:
             async with asyncio.timeout(DRAIN_S):
                 # Twice, because it is idle for a moment between giving a request up and lending its state.
                 for _ in range(0 if undo else 2):
                     await asyncio.sleep(0.1)
-                    while (status := await self._status(member)).state == "draining":
+                    while (status := await self._status(worker)).state == "draining":
                         await asyncio.sleep(0.1)
         except TimeoutError:
             raise UnavailableError(f"{name} still has {status.requests} requests after {DRAIN_S:g} s") from None
         return status
 
     async def set_role(self, name: str, role: Role) -> WorkerStatus:
-        member = self._named(name)
-        await member.do(partial(messages.Direct, role=role), INSPECTION_S)
-        return await self._status(member)
+        worker = self._named(name)
+        await worker.call(partial(messages.SetState, role=role), INSPECTION_S)
+        return await self._status(worker)
 
     async def test_links(self, sizes: Sequence[int]) -> AsyncGenerator[TransferResult, None]:
         """Every pair of live workers, one at a time, over UCX where they have it and over TCP."""
@@ -113,38 +113,40 @@ class Gateway:
                 test, largest = secrets.token_hex(8), max(sizes)
                 try:
                     opening = partial(messages.OpenSpeedTest, test=test, largest=largest, use_ucx=use_ucx)
-                    offered = await source.do(partial(opening, source=None), SPEED_TEST_S)
-                    await receiver.do(partial(opening, source=offered.peer), SPEED_TEST_S)
+                    offered = await source.call(partial(opening, source=None), SPEED_TEST_S)
+                    await receiver.call(partial(opening, source=offered.peer), SPEED_TEST_S)
                     for size in sizes:
-                        measured = await receiver.do(partial(messages.RunSpeedTest, test=test, size=size), SPEED_TEST_S)
+                        measured = await receiver.call(
+                            partial(messages.RunSpeedTest, test=test, size=size), SPEED_TEST_S
+                        )
                         for result in measured.results:
                             yield result
                 finally:
-                    receiver.send(messages.Forget(test))
-                    source.send(messages.Forget(test))
+                    receiver.send(messages.Free(test))
+                    source.send(messages.Free(test))
 
     def in_order(self) -> list[WorkerClient]:
         """As they were named: prefill-0, prefill-1, decode-0."""
-        return sorted(self.members.values(), key=lambda m: (not m.id.startswith("prefill"), len(m.id), m.id))
+        return sorted(self.workers.values(), key=lambda m: (not m.id.startswith("prefill"), len(m.id), m.id))
 
     def _named(self, name: str) -> WorkerClient:
-        if name not in self.members:
+        if name not in self.workers:
             raise invalid("worker", f"{name[:80]!r} is not one of: {', '.join(m.id for m in self.in_order())}")
-        return self.members[name]
+        return self.workers[name]
 
-    async def _status(self, member: WorkerClient) -> WorkerStatus:
-        return _worker_status(member, await member.ask(messages.Inspect, INSPECTION_S))
+    async def _status(self, worker: WorkerClient) -> WorkerStatus:
+        return _worker_status(worker, await worker.query(messages.GetStatus, INSPECTION_S))
 
 
-def _worker_status(member: WorkerClient, answer: Inspection | None) -> WorkerStatus:
-    info, state = member.info, member.state
-    if member.alive and answer is None:
+def _worker_status(worker: WorkerClient, answer: StatusReply | None) -> WorkerStatus:
+    info, state = worker.info, worker.state
+    if worker.alive and answer is None:
         state = "unresponsive"
     elif state == "drained" and answer and answer.requests:
         state = "draining"
     return WorkerStatus(
         id=info.id,
-        role=member.role,
+        role=worker.role,
         state=state,
         node=info.peer.host,
         pid=info.pid,
@@ -152,7 +154,7 @@ def _worker_status(member: WorkerClient, answer: Inspection | None) -> WorkerSta
         dtype=info.identity.dtype,
         kernels=info.kernels,
         backend=info.backend,
-        weights_versions=tuple(map(public_name, member.weight_versions.loaded)),
+        weights_versions=tuple(map(short_version, worker.weight_versions.loaded)),
         ranks=(Rank(node=info.peer.host, pid=info.pid), *info.followers),
         cores=info.cores,
         requests=answer.requests if answer else 0,

@@ -23,9 +23,9 @@ RequestOutcome = Literal[
 
 
 class Metrics:
-    def __init__(self, members: Mapping[str, WorkerClient]) -> None:
+    def __init__(self, workers: Mapping[str, WorkerClient]) -> None:
         self.registry = registry = CollectorRegistry()
-        registry.register(_Members(members))
+        registry.register(_WorkerCollector(workers))
         ProcessCollector(registry=registry)
 
         def histogram(name: str, meaning: str, buckets: tuple[float, ...] = SECONDS) -> Histogram:
@@ -55,14 +55,14 @@ class Metrics:
         meaning = "Of finished requests. Cached ones are among the prompt's"
         self._tokens = Counter("kvrelay_tokens", meaning, ["tenant", "kind"], registry=registry)
 
-    def count_journey(self, record: AttemptStats) -> None:
-        self._routes.labels(record.placement.route).inc()
-        for fetched in (record.copied, record.handed_off):
+    def count_attempt(self, stats: AttemptStats) -> None:
+        self._routes.labels(stats.placement.route).inc()
+        for fetched in (stats.copied, stats.handed_off):
             self._state_bytes.labels("kv").inc(fetched.wire_bytes - fetched.hidden_bytes)
             self._state_bytes.labels("hidden").inc(fetched.hidden_bytes)
-        if not record.parts:
+        if not stats.prefills:
             return
-        report = record.report()
+        report = stats.report()
         for restore_method, tokens in vars(report.tokens).items():
             self._state_tokens.labels(restore_method).inc(tokens)
         for tier, tokens in vars(report.loaded).items():
@@ -70,7 +70,7 @@ class Metrics:
         ms, predicted = report.ms, report.predicted_ms
         self._queue.observe(ms.queue / 1000)
         self._prefill.observe(ms.prefill / 1000)
-        if len(record.parts) > 1:
+        if len(stats.prefills) > 1:
             self._restore.observe(ms.restore / 1000)
         if actual_ms := ms.queue + ms.prefill + ms.restore:
             self._error.observe(abs((predicted.queue + predicted.prefill + predicted.restore) / actual_ms - 1))
@@ -89,15 +89,15 @@ class Metrics:
             self._tokens.labels(tenant, kind.removesuffix("_tokens")).inc(tokens)
 
 
-class _Members(Collector):
-    def __init__(self, members: Mapping[str, WorkerClient]) -> None:
-        self._members = members
+class _WorkerCollector(Collector):
+    def __init__(self, workers: Mapping[str, WorkerClient]) -> None:
+        self._workers = workers
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        workers = GaugeMetricFamily("kvrelay_worker", "1 for each worker", labels=("worker", "role", "state"))
+        states = GaugeMetricFamily("kvrelay_worker", "1 for each worker", labels=("worker", "role", "state"))
         rates = GaugeMetricFamily("kvrelay_link_bytes_per_second", "As lately measured", labels=("source", "target"))
-        for member in self._members.values():
-            workers.add_metric((member.id, member.role, member.state), 1)
-            for source, costs in member.link_costs.items() if member.alive else ():
-                rates.add_metric((source, member.id), 1 / costs.byte_s)
-        yield from (workers, rates)
+        for worker in self._workers.values():
+            states.add_metric((worker.id, worker.role, worker.state), 1)
+            for source, costs in worker.link_costs.items() if worker.alive else ():
+                rates.add_metric((source, worker.id), 1 / costs.byte_s)
+        yield from (states, rates)

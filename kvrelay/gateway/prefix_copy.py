@@ -23,7 +23,7 @@ class _CalledOff(Exception):
 
 
 async def copy_prefix(
-    job: Job, keys: list[bytes], copy: PrefixCopy, source: WorkerClient, receiver: WorkerClient, record: AttemptStats
+    job: Job, keys: list[bytes], copy: PrefixCopy, source: WorkerClient, receiver: WorkerClient, stats: AttemptStats
 ) -> None:
     """It never fails: whatever does not arrive, the job computes."""
     started = time.monotonic()
@@ -41,16 +41,16 @@ async def copy_prefix(
 
     async def expect(kind: type[Event]) -> Event:
         while True:
-            member, event = await inbox.get()
+            worker, event = await inbox.get()
             if isinstance(event, kind):
                 return event
-            if member is source and isinstance(event, Lost) and event.loss == "drained":
+            if worker is source and isinstance(event, Lost) and event.loss == "drained":
                 continue
-            if isinstance(event, Failed | Lost) and (member is receiver or kind is Offered):
+            if isinstance(event, Failed | Lost) and (worker is receiver or kind is Offered):
                 raise _CalledOff
 
-    for member in (source, receiver):
-        member.assign(prefix, keys[: copy.tokens // BLOCK_TOKENS], inbox)
+    for worker in (source, receiver):
+        worker.assign(prefix, keys[: copy.tokens // BLOCK_TOKENS], inbox)
     LinkLoad(source.load_tracker, receiver.load_tracker).add(prefix.id, copy.plan.link_s)
     try:
         with contextlib.suppress(_CalledOff, TimeoutError):
@@ -61,14 +61,14 @@ async def copy_prefix(
                 resident = (await expect(Reserved)).resident
             receiver.send(messages.Restore(source.info.peer, offer))
             receiver.send(messages.Settle(prefix.id))
-            record.timeline.await_transfer(receiver.id, source.id)
+            stats.timeline.await_transfer(receiver.id, source.id)
             fetched = await expect(Fetched)
-            record.timeline.note_fetched(receiver.id, fetched)
-            source.forget(prefix)
-            record.timeline.note_restored(receiver.id, (await expect(Settled)).spans)
-            record.copied, record.copied_tokens = fetched, max(0, offer.tokens - resident)
+            stats.timeline.note_fetched(receiver.id, fetched)
+            source.free(prefix)
+            stats.timeline.note_restored(receiver.id, (await expect(Settled)).spans)
+            stats.copied, stats.copied_tokens = fetched, max(0, offer.tokens - resident)
     finally:
-        source.forget(prefix)
-        receiver.forget(prefix)
-        record.timeline.give_up()
-        record.copy_s = time.monotonic() - started
+        source.free(prefix)
+        receiver.free(prefix)
+        stats.timeline.give_up()
+        stats.copy_s = time.monotonic() - started

@@ -12,7 +12,7 @@ from kvrelay.gateway.directory import Roster
 from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.models.model import Fingerprint
 from kvrelay.protocol import messages
-from kvrelay.protocol.messages import Release, WorkerInfo, public_name
+from kvrelay.protocol.messages import WeightsRelease, WorkerInfo, short_version
 from kvrelay.results import ROLES
 from kvrelay.routing.prefixes import Level, PrefixIndex
 from kvrelay.transport.handshake import HANDSHAKE_S
@@ -25,12 +25,12 @@ RELINK_S = 5.0
 
 class WorkerRegistry:
     def __init__(self, secret: bytes) -> None:
-        self.members: dict[str, WorkerClient] = {}
+        self.workers: dict[str, WorkerClient] = {}
         """Each worker's latest connection, alive or not."""
         self.prefixes: dict[Level, PrefixIndex] = {level: PrefixIndex() for level in get_args(Level)}
         self.first: WorkerInfo | None = None
         """The worker that all others must match, so that no answer comes from two models."""
-        self.release = Release(0, "")
+        self.release = WeightsRelease(0, "")
         """The latest that any worker has told of."""
         self.problems: dict[object, str] = {}
         """By worker, or by a link's two ends."""
@@ -57,9 +57,9 @@ class WorkerRegistry:
         return self.serving(self.release.version)
 
     def serving(self, version: str) -> list[WorkerClient]:
-        return [member for member in self.members.values() if member.available and member.has(version)]
+        return [worker for worker in self.workers.values() if worker.available and worker.has(version)]
 
-    def switch_to(self, release: Release) -> None:
+    def switch_to(self, release: WeightsRelease) -> None:
         if release.supersedes(self.release):
             self.release = release
             self.announce()
@@ -75,18 +75,18 @@ class WorkerRegistry:
     def names(self) -> list[str]:
         """Of every worker that there is or should be."""
         absent = (name for name in self._unlisted if name.startswith(ROLES) and " " not in name)
-        return sorted({*self.members, *self._listed, *absent})
+        return sorted({*self.workers, *self._listed, *absent})
 
     def missing(self) -> list[str]:
         """What stands between the cluster and its being whole."""
         absent = dict(self._unlisted)
         for name in self._listed:
-            member = self.members.get(name)
-            if not (member and member.healthy):
-                absent[name] = self.problems.get(name) or f"{name} is {member.state if member else 'joining'}"
-            elif not member.has(self.release.version):
-                last_time = f"; last time, {member.weights_problem}" * bool(member.weights_problem)
-                absent[name] = f"{name} is getting the weights {public_name(self.release.version)}{last_time}"
+            worker = self.workers.get(name)
+            if not (worker and worker.healthy):
+                absent[name] = self.problems.get(name) or f"{name} is {worker.state if worker else 'joining'}"
+            elif not worker.has(self.release.version):
+                last_time = f"; last time, {worker.weights_problem}" * bool(worker.weights_problem)
+                absent[name] = f"{name} is getting the weights {short_version(self.release.version)}{last_time}"
         for source, receiver in self._unlinked():
             link = f"the link from {source.id} to {receiver.id}"
             absent[link] = self.problems.get((source.id, receiver.id)) or f"{link} is being measured"
@@ -102,25 +102,25 @@ class WorkerRegistry:
     def close(self) -> None:
         for task in self._tasks.values():
             task.cancel()
-        for member in self.members.values():
-            member.close()
+        for worker in self.workers.values():
+            worker.close()
 
     def announce(self) -> None:
         """Have `until` check its conditions again."""
-        for member in self.members.values():
-            if member.weight_versions.release.supersedes(self.release):
-                self.release = member.weight_versions.release
+        for worker in self.workers.values():
+            if worker.weight_versions.release.supersedes(self.release):
+                self.release = worker.weight_versions.release
         self._changed.set()
         self._changed.clear()
 
     async def _keep_attached(self, name: str) -> None:
         while True:
-            if (info := self._listed.get(name)) and (member := await self._attach(info)):
-                if name in self.members:
+            if (info := self._listed.get(name)) and (worker := await self._attach(info)):
+                if name in self.workers:
                     log.warning("%s is back", name)
-                self.members[name] = member
+                self.workers[name] = worker
                 self.announce()
-                await self.until(lambda: not self.members[name].alive)
+                await self.until(lambda: not self.workers[name].alive)
             await asyncio.sleep(REATTACH_S)
 
     async def _attach(self, info: WorkerInfo) -> WorkerClient | None:
@@ -130,25 +130,25 @@ class WorkerRegistry:
             wanted = self.first.identity.without_weights() if self.release.number else self.first.identity
             if difference := wanted.difference(info.identity):
                 raise LinkError(f"it and {self.first.id} cannot serve together: {difference}")
-            member = await WorkerClient.attach(info, self._secret, self.prefixes, self.announce)
+            worker = await WorkerClient.attach(info, self._secret, self.prefixes, self.announce)
         except LinkError as error:
             self.problems[info.id] = f"{info.id} on {info.peer.host}: {error}"
             self.announce()
             return None
         self.problems.pop(info.id, None)
-        return member
+        return worker
 
     def _unlinked(self) -> list[tuple[WorkerClient, WorkerClient]]:
         """Other pairs are linked when first needed. With no prefill worker, one source stands in for them till then."""
-        members = [member for member in self.members.values() if member.healthy]
-        sources = [member for member in members if member.role == "prefill"] or members[:1]
-        pairs = [(source, receiver) for receiver in members if receiver not in sources for source in sources]
+        workers = [worker for worker in self.workers.values() if worker.healthy]
+        sources = [worker for worker in workers if worker.role == "prefill"] or workers[:1]
+        pairs = [(source, receiver) for receiver in workers if receiver not in sources for source in sources]
         return [pair for pair in pairs if pair not in self._linked]
 
     async def _keep_linked(self) -> None:
         while True:
             await self.until(self._unlinked)
-            self._linked = {pair for pair in self._linked if all(member.alive for member in pair)}
+            self._linked = {pair for pair in self._linked if all(worker.alive for worker in pair)}
             failed = False
             for source, receiver in self._unlinked():  # in turn, or they would measure each other's traffic
                 if source.healthy and receiver.healthy:
@@ -162,7 +162,7 @@ class WorkerRegistry:
     async def _link(self, source: WorkerClient, receiver: WorkerClient) -> bool:
         ends = (source.id, receiver.id)
         try:
-            await receiver.do(partial(messages.LinkTo, source=source.info.peer), 3 * HANDSHAKE_S)
+            await receiver.call(partial(messages.OpenLink, source=source.info.peer), 3 * HANDSHAKE_S)
         except UnavailableError as error:
             self.problems[ends] = f"the link from {source.id} to {error}"
             return False

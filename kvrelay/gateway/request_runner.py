@@ -20,7 +20,7 @@ from kvrelay.gateway.attempt_stats import AttemptStats
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.worker_client import Loss, WorkerClient
 from kvrelay.protocol.job import Job, Sampled
-from kvrelay.protocol.messages import public_name
+from kvrelay.protocol.messages import short_version
 from kvrelay.results import Report, Route
 from kvrelay.routing.prefixes import BLOCK_LEVELS
 
@@ -40,7 +40,7 @@ class RequestRunner:
         self.holder: asyncio.Future[WorkerClient | None] = asyncio.get_running_loop().create_future()
         """The worker that ends up with the prompt's state, as soon as it has it; None if it was left behind."""
         self.on_progress: Callable[[int], None] = lambda tokens: None
-        self.records: list[AttemptStats] = []
+        self.attempts: list[AttemptStats] = []
         self.write_throttle = gateway.write_throttle
         self._gateway = gateway
         self._job = job
@@ -60,17 +60,17 @@ class RequestRunner:
 
     @property
     def cached_tokens(self) -> int:
-        return min(self._cached_on_arrival, next(record.cached_tokens for record in self.records if record.parts))
+        return min(self._cached_on_arrival, next(stats.cached_tokens for stats in self.attempts if stats.prefills))
 
     def report(self) -> Report:
         """That of the last journey, after the story of any others."""
-        report = replace(self.records[-1].report(), weights_version=public_name(self._job.version))
+        report = replace(self.attempts[-1].report(), weights_version=short_version(self._job.version))
         return replace(report, reason="".join(self._history) + report.reason, recoveries=len(self._history))
 
     async def run(self, deliver: Deliver, beside: WorkerClient | None = None) -> None:
         def relay(samples: list[Sampled]) -> bool:
             now = time.monotonic()
-            self._gateway.leaders.remove(self._job, succeeded=True)
+            self._gateway.inflight_prefixes.remove(self._job, succeeded=True)
             for sampled in samples:
                 if self._answer:
                     self._gateway.metrics.token_gap.observe(now - self._last_token_at)
@@ -91,7 +91,7 @@ class RequestRunner:
                 except Interrupted as interruption:
                     self._judge(interruption)
                 finally:
-                    self._gateway.leaders.remove(self._job, succeeded=False)
+                    self._gateway.inflight_prefixes.remove(self._job, succeeded=False)
                     self._end_probation()
                 beside = None
 
@@ -117,11 +117,13 @@ class RequestRunner:
         if beside and self._can_run_beside(beside):
             return router.place_on(self._job, self._keys, beside)
         waited_s = await self._follow_leaders()
-        journey = router.place(self._job, self._keys, self._route)
-        journey.record.waited_s = waited_s
-        prefill, pooled = journey.record.placement.prefill, router.cached_blocks(self._keys, ["pool"])
-        self._gateway.leaders.add(self._job, self._keys, pooled, deadline_s(prefill.queue_s + prefill.compute_s))
-        return journey
+        attempt = router.place(self._job, self._keys, self._route)
+        attempt.stats.waited_s = waited_s
+        prefill, pooled = attempt.stats.placement.prefill, router.cached_blocks(self._keys, ["pool"])
+        self._gateway.inflight_prefixes.add(
+            self._job, self._keys, pooled, deadline_s(prefill.queue_s + prefill.compute_s)
+        )
+        return attempt
 
     def _can_run_beside(self, holder: WorkerClient) -> bool:
         if holder.info.sizes.snapshot:
@@ -139,8 +141,13 @@ class RequestRunner:
 
     async def _follow_leaders(self) -> float:
         """Wait for the jobs that are computing a prefix of this prompt, and return the seconds that it took."""
-        router, leaders, waited_s, began_at = self._gateway.router, self._gateway.leaders, 0.0, time.monotonic()
-        while ahead := leaders.ahead_of(self._job, self._keys, pooled := router.cached_blocks(self._keys, ["pool"])):
+        router, inflight, waited_s, began_at = (
+            self._gateway.router,
+            self._gateway.inflight_prefixes,
+            0.0,
+            time.monotonic(),
+        )
+        while ahead := inflight.ahead_of(self._job, self._keys, pooled := router.cached_blocks(self._keys, ["pool"])):
             if not waited_s:
                 self._cached_on_arrival = router.cached_blocks(self._keys, BLOCK_LEVELS) * BLOCK_TOKENS
             await ahead.done.wait()
@@ -150,21 +157,21 @@ class RequestRunner:
                 break  # no pool kept the prefix, so following again would only run the requests one at a time
         return waited_s
 
-    async def _travel(self, journey: Attempt, deliver: Deliver) -> None:
-        self.records.append(journey.record)
-        journey.on_progress = self.on_progress
+    async def _travel(self, attempt: Attempt, deliver: Deliver) -> None:
+        self.attempts.append(attempt.stats)
+        attempt.on_progress = self.on_progress
         try:
-            await journey.run(deliver, self.write_throttle, self._note_holder)
+            await attempt.run(deliver, self.write_throttle, self._note_holder)
         finally:
-            journey.close()
-            self._gateway.metrics.count_journey(journey.record)
+            attempt.close()
+            self._gateway.metrics.count_attempt(attempt.stats)
 
     def _note_holder(self, holder: WorkerClient | None) -> None:
         if not self.holder.done():
             self.holder.set_result(holder)
 
     def _judge(self, interruption: Interrupted) -> None:
-        losses = self.records[-1].losses
+        losses = self.attempts[-1].losses
         self._failed_on = interruption.worker if interruption.loss == "failed" else ""
         self._blame += sum(BLAME[loss] for loss in losses)
         on_probation = self._probation_ends is not None and BLAME[interruption.loss] > 0
@@ -175,7 +182,7 @@ class RequestRunner:
                 f"{interruption}, and too many workers have now failed while they ran this request; "
                 "it may be the cause, so it was not tried again"
             )
-        self.records[-1].interruption = story = f"{interruption} after {len(self._answer)} tokens"
+        self.attempts[-1].interruption = story = f"{interruption} after {len(self._answer)} tokens"
         self._history.append(f"{story}; then ")
         self._gateway.metrics.recoveries.labels(interruption.loss).inc()
         log.warning("Request %s moves after %d tokens: %s", self._job.id, len(self._answer), interruption)

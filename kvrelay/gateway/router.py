@@ -31,7 +31,7 @@ class Router:
 
     def __init__(self, registry: WorkerRegistry, targets: SLOs) -> None:
         self._registry = registry
-        self._members = registry.members
+        self._workers = registry.workers
         self._targets = targets
         self._lengths = AnswerLengths()
 
@@ -47,12 +47,12 @@ class Router:
     def place(self, job: Job, keys: list[bytes], route: Route | None, avoid: str = "") -> Attempt:
         """Place a job. It goes to the worker named by `avoid` only if no other is in service."""
         serving = self._registry.serving(self._version(job))
-        serving = [member for member in serving if member.id != avoid] or serving
+        serving = [worker for worker in serving if worker.id != avoid] or serving
         views, excuse = _views(serving, keys, job.background), ""
         if lacking := route and ROLES_NEEDED[route] - {view.role for view in views}:
             route, excuse = None, f"{route} needs a {min(lacking)} worker, and none is in service; "
         asked = route is not None
-        if why := self._members[views[0].id].info.immovable:
+        if why := self._workers[views[0].id].info.immovable:
             route = "local" if any(view.role == "decode" for view in views) else "stay"
             asked, excuse = False, f"this model's state cannot be moved, since {why}; "
         options = self._place(job, keys, route, views)
@@ -60,17 +60,17 @@ class Router:
             job, excuse = replace(job, yields=True), f"{excuse}it cannot meet --ttft-slo, so others go first; "
             options = self._place(job, keys, route, _views(serving, keys, background=True))
         self._refresh_avoided_link(options)
-        return Attempt(job, keys, options[0], excuse + explain(options, forced=asked), self._members)
+        return Attempt(job, keys, options[0], excuse + explain(options, forced=asked), self._workers)
 
     def place_on(self, job: Job, keys: list[bytes], holder: WorkerClient) -> Attempt:
         """Run a job on the worker that already has its prompt."""
         [placement] = self._place(job, keys, "local" if holder.role == "decode" else "stay", [holder.view(keys)])
-        return Attempt(job, keys, placement, "it has the prompt", self._members)
+        return Attempt(job, keys, placement, "it has the prompt", self._workers)
 
     def place_hand_off(self, job: Job, source: WorkerClient, receiver: WorkerClient) -> Attempt:
         """Hand a job off from one worker to another, whatever their roles."""
         views = [source.view([])._replace(role="prefill"), receiver.view([])._replace(role="decode")]
-        return Attempt(job, [], self._place(job, [], "remote", views)[0], "as asked", self._members)
+        return Attempt(job, [], self._place(job, [], "remote", views)[0], "as asked", self._workers)
 
     def record_output_length(self, job: Job, output_tokens: int) -> None:
         if job.sampling.stop_tokens and output_tokens < job.sampling.max_tokens:
@@ -80,12 +80,12 @@ class Router:
         return job.version or self._registry.release.version
 
     def _can_lend(self, name: str, job: Job) -> bool:
-        member = self._members.get(name)
-        return bool(member and member.healthy and member.has(self._version(job)))
+        worker = self._workers.get(name)
+        return bool(worker and worker.healthy and worker.has(self._version(job)))
 
     def _place(self, job: Job, keys: list[bytes], route: Route | None, views: list[WorkerView]) -> list[Placement]:
         limit, cached = job.tokens_left, self._registry.prefixes["pool"].cached_tokens(keys)
-        sizes, snapshots = self._members[views[0].id].info.sizes, self._registry.prefixes["snapshot"]
+        sizes, snapshots = self._workers[views[0].id].info.sizes, self._registry.prefixes["snapshot"]
         if sizes.snapshot:
             cached = {name: snapshots.last_held(name, keys, tokens) for name, tokens in cached.items()}
         demand = RoutingRequest(
@@ -105,17 +105,17 @@ class Router:
         for tier in get_args(TierName):
             for name, tokens in self._registry.prefixes[tier].cached_tokens(keys).items():
                 if self._can_lend(name, job) and (name not in best or tokens > best[name].tokens):
-                    best[name] = TierHit(tier, tokens, self._members[name].tier_costs[tier])
+                    best[name] = TierHit(tier, tokens, self._workers[name].tier_costs[tier])
         return best
 
     def _link(self, source: str, receiver: str) -> LinkView:
         """A link that has not been dialled yet is taken to be like its reverse, or else like any other."""
-        member = self._members[receiver]
-        costs = member.link_costs.get(source) or self._members[source].link_costs.get(receiver)
+        worker = self._workers[receiver]
+        costs = worker.link_costs.get(source) or self._workers[source].link_costs.get(receiver)
         costs = costs or next(
-            (c for other in self._members.values() for c in other.link_costs.values()), UNMEASURED_LINK
+            (c for other in self._workers.values() for c in other.link_costs.values()), UNMEASURED_LINK
         )
-        return LinkView(costs, LinkLoad(self._members[source].load_tracker, member.load_tracker).backlog_s)
+        return LinkView(costs, LinkLoad(self._workers[source].load_tracker, worker.load_tracker).backlog_s)
 
     def _refresh_avoided_link(self, options: list[Placement]) -> None:
         """A link that loses for being slow gets no traffic, so it must be probed or it would lose for ever."""
@@ -124,22 +124,22 @@ class Router:
             if option.hand_off is None or (option is chosen and option.hand_off.link_s):
                 continue
             if option.hand_off.recompute or option.restore_s > 0.05 * option.prefill.compute_s + 0.005:
-                self._members[option.decode.id].send(
-                    messages.Refresh(self._members[option.prefill.worker.id].info.peer)
+                self._workers[option.decode.id].send(
+                    messages.MeasureLink(self._workers[option.prefill.worker.id].info.peer)
                 )
 
 
-def _views(members: list[WorkerClient], keys: list[bytes], background: bool) -> list[WorkerView]:
+def _views(workers: list[WorkerClient], keys: list[bytes], background: bool) -> list[WorkerView]:
     """Alike workers share their prices, so that noise in their measurements does not decide between them."""
     alike: defaultdict[object, list[WorkerClient]] = defaultdict(list)
-    for member in members:
-        alike[member.info.peer.host, member.info.device, member.info.kernels, len(member.info.cores)].append(member)
+    for worker in workers:
+        alike[worker.info.peer.host, worker.info.device, worker.info.kernels, len(worker.info.cores)].append(worker)
     views = []
     for group in alike.values():
-        means = ComputeCosts._make(map(fmean, zip(*(member.costs for member in group), strict=True)))
+        means = ComputeCosts._make(map(fmean, zip(*(worker.costs for worker in group), strict=True)))
         shared = means._replace(chunk_tokens=group[0].costs.chunk_tokens)
         shared_s = shared.prefill_s(0, CHUNK_TOKENS)
-        for member in group:
-            stands_out = abs(member.costs.prefill_s(0, CHUNK_TOKENS) / shared_s - 1) > NOISE
-            views.append(member.view(keys, background)._replace(compute=member.costs if stands_out else shared))
+        for worker in group:
+            stands_out = abs(worker.costs.prefill_s(0, CHUNK_TOKENS) / shared_s - 1) > NOISE
+            views.append(worker.view(keys, background)._replace(compute=worker.costs if stands_out else shared))
     return views

@@ -15,8 +15,8 @@ from kvrelay.errors import LinkError, UnavailableError
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Failed, Job, JobEvent, Token
 from kvrelay.protocol.messages import (
-    Done,
     FromWorker,
+    QueryResult,
     Reply,
     ToWorker,
     WeightVersions,
@@ -68,8 +68,8 @@ class Inbox:
         self._events: deque[tuple[WorkerClient, JobEvent]] = deque()
         self._arrival: asyncio.Future[None] | None = None
 
-    def put(self, member: "WorkerClient", event: JobEvent) -> None:
-        self._events.append((member, event))
+    def put(self, worker: "WorkerClient", event: JobEvent) -> None:
+        self._events.append((worker, event))
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
 
@@ -79,9 +79,9 @@ class Inbox:
             await self._arrival
         return self._events.popleft()
 
-    def take_tokens(self, member: "WorkerClient") -> Iterator[Token]:
+    def take_tokens(self, worker: "WorkerClient") -> Iterator[Token]:
         """That worker's tokens which are waiting at the front."""
-        while self._events and self._events[0][0] is member and isinstance(event := self._events[0][1], Token):
+        while self._events and self._events[0][0] is worker and isinstance(event := self._events[0][1], Token):
             self._events.popleft()
             yield event
 
@@ -137,11 +137,11 @@ class WorkerClient:
             except TimeoutError:
                 raise LinkError(f"no answer in {patience_s:g} s") from None
             on_failure.pop_all()
-        member = cls(info, channel, prefixes, on_change)
+        worker = cls(info, channel, prefixes, on_change)
         for event in greeting:
-            member._take(event)
-        member._tasks = [asyncio.create_task(member._read()), asyncio.create_task(member._ping())]
-        return member
+            worker._take(event)
+        worker._tasks = [asyncio.create_task(worker._read()), asyncio.create_task(worker._ping())]
+        return worker
 
     @property
     def role(self) -> Role:
@@ -190,16 +190,16 @@ class WorkerClient:
         if not self.healthy:
             inbox.put(self, Lost(job.id, self._loss or "stuck"))
 
-    def forget(self, job: Job) -> None:
-        self.load_tracker.forget(job.id)
+    def free(self, job: Job) -> None:
+        self.load_tracker.free(job.id)
         if assignment := self._jobs.pop(job.id, None):
             self.load_tracker.answer_tokens -= assignment.answer_tokens
-            self.send(messages.Forget(job.id))
+            self.send(messages.Free(job.id))
 
     def send(self, command: ToWorker) -> None:
         self._channel.send(command)
 
-    async def ask(self, question: Callable[[str], ToWorker], timeout_s: float) -> Any:
+    async def query(self, question: Callable[[str], ToWorker], timeout_s: float) -> Any:
         """The reply to a command made from a query id, or None if the worker is gone or does not answer in time."""
         if not self.alive:
             return None
@@ -213,11 +213,11 @@ class WorkerClient:
         finally:
             del self._queries[query]
 
-    async def do(self, command: Callable[[str], ToWorker], timeout_s: float) -> Done:
+    async def call(self, command: Callable[[str], ToWorker], timeout_s: float) -> QueryResult:
         """Like `ask`, but no answer or a problem is an error."""
-        return self.checked(await self.ask(command, timeout_s))
+        return self.checked(await self.query(command, timeout_s))
 
-    def checked(self, reply: Done | None) -> Done:
+    def checked(self, reply: QueryResult | None) -> QueryResult:
         if reply is None or reply.problem:
             raise UnavailableError(f"{self.id}: {reply.problem if reply else 'it does not answer'}")
         return reply
@@ -264,7 +264,7 @@ class WorkerClient:
         self.close("silent")
 
     def _take_standing(self, state: WorkerState) -> None:
-        before, self.reported = self.state, state
+        before, self.reported = self.reported, state
         if state.stuck > before.stuck:
             log.error("%s has stopped making progress", self.id)
             self._turn_out("stuck")

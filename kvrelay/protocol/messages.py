@@ -12,18 +12,18 @@ from kvrelay.routing.views import WorkerLoad
 from kvrelay.transport.wire import CheckpointManifest, Identity, Peer
 
 
-class Release(Struct, frozen=True, order=True, array_like=True):
+class WeightsRelease(Struct, frozen=True, order=True, array_like=True):
     """The version of the weights that new requests get, after so many updates."""
 
     number: int
     version: str
 
-    def supersedes(self, other: "Release") -> bool:
+    def supersedes(self, other: "WeightsRelease") -> bool:
         """Workers that start with different weights are a mistake, which no order settles."""
         return self.number > 0 and self > other
 
 
-def public_name(version: str) -> str:
+def short_version(version: str) -> str:
     return version[:16]
 
 
@@ -42,7 +42,7 @@ class WorkerInfo:
     cores: tuple[int, ...]
     has_ucx: bool
     blocks: int
-    release: Release
+    release: WeightsRelease
     costs: ComputeCosts
     sizes: StateSizes
     backend: Backend = "tuned"
@@ -60,7 +60,7 @@ class WorkerInfo:
 class WeightVersions(Struct, frozen=True, array_like=True):
     """A worker's weights: the latest release that it knows of, and the versions in its memory and on its disk."""
 
-    release: Release
+    release: WeightsRelease
     loaded: tuple[str, ...] = ()
     stored: tuple[str, ...] = ()
 
@@ -120,22 +120,22 @@ class Settle(Command, frozen=True):
     job: str
 
 
-class Forget(Command, frozen=True):
+class Free(Command, frozen=True):
     """Ends a job, a speed test or an upload if it has not ended. Each gets one."""
 
     job: str
 
 
-class Refresh(Command, frozen=True):
+class MeasureLink(Command, frozen=True):
     """Measure the link from this source again."""
 
     source: Peer
 
 
-class Keep(Command, frozen=True):
+class KeepVersions(Command, frozen=True):
     """The latest release that this gateway knows of, and all the versions that it needs."""
 
-    release: Release
+    release: WeightsRelease
     versions: list[str]
 
 
@@ -145,20 +145,20 @@ class Query(Command, frozen=True):
     query: str
 
 
-class Inspect(Query, frozen=True):
+class GetStatus(Query, frozen=True):
     pass
 
 
-class LinkTo(Query, frozen=True):
+class OpenLink(Query, frozen=True):
     source: Peer
 
 
-class Direct(Query, frozen=True):
+class SetState(Query, frozen=True):
     role: Role | None = None
     draining: bool | None = None
 
 
-class Examine(Query, frozen=True):
+class RunChecks(Query, frozen=True):
     pass
 
 
@@ -229,7 +229,7 @@ class EraseWeights(Query, frozen=True):
     pass
 
 
-class Carried(Struct, frozen=True):
+class WeightTransferStats(Struct, frozen=True):
     transport: str
     bytes_per_s: float
 
@@ -238,7 +238,7 @@ class Reply(Struct, frozen=True, tag=True, array_like=True):
     query: str
 
 
-class Done(Reply, frozen=True):
+class QueryResult(Reply, frozen=True):
     problem: str | None = None
     peer: Peer | None = None
     results: tuple[TransferResult, ...] = ()
@@ -247,10 +247,10 @@ class Done(Reply, frozen=True):
     """The problem lies in the weights, and not in the worker."""
     version: str = ""
     manifest: CheckpointManifest | None = None
-    carried: Carried | None = None
+    transfer: WeightTransferStats | None = None
 
 
-class Inspection(Reply, frozen=True):
+class StatusReply(Reply, frozen=True):
     requests: int
     prompts: int
     streams: int
@@ -273,8 +273,10 @@ class WorkerUpdate(Struct, frozen=True, tag=True, array_like=True):
     evicted: dict[Level, list[bytes]]
 
 
-JobCommand = Generate | Reserve | Prefill | Lend | Restore | Resume | Settle | Forget
-AnyQuery = Inspect | LinkTo | Direct | Examine | Purge | Reset | OpenSpeedTest | RunSpeedTest
+JobCommand = Generate | Reserve | Prefill | Lend | Restore | Resume | Settle | Free
+AnyQuery = GetStatus | OpenLink | SetState | RunChecks | Purge | Reset | OpenSpeedTest | RunSpeedTest
 WeightsQuery = PutWeights | LoadUpload | LendWeights | FetchWeights | LoadWeights | EraseWeights
-ToWorker = Attach | Ping | JobCommand | Refresh | Keep | AnyQuery | WeightsQuery
-FromWorker = Reserved | Offered | Fetched | Settled | Progress | Token | Failed | Done | Inspection | WorkerUpdate
+ToWorker = Attach | Ping | JobCommand | MeasureLink | KeepVersions | AnyQuery | WeightsQuery
+FromWorker = (
+    Reserved | Offered | Fetched | Settled | Progress | Token | Failed | QueryResult | StatusReply | WorkerUpdate
+)

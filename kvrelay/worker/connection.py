@@ -20,7 +20,7 @@ from kvrelay.kv_transfer.loading import TierLoader
 from kvrelay.prefill_worker.offer import Offer
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import JobEvent, Token
-from kvrelay.protocol.messages import Done, Inspection, Reply, ToWorker, WorkerState, WorkerUpdate
+from kvrelay.protocol.messages import QueryResult, Reply, StatusReply, ToWorker, WorkerState, WorkerUpdate
 from kvrelay.results import LinkStatus, TierStatus
 from kvrelay.routing.costs import StateSizes
 from kvrelay.routing.prefixes import Level
@@ -146,16 +146,16 @@ class GatewayConnection:
                 self._offers[job.id] = Offer(shop.engine, shop.followers, job, computes, self._emit)
                 shop.offers[job.id] = self._offers[job.id]
                 self._offers[job.id].start()
-            case messages.Forget(name):
+            case messages.Free(name):
                 self._forget(name)
-            case messages.Inspect(query):
+            case messages.GetStatus(query):
                 self._emit(self._inspection(query))
-            case messages.Direct(query, role, draining):
+            case messages.SetState(query, role, draining):
                 now = shop.state
                 shop.change_state(role=role or now.role, draining=now.draining if draining is None else draining)
-                self._emit(Done(query))
-            case messages.Examine(query):
-                self._emit(Done(query, checks=tuple(run_checks(shop.peer.worker, shop.engine, shop.ucx))))
+                self._emit(QueryResult(query))
+            case messages.RunChecks(query):
+                self._emit(QueryResult(query, checks=tuple(run_checks(shop.peer.worker, shop.engine, shop.ucx))))
             case messages.Purge(query, keys):
                 self._in_background(query, self._purge(query, keys))
             case messages.Reset(query, link_bytes_per_s, evict):
@@ -163,16 +163,16 @@ class GatewayConnection:
                 if evict:
                     shop.engine.pool.evict_idle()
                     shop.engine.hidden.pool.evict_idle()
-                self._emit(Done(query))
-            case messages.Refresh(source):
+                self._emit(QueryResult(query))
+            case messages.MeasureLink(source):
                 self._in_background("", self._refresh(source))
-            case messages.LinkTo(query, source):
+            case messages.OpenLink(query, source):
                 self._in_background(query, self._link_to(query, source))
             case messages.OpenSpeedTest(query, test):
                 self._openings[test] = self._in_background(query, self._open_test(command))
             case messages.RunSpeedTest(query, test, size):
                 self._in_background(query, self._run_test(query, self._tests[test], size))
-            case messages.Keep(release, versions):
+            case messages.KeepVersions(release, versions):
                 shop.weight_loader.retain(self, versions, release)
             case messages.PutWeights(query, upload) | messages.LoadUpload(query, upload):
                 self._uploads.add(upload)
@@ -190,7 +190,7 @@ class GatewayConnection:
             self._uploads.remove(name)
             self._shop.weight_loader.forget_upload(name)
 
-    def _inspection(self, query: str) -> Inspection:
+    def _inspection(self, query: str) -> StatusReply:
         shop = self._shop
         links = [
             LinkStatus(
@@ -219,7 +219,7 @@ class GatewayConnection:
         ]
         batcher, pool = shop.engine.batcher, shop.engine.pool
         sequences = batcher.waiting + batcher.admitted
-        return Inspection(
+        return StatusReply(
             query=query,
             requests=len(sequences),
             prompts=sum(sequence.has_prompt_left for sequence in sequences),
@@ -231,38 +231,38 @@ class GatewayConnection:
             tiers=tiers,
         )
 
-    async def _purge(self, query: str, keys: list[bytes]) -> Done:
+    async def _purge(self, query: str, keys: list[bytes]) -> QueryResult:
         await self._shop.engine.purge(keys)
-        return Done(query)
+        return QueryResult(query)
 
-    async def _refresh(self, source: Peer) -> Done:
+    async def _refresh(self, source: Peer) -> QueryResult:
         await (await self._shop.links.link_to(source)).refresh()
-        return Done("")
+        return QueryResult("")
 
-    async def _link_to(self, query: str, source: Peer) -> Done:
+    async def _link_to(self, query: str, source: Peer) -> QueryResult:
         await self._shop.links.link_to(source)
-        return Done(query)
+        return QueryResult(query)
 
-    async def _open_test(self, command: messages.OpenSpeedTest) -> Done:
+    async def _open_test(self, command: messages.OpenSpeedTest) -> QueryResult:
         shop = self._shop
         me, ucx = shop.peer, shop.ucx if command.use_ucx else None
         store = shop.engine.store if shop.engine.store.bytes_per_token else shop.engine.snapshots.store
         test = await asyncio.to_thread(SpeedTest, store.states, command.largest, shop.pacer, shop.secret)
         self._tests[command.test] = test
         if command.source is None:
-            return Done(command.query, peer=await test.offer(me.worker, me.host, ucx))
+            return QueryResult(command.query, peer=await test.offer(me.worker, me.host, ucx))
         await test.connect(me.worker, me.host, ucx, command.source)
-        return Done(command.query)
+        return QueryResult(command.query)
 
-    async def _run_test(self, query: str, test: SpeedTest, size: int) -> Done:
-        return Done(query, results=tuple(await test.measure(size)))
+    async def _run_test(self, query: str, test: SpeedTest, size: int) -> QueryResult:
+        return QueryResult(query, results=tuple(await test.measure(size)))
 
-    def _in_background(self, query: str, work: Coroutine[Any, Any, Done]) -> asyncio.Task[None]:
+    def _in_background(self, query: str, work: Coroutine[Any, Any, QueryResult]) -> asyncio.Task[None]:
         async def reply() -> None:
             try:
                 self._emit(await work)
             except LinkError as error:
-                self._emit(Done(query, problem=str(error)))
+                self._emit(QueryResult(query, problem=str(error)))
 
         task = asyncio.create_task(reply())
         self._tasks.add(task)

@@ -8,7 +8,7 @@ import psutil
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.engine import Engine
-from kvrelay.protocol.messages import public_name
+from kvrelay.protocol.messages import short_version
 from kvrelay.results import Check
 from kvrelay.transport import rdma
 from kvrelay.transport.ucx import Ucx
@@ -31,7 +31,7 @@ def run_checks(name: str, engine: Engine, ucx: Ucx | None) -> Iterator[Check]:
 
 def _model(engine: Engine) -> tuple[str, str]:
     model, fingerprint = engine.model, engine.model.fingerprint
-    finding = f"on the {model.backend} back end in {fingerprint.dtype}, weights {public_name(fingerprint.weights)}"
+    finding = f"on the {model.backend} back end in {fingerprint.dtype}, weights {short_version(fingerprint.weights)}"
     return finding, f"Each token recomputes its whole sequence, since {model.immovable}" if model.immovable else ""
 
 

@@ -154,8 +154,8 @@ async def test_health_reports_a_service_that_has_work_and_makes_no_progress(tiny
 
 async def test_a_departed_worker_stops_limiting_the_length_of_requests(tiny_folder):
     async with local_cluster(tiny_folder, prefill=0, decode=2) as cluster:
-        member = cluster.service.gateway.members["decode-1"]
-        member.info = dataclasses.replace(member.info, blocks=4)
+        worker = cluster.service.gateway.workers["decode-1"]
+        worker.info = dataclasses.replace(worker.info, blocks=4)
         assert cluster.service.max_model_len < 500
         cluster.workers["decode-1"].close()
         await eventually(lambda: cluster.service.max_model_len == 1024, "the limit rose")

@@ -25,7 +25,7 @@ async def test_a_drain_moves_every_gateways_requests_and_can_be_undone(cluster, 
     await brake.held()
     await eventually(lambda: len(cluster.workers["decode-0"].engine.batcher.admitted) == 2, "both were there")
     draining = asyncio.create_task(other.client.drain("decode-0"))
-    await eventually(lambda: not cluster.service.gateway.members["decode-0"].available, "the first gateway heard")
+    await eventually(lambda: not cluster.service.gateway.workers["decode-0"].available, "the first gateway heard")
     brake.release()
     drained = await draining
     assert (drained.state, drained.requests, drained.blocks_held) == ("drained", 0, 0)
@@ -45,7 +45,7 @@ async def test_a_drained_prefill_worker_first_finishes_the_prompts_that_it_has(c
     request = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=9, **SPLIT))
     await brake.held()
     draining = asyncio.create_task(cluster.client.drain("prefill-0"))
-    await eventually(lambda: not cluster.service.gateway.members["prefill-0"].available, "the drain began")
+    await eventually(lambda: not cluster.service.gateway.workers["prefill-0"].available, "the drain began")
     assert (await states(cluster.client))["prefill-0"] == "draining"
     brake.release()
     answer = await request

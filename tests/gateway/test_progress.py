@@ -8,8 +8,7 @@ from kvrelay import KvrelayError
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine import executor as runner
 from kvrelay.engine.scheduler import Scheduler
-from kvrelay.gateway import attempt as journey
-from kvrelay.gateway import gateway
+from kvrelay.gateway import attempt, gateway
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Job, Sampling
 from kvrelay.worker import connection
@@ -34,7 +33,7 @@ def fail_forward(worker, when):
 
 
 async def test_reservations_in_both_directions_do_not_deadlock_when_roles_are_swapped(tiny_folder, monkeypatch):
-    monkeypatch.setattr(journey, "GRACE_S", 600)  # so that the workers must end it, and not the deadline
+    monkeypatch.setattr(attempt, "GRACE_S", 600)  # so that the workers must end it, and not the deadline
     prompts = [tiny.prompt(20 * B, seed) for seed in range(8)]
     async with local_cluster(tiny_folder, pool_tokens=32 * B) as cluster:
         first, second = (cluster.workers[name].engine.batcher for name in ("decode-0", "prefill-0"))
@@ -56,7 +55,7 @@ async def test_reservations_in_both_directions_do_not_deadlock_when_roles_are_sw
 
 @pytest.mark.parametrize("withheld", ["_admit", "plan"], ids=["no offer", "no first token"])
 async def test_the_decode_worker_recomputes_when_a_hand_off_is_overdue(tiny_folder, monkeypatch, withheld):
-    monkeypatch.setattr(journey, "GRACE_S", 0.2)
+    monkeypatch.setattr(attempt, "GRACE_S", 0.2)
     async with local_cluster(tiny_folder) as cluster:
         setattr(cluster.workers["prefill-0"].engine.batcher, withheld, lambda *_: [])
         answer = await cluster.client.generate(PROMPT, max_tokens=4, **SPLIT)
@@ -66,7 +65,7 @@ async def test_the_decode_worker_recomputes_when_a_hand_off_is_overdue(tiny_fold
 
 
 async def test_a_request_stops_following_one_that_is_overdue(tiny_folder, monkeypatch):
-    monkeypatch.setattr(journey, "GRACE_S", 0.2)
+    monkeypatch.setattr(attempt, "GRACE_S", 0.2)
     async with local_cluster(tiny_folder) as cluster:
         stuck = cluster.workers["decode-0"].engine.batcher
         stuck._admit = lambda: None
@@ -81,7 +80,7 @@ async def test_a_service_with_work_and_no_progress_is_stalled_and_an_idle_one_is
     monkeypatch.setattr(gateway, "STALLED_S", 0.3)
     async with local_cluster(tiny_folder, prefill=0) as cluster:
         hub, engine = cluster.service.gateway, cluster.workers["decode-0"].engine
-        await eventually(lambda: hub.members["decode-0"].load_tracker.reported.idle_s > 0.3, "the worker was idle")
+        await eventually(lambda: hub.workers["decode-0"].load_tracker.reported.idle_s > 0.3, "the worker was idle")
         assert not hub.stalled
         engine.batcher._admit = lambda: None
         request = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=4))
@@ -139,7 +138,7 @@ async def test_a_request_is_not_sent_to_a_worker_whose_slots_are_full(tiny_folde
     monkeypatch.setattr("kvrelay.engine.scheduler.MAX_ADMITTED", 8)
     async with local_cluster(tiny_folder, pool_tokens=16_384) as cluster:
         front = cluster if same_gateway else await cluster.add_gateway()
-        full, seen = cluster.workers["decode-0"].engine.batcher, front.service.gateway.members["decode-0"]
+        full, seen = cluster.workers["decode-0"].engine.batcher, front.service.gateway.workers["decode-0"]
         full.plan = lambda *limits: [] if len(full.admitted) == 8 else Scheduler.plan(full, *limits)
         long = asyncio.create_task(cluster.client.generate([1], n=8, max_tokens=900, route="local", **GREEDY))
         await eventually(lambda: seen.load_tracker.free_slots == 0, "the slots were reported to be full")
@@ -151,12 +150,12 @@ async def test_a_request_is_not_sent_to_a_worker_whose_slots_are_full(tiny_folde
 async def test_questions_on_one_long_prefix_are_not_predicted_to_wait_for_blocks(tiny_folder):
     async with local_cluster(tiny_folder, prefill=0, pool_tokens=4096) as cluster:
         context = await cluster.client.create_context(tiny.prompt(800, "document"))
-        member = cluster.service.gateway.members["decode-0"]
+        client = cluster.service.gateway.workers["decode-0"]
         brake = Brake(cluster.workers["decode-0"])
         asking = [tokens(cluster.client, [seed], context=context.id, max_tokens=3) for seed in range(14)]
         answers = asyncio.gather(*asking)
-        await eventually(lambda: member.view([]).decoding == 14, "all were placed")
-        assert member.view([]).free_tokens == 4096 - 800 - 14
+        await eventually(lambda: client.view([]).decoding == 14, "all were placed")
+        assert client.view([]).free_tokens == 4096 - 800 - 14
         brake.release()
         await answers
 
@@ -164,13 +163,13 @@ async def test_questions_on_one_long_prefix_are_not_predicted_to_wait_for_blocks
 async def test_steps_go_on_between_the_commands_of_a_burst(tiny_folder, monkeypatch):
     monkeypatch.setattr(connection, "COMMAND_BURST_S", 0)
     async with local_cluster(tiny_folder, prefill=0) as cluster:
-        engine, member = cluster.workers["decode-0"].engine, cluster.service.gateway.members["decode-0"]
+        engine, client = cluster.workers["decode-0"].engine, cluster.service.gateway.workers["decode-0"]
         stream = asyncio.create_task(tokens(cluster.client, [1], max_tokens=1000))
         await eventually(lambda: engine.batcher.streams, "the stream began")
         [sequence], submit, lengths = engine.batcher.streams, engine.submit, []
         engine.submit = lambda other: lengths.append(len(sequence.tokens)) or submit(other)
         for number in range(40):
-            member.send(messages.Lend(Job(str(number), [2], Sampling(1))))
+            client.send(messages.Lend(Job(str(number), [2], Sampling(1))))
         await eventually(lambda: len(lengths) == 40, "the burst was taken in")
         assert lengths[0] < lengths[-1]
         await stream

@@ -8,7 +8,7 @@ import pytest
 from kvrelay import DeadlineExceededError, KvrelayError
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine import watchdog
-from kvrelay.gateway import worker_client as member
+from kvrelay.gateway import worker_client
 from kvrelay.worker import connection
 from tests.support import tiny
 from tests.support.clusters import SPLIT, Brake, assert_clean, eventually, local_cluster, states, tokens, until_ready
@@ -66,7 +66,7 @@ async def test_a_hung_engine_is_left_although_its_heartbeats_go_on(cluster, expe
     request, brake = await held_mid_stream(cluster)
     answer = await request
     assert answer.choices[0].token_ids == expected and "decode-0 stopped making progress" in answer.report.reason
-    assert cluster.service.gateway.members["decode-0"].alive
+    assert cluster.service.gateway.workers["decode-0"].alive
     assert (await states(cluster.client))["decode-0"] == "unresponsive"
     brake.release()
     await until_ready(cluster.client)
@@ -83,9 +83,9 @@ async def test_a_step_that_is_as_long_as_predicted_is_no_hang(cluster, monkeypat
 
 
 async def test_a_stall_of_the_gateway_is_not_held_against_its_workers(cluster, monkeypatch):
-    monkeypatch.setattr(member, "PING_EVERY_S", 0.1)
+    monkeypatch.setattr(worker_client, "PING_EVERY_S", 0.1)
     request, brake = await held_mid_stream(cluster)
-    time.sleep(2 * member.SILENT_PINGS * member.PING_EVERY_S)
+    time.sleep(2 * worker_client.SILENT_PINGS * worker_client.PING_EVERY_S)
     brake.release()
     assert (await request).report.recoveries == 0
 
@@ -163,7 +163,7 @@ async def test_suspects_wait_for_a_worker_side_by_side_and_not_in_turn(cluster, 
     await eventually(lambda: len(cluster.workers["decode-0"].engine.batcher.admitted) == 3, "all three began")
     for name in sorted(cluster.workers, reverse=True):
         cluster.workers[name].close()
-        await eventually(lambda name=name: not cluster.service.gateway.members[name].alive, "it was missed")
+        await eventually(lambda name=name: not cluster.service.gateway.workers[name].alive, "it was missed")
     await eventually(lambda: cluster.service.gateway.metrics.recoveries.labels("lost")._value.get() == 3, "all moved")
     assert not cluster.service.gateway.probation.locked()
     for brake in brakes:
@@ -177,7 +177,7 @@ async def test_a_worker_frees_what_a_silent_gateway_held(cluster, monkeypatch):
     monkeypatch.setattr(connection, "SILENT_GATEWAY_S", 1.0)
     decode, [attached] = cluster.workers["decode-0"], cluster.workers["decode-0"]._shop.connections
     await cluster.client.status()
-    monkeypatch.setattr(member.WorkerClient, "send", lambda *_: None)
+    monkeypatch.setattr(worker_client.WorkerClient, "send", lambda *_: None)
     await eventually(lambda: attached not in decode._shop.connections, "the worker gave the gateway up")
     brake.release()
     await eventually(lambda: not decode.engine.pool.held, "its blocks were freed")

@@ -16,7 +16,7 @@ async def test_a_prompt_that_cannot_meet_its_target_lets_others_go_first(tiny_fo
         for name, worker in cluster.workers.items():
             costs = ComputeCosts._make(1e-9 for _ in ComputeCosts._fields)
             worker.engine.costs = costs._replace(step_s=1e-3, token_s=1e-3, chunk_tokens=256)
-            cluster.service.gateway.members[name].costs = worker.engine.costs
+            cluster.service.gateway.workers[name].costs = worker.engine.costs
         computer = cluster.workers["decode-0" if route == "local" else "prefill-0"]
         chunks, brake, batcher = count_prompt_tokens(cluster), Brake(computer), computer.engine.batcher
 

@@ -154,8 +154,8 @@ async def test_lossy_state_is_smaller_and_never_serves_another_request(tiny_fold
 def make_computing_dear(cluster, monkeypatch):
     """On a tiny model, a message costs as much as a prompt. A real model's prices are nearer these."""
     monkeypatch.setattr("kvrelay.engine.engine.corrected", lambda costs, *_: costs)
-    for worker, member in zip(cluster.workers.values(), cluster.service.gateway.members.values(), strict=True):
-        member.costs = worker.engine.costs = worker.engine.costs._replace(token_s=0.1, project_s=0.1)
+    for worker, client in zip(cluster.workers.values(), cluster.service.gateway.workers.values(), strict=True):
+        client.costs = worker.engine.costs = worker.engine.costs._replace(token_s=0.1, project_s=0.1)
 
 
 @pytest.mark.parametrize("route", ["remote", "stay"])

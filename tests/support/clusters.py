@@ -263,7 +263,7 @@ async def empty_pools(cluster):
     for name, worker in cluster.workers.items():
         await eventually(lambda pool=worker.engine.pool: not pool.held, "the blocks were let go")
         await worker.engine.offloader.settled()
-        await cluster.service.gateway.members[name].do(
+        await cluster.service.gateway.workers[name].call(
             partial(Reset, link_bytes_per_s=worker.pacer.bytes_per_s, evict=True), 10
         )
 

@@ -14,7 +14,7 @@ from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.errors import ModelError
 from kvrelay.gateway.weights import versions
 from kvrelay.gateway.weights.deployed import ResumingDirectory
-from kvrelay.protocol.messages import Release
+from kvrelay.protocol.messages import WeightsRelease
 from kvrelay.settings import Settings
 from kvrelay.worker.weights import loader as weight_loader
 from kvrelay.worker.weights import saved
@@ -45,7 +45,7 @@ async def detached_gateway(cluster, folder):
     following = asyncio.create_task(follow_roster(service.gateway, service.directory))
     try:
         async with listen(service) as addresses, AsyncClient(addresses.grpc) as client:
-            await eventually(lambda: len(service.gateway.members) == 2, "it found the workers")
+            await eventually(lambda: len(service.gateway.workers) == 2, "it found the workers")
             yield client
     finally:
         following.cancel()
@@ -141,7 +141,7 @@ def test_only_the_latest_updates_of_each_model_are_kept(tmp_path):
     for number, first in enumerate("abbbbb"):
         shelf = CheckpointStore(tmp_path, bytes([number]), "decode-0", first * 64, tmp_path / "model")
         shelf.add(version := str(number) * 64, shelf.new_folder())
-        shelf.record_release(Release(1, version))
+        shelf.record_release(WeightsRelease(1, version))
         shelf.erase()
         shelf.close()
     assert [version[0] for version in saved_versions(tmp_path)] == ["0", "3", "4", "5"]

@@ -79,8 +79,8 @@ def _view(trace: Trace) -> RequestView:
         first_token_ms=None if trace.first_token_s is None else _ms(trace.first_token_s),
         token_ms=None if token_s is None else _ms(token_s),
         duration_ms=_ms(now - trace.arrived_at),
-        moves=sum(record.interruption is not None for record in trace.records),
-        legs=[_leg(trace, record) for record in trace.records[-LEGS_SHOWN:]],
+        moves=sum(stats.interruption is not None for stats in trace.attempts),
+        legs=[_leg(trace, stats) for stats in trace.attempts[-LEGS_SHOWN:]],
         bars=[
             BarView(bar.lane, bar.worker, start_ms, end_ms, bar.tokens, bar.source, bar.measured)
             for bar in _bars(trace, now)
@@ -93,34 +93,34 @@ def _bars(trace: Trace, now: float) -> list[Bar]:
     """Time in the gateway before each placement counts as queueing: tokenizing, or waiting for a worker or a prefix."""
     bars: list[list[Bar]] = []
     unplaced_since: float | None = trace.arrived_at
-    for record in trace.records:
-        queue, *rest = record.timeline.bars(now, record.last_token_at)
+    for stats in trace.attempts:
+        queue, *rest = stats.timeline.bars(now, stats.last_token_at)
         bars.append([queue._replace(began_at=unplaced_since or queue.began_at), *rest])
-        unplaced_since = record.timeline.ended_at if record.interruption else None
+        unplaced_since = stats.timeline.ended_at if stats.interruption else None
     waiting = [Bar("queue", "", unplaced_since, now)] if unplaced_since else []
     return [bar for leg in bars[-LEGS_SHOWN:] for bar in leg] + waiting
 
 
-def _leg(trace: Trace, record: AttemptStats) -> LegView:
-    placement, timeline = record.placement, record.timeline
-    report = record.report() if record.parts else None
+def _leg(trace: Trace, stats: AttemptStats) -> LegView:
+    placement, timeline = stats.placement, stats.timeline
+    report = stats.report() if stats.prefills else None
     actual_ms = {"queue": report.ms.queue, "prefill": report.ms.prefill} if report else {}
     # Between the two workers' first tokens, a report would say that the first one ended the answer.
-    if report and (record.answered or record.parts[-1].worker == placement.decode.id):
+    if report and (stats.answered or stats.prefills[-1].worker == placement.decode.id):
         actual_ms["restore"] = report.ms.restore
     else:
         report = None
     predicted_s = placement.prefill.queue_s + placement.prefill.compute_s + placement.restore_s
     return LegView(
         route=placement.route,
-        reason=report.reason if report else "; ".join(filter(None, (record.reason, record.problem))),
-        prefill_worker=record.parts[0].worker if record.parts else placement.prefill.worker.id,
+        reason=report.reason if report else "; ".join(filter(None, (stats.reason, stats.problem))),
+        prefill_worker=stats.prefills[0].worker if stats.prefills else placement.prefill.worker.id,
         decode_worker=report.decode_worker if report else placement.decode.id,
-        predicted_ms=record.prediction(),
+        predicted_ms=stats.prediction(),
         predicted_decoding_ms=_offset_ms(trace, timeline.began_at + predicted_s),
         actual_ms=actual_ms,
         report=report,
-        interruption=record.interruption,
+        interruption=stats.interruption,
         ended_ms=None if timeline.ended_at is None else _offset_ms(trace, timeline.ended_at),
     )
 

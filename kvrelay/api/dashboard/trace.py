@@ -16,7 +16,7 @@ class Trace:
     arrived_at: float
     prompt_tokens: int
     choices: int
-    records: list[AttemptStats] = field(default_factory=list)
+    attempts: list[AttemptStats] = field(default_factory=list)
     """The journeys of its first choice, which is also the one that its report describes."""
     output_tokens: int = 0
     first_token_s: float | None = None
@@ -33,6 +33,6 @@ class Trace:
     @property
     def token_s(self) -> float | None:
         """The mean time between the first choice's tokens, with any moves."""
-        answering = [record for record in self.records if record.output_tokens]
-        gaps = sum(record.output_tokens for record in answering) - 1
+        answering = [stats for stats in self.attempts if stats.output_tokens]
+        gaps = sum(stats.output_tokens for stats in answering) - 1
         return (answering[-1].last_token_at - answering[0].first_token_at) / gaps if gaps > 0 else None

@@ -109,7 +109,7 @@ class ContextPurger:
 
         async def tell(holder: str) -> list[Purge]:
             purges = [purge for purge in pending if purge.holder == holder]
-            reply = await present[holder].ask(partial(messages.Purge, keys=[purge.key for purge in purges]), PURGE_S)
+            reply = await present[holder].query(partial(messages.Purge, keys=[purge.key for purge in purges]), PURGE_S)
             return purges if reply and not reply.problem else []
 
         results = await asyncio.gather(*map(tell, {purge.holder for purge in pending}))
@@ -119,12 +119,12 @@ class ContextPurger:
 
     async def _others_have_yet_to_purge(self, identifier: str) -> bool:
         seen = await self._store.call(ContextStore.holders_seen_within, RECENTLY_SEEN_S)
-        others = set(seen).difference(map(_holder_name, self._registry.members.values()))
+        others = set(seen).difference(map(_holder_name, self._registry.workers.values()))
         return bool(others and await self._store.call(ContextStore.pending_purges, list(others), identifier))
 
     def _present(self) -> dict[str, WorkerClient]:
-        return {_holder_name(member): member for member in self._registry.members.values() if member.alive}
+        return {_holder_name(worker): worker for worker in self._registry.workers.values() if worker.alive}
 
 
-def _holder_name(member: WorkerClient) -> str:
-    return holder_name(member.id, member.info.peer.boot_id, has_disk_cache="disk" in member.tier_costs)
+def _holder_name(worker: WorkerClient) -> str:
+    return holder_name(worker.id, worker.info.peer.boot_id, has_disk_cache="disk" in worker.tier_costs)

@@ -12,12 +12,12 @@ from kvrelay.errors import UnavailableError
 from kvrelay.gateway.contexts.schema import transaction
 from kvrelay.gateway.contexts.store import ContextStore
 from kvrelay.gateway.directory import Directory, P, Result, Roster
-from kvrelay.protocol.messages import Release, public_name
+from kvrelay.protocol.messages import WeightsRelease, short_version
 
 log = logging.getLogger(__name__)
 
 
-def record_update(store: ContextStore, first_version: str, release: Release) -> None:
+def record_update(store: ContextStore, first_version: str, release: WeightsRelease) -> None:
     """`first_version` is of the weights that the service started with. A service on other weights ignores this."""
     with transaction(store.path, creating=True) as database:
         database.execute(
@@ -28,10 +28,10 @@ def record_update(store: ContextStore, first_version: str, release: Release) -> 
         )
 
 
-def recorded_update(store: ContextStore, first_version: str) -> Release:
+def recorded_update(store: ContextStore, first_version: str) -> WeightsRelease:
     with transaction(store.path, writing=False) as database:
         query = "SELECT number, version FROM updates WHERE first_version = ?"
-        return Release(*database.execute(query, (first_version,)).fetchone() or (0, first_version))
+        return WeightsRelease(*database.execute(query, (first_version,)).fetchone() or (0, first_version))
 
 
 class ResumingDirectory:
@@ -39,7 +39,7 @@ class ResumingDirectory:
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
-        self._recorded: Release | None = None
+        self._recorded: WeightsRelease | None = None
 
     def roster(self) -> Roster:
         roster = self._directory.roster()
@@ -51,7 +51,7 @@ class ResumingDirectory:
             except UnavailableError as error:
                 return Roster((), {"weights": f"it is not known whether an update is in force: {error}"})
             if self._recorded.number:
-                log.warning("Going on with the updated weights %s", public_name(self._recorded.version))
+                log.warning("Going on with the updated weights %s", short_version(self._recorded.version))
         recorded = self._recorded
         workers = (replace(w, release=recorded) if recorded.supersedes(w.release) else w for w in roster.workers)
         return replace(roster, workers=tuple(workers))

@@ -13,7 +13,7 @@ from kvrelay.gateway.weights.deployed import record_update
 from kvrelay.gateway.weights.versions import PATIENCE_S
 from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.protocol import messages
-from kvrelay.protocol.messages import Carried, CheckpointChunk, Done, Release, public_name
+from kvrelay.protocol.messages import CheckpointChunk, QueryResult, WeightsRelease, WeightTransferStats, short_version
 from kvrelay.results import WeightsUpdate
 
 NEXT_PIECE_S = 300.0
@@ -25,30 +25,30 @@ async def update_weights(
     """Until its last step, failing or being cancelled changes nothing. A detached service records it in `store`."""
     registry, upload, began_at = gateway.registry, secrets.token_hex(8), time.monotonic()
     # Every gateway picks the same one, where a second update waits for the first.
-    first = next((member for member in gateway.in_order() if member.available), None)
+    first = next((worker for worker in gateway.in_order() if worker.available), None)
     if first is None:
         raise UnavailableError("no worker is in service")
     try:
         size = await _upload(first, upload, pieces)
-        version = _accepted(first, await first.ask(partial(messages.LoadUpload, upload=upload), PATIENCE_S)).version
+        version = _accepted(first, await first.query(partial(messages.LoadUpload, upload=upload), PATIENCE_S)).version
         with gateway.versions.held(version):
             carried = await _spread(gateway, version)
             if not (workers := registry.serving(version)):
                 raise UnavailableError("every worker that had the new weights was lost")
             if version != registry.release.version:
-                registry.switch_to(Release(registry.release.number + 1, version))
+                registry.switch_to(WeightsRelease(registry.release.number + 1, version))
                 gateway.versions.tell()
     except UnavailableError as error:
         raise UnavailableError(f"the weights were not updated: {error}") from None
     finally:
-        first.send(messages.Forget(upload))
+        first.send(messages.Free(upload))
     await asyncio.shield(_make_lasting(gateway, workers, store))
     slowest = min(carried, key=lambda one: one.bytes_per_s, default=None)
     return WeightsUpdate(
-        weights_version=public_name(version),
+        weights_version=short_version(version),
         size_bytes=size,
         seconds=time.monotonic() - began_at,
-        workers=tuple(member.id for member in gateway.in_order() if member.healthy and member.has(version)),
+        workers=tuple(worker.id for worker in gateway.in_order() if worker.healthy and worker.has(version)),
         transport=slowest.transport if slowest else None,
         bytes_per_s=slowest.bytes_per_s if slowest else None,
     )
@@ -56,7 +56,7 @@ async def update_weights(
 
 async def _make_lasting(gateway: Gateway, workers: list[WorkerClient], store: StoreClient | None) -> None:
     # A worker that answers has noted the switch, and told the other gateways.
-    await asyncio.gather(*(worker.ask(messages.Inspect, INSPECTION_S) for worker in workers))
+    await asyncio.gather(*(worker.query(messages.GetStatus, INSPECTION_S) for worker in workers))
     if store and (first := gateway.registry.first):
         try:
             await store.call(record_update, first.identity.weights, gateway.registry.release)
@@ -74,30 +74,30 @@ async def _upload(first: WorkerClient, upload: str, pieces: AsyncIterator[Checkp
             raise UnavailableError(f"the caller sent nothing for {NEXT_PIECE_S:g} s") from None
         if piece is None:
             raise invalid("last", "was never set, so the checkpoint may be incomplete")
-        _accepted(first, await first.ask(partial(messages.PutWeights, upload=upload, piece=piece), PATIENCE_S))
+        _accepted(first, await first.query(partial(messages.PutWeights, upload=upload, piece=piece), PATIENCE_S))
         size += len(piece.data)
         if piece.last:
             return size
 
 
-def _accepted(member: WorkerClient, reply: Done | None) -> Done:
+def _accepted(worker: WorkerClient, reply: QueryResult | None) -> QueryResult:
     if reply and reply.refused:
         raise invalid("weights", str(reply.problem))
-    return member.checked(reply)
+    return worker.checked(reply)
 
 
-async def _spread(gateway: Gateway, version: str) -> list[Carried]:
+async def _spread(gateway: Gateway, version: str) -> list[WeightTransferStats]:
     """A worker that is lost meanwhile catches up when it is back. One that is up and fails ends the update."""
 
-    async def bring(member: WorkerClient) -> Carried | None:
+    async def bring(worker: WorkerClient) -> WeightTransferStats | None:
         try:
-            return await gateway.versions.bring(member, version)
+            return await gateway.versions.bring(worker, version)
         except UnavailableError:
-            if member.healthy:
+            if worker.healthy:
                 raise
             return None
 
-    bringing = [asyncio.create_task(bring(member)) for member in gateway.in_order() if member.healthy]
+    bringing = [asyncio.create_task(bring(worker)) for worker in gateway.in_order() if worker.healthy]
     try:
         return list(filter(None, await asyncio.gather(*bringing)))
     finally:

@@ -12,7 +12,7 @@ from kvrelay.errors import UnavailableError
 from kvrelay.gateway.registry import WorkerRegistry
 from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.protocol import messages
-from kvrelay.protocol.messages import Carried, Keep, public_name
+from kvrelay.protocol.messages import KeepVersions, WeightTransferStats, short_version
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ class Versions:
     def __init__(self, registry: WorkerRegistry) -> None:
         self._registry = registry
         self._holds: Counter[str] = Counter()
-        self._told: dict[str, tuple[WorkerClient, Keep]] = {}
+        self._told: dict[str, tuple[WorkerClient, KeepVersions]] = {}
         self._lending: set[WorkerClient] = set()
         self._catching_up: dict[WorkerClient, asyncio.Task[None]] = {}
         self._following = asyncio.create_task(self._follow())
@@ -49,27 +49,27 @@ class Versions:
 
     def tell(self) -> None:
         release = self._registry.release
-        keep = Keep(release, sorted({release.version, *self._holds}))
-        for name, member in self._registry.members.items():
-            if self._told.get(name) != (member, keep):
-                self._told[name] = member, keep
-                member.send(keep)
+        keep = KeepVersions(release, sorted({release.version, *self._holds}))
+        for name, worker in self._registry.workers.items():
+            if self._told.get(name) != (worker, keep):
+                self._told[name] = worker, keep
+                worker.send(keep)
 
-    async def bring(self, member: WorkerClient, version: str) -> Carried | None:
+    async def bring(self, worker: WorkerClient, version: str) -> WeightTransferStats | None:
         """Have it load a version that is held. If the files had to travel, this says how."""
         for _ in range(TRIES - 1):
             try:
-                return await self._bring_once(member, version)
+                return await self._bring_once(worker, version)
             except UnavailableError:
-                if not member.healthy:
+                if not worker.healthy:
                     raise
                 await asyncio.sleep(RETRY_S)  # its source may have been lost
-        return await self._bring_once(member, version)
+        return await self._bring_once(worker, version)
 
     async def erase(self) -> None:
         """Have the workers save the update that is in force and delete their other files, as the service ends."""
-        members = list(self._registry.members.values())
-        await asyncio.gather(*(member.ask(messages.EraseWeights, ERASING_S) for member in members))
+        workers = list(self._registry.workers.values())
+        await asyncio.gather(*(worker.query(messages.EraseWeights, ERASING_S) for worker in workers))
 
     def close(self) -> None:
         for task in (self._following, *self._catching_up.values()):
@@ -79,56 +79,56 @@ class Versions:
         if version != self._registry.release.version:
             self.tell()
 
-    async def _bring_once(self, member: WorkerClient, version: str) -> Carried | None:
-        carried = None if version in member.weight_versions.stored else await self._fetch(member, version)
-        await member.do(partial(messages.LoadWeights, version=version), PATIENCE_S)
+    async def _bring_once(self, worker: WorkerClient, version: str) -> WeightTransferStats | None:
+        carried = None if version in worker.weight_versions.stored else await self._fetch(worker, version)
+        await worker.call(partial(messages.LoadWeights, version=version), PATIENCE_S)
         return carried
 
-    async def _fetch(self, member: WorkerClient, version: str) -> Carried | None:
+    async def _fetch(self, worker: WorkerClient, version: str) -> WeightTransferStats | None:
         """A worker lends to one other at a time, and each that has the files lends too, so they double each round."""
         while not (free := [holder for holder in self._holders(version) if holder not in self._lending]):
             await self._registry.changed()
         self._lending.add(source := random.choice(free))  # so that one with bad files is not asked for ever
         try:
-            lent = await source.do(partial(messages.LendWeights, version=version), PATIENCE_S)
+            lent = await source.call(partial(messages.LendWeights, version=version), PATIENCE_S)
             assert lent.manifest
-            return (await member.do(partial(messages.FetchWeights, manifest=lent.manifest), PATIENCE_S)).carried
+            return (await worker.call(partial(messages.FetchWeights, manifest=lent.manifest), PATIENCE_S)).transfer
         finally:
             self._lending.remove(source)
             self._registry.announce()
 
     def _holders(self, version: str) -> list[WorkerClient]:
-        holders = [m for m in self._registry.members.values() if m.healthy and version in m.weight_versions.stored]
+        holders = [m for m in self._registry.workers.values() if m.healthy and version in m.weight_versions.stored]
         if not holders:
-            raise UnavailableError(f"no worker that is up has the files of version {public_name(version)}")
+            raise UnavailableError(f"no worker that is up has the files of version {short_version(version)}")
         return holders
 
     async def _follow(self) -> None:
         while True:
             self.tell()
-            for member in self._registry.members.values():
-                if member not in self._catching_up and self._lacking(member):
-                    self._catching_up[member] = asyncio.create_task(self._catch_up(member))
+            for worker in self._registry.workers.values():
+                if worker not in self._catching_up and self._lacking(worker):
+                    self._catching_up[worker] = asyncio.create_task(self._catch_up(worker))
             await self._registry.changed()
 
-    def _lacking(self, member: WorkerClient) -> str | None:
+    def _lacking(self, worker: WorkerClient) -> str | None:
         """An older version is wanted only if its requests have nowhere else to go."""
         stranded = (version for version in self._holds if not self._registry.serving(version))
-        wanted = (self._registry.release.version, *stranded) if member.healthy else ()
-        return next((version for version in wanted if not member.has(version)), None)
+        wanted = (self._registry.release.version, *stranded) if worker.healthy else ()
+        return next((version for version in wanted if not worker.has(version)), None)
 
-    async def _catch_up(self, member: WorkerClient) -> None:
+    async def _catch_up(self, worker: WorkerClient) -> None:
         registry, retry_s = self._registry, RETRY_S
         try:
-            while version := self._lacking(member):
+            while version := self._lacking(worker):
                 try:
-                    await self._bring_once(member, version)
+                    await self._bring_once(worker, version)
                 except UnavailableError as error:
-                    log.warning("%s did not get the weights %s: %s", member.id, public_name(version), error)
-                    member.weights_problem = str(error)
+                    log.warning("%s did not get the weights %s: %s", worker.id, short_version(version), error)
+                    worker.weights_problem = str(error)
                     await asyncio.sleep(retry_s)
                     retry_s = min(2 * retry_s, LONGEST_RETRY_S)
-            member.weights_problem = None
+            worker.weights_problem = None
         finally:
-            del self._catching_up[member]
+            del self._catching_up[worker]
             registry.announce()

@@ -20,7 +20,14 @@ from kvrelay.models.checkpoint import count_values, shard_path, write_index
 from kvrelay.models.model import Model
 from kvrelay.models.update_validation import validate_new_weights
 from kvrelay.protocol import messages
-from kvrelay.protocol.messages import Carried, CheckpointChunk, Done, Release, WeightVersions, public_name
+from kvrelay.protocol.messages import (
+    CheckpointChunk,
+    QueryResult,
+    WeightsRelease,
+    WeightTransferStats,
+    WeightVersions,
+    short_version,
+)
 from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
 from kvrelay.transport.wire import CheckpointManifest
 from kvrelay.worker.weights.store import CheckpointStore
@@ -71,7 +78,7 @@ class WeightLoader:
     def weight_versions(self) -> WeightVersions:
         return WeightVersions(self._store.release, tuple(self._engine.runner.versions), tuple(self._store.folders))
 
-    def retain(self, holder: object, versions: Collection[str], release: Release | None = None) -> None:
+    def retain(self, holder: object, versions: Collection[str], release: WeightsRelease | None = None) -> None:
         """All that a gateway, or an upload, now needs."""
         if release and release.supersedes(self._store.release):
             self._store.record_release(release)
@@ -92,31 +99,31 @@ class WeightLoader:
         self._discard(self._uploads.pop(upload, None))
         self.retain(upload, ())
 
-    async def handle(self, command: messages.WeightsQuery) -> Done:
+    async def handle(self, command: messages.WeightsQuery) -> QueryResult:
         query = command.query
         try:
             match command:
                 case messages.PutWeights(_, upload, piece):
                     await self._put(upload, piece)
                 case messages.LoadUpload(_, upload):
-                    return Done(query, version=await self._load_upload(upload))
+                    return QueryResult(query, version=await self._load_upload(upload))
                 case messages.LendWeights(_, version):
-                    return Done(query, manifest=self._lend(version))
+                    return QueryResult(query, manifest=self._lend(version))
                 case messages.FetchWeights(_, manifest):
-                    return Done(query, carried=await self._fetch(manifest))
+                    return QueryResult(query, transfer=await self._fetch(manifest))
                 case messages.LoadWeights(_, version):
                     await self._load_stored(version)
                 case messages.EraseWeights():
                     await asyncio.to_thread(self._store.erase)
                     self.on_change()
         except ModelError as error:
-            return Done(query, problem=str(error), refused=True)
+            return QueryResult(query, problem=str(error), refused=True)
         except (SetupError, LinkError, OSError) as error:
-            return Done(query, problem=str(error))
+            return QueryResult(query, problem=str(error))
         except Exception as error:  # whatever it was, the old weights serve on and the gateway is waiting
             log.exception("Could not take in new weights")
-            return Done(query, problem=repr(error))
-        return Done(query)
+            return QueryResult(query, problem=repr(error))
+        return QueryResult(query)
 
     def close(self) -> None:
         for task in self._tasks:
@@ -153,7 +160,7 @@ class WeightLoader:
             self._distrust_files(version)
             raise
 
-    async def _fetch(self, manifest: CheckpointManifest) -> Carried | None:
+    async def _fetch(self, manifest: CheckpointManifest) -> WeightTransferStats | None:
         async with self._fetching:
             if manifest.name in self._store.folders:
                 return None
@@ -165,7 +172,7 @@ class WeightLoader:
                 self._discard(folder)
             self.on_change()
             self._start(self._tidy())
-            return Carried(transport, sum(manifest.sizes) / (time.monotonic() - began_at))
+            return WeightTransferStats(transport, sum(manifest.sizes) / (time.monotonic() - began_at))
 
     async def _load_stored(self, version: str) -> None:
         others = {other for upload in self._uploads for other in self._needs.get(upload, ())} - {version}
@@ -177,7 +184,7 @@ class WeightLoader:
             folder = self._folder_of(version)
             try:
                 if (model := await self._read(folder)).fingerprint.weights != version:
-                    raise ModelError(f"the weights in {folder} are not those of version {public_name(version)}")
+                    raise ModelError(f"the weights in {folder} are not those of version {short_version(version)}")
             except ModelError:
                 self._distrust_files(version)
                 raise
@@ -249,7 +256,7 @@ class WeightLoader:
 
     def _folder_of(self, version: str) -> Path:
         if version not in self._store.folders:
-            raise SetupError(f"it no longer has the files of version {public_name(version)}")
+            raise SetupError(f"it no longer has the files of version {short_version(version)}")
         return self._store.folders[version]
 
     def _distrust_files(self, version: str) -> None:

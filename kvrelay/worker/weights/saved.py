@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvrelay.cache.private import make_private_folder
-from kvrelay.protocol.messages import WorkerInfo, public_name
+from kvrelay.protocol.messages import WorkerInfo, short_version
 
 KEPT_PER_MODEL = 3
 SAVED = re.compile(r"[0-9a-f]{16}-(?P<version>[0-9a-f]{64})")
@@ -24,7 +24,7 @@ class SavedUpdates:
     def of_model(self, first_version: str) -> list[Path]:
         """Return the updates of that model, the latest first."""
         found = []
-        for path in self.folder.glob(f"{public_name(first_version)}-*"):
+        for path in self.folder.glob(f"{short_version(first_version)}-*"):
             with contextlib.suppress(FileNotFoundError):
                 found += [(path.stat().st_mtime_ns, path)] if SAVED.fullmatch(path.name) else []
         return [path for _, path in sorted(found, reverse=True)]
@@ -35,7 +35,7 @@ class SavedUpdates:
     def save(self, first_version: str, version: str, checkpoint: Path) -> None:
         """Move a checkpoint here. It replaces any other copy of that version, which may have been damaged since."""
         make_private_folder(self.folder)
-        target = self.folder / f"{public_name(first_version)}-{version}"
+        target = self.folder / f"{short_version(first_version)}-{version}"
         shutil.rmtree(target, ignore_errors=True)
         checkpoint.rename(target)
         os.utime(target)

@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from kvrelay.cache.private import make_private_folder, open_private, restrict, restrict_state_folder
-from kvrelay.protocol.messages import Release
+from kvrelay.protocol.messages import WeightsRelease
 from kvrelay.worker.weights.saved import SavedUpdates
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ class CheckpointStore:
         self.folders = self._saved.by_version() | {first_version: first_folder}
         self.saved_update = next(map(str, self._saved.of_model(first_version)), None)
         """The folder of the latest update that an earlier service on this model ended with."""
-        self.release = Release(0, first_version)
+        self.release = WeightsRelease(0, first_version)
         if self._root.is_dir():
             self._reopen()
 
@@ -82,7 +82,7 @@ class CheckpointStore:
     def own_versions(self) -> list[str]:
         return [version for version, folder in self.folders.items() if self._owns(folder)]
 
-    def record_release(self, release: Release) -> None:
+    def record_release(self, release: WeightsRelease) -> None:
         self._set_release(release)
         try:
             self._open()
@@ -106,7 +106,7 @@ class CheckpointStore:
     def _owns(self, folder: Path) -> bool:
         return folder.parent == self._root or folder in self._restored
 
-    def _set_release(self, release: Release) -> None:
+    def _set_release(self, release: WeightsRelease) -> None:
         self.release = release
         self._restored.update(p for p in self._saved.of_model(self._first_version) if p.name.endswith(release.version))
 
@@ -137,16 +137,16 @@ class CheckpointStore:
                         first_version = noted.read_text() if noted.exists() else self._first_version
                         self._save_and_delete(other, _noted_release(other), first_version)
 
-    def _save_and_delete(self, root: Path, release: Release | None, first_version: str) -> None:
+    def _save_and_delete(self, root: Path, release: WeightsRelease | None, first_version: str) -> None:
         """If saving fails, this raises OSError and deletes nothing."""
         if release and release.version != first_version and (root / release.version).is_dir():
             self._saved.save(first_version, release.version, root / release.version)
         shutil.rmtree(root, ignore_errors=True)
 
 
-def _noted_release(root: Path) -> Release | None:
+def _noted_release(root: Path) -> WeightsRelease | None:
     with contextlib.suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode((root / "release").read_bytes(), type=Release)
+        return msgspec.json.decode((root / "release").read_bytes(), type=WeightsRelease)
     return None
 
 
