@@ -94,7 +94,7 @@ def index_times(blocks: int) -> tuple[float, float]:
         # Keys are hashed anew for every request, so these are copies. Each ends in a question that is not cached.
         asked = [[bytes(bytearray(key)) for key in chance.choice(held)] + new[:2] for new in new_chains(20)]
         started = time.perf_counter()
-        assert all(tree.depth(chain) == CHAIN_BLOCKS for chain in asked)
+        assert all(tree.matched_blocks(chain) == CHAIN_BLOCKS for chain in asked)
         looking.append(time.perf_counter() - started)
         adding.append(add(chains := new_chains(20)))
         held = held[20:] + chains

@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.bench.load.metrics import parse_benchmark
-from kvrelay.cache.files import Label
+from kvrelay.cache.files import BlockLabel
 from kvrelay.cache.keys import KeyChain
 from kvrelay.cache.tiers import DiskTier
 from kvrelay.errors import InvalidRequestError, UnavailableError
@@ -63,7 +63,7 @@ async def test_a_block_of_version_1(tmp_path):
     header = b"KVRELAYB\1\0\1\0" + key + struct.pack("<QI", len(content), zlib.crc32(content)) + bytes(8)
     (tmp_path / "00" / f"{key.hex()}-{'0' * 64}.hidden").write_bytes(header + content)
     with closing(DiskTier(tmp_path, 1 << 20)) as tier:
-        assert tier.label(key) == Label(key, bytes(32), "hidden")
+        assert tier.label(key) == BlockLabel(key, bytes(32), "hidden")
         assert (await tier.read([tier.label(key)], len(content)))[0].tobytes() == content
 
 

@@ -13,12 +13,12 @@ import psutil
 import torch
 
 from kvrelay.bench.hosts import PROBLEM
-from kvrelay.cache.files import BlockFiles, Content, Label
+from kvrelay.cache.files import BlockBytes, BlockFiles, BlockLabel
 from kvrelay.cache.pages import LayerState
 from kvrelay.errors import KvrelayError, LinkError
 from kvrelay.results import Requirement, Role
 from kvrelay.settings import Settings
-from kvrelay.transport.outbound import Pacer
+from kvrelay.transport.outbound import RateLimiter
 from kvrelay.transport.speedtest import SpeedTest
 from kvrelay.transport.ucx import open_ucx
 from kvrelay.transport.wire import Peer
@@ -45,7 +45,7 @@ def worker(secret: bytes, host: str, cores: list[int], role: Role, settings: dic
 def _slow_the_disk(bytes_per_s: float) -> None:
     read = BlockFiles.read
 
-    def slowly(self: BlockFiles, label: Label, size: int) -> Content:
+    def slowly(self: BlockFiles, label: BlockLabel, size: int) -> BlockBytes:
         time.sleep(size / bytes_per_s)
         return read(self, label, size)
 
@@ -65,7 +65,10 @@ def link_end(
     pin(cores)
 
     async def run() -> SpeedTest:
-        test, ucx = SpeedTest(SMALL_PAGES, max(sizes), Pacer(), secret), open_ucx(host, required) if use_ucx else None
+        test, ucx = (
+            SpeedTest(SMALL_PAGES, max(sizes), RateLimiter(), secret),
+            open_ucx(host, required) if use_ucx else None,
+        )
         if source is None:
             _say(await test.offer("source", host, ucx))
             return test

@@ -9,7 +9,7 @@ from torch import Tensor
 from kvrelay.api.request import Prompt
 from kvrelay.api.tokenizer import Tokenizer
 from kvrelay.bench.server import SMALL_MODEL
-from kvrelay.cache.keys import blocks_for
+from kvrelay.cache.keys import Encoding, blocks_for
 from kvrelay.cache.pages import LayerState, PageStore
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.select import select_kernels
@@ -17,7 +17,6 @@ from kvrelay.models.decoder import Decoder
 from kvrelay.models.hub import locate
 from kvrelay.tables import print_table
 from kvrelay.transport.codecs import decode, encode
-from kvrelay.transport.wire import Encoding
 
 MODELS = (SMALL_MODEL, "openai-community/gpt2")
 RESTORED, SCORED, PASSAGES = 512, 128, 8

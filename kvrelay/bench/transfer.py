@@ -7,7 +7,7 @@ from kvrelay.bench.hosts import Host, child
 from kvrelay.errors import SetupError
 from kvrelay.results import Requirement, TransferResult
 from kvrelay.transport.handshake import new_secret
-from kvrelay.transport.rdma import shortfall
+from kvrelay.transport.rdma import unmet_requirement
 from kvrelay.transport.wire import Peer
 
 LAYOUTS = 2
@@ -29,5 +29,5 @@ def measure_transfers(
 def check_requirement(results: Sequence[TransferResult], required: Requirement | None) -> None:
     """Each pair is timed over its best transport first, and then over plain TCP for comparison."""
     for result in {(result.source, result.target): result for result in reversed(results)}.values():
-        if problem := shortfall(result.transport, required):
+        if problem := unmet_requirement(result.transport, required):
             raise SetupError(f"from {result.source} to {result.target}, {problem}")

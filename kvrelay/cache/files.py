@@ -19,7 +19,7 @@ from kvrelay.cache.keys import Form
 from kvrelay.cache.private import make_private_folder, open_private, restrict
 from kvrelay.errors import SetupError
 
-Content = NDArray[np.uint8]
+BlockBytes = NDArray[np.uint8]
 
 MAGIC, VERSION = b"KVRELAYB", 1
 FORMS = ("kv", "hidden")
@@ -30,7 +30,7 @@ RESERVE_BYTES, RESERVE_SHARE = 1 << 30, 1 / 8
 """The cache leaves the smaller of these free on its disk, for contexts and for other programs."""
 
 
-class Label(NamedTuple):
+class BlockLabel(NamedTuple):
     key: bytes
     parent: bytes
     form: Form
@@ -61,13 +61,13 @@ class BlockFiles:
     def close(self) -> None:
         self._lock.close()
 
-    def scan(self) -> Iterator[tuple[float, Label, int]]:
+    def scan(self) -> Iterator[tuple[float, BlockLabel, int]]:
         """Each block's last use and its content's size, without reading it. A killed writer's leavings go."""
         _remove(self.folder / "partial")
         for path in self.folder.glob("??/*"):
             restrict(path)
             if match := NAME.fullmatch(path.name):
-                label = Label(bytes.fromhex(match[1]), bytes.fromhex(match[2]), cast(Form, match[3]))
+                label = BlockLabel(bytes.fromhex(match[1]), bytes.fromhex(match[2]), cast(Form, match[3]))
                 with contextlib.suppress(OSError):
                     yield (status := path.stat()).st_mtime, label, status.st_size - HEADER.size
 
@@ -76,7 +76,7 @@ class BlockFiles:
         usage = shutil.disk_usage(self.folder)
         return usage.free - min(RESERVE_BYTES, int(usage.total * RESERVE_SHARE))
 
-    def write(self, label: Label, content: Content) -> None:
+    def write(self, label: BlockLabel, content: BlockBytes) -> None:
         """Nothing is synced: after a power cut, the checksum shows which files did not make it."""
         path, partial = self._path(label), self.folder / "partial"
         try:
@@ -91,13 +91,13 @@ class BlockFiles:
             partial.unlink(missing_ok=True)
             raise
 
-    def expect(self, labels: Iterable[Label]) -> None:
+    def expect(self, labels: Iterable[BlockLabel]) -> None:
         """Have the system start on them all, since a disk is much faster with many reads at once."""
         for label in labels if hasattr(os, "posix_fadvise") else ():
             with contextlib.suppress(OSError), self._path(label).open("rb", buffering=0) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
-    def read(self, label: Label, size: int) -> Content:
+    def read(self, label: BlockLabel, size: int) -> BlockBytes:
         whole = np.empty(HEADER.size + size, np.uint8)
         with self._path(label).open("rb", buffering=0) as file:
             count = file.readinto(whole.data)
@@ -106,21 +106,21 @@ class BlockFiles:
             raise OSError(f"{self._path(label)} is damaged, or of another version")
         return content
 
-    def is_sound(self, label: Label) -> bool:
+    def is_intact(self, label: BlockLabel) -> bool:
         try:
             self.read(label, max(0, self._path(label).stat().st_size - HEADER.size))
         except OSError:
             return False
         return True
 
-    def touch(self, label: Label) -> None:
+    def touch(self, label: BlockLabel) -> None:
         with contextlib.suppress(OSError):
             os.utime(self._path(label))
 
-    def delete(self, label: Label) -> None:
+    def delete(self, label: BlockLabel) -> None:
         _remove(self._path(label))
 
-    def _path(self, label: Label) -> Path:
+    def _path(self, label: BlockLabel) -> Path:
         name = label.key.hex()
         return self.folder / name[:2] / f"{name}-{label.parent.hex()}.{label.form}"
 
@@ -130,5 +130,5 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-def _header(label: Label, content: Content) -> bytes:
+def _header(label: BlockLabel, content: BlockBytes) -> bytes:
     return HEADER.pack(MAGIC, VERSION, FORMS.index(label.form), label.key, len(content), zlib.crc32(content.data))

@@ -11,6 +11,9 @@ BLOCK_TOKENS = 16
 Form = Literal["kv", "hidden", "snapshot"]
 """Of state: a block's as the pool holds it or as each layer's input, or the part of a sequence's that does not grow."""
 
+Encoding = Literal["plain", "lossless", "int8", "fp8"]
+"""How KV cache or hidden states are encoded on a link. int8 and fp8 are lossy."""
+
 
 def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)

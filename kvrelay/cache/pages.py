@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.cache.files import Content
+from kvrelay.cache.files import BlockBytes
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.kernels.copying import PageCopier
 from kvrelay.kernels.interface import Copier
@@ -92,13 +92,13 @@ class PageStore:
         """Fill the pages from bytes that `read` made."""
         self._copy(pages, buffer, unpack=True)
 
-    def read_block(self, block: int) -> Content:
+    def read_block(self, block: int) -> BlockBytes:
         """A full block, as a lower tier keeps it."""
         content = np.empty(self.bytes_per_token * BLOCK_TOKENS, np.uint8)
         self.read(Pages(range(len(self.layers)), [block], BLOCK_TOKENS), torch.from_numpy(content))
         return content
 
-    def write_block(self, block: int, content: Content) -> None:
+    def write_block(self, block: int, content: BlockBytes) -> None:
         self.write(Pages(range(len(self.layers)), [block], BLOCK_TOKENS), torch.from_numpy(content))
 
     def copy_block(self, source: int, target: int) -> None:

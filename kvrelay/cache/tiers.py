@@ -12,8 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import filterfalse
 from pathlib import Path
 
-from kvrelay.cache.files import BlockFiles, Content, Label, size_on_disk
-from kvrelay.cache.tree import BlockTree, Entry
+from kvrelay.cache.files import BlockBytes, BlockFiles, BlockLabel, size_on_disk
+from kvrelay.cache.tree import BlockTree, TreeNode
 from kvrelay.results import TierName
 
 log = logging.getLogger(__name__)
@@ -30,7 +30,7 @@ def background_thread(name: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(1, name, lambda: sys.platform == "linux" and os.nice(19))
 
 
-def give_way() -> None:
+def yield_cpu() -> None:
     """Between blocks. However low its priority, a thread keeps the core for milliseconds once it has it."""
     os.sched_yield()
 
@@ -46,24 +46,24 @@ class Tier(ABC):
 
     def __init__(self, capacity: int) -> None:
         self.tree = BlockTree(capacity, self._changed)
-        self.contents: dict[bytes, Content] = {}
+        self.contents: dict[bytes, BlockBytes] = {}
         """The blocks that are in memory."""
         self.on_change: Callable[[bytes, bool], None] = lambda key, findable: None
         self.problem: str | None = None
 
     @abstractmethod
-    def put(self, label: Label, content: Content, cost: float) -> None:
+    def put(self, label: BlockLabel, content: BlockBytes, cost: float) -> None:
         """Keep a block if it may. `cost` is that of rebuilding a byte of its chain, relative to a first block's."""
 
     @abstractmethod
-    async def read(self, labels: Sequence[Label], size: int) -> list[Content]:
+    async def read(self, labels: Sequence[BlockLabel], size: int) -> list[BlockBytes]:
         """Blocks of this size, or OSError if one has gone or is damaged."""
 
     def touch(self, key: bytes, cost: float) -> None:
         self.tree.touch(key, cost)
 
-    def label(self, key: bytes) -> Label | None:
-        return Label(key, entry.parent, entry.form) if (entry := self.tree.entries.get(key)) else None
+    def label(self, key: bytes) -> BlockLabel | None:
+        return BlockLabel(key, entry.parent, entry.form) if (entry := self.tree.entries.get(key)) else None
 
     async def purge(self, keys: Iterable[bytes]) -> None:
         """Remove these blocks and all that follow from them."""
@@ -72,13 +72,13 @@ class Tier(ABC):
     async def maintain(self) -> None:  # noqa: B027
         """Do the tier's background work, if it has any, until cancelled."""
 
-    async def settled(self) -> None:  # noqa: B027
+    async def flush(self) -> None:  # noqa: B027
         """Wait until all that was put or removed has taken effect."""
 
     def close(self) -> None:  # noqa: B027
         pass
 
-    def _changed(self, key: bytes, entry: Entry, present: bool) -> None:
+    def _changed(self, key: bytes, entry: TreeNode, present: bool) -> None:
         if not present:
             self.contents.pop(key, None)
         self.on_change(key, present)
@@ -87,11 +87,11 @@ class Tier(ABC):
 class HostTier(Tier):
     name = "host"
 
-    def put(self, label: Label, content: Content, cost: float) -> None:
+    def put(self, label: BlockLabel, content: BlockBytes, cost: float) -> None:
         if self.tree.add(*label, len(content), cost):
             self.contents[label.key] = content
 
-    async def read(self, labels: Sequence[Label], size: int) -> list[Content]:
+    async def read(self, labels: Sequence[BlockLabel], size: int) -> list[BlockBytes]:
         if any(self.label(label.key) != label for label in labels):
             raise OSError("it was evicted meanwhile")
         return [self.contents[label.key] for label in labels]
@@ -111,7 +111,7 @@ class DiskTier(Tier):
         self._quiet_until = 0.0
         self._reopen()
 
-    def put(self, label: Label, content: Content, cost: float) -> None:
+    def put(self, label: BlockLabel, content: BlockBytes, cost: float) -> None:
         behind = self._unwritten_bytes > MOST_UNWRITTEN_BYTES
         if behind or not self.tree.add(*label, size_on_disk(len(content)), cost):
             return
@@ -119,7 +119,7 @@ class DiskTier(Tier):
         self._unwritten_bytes += len(content)
 
         def write() -> None:
-            give_way()
+            yield_cpu()
             self.files.write(label, content)
 
         def written(writing: "asyncio.Future[None]") -> None:
@@ -133,7 +133,7 @@ class DiskTier(Tier):
 
         asyncio.wrap_future(self._writer.submit(write)).add_done_callback(written)
 
-    async def read(self, labels: Sequence[Label], size: int) -> list[Content]:
+    async def read(self, labels: Sequence[BlockLabel], size: int) -> list[BlockBytes]:
         found = {label: self.contents[label.key] for label in labels if self._is_unwritten(label)}
         unread = [label for label in labels if label not in found]
 
@@ -177,7 +177,7 @@ class DiskTier(Tier):
             self.problem = self._shortage = shortage
         await _in_turns(tree.shrinking_steps())
 
-    async def settled(self) -> None:
+    async def flush(self) -> None:
         await asyncio.wrap_future(self._writer.submit(int))
 
     def close(self) -> None:
@@ -185,21 +185,21 @@ class DiskTier(Tier):
         self._writer.shutdown()
         self.files.close()
 
-    async def _drop_from_first_damage(self, bad: Label) -> None:
+    async def _drop_from_first_damage(self, bad: BlockLabel) -> None:
         """Damage seldom comes alone, and each file found separately would cost a request its whole load."""
         chain = [bad]
         while earlier := self.label(chain[-1].parent):
             chain.append(earlier)
         suspects = [label for label in reversed(chain) if not self._is_unwritten(label)]
-        first = await asyncio.wrap_future(self._reader.submit(next, filterfalse(self.files.is_sound, suspects), bad))
+        first = await asyncio.wrap_future(self._reader.submit(next, filterfalse(self.files.is_intact, suspects), bad))
         self.tree.remove(first.key)
 
-    def _is_unwritten(self, label: Label) -> bool:
+    def _is_unwritten(self, label: BlockLabel) -> bool:
         return label.key in self.contents and self.label(label.key) == label
 
     def _reopen(self) -> None:
         """Chains are taken in from the least recently used, so a smaller cap keeps the most recent."""
-        found: dict[bytes, tuple[Label, int]] = {}
+        found: dict[bytes, tuple[BlockLabel, int]] = {}
         for _, label, size in sorted(self.files.scan()):
             if twin := found.pop(label.key, None):
                 self.files.delete(twin[0])
@@ -223,7 +223,7 @@ class DiskTier(Tier):
             log.warning("The disk cache: %s", problem)
         self.problem = problem
 
-    def _changed(self, key: bytes, entry: Entry, present: bool) -> None:
+    def _changed(self, key: bytes, entry: TreeNode, present: bool) -> None:
         super()._changed(key, entry, present)
         if not present:
-            self._writer.submit(self.files.delete, Label(key, entry.parent, entry.form))
+            self._writer.submit(self.files.delete, BlockLabel(key, entry.parent, entry.form))

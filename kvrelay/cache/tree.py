@@ -12,7 +12,7 @@ NO_PARENT = bytes(32)
 
 
 @dataclass(slots=True, eq=False)
-class Entry:
+class TreeNode:
     parent: bytes
     form: Form
     size: int
@@ -27,19 +27,19 @@ class BlockTree:
     capacity for each doubling of what a byte of it would cost to rebuild, and the one worth least goes first.
     """
 
-    def __init__(self, capacity: int, on_change: Callable[[bytes, Entry, bool], None]) -> None:
+    def __init__(self, capacity: int, on_change: Callable[[bytes, TreeNode, bool], None]) -> None:
         """`on_change` is told of each block that comes or goes."""
         self.capacity = capacity
         self.limit = capacity
         """The size that `add` keeps to. It is below the capacity while the tier's disk is short of space."""
         self.size = 0
-        self.entries: dict[bytes, Entry] = {}
+        self.entries: dict[bytes, TreeNode] = {}
         self._on_change = on_change
         self._clock = 0
         self._ends: list[tuple[float, bytes]] = []  # a heap, with stale items
         self._tidy_at = 64
 
-    def depth(self, keys: Sequence[bytes]) -> int:
+    def matched_blocks(self, keys: Sequence[bytes]) -> int:
         """How many of a chain's blocks are here."""
         return bisect_left(keys, True, key=lambda key: key not in self.entries)
 
@@ -50,7 +50,7 @@ class BlockTree:
         while self.size + size > self.limit:
             if not self._evict(sparing=parent):
                 return False
-        self.entries[key] = entry = Entry(parent, form, size)
+        self.entries[key] = entry = TreeNode(parent, form, size)
         self.size += size
         if parent != NO_PARENT:
             self.entries[parent].children.add(key)
@@ -112,7 +112,7 @@ class BlockTree:
             self._list(entry.parent, parent)
         self._on_change(key, entry, False)
 
-    def _list(self, key: bytes, entry: Entry) -> None:
+    def _list(self, key: bytes, entry: TreeNode) -> None:
         if not entry.children:
             heapq.heappush(self._ends, (entry.worth, key))
         if len(self._ends) > self._tidy_at:

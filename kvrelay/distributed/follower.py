@@ -25,11 +25,11 @@ from kvrelay.errors import KvrelayError, LinkError, ModelError
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.results import Requirement
+from kvrelay.transport.agent import TransferAgent, agent_for
 from kvrelay.transport.channel import Channel, Listener
 from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
-from kvrelay.transport.feed import Transfer
-from kvrelay.transport.outbound import Pacer
-from kvrelay.transport.port import Port, port_for
+from kvrelay.transport.fetcher import Transfer
+from kvrelay.transport.outbound import RateLimiter
 from kvrelay.transport.ucx import Ucx
 
 log = logging.getLogger(__name__)
@@ -61,11 +61,13 @@ class Follower:
         self._versions: dict[str, Decoder] = {}
         """Once steps have begun, only the compute thread changes it."""
         self._adopting: set[str] = set()
-        self._new_port = partial(port_for, secret=secret, pacer=Pacer(link_bytes_per_s), required=required)
-        self._checkpoint_transfer = CheckpointTransfer(secret, Pacer(), required)
+        self._new_port = partial(
+            agent_for, secret=secret, rate_limiter=RateLimiter(link_bytes_per_s), required=required
+        )
+        self._checkpoint_transfer = CheckpointTransfer(secret, RateLimiter(), required)
         self._listener = Listener(self._serve, ToFollower, secret)
         self._leader: Channel[ToFollower] | None = None
-        self._port: Port | None = None
+        self._port: TransferAgent | None = None
         self._meeting_store = SharedStore(self._publish)
         self._takes: dict[int, tuple[Link, Transfer]] = {}
         self._tasks: set[asyncio.Task[None]] = set()

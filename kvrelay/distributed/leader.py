@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from torch import Tensor
 
-from kvrelay.cache.files import Content
+from kvrelay.cache.files import BlockBytes
 from kvrelay.cache.pages import PageStore
 from kvrelay.distributed.followers import ANSWER_S, Followers
 from kvrelay.distributed.messages import CopyBlock, Forward, InitRank, Project, ReadBlock, Sync, WriteBlock
@@ -69,7 +69,7 @@ class _LeadingStore(PageStore):
         self._followers = followers
         self._copies = model.ranks.degree // self.slices
 
-    def read_block(self, block: int) -> Content:
+    def read_block(self, block: int) -> BlockBytes:
         """It waits for the followers, so it is not for the event loop."""
         asked = self._followers.call(ReadBlock(self._followers.new_query(), block), ANSWER_S)
         own, answers = super().read_block(block), asked.result()
@@ -78,7 +78,7 @@ class _LeadingStore(PageStore):
         slices = [own, *(np.frombuffer(answer.content, np.uint8) for answer in answers)][:: self._copies]
         return np.stack([part.reshape(len(self.layers), -1) for part in slices], axis=1).ravel()
 
-    def write_block(self, block: int, content: Content) -> None:
+    def write_block(self, block: int, content: BlockBytes) -> None:
         slices = content.reshape(len(self.layers), self.slices, -1)
         ranks = range(1, 1 + len(self._followers))
         self._followers.send_each([WriteBlock(block, slices[:, rank // self._copies].tobytes()) for rank in ranks])

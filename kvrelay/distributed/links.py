@@ -15,19 +15,19 @@ from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.messages import CancelFetch, CloseLink, FetchHeads, OpenLink, QueryReply
 from kvrelay.errors import LinkError
 from kvrelay.routing.costs import LinkCosts
-from kvrelay.transport.feed import Feed, Transfer
+from kvrelay.transport.agent import TransferAgent
+from kvrelay.transport.fetcher import KVFetcher, Transfer
 from kvrelay.transport.handshake import HANDSHAKE_S
 from kvrelay.transport.inbound import InboundLink
-from kvrelay.transport.port import Port
-from kvrelay.transport.wire import ALL_HEADS, Heads, Peer
+from kvrelay.transport.wire import ALL_HEADS, HeadSlice, Peer
 
 
 class Slice(NamedTuple):
     """Some heads: the source's rank that has them, and which of that rank's they are, and which of the receiver's."""
 
     holder: int
-    theirs: Heads
-    ours: Heads
+    theirs: HeadSlice
+    ours: HeadSlice
 
 
 def slices_for(rank: int, degree: int, source_degree: int, heads: int) -> Iterator[Slice]:
@@ -37,7 +37,9 @@ def slices_for(rank: int, degree: int, source_degree: int, heads: int) -> Iterat
     first = rank * ours // degree * (count // ours)
     for index in range(count // ours):
         holders, place = divmod(first + index, count // theirs)
-        yield Slice(holders * copies + rank % copies, Heads(place, count // theirs), Heads(index, count // ours))
+        yield Slice(
+            holders * copies + rank % copies, HeadSlice(place, count // theirs), HeadSlice(index, count // ours)
+        )
 
 
 def shares(rank: int, degree: int, source_degree: int, heads: int) -> tuple[float, float]:
@@ -58,7 +60,7 @@ class _Waiting:
     """When the first of those came. The others are then late, however busy the rest of the link is."""
 
 
-class SlicedLink(Feed):
+class SlicedLink(KVFetcher):
     """One rank's links to a source. The leader's stands for its followers' too, and is measured by its first link."""
 
     def __init__(
@@ -89,11 +91,11 @@ class SlicedLink(Feed):
         return self.meter.costs._replace(kv_share=self._kv_share)
 
     @property
-    def heard_at(self) -> float:
-        times = [max(self._answered_at, *(link.heard_at for link in self._links.values()))]
+    def last_arrival_at(self) -> float:
+        times = [max(self._answered_at, *(link.last_arrival_at for link in self._links.values()))]
         for waiting in self._waiting.values():
             if waiting.overdue_since:
-                late = [link.heard_at for link in waiting.parts.values()]
+                late = [link.last_arrival_at for link in waiting.parts.values()]
                 late += [] if waiting.query is None else [self._answered_at]
                 times.append(max(waiting.overdue_since, min(late)))
         return min(times)
@@ -112,11 +114,11 @@ class SlicedLink(Feed):
         """Hidden states go from leader to leader."""
         t, sliced = transfer, transfer.form == "kv"
         t.number, t.link_share = next(self._numbers), self._kv_share if sliced else 1.0
-        self._transfers[t.number], t.crowd = t, self._crowd if sliced else 1.0
+        self._transfers[t.number], t.contention = t, self._crowd if sliced else 1.0
         waiting = self._waiting[t] = _Waiting()
         for holder, theirs, ours in self._slices if sliced else [Slice(0, ALL_HEADS, ALL_HEADS)]:
-            store, blocks = t.store.cut(ours.of), ours.among(t.blocks)
-            part = replace(t, store=store, blocks=blocks, on_end=self._on_part, heads=theirs, whole=t)
+            store, blocks = t.store.cut(ours.count), ours.block_indices(t.blocks)
+            part = replace(t, store=store, blocks=blocks, on_end=self._on_part, heads=theirs, parent=t)
             waiting.parts[part] = self._links[holder]
             self._links[holder].fetch(part)
         if sliced and self._followers:
@@ -139,9 +141,9 @@ class SlicedLink(Feed):
                 link.close(reason)
 
     def _on_part(self, part: Transfer, problem: str | None) -> None:
-        assert part.whole
-        del self._waiting[part.whole].parts[part]
-        self._go_on(part.whole, problem)
+        assert part.parent
+        del self._waiting[part.parent].parts[part]
+        self._go_on(part.parent, problem)
 
     def _on_answers(self, transfer: Transfer, asked: Future[list[QueryReply]]) -> None:
         answers = asked.result()
@@ -177,7 +179,9 @@ Link = InboundLink | SlicedLink
 class Links:
     """A rank's standing links to other workers. Between two workers of one rank each, they are the port's own."""
 
-    def __init__(self, port: Port, store: PageStore, followers: Followers, rank: int = 0, degree: int = 1) -> None:
+    def __init__(
+        self, port: TransferAgent, store: PageStore, followers: Followers, rank: int = 0, degree: int = 1
+    ) -> None:
         self.by_source: dict[Peer, Link] = {}
         self._port = port
         self._store = store

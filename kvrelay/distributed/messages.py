@@ -6,8 +6,9 @@ hears of the block's next use, and the leader never has to wait for that.
 
 from msgspec import Struct
 
+from kvrelay.cache.keys import Encoding
 from kvrelay.kernels.batch import Span
-from kvrelay.transport.wire import CheckpointManifest, Encoding, Identity, Peer
+from kvrelay.transport.wire import CheckpointManifest, Identity, Peer
 
 
 class ShardInfo(Struct, frozen=True):

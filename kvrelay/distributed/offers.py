@@ -8,7 +8,7 @@ from kvrelay.cache.keys import Form
 from kvrelay.cache.pages import PageStore
 from kvrelay.distributed.messages import AddOffer
 from kvrelay.kernels.batch import Span
-from kvrelay.transport.outbound import Holding
+from kvrelay.transport.outbound import OfferedBlocks
 
 OVERTAKEN_S = 1.0
 """A peer's fetch may arrive before the leader's word of the offer, and waits this long for it."""
@@ -24,11 +24,11 @@ class MirroredOffer:
         self._store = store
         self._written = [0] * len(store.layers)
 
-    def holding(self, form: Form) -> Holding | None:
+    def offered_blocks(self, form: Form) -> OfferedBlocks | None:
         if self.dropped or form != "kv":
             return None
         blocks, tokens = (self.hold.blocks, self.hold.tokens) if self.hold else ([], sys.maxsize)
-        return Holding(self._store, blocks, self._written, tokens)
+        return OfferedBlocks(self._store, blocks, self._written, tokens)
 
     def note_written(self, layers: Sequence[int], tokens: int) -> None:
         for layer in layers:

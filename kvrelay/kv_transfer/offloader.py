@@ -8,11 +8,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvrelay.cache.files import Content, Label
+from kvrelay.cache.files import BlockBytes, BlockLabel
 from kvrelay.cache.keys import BLOCK_TOKENS, Form
 from kvrelay.cache.pages import PageStore
 from kvrelay.cache.pool import BlockPool, BlockTable
-from kvrelay.cache.tiers import Tier, background_thread, give_way
+from kvrelay.cache.tiers import Tier, background_thread, yield_cpu
 from kvrelay.cache.tree import NO_PARENT
 from kvrelay.engine.sequence import Sequence
 from kvrelay.routing.costs import ComputeCosts
@@ -75,7 +75,7 @@ class Offloader:
     async def settled(self) -> None:
         await self._caught_up()
         for tier in self.tiers:
-            await tier.settled()
+            await tier.flush()
 
     def close(self) -> None:
         self._copier.shutdown(wait=False)
@@ -93,7 +93,7 @@ class Offloader:
 
     async def _keep(self, keys: list[bytes], first: int, lease: BlockTable, rows: Rows, cost: float) -> None:
         try:
-            depths = {tier: tier.tree.depth(keys) for tier in self.tiers}
+            depths = {tier: tier.tree.matched_blocks(keys) for tier in self.tiers}
             for tier, depth in depths.items():
                 if depth > first:
                     tier.touch(keys[depth - 1], cost)
@@ -103,7 +103,7 @@ class Offloader:
             while depths := {tier: depth for tier, depth in depths.items() if least <= depth < len(keys)}:
                 blocks = range(start := min(depths.values()), min(start + BLOCKS_AT_ONCE, len(keys)))
                 await self._write(list(depths), keys, blocks, lease, rows, cost)
-                depths, least = {tier: tier.tree.depth(keys) for tier in depths}, blocks.stop
+                depths, least = {tier: tier.tree.matched_blocks(keys) for tier in depths}, blocks.stop
         finally:
             self._waiting_bytes -= len(rows) * self.block_bytes["hidden"]
             self._pool.release(lease)
@@ -117,15 +117,15 @@ class Offloader:
         kept |= await asyncio.wrap_future(copies)
         for block in blocks:
             form, content = kept[block]
-            label = Label(keys[block], keys[block - 1] if block else NO_PARENT, form)
+            label = BlockLabel(keys[block], keys[block - 1] if block else NO_PARENT, form)
             for tier in tiers:
                 tier.put(label, content, cost * self.smaller_bytes / len(content))
 
-    def _in_memory(self, key: bytes) -> tuple[Form, Content] | None:
+    def _in_memory(self, key: bytes) -> tuple[Form, BlockBytes] | None:
         return next(((t.tree.entries[key].form, t.contents[key]) for t in self.tiers if key in t.contents), None)
 
-    def _copy(self, block: int, rows: list[Tensor]) -> tuple[Form, Content]:
-        give_way()
+    def _copy(self, block: int, rows: list[Tensor]) -> tuple[Form, BlockBytes]:
+        yield_cpu()
         if sum(part.shape[1] for part in rows) == BLOCK_TOKENS:
             return "hidden", torch.cat(rows, dim=1).cpu().flatten().view(torch.uint8).numpy()
         return "kv", self._store.read_block(block)

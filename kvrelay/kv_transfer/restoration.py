@@ -10,15 +10,14 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
-from kvrelay.cache.keys import BLOCK_TOKENS, Form, blocks_for
+from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form, blocks_for
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Projection, Sequence, Work
 from kvrelay.protocol.job import Activity, Fetched, Offered
 from kvrelay.results import RestoreMethod
-from kvrelay.routing.costs import StateSizes
+from kvrelay.routing.costs import PIECE_S, StateSizes
 from kvrelay.routing.restore import RestoreInputs, assign_blocks, plan_restore
-from kvrelay.transport.feed import PIECE_S, Feed, Transfer
-from kvrelay.transport.wire import Encoding
+from kvrelay.transport.fetcher import KVFetcher, Transfer
 
 TICK_S = 0.025
 STALL_S = 5.0
@@ -56,7 +55,7 @@ class Restoration:
         self._ready_end = offer.ready
         self._ready_at = time.monotonic() + offer.ready_in_s
 
-        self._link: Feed | None = None
+        self._link: KVFetcher | None = None
         self._unclaimed = list(range(sequence.computed // BLOCK_TOKENS, blocks_for(self.end)))
         self._transfers: dict[Transfer, float] = {}
         """When each began: when it was asked for, or last seen waiting for the source to compute its first layer."""
@@ -77,10 +76,10 @@ class Restoration:
         sequence.restorer = self
 
     @property
-    def receiver(self) -> Feed | None:
+    def receiver(self) -> KVFetcher | None:
         return self._link if self._engine.store.device.type == "cpu" else None
 
-    def use(self, link: Feed | None) -> None:
+    def use(self, link: KVFetcher | None) -> None:
         """Start, with no link if it is still being dialled."""
         self._link = link
         self._replan()
@@ -165,7 +164,7 @@ class Restoration:
         self._take_back(list(self._transfers))
         self._to_recompute = len(self._unclaimed)
 
-    def _divide(self, link: Feed) -> None:
+    def _divide(self, link: KVFetcher) -> None:
         situation = self._situation(link)
         self._to_recompute = 0
         if self._unclaimed:
@@ -179,7 +178,7 @@ class Restoration:
         elif self._restore_method == "auto" and self._transfers and not self._working:
             self._take_over(situation, link)
 
-    def _situation(self, link: Feed) -> RestoreInputs:
+    def _situation(self, link: KVFetcher) -> RestoreInputs:
         engine, sizes, costs = self._engine, self._sizes, link.costs
         # A piece that is late shows that the link is no faster than this, without waiting for it to arrive.
         byte_s = max(costs.byte_s, (self._silence_s() - TICK_S) / link.piece_bytes)
@@ -198,8 +197,8 @@ class Restoration:
             kv_token_s=sizes.kv * costs.kv_share * state_byte_s,
             hidden_token_s=sizes.hidden * state_byte_s,
             hidden_tokens=max(0, min(tokens, self._hidden_end - start)),
-            link_wait_s=link.bytes_to_come * byte_s + costs.message_s,
-            processor_wait_s=engine.wait_s(self._sequence) + projecting_s + link.bytes_to_come * costs.receiving_byte_s,
+            link_wait_s=link.pending_bytes * byte_s + costs.message_s,
+            processor_wait_s=engine.wait_s(self._sequence) + projecting_s + link.pending_bytes * costs.receiving_byte_s,
             source_wait_s=max(0.0, self._ready_at - time.monotonic()),
             streams=engine.batcher.held_up_by(self._sequence),
             receiving_share=costs._replace(byte_s=byte_s).receiving_share(),
@@ -216,11 +215,11 @@ class Restoration:
         worth_splitting = tokens * costs.token_s > 16 * costs.step_s
         return blocks_for(tokens * 3 // 4 if worth_splitting else tokens)
 
-    def _request(self, link: Feed, ways: dict[int, RestoreMethod]) -> None:
+    def _request(self, link: KVFetcher, ways: dict[int, RestoreMethod]) -> None:
         """Ask for enough to keep the link busy, and for all that the source has yet to compute."""
         encoding, ratio = self._encoding(link)
         costs, ready_blocks = link.meter.costs, self._ready_blocks()
-        room = 2 * (PIECE_S + costs.message_s) / costs.byte_s - sum(t.bytes_to_come for t in self._owed())
+        room = 2 * (PIECE_S + costs.message_s) / costs.byte_s - sum(t.pending_bytes for t in self._owed())
         requested: set[int] = set()
         for form, blocks in self._runs(ways, link):
             if blocks[0] < ready_blocks and room <= 0:
@@ -238,14 +237,14 @@ class Restoration:
             )
             self._fetch(link, transfer)
             requested.update(blocks)
-            room -= transfer.bytes_to_come
+            room -= transfer.pending_bytes
         self._unclaimed = [block for block in self._unclaimed if block not in requested]
 
-    def _fetch(self, link: Feed, transfer: Transfer) -> None:
+    def _fetch(self, link: KVFetcher, transfer: Transfer) -> None:
         self._transfers[transfer] = time.monotonic()
         link.fetch(transfer)
 
-    def _runs(self, ways: dict[int, RestoreMethod], link: Feed) -> Iterator[tuple[Form, list[int]]]:
+    def _runs(self, ways: dict[int, RestoreMethod], link: KVFetcher) -> Iterator[tuple[Form, list[int]]]:
         """The link's blocks in order, as runs of neighbours in one form that take it at most about a piece's time."""
         ready_blocks = self._ready_blocks()
         loaded = [block for block, restore_method in ways.items() if restore_method != "recompute"]
@@ -253,7 +252,7 @@ class Restoration:
         while taken < len(loaded):
             first = loaded[taken]
             form: Form = "hidden" if ways[first] == "hidden" else "kv"
-            longest = link.blocks_a_fetch(self._engine.store if form == "kv" else self._engine.hidden.store)
+            longest = link.blocks_per_fetch(self._engine.store if form == "kv" else self._engine.hidden.store)
             if form == "hidden":
                 # Projecting cannot start before the first run has come, nor end before the last, so those are short.
                 longest = min(longest, 1 + self._hidden_blocks_requested, 1 + (len(loaded) - taken) // 3)
@@ -265,11 +264,11 @@ class Restoration:
             taken += len(run)
             yield form, sorted(run)
 
-    def _take_over(self, situation: RestoreInputs, link: Feed) -> None:
+    def _take_over(self, situation: RestoreInputs, link: KVFetcher) -> None:
         """With nothing left unclaimed, the processor takes the first blocks in transfers if it would be sooner."""
         transfers = sorted(self._transfers, key=lambda transfer: transfer.start)
         tokens = sum(transfer.end - transfer.start for transfer in transfers)
-        own_s = situation.link_wait_s * sum(t.bytes_to_come for t in transfers) / link.bytes_to_come
+        own_s = situation.link_wait_s * sum(t.pending_bytes for t in transfers) / link.pending_bytes
         outstanding = situation._replace(
             start=transfers[0].start,
             tokens=tokens,
@@ -336,7 +335,7 @@ class Restoration:
         waiting: dict[Activity, int] = {"projection": len(self._projections), "recompute": len(self._unclaimed)}
         return tuple(activity for activity, count in waiting.items() if count or activity in self._working)
 
-    def _encoding(self, link: Feed) -> tuple[Encoding, float]:
+    def _encoding(self, link: KVFetcher) -> tuple[Encoding, float]:
         if self._forms:
             return "plain", 1.0
         codec = self._sequence.job.codec if self._sizes.value_bytes > 1 else "exact"
@@ -350,7 +349,7 @@ class Restoration:
     def _silence_s(self) -> float:
         if self._link is None:
             return time.monotonic() - self._owed_since
-        return time.monotonic() - max(self._owed_since, self._link.heard_at) if self._owed() else 0.0
+        return time.monotonic() - max(self._owed_since, self._link.last_arrival_at) if self._owed() else 0.0
 
     def _ready_blocks(self) -> int:
         return blocks_for(self._ready_end)

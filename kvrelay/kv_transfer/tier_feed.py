@@ -4,18 +4,22 @@ import asyncio
 import time
 from collections.abc import Callable, Sequence
 
-from kvrelay.cache.files import Content, Label
+from kvrelay.cache.files import BlockBytes, BlockLabel
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cache.tiers import Tier
-from kvrelay.transport.feed import Feed, Transfer
-from kvrelay.transport.meter import Meter
+from kvrelay.transport.fetcher import KVFetcher, Transfer
+from kvrelay.transport.meter import LinkMeter
 
 
-class TierFeed(Feed):
+class TierFeed(KVFetcher):
     """One chain of blocks. As on a link, they land in buffers of their own, so a withdrawn read writes no page."""
 
     def __init__(
-        self, tier: Tier, meter: Meter, labels: Sequence[Label], on_read: Callable[[Label, Content], None]
+        self,
+        tier: Tier,
+        meter: LinkMeter,
+        labels: Sequence[BlockLabel],
+        on_read: Callable[[BlockLabel, BlockBytes], None],
     ) -> None:
         super().__init__(tier.name, meter)
         self._tier = tier
@@ -49,16 +53,16 @@ class TierFeed(Feed):
         store, began_at = transfer.store, time.monotonic()
         labels = self._labels[transfer.start // BLOCK_TOKENS : transfer.end // BLOCK_TOKENS]
         size = store.whole_bytes_per_token * BLOCK_TOKENS
-        self.meter.announced(began_at)
+        self.meter.record_announcement(began_at)
         contents = await self._tier.read(labels, size)
         copying_at = time.monotonic()
         if transfer.number in self._transfers:
             for label, block, content in zip(labels, transfer.blocks, contents, strict=True):
                 store.write_block(block, content)
                 self._on_read(label, content)
-            self.meter.worked(size * len(labels), copying_s := time.monotonic() - copying_at)
+            self.meter.record_cpu_time(size * len(labels), copying_s := time.monotonic() - copying_at)
             self._worked_s += copying_s
             await store.blocks_written()
-        self.meter.arrived(size * len(labels), began_at)
+        self.meter.record_arrival(size * len(labels), began_at)
         transfer.wire_bytes = size * len(labels)
         self._end(transfer.number, None)

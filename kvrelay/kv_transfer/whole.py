@@ -6,7 +6,7 @@ from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.sequence import Work
 from kvrelay.kv_transfer.restoration import Restoration
 from kvrelay.routing.restore import plan_restore
-from kvrelay.transport.feed import Feed, Transfer
+from kvrelay.transport.fetcher import KVFetcher, Transfer
 
 
 class WholeRestoration(Restoration):
@@ -32,7 +32,7 @@ class WholeRestoration(Restoration):
             self._received.clear()
             self.end = self._sequence.computed
 
-    def _divide(self, link: Feed) -> None:
+    def _divide(self, link: KVFetcher) -> None:
         if not self._needs_link:
             return
         if self._restore_method == "auto" and self._recomputing_is_quicker(link):
@@ -49,7 +49,7 @@ class WholeRestoration(Restoration):
             store = model.new_store(model.snapshot_states, 1, touch=False)
             self._fetch(link, Transfer(self._offer, "snapshot", 0, BLOCK_TOKENS, store, [0], self._on_snapshot))
 
-    def _recomputing_is_quicker(self, link: Feed) -> bool:
+    def _recomputing_is_quicker(self, link: KVFetcher) -> bool:
         left = self._situation(link)
         whole = left._replace(
             start=self._sequence.computed,

@@ -9,7 +9,7 @@ from kvrelay.distributed.messages import AddOffer, RemoveOffer
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Purpose, State
 from kvrelay.protocol.job import Failed, Job, JobEvent, Offered
-from kvrelay.transport.outbound import Holding
+from kvrelay.transport.outbound import OfferedBlocks
 
 UNCLAIMED_S = 60.0
 """Finished state is let go after this long without a peer asking for any. A later receiver recomputes."""
@@ -43,16 +43,18 @@ class Offer:
         if self._expiry:
             self._expiry.cancel()
 
-    def holding(self, form: Form) -> Holding | None:
+    def offered_blocks(self, form: Form) -> OfferedBlocks | None:
         sequence, self._claimed = self._sequence, True
         if sequence.state is State.DONE:
             return None
         if form == "kv":
-            return Holding(self._engine.store, sequence.lease.blocks, self._written, self._tokens)
+            return OfferedBlocks(self._engine.store, sequence.lease.blocks, self._written, self._tokens)
         if form == "snapshot":
             store, ready = self._engine.snapshots.store, sequence.state is State.HOLDING
-            return Holding(store, sequence.slot.blocks, [BLOCK_TOKENS * ready] * len(store.layers), BLOCK_TOKENS)
-        return Holding(self._engine.hidden.store, sequence.hidden_lease.blocks, self._written[1:], sequence.hidden_end)
+            return OfferedBlocks(store, sequence.slot.blocks, [BLOCK_TOKENS * ready] * len(store.layers), BLOCK_TOKENS)
+        return OfferedBlocks(
+            self._engine.hidden.store, sequence.hidden_lease.blocks, self._written[1:], sequence.hidden_end
+        )
 
     def _on_ready(self) -> None:
         sequence, engine = self._sequence, self._engine

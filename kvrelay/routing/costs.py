@@ -9,6 +9,8 @@ CHUNK_TOKENS = 256
 """The most prompt tokens in one step on a CPU."""
 GPU_CHUNK_TOKENS = 2048
 """A GPU takes as long to read the weights as to compute some hundreds of tokens."""
+PIECE_S = 0.04
+"""The link time of one piece: long enough to amortize a message's overhead, short enough to notice a change of rate."""
 
 
 class StepWork(NamedTuple):

@@ -10,7 +10,7 @@ import msgspec
 
 from kvrelay.errors import LinkError
 from kvrelay.transport.handshake import HANDSHAKE_S, prove
-from kvrelay.transport.stream import READ_AHEAD_BYTES, Stream
+from kvrelay.transport.stream import READ_AHEAD_BYTES, TcpStream
 from kvrelay.transport.tls import context_for
 
 Incoming = TypeVar("Incoming")
@@ -19,7 +19,7 @@ MAX_MESSAGE_BYTES = 64 << 20
 
 
 class Channel(Generic[Incoming]):
-    def __init__(self, stream: Stream, incoming: Any) -> None:
+    def __init__(self, stream: TcpStream, incoming: Any) -> None:
         self.stream = stream
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
 
@@ -50,7 +50,7 @@ async def connect(host: str, port: int, incoming: Any, secret: bytes) -> Channel
     with ExitStack() as on_failure:
         try:
             async with asyncio.timeout(HANDSHAKE_S):
-                _, stream = await asyncio.get_running_loop().create_connection(Stream, host, port, ssl=tls)
+                _, stream = await asyncio.get_running_loop().create_connection(TcpStream, host, port, ssl=tls)
                 on_failure.callback(stream.close)
                 await prove(stream, secret, dialled=True)
         except TimeoutError:
@@ -76,7 +76,7 @@ class Listener:
     async def start(self, host: str) -> int:
         tls = context_for(host, self._secret, server=True)
         self._server = await asyncio.get_running_loop().create_server(
-            lambda: Stream(self._accept), host, 0, ssl=tls, ssl_handshake_timeout=HANDSHAKE_S if tls else None
+            lambda: TcpStream(self._accept), host, 0, ssl=tls, ssl_handshake_timeout=HANDSHAKE_S if tls else None
         )
         port: int = self._server.sockets[0].getsockname()[1]
         return port
@@ -87,7 +87,7 @@ class Listener:
         for connection in self._connections:
             connection.cancel()
 
-    def _accept(self, stream: Stream) -> None:
+    def _accept(self, stream: TcpStream) -> None:
         connection = asyncio.create_task(self._run(Channel(stream, self._incoming)))
         self._connections.add(connection)
         connection.add_done_callback(self._connections.discard)

@@ -8,9 +8,9 @@ from kvrelay.errors import LinkError
 from kvrelay.models.checkpoint import shard_path, write_index
 from kvrelay.models.hub import weight_files
 from kvrelay.results import Requirement
+from kvrelay.transport.agent import TransferAgent
 from kvrelay.transport.inbound import InboundLink
-from kvrelay.transport.outbound import Pacer
-from kvrelay.transport.port import Port
+from kvrelay.transport.outbound import RateLimiter
 from kvrelay.transport.ucx import Ucx
 from kvrelay.transport.wire import CheckpointManifest, Identity
 
@@ -21,13 +21,13 @@ SILENT_S = 30.0
 
 
 class CheckpointTransfer:
-    def __init__(self, secret: bytes, pacer: Pacer, required: Requirement | None) -> None:
-        self._port = Port(IDENTITY, secret, lambda _: None, pacer, required=required)
+    def __init__(self, secret: bytes, rate_limiter: RateLimiter, required: Requirement | None) -> None:
+        self._port = TransferAgent(IDENTITY, secret, lambda _: None, rate_limiter, required=required)
 
     async def start(self, worker: str, host: str, ucx: Ucx | None) -> None:
         self._peer = await self._port.start(worker, host, ucx)
 
-    def lend(self, name: str, folder: Path) -> CheckpointManifest:
+    def publish(self, name: str, folder: Path) -> CheckpointManifest:
         files = weight_files(folder)
         self._port.files |= {f"{name}/{number}": file for number, file in enumerate(files)}
         return CheckpointManifest(self._peer, name, [file.stat().st_size for file in files])

@@ -12,12 +12,11 @@ import torch
 import zstandard
 from torch import Tensor
 
-from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cache.keys import BLOCK_TOKENS, Encoding
 from kvrelay.cache.pages import LayerState, Pages, PageStore
 from kvrelay.errors import LinkError
 from kvrelay.routing.costs import Compression
 from kvrelay.timing import best_s
-from kvrelay.transport.wire import Encoding
 
 GROUP = 64
 """At most this many neighbours share a scale, so that a hidden state's few huge values spoil little."""

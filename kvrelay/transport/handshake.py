@@ -4,7 +4,7 @@ import hmac
 import secrets
 
 from kvrelay.errors import LinkError
-from kvrelay.transport.stream import Stream
+from kvrelay.transport.stream import TcpStream
 
 HANDSHAKE_S = 15.0
 FIELD_BYTES = 32
@@ -14,7 +14,7 @@ def new_secret() -> bytes:
     return secrets.token_bytes(FIELD_BYTES)
 
 
-async def prove(stream: Stream, secret: bytes, dialled: bool) -> None:
+async def prove(stream: TcpStream, secret: bytes, dialled: bool) -> None:
     """The end that dialled goes first, so a stranger who connects is told nothing. Every field has a fixed size."""
     stream.write(mine := secrets.token_bytes(FIELD_BYTES))
     theirs = bytes(await stream.read(FIELD_BYTES))

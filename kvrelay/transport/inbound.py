@@ -14,17 +14,17 @@ from kvrelay.transport.buffers import Buffer
 from kvrelay.transport.channel import Channel
 from kvrelay.transport.codecs import CodecThread, decode
 from kvrelay.transport.deadlines import payload_deadline
-from kvrelay.transport.feed import SMALLEST_PIECE_BYTES, Feed, Transfer
-from kvrelay.transport.meter import Meter
+from kvrelay.transport.fetcher import SMALLEST_PIECE_BYTES, KVFetcher, Transfer
+from kvrelay.transport.meter import LinkMeter
 from kvrelay.transport.pipe import StampedPipe
 from kvrelay.transport.wire import MAX_PIECE_BYTES, Abandoned, Fetch, FromSource, Piece, Probe, ReadFile, Withdraw
 
 REFRESH_AFTER_S = 0.25
 
 
-class InboundLink(Feed):
+class InboundLink(KVFetcher):
     def __init__(self, channel: Channel[FromSource], pipe: StampedPipe, buffer: Buffer) -> None:
-        super().__init__(pipe.name, Meter())
+        super().__init__(pipe.name, LinkMeter())
         self.fallback: str | None = None
         """Why it does not use UCX, although both ends have it."""
         self.wire_bytes = 0
@@ -42,7 +42,7 @@ class InboundLink(Feed):
         t = transfer
         t.number = next(self._numbers)
         self._transfers[t.number] = t
-        piece_bytes = int(self.piece_bytes / t.crowd)
+        piece_bytes = int(self.piece_bytes / t.contention)
         self._channel.send(Fetch(t.number, t.offer, t.form, t.start, t.end, t.encoding, piece_bytes, t.heads))
 
     def withdraw(self, transfer: Transfer) -> None:
@@ -79,7 +79,7 @@ class InboundLink(Feed):
 
     async def calibrate(self) -> None:
         """First prices, from probes that grow until their bytes take longer than latency and waiting could."""
-        self.meter.echoed(message_s := min([await self.probe(0) for _ in range(4)]))
+        self.meter.record_round_trip(message_s := min([await self.probe(0) for _ in range(4)]))
         size = SMALLEST_PIECE_BYTES
         while True:
             took_s = min([await self.probe(size) for _ in range(2)])
@@ -90,11 +90,11 @@ class InboundLink(Feed):
 
     async def refresh(self) -> None:
         """Measure a link that has been idle. No traffic would ever show that an avoided link has recovered."""
-        if self._probes or time.monotonic() - self.meter.last_arrival < REFRESH_AFTER_S:
+        if self._probes or time.monotonic() - self.meter.last_arrival_at < REFRESH_AFTER_S:
             return
         with contextlib.suppress(LinkError):
             if not self._transfers:
-                self.meter.echoed(await self.probe(0))
+                self.meter.record_round_trip(await self.probe(0))
             for _ in range(4):
                 if not self._transfers:
                     await self.probe(self.piece_bytes)
@@ -136,12 +136,12 @@ class InboundLink(Feed):
             self.close(str(error) if isinstance(error, LinkError) else f"internal error: {error!r}")
 
     async def _receive(self, piece: Piece) -> None:
-        self.meter.announced(piece.ready_at)
+        self.meter.record_announcement(piece.ready_at)
         asked = self._transfers.get(piece.number)
-        carried = round(piece.size * asked.crowd) if asked else piece.size
+        carried = round(piece.size * asked.contention) if asked else piece.size
         async with payload_deadline(piece.size):
             await self._pipe.receive(self._buffer, piece.size)
-        self.meter.arrived(carried, piece.ready_at)
+        self.meter.record_arrival(carried, piece.ready_at)
         if probe := self._probes.pop(piece.number, None):
             probe.set()
             return
@@ -153,7 +153,7 @@ class InboundLink(Feed):
             if transfer.layers_written == len(transfer.store.layers):
                 self._end(piece.number, None)
             if transfer.store.device.type == "cpu":
-                self.meter.worked(carried, self.processor_s() - self._worked_s)
+                self.meter.record_cpu_time(carried, self.processor_s() - self._worked_s)
 
     async def _write(self, transfer: Transfer, piece: Piece) -> None:
         store, tokens = transfer.store, transfer.end - transfer.start
@@ -169,4 +169,4 @@ class InboundLink(Feed):
             if piece.number not in self._transfers:
                 return  # it was withdrawn meanwhile, so its blocks may be another sequence's
         store.write(Pages(layers, transfer.blocks, tokens), plain)
-        transfer.note_arrival(layers.stop, piece.size)
+        transfer.record_arrival(layers.stop, piece.size)

@@ -24,10 +24,10 @@ PAYLOADS_TO_CONFIRM = 3
 """A slow link delays every payload and a stall delays one, so this many small ones in a row must be late."""
 
 
-class Meter:
+class LinkMeter:
     def __init__(self) -> None:
         self.costs = UNMEASURED_LINK
-        self.last_arrival = time.monotonic()
+        self.last_arrival_at = time.monotonic()
         self._least_round_trip_s = float("inf")
         self._worked_bytes = self._worked_s = 0.0
         self._clock_offset = float("inf")
@@ -43,24 +43,24 @@ class Meter:
         delay_s = max(fmean(delays_s), fmean(delays_s[-PAYLOADS_TO_CONFIRM:]))  # it rises quickly and falls slowly
         return min(max(WAKEUPS_A_PAYLOAD * delay_s, LEAST_JITTER_S), MOST_JITTER_S)
 
-    def announced(self, ready_at: float) -> None:
+    def record_announcement(self, ready_at: float) -> None:
         """The least that an announcement has ever lagged is the difference between the two clocks."""
         now = time.monotonic()
         self._clock_offset = min(now - ready_at, self._clock_offset + CLOCK_DRIFT * (now - self._offset_taken_at))
         self._offset_taken_at = now
         self._announcement_delays_s.append(now - self._began_at(ready_at))
 
-    def echoed(self, round_trip_s: float) -> None:
+    def record_round_trip(self, round_trip_s: float) -> None:
         """Only the least is the link's: a probe may also have waited for other payloads, or for a busy processor."""
         self._least_round_trip_s = min(self._least_round_trip_s, round_trip_s)
         self.costs = self.costs._replace(message_s=self._least_round_trip_s)
 
-    def arrived(self, size: int, ready_at: float) -> None:
+    def record_arrival(self, size: int, ready_at: float) -> None:
         """Correct the rate. A small payload lowers it only by lateness that waiting does not explain."""
-        began_at, self.last_arrival = self._began_at(ready_at), time.monotonic()
+        began_at, self.last_arrival_at = self._began_at(ready_at), time.monotonic()
         if not size:
             return
-        took_s, jitter_s, byte_s = self.last_arrival - began_at, self.jitter_s, self.costs.byte_s
+        took_s, jitter_s, byte_s = self.last_arrival_at - began_at, self.jitter_s, self.costs.byte_s
         # Plans charge by the byte, so little of a payload's time may be put down to anything else.
         overhead_s = min(2 * self.costs.message_s, MOST_OVERHEAD_S)
         self._payloads.append((size, took_s))
@@ -69,12 +69,12 @@ class Meter:
         if is_small:
             least_byte_s = min((seconds - jitter_s) / count for count, seconds in self._payloads)
             # A payload behind a late one looks quick, so only its whole time since it was ready shows a faster link.
-            since_ready_s = self.last_arrival - ready_at - self._clock_offset
+            since_ready_s = self.last_arrival_at - ready_at - self._clock_offset
             took_s = min(since_ready_s, overhead_s + size * max(byte_s, least_byte_s))
         prices = corrected(LinkCosts(overhead_s, byte_s), (1, size, 0), took_s, COST_MEMORY_S)
         self.costs = self.costs._replace(byte_s=prices.byte_s)
 
-    def worked(self, size: int, processor_s: float) -> None:
+    def record_cpu_time(self, size: int, processor_s: float) -> None:
         """Taking a payload in and unpacking it kept the processor from computing for this long."""
         self._worked_bytes = self._worked_bytes * WORK_MEMORY + size
         self._worked_s = self._worked_s * WORK_MEMORY + processor_s
@@ -82,4 +82,4 @@ class Meter:
 
     def _began_at(self, ready_at: float) -> float:
         """The link worked on a payload from when it was ready, or from when the one before had arrived."""
-        return max(self.last_arrival, ready_at + self._clock_offset)
+        return max(self.last_arrival_at, ready_at + self._clock_offset)

@@ -11,7 +11,7 @@ from typing import Protocol
 
 import torch
 
-from kvrelay.cache.keys import BLOCK_TOKENS, Form, blocks_for
+from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form, blocks_for
 from kvrelay.cache.pages import LayerState, Pages, PageStore
 from kvrelay.errors import LinkError
 from kvrelay.transport.buffers import Buffer, HostBuffer
@@ -23,7 +23,6 @@ from kvrelay.transport.wire import (
     MAX_PAYLOAD_BYTES,
     MAX_PIECE_BYTES,
     Abandoned,
-    Encoding,
     Fetch,
     FromReceiver,
     Piece,
@@ -37,7 +36,7 @@ LARGEST_TAIL_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Holding:
+class OfferedBlocks:
     """One form of a sequence's state. `written[layer]` tokens are there now, and `tokens` will be."""
 
     store: PageStore
@@ -46,15 +45,15 @@ class Holding:
     tokens: int
 
 
-class Source(Protocol):
+class KVSource(Protocol):
     watchers: set[Callable[[], None]]
     """Each is called when more has been written, or the state is let go."""
 
-    def holding(self, form: Form) -> Holding | None:
+    def offered_blocks(self, form: Form) -> OfferedBlocks | None:
         """None once the blocks are no longer its own."""
 
 
-class Pacer:
+class RateLimiter:
     """Caps the rate of all that a worker sends."""
 
     CATCH_UP_S = 0.01
@@ -63,7 +62,7 @@ class Pacer:
         self.bytes_per_s = bytes_per_s
         self._free_at = 0.0
 
-    async def pay_for(self, size: int, ready_at: float) -> None:
+    async def acquire(self, size: int, ready_at: float) -> None:
         if self.bytes_per_s:
             # A payload that was kept waiting follows straight on, so that late timers do not lower the rate.
             now = time.monotonic()
@@ -74,7 +73,7 @@ class Pacer:
 @dataclass
 class _Order:
     fetch: Fetch
-    source: Source
+    source: KVSource
     layers_packed: int = 0
 
 
@@ -85,8 +84,8 @@ class OutboundLink:
         self,
         channel: Channel[FromReceiver],
         pipe: StampedPipe,
-        find_source: Callable[[str], Source | None],
-        pacer: Pacer,
+        find_source: Callable[[str], KVSource | None],
+        rate_limiter: RateLimiter,
         probe_buffer: Buffer,
         new_buffer: Callable[[int], Buffer],
         files: Mapping[str, Path],
@@ -95,7 +94,7 @@ class OutboundLink:
         self._channel = channel
         self._pipe = pipe
         self._find_source = find_source
-        self._pacer = pacer
+        self._rate_limiter = rate_limiter
         self._probe_buffer = probe_buffer
         self._new_buffer = new_buffer
         self._orders: dict[int, _Order] = {}
@@ -155,7 +154,7 @@ class OutboundLink:
                 continue
             piece, buffer = item
             self._channel.send(piece)
-            await self._pacer.pay_for(piece.size, piece.ready_at)
+            await self._rate_limiter.acquire(piece.size, piece.ready_at)
             async with payload_deadline(piece.size):
                 await self._pipe.send(buffer, piece.size)
             if buffer is not self._probe_buffer:
@@ -173,7 +172,7 @@ class OutboundLink:
     async def _pack_next(self, buffer: Buffer) -> Piece | None:
         """Return None without yielding to the event loop if nothing is ready, so that no change is missed."""
         for order in list(self._orders.values()):
-            fetch, holding = order.fetch, order.source.holding(order.fetch.form)
+            fetch, holding = order.fetch, order.source.offered_blocks(order.fetch.form)
             if holding is None or not _can_serve(holding, fetch):
                 self._abandon(fetch.number)
             elif layers := _next_layers(holding, fetch, order.layers_packed):
@@ -183,10 +182,10 @@ class OutboundLink:
                 return await self._pack_layers(holding, fetch, layers, buffer)
         return None
 
-    async def _pack_layers(self, holding: Holding, fetch: Fetch, layers: range, buffer: Buffer) -> Piece:
+    async def _pack_layers(self, holding: OfferedBlocks, fetch: Fetch, layers: range, buffer: Buffer) -> Piece:
         """The pages are copied on the event loop, while they are surely the source's. That is at most one piece."""
-        store, ready_at = holding.store.cut(fetch.heads.of), time.monotonic()
-        blocks = fetch.heads.among(holding.blocks[fetch.start // BLOCK_TOKENS : blocks_for(fetch.end)])
+        store, ready_at = holding.store.cut(fetch.heads.count), time.monotonic()
+        blocks = fetch.heads.block_indices(holding.blocks[fetch.start // BLOCK_TOKENS : blocks_for(fetch.end)])
         pages = Pages(layers, blocks, fetch.end - fetch.start)
         size = store.bytes_of(layers, pages.tokens)
         store.read(pages, buffer.bytes)
@@ -200,21 +199,23 @@ class OutboundLink:
         self._outbox.put_nowait(Abandoned(number, "the source no longer holds the state"))
 
 
-def _can_serve(holding: Holding, fetch: Fetch) -> bool:
+def _can_serve(holding: OfferedBlocks, fetch: Fetch) -> bool:
     widest = max(holding.store.layer_bytes, default=0)
     in_range = fetch.start % BLOCK_TOKENS == 0 and fetch.start < fetch.end <= holding.tokens
-    has_heads = fetch.heads.index < fetch.heads.of and not any(s.heads % fetch.heads.of for s in holding.store.states)
-    return in_range and has_heads and 0 < (fetch.end - fetch.start) * widest // fetch.heads.of <= MAX_PIECE_BYTES
+    has_heads = fetch.heads.index < fetch.heads.count and not any(
+        s.heads % fetch.heads.count for s in holding.store.states
+    )
+    return in_range and has_heads and 0 < (fetch.end - fetch.start) * widest // fetch.heads.count <= MAX_PIECE_BYTES
 
 
-def _next_layers(holding: Holding, fetch: Fetch, first: int) -> range | None:
+def _next_layers(holding: OfferedBlocks, fetch: Fetch, first: int) -> range | None:
     """The written layers from `first` that fit a piece, unless they are too few to be worth a message yet."""
     size = 0
     for layer in range(first, len(holding.written)):
         if holding.written[layer] < fetch.end:
             worthwhile = size >= min(fetch.piece_bytes / 4, LARGEST_TAIL_BYTES)
             return range(first, layer) if worthwhile else None
-        size += holding.store.layer_bytes[layer] // fetch.heads.of * (fetch.end - fetch.start)
+        size += holding.store.layer_bytes[layer] // fetch.heads.count * (fetch.end - fetch.start)
         if size > fetch.piece_bytes:
             return range(first, max(layer, first + 1))
     return range(first, len(holding.written))

@@ -27,7 +27,7 @@ def is_rdma(transport: str) -> bool:
     return bool(re.match(r"ucx/(rc|dc|ud|srd|gga)(_|$)", transport))
 
 
-def shortfall(transport: str, required: Requirement | None) -> str | None:
+def unmet_requirement(transport: str, required: Requirement | None) -> str | None:
     if (required == "rdma" and not is_rdma(transport)) or (required == "ucx" and transport == "tcp"):
         return f"the link runs over {transport}, and --require-transport is {required}; `kvrelay doctor` says why"
     return None

@@ -14,12 +14,12 @@ from kvrelay.cache.pages import LayerState, PageStore
 from kvrelay.errors import LinkError
 from kvrelay.results import TransferResult
 from kvrelay.timing import best_s
+from kvrelay.transport.agent import TransferAgent
 from kvrelay.transport.buffers import HostBuffer
 from kvrelay.transport.deadlines import payload_deadline
-from kvrelay.transport.feed import Transfer
+from kvrelay.transport.fetcher import Transfer
 from kvrelay.transport.inbound import InboundLink
-from kvrelay.transport.outbound import Holding, Pacer
-from kvrelay.transport.port import Port
+from kvrelay.transport.outbound import OfferedBlocks, RateLimiter
 from kvrelay.transport.ucx import Ucx
 from kvrelay.transport.wire import MAX_PAYLOAD_BYTES, Identity, Peer
 
@@ -30,7 +30,7 @@ PATIENCE_S, MOST_TRIES = 1.0, 15
 class SpeedTest:
     """One end. Both know the pattern, so the receiver can check it without being told."""
 
-    def __init__(self, states: Sequence[LayerState], largest: int, pacer: Pacer, secret: bytes) -> None:
+    def __init__(self, states: Sequence[LayerState], largest: int, rate_limiter: RateLimiter, secret: bytes) -> None:
         """It fills and checks gigabytes, so it is made and does that off the event loop."""
         self.watchers: set[Callable[[], None]] = set()
         self._block_bytes = BLOCK_TOKENS * sum(state.bytes_per_token for state in states)
@@ -41,15 +41,15 @@ class SpeedTest:
         self._source_blocks, self._receiver_blocks = (chance.permutation(blocks).tolist() for _ in range(2))
         self._buffer = HostBuffer(size)
         self._store = PageStore(states, blocks, torch.device("cpu"))
-        self._port = Port(IDENTITY, secret, lambda _: self, pacer, self._buffer)
+        self._port = TransferAgent(IDENTITY, secret, lambda _: self, rate_limiter, self._buffer)
 
     async def offer(self, name: str, host: str, ucx: Ucx | None) -> Peer:
         await asyncio.to_thread(self._fill)
         return await self._port.start(name, host, ucx)
 
-    def holding(self, form: Form) -> Holding:
+    def offered_blocks(self, form: Form) -> OfferedBlocks:
         tokens = len(self._source_blocks) * BLOCK_TOKENS
-        return Holding(self._store, self._source_blocks, [tokens] * len(self._store.layers), tokens)
+        return OfferedBlocks(self._store, self._source_blocks, [tokens] * len(self._store.layers), tokens)
 
     async def connect(self, name: str, host: str, ucx: Ucx | None, source: Peer) -> None:
         await self._port.start(name, host, ucx)
@@ -94,7 +94,7 @@ class SpeedTest:
     async def _fetch(self, link: InboundLink, blocks: int) -> None:
         """As a restore would."""
         problems: asyncio.Queue[str | None] = asyncio.Queue()
-        run = link.blocks_a_fetch(self._store)
+        run = link.blocks_per_fetch(self._store)
         for first in range(0, blocks, run):
             places = self._receiver_blocks[first : min(first + run, blocks)]
             tokens = (first * BLOCK_TOKENS, (first + len(places)) * BLOCK_TOKENS)

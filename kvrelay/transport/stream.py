@@ -17,10 +17,10 @@ WRITE_BYTES = 1 << 20
 """asyncio keeps a copy of whatever the system does not take at once, so it is given this much at a time."""
 
 
-class Stream(asyncio.BufferedProtocol):
+class TcpStream(asyncio.BufferedProtocol):
     """One task at a time may read, and one may `send`."""
 
-    def __init__(self, on_connected: Callable[["Stream"], None] = lambda _: None) -> None:
+    def __init__(self, on_connected: Callable[["TcpStream"], None] = lambda _: None) -> None:
         self._on_connected = on_connected
         self._ahead = memoryview(bytearray(READ_AHEAD_BYTES))
         self._start = self._end = 0

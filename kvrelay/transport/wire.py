@@ -1,15 +1,13 @@
 """The messages of a link. The worker that needs state dials the one that has it, and asks."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal
+from typing import Annotated
 
 from msgspec import Meta, Struct
 
-from kvrelay.cache.keys import Form
+from kvrelay.cache.keys import Encoding, Form
 
 Count = Annotated[int, Meta(ge=0)]
-
-Encoding = Literal["plain", "lossless", "int8", "fp8"]
 
 MAX_PIECE_BYTES = 8 << 20
 MAX_PAYLOAD_BYTES = 2 * MAX_PIECE_BYTES - 64
@@ -55,18 +53,18 @@ class CheckpointManifest(Struct, frozen=True):
     sizes: list[int]
 
 
-class Heads(Struct, frozen=True, array_like=True):
+class HeadSlice(Struct, frozen=True, array_like=True):
     """One `of` so many equal slices of a pool's heads."""
 
     index: Count
-    of: Annotated[int, Meta(ge=1)]
+    count: Annotated[int, Meta(ge=1)]
 
-    def among(self, blocks: Sequence[int]) -> Sequence[int]:
+    def block_indices(self, blocks: Sequence[int]) -> Sequence[int]:
         """Where these blocks have the slice, in `PageStore.cut(of)`."""
-        return blocks if self.of == 1 else [block * self.of + self.index for block in blocks]
+        return blocks if self.count == 1 else [block * self.count + self.index for block in blocks]
 
 
-ALL_HEADS = Heads(0, 1)
+ALL_HEADS = HeadSlice(0, 1)
 
 
 class Message(Struct, frozen=True, tag=True):
@@ -94,7 +92,7 @@ class Fetch(Message, frozen=True):
     encoding: Encoding
     piece_bytes: Annotated[int, Meta(gt=0, le=MAX_PIECE_BYTES)]
     """How much suits one message on this link, before encoding."""
-    heads: Heads = ALL_HEADS
+    heads: HeadSlice = ALL_HEADS
 
 
 class Probe(Message, frozen=True):

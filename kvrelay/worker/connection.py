@@ -26,7 +26,7 @@ from kvrelay.routing.costs import StateSizes
 from kvrelay.routing.prefixes import Level
 from kvrelay.routing.views import WorkerLoad
 from kvrelay.transport.channel import Channel
-from kvrelay.transport.outbound import Pacer
+from kvrelay.transport.outbound import RateLimiter
 from kvrelay.transport.speedtest import SpeedTest
 from kvrelay.transport.ucx import Ucx
 from kvrelay.transport.wire import Peer
@@ -51,7 +51,7 @@ class WorkerContext:
     loader: TierLoader
     links: Links
     followers: Followers
-    pacer: Pacer
+    pacer: RateLimiter
     ucx: Ucx | None
     secret: bytes
     offers: dict[str, Offer]

@@ -24,7 +24,7 @@ from kvrelay.models.precision import is_lossless
 from kvrelay.models.select import load_model
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.settings import Settings
-from kvrelay.transport.port import identity_of
+from kvrelay.transport.agent import identity_of
 from kvrelay.worker.resources import ResourceShare
 
 DEFAULT_CPU_POOL_TOKENS = 32_768

@@ -24,12 +24,12 @@ from kvrelay.protocol.messages import ToWorker, WorkerInfo, WorkerState
 from kvrelay.results import Rank, Requirement, Role
 from kvrelay.routing.costs import StateSizes
 from kvrelay.routing.prefixes import Level
+from kvrelay.transport.agent import agent_for
 from kvrelay.transport.channel import Channel, Listener
 from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
 from kvrelay.transport.codecs import measure_compression
 from kvrelay.transport.handshake import HANDSHAKE_S
-from kvrelay.transport.outbound import Pacer
-from kvrelay.transport.port import port_for
+from kvrelay.transport.outbound import RateLimiter
 from kvrelay.transport.ucx import Ucx
 from kvrelay.worker.connection import GatewayConnection, WorkerContext
 from kvrelay.worker.weights.loader import WeightLoader
@@ -78,13 +78,13 @@ class Worker:
         threads = threads or max(1, len(cores))
         self.name = name
         self.engine = engine
-        self.pacer = Pacer(link_bytes_per_s)
+        self.pacer = RateLimiter(link_bytes_per_s)
         self._offers: dict[str, Offer] = {}
         self._first_role: Role = role
         self._secret = secret
         self._cores = cores
         self._followers = followers or Followers()
-        self.port = port_for(engine.model, secret, self._offers.get, self.pacer, required)
+        self.port = agent_for(engine.model, secret, self._offers.get, self.pacer, required)
         self._listener = Listener(self._serve_gateway, ToWorker, secret)
         self._compute = compute_thread(threads)
         self._identity = self.port.identity

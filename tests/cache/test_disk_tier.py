@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from kvrelay.cache import tiers
-from kvrelay.cache.files import Label
+from kvrelay.cache.files import BlockLabel
 from kvrelay.cache.private import restrict_state_folder
 from kvrelay.cache.tiers import DiskTier, HostTier
 from kvrelay.cache.tree import NO_PARENT
@@ -21,7 +21,7 @@ BLOCK = np.zeros(4000, np.uint8)
 def put_chain(tier, first, length, parent=NO_PARENT):
     keys = [number.to_bytes(32) for number in range(first, first + length)]
     for before, key in pairwise([parent, *keys]):
-        tier.put(Label(key, before, "kv"), BLOCK, 1.0)
+        tier.put(BlockLabel(key, before, "kv"), BLOCK, 1.0)
     return keys
 
 
@@ -53,9 +53,9 @@ async def test_the_cache_leaves_room_on_its_disk_and_gives_way_to_other_files(op
         return len(list(tmp_path.rglob("*.kv")))
 
     async def settle():
-        await tier.settled()
+        await tier.flush()
         await tier.fit_to_disk()
-        await tier.settled()
+        await tier.flush()
         return blocks()
 
     disk_blocks, others = 80, 0
@@ -65,7 +65,7 @@ async def test_the_cache_leaves_room_on_its_disk_and_gives_way_to_other_files(op
     put_chain(tier, 1, 100)
     assert await settle() == 70 and "nearly full" in tier.problem
     newer = put_chain(tier, 1000, 20)
-    assert await settle() == 70 and tier.tree.depth(newer) == 20
+    assert await settle() == 70 and tier.tree.matched_blocks(newer) == 20
     others = 10
     maintaining = asyncio.create_task(tier.maintain())
     while blocks() > 60:

@@ -23,7 +23,7 @@ def test_the_least_recently_used_chain_goes_first_and_from_its_end():
     add(tree, b)
     tree.touch(a[-1], 1.0)
     add(tree, c[:4])
-    assert [tree.depth(keys) for keys in (a, b, c)] == [10, 6, 4]
+    assert [tree.matched_blocks(keys) for keys in (a, b, c)] == [10, 6, 4]
 
 
 def test_a_costly_chain_outlives_cheap_newer_ones_but_not_for_ever():
@@ -31,14 +31,14 @@ def test_a_costly_chain_outlives_cheap_newer_ones_but_not_for_ever():
     add(tree, costly, cost=4)
     for number in range(12):
         add(tree, chain(f"{number}-", 10))
-        assert number > 4 or tree.depth(costly) == 10
-    assert tree.depth(costly) == 0
+        assert number > 4 or tree.matched_blocks(costly) == 10
+    assert tree.matched_blocks(costly) == 0
 
 
 def test_a_chain_longer_than_the_tier_keeps_its_front():
     for capacity in range(40):
         add(tree := new_tree(capacity), keys := chain("a", 39))
-        assert tree.depth(keys) == capacity
+        assert tree.matched_blocks(keys) == capacity
 
 
 def test_whatever_happens_it_fits_and_every_block_has_its_predecessor():
@@ -52,6 +52,6 @@ def test_whatever_happens_it_fits_and_every_block_has_its_predecessor():
             assert not any(key.startswith(keys[-1]) for key in tree.entries)
         else:
             add(tree, keys, chance.choice([1, 2, 5]), chance.choice([1, 2]))
-            assert tree.depth(keys) == len(keys)
+            assert tree.matched_blocks(keys) == len(keys)
         assert told == tree.entries.keys() and sum(e.size for e in tree.entries.values()) == tree.size <= 100
         assert all(len(key) == 1 or key[:-1] in tree.entries for key in tree.entries)

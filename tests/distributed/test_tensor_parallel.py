@@ -94,7 +94,7 @@ def test_the_slices_that_a_rank_takes_are_its_own_heads(heads):
         return list(range(start, max(start + 1, (rank + 1) * heads // degree)))
 
     def of(own, part):
-        return own[part.index * len(own) // part.of : (part.index + 1) * len(own) // part.of]
+        return own[part.index * len(own) // part.count : (part.index + 1) * len(own) // part.count]
 
     degrees = [degree for degree in range(1, 25) if 0 in (heads % degree, degree % heads)]
     for degree, source_degree in itertools.product(degrees, degrees):
@@ -154,7 +154,7 @@ async def test_a_rank_whose_link_is_silent_is_given_up_while_the_others_are_busy
         [healthy] = cluster.workers["decode-0"].port.links.values()
         async with asyncio.timeout(60):
             while healthy.alive:
-                healthy.meter.last_arrival = time.monotonic()
+                healthy.meter.last_arrival_at = time.monotonic()
                 await asyncio.sleep(0.05)
         assert (await answer).tokens.computed == 40
 

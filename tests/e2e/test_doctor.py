@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kvrelay.transport.rdma import adapter_ports, shortfall
+from kvrelay.transport.rdma import adapter_ports, unmet_requirement
 
 pytestmark = pytest.mark.xdist_group("shared_server")
 
@@ -72,4 +72,4 @@ def test_requiring_rdma_fails_loudly_and_says_what_to_install(tiny_folder, comma
     [("tcp", set()), ("ucx/tcp", {"ucx"}), ("ucx/sysv", {"ucx"}), ("ucx/rc_mlx5", {"ucx", "rdma"})],
 )
 def test_what_meets_a_requirement(transport, meets):
-    assert {required for required in ("ucx", "rdma") if shortfall(transport, required) is None} == meets
+    assert {required for required in ("ucx", "rdma") if unmet_requirement(transport, required) is None} == meets

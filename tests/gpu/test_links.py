@@ -28,7 +28,7 @@ def test_ucx_is_handed_the_devices_memory_where_that_works(allowed, buffer):
 
 
 def full_device():
-    return patch("kvrelay.transport.port.DeviceBuffer", side_effect=torch.OutOfMemoryError)
+    return patch("kvrelay.transport.agent.DeviceBuffer", side_effect=torch.OutOfMemoryError)
 
 
 def no_direct_path():
@@ -45,9 +45,9 @@ def no_direct_path():
 
 
 async def move_pages():
-    from kvrelay.transport.feed import Transfer
-    from kvrelay.transport.outbound import Holding, Pacer
-    from kvrelay.transport.port import Port
+    from kvrelay.transport.agent import TransferAgent
+    from kvrelay.transport.fetcher import Transfer
+    from kvrelay.transport.outbound import OfferedBlocks, RateLimiter
     from kvrelay.transport.ucx import Ucx
     from kvrelay.transport.wire import Identity
 
@@ -55,8 +55,8 @@ async def move_pages():
         def __init__(self):
             self.watchers = set()
 
-        def holding(self, form):
-            return Holding(source, [3, 1], [20, 20], 20)
+        def offered_blocks(self, form):
+            return OfferedBlocks(source, [3, 1], [20, 20], 20)
 
     kernels, ucx, states = triton_kernels(torch.float32), Ucx("127.0.0.1"), [LayerState(2, 2, 8, torch.float32)] * 2
     if DEVICE.type == "cpu":
@@ -65,7 +65,7 @@ async def move_pages():
     for layer in source.layers:
         layer.uniform_(-1, 1)
     ports = [
-        Port(Identity("", "", "", ""), b"secret", lambda _: Source(), Pacer(), device=device)
+        TransferAgent(Identity("", "", "", ""), b"secret", lambda _: Source(), RateLimiter(), device=device)
         for device in (kernels, kernels, None, kernels, kernels)
     ]
     peer, *_ = [await port.start("worker", "127.0.0.1", ucx) for port in ports]

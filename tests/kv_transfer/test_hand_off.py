@@ -49,7 +49,7 @@ async def stuck_halfway(cluster, valve, **options):
 def _a_piece_for_each_layer(monkeypatch):
     """Whatever the link measures, a fetch is one chunk, and its layers travel one by one and uncompressed."""
     monkeypatch.setattr(InboundLink, "piece_bytes", CHUNK_TOKENS * TOKEN_BYTES // 3)
-    monkeypatch.setattr(InboundLink, "blocks_a_fetch", lambda *_: CHUNK_TOKENS // B)
+    monkeypatch.setattr(InboundLink, "blocks_per_fetch", lambda *_: CHUNK_TOKENS // B)
     monkeypatch.setattr(Compression, "pays", lambda *_: False)
 
 

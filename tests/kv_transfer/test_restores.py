@@ -49,7 +49,7 @@ def erratic_planner(monkeypatch):
 
     monkeypatch.setattr(restoration, "plan_restore", plan)
     monkeypatch.setattr("kvrelay.routing.costs.StateSizes.hidden_is_smaller", True)
-    monkeypatch.setattr(inbound.InboundLink, "blocks_a_fetch", lambda *_: chance.choice([1, 2, 3]))
+    monkeypatch.setattr(inbound.InboundLink, "blocks_per_fetch", lambda *_: chance.choice([1, 2, 3]))
 
 
 @pytest.mark.parametrize("way", ["kv", "hidden", "recompute"])
@@ -107,7 +107,7 @@ async def test_auto_never_takes_hidden_states_that_are_larger(folders):
 
 async def test_a_link_that_stalls_halfway_is_overtaken_not_waited_for(tiny_folder, monkeypatch):
     monkeypatch.setattr(restoration, "STALL_S", 1e9)
-    monkeypatch.setattr(inbound.InboundLink, "blocks_a_fetch", lambda *_: 4)
+    monkeypatch.setattr(inbound.InboundLink, "blocks_per_fetch", lambda *_: 4)
     valve, prompt = Valve(), tiny.prompt(900, 0)
     async with local_cluster(tiny_folder, valve=valve) as cluster:
         await tokens(cluster.client, prompt, max_tokens=1, route="stay")

@@ -16,9 +16,9 @@ from kvrelay.transport import wire
 from kvrelay.transport.buffers import HostBuffer
 from kvrelay.transport.channel import Channel
 from kvrelay.transport.codecs import decode, encode
-from kvrelay.transport.feed import Transfer
+from kvrelay.transport.fetcher import Transfer
 from kvrelay.transport.inbound import InboundLink
-from kvrelay.transport.outbound import Holding, OutboundLink, Pacer
+from kvrelay.transport.outbound import OfferedBlocks, OutboundLink, RateLimiter
 from kvrelay.transport.pipe import StampedPipe, TcpPipe
 
 STATES = [LayerState(1, 2, 8, torch.bfloat16)] * 2
@@ -149,9 +149,9 @@ async def test_a_source_serves_or_hangs_up():
         def __init__(self):
             self.watchers, self.asked = set(), 0
 
-        def holding(self, form):
+        def offered_blocks(self, form):
             self.asked += 1
-            return Holding(store, [1, 2], [32, 32], 32)
+            return OfferedBlocks(store, [1, 2], [32, 32], 32)
 
     store, buffer, source = PageStore(STATES, 4, torch.device("cpu")), HostBuffer(MOST_BYTES), Source()
     for seed in range(ROUNDS):
@@ -159,7 +159,7 @@ async def test_a_source_serves_or_hangs_up():
         asked = [wire.Fetch(1, "job", "kv", 0, 32, chance.choice(ENCODINGS), 1024), wire.Probe(2, 64), wire.Withdraw(1)]
         channel = Channel(Recording(b"".join(framed(message, chance) for message in asked)), wire.FromReceiver)
         await OutboundLink(
-            channel, StampedPipe(TcpPipe(channel)), {"job": source}.get, Pacer(), buffer, HostBuffer, {}
+            channel, StampedPipe(TcpPipe(channel)), {"job": source}.get, RateLimiter(), buffer, HostBuffer, {}
         ).run()
         source.watchers.clear()
     assert source.asked > ROUNDS / 4

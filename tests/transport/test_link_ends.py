@@ -10,10 +10,10 @@ import torch
 from kvrelay.cache.pages import LayerState, PageStore
 from kvrelay.errors import LinkError
 from kvrelay.transport import deadlines, inbound, outbound
-from kvrelay.transport.feed import Transfer
-from kvrelay.transport.outbound import Holding, Pacer
+from kvrelay.transport.agent import TransferAgent
+from kvrelay.transport.fetcher import Transfer
+from kvrelay.transport.outbound import OfferedBlocks, RateLimiter
 from kvrelay.transport.pipe import TcpPipe
-from kvrelay.transport.port import Port
 from kvrelay.transport.wire import Identity
 
 STATES = [LayerState(2, 2, 8, torch.float32)] * 2
@@ -24,8 +24,8 @@ async def pair():
     source, target = (PageStore(STATES, 2, torch.device("cpu")) for _ in range(2))
     for layer in source.layers:
         layer.uniform_(1, 2)
-    offer = SimpleNamespace(watchers=set(), holding=lambda _: Holding(source, [0, 1], [32, 32], 32))
-    ports = [Port(Identity("", "", "", ""), b"secret", lambda _: offer, Pacer()) for _ in range(2)]
+    offer = SimpleNamespace(watchers=set(), offered_blocks=lambda _: OfferedBlocks(source, [0, 1], [32, 32], 32))
+    ports = [TransferAgent(Identity("", "", "", ""), b"secret", lambda _: offer, RateLimiter()) for _ in range(2)]
     peer, _ = [await port.start("worker", "127.0.0.1", None) for port in ports]
     link, ended = await ports[1].link_to(peer), asyncio.Queue()
 
@@ -94,7 +94,7 @@ async def test_a_source_that_never_answers_costs_the_link(pair, monkeypatch, wai
 
 async def test_a_payload_that_is_announced_and_never_comes_ends_its_transfer(pair, monkeypatch):
     monkeypatch.setattr(deadlines, "SILENT_S", 0.01)
-    monkeypatch.setattr(Pacer, "pay_for", never)
+    monkeypatch.setattr(RateLimiter, "acquire", never)
     pair.fetch("plain")
     assert "did not cross the link" in await pair.ended.get()
 

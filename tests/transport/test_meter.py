@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay.transport import meter
-from kvrelay.transport.meter import Meter
+from kvrelay.transport.meter import LinkMeter
 
 SENDERS_CLOCK_AHEAD_S = 12_345.0
 
@@ -14,15 +14,15 @@ def carry(monkeypatch):
     """Moves a made-up clock through one payload, and gives the prices after it."""
     now = [0.0]
     monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    link = Meter()
+    link = LinkMeter()
 
     def carry(size, took_s, idle_s=0.0, announced_late_s=0.0):
         now[0] += idle_s
         ready_at = now[0] + SENDERS_CLOCK_AHEAD_S
         now[0] += announced_late_s
-        link.announced(ready_at)
+        link.record_announcement(ready_at)
         now[0] += took_s
-        link.arrived(size, ready_at)
+        link.record_arrival(size, ready_at)
         return link.costs
 
     carry.meter = link
@@ -44,15 +44,15 @@ def test_a_slow_spell_on_small_payloads_does_not_hide_a_later_change_of_rate(car
 
 
 def test_a_probe_that_waited_behind_other_work_is_not_the_links_latency(carry):
-    carry.meter.echoed(3e-4)
-    carry.meter.echoed(8e-3)
+    carry.meter.record_round_trip(3e-4)
+    carry.meter.record_round_trip(8e-3)
     for _ in range(30):
         costs = carry(8e6, took_s=0.016)
     assert costs.message_s == 3e-4 and costs.byte_s == pytest.approx(2e-9, rel=0.1)
 
 
 def test_a_distant_peers_latency_is_not_taken_out_of_each_payload(carry):
-    carry.meter.echoed(0.02)
+    carry.meter.record_round_trip(0.02)
     for _ in range(30):
         costs = carry(8e6, took_s=0.016)
     assert costs.byte_s == pytest.approx(2e-9, rel=0.1)
@@ -64,7 +64,7 @@ FAST_BYTE_S = 8 / 2.9e9
 @pytest.fixture
 def fast(carry):
     """A link that has been measured at 2.9 Gbit/s."""
-    carry.meter.echoed(3e-4)
+    carry.meter.record_round_trip(3e-4)
     for _ in range(60):
         carry(8e6, took_s=6e-4 + 8e6 * FAST_BYTE_S)
     return carry
@@ -103,6 +103,6 @@ def test_a_payload_that_was_queued_behind_a_late_one_does_not_raise_the_rate(car
     for _ in range(100):
         carry(100e3, took_s=0.016, idle_s=0.1)
         ready_at = meter.time.monotonic() - 0.016 + SENDERS_CLOCK_AHEAD_S
-        carry.meter.announced(ready_at)
-        carry.meter.arrived(100e3, ready_at)
+        carry.meter.record_announcement(ready_at)
+        carry.meter.record_arrival(100e3, ready_at)
     assert carry.meter.costs.byte_s == pytest.approx(before.byte_s, rel=0.1)

@@ -11,10 +11,10 @@ from kvrelay.distributed.address import RankAddress
 from kvrelay.distributed.followers import Followers
 from kvrelay.errors import LinkError, SetupError
 from kvrelay.transport import channel as channels
+from kvrelay.transport.agent import TransferAgent
 from kvrelay.transport.channel import Listener, connect
 from kvrelay.transport.interfaces import public_address
-from kvrelay.transport.outbound import Pacer
-from kvrelay.transport.port import Port
+from kvrelay.transport.outbound import RateLimiter
 from kvrelay.transport.tls import context_for
 from kvrelay.transport.wire import Identity
 from tests.support import tiny
@@ -125,7 +125,9 @@ async def test_collectives_and_ucx_are_kept_from_a_host_with_a_public_address():
         await Followers.connect([RankAddress(HOST, 0)], "11.0.0.1", SECRET)
 
     def port(required=None):
-        return contextlib.closing(Port(Identity("", "", "", ""), SECRET, lambda _: None, Pacer(), required=required))
+        return contextlib.closing(
+            TransferAgent(Identity("", "", "", ""), SECRET, lambda _: None, RateLimiter(), required=required)
+        )
 
     with port() as source, port() as receiver, port("ucx") as strict:
         peer = await source.start("source", HOST, None)

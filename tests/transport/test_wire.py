@@ -9,7 +9,7 @@ import torch
 from kvrelay.cache.pages import LayerState, PageStore
 from kvrelay.transport.buffers import HostBuffer
 from kvrelay.transport.channel import Listener, connect
-from kvrelay.transport.feed import Transfer
+from kvrelay.transport.fetcher import Transfer
 from kvrelay.transport.inbound import InboundLink
 from kvrelay.transport.pipe import StampedPipe, TcpPipe
 from kvrelay.transport.ucx import open_ucx

@@ -32,7 +32,7 @@ async def test_workers_that_differ_are_not_paired(start, tiny_folder, tmp_path, 
     changes = {"weights": {"seed": 1}, "config": {"rms_norm_eps": 0.1}}.get(field, {})
     tiny.random_model(**changes).save_pretrained(tmp_path)
     if field == "version":
-        monkeypatch.setattr("kvrelay.transport.port.VERSION", "99.0")
+        monkeypatch.setattr("kvrelay.transport.agent.VERSION", "99.0")
     receiver, info = await start("decode", load(tmp_path, "bfloat16" if field == "dtype" else "float32"))
     with pytest.raises(SetupError, match=f"they differ in {field}"):
         await Gateway(SECRET).connect([source, info])

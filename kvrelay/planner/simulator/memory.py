@@ -40,8 +40,8 @@ class Memory:
         """The tier that has most of its prompt and how much, if that is more than the pool has."""
         if not (self._trees and task.loads):
             return None
-        name = max(self._trees, key=lambda name: self._trees[name].depth(task.keys))
-        pages = self._trees[name].depth(task.keys)
+        name = max(self._trees, key=lambda name: self._trees[name].matched_blocks(task.keys))
+        pages = self._trees[name].matched_blocks(task.keys)
         return (name, pages * self._page_tokens) if pages > len(self._pool.find(task.keys)) else None
 
     def seal(self, task: Task) -> None:
@@ -52,7 +52,7 @@ class Memory:
     def archive(self, task: Task) -> None:
         """Write a prompt that was computed here through to the tiers."""
         for tree in self._trees.values():
-            cost, depth = self._prices.compute.relative_cost(task.prompt_tokens), tree.depth(task.keys)
+            cost, depth = self._prices.compute.relative_cost(task.prompt_tokens), tree.matched_blocks(task.keys)
             if depth:
                 tree.touch(task.keys[depth - 1], cost)
             for page in range(depth, len(task.keys)):

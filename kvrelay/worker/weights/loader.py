@@ -155,7 +155,7 @@ class WeightLoader:
 
     def _lend(self, version: str) -> CheckpointManifest:
         try:
-            return self._checkpoint_transfer.lend(version, self._folder_of(version))
+            return self._checkpoint_transfer.publish(version, self._folder_of(version))
         except (ModelError, OSError):
             self._distrust_files(version)
             raise

@@ -5,14 +5,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from kvrelay.cache.keys import BLOCK_TOKENS, Form
+from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form
 from kvrelay.cache.pages import PageStore
-from kvrelay.routing.costs import CHUNK_TOKENS, LinkCosts
-from kvrelay.transport.meter import Meter
-from kvrelay.transport.wire import ALL_HEADS, MAX_PIECE_BYTES, Encoding, Heads
+from kvrelay.routing.costs import CHUNK_TOKENS, PIECE_S, LinkCosts
+from kvrelay.transport.meter import LinkMeter
+from kvrelay.transport.wire import ALL_HEADS, MAX_PIECE_BYTES, HeadSlice
 
-PIECE_S = 0.04
-"""Long enough that a message's own cost vanishes, and short enough to notice soon when the link changes."""
 SMALLEST_PIECE_BYTES = 16 << 10
 
 
@@ -31,33 +29,33 @@ class Transfer:
     encoding: Encoding = "plain"
     wire_ratio: float = 1.0
     """The size that the encoding is expected to leave."""
-    heads: Heads = ALL_HEADS
+    heads: HeadSlice = ALL_HEADS
     """Which of the source's."""
-    whole: "Transfer | None" = None
+    parent: "Transfer | None" = None
     """The transfer that this is a slice of."""
     link_share: float = 1.0
     """The part of its bytes that its busiest rank moves."""
-    crowd: float = 1.0
+    contention: float = 1.0
     """For each byte of it, so many pass through one of its link's ends, since other ranks' slices do too."""
     number: int = 0
     layers_written: int = 0
     wire_bytes: int = 0
 
     @property
-    def bytes_to_come(self) -> float:
+    def pending_bytes(self) -> float:
         layers = len(self.store.layers)
         share = (layers - self.layers_written) / layers
         return share * (self.end - self.start) * self.store.whole_bytes_per_token * self.wire_ratio * self.link_share
 
-    def note_arrival(self, layers_written: int, wire_bytes: int) -> None:
+    def record_arrival(self, layers_written: int, wire_bytes: int) -> None:
         self.layers_written = layers_written
         self.wire_bytes += wire_bytes
-        if self.whole:  # which has something to come for as long as any of its slices does
-            self.whole.note_arrival(min(layers_written, len(self.store.layers) - 1), wire_bytes)
+        if self.parent:  # which has something to come for as long as any of its slices does
+            self.parent.record_arrival(min(layers_written, len(self.store.layers) - 1), wire_bytes)
 
 
-class Feed(ABC):
-    def __init__(self, transport: str, meter: Meter) -> None:
+class KVFetcher(ABC):
+    def __init__(self, transport: str, meter: LinkMeter) -> None:
         self.transport = transport
         self.meter = meter
         self.problem: str | None = None
@@ -74,22 +72,22 @@ class Feed(ABC):
         return self.meter.costs
 
     @property
-    def heard_at(self) -> float:
-        return self.meter.last_arrival
+    def last_arrival_at(self) -> float:
+        return self.meter.last_arrival_at
 
     @property
     def piece_bytes(self) -> int:
         return max(SMALLEST_PIECE_BYTES, min(int(PIECE_S / self.meter.costs.byte_s), MAX_PIECE_BYTES))
 
     @property
-    def bytes_to_come(self) -> float:
-        return sum(transfer.bytes_to_come for transfer in self._transfers.values())
+    def pending_bytes(self) -> float:
+        return sum(transfer.pending_bytes for transfer in self._transfers.values())
 
     def processor_s(self) -> float:
         """A clock of the time that receiving has taken from computing."""
         return self._worked_s
 
-    def blocks_a_fetch(self, store: PageStore) -> int:
+    def blocks_per_fetch(self, store: PageStore) -> int:
         """About a piece's time of the link, but no more than a source computes at once unless that is under a piece."""
         token_bytes = max(store.bytes_per_token, 1)
         one_layer = max(store.layer_bytes, default=1)

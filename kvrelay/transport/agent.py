@@ -22,9 +22,9 @@ from kvrelay.transport.channel import Channel, Listener, connect
 from kvrelay.transport.handshake import HANDSHAKE_S
 from kvrelay.transport.inbound import InboundLink
 from kvrelay.transport.interfaces import public_address
-from kvrelay.transport.outbound import OutboundLink, Pacer, Source
+from kvrelay.transport.outbound import KVSource, OutboundLink, RateLimiter
 from kvrelay.transport.pipe import Pipe, StampedPipe, TcpPipe
-from kvrelay.transport.rdma import shortfall
+from kvrelay.transport.rdma import unmet_requirement
 from kvrelay.transport.ucx import Ucx
 from kvrelay.transport.wire import MAX_PAYLOAD_BYTES, FromReceiver, FromSource, Hello, Identity, Peer, Refusal, Welcome
 from kvrelay.version import VERSION
@@ -42,7 +42,7 @@ class _UcxFailure(LinkError):
     """Whether it was handed the device's memory."""
 
 
-class Port:
+class TransferAgent:
     """A link's payloads go over UCX when both ends have it and it works, and over its channel otherwise.
 
     UCX does not encrypt, so between two hosts it is used only if both addresses are private.
@@ -52,8 +52,8 @@ class Port:
         self,
         identity: Identity,
         secret: bytes,
-        find_source: Callable[[str], Source | None],
-        pacer: Pacer,
+        find_source: Callable[[str], KVSource | None],
+        rate_limiter: RateLimiter,
         probe_buffer: Buffer | None = None,
         required: Requirement | None = None,
         device: Kernels | None = None,
@@ -70,7 +70,7 @@ class Port:
         self._secret = secret
         self._required = required
         self._device = device
-        self._pacer = pacer
+        self._rate_limiter = rate_limiter
         self._probe_buffer = probe_buffer
         self._find_source = find_source
         self._boot_id = secrets.token_hex(16)
@@ -138,7 +138,7 @@ class Port:
             else:
                 link = self._inbound(channel, TcpPipe(channel), None)
             on_failure.callback(link.close)
-            if problem := shortfall(link.transport, self._required):
+            if problem := unmet_requirement(link.transport, self._required):
                 raise LinkError(problem)
             await link.calibrate()
             on_failure.pop_all()
@@ -181,7 +181,7 @@ class Port:
             new_buffer = partial(_new_buffer, self._device_for(pipe, hello.staged))
             probe_buffer = self._probe_buffer or new_buffer(MAX_PAYLOAD_BYTES)
             await OutboundLink(
-                channel, StampedPipe(pipe), self._find_source, self._pacer, probe_buffer, new_buffer, self.files
+                channel, StampedPipe(pipe), self._find_source, self._rate_limiter, probe_buffer, new_buffer, self.files
             ).run()
 
     def _inbound(self, channel: Channel[FromSource], pipe: Pipe, device: Kernels | None) -> InboundLink:
@@ -199,11 +199,15 @@ class Port:
         return await self._ucx.pipe(ucx_address, tag) if self._ucx and ucx_address else TcpPipe(channel)
 
 
-def port_for(
-    model: Model, secret: bytes, find_source: Callable[[str], Source | None], pacer: Pacer, required: Requirement | None
-) -> Port:
+def agent_for(
+    model: Model,
+    secret: bytes,
+    find_source: Callable[[str], KVSource | None],
+    rate_limiter: RateLimiter,
+    required: Requirement | None,
+) -> TransferAgent:
     device = model.kernels if model.kernels.name == "triton" else None  # torch's have no copy stream
-    return Port(identity_of(model), secret, find_source, pacer, required=required, device=device)
+    return TransferAgent(identity_of(model), secret, find_source, rate_limiter, required=required, device=device)
 
 
 def identity_of(model: Model) -> Identity:
