@@ -16,10 +16,10 @@ from pathlib import Path
 from statistics import median
 
 from benchmarks.fake_worker import BareDirectory
-from kvrelay.api.listening import listen
+from kvrelay.api.listeners import listen
 from kvrelay.api.request import Prompt
 from kvrelay.api.service import Service
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.bench.hosts import two_hosts
 from kvrelay.bench.pair import two_workers
 from kvrelay.bench.server import SMALL_MODEL
@@ -70,11 +70,11 @@ class Reader:
 
 
 @asynccontextmanager
-async def reading(vocabulary: Tokenizer, state: Path, **tiers: object) -> AsyncIterator[Reader]:
+async def reading(tokenizer: Tokenizer, state: Path, **tiers: object) -> AsyncIterator[Reader]:
     """Only the decode worker has the tiers."""
     common = {"model": str(locate(SMALL_MODEL)), "pool_tokens": 16_384, "state_dir": str(state)}
     async with two_workers(two_hosts(), common, tiers) as gateway:
-        service = Service(Settings(model="m", grpc_port=0, http_port=0), vocabulary, gateway, BareDirectory(state))
+        service = Service(Settings(model="m", grpc_port=0, http_port=0), tokenizer, gateway, BareDirectory(state))
         async with listen(service) as addresses, AsyncClient(addresses.grpc) as client:
             await client.generate("Hello", max_tokens=2)
             yield Reader(client, gateway)
@@ -106,9 +106,9 @@ async def many_questions(reader: Reader, cold_s: float) -> None:
 
 
 async def main(book: Path, state: Path) -> None:
-    vocabulary, rows = Tokenizer(locate(SMALL_MODEL)), {}
-    tokens = vocabulary.encode(Prompt("book", book.read_text("utf-8-sig")), 1 << 30)[:TOKENS]
-    async with reading(vocabulary, state) as reader:
+    tokenizer, rows = Tokenizer(locate(SMALL_MODEL)), {}
+    tokens = tokenizer.encode(Prompt("book", book.read_text("utf-8-sig")), 1 << 30)[:TOKENS]
+    async with reading(tokenizer, state) as reader:
         Reader.context = (await reader.client.create_context(tokens)).id
         rows["cold"] = await reader.rounds(3, evict=True)
         rows["pool"] = await reader.rounds(ROUNDS, evict=False)
@@ -118,14 +118,14 @@ async def main(book: Path, state: Path) -> None:
             await reader.reset("prefill-0", evict=False, link_bytes_per_s=rate)
             rows[f"a peer at {rate * 8 / 1e6:g} Mbit/s"] = await reader.rounds(2, evict=True)
         await many_questions(reader, rows["cold"][0])
-    async with reading(vocabulary, state, host_cache=1 << 30, disk_cache=1 << 30) as reader:
+    async with reading(tokenizer, state, host_cache=1 << 30, disk_cache=1 << 30) as reader:
         await reader.ask()
         rows["host memory"] = await reader.rounds(ROUNDS, evict=True)
-    async with reading(vocabulary, state, disk_cache=1 << 30) as reader:
+    async with reading(tokenizer, state, disk_cache=1 << 30) as reader:
         rows["disk, first after a restart"] = await reader.rounds(1, True, partial(drop_from_page_cache, state))
         rows["disk"] = await reader.rounds(ROUNDS, True, partial(drop_from_page_cache, state))
     for rate in SLOW_BYTES_PER_S:
-        async with reading(vocabulary, state, disk_cache=1 << 30, simulated_disk_bytes_per_s=rate) as reader:
+        async with reading(tokenizer, state, disk_cache=1 << 30, simulated_disk_bytes_per_s=rate) as reader:
             rows[f"disk at {rate / 1e6:g} MB/s (simulated)"] = await reader.rounds(2, evict=True)
     print_table(
         ("state from", "first token, ms", "sooner than cold", "tokens computed"),

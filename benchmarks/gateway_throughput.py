@@ -16,10 +16,10 @@ from statistics import mean
 import grpc
 
 from benchmarks.fake_worker import BareDirectory, FakeWorker
-from kvrelay.api.hosting import new_service
-from kvrelay.api.listening import listen
+from kvrelay.api.listeners import listen
 from kvrelay.api.request import Prompt
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.server import new_service
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.bench.server import SMALL_MODEL
 from kvrelay.client.connection import CHANNEL_OPTIONS
 from kvrelay.models.hub import locate
@@ -61,13 +61,13 @@ def run_clients(address: str, streams: int) -> tuple[int, int, float]:
 
 
 async def main() -> None:
-    vocabulary, secret = Tokenizer(locate(SMALL_MODEL, weights=False)), new_secret()
+    tokenizer, secret = Tokenizer(locate(SMALL_MODEL, weights=False)), new_secret()
     spawn, rows = multiprocessing.get_context("spawn"), []
     ours, theirs = spawn.Pipe()
-    text = vocabulary.encode(Prompt("prompt", TEXT), 1000)
+    text = tokenizer.encode(Prompt("prompt", TEXT), 1000)
     spawn.Process(target=run_workers, args=(secret, text, theirs), daemon=True).start()
     service = new_service(
-        Settings(model="m", prefill=0, grpc_port=0, http_port=0), vocabulary, secret, BareDirectory(Path(os.devnull))
+        Settings(model="m", prefill=0, grpc_port=0, http_port=0), tokenizer, secret, BareDirectory(Path(os.devnull))
     )
     await service.gateway.connect(ours.recv())
     with ProcessPoolExecutor(1, spawn) as clients:

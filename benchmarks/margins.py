@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.request import Question
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.bench.server import SMALL_MODEL, running_server
 from kvrelay.client import Client, Options
 from kvrelay.models.hub import locate
@@ -48,9 +48,9 @@ def document_tokens_computed(events: list[MarginNote | Chunk], prompts: Prompts)
 
 
 def main(book: Path) -> None:
-    vocabulary = Tokenizer(locate(SMALL_MODEL))
-    document = vocabulary.decode(vocabulary.encode_literally(book.read_text("utf-8-sig"))[:TOKENS])
-    prompts = Prompts(vocabulary, Question(document=document, question=QUESTION), vocabulary.max_positions, 64)
+    tokenizer = Tokenizer(locate(SMALL_MODEL))
+    document = tokenizer.decode(tokenizer.encode_literally(book.read_text("utf-8-sig"))[:TOKENS])
+    prompts = Prompts(tokenizer, Question(document=document, question=QUESTION), tokenizer.max_positions, 64)
     keys, tenants = [f"--api-key={number}:{number}" for number in range(TENANTS)], map(str, range(TENANTS))
     plain, margins, computed = list[Times](), list[Times](), set()
     with running_server(SMALL_MODEL, ["--device=cpu", *keys]) as server:

@@ -43,7 +43,7 @@ async def gaps(gateway: Gateway, pair: WorkerPair, route: Route, with_prompts: b
     async def stream() -> list[float]:
         job, arrivals = Job(secrets.token_hex(4), pair.new_prompt(8), Sampling(160)), []
         attempt = gateway.router.place(job, [], route)
-        await attempt.run(lambda _: arrivals.append(time.monotonic()) or True, gateway.write_throttle)  # type: ignore[func-returns-value]
+        await attempt.run(lambda _: arrivals.append(time.monotonic()) or True)  # type: ignore[func-returns-value]
         attempt.close()
         return [later - earlier for earlier, later in pairwise(arrivals)]
 

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from kvrelay.api.limits.element_counts import MAX_CONTAINERS, MAX_FIELDS, MAX_STRINGS, MAX_VALUES
 from kvrelay.api.request import MAX_CHOICES, MAX_ITEMS, MAX_LOGPROBS, MAX_PARTS, MAX_REQUEST_BYTES
-from kvrelay.api.structure import MAX_CONTAINERS, MAX_FIELDS, MAX_STRINGS, MAX_VALUES
 from kvrelay.v1 import kvrelay_pb2 as pb
 
 POSITIONS = 131_072

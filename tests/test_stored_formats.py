@@ -7,7 +7,7 @@ from contextlib import closing
 
 import pytest
 
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.bench.load.metrics import parse_benchmark
 from kvrelay.cache.files import BlockLabel
 from kvrelay.cache.keys import KeyChain

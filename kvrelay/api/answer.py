@@ -9,16 +9,16 @@ from msgspec.structs import replace as replace_fields
 
 from kvrelay.api.dashboard.history import History
 from kvrelay.api.dashboard.trace import Outcome, Trace
-from kvrelay.api.outbox import Outbox, gather, joined
+from kvrelay.api.limits.fair_limit import Reservation
+from kvrelay.api.output_buffer import OutputBuffer, append_chunk, join_chunks
 from kvrelay.api.request_log import new_request_id, request_log
-from kvrelay.api.shares import Holding
-from kvrelay.api.text import ChoiceText, TextRules
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.detokenizer import Detokenizer, TextRules
+from kvrelay.api.tokenization.tokenizer import Tokenizer
+from kvrelay.api.write_throttle import GrpcWriteThrottle
 from kvrelay.errors import KvrelayError
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.request_runner import RequestRunner
 from kvrelay.gateway.worker_client import WorkerClient
-from kvrelay.gateway.write_throttle import GrpcWriteThrottle
 from kvrelay.protocol.job import Job, Sampled
 from kvrelay.results import Choice, Chunk, Completion, Route, Usage
 
@@ -30,7 +30,7 @@ DEADLINE_SLACK_S = 0.05
 
 
 @dataclass(frozen=True)
-class Order:
+class PreparedRequest:
     """A valid request, in tokens."""
 
     prompts: Sequence[tuple[Job, list[bytes]]]
@@ -52,43 +52,51 @@ class Answer:
     """Work starts at once and goes on whether or not anyone reads, until the answer ends or is closed."""
 
     def __init__(
-        self, order: Order, gateway: Gateway, vocabulary: Tokenizer, history: History, holding: Holding
+        self,
+        request: PreparedRequest,
+        gateway: Gateway,
+        tokenizer: Tokenizer,
+        history: History,
+        reservation: Reservation,
+        write_throttle: GrpcWriteThrottle,
     ) -> None:
         # Callers may repeat an id, so jobs are named by a unique one that starts with theirs.
-        self.id = f"{order.request_id}-{new_request_id()}" if order.request_id else new_request_id()
-        self.request_id = order.request_id or self.id
-        self.prompt_tokens = sum(len(job.prompt) for job, _ in order.prompts)
-        self.version = order.prompts[0][0].version
-        self._order = order
+        self.id = f"{request.request_id}-{new_request_id()}" if request.request_id else new_request_id()
+        self.request_id = request.request_id or self.id
+        self.prompt_tokens = sum(len(job.prompt) for job, _ in request.prompts)
+        self.version = request.prompts[0][0].version
+        self._request = request
         self._gateway = gateway
-        self._vocabulary = vocabulary
-        self._outbox = Outbox(holding)
-        self._turnstile = GrpcWriteThrottle(gateway.write_throttle)
-        self._unfinished = len(order.prompts) * order.n
+        self._tokenizer = tokenizer
+        self._output = OutputBuffer(reservation)
+        self._write_throttle = GrpcWriteThrottle(write_throttle)
+        self._unfinished = len(request.prompts) * request.n
         self._history = history
-        self._trace = Trace(self.id, order.tenant, order.arrived_at, self.prompt_tokens, choices=self._unfinished)
+        self._trace = Trace(self.id, request.tenant, request.arrived_at, self.prompt_tokens, choices=self._unfinished)
         history.begin(self._trace)
         self._first_choices: list[RequestRunner] = []
         self.finished = asyncio.create_task(self._run())
 
     def __aiter__(self) -> AsyncIterator[Chunk]:
-        return aiter(self._outbox)
+        return aiter(self._output)
 
     def keep_whole(self) -> None:
         """Count all of the answer as held until it is closed. Call this before gathering it into one response."""
-        self._outbox.reader_keeps_all = True
+        self._output.reader_keeps_all = True
 
     async def whole(self, take_logprobs: Callable[[Chunk], object] | None = None) -> Completion:
         """Return the whole answer. If `take_logprobs` is given, it gets the logprobs instead, a chunk at a time."""
         self.keep_whole()
-        parts: list[list[Chunk]] = [[] for _ in range(len(self._order.prompts) * self._order.n)]
+        parts: list[list[Chunk]] = [[] for _ in range(len(self._request.prompts) * self._request.n)]
         async for chunk in self:
             if take_logprobs and chunk.logprobs:
                 take_logprobs(chunk)
                 chunk = replace(chunk, logprobs=())
-            gather(parts[chunk.index], chunk)
+            append_chunk(parts[chunk.index], chunk)
         assert chunk.usage and chunk.report
-        choices = (Choice(**{f.name: getattr(whole, f.name) for f in fields(Choice)}) for whole in map(joined, parts))
+        choices = (
+            Choice(**{f.name: getattr(whole, f.name) for f in fields(Choice)}) for whole in map(join_chunks, parts)
+        )
         return Completion(choices=tuple(choices), usage=chunk.usage, report=chunk.report)
 
     def close(self, error: KvrelayError | None = None) -> None:
@@ -100,17 +108,17 @@ class Answer:
                 self._account("cancelled", str(error or "by the client"))
         error = error or KvrelayError("the request was cancelled")
         error.request_id = self.request_id
-        self._outbox.discard(error)
-        self._outbox.close()
+        self._output.discard(error)
+        self._output.close()
 
     def _is_past_deadline(self) -> bool:
-        timeout_s = self._order.timeout_s
+        timeout_s = self._request.timeout_s
         return timeout_s is not None and self._trace.age_s >= timeout_s * (1 - DEADLINE_SLACK) - DEADLINE_SLACK_S
 
     async def _run(self) -> None:
         try:
             async with asyncio.TaskGroup() as choices:
-                for number in range(len(self._order.prompts)):
+                for number in range(len(self._request.prompts)):
                     choices.create_task(self._first_choice(number, choices))
         except ExceptionGroup as errors:
             if not isinstance(error := errors.exceptions[0], KvrelayError):
@@ -119,38 +127,40 @@ class Answer:
             self._account("failed", str(error))
             error = type(error)(f"{error} (request {self.request_id})")
             error.request_id = self.request_id
-            self._outbox.end(error)
+            self._output.end(error)
 
     async def _first_choice(self, number: int, choices: asyncio.TaskGroup) -> None:
         if number:
-            await self._turnstile.enter()  # placing and sending many long prompts at once would pause other streams
-        runner = self._runner(number, 0)
-        runner.on_progress = self._order.on_progress or runner.on_progress
+            await (
+                self._write_throttle.enter()
+            )  # placing and sending many long prompts at once would pause other streams
+        runner = self._new_runner(number, 0)
+        runner.on_progress = self._request.on_progress or runner.on_progress
         self._first_choices.append(runner)
         self._trace.attempts = self._first_choices[0].attempts
-        for choice in range(1, self._order.n):
+        for choice in range(1, self._request.n):
             choices.create_task(self._later_choice(number, choice, runner))
         await self._follow(runner, number, 0)
 
     async def _later_choice(self, number: int, choice: int, first: RequestRunner) -> None:
         """Waiting for the first choice means that the prompt is computed, and moved, once."""
         holder = await asyncio.shield(first.holder)
-        await self._turnstile.enter()
-        await self._follow(self._runner(number, choice), number, choice, holder)
+        await self._write_throttle.enter()
+        await self._follow(self._new_runner(number, choice), number, choice, holder)
 
-    def _runner(self, number: int, choice: int) -> RequestRunner:
-        job, keys = self._order.prompts[number]
+    def _new_runner(self, number: int, choice: int) -> RequestRunner:
+        job, keys = self._request.prompts[number]
         sampling = replace_fields(job.sampling, choice=choice)
         job = replace_fields(job, id=f"{self.id}-{number}-{choice}", sampling=sampling)
-        runner = RequestRunner(self._gateway, job, keys, self._order.route, self._order.patience_s)
-        runner.write_throttle = self._turnstile
-        return runner
+        return RequestRunner(
+            self._gateway, job, keys, self._request.route, self._request.patience_s, self._write_throttle.enter
+        )
 
     async def _follow(
         self, runner: RequestRunner, number: int, choice: int, beside: WorkerClient | None = None
     ) -> None:
-        order, trace = self._order, self._trace
-        text = ChoiceText(number * order.n + choice, self._vocabulary, order.text_rules)
+        request, trace = self._request, self._trace
+        text = Detokenizer(number * request.n + choice, self._tokenizer, request.text_rules)
 
         def deliver(samples: list[Sampled]) -> bool:
             if trace.first_token_s is None:
@@ -160,7 +170,7 @@ class Answer:
             trace.output_tokens += taken
             if chunk is None:
                 return True
-            self._outbox.put(chunk)
+            self._output.put(chunk)
             if chunk.finish_reason:
                 self._finish_choice()
             return not chunk.finish_reason
@@ -176,8 +186,8 @@ class Answer:
             prompt_tokens=self.prompt_tokens, completion_tokens=self._trace.output_tokens, cached_tokens=cached
         )
         report = replace(self._first_choices[0].report(), request_id=self.request_id)
-        self._outbox.end((usage, report))
-        self._gateway.metrics.count_usage(self._order.tenant, usage)
+        self._output.end((usage, report))
+        self._gateway.metrics.count_usage(self._request.tenant, usage)
         self._account("finished", f"{report.route}, from {report.prefill_worker} to {report.decode_worker}")
 
     def _account(self, outcome: Outcome, detail: str) -> None:
@@ -186,6 +196,6 @@ class Answer:
         request_log.log(
             logging.WARNING if outcome == "failed" else logging.INFO,
             "Request %s of %s %s after %.0f ms, with %d tokens in and %d out: %s",
-            *(self.request_id, self._order.tenant, outcome, self._trace.age_s * 1000),
+            *(self.request_id, self._request.tenant, outcome, self._trace.age_s * 1000),
             *(self.prompt_tokens, self._trace.output_tokens, detail),
         )

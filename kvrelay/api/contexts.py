@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import NamedTuple
 
-from kvrelay.api.access import Caller
-from kvrelay.api.intake import Intake
+from kvrelay.api.auth import Caller
+from kvrelay.api.limits.inputs import InputLimiter
 from kvrelay.api.request import ContextOptions
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import InvalidRequestError
 from kvrelay.gateway.contexts.purger import ContextPurger
 from kvrelay.gateway.contexts.store import Content, ContextStore, Owner
@@ -23,22 +23,22 @@ CONTEXTS_PER_TURN = 1000
 MOST_RENDERED = 100_000
 
 
-class Building(NamedTuple):
+class ContextProgress(NamedTuple):
     tokens_done: int
     tokens: int
 
 
 class Contexts:
     def __init__(
-        self, settings: Settings, vocabulary: Tokenizer, gateway: Gateway, directory: Directory, intake: Intake
+        self, settings: Settings, tokenizer: Tokenizer, gateway: Gateway, directory: Directory, inputs: InputLimiter
     ) -> None:
         self.store = StoreClient(directory)
         self._quota = settings.context_quota
-        self._vocabulary = vocabulary
-        self._intake = intake
+        self._tokenizer = tokenizer
+        self._inputs = inputs
         self._rendered: set[str] = set()
         """The contexts for which the store is known to have this gateway's rendering."""
-        self._purger = ContextPurger(self.store, gateway.registry, vocabulary.fingerprint, settings.disk_cache > 0)
+        self._purger = ContextPurger(self.store, gateway.registry, tokenizer.fingerprint, settings.disk_cache > 0)
 
     async def check_quota(self, content: Content, field: str, tenant: str) -> None:
         """Refuse a new context that is over the quota, before its KV cache is computed."""
@@ -92,10 +92,10 @@ class Contexts:
         """
         if not content.messages or identifier in self._rendered:
             return content
-        limit, size = self._vocabulary.max_positions, sum(len(message["content"]) for message in content.messages)
-        render = partial(self._vocabulary.conversation_prefix, content.messages, limit, content.created_at)
+        limit, size = self._tokenizer.max_positions, sum(len(message["content"]) for message in content.messages)
+        render = partial(self._tokenizer.conversation_prefix, content.messages, limit, content.created_at)
         with contextlib.suppress(InvalidRequestError):  # The question itself is then refused.
-            if (tokens := await self._intake.run(tenant, size, render)) not in (content.tokens, content.chat_tokens):
+            if (tokens := await self._inputs.run(tenant, size, render)) not in (content.tokens, content.chat_tokens):
                 content = content._replace(chat_tokens=tokens)
                 await self.store.call(ContextStore.add_chat_tokens, identifier, tokens)
         self._note_rendered(identifier)
@@ -107,11 +107,11 @@ class Contexts:
         self._rendered.add(identifier)
 
     def _owner(self, tenant: str) -> Owner:
-        return Owner(tenant, self._vocabulary.fingerprint)
+        return Owner(tenant, self._tokenizer.fingerprint)
 
     def _manager(self, caller: Caller) -> Owner:
         """Only listing, extending and deleting reach across tenants. An operator's requests cannot read a tenant's."""
-        return Owner(caller.tenant, self._vocabulary.fingerprint, caller.is_operator)
+        return Owner(caller.tenant, self._tokenizer.fingerprint, caller.is_operator)
 
 
 async def in_parts(contexts: list[Context]) -> AsyncIterator[list[Context]]:

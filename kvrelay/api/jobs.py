@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.api.request import OPTIONS, Options, Request, check
-from kvrelay.api.text import TextRules
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.detokenizer import TextRules
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import ContextLengthError, InvalidRequestError, ModelError
 from kvrelay.gateway.contexts.store import Content
 from kvrelay.models.hub import read_json
@@ -41,17 +41,17 @@ def read_model_defaults(folder: Path) -> dict[str, Any]:
 class JobBuilder:
     """Tokenizing takes time, so call `build` off the event loop."""
 
-    def __init__(self, settings: Settings, vocabulary: Tokenizer) -> None:
-        self._vocabulary = vocabulary
-        self._defaults = read_model_defaults(vocabulary.folder) if settings.generation_config == "auto" else {}
+    def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._defaults = read_model_defaults(tokenizer.folder) if settings.generation_config == "auto" else {}
         self._default_max_tokens: int | None = self._defaults.pop("max_tokens", None)
 
     def build(self, request: Request, context: Content | None, tenant: str, version: str, limit: int) -> list[Job]:
         """Return a job for each prompt, with no id yet. `limit` bounds a prompt and its answer together."""
-        options, vocabulary = request.options, self._vocabulary
+        options, tokenizer = request.options, self._tokenizer
         self.check_tokens(options)
         prompts = (
-            vocabulary.encode_after(context, prompt, limit) if context else vocabulary.encode(prompt, limit)
+            tokenizer.encode_after(context, prompt, limit) if context else tokenizer.encode(prompt, limit)
             for prompt in request.prompts
         )
         return [
@@ -71,11 +71,11 @@ class JobBuilder:
         ]
 
     def text_rules(self, request: Request) -> TextRules:
-        return TextRules(self._vocabulary, request.options.stop, chat=request.templated or request.prompts[0].is_chat)
+        return TextRules(self._tokenizer, request.options.stop, chat=request.templated or request.prompts[0].is_chat)
 
     def check_tokens(self, options: Options) -> None:
-        self._vocabulary.check_tokens("stop_token_ids", options.stop_token_ids)
-        self._vocabulary.check_tokens("logit_bias", list(options.logit_bias))
+        self._tokenizer.check_tokens("stop_token_ids", options.stop_token_ids)
+        self._tokenizer.check_tokens("logit_bias", list(options.logit_bias))
 
     def _sampling(self, request: Request, prompt_tokens: int, limit: int) -> Sampling:
         left_out = {
@@ -88,7 +88,7 @@ class JobBuilder:
                 f"{limit} for both together; at most {room} fit",
                 "max_tokens",
             )
-        end_tokens = frozenset() if options.ignore_eos else self._vocabulary.end_tokens
+        end_tokens = frozenset() if options.ignore_eos else self._tokenizer.end_tokens
         return Sampling(
             max_tokens=options.max_tokens
             or min(room, request.default_max_tokens or room, self._default_max_tokens or room),
@@ -101,6 +101,6 @@ class JobBuilder:
             presence_penalty=options.presence_penalty,
             frequency_penalty=options.frequency_penalty,
             logit_bias=options.logit_bias,
-            stop_tokens=end_tokens.union(options.stop_token_ids, self._vocabulary.special_among(options.stop)),
+            stop_tokens=end_tokens.union(options.stop_token_ids, self._tokenizer.special_among(options.stop)),
             logprobs=options.logprobs,
         )

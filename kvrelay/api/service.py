@@ -9,15 +9,16 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
-from kvrelay.api.access import Access, Caller
-from kvrelay.api.answer import Answer, Order
-from kvrelay.api.contexts import Building, Contexts
+from kvrelay.api.answer import Answer, PreparedRequest
+from kvrelay.api.auth import Authenticator, Caller
+from kvrelay.api.contexts import ContextProgress, Contexts
 from kvrelay.api.dashboard.history import History
-from kvrelay.api.intake import SMALL_BYTES, Intake
 from kvrelay.api.jobs import JobBuilder
+from kvrelay.api.limits.fair_limit import FairLimit
+from kvrelay.api.limits.inputs import SMALL_BYTES, InputLimiter
 from kvrelay.api.margins.prompts import Prompts
-from kvrelay.api.margins.reading import NOTES_AT_ONCE, Reading
-from kvrelay.api.outbox import MAX_HELD_ANSWER_BYTES
+from kvrelay.api.margins.runner import NOTES_AT_ONCE, MarginsRunner
+from kvrelay.api.output_buffer import MAX_HELD_ANSWER_BYTES
 from kvrelay.api.request import (
     ContextOptions,
     Message,
@@ -28,9 +29,9 @@ from kvrelay.api.request import (
     check_choices,
     check_test_sizes,
 )
-from kvrelay.api.shares import FairShare
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.api.update_check import UpdateCheck
+from kvrelay.api.write_throttle import GrpcWriteThrottle
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.errors import UnavailableError, invalid
 from kvrelay.gateway.contexts.store import Content
@@ -59,28 +60,29 @@ class Admission(NamedTuple):
 
 
 class Service:
-    def __init__(self, settings: Settings, vocabulary: Tokenizer, gateway: Gateway, directory: Directory) -> None:
+    def __init__(self, settings: Settings, tokenizer: Tokenizer, gateway: Gateway, directory: Directory) -> None:
         self.name = settings.served_model_name or settings.model
         self.settings = settings
         self.gateway = gateway
         self.directory = directory
-        self.access = Access(settings)
-        self.intake = Intake()
-        self.contexts = Contexts(settings, vocabulary, gateway, directory, self.intake)
+        self.auth = Authenticator(settings)
+        self.inputs = InputLimiter()
+        self.contexts = Contexts(settings, tokenizer, gateway, directory, self.inputs)
         self.history = History()
-        self.has_chat_template = vocabulary.has_chat_template
+        self.has_chat_template = tokenizer.has_chat_template
         self.stopped = asyncio.Event()
-        self._vocabulary = vocabulary
-        self._jobs = JobBuilder(settings, vocabulary)
+        self._tokenizer = tokenizer
+        self._jobs = JobBuilder(settings, tokenizer)
         self._answers: set[Answer] = set()
-        self._choices = FairShare(settings.max_requests, "answers under way (--max-requests)", self._retry_after_s)
-        self._answer_bytes = FairShare(MAX_HELD_ANSWER_BYTES, "bytes of answers that a gateway holds at once")
+        self._choices = FairLimit(settings.max_requests, "answers under way (--max-requests)", self._retry_after_s)
+        self._answer_bytes = FairLimit(MAX_HELD_ANSWER_BYTES, "bytes of answers that a gateway holds at once")
+        self._write_throttle = GrpcWriteThrottle()
         self._closed = False
         self._testing_links = asyncio.Lock()
         self._updating = asyncio.Lock()
-        self._update_check = UpdateCheck(vocabulary)
+        self._update_check = UpdateCheck(tokenizer)
         gateway.metrics.in_flight.set_function(lambda: len(self._answers))
-        for tenant in self.access.tenants:
+        for tenant in self.auth.tenants:
             gateway.metrics.count_usage(tenant, Usage())
 
     @property
@@ -93,7 +95,7 @@ class Service:
         workers = list(self.gateway.workers.values())
         in_service = [worker for worker in workers if worker.alive and not worker.reported.draining]
         pools = (BLOCK_TOKENS * worker.info.blocks for worker in in_service or workers)
-        return min([self.settings.max_model_len or self._vocabulary.max_positions, *pools])
+        return min([self.settings.max_model_len or self._tokenizer.max_positions, *pools])
 
     def check_room(self, caller: Caller) -> None:
         """Refuse a caller that has no room. The check is free, so it can come before the body is read."""
@@ -116,41 +118,41 @@ class Service:
         self, question: Question, options: Options, caller: Caller, timeout_s: float | None = None
     ) -> AsyncGenerator[MarginNote | Chunk, None]:
         """It is admitted once, so it is never refused halfway."""
-        vocabulary = self._vocabulary
+        tokenizer = self._tokenizer
         if options.context:
             raise invalid("context", "cannot come before a document")
         self._jobs.check_tokens(options)
         with self._admit(options, max(options.n, NOTES_AT_ONCE), caller, timeout_s) as admission:
             sizes = (self.max_model_len, options.max_tokens or 1)
             size = len(question.document) + len(question.question)
-            prompts = await self.intake.run(caller.tenant, size, partial(Prompts, vocabulary, question, *sizes))
+            prompts = await self.inputs.run(caller.tenant, size, partial(Prompts, tokenizer, question, *sizes))
             if options.route == "auto" and any(m.role == "prefill" for m in self.gateway.registry.available):
                 # Left to itself, an idle cluster would read where the notes are to be decoded.
                 options = options.model_copy(update={"route": "remote"})
-            unspoken = vocabulary.end_tokens.union(vocabulary.control_tokens)
-            reading = Reading(
+            unspoken = tokenizer.end_tokens.union(tokenizer.control_tokens)
+            runner = MarginsRunner(
                 prompts, options, question.note_tokens, unspoken, partial(self._begin, admission=admission)
             )
-            async with aclosing(reading.run()) as events:
+            async with aclosing(runner.run()) as events:
                 async for event in events:
                     yield event
 
     async def create_context(
         self, prompt: Prompt, options: ContextOptions, caller: Caller
-    ) -> AsyncGenerator[Building | Context, None]:
+    ) -> AsyncGenerator[ContextProgress | Context, None]:
         """Progress, and last the context, once its state is cached and its tokens are on the disk."""
         self._check_open()
         with closing(self._choices.hold(caller.tenant, 1)):
-            encode = partial(self._vocabulary.encode_context, prompt, self.max_model_len)
-            content = await self.intake.run(caller.tenant, _size(prompt), encode)
+            encode = partial(self._tokenizer.encode_context, prompt, self.max_model_len)
+            content = await self.inputs.run(caller.tenant, _size(prompt), encode)
             await self.contexts.check_quota(content, prompt.field, caller.tenant)
         done: asyncio.Queue[int | None] = asyncio.Queue()
         request = Request([Prompt(prompt.field, content.tokens)], Options(max_tokens=1), on_progress=done.put_nowait)
         with closing(await self.answer(request, caller)) as answer:
             answer.finished.add_done_callback(lambda _: done.put_nowait(None))
-            yield Building(0, len(content.tokens))
+            yield ContextProgress(0, len(content.tokens))
             while (tokens := await done.get()) is not None:
-                yield Building(tokens, len(content.tokens))
+                yield ContextProgress(tokens, len(content.tokens))
             await answer.whole()
         yield await self.contexts.add(content, options, prompt.field, caller.tenant, answer.version)
 
@@ -242,10 +244,10 @@ class Service:
         context = await self.contexts.read(name, tenant, admission.version) if name else None
         context_size = len(context.tokens) * BYTES_PER_TOKEN if context else 0
         size = sum(context_size + _size(prompt) for prompt in request.prompts) + sum(map(len, request.options.stop))
-        order = await self.intake.run(tenant, size, partial(self._order, request, context, admission, arrived_at))
+        prepared = await self.inputs.run(tenant, size, partial(self._prepare, request, context, admission, arrived_at))
         self._check_open()
-        holding = self._answer_bytes.hold(tenant, exempt=SMALL_BYTES)
-        answer = Answer(order, self.gateway, self._vocabulary, self.history, holding)
+        reservation = self._answer_bytes.hold(tenant, exempt=SMALL_BYTES)
+        answer = Answer(prepared, self.gateway, self._tokenizer, self.history, reservation, self._write_throttle)
         self._answers.add(answer)
         answer.finished.add_done_callback(lambda _: self._answers.discard(answer))
         return answer
@@ -261,11 +263,13 @@ class Service:
         if route in ("remote", "stay") and not (self.settings.prefill or any(m.role == "prefill" for m in workers)):
             raise invalid("route", f"{route} needs a prefill worker, and this server runs with --prefill 0")
 
-    def _order(self, request: Request, context: Content | None, admission: Admission, arrived_at: float) -> Order:
+    def _prepare(
+        self, request: Request, context: Content | None, admission: Admission, arrived_at: float
+    ) -> PreparedRequest:
         options, (caller, version, deadline_at) = request.options, admission
         timeout_s = None if deadline_at is None else deadline_at - arrived_at
         jobs = self._jobs.build(request, context, caller.tenant, version, self.max_model_len)
-        return Order(
+        return PreparedRequest(
             prompts=[(job, self.gateway.router.keys(job)) for job in jobs],
             n=options.n,
             text_rules=self._jobs.text_rules(request),

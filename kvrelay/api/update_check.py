@@ -12,8 +12,8 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from kvrelay.api.encoding import load_tokenizer
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.encoding import load_tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import ModelError, UnavailableError, invalid
 from kvrelay.models.config import read_end_tokens
 from kvrelay.models.hub import read_json
@@ -27,8 +27,8 @@ SAMPLE_CHAT = [{"role": role, "content": "Hello"} for role in ("user", "assistan
 
 
 class UpdateCheck:
-    def __init__(self, vocabulary: Tokenizer) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
         self._accepted: dict[str, bytes] = {}
         """The hashes of the last tokenizer that passed. A trainer sends the same one with every checkpoint."""
 
@@ -55,12 +55,12 @@ class UpdateCheck:
             raise UnavailableError(f"the gateway cannot keep the checkpoint's tokenizer: {error}") from error
 
     def _check(self, folder: Path) -> None:
-        served = self._vocabulary.folder
+        served = self._tokenizer.folder
         hashes = _tokenizer_hashes(folder)
         if hashes != self._accepted and not hashes.items() <= _tokenizer_hashes(served).items():
-            _check_tokenizer(served, folder, self._vocabulary.end_tokens)
+            _check_tokenizer(served, folder, self._tokenizer.end_tokens)
             self._accepted = hashes
-        _check_end_tokens(served, folder, self._vocabulary.end_tokens)
+        _check_end_tokens(served, folder, self._tokenizer.end_tokens)
 
 
 def _append(folder: Path, piece: CheckpointChunk, size: int) -> None:

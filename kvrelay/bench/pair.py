@@ -62,7 +62,7 @@ class WorkerPair:
         started, router = time.monotonic(), self._gateway.router
         attempt = router.place(job, router.keys(job), route)
         try:
-            await attempt.run(lambda _: True, self._gateway.write_throttle)
+            await attempt.run(lambda _: True)
         finally:
             attempt.close()
         report = attempt.stats.report()

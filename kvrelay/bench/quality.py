@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.api.request import Prompt
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.bench.server import SMALL_MODEL
 from kvrelay.cache.keys import Encoding, blocks_for
 from kvrelay.cache.pages import LayerState, PageStore

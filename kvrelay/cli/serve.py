@@ -20,8 +20,8 @@ from kvrelay.transport.handshake import new_secret
 from kvrelay.units import format_rate
 
 if TYPE_CHECKING:
-    from kvrelay.api.listening import Addresses
-    from kvrelay.api.tokenizer import Tokenizer
+    from kvrelay.api.listeners import Addresses
+    from kvrelay.api.tokenization.tokenizer import Tokenizer
     from kvrelay.gateway.directory import Directory
     from kvrelay.protocol.messages import WorkerInfo
 
@@ -73,8 +73,8 @@ class _Progress:
 def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
     # Imports come late: other commands must not load torch, and Ray must be configured before it is imported.
     progress(f"Reading {settings.model}")
-    from kvrelay.api.hosting import configure_logging, host_gateway, read_vocabulary
-    from kvrelay.api.listening import reserve_ports
+    from kvrelay.api.listeners import reserve_ports
+    from kvrelay.api.server import configure_logging, host_gateway, read_tokenizer
     from kvrelay.models.hub import locate, resolve_commit
     from kvrelay.models.select import check_tp_degree
 
@@ -84,11 +84,11 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
     settings = settings.model_copy(update={"revision": resolve_commit(settings.model, settings.revision)})
     if settings.revision:
         progress(f"Using commit {settings.revision}")
-    vocabulary = read_vocabulary(settings)
-    if (settings.max_model_len or 0) > vocabulary.max_positions:
-        raise SetupError(f"max_model_len is {settings.max_model_len}, above the model's {vocabulary.max_positions}")
+    tokenizer = read_tokenizer(settings)
+    if (settings.max_model_len or 0) > tokenizer.max_positions:
+        raise SetupError(f"max_model_len is {settings.max_model_len}, above the model's {tokenizer.max_positions}")
     for setting in ("prefill_tp", "decode_tp"):
-        check_tp_degree(setting, getattr(settings, setting), vocabulary.spec, settings.pool_form)
+        check_tp_degree(setting, getattr(settings, setting), tokenizer.spec, settings.pool_form)
     # Workers on other machines fetch a hub model themselves.
     fetched_here = not settings.ray_address or Path(settings.model).expanduser().is_dir()
     trusted = settings.trust_remote_code
@@ -123,31 +123,31 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
         try:
             fleet.start(stop, on_ready=lambda worker: progress(_describe(worker)))
             fleet.start_reconciling()
-            asyncio.run(_serve(settings, vocabulary, secret, fleet, progress, stop, ports))
+            asyncio.run(_serve(settings, tokenizer, secret, fleet, progress, stop, ports))
         finally:
             fleet.stop_reconciling()
 
 
 async def _serve(
     settings: Settings,
-    vocabulary: "Tokenizer",
+    tokenizer: "Tokenizer",
     secret: bytes,
     fleet: "Directory",
     progress: _Progress,
     stop: StopRequest,
     ports: ExitStack,
 ) -> None:
-    from kvrelay.api.hosting import new_service, serve_until_stopped
+    from kvrelay.api.server import new_service, serve_until_stopped
     from kvrelay.worker.weights.saved import describe_saved_update
 
-    service = new_service(settings, vocabulary, secret, fleet)
+    service = new_service(settings, tokenizer, secret, fleet)
     await service.gateway.connect(fleet.roster().workers)
     for line in describe_saved_update(fleet.roster().workers):
         progress(line)
     if links := (await service.status()).links:
         transports = ", ".join(sorted({link.transport for link in links}))
         progress(f"Workers are linked by {transports}, at {format_rate(min(link.bytes_per_s for link in links))}")
-    if service.max_model_len < (settings.max_model_len or vocabulary.max_positions):
+    if service.max_model_len < (settings.max_model_len or tokenizer.max_positions):
         progress(f"Requests are limited to the pool's {service.max_model_len} tokens; --pool-tokens raises that")
 
     loop = asyncio.get_running_loop()

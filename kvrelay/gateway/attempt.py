@@ -6,13 +6,12 @@ and whatever the prefill worker or the link does wrong, the decode worker can be
 
 import asyncio
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 from kvrelay.errors import KvrelayError
 from kvrelay.gateway.attempt_stats import AttemptStats, WorkerPrefill
 from kvrelay.gateway.prefix_copy import copy_prefix
 from kvrelay.gateway.worker_client import Inbox, Loss, Lost, WorkerClient
-from kvrelay.gateway.write_throttle import GrpcWriteThrottle
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Failed, Fetched, Job, JobEvent, Offered, Progress, Reserved, Sampled, Token
 from kvrelay.routing.load_tracker import LinkLoad
@@ -20,6 +19,8 @@ from kvrelay.routing.routes import Placement
 
 Deliver = Callable[[list[Sampled]], bool]
 """Takes the answer's next tokens, and says whether more are wanted."""
+Throttle = Callable[[], Awaitable[None]]
+"""The caller's pacing, awaited before each delivery. Tokens that arrive meanwhile are delivered together."""
 
 GRACE_S = 10.0
 OVERRUN = 4
@@ -67,7 +68,7 @@ class Attempt:
     async def run(
         self,
         deliver: Deliver,
-        write_throttle: GrpcWriteThrottle,
+        throttle: Throttle | None = None,
         on_held: Callable[[WorkerClient | None], object] | None = None,
     ) -> None:
         """`on_held` is told once of the worker that ends up with the prompt's state; None if it was left behind."""
@@ -85,7 +86,8 @@ class Attempt:
             if isinstance(event, Fetched):
                 self._prefill.free(self._job)
             elif worker is self._decode and isinstance(event, Token):
-                await write_throttle.enter()
+                if throttle:
+                    await throttle()
                 if not self._pass_on(worker, [event, *self._inbox.take_tokens(worker)], deliver):
                     return
 

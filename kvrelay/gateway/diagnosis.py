@@ -48,7 +48,7 @@ async def _hand_off(gateway: Gateway, source: WorkerClient, receiver: WorkerClie
         attempt = gateway.router.place_hand_off(replace(job, version=version), source, receiver)
         try:
             async with asyncio.timeout(PATIENCE_S):
-                await attempt.run(lambda _: True, gateway.write_throttle)
+                await attempt.run(lambda _: True)
         except (KvrelayError, Interrupted, TimeoutError) as error:
             return check(level="failure", finding=str(error) or f"no answer in {PATIENCE_S:g} s")
         finally:

@@ -16,7 +16,6 @@ from kvrelay.gateway.registry import WorkerRegistry
 from kvrelay.gateway.router import Router
 from kvrelay.gateway.weights.versions import Versions
 from kvrelay.gateway.worker_client import WorkerClient
-from kvrelay.gateway.write_throttle import GrpcWriteThrottle
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Job
 from kvrelay.protocol.messages import StatusReply, WorkerInfo, short_version
@@ -37,7 +36,6 @@ class Gateway:
         self.versions = Versions(self.registry)
         self.metrics = Metrics(self.workers)
         self.inflight_prefixes = InflightPrefixes()
-        self.write_throttle = GrpcWriteThrottle()
         self.probation = asyncio.Lock()
         """Held by the one job at a time that is suspected of killing workers."""
         self._started_at: dict[str, float] = {}  # of the running jobs, oldest first

@@ -15,7 +15,7 @@ from msgspec.structs import replace as replace_fields
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.errors import KvrelayError, UnavailableError
-from kvrelay.gateway.attempt import Attempt, Deliver, Interrupted, deadline_s
+from kvrelay.gateway.attempt import Attempt, Deliver, Interrupted, Throttle, deadline_s
 from kvrelay.gateway.attempt_stats import AttemptStats
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.worker_client import Loss, WorkerClient
@@ -35,13 +35,15 @@ PROBATION_TOKENS = 4
 
 
 class RequestRunner:
-    def __init__(self, gateway: Gateway, job: Job, keys: list[bytes], route: Route | None, patience_s: float) -> None:
+    def __init__(
+        self, gateway: Gateway, job: Job, keys: list[bytes], route: Route | None, patience_s: float, throttle: Throttle
+    ) -> None:
         """`keys` are the prompt's. `patience_s` is how long to wait when there is no worker at all."""
         self.holder: asyncio.Future[WorkerClient | None] = asyncio.get_running_loop().create_future()
         """The worker that ends up with the prompt's state, as soon as it has it; None if it was left behind."""
         self.on_progress: Callable[[int], None] = lambda tokens: None
         self.attempts: list[AttemptStats] = []
-        self.write_throttle = gateway.write_throttle
+        self._throttle = throttle
         self._gateway = gateway
         self._job = job
         self._keys = keys
@@ -161,7 +163,7 @@ class RequestRunner:
         self.attempts.append(attempt.stats)
         attempt.on_progress = self.on_progress
         try:
-            await attempt.run(deliver, self.write_throttle, self._note_holder)
+            await attempt.run(deliver, self._throttle, self._note_holder)
         finally:
             attempt.close()
             self._gateway.metrics.count_attempt(attempt.stats)

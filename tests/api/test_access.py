@@ -14,10 +14,10 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvrelay import AsyncClient, AuthenticationError, InvalidRequestError, PermissionDeniedError, UnavailableError
-from kvrelay.api import http_connections
-from kvrelay.api.access import Access
-from kvrelay.api.http_routes import http_app
-from kvrelay.api.listening import check_listening
+from kvrelay.api.auth import Authenticator
+from kvrelay.api.http import connections as http_connections
+from kvrelay.api.http.app import http_app
+from kvrelay.api.listeners import check_listening
 from kvrelay.errors import SetupError
 from kvrelay.settings import Settings
 from kvrelay.v1 import kvrelay_pb2
@@ -95,7 +95,7 @@ async def test_a_tenant_may_ask_and_look_and_only_an_operator_may_act(cluster):
     ],
 )
 def test_a_caller_without_a_key_is_an_operator_only_on_loopback_with_no_keys_at_all(settings, is_operator):
-    assert Access(Settings(model="m", **settings)).identify(None).is_operator == is_operator
+    assert Authenticator(Settings(model="m", **settings)).identify(None).is_operator == is_operator
 
 
 async def test_a_tenants_cache_is_its_own_and_survives_a_new_key(cluster):

@@ -10,7 +10,12 @@ import grpc
 import pytest
 
 from kvrelay import AsyncClient, OverloadedError, UnavailableError
-from kvrelay.api import grpc_calls, grpc_gate, grpc_server, http_connections, http_messages, listening, outbox
+from kvrelay.api import listeners, output_buffer
+from kvrelay.api.grpc import calls as grpc_calls
+from kvrelay.api.grpc import interceptor
+from kvrelay.api.grpc import server as grpc_server
+from kvrelay.api.http import connections as http_connections
+from kvrelay.api.http import messages as http_messages
 from kvrelay.client import connection
 from kvrelay.errors import SetupError
 from kvrelay.settings import Settings
@@ -77,13 +82,13 @@ async def test_silent_connections_and_unfinished_requests_time_out(tiny_folder, 
             await reader.readuntil(b'"ok"}')
             writer.write(HEALTH[:5])
             assert b"408" in await until_closed(reader)
-        assert cluster.service.intake.bytes.total == 0
+        assert cluster.service.inputs.bytes.total == 0
 
 
 async def test_a_slow_answer_and_an_idle_connection_outlast_the_deadline_for_headers(tiny_folder, monkeypatch):
     monkeypatch.setattr(http_connections, "HEADERS_S", 0.2)
-    configs, config = [], listening.uvicorn.Config
-    monkeypatch.setattr(listening.uvicorn, "Config", lambda *a, **k: configs.append(config(*a, **k)) or configs[0])
+    configs, config = [], listeners.uvicorn.Config
+    monkeypatch.setattr(listeners.uvicorn, "Config", lambda *a, **k: configs.append(config(*a, **k)) or configs[0])
     async with local_cluster(tiny_folder, prefill=0) as cluster:
         brake = Brake(cluster.workers["decode-0"])
         async with connected(cluster.url, post(b'{"prompt": "hi"}')) as (reader, writer):
@@ -97,7 +102,7 @@ async def test_a_slow_answer_and_an_idle_connection_outlast_the_deadline_for_hea
 
 
 async def test_at_the_limit_an_idle_connection_makes_room_and_a_busy_one_does_not(tiny_folder, monkeypatch):
-    monkeypatch.setattr(listening, "SPARE_CONNECTIONS", 0)
+    monkeypatch.setattr(listeners, "SPARE_CONNECTIONS", 0)
     async with local_cluster(tiny_folder, prefill=0, max_requests=2) as cluster, AsyncExitStack() as stack:
         brake = Brake(cluster.workers["decode-0"])
         idle, _ = await stack.enter_async_context(connected(cluster.url, HEALTH))
@@ -131,7 +136,7 @@ async def test_grpc_limits_its_connections_and_closes_silent_ones(tiny_folder, m
 
 async def test_bodies_that_stall_fill_a_bounded_space_and_small_requests_still_pass(tiny_folder):
     async with local_cluster(tiny_folder, prefill=0) as cluster:
-        held, stalling = cluster.service.intake.bytes, post(b" " * (1 << 20), 2 << 20)
+        held, stalling = cluster.service.inputs.bytes, post(b" " * (1 << 20), 2 << 20)
         held.limit = 1 << 20
         async with connected(cluster.url, stalling):
             await eventually(lambda: held.total == (1 << 20) - (64 << 10), "the first body arrived")
@@ -145,13 +150,13 @@ async def test_bodies_that_stall_fill_a_bounded_space_and_small_requests_still_p
 
 
 async def test_a_grpc_request_that_never_arrives_counts_as_large_and_times_out(tiny_folder, monkeypatch):
-    monkeypatch.setattr(grpc_gate, "SLOW_READ_S", 0.05)
-    monkeypatch.setattr(grpc_gate, "BODY_S", 1.0)
+    monkeypatch.setattr(interceptor, "SLOW_READ_S", 0.05)
+    monkeypatch.setattr(interceptor, "BODY_S", 1.0)
     async with local_cluster(tiny_folder, prefill=0) as cluster, grpc.aio.insecure_channel(cluster.address) as channel:
-        cluster.service.intake.bytes.limit = 20 << 20
+        cluster.service.inputs.bytes.limit = 20 << 20
         calls = [channel.stream_stream(GENERATE)() for _ in range(2)]
         assert {(await call.code()).name for call in calls} == {"DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED"}
-        assert cluster.service.intake.bytes.total == 0
+        assert cluster.service.inputs.bytes.total == 0
 
 
 @pytest.mark.parametrize(
@@ -159,7 +164,7 @@ async def test_a_grpc_request_that_never_arrives_counts_as_large_and_times_out(t
     [("MAX_HEALTH_CALLS", "/grpc.health.v1.Health/Watch"), ("MAX_STREAMING_CALLS", f"{GENERATE}Batch")],
 )
 async def test_calls_that_stay_open_are_limited(tiny_folder, monkeypatch, limit, method):
-    monkeypatch.setattr(grpc_gate, limit, 1)
+    monkeypatch.setattr(interceptor, limit, 1)
     async with local_cluster(tiny_folder, prefill=0) as cluster, grpc.aio.insecure_channel(cluster.address) as channel:
         first = channel.stream_stream(method)()
         await first.write(b"")
@@ -170,14 +175,14 @@ async def test_calls_that_stay_open_are_limited(tiny_folder, monkeypatch, limit,
 
 async def test_an_unstreamed_answer_that_is_never_read_is_dropped(tiny_folder, monkeypatch):
     monkeypatch.setattr(http_connections, "UNREAD_S", 0.2)
-    bind = listening._bind
+    bind = listeners._bind
 
     def with_small_buffer(*arguments):
         listener = bind(*arguments)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         return listener
 
-    monkeypatch.setattr(listening, "_bind", with_small_buffer)
+    monkeypatch.setattr(listeners, "_bind", with_small_buffer)
     body = json.dumps({"prompt": "hi", "n": 16, "max_tokens": 80, "logprobs": 20, "ignore_eos": True}).encode()
     async with local_cluster(tiny_folder, prefill=0) as cluster, connected(cluster.url, post(body)) as (reader, _):
         held = cluster.service._answer_bytes
@@ -189,7 +194,7 @@ async def test_an_unstreamed_answer_that_is_never_read_is_dropped(tiny_folder, m
 
 async def test_a_batch_whose_client_stops_reading_lets_go_of_its_answers_and_its_place(tiny_folder, monkeypatch):
     monkeypatch.setattr(grpc_calls, "UNREAD_S", 0.2)
-    monkeypatch.setattr(grpc_gate, "MAX_STREAMING_CALLS", 1)
+    monkeypatch.setattr(interceptor, "MAX_STREAMING_CALLS", 1)
     items = connection.batch_requests(["hi"] * 16, {"max_tokens": 40, "logprobs": 20, "ignore_eos": True})
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     async with (
@@ -200,7 +205,7 @@ async def test_a_batch_whose_client_stops_reading_lets_go_of_its_answers_and_its
         given_up = cluster.service.gateway.metrics.requests.labels("failed")._value
         await eventually(given_up.get, "the batch was given up")
         held = cluster.service._answer_bytes
-        assert held.total <= 40 * 21 * outbox.LOGPROB_BYTES
+        assert held.total <= 40 * 21 * output_buffer.LOGPROB_BYTES
         assert len([result async for result in cluster.client.generate_batch(["hi"], max_tokens=1)]) == 1
         with pytest.raises(grpc.RpcError, match="read nothing"):
             async for _ in call:
@@ -265,9 +270,9 @@ async def test_on_a_wildcard_both_protocols_answer_both_families(tiny_folder, ho
 def test_ports_stay_reserved_while_the_model_loads():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         settings = Settings(model="m", grpc_port=0, http_port=probe.getsockname()[1])
-    with listening.reserve_ports(settings):
+    with listeners.reserve_ports(settings):
         with pytest.raises(SetupError, match="--http-port"):
-            listening.reserve_ports(settings)
+            listeners.reserve_ports(settings)
         with pytest.raises(ConnectionRefusedError):
             socket.create_connection(("127.0.0.1", settings.http_port))
-    listening.reserve_ports(settings).close()
+    listeners.reserve_ports(settings).close()

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from kvrelay import AsyncClient, ContextUsage, NotFoundError, UnavailableError
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.gateway.contexts import store as context_store
 from kvrelay.gateway.contexts import store_client
 from kvrelay.gateway.contexts.store import Content, ContextStore, Holders, Owner

@@ -4,7 +4,7 @@ import aiohttp
 import pytest
 
 from kvrelay import PermissionDeniedError
-from kvrelay.api.access import Access
+from kvrelay.api.auth import Authenticator
 from kvrelay.settings import Settings
 from tests.support.clusters import local_cluster
 
@@ -31,7 +31,7 @@ ALLOWED = {"allowed_hosts": "LLM.example.com,other.example.com"}
     ],
 )
 def test_programs_the_dashboard_and_callers_with_a_key_get_in(settings, headers):
-    assert Access(Settings(model="m", **settings)).caller(headers).tenant in ("anonymous", "default")
+    assert Authenticator(Settings(model="m", **settings)).caller(headers).tenant in ("anonymous", "default")
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_programs_the_dashboard_and_callers_with_a_key_get_in(settings, headers)
 )
 def test_another_origin_or_a_rebound_name_is_refused(settings, headers):
     with pytest.raises(PermissionDeniedError):
-        Access(Settings(model="m", **settings)).caller(headers)
+        Authenticator(Settings(model="m", **settings)).caller(headers)
 
 
 async def test_a_page_can_neither_act_nor_read(tiny_folder):

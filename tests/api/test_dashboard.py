@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay import AsyncClient
-from kvrelay.api.access import Caller
+from kvrelay.api.auth import Caller
 from kvrelay.api.dashboard import shared_status
 from kvrelay.api.dashboard.history import ENDED_KEPT, RUNNING_SHOWN, History
 from kvrelay.api.dashboard.latency import PERIOD_S, PERIODS, Latency

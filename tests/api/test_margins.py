@@ -14,7 +14,7 @@ import kvrelay
 from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.margins.segments import segment_ends
 from kvrelay.api.request import Question
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.cli.app import app
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1.kvrelay_pb2_grpc import InferenceServiceStub
@@ -193,7 +193,7 @@ def test_a_document_is_only_text_with_or_without_a_chat_template(tmp_path):
 
 
 async def test_a_caller_that_stops_reading_is_let_go(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvrelay.api.grpc_calls.UNREAD_S", 0.2)
+    monkeypatch.setattr("kvrelay.api.grpc.calls.UNREAD_S", 0.2)
     folder = tiny.save(tiny.scripted_model([*b"]", tiny.LONG, tiny.LONG]), tmp_path)
     narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     async with local_cluster(folder) as cluster, grpc.aio.insecure_channel(cluster.address, narrow) as channel:

@@ -6,7 +6,7 @@ import pytest
 
 from kvrelay.api.jobs import JobBuilder
 from kvrelay.api.request import Options, Prompt, Request
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import ModelError
 from kvrelay.settings import Settings
 from tests.support import tiny

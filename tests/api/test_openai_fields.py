@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from kvrelay import InvalidRequestError
-from kvrelay.api.openai_requests import parse_chat, parse_completion
+from kvrelay.api.openai.requests import parse_chat, parse_completion
 from tests.support import tiny
 from tests.support.clusters import local_cluster
 from tests.support.http import fetch

@@ -4,8 +4,8 @@ import grpc
 import pytest
 
 from kvrelay import Chunk, KvrelayError, OverloadedError
-from kvrelay.api import outbox
-from kvrelay.api.shares import FairShare
+from kvrelay.api import output_buffer
+from kvrelay.api.limits.fair_limit import FairLimit
 from kvrelay.v1 import kvrelay_pb2, kvrelay_pb2_grpc
 from tests.support import tiny
 from tests.support.clusters import GREEDY, Brake, assert_clean, eventually, local_cluster, tokens
@@ -62,7 +62,7 @@ async def test_a_client_that_does_not_read_holds_no_blocks_and_later_gets_everyt
 
 
 async def test_waiting_tokens_are_joined_and_a_lone_one_is_not_held_back():
-    box = outbox.Outbox(FairShare(1000, "bytes").hold("red"))
+    box = output_buffer.OutputBuffer(FairLimit(1000, "bytes").hold("red"))
     chunks = aiter(box)
     box.put(Chunk(text="a", token_ids=(1,)))
     assert (await anext(chunks)).text == "a"
@@ -72,8 +72,8 @@ async def test_waiting_tokens_are_joined_and_a_lone_one_is_not_held_back():
 
 
 async def test_an_answer_that_nobody_reads_is_dropped(monkeypatch):
-    monkeypatch.setattr(outbox, "UNREAD_S", 0.01)
-    box = outbox.Outbox(FairShare(1000, "bytes").hold("red"))
+    monkeypatch.setattr(output_buffer, "UNREAD_S", 0.01)
+    box = output_buffer.OutputBuffer(FairLimit(1000, "bytes").hold("red"))
     box.put(Chunk(text="a"))
     box.end((None, None))
     await asyncio.sleep(0.1)

@@ -11,7 +11,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvrelay import AsyncClient, DeadlineExceededError, KvrelayError, PermissionDeniedError
-from kvrelay.api.http_messages import server_sent
+from kvrelay.api.http.messages import server_sent
 from kvrelay.gateway import gateway
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1 import kvrelay_pb2_grpc as rpc

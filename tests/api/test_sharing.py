@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from kvrelay import AsyncClient, Chunk, InvalidRequestError, Logprob, OverloadedError
-from kvrelay.api import outbox
-from kvrelay.api.intake import LARGE_THREADS, SMALL_BYTES, Intake
-from kvrelay.api.shares import FairShare
-from kvrelay.gateway.write_throttle import GrpcWriteThrottle
+from kvrelay.api import output_buffer
+from kvrelay.api.limits.fair_limit import FairLimit
+from kvrelay.api.limits.inputs import LARGE_THREADS, SMALL_BYTES, InputLimiter
+from kvrelay.api.write_throttle import GrpcWriteThrottle
 from tests.support.clusters import GREEDY, Brake, assert_clean, eventually, local_cluster, tokens
 from tests.support.http import fetch
 
@@ -35,28 +35,28 @@ async def test_a_tenant_below_its_share_is_admitted_to_a_full_server(tiny_folder
 
 
 async def test_another_tenants_load_does_not_keep_a_batch_waiting():
-    share = FairShare(8, "slots")
+    share = FairLimit(8, "slots")
     share.hold("red", 8)
     await share.wait_for_half("blue", 1)
-    holding = share.hold("blue", 2)
+    reservation = share.hold("blue", 2)
     waiting = asyncio.create_task(share.wait_for_half("blue", 1))
     await asyncio.sleep(0)
     assert not waiting.done()
-    holding.close()
+    reservation.close()
     await waiting
 
 
 async def test_large_inputs_delay_no_small_one_and_tenants_take_turns():
-    intake, release, started = Intake(), threading.Event(), []
+    inputs, release, started = InputLimiter(), threading.Event(), []
 
     def large(tenant):
         return asyncio.create_task(
-            intake.run(tenant, SMALL_BYTES + 1, lambda: (started.append(tenant), release.wait()))
+            inputs.run(tenant, SMALL_BYTES + 1, lambda: (started.append(tenant), release.wait()))
         )
 
     calls = [large(tenant) for tenant in ["red"] * 10 * LARGE_THREADS + ["blue"]]
     await eventually(lambda: started, "the first began")
-    assert await intake.run("red", 10, lambda: "done") == "done"
+    assert await inputs.run("red", 10, lambda: "done") == "done"
     release.set()
     await asyncio.gather(*calls)
     assert started.index("blue") < 2 * LARGE_THREADS
@@ -87,8 +87,8 @@ async def test_a_requests_choices_hold_one_place_in_the_queue_of_streams():
 
 
 async def test_a_backlog_goes_out_in_bounded_chunks_with_turns_of_the_loop_between():
-    share, sizes, turns = FairShare(1 << 30, "bytes"), [], []
-    box = outbox.Outbox(share.hold("red"))
+    share, sizes, turns = FairLimit(1 << 30, "bytes"), [], []
+    box = output_buffer.OutputBuffer(share.hold("red"))
     for token in range(5000):
         box.put(Chunk(token_ids=(token,)))
     box.end((None, None))
@@ -96,7 +96,7 @@ async def test_a_backlog_goes_out_in_bounded_chunks_with_turns_of_the_loop_betwe
         assert len(turns) == len(sizes)
         sizes.append(len(chunk.token_ids))
         asyncio.get_running_loop().call_soon(turns.append, None)
-    assert sum(sizes) == 5000 and max(sizes) == outbox.JOINED_BYTES // outbox.TOKEN_BYTES
+    assert sum(sizes) == 5000 and max(sizes) == output_buffer.JOINED_BYTES // output_buffer.TOKEN_BYTES
     assert share.total == 0
 
 
@@ -105,25 +105,27 @@ async def test_a_backlog_of_logprobs_adds_few_objects_and_comes_out_unchanged():
         top = tuple(Logprob(token_id=other, text="a", logprob=-0.1 * other, token_bytes=b"\xe2") for other in range(20))
         return Chunk(text="a", token_ids=(token,), logprobs=(Logprob(token_id=token, text="a", logprob=-1.0, top=top),))
 
-    box = outbox.Outbox(FairShare(1 << 30, "bytes").hold("red"))
+    box = output_buffer.OutputBuffer(FairLimit(1 << 30, "bytes").hold("red"))
     before = len(gc.get_objects())
     for token in range(500):
         box.put(chunk(token))
     assert len(gc.get_objects()) - before < 1000
     box.end((None, None))
-    assert outbox.joined([part async for part in box]) == outbox.joined([chunk(token) for token in range(500)])
+    assert output_buffer.join_chunks([part async for part in box]) == output_buffer.join_chunks(
+        [chunk(token) for token in range(500)]
+    )
 
 
 async def test_an_answer_too_large_to_hold_is_refused_by_name_and_can_be_streamed(tiny_folder, monkeypatch):
     options = {"max_tokens": 200, "logprobs": 20, **GREEDY}
     async with local_cluster(tiny_folder, prefill=0) as cluster:
         [whole] = (await cluster.client.generate("hi", **options)).choices
-        monkeypatch.setattr(outbox, "MAX_ANSWER_BYTES", 400_000)
+        monkeypatch.setattr(output_buffer, "MAX_ANSWER_BYTES", 400_000)
         with pytest.raises(InvalidRequestError, match="limit of 400000 bytes; stream it"):
             await cluster.client.generate("hi", **options)
         status, body = await fetch(f"{cluster.url}/v1/completions", json.dumps({"prompt": "hi", **options}).encode())
         assert status == 400 and "limit of 400000 bytes" in body["error"]["message"]
-        streamed = outbox.joined([chunk async for chunk in cluster.client.stream("hi", **options)])
+        streamed = output_buffer.join_chunks([chunk async for chunk in cluster.client.stream("hi", **options)])
         assert (streamed.text, streamed.token_ids) == (whole.text, whole.token_ids)
         assert [len(logprob.top) for logprob in whole.logprobs] == [20] * 200
         assert tuple(logprob.token_id for logprob in whole.logprobs) == whole.token_ids

@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay import InvalidRequestError
-from kvrelay.api import openai_calls, structure
+from kvrelay.api.limits import element_counts
+from kvrelay.api.openai import endpoints as openai_calls
 from kvrelay.api.request import MAX_ITEMS, MAX_PARTS, MAX_REQUEST_BYTES
 from kvrelay.v1 import kvrelay_pb2 as pb
 from tests.support.clusters import assert_clean, local_cluster
@@ -31,12 +32,12 @@ def count_containers(value):
 def test_what_is_inside_a_string_never_counts_wherever_a_step_ends(value, step_bytes):
     body, containers = json.dumps([value]).encode(), count_containers([value])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(structure, "STEP_BYTES", step_bytes)
-        patch.setattr(structure, "MAX_CONTAINERS", containers)
-        structure.check_json(body)
-        patch.setattr(structure, "MAX_CONTAINERS", containers - 1)
+        patch.setattr(element_counts, "STEP_BYTES", step_bytes)
+        patch.setattr(element_counts, "MAX_CONTAINERS", containers)
+        element_counts.check_json(body)
+        patch.setattr(element_counts, "MAX_CONTAINERS", containers - 1)
         with pytest.raises(InvalidRequestError, match="lists and objects"):
-            structure.check_json(body)
+            element_counts.check_json(body)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +84,7 @@ def test_the_largest_real_requests_pass():
         messages=[{"role": "user", "content": "hi"}] * MAX_ITEMS,
         logit_bias=dict.fromkeys(range(MAX_ITEMS), 1.0),
     )
-    structure.check_protobuf(request.SerializeToString(), request.DESCRIPTOR)
+    element_counts.check_protobuf(request.SerializeToString(), request.DESCRIPTOR)
 
 
 async def test_both_protocols_refuse_what_is_past_a_limit_or_malformed(tiny_folder):
@@ -105,4 +106,4 @@ async def test_both_protocols_refuse_what_is_past_a_limit_or_malformed(tiny_fold
             status, body = await fetch(cluster.url + path, b'{"user": [' + b"[]," * (5 << 20) + b"0]}")
             assert status == 400 and "limit of 65,536" in body["error"]["message"]
         await assert_clean(cluster.client)
-        assert cluster.service.intake.bytes.total == 0
+        assert cluster.service.inputs.bytes.total == 0

@@ -4,10 +4,10 @@ import pytest
 import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
-from kvrelay.api.outbox import joined
+from kvrelay.api.output_buffer import join_chunks
 from kvrelay.api.request import Message, Prompt
-from kvrelay.api.text import ChoiceText, TextRules
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.detokenizer import Detokenizer, TextRules
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import InvalidRequestError, ModelError
 from kvrelay.protocol.job import Sampled
 from tests.support import tiny
@@ -35,8 +35,8 @@ def by_pieces(tmp_path_factory):
     return Tokenizer(folder)
 
 
-def chunks(vocabulary, tokens, stop=(), last="length", chat=False):
-    text, sent = ChoiceText(0, vocabulary, TextRules(vocabulary, stop, chat)), []
+def chunks(tokenizer, tokens, stop=(), last="length", chat=False):
+    text, sent = Detokenizer(0, tokenizer, TextRules(tokenizer, stop, chat)), []
     for index, token in enumerate(tokens):
         chunk, _ = text.push_all([Sampled(token, last if index == len(tokens) - 1 else None, -1.0)])
         if chunk:
@@ -56,16 +56,16 @@ def test_pieces_of_any_bytes_join_to_the_whole_decoding(by_bytes):
 
 def test_a_completion_keeps_its_first_space_and_those_after_special_tokens(by_pieces):
     a, b = by_pieces.encode(Prompt("prompt", "a b"), 99)
-    whole = joined(chunks(by_pieces, [b, tiny.BOS, a, *"😀é".encode(), b]))
+    whole = join_chunks(chunks(by_pieces, [b, tiny.BOS, a, *"😀é".encode(), b]))
     assert (whole.text, whole.logprobs[0].text) == (" b a😀é b", " b")
 
 
 def test_a_chat_drops_the_word_start_space_of_sentencepiece_only(by_pieces, by_bytes):
     a, b = by_pieces.encode(Prompt("prompt", "a b"), 99)
-    whole = joined(chunks(by_pieces, [tiny.BOS, b, a], chat=True))
+    whole = join_chunks(chunks(by_pieces, [tiny.BOS, b, a], chat=True))
     assert whole.text == "b a"
     assert [(one.token_bytes, one.text_offset) for one in whole.logprobs[1:]] == [(b"b", 0), (b" a", 1)]
-    assert joined(chunks(by_bytes, list(b" b"), chat=True)).text == " b"
+    assert join_chunks(chunks(by_bytes, list(b" b"), chat=True)).text == " b"
 
 
 def test_words_that_end_with_their_space_are_joined_as_the_tokenizer_would(tmp_path):
@@ -76,7 +76,7 @@ def test_words_that_end_with_their_space_are_joined_as_the_tokenizer_would(tmp_p
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Whitespace(), decoders.BPEDecoder()
     tiny.config_for("llama").save_pretrained(tmp_path)
     tiny.save_tokenizer(tokenizer, tmp_path)
-    assert "a" + joined(chunks(Tokenizer(tmp_path), [2, 5, 4])).text == tokenizer.decode([4, 2, 5, 4]) == "a ab a"
+    assert "a" + join_chunks(chunks(Tokenizer(tmp_path), [2, 5, 4])).text == tokenizer.decode([4, 2, 5, 4]) == "a ab a"
 
 
 @pytest.mark.parametrize("kind", ["by_bytes", "by_pieces"])
@@ -88,7 +88,7 @@ def test_an_answer_of_broken_characters_streams(request, kind, unit):
 
 @pytest.mark.parametrize("kind", ["by_bytes", "by_pieces"])
 def test_logprobs_have_each_tokens_bytes_and_the_offset_of_its_character(request, kind):
-    whole = joined(chunks(request.getfixturevalue(kind), [*"a€".encode(), tiny.BOS, 0xE2, *b"bc"]))
+    whole = join_chunks(chunks(request.getfixturevalue(kind), [*"a€".encode(), tiny.BOS, 0xE2, *b"bc"]))
     assert whole.text == "a€\ufffdbc"
     assert b"".join(one.token_bytes for one in whole.logprobs) == "a€<s>".encode() + b"\xe2bc"
     assert [one.text_offset for one in whole.logprobs] == [0, 1, 1, 1, 2, 2, 3, 4]
@@ -105,16 +105,16 @@ def test_logprobs_have_each_tokens_bytes_and_the_offset_of_its_character(request
     ],
 )
 def test_a_stop_may_include_special_tokens(by_bytes, answer, stop, shown, reason):
-    whole = joined(chunks(by_bytes, by_bytes.encode(Prompt("prompt", answer), 99, opening=False), [stop]))
+    whole = join_chunks(chunks(by_bytes, by_bytes.encode(Prompt("prompt", answer), 99, opening=False), [stop]))
     assert (whole.text, whole.finish_reason) == (shown, reason)
     assert bytes(token for token in whole.token_ids if token < 256) == shown.encode()
     assert [one.text_offset for one in whole.logprobs if one.token_id < 256] == list(range(len(shown)))
 
 
 def test_a_stop_may_end_with_the_end_of_text_or_span_a_word_start_space(by_bytes, by_pieces):
-    assert joined(chunks(by_bytes, [*b"hi.", tiny.EOS], [".</s>"], last="stop")).text == "hi"
+    assert join_chunks(chunks(by_bytes, [*b"hi.", tiny.EOS], [".</s>"], last="stop")).text == "hi"
     a, b = by_pieces.encode(Prompt("prompt", "a b"), 99)
-    assert joined(chunks(by_pieces, [a, tiny.BOS, b, a], ["<s>b"])).text == " a"
+    assert join_chunks(chunks(by_pieces, [a, tiny.BOS, b, a], ["<s>b"])).text == " a"
 
 
 @pytest.mark.parametrize(
@@ -164,14 +164,14 @@ def test_a_model_without_a_template_or_a_tokenizer_says_so(tmp_path):
 @pytest.mark.parametrize("stop", [(), ("a b", "€€")])
 @pytest.mark.parametrize("kind", ["by_bytes", "by_pieces"])
 def test_tokens_that_come_together_give_what_they_would_one_at_a_time(request, kind, stop):
-    vocabulary, chance = request.getfixturevalue(kind), random.Random(0)
+    tokenizer, chance = request.getfixturevalue(kind), random.Random(0)
     parts = [list(c.encode()) for c in "a b€😀"] + [[0xE2], [tiny.BOS], [258], [261], [262]]
     for _ in range(300):
-        tokens = [token for part in chance.choices(parts, k=12) for token in part if token < vocabulary.size]
+        tokens = [token for part in chance.choices(parts, k=12) for token in part if token < tokenizer.size]
         samples = [Sampled(token, "length" * (at == len(tokens)) or None, -1.0) for at, token in enumerate(tokens, 1)]
-        text, sent = ChoiceText(0, vocabulary, TextRules(vocabulary, stop)), []
+        text, sent = Detokenizer(0, tokenizer, TextRules(tokenizer, stop)), []
         while not (sent and sent[-1].finish_reason):
             chunk, taken = text.push_all(samples[: chance.randint(1, 6)])
             sent += [chunk] if chunk else []
             del samples[:taken]
-        assert joined(sent) == joined(chunks(vocabulary, tokens, stop))
+        assert join_chunks(sent) == join_chunks(chunks(tokenizer, tokens, stop))

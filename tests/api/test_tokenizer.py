@@ -13,7 +13,7 @@ from transformers.models.auto import tokenization_auto
 
 from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.request import Message, Prompt, Question
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import ContextLengthError
 from tests.support import tiny
 
@@ -37,10 +37,10 @@ def test_a_folder_with_only_tokenizer_model_loads(tmp_path):
     )
     (tmp_path / "tokenizer.model").write_bytes(model.getvalue())
     tiny.config_for("llama").save_pretrained(tmp_path)
-    vocabulary, text = Tokenizer(tmp_path), "the dog sat 😀"
-    tokens = vocabulary.encode(Prompt("prompt", text), 99, opening=False)
+    tokenizer, text = Tokenizer(tmp_path), "the dog sat 😀"
+    tokens = tokenizer.encode(Prompt("prompt", text), 99, opening=False)
     assert tokens == sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(text)
-    assert b"".join(vocabulary.token_bytes[token] for token in tokens) == f" {text}".encode()
+    assert b"".join(tokenizer.token_bytes[token] for token in tokens) == f" {text}".encode()
 
 
 def test_a_byte_level_tokenizer_that_names_llamas_class_keeps_its_text(tmp_path):
@@ -66,18 +66,18 @@ def test_a_unigram_model_does_not_find_a_special_token_in_a_message(tmp_path):
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     tiny.config_for("llama").save_pretrained(tmp_path)
     tiny.save_tokenizer(tokenizer, tmp_path)
-    vocabulary = Tokenizer(tmp_path)
-    tokens = vocabulary.encode_literally("a</s>")
-    assert vocabulary.decode(tokens) == "a</s>" and 2 not in tokens
+    tokenizer = Tokenizer(tmp_path)
+    tokens = tokenizer.encode_literally("a</s>")
+    assert tokenizer.decode(tokens) == "a</s>" and 2 not in tokens
 
 
 def test_a_tokenizer_written_in_python_keeps_messages_as_text_and_gives_bytes(tmp_path):
     tiny.config_for("llama", vocab_size=400).save_pretrained(tmp_path)
     ByT5Tokenizer(chat_template="{{ messages[0].content }}</s>").save_pretrained(tmp_path)
-    vocabulary = Tokenizer(tmp_path, trust_code=True)
-    *text, end = vocabulary.encode(Prompt("messages", [Message(role="user", content="a</s>€")]), 99)
-    assert [vocabulary.token_bytes[token] for token in text] == [bytes([byte]) for byte in "a</s>€".encode()]
-    assert vocabulary.control_tokens[end] == "</s>"
+    tokenizer = Tokenizer(tmp_path, trust_code=True)
+    *text, end = tokenizer.encode(Prompt("messages", [Message(role="user", content="a</s>€")]), 99)
+    assert [tokenizer.token_bytes[token] for token in text] == [bytes([byte]) for byte in "a</s>€".encode()]
+    assert tokenizer.control_tokens[end] == "</s>"
 
 
 @pytest.fixture(scope="module")
@@ -110,16 +110,16 @@ PATHS = {
 
 @pytest.mark.parametrize("path", PATHS)
 def test_a_text_far_too_long_is_refused_after_work_that_the_limit_bounds(wordy_folder, monkeypatch, path):
-    vocabulary, tokenized = Tokenizer(wordy_folder), []
+    tokenizer, tokenized = Tokenizer(wordy_folder), []
     for name in ("_encode", "encode_literally"):
 
-        def counting(text, encode=getattr(vocabulary, name), **options):  # noqa: B008
+        def counting(text, encode=getattr(tokenizer, name), **options):  # noqa: B008
             tokenized.append(len(text))
             return encode(text, **options)
 
-        monkeypatch.setattr(vocabulary, name, counting)
+        monkeypatch.setattr(tokenizer, name, counting)
     with pytest.raises(ContextLengthError, match=rf"has at least \d+ tokens.* {LIMIT}"):
-        PATHS[path](vocabulary)
+        PATHS[path](tokenizer)
     assert 0 < sum(tokenized) < 4 * LIMIT
 
 
@@ -129,9 +129,9 @@ def test_a_cut_through_a_very_long_token_is_not_counted(tiny_folder):
 
 
 def test_a_long_text_that_just_fits_is_accepted(wordy_folder):
-    vocabulary = Tokenizer(wordy_folder)
+    tokenizer = Tokenizer(wordy_folder)
     prompt = Prompt("prompt", "".join(random.Random(0).choices(["-" * 128, "-" * 1000, " there", "😀"], k=500)))
-    tokens = vocabulary.encode(prompt, 10**9)
-    assert vocabulary.encode(prompt, len(tokens) + 1) == tokens
+    tokens = tokenizer.encode(prompt, 10**9)
+    assert tokenizer.encode(prompt, len(tokens) + 1) == tokens
     with pytest.raises(ContextLengthError, match=f"has {len(tokens)} tokens"):
-        vocabulary.encode(prompt, len(tokens))
+        tokenizer.encode(prompt, len(tokens))

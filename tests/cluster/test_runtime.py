@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from kvrelay import Client
-from kvrelay.api.listening import check_listening
+from kvrelay.api.listeners import check_listening
 from kvrelay.bench.server import running_server
 from kvrelay.cluster.orphan_cleanup import POLL_INTERVAL_S
 from kvrelay.cluster.runtime import check_ray_is_encrypted

@@ -7,7 +7,7 @@ import math
 import pytest
 
 from kvrelay import InvalidRequestError
-from kvrelay.api.outbox import joined
+from kvrelay.api.output_buffer import join_chunks
 from kvrelay.api.request import MAX_REQUEST_BYTES
 from tests.e2e.conftest import POOL_TOKENS
 from tests.support import tiny
@@ -120,5 +120,5 @@ async def test_a_character_across_the_hand_off_is_streamed_whole(client, tiny_fo
 
 async def test_none_of_a_stop_string_that_spans_three_tokens_is_sent(client, tiny_folder):
     chunks = [chunk async for chunk in client.stream([5], stop="abb", **spelling(tiny_folder, "babba"))]
-    whole = joined(chunks)
+    whole = join_chunks(chunks)
     assert (whole.text, whole.token_ids, whole.finish_reason) == ("b", (98,), "stop")

@@ -12,7 +12,7 @@ from unittest.mock import Mock
 import huggingface_hub.constants
 import pytest
 
-from kvrelay.api.hosting import read_vocabulary
+from kvrelay.api.server import read_tokenizer
 from kvrelay.cli import serve
 from kvrelay.errors import ModelError
 from kvrelay.models.hub import locate, resolve_commit, weight_files
@@ -109,7 +109,7 @@ def test_every_later_start_reads_the_commit_that_serve_resolved(
     first = hub.push(tiny_folder)
     settings = settings_that_serve_hands_to_ray(monkeypatch, ray_address=ray_address)
     assert hub.push(other_folder) != first == settings.revision
-    assert read_vocabulary(settings).max_positions == tiny.CONTEXT
+    assert read_tokenizer(settings).max_positions == tiny.CONTEXT
     assert load_engine("decode-0", settings, SHARE).model.fingerprint == load(tiny_folder).fingerprint
     assert load_shard(settings, SHARE, TensorParallelGroup(1, 2))[0].fingerprint == load(tiny_folder).fingerprint
 

@@ -13,10 +13,10 @@ import torch
 from msgspec.structs import replace as replace_fields
 
 from kvrelay import AsyncClient
-from kvrelay.api.hosting import follow_roster, new_service
-from kvrelay.api.listening import listen
+from kvrelay.api.listeners import listen
+from kvrelay.api.server import follow_roster, new_service
 from kvrelay.api.service import Service
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
 from kvrelay.distributed.follower import Follower
 from kvrelay.distributed.followers import Followers

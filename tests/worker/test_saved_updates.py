@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager
 import pytest
 
 from kvrelay import AsyncClient
-from kvrelay.api.hosting import follow_roster, new_service
-from kvrelay.api.listening import listen
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.listeners import listen
+from kvrelay.api.server import follow_roster, new_service
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import ModelError
 from kvrelay.gateway.weights import versions
 from kvrelay.gateway.weights.deployed import ResumingDirectory

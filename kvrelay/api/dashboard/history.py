@@ -7,7 +7,7 @@ from itertools import chain, zip_longest
 from operator import attrgetter
 from typing import Literal, get_args
 
-from kvrelay.api.access import Caller
+from kvrelay.api.auth import Caller
 from kvrelay.api.dashboard.latency import Latency, LatencyView
 from kvrelay.api.dashboard.trace import Outcome, Trace
 

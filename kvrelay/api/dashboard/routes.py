@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from kvrelay.api.dashboard.latency import PERIOD_S
 from kvrelay.api.dashboard.request_view import encoded
 from kvrelay.api.dashboard.shared_status import SharedStatus
-from kvrelay.api.http_messages import caller_of, json_response
+from kvrelay.api.http.messages import caller_of, json_response
 from kvrelay.api.service import Service
 
 MEDIA_TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}

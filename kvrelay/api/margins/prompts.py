@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kvrelay.api.margins.segments import segment_ends
 from kvrelay.api.request import Prompt, Question
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import ContextLengthError
 
 OPENING = "Read this document.\n\n"
@@ -23,17 +23,17 @@ ANSWER = "\n\nQuestion: {}\n\nWhat does the document say in answer to this quest
 class Prompts:
     """A model with a chat template gets each as one message from the user. Any other gets text to continue."""
 
-    def __init__(self, vocabulary: Tokenizer, question: Question, limit: int, answer_tokens: int) -> None:
+    def __init__(self, tokenizer: Tokenizer, question: Question, limit: int, answer_tokens: int) -> None:
         """It refuses now whatever might not fit later."""
-        self._vocabulary = vocabulary
+        self._tokenizer = tokenizer
         self._question = question.question
-        self.templated = vocabulary.has_chat_template
-        self._head, self._tail = vocabulary.around_message()
-        self._opening = self._head + vocabulary.encode_literally(OPENING)
-        self.document = _checked(vocabulary, question.document, "document", limit)
-        _checked(vocabulary, self._question, "question", limit)
-        self.ends = segment_ends(self.document, question.segment_tokens, vocabulary.decode)
-        self.yes, self.no = (vocabulary.encode_literally(word)[0] for word in ("Yes", "No"))
+        self.templated = tokenizer.has_chat_template
+        self._head, self._tail = tokenizer.around_message()
+        self._opening = self._head + tokenizer.encode_literally(OPENING)
+        self.document = _checked(tokenizer, question.document, "document", limit)
+        _checked(tokenizer, self._question, "question", limit)
+        self.ends = segment_ends(self.document, question.segment_tokens, tokenizer.decode)
+        self.yes, self.no = (tokenizer.encode_literally(word)[0] for word in ("Yes", "No"))
         self._for_note = self._closing(NOTE.format(self._question), "Note")
 
         notes, each = len(self.ends), question.note_tokens
@@ -58,20 +58,20 @@ class Prompts:
         return self._opening + self.document[: self.ends[segment]] + self._for_note
 
     def for_verdict(self, note: Sequence[int]) -> list[int]:
-        asked = self._head + self._vocabulary.encode_literally(JUDGING.format(self._question))
+        asked = self._head + self._tokenizer.encode_literally(JUDGING.format(self._question))
         return [*asked, *note, *self._closing(VERDICT, "Yes or No")]
 
     def for_answer(self, notes: Sequence[Sequence[int]]) -> list[int]:
-        heading, bullet = map(self._vocabulary.encode_literally, (NOTES, BULLET))
+        heading, bullet = map(self._tokenizer.encode_literally, (NOTES, BULLET))
         listed = heading * bool(notes) + [token for note in notes for token in (*bullet, *note)]
         closing = self._closing(ANSWER.format(self._question), "Answer")
         return self._opening + self.document + listed + closing
 
     def _closing(self, text: str, cue: str) -> list[int]:
         cued = text if self.templated else f"{text}\n\n{cue}:\n"
-        return self._vocabulary.encode_literally(cued) + self._tail
+        return self._tokenizer.encode_literally(cued) + self._tail
 
 
-def _checked(vocabulary: Tokenizer, text: str, field: str, limit: int) -> list[int]:
-    vocabulary.check_length(text, field, limit, vocabulary.encode_literally)
-    return vocabulary.encode(Prompt(field, vocabulary.encode_literally(text) if text.strip() else []), limit)
+def _checked(tokenizer: Tokenizer, text: str, field: str, limit: int) -> list[int]:
+    tokenizer.check_length(text, field, limit, tokenizer.encode_literally)
+    return tokenizer.encode(Prompt(field, tokenizer.encode_literally(text) if text.strip() else []), limit)

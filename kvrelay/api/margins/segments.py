@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Sequence
 
-from kvrelay.api.encoding import BROKEN_CHARACTER
+from kvrelay.api.tokenization.encoding import BROKEN_CHARACTER
 
 Decode = Callable[[Sequence[int]], str]
 

@@ -12,8 +12,8 @@ import torch
 
 from benchmarks.fake_worker import BareDirectory
 from kvrelay import AsyncClient
-from kvrelay.api.hosting import new_service, read_vocabulary
-from kvrelay.api.listening import listen
+from kvrelay.api.listeners import listen
+from kvrelay.api.server import new_service, read_tokenizer
 from kvrelay.bench.gpu.checkpoints import write_checkpoint, write_without_weights
 from kvrelay.bench.gpu.random_worker import run_worker
 from kvrelay.bench.gpu.stage import Report
@@ -115,7 +115,7 @@ async def _gateway(folder: Path, workers: Sequence[WorkerInfo], secret: bytes) -
     """Serve these workers on loopback, and yield the gRPC address."""
     prefill = sum(worker.role == "prefill" for worker in workers)
     settings = Settings(model=str(folder), prefill=prefill, grpc_port=0, http_port=0, state_dir=folder.parent)
-    service = new_service(settings, read_vocabulary(settings), secret, BareDirectory(folder.parent))
+    service = new_service(settings, read_tokenizer(settings), secret, BareDirectory(folder.parent))
     with closing(service.gateway):
         await service.gateway.connect(workers)
         async with listen(service) as addresses:

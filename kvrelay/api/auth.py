@@ -35,7 +35,7 @@ class Caller:
             raise PermissionDeniedError("this call needs a key that the server was given as --operator-key")
 
 
-class Access:
+class Authenticator:
     def __init__(self, settings: Settings) -> None:
         # Looked up by digest, so that the time a look-up takes says nothing of the keys.
         self._callers = {_digest(key): Caller(tenant) for tenant, key in map(split_key, settings.api_key)}

@@ -9,7 +9,7 @@ from typing import cast
 
 import msgspec
 
-from kvrelay.api.shares import Holding
+from kvrelay.api.limits.fair_limit import Reservation
 from kvrelay.errors import InvalidRequestError, KvrelayError
 from kvrelay.results import Chunk, Report, Usage
 
@@ -24,14 +24,14 @@ JOINED_BYTES = 16 << 10
 """Chunks are joined up to this size, so that encoding one never takes the event loop long."""
 
 
-class Outbox:
+class OutputBuffer:
     """A choice's chunks that are waiting go out as one. None ever waits for another to join it."""
 
-    def __init__(self, holding: Holding) -> None:
+    def __init__(self, reservation: Reservation) -> None:
         """`holding` is kept at the size of what the gateway holds of the answer."""
         self.reader_keeps_all = False
         """Whether chunks still count once they are read, because the reader gathers them into one response."""
-        self._holding = holding
+        self._reservation = reservation
         self._held_bytes = 0
         self._waiting: dict[int, deque[Chunk | bytes]] = {}
         """All but a choice's latest are packed, since millions of logprobs would make garbage collections long."""
@@ -52,7 +52,7 @@ class Outbox:
         self._count(size)
         waiting = self._waiting.setdefault(chunk.index, deque())
         latest = [cast(Chunk, waiting.pop())] if waiting else []
-        gather(latest, chunk)
+        append_chunk(latest, chunk)
         waiting.extend([*map(msgspec.msgpack.encode, latest[:-1]), latest[-1]])
         self._changed.set()
 
@@ -105,7 +105,7 @@ class Outbox:
         return chunk
 
     def _count(self, change: int) -> None:
-        self._holding.resize(self._held_bytes + change)
+        self._reservation.resize(self._held_bytes + change)
         self._held_bytes += change
 
     def _expire_if_unread(self) -> None:
@@ -119,10 +119,10 @@ class Outbox:
         self._expiry = asyncio.get_running_loop().call_later(UNREAD_S, check)
 
 
-def gather(chunks: list[Chunk], chunk: Chunk) -> None:
+def append_chunk(chunks: list[Chunk], chunk: Chunk) -> None:
     """Append a chunk, or join it to the last one. Millions of small chunks would make garbage collections long."""
     if chunks and _size(chunks[-1]) + _size(chunk) <= JOINED_BYTES:
-        chunk = joined([chunks.pop(), chunk])
+        chunk = join_chunks([chunks.pop(), chunk])
     chunks.append(chunk)
 
 
@@ -131,7 +131,7 @@ def _size(chunk: Chunk) -> int:
     return len(chunk.token_ids) * TOKEN_BYTES + len(chunk.logprobs) * per_token * LOGPROB_BYTES
 
 
-def joined(chunks: list[Chunk]) -> Chunk:
+def join_chunks(chunks: list[Chunk]) -> Chunk:
     if len(chunks) == 1:
         return chunks[0]
     return Chunk(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from kvrelay.api.shares import FairShare, Holding
+from kvrelay.api.limits.fair_limit import FairLimit, Reservation
 
 Result = TypeVar("Result")
 
@@ -21,16 +21,16 @@ LARGE_THREADS = min(8, max(1, (os.cpu_count() or 1) // 4))
 """Parsing holds the GIL, so each further thread lengthens the event loop's wait for it."""
 
 
-class Intake:
+class InputLimiter:
     """Parsing and tokenizing run on threads that nothing else uses, so a slow disk or controller cannot delay them."""
 
     def __init__(self) -> None:
-        self.bytes = FairShare(MAX_HELD_REQUEST_BYTES, "bytes of requests that a gateway holds at once")
+        self.bytes = FairLimit(MAX_HELD_REQUEST_BYTES, "bytes of requests that a gateway holds at once")
         self._small = ThreadPoolExecutor(SMALL_THREADS, "small-inputs")
         self._large = ThreadPoolExecutor(LARGE_THREADS, "large-inputs")
         self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(LARGE_THREADS))
 
-    def hold(self, tenant: str, size: int = 0) -> Holding:
+    def hold(self, tenant: str, size: int = 0) -> Reservation:
         return self.bytes.hold(tenant, size, exempt=SMALL_BYTES)
 
     async def run(self, tenant: str, size: int, work: Callable[[], Result]) -> Result:

@@ -9,13 +9,20 @@ from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from kvrelay.api.access import Caller
 from kvrelay.api.answer import Answer
+from kvrelay.api.auth import Caller
 from kvrelay.api.dashboard.routes import add_dashboard_routes
-from kvrelay.api.http_contexts import add_context_routes
-from kvrelay.api.http_messages import Exchange, caller_of, error_response, json_response, read_body, server_sent
-from kvrelay.api.openai_calls import CALLS, begin, check_model
-from kvrelay.api.openai_responses import Json
+from kvrelay.api.http.contexts import add_context_routes
+from kvrelay.api.http.messages import (
+    ResponseMiddleware,
+    caller_of,
+    error_response,
+    json_response,
+    read_body,
+    server_sent,
+)
+from kvrelay.api.openai.endpoints import CALLS, begin, check_model
+from kvrelay.api.openai.responses import Json
 from kvrelay.api.service import Service
 from kvrelay.errors import KvrelayError
 from kvrelay.protobuf import REQUEST_ID_HEADER
@@ -39,7 +46,7 @@ def http_app(service: Service) -> FastAPI:
     add_dashboard_routes(app, service)
     for kind in (KvrelayError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, partial(error_response, service))
-    app.add_middleware(Exchange)
+    app.add_middleware(ResponseMiddleware)
     return app
 
 

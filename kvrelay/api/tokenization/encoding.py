@@ -98,7 +98,7 @@ class LiteralEncoder:
     """Tokenizes text in which whatever spells a control token is only text."""
 
     def __init__(self, tokenizer: Any, control_tokens: Collection[int]) -> None:
-        self._tokenizer = tokenizer
+        self._hf_tokenizer = tokenizer
         self._added = {
             token: added for token, added in tokenizer.added_tokens_decoder.items() if token in control_tokens
         }
@@ -128,7 +128,9 @@ class LiteralEncoder:
 
     def _encode_runs(self, texts: list[str]) -> list[list[int]]:
         if not self._backend:
-            return [self._tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True) for text in texts]
+            return [
+                self._hf_tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True) for text in texts
+            ]
         # The texts are encoded as one, because SentencePiece adds a space to a text that comes first.
         # Unlike `encode`, the batch call releases the GIL.
         [encoding] = self._backend.encode_batch_fast([self._placeholder.join(texts)], add_special_tokens=False)
@@ -143,10 +145,10 @@ class LiteralEncoder:
 
     def _spell_out(self, run: list[int]) -> list[int]:
         """Replace control tokens with their characters. A Unigram model finds them in plain text, like any piece."""
-        found = (self._added.keys() & run) - {self._tokenizer.unk_token_id}
+        found = (self._added.keys() & run) - {self._hf_tokenizer.unk_token_id}
         if not found:
             return run
-        letters = {token: self._tokenizer.convert_tokens_to_ids(list(self._added[token].content)) for token in found}
+        letters = {token: self._hf_tokenizer.convert_tokens_to_ids(list(self._added[token].content)) for token in found}
         return [letter for token in run for letter in letters.get(token, [token])]
 
 
@@ -155,7 +157,7 @@ class TokenBytes(dict[int, bytes]):
 
     def __init__(self, tokenizer: Any, decode: Callable[[Sequence[int]], str], letter: int) -> None:
         """`letter` is an ordinary token. Others are decoded between two of it, as decoders trim a text's ends."""
-        self._tokenizer = tokenizer
+        self._hf_tokenizer = tokenizer
         self._decode = decode
         self._letter = letter
         self._before = decode([letter])
@@ -170,7 +172,7 @@ class TokenBytes(dict[int, bytes]):
 
     def _from_piece(self, token: int, text: str) -> bytes:
         """Read the bytes from the vocabulary's entry, since decoding replaces or drops part of a character."""
-        piece = self._tokenizer.convert_ids_to_tokens(token) or b""  # a model may have more ids than its tokenizer
+        piece = self._hf_tokenizer.convert_ids_to_tokens(token) or b""  # a model may have more ids than its tokenizer
         if isinstance(piece, bytes):  # as in tokenizers built on tiktoken
             return piece
         if byte := BYTE_PIECE.fullmatch(piece):

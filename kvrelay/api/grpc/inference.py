@@ -10,12 +10,12 @@ from typing import TypeVar
 
 import msgspec
 
-from kvrelay.api.access import Caller
 from kvrelay.api.answer import Answer
-from kvrelay.api.grpc_answers import as_field, serialize_whole
-from kvrelay.api.grpc_calls import Call, UnreadError, caller_of, headers_of, prompt_in, write_in_time
-from kvrelay.api.intake import SMALL_BYTES
-from kvrelay.api.openai_calls import begin
+from kvrelay.api.auth import Caller
+from kvrelay.api.grpc.calls import Call, UnreadError, caller_of, headers_of, prompt_in, write_in_time
+from kvrelay.api.grpc.serialization import as_field, serialize_whole
+from kvrelay.api.limits.inputs import SMALL_BYTES
+from kvrelay.api.openai.endpoints import begin
 from kvrelay.api.request import (
     MAX_ITEMS,
     QUESTION,
@@ -68,7 +68,7 @@ class Inference(rpc.InferenceServiceServicer):
                 await write_in_time(call, message)
 
     async def GenerateBatch(self, requests: AsyncIterator[pb.GenerateBatchRequest], call: Call) -> None:  # type: ignore[override]
-        caller, intake = caller_of(self._service, call), self._service.intake
+        caller, inputs = caller_of(self._service, call), self._service.inputs
         window, writing, indices = asyncio.Semaphore(BATCH_WINDOW), asyncio.Lock(), itertools.count()
 
         async def run(index: int, item: pb.GenerateBatchRequest) -> None:
@@ -89,9 +89,9 @@ class Inference(rpc.InferenceServiceServicer):
                 async for item in requests:
                     await window.acquire()
                     if (size := item.ByteSize()) > SMALL_BYTES:
-                        await intake.bytes.wait_for_half(caller.tenant, size)
-                    holding = intake.hold(caller.tenant, size)
-                    running.create_task(run(next(indices), item)).add_done_callback(lambda _, h=holding: h.close())  # type: ignore[misc]
+                        await inputs.bytes.wait_for_half(caller.tenant, size)
+                    reservation = inputs.hold(caller.tenant, size)
+                    running.create_task(run(next(indices), item)).add_done_callback(lambda _, h=reservation: h.close())  # type: ignore[misc]
         except ExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
@@ -127,7 +127,7 @@ class Inference(rpc.InferenceServiceServicer):
             yield answer
 
     async def _parse(self, parse: Callable[[Asked], Parsed], message: Asked, caller: Caller) -> Parsed:
-        return await self._service.intake.run(caller.tenant, message.ByteSize(), partial(parse, message))
+        return await self._service.inputs.run(caller.tenant, message.ByteSize(), partial(parse, message))
 
 
 async def _join(pieces: list[bytes]) -> bytes:

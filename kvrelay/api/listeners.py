@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import uvicorn
 
-from kvrelay.api.grpc_server import serve_grpc
-from kvrelay.api.http_connections import IDLE_S, MAX_HEADER_BYTES, SPARE_CONNECTIONS, Connections
-from kvrelay.api.http_routes import http_app
+from kvrelay.api.grpc.server import serve_grpc
+from kvrelay.api.http.app import http_app
+from kvrelay.api.http.connections import IDLE_S, MAX_HEADER_BYTES, SPARE_CONNECTIONS, Connections
 from kvrelay.api.service import Service
 from kvrelay.errors import SetupError
 from kvrelay.settings import Settings

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any
 
-from kvrelay.api.encoding import spelling_pattern
+from kvrelay.api.tokenization.encoding import spelling_pattern
 from kvrelay.errors import InvalidRequestError, invalid
 
 Conversation = Sequence[dict[str, str]]
@@ -24,7 +24,7 @@ class ChatTemplate:
     """This class learns a template's behaviour by rendering sample conversations. Several threads may use it."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+        self._hf_tokenizer = tokenizer
         templates = tokenizer.chat_template or ""
         source = templates.get("default", "") if isinstance(templates, dict) else templates
         # transformers lets no function into a template, so each call for the date becomes a variable.
@@ -76,7 +76,7 @@ class ChatTemplate:
         variables["kvrelay_dates"] = [moment.strftime(date_format) for date_format in self._date_formats]
         try:
             return str(
-                self._tokenizer.apply_chat_template(
+                self._hf_tokenizer.apply_chat_template(
                     conversation, chat_template=self._source, tokenize=False, add_generation_prompt=closing, **variables
                 )
             )

@@ -9,7 +9,7 @@ import h11
 import msgspec
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from kvrelay.api.outbox import UNREAD_S
+from kvrelay.api.output_buffer import UNREAD_S
 
 log = logging.getLogger(__name__)
 

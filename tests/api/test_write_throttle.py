@@ -1,7 +1,7 @@
 import asyncio
 from itertools import pairwise
 
-from kvrelay.gateway.write_throttle import GrpcWriteThrottle
+from kvrelay.api.write_throttle import GrpcWriteThrottle
 
 
 async def test_streams_pass_in_order_and_slower_than_grpc_reads_its_events_even_if_some_leave():

@@ -12,10 +12,10 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvrelay.api.access import Caller
-from kvrelay.api.intake import BODY_S
-from kvrelay.api.openai_calls import UnknownModelError, json_object
-from kvrelay.api.openai_responses import Json
+from kvrelay.api.auth import Caller
+from kvrelay.api.limits.inputs import BODY_S
+from kvrelay.api.openai.endpoints import UnknownModelError, json_object
+from kvrelay.api.openai.responses import Json
 from kvrelay.api.request import MAX_REQUEST_BYTES
 from kvrelay.api.request_log import callers_request_id, record_refusal
 from kvrelay.api.service import Service
@@ -66,7 +66,7 @@ ERROR_CODES: dict[type[Exception], str] = {
 }
 
 
-class Exchange:
+class ResponseMiddleware:
     """ASGI middleware that keeps `request.state.held` open until the response is sent, and sends it in pieces.
 
     uvicorn would copy a whole response into the socket's buffer and call it sent, whether or not the client reads.
@@ -91,7 +91,7 @@ class Exchange:
 
 
 def caller_of(service: Service, request: Request, read_only: bool = False) -> Caller:
-    caller = request.state.caller = service.access.caller(request.headers, read_only)
+    caller = request.state.caller = service.auth.caller(request.headers, read_only)
     return caller
 
 
@@ -100,7 +100,7 @@ async def read_body(service: Service, request: Request) -> bytearray:
     too_large = BodyTooLargeError(f"the body is larger than the limit of {MAX_REQUEST_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
         raise too_large
-    holding = request.state.held.enter_context(contextlib.closing(service.intake.hold(request.state.caller.tenant)))
+    reservation = request.state.held.enter_context(contextlib.closing(service.inputs.hold(request.state.caller.tenant)))
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_S):
@@ -108,7 +108,7 @@ async def read_body(service: Service, request: Request) -> bytearray:
                 body += part
                 if len(body) > MAX_REQUEST_BYTES:
                     raise too_large
-                holding.resize(len(body))
+                reservation.resize(len(body))
     except BaseException as error:
         body.clear()  # the error's traceback keeps this frame until the next garbage collection
         if isinstance(error, TimeoutError):
@@ -120,7 +120,7 @@ async def read_body(service: Service, request: Request) -> bytearray:
 
 async def read_json(service: Service, request: Request, parse: Callable[[Json], Parsed]) -> Parsed:
     body = await read_body(service, request)
-    return await service.intake.run(request.state.caller.tenant, len(body), lambda: parse(json_object(body)))
+    return await service.inputs.run(request.state.caller.tenant, len(body), lambda: parse(json_object(body)))
 
 
 async def server_sent(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:

@@ -11,8 +11,8 @@ from typing import Any, ClassVar
 import msgspec
 
 from kvrelay.api.answer import Answer
-from kvrelay.api.openai_requests import StreamOptions
-from kvrelay.api.outbox import gather, joined
+from kvrelay.api.openai.requests import StreamOptions
+from kvrelay.api.output_buffer import append_chunk, join_chunks
 from kvrelay.results import Choice, Chunk, Logprob, Usage
 
 Json = dict[str, Any]
@@ -32,7 +32,7 @@ class Response(ABC):
         chunks: dict[int, list[Chunk]] = defaultdict(list)
         encoded: dict[int, dict[str, bytearray]] = defaultdict(lambda: defaultdict(lambda: bytearray(b"[")))
         async for chunk in self._answer:
-            gather(chunks[chunk.index], replace(chunk, logprobs=()))
+            append_chunk(chunks[chunk.index], replace(chunk, logprobs=()))
             for name, items in self._logprobs(chunk).items() if chunk.logprobs else ():
                 encoded[chunk.index][name] += msgspec.json.encode(items)[1:-1] + b","
         assert chunk.usage
@@ -41,7 +41,9 @@ class Response(ABC):
             for listed in encoded[index].values():
                 listed[-1:] = b"]"  # in place, since copying a large answer takes long
             logprobs = {name: msgspec.Raw(listed) for name, listed in encoded[index].items()}
-            choices.append(self._choice(joined(chunks.pop(index)), streamed=False) | {"logprobs": logprobs or None})
+            choices.append(
+                self._choice(join_chunks(chunks.pop(index)), streamed=False) | {"logprobs": logprobs or None}
+            )
             await asyncio.sleep(0)
         return self._heading | {
             "object": self.whole_object,

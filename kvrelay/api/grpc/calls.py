@@ -6,8 +6,8 @@ from typing import Any
 import grpc
 from google.protobuf.message import Message
 
-from kvrelay.api.access import Caller
-from kvrelay.api.outbox import UNREAD_S
+from kvrelay.api.auth import Caller
+from kvrelay.api.output_buffer import UNREAD_S
 from kvrelay.api.request import (
     MAX_ITEMS,
     MESSAGES,
@@ -47,7 +47,7 @@ def headers_of(call: Call) -> dict[str, Any]:
 
 
 def caller_of(service: Service, call: Call, read_only: bool = False) -> Caller:
-    return service.access.caller(headers_of(call), read_only)
+    return service.auth.caller(headers_of(call), read_only)
 
 
 def prompt_in(message: pb.GenerateRequest | pb.CreateContextRequest, text_field: str) -> tuple[Prompt, dict[str, Any]]:

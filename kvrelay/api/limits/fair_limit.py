@@ -10,7 +10,7 @@ from kvrelay.errors import OverloadedError
 RETRY_S = 0.05
 
 
-class FairShare:
+class FairLimit:
     """Anyone may take what is free. Once nothing is, a tenant may still take up to an equal share of the limit.
 
     Nothing is taken back from a tenant that is above its share, so the total can exceed the limit until that
@@ -39,11 +39,11 @@ class FairShare:
         while not self._admits(tenant, amount, self.limit / 2):
             await asyncio.sleep(RETRY_S)
 
-    def hold(self, tenant: str, amount: int = 0, exempt: int = 0) -> "Holding":
+    def hold(self, tenant: str, amount: int = 0, exempt: int = 0) -> "Reservation":
         """Take `amount` until the holding is closed. Its first `exempt` units are neither counted nor refused."""
-        holding = Holding(self, tenant, exempt)
-        holding.resize(amount)
-        return holding
+        reservation = Reservation(self, tenant, exempt)
+        reservation.resize(amount)
+        return reservation
 
     def change(self, tenant: str, amount: int) -> None:
         if amount > 0:
@@ -58,10 +58,10 @@ class FairShare:
         return not held or self.total + amount <= limit or held + amount <= math.ceil(limit / len(self._held))
 
 
-class Holding:
+class Reservation:
     """One request's part of a `FairShare`. Closing it more than once is harmless."""
 
-    def __init__(self, share: FairShare, tenant: str, exempt: int) -> None:
+    def __init__(self, share: FairLimit, tenant: str, exempt: int) -> None:
         self._share = share
         self._tenant = tenant
         self._exempt = exempt

@@ -8,13 +8,13 @@ from dataclasses import replace
 import msgspec
 import pydantic_core
 
-from kvrelay.api import openai_responses
-from kvrelay.api.access import Caller
 from kvrelay.api.answer import Answer
-from kvrelay.api.openai_requests import Delivery, OpenAIRequest, parse_chat, parse_completion, respelt
-from kvrelay.api.openai_responses import ChatResponse, Json, TextResponse
+from kvrelay.api.auth import Caller
+from kvrelay.api.limits.element_counts import check_json
+from kvrelay.api.openai import responses as openai_responses
+from kvrelay.api.openai.requests import Delivery, OpenAIRequest, parse_chat, parse_completion, respelt
+from kvrelay.api.openai.responses import ChatResponse, Json, TextResponse
 from kvrelay.api.service import Service
-from kvrelay.api.structure import check_json
 from kvrelay.errors import (
     InvalidRequestError,
     invalid,
@@ -38,7 +38,7 @@ async def begin(
     if url not in CALLS:
         raise invalid("url", f"should be {' or '.join(CALLS)}, not {url[:80]!r}")
     parse, shape = CALLS[url]
-    parsed = await service.intake.run(caller.tenant, len(body), lambda: parse(json_object(body)))
+    parsed = await service.inputs.run(caller.tenant, len(body), lambda: parse(json_object(body)))
     check_model(service, parsed.delivery.model)
     try:
         answer = await service.answer(replace(parsed.request, background=background), caller)

@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import invalid
 from kvrelay.protocol.job import Sampled
 from kvrelay.results import Chunk, Logprob
@@ -21,21 +21,19 @@ Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 class TextRules:
     """Says where a request's answers stop, and how they start. All of its choices share it."""
 
-    def __init__(self, vocabulary: Tokenizer, stop: Sequence[str] = (), chat: bool = False) -> None:
-        self.strips_first_space = chat and vocabulary.adds_word_start_space
-        spellings = vocabulary.special_spellings
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), chat: bool = False) -> None:
+        self.strips_first_space = chat and tokenizer.adds_word_start_space
+        spellings = tokenizer.special_spellings
         # A stop that is exactly one special token is a stop token, which the worker finds.
         mixed = [text for text in stop if spellings.search(text) and not spellings.fullmatch(text)]
         named = {spelling for text in mixed for spelling in spellings.findall(text)}
         if len(named) > len(STAND_INS):
             raise invalid("stop", f"has {len(named)} different special tokens, and the limit is {len(STAND_INS)}")
         by_spelling = dict(zip(named, map(chr, STAND_INS), strict=False))
-        self.stand_ins = {
-            token: by_spelling[text] for token, text in vocabulary.special_tokens.items() if text in named
-        }
+        self.stand_ins = {token: by_spelling[text] for token, text in tokenizer.special_tokens.items() if text in named}
         stops = set(stop)
         # SentencePiece may start the word after a special token with a space.
-        for space in ("", " ") if vocabulary.adds_word_start_space else ("",):
+        for space in ("", " ") if tokenizer.adds_word_start_space else ("",):
             for text in mixed:
                 first, *rest = spellings.split(text)
                 pairs = zip(rest[::2], rest[1::2], strict=True)
@@ -67,16 +65,16 @@ class HeldToken(NamedTuple):
     """Whether its word-start space is dropped."""
 
 
-class ChoiceText:
+class Detokenizer:
     """Gives text in whole characters. It holds back text that may start a stop string, and the tokens that made it."""
 
-    def __init__(self, index: int, vocabulary: Tokenizer, rules: TextRules) -> None:
+    def __init__(self, index: int, tokenizer: Tokenizer, rules: TextRules) -> None:
         self._index = index
-        self._vocabulary = vocabulary
+        self._tokenizer = tokenizer
         self._rules = rules
         self._utf8 = Utf8Decoder(errors="replace")
         self._opens_chat = rules.strips_first_space
-        self._held_space = b" " if vocabulary.adds_word_end_space else b""
+        self._held_space = b" " if tokenizer.adds_word_end_space else b""
         self._held = ""
         self._tokens: deque[HeldToken] = deque()
         self._released = 0
@@ -103,7 +101,7 @@ class ChoiceText:
     def _append(self, sampled: Sampled) -> None:
         token, opens_chat = sampled.token, self._opens_chat
         stand_in = self._rules.stand_ins.get(token, "")
-        hidden = sampled.finish == "stop" or token in self._vocabulary.special_tokens
+        hidden = sampled.finish == "stop" or token in self._tokenizer.special_tokens
         data = b"" if hidden else self._next_bytes(token)
         if data and self._utf8.getstate()[0] and not 0x80 <= data[0] < 0xC0:
             self._end_character()  # this token does not continue it, so it starts after the replacement
@@ -115,10 +113,10 @@ class ChoiceText:
         self._stand_ins_seen += len(stand_in)
 
     def _next_bytes(self, token: int) -> bytes:
-        data = self._vocabulary.token_bytes[token]
+        data = self._tokenizer.token_bytes[token]
         if self._opens_chat:
             data, self._opens_chat = data.removeprefix(b" "), False
-        if self._vocabulary.adds_word_end_space:
+        if self._tokenizer.adds_word_end_space:
             data, self._held_space = self._held_space + data.removesuffix(b" "), b" " if data.endswith(b" ") else b""
         return data
 
@@ -141,7 +139,7 @@ class ChoiceText:
 
     def _logprobs(self, held: HeldToken) -> Logprob:
         def describe(token: int, logprob: float, top: tuple[Logprob, ...] = (), text_offset: int = 0) -> Logprob:
-            data = self._vocabulary.token_bytes[token]
+            data = self._tokenizer.token_bytes[token]
             data = data.removeprefix(b" ") if held.opens_chat else data
             text = data.decode(errors="replace")
             return Logprob(

@@ -11,14 +11,14 @@ import grpc
 from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health
 
-from kvrelay.api.access import ANONYMOUS_TENANT, Caller
-from kvrelay.api.grpc_calls import Call, UnreadError, headers_of
-from kvrelay.api.intake import BODY_S, SMALL_BYTES
+from kvrelay.api.auth import ANONYMOUS_TENANT, Caller
+from kvrelay.api.grpc.calls import Call, UnreadError, headers_of
+from kvrelay.api.limits.element_counts import check_protobuf
+from kvrelay.api.limits.fair_limit import FairLimit, Reservation
+from kvrelay.api.limits.inputs import BODY_S, SMALL_BYTES
 from kvrelay.api.request import MAX_REQUEST_BYTES
 from kvrelay.api.request_log import record_refusal
 from kvrelay.api.service import Service
-from kvrelay.api.shares import FairShare, Holding
-from kvrelay.api.structure import check_protobuf
 from kvrelay.errors import DeadlineExceededError, InvalidRequestError, KvrelayError, OverloadedError, invalid
 from kvrelay.protobuf import FIELD_TRAILER, REQUEST_ID_HEADER, RETRY_TRAILER, status_code
 
@@ -34,7 +34,7 @@ MAX_HEALTH_CALLS = 4096
 SLOW_READ_S = 5.0
 
 
-class Gate(grpc.aio.ServerInterceptor):
+class CallInterceptor(grpc.aio.ServerInterceptor):
     """Runs every call as a stream of raw bytes in both directions, which is the same on the wire.
 
     gRPC would otherwise wait for a request with no deadline, and parse it on the event loop with no limits.
@@ -43,8 +43,8 @@ class Gate(grpc.aio.ServerInterceptor):
 
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._streaming_calls = FairShare(MAX_STREAMING_CALLS, "batches and other calls that stream their requests")
-        self._health_calls = FairShare(MAX_HEALTH_CALLS, "health checks and watches")
+        self._streaming_calls = FairLimit(MAX_STREAMING_CALLS, "batches and other calls that stream their requests")
+        self._health_calls = FairLimit(MAX_HEALTH_CALLS, "health checks and watches")
 
     async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
         if (handler := await continuation(handler_call_details)) is None:
@@ -61,7 +61,7 @@ class Gate(grpc.aio.ServerInterceptor):
             if method.startswith(OPEN_TO_ALL):
                 caller = Caller(ANONYMOUS_TENANT)
             else:
-                caller = service.access.caller(headers, read_only=method.startswith(READ_ONLY))
+                caller = service.auth.caller(headers, read_only=method.startswith(READ_ONLY))
             tenant = caller.tenant
             if not method.startswith((OPEN_TO_ALL, *OPEN_TO_TENANTS)):
                 caller.require_operator()
@@ -83,8 +83,8 @@ class Gate(grpc.aio.ServerInterceptor):
                 held.enter_context(closing(self._streaming_calls.hold(tenant, 1)))
                 result = behavior(self._messages(call, kind, tenant), call)
             else:
-                holding = held.enter_context(closing(self._service.intake.hold(tenant)))
-                result = behavior(await self._parse(await _read_request(call, holding), kind, tenant), call)
+                reservation = held.enter_context(closing(self._service.inputs.hold(tenant)))
+                result = behavior(await self._parse(await _read_request(call, reservation), kind, tenant), call)
             if inspect.isasyncgen(result):
                 async for response in result:
                     await call.write(response)
@@ -99,18 +99,18 @@ class Gate(grpc.aio.ServerInterceptor):
         try:
             if len(encoded) <= SMALL_BYTES:
                 return kind.FromString(encoded)
-            return await self._service.intake.run(tenant, len(encoded), partial(_parse_large, encoded, kind))
+            return await self._service.inputs.run(tenant, len(encoded), partial(_parse_large, encoded, kind))
         except DecodeError:
             raise invalid("request", f"is not a valid {kind.DESCRIPTOR.name}") from None
 
 
-async def _read_request(call: Call, holding: Holding) -> bytes:
+async def _read_request(call: Call, reservation: Reservation) -> bytes:
     """gRPC does not tell how much of a message has arrived, so one that is slow counts as the largest possible."""
     reading = asyncio.ensure_future(call.read())
     try:
         await asyncio.wait([reading], timeout=SLOW_READ_S)
         if not reading.done():
-            holding.resize(MAX_REQUEST_BYTES)
+            reservation.resize(MAX_REQUEST_BYTES)
             await asyncio.wait([reading], timeout=BODY_S - SLOW_READ_S)
         if not reading.done():
             raise DeadlineExceededError(f"the request took longer than the limit of {BODY_S:g} s to arrive")
@@ -118,7 +118,7 @@ async def _read_request(call: Call, holding: Holding) -> bytes:
         reading.cancel()
     if not isinstance(encoded := reading.result(), bytes):
         raise invalid("request", f"is missing, or larger than the limit of {MAX_REQUEST_BYTES} bytes")
-    holding.resize(len(encoded))
+    reservation.resize(len(encoded))
     return encoded
 
 

@@ -7,9 +7,9 @@ import logging
 import sys
 from collections.abc import Callable
 
-from kvrelay.api.listening import Addresses, listen
+from kvrelay.api.listeners import Addresses, listen
 from kvrelay.api.service import Service
-from kvrelay.api.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import UnavailableError
 from kvrelay.gateway.directory import Directory
 from kvrelay.gateway.gateway import Gateway
@@ -28,13 +28,13 @@ def configure_logging(settings: Settings) -> None:
     logging.getLogger("kvrelay.requests").setLevel(logging.INFO if settings.log_requests else logging.WARNING)
 
 
-def read_vocabulary(settings: Settings) -> Tokenizer:
+def read_tokenizer(settings: Settings) -> Tokenizer:
     trusted = settings.trust_remote_code
     return Tokenizer(locate(settings.model, settings.revision, weights=False, code=trusted), trusted)
 
 
-def new_service(settings: Settings, vocabulary: Tokenizer, secret: bytes, directory: Directory) -> Service:
-    return Service(settings, vocabulary, Gateway(secret, SLOs(settings.ttft_slo, settings.tpot_slo)), directory)
+def new_service(settings: Settings, tokenizer: Tokenizer, secret: bytes, directory: Directory) -> Service:
+    return Service(settings, tokenizer, Gateway(secret, SLOs(settings.ttft_slo, settings.tpot_slo)), directory)
 
 
 async def serve_until_stopped(service: Service, on_listening: Callable[[Addresses], None]) -> None:
@@ -61,10 +61,10 @@ async def follow_roster(gateway: Gateway, directory: Directory) -> None:
 def host_gateway(settings: Settings, secret: bytes, directory: Directory, on_listening: Callable[[str], None]) -> None:
     """A detached service's gateway. It listens before any worker is up, so that it can say what is missing."""
     configure_logging(settings)
-    vocabulary = read_vocabulary(settings)
+    tokenizer = read_tokenizer(settings)
 
     async def run() -> None:
-        service = new_service(settings, vocabulary, secret, ResumingDirectory(directory))
+        service = new_service(settings, tokenizer, secret, ResumingDirectory(directory))
         await serve_until_stopped(service, lambda addresses: on_listening(str(addresses)))
 
     asyncio.run(run())

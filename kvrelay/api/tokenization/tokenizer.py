@@ -8,9 +8,15 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from kvrelay.api.chat_template import PROBE, ChatTemplate, Conversation
-from kvrelay.api.encoding import LiteralEncoder, TokenBytes, count_at_least, load_tokenizer, spelling_pattern
 from kvrelay.api.request import Prompt
+from kvrelay.api.tokenization.chat_template import PROBE, ChatTemplate, Conversation
+from kvrelay.api.tokenization.encoding import (
+    LiteralEncoder,
+    TokenBytes,
+    count_at_least,
+    load_tokenizer,
+    spelling_pattern,
+)
 from kvrelay.errors import ContextLengthError, InvalidRequestError, invalid
 from kvrelay.gateway.contexts.store import Content
 from kvrelay.models.config import read_end_tokens
@@ -25,23 +31,23 @@ class Tokenizer:
         self.spec = spec = select_spec(folder, trust_code)
         self.size = spec.vocab_size
         self.max_positions = spec.max_positions
-        self._tokenizer = load_tokenizer(folder, trust_code)
-        self._backend = getattr(self._tokenizer, "backend_tokenizer", None)
-        self._template = ChatTemplate(self._tokenizer)
+        self._hf_tokenizer = load_tokenizer(folder, trust_code)
+        self._backend = getattr(self._hf_tokenizer, "backend_tokenizer", None)
+        self._template = ChatTemplate(self._hf_tokenizer)
         self.has_chat_template = self._template.exists
         self.control_tokens = self._template.control_tokens
-        self._literal = LiteralEncoder(self._tokenizer, self.control_tokens)
+        self._literal = LiteralEncoder(self._hf_tokenizer, self.control_tokens)
         # A chat fine-tune may name its end of turn in the tokenizer alone.
-        self.end_tokens = read_end_tokens(folder) | ({self._tokenizer.eos_token_id} - {None})
-        added = self._tokenizer.added_tokens_decoder
+        self.end_tokens = read_end_tokens(folder) | ({self._hf_tokenizer.eos_token_id} - {None})
+        added = self._hf_tokenizer.added_tokens_decoder
         self.special_tokens: dict[int, str] = {index: token.content for index, token in added.items() if token.special}
         self.special_spellings = spelling_pattern(self.special_tokens.values())
-        entries = self._tokenizer.get_vocab()
+        entries = self._hf_tokenizer.get_vocab()
         self.fingerprint = sha256(json.dumps(sorted(entries.items())).encode()).hexdigest()
         self._longest_token = max(map(len, entries))
 
         words = self._encode("a a")
-        self.token_bytes = TokenBytes(self._tokenizer, self.decode, entries.get("a", words[-1]))
+        self.token_bytes = TokenBytes(self._hf_tokenizer, self.decode, entries.get("a", words[-1]))
         spelt = b"".join(self.token_bytes[token] for token in words)
         self.adds_word_start_space = spelt.startswith(b" ") and not self.decode(words).startswith(" ")
         """SentencePiece starts a text's first word with a space that is not part of the text."""
@@ -99,7 +105,7 @@ class Tokenizer:
         """The tokens before and after the text of a user's only message. With no chat template, that is any BOS."""
         if not self.has_chat_template:
             opening = self._encode("a", special=True)[:1]
-            return opening if opening == [self._tokenizer.bos_token_id] else [], []
+            return opening if opening == [self._hf_tokenizer.bos_token_id] else [], []
         rendered = self._template.render([{"role": "user", "content": PROBE.format(0)}], enable_thinking=False)
         before, shown, after = rendered.partition(PROBE.format(0))
         if not shown:
@@ -124,7 +130,7 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         if self._backend:  # the same text, in a fifth of the time
             return str(self._backend.decode(tokens, skip_special_tokens=False))
-        text: str = self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+        text: str = self._hf_tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         return text
 
     def conversation_prefix(self, messages: Conversation, limit: int, now: int) -> list[int]:
@@ -171,15 +177,17 @@ class Tokenizer:
         self.check_length(text, field, limit, self._encode)
         tokens = self._encode(text, special=opening)
         # The tokenizer may have put a BOS before text that had its own.
-        doubled = opening and tokens[:2] == [self._tokenizer.bos_token_id] * 2 and len(tokens) > len(self._encode(text))
+        doubled = (
+            opening and tokens[:2] == [self._hf_tokenizer.bos_token_id] * 2 and len(tokens) > len(self._encode(text))
+        )
         return tokens[1:] if doubled else tokens
 
     def _encode(self, text: str, special: bool = False) -> list[int]:
-        tokens: list[int] = self._tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
+        tokens: list[int] = self._hf_tokenizer(text, add_special_tokens=special, verbose=False)["input_ids"]
         return tokens
 
     def _without_bos(self, tokens: list[int]) -> list[int]:
-        return tokens[1:] if tokens[:1] == [self._tokenizer.bos_token_id] else tokens
+        return tokens[1:] if tokens[:1] == [self._hf_tokenizer.bos_token_id] else tokens
 
     def _checked(self, tokens: list[int], field: str, limit: int) -> list[int]:
         if not tokens:

@@ -6,14 +6,14 @@ from contextlib import aclosing
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from kvrelay.api.access import Caller
-from kvrelay.api.contexts import Building, in_parts
-from kvrelay.api.http_messages import caller_of, json_response, read_json, server_sent
-from kvrelay.api.openai_requests import (
+from kvrelay.api.auth import Caller
+from kvrelay.api.contexts import ContextProgress, in_parts
+from kvrelay.api.http.messages import caller_of, json_response, read_json, server_sent
+from kvrelay.api.openai.requests import (
     parse_context,
     parse_lifetime,
 )
-from kvrelay.api.openai_responses import Json
+from kvrelay.api.openai.responses import Json
 from kvrelay.api.service import Service
 from kvrelay.results import Context
 
@@ -64,7 +64,7 @@ def add_context_routes(router: APIRouter, service: Service) -> None:
 
 
 async def _events(
-    first: Building | Context, rest: AsyncGenerator[Building | Context, None]
+    first: ContextProgress | Context, rest: AsyncGenerator[ContextProgress | Context, None]
 ) -> AsyncGenerator[Json, None]:
     async with aclosing(rest):
         yield _shown(first)
@@ -72,7 +72,7 @@ async def _events(
             yield _shown(step)
 
 
-def _shown(step: Building | Context) -> Json:
+def _shown(step: ContextProgress | Context) -> Json:
     return (
         {"object": "context", **vars(step)}
         if isinstance(step, Context)

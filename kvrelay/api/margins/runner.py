@@ -6,7 +6,7 @@ from contextlib import closing
 
 from kvrelay.api.answer import Answer
 from kvrelay.api.margins.prompts import Prompts
-from kvrelay.api.outbox import joined
+from kvrelay.api.output_buffer import join_chunks
 from kvrelay.api.request import Options, Prompt, Request
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.protocol.job import Fork
@@ -16,7 +16,7 @@ NOTES_AT_ONCE = 4
 """Reading waits when so many notes have yet to be sent."""
 
 
-class Reading:
+class MarginsRunner:
     """Every step is an ordinary request, so each is placed, cached and recovered like any other."""
 
     def __init__(
@@ -69,7 +69,7 @@ class Reading:
             async for chunk in answer:
                 has_read[segment].set()
                 chunks.append(chunk)
-        whole = joined(chunks)
+        whole = join_chunks(chunks)
         assert chunk.usage and chunk.report
         return MarginNote(
             index=segment,

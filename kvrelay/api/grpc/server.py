@@ -8,11 +8,11 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from kvrelay.api.grpc_calls import Call, caller_of
-from kvrelay.api.grpc_contexts import Contexts
-from kvrelay.api.grpc_gate import Gate
-from kvrelay.api.grpc_inference import Inference
-from kvrelay.api.http_connections import HEADERS_S, IDLE_S, SPARE_CONNECTIONS
+from kvrelay.api.grpc.calls import Call, caller_of
+from kvrelay.api.grpc.contexts import Contexts
+from kvrelay.api.grpc.inference import Inference
+from kvrelay.api.grpc.interceptor import CallInterceptor
+from kvrelay.api.http.connections import HEADERS_S, IDLE_S, SPARE_CONNECTIONS
 from kvrelay.api.request import (
     MAX_REQUEST_BYTES,
     ROLE,
@@ -83,7 +83,7 @@ class Cluster(rpc.ClusterServiceServicer):
 async def serve_grpc(service: Service, address: str) -> AsyncIterator[int]:
     """Yields the port."""
     connections = ("grpc.max_allowed_incoming_connections", service.settings.max_requests + SPARE_CONNECTIONS)
-    server = grpc.aio.server(options=[*SERVER_OPTIONS, connections], interceptors=[Gate(service)])
+    server = grpc.aio.server(options=[*SERVER_OPTIONS, connections], interceptors=[CallInterceptor(service)])
     rpc.add_InferenceServiceServicer_to_server(Inference(service), server)
     rpc.add_ContextServiceServicer_to_server(Contexts(service), server)
     rpc.add_ClusterServiceServicer_to_server(Cluster(service), server)

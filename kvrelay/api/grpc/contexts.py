@@ -3,9 +3,9 @@
 from contextlib import aclosing
 from functools import partial
 
-from kvrelay.api.access import Caller
+from kvrelay.api.auth import Caller
 from kvrelay.api.contexts import in_parts
-from kvrelay.api.grpc_calls import Call, caller_of, prompt_in
+from kvrelay.api.grpc.calls import Call, caller_of, prompt_in
 from kvrelay.api.request import (
     CONTEXT_OPTIONS,
     LIFETIME,
@@ -25,7 +25,7 @@ class Contexts(rpc.ContextServiceServicer):
     async def CreateContext(self, request: pb.CreateContextRequest, call: Call) -> None:  # type: ignore[override]
         caller = self._caller(call)
         parse = partial(prompt_in, request, "text")
-        prompt, fields = await self._service.intake.run(caller.tenant, request.ByteSize(), parse)
+        prompt, fields = await self._service.inputs.run(caller.tenant, request.ByteSize(), parse)
         async with aclosing(self._service.create_context(prompt, check(CONTEXT_OPTIONS, fields), caller)) as steps:
             async for step in steps:
                 told = (

@@ -1,0 +1,1 @@
+"""Converts prompts and conversations to tokens, and tokens back to text."""
