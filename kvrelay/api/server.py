@@ -54,7 +54,7 @@ async def serve_until_stopped(service: Service, on_listening: Callable[[Addresse
 async def follow_roster(gateway: Gateway, directory: Directory) -> None:
     while True:
         with contextlib.suppress(UnavailableError):  # the workers that it already has serve on
-            gateway.registry.follow(await asyncio.to_thread(directory.roster))
+            gateway.registry.set_roster(await asyncio.to_thread(directory.roster))
         await asyncio.sleep(ROSTER_EVERY_S)
 
 

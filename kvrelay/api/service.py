@@ -217,7 +217,7 @@ class Service:
     async def close(self) -> None:
         """Take no more requests, and end those that are still running after GRACE_S."""
         self._closed = True
-        self.gateway.registry.announce()
+        self.gateway.registry.notify()
         if self._answers:
             await asyncio.wait([answer.finished for answer in self._answers], timeout=GRACE_S)
         for answer in self._answers:
@@ -227,7 +227,7 @@ class Service:
     def _admit(self, options: Options, choices: int, caller: Caller, timeout_s: float | None) -> Iterator[Admission]:
         self._check_open()
         self._check_route(options)
-        with closing(self._choices.hold(caller.tenant, choices)), self.gateway.versions.held() as version:
+        with closing(self._choices.hold(caller.tenant, choices)), self.gateway.versions.pinned() as version:
             self.contexts.count_use(options.context, 1)
             try:
                 yield Admission(caller, version, None if timeout_s is None else time.monotonic() + timeout_s)

@@ -44,7 +44,7 @@ async def _hand_off(gateway: Gateway, source: WorkerClient, receiver: WorkerClie
     job = Job(
         name, [0] * min(PROMPT_TOKENS, receiver.info.blocks), Sampling(max_tokens=2), tenant=name, restore_method="kv"
     )
-    with gateway.versions.held() as version:
+    with gateway.versions.pinned() as version:
         attempt = gateway.router.place_hand_off(replace(job, version=version), source, receiver)
         try:
             async with asyncio.timeout(PATIENCE_S):

@@ -36,7 +36,7 @@ class Gateway:
         self.versions = Versions(self.registry)
         self.metrics = Metrics(self.workers)
         self.inflight_prefixes = InflightPrefixes()
-        self.probation = asyncio.Lock()
+        self.suspect_lock = asyncio.Lock()
         """Held by the one job at a time that is suspected of killing workers."""
         self._started_at: dict[str, float] = {}  # of the running jobs, oldest first
 
@@ -59,8 +59,8 @@ class Gateway:
     async def connect(self, workers: Sequence[WorkerInfo]) -> None:
         """Attach to these workers and link each decode worker to each prefill worker, or say why not."""
         registry = self.registry
-        registry.follow(Roster(tuple(workers), {}))
-        await registry.until(lambda: registry.problems or not registry.missing())
+        registry.set_roster(Roster(tuple(workers), {}))
+        await registry.wait_until(lambda: registry.problems or not registry.missing())
         if registry.problems:
             self.close()
             raise SetupError(next(iter(registry.problems.values())))

@@ -41,7 +41,7 @@ class WorkerRegistry:
         self._changed = asyncio.Event()
         self._tasks = {"": asyncio.create_task(self._keep_linked())}
 
-    def follow(self, roster: Roster) -> None:
+    def set_roster(self, roster: Roster) -> None:
         self._listed, self._unlisted = {info.id: info for info in roster.workers}, roster.missing
         if self.first is None and roster.workers:
             self.first, self.release = roster.workers[0], roster.workers[0].release
@@ -62,7 +62,7 @@ class WorkerRegistry:
     def switch_to(self, release: WeightsRelease) -> None:
         if release.supersedes(self.release):
             self.release = release
-            self.announce()
+            self.notify()
 
     def cache_name(self, version: str = "") -> str:
         """By default, that of the weights that the service started with. It may be called from any thread."""
@@ -92,7 +92,7 @@ class WorkerRegistry:
             absent[link] = self.problems.get((source.id, receiver.id)) or f"{link} is being measured"
         return list(absent.values())
 
-    async def until(self, condition: Callable[[], object]) -> None:
+    async def wait_until(self, condition: Callable[[], object]) -> None:
         while not condition():
             await self.changed()
 
@@ -105,7 +105,7 @@ class WorkerRegistry:
         for worker in self.workers.values():
             worker.close()
 
-    def announce(self) -> None:
+    def notify(self) -> None:
         """Have `until` check its conditions again."""
         for worker in self.workers.values():
             if worker.weight_versions.release.supersedes(self.release):
@@ -119,8 +119,8 @@ class WorkerRegistry:
                 if name in self.workers:
                     log.warning("%s is back", name)
                 self.workers[name] = worker
-                self.announce()
-                await self.until(lambda: not self.workers[name].alive)
+                self.notify()
+                await self.wait_until(lambda: not self.workers[name].alive)
             await asyncio.sleep(REATTACH_S)
 
     async def _attach(self, info: WorkerInfo) -> WorkerClient | None:
@@ -130,10 +130,10 @@ class WorkerRegistry:
             wanted = self.first.identity.without_weights() if self.release.number else self.first.identity
             if difference := wanted.difference(info.identity):
                 raise LinkError(f"it and {self.first.id} cannot serve together: {difference}")
-            worker = await WorkerClient.attach(info, self._secret, self.prefixes, self.announce)
+            worker = await WorkerClient.attach(info, self._secret, self.prefixes, self.notify)
         except LinkError as error:
             self.problems[info.id] = f"{info.id} on {info.peer.host}: {error}"
-            self.announce()
+            self.notify()
             return None
         self.problems.pop(info.id, None)
         return worker
@@ -147,13 +147,13 @@ class WorkerRegistry:
 
     async def _keep_linked(self) -> None:
         while True:
-            await self.until(self._unlinked)
+            await self.wait_until(self._unlinked)
             self._linked = {pair for pair in self._linked if all(worker.alive for worker in pair)}
             failed = False
             for source, receiver in self._unlinked():  # in turn, or they would measure each other's traffic
                 if source.healthy and receiver.healthy:
                     failed |= not await self._link(source, receiver)
-                    self.announce()
+                    self.notify()
             if failed:
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._changed.wait(), RELINK_S)

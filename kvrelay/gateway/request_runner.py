@@ -102,7 +102,7 @@ class RequestRunner:
         await self._until_a_worker_is_there()
         while self._blame >= SUSPECT and self._probation_ends is None:
             # A killer's neighbours share its blame. Tried one at a time, only the killer gets more.
-            await self._gateway.probation.acquire()
+            await self._gateway.suspect_lock.acquire()
             self._probation_ends = len(self._answer) + self._probation_tokens
             if not self._gateway.registry.serving(self._job.version):
                 self._end_probation()
@@ -136,7 +136,7 @@ class RequestRunner:
         registry = self._gateway.registry
         try:
             async with asyncio.timeout(self._patience_s):
-                await registry.until(lambda: registry.serving(self._job.version))
+                await registry.wait_until(lambda: registry.serving(self._job.version))
         except TimeoutError:
             missing = "; ".join(registry.missing()) or "every worker that has its weights is drained or gone"
             raise UnavailableError(f"no worker came back in {self._patience_s:g} s: {missing}") from None
@@ -192,4 +192,4 @@ class RequestRunner:
     def _end_probation(self) -> None:
         if self._probation_ends is not None:
             self._probation_ends = None
-            self._gateway.probation.release()
+            self._gateway.suspect_lock.release()

@@ -165,7 +165,7 @@ async def test_suspects_wait_for_a_worker_side_by_side_and_not_in_turn(cluster, 
         cluster.workers[name].close()
         await eventually(lambda name=name: not cluster.service.gateway.workers[name].alive, "it was missed")
     await eventually(lambda: cluster.service.gateway.metrics.recoveries.labels("lost")._value.get() == 3, "all moved")
-    assert not cluster.service.gateway.probation.locked()
+    assert not cluster.service.gateway.suspect_lock.locked()
     for brake in brakes:
         brake.release()
     await cluster.start("decode-0")

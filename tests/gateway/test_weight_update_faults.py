@@ -279,7 +279,7 @@ async def test_a_restarted_worker_keeps_its_files_until_every_gateway_has_had_it
     monkeypatch.setattr(weight_loader, "LINGER_S", 60.0)
     async with local_cluster(tiny_folder, prefill=0) as cluster:
         await cluster.client.update_weights(later[0])
-        with cluster.service.gateway.versions.held():
+        with cluster.service.gateway.versions.pinned():
             await cluster.client.update_weights(later[1])
             cluster.workers["decode-0"].close()
             cluster.service.gateway.close()

@@ -31,7 +31,7 @@ async def update_weights(
     try:
         size = await _upload(first, upload, pieces)
         version = _accepted(first, await first.query(partial(messages.LoadUpload, upload=upload), PATIENCE_S)).version
-        with gateway.versions.held(version):
+        with gateway.versions.pinned(version):
             carried = await _spread(gateway, version)
             if not (workers := registry.serving(version)):
                 raise UnavailableError("every worker that had the new weights was lost")

@@ -34,7 +34,7 @@ class Versions:
         self._following = asyncio.create_task(self._follow())
 
     @contextmanager
-    def held(self, version: str | None = None) -> Iterator[str]:
+    def pinned(self, version: str | None = None) -> Iterator[str]:
         """Workers keep that version, or else the present one, until the block ends."""
         version = version or self._registry.release.version
         self._holds[version] += 1
@@ -95,7 +95,7 @@ class Versions:
             return (await worker.call(partial(messages.FetchWeights, manifest=lent.manifest), PATIENCE_S)).transfer
         finally:
             self._lending.remove(source)
-            self._registry.announce()
+            self._registry.notify()
 
     def _holders(self, version: str) -> list[WorkerClient]:
         holders = [m for m in self._registry.workers.values() if m.healthy and version in m.weight_versions.stored]
@@ -131,4 +131,4 @@ class Versions:
             worker.weights_problem = None
         finally:
             del self._catching_up[worker]
-            registry.announce()
+            registry.notify()
