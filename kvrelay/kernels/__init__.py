@@ -1,1 +1,1 @@
-"""The few operations that a decoder needs, behind one interface."""
+"""The tuned decoder's kernel sets: plain torch, compiled CPU and Triton. interface.py defines what each provides."""

@@ -1,4 +1,4 @@
-"""Between scattered pages and one host buffer."""
+"""Gathers scattered KV cache pages into one contiguous host buffer, and scatters them back."""
 
 from array import array
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ except ImportError:
 
 
 def check_copy(layers: Sequence[Tensor], blocks: Sequence[int], tokens: int, token_bytes: int, packed: Tensor) -> None:
-    """Compiled copies take addresses, so a mistake would reach any memory at all."""
+    """Check a copy's bounds. The compiled copies take raw addresses, so a mistake could touch any memory."""
     count, _, _, block_tokens, _ = layers[0].shape
     in_range = min(blocks) >= 0 and max(blocks) < count and tokens <= len(blocks) * block_tokens
     if not (in_range and packed.is_contiguous() and packed.nbytes == token_bytes * tokens):
@@ -23,7 +23,7 @@ def check_copy(layers: Sequence[Tensor], blocks: Sequence[int], tokens: int, tok
 
 
 class PageCopier:
-    """A Copier for any device, which is compiled for the host's."""
+    """A Copier for any device. It uses the compiled copy for host memory, and torch otherwise."""
 
     def __init__(self, layers: Sequence[Tensor]) -> None:
         self._layers = layers
@@ -32,25 +32,32 @@ class PageCopier:
 
     def copy(self, layers: range, blocks: Sequence[int], tokens: int, packed: Tensor, unpack: bool) -> None:
         chosen = slice(layers.start, layers.stop)
-        tensors, block_bytes = self._layers[chosen], sum(self._page_bytes[chosen])
+        tensors = self._layers[chosen]
+        block_bytes = sum(self._page_bytes[chosen])
         block_tokens = tensors[0].shape[3]
         check_copy(tensors, blocks, tokens, block_bytes // block_tokens, packed)
         full, rest = divmod(tokens, block_tokens)
         offset = full * block_bytes
         if full:
             self._copy_full(chosen, blocks[:full], packed[:offset], unpack)
-        for layer in tensors if rest else ():
+        if not rest:
+            return
+        for layer in tensors:
             used = layer[blocks[full], :, :, :rest]
             part = packed[offset : offset + used.nbytes].view(used.dtype).view(used.shape)
-            used.copy_(part) if unpack else part.copy_(used)
+            if unpack:
+                used.copy_(part)
+            else:
+                part.copy_(used)
             offset += used.nbytes
 
     def _copy_full(self, chosen: slice, blocks: Sequence[int], packed: Tensor, unpack: bool) -> None:
         page_bytes, tensors = self._page_bytes[chosen], self._layers[chosen]
         if native_copy and tensors[0].is_cpu:
-            addresses, numbers = self._addresses[chosen], array("q", blocks)
+            addresses = self._addresses[chosen]
+            block_ids = array("q", blocks)
             sizes = page_bytes.buffer_info()
-            native_copy(addresses.buffer_info()[0], *sizes, *numbers.buffer_info(), packed.data_ptr(), unpack)
+            native_copy(addresses.buffer_info()[0], *sizes, *block_ids.buffer_info(), packed.data_ptr(), unpack)
             return
         index = torch.tensor(blocks, device=tensors[0].device)
         for layer, part in zip(tensors, packed.split([size * len(blocks) for size in page_bytes]), strict=True):

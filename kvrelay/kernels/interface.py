@@ -1,7 +1,7 @@
-"""What a decoder asks of a set of kernels.
+"""The interface that every kernel set implements.
 
-Weights are handed over once, so that each set can lay them out its own way. Pages have one layout
-everywhere, [block, kv head, key or value, token, head_dim], so that any two workers can exchange them.
+A set receives each layer's weights once, and may repack them. The paged KV cache has the same layout in every set,
+[block, KV head, key or value, token, head_dim], so that any two workers can exchange pages.
 """
 
 from collections.abc import Callable, Sequence
@@ -55,23 +55,23 @@ class AttentionSpec:
 
 class Linear(Protocol):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        """Map [rows, inputs] to a new [rows, outputs], plus `residual`."""
+        """Map [rows, inputs] to a new tensor [rows, outputs], and add `residual`."""
 
-    def ending(self, outputs: int) -> "Linear":
-        """A cheaper layer on the same weights, whose result ends with this ungated one's last `outputs`."""
+    def last_outputs(self, outputs: int) -> "Linear":
+        """Return a cheaper layer that shares these ungated weights. Its result ends with this one's last `outputs`."""
 
     def weight_rows(self, indices: Tensor) -> Tensor:
-        """Rows of an ungated weight, so that a tied embedding needs no copy of its own."""
+        """Return rows of an ungated weight, so that a tied embedding needs no copy of its own."""
 
 
 class Attention(Protocol):
-    """One layer's attention. A row of `qkv` starts with its queries and ends with its keys, then values."""
+    """One layer's paged attention. A row of `qkv` starts with the queries, and ends with the keys and then values."""
 
     def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
-        """Norm and rotate the keys, and write them and the values to their pages. No queries are needed."""
+        """Apply the key norm and RoPE, and write keys and values to the KV cache. `qkv` need not hold queries."""
 
     def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
-        """Attend to what is stored, giving [rows, heads * head_dim]."""
+        """Attend to the KV cache, and return [rows, heads * head_dim]."""
 
 
 class LayerParts(NamedTuple):
@@ -83,16 +83,16 @@ class LayerParts(NamedTuple):
 
 
 Stack = Callable[[Tensor, Batch, Sequence[Tensor]], Tensor]
-"""From the first layer's input through as many layers as it is given pages for, which it writes."""
+"""Runs the first `len(pages)` layers in one call, writes their KV cache, and returns the last one's output."""
 
 
 class Copier(Protocol):
-    """For some contiguous layers of pages."""
+    """Copies KV cache between a store's layers, each a contiguous tensor of pages, and a buffer of bytes."""
 
     def copy(self, layers: range, blocks: Sequence[int], tokens: int, packed: Tensor, unpack: bool) -> None:
-        """Copy the first `tokens` tokens in `blocks` to the bytes `packed`, or from them, before returning.
+        """Copy the first `tokens` tokens in `blocks` to `packed`, or from it if `unpack`. The copy is synchronous.
 
-        Each layer's full pages come first, and then only the used slots of each layer's last page.
+        `packed` holds every layer's full pages, and then the used slots of every layer's partial last page.
         """
 
 
@@ -101,16 +101,16 @@ class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype
     replayable: bool
-    """Whether they learn of a FixedBatch from its tensors alone, so that a step can be recorded."""
+    """Whether the kernels read a FixedBatch only through its tensors, so that a CUDA graph can capture a step."""
 
     def linear(self, spec: LinearSpec) -> Linear: ...
 
     def attention(self, spec: AttentionSpec) -> Attention: ...
 
     def stack(self, layers: Sequence[LayerParts], parallel_residual: bool) -> Stack | None:
-        """These kernels' own layers as one call, if that is faster. Its results are those of the parts."""
+        """Fuse this set's layers into one call with identical results, or return None if that is no faster."""
 
     def copy_stream(self) -> AbstractContextManager[object]:
-        """Memory that is taken inside this may be written by a copier at once, whatever a step has queued."""
+        """Enter the copy stream. A Copier may write memory allocated here at once, whatever a step has queued."""
 
     def copier(self, layers: Sequence[Tensor]) -> Copier: ...

@@ -1,4 +1,4 @@
-"""Host memory on huge pages. A decode step reads every weight, and small pages slow that by missing the TLB."""
+"""Host memory on huge pages. A decode step reads every weight, and TLB misses would slow that on small pages."""
 
 import contextlib
 import math
@@ -14,16 +14,16 @@ ALIGNMENT = 4096
 
 
 def huge_page_bytes(size: int) -> Tensor:
-    """Zeroed, and aligned to a page."""
+    """Return `size` zeroed bytes, aligned to a memory page."""
     memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # a kernel built without huge pages
+        with contextlib.suppress(OSError):  # Linux may have been built without huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
 
 
 class HugePageArena:
-    """Hands out zeroed tensors that lie one after another. Memory is taken from the system when first written."""
+    """Allocates zeroed tensors from large slabs. The system commits their memory when it is first written."""
 
     def __init__(self) -> None:
         self._spare = torch.empty(0, dtype=torch.uint8)

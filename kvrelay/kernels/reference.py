@@ -38,7 +38,7 @@ class ReferenceLinear:
             y += residual
         return y.float() if spec.float_output else y
 
-    def ending(self, outputs: int) -> "ReferenceLinear":
+    def last_outputs(self, outputs: int) -> "ReferenceLinear":
         bias = None if self.spec.bias is None else self.spec.bias[-outputs:]
         return replace(self, spec=replace(self.spec, weight=self.spec.weight[-outputs:], bias=bias))
 
@@ -52,8 +52,8 @@ class ReferenceAttention:
 
     def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
         spec, block_tokens = self.spec, pages.shape[3]
-        state = qkv[:, -2 * spec.kv_heads * spec.head_dim :]
-        keys, values = state.unflatten(1, (2, spec.kv_heads, spec.head_dim)).unbind(1)
+        kv = qkv[:, -2 * spec.kv_heads * spec.head_dim :]
+        keys, values = kv.unflatten(1, (2, spec.kv_heads, spec.head_dim)).unbind(1)
         keys = rotate(normalize(keys, spec.key_norm), batch.cos, batch.sin)
         blocks = batch.blocks[batch.first_block_of_row + batch.positions // block_tokens]
         pages[blocks, :, :, batch.positions % block_tokens] = torch.stack((keys, values), dim=2)
@@ -70,7 +70,7 @@ class ReferenceAttention:
                 queries[None, :, row : row + end - start],
                 keys,
                 values,
-                attn_mask=visible(spec, start, end, qkv.device),
+                attn_mask=causal_mask(spec, start, end, qkv.device),
                 scale=spec.scale,
                 enable_gqa=True,
             )
@@ -110,7 +110,7 @@ def normalize(x: Tensor, norm: Norm | None) -> Tensor:
 
 
 def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Give [rows, heads, head_dim] their positions. Element i pairs with element i + pairs."""
+    """Apply RoPE to [rows, heads, head_dim]. Element i is paired with element i + pairs, as in GPT-NeoX."""
     pairs = cos.shape[1]
     if not pairs:
         return heads
@@ -119,10 +119,10 @@ def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), dim=-1).to(heads.dtype)
 
 
-def visible(spec: AttentionSpec, start: int, end: int, device: torch.device) -> Tensor | None:
-    """Which keys each query from `start` may see, or None if there is one and it sees all."""
+def causal_mask(spec: AttentionSpec, start: int, end: int, device: torch.device) -> Tensor | None:
+    """Return the causal and sliding-window mask [end - start, end], or None if a single query sees every key."""
     window = spec.window or end
     if end - start == 1 and window >= end:
         return None
-    age = torch.arange(start, end, device=device)[:, None] - torch.arange(end, device=device)
-    return (age >= 0) & (age < window)
+    distance = torch.arange(start, end, device=device)[:, None] - torch.arange(end, device=device)
+    return (distance >= 0) & (distance < window)

@@ -21,7 +21,7 @@ def select_kernels(
     threads: int = 1,
     is_lossless: Callable[[torch.dtype], bool] = lambda _: True,
 ) -> Kernels:
-    """A `dtype` of auto is the first fast 16-bit type for which `is_lossless` holds, and otherwise float32."""
+    """Return the kernel set. `dtype` auto is the first fast 16-bit type that `is_lossless`, or else float32."""
 
     def choose(fast: Iterable[torch.dtype]) -> torch.dtype:
         return DTYPES.get(dtype) or next(filter(is_lossless, fast), torch.float32)
@@ -50,12 +50,12 @@ def select_kernels(
 
     from kvrelay.kernels.vector import VectorKernels
 
-    # Decoding is bound by memory, so halving the weights pays even where bf16 must be widened to be used.
+    # Decode is memory-bound, so bfloat16 is faster even on processors that must convert it to float32.
     return VectorKernels(name, choose([torch.bfloat16]), threads)
 
 
 def vector_sets() -> list[str]:
-    """The compiled kernel sets that can run here, fastest first."""
+    """Return the names of the compiled CPU kernel sets that can run here, fastest first."""
     try:
         from kvrelay.kernels.vector import runnable
     except ImportError:
@@ -69,7 +69,7 @@ def _triton_problem() -> str | None:
     try:
         import triton
 
-        triton.runtime.driver.active.get_current_target()  # it builds its link to the driver here
+        triton.runtime.driver.active.get_current_target()  # This makes Triton compile its driver module.
     except Exception as error:
         return f"Triton needs to be installed, with a C compiler and Python's headers: {error!r}"
     return None

@@ -1,6 +1,6 @@
-"""The compiled CPU kernels: packs weights for them, and checks each tensor's form before passing its address.
+"""The Python side of the compiled CPU kernels. It packs weights, and checks each tensor before passing its address.
 
-Block numbers are not checked: they come from the pool alone.
+Block ids are not checked, because they come only from the block pool.
 """
 
 from array import array
@@ -33,13 +33,13 @@ class Target(NamedTuple):
 
 
 def runnable() -> list[str]:
-    """The kernel sets that this processor can run, fastest first."""
+    """Return the names of the kernel sets that this processor can run, fastest first."""
     return [name for name, lanes in LANES.items() if lanes <= _vector.widest_lanes()]
 
 
 @dataclass(frozen=True)
 class VectorLinear:
-    """`panels` has each panel's address in `weights`. multiply.h, squeeze.h and narrow.h in csrc/ describe them."""
+    """`panels` holds each panel's address in `weights`. See multiply.h, squeeze.h and narrow.h in csrc/ for panels."""
 
     target: Target
     dtype: torch.dtype
@@ -60,7 +60,7 @@ class VectorLinear:
         _vector.linear(self.target, self.fields, _address(x, (rows, self.inputs), dtype), added, y.data_ptr(), rows)
         return y
 
-    def ending(self, outputs: int) -> "VectorLinear":
+    def last_outputs(self, outputs: int) -> "VectorLinear":
         width = 2 * self.target.lanes
         skipped = (self.outputs - outputs) // width
         bias = None if self.bias is None else self.bias[skipped * width :]
@@ -70,7 +70,7 @@ class VectorLinear:
         outputs = array("q", indices.tolist())
         if outputs and not 0 <= min(outputs) <= max(outputs) < self.outputs:
             raise IndexError(f"rows {min(outputs)} to {max(outputs)} are not all among a layer's {self.outputs}")
-        rows = torch.empty(len(outputs), self.inputs + _to_whole_group(self.inputs, self.dtype), dtype=self.dtype)
+        rows = torch.empty(len(outputs), self.inputs + _input_padding(self.inputs, self.dtype), dtype=self.dtype)
         row_bytes = rows.stride(0) * rows.itemsize
         _vector.weight_rows(self.target, self.fields, *outputs.buffer_info(), rows.data_ptr(), row_bytes)
         return rows[:, : self.inputs].contiguous()
@@ -91,7 +91,7 @@ class VectorAttention:
             )
         self._target = target
         self._dtype = dtype
-        self._spec = spec = replace(spec, query_norm=_widened(spec.query_norm), key_norm=_widened(spec.key_norm))
+        self._spec = spec = replace(spec, query_norm=_in_float32(spec.query_norm), key_norm=_in_float32(spec.key_norm))
         shape = (spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.scale)
         self.fields = (*shape, _norm_fields(spec.query_norm), _norm_fields(spec.key_norm))
 
@@ -123,7 +123,7 @@ class VectorAttention:
 
 
 class VectorStack:
-    """Between two calls from Python, a core would stream no weights, and the others would wait."""
+    """Runs many layers in one native call. Between separate calls, all cores would idle while Python ran."""
 
     def __init__(self, target: Target, layers: Sequence[LayerParts], parallel_residual: bool) -> None:
         self._target = target
@@ -140,12 +140,15 @@ class VectorStack:
     def __call__(self, x: Tensor, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
         if not pages:
             return x
-        first, hidden, block_tokens = self._linears[0][0], x.clone(), pages[0].shape[3]
-        between = [hidden.new_empty(batch.rows, width) for width in self._widths]
-        buffers = (_address(hidden, (batch.rows, first.inputs), first.dtype), *(b.data_ptr() for b in between))
-        places = array("q", [a.address_of(own, block_tokens) for a, own in zip(self._attentions, pages, strict=False)])
-        model = (self._target, self._fields[: len(places)], self._parallel_residual)
-        _vector.stack(*model, batch.addresses, places.buffer_info()[0], block_tokens, buffers, batch.rows)
+        first = self._linears[0][0]
+        hidden = x.clone()
+        block_tokens = pages[0].shape[3]
+        scratch = [hidden.new_empty(batch.rows, width) for width in self._widths]
+        buffers = (_address(hidden, (batch.rows, first.inputs), first.dtype), *(b.data_ptr() for b in scratch))
+        layers = zip(self._attentions, pages, strict=False)
+        addresses = array("q", [attention.address_of(layer, block_tokens) for attention, layer in layers])
+        model = (self._target, self._fields[: len(addresses)], self._parallel_residual)
+        _vector.stack(*model, batch.addresses, addresses.buffer_info()[0], block_tokens, buffers, batch.rows)
         return hidden
 
 
@@ -160,7 +163,7 @@ class VectorKernels:
 
     def linear(self, spec: LinearSpec) -> VectorLinear:
         outputs, inputs = spec.weight.shape
-        padded = _padded(spec.weight.to(self.dtype), _to_whole_group(inputs, self.dtype), axis=1)
+        padded = _padded(spec.weight.to(self.dtype), _input_padding(inputs, self.dtype), axis=1)
         words = self._in_panel_order(padded, spec.gated).contiguous().view(torch.int32).transpose(1, 2)
         bias = None if spec.bias is None else self._in_panel_order(spec.bias[:, None].float(), spec.gated).flatten()
         return VectorLinear(
@@ -168,7 +171,7 @@ class VectorKernels:
             self.dtype,
             *self._pack(words),
             bias=bias,
-            norm=_widened(spec.norm),
+            norm=_in_float32(spec.norm),
             inputs=inputs,
             outputs=outputs // 2 if spec.gated else outputs,
             activation=spec.activation,
@@ -189,8 +192,9 @@ class VectorKernels:
         return PageCopier(layers)
 
     def _pack(self, words: Tensor) -> tuple[Tensor, Tensor]:
-        """[panel, word, column] as the kernels store it, and each panel's address in that."""
-        plain, sizes = words.contiguous(), torch.empty(len(words), dtype=torch.int64)
+        """Pack [panel, word, column] in the kernels' stored format. Return the bytes and each panel's address."""
+        plain = words.contiguous()
+        sizes = torch.empty(len(words), dtype=torch.int64)
         panels = (self._target, plain.data_ptr(), len(plain), plain.shape[1])
         _vector.pack(*panels, 0, sizes.data_ptr())
         weights = self._arena.zeros((int(sizes.sum()),), torch.uint8)
@@ -199,7 +203,7 @@ class VectorKernels:
         return weights, addresses
 
     def _in_panel_order(self, weight: Tensor, gated: bool) -> Tensor:
-        """[outputs, inputs] as [panel, column, inputs], with gates beside the values that they gate."""
+        """Reshape [outputs, inputs] to [panel, column, inputs], with each gate in the same panel as its value."""
         width = self._target.lanes * (1 if gated else 2)
         parts = [
             _padded(part, -len(part) % width, axis=0).unflatten(0, (-1, width))
@@ -208,8 +212,8 @@ class VectorKernels:
         return torch.cat(parts, dim=1) if gated else parts[0]
 
 
-def _to_whole_group(inputs: int, dtype: torch.dtype) -> int:
-    """The zeros that fill a row's last two words."""
+def _input_padding(inputs: int, dtype: torch.dtype) -> int:
+    """Return the number of zeros that pad a weight row to an even number of 32-bit words."""
     return -inputs % (8 // dtype.itemsize)
 
 
@@ -230,7 +234,7 @@ def _optional_address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
 
 
-def _widened(norm: Norm | None) -> Norm | None:
+def _in_float32(norm: Norm | None) -> Norm | None:
     if norm is None:
         return None
     return replace(norm, weight=norm.weight.float(), bias=None if norm.bias is None else norm.bias.float())

@@ -1,1 +1,1 @@
-"""One decoder, and how each family's checkpoints map onto it."""
+"""The two model back ends (`tuned` and `general`), and the readers of Hugging Face configs and checkpoints."""

@@ -16,22 +16,22 @@ from kvrelay.errors import ModelError
 from kvrelay.models.hub import SHARD_INDEX, weight_files
 
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-WRAPPERS = (
+WRAPPER_PREFIXES = (
     r"_orig_mod\.",  # torch.compile
     r"_checkpoint_wrapped_module\.",  # activation checkpointing
     r"_fsdp_wrapped_module\.",
     r"^(?:module\.)+",  # DistributedDataParallel
     r"^pretrained_model\.",  # TRL
 )
-"""What trainers add to the names of a model's tensors. The patterns are removed in this order."""
+"""The prefixes that trainers' wrappers add to tensor names. They are removed in this order."""
 
 
 class Checkpoint:
-    """The tensors of a folder, named without `prefix`, which some checkpoints of a family have and some lack."""
+    """A folder's tensors. Names are given without `prefix`, which only some checkpoints of a family have."""
 
     def __init__(self, folder: Path, prefix: str) -> None:
         self._folder = folder
-        self._places: dict[str, tuple[Path, str]] = {}
+        self._locations: dict[str, tuple[Path, str]] = {}
         self._types: dict[str, str] = {}
         self._digests: dict[str, bytes] = {}
         for file in weight_files(folder):
@@ -42,20 +42,21 @@ class Checkpoint:
                 self._add(_unwrapped(stored_name).removeprefix(prefix), file, stored_name)
 
     def _add(self, name: str, file: Path, stored_name: str) -> None:
-        if (earlier := self._places.get(name)) and not torch.equal(_tensor(*earlier), _tensor(file, stored_name)):
+        earlier = self._locations.get(name)
+        if earlier and not torch.equal(_tensor(*earlier), _tensor(file, stored_name)):
             raise ModelError(
                 f"the checkpoint has two values for one tensor: {earlier[1]} in {earlier[0].name}, "
                 f"and {stored_name} in {file.name}"
             )
-        self._places[name] = (file, stored_name)
+        self._locations[name] = (file, stored_name)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._places
+        return name in self._locations
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if name not in self._places:
+        if name not in self._locations:
             raise ModelError(f"the checkpoint in {self._folder} lacks the tensor {name}")
-        file, stored_name = self._places[name]
+        file, stored_name = self._locations[name]
         self._check_type(stored_name)
         tensor = _tensor(file, stored_name)
         if tensor.shape != shape:
@@ -64,12 +65,12 @@ class Checkpoint:
         return tensor
 
     def floats_other_than(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        for name, (file, stored_name) in self._places.items():
+        for name, (file, stored_name) in self._locations.items():
             if FLOAT_TYPES.get(self._types[stored_name], dtype) != dtype:
                 yield name, _tensor(file, stored_name)
 
     def refuse_quantized(self) -> None:
-        """For a checkpoint that something else is to read, and would cast without a word."""
+        """Raise if any weight is quantized. transformers would silently cast it to a float."""
         for stored_name in self._types:
             if stored_name.endswith("weight"):
                 self._check_type(stored_name)
@@ -79,10 +80,10 @@ class Checkpoint:
             raise ModelError(f"{stored_name} is stored as {kind}: quantized checkpoints are not supported")
 
     def unread(self) -> list[str]:
-        return sorted(self._places.keys() - self._digests.keys())
+        return sorted(self._locations.keys() - self._digests.keys())
 
     def digest(self) -> str:
-        """A hash of every tensor read so far, however the checkpoint was sharded."""
+        """Return a hash of every tensor read so far. It does not depend on how the checkpoint is sharded."""
         named = b"".join(name.encode() + digest for name, digest in sorted(self._digests.items()))
         return hashlib.sha256(named).hexdigest()
 
@@ -92,16 +93,16 @@ def shard_path(folder: Path, number: int) -> Path:
 
 
 def write_index(folder: Path) -> None:
-    """Make a checkpoint of a folder of shards."""
-    places: dict[str, str] = {}
+    """Write the index file that makes a folder of safetensors shards a loadable checkpoint."""
+    weight_map: dict[str, str] = {}
     for file in sorted(folder.glob("*.safetensors")):
         with _open(file) as tensors:
             for name in tensors.offset_keys():
-                if places.setdefault(name, file.name) != file.name:
+                if weight_map.setdefault(name, file.name) != file.name:
                     raise ModelError(f"the checkpoint has the tensor {name} twice")
-    if not places:
+    if not weight_map:
         raise ModelError("the checkpoint has no tensors")
-    (folder / SHARD_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": places}))
+    (folder / SHARD_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
 def count_values(folder: Path) -> int:
@@ -113,7 +114,7 @@ def count_values(folder: Path) -> int:
 
 
 def not_finite(folder: Path) -> Iterator[str]:
-    """The names of the tensors that hold a NaN or an infinity."""
+    """Yield the name of each tensor that holds a NaN or an infinity."""
     for file in weight_files(folder):
         with _open(file) as tensors:
             for name in tensors.offset_keys():
@@ -124,7 +125,7 @@ def not_finite(folder: Path) -> Iterator[str]:
 
 
 def _unwrapped(name: str) -> str:
-    for wrapper in WRAPPERS:
+    for wrapper in WRAPPER_PREFIXES:
         name = re.sub(wrapper, "", name)
     return name
 

@@ -1,9 +1,9 @@
-"""Reads config.json into a ModelSpec, and refuses by name whatever the decoder would get wrong."""
+"""Reads config.json into a ModelSpec, and refuses by name any setting that the tuned decoder does not implement."""
 
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 import torch
@@ -52,13 +52,13 @@ UNSERVABLE_WHEN_SET = {
     "use_bidirectional_attention": "models that attend to later tokens",
 }
 UNTUNED_WHEN_SET = {
-    "rope_interleaved": "interleaved rotary positions",
+    "rope_interleaved": "interleaved RoPE",
     "attn_logit_softcapping": "capped attention scores",
     "final_logit_softcapping": "capped logits",
     "attention_chunk_size": "chunked attention masks",
     "dual_chunk_attention_config": "chunked attention masks",
     "clip_qkv": "clipped queries, keys and values",
-    "no_rope_layers": "layers without rotary positions",
+    "no_rope_layers": "layers without RoPE",
     "logits_scaling": "scaled logits",
     "logit_scale": "scaled logits",
     "attention_multiplier": "rescaled attention scores",
@@ -69,26 +69,26 @@ UNTUNED_WHEN_SET = {
 
 
 class NotTunedError(ModelError):
-    """kvrelay's own decoder does not implement this, though transformers may."""
+    """The tuned decoder does not implement this config, so the model falls back to the general back end."""
 
 
 def read_spec(folder: Path) -> ModelSpec:
     path = folder / "config.json"
-    stated = read_config(folder)
+    raw_config = read_config(folder)
     try:
-        refuse_unservable(stated)
-        _refuse_untuned(stated)
-        config = AutoConfig.for_model(**stated)
+        refuse_unservable(raw_config)
+        _refuse_untuned(raw_config)
+        config = AutoConfig.for_model(**raw_config)
         readers = {"gpt2": _gpt2, "deepseek_v2": _deepseek, "deepseek_v3": _deepseek}
-        return readers.get(config.model_type, _rotary_family)(config)
+        return readers.get(config.model_type, _rope_family)(config)
     except ModelError:
         raise
-    except Exception as error:  # transformers' validators share no base class
-        raise ModelError(f"{path} is not a valid {stated['model_type']} config: {error}") from error
+    except Exception as error:  # transformers' validation errors have no common base class.
+        raise ModelError(f"{path} is not a valid {raw_config['model_type']} config: {error}") from error
 
 
 def read_end_tokens(folder: Path) -> frozenset[int]:
-    """The ids that end an answer. As in transformers, generation_config.json comes before config.json."""
+    """Return the EOS token ids. As in transformers, generation_config.json takes precedence over config.json."""
     for path in (folder / "generation_config.json", folder / "config.json"):
         if path.exists() and (ids := read_json(path).get("eos_token_id")) is not None:
             try:
@@ -99,22 +99,22 @@ def read_end_tokens(folder: Path) -> frozenset[int]:
     return frozenset()
 
 
-def refuse_unservable(stated: dict[str, Any]) -> None:
+def refuse_unservable(raw_config: dict[str, Any]) -> None:
     for key, feature in UNSERVABLE_WHEN_SET.items():
-        if stated.get(key):
+        if raw_config.get(key):
             raise ModelError(f"config.json sets {key}, and {feature} are not supported")
-    if stated.get("is_causal") is False:
+    if raw_config.get("is_causal") is False:
         raise ModelError("config.json has is_causal = False, and models that attend to later tokens are not supported")
 
 
-def _refuse_untuned(stated: dict[str, Any]) -> None:
-    family = str(stated.get("model_type"))
+def _refuse_untuned(raw_config: dict[str, Any]) -> None:
+    family = str(raw_config.get("model_type"))
     if family not in ARCHITECTURES:
         raise _not_one_of("model_type", family, ARCHITECTURES)
     for key, feature in UNTUNED_WHEN_SET.items():
-        if stated.get(key):
+        if raw_config.get(key):
             raise NotTunedError(f"config.json sets {key}, and the tuned decoder has no {feature}")
-    architectures = stated.get("architectures") or [ARCHITECTURES[family]]
+    architectures = raw_config.get("architectures") or [ARCHITECTURES[family]]
     if ARCHITECTURES[family].lower() not in map(str.lower, architectures):
         raise _not_one_of("architectures", architectures, [ARCHITECTURES[family]])
 
@@ -147,8 +147,9 @@ def _gpt2(config: Any) -> ModelSpec:
     )
 
 
-def _rotary_family(config: Any) -> ModelSpec:
-    family, heads = config.model_type, config.num_attention_heads
+def _rope_family(config: Any) -> ModelSpec:
+    family = config.model_type
+    heads = config.num_attention_heads
     neox = family == "gpt_neox"
     head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
     kv_heads = heads if neox else config.num_key_value_heads or heads
@@ -160,7 +161,7 @@ def _rotary_family(config: Any) -> ModelSpec:
         vocab_size=config.vocab_size,
         rotary=_rotary(config, head_dim),
         rotary_settings=literal(sorted(config.rope_parameters.items())),
-        max_positions=fixed_rotary_positions(config),
+        max_positions=max_rope_positions(config),
         unscaled_positions=config.max_position_embeddings if config.rope_parameters["rope_type"] == "linear" else None,
         hidden_size=config.hidden_size,
         mlp_size=config.intermediate_size,
@@ -187,33 +188,37 @@ def _deepseek(config: Any) -> DeepSeekSpec:
             raise _not_one_of(key, True, [False])
     if getattr(config, "moe_layer_freq", 1) != 1:
         raise _not_one_of("moe_layer_freq", config.moe_layer_freq, [1])
-    latent = MLASpec(
-        rank=config.kv_lora_rank,
-        query_rank=config.q_lora_rank,
-        plain_dim=config.qk_nope_head_dim,
-        rotated_dim=config.qk_rope_head_dim,
+    mla = MLASpec(
+        kv_lora_rank=config.kv_lora_rank,
+        q_lora_rank=config.q_lora_rank,
+        nope_dim=config.qk_nope_head_dim,
+        rope_dim=config.qk_rope_head_dim,
         value_dim=config.v_head_dim,
         interleaved=config.model_type == "deepseek_v2" or bool(config.rope_interleave),
     )
-    common, rope = _rotary_family(config), config.rope_parameters
-    scale = (latent.plain_dim + latent.rotated_dim) ** -0.5
+    base_spec = _rope_family(config)
+    rope = config.rope_parameters
+    scale = (mla.nope_dim + mla.rope_dim) ** -0.5
     if rope["rope_type"] != "default" and rope.get("mscale_all_dim") and rope["factor"] > 1:
         scale *= (1 + 0.1 * rope["mscale_all_dim"] * math.log(rope["factor"])) ** 2
-    common = replace(common, layers=(LayerSpec(scale),) * len(common.layers))
-    return DeepSeekSpec(**vars(common), latent=latent, experts=_experts(config))
+    base_spec = replace(base_spec, layers=(LayerSpec(scale),) * len(base_spec.layers))
+    return DeepSeekSpec(**vars(base_spec), latent=mla, experts=_experts(config))
 
 
 def _experts(config: Any) -> MoESpec:
-    later = config.model_type == "deepseek_v3"
-    scoring, methods = ("sigmoid", ["noaux_tc"]) if later else ("softmax", ["greedy", "group_limited_greedy"])
-    if (method := getattr(config, "topk_method", methods[0])) not in methods:
+    is_v3 = config.model_type == "deepseek_v3"
+    scoring: Literal["softmax", "sigmoid"] = "sigmoid" if is_v3 else "softmax"
+    methods = ["noaux_tc"] if is_v3 else ["greedy", "group_limited_greedy"]
+    method = getattr(config, "topk_method", methods[0])
+    if method not in methods:
         raise _not_one_of("topk_method", method, methods)
     if getattr(config, "scoring_func", scoring) != scoring:
         raise _not_one_of("scoring_func", config.scoring_func, [scoring])
-    if config.norm_topk_prob and not later:
+    if config.norm_topk_prob and not is_v3:
         raise _not_one_of("norm_topk_prob", True, [False])
     groups, active_groups = (1, 1) if method == "greedy" else (config.n_group, config.topk_group)
-    count, active = config.n_routed_experts, config.num_experts_per_tok
+    count = config.n_routed_experts
+    active = config.num_experts_per_tok
     if count % groups or not 0 < active <= count // groups * active_groups:
         raise ModelError(
             f"num_experts_per_tok ({active}) cannot be taken from topk_group ({active_groups}) of n_group ({groups}) "
@@ -225,10 +230,10 @@ def _experts(config: Any) -> MoESpec:
         size=config.moe_intermediate_size,
         shared=config.n_shared_experts or 0,
         first_layer=config.first_k_dense_replace,
-        scoring="sigmoid" if later else "softmax",
+        scoring=scoring,
         groups=groups,
         active_groups=active_groups,
-        group_judges=min(2 if later else 1, count // groups),
+        scores_per_group=min(2 if is_v3 else 1, count // groups),
         normalized=bool(config.norm_topk_prob),
         scale=config.routed_scaling_factor,
     )
@@ -258,25 +263,29 @@ def _rotary(config: Any, head_dim: int) -> Rotary:
     if (kind := rope["rope_type"]) not in ROPE_TYPES:
         raise _not_one_of("rope_type", kind, ROPE_TYPES)
     if unknown := {key for key, value in rope.items() if value is not None} - ROPE_KEYS:
-        raise NotTunedError(f"config.json sets the rotary parameter {min(unknown)}, which the tuned decoder lacks")
-    share = rope.get("partial_rotary_factor", 1.0)
-    if share != 1 and config.model_type != "gpt_neox":
-        raise _not_one_of("partial_rotary_factor", share, [1])
+        raise NotTunedError(f"config.json sets the RoPE parameter {min(unknown)}, which the tuned decoder lacks")
+    rotary_fraction = rope.get("partial_rotary_factor", 1.0)
+    if rotary_fraction != 1 and config.model_type != "gpt_neox":
+        raise _not_one_of("partial_rotary_factor", rotary_fraction, [1])
     if kind == "default":
-        width = int(head_dim * share)
+        width = int(head_dim * rotary_fraction)
         return Rotary(tuple((1 / rope["rope_theta"] ** (torch.arange(0, width, 2) / width)).tolist()))
     frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
     return Rotary(tuple(frequencies.tolist()), scale)
 
 
-def fixed_rotary_positions(config: Any) -> int:
-    """How far the frequencies stay fixed. Beyond that, dynamic and longrope would outdate every cached key."""
-    rope, stated = config.rope_parameters, int(config.max_position_embeddings)
+def max_rope_positions(config: Any) -> int:
+    """Return the context length over which the RoPE frequencies stay fixed.
+
+    Beyond it, dynamic and longrope scaling change the frequencies, which would invalidate the whole KV cache.
+    """
+    rope = config.rope_parameters
+    positions = int(config.max_position_embeddings)
     if rope["rope_type"] == "longrope":
-        return min(stated, int(rope["original_max_position_embeddings"]))
+        return min(positions, int(rope["original_max_position_embeddings"]))
     if rope["rope_type"] in ("linear", "yarn") and rope["factor"]:
-        return max(stated, int(rope["factor"] * (rope.get("original_max_position_embeddings") or stated)))
-    return stated
+        return max(positions, int(rope["factor"] * (rope.get("original_max_position_embeddings") or positions)))
+    return positions
 
 
 def _not_one_of(key: str, value: object, supported: Any) -> NotTunedError:

@@ -1,7 +1,7 @@
-"""Reads config.json as plain data, and settles the RoPE settings that it states in more than one place.
+"""Reads config.json as plain data, and reconciles RoPE settings that appear in more than one place.
 
 transformers writes `rope_parameters`, while model cards tell users to add the older `rope_scaling` or `rope_theta`.
-Given both, transformers drops one without a word.
+Given both, transformers silently drops one.
 """
 
 from pathlib import Path
@@ -11,7 +11,7 @@ from kvrelay.errors import ModelError
 from kvrelay.models.hub import read_json
 
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
-OLDER_KEYS = {
+LEGACY_KEYS = {
     "rope_theta": "rope_theta",
     "rotary_emb_base": "rope_theta",
     "partial_rotary_factor": "partial_rotary_factor",
@@ -22,31 +22,32 @@ OLDER_KEYS = {
 
 def read_config(folder: Path) -> dict[str, Any]:
     """Return the config with `rope_scaling` merged into `rope_parameters`. Values that contradict are refused."""
-    return _settled(read_json(folder / "config.json"))
+    return _reconcile_rope(read_json(folder / "config.json"))
 
 
-def _settled(stated: dict[str, Any]) -> dict[str, Any]:
-    config = dict(stated)
+def _reconcile_rope(raw_config: dict[str, Any]) -> dict[str, Any]:
+    config = dict(raw_config)
     if isinstance(config.get("text_config"), dict):
-        config["text_config"] = _settled(config["text_config"])
-    parameters, scaling = _block(config, "rope_parameters"), _block(config, "rope_scaling")
+        config["text_config"] = _reconcile_rope(config["text_config"])
+    parameters, scaling = _section(config, "rope_parameters"), _section(config, "rope_scaling")
     if parameters and scaling and parameters != scaling:
         config["rope_parameters"] = parameters = _merged(parameters, scaling)
         del config["rope_scaling"]
-    name, rope = ("rope_parameters", parameters) if parameters else ("rope_scaling", scaling)
-    for older, key in OLDER_KEYS.items():
-        _check_agreement(older, config.get(older), f"{name}.{key}", rope.get(key))
-    # Some families give `type` a value of their own, such as mrope, which says something else than `rope_type` does.
+    name = "rope_parameters" if parameters else "rope_scaling"
+    rope = parameters or scaling
+    for legacy_key, key in LEGACY_KEYS.items():
+        _check_agreement(legacy_key, config.get(legacy_key), f"{name}.{key}", rope.get(key))
+    # Some families use `type` for something other than the scaling, such as mrope, so it may differ from `rope_type`.
     if rope.get("type") in ROPE_TYPES and rope.get("rope_type") in ROPE_TYPES:
         _check_agreement(f"{name}.type", rope["type"], f"{name}.rope_type", rope["rope_type"])
     return config
 
 
-def _block(config: dict[str, Any], name: str) -> dict[str, Any]:
-    block = config.get(name) or {}
-    if not isinstance(block, dict):
-        raise ModelError(f"config.json has {name} = {block}, where it should have an object")
-    return block
+def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
+    section = config.get(name) or {}
+    if not isinstance(section, dict):
+        raise ModelError(f"config.json has {name} = {section}, where it should have an object")
+    return section
 
 
 def _merged(parameters: dict[str, Any], scaling: dict[str, Any]) -> dict[str, Any]:
@@ -63,8 +64,8 @@ def _merged(parameters: dict[str, Any], scaling: dict[str, Any]) -> dict[str, An
     return parameters | {key: value for key, value in scaling.items() if value is not None}
 
 
-def _rope_type(block: dict[str, Any]) -> object:
-    return block.get("rope_type", block.get("type"))
+def _rope_type(section: dict[str, Any]) -> object:
+    return section.get("rope_type", section.get("type"))
 
 
 def _check_agreement(name: str, value: object, other_name: str, other: object) -> None:

@@ -14,39 +14,43 @@ from kvrelay.errors import SetupError
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.interface import Attention, Kernels, LayerParts
 from kvrelay.models.config import read_spec
-from kvrelay.models.hidden_attention import HiddenAttention, Positions
+from kvrelay.models.hidden_attention import HiddenAttention, RopeTable
 from kvrelay.models.mla import MLAAttention
 from kvrelay.models.mlp import Mlp, MoE
 from kvrelay.models.model import Fingerprint, LayerWatcher, Model
 from kvrelay.models.serialization import tuned_config_hash
 from kvrelay.models.spec import DeepSeekSpec, ModelSpec
-from kvrelay.models.tensor_parallel import TensorParallelGroup, state_heads
+from kvrelay.models.tensor_parallel import TensorParallelGroup, cached_heads
 from kvrelay.models.weights import MLAWeights, MlpWeights, Tensors, Weights, open_checkpoint
 from kvrelay.results import PoolForm
 
 
-class Layer:
+class DecoderLayer:
     qkv: Callable[[Tensor], Tensor]
     kv: Callable[[Tensor], Tensor]
     attention: Attention
 
-    def __init__(self, weights: Weights, index: int, kernels: Kernels, form: PoolForm, positions: Positions) -> None:
-        own = weights.attention(index)
-        if isinstance(own, MLAWeights) or form != "kv":
-            self.attention = whole = (
-                MLAAttention(own, kernels)
-                if isinstance(own, MLAWeights)
-                else HiddenAttention(own, kernels, positions, fp8=form == "hidden-fp8")
-            )
-            self.qkv, self.kv, self.state = whole.qkv, whole.kv, whole.state
+    def __init__(self, weights: Weights, index: int, kernels: Kernels, form: PoolForm, rope: RopeTable) -> None:
+        attention = weights.attention(index)
+        if isinstance(attention, MLAWeights):
+            self._use_torch_attention(MLAAttention(attention, kernels))
+        elif form != "kv":
+            self._use_torch_attention(HiddenAttention(attention, kernels, rope, fp8=form == "hidden-fp8"))
         else:
-            spec, linear = own.attention, kernels.linear(own.qkv)
-            self.qkv, self.kv = linear, linear.ending(2 * spec.kv_heads * spec.head_dim)
+            spec = attention.attention
+            self.qkv = qkv = kernels.linear(attention.qkv)
+            self.kv = qkv.last_outputs(2 * spec.kv_heads * spec.head_dim)
             self.attention = kernels.attention(spec)
             self.state = LayerState(spec.kv_heads, 2, spec.head_dim, kernels.dtype)
-        self.out = kernels.linear(own.out)
+        self.out = kernels.linear(attention.out)
         mlp = weights.mlp(index)
         self.mlp = Mlp(mlp, kernels) if isinstance(mlp, MlpWeights) else MoE(mlp, kernels)
+
+    def _use_torch_attention(self, attention: MLAAttention | HiddenAttention) -> None:
+        self.attention = attention
+        self.qkv = attention.qkv
+        self.kv = attention.kv
+        self.state = attention.state
 
     def parts(self) -> LayerParts:
         assert isinstance(self.mlp, Mlp)
@@ -65,38 +69,39 @@ class Decoder(Model):
         tensors: Tensors | None = None,
         ranks: TensorParallelGroup | None = None,
     ) -> None:
-        """`tensors` stand in for the folder's own. With `ranks` it is one rank's shard."""
+        """Load `tensors` if given, and otherwise the folder's checkpoint. With `ranks`, load one rank's shard."""
         self.spec = spec = read_spec(folder)
         self.kernels = kernels
         self.ranks = ranks = ranks or TensorParallelGroup()
-        self.slices = min(ranks.degree, state_heads(spec))
+        self.slices = min(ranks.degree, cached_heads(spec))
         self._form = form
-        self._on_kernels_alone = form == "kv" and ranks.degree == 1 and not isinstance(spec, DeepSeekSpec)
-        self.replayable = kernels.replayable and self._on_kernels_alone
-        _check_form(spec, form, kernels.dtype)
-        self._read(folder, tensors)
+        self._uses_only_kernels = form == "kv" and ranks.degree == 1 and not isinstance(spec, DeepSeekSpec)
+        self.replayable = kernels.replayable and self._uses_only_kernels
+        _check_pool_form(spec, form, kernels.dtype)
+        self._load_weights(folder, tensors)
 
     def with_weights(self, folder: Path) -> Self:
-        twin = copy.copy(self)
-        twin._read(folder)
-        return twin
+        updated = copy.copy(self)
+        updated._load_weights(folder)
+        return updated
 
-    def _read(self, folder: Path, tensors: Tensors | None = None) -> None:
-        spec, kernels, form, self.folder = self.spec, self.kernels, self._form, folder
+    def _load_weights(self, folder: Path, tensors: Tensors | None = None) -> None:
+        self.folder = folder
+        spec, kernels, form = self.spec, self.kernels, self._form
         weights = Weights(tensors or open_checkpoint(folder, spec), spec, kernels.device, kernels.dtype, self.ranks)
-        # The head goes first: it is the largest tensor, and its passing copies then add nothing to the peak.
+        # The LM head is the largest tensor. Loading it first keeps its temporary copies from raising peak memory.
         head, tied = weights.head()
         self._head = kernels.linear(head)
         del head  # The kernels may have packed a copy of their own.
         self._embedding = None if tied else weights.embedding()
         self._positions = None if spec.rotary else weights.learned_positions()
-        positions = Positions(spec.rotary or Rotary(), kernels.device)
-        self._layers = [Layer(weights, index, kernels, form, positions) for index in range(len(spec.layers))]
+        rope = RopeTable(spec.rotary or Rotary(), kernels.device)
+        self._layers = [DecoderLayer(weights, index, kernels, form, rope) for index in range(len(spec.layers))]
         self._stack = None
-        if self._on_kernels_alone:
+        if self._uses_only_kernels:
             self._stack = kernels.stack([layer.parts() for layer in self._layers], spec.parallel_residual)
         self.states = [layer.state for layer in self._layers]
-        if form == "kv":  # the others are no larger than hidden states
+        if form == "kv":  # The other pool forms are already no larger than hidden states.
             self.hidden_states = [LayerState(1, 1, spec.hidden_size, kernels.dtype)] * (len(spec.layers) - 1)
         self.fingerprint = Fingerprint(
             dtype=str(kernels.dtype).removeprefix("torch."),
@@ -108,14 +113,15 @@ class Decoder(Model):
         return Batch(spans, self.spec.rotary or Rotary(), self.kernels.device)
 
     def embed(self, tokens: Sequence[int] | Tensor, batch: Batch) -> Tensor:
-        """The first layer's input."""
+        """Return the first layer's input, [rows, hidden_size]."""
         ids = torch.as_tensor(tokens, device=self.kernels.device)
         if self.ranks.degree == 1:
             hidden = self._embedding_rows(ids)
         else:
-            own = self.ranks.shard_range(self.spec.vocab_size)
-            nearest = ids.clamp(own[0], own[-1])
-            hidden = self.ranks.all_reduce(self._embedding_rows(nearest - own[0]) * (nearest == ids)[:, None])
+            shard = self.ranks.shard_range(self.spec.vocab_size)
+            clamped = ids.clamp(shard[0], shard[-1])
+            in_shard = (clamped == ids)[:, None]
+            hidden = self.ranks.all_reduce(self._embedding_rows(clamped - shard[0]) * in_shard)
         return hidden if self._positions is None else hidden + self._positions[batch.positions]
 
     @torch.inference_mode()
@@ -139,10 +145,12 @@ class Decoder(Model):
         predict: Sequence[int],
         watcher: LayerWatcher | None = None,
     ) -> Tensor:
-        """`forward`, from the first layer's input."""
-        ranks, stacked = self.ranks, 0
+        """Do what `forward` does, starting from the embedded tokens."""
+        ranks = self.ranks
+        drops_rows = len(predict) < batch.rows
+        stacked = 0
         if self._stack and not watcher:
-            stacked = len(pages) - (len(predict) < batch.rows)
+            stacked = len(pages) - 1 if drops_rows else len(pages)
             hidden = self._stack(hidden, batch, pages[:stacked])
         for index in range(stacked, len(self._layers)):
             layer, layer_pages = self._layers[index], pages[index]
@@ -150,8 +158,8 @@ class Decoder(Model):
             layer.attention.store(qkv, batch, layer_pages)
             if watcher:
                 watcher(index, hidden)
-            if layer is self._layers[-1] and len(predict) < batch.rows:
-                # All state is written, and the rest of this layer matters only to rows that predict.
+            if layer is self._layers[-1] and drops_rows:
+                # The KV cache is complete, so the rest of the last layer runs only on rows that need logits.
                 if not predict:
                     ranks.barrier(batch.device)
                     return torch.empty(0, self.spec.vocab_size)
@@ -166,14 +174,17 @@ class Decoder(Model):
 
     @torch.inference_mode()
     def project_layer(self, index: int, hidden: Tensor, batch: Batch, pages: Sequence[Tensor]) -> None:
-        """Write one layer's keys and values from its input, as `forward` would have."""
+        """Write one layer's KV cache from its input hidden states, as `forward` would have."""
         layer = self._layers[index]
         layer.attention.store(layer.kv(hidden), batch, pages[index])
 
     def project(
         self, tokens: Sequence[int], spans: Sequence[Span], pages: Sequence[Tensor], inputs: Iterable[Tensor]
     ) -> None:
-        """Rebuild every layer, from the tokens and the inputs of the layers after the first, which the leader has."""
+        """Write every layer's KV cache from hidden states, without running attention or MLPs.
+
+        `inputs` has the input of each layer after the first. The leader's values are broadcast to the other ranks.
+        """
         batch = self.batch(spans)
         for index, hidden in enumerate(chain([self.embed(tokens, batch)], map(self.ranks.broadcast, inputs))):
             self.project_layer(index, hidden, batch, pages)
@@ -183,18 +194,19 @@ class Decoder(Model):
         return self._head.weight_rows(rows) if self._embedding is None else self._embedding[rows]
 
     def _last_rows(self, batch: Batch, chosen: Sequence[int]) -> tuple[list[int], Batch]:
+        """Return the last row of each chosen span, and a batch of only those rows."""
         rows = [row + end - start - 1 for row, start, end, _ in batch.span_table[list(chosen)].tolist()]
         spans = [batch.spans[index] for index in chosen]
         return rows, self.batch([Span(span.blocks, span.end - 1, span.end) for span in spans])
 
 
-def _check_form(spec: ModelSpec, form: PoolForm, dtype: torch.dtype) -> None:
+def _check_pool_form(spec: ModelSpec, form: PoolForm, dtype: torch.dtype) -> None:
     if isinstance(spec, DeepSeekSpec) and form != "kv":
-        raise SetupError(f"pool_form {form} is not for latent attention, whose pool already keeps the compressed form")
-    kv = len(spec.layers) * 2 * spec.kv_heads * spec.head_dim * dtype.itemsize
-    hidden = len(spec.layers) * spec.hidden_size * (1 if form == "hidden-fp8" else dtype.itemsize)
-    if form != "kv" and hidden >= kv:
+        raise SetupError(f"pool_form {form} is not for MLA, whose KV cache is already a compressed latent")
+    kv_bytes = len(spec.layers) * 2 * spec.kv_heads * spec.head_dim * dtype.itemsize
+    hidden_bytes = len(spec.layers) * spec.hidden_size * (1 if form == "hidden-fp8" else dtype.itemsize)
+    if form != "kv" and hidden_bytes >= kv_bytes:
         raise SetupError(
-            f"pool_form {form} would save no memory on this model: it takes {hidden:,} bytes a token, "
-            f"and K and V take {kv:,}"
+            f"pool_form {form} would save no memory on this model: it takes {hidden_bytes:,} bytes a token, "
+            f"and the KV cache takes {kv_bytes:,}"
         )

@@ -1,4 +1,4 @@
-"""Finds a model's files, in a folder or on the Hugging Face hub. It needs no torch."""
+"""Finds a model's files, in a folder or on the Hugging Face hub. This module does not import torch."""
 
 import json
 from pathlib import Path
@@ -13,7 +13,7 @@ from kvrelay.errors import ModelError
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 ADAPTER_FILE = "adapter_model.safetensors"
-DESCRIPTION_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
+METADATA_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 
 
 def resolve_commit(model: str, revision: str | None) -> str | None:
@@ -26,18 +26,18 @@ def resolve_commit(model: str, revision: str | None) -> str | None:
 
 
 def locate(model: str, revision: str | None = None, *, weights: bool = True, code: bool = False) -> Path:
-    """The folder that `model` names, downloaded from the hub unless it is a folder already."""
+    """Return the model's folder, downloading it from the hub unless `model` is a local folder."""
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
-    folder = _download(model, DESCRIPTION_FILES + ["*.py"] * code, revision)
+    folder = _download(model, [*METADATA_FILES, "*.py"] if code else METADATA_FILES, revision)
     if weights:
         _download(model, [SINGLE_FILE, *shard_names(folder)], revision=folder.name)
     return folder
 
 
 def locate_config(model: str) -> Path:
-    """Its config.json, and nothing else of it. `model` may also be that file."""
+    """Return the path of the model's config.json, downloading only that file. `model` may also be the file itself."""
     path = Path(model).expanduser()
     if path.is_file():
         return path
@@ -77,7 +77,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _without_contradictions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A parser keeps only the last value of a repeated key, which would undo a user's edit further up the file."""
+    """Refuse a key with two values. json would keep the last, and silently undo a user's edit higher in the file."""
     content: dict[str, Any] = {}
     for key, value in pairs:
         if key in content and content[key] != value:
@@ -97,9 +97,10 @@ def shard_names(folder: Path) -> list[str]:
 def weight_files(folder: Path) -> list[Path]:
     """Return the checkpoint's files. A folder that holds two checkpoints is refused.
 
-    `save_pretrained` leaves an earlier whole file beside new shards, and an earlier index beside a new whole file.
+    `save_pretrained` leaves an old single file beside new shards, and an old index beside a new single file.
     """
-    single, shards = folder / SINGLE_FILE, [folder / name for name in shard_names(folder)]
+    single = folder / SINGLE_FILE
+    shards = [folder / name for name in shard_names(folder)]
     if not single.exists() and not shards:
         raise ModelError(
             f"{folder} has no {SINGLE_FILE} or {SHARD_INDEX}. Only safetensors are read; transformers' "

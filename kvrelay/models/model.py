@@ -1,4 +1,4 @@
-"""What an engine asks of a model, whichever back end runs it."""
+"""The interface between the engine and a model, which both back ends implement."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -15,17 +15,17 @@ from kvrelay.models.serialization import Record
 from kvrelay.results import Backend
 
 LayerWatcher = Callable[[int, Tensor], None]
-"""Called with a layer's index and its input [rows, hidden_size], once the layer's pages are written."""
+"""A callback that gets a layer's index and input [rows, hidden_size] once that layer's KV cache is written."""
 
 
 @dataclass(frozen=True)
 class Fingerprint:
-    """Everything that state depends on besides tokens. Models may share state only if all of it is equal."""
+    """All that a KV cache depends on besides tokens. Models share KV cache only if their fingerprints are equal."""
 
     dtype: str
     config: str
     weights: str
-    """A hash of every tensor, which is also what names a version of them."""
+    """A hash of every tensor. It also identifies the version of the weights."""
 
     @property
     def cache_name(self) -> str:
@@ -42,30 +42,30 @@ class SpecLimits(Protocol):
 
 
 class Model(ABC):
-    """It holds no state of any sequence: `pages` come with each call."""
+    """A model's weights and forward pass. It holds no KV cache: the caller passes `pages` to each call."""
 
     backend: Backend
     spec: SpecLimits
     kernels: Kernels
     fingerprint: Fingerprint
     folder: Path
-    """Where its weights were read."""
+    """The folder that the weights were read from."""
     states: Sequence[LayerState]
-    """What the pool keeps for each token. Outside this package that is called `kv`, whatever its form."""
+    """The layout of each layer's KV cache. Other packages call it `kv` even if it holds latents or hidden states."""
     slices: int = 1
-    """`states` are one of so many slices of the heads, where other ranks have the rest."""
+    """The number of slices that tensor parallelism splits the KV heads into. `states` describes one slice."""
     hidden_states: Sequence[LayerState] = ()
-    """The inputs of every layer but the first, if `states` can be rebuilt from them."""
+    """The layout of the inputs of every layer but the first. It is empty if they cannot be projected to KV cache."""
     snapshot_states: Sequence[LayerState] = ()
-    """State that does not grow with the tokens, and cannot be cut at one. One block of these holds a sequence's."""
+    """The layout of recurrent state, which has a fixed size and cannot be cut at a token. A snapshot is one block."""
     immovable: str | None = None
-    """Why its state can be neither shared nor sent."""
+    """The reason why the model's cache can be neither reused nor transferred, or None if it can."""
     loads_beside_steps: bool = True
     """Whether `with_weights` may run while another thread is in `forward`."""
 
     @abstractmethod
     def with_weights(self, folder: Path) -> Self:
-        """A twin with that folder's tensors, which can use the same pages. The folder needs no config."""
+        """Return a copy with `folder`'s weights, which can use the same pages. The folder needs no config."""
 
     @abstractmethod
     def forward(
@@ -76,9 +76,9 @@ class Model(ABC):
         predict: Sequence[int],
         watcher: LayerWatcher | None = None,
     ) -> Tensor:
-        """Write the spans' state, and give float32 logits for what follows each span listed in `predict`.
+        """Write the spans' KV cache, and return float32 next-token logits for the spans whose indices are in `predict`.
 
-        `pages` has a tensor for each of `states`, and then for each of `snapshot_states`.
+        `pages` has a tensor for each of `states`, and then one for each of `snapshot_states`.
         """
 
     def new_pool(self, blocks: int) -> PageStore:

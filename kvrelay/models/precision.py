@@ -10,7 +10,7 @@ from kvrelay.models.checkpoint import Checkpoint
 from kvrelay.models.weights import DERIVED_TENSORS, OTHER_HEADS
 
 KEPT_IN_FLOAT32 = re.compile(r".*\.e_score_correction_bias")
-"""The tuned back end holds a MoE router's bias in float32 under any dtype, as transformers does for most families."""
+"""The tuned back end keeps a MoE router's bias in float32 under any dtype, as transformers does for most families."""
 CHUNK_VALUES = 1 << 22
 
 
@@ -20,11 +20,11 @@ def is_lossless(folder: Path, dtype: torch.dtype) -> bool:
     Only tensors of another dtype are read, and the first value that would be rounded ends the search.
     """
     return all(
-        _survives(tensor, dtype)
+        _round_trips(tensor, dtype)
         for name, tensor in Checkpoint(folder, prefix="").floats_other_than(dtype)
         if not any(pattern.fullmatch(name) for pattern in (DERIVED_TENSORS, OTHER_HEADS, KEPT_IN_FLOAT32))
     )
 
 
-def _survives(tensor: Tensor, dtype: torch.dtype) -> bool:
+def _round_trips(tensor: Tensor, dtype: torch.dtype) -> bool:
     return all(torch.equal(chunk.to(dtype).to(chunk.dtype), chunk) for chunk in tensor.flatten().split(CHUNK_VALUES))

@@ -1,4 +1,4 @@
-"""Picks the back end: kvrelay's own decoder wherever it implements the whole config, and otherwise transformers'."""
+"""Picks the back end: `tuned` if kvrelay's decoder implements the whole config, and otherwise `general`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -11,7 +11,7 @@ from kvrelay.models.general.config import GeneralSpec, read_general_spec
 from kvrelay.models.hub import read_json
 from kvrelay.models.model import Model
 from kvrelay.models.spec import ModelSpec
-from kvrelay.models.tensor_parallel import degrees
+from kvrelay.models.tensor_parallel import valid_degrees
 from kvrelay.results import PoolForm
 
 
@@ -29,10 +29,10 @@ def check_tp_degree(setting: str, degree: int, spec: ModelSpec | GeneralSpec, fo
         return
     if not isinstance(spec, ModelSpec):
         raise SetupError(f"{setting} is {degree}, but tensor parallelism needs the tuned back end, and {spec.why}")
-    if degree not in degrees(spec):
+    if degree not in valid_degrees(spec):
         raise SetupError(
             f"{setting} is {degree}, which does not divide this model's {spec.heads} query heads and "
-            f"{spec.kv_heads} key and value heads; these do: {', '.join(map(str, degrees(spec)))}"
+            f"{spec.kv_heads} KV heads; these do: {', '.join(map(str, valid_degrees(spec)))}"
         )
     if form != "kv":
         raise SetupError(f"{setting} is {degree}, and with pool_form {form} every rank would hold the whole pool")
@@ -41,7 +41,7 @@ def check_tp_degree(setting: str, degree: int, spec: ModelSpec | GeneralSpec, fo
 def load_model(
     folder: Path, kernels: Callable[[str | None], Kernels], form: PoolForm = "kv", trust_code: bool = False
 ) -> Model:
-    """`kernels` gives the set of that name, or for None the one that the settings ask for."""
+    """Load the model. `kernels(name)` returns the named kernel set, and `kernels(None)` the configured one."""
     spec = select_spec(folder, trust_code)
     if isinstance(spec, ModelSpec):
         return Decoder(folder, kernels(None), form)

@@ -1,4 +1,4 @@
-"""The text that a model's configuration is hashed as in cache keys.
+"""Serializes a model's configuration to the text that cache keys hash.
 
 This is a stored format. Disk caches and contexts.sqlite hold keys that were made from it, so a change to any name,
 order or spelling in this file orphans users' caches. The names are labels of the format, and do not follow the classes.
@@ -78,7 +78,7 @@ def general_config_hash(
     states: Sequence[LayerState],
     snapshot_states: Sequence[LayerState],
 ) -> str:
-    """transformers' version is hashed because its code computes the state and decides its layout."""
+    """Hash a general model's config with transformers' version, whose code computes and lays out the KV cache."""
     settings = sorted(item for item in config.items() if item[0] not in ("_name_or_path", "name_or_path"))
     described = (transformers_version, settings, _states(states), _states(snapshot_states))
     return sha256(literal(described).encode()).hexdigest()
@@ -87,10 +87,10 @@ def general_config_hash(
 def _latent(latent: MLASpec) -> Record:
     return Record(
         "Latent",
-        rank=latent.rank,
-        query_rank=latent.query_rank,
-        plain_dim=latent.plain_dim,
-        rotated_dim=latent.rotated_dim,
+        rank=latent.kv_lora_rank,
+        query_rank=latent.q_lora_rank,
+        plain_dim=latent.nope_dim,
+        rotated_dim=latent.rope_dim,
         value_dim=latent.value_dim,
         interleaved=latent.interleaved,
     )
@@ -107,7 +107,7 @@ def _experts(experts: MoESpec) -> Record:
         scoring=experts.scoring,
         groups=experts.groups,
         active_groups=experts.active_groups,
-        group_judges=experts.group_judges,
+        group_judges=experts.scores_per_group,
         normalized=experts.normalized,
         scale=experts.scale,
     )

@@ -1,4 +1,4 @@
-"""Counts a model's weights, state and arithmetic from its config alone, with neither torch nor transformers."""
+"""Counts a model's weights, KV cache and FLOPs from its config, for the planner. It needs no torch or transformers."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -72,42 +72,43 @@ class Shape:
 
     weights: int
     active_weights: int
-    """Those that a token is multiplied by, short of the output layer."""
+    """The weights that one token is multiplied by, excluding the LM head."""
     output_weights: int
     kv_values: int
-    """Of a token. Under latent attention they are the latent's."""
+    """The KV cache values of one token. Under MLA these are the latent and the RoPE key."""
     kv_heads: int
-    """Devices beyond so many each keep a copy of one. The latent counts as one."""
+    """With more devices than this, KV heads are replicated. MLA's latent counts as one head."""
     hidden_values: int
-    """Without the first layer's, which is the token's embedding."""
+    """The hidden state values of one token, excluding the first layer's input, which is the token's embedding."""
     projection_weights: int
-    """Those that make a token's `kv_values` from its hidden states."""
+    """The weights that project a token's hidden states to its `kv_values`."""
     prefill_pair_flops: int
-    """A prompt token's attention to one earlier token."""
+    """The attention FLOPs of one prefill token against one earlier token."""
     decode_pair_flops: int
-    """The same for a stream, which under latent attention works on the wider latent."""
+    """The same for a decode token. It differs under MLA, where decode attends to the wider latent."""
     conv_state_values: int
     recurrent_values: int
-    """With `conv_state_values`, a sequence's state that does not grow. These are in float32, whatever the dtype."""
+    """With `conv_state_values`, a sequence's fixed-size state. Recurrent values are float32 under any dtype."""
     max_positions: int | None
     caveats: tuple[str, ...]
 
 
 def find_shape(model: str) -> Shape:
-    """`model` is a folder or a config file, a built-in shape or its name on the hub, or any other name there."""
+    """Return the shape of a folder, a config file, a built-in model (by any spelling) or a model on the hub."""
     return read_shape(_find_config(model))
 
 
-def read_shape(stated: Config) -> Shape:
+def read_shape(raw_config: Config) -> Shape:
     """Count what transformers would build from the config. A family that has not been checked is refused."""
-    family, config = read_family(stated)
+    family, config = read_family(raw_config)
     count = ConfigReader(config)
-    layers, width = count("num_hidden_layers"), count("hidden_size")
-    mixers = count_mixers(family, count, layers, width)
-    mlp_weights, active_mlp_weights = _mlps(family, count, layers, width)
+    layers, hidden_size = count("num_hidden_layers"), count("hidden_size")
+    mixers = count_mixers(family, count, layers, hidden_size)
+    mlp_weights, active_mlp_weights = _mlps(family, count, layers, hidden_size)
     # OPT's embeddings may be narrower than its layers, with a projection on the way in and another on the way out.
-    embedding_width = count("word_embed_proj_dim", default=width) if config["model_type"] == "opt" else width
-    projections = 0 if embedding_width == width else 2 * embedding_width * width
+    is_opt = config["model_type"] == "opt"
+    embedding_width = count("word_embed_proj_dim", default=hidden_size) if is_opt else hidden_size
+    projections = 0 if embedding_width == hidden_size else 2 * embedding_width * hidden_size
     output = count("vocab_size") * embedding_width
     embeddings = output if config.get("tie_word_embeddings") else 2 * output
     return Shape(
@@ -116,23 +117,24 @@ def read_shape(stated: Config) -> Shape:
         output_weights=output,
         kv_values=mixers.kv_values,
         kv_heads=_kv_heads(family, count),
-        hidden_values=0 if mixers.recurrent_values else (layers - 1) * width,
-        projection_weights=width * mixers.kv_values,
+        hidden_values=0 if mixers.recurrent_values else (layers - 1) * hidden_size,
+        projection_weights=hidden_size * mixers.kv_values,
         prefill_pair_flops=mixers.prefill_pair_flops,
         decode_pair_flops=mixers.decode_pair_flops,
         conv_state_values=mixers.conv_state_values,
         recurrent_values=mixers.recurrent_values,
         max_positions=count("max_position_embeddings", default=0) or None,
-        caveats=_caveats(stated, config, sparse=active_mlp_weights < mlp_weights),
+        caveats=_caveats(raw_config, config, sparse=active_mlp_weights < mlp_weights),
     )
 
 
 def _find_config(model: str) -> Config:
     name = model.lower().replace("_", "-").replace(" ", "-").removeprefix("meta-llama/").removeprefix("deepseek-ai/")
-    for decoration in ("-hf", "-instruct", "-chat"):
-        name = name.removesuffix(decoration)
+    for suffix in ("-hf", "-instruct", "-chat"):
+        name = name.removesuffix(suffix)
     built_in = {key.replace("-", ""): config for key, config in BUILT_IN.items()}
-    if (config := built_in.get(name.removeprefix("meta-").replace("-", ""))) and not Path(model).exists():
+    config = built_in.get(name.removeprefix("meta-").replace("-", ""))
+    if config and not Path(model).exists():
         return config
     try:
         path = locate_config(model)
@@ -147,63 +149,67 @@ def _kv_heads(family: Family, count: ConfigReader) -> int:
     return 1
 
 
-def _mlps(family: Family, count: ConfigReader, layers: int, width: int) -> tuple[int, int]:
+def _mlps(family: Family, count: ConfigReader, layers: int, hidden_size: int) -> tuple[int, int]:
     """Return all of the MLPs' weights, and those that one token uses."""
     if family.mlp == "none":
         return 0, 0
-    unit_weights = width * (2 if family.mlp == "plain" else 3)
+    unit_weights = hidden_size * (2 if family.mlp == "plain" else 3)
     if family.mlp in ("gated", "plain"):
-        usual_size = 4 * width if count.config["model_type"] in ("gpt2", "gptj") else None
+        usual_size = 4 * hidden_size if count.config["model_type"] in ("gpt2", "gptj") else None
         weights = layers * count("intermediate_size", default=usual_size) * unit_weights
         return weights, weights
-    sparse, experts = _sparse_layers(family, count, layers), count("num_experts")
-    always = sparse.layers * (sparse.shared_size * unit_weights + (experts + sparse.shared_gates) * width)
+    sparse = _moe_layers(family, count, layers)
+    experts = count("num_experts")
+    always_active = sparse.layers * (sparse.shared_size * unit_weights + (experts + sparse.shared_gates) * hidden_size)
     if dense_layers := layers - sparse.layers:
         dense_size = count("intermediate_size_mlp" if family.mlp == "llama4_moe" else "intermediate_size")
-        always += dense_layers * dense_size * unit_weights
-    an_expert = sparse.layers * sparse.expert_size * unit_weights
-    return always + experts * an_expert, always + min(experts, count("num_experts_per_tok")) * an_expert
+        always_active += dense_layers * dense_size * unit_weights
+    per_expert = sparse.layers * sparse.expert_size * unit_weights
+    return always_active + experts * per_expert, always_active + min(experts, count("num_experts_per_tok")) * per_expert
 
 
-class _SparseLayers(NamedTuple):
+class _MoELayers(NamedTuple):
     layers: int
     expert_size: int
     shared_size: int = 0
-    """The size of the experts that every token uses, together."""
+    """The total intermediate size of the shared experts, which every token uses."""
     shared_gates: int = 0
 
 
-def _sparse_layers(family: Family, count: ConfigReader, layers: int) -> _SparseLayers:
+def _moe_layers(family: Family, count: ConfigReader, layers: int) -> _MoELayers:
     match family.mlp:
         case "deepseek_moe":
-            size, dense_layers = count("moe_intermediate_size"), count("first_k_dense_replace", default=0)
-            return _SparseLayers(max(0, layers - dense_layers), size, size * count("n_shared_experts", default=0))
+            size = count("moe_intermediate_size")
+            dense_layers = count("first_k_dense_replace", default=0)
+            return _MoELayers(max(0, layers - dense_layers), size, size * count("n_shared_experts", default=0))
         case "qwen_moe":
-            step, shared_size = count("decoder_sparse_step", default=1), count("shared_expert_intermediate_size", 0)
+            step = count("decoder_sparse_step", default=1)
+            shared_size = count("shared_expert_intermediate_size", 0)
             on_step = range(step - 1, layers, step)
-            sparse_layers = len(on_step) - _listed_among(count.listed("mlp_only_layers") or [], on_step)
-            gates = int("shared_expert_intermediate_size" in count.config)
-            return _SparseLayers(sparse_layers, count("moe_intermediate_size"), shared_size, gates)
+            moe_layers = len(on_step) - _listed_among(count.listed("mlp_only_layers") or [], on_step)
+            gates = 1 if "shared_expert_intermediate_size" in count.config else 0
+            return _MoELayers(moe_layers, count("moe_intermediate_size"), shared_size, gates)
         case "llama4_moe":
-            size, listed = count("intermediate_size"), count.listed("moe_layers")
+            size = count("intermediate_size")
+            listed = count.listed("moe_layers")
             if listed is None:
-                return _SparseLayers(layers // count("interleave_moe_layer_step", default=1), size, size)
-            return _SparseLayers(_listed_among(listed, range(layers)), size, size)
-    return _SparseLayers(layers, count("intermediate_size"))
+                return _MoELayers(layers // count("interleave_moe_layer_step", default=1), size, size)
+            return _MoELayers(_listed_among(listed, range(layers)), size, size)
+    return _MoELayers(layers, count("intermediate_size"))
 
 
 def _listed_among(listed: list[Any], layers: range) -> int:
     return len({layer for layer in listed if isinstance(layer, int) and layer in layers})
 
 
-def _caveats(stated: Config, config: Config, sparse: bool) -> tuple[str, ...]:
+def _caveats(raw_config: Config, config: Config, sparse: bool) -> tuple[str, ...]:
     sliding = config.get("sliding_window") and config.get("use_sliding_window", True)
     windowed = sliding or config.get("attention_chunk_size")
     return tuple(
         caveat
         for applies, caveat in (
-            (stated["model_type"] != config["model_type"], "Only the text model is counted."),
-            (stated.get("quantization_config"), "The checkpoint is quantized, and is counted as if it were not."),
+            (raw_config["model_type"] != config["model_type"], "Only the text model is counted."),
+            (raw_config.get("quantization_config"), "The checkpoint is quantized, and is counted as if it were not."),
             (windowed, "Attention is priced without its sliding window, which overstates long prompts."),
             (sparse, "Every step is priced as reading every expert, which overstates small batches."),
         )

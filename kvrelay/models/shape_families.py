@@ -1,6 +1,6 @@
 """The model families that can be counted from a config, and how transformers reads each one's config.
 
-A test holds every entry against the model that transformers builds, with each key changed or left out.
+A test compares every entry with the model that transformers builds, with each key changed or left out.
 """
 
 from collections.abc import Mapping
@@ -18,11 +18,11 @@ class Family:
     """The values that transformers gives to keys that the config leaves out, where they differ from Llama's."""
     mixer: Literal["attention", "latent", "mamba", "mamba2", "delta_net"] = "attention"
     mlp: Literal["gated", "plain", "none", "mixtral", "qwen_moe", "deepseek_moe", "llama4_moe"] = "gated"
-    spellings: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    """The family's own names for a key. No name means that the family ignores the key."""
+    aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The family's own names for a config key. An empty tuple means that the family ignores the key."""
 
 
-def _usual(kv_heads: int | None = None, head_dim: int | None = None, tied: bool = False, **others: Any) -> Config:
+def _defaults(kv_heads: int | None = None, head_dim: int | None = None, tied: bool = False, **others: Any) -> Config:
     return {"num_key_value_heads": kv_heads, "head_dim": head_dim, "tie_word_embeddings": tied, **others}
 
 
@@ -40,11 +40,11 @@ _ROUTED_EXPERTS = {"num_experts": ("n_routed_experts", "num_local_experts")}
 _NO_SHARED_EXPERT = {"shared_expert_intermediate_size": ()}
 _ALWAYS_SPARSE = {"decoder_sparse_step": (), "mlp_only_layers": ()}
 # Gemma 3's published configs leave out whatever equals these.
-_GEMMA_3 = _usual(4, 256, tied=True, num_attention_heads=8, vocab_size=262_208, max_position_embeddings=131_072)
+_GEMMA_3 = _defaults(4, 256, tied=True, num_attention_heads=8, vocab_size=262_208, max_position_embeddings=131_072)
 
 FAMILIES = {
-    "cohere": Family(_usual(tied=True)),
-    "cohere2": Family(_usual(tied=True)),
+    "cohere": Family(_defaults(tied=True)),
+    "cohere2": Family(_defaults(tied=True)),
     "deepseek_v2": Family(
         {"q_lora_rank": 1536, "n_shared_experts": 2},
         "latent",
@@ -57,52 +57,52 @@ FAMILIES = {
         "deepseek_moe",
         _ROUTED_EXPERTS,
     ),
-    "ernie4_5": Family(_usual(2, 128, tied=True)),
-    "exaone4": Family(_usual(32)),
-    "falcon_mamba": Family(_usual(tied=True), "mamba", "none"),
-    "gemma": Family(_usual(16, 256, tied=True)),
-    "gemma2": Family(_usual(4, 256, tied=True)),
+    "ernie4_5": Family(_defaults(2, 128, tied=True)),
+    "exaone4": Family(_defaults(32)),
+    "falcon_mamba": Family(_defaults(tied=True), "mamba", "none"),
+    "gemma": Family(_defaults(16, 256, tied=True)),
+    "gemma2": Family(_defaults(4, 256, tied=True)),
     "gemma3_text": Family(_GEMMA_3),
-    "glm": Family(_usual(2, 128)),
-    "glm4": Family(_usual(2, 128)),
+    "glm": Family(_defaults(2, 128)),
+    "glm4": Family(_defaults(2, 128)),
     "glm4_moe": Family(
-        _usual(8, n_shared_experts=1, first_k_dense_replace=1), mlp="deepseek_moe", spellings=_ROUTED_EXPERTS
+        _defaults(8, n_shared_experts=1, first_k_dense_replace=1), mlp="deepseek_moe", aliases=_ROUTED_EXPERTS
     ),
-    "gpt2": Family(_usual(tied=True), mlp="plain", spellings=_GPT2),
-    "gpt_neox": Family(mlp="plain", spellings=_MULTI_HEAD),
-    "gpt_oss": Family(_usual(8, 64), mlp="mixtral", spellings=_EXPERTS),
-    "gptj": Family(mlp="plain", spellings=_GPT2),
+    "gpt2": Family(_defaults(tied=True), mlp="plain", aliases=_GPT2),
+    "gpt_neox": Family(mlp="plain", aliases=_MULTI_HEAD),
+    "gpt_oss": Family(_defaults(8, 64), mlp="mixtral", aliases=_EXPERTS),
+    "gptj": Family(mlp="plain", aliases=_GPT2),
     "granite": Family(),
-    "granitemoe": Family(mlp="mixtral", spellings=_LOCAL_EXPERTS),
+    "granitemoe": Family(mlp="mixtral", aliases=_LOCAL_EXPERTS),
     "llama": Family(),
-    "llama4_text": Family(_usual(8, 128), mlp="llama4_moe", spellings=_LOCAL_EXPERTS),
-    "mamba": Family(_usual(tied=True), "mamba", "none"),
+    "llama4_text": Family(_defaults(8, 128), mlp="llama4_moe", aliases=_LOCAL_EXPERTS),
+    "mamba": Family(_defaults(tied=True), "mamba", "none"),
     "mamba2": Family(mixer="mamba2", mlp="none"),
-    "minimax_m2": Family(_usual(8, 128), mlp="mixtral", spellings=_EXPERTS),
-    "ministral3": Family(_usual(8, 128)),
-    "mistral": Family(_usual(8)),
-    "mixtral": Family(_usual(8), mlp="mixtral", spellings=_EXPERTS),
+    "minimax_m2": Family(_defaults(8, 128), mlp="mixtral", aliases=_EXPERTS),
+    "ministral3": Family(_defaults(8, 128)),
+    "mistral": Family(_defaults(8)),
+    "mixtral": Family(_defaults(8), mlp="mixtral", aliases=_EXPERTS),
     "olmo": Family(),
     "olmo2": Family(),
     "olmo3": Family(),
-    "olmoe": Family(mlp="mixtral", spellings=_EXPERTS),
-    "opt": Family(_usual(tied=True), mlp="plain", spellings=_MULTI_HEAD | {"intermediate_size": ("ffn_dim",)}),
+    "olmoe": Family(mlp="mixtral", aliases=_EXPERTS),
+    "opt": Family(_defaults(tied=True), mlp="plain", aliases=_MULTI_HEAD | {"intermediate_size": ("ffn_dim",)}),
     "phi": Family(mlp="plain"),
     "phi3": Family(),
-    "phimoe": Family(_usual(8), mlp="mixtral", spellings=_LOCAL_EXPERTS),
-    "qwen2": Family(_usual(32)),
-    "qwen2_moe": Family(_usual(16, shared_expert_intermediate_size=5632), mlp="qwen_moe"),
-    "qwen3": Family(_usual(32, 128)),
+    "phimoe": Family(_defaults(8), mlp="mixtral", aliases=_LOCAL_EXPERTS),
+    "qwen2": Family(_defaults(32)),
+    "qwen2_moe": Family(_defaults(16, shared_expert_intermediate_size=5632), mlp="qwen_moe"),
+    "qwen3": Family(_defaults(32, 128)),
     "qwen3_5_moe_text": Family(
-        _usual(2, 256, shared_expert_intermediate_size=512), "delta_net", "qwen_moe", _ALWAYS_SPARSE
+        _defaults(2, 256, shared_expert_intermediate_size=512), "delta_net", "qwen_moe", _ALWAYS_SPARSE
     ),
-    "qwen3_5_text": Family(_usual(4, 256), "delta_net"),
-    "qwen3_moe": Family(_usual(4), mlp="qwen_moe", spellings=_EXPERTS | _NO_SHARED_EXPERT),
-    "qwen3_next": Family(_usual(2, 256, shared_expert_intermediate_size=512), "delta_net", "qwen_moe"),
-    "seed_oss": Family(_usual(8, 128)),
-    "smollm3": Family(_usual(4, tied=True)),
-    "stablelm": Family(_usual(32), spellings={"head_dim": ()}),
-    "starcoder2": Family(_usual(2, tied=True), mlp="plain"),
+    "qwen3_5_text": Family(_defaults(4, 256), "delta_net"),
+    "qwen3_moe": Family(_defaults(4), mlp="qwen_moe", aliases=_EXPERTS | _NO_SHARED_EXPERT),
+    "qwen3_next": Family(_defaults(2, 256, shared_expert_intermediate_size=512), "delta_net", "qwen_moe"),
+    "seed_oss": Family(_defaults(8, 128)),
+    "smollm3": Family(_defaults(4, tied=True)),
+    "stablelm": Family(_defaults(32), aliases={"head_dim": ()}),
+    "starcoder2": Family(_defaults(2, tied=True), mlp="plain"),
 }
 MULTIMODAL = {
     "gemma3": "gemma3_text",
@@ -111,11 +111,11 @@ MULTIMODAL = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
 }
-"""Families whose `text_config` describes a decoder, and that decoder's family where it names none."""
+"""Families whose `text_config` describes a decoder, each with the decoder's family if that config omits it."""
 
 
 def read_family(config: Config) -> tuple[Family, Config]:
-    """Return the config's family, and its decoder's config with the usual names for keys and the defaults filled in."""
+    """Return the config's family, and its decoder's config with canonical key names and defaults filled in."""
     name = str(config.get("model_type"))
     if name in MULTIMODAL and isinstance(config.get("text_config"), dict):
         config = {"model_type": MULTIMODAL[name], **config["text_config"]}
@@ -126,14 +126,14 @@ def read_family(config: Config) -> tuple[Family, Config]:
     for key in _foreign_keys(family):
         if config.get(key):
             raise ModelError(f"config.json sets {key}, which cannot be planned for a {name} model")
-    usual = {key: value for key, value in config.items() if key not in family.spellings}
-    for key, names in family.spellings.items():
-        stated = [config[name] for name in names if name in config]
-        if any(value != stated[0] for value in stated):
+    canonical = {key: value for key, value in config.items() if key not in family.aliases}
+    for key, names in family.aliases.items():
+        values = [config[name] for name in names if name in config]
+        if any(value != values[0] for value in values):
             raise ModelError(f"config.json has different values for {' and '.join(names)}, which mean the same")
-        if stated:
-            usual[key] = stated[0]
-    return family, {**family.defaults, **usual}
+        if values:
+            canonical[key] = values[0]
+    return family, {**family.defaults, **canonical}
 
 
 def _foreign_keys(family: Family) -> list[str]:

@@ -1,4 +1,4 @@
-"""A decoder's shape and behaviour, with each family's own vocabulary gone.
+"""The tuned decoder's description of a model, in the same terms for every family.
 
 serialization.py lists the fields that enter cache keys.
 """
@@ -22,7 +22,7 @@ class ModelSpec:
     vocab_size: int
     max_positions: int
     unscaled_positions: int | None = None
-    """The config's own length, where linear RoPE scaling extends it to `max_positions`. Cache keys hash this one."""
+    """The config's length, if linear RoPE scaling extends it to `max_positions`. Cache keys hash this length."""
     hidden_size: int
     mlp_size: int
     heads: int
@@ -38,28 +38,30 @@ class ModelSpec:
     out_bias: bool
     mlp_bias: bool
     rotary: Rotary | None = field(repr=False)
-    """None where positions are learned. Its last bits vary by processor, so the fingerprint leaves it out."""
+    """It is None for learned position embeddings. Cache keys omit it, because its last bits vary by processor."""
     rotary_settings: str = ""
     query_key_norm: bool = False
     parallel_residual: bool = False
-    """Whether the MLP reads the layer's input rather than attention's result."""
+    """Whether the MLP reads the layer's input instead of the attention output, as in GPT-NeoX."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MLASpec:
-    """A key is `plain_dim` values made from the latent, and `rotated_dim` that all heads share."""
+    """Multi-head latent attention. A key is `nope_dim` values from the latent, then `rope_dim` shared by all heads."""
 
-    rank: int
-    query_rank: int | None
-    plain_dim: int
-    rotated_dim: int
+    kv_lora_rank: int
+    q_lora_rank: int | None
+    nope_dim: int
+    rope_dim: int
     value_dim: int
     interleaved: bool
-    """Whether the checkpoint rotates neighbours together, where the kernels pair the first half with the second."""
+    """Whether the checkpoint's RoPE pairs adjacent values. The kernels pair the first half with the second."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MoESpec:
+    """From layer `first_layer` on, each token uses `active` of `count` routed experts, and all `shared` experts."""
+
     count: int
     active: int
     size: int
@@ -68,8 +70,8 @@ class MoESpec:
     scoring: Literal["softmax", "sigmoid"]
     groups: int
     active_groups: int
-    group_judges: int
-    """A group is ranked by the sum of so many of its best experts' scores."""
+    scores_per_group: int
+    """The router scores an expert group by the sum of this many of its highest expert scores."""
     normalized: bool
     scale: float
 

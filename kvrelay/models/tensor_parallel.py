@@ -1,4 +1,4 @@
-"""Tensor parallelism inside the decoder: which part of each layer a rank has, and how the ranks join their results."""
+"""Tensor parallelism in the tuned decoder: each rank's shard of a layer, and the collectives between ranks."""
 
 from typing import Any
 
@@ -9,68 +9,69 @@ from torch.nn import functional
 from kvrelay.models.spec import DeepSeekSpec, ModelSpec
 
 
-def state_heads(spec: ModelSpec) -> int:
-    """All heads of latent attention share one vector."""
+def cached_heads(spec: ModelSpec) -> int:
+    """Return the number of heads in the KV cache. Under MLA, all query heads share one latent."""
     return 1 if isinstance(spec, DeepSeekSpec) else spec.kv_heads
 
 
-def degrees(spec: ModelSpec) -> list[int]:
-    """Each rank gets as many query heads, and either as many K and V heads or one that it shares with others."""
-    kv, narrowest = state_heads(spec), spec.experts.size if isinstance(spec, DeepSeekSpec) else spec.mlp_size
-    candidates = range(1, min(spec.heads, narrowest) + 1)
-    return [degree for degree in candidates if spec.heads % degree == 0 and 0 in (kv % degree, degree % kv)]
+def valid_degrees(spec: ModelSpec) -> list[int]:
+    """Return the degrees that split the query heads evenly, and either split or replicate the KV heads evenly."""
+    kv_heads = cached_heads(spec)
+    mlp_size = spec.experts.size if isinstance(spec, DeepSeekSpec) else spec.mlp_size
+    candidates = [degree for degree in range(1, min(spec.heads, mlp_size) + 1) if spec.heads % degree == 0]
+    return [degree for degree in candidates if kv_heads % degree == 0 or degree % kv_heads == 0]
 
 
 class TensorParallelGroup:
-    """One rank's view of its worker. Every rank must make the same calls in the same order. Alone, they do nothing."""
+    """One rank's handle on its group. All ranks must call the collectives in one order. At degree 1 they are no-ops."""
 
     def __init__(self, rank: int = 0, degree: int = 1) -> None:
         self.rank = rank
         self.degree = degree
         self.is_leader = rank == 0
         self.process_group: Any = None
-        """A back end of torch.distributed, once the ranks have met."""
+        """The torch.distributed process group, which is set once all ranks have connected."""
 
     def shard_range(self, count: int, rank: int | None = None) -> range:
-        """Its share of so many things. Where they are fewer than the ranks, neighbours have the same one."""
+        """Return a rank's shard of `count` items. With fewer items than ranks, adjacent ranks replicate one item."""
         rank = self.rank if rank is None else rank
         start = rank * count // self.degree
         return range(start, max(start + 1, (rank + 1) * count // self.degree))
 
     def shard_slice(self, count: int, width: int = 1) -> slice:
-        """The same, where each thing is `width` neighbouring values."""
+        """Return this rank's `shard_range` as a slice of values, where each item is `width` adjacent values."""
         part = self.shard_range(count)
         return slice(part.start * width, part.stop * width)
 
     def on_leader(self, term: Tensor | None) -> Tensor | None:
-        """For what must enter a sum once, and not once for each rank."""
+        """Return `term` on the leader and None elsewhere, so that an all-reduce adds a bias or residual only once."""
         return term if self.is_leader else None
 
     def all_reduce(self, partial: Tensor) -> Tensor:
-        """In place."""
+        """Sum `partial` over all ranks, in place."""
         if self.degree > 1:
             self.process_group.allreduce([partial]).wait()
         return partial
 
     def broadcast(self, tensor: Tensor) -> Tensor:
-        """The leader's, which overwrites the others'."""
+        """Overwrite `tensor` on every rank with the leader's."""
         if self.degree > 1:
             self.process_group.broadcast([tensor]).wait()
         return tensor
 
     def gather(self, columns: Tensor, count: int) -> Tensor:
-        """From each rank's `part` of so many columns, the leader gets them all."""
+        """Return all `count` columns on the leader, given each rank's shard. Other ranks get their own shard back."""
         if self.degree == 1:
             return columns
         padded = functional.pad(columns, (0, -(-count // self.degree) - columns.shape[1]))
-        with torch.inference_mode(False):  # gloo fills them on a thread of its own
-            parts = [torch.empty_like(padded) for _ in range(self.degree * self.is_leader)]
+        with torch.inference_mode(False):  # gloo fills these on its own thread, which is not in inference mode.
+            parts = [torch.empty_like(padded) for _ in range(self.degree)] if self.is_leader else []
         self.process_group.gather([parts] if self.is_leader else [], [padded]).wait()
         if not self.is_leader:
             return columns
         return torch.cat([part[:, : len(self.shard_range(count, rank))] for rank, part in enumerate(parts)], dim=1)
 
     def barrier(self, device: torch.device) -> None:
-        """The device goes no further until every rank's has come this far."""
+        """Block this rank's device until every rank's device has reached this point."""
         if self.degree > 1:
             self.all_reduce(torch.zeros(1, device=device))

@@ -1,4 +1,4 @@
-"""The files beside a checkpoint's tensors that say how it reads and ends text. An update sends them to be checked."""
+"""The names of a model's config and tokenizer files. A weight update sends these so that they can be checked."""
 
 CONFIG_FILES = ("generation_config.json", "config.json")
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tekken.json", "added_tokens.json")

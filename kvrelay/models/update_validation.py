@@ -1,4 +1,4 @@
-"""What loading would let through in new weights for a running model: another config, or training that diverged."""
+"""Refuses new weights that would load but must not be served: those of another config, or of diverged training."""
 
 from dataclasses import fields
 from pathlib import Path
@@ -13,39 +13,43 @@ from kvrelay.models.model import Model, SpecLimits
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.weights import DERIVED_TENSORS
 
-INCIDENTAL = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "_token_id")
-"""The endings of keys that trainers change, and that have no bearing on the logits."""
+IGNORED_KEY_SUFFIXES = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "_token_id")
+"""Trainers change the config keys that end in these, and none of them affects the logits."""
 
 
 def validate_new_weights(model: Model, folder: Path) -> None:
     if (folder / "config.json").exists():
-        served, new = _settings(model.spec), _settings_in(folder, model.spec)
+        served = _settings(model.spec)
+        new = _settings_in(folder, model.spec)
         for key in sorted(served.keys() & new.keys()):
             if served[key] != new[key]:
                 values = f"{new[key]!r:.200}, and the running one's is {served[key]!r:.200}"
                 raise ModelError(f"config.json describes another model: its {key} is {values}")
-    if name := next((name for name in not_finite(folder) if not DERIVED_TENSORS.fullmatch(name)), None):
-        raise ModelError(f"{name} holds a NaN or an infinity")
+    for name in not_finite(folder):
+        if not DERIVED_TENSORS.fullmatch(name):
+            raise ModelError(f"{name} holds a NaN or an infinity")
 
 
 def _settings(spec: SpecLimits) -> dict[str, Any]:
     if isinstance(spec, GeneralSpec):
-        return _bearing(spec.config.to_dict())
+        return _without_ignored_keys(spec.config.to_dict())
     assert isinstance(spec, ModelSpec)
     return {field.name: getattr(spec, field.name) for field in fields(spec) if field.repr}
 
 
-def _settings_in(folder: Path, like: SpecLimits) -> dict[str, Any]:
-    if not isinstance(like, GeneralSpec):
+def _settings_in(folder: Path, served: SpecLimits) -> dict[str, Any]:
+    if not isinstance(served, GeneralSpec):
         return _settings(read_spec(folder))
-    stated = read_config(folder)
+    raw_config = read_config(folder)
     try:
-        # By the running config's class, so that no code which the new one names is run.
-        return _bearing(type(like.config).from_dict(dict(stated)).to_dict() | {"model_type": stated["model_type"]})
-    except Exception as error:  # transformers' validators share no base class
-        raise ModelError(f"config.json is not a valid {like.config.model_type} config: {error!r}") from error
+        # Parse with the running config's class, so that no code named by the new config runs.
+        return _without_ignored_keys(
+            type(served.config).from_dict(dict(raw_config)).to_dict() | {"model_type": raw_config["model_type"]}
+        )
+    except Exception as error:  # transformers' validation errors have no common base class.
+        raise ModelError(f"config.json is not a valid {served.config.model_type} config: {error!r}") from error
 
 
-def _bearing(config: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if not str(key).endswith(INCIDENTAL)}
-    return {key: _bearing(value) if isinstance(value, dict) else value for key, value in kept.items()}
+def _without_ignored_keys(config: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if not str(key).endswith(IGNORED_KEY_SUFFIXES)}
+    return {key: _without_ignored_keys(value) if isinstance(value, dict) else value for key, value in kept.items()}

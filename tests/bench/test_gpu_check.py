@@ -7,6 +7,7 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -17,6 +18,7 @@ from kvrelay.bench.gpu import checks, supervisor, tokens
 from kvrelay.bench.gpu.supervisor import STAGES, Stage, run_stages
 from kvrelay.bench.gpu.workload import Workload
 from kvrelay.kernels.batch import FixedBatch
+from kvrelay.kernels.reference import ReferenceKernels
 
 needs_triton = pytest.mark.skipif(not find_spec("triton") or torch.cuda.is_available(), reason="needs the interpreter")
 
@@ -90,19 +92,31 @@ def test_a_stage_that_fails_in_any_way_does_not_stop_the_rest(tmp_path, monkeypa
     assert set(psutil.Process().children()) <= set(before)
 
 
-def wrong_rows(stage, scratch):
+def wrong_rows(stage, scratch, workload=Workload):
     rows = {}
-    stage(Workload.of(True, scratch), lambda name, ok=True, **_: rows.update({name: ok}))
+    stage(workload.of(True, scratch), lambda name, ok=True, **_: rows.update({name: ok}))
     return [name for name, ok in rows.items() if not ok]
 
 
 @needs_triton
 @pytest.mark.slow
-def test_the_kernels_stage_notices_lost_pages(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvrelay.kernels.gpu.packing.DeviceCopier.copy", lambda *_: None)
-    monkeypatch.setattr(Workload, "shapes", {"tiny": Workload.of(True, tmp_path).grouped_query})
+def test_the_kernels_stage_notices_lost_pages(tmp_path):
+    from kvrelay.kernels.gpu.layers import TritonKernels
+
+    class CopiesNothing(TritonKernels):
+        def copier(self, layers):
+            return SimpleNamespace(copy=lambda *_: None)
+
+    class Faulty(Workload):
+        @property
+        def configs(self):
+            return {"tiny": self.grouped_query}
+
+        def kernels(self):
+            return CopiesNothing(torch.device("cpu"), torch.float16)
+
     paths = ["restore by kv", "restore by hidden", "copy during prefill"]
-    assert wrong_rows(checks.check_kernels, tmp_path) == [f"tiny {path}" for path in paths]
+    assert wrong_rows(checks.check_kernels, tmp_path, Faulty) == [f"tiny {path}" for path in paths]
 
 
 @needs_triton
@@ -112,7 +126,13 @@ def test_the_graphs_stage_notices_stale_block_tables(tmp_path, monkeypatch):
     assert wrong_rows(checks.check_graphs, tmp_path) == ["1 streams", "3 streams"]
 
 
-def test_the_tokens_stage_notices_attention_that_sees_no_context(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvrelay.bench.gpu.workload._has_interpreter", lambda: False)
-    monkeypatch.setattr("kvrelay.kernels.reference.ReferenceAttention.store", lambda *_: None)
-    assert len(wrong_rows(tokens.check_tokens, tmp_path)) == 3
+def test_the_tokens_stage_notices_attention_that_sees_no_context(tmp_path):
+    class StoresNothing(ReferenceKernels):
+        def attention(self, spec):
+            return SimpleNamespace(store=lambda *_: None, attend=super().attention(spec).attend)
+
+    class Faulty(Workload):
+        def kernels(self):
+            return StoresNothing(torch.device("cpu"), torch.float16)
+
+    assert len(wrong_rows(tokens.check_tokens, tmp_path, Faulty)) == 3

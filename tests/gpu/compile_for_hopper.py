@@ -41,19 +41,19 @@ def compile_only(function, grid):
 
 triton.runtime.driver.set_active(AbsentHopper())
 triton.JITFunction.__getitem__ = compile_only
-torch.set_flush_denormal(True)  # results are whatever was in memory
+torch.set_flush_denormal(True)  # No kernel runs, so results are uninitialized memory.
 
 model = build_decoder(json.loads(sys.argv[1]), TritonKernels(torch.device("cpu"), getattr(torch, sys.argv[2])))
 Engine(model, 64).calibrate()
 at_start = len(compiled)
-rig = ModelHarness(model, 17, 40, 33)
+harness = ModelHarness(model, 17, 40, 33)
 for tokens in (1, 16, 39):
-    rig.offer(tokens)
-    for way in RESTORE_METHODS:
-        rig.restore(way)
+    harness.prepare_restore(tokens)
+    for method in RESTORE_METHODS:
+        harness.restore(method)
 for streams in (1, 3, 16, 17):
-    rig.decode(dict.fromkeys(range(streams), 39))
-rig.paged.forward([1] * 8, [Span(rig.blocks[0], 39, 40), Span(rig.blocks[1], 9, 16)], [0])
+    harness.decode(dict.fromkeys(range(streams), 39))
+harness.paged.forward([1] * 8, [Span(harness.blocks[0], 39, 40), Span(harness.blocks[1], 9, 16)], [0])
 
 kernels = [
     {"name": k.name, "shared": k.metadata.shared, "wgmma": "wgmma" in k.asm["ptx"], "bytes": len(k.asm["cubin"])}

@@ -1,4 +1,4 @@
-"""The GPU path. Without a GPU, its kernels run in Triton's interpreter, whose products of bfloat16 are wrong."""
+"""Tests of the GPU code. Without a GPU, kernels run in Triton's interpreter, whose bfloat16 products are wrong."""
 
 from importlib.util import find_spec
 
@@ -7,7 +7,7 @@ import torch
 
 collect_ignore_glob = [] if find_spec("triton") else ["*"]
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-DTYPES = [torch.float32, torch.float16, *[torch.bfloat16] * torch.cuda.is_available()]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16] if DEVICE.type == "cuda" else [torch.float32, torch.float16]
 
 
 def triton_kernels(dtype):

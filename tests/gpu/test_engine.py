@@ -17,7 +17,7 @@ from tests.support.engines import finish, load, reference, run, submit, tokens_o
 
 
 def counting_recorder(replays):
-    """Without a GPU, a replay runs the action again. It still has only the fixed tensors to tell it of the step."""
+    """Without a GPU, a replay runs the action again. It still reads the step only from the fixed tensors."""
     record = CudaRecorder() if DEVICE.type == "cuda" else lambda action: action
 
     def recorder(action):
@@ -50,14 +50,14 @@ def test_a_pool_of_hidden_states_runs_but_is_not_recorded(multi_head_folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["kv", "hidden", "recompute"])
-def test_each_restore_gives_the_references_logits(multi_head_folder, way):
-    rig = ModelHarness(Decoder(multi_head_folder, triton_kernels(torch.float32)), 2, 22, 16)
-    rig.offer(21)
-    assert bool(rig.restore(way)) == (way != "recompute")
+@pytest.mark.parametrize("method", ["kv", "hidden", "recompute"])
+def test_each_restore_gives_the_references_logits(multi_head_folder, method):
+    harness = ModelHarness(Decoder(multi_head_folder, triton_kernels(torch.float32)), 2, 22, 16)
+    harness.prepare_restore(21)
+    assert bool(harness.restore(method)) == (method != "recompute")
     exact = ModelHarness(load(multi_head_folder, kernels="reference"), 1, 22, 22)
-    exact.tokens = rig.tokens
-    torch.testing.assert_close(rig.decode({1: 21})[0].cpu(), exact.prefill(0, 22), atol=1e-4, rtol=1e-4)
+    exact.tokens = harness.tokens
+    torch.testing.assert_close(harness.decode({1: 21})[0].cpu(), exact.prefill(0, 22), atol=1e-4, rtol=1e-4)
 
 
 def test_a_layer_is_announced_only_once_the_device_has_written_it(monkeypatch):

@@ -20,7 +20,7 @@ def test_norm_bias_activation_gate_and_residual(kernels, activation, gated, cent
     dtype, outputs = kernels.dtype, 2100
     spec = random_linear(70, outputs, dtype, activation=activation, gated=gated, norm=random_norm(70, dtype, centered))
     spec = replace(spec, bias=torch.randn(outputs).to(dtype) if gated or centered else None)
-    x, residual = (torch.randn(3, 70) + 1).to(dtype), torch.randn(3, outputs // (1 + gated)).to(dtype)
+    x, residual = (torch.randn(3, 70) + 1).to(dtype), torch.randn(3, outputs // (2 if gated else 1)).to(dtype)
     expected = EXACT.linear(widened(spec))(x.float(), residual.float())
     assert_close(kernels.linear(moved(spec, DEVICE))(x.to(DEVICE), residual.to(DEVICE)) / 2, expected / 2, dtype)
 
@@ -35,14 +35,14 @@ def test_norm_bias_activation_gate_and_residual(kernels, activation, gated, cent
         (9, 9, 6, 0, None, True),
     ],
 )
-def test_attention_over_scattered_pages(kernels, heads, kv_heads, head_dim, pairs, window, normed):
+def test_paged_attention_equals_the_reference(kernels, heads, kv_heads, head_dim, pairs, window, normed):
     dtype = kernels.dtype
     norms = [random_norm(head_dim, dtype, centered=False) if normed else None for _ in "qk"]
     spec = AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, window, *norms)
     tested, exact = kernels.attention(moved(spec, DEVICE)), EXACT.attention(widened(spec))
     rotary = Rotary(tuple(0.7**pair for pair in range(pairs)), scale=1.1)
     blocks = torch.randperm(60).view(3, 20).tolist()
-    # The first sequence has a long past. Slots that were never written must not reach a result.
+    # The first sequence has a long context. Slots that were never written must not reach a result.
     pages = torch.full((60, kv_heads, 2, 16, head_dim), torch.nan, dtype=dtype)
     pages[blocks[0][:15]] = torch.randn(15, *pages.shape[1:]).to(dtype)
     pages = pages.to(DEVICE)
@@ -62,7 +62,7 @@ def test_attention_over_scattered_pages(kernels, heads, kv_heads, head_dim, pair
 @pytest.mark.parametrize("tokens", [1, 16, 37])
 @pytest.mark.parametrize("layers", [range(3), range(1, 2)], ids=str)
 @pytest.mark.parametrize("states", [STATES, [*STATES[:2], STATES[0]]], ids=["bytes", "words"])
-def test_pages_pack_to_the_hosts_own_bytes_and_unpack_nowhere_else(tokens, layers, states):
+def test_the_device_copier_packs_like_the_hosts_and_writes_only_the_target_blocks(tokens, layers, states):
     copier = triton_kernels(torch.float32).copier
     host, device = PageStore(states, 8, CPU), PageStore(states, 8, DEVICE, copier=copier)
     source, target, size = (

@@ -61,13 +61,13 @@ def test_activations_far_from_zero(kernels, activation):
     assert_close(kernels.linear(spec)(x), EXACT.linear(widened(spec))(x.float()), kernels.dtype)
 
 
-def test_a_layer_gives_up_its_rows_and_its_last_outputs(kernels):
+def test_a_layer_returns_its_weight_rows_and_its_last_outputs(kernels):
     spec = random_linear(33, 100, kernels.dtype, bias=torch.randn(100).to(kernels.dtype), float_output=True)
     layer, x, rows = kernels.linear(spec), torch.randn(3, 33).to(kernels.dtype), torch.tensor([99, 0, 37])
     assert layer(x).dtype == torch.float32
     assert torch.equal(layer.weight_rows(rows), spec.weight[rows])
-    assert torch.equal(layer.ending(30)(x)[:, -30:], layer(x)[:, -30:])
-    assert layer.ending(30)(x).shape[1] < 70
+    assert torch.equal(layer.last_outputs(30)(x)[:, -30:], layer(x)[:, -30:])
+    assert layer.last_outputs(30)(x).shape[1] < 70
 
 
 def awkward_weights(kind):
@@ -128,7 +128,7 @@ def test_a_row_outside_a_layer_never_reaches_the_compiled_code(kernels, row):
     ("heads", "kv_heads", "head_dim", "pairs", "window", "normed"),
     [(9, 3, 64, 32, None, False), (2, 2, 128, 64, 150, True), (14, 1, 80, 10, 5, False), (3, 3, 6, 0, None, True)],
 )
-def test_attention_over_scattered_pages(kernels, heads, kv_heads, head_dim, pairs, window, normed):
+def test_paged_attention_equals_the_reference(kernels, heads, kv_heads, head_dim, pairs, window, normed):
     dtype = kernels.dtype
     norms = [random_norm(head_dim, dtype, centered=False) if normed else None for _ in "qk"]
     spec = AttentionSpec(heads, kv_heads, head_dim, head_dim**-0.5, window, *norms)
@@ -149,11 +149,22 @@ def test_attention_over_scattered_pages(kernels, heads, kv_heads, head_dim, pair
 
 
 @pytest.mark.parametrize("window", [None, 200])
-def test_streams_that_share_pages_get_the_bits_that_each_would_alone(kernels, window):
+def test_decoding_on_a_shared_prefix_is_bit_identical_to_decoding_alone(kernels, window):
     attention, pages = kernels.attention(AttentionSpec(6, 2, 64, 0.125, window)), torch.randn(400, 2, 2, 16, 64)
     pages, own = pages.to(kernels.dtype), iter(range(100, 400))
-    book, other = list(range(40)), [*range(9), *range(50, 81)]
-    prefixes = [book, other[:30], book[:8], [], book, book[:33], other, book[:7], book, book[:16]] * 2
+    document, other = list(range(40)), [*range(9), *range(50, 81)]
+    prefixes = [
+        document,
+        other[:30],
+        document[:8],
+        [],
+        document,
+        document[:33],
+        other,
+        document[:7],
+        document,
+        document[:16],
+    ] * 2
     ends = [16 * len(prefix) + beyond for prefix, beyond in zip(prefixes, itertools.cycle([1, 150, 17]), strict=False)]
     spans = [Span([*p, *itertools.islice(own, 10)], end - 1, end) for p, end in zip(prefixes, ends, strict=True)]
     qkv = torch.randn(len(spans), 10 * 64).to(kernels.dtype)

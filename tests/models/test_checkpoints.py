@@ -99,7 +99,7 @@ def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):
         locate(str(tmp_path / "absent"))
 
 
-def test_the_context_ends_where_rotary_frequencies_would_change(folder):
+def test_the_context_ends_where_rope_frequencies_would_change(folder):
     factors = {"short_factor": [1.0] * 8, "long_factor": [2.0] * 8, "original_max_position_embeddings": 128}
     tiny.edit_config(folder, rope_parameters={"rope_type": "longrope", "rope_theta": 1e4, **factors})
     assert read_spec(folder).max_positions == 128

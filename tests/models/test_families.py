@@ -68,13 +68,13 @@ def test_greedy_tokens_and_logprobs_equal_transformers(variant, kernels):
 
 
 @pytest.mark.parametrize("kernels", KERNEL_SETS)
-def test_each_layer_rebuilds_its_state_from_its_input(variant, kernels):
-    peer, folder = variant
+def test_each_layer_projects_its_kv_cache_from_its_input(variant, kernels):
+    hf_model, folder = variant
     model = load(folder, "float32", kernels)
     computed, rebuilt = (PageStore(model.states, 10, torch.device("cpu")) for _ in range(2))
     blocks, inputs = list(range(10)), {}
     model.forward(PROMPT, [Span(blocks, 0, 150)], computed.layers, [], inputs.__setitem__)
-    expected_inputs = peer(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states
+    expected_inputs = hf_model(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states
     for layer in range(3):
         torch.testing.assert_close(inputs[layer], expected_inputs[layer][0], atol=1e-3, rtol=1e-3)
         for start, end in ((70, 150), (0, 70)):
@@ -85,7 +85,7 @@ def test_each_layer_rebuilds_its_state_from_its_input(variant, kernels):
 
 
 @pytest.mark.parametrize("kernels", vector_sets())
-def test_vector_kernels_give_the_same_bits_however_a_prompt_is_cut(variant, kernels):
+def test_vector_kernels_give_the_same_bits_however_a_prefill_is_chunked(variant, kernels):
     model = Decoder(variant[1], select_kernels("cpu", "bfloat16", kernels))
     outcomes = [
         [event.sampled for event in run(Engine(model, 256, chunk), PROMPT, max_tokens=4, logprobs=5)]

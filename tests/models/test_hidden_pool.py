@@ -36,7 +36,7 @@ def test_a_batch_gives_the_references_tokens_in_half_the_bytes(folder, kernels):
     assert engine.hidden.store.bytes_per_token == 0
 
 
-def test_in_fp8_it_takes_a_quarter_and_stays_close(folder):
+def test_an_fp8_pool_takes_a_quarter_of_the_bytes_and_keeps_the_logits_close(folder):
     prompt, logits, sizes = tiny.prompt(48, 0), [], []
     for form in ("kv", "hidden-fp8"):
         model = load(folder, "bfloat16", "auto", form)
@@ -47,8 +47,8 @@ def test_in_fp8_it_takes_a_quarter_and_stays_close(folder):
     assert sizes[0] == 4 * sizes[1] and torch.cosine_similarity(*logits, dim=0) > 0.97
 
 
-def test_it_is_refused_with_the_numbers_where_it_saves_nothing(tiny_folder):
-    with pytest.raises(SetupError, match="takes 768 bytes a token, and K and V take 768"):
+def test_a_hidden_pool_is_refused_with_the_numbers_where_it_saves_nothing(tiny_folder):
+    with pytest.raises(SetupError, match="takes 768 bytes a token, and the KV cache takes 768"):
         load(tiny_folder, "float32", "auto", "hidden")
 
 
@@ -60,7 +60,7 @@ def test_each_form_has_a_cache_of_its_own(multi_head_folder):
 
 
 @pytest.mark.parametrize("form", ["hidden", "hidden-fp8"])
-async def test_its_state_is_handed_off_as_it_is(multi_head_folder, form):
+async def test_a_hidden_pool_is_handed_off_unchanged(multi_head_folder, form):
     async with local_cluster(multi_head_folder, pool_form=form, link_limit=1e6) as cluster:
         for seed, options in enumerate(
             [{}, {"restore": "auto"}, {"restore": "hidden"}, {"codec": "int8"} if form != "hidden" else {}]

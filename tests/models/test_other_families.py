@@ -1,4 +1,4 @@
-"""Latent attention and the general back end against transformers, on tiny random weights."""
+"""MLA and the general back end against transformers, on tiny random weights."""
 
 import functools
 import json
@@ -43,7 +43,7 @@ def test_greedy_tokens_and_logprobs_equal_transformers_beside_another_request(na
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3", "gemma3_text", "qwen3_next", "mamba"])
-def test_bfloat16_keeps_its_way_of_moving_state_and_stays_near_float32(name, tmp_path_factory):
+def test_bfloat16_keeps_the_cache_movable_and_stays_near_float32(name, tmp_path_factory):
     wide, narrow = (load(saved(name, tmp_path_factory), dtype) for dtype in ("float32", "bfloat16"))
     assert not narrow.immovable and narrow.fingerprint != wide.fingerprint
     [exact], [rounded] = (run(Engine(m, 256), PROMPT[:20], max_tokens=1, logprobs=20) for m in (wide, narrow))
@@ -51,7 +51,7 @@ def test_bfloat16_keeps_its_way_of_moving_state_and_stays_near_float32(name, tmp
 
 
 @pytest.mark.parametrize("name", ["qwen3_next", "mamba"])
-def test_a_prefix_is_reused_from_snapshots_and_one_is_taken_where_prompts_part(name, tmp_path_factory):
+def test_a_prefix_is_reused_from_snapshots_and_one_is_taken_where_prompts_diverge(name, tmp_path_factory):
     engine = Engine(load(saved(name, tmp_path_factory)), 1024)
 
     def resident(prompt, count=1):
@@ -76,7 +76,7 @@ def test_more_requests_than_blocks_or_slots_all_finish_rightly(pool_tokens, slot
     assert not (engine.pool.held or engine.snapshots.pool.held)
 
 
-def test_a_model_that_takes_up_its_state_only_a_token_at_a_time_is_fed_so(tmp_path_factory, monkeypatch):
+def test_a_model_without_chunked_prefill_is_fed_a_token_at_a_time(tmp_path_factory, monkeypatch):
     kind = type(peer("mamba"))
     forward = kind.forward
 
@@ -102,7 +102,7 @@ def test_state_that_a_chunk_would_lose_is_kept_even_where_bfloat16s_logits_hide_
         engine = Engine(model, 256, chunk_tokens)
         run(engine, PROMPT[:97], max_tokens=1)
         [slot] = engine.snapshots.pool.find(engine.snapshots.pool.findable_keys())
-        return [part.float() for part in model._layout.fixed_parts(engine.snapshots.store.layers[0][slot].flatten())]
+        return [part.float() for part in model.layout.fixed_parts(engine.snapshots.store.layers[0][slot].flatten())]
 
     assert all(a.dist(b) < 0.05 * a.norm() for a, b in zip(state_after(96), state_after(94), strict=True))
 
@@ -164,11 +164,11 @@ def test_a_pool_of_hidden_states_is_refused(name, tmp_path_factory):
         load(saved(name, tmp_path_factory), form="hidden")
 
 
-def test_deepseeks_drafting_layer_and_its_own_code_are_left_aside(tmp_path_factory, tmp_path):
+def test_deepseeks_mtp_layer_and_remote_code_are_ignored(tmp_path_factory, tmp_path):
     folder = copy_of("deepseek_v3", tmp_path_factory, tmp_path)
     tiny.edit_config(folder, auto_map={"AutoModel": "own.Model"}, topk_method="noaux_tc", scoring_func="sigmoid")
-    drafting = {f"model.layers.3.{name}.weight": torch.ones(2) for name in ("eh_proj", "enorm")}
-    edit_tensors(folder, lambda tensors: tensors.update(drafting))
+    mtp_layer = {f"model.layers.3.{name}.weight": torch.ones(2) for name in ("eh_proj", "enorm")}
+    edit_tensors(folder, lambda tensors: tensors.update(mtp_layer))
     assert load(folder).fingerprint == load(saved("deepseek_v3", tmp_path_factory)).fingerprint
 
 

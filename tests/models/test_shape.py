@@ -47,8 +47,8 @@ OTHERS_KEYS = {
 }
 
 
-def matrix_weights(stated):
-    config = transformers.AutoConfig.for_model(**copy.deepcopy(stated))
+def matrix_weights(raw_config):
+    config = transformers.AutoConfig.for_model(**copy.deepcopy(raw_config))
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config)
     left_out = re.compile("wpe|embed_positions|norm|bias")
@@ -57,43 +57,43 @@ def matrix_weights(stated):
 
 def small_config(family):
     """Return transformers' default config with few layers and experts."""
-    stated = transformers.AutoConfig.for_model(family).to_dict()
-    return {key: SMALL.get(key, value) for key, value in stated.items() if key not in BY_LAYER}
+    raw_config = transformers.AutoConfig.for_model(family).to_dict()
+    return {key: SMALL.get(key, value) for key, value in raw_config.items() if key not in BY_LAYER}
 
 
-def edits(stated):
+def edits(raw_config):
     """Yield the config with each count or switch left out, null or changed, and with other families' keys added."""
-    for key, value in stated.items():
+    for key, value in raw_config.items():
         if isinstance(value, int | None) and "token_id" not in key:
-            yield f"no {key}", {name: kept for name, kept in stated.items() if name != key}
+            yield f"no {key}", {name: kept for name, kept in raw_config.items() if name != key}
             for changed in {None, not value if isinstance(value, bool) else 2 * (value or 1)} - {value}:
-                yield f"{key}={changed}", stated | {key: changed}
+                yield f"{key}={changed}", raw_config | {key: changed}
     for key, value in OTHERS_KEYS.items():
-        yield f"{key}={value}", stated | {key: value}
+        yield f"{key}={value}", raw_config | {key: value}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_familys_weights_are_those_that_transformers_builds(family):
-    assert read_shape(stated := small_config(family)).weights == matrix_weights(stated)
+    assert read_shape(raw_config := small_config(family)).weights == matrix_weights(raw_config)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_an_edited_config_is_counted_as_transformers_builds_it_or_refused(family):
     ratios = {}
-    for edit, stated in edits(small_config(family)):
+    for edit, raw_config in edits(small_config(family)):
         with suppress(ModelError):
-            counted = read_shape(stated).weights
+            counted = read_shape(raw_config).weights
             with suppress(Exception):  # transformers builds nothing from some edits, so they have no right count.
-                ratios[edit] = counted / matrix_weights(stated)
+                ratios[edit] = counted / matrix_weights(raw_config)
     assert len(ratios) > 20 and {edit: ratio for edit, ratio in ratios.items() if ratio != 1} == {}
 
 
 def test_llama_4_with_experts_in_every_other_layer_has_400_billion_weights():
     text = {"num_hidden_layers": 48, "num_local_experts": 128, "num_experts_per_tok": 1, "interleave_moe_layer_step": 2}
-    stated = {"model_type": "llama4", "text_config": small_config("llama4_text") | text}
-    shape = read_shape(stated)
-    assert shape.weights == matrix_weights(stated) and round(shape.weights / 1e9, 1) == 400.7
+    raw_config = {"model_type": "llama4", "text_config": small_config("llama4_text") | text}
+    shape = read_shape(raw_config)
+    assert shape.weights == matrix_weights(raw_config) and round(shape.weights / 1e9, 1) == 400.7
     assert round((shape.active_weights + 2 * shape.output_weights) / 1e9) == 17
 
 
@@ -113,14 +113,14 @@ def test_built_in_shapes_have_their_published_sizes_under_any_spelling(name, bil
     assert round((shape.active_weights + shape.output_weights) / 1e9, 1) == active_billions
 
 
-def test_state_is_as_large_as_the_engines(tiny_folder):
+def test_the_kv_cache_is_as_large_as_the_engines(tiny_folder):
     shape, model = find_shape(str(tiny_folder)), load(tiny_folder)
     sizes = [sum(state.bytes_per_token for state in states) for states in (model.states, model.hidden_states)]
     assert [4 * shape.kv_values, 4 * shape.hidden_values] == sizes
 
 
 @pytest.mark.parametrize("name", ["mamba", "mamba2", "qwen3_next"])
-def test_state_of_a_fixed_size_is_as_large_as_the_engines(name, tmp_path_factory):
+def test_recurrent_state_is_as_large_as_the_engines(name, tmp_path_factory):
     folder = families.saved(name, tmp_path_factory)
     sizes, model = state_sizes(find_shape(str(folder)), 2), load(folder, "bfloat16")
     assert sizes.kv == sum(state.bytes_per_token for state in model.states)
@@ -157,8 +157,8 @@ def test_a_config_that_cannot_be_counted_names_the_key(changes, problem):
         read_shape(BUILT_IN["llama-3-8b"] | changes)
 
 
-def test_what_is_only_approximated_is_said():
-    stated = {"model_type": "mistral3", "text_config": BUILT_IN["llama-3-8b"], "quantization_config": {"bits": 4}}
-    caveats = read_shape(stated).caveats
+def test_each_approximation_has_a_caveat():
+    raw_config = {"model_type": "mistral3", "text_config": BUILT_IN["llama-3-8b"], "quantization_config": {"bits": 4}}
+    caveats = read_shape(raw_config).caveats
     assert len(caveats) == 2 and "Only the text model" in caveats[0] and "quantized" in caveats[1]
     assert not find_shape("llama-3-8b").caveats

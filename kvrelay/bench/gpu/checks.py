@@ -15,55 +15,57 @@ from kvrelay.engine.graphs import Action, CudaRecorder, PagedModel
 from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.reference import ReferenceKernels
 
-SLACK = 2.0
-"""The kernels may be this many times as far from float32 as plain torch is in the same dtype."""
+ERROR_RATIO = 2.0
+"""The kernels' error against float32 may be this many times that of plain torch in the same dtype."""
 REPLAY_TOLERANCE = 0.1
-"""A padded batch rounds differently, by a few percent of a row's logits. A stale table or token moves them wholly."""
+"""Padding a batch changes a row's logits by a few percent. A stale block table or token changes them entirely."""
 REPLAYED_STEPS = 2
 
 
 def check_kernels(workload: Workload, report: Report) -> None:
     kernels = workload.kernels()
     report("kernels", set=kernels.name, dtype=str(kernels.dtype))
-    tokens = workload.context_tokens - 3  # so that the last block is not full
-    for name, shape in workload.shapes.items():
-        for path, error, allowed in _errors(workload.shallow(shape), kernels, tokens):
+    tokens = workload.context_tokens - 3  # This leaves the last block partly filled.
+    for name, config in workload.configs.items():
+        for path, error, allowed in _errors(workload.shallow(config), kernels, tokens):
             report(f"{name} {path}", ok=error <= allowed, rms_error=error, allowed=allowed)
 
 
-def _errors(shape: ModelConfig, kernels: Kernels, tokens: int) -> Iterator[tuple[str, float, float]]:
-    """Yield each path that a request can take, its logits' distance from float32's, and the distance allowed."""
+def _errors(config: ModelConfig, kernels: Kernels, tokens: int) -> Iterator[tuple[str, float, float]]:
+    """Yield the name of each code path, its logits' RMS error against float32, and the error allowed."""
     lengths = {0: tokens, 1: tokens // 3, 2: tokens // 2}
 
     def computed(kernels: Kernels) -> tuple[ModelHarness, Tensor]:
-        """The logits after each prompt, and then after each one's next token."""
-        rig = ModelHarness(build_decoder(shape, kernels), len(lengths), tokens + 1, tokens * 2 // 3)
-        prefilled = torch.stack([rig.prefill(sequence, length) for sequence, length in lengths.items()])
-        return rig, torch.stack((prefilled, rig.decode(lengths)))
+        """Return the harness, and the logits of each sequence's prefill and then of its first decode step."""
+        harness = ModelHarness(build_decoder(config, kernels), len(lengths), tokens + 1, tokens * 2 // 3)
+        prefilled = torch.stack([harness.prefill(sequence, length) for sequence, length in lengths.items()])
+        return harness, torch.stack((prefilled, harness.decode(lengths)))
 
     exact, plain = (computed(ReferenceKernels(kernels.device, dtype))[1] for dtype in (torch.float32, kernels.dtype))
-    allowed = SLACK * float(_rms(plain - exact))
-    rig, logits = computed(kernels)
+    allowed = ERROR_RATIO * float(_rms(plain - exact))
+    harness, logits = computed(kernels)
     yield "prefill", float(_rms(logits[0] - exact[0])), allowed
     yield "decode", float(_rms(logits[1] - exact[1])), allowed
 
-    rig.offer(tokens)
-    for way in RESTORE_METHODS:
-        rig.spoil(-1)
-        rig.restore(way)
-        yield f"restore by {way}", float(_rms(rig.decode({-1: tokens}) - exact[1, 0])), allowed
-    rig.spoil(0)
-    rig.spoil(-1)
-    rig.hand_off()
-    yield "copy during prefill", float(_rms(rig.decode({-1: tokens}) - exact[1, 0])), allowed
+    harness.prepare_restore(tokens)
+    for method in RESTORE_METHODS:
+        harness.poison(-1)
+        harness.restore(method)
+        yield f"restore by {method}", float(_rms(harness.decode({-1: tokens}) - exact[1, 0])), allowed
+    harness.poison(0)
+    harness.poison(-1)
+    harness.hand_off()
+    yield "copy during prefill", float(_rms(harness.decode({-1: tokens}) - exact[1, 0])), allowed
 
 
 def check_graphs(workload: Workload, report: Report) -> None:
-    """A dry run's replay runs the recorded step again, which still has only the fixed tensors to read."""
+    """Compare CUDA graph replays with eager steps. A dry run replays by rerunning the step on the fixed tensors."""
     model = build_decoder(workload.shallow(workload.grouped_query), workload.kernels())
-    tokens, most_streams = workload.context_tokens, max(workload.replayed_streams)
-    rig, replays = ModelHarness(model, most_streams, tokens, tokens), 0
-    eager, graphed = PagedModel(model, rig.store.layers), rig.paged
+    tokens = workload.context_tokens
+    harness = ModelHarness(model, max(workload.replayed_streams), tokens, tokens)
+    eager = PagedModel(model, harness.store.layers)
+    graphed = harness.paged
+    replays = 0
     record = CudaRecorder() if workload.on_gpu else lambda action: action
 
     def counted(replay: Action) -> None:
@@ -75,18 +77,19 @@ def check_graphs(workload: Workload, report: Report) -> None:
     for count in workload.replayed_streams:
         lengths = {row: tokens - REPLAYED_STEPS - row * 37 % (tokens // 2) for row in range(count)}
         steps = [{row: length + step for row, length in lengths.items()} for step in range(REPLAYED_STEPS)]
-        rig.paged = eager
+        harness.paged = eager
         for row, length in lengths.items():
-            rig.spoil(row)
-            rig.prefill(row, length)
+            harness.poison(row)
+            harness.prefill(row, length)
         # The replays go first, so that each reads only KV cache that a prefill or an earlier replay wrote.
-        rig.paged, replays = graphed, 0
-        found = torch.stack([rig.decode(step).clone() for step in steps])
+        harness.paged = graphed
+        replays = 0
+        found = torch.stack([harness.decode(step).clone() for step in steps])
         replayed_steps = replays
-        replay_s = median_s(workload, partial(rig.decode, steps[-1]))
-        rig.paged = eager
-        expected = torch.stack([rig.decode(step) for step in steps])
-        eager_s = median_s(workload, partial(rig.decode, steps[-1]))
+        replay_s = median_s(workload, partial(harness.decode, steps[-1]))
+        harness.paged = eager
+        expected = torch.stack([harness.decode(step) for step in steps])
+        eager_s = median_s(workload, partial(harness.decode, steps[-1]))
         error = float((_rms(found - expected, dim=-1) / _rms(expected, dim=-1)).max())
         report(
             f"{count} streams",

@@ -1,15 +1,15 @@
-"""The least time that a decode step can take."""
+"""The lower bound that memory bandwidth puts on the time of a decode step."""
 
 from typing import NamedTuple
 
 
 class MemoryFloor(NamedTuple):
-    """A step reads the weights and its streams' KV cache once, at best at the memory's measured rate."""
+    """A decode step reads the weights and its sequences' KV cache once, at best at the measured memory bandwidth."""
 
     bytes_per_s: float
     weight_bytes: int
     kv_bytes_per_token: int
 
     def step_s(self, context_tokens: float) -> float:
-        """`context_tokens` are those of all of the step's streams together."""
+        """Return the least time of a step whose sequences have `context_tokens` in total."""
         return (self.weight_bytes + context_tokens * self.kv_bytes_per_token) / self.bytes_per_s

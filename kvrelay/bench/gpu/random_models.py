@@ -1,4 +1,4 @@
-"""Models of well-known shapes, with weights that are made on the device."""
+"""Builds models of well-known architectures, with random weights that are generated on the device."""
 
 import json
 import tempfile
@@ -11,32 +11,19 @@ from torch import Tensor
 
 from kvrelay.kernels.interface import Kernels
 from kvrelay.models.decoder import Decoder
+from kvrelay.models.shape import BUILT_IN
 
 ModelConfig = Mapping[str, object]
-"""A config.json."""
+"""The contents of a config.json."""
 
-LLAMA: ModelConfig = {"model_type": "llama", "num_hidden_layers": 32, "hidden_size": 4096, "num_attention_heads": 32}
-LLAMA_3_8B: ModelConfig = {
-    **LLAMA,
-    "num_key_value_heads": 8,
-    "intermediate_size": 14_336,
-    "vocab_size": 128_256,
-    "max_position_embeddings": 8192,
-    "rope_theta": 500_000.0,
-}
-LLAMA_2_7B: ModelConfig = {
-    **LLAMA,
-    "num_key_value_heads": 32,
-    "intermediate_size": 11_008,
-    "vocab_size": 32_000,
-    "max_position_embeddings": 4096,
-}
+LLAMA_3_8B: ModelConfig = {**BUILT_IN["llama-3-8b"], "rope_theta": 500_000.0}
+LLAMA_2_7B: ModelConfig = BUILT_IN["llama-2-7b"]
 GAINS = {"q_proj": 2.0, "lm_head": 4.0}
-"""Attention is made sharp enough that a lost page changes the answer, and logits as peaked as a trained model's."""
+"""These gains make attention sharp enough that a lost page changes the answer, and logits as peaked as real ones."""
 
 
 class RandomTensors:
-    """A checkpoint in which each tensor follows from its name, and is exact in any of the model's dtypes."""
+    """A checkpoint whose tensors are seeded by their names. They are rounded to bfloat16 for every dtype."""
 
     def __init__(self, device: torch.device) -> None:
         self._generator = torch.Generator(device)
@@ -58,7 +45,7 @@ class RandomTensors:
         return "random"
 
 
-def build_decoder(shape: ModelConfig, kernels: Kernels) -> Decoder:
+def build_decoder(config: ModelConfig, kernels: Kernels) -> Decoder:
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(shape))
+        Path(folder, "config.json").write_text(json.dumps(config))
         return Decoder(Path(folder), kernels, tensors=RandomTensors(kernels.device))

@@ -1,4 +1,4 @@
-"""A worker whose weights are made on the device, which saves writing and reading 16 GB."""
+"""Runs a worker whose weights are generated on the device, which saves writing and reading a 16 GB checkpoint."""
 
 import gc
 import threading

@@ -15,50 +15,51 @@ from kvrelay import AsyncClient
 from kvrelay.api.listeners import listen
 from kvrelay.api.server import new_service, read_tokenizer
 from kvrelay.bench.gpu.checkpoints import write_checkpoint, write_without_weights
+from kvrelay.bench.gpu.harness import RESTORE_METHODS
 from kvrelay.bench.gpu.random_worker import run_worker
 from kvrelay.bench.gpu.stage import Report
 from kvrelay.bench.gpu.streams import Load, time_streams
-from kvrelay.bench.gpu.tokens import Judge, random_prompt
+from kvrelay.bench.gpu.tokens import TransformersChecker, random_prompt
 from kvrelay.bench.gpu.workload import Workload
 from kvrelay.bench.hosts import child, two_hosts
 from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
 from kvrelay.errors import SetupError
 from kvrelay.protocol.messages import WorkerInfo
-from kvrelay.results import RestoreMethod
 from kvrelay.settings import Settings
 from kvrelay.transport.handshake import new_secret
 
-HAND_OFFS: tuple[RestoreMethod, ...] = ("kv", "hidden", "recompute")
 SERVED_STREAMS = (1, 64, 256)
 
 
 def check_hand_off(workload: Workload, report: Report) -> None:
-    """Two workers share the device. They load a checkpoint from disk, as those of `kvrelay serve` do."""
-    folder, secret, shape = workload.scratch / "model", new_secret(), workload.shallow(workload.multi_head)
-    write_checkpoint(shape, folder, torch.device(workload.device))
+    """Check each restore method between two workers on one device. They load from disk, as in `kvrelay serve`."""
+    folder = workload.scratch / "model"
+    secret = new_secret()
+    config = workload.shallow(workload.multi_head)
+    write_checkpoint(config, folder, torch.device(workload.device))
     pool_tokens = 2 * (workload.prompt_tokens + workload.checked_tokens + BLOCK_TOKENS)
     settings = {"model": folder.as_posix(), "state_dir": workload.scratch.as_posix(), "pool_tokens": pool_tokens}
     start = partial(child, secret=secret, part="worker", settings={**settings, **workload.worker_settings})
 
-    async def hand_off(workers: list[WorkerInfo], judge: Judge) -> None:
+    async def hand_off(workers: list[WorkerInfo], checker: TransformersChecker) -> None:
         async with _gateway(folder, workers, secret) as address, AsyncClient(address) as client:
-            for index, way in enumerate(HAND_OFFS):
-                prompt = random_prompt(workload.prompt_tokens - index, int(str(shape["vocab_size"])))
+            for index, method in enumerate(RESTORE_METHODS):
+                prompt = random_prompt(workload.prompt_tokens - index, int(str(config["vocab_size"])))
                 answer = await client.generate(
                     prompt,
                     max_tokens=workload.checked_tokens,
                     temperature=0,
                     ignore_eos=True,
                     route="remote",
-                    restore=way,
+                    restore=method,
                 )
-                figures = await asyncio.to_thread(judge.figures, prompt, answer.choices[0].token_ids)
-                # A failed transfer is mended by recomputing, so right tokens alone do not show that state moved.
+                figures = await asyncio.to_thread(checker.figures, prompt, answer.choices[0].token_ids)
+                # A failed transfer falls back to recompute, so correct tokens do not prove that the KV cache moved.
                 sources = answer.report.tokens
-                restored = {"kv": sources.kv, "hidden": sources.hidden, "recompute": sources.computed}[way]
+                restored = {"kv": sources.kv, "hidden": sources.hidden, "recompute": sources.computed}[method]
                 figures["ok"] = figures["ok"] and restored == len(prompt) and answer.report.decode_worker == "decode-0"
                 report(
-                    f"restore by {way}",
+                    f"restore by {method}",
                     **figures,
                     prompt_tokens=len(prompt),
                     restored_tokens=restored,
@@ -71,13 +72,15 @@ def check_hand_off(workload: Workload, report: Report) -> None:
 
     prefill_host, decode_host = two_hosts()
     with start(prefill_host, role="prefill") as prefill, start(decode_host, role="decode") as decode:
-        judge = Judge(folder, workload.device, getattr(torch, workload.worker_settings["dtype"]))
-        asyncio.run(hand_off([prefill.read(WorkerInfo), decode.read(WorkerInfo)], judge))
+        checker = TransformersChecker(folder, workload.device, getattr(torch, workload.worker_settings["dtype"]))
+        asyncio.run(hand_off([prefill.read(WorkerInfo), decode.read(WorkerInfo)], checker))
 
 
 def time_server(workload: Workload, report: Report) -> None:
-    """One worker does both phases, because two would take turns on the device. The clients have their own process."""
-    folder, secret, spawn = workload.scratch / "model", new_secret(), multiprocessing.get_context("spawn")
+    """Time decode through the server. One worker does prefill too, because two would take turns on the device."""
+    folder = workload.scratch / "model"
+    secret = new_secret()
+    spawn = multiprocessing.get_context("spawn")
     stream_tokens = BLOCK_TOKENS * blocks_for(workload.context_tokens + workload.answer_tokens)
     ours, theirs = spawn.Pipe()
     pool_tokens = max(SERVED_STREAMS) * stream_tokens
@@ -119,5 +122,5 @@ async def _gateway(folder: Path, workers: Sequence[WorkerInfo], secret: bytes) -
     with closing(service.gateway):
         await service.gateway.connect(workers)
         async with listen(service) as addresses:
-            gc.freeze()  # as `kvrelay serve` does, or full collections would stall the streams
+            gc.freeze()  # `kvrelay serve` does this too. Full garbage collections would stall the streams.
             yield addresses.grpc

@@ -1,4 +1,4 @@
-"""The stage that times the model with no server around it, beside what the device can do at best."""
+"""The stage that times the model without a server, and compares it with the device's measured peak rates."""
 
 import time
 from collections.abc import Callable
@@ -18,17 +18,19 @@ from kvrelay.routing.costs import GPU_CHUNK_TOKENS
 
 
 def time_device(workload: Workload, report: Report) -> None:
-    kernels, side = workload.kernels(), workload.matrix_side
+    kernels = workload.kernels()
+    side = workload.matrix_side
     square = torch.randn(side, side, device=kernels.device, dtype=kernels.dtype)
-    bytes_per_s, flops_per_s = memory_rate(workload), 2 * side**3 / median_s(workload, lambda: square @ square.T)
+    bytes_per_s = memory_rate(workload)
+    flops_per_s = 2 * side**3 / median_s(workload, lambda: square @ square.T)
     report("limits", memory_gb_per_s=bytes_per_s / 1e9, matrix_tflop_per_s=flops_per_s / 1e12)
-    _time_steps(workload, build_decoder(workload.grouped_query, kernels), bytes_per_s, report)
-    for name, shape in workload.shapes.items():
-        _time_prompt(workload, name, build_decoder(shape, kernels), flops_per_s, report)
+    _time_decode(workload, build_decoder(workload.grouped_query, kernels), bytes_per_s, report)
+    for name, config in workload.configs.items():
+        _time_prefill(workload, name, build_decoder(config, kernels), flops_per_s, report)
 
 
 def memory_rate(workload: Workload) -> float:
-    """Return the better of reading and copying in bytes a second, with a copy's bytes counted twice."""
+    """Return the memory bandwidth in bytes a second: the faster of a read and a copy, whose bytes count twice."""
     words = torch.ones(workload.streamed_bytes // 4, device=workload.device)
     source, target = words.chunk(2)
     return workload.streamed_bytes / min(
@@ -43,8 +45,9 @@ def memory_floor(model: Decoder, bytes_per_s: float) -> MemoryFloor:
 
 
 def median_s(workload: Workload, work: Callable[[], object]) -> float:
-    """The first call is left out, since it may compile."""
-    runtime, times = torch.get_device_module(workload.device), []
+    """Return the median time of `work`. The first call is left out, since it may compile kernels."""
+    runtime = torch.get_device_module(workload.device)
+    times = []
     for _ in range(workload.tries + 1):
         runtime.synchronize()
         started = time.perf_counter()
@@ -54,17 +57,16 @@ def median_s(workload: Workload, work: Callable[[], object]) -> float:
     return median(times[1:])
 
 
-def _time_steps(workload: Workload, model: Decoder, bytes_per_s: float, report: Report) -> None:
-    tokens, floor = workload.context_tokens, memory_floor(model, bytes_per_s)
-    rig = ModelHarness(model, max(workload.stepped_streams), tokens, GPU_CHUNK_TOKENS)
-    rig.paged.record(stream_counts=workload.stepped_streams)
-    for layer in rig.store.layers:
-        layer.normal_()  # a step takes as long on any KV cache, and computing it would take many seconds
+def _time_decode(workload: Workload, model: Decoder, bytes_per_s: float, report: Report) -> None:
+    tokens = workload.context_tokens
+    floor = memory_floor(model, bytes_per_s)
+    harness = ModelHarness(model, max(workload.stepped_streams), tokens, GPU_CHUNK_TOKENS)
+    harness.paged.record(stream_counts=workload.stepped_streams)
+    for layer in harness.store.layers:
+        layer.normal_()  # A step is as fast on a random KV cache, and a real prefill would take many seconds.
     for count in workload.stepped_streams:
-        step_s, floor_s = (
-            median_s(workload, partial(_greedy_step, rig, count, tokens - 1)),
-            floor.step_s(count * tokens),
-        )
+        step_s = median_s(workload, partial(_greedy_step, harness, count, tokens - 1))
+        floor_s = floor.step_s(count * tokens)
         report(
             f"greedy decode step of {count} streams",
             context_tokens=tokens,
@@ -74,20 +76,21 @@ def _time_steps(workload: Workload, model: Decoder, bytes_per_s: float, report: 
         )
 
 
-def _time_prompt(workload: Workload, name: str, model: Decoder, flops_per_s: float, report: Report) -> None:
+def _time_prefill(workload: Workload, name: str, model: Decoder, flops_per_s: float, report: Report) -> None:
     tokens = workload.prompt_tokens
-    rig = ModelHarness(model, 2, tokens, GPU_CHUNK_TOKENS)
-    prefill_s = median_s(workload, lambda: rig.prefill(0, tokens))
-    share = _prefill_flops(model.spec, tokens) / prefill_s / flops_per_s
-    report(f"{name} prefill", tokens=tokens, ms=1000 * prefill_s, share_of_matrix_rate=share)
-    rig.offer(tokens)
-    for way in ("kv", "hidden"):
-        moved, seconds = rig.restore(way), median_s(workload, partial(rig.restore, way))
-        report(f"{name} restore by {way}", bytes=moved, ms=1000 * seconds, times_a_prefill=seconds / prefill_s)
+    harness = ModelHarness(model, 2, tokens, GPU_CHUNK_TOKENS)
+    prefill_s = median_s(workload, lambda: harness.prefill(0, tokens))
+    utilization = _prefill_flops(model.spec, tokens) / prefill_s / flops_per_s
+    report(f"{name} prefill", tokens=tokens, ms=1000 * prefill_s, share_of_matrix_rate=utilization)
+    harness.prepare_restore(tokens)
+    for method in ("kv", "hidden"):
+        moved = harness.restore(method)
+        seconds = median_s(workload, partial(harness.restore, method))
+        report(f"{name} restore by {method}", bytes=moved, ms=1000 * seconds, times_a_prefill=seconds / prefill_s)
 
 
-def _greedy_step(rig: ModelHarness, streams: int, position: int) -> list[int]:
-    return rig.decode(dict.fromkeys(range(streams), position)).argmax(1).tolist()
+def _greedy_step(harness: ModelHarness, streams: int, position: int) -> list[int]:
+    return harness.decode(dict.fromkeys(range(streams), position)).argmax(1).tolist()
 
 
 def _layer_weights(spec: ModelSpec) -> int:
@@ -96,7 +99,7 @@ def _layer_weights(spec: ModelSpec) -> int:
 
 
 def _prefill_flops(spec: ModelSpec, tokens: int) -> int:
-    """Two for each weight and token, and causal attention. Of the last layer, only its first product is needed."""
+    """Count two FLOPs per weight and token, plus causal attention. The last layer needs only its QKV projection."""
     layers, width = len(spec.layers), spec.heads * spec.head_dim
-    a_layer = 2 * tokens * (_layer_weights(spec) // layers + tokens * width)
-    return (layers - 1) * a_layer + 2 * tokens * spec.hidden_size * (width + 2 * spec.kv_heads * spec.head_dim)
+    layer_flops = 2 * tokens * (_layer_weights(spec) // layers + tokens * width)
+    return (layers - 1) * layer_flops + 2 * tokens * spec.hidden_size * (width + 2 * spec.kv_heads * spec.head_dim)

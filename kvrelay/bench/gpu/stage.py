@@ -1,4 +1,4 @@
-"""One stage's process. It writes each row of figures as soon as it has it, so that a later crash loses none."""
+"""The entry point of a stage's process. It writes each row of figures at once, so that a later crash loses none."""
 
 import faulthandler
 import json
@@ -32,7 +32,8 @@ def _run(function: str, dry_run: bool, scratch: Path) -> None:
     # The import is here so that a failure to load torch is reported as the stage's error.
     from kvrelay.bench.gpu.workload import Workload
 
-    workload, report = Workload.of(dry_run, scratch), Report(scratch / FIGURES_FILE)
+    workload = Workload.of(dry_run, scratch)
+    report = Report(scratch / FIGURES_FILE)
     report("device", model=workload.device_name)
     pkgutil.resolve_name(function)(workload, report)
 
@@ -51,7 +52,7 @@ def main(function: str, size: str, scratch: str, limit_s: str) -> None:
         traceback.print_exc()
         Path(scratch, ERROR_FILE).write_text(f"{type(error).__name__}: {error}")
         os._exit(1)
-    os._exit(0)  # an orderly exit would wait for threads and for the device
+    os._exit(0)  # An orderly exit would wait for threads and for the device.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Times sampled streams through the server's gRPC API, once all of them have had their prefill."""
+"""Measures TPOT of sampled requests through the gRPC API, starting once all of them have finished prefill."""
 
 import asyncio
 import random
@@ -23,12 +23,12 @@ class Load(NamedTuple):
     answer_tokens: int
     timed_tokens: int
     must_overlap: bool
-    """Whether a stream that ends before the last one begins spoils the figures. A tiny model's always may."""
+    """Whether the stage fails if a stream ends before the last one begins. With a tiny model that can always happen."""
 
 
 @dataclass
-class _Stream:
-    heard_at: float
+class _StreamTiming:
+    last_token_at: float
     tokens: int = 0
     timed_from: float = 0.0
     untimed_tokens: int = 0
@@ -43,7 +43,7 @@ def time_streams(address: str, load: Load, floor: MemoryFloor, report: Report) -
         async with AsyncClient(address) as client:
             for count in load.stream_counts:
                 streams = await _run_streams(client, load, count)
-                tpot_s = median((stream.heard_at - stream.timed_from) / stream.timed_tokens for stream in streams)
+                tpot_s = median((stream.last_token_at - stream.timed_from) / stream.timed_tokens for stream in streams)
                 context_tokens = sum(load.prompt_tokens + (s.untimed_tokens + s.tokens) / 2 for s in streams)
                 overlapping = sum(stream.untimed_tokens > 0 for stream in streams)
                 report(
@@ -64,14 +64,16 @@ def time_streams(address: str, load: Load, floor: MemoryFloor, report: Report) -
     asyncio.run(run())
 
 
-async def _run_streams(client: AsyncClient, load: Load, count: int) -> list[_Stream]:
+async def _run_streams(client: AsyncClient, load: Load, count: int) -> list[_StreamTiming]:
     """Timing begins when every stream has its first token. All are cancelled once each has had its timed tokens."""
-    chance, started_at = random.Random(count), time.monotonic()
-    streams = [_Stream(heard_at=started_at, timed_from=started_at) for _ in range(count)]
+    rng = random.Random(count)
+    started_at = time.monotonic()
+    streams = [_StreamTiming(last_token_at=started_at, timed_from=started_at) for _ in range(count)]
     not_begun, unfinished = set(range(count)), set(range(count))
 
     async def read(index: int) -> None:
-        stream, prompt = streams[index], chance.choices(range(load.vocab_size), k=load.prompt_tokens)
+        stream = streams[index]
+        prompt = rng.choices(range(load.vocab_size), k=load.prompt_tokens)
         chunks = client.stream(
             prompt, max_tokens=load.answer_tokens, temperature=TEMPERATURE, seed=index, ignore_eos=True
         )
@@ -79,7 +81,7 @@ async def _run_streams(client: AsyncClient, load: Load, count: int) -> list[_Str
             async for chunk in chunks:
                 if not chunk.token_ids:
                     continue
-                stream.heard_at = time.monotonic()
+                stream.last_token_at = time.monotonic()
                 stream.tokens += len(chunk.token_ids)
                 if not_begun:
                     not_begun.discard(index)
@@ -94,7 +96,7 @@ async def _run_streams(client: AsyncClient, load: Load, count: int) -> list[_Str
     def begin_timing() -> None:
         for stream in streams:
             if stream.tokens < load.answer_tokens:
-                stream.timed_from, stream.untimed_tokens = stream.heard_at, stream.tokens
+                stream.timed_from, stream.untimed_tokens = stream.last_token_at, stream.tokens
 
     await asyncio.gather(*map(read, range(count)))
     return streams

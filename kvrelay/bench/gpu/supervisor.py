@@ -1,4 +1,4 @@
-"""Runs each stage in a process of its own, because a CUDA error or a hung kernel spoils the process that meets it.
+"""Runs each stage in a process of its own, because a CUDA error or a hung kernel leaves a process unusable.
 
 This module imports only the standard library, so a missing package fails only the stages that need it.
 """
@@ -24,7 +24,7 @@ from kvrelay.version import VERSION
 class Stage(NamedTuple):
     name: str
     function: str
-    """`module:name` of a function that takes a Workload and a Report."""
+    """The `module:name` of a function that takes a Workload and a Report."""
     budget_s: float
     """A stage may also use the time that earlier stages left over."""
 
@@ -60,7 +60,8 @@ def run_stages(stages: Sequence[Stage], file: Path, dry_run: bool) -> bool:
             draft.replace(file)
         return passed
 
-    passed, deadline = save(), time.monotonic()
+    passed = save()
+    deadline = time.monotonic()
     if dry_run:
         print(DRY_RUN_NOTE, flush=True)
     for stage in stages:
@@ -77,7 +78,8 @@ def run_stages(stages: Sequence[Stage], file: Path, dry_run: bool) -> bool:
 def _run_stage(stage: Stage, scratch: Path, limit_s: float, dry_run: bool) -> dict[str, Any]:
     size = "dry-run" if dry_run else "full"
     command = [sys.executable, "-m", "kvrelay.bench.gpu.stage", stage.function, size, str(scratch), str(limit_s)]
-    started, log = time.monotonic(), scratch / "log.txt"
+    started = time.monotonic()
+    log = scratch / "log.txt"
     (scratch / FIGURES_FILE).touch()
     with log.open("wb") as output:
         process = subprocess.Popen(
@@ -96,7 +98,7 @@ def _run_stage(stage: Stage, scratch: Path, limit_s: float, dry_run: bool) -> di
         _kill_group(process)
     # The last line is empty, or it is a part of one that the stage was writing when it was stopped.
     *lines, _ = (scratch / FIGURES_FILE).read_text().split("\n")
-    figures = [json.loads(line, parse_constant=str) for line in lines]  # JSON has no NaN, so it becomes text
+    figures = [json.loads(line, parse_constant=str) for line in lines]  # JSON has no NaN, so it becomes a string.
     if wrong := [row["name"] for row in figures if not row.get("ok", True)]:
         error = "; ".join(filter(None, [f"wrong: {', '.join(wrong)}", error]))
     return {

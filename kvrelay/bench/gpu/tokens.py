@@ -21,10 +21,10 @@ from kvrelay.protocol.job import Failed, Job, JobEvent, Sampling, Token
 
 ROUNDING_ERRORS = 8
 """A chosen token's logit may trail the best by this many times the rms error of transformers in the same dtype."""
-LEAST_ALLOWED = 1e-3
+MIN_TOLERANCE = 1e-3
 
 
-class Judge:
+class TransformersChecker:
     """Checks greedy answers with transformers in float32.
 
     Rounding may flip a near tie, after which two right answers differ throughout. So transformers is given the
@@ -42,7 +42,7 @@ class Judge:
         chosen: Tensor = exact[range(len(answer)), list(answer)]
         shortfalls = exact.amax(1) - chosen
         worst = float(shortfalls.max())
-        allowed = max(ROUNDING_ERRORS * float((rounded - exact).square().mean().sqrt()), LEAST_ALLOWED)
+        allowed = max(ROUNDING_ERRORS * float((rounded - exact).square().mean().sqrt()), MIN_TOLERANCE)
         return {
             "ok": worst <= allowed,
             "tokens": len(answer),
@@ -58,20 +58,22 @@ def _load(folder: Path, device: str, dtype: torch.dtype) -> torch.nn.Module:
 
 
 def random_prompt(length: int, vocab_size: int) -> list[int]:
-    """The same for the same length."""
+    """Return random tokens, seeded by `length`."""
     return random.Random(length).choices(range(vocab_size), k=length)
 
 
 def check_tokens(workload: Workload, report: Report) -> None:
-    """Prompts of several lengths run in one engine at once, so its steps mix prefill chunks with streams."""
-    folder, kernels = workload.scratch / "model", workload.kernels()
+    """Run prompts of several lengths in one engine at once, so that its steps mix chunked prefill with decode."""
+    folder = workload.scratch / "model"
+    kernels = workload.kernels()
     write_checkpoint(workload.shallow(workload.grouped_query), folder, kernels.device)
-    model, lengths = Decoder(folder, kernels), (3, workload.context_tokens, workload.prompt_tokens)
+    model = Decoder(folder, kernels)
+    lengths = (3, workload.context_tokens, workload.prompt_tokens)
     prompts = [random_prompt(length, model.spec.vocab_size) for length in lengths]
     answers = asyncio.run(_generate(model, prompts, workload.checked_tokens))
-    judge = Judge(folder, workload.device, kernels.dtype)
+    checker = TransformersChecker(folder, workload.device, kernels.dtype)
     for prompt, answer in zip(prompts, answers, strict=True):
-        report(f"prompt of {len(prompt)} tokens", **judge.figures(prompt, answer))
+        report(f"prompt of {len(prompt)} tokens", **checker.figures(prompt, answer))
 
 
 async def _generate(model: Decoder, prompts: list[list[int]], count: int) -> list[list[int]]:

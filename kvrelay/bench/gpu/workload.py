@@ -32,16 +32,16 @@ class Workload:
     grouped_query: ModelConfig = field(default_factory=lambda: LLAMA_3_8B)
     multi_head: ModelConfig = field(default_factory=lambda: LLAMA_2_7B)
     checked_layers: int = 4
-    """Every layer runs the same kernels, and a few leave room for a float32 copy."""
+    """The accuracy checks use few layers. All layers run the same kernels, and a float32 copy must also fit."""
     context_tokens: int = 1024
     prompt_tokens: int = 3001
-    """A long prompt, which takes two chunks and does not fill its last block."""
+    """This prompt takes two prefill chunks, and leaves its last block partly filled."""
     checked_tokens: int = 32
     recorded_streams: tuple[int, ...] = STREAM_COUNTS
     replayed_streams: tuple[int, ...] = (1, 3, 64, 200, 256)
     stepped_streams: tuple[int, ...] = (1, 64, 256)
     answer_tokens: int = 384
-    """Enough that the first of 256 streams still runs when the last has had its prefill and its timed tokens."""
+    """This keeps the first of 256 streams running until the last has finished its prefill and its timed tokens."""
     timed_tokens: int = 64
     matrix_side: int = 8192
     streamed_bytes: int = 4 << 30
@@ -81,7 +81,7 @@ class Workload:
         return torch.cuda.get_device_name() if self.on_gpu else "no GPU: the CPU, in a dry run"
 
     @property
-    def shapes(self) -> Mapping[str, ModelConfig]:
+    def configs(self) -> Mapping[str, ModelConfig]:
         return {"grouped-query": self.grouped_query, "multi-head": self.multi_head}
 
     @property
@@ -89,11 +89,11 @@ class Workload:
         """A dry run's workers use the CPU's own kernels, since Triton's interpreter would trip their watchdogs."""
         return {"dtype": "bfloat16", "kernels": "triton"} if self.on_gpu else {"dtype": "float32", "kernels": "auto"}
 
-    def shallow(self, shape: ModelConfig) -> ModelConfig:
-        return {**shape, "num_hidden_layers": self.checked_layers}
+    def shallow(self, config: ModelConfig) -> ModelConfig:
+        return {**config, "num_hidden_layers": self.checked_layers}
 
     def kernels(self) -> Kernels:
-        """In a dry run these are the same kernels in Triton's interpreter, whose products of bfloat16 are wrong."""
+        """Return the Triton kernels. A dry run interprets them in float16, as the interpreter gets bfloat16 wrong."""
         if self.on_gpu:
             return select_kernels("cuda", "bfloat16", "triton")
         if not _has_interpreter():
@@ -105,7 +105,7 @@ class Workload:
 
 
 def _has_interpreter() -> bool:
-    """Triton is absent beside torch's CPU build, and the interpreter of 3.6 fails on numpy 2.4 and later."""
+    """torch's CPU build comes without Triton, and Triton 3.6's interpreter fails on numpy 2.4 and later."""
     if not find_spec("triton"):
         return False
 

@@ -1,14 +1,14 @@
-// Causal attention that reads the pages where they lie, for prompts and single tokens alike.
+// Paged causal attention, for both prefill and decode.
 //
-// Keys go by in tiles at fixed positions with a running softmax, so no score matrix is ever whole, and a
-// token's result is the same however its prompt was cut into chunks.
+// Keys are processed in tiles at fixed positions with an online softmax. No full score matrix is materialized, and a
+// token's result does not depend on how its prefill was chunked.
 #pragma once
 #include "groups.h"
 #include "multiply.h"
 
 constexpr long kMaxHeadDim = 512;
 
-// One head's key at `position`. Its value lies block_tokens * head_dim further on.
+// Returns one head's key at `position`. Its value is block_tokens * head_dim elements further on.
 template <class T>
 inline T* key_at(const AttentionCall& call, const Span& span, long kv_head, long position) {
   long block = call.blocks[span.first_block + position / call.block_tokens];
@@ -16,7 +16,7 @@ inline T* key_at(const AttentionCall& call, const Span& span, long kv_head, long
   return (T*)call.pages + slot * call.head_dim;
 }
 
-// Norms a query or key head and gives it the position of the batch's `row`.
+// Applies the norm to a query or key head, and then the RoPE of the batch's `row`.
 template <class T>
 inline void place_head(const AttentionCall& call, const Norm& norm, long row, const T* from, T* to) {
   alignas(64) float head[kMaxHeadDim];
@@ -66,8 +66,8 @@ inline void transpose(Vec (&square)[kLanes]) {
   }
 }
 
-// One group's attention to one key and value head. A row is one query head of one token.
-// `Dim` is the head size, or 0 to read it at run time. Knowing it takes every check for a row's end out of the loops.
+// Computes one query group's attention to one KV head. A row is one query head of one token. `Dim` is the head size, or
+// 0 to read it at run time. A constant size removes the bounds checks from the loops.
 template <class T, long Dim>
 class GroupAttention {
  public:
@@ -144,7 +144,7 @@ class GroupAttention {
     }
   }
 
-  // Rearranges a tile into panels, kLanes tokens at a time. A page holds a whole number of such runs.
+  // Repacks a tile of keys and values as panels, in runs of kLanes tokens. A page holds a whole number of runs.
   void arrange_tile(const Span& span, long tile, long last) {
     const long count = std::min(kKeyTile, last - tile), values = call_.block_tokens * dim();
     for (long token = 0; token < count; token += kLanes) {
@@ -155,14 +155,14 @@ class GroupAttention {
     }
   }
 
-  // The keys that are needed a tile's work after those at `position`. The next head's start follows this one's end.
+  // Returns the keys to prefetch: those one tile after `position`, or past the end, the next head's first keys.
   const T* next_run(const Span& span, long position, long last) const {
     const long next = position + kKeyTile, end = round_up(last, kLanes);
     if (next < end) return key_at<T>(call_, span, kv_head_, next);
     return key_at<T>(call_, span, std::min(kv_head_ + 1, call_.kv_heads - 1), next % end);
   }
 
-  // Slots past the sequence's end hold anything at all, but only reach scores that the mask replaces.
+  // Slots past the sequence's end may hold anything, but they affect only scores that the mask replaces.
   void arrange_keys(const float* keys, const float* next, float* panel) const {
     const long words = this->words();
     for (long word = 0; word < words; word += kLanes) {
@@ -213,7 +213,7 @@ class GroupAttention {
                              outputs_ + first_row * width() + i, width(), [](long) {});
   }
 
-  // One step of the running softmax: weights for these scores, and earlier sums rescaled to the new peak.
+  // Does one step of the online softmax: computes these scores' weights, and rescales earlier sums to the new maximum.
   void weigh(long tile, long count, long row, float* scores, T* weights) {
     const long at = position(row), oldest = std::max(0L, oldest_key(at) - tile), end = std::max(0L, at + 1 - tile);
     const Vec scale = splat(call_.scale * kLog2E);
@@ -244,7 +244,7 @@ class GroupAttention {
   const QueryGroup& group_;
   const long kv_head_, sharing_;
   long rows_ = 0;
-  const float* next_values_[kKeyTile / kLanes] = {};  // for each run of the tile that comes next
+  const float* next_values_[kKeyTile / kLanes] = {};  // The values to prefetch, for each run of the next tile.
   Row* row_table_;
   float *keys_, *values_, *outputs_;
   Vec *totals_, *peaks_;

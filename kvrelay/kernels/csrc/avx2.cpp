@@ -8,7 +8,7 @@ namespace {
 
 constexpr long kLanes = 8;
 template <class T>
-constexpr int kTileRows = sizeof(T) == 2 ? 4 : 6;  // widening takes registers from the accumulators
+constexpr int kTileRows = sizeof(T) == 2 ? 4 : 6;  // Converting bf16 leaves fewer registers for accumulators.
 
 using Vec = float __attribute__((vector_size(32)));
 using Bits = uint32_t __attribute__((vector_size(32)));
@@ -19,7 +19,7 @@ inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 inline Vec nearest(Vec x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT); }
 inline Vec times_power_of_two(Vec x, Vec n) {
-  Vec bounded = _mm256_min_ps(larger(n, splat(-127)), splat(128));  // the exponents of zero and infinity
+  Vec bounded = _mm256_min_ps(larger(n, splat(-127)), splat(128));  // These are the exponents of zero and infinity.
   return x * (Vec)(((Bits)_mm256_cvtps_epi32(bounded) + 127) << 23);
 }
 
@@ -30,7 +30,7 @@ inline Vec load(const Bf16* p) {
 }
 inline void store(Bf16* p, Vec x) {
   Bits bits = (Bits)x;
-  __m256i rounded = (__m256i)((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);  // to nearest, ties to even
+  __m256i rounded = (__m256i)((bits + 0x7fff + ((bits >> 16) & 1)) >> 16);  // Round to nearest, ties to even.
   _mm_storeu_si128((__m128i*)p,
                    _mm_packus_epi32(_mm256_castsi256_si128(rounded), _mm256_extracti128_si256(rounded, 1)));
 }
@@ -46,14 +46,14 @@ inline Vec dot_pairs(Vec a, Vec b, Vec sum) {
 inline Vec zip_low(Vec a, Vec b) { return __builtin_shuffle(a, b, Bits{0, 8, 1, 9, 2, 10, 3, 11}); }
 inline Vec zip_high(Vec a, Vec b) { return __builtin_shuffle(a, b, Bits{4, 12, 5, 13, 6, 14, 7, 15}); }
 
-// These three work within each run of 16 bytes.
+// These three functions work within each 16-byte run of a vector.
 inline Bits look_up_bytes(Bits table, Bits at) { return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)at); }
 inline Bits zip_bytes_low(Bits a, Bits b) { return (Bits)_mm256_unpacklo_epi8((__m256i)a, (__m256i)b); }
 inline Bits zip_bytes_high(Bits a, Bits b) { return (Bits)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b); }
 
 constexpr Bits kLaneIndex = {0, 1, 2, 3, 4, 5, 6, 7};
 
-// As zip_low and zip_high, on halves of lanes.
+// These interleave like zip_low and zip_high, but on 16-bit elements.
 template <int Runs>
 inline Vec zip_halves(__m256i a, __m256i b) {
   return (Vec)_mm256_permute2x128_si256(_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b), Runs);

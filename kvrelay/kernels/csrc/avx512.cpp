@@ -8,7 +8,7 @@ namespace {
 
 constexpr long kLanes = 16;
 template <class T>
-constexpr int kTileRows = 12;  // 24 of the 32 registers accumulate
+constexpr int kTileRows = 12;  // 24 of the 32 registers are accumulators.
 
 using Vec = float __attribute__((vector_size(64)));
 using Bits = uint32_t __attribute__((vector_size(64)));
@@ -41,14 +41,14 @@ inline Vec zip_high(Vec a, Vec b) {
   return __builtin_shuffle(a, b, Bits{8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31});
 }
 
-// These three work within each run of 16 bytes.
+// These three functions work within each 16-byte run of a vector.
 inline Bits look_up_bytes(Bits table, Bits at) { return (Bits)_mm512_shuffle_epi8((__m512i)table, (__m512i)at); }
 inline Bits zip_bytes_low(Bits a, Bits b) { return (Bits)_mm512_unpacklo_epi8((__m512i)a, (__m512i)b); }
 inline Bits zip_bytes_high(Bits a, Bits b) { return (Bits)_mm512_unpackhi_epi8((__m512i)a, (__m512i)b); }
 
 constexpr Bits kLaneIndex = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
-// As zip_low and zip_high, on halves of lanes.
+// These interleave like zip_low and zip_high, but on 16-bit elements.
 inline Vec zip_halves(Bits at, Vec a, Vec b) {
   return (Vec)_mm512_permutex2var_epi16((__m512i)a, (__m512i)(at | (at + 32) << 16), (__m512i)b);
 }

@@ -1,7 +1,7 @@
-// What Python passes to each kernel. Sizes count elements, and `void*` points at the model's dtype.
+// The arguments that Python passes to each kernel. Sizes count elements, and a `void*` points at the model's dtype.
 #pragma once
 
-// Included here, before any target pragma, so that no shared inline function is built for a wider processor.
+// These headers come before any target pragma, so that no shared inline function is compiled for a wider processor.
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
@@ -18,7 +18,7 @@ struct Fp16 {
   uint16_t bits;
 };
 
-// In the order of ACTIVATIONS in vector.py.
+// The order must match ACTIVATIONS in vector.py.
 enum Activation : long { kNone, kSilu, kGelu, kGeluTanh, kRelu };
 
 struct Norm {
@@ -39,7 +39,7 @@ struct LinearCall {
   long rows;
 };
 
-// One sequence's rows in a batch: its positions start..end-1.
+// One sequence's rows in a batch, at positions start..end-1. Its block table begins at blocks[first_block].
 struct Span {
   int32_t first_row, start, end, first_block;
 };
@@ -58,10 +58,10 @@ struct AttentionCall {
   long qkv_width, block_tokens;
 };
 
-// What a team must have in common to run a linear layer.
+// Returns the size of the buffer that a team's threads share while they run a linear layer.
 inline long common_bytes(const LinearCall& call) { return call.rows * (call.inputs * 4 + 128); }
 
-// The first three return once the whole team has finished.
+// `linear`, `store` and `attend` return only when all of the team's threads have finished.
 struct KernelSet {
   void (*linear)(const LinearCall&, Team&);
   void (*store)(const AttentionCall&, Team&);
@@ -70,5 +70,5 @@ struct KernelSet {
   void (*weight_row)(const LinearCall&, long output, void* to);
 };
 
-// Each indexed by "is bf16".
+// Index 0 has the float kernels, and index 1 the bf16 kernels.
 extern const KernelSet kAvx512Kernels[2], kAvx2Kernels[2];

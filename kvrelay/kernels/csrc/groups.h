@@ -1,9 +1,9 @@
-// Divides a batch's queries into groups that attend to the same keys, so that those are read once for them all.
+// Groups a batch's queries by the keys that they attend to, so that a shared prefix's KV cache is read once per group.
 #pragma once
 #include "rows.h"
 
 constexpr long kKeyTile = 128;
-constexpr long kQueryRows = 384;  // the (token, head) pairs that share the cost of rearranging a tile
+constexpr long kQueryRows = 384;  // This many (token, head) pairs share the cost of repacking a tile.
 
 // The queries at positions first..last-1 of one sequence.
 struct Queries {
@@ -11,13 +11,13 @@ struct Queries {
   long first, last;
 };
 
-// The first `shared` keys, a whole number of tiles, lie in the same pages for all of its members.
+// All members have the same pages for their first `shared` keys, which are a whole number of tiles.
 struct QueryGroup {
   std::vector<Queries> members;
   long shared;
 };
 
-// The keys before both streams' tokens that lie in the same pages, in whole tiles.
+// Returns how many leading keys two decode sequences have in the same pages, rounded down to whole tiles.
 inline long shared_keys(const AttentionCall& call, const Span& a, const Span& b) {
   const int32_t* blocks = call.blocks + a.first_block;
   const long most = std::min(a.start, b.start) / call.block_tokens;
@@ -32,24 +32,24 @@ inline std::vector<QueryGroup> group_queries(const AttentionCall& call, long thr
   for (const Span* span = call.spans; span != call.spans + call.span_count; ++span) {
     if (span->end - span->start == 1)
       streams.push_back(span);
-    else  // late positions cost the most and go first, so that the threads finish together
+    else  // Late positions cost the most, so they go first and the threads finish together.
       for (long last = span->end; last > span->start; last -= tokens)
         groups.push_back({{{span, std::max<long>(span->start, last - tokens), last}}, 0});
   }
 
-  // In the order of their blocks, streams on one prefix are neighbours.
+  // Sorting by block table makes decode sequences with a common prefix adjacent.
   std::sort(streams.begin(), streams.end(), [&](const Span* a, const Span* b) {
     const int32_t *first = call.blocks + a->first_block, *second = call.blocks + b->first_block;
     return std::lexicographical_compare(first, first + a->start / call.block_tokens, second,
                                         second + b->start / call.block_tokens);
   });
   const long count = streams.size();
-  const long most = std::min(tokens, ceil_div(count * call.kv_heads, 2 * threads));  // so that no thread is idle
+  const long most = std::min(tokens, ceil_div(count * call.kv_heads, 2 * threads));  // Leave no thread idle.
   auto with_next = [&](long i) { return i + 1 < count ? shared_keys(call, *streams[i], *streams[i + 1]) : 0; };
   for (long i = 0; i < count; ++i) {
     QueryGroup group{{{streams[i], streams[i]->start, streams[i]->end}}, 0};
     for (long size = 1; size < most; ++size, ++i) {
-      // The next one joins if that saves reading, unless it shares far more with the one after it.
+      // The next sequence joins the group if that saves reads, unless it shares far more with the sequence after it.
       const long shared = size > 1 ? std::min(group.shared, with_next(i)) : with_next(i);
       if (size * shared <= (size - 1) * group.shared || 2 * shared < with_next(i + 1)) break;
       group.members.push_back({streams[i + 1], streams[i + 1]->start, streams[i + 1]->end});

@@ -1,9 +1,9 @@
-// A linear layer with its norm before it, and its bias, activation, gate and residual after it.
+// A linear layer, fused with the norm before it and the bias, activation, gate and residual after it.
 #pragma once
 #include "narrow.h"
 #include "squeeze.h"
 
-// Rows are taken in groups of about this size, which stay in the second-level cache while the panels go by.
+// Rows are processed in groups of about this size, which stay in the L2 cache while every panel is applied.
 constexpr long kRowGroupBytes = 384 << 10;
 
 template <class T>
@@ -11,7 +11,7 @@ inline Vec times_sigmoid(Vec x, Vec of) {
   return x / (1 + exp2<T>(of * -kLog2E));
 }
 
-// Abramowitz and Stegun's formula 7.1.26 for the error function, which is good to 1.5e-7.
+// GELU uses Abramowitz and Stegun's formula 7.1.26 for the error function, which is accurate to 1.5e-7.
 template <class T>
 inline Vec gelu(Vec x) {
   Vec z = larger(x, -x) * 0.707106781f, t = 1 / (1 + 0.3275911f * z);
@@ -58,7 +58,7 @@ inline long words_of(const LinearCall& call) {
   return round_up(ceil_div(call.inputs, kPerWord<T>), 2);
 }
 
-// Some rows of `x`, from `first`, against one panel. `kept` has room for a plain one.
+// Multiplies `rows` of `x` by one panel. `kept` is scratch space for one uncompressed panel.
 template <class T>
 inline void apply_panel(const LinearCall& call, long panel, const T* x, long stride, Part rows, float* kept) {
   constexpr long kRows = kTileRows<T>;
@@ -88,13 +88,13 @@ template <class T>
 void linear(const LinearCall& call, Team& team) {
   constexpr long kRows = kTileRows<T>, kLine = 64 / sizeof(T);
   const long words = words_of<T>(call);
-  // An odd number of cache lines a row keeps a tile's rows out of each other's cache sets.
+  // A stride of an odd number of cache lines keeps a tile's rows in different cache sets.
   const long stride = (ceil_div(call.inputs, kLine) | 1) * kLine;
   const long group = std::max(8L, kRowGroupBytes / (long)(stride * sizeof(T) * kRows)) * kRows;
   static thread_local Scratch row_scratch, panel_scratch;
   float* const kept = panel_scratch.take<float>(words * kPanel);
 
-  // For a few rows, each member doing them all is quicker than meeting.
+  // With few rows, it is faster for every thread to normalize them all than to wait at a barrier.
   const bool apart = call.rows <= 2 * kRows;
   T* const x = apart ? row_scratch.take<T>(call.rows * stride) : (T*)team.common();
   const Part own_rows = apart ? Part{0, call.rows} : team.part(call.rows);
@@ -105,7 +105,7 @@ void linear(const LinearCall& call, Team& team) {
   if (!apart) team.wait();
 
   const long panels = ceil_div(call.outputs, call.gated ? kLanes : kPanel);
-  if (apart) {  // bound by memory, which is fastest in one long run
+  if (apart) {  // This case is memory-bound, so each thread reads one long contiguous run of panels.
     const Part own = team.part(panels);
     for (long panel = own.first; panel < own.last; ++panel) apply_panel(call, panel, x, stride, own_rows, kept);
     return team.wait();
@@ -116,14 +116,14 @@ void linear(const LinearCall& call, Team& team) {
   });
 }
 
-// Stores a plain panel as `linear` reads it. Returns the size; `to` is zeroed memory of that size, or null.
+// Stores an uncompressed panel in `linear`'s format, and returns its size. `to` is zeroed memory of that size, or null.
 template <class T>
 long pack(const void* panel, long words, uint8_t* to) {
   if constexpr (kPerWord<T> == 2) return squeeze_panel((const uint16_t*)panel, words / 2, to);
   return narrow_panel((const float*)panel, words, to);
 }
 
-// The weights of one output of a layer without gates, as whole words.
+// Copies the weights of one output of an ungated layer, padded to whole words.
 template <class T>
 void weight_row(const LinearCall& call, long output, void* to) {
   const uint8_t* panel = call.panels[output / kPanel];

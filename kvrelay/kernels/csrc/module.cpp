@@ -1,4 +1,4 @@
-// The Python module. It takes addresses rather than tensors, so it outlives torch upgrades; vector.py checks them.
+// The Python extension. It takes addresses, which vector.py checks, so it does not depend on torch's version.
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 
@@ -60,7 +60,7 @@ PyObject* linear(PyObject*, PyObject* args) {
   return run_in_team(target, common_bytes(c), [&](Team& team) { target.kernels().linear(c, team); });
 }
 
-// With `places`, stores each plain panel at its own. Without, finds their `sizes`.
+// Writes each panel's packed size to `sizes`. If `places` is not null, also packs each panel at its address there.
 PyObject* pack(PyObject*, PyObject* args) {
   Target target;
   const char* plain;
@@ -104,7 +104,7 @@ struct Layer {
   AttentionCall attention;
 };
 
-// Whole layers, one after another. `hidden` is their input and becomes their output.
+// A call that runs whole layers in order. `hidden` holds their input, and is overwritten with their output.
 struct StackCall {
   std::vector<Layer> layers;
   void *hidden, *qkv, *heads, *attended, *inner;
@@ -156,7 +156,7 @@ PyObject* stack(PyObject*, PyObject* args) {
   return run_in_team(target, common, [&](Team& team) { run_stack(target.kernels(), c, team); });
 }
 
-// Runs of bytes, each at its own address, and one buffer in which they lie end to end.
+// A copy between scattered pages and one buffer, `packed`, in which they lie end to end.
 struct CopyCall {
   char* const* layers;
   const long* page_bytes;
@@ -167,7 +167,7 @@ struct CopyCall {
   int unpack;
 };
 
-// Writes past the cache, so that the destination is not first read, and meanwhile fetches the `next` source.
+// Copies with non-temporal stores, so that the destination is not read first, and prefetches the `next` source.
 __attribute__((target("avx"))) void copy_page(char* to, const char* from, long size, const char* next) {
   long done = 0;
   for (; (long)to % 32 == 0 && done + 64 <= size; done += 64) {

@@ -1,18 +1,18 @@
-// The one matrix product under both the linear layers and attention.
+// The matrix product that both the linear layers and attention use.
 //
-// A word is 32 bits of the summed axis: one float, or two bf16. A panel holds kPanel columns, word by word,
-// so that the product reads it front to back. Every output is summed in word order however many rows there
-// are, which is why a token's result does not depend on its batch.
+// A word is 32 bits of the reduction axis: one float, or two bf16. A panel holds kPanel columns, word by word, so that
+// the product reads it sequentially. Every output is summed in word order however many rows there are, so a token's
+// result does not depend on its batch.
 #pragma once
 #include "rows.h"
 
 constexpr long kPanel = 2 * kLanes;
-constexpr long kPrefetchWords = 2048;  // how far ahead of the product the weights are fetched from memory
+constexpr long kPrefetchWords = 2048;  // Weights are prefetched this far ahead of the product.
 
 template <class T>
 constexpr long kPerWord = 4 / sizeof(T);
 
-// Into the outer caches only. The innermost has too few places for pending loads to keep memory busy.
+// Prefetches into the outer caches only. L1 tracks too few outstanding loads to saturate memory bandwidth.
 inline void prefetch(const float* from) { __builtin_prefetch(from, 0, 1); }
 
 // Adds one word of the rows of `x`, which lie `stride` elements apart, times that word of a panel to `sums`.
@@ -29,8 +29,8 @@ __attribute__((always_inline)) inline void add_word(const T* x, long stride, Vec
   }
 }
 
-// Writes the product to `y`, [rows, kPanel] with rows `y_stride` apart, or adds it to what is there.
-// `meanwhile(word)` may prefetch a little. The processor drops most of a burst of prefetches.
+// Writes the product to `y`, [rows, kPanel] with rows `y_stride` apart, or with `Add` adds it to `y`. `meanwhile(word)`
+// lets the caller spread out prefetches, since the processor drops most of a burst of them.
 template <class T, bool Add, int Rows = kTileRows<T>, class Word, class Meanwhile>
 void multiply_tile(long rows, const T* x, long stride, const Word* panel, long words, float* y, long y_stride,
                    Meanwhile meanwhile) {

@@ -1,4 +1,4 @@
-// float panels in 16 bits a weight, where float16 holds all of them exactly. A float16 checkpoint then runs in float32
+// Stores a float panel as float16 if that holds all of its weights exactly. A float16 checkpoint then runs in float32
 // without doubling the memory that its weights take, or the bytes that a decode step reads.
 //
 // A float panel starts with a header of one cache line, whose first byte says whether the weights are float16.

@@ -6,7 +6,7 @@ constexpr float kLog2E = 1.4426950408889634f;
 constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
 constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
 
-// The ends of rows are rare, and out of line so that the loops around them stay small.
+// Partial vectors at the end of a row are rare. They are handled out of line, so that the loops stay small.
 template <class T>
 __attribute__((noinline, cold)) Vec load_end(const T* p, long count) {
   T padded[kLanes] = {};
@@ -50,7 +50,7 @@ inline Vec max_of_lanes(Vec x) {
   return x;
 }
 
-// 2^x, as exact as a T can hold: 1 at 0, and 0 below -127. The series is Taylor's, about the nearest integer.
+// Returns 2^x to T's precision: exactly 1 at 0, and 0 below -127. It uses a Taylor series about the nearest integer.
 template <class T>
 inline Vec exp2(Vec x) {
   constexpr float kSeries[] = {1.f,           0.693147181f,   0.240226507f,   0.0555041087f,
@@ -62,7 +62,7 @@ inline Vec exp2(Vec x) {
   return times_power_of_two(y, whole);
 }
 
-// `x` and `y` may be the same row.
+// Applies RMSNorm, or LayerNorm if `norm.centered`. `x` and `y` may be the same row.
 template <class From, class To>
 inline void normalize(const Norm& norm, const From* x, To* y, long count) {
   if (!norm.weight) return convert(x, y, count);

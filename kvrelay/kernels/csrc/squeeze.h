@@ -1,10 +1,10 @@
-// bf16 panels in about 12 bits a weight, with nothing lost. Decoding is bound by memory, so fewer bytes are faster.
+// Compresses ("squeezes") bf16 panels losslessly to about 12 bits a weight, which speeds up memory-bound decode.
 //
-// A weight's high byte is its sign and its class: the top seven bits of its exponent. Nearly all of a panel's
-// weights lie in eight neighbouring classes, so four bits say the same. A group, which is two words of a panel,
-// is stored as one vector of such codes and two of low bytes, or as it is if any of its weights lies outside.
+// A weight's high byte is its sign and its class, which is the top seven bits of its exponent. Nearly all of a panel's
+// weights fall in eight adjacent classes, so a four-bit code can replace that byte. A group is two words of a panel. It
+// is stored as one vector of codes and two of low bytes, or uncompressed if any weight is outside those classes.
 //
-// A squeezed panel starts with its lowest class in a byte, and a bit for each group that is stored as it is.
+// A squeezed panel's header has its lowest class in one byte, and then a bit per group that marks it as uncompressed.
 #pragma once
 #include "multiply.h"
 
@@ -27,7 +27,7 @@ inline ClassRange classes_of(const uint16_t* group) {
   return {lowest >> 8, highest >> 8};
 }
 
-// The lowest of the eight classes that suit the most groups.
+// Returns the lowest class of the eight-class range that covers the most groups.
 inline int best_base(const std::vector<ClassRange>& ranges) {
   long suited[128] = {};
   for (ClassRange range : ranges)
@@ -72,7 +72,7 @@ inline long squeeze_panel(const uint16_t* panel, long groups, uint8_t* to) {
 // Calls `take(word, first columns, last columns)` for each word of a squeezed panel, in order.
 template <class Take>
 __attribute__((always_inline)) inline void expand(const uint8_t* panel, long words, Take take) {
-  const Bits run = kLaneIndex % 4;  // the table is repeated for each 16 bytes
+  const Bits run = kLaneIndex % 4;  // The lookup table repeats every 16 bytes.
   const Bits high_bytes = 0x03020100 + 0x04040404 * (run % 2) + 0x80808080 * (run / 2) + 0x01010101u * panel[0];
   const float* from = (const float*)(panel + header_bytes(words / 2));
   for (long word = 0; word < words; word += 2) {
@@ -93,7 +93,7 @@ __attribute__((always_inline)) inline void expand(const uint8_t* panel, long wor
   }
 }
 
-// As multiply_tile. With `Keep`, the plain panel is left in `kept` for further rows.
+// Multiplies like multiply_tile, on a squeezed panel. With `Keep`, leaves the expanded panel in `kept` for later rows.
 template <bool Keep, int Rows = kTileRows<Bf16>>
 void multiply_squeezed(long rows, const Bf16* x, long stride, const uint8_t* panel, long words, float* y, float* kept) {
   if constexpr (Rows > 1 && !Keep)

@@ -1,7 +1,7 @@
-// The threads that run one call together. Every member runs the same code, and they meet at `wait`.
+// A team is the threads that run one kernel call. All run the same code, and `wait` is their barrier.
 //
-// OpenMP only starts them. Its own barriers sleep in the kernel once a process has more of its threads than cores,
-// as any process has in which two threads have used torch, and a decode step meets some two hundred times.
+// OpenMP only starts the threads. Its own barriers sleep in the OS once a process has more OpenMP threads than cores,
+// which happens as soon as two threads have used torch. A decode step has about two hundred barriers.
 #pragma once
 #include <omp.h>
 #include <sched.h>
@@ -41,7 +41,7 @@ class Team {
       Team team(board, common);
       try {
         work(team);
-      } catch (const std::bad_alloc&) {  // one that left the region would abort the process
+      } catch (const std::bad_alloc&) {  // An exception that left the parallel region would abort the process.
         board.out_of_memory = true;
       }
     }
@@ -51,7 +51,7 @@ class Team {
   long size() const { return size_; }
   void* common() const { return common_; }
 
-  // This member's even share of `count` things.
+  // Returns this thread's even share of `count` items.
   Part part(long count) const { return {count * index_ / size_, count * (index_ + 1) / size_}; }
 
   void wait() {
@@ -63,16 +63,16 @@ class Team {
         __builtin_ia32_pause();
       else if (board_.out_of_memory)
         throw std::bad_alloc();
-      else  // the one that is late may need this core, or the container's quota
+      else  // The late thread may need this core, or the container's CPU quota.
         spins < kYields ? sched_yield() : usleep(100);
     }
   }
 
-  // Gives each of `count` uneven tasks to whoever is free, and waits for them all.
+  // Runs `count` tasks of uneven cost, each on the next free thread, and waits for them all.
   template <class Task>
   void deal(long count, Task task) {
     for (long next; (next = board_.claims.fetch_add(1, std::memory_order_relaxed) - claims_) < count;) task(next);
-    claims_ += count + size_;  // each member's last claim found nothing
+    claims_ += count + size_;  // Each thread's last claim found no task.
     wait();
   }
 

@@ -1,1 +1,1 @@
-"""The Triton kernels. Each module holds some, with the functions that launch them."""
+"""The Triton kernels and the functions that launch them. layers.py assembles them into a kernel set."""

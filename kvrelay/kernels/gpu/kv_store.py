@@ -1,4 +1,4 @@
-"""Gives query and key heads their norm and position, and writes keys and values to their pages."""
+"""Applies the per-head RMSNorm and RoPE, and writes keys and values to the paged KV cache."""
 
 import triton
 import triton.language as tl
@@ -7,18 +7,18 @@ from torch import Tensor
 from kvrelay.kernels.batch import Batch
 from kvrelay.kernels.interface import AttentionSpec, Norm
 
-SMALLEST_PRODUCT = 16
-"""Triton multiplies no matrices with a shorter side."""
+MIN_DOT_SIZE = 16
+"""`tl.dot` needs every side of its matrices to be at least this long."""
 
 
 def padded(size: int) -> int:
-    return max(SMALLEST_PRODUCT, int(triton.next_power_of_2(size)))
+    return max(MIN_DOT_SIZE, int(triton.next_power_of_2(size)))
 
 
 def head_arguments(
     qkv: Tensor, batch: Batch, pages: Tensor, spec: AttentionSpec, norm: Norm | None
 ) -> dict[str, object]:
-    """Those that every kernel which places heads and finds pages takes."""
+    """Return the arguments that the store and attention kernels have in common."""
     pairs = batch.cos.shape[1]
     return {
         "qkv": qkv,
@@ -42,13 +42,13 @@ def store(qkv: Tensor, batch: Batch, pages: Tensor, spec: AttentionSpec) -> None
     _store[batch.rows, triton.cdiv(spec.kv_heads, heads)](
         batch.positions,
         batch.first_block_of_row,
-        HEADS_A_PROGRAM=heads,
+        HEADS_PER_PROGRAM=heads,
         **head_arguments(qkv, batch, pages, spec, spec.key_norm),
     )
 
 
 @triton.jit
-def placed(
+def load_with_rope(
     heads: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
@@ -60,20 +60,20 @@ def placed(
     PADDED_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> tl.tensor:
-    """The heads that begin at the pointers `heads`, in the batch's `rows`, as float32 [heads, PADDED_DIM]."""
+    """Load the heads at pointers `heads`, apply the norm and the RoPE of `rows`, and return [heads, PADDED_DIM]."""
     column = tl.arange(0, PADDED_DIM)[None, :]
     head = tl.load(heads[:, None] + column, live[:, None] & (column < DIM), 0.0).to(tl.float32)
     if weight is not None:
-        shrink = tl.rsqrt(tl.sum(head * head, 1) / DIM + eps)[:, None]
-        head *= shrink * tl.load(weight + column, column < DIM, 0.0).to(tl.float32)
+        inverse_rms = tl.rsqrt(tl.sum(head * head, 1) / DIM + eps)[:, None]
+        head *= inverse_rms * tl.load(weight + column, column < DIM, 0.0).to(tl.float32)
     if PAIRS > 0:
-        turns, opposite = live[:, None] & (column < 2 * PAIRS), (column + PAIRS) % (2 * PAIRS)
-        partner = tl.load(heads[:, None] + opposite, turns, 0.0).to(tl.float32)
+        rotated, opposite = live[:, None] & (column < 2 * PAIRS), (column + PAIRS) % (2 * PAIRS)
+        partner = tl.load(heads[:, None] + opposite, rotated, 0.0).to(tl.float32)
         if weight is not None:
-            partner *= shrink * tl.load(weight + opposite).to(tl.float32)
+            partner *= inverse_rms * tl.load(weight + opposite).to(tl.float32)
         angle = rows[:, None] * PAIRS + column % PAIRS
         partner = tl.where(column < PAIRS, -partner, partner)
-        head = head * tl.load(cos + angle, turns, 1.0) + partner * tl.load(sin + angle, turns, 0.0)
+        head = head * tl.load(cos + angle, rotated, 1.0) + partner * tl.load(sin + angle, rotated, 0.0)
     return head
 
 
@@ -86,7 +86,7 @@ def key_offset(
     BLOCK_TOKENS: tl.constexpr,
     DIM: tl.constexpr,
 ) -> tl.tensor:
-    """Within a layer's pages. The value lies BLOCK_TOKENS * DIM further on."""
+    """Return a key's offset within a layer's pages. Its value is BLOCK_TOKENS * DIM elements further on."""
     return ((block.to(tl.int64) * KV_HEADS + kv_head) * 2 * BLOCK_TOKENS + position % BLOCK_TOKENS) * DIM
 
 
@@ -107,10 +107,10 @@ def _store(
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
-    HEADS_A_PROGRAM: tl.constexpr,
+    HEADS_PER_PROGRAM: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(1) * HEADS_A_PROGRAM + tl.arange(0, HEADS_A_PROGRAM)
+    head = tl.program_id(1) * HEADS_PER_PROGRAM + tl.arange(0, HEADS_PER_PROGRAM)
     live, column = head < KV_HEADS, tl.arange(0, PADDED_DIM)[None, :]
     inside = live[:, None] & (column < DIM)
 
@@ -119,5 +119,5 @@ def _store(
     block = tl.load(blocks + tl.load(first_block_of_row + row) + position // BLOCK_TOKENS)
     slots = pages + key_offset(block, head, position, KV_HEADS, BLOCK_TOKENS, DIM)[:, None] + column
     rows = row + tl.zeros_like(head)
-    tl.store(slots, placed(keys, rows, live, cos, sin, weight, eps, DIM, PADDED_DIM, PAIRS), inside)
+    tl.store(slots, load_with_rope(keys, rows, live, cos, sin, weight, eps, DIM, PADDED_DIM, PAIRS), inside)
     tl.store(slots + BLOCK_TOKENS * DIM, tl.load(keys[:, None] + KV_HEADS * DIM + column, inside), inside)

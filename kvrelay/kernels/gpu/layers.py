@@ -14,7 +14,7 @@ from kvrelay.kernels.gpu.packing import DeviceCopier
 from kvrelay.kernels.interface import AttentionSpec, LayerParts, LinearSpec
 from kvrelay.kernels.reference import ReferenceLinear
 
-INTERPRETED_PROCESSORS = 4
+INTERPRETER_SM_COUNT = 4
 
 
 class TritonLinear(ReferenceLinear):
@@ -37,7 +37,7 @@ class TritonLinear(ReferenceLinear):
 @dataclass(frozen=True)
 class TritonAttention:
     spec: AttentionSpec
-    processors: int
+    sm_count: int
 
     def __post_init__(self) -> None:
         if any(
@@ -49,11 +49,11 @@ class TritonAttention:
         kv_store.store(qkv.contiguous(), batch, pages, self.spec)
 
     def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
-        return attention.attend(qkv.contiguous(), batch, pages, self.spec, self.processors)
+        return attention.attend(qkv.contiguous(), batch, pages, self.spec, self.sm_count)
 
 
 class TritonKernels:
-    """On a CPU they run only in Triton's interpreter, for tests."""
+    """On a CPU these kernels run only in Triton's interpreter, which tests and dry runs use."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.name = "triton"
@@ -61,8 +61,8 @@ class TritonKernels:
         self.dtype = dtype
         self.replayable = True
         on_gpu = device.type == "cuda"
-        self._processors = (
-            torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else INTERPRETED_PROCESSORS
+        self._sm_count = (
+            torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else INTERPRETER_SM_COUNT
         )
         self._stream = torch.get_device_module(device).Stream(priority=-1)
 
@@ -70,18 +70,19 @@ class TritonKernels:
         return TritonLinear(spec)
 
     def attention(self, spec: AttentionSpec) -> TritonAttention:
-        return TritonAttention(spec, self._processors)
+        return TritonAttention(spec, self._sm_count)
 
     def stack(self, layers: Sequence[LayerParts], parallel_residual: bool) -> None:
         return None
 
     @contextmanager
     def copy_stream(self) -> Iterator[None]:
-        """On the copying stream, whose work is done by the end. torch keeps each stream's memory apart."""
+        """Run the body on the copy stream, and wait for it. torch keeps a separate memory pool for each stream."""
         runtime = torch.get_device_module(self.device)
         with runtime.stream(self._stream):
             yield
-            (done := runtime.Event()).record()
+            done = runtime.Event()
+            done.record()
         done.synchronize()
 
     def copier(self, layers: Sequence[Tensor]) -> DeviceCopier:

@@ -1,4 +1,4 @@
-"""What comes before and after a matrix product, each in one pass over the rows and in float32."""
+"""The norm (RMSNorm or LayerNorm) before a matrix product and the activation after it, each one pass in float32."""
 
 import torch
 import triton
@@ -7,12 +7,13 @@ from torch import Tensor
 
 from kvrelay.kernels.interface import Activation, Norm
 
-COLUMNS_A_PROGRAM = 1024
+COLUMNS_PER_PROGRAM = 1024
 
 
 def normalize(x: Tensor, norm: Norm) -> Tensor:
     rows, width = x.shape
-    y, padded = torch.empty_like(x), triton.next_power_of_2(width)
+    y = torch.empty_like(x)
+    padded = triton.next_power_of_2(width)
     warps = 8 if padded > 2048 else 4
     _normalize[(rows,)](x, y, norm.weight, norm.bias, norm.eps, norm.centered, width, padded, num_warps=warps)
     return y
@@ -22,7 +23,7 @@ def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
     """When `gated`, the first half of each row is activated, and multiplies the second."""
     rows, width = len(x), x.shape[1] // (2 if gated else 1)
     y = x.new_empty(rows, width)
-    _activate[rows, triton.cdiv(width, COLUMNS_A_PROGRAM)](x, y, activation, gated, width, COLUMNS_A_PROGRAM)
+    _activate[rows, triton.cdiv(width, COLUMNS_PER_PROGRAM)](x, y, activation, gated, width, COLUMNS_PER_PROGRAM)
     return y
 
 
@@ -38,14 +39,14 @@ def _normalize(
     PADDED: tl.constexpr,
 ) -> None:
     column = tl.arange(0, PADDED)
-    at, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
-    row = tl.load(x + at, inside, 0.0).to(tl.float32)
+    offset, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
+    row = tl.load(x + offset, inside, 0.0).to(tl.float32)
     if CENTERED:
         row = tl.where(inside, row - tl.sum(row) / WIDTH, 0.0)
     row *= tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * tl.load(weight + column, inside, 0.0).to(tl.float32)
     if bias is not None:
         row += tl.load(bias + column, inside, 0.0).to(tl.float32)
-    tl.store(y + at, row, inside)
+    tl.store(y + offset, row, inside)
 
 
 @triton.jit

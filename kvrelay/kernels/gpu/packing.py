@@ -1,4 +1,4 @@
-"""Between a device's scattered pages and one buffer, in one kernel and at most one transfer, beside the step."""
+"""Gathers or scatters a GPU's KV cache pages with one kernel and at most one host transfer, on the copy stream."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -11,11 +11,11 @@ from torch import Tensor
 
 from kvrelay.kernels.copying import check_copy
 
-WORDS_A_PROGRAM = 1024
+WORDS_PER_PROGRAM = 1024
 
 
 class DeviceCopier:
-    """It does not wait for the running step, so pages must be complete before they are read."""
+    """A Copier that does not wait for the running step, so pages must be completely written before it reads them."""
 
     def __init__(self, layers: Sequence[Tensor], copy_stream: Callable[[], AbstractContextManager[None]]) -> None:
         self._layers = layers
@@ -23,21 +23,23 @@ class DeviceCopier:
         self._word = torch.uint8 if any(layer.stride(3) * layer.itemsize % 8 for layer in layers) else torch.int64
 
     def copy(self, layers: range, blocks: Sequence[int], tokens: int, packed: Tensor, unpack: bool) -> None:
-        tensors, word_bytes = self._layers[layers.start : layers.stop], self._word.itemsize
+        tensors = self._layers[layers.start : layers.stop]
+        word_bytes = self._word.itemsize
         block_tokens, device = tensors[0].shape[3], tensors[0].device
         token_words = [layer.stride(0) * layer.itemsize // block_tokens // word_bytes for layer in tensors]
         check_copy(tensors, blocks, tokens, sum(token_words) * word_bytes, packed)
         table = []
         for layer, words, earlier in zip(tensors, token_words, accumulate(token_words, initial=0), strict=False):
             table += [layer.data_ptr(), layer.stride(3) * layer.itemsize // word_bytes, words, earlier]
-        parts = triton.cdiv(block_tokens * max(token_words), WORDS_A_PROGRAM)
+        parts = triton.cdiv(block_tokens * max(token_words), WORDS_PER_PROGRAM)
         with self._copy_stream():
-            facts, direct = torch.tensor([*table, *blocks], device=device), packed.device == device
+            device_table = torch.tensor([*table, *blocks], device=device)
+            direct = packed.device == device
             staged = packed if direct else torch.empty_like(packed, device=device)
             if unpack and not direct:
                 staged.copy_(packed, non_blocking=True)
             _copy[triton.cdiv(tokens, block_tokens), len(layers), parts](
-                facts, staged.view(self._word), tokens, sum(token_words), unpack, block_tokens, WORDS_A_PROGRAM
+                device_table, staged.view(self._word), tokens, sum(token_words), unpack, block_tokens, WORDS_PER_PROGRAM
             )
             if not (unpack or direct):
                 packed.copy_(staged, non_blocking=True)
@@ -53,11 +55,12 @@ def _copy(
     BLOCK_TOKENS: tl.constexpr,
     WORDS: tl.constexpr,
 ) -> None:
-    """`table` has four numbers for each layer, and then the blocks. A program moves a part of one page."""
-    index, facts = tl.program_id(0), table + 4 * tl.program_id(1)
-    vector_words, token_words, earlier_token_words = tl.load(facts + 1), tl.load(facts + 2), tl.load(facts + 3)
+    """Copy a part of one page. `table` has an entry of four numbers for each layer, and then the block ids."""
+    index = tl.program_id(0)
+    entry = table + 4 * tl.program_id(1)
+    vector_words, token_words, earlier_token_words = tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3)
     block = tl.load(table + 4 * tl.num_programs(1) + index)
-    page = tl.load(facts).to(staged.dtype) + block * BLOCK_TOKENS * token_words
+    page = tl.load(entry).to(staged.dtype) + block * BLOCK_TOKENS * token_words
 
     word = tl.program_id(2) * WORDS + tl.arange(0, WORDS)
     used = tl.minimum(tokens - index * BLOCK_TOKENS, BLOCK_TOKENS)

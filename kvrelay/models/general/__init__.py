@@ -1,1 +1,1 @@
-"""The general back end: any decoder, through transformers' own code."""
+"""The general back end, which runs any causal decoder through transformers' own modelling code."""

@@ -1,4 +1,4 @@
-"""A transformers model, loaded strictly and called in one way whatever its family."""
+"""Loads a transformers model strictly, and calls it through one signature whatever its family."""
 
 import inspect
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from transformers.utils import logging as transformers_logging
 
 from kvrelay.errors import ModelError
 from kvrelay.kernels.interface import Kernels
-from kvrelay.models.checkpoint import WRAPPERS, Checkpoint
+from kvrelay.models.checkpoint import WRAPPER_PREFIXES, Checkpoint
 from kvrelay.models.general.config import GeneralSpec
 from kvrelay.models.weights import OTHER_HEADS
 
@@ -24,7 +24,7 @@ class TransformersModel:
     def __init__(
         self, folder: Path, spec: GeneralSpec, kernels: Kernels, like: "TransformersModel | None" = None
     ) -> None:
-        """With `like` it is of that one's class, so the folder needs only tensors."""
+        """Load the folder. With `like`, reuse that model's class, so that the folder needs only tensors."""
         self._module: Any = _load(folder, spec, kernels, like._module if like else None)
         self._device = kernels.device
         self._arguments = inspect.signature(self._module.forward).parameters.keys()
@@ -32,15 +32,17 @@ class TransformersModel:
         self.config = self._module.config
         self.digest = self._digest()
 
-    def run(self, tokens: Sequence[int], start: int = 0, cache: Any = None, keep: bool = True) -> tuple[Tensor, Any]:
-        """The logits that follow the last token, and with `keep` the cache as it then is."""
-        offered = {
+    def run(
+        self, tokens: Sequence[int], start: int = 0, cache: Any = None, use_cache: bool = True
+    ) -> tuple[Tensor, Any]:
+        """Return the next-token logits and, with `use_cache`, the updated cache."""
+        candidates = {
             "position_ids": torch.arange(start, start + len(tokens), device=self._device)[None],
             "logits_to_keep": 1,
-            "use_cache": keep,
+            "use_cache": use_cache,
             self._cache_argument: cache,
         }
-        arguments = {name: value for name, value in offered.items() if name in self._arguments}
+        arguments = {name: value for name, value in candidates.items() if name in self._arguments}
         output = self._module(input_ids=torch.tensor([tokens], device=self._device), **arguments)
         return output.logits[0, -1].float(), output.get(self._cache_argument)
 
@@ -53,22 +55,22 @@ class TransformersModel:
 
 
 def _load(folder: Path, spec: GeneralSpec, kernels: Kernels, like: Any) -> Any:
-    Checkpoint(folder, prefix="").refuse_quantized()  # it also names a missing or damaged file
+    Checkpoint(folder, prefix="").refuse_quantized()  # This also reports a missing or damaged file by name.
     transformers_logging.disable_progress_bar()
     options = {"dtype": kernels.dtype, "trust_remote_code": spec.trusts_code, "use_safetensors": True}
     options["generation_config"] = GenerationConfig()  # kvrelay samples by itself, so the folder's is not read.
-    options["key_mapping"] = dict.fromkeys(WRAPPERS, "")
+    options["key_mapping"] = dict.fromkeys(WRAPPER_PREFIXES, "")
     loader: Any = AutoModelForCausalLM if like is None else type(like)
     try:
-        module, notes = loader.from_pretrained(folder, config=spec.config, output_loading_info=True, **options)
+        module, loading_info = loader.from_pretrained(folder, config=spec.config, output_loading_info=True, **options)
     except Exception as error:
         raise ModelError(f"transformers cannot load {folder}: {type(error).__name__}: {error}") from error
-    # transformers would make up the first kind at random, and drop the second without a word.
-    if missing := sorted(notes["missing_keys"]):
+    # transformers would initialize missing tensors at random, and silently drop unexpected ones.
+    if missing := sorted(loading_info["missing_keys"]):
         raise ModelError(f"the checkpoint in {folder} lacks the tensor {missing[0]}")
-    if extra := sorted(name for name in notes["unexpected_keys"] if not OTHER_HEADS.fullmatch(name)):
+    if extra := sorted(name for name in loading_info["unexpected_keys"] if not OTHER_HEADS.fullmatch(name)):
         raise ModelError(f"the checkpoint has {len(extra)} tensors that its config has no use for, such as {extra[0]}")
     for tensor in (*module.parameters(), *module.buffers()):
-        # Always a copy: a view of the file would change under a running model when the file is overwritten.
+        # Always copy, since a view of the file would change under a running model if the file were overwritten.
         tensor.data = tensor.data.to(kernels.device, copy=True)
     return module.eval().requires_grad_(False)
