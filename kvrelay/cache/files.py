@@ -1,4 +1,4 @@
-"""Blocks of state on disk, a file each. docs/caching.md describes the format."""
+"""The disk cache's files, one for each block of KV cache or hidden states. docs/caching.md describes the format."""
 
 import contextlib
 import errno
@@ -31,6 +31,8 @@ RESERVE_BYTES, RESERVE_SHARE = 1 << 30, 1 / 8
 
 
 class BlockLabel(NamedTuple):
+    """Identifies a block in a tier. `parent` is the key of the previous block in its sequence."""
+
     key: bytes
     parent: bytes
     form: Form
@@ -41,7 +43,7 @@ def size_on_disk(content_bytes: int) -> int:
 
 
 class BlockFiles:
-    """One worker's folder, which it locks. Every method blocks, and `read` and `write` may raise OSError."""
+    """One worker's cache folder, which it locks. Every method blocks, and `read` and `write` may raise OSError."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -62,14 +64,15 @@ class BlockFiles:
         self._lock.close()
 
     def scan(self) -> Iterator[tuple[float, BlockLabel, int]]:
-        """Each block's last use and its content's size, without reading it. A killed writer's leavings go."""
+        """Yield each block's last use, label and size without reading it. Delete any half-written file."""
         _remove(self.folder / "partial")
         for path in self.folder.glob("??/*"):
             restrict(path)
             if match := NAME.fullmatch(path.name):
                 label = BlockLabel(bytes.fromhex(match[1]), bytes.fromhex(match[2]), cast(Form, match[3]))
                 with contextlib.suppress(OSError):
-                    yield (status := path.stat()).st_mtime, label, status.st_size - HEADER.size
+                    status = path.stat()
+                    yield status.st_mtime, label, status.st_size - HEADER.size
 
     def spare_bytes(self) -> int:
         """Return the disk's free space beyond the reserve. It is negative if the cache should give some back."""
@@ -77,8 +80,9 @@ class BlockFiles:
         return usage.free - min(RESERVE_BYTES, int(usage.total * RESERVE_SHARE))
 
     def write(self, label: BlockLabel, content: BlockBytes) -> None:
-        """Nothing is synced: after a power cut, the checksum shows which files did not make it."""
-        path, partial = self._path(label), self.folder / "partial"
+        """Write a block without fsync. After a power cut, the checksum shows which files are incomplete."""
+        path = self._path(label)
+        partial = self.folder / "partial"
         try:
             make_private_folder(path.parent)
             if self.spare_bytes() < size_on_disk(len(content)):
@@ -91,18 +95,18 @@ class BlockFiles:
             partial.unlink(missing_ok=True)
             raise
 
-    def expect(self, labels: Iterable[BlockLabel]) -> None:
-        """Have the system start on them all, since a disk is much faster with many reads at once."""
+    def prefetch(self, labels: Iterable[BlockLabel]) -> None:
+        """Ask the kernel to start reading all these files, because a disk is much faster with many reads in flight."""
         for label in labels if hasattr(os, "posix_fadvise") else ():
             with contextlib.suppress(OSError), self._path(label).open("rb", buffering=0) as file:
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def read(self, label: BlockLabel, size: int) -> BlockBytes:
-        whole = np.empty(HEADER.size + size, np.uint8)
+        raw = np.empty(HEADER.size + size, np.uint8)
         with self._path(label).open("rb", buffering=0) as file:
-            count = file.readinto(whole.data)
-        content = whole[HEADER.size :]
-        if count != len(whole) or whole[: HEADER.size].tobytes() != _header(label, content):
+            count = file.readinto(raw.data)
+        content = raw[HEADER.size :]
+        if count != len(raw) or raw[: HEADER.size].tobytes() != _header(label, content):
             raise OSError(f"{self._path(label)} is damaged, or of another version")
         return content
 

@@ -1,4 +1,4 @@
-"""Keeps the state folder, which holds users' tokens and KV cache, from the machine's other users."""
+"""File modes that hide the state folder, which holds users' tokens and KV cache, from the machine's other users."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ def open_private(path: str, flags: int) -> int:
 
 
 def restrict(path: Path) -> None:
-    """Take all access from the group and from others. A path that is missing or is another user's is left alone."""
+    """Remove all permissions of the group and of others. A path that is missing or is another user's is left alone."""
     with contextlib.suppress(OSError):
         if (mode := path.stat().st_mode) & 0o077:
             path.chmod(mode & 0o700)
@@ -30,7 +30,7 @@ def restrict(path: Path) -> None:
 def restrict_state_folder(state: Path) -> None:
     """Close an existing state folder to other users.
 
-    A folder that also holds other files, such as /tmp or a home, keeps its own mode. kvrelay's entries are closed.
+    A folder that also holds other files, such as /tmp or ~, keeps its mode. Only kvrelay's entries change.
     """
     for name in STATE_ENTRIES:
         restrict(state / name)

@@ -1,4 +1,4 @@
-"""The tiers below the pool: host memory and disk. They are used from one event loop, and never block it."""
+"""The host-memory and disk tiers of the KV cache. They are used from one event loop, and never block it."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from kvrelay.results import TierName
 
 log = logging.getLogger(__name__)
 
-MOST_UNWRITTEN_BYTES = 512 << 20
+MAX_UNWRITTEN_BYTES = 512 << 20
 STEPS_PER_TURN = 256
 """A purge or a shrink lets the event loop run after this many blocks."""
 SPACE_CHECK_EVERY_S = 0.5
@@ -26,16 +26,16 @@ WARN_EVERY_S = 60.0
 
 
 def background_thread(name: str) -> ThreadPoolExecutor:
-    """One that gets only what the engine leaves of a core. Priority is a thread's own on Linux alone."""
+    """Return a thread of the lowest priority, to leave the CPU to the engine. Only Linux has per-thread priorities."""
     return ThreadPoolExecutor(1, name, lambda: sys.platform == "linux" and os.nice(19))
 
 
 def yield_cpu() -> None:
-    """Between blocks. However low its priority, a thread keeps the core for milliseconds once it has it."""
+    """Call this between blocks. Even a low-priority thread keeps a core for milliseconds once it has it."""
     os.sched_yield()
 
 
-async def _in_turns(steps: Iterable[None]) -> None:
+async def _run_cooperatively(steps: Iterable[None]) -> None:
     for count, _ in enumerate(steps, 1):
         if count % STEPS_PER_TURN == 0:
             await asyncio.sleep(0)
@@ -47,38 +47,39 @@ class Tier(ABC):
     def __init__(self, capacity: int) -> None:
         self.tree = BlockTree(capacity, self._changed)
         self.contents: dict[bytes, BlockBytes] = {}
-        """The blocks that are in memory."""
+        """The blocks in memory: all of a host tier, and those that a disk tier has yet to write."""
         self.on_change: Callable[[bytes, bool], None] = lambda key, findable: None
         self.problem: str | None = None
 
     @abstractmethod
     def put(self, label: BlockLabel, content: BlockBytes, cost: float) -> None:
-        """Keep a block if it may. `cost` is that of rebuilding a byte of its chain, relative to a first block's."""
+        """Store a block if the tree admits it. `cost` is its chain's recompute cost per byte; a first block's is 1."""
 
     @abstractmethod
     async def read(self, labels: Sequence[BlockLabel], size: int) -> list[BlockBytes]:
-        """Blocks of this size, or OSError if one has gone or is damaged."""
+        """Return these blocks, each of `size` bytes. Raise OSError if one is missing or damaged."""
 
     def touch(self, key: bytes, cost: float) -> None:
         self.tree.touch(key, cost)
 
     def label(self, key: bytes) -> BlockLabel | None:
-        return BlockLabel(key, entry.parent, entry.form) if (entry := self.tree.entries.get(key)) else None
+        node = self.tree.entries.get(key)
+        return BlockLabel(key, node.parent, node.form) if node else None
 
     async def purge(self, keys: Iterable[bytes]) -> None:
-        """Remove these blocks and all that follow from them."""
-        await _in_turns(step for key in keys for step in self.tree.removal_steps(key))
+        """Remove these blocks and all their descendants."""
+        await _run_cooperatively(step for key in keys for step in self.tree.removal_steps(key))
 
     async def maintain(self) -> None:  # noqa: B027
         """Do the tier's background work, if it has any, until cancelled."""
 
     async def flush(self) -> None:  # noqa: B027
-        """Wait until all that was put or removed has taken effect."""
+        """Wait until every earlier write and removal has taken effect."""
 
     def close(self) -> None:  # noqa: B027
-        pass
+        """Release the tier's threads and files, if it has any."""
 
-    def _changed(self, key: bytes, entry: TreeNode, present: bool) -> None:
+    def _changed(self, key: bytes, node: TreeNode, present: bool) -> None:
         if not present:
             self.contents.pop(key, None)
         self.on_change(key, present)
@@ -98,21 +99,22 @@ class HostTier(Tier):
 
 
 class DiskTier(Tier):
-    """One thread writes and deletes, in order, so room is made before it is used and the cap holds at every moment."""
+    """One thread does all writes and deletes in order, so space is freed before it is reused and the cap holds."""
 
     name = "disk"
 
     def __init__(self, folder: Path, capacity: int) -> None:
         super().__init__(capacity)
         self.files = BlockFiles(folder)
-        self._writer, self._reader = background_thread("disk writer"), ThreadPoolExecutor(1, "disk reader")
+        self._writer = background_thread("disk writer")
+        self._reader = ThreadPoolExecutor(1, "disk reader")
         self._unwritten_bytes = 0
         self._shortage: str | None = None
         self._quiet_until = 0.0
-        self._reopen()
+        self._load_index()
 
     def put(self, label: BlockLabel, content: BlockBytes, cost: float) -> None:
-        behind = self._unwritten_bytes > MOST_UNWRITTEN_BYTES
+        behind = self._unwritten_bytes > MAX_UNWRITTEN_BYTES
         if behind or not self.tree.add(*label, size_on_disk(len(content)), cost):
             return
         self.contents[label.key] = content
@@ -125,7 +127,7 @@ class DiskTier(Tier):
         def written(writing: "asyncio.Future[None]") -> None:
             self._unwritten_bytes -= len(content)
             if not writing.cancelled() and (error := writing.exception()):
-                self._complain(f"cannot write to {self.files.folder}: {error}")
+                self._report_problem(f"cannot write to {self.files.folder}: {error}")
                 self.tree.remove(label.key)
             elif self.contents.get(label.key) is content:
                 del self.contents[label.key]
@@ -138,15 +140,16 @@ class DiskTier(Tier):
         unread = [label for label in labels if label not in found]
 
         def read_files() -> None:
-            self.files.expect(unread)
+            self.files.prefetch(unread)
             for label in unread:
                 found[label] = self.files.read(label, size)
 
         try:
             await asyncio.wrap_future(self._reader.submit(read_files))
         except OSError as error:
-            if self.label((bad := next(label for label in unread if label not in found)).key) == bad:
-                self._complain(f"a block was dropped: {error}")
+            bad = next(label for label in unread if label not in found)
+            if self.label(bad.key) == bad:
+                self._report_problem(f"a block was dropped: {error}")
                 await self._drop_from_first_damage(bad)
             raise
         return [found[label] for label in labels]
@@ -165,7 +168,8 @@ class DiskTier(Tier):
     async def fit_to_disk(self) -> None:
         """Limit the cache to the space that its disk can spare, and evict what is over that limit."""
         # The writer works in order, so it measures the disk when exactly the blocks counted in `size` are on it.
-        tree, size = self.tree, self.tree.size
+        tree = self.tree
+        size = tree.size
         spare = await asyncio.wrap_future(self._writer.submit(self.files.spare_bytes))
         tree.limit = max(0, min(tree.capacity, size + spare))
         shortage = None
@@ -173,12 +177,12 @@ class DiskTier(Tier):
             shortage = f"the disk of {self.files.folder} is nearly full, so the cache is held below its size"
         if shortage != self._shortage:
             if shortage:
-                self._complain(shortage)
+                self._report_problem(shortage)
             self.problem = self._shortage = shortage
-        await _in_turns(tree.shrinking_steps())
+        await _run_cooperatively(tree.shrinking_steps())
 
     async def flush(self) -> None:
-        await asyncio.wrap_future(self._writer.submit(int))
+        await asyncio.wrap_future(self._writer.submit(lambda: None))
 
     def close(self) -> None:
         self._reader.shutdown(wait=False)
@@ -186,7 +190,7 @@ class DiskTier(Tier):
         self.files.close()
 
     async def _drop_from_first_damage(self, bad: BlockLabel) -> None:
-        """Damage seldom comes alone, and each file found separately would cost a request its whole load."""
+        """Cut the chain at its first damaged file. Damage comes in groups, and each bad file fails a whole load."""
         chain = [bad]
         while earlier := self.label(chain[-1].parent):
             chain.append(earlier)
@@ -197,12 +201,12 @@ class DiskTier(Tier):
     def _is_unwritten(self, label: BlockLabel) -> bool:
         return label.key in self.contents and self.label(label.key) == label
 
-    def _reopen(self) -> None:
-        """Chains are taken in from the least recently used, so a smaller cap keeps the most recent."""
+    def _load_index(self) -> None:
+        """Index the files on disk, least recently used first, so that a lowered cap keeps the most recent chains."""
         found: dict[bytes, tuple[BlockLabel, int]] = {}
         for _, label, size in sorted(self.files.scan()):
-            if twin := found.pop(label.key, None):
-                self.files.delete(twin[0])
+            if duplicate := found.pop(label.key, None):
+                self.files.delete(duplicate[0])
             found[label.key] = label, size
         tried: set[bytes] = set()
         for key in found:
@@ -217,13 +221,13 @@ class DiskTier(Tier):
             if key in self.tree.entries:
                 self.tree.touch(key, 1.0)
 
-    def _complain(self, problem: str) -> None:
+    def _report_problem(self, problem: str) -> None:
         if not self.problem and time.monotonic() >= self._quiet_until:
             self._quiet_until = time.monotonic() + WARN_EVERY_S
             log.warning("The disk cache: %s", problem)
         self.problem = problem
 
-    def _changed(self, key: bytes, entry: TreeNode, present: bool) -> None:
-        super()._changed(key, entry, present)
+    def _changed(self, key: bytes, node: TreeNode, present: bool) -> None:
+        super()._changed(key, node, present)
         if not present:
-            self._writer.submit(self.files.delete, BlockLabel(key, entry.parent, entry.form))
+            self._writer.submit(self.files.delete, BlockLabel(key, node.parent, node.form))

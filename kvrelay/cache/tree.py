@@ -1,4 +1,4 @@
-"""Which blocks a lower tier holds, and which goes next. No tensors or files live here."""
+"""The index and eviction order of a host or disk tier. It holds no tensors and does no I/O."""
 
 import heapq
 from bisect import bisect_left
@@ -16,19 +16,20 @@ class TreeNode:
     parent: bytes
     form: Form
     size: int
-    worth: float = 0.0
+    priority: float = 0.0
     children: set[bytes] = field(default_factory=set)
 
 
 class BlockTree:
-    """Every block's predecessor is here too, so only the end of a chain is ever evicted.
+    """A prefix tree of blocks. A block's parent is always in the tree, so only leaves are evicted.
 
-    Time is counted in bytes written or used. A chain is worth the time of its last use, plus half of the tier's
-    capacity for each doubling of what a byte of it would cost to rebuild, and the one worth least goes first.
+    Eviction is LRU weighted by cost, on a clock that counts the bytes written or used. A leaf's priority is the time
+    of its last use, plus half of the tier's capacity for each doubling of the cost of recomputing a byte of its chain
+    of blocks. The leaf with the lowest priority is evicted first.
     """
 
     def __init__(self, capacity: int, on_change: Callable[[bytes, TreeNode, bool], None]) -> None:
-        """`on_change` is told of each block that comes or goes."""
+        """`on_change(key, node, present)` is called for each block that is added or removed."""
         self.capacity = capacity
         self.limit = capacity
         """The size that `add` keeps to. It is below the capacity while the tier's disk is short of space."""
@@ -36,37 +37,37 @@ class BlockTree:
         self.entries: dict[bytes, TreeNode] = {}
         self._on_change = on_change
         self._clock = 0
-        self._ends: list[tuple[float, bytes]] = []  # a heap, with stale items
-        self._tidy_at = 64
+        self._leaves: list[tuple[float, bytes]] = []  # This heap of (priority, key) may hold stale items.
+        self._compact_at = 64
 
     def matched_blocks(self, keys: Sequence[bytes]) -> int:
-        """How many of a chain's blocks are here."""
+        """Return how many leading blocks of a chain are in the tree."""
         return bisect_left(keys, True, key=lambda key: key not in self.entries)
 
     def add(self, key: bytes, parent: bytes, form: Form, size: int, cost: float = 1.0) -> bool:
-        """False if it is here already, its predecessor is not, or nothing but its own chain could make room."""
+        """Add a block. Return False if it is present, its parent is absent, or only its ancestors are left to evict."""
         if key in self.entries or (parent != NO_PARENT and parent not in self.entries):
             return False
         while self.size + size > self.limit:
             if not self._evict(sparing=parent):
                 return False
-        self.entries[key] = entry = TreeNode(parent, form, size)
+        self.entries[key] = node = TreeNode(parent, form, size)
         self.size += size
         if parent != NO_PARENT:
             self.entries[parent].children.add(key)
         self.touch(key, cost)
-        self._on_change(key, entry, True)
+        self._on_change(key, node, True)
         return True
 
     def touch(self, key: bytes, cost: float) -> None:
-        """The chain that ends here was used. Earlier blocks inherit that as the later ones go."""
-        entry = self.entries[key]
-        self._clock += entry.size
-        entry.worth = max(entry.worth, self._clock + self.capacity / 2 * log2(cost))
-        self._list(key, entry)
+        """Record a use of the chain that ends at `key`. Each parent inherits the priority when its child is removed."""
+        node = self.entries[key]
+        self._clock += node.size
+        node.priority = max(node.priority, self._clock + self.capacity / 2 * log2(cost))
+        self._push_if_leaf(key, node)
 
     def remove(self, key: bytes) -> None:
-        """This block, if it is here, and all that follow from it."""
+        """Remove a block, if it is present, and all its descendants."""
         for _ in self.removal_steps(key):
             pass
 
@@ -74,11 +75,11 @@ class BlockTree:
         """Do what `remove` does, one block at each step. The tree may be used and changed between steps."""
         stack = [key]
         while stack:
-            entry = self.entries.get(stack[-1])
-            if entry is None:
+            node = self.entries.get(stack[-1])
+            if node is None:
                 stack.pop()
-            elif entry.children:
-                stack += entry.children
+            elif node.children:
+                stack += node.children
             else:
                 self._drop(stack.pop())
             yield
@@ -91,35 +92,35 @@ class BlockTree:
     def _evict(self, sparing: bytes) -> bool:
         spared = []
         try:
-            while self._ends:
-                worth, key = item = heapq.heappop(self._ends)
+            while self._leaves:
+                priority, key = item = heapq.heappop(self._leaves)
                 if key == sparing:
                     spared.append(item)
-                elif self._is_current(worth, key):
+                elif self._is_current(priority, key):
                     self._drop(key)
                     return True
             return False
         finally:
             for item in spared:
-                heapq.heappush(self._ends, item)
+                heapq.heappush(self._leaves, item)
 
     def _drop(self, key: bytes) -> None:
-        entry = self.entries.pop(key)
-        self.size -= entry.size
-        if parent := self.entries.get(entry.parent):
+        node = self.entries.pop(key)
+        self.size -= node.size
+        if parent := self.entries.get(node.parent):
             parent.children.remove(key)
-            parent.worth = max(parent.worth, entry.worth)
-            self._list(entry.parent, parent)
-        self._on_change(key, entry, False)
+            parent.priority = max(parent.priority, node.priority)
+            self._push_if_leaf(node.parent, parent)
+        self._on_change(key, node, False)
 
-    def _list(self, key: bytes, entry: TreeNode) -> None:
-        if not entry.children:
-            heapq.heappush(self._ends, (entry.worth, key))
-        if len(self._ends) > self._tidy_at:
-            self._ends = list({item for item in self._ends if self._is_current(*item)})
-            heapq.heapify(self._ends)
-            self._tidy_at = 2 * len(self._ends) + 64
+    def _push_if_leaf(self, key: bytes, node: TreeNode) -> None:
+        if not node.children:
+            heapq.heappush(self._leaves, (node.priority, key))
+        if len(self._leaves) > self._compact_at:
+            self._leaves = list({item for item in self._leaves if self._is_current(*item)})
+            heapq.heapify(self._leaves)
+            self._compact_at = 2 * len(self._leaves) + 64
 
-    def _is_current(self, worth: float, key: bytes) -> bool:
-        entry = self.entries.get(key)
-        return entry is not None and entry.worth == worth and not entry.children
+    def _is_current(self, priority: float, key: bytes) -> bool:
+        node = self.entries.get(key)
+        return node is not None and node.priority == priority and not node.children

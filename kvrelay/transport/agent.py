@@ -1,4 +1,4 @@
-"""A worker's links: it listens for peers that want its state, and dials those whose state it wants."""
+"""A worker's links. It accepts peers that fetch its KV cache, and connects to the peers that it fetches from."""
 
 import asyncio
 import logging
@@ -30,20 +30,20 @@ from kvrelay.transport.wire import MAX_PAYLOAD_BYTES, FromReceiver, FromSource, 
 from kvrelay.version import VERSION
 
 UCX_TRIAL_S = 5.0
-"""How long UCX gets to carry a new link's first message."""
+"""The time that UCX has to carry a new link's first message."""
 DIRECT_BYTES = 1 << 20
-"""Enough for UCX to move it straight from device to device. It copies small messages through the host."""
+"""A probe of this size goes directly from GPU to GPU. UCX copies smaller messages through the host."""
 
 log = logging.getLogger(__name__)
 
 
 class _UcxFailure(LinkError):
     on_device = False
-    """Whether it was handed the device's memory."""
+    """Whether UCX was using GPU memory when it failed."""
 
 
 class TransferAgent:
-    """A link's payloads go over UCX when both ends have it and it works, and over its channel otherwise.
+    """Opens and accepts links. Payloads go over UCX if both ends have it and it works, and over TCP otherwise.
 
     UCX does not encrypt, so between two hosts it is used only if both addresses are private.
     """
@@ -58,14 +58,14 @@ class TransferAgent:
         required: Requirement | None = None,
         device: Kernels | None = None,
     ) -> None:
-        """Probes are sent from `probe_buffer` and received into it. Without one, they go up to a payload's size.
+        """`probe_buffer` is for speed tests. Without it, each link has a buffer of MAX_PAYLOAD_BYTES for its probes.
 
-        With `device`, payloads stay in its memory on every link that can carry them from there. Each end decides that
-        alone, since UCX joins any two kinds of memory.
+        With `device`, payloads stay in GPU memory on every link that supports it. Each end decides that on its own,
+        because UCX can transfer between any two kinds of memory.
         """
         self.links: dict[Peer, InboundLink] = {}
         self.files: dict[str, Path] = {}
-        """Those that peers may read, by the names that they ask for."""
+        """The files that peers may read, by the name that they ask for."""
         self.identity = identity
         self._secret = secret
         self._required = required
@@ -75,22 +75,23 @@ class TransferAgent:
         self._find_source = find_source
         self._boot_id = secrets.token_hex(16)
         self._listener = Listener(self._accept, FromReceiver, secret)
-        self._dialling: WeakValueDictionary[Peer, asyncio.Lock] = WeakValueDictionary()
+        self._connect_locks: WeakValueDictionary[Peer, asyncio.Lock] = WeakValueDictionary()
         self._ucx: Ucx | None = None
 
     async def start(self, worker: str, host: str, ucx: Ucx | None) -> Peer:
-        self._host, self._ucx = host, ucx
+        self.host = host
+        self._ucx = ucx
         return Peer(worker, self._boot_id, host, await self._listener.start(host))
 
     async def link_to(self, peer: Peer) -> InboundLink:
-        """The standing link to a peer, dialled if there is none or it has failed."""
+        """Return the open link to a peer. Connect first if there is none or it has failed."""
         try:
             # The deadline includes the wait for the lock, so callers do not queue up behind a silent peer.
-            async with asyncio.timeout(HANDSHAKE_S), self._dialling.setdefault(peer, asyncio.Lock()):
+            async with asyncio.timeout(HANDSHAKE_S), self._connect_locks.setdefault(peer, asyncio.Lock()):
                 for dead in [other for other, link in self.links.items() if not link.alive]:
                     del self.links[dead]
                 if peer not in self.links:
-                    self.links[peer] = await self._dial_best(peer)
+                    self.links[peer] = await self._connect_best(peer)
                 return self.links[peer]
         except TimeoutError as error:
             raise LinkError(f"no answer from {peer.worker} at {peer.host}:{peer.port} in {HANDSHAKE_S:g} s") from error
@@ -100,30 +101,30 @@ class TransferAgent:
         for link in self.links.values():
             link.close()
 
-    async def _dial_best(self, peer: Peer) -> InboundLink:
+    async def _connect_best(self, peer: Peer) -> InboundLink:
         try:
-            return await self._dial_ucx(peer)
+            return await self._connect_ucx(peer)
         except _UcxFailure as error:
             if self._required:
                 raise
-            link = await self._dial(peer, None)
+            link = await self._connect(peer, None)
             link.fallback = str(error)
-            log.warning("State from %s will travel over TCP: %s", peer.worker, error)
+            log.warning("KV cache from %s will travel over TCP: %s", peer.worker, error)
             return link
 
-    async def _dial_ucx(self, peer: Peer) -> InboundLink:
-        if self._ucx and (public := public_address(self._host, peer.host)):
+    async def _connect_ucx(self, peer: Peer) -> InboundLink:
+        if self._ucx and (public := public_address(self.host, peer.host)):
             raise _UcxFailure(f"UCX does not encrypt, and {public} is a public address; start Ray on private ones")
         try:
-            return await self._dial(peer, self._ucx)
+            return await self._connect(peer, self._ucx)
         except _UcxFailure as error:
             if not error.on_device:
                 raise
-            link = await self._dial(peer, self._ucx, staged=True)
-            log.warning("State from %s will be staged through host memory: %s", peer.worker, error)
+            link = await self._connect(peer, self._ucx, staged=True)
+            log.warning("KV cache from %s will be staged through host memory: %s", peer.worker, error)
             return link
 
-    async def _dial(self, peer: Peer, ucx: Ucx | None, staged: bool = False) -> InboundLink:
+    async def _connect(self, peer: Peer, ucx: Ucx | None, staged: bool = False) -> InboundLink:
         with ExitStack() as on_failure:
             channel: Channel[FromSource] = await connect(peer.host, peer.port, FromSource, self._secret)
             on_failure.callback(channel.close)
@@ -172,7 +173,7 @@ class TransferAgent:
                 hello = await channel.receive()
                 if not isinstance(hello, Hello):
                     return
-                if reason := self._objection(hello):
+                if reason := self._refusal_reason(hello):
                     channel.send(Refusal(reason))
                     return
                 channel.send(Welcome(self._ucx.address if self._ucx else None))
@@ -190,7 +191,7 @@ class TransferAgent:
     def _device_for(self, pipe: Pipe, staged: bool) -> Kernels | None:
         return self._device if pipe.takes_device_memory and not staged else None
 
-    def _objection(self, hello: Hello) -> str | None:
+    def _refusal_reason(self, hello: Hello) -> str | None:
         if not secrets.compare_digest(hello.boot_id.encode(), self._boot_id.encode()):
             return "boot_id is not this worker's, so it has restarted"
         return self.identity.difference(hello.identity)
@@ -206,7 +207,7 @@ def agent_for(
     rate_limiter: RateLimiter,
     required: Requirement | None,
 ) -> TransferAgent:
-    device = model.kernels if model.kernels.name == "triton" else None  # torch's have no copy stream
+    device = model.kernels if model.kernels.name == "triton" else None  # The torch kernels have no copy stream.
     return TransferAgent(identity_of(model), secret, find_source, rate_limiter, required=required, device=device)
 
 
@@ -219,5 +220,5 @@ def _new_buffer(device: Kernels | None, size: int) -> Buffer:
         try:
             return DeviceBuffer(size, device)
         except torch.OutOfMemoryError:
-            log.warning("The device has no room for a link's buffer, so state will be staged through host memory")
+            log.warning("The device has no room for a link's buffer, so KV cache will be staged through host memory")
     return HostBuffer(size)

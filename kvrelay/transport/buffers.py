@@ -1,4 +1,4 @@
-"""Room for one payload and its stamp, on the host or on a worker's device."""
+"""Buffers that hold one payload and its stamp (see `StampedPipe`), in host or GPU memory."""
 
 import numpy as np
 import torch
@@ -15,7 +15,7 @@ STAMP_BYTES = 8
 
 
 class HostBuffer:
-    """Beside a GPU it is pinned, so that the device reaches it directly. Otherwise it takes memory as it is used."""
+    """Host memory. It is pinned if a GPU is in use, for direct copies. Otherwise it is allocated as it is touched."""
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -26,7 +26,7 @@ class HostBuffer:
         self._array: Bytes = self.bytes.numpy()
 
     def get(self, start: int, count: int) -> Bytes:
-        """The result may be a view."""
+        """Return a view, not a copy."""
         return self._array[start : start + count]
 
     def put(self, start: int, content: Bytes) -> None:
@@ -34,7 +34,7 @@ class HostBuffer:
 
 
 class DeviceBuffer:
-    """UCX knows nothing of torch's streams, so each call has finished on the device when it returns."""
+    """GPU memory. UCX does not know about CUDA streams, so each method waits until the GPU has finished its copy."""
 
     def __init__(self, size: int, kernels: Kernels) -> None:
         self.size = size

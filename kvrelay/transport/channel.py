@@ -1,4 +1,4 @@
-"""Typed messages over a TCP connection: a 4-byte length, then MessagePack. Off loopback it uses TLS."""
+"""Typed messages over TCP, each a 4-byte length and then MessagePack. Every address but loopback uses TLS."""
 
 import asyncio
 import ssl
@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from kvrelay.errors import LinkError
-from kvrelay.transport.handshake import HANDSHAKE_S, prove
+from kvrelay.transport.handshake import HANDSHAKE_S, authenticate
 from kvrelay.transport.stream import READ_AHEAD_BYTES, TcpStream
 from kvrelay.transport.tls import context_for
 
@@ -24,7 +24,7 @@ class Channel(Generic[Incoming]):
         self._decoder: msgspec.msgpack.Decoder[Incoming] = msgspec.msgpack.Decoder(incoming)
 
     def send(self, message: object) -> None:
-        """Queue a message. A lost connection drops it, and shows in `receive`."""
+        """Queue a message. If the connection is lost, the message is dropped and `receive` raises LinkError."""
         body = msgspec.msgpack.encode(message)
         self.stream.write(len(body).to_bytes(4, "little") + body)
 
@@ -32,7 +32,7 @@ class Channel(Generic[Incoming]):
         size = int.from_bytes(await self.stream.read(4), "little")
         if size > MAX_MESSAGE_BYTES:
             raise LinkError(f"the peer announced a message of {size} bytes; the limit is {MAX_MESSAGE_BYTES}")
-        # In parts, so that memory follows what has come and not what was announced.
+        # Read in parts, so that a peer cannot make us allocate memory just by announcing a large size.
         parts = [
             await self.stream.read(min(size - start, READ_AHEAD_BYTES)) for start in range(0, size, READ_AHEAD_BYTES)
         ]
@@ -52,7 +52,7 @@ async def connect(host: str, port: int, incoming: Any, secret: bytes) -> Channel
             async with asyncio.timeout(HANDSHAKE_S):
                 _, stream = await asyncio.get_running_loop().create_connection(TcpStream, host, port, ssl=tls)
                 on_failure.callback(stream.close)
-                await prove(stream, secret, dialled=True)
+                await authenticate(stream, secret, is_client=True)
         except TimeoutError:
             raise LinkError(f"no answer from {host}:{port} in {HANDSHAKE_S:g} s") from None
         except ssl.SSLCertVerificationError as error:
@@ -64,7 +64,7 @@ async def connect(host: str, port: int, incoming: Any, secret: bytes) -> Channel
 
 
 class Listener:
-    """On a port that the system picks, runs `serve` for each caller that knows the secret, and then hangs up."""
+    """Listens on a free port. For each peer that knows the secret, it runs `serve` and then closes the connection."""
 
     def __init__(self, serve: Callable[[Channel[Any]], Awaitable[None]], incoming: Any, secret: bytes) -> None:
         self._serve = serve
@@ -95,9 +95,9 @@ class Listener:
     async def _run(self, channel: Channel[Any]) -> None:
         try:
             async with asyncio.timeout(HANDSHAKE_S):
-                await prove(channel.stream, self._secret, dialled=False)
+                await authenticate(channel.stream, self._secret, is_client=False)
             await self._serve(channel)
         except (LinkError, TimeoutError):
-            pass  # how every connection ends; the side that dialled reports it
+            pass  # Every connection ends this way. The side that connected reports the error.
         finally:
             channel.close()

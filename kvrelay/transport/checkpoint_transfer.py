@@ -1,4 +1,4 @@
-"""Carries checkpoints between processes, on links of their own so that no state waits behind them."""
+"""Copies checkpoints between processes. It has its own links, so that KV transfers never queue behind weights."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -16,32 +16,32 @@ from kvrelay.transport.wire import CheckpointManifest, Identity
 
 IDENTITY = Identity("files", "", "", "")
 PIECES_AT_ONCE = 3
-"""One is read, one travels and one is written."""
+"""Three pieces fill the pipeline: one is being read, one is on the link, and one is being written."""
 SILENT_S = 30.0
 
 
 class CheckpointTransfer:
     def __init__(self, secret: bytes, rate_limiter: RateLimiter, required: Requirement | None) -> None:
-        self._port = TransferAgent(IDENTITY, secret, lambda _: None, rate_limiter, required=required)
+        self._agent = TransferAgent(IDENTITY, secret, lambda _: None, rate_limiter, required=required)
 
     async def start(self, worker: str, host: str, ucx: Ucx | None) -> None:
-        self._peer = await self._port.start(worker, host, ucx)
+        self._peer = await self._agent.start(worker, host, ucx)
 
     def publish(self, name: str, folder: Path) -> CheckpointManifest:
         files = weight_files(folder)
-        self._port.files |= {f"{name}/{number}": file for number, file in enumerate(files)}
+        self._agent.files |= {f"{name}/{number}": file for number, file in enumerate(files)}
         return CheckpointManifest(self._peer, name, [file.stat().st_size for file in files])
 
     def withdraw(self, name: str) -> None:
-        for lent in [lent for lent in self._port.files if lent.startswith(f"{name}/")]:
-            del self._port.files[lent]
+        for key in [key for key in self._agent.files if key.startswith(f"{name}/")]:
+            del self._agent.files[key]
 
     async def fetch(self, manifest: CheckpointManifest, folder: Path) -> str:
-        """Make a checkpoint of the parcel in an empty folder, and say what carried it."""
-        link = await self._port.link_to(manifest.peer)
+        """Download a published checkpoint into an empty folder, and return the name of the transport used."""
+        link = await self._agent.link_to(manifest.peer)
         pieces = _pieces(manifest.sizes, link)
 
-        async def carry() -> None:
+        async def download() -> None:
             for number, start, size in pieces:
                 async with asyncio.timeout(SILENT_S):
                     content = await link.read_file(f"{manifest.name}/{number}", start, size)
@@ -49,27 +49,27 @@ class CheckpointTransfer:
                     raise LinkError(f"a file on {manifest.peer.worker} became shorter")
                 await asyncio.to_thread(_write, shard_path(folder, number), start, content)
 
-        lanes = [asyncio.create_task(carry()) for _ in range(PIECES_AT_ONCE)]
+        tasks = [asyncio.create_task(download()) for _ in range(PIECES_AT_ONCE)]
         try:
-            await asyncio.gather(*lanes)
+            await asyncio.gather(*tasks)
         except TimeoutError:
             link.close()
             raise LinkError(f"nothing came from {manifest.peer.worker} for {SILENT_S:g} s") from None
         finally:
-            for lane in lanes:
-                lane.cancel()
+            for task in tasks:
+                task.cancel()
         await asyncio.to_thread(write_index, folder)
         return link.transport
 
     def close(self) -> None:
-        self._port.close()
+        self._agent.close()
 
 
 def _pieces(sizes: Sequence[int], link: InboundLink) -> Iterator[tuple[int, int, int]]:
-    """Each one's file, start and size, which follows the link's rate."""
-    for number, whole in enumerate(sizes):
+    """Yield each piece's file number, offset and size. The size follows the link's measured rate."""
+    for number, file_size in enumerate(sizes):
         start = 0
-        while size := min(link.piece_bytes, whole - start):
+        while size := min(link.piece_bytes, file_size - start):
             yield number, start, size
             start += size
 

@@ -1,4 +1,4 @@
-"""Encodings of state on the wire. All work on a flat run of values, whatever it is the state of."""
+"""The wire encodings. Each treats its input as a flat array of values, be it KV cache or hidden states."""
 
 import asyncio
 import math
@@ -18,10 +18,10 @@ from kvrelay.errors import LinkError
 from kvrelay.routing.costs import Compression
 from kvrelay.timing import best_s
 
-GROUP = 64
-"""At most this many neighbours share a scale, so that a hidden state's few huge values spoil little."""
-NARROW = {"int8": (torch.int8, 127.0), "fp8": (torch.float8_e4m3fn, 448.0)}
-# Repeats are too rare in state to look for: nearly all of the gain is entropy coding.
+MAX_GROUP_SIZE = 64
+"""At most this many adjacent values share a scale, so that an outlier in a hidden state affects few others."""
+QUANTIZED_TYPES = {"int8": (torch.int8, 127.0), "fp8": (torch.float8_e4m3fn, 448.0)}  # (dtype, its largest value)
+# KV cache has too few repeats to search for. Nearly all of the gain comes from entropy coding.
 ENTROPY_ONLY = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7, write_content_size=True
 )
@@ -30,9 +30,9 @@ Result = TypeVar("Result")
 
 
 class CodecThread:
-    """Runs one link's encoding or decoding, which would hold the event loop for tens of milliseconds a piece.
+    """Runs one link's encoding or decoding, which would block the event loop for tens of milliseconds a piece.
 
-    Its work may touch the link's buffers but never the pool, whose blocks can change owners in the meantime.
+    The work may touch the link's buffers but never the block pool, whose blocks can change owners meanwhile.
     """
 
     def __init__(self) -> None:
@@ -53,54 +53,56 @@ class CodecThread:
 
 
 def _use_one_thread() -> None:
-    """A pool of torch threads here would compete with the compute thread's."""
-    torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line
+    """Keep torch from starting a thread pool here, which would compete with the model's."""
+    torch.get_num_threads()  # torch initializes a thread on first use, which would undo the next line.
     torch.set_num_threads(1)
 
 
 def encode(encoding: Encoding, plain: Tensor, states: Sequence[LayerState]) -> Tensor:
-    """Bytes from bytes."""
+    """Encode a flat uint8 tensor that holds values of the dtype of `states`. The result is flat uint8 too."""
     if encoding == "plain":
         return plain
     dtype = states[0].dtype
     if encoding == "lossless":
-        # A value's last byte is its sign and exponent, which hold about 3 bits. The others are noise.
+        # A value's last byte holds its sign and exponent, with about 3 bits of entropy. The rest do not compress.
         planes = plain.numpy().reshape(-1, dtype.itemsize)
         packed = zstandard.ZstdCompressor(compression_params=ENTROPY_ONLY).compress(planes[:, -1].tobytes())
         return torch.from_numpy(np.concatenate((planes[:, :-1].ravel(), np.frombuffer(packed, np.uint8))))
-    narrow, largest = NARROW[encoding]
-    groups = plain.view(dtype).view(-1, _group(states)).float()
+    quantized_dtype, largest = QUANTIZED_TYPES[encoding]
+    groups = plain.view(dtype).view(-1, _group_size(states)).float()
     scales = (groups.abs().amax(1, keepdim=True) / largest).clamp(min=1e-30).bfloat16()
     scaled = (groups / scales).clamp(-largest, largest)
-    values = (scaled.round() if encoding == "int8" else scaled).to(narrow)
+    values = (scaled.round() if encoding == "int8" else scaled).to(quantized_dtype)
     return torch.cat((scales.view(torch.uint8).flatten(), values.view(torch.uint8).flatten()))
 
 
 def decode(encoding: Encoding, wire: Tensor, states: Sequence[LayerState], size: int) -> Tensor:
-    """The `size` plain bytes. Nothing larger is ever allocated for what a peer sent."""
+    """Return the `size` plain bytes, or raise LinkError. What a peer sends cannot cause a larger allocation."""
     dtype = states[0].dtype
     count = size // dtype.itemsize
     if encoding == "plain":
-        _expect(len(wire) == size, encoding)
+        _check_size(len(wire) == size, encoding)
         return wire
     if encoding == "lossless":
-        planes, content = np.empty((count, dtype.itemsize), np.uint8), wire.numpy()
+        planes = np.empty((count, dtype.itemsize), np.uint8)
+        content = wire.numpy()
         packed = content[size - count :].data
         try:
-            _expect(len(content) > size - count and zstandard.frame_content_size(packed) == count, encoding)
+            _check_size(len(content) > size - count and zstandard.frame_content_size(packed) == count, encoding)
             planes[:, -1] = np.frombuffer(zstandard.decompress(packed), np.uint8)
         except zstandard.ZstdError as error:
             raise LinkError(f"the peer sent a damaged lossless payload: {error}") from error
         planes[:, :-1] = content[: size - count].reshape(count, -1)
         return torch.from_numpy(planes.ravel())
-    groups = count // _group(states)
-    _expect(len(wire) == 2 * groups + count, encoding)
-    scales, values = wire[: 2 * groups].view(torch.bfloat16), wire[2 * groups :].view(NARROW[encoding][0])
+    groups = count // _group_size(states)
+    _check_size(len(wire) == 2 * groups + count, encoding)
+    scales = wire[: 2 * groups].view(torch.bfloat16)
+    values = wire[2 * groups :].view(QUANTIZED_TYPES[encoding][0])
     return (values.float().view(groups, -1) * scales[:, None]).to(dtype).flatten().view(torch.uint8)
 
 
 def measure_compression(store: PageStore) -> Compression:
-    """Try the lossless encoding on the pool's first blocks, which must hold real state."""
+    """Measure the lossless encoding's ratio and speed on the store's first blocks, which must hold real KV cache."""
     if not store.bytes_per_token:
         return Compression(ratio=1.0, byte_s=0.0)
     blocks = range(min(2, len(store.layers[0])))
@@ -112,10 +114,10 @@ def measure_compression(store: PageStore) -> Compression:
     return Compression(len(encode("lossless", plain, store.states)) / size, took_s / size)
 
 
-def _group(states: Sequence[LayerState]) -> int:
-    return math.gcd(GROUP, *(state.width for state in states))
+def _group_size(states: Sequence[LayerState]) -> int:
+    return math.gcd(MAX_GROUP_SIZE, *(state.width for state in states))
 
 
-def _expect(right_size: bool, encoding: Encoding) -> None:
+def _check_size(right_size: bool, encoding: Encoding) -> None:
     if not right_size:
         raise LinkError(f"the peer sent a {encoding} payload of the wrong size")

@@ -12,7 +12,7 @@ SILENT_S = 30.0
 
 @asynccontextmanager
 async def payload_deadline(size: int, on_missed: Callable[[str], None] = lambda _: None) -> AsyncIterator[None]:
-    """Raise LinkError unless the block ends SILENT_S after the slowest usable link would have carried `size` bytes."""
+    """Raise LinkError if the body outlasts SILENT_S plus the time that the slowest usable link needs for `size`."""
     limit_s = SILENT_S + size / SLOWEST_LINK_BYTES_PER_S
     try:
         async with asyncio.timeout(limit_s):

@@ -1,4 +1,4 @@
-"""Whatever a restore takes state from at a measured rate: a link, or a lower tier."""
+"""The interface through which a restore fetches KV cache, from a link or from a host or disk tier."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -16,7 +16,7 @@ SMALLEST_PIECE_BYTES = 16 << 10
 
 @dataclass(eq=False)
 class Transfer:
-    """Tokens `start` to `end - 1` of an offer, on their way into `blocks` of `store`."""
+    """One fetch: tokens `start` to `end - 1` of an offer, to be written into `blocks` of `store`."""
 
     offer: str
     form: Form
@@ -25,18 +25,18 @@ class Transfer:
     store: PageStore
     blocks: Sequence[int]
     on_end: Callable[["Transfer", str | None], None]
-    """Told of the problem, or None once every layer is written. It is not told of a withdrawal."""
+    """The fetcher calls this with the error, or with None once every layer is written, but not after a withdrawal."""
     encoding: Encoding = "plain"
     wire_ratio: float = 1.0
-    """The size that the encoding is expected to leave."""
+    """The expected ratio of encoded size to plain size."""
     heads: HeadSlice = ALL_HEADS
-    """Which of the source's."""
+    """The slice of the source rank's KV heads to fetch."""
     parent: "Transfer | None" = None
-    """The transfer that this is a slice of."""
+    """Under tensor parallelism, the transfer of all heads that this one is a slice of."""
     link_share: float = 1.0
-    """The part of its bytes that its busiest rank moves."""
+    """The fraction of the transfer's bytes that the busiest rank moves."""
     contention: float = 1.0
-    """For each byte of it, so many pass through one of its link's ends, since other ranks' slices do too."""
+    """The bytes through the link's busier end for each byte of this transfer, counting other ranks' slices."""
     number: int = 0
     layers_written: int = 0
     wire_bytes: int = 0
@@ -50,11 +50,13 @@ class Transfer:
     def record_arrival(self, layers_written: int, wire_bytes: int) -> None:
         self.layers_written = layers_written
         self.wire_bytes += wire_bytes
-        if self.parent:  # which has something to come for as long as any of its slices does
+        if self.parent:  # The parent keeps a layer pending, because its other slices may not be complete.
             self.parent.record_arrival(min(layers_written, len(self.store.layers) - 1), wire_bytes)
 
 
 class KVFetcher(ABC):
+    """Runs transfers from one source, and measures their rate. It is alive until `problem` is set."""
+
     def __init__(self, transport: str, meter: LinkMeter) -> None:
         self.transport = transport
         self.meter = meter
@@ -84,19 +86,20 @@ class KVFetcher(ABC):
         return sum(transfer.pending_bytes for transfer in self._transfers.values())
 
     def processor_s(self) -> float:
-        """A clock of the time that receiving has taken from computing."""
+        """Return the CPU time that receiving has taken from computing so far."""
         return self._worked_s
 
     def blocks_per_fetch(self, store: PageStore) -> int:
-        """About a piece's time of the link, but no more than a source computes at once unless that is under a piece."""
+        """Return how many blocks to ask for at once: about as many as the link carries in PIECE_S."""
         token_bytes = max(store.bytes_per_token, 1)
-        one_layer = max(store.layer_bytes, default=1)
-        most = min(max(CHUNK_TOKENS, MAX_PIECE_BYTES // token_bytes), MAX_PIECE_BYTES // one_layer)
-        return max(1, min(int(PIECE_S / self.meter.costs.byte_s / token_bytes), most) // BLOCK_TOKENS)
+        link_tokens = int(PIECE_S / self.meter.costs.byte_s / token_bytes)
+        chunk_tokens = max(CHUNK_TOKENS, MAX_PIECE_BYTES // token_bytes)  # A prefill chunk, unless a piece holds more.
+        layer_tokens = MAX_PIECE_BYTES // max(store.layer_bytes, default=1)  # Each layer must fit in one piece.
+        return max(1, min(link_tokens, chunk_tokens, layer_tokens) // BLOCK_TOKENS)
 
     @abstractmethod
     def fetch(self, transfer: Transfer) -> None:
-        """Its pages may be written until it ends or is withdrawn. The feed must be alive."""
+        """Start a transfer, whose blocks may be written until it ends or is withdrawn. The fetcher must be alive."""
 
     @abstractmethod
     def withdraw(self, transfer: Transfer) -> None: ...

@@ -1,4 +1,4 @@
-"""Both ends of a connection show that they know the cluster's secret, without sending it."""
+"""Both ends of a connection authenticate by HMAC that they know the cluster's secret, without sending it."""
 
 import hmac
 import secrets
@@ -14,19 +14,21 @@ def new_secret() -> bytes:
     return secrets.token_bytes(FIELD_BYTES)
 
 
-async def prove(stream: TcpStream, secret: bytes, dialled: bool) -> None:
-    """The end that dialled goes first, so a stranger who connects is told nothing. Every field has a fixed size."""
-    stream.write(mine := secrets.token_bytes(FIELD_BYTES))
+async def authenticate(stream: TcpStream, secret: bytes, is_client: bool) -> None:
+    """Exchange fixed-size challenges and proofs. The client proves itself first, so a stranger gets no proof."""
+    mine = secrets.token_bytes(FIELD_BYTES)
+    stream.write(mine)
     theirs = bytes(await stream.read(FIELD_BYTES))
-    challenges = mine + theirs if dialled else theirs + mine
-    dialler, listener = (hmac.digest(secret, side + challenges, "sha256") for side in (b"dialler", b"listener"))
-    if dialled:
-        stream.write(dialler)
+    challenges = mine + theirs if is_client else theirs + mine
+    client_proof = hmac.digest(secret, b"dialler" + challenges, "sha256")
+    server_proof = hmac.digest(secret, b"listener" + challenges, "sha256")
+    if is_client:
+        stream.write(client_proof)
     try:
         proof = await stream.read(FIELD_BYTES)
     except LinkError as error:
         raise LinkError(f"the peer did not accept our proof of the cluster's secret: {error}") from error
-    if not hmac.compare_digest(proof, listener if dialled else dialler):
+    if not hmac.compare_digest(proof, server_proof if is_client else client_proof):
         raise LinkError("the peer does not know the cluster's secret")
-    if not dialled:
-        stream.write(listener)
+    if not is_client:
+        stream.write(server_proof)

@@ -1,4 +1,4 @@
-"""The receiving end of a link: asks for state, and writes what arrives into its pages."""
+"""The receiving end of a link. It asks the source for KV cache, and writes what arrives into the local blocks."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ class InboundLink(KVFetcher):
     def __init__(self, channel: Channel[FromSource], pipe: StampedPipe, buffer: Buffer) -> None:
         super().__init__(pipe.name, LinkMeter())
         self.fallback: str | None = None
-        """Why it does not use UCX, although both ends have it."""
+        """The reason why the link uses TCP although both ends have UCX."""
         self.wire_bytes = 0
         self.on_closed: Callable[[str], None] = lambda _: None
         self._channel = channel
@@ -35,7 +35,7 @@ class InboundLink(KVFetcher):
         self._codec = CodecThread()
         self._probes: dict[int, asyncio.Event] = {}
         self._reads: dict[int, asyncio.Future[bytes]] = {}
-        self._piece_began_s: float | None = None
+        self._cpu_s_before_piece: float | None = None
         self._reader = asyncio.create_task(self._read())
 
     def fetch(self, transfer: Transfer) -> None:
@@ -50,12 +50,13 @@ class InboundLink(KVFetcher):
             self._channel.send(Withdraw(transfer.number))
 
     def processor_s(self) -> float:
-        began_s = self._piece_began_s
-        return self._worked_s + (0.0 if began_s is None else self._threads_s() - began_s)
+        began_s = self._cpu_s_before_piece
+        return self._worked_s + (0.0 if began_s is None else self._threads_cpu_s() - began_s)
 
     async def probe(self, size: int) -> float:
-        """The seconds from asking for `size` bytes to having them in the link's buffer."""
-        number, started = next(self._numbers), time.monotonic()
+        """Ask for `size` bytes, and return the seconds until they are in the link's buffer."""
+        number = next(self._numbers)
+        started = time.monotonic()
         if self.alive:
             self._probes[number] = asyncio.Event()
             self._channel.send(Probe(number, size))
@@ -78,8 +79,9 @@ class InboundLink(KVFetcher):
             self._reads.pop(number, None)
 
     async def calibrate(self) -> None:
-        """First prices, from probes that grow until their bytes take longer than latency and waiting could."""
-        self.meter.record_round_trip(message_s := min([await self.probe(0) for _ in range(4)]))
+        """Measure a new link, with probes that grow until their bytes take longer than jitter could explain."""
+        message_s = min([await self.probe(0) for _ in range(4)])
+        self.meter.record_round_trip(message_s)
         size = SMALLEST_PIECE_BYTES
         while True:
             took_s = min([await self.probe(size) for _ in range(2)])
@@ -89,7 +91,7 @@ class InboundLink(KVFetcher):
         self.meter.costs = LinkCosts(message_s, max(took_s - message_s, took_s / 10) / size)
 
     async def refresh(self) -> None:
-        """Measure a link that has been idle. No traffic would ever show that an avoided link has recovered."""
+        """Probe an idle link. Restores avoid a slow link, so no other traffic would show that it has recovered."""
         if self._probes or time.monotonic() - self.meter.last_arrival_at < REFRESH_AFTER_S:
             return
         with contextlib.suppress(LinkError):
@@ -112,7 +114,7 @@ class InboundLink(KVFetcher):
             for probe in self._probes.values():
                 probe.set()
 
-    def _threads_s(self) -> float:
+    def _threads_cpu_s(self) -> float:
         return self._pipe.processor_s() + self._codec.processor_s
 
     def _end(self, number: int, problem: str | None) -> None:
@@ -125,23 +127,24 @@ class InboundLink(KVFetcher):
             while True:
                 match await self._channel.receive():
                     case Piece() as piece:
-                        self._piece_began_s = self._threads_s()
+                        self._cpu_s_before_piece = self._threads_cpu_s()
                         await self._receive(piece)
-                        self._worked_s, self._piece_began_s = self.processor_s(), None
+                        self._worked_s = self.processor_s()
+                        self._cpu_s_before_piece = None
                     case Abandoned(number, reason):
                         self._end(number, reason)
                     case unexpected:
                         raise LinkError(f"the peer sent {unexpected} on an open link")
-        except Exception as error:  # whatever it was, the transfers must hear of it
+        except Exception as error:  # Any error must end the transfers, or they would wait forever.
             self.close(str(error) if isinstance(error, LinkError) else f"internal error: {error!r}")
 
     async def _receive(self, piece: Piece) -> None:
         self.meter.record_announcement(piece.ready_at)
         asked = self._transfers.get(piece.number)
-        carried = round(piece.size * asked.contention) if asked else piece.size
+        link_bytes = round(piece.size * asked.contention) if asked else piece.size
         async with payload_deadline(piece.size):
             await self._pipe.receive(self._buffer, piece.size)
-        self.meter.record_arrival(carried, piece.ready_at)
+        self.meter.record_arrival(link_bytes, piece.ready_at)
         if probe := self._probes.pop(piece.number, None):
             probe.set()
             return
@@ -153,20 +156,21 @@ class InboundLink(KVFetcher):
             if transfer.layers_written == len(transfer.store.layers):
                 self._end(piece.number, None)
             if transfer.store.device.type == "cpu":
-                self.meter.record_cpu_time(carried, self.processor_s() - self._worked_s)
+                self.meter.record_cpu_time(link_bytes, self.processor_s() - self._worked_s)
 
     async def _write(self, transfer: Transfer, piece: Piece) -> None:
-        store, tokens = transfer.store, transfer.end - transfer.start
+        store = transfer.store
+        tokens = transfer.end - transfer.start
         layers = range(transfer.layers_written, transfer.layers_written + piece.layers)
         if not layers or layers.stop > len(store.layers):
             raise LinkError(f"the peer sent {piece.layers} layers after {layers.start} of {len(store.layers)}")
-        encoding, states, size = transfer.encoding, store.states, store.bytes_of(layers, tokens)
-        if encoding == "plain":
-            plain = decode(encoding, self._buffer.bytes[: piece.size], states, size)
+        size = store.bytes_of(layers, tokens)
+        if transfer.encoding == "plain":
+            plain = decode("plain", self._buffer.bytes[: piece.size], store.states, size)
         else:
-            payload = torch.from_numpy(self._buffer.get(0, piece.size))  # the encodings work on the host
-            plain = await self._codec.run(lambda: decode(encoding, payload, states, size))
+            payload = torch.from_numpy(self._buffer.get(0, piece.size))  # The codecs run on the host.
+            plain = await self._codec.run(lambda: decode(transfer.encoding, payload, store.states, size))
             if piece.number not in self._transfers:
-                return  # it was withdrawn meanwhile, so its blocks may be another sequence's
+                return  # The transfer was withdrawn meanwhile, so its blocks may be another sequence's.
         store.write(Pages(layers, transfer.blocks, tokens), plain)
         transfer.record_arrival(layers.stop, piece.size)

@@ -20,7 +20,7 @@ def public_address(*hosts: str) -> str | None:
 
 
 def interface_of(host: str) -> str | None:
-    """The name of the one that has this address."""
+    """Return the name of the network interface that has this address."""
     loopback = is_loopback(host)
     for name, entries in psutil.net_if_addrs().items():
         if any(entry.address == ("127.0.0.1" if loopback else host) for entry in entries):

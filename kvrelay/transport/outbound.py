@@ -1,4 +1,4 @@
-"""The sending end of a link: answers each fetch with pages from the pool, as soon as they are written."""
+"""The sending end of a link. It answers each fetch with KV cache, layer by layer as prefill writes it."""
 
 import asyncio
 import time
@@ -32,12 +32,12 @@ from kvrelay.transport.wire import (
 )
 
 LARGEST_TAIL_BYTES = 1 << 20
-"""While the source computes, a piece waits for no more than this, or the last one would be too slow to hide."""
+"""During a prefill, this many bytes are always worth sending. A larger last piece would delay decoding."""
 
 
 @dataclass(frozen=True)
 class OfferedBlocks:
-    """One form of a sequence's state. `written[layer]` tokens are there now, and `tokens` will be."""
+    """A sequence's blocks in one form. Each layer has `written[layer]` tokens now, and will have `tokens`."""
 
     store: PageStore
     blocks: Sequence[int]
@@ -46,15 +46,17 @@ class OfferedBlocks:
 
 
 class KVSource(Protocol):
+    """A sequence whose KV cache peers may fetch."""
+
     watchers: set[Callable[[], None]]
-    """Each is called when more has been written, or the state is let go."""
+    """The source calls each of these when it has written more, and when it releases its blocks."""
 
     def offered_blocks(self, form: Form) -> OfferedBlocks | None:
-        """None once the blocks are no longer its own."""
+        """Return the blocks that hold this form, or None once the source has released them."""
 
 
 class RateLimiter:
-    """Caps the rate of all that a worker sends."""
+    """Caps the combined rate of all the links that share it."""
 
     CATCH_UP_S = 0.01
 
@@ -64,21 +66,21 @@ class RateLimiter:
 
     async def acquire(self, size: int, ready_at: float) -> None:
         if self.bytes_per_s:
-            # A payload that was kept waiting follows straight on, so that late timers do not lower the rate.
+            # A payload that was kept waiting starts where the last ended, so late timers do not lower the rate.
             now = time.monotonic()
             self._free_at = max(self._free_at, ready_at, now - self.CATCH_UP_S) + size / self.bytes_per_s
             await asyncio.sleep(self._free_at - now)
 
 
 @dataclass
-class _Order:
+class _PendingFetch:
     fetch: Fetch
     source: KVSource
     layers_packed: int = 0
 
 
 class OutboundLink:
-    """The oldest fetch that has something ready goes first. One piece is packed while another is sent."""
+    """Serves one peer's fetches, oldest ready fetch first. It packs one piece while it sends another."""
 
     def __init__(
         self,
@@ -97,9 +99,9 @@ class OutboundLink:
         self._rate_limiter = rate_limiter
         self._probe_buffer = probe_buffer
         self._new_buffer = new_buffer
-        self._orders: dict[int, _Order] = {}
+        self._pending: dict[int, _PendingFetch] = {}
         self._changed = asyncio.Event()
-        self._outbox: asyncio.Queue[tuple[Piece, Buffer] | Abandoned | ReadFile] = asyncio.Queue()
+        self._send_queue: asyncio.Queue[tuple[Piece, Buffer] | Abandoned | ReadFile] = asyncio.Queue()
         self._free_buffers = asyncio.Semaphore(2)
         self._codec = CodecThread()
 
@@ -110,27 +112,27 @@ class OutboundLink:
                 tasks.create_task(self._pack())
                 tasks.create_task(self._send())
                 while True:
-                    self._take(await self._channel.receive())
+                    self._handle(await self._channel.receive())
         except* LinkError:
-            pass  # the receiver notices too, and recomputes
+            pass  # The receiver sees the failure too, and recomputes.
         finally:
             self._codec.close()
 
-    def _take(self, message: FromReceiver) -> None:
+    def _handle(self, message: FromReceiver) -> None:
         match message:
             case Fetch(number, offer):
                 if source := self._find_source(offer):
                     source.watchers.add(self._changed.set)
-                    self._orders[number] = _Order(message, source)
+                    self._pending[number] = _PendingFetch(message, source)
                     self._changed.set()
                 else:
                     self._abandon(number)
             case Probe(number, size) if size <= self._probe_buffer.size:
-                self._outbox.put_nowait((Piece(number, 0, size, time.monotonic()), self._probe_buffer))
+                self._send_queue.put_nowait((Piece(number, 0, size, time.monotonic()), self._probe_buffer))
             case ReadFile() if isinstance(self._probe_buffer, HostBuffer):
-                self._outbox.put_nowait(message)
+                self._send_queue.put_nowait(message)
             case Withdraw(number):
-                self._orders.pop(number, None)
+                self._pending.pop(number, None)
             case _:
                 raise LinkError(f"the peer sent {message} on an open link")
 
@@ -140,12 +142,12 @@ class OutboundLink:
             while not (piece := await self._pack_next(buffer)):
                 self._changed.clear()
                 await self._changed.wait()
-            self._outbox.put_nowait((piece, buffer))
-            await asyncio.sleep(0)  # so that it sets off before the next is packed
+            self._send_queue.put_nowait((piece, buffer))
+            await asyncio.sleep(0)  # Let this piece start sending before the next is packed.
 
     async def _send(self) -> None:
         while True:
-            item = await self._outbox.get()
+            item = await self._send_queue.get()
             if isinstance(item, ReadFile):
                 async with payload_deadline(item.size):
                     item = await asyncio.to_thread(self._read_file, item)
@@ -170,55 +172,56 @@ class OutboundLink:
         return Piece(read.number, 0, size, time.monotonic()), self._probe_buffer
 
     async def _pack_next(self, buffer: Buffer) -> Piece | None:
-        """Return None without yielding to the event loop if nothing is ready, so that no change is missed."""
-        for order in list(self._orders.values()):
-            fetch, holding = order.fetch, order.source.offered_blocks(order.fetch.form)
-            if holding is None or not _can_serve(holding, fetch):
+        """Pack the next ready piece. If there is none, return None without yielding, so that no wake-up is missed."""
+        for pending in list(self._pending.values()):
+            fetch = pending.fetch
+            offered = pending.source.offered_blocks(fetch.form)
+            if offered is None or not _can_serve(offered, fetch):
                 self._abandon(fetch.number)
-            elif layers := _next_layers(holding, fetch, order.layers_packed):
-                order.layers_packed = layers.stop
-                if layers.stop == len(holding.written):
-                    del self._orders[fetch.number]
-                return await self._pack_layers(holding, fetch, layers, buffer)
+            elif layers := _next_layers(offered, fetch, pending.layers_packed):
+                pending.layers_packed = layers.stop
+                if layers.stop == len(offered.written):
+                    del self._pending[fetch.number]
+                return await self._pack_layers(offered, fetch, layers, buffer)
         return None
 
-    async def _pack_layers(self, holding: OfferedBlocks, fetch: Fetch, layers: range, buffer: Buffer) -> Piece:
-        """The pages are copied on the event loop, while they are surely the source's. That is at most one piece."""
-        store, ready_at = holding.store.cut(fetch.heads.count), time.monotonic()
-        blocks = fetch.heads.block_indices(holding.blocks[fetch.start // BLOCK_TOKENS : blocks_for(fetch.end)])
+    async def _pack_layers(self, offered: OfferedBlocks, fetch: Fetch, layers: range, buffer: Buffer) -> Piece:
+        """Copy one piece on the event loop, where the blocks cannot change owner meanwhile, and then encode it."""
+        store = offered.store.cut(fetch.heads.count)
+        ready_at = time.monotonic()
+        blocks = fetch.heads.block_indices(offered.blocks[fetch.start // BLOCK_TOKENS : blocks_for(fetch.end)])
         pages = Pages(layers, blocks, fetch.end - fetch.start)
         size = store.bytes_of(layers, pages.tokens)
         store.read(pages, buffer.bytes)
         if fetch.encoding != "plain":
             size = await self._codec.run(partial(_encode_in_place, fetch.encoding, buffer, size, store.states))
-            ready_at = time.monotonic()  # or encoding would make the link look slow, and so look worthwhile
+            ready_at = time.monotonic()  # Counted as link time, encoding would make more encoding look worthwhile.
         return Piece(fetch.number, len(layers), size, ready_at)
 
     def _abandon(self, number: int) -> None:
-        self._orders.pop(number, None)
-        self._outbox.put_nowait(Abandoned(number, "the source no longer holds the state"))
+        self._pending.pop(number, None)
+        self._send_queue.put_nowait(Abandoned(number, "the source no longer holds the KV cache"))
 
 
-def _can_serve(holding: OfferedBlocks, fetch: Fetch) -> bool:
-    widest = max(holding.store.layer_bytes, default=0)
-    in_range = fetch.start % BLOCK_TOKENS == 0 and fetch.start < fetch.end <= holding.tokens
-    has_heads = fetch.heads.index < fetch.heads.count and not any(
-        s.heads % fetch.heads.count for s in holding.store.states
-    )
-    return in_range and has_heads and 0 < (fetch.end - fetch.start) * widest // fetch.heads.count <= MAX_PIECE_BYTES
+def _can_serve(offered: OfferedBlocks, fetch: Fetch) -> bool:
+    widest = max(offered.store.layer_bytes, default=0)
+    in_range = fetch.start % BLOCK_TOKENS == 0 and fetch.start < fetch.end <= offered.tokens
+    heads = fetch.heads
+    has_heads = heads.index < heads.count and all(state.heads % heads.count == 0 for state in offered.store.states)
+    return in_range and has_heads and 0 < (fetch.end - fetch.start) * widest // heads.count <= MAX_PIECE_BYTES
 
 
-def _next_layers(holding: OfferedBlocks, fetch: Fetch, first: int) -> range | None:
-    """The written layers from `first` that fit a piece, unless they are too few to be worth a message yet."""
+def _next_layers(offered: OfferedBlocks, fetch: Fetch, first: int) -> range | None:
+    """Return the written layers from `first` on that fit in a piece, or None if they are too few to send yet."""
     size = 0
-    for layer in range(first, len(holding.written)):
-        if holding.written[layer] < fetch.end:
+    for layer in range(first, len(offered.written)):
+        if offered.written[layer] < fetch.end:
             worthwhile = size >= min(fetch.piece_bytes / 4, LARGEST_TAIL_BYTES)
             return range(first, layer) if worthwhile else None
-        size += holding.store.layer_bytes[layer] // fetch.heads.count * (fetch.end - fetch.start)
+        size += offered.store.layer_bytes[layer] // fetch.heads.count * (fetch.end - fetch.start)
         if size > fetch.piece_bytes:
             return range(first, max(layer, first + 1))
-    return range(first, len(holding.written))
+    return range(first, len(offered.written))
 
 
 def _encode_in_place(encoding: Encoding, buffer: Buffer, size: int, states: Sequence[LayerState]) -> int:

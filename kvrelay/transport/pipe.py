@@ -1,4 +1,4 @@
-"""How a link's payloads travel. Its messages always go over its TCP channel."""
+"""Pipes carry a link's payloads, over TCP or UCX. The link's messages always go over its TCP channel."""
 
 import time
 from typing import Any, Protocol
@@ -12,13 +12,10 @@ from kvrelay.transport.channel import Channel
 
 
 class Pipe(Protocol):
-    """Carries contiguous bytes in order. Failures are LinkErrors."""
+    """Carries contiguous buffers in order, and raises LinkError on any failure."""
 
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def takes_device_memory(self) -> bool: ...
+    name: str
+    takes_device_memory: bool
 
     async def send(self, buffer: Tensor) -> None: ...
 
@@ -27,11 +24,11 @@ class Pipe(Protocol):
     def close(self) -> None: ...
 
     def processor_s(self) -> float:
-        """A clock of the time spent by the threads that move its bytes, the caller's included."""
+        """Return the CPU time so far of the threads that move the pipe's bytes, including the calling thread."""
 
 
 class TcpPipe:
-    """Each payload follows its announcement on the channel itself."""
+    """Sends each payload on the channel's own connection, right after the `Piece` that announces it."""
 
     name = "tcp"
     takes_device_memory = False
@@ -51,10 +48,10 @@ class TcpPipe:
 
 
 class StampedPipe:
-    """Ends each payload with its number, because UCX lets a short message complete a longer receive.
+    """Ends each payload with a stamp, its serial number, because UCX lets a short message complete a longer receive.
 
-    A pipe only ever touches payload buffers, never the pool. So a receive that cannot be cancelled, as UCX's
-    cannot, does no harm when it lands after its request has gone.
+    A pipe touches only payload buffers, never the block pool. So a UCX receive, which cannot be cancelled, does no
+    harm if it completes after its request has ended.
     """
 
     def __init__(self, pipe: Pipe) -> None:
@@ -65,10 +62,10 @@ class StampedPipe:
         self._payloads = 0
 
     async def send(self, buffer: Buffer, size: int) -> None:
-        covered = buffer.get(size, STAMP_BYTES).copy()
+        overwritten = buffer.get(size, STAMP_BYTES).copy()
         buffer.put(size, self._next_stamp())
         await self._pipe.send(buffer.bytes[: size + STAMP_BYTES])
-        buffer.put(size, covered)
+        buffer.put(size, overwritten)
 
     async def receive(self, buffer: Buffer, size: int) -> None:
         if size > buffer.size:

@@ -1,4 +1,4 @@
-"""What this machine has for RDMA, and whether a link uses it."""
+"""Finds this machine's RDMA adapters, and checks a link's transport against --require-transport."""
 
 import re
 from pathlib import Path
@@ -13,12 +13,12 @@ INSTALL_ADVICE = (
 
 
 def adapter_ports() -> list[str]:
-    """As UCX names them, such as mlx5_0:1."""
+    """Return the RDMA adapters' ports as UCX names them, such as mlx5_0:1."""
     return sorted(f"{port.parent.parent.name}:{port.name}" for port in ADAPTERS.glob("*/ports/*"))
 
 
 def loaded_library(name: str) -> Path | None:
-    """Where this process got a shared library from, if it has it."""
+    """Return the path of a shared library if this process has loaded it."""
     found = re.search(rf"/.*/{name}\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)
     return Path(found[0]) if found else None
 

@@ -1,4 +1,4 @@
-"""Times a link between two processes, on pools of their own, and checks every byte that it carries."""
+"""Times a link between two processes, with blocks allocated for the test, and checks every byte that it carries."""
 
 import asyncio
 import time
@@ -24,42 +24,46 @@ from kvrelay.transport.ucx import Ucx
 from kvrelay.transport.wire import MAX_PAYLOAD_BYTES, Identity, Peer
 
 IDENTITY = Identity("speed test", "", "", "")
-PATIENCE_S, MOST_TRIES = 1.0, 15
+TIME_BUDGET_S = 1.0
+MAX_TRIES = 15
 
 
 class SpeedTest:
-    """One end. Both know the pattern, so the receiver can check it without being told."""
+    """One end of a test. Both ends generate the same random pattern, so the receiver knows what must arrive."""
 
     def __init__(self, states: Sequence[LayerState], largest: int, rate_limiter: RateLimiter, secret: bytes) -> None:
-        """It fills and checks gigabytes, so it is made and does that off the event loop."""
+        """This may fill gigabytes, so call it off the event loop."""
         self.watchers: set[Callable[[], None]] = set()
         self._block_bytes = BLOCK_TOKENS * sum(state.bytes_per_token for state in states)
         blocks = -(-largest // self._block_bytes)
         size = max(blocks * self._block_bytes, MAX_PAYLOAD_BYTES)
-        chance = np.random.default_rng(0)
-        self._pattern = chance.bit_generator.random_raw(size // 8 + 1).view(np.uint8)[:size]
-        self._source_blocks, self._receiver_blocks = (chance.permutation(blocks).tolist() for _ in range(2))
+        rng = np.random.default_rng(0)
+        self._pattern = rng.bit_generator.random_raw(size // 8 + 1).view(np.uint8)[:size]
+        self._source_blocks, self._receiver_blocks = (rng.permutation(blocks).tolist() for _ in range(2))
         self._buffer = HostBuffer(size)
         self._store = PageStore(states, blocks, torch.device("cpu"))
-        self._port = TransferAgent(IDENTITY, secret, lambda _: self, rate_limiter, self._buffer)
+        self._agent = TransferAgent(IDENTITY, secret, lambda _: self, rate_limiter, self._buffer)
 
     async def offer(self, name: str, host: str, ucx: Ucx | None) -> Peer:
         await asyncio.to_thread(self._fill)
-        return await self._port.start(name, host, ucx)
+        return await self._agent.start(name, host, ucx)
 
     def offered_blocks(self, form: Form) -> OfferedBlocks:
         tokens = len(self._source_blocks) * BLOCK_TOKENS
         return OfferedBlocks(self._store, self._source_blocks, [tokens] * len(self._store.layers), tokens)
 
     async def connect(self, name: str, host: str, ucx: Ucx | None, source: Peer) -> None:
-        await self._port.start(name, host, ucx)
-        self._names = (source.worker, name)
-        self._link = await self._port.link_to(source)
+        await self._agent.start(name, host, ucx)
+        self._source_name = source.worker
+        self._name = name
+        self._link = await self._agent.link_to(source)
 
     async def measure(self, size: int) -> list[TransferResult]:
-        """Both layouts. Pages come whole, so that size is rounded up."""
-        link, blocks = self._link, -(-size // self._block_bytes)
-        received, expected = self._buffer.get(0, size), self._pattern[:size]
+        """Time a contiguous transfer of `size` bytes, and a paged one rounded up to whole blocks."""
+        link = self._link
+        blocks = -(-size // self._block_bytes)
+        received = self._buffer.get(0, size)
+        expected = self._pattern[:size]
         copy_s = await asyncio.to_thread(best_s, lambda: np.copyto(received, expected), tries=5)
         await asyncio.to_thread(received.fill, 0)
         contiguous_s = await _median_s(lambda: link.probe(size))
@@ -70,11 +74,10 @@ class SpeedTest:
         intact &= await asyncio.to_thread(self._pages_intact, blocks)
         if not intact:
             raise LinkError(f"{size} bytes over {link.transport} did not arrive as they were sent")
-        source, target = self._names
         return [
             TransferResult(
-                source=source,
-                target=target,
+                source=self._source_name,
+                target=self._name,
                 transport=link.transport,
                 layout=layout,
                 bytes=count,
@@ -89,17 +92,17 @@ class SpeedTest:
         ]
 
     def cancel(self) -> None:
-        self._port.close()
+        self._agent.close()
 
     async def _fetch(self, link: InboundLink, blocks: int) -> None:
-        """As a restore would."""
+        """Fetch the first `blocks` blocks in runs, as a restore does."""
         problems: asyncio.Queue[str | None] = asyncio.Queue()
         run = link.blocks_per_fetch(self._store)
         for first in range(0, blocks, run):
-            places = self._receiver_blocks[first : min(first + run, blocks)]
-            tokens = (first * BLOCK_TOKENS, (first + len(places)) * BLOCK_TOKENS)
+            run_blocks = self._receiver_blocks[first : min(first + run, blocks)]
+            tokens = (first * BLOCK_TOKENS, (first + len(run_blocks)) * BLOCK_TOKENS)
             link.fetch(
-                Transfer("", "kv", *tokens, self._store, places, lambda _, problem: problems.put_nowait(problem))
+                Transfer("", "kv", *tokens, self._store, run_blocks, lambda _, problem: problems.put_nowait(problem))
             )
         for _ in range(0, blocks, run):
             async with payload_deadline(run * self._block_bytes, link.close):
@@ -127,7 +130,7 @@ class SpeedTest:
 
 async def _median_s(move: Callable[[], Awaitable[object]]) -> float:
     times: list[float] = []
-    while len(times) < MOST_TRIES and sum(times) < PATIENCE_S:
+    while len(times) < MAX_TRIES and sum(times) < TIME_BUDGET_S:
         started = time.perf_counter()
         await move()
         times.append(time.perf_counter() - started)

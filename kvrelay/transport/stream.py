@@ -1,6 +1,6 @@
 """A TCP connection that reads straight into the caller's buffer.
 
-asyncio's own streams allocate and copy each part three times, which holds a fast link to a fraction of its rate.
+asyncio's own streams allocate and copy the data three times, which limits a fast link to a fraction of its rate.
 """
 
 import asyncio
@@ -11,14 +11,14 @@ from typing import cast
 from kvrelay.errors import LinkError
 
 KEEP_ALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 25_000}
-"""So that a connection to a host that has vanished ends by itself."""
+"""These socket options end a connection whose peer has vanished."""
 READ_AHEAD_BYTES = 64 << 10
 WRITE_BYTES = 1 << 20
-"""asyncio keeps a copy of whatever the system does not take at once, so it is given this much at a time."""
+"""asyncio copies whatever the kernel does not accept at once, so `send` writes only this much at a time."""
 
 
 class TcpStream(asyncio.BufferedProtocol):
-    """One task at a time may read, and one may `send`."""
+    """At most one task may be reading at a time, and at most one may be in `send`."""
 
     def __init__(self, on_connected: Callable[["TcpStream"], None] = lambda _: None) -> None:
         self._on_connected = on_connected
@@ -30,12 +30,12 @@ class TcpStream(asyncio.BufferedProtocol):
         self._problem: str | None = None
 
     def write(self, content: bytes) -> None:
-        """Queue it. A lost connection drops it."""
+        """Queue bytes without waiting. They are dropped if the connection is lost."""
         if not self._transport.is_closing():
             self._transport.write(content)
 
     async def send(self, content: memoryview) -> None:
-        """Return once the system has it all. The content is then the caller's again."""
+        """Return once the kernel has accepted every byte. The caller may then reuse the memory."""
         for start in range(0, len(content), WRITE_BYTES):
             if not self._transport.is_closing():
                 self._transport.write(content[start : start + WRITE_BYTES])
@@ -68,7 +68,7 @@ class TcpStream(asyncio.BufferedProtocol):
             self._unfilled = None
 
     def close(self) -> None:
-        """Close now. What the system has not yet taken is dropped, so a stalled peer holds nothing."""
+        """Close at once and drop any unsent bytes, so that a stalled peer cannot hold on to memory."""
         self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -89,7 +89,8 @@ class TcpStream(asyncio.BufferedProtocol):
     def buffer_updated(self, nbytes: int) -> None:
         if self._unfilled:
             if not self._reads_directly():
-                self._end, nbytes = nbytes, min(nbytes, len(self._unfilled))
+                self._end = nbytes
+                nbytes = min(nbytes, len(self._unfilled))
                 self._unfilled[:nbytes] = self._ahead[:nbytes]
                 self._start = nbytes
                 if self._start == self._end:
@@ -114,5 +115,5 @@ class TcpStream(asyncio.BufferedProtocol):
         self._flushed.set()
 
     def _reads_directly(self) -> bool:
-        """A short read goes through the buffer, so that one system call also brings what follows it."""
+        """A short read goes through the read-ahead buffer, so that one system call also gets the bytes after it."""
         return self._unfilled is not None and len(self._unfilled) >= 1024

@@ -1,4 +1,4 @@
-"""Payloads over UCX, through ucxx."""
+"""Sends and receives payloads over UCX, through the ucxx library."""
 
 import ctypes
 import logging
@@ -19,8 +19,8 @@ log = logging.getLogger(__name__)
 
 # UCX reads these when it is imported. Anything that the operator has set is left alone.
 DEFAULT_ENVIRONMENT = {
-    "UCX_MM_ERROR_HANDLING": "y",  # without it, endpoints that handle errors may not use shared memory
-    # A ring of large segments that stays in the processor's cache. A segment of 64K breaks UCX.
+    "UCX_MM_ERROR_HANDLING": "y",  # Without it, endpoints that handle errors may not use shared memory.
+    # Shared memory uses a ring of large segments that fits in the CPU cache. A segment of 64K breaks UCX.
     "UCX_POSIX_SEG_SIZE": "60K",
     "UCX_POSIX_FIFO_SIZE": "64",
     "UCX_POSIX_FIFO_RELEASE_FACTOR": "0.1",
@@ -28,21 +28,21 @@ DEFAULT_ENVIRONMENT = {
     "UCX_KEEPALIVE_INTERVAL": "1s",
     "UCX_TCP_TX_SEG_SIZE": "256K",
     "UCX_TCP_RX_SEG_SIZE": "256K",
-    "UCX_DEBUG_SIGNO": "0",  # leave SIGHUP alone
+    "UCX_DEBUG_SIGNO": "0",  # This keeps UCX from handling SIGHUP.
     "UCX_WARN_UNUSED_ENV_VARS": "n",
 }
 IDLE_WAKEUP_MS = 50
 
 
 class Ucx:
-    """The process's UCX worker. Make it on the event loop that will use it."""
+    """The process's one UCX worker. Create it on the event loop that will use it."""
 
     def __init__(self, host: str, required: Requirement | None = None) -> None:
-        if not threading.current_thread().daemon:  # ucxx starts an endless thread, which takes after its parent
+        if not threading.current_thread().daemon:  # ucxx starts a thread that never ends and inherits this flag.
             raise RuntimeError("UCX must start on a daemon thread, or the process could never exit")
         for name, value in DEFAULT_ENVIRONMENT.items():
             os.environ.setdefault(name, value)
-        # Left alone, it listens on every interface, and may pick one that leads nowhere.
+        # By default UCX listens on every interface, and may pick one that cannot reach the peer.
         devices = [interface_of(host) or "all", *adapter_ports()]
         self.devices = os.environ.setdefault("UCX_NET_DEVICES", ",".join(devices))
         # System V segments get mode 660, which lets the whole group read the KV cache. POSIX segments get 600.
@@ -52,13 +52,13 @@ class Ucx:
         import ucxx
 
         self._ucxx = ucxx
-        ucxx.init(progress_mode="thread", enable_python_future=True)  # every other mode spins a core
-        # Traffic wakes the progress thread anyway. ucxx also wakes it each millisecond, for 4% of a core.
+        ucxx.init(progress_mode="thread", enable_python_future=True)  # Every other mode busy-waits on a core.
+        # By default ucxx wakes its progress thread every millisecond, for 4% of a core. Traffic wakes it anyway.
         worker = ucxx.core._get_ctx().worker
         worker.stop_progress_thread()
-        earlier = _threads()
+        earlier = _thread_ids()
         worker.start_progress_thread(polling_mode=False, epoll_timeout=IDLE_WAKEUP_MS)
-        self._progress_thread = min(_threads() - earlier)
+        self._progress_thread = min(_thread_ids() - earlier)
         self.address = bytes(ucxx.get_worker_address().tobytes())
         self.version = ".".join(map(str, ucxx.get_ucx_version()))
         self.transports: list[str] = sorted(ucxx.get_active_transports())
@@ -68,7 +68,7 @@ class Ucx:
         return "cuda_copy" in self.transports
 
     async def pipe(self, address: bytes, tag: int) -> "UcxPipe":
-        """Both ends make one with the same tag. There is no UCX listener, which would bind every interface."""
+        """Open a pipe. Both ends call this with the same tag, because a UCX listener would bind every interface."""
         errors = self._ucxx.exceptions.UCXError
         try:
             endpoint = await self._ucxx.create_endpoint_from_worker_address(
@@ -80,13 +80,13 @@ class Ucx:
 
 
 def open_ucx(host: str, required: Requirement | None = None) -> Ucx | None:
-    """UCX if this process can have it, and otherwise a warning. Less than what is required is an error."""
+    """Start UCX, or warn and return None if it is unusable. Raise SetupError if `required` cannot be met."""
     try:
         ucx = Ucx(host, required)
-    except Exception as error:  # a missing module, a missing library, or no usable device
+    except Exception as error:  # A module or a library may be missing, or no device may be usable.
         if required:
             raise SetupError(f"--require-transport is {required}, but UCX is not usable: {error!r}") from error
-        log.warning("UCX is not usable, so state will travel over TCP, which is slower: %r", error)
+        log.warning("UCX is not usable, so KV cache will travel over TCP, which is slower: %r", error)
         return None
     if required == "rdma" and not any(is_rdma(f"ucx/{transport}") for transport in ucx.transports):
         cause = f"It found no working adapter among {ucx.devices}" if loaded_library("libuct_ib") else INSTALL_ADVICE
@@ -99,29 +99,29 @@ class UcxPipe:
         self._endpoint = endpoint
         self._tag = tag
         self._errors = errors
-        self._progress_clock = ~progress_thread << 3 | 6  # how Linux names a thread's processor clock
+        self._progress_clock = ~progress_thread << 3 | 6  # This is Linux's id for a thread's CPU clock.
         lanes = _lanes(endpoint.ucp_endpoint)
         self.name = f"ucx/{lanes[0]}"
-        # Over TCP, UCX would stage it too, but segment by segment.
+        # Over TCP, UCX would stage GPU memory through the host one segment at a time, so we stage it whole.
         self.takes_device_memory = gpu and (lanes[0] != "tcp" or "cuda_ipc" in lanes)
 
     async def send(self, buffer: Tensor) -> None:
-        await self._move(self._endpoint.send, buffer)
+        await self._transfer(self._endpoint.send, buffer)
 
     async def receive(self, buffer: Tensor) -> None:
-        await self._move(self._endpoint.recv, buffer)
+        await self._transfer(self._endpoint.recv, buffer)
 
     def close(self) -> None:
-        """This, and not cancelling the task that waits, is what stops a transfer that is under way."""
+        """Abort the endpoint. Only this stops a transfer in progress: cancelling the task that awaits it does not."""
         self._endpoint.abort()
 
     def processor_s(self) -> float:
         try:
             return time.thread_time() + time.clock_gettime(self._progress_clock)
-        except OSError:  # some sandboxes show a thread only its own clock
+        except OSError:  # Some sandboxes let a thread read only its own clock.
             return time.thread_time()
 
-    async def _move(self, operation: Any, buffer: Tensor) -> None:
+    async def _transfer(self, operation: Any, buffer: Tensor) -> None:
         if self._endpoint.closed:
             raise LinkError("the UCX endpoint is closed")
         try:
@@ -130,7 +130,7 @@ class UcxPipe:
             raise LinkError(f"UCX failed: {error}") from error
 
 
-def _threads() -> set[int]:
+def _thread_ids() -> set[int]:
     return {int(thread.name) for thread in Path("/proc/self/task").iterdir()}
 
 
@@ -139,7 +139,7 @@ class _Lane(ctypes.Structure):
 
 
 class _EndpointAttributes(ctypes.Structure):
-    """ucp_ep_attr_t, with its ucp_transports_t written out."""
+    """UCX's `ucp_ep_attr_t`, with the fields of its `ucp_transports_t` inlined."""
 
     _fields_ = (
         ("field_mask", ctypes.c_uint64),
@@ -153,7 +153,7 @@ class _EndpointAttributes(ctypes.Structure):
 
 
 def _lanes(endpoint: int) -> list[str]:
-    """The transports that UCX chose for an endpoint. ucxx can only list those that it might choose."""
+    """Return the transports that UCX chose for an endpoint. ucxx can only list those that are available."""
     want_transports = 1 << 3
     lanes = (_Lane * 16)()
     attributes = _EndpointAttributes(

@@ -1,4 +1,4 @@
-"""The messages of a link. The worker that needs state dials the one that has it, and asks."""
+"""The messages of a link. The receiver, which needs KV cache, connects to the source and asks for it."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -11,17 +11,17 @@ Count = Annotated[int, Meta(ge=0)]
 
 MAX_PIECE_BYTES = 8 << 20
 MAX_PAYLOAD_BYTES = 2 * MAX_PIECE_BYTES - 64
-"""An encoding can make a piece larger. With its stamp it fits a power of two, to which pinned memory is rounded."""
+"""Encoding can enlarge a piece. With its stamp, a payload must fit the power of two that pinned memory rounds to."""
 
 
 class Identity(Struct, frozen=True):
-    """What two workers must have in common to use each other's state."""
+    """What two workers must have in common to use each other's KV cache."""
 
     version: str
     dtype: str
     config: str
     weights: str
-    """Empty, and then not compared, for a worker whose weights have been updated: each job names its own."""
+    """This is empty, and is not compared, after a weight update. Each job then names the weights that it needs."""
 
     def without_weights(self) -> "Identity":
         return Identity(self.version, self.dtype, self.config, "")
@@ -35,18 +35,18 @@ class Identity(Struct, frozen=True):
 
 
 class Peer(Struct, frozen=True):
-    """Where a worker takes links. `boot_id` is random, so a restarted worker is never taken for the old one."""
+    """The address at which a worker accepts links. The random `boot_id` tells a restarted worker from the old one."""
 
     worker: str
     boot_id: str
     host: str
     port: int
     followers: tuple["Peer", ...] = ()
-    """Its other ranks, in order."""
+    """The addresses of the worker's tensor-parallel ranks from 1 on, in order."""
 
 
 class CheckpointManifest(Struct, frozen=True):
-    """Files that a peer has lent."""
+    """A checkpoint that a peer has published, with the size of each of its files."""
 
     peer: Peer
     name: str
@@ -54,13 +54,13 @@ class CheckpointManifest(Struct, frozen=True):
 
 
 class HeadSlice(Struct, frozen=True, array_like=True):
-    """One `of` so many equal slices of a pool's heads."""
+    """Slice number `index` of a rank's KV heads, when they are cut into `count` equal slices."""
 
     index: Count
     count: Annotated[int, Meta(ge=1)]
 
     def block_indices(self, blocks: Sequence[int]) -> Sequence[int]:
-        """Where these blocks have the slice, in `PageStore.cut(of)`."""
+        """Return the indices in `PageStore.cut(count)` at which these blocks have this slice."""
         return blocks if self.count == 1 else [block * self.count + self.index for block in blocks]
 
 
@@ -73,16 +73,16 @@ class Message(Struct, frozen=True, tag=True):
 
 class Hello(Message, frozen=True):
     boot_id: str
-    """That of the worker being dialled."""
+    """The boot id of the source that the receiver means to reach."""
     identity: Identity
     ucx_address: bytes | None
     ucx_tag: Count
     staged: bool = False
-    """Keep payloads in host memory, since UCX failed with the device's."""
+    """Whether the source must stage payloads in host memory, because UCX failed with GPU memory."""
 
 
 class Fetch(Message, frozen=True):
-    """Send me every layer of an offer's tokens from `start`, the first of a block, to `end - 1`."""
+    """Asks for every layer of an offer's tokens `start` to `end - 1`. `start` must be the first token of a block."""
 
     number: int
     offer: str
@@ -91,19 +91,19 @@ class Fetch(Message, frozen=True):
     end: Count
     encoding: Encoding
     piece_bytes: Annotated[int, Meta(gt=0, le=MAX_PIECE_BYTES)]
-    """How much suits one message on this link, before encoding."""
+    """The piece size that suits this link, before encoding."""
     heads: HeadSlice = ALL_HEADS
 
 
 class Probe(Message, frozen=True):
-    """Send me this many bytes, so that I can time them."""
+    """Asks for a payload of `size` bytes, which the receiver times."""
 
     number: int
     size: Count
 
 
 class ReadFile(Message, frozen=True):
-    """Send me these bytes of a file that you have lent."""
+    """Asks for a range of bytes of a file that the source has published."""
 
     number: int
     file: str
@@ -124,17 +124,17 @@ class Refusal(Message, frozen=True):
 
 
 class Piece(Message, frozen=True):
-    """Announces a payload: a probe's or a file's bytes, or a fetch's next layers as PageStore.read lays them out."""
+    """Announces a payload: a probe's or a file's bytes, or a fetch's next layers in `PageStore.read`'s layout."""
 
     number: int
     layers: Count
     size: Count
-    ready_at: Annotated[float, Meta(ge=-1e10, le=1e10)]  # an infinite time or a NaN would spoil the measured rate
-    """By the sender's clock. With it, the receiver can tell a slow link from a source that had nothing to send."""
+    ready_at: Annotated[float, Meta(ge=-1e10, le=1e10)]  # An infinity or a NaN would corrupt the measured rate.
+    """When the payload was ready, on the source's clock. It lets the receiver tell a slow link from an idle source."""
 
 
 class Abandoned(Message, frozen=True):
-    """No more of this fetch will come."""
+    """Tells the receiver that the source cannot send the rest of a fetch or file read."""
 
     number: int
     reason: str

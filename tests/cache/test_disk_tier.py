@@ -1,4 +1,4 @@
-"""The disk tier's cost to its event loop, its use of the disk, and its files' modes."""
+"""The disk tier must not block its event loop, fill its disk, or let other users read its files."""
 
 import asyncio
 import os
@@ -28,7 +28,12 @@ def put_chain(tier, first, length, parent=NO_PARENT):
 @pytest.fixture
 def open_tier(tmp_path):
     opened = []
-    yield lambda: opened.append(DiskTier(tmp_path / "state" / "cache" / "decode-0", 1 << 30)) or opened[-1]
+
+    def open_tier():
+        opened.append(DiskTier(tmp_path / "state" / "cache" / "decode-0", 1 << 30))
+        return opened[-1]
+
+    yield open_tier
     for tier in opened:
         tier.close()
 
@@ -48,7 +53,7 @@ async def test_a_large_purge_lets_the_event_loop_run_and_also_takes_blocks_that_
     assert list(tier.contents) == kept
 
 
-async def test_the_cache_leaves_room_on_its_disk_and_gives_way_to_other_files(open_tier, tmp_path, monkeypatch):
+async def test_the_cache_leaves_room_on_its_disk_and_frees_space_for_other_files(open_tier, tmp_path, monkeypatch):
     def blocks():
         return len(list(tmp_path.rglob("*.kv")))
 

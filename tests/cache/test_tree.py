@@ -37,21 +37,23 @@ def test_a_costly_chain_outlives_cheap_newer_ones_but_not_for_ever():
 
 def test_a_chain_longer_than_the_tier_keeps_its_front():
     for capacity in range(40):
-        add(tree := new_tree(capacity), keys := chain("a", 39))
+        tree = new_tree(capacity)
+        keys = chain("a", 39)
+        add(tree, keys)
         assert tree.matched_blocks(keys) == capacity
 
 
-def test_whatever_happens_it_fits_and_every_block_has_its_predecessor():
-    chance, told = random.Random(0), set()
-    tree = BlockTree(100, lambda key, _, present: told.add(key) if present else told.remove(key))
+def test_whatever_happens_it_fits_and_every_block_has_its_parent():
+    rng, reported = random.Random(0), set()
+    tree = BlockTree(100, lambda key, _, present: reported.add(key) if present else reported.remove(key))
     for _ in range(3000):
-        path = "".join(chance.choices("abc", k=chance.randint(1, 8)))
+        path = "".join(rng.choices("abc", k=rng.randint(1, 8)))
         keys = [path[: end + 1].encode() for end in range(len(path))]
-        if chance.random() < 0.1:
+        if rng.random() < 0.1:
             tree.remove(keys[-1])
             assert not any(key.startswith(keys[-1]) for key in tree.entries)
         else:
-            add(tree, keys, chance.choice([1, 2, 5]), chance.choice([1, 2]))
+            add(tree, keys, rng.choice([1, 2, 5]), rng.choice([1, 2]))
             assert tree.matched_blocks(keys) == len(keys)
-        assert told == tree.entries.keys() and sum(e.size for e in tree.entries.values()) == tree.size <= 100
+        assert reported == tree.entries.keys() and sum(e.size for e in tree.entries.values()) == tree.size <= 100
         assert all(len(key) == 1 or key[:-1] in tree.entries for key in tree.entries)

@@ -24,7 +24,7 @@ def test_lossless_keeps_every_bit_of_anything(dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("encoding", "error"), [("int8", 0.01), ("fp8", 0.04)])
-def test_a_huge_value_spoils_only_its_own_group(dtype, encoding, error):
+def test_an_outlier_affects_only_its_own_group(dtype, encoding, error):
     torch.manual_seed(0)
     values = torch.randn(50, 192).to(dtype)
     values[:, 0], values[7] = 20_000, 0

@@ -1,4 +1,4 @@
-"""Seeded damage to what each end of a link reads."""
+"""Seeded fuzzing of the messages and payloads that each end of a link reads."""
 
 import asyncio
 import random
@@ -25,14 +25,14 @@ STATES = [LayerState(1, 2, 8, torch.bfloat16)] * 2
 PLAIN = torch.randn(2 * 32 * 16, generator=torch.Generator().manual_seed(0)).bfloat16().view(torch.uint8)
 ENCODINGS = ["plain", "lossless", "int8", "fp8"]
 EXTREMES = [0, 1, -1, 16, 33, 2**31, 2**63 - 1, 2**64 - 1, 1e308, float("nan"), "", b"", None, [], {}]
-# MessagePack's headers for an array, a map, bytes and text that are said to be 4 GiB long.
-BOASTS = [bytes([kind]) + b"\xff\xff\xff\xf0" for kind in (0xDD, 0xDF, 0xC6, 0xDB)]
+# These MessagePack headers claim an array, a map, bytes and text of 4 GiB.
+HUGE_HEADERS = [bytes([kind]) + b"\xff\xff\xff\xf0" for kind in (0xDD, 0xDF, 0xC6, 0xDB)]
 ROUNDS = 1500
-MOST_BYTES = 1 << 20
+BUFFER_BYTES = 1 << 20
 
 
-class Recording:
-    """Stands in for a connection on which the peer sent this, and then hung up."""
+class ReplayedStream:
+    """A fake connection whose peer sent `content` and then closed it."""
 
     def __init__(self, content):
         self._content = content
@@ -58,31 +58,29 @@ class Recording:
         pass
 
 
-def damaged(content, chance):
-    content, at = bytearray(content), chance.randrange(len(content))
-    match chance.randrange(4):
+def damaged(content, rng):
+    content, at = bytearray(content), rng.randrange(len(content))
+    match rng.randrange(4):
         case 0:
-            content[at] ^= 1 << chance.randrange(8)
+            content[at] ^= 1 << rng.randrange(8)
         case 1:
             del content[at:]
         case 2:
-            content[at : at + 5] = chance.choice(BOASTS)
+            content[at : at + 5] = rng.choice(HUGE_HEADERS)
         case 3:
-            content[at:at] = chance.randbytes(chance.randrange(1, 9))
+            content[at:at] = rng.randbytes(rng.randrange(1, 9))
     return bytes(content)
 
 
-def framed(message, chance):
-    """With a wrong field, a damaged body or a damaged frame, or now and then whole."""
-    harm = chance.randrange(4)
-    if harm == 0 and isinstance(message, msgspec.Struct):
-        message = msgspec.structs.replace(
-            message, **{chance.choice(message.__struct_fields__): chance.choice(EXTREMES)}
-        )
+def framed(message, rng):
+    """Return the message's frame with a wrong field, a damaged body, a damaged frame, or no damage."""
+    damage = rng.randrange(4)
+    if damage == 0 and isinstance(message, msgspec.Struct):
+        message = msgspec.structs.replace(message, **{rng.choice(message.__struct_fields__): rng.choice(EXTREMES)})
     body = msgspec.msgpack.encode(message)
-    body = damaged(body, chance) if harm == 1 else body
+    body = damaged(body, rng) if damage == 1 else body
     frame = len(body).to_bytes(4, "little") + body
-    return damaged(frame, chance) if harm == 2 else frame
+    return damaged(frame, rng) if damage == 2 else frame
 
 
 @pytest.fixture(autouse=True)
@@ -91,7 +89,7 @@ def _no_large_allocation():
     yield
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 8 * MOST_BYTES
+    assert peak < 8 * BUFFER_BYTES
 
 
 @pytest.mark.parametrize(
@@ -108,7 +106,7 @@ async def test_a_message_is_read_or_refused(kind, message):
     outcomes = set()
     for seed in range(ROUNDS):
         try:
-            outcomes.add(await Channel(Recording(framed(message, random.Random(seed))), kind).receive() == message)
+            outcomes.add(await Channel(ReplayedStream(framed(message, random.Random(seed))), kind).receive() == message)
         except LinkError:
             outcomes.add("refused")
     assert outcomes == {True, False, "refused"}
@@ -126,15 +124,15 @@ def test_a_payload_decodes_to_the_size_asked_for_or_is_refused(encoding):
     assert outcomes == {len(PLAIN), "refused"}
 
 
-async def test_a_receiver_ends_its_transfer_once_writes_only_its_own_blocks_and_keeps_sane_prices():
-    store, buffer, problems = PageStore(STATES, 4, torch.device("cpu")), HostBuffer(MOST_BYTES), set()
+async def test_a_receiver_ends_its_transfer_once_writes_only_its_own_blocks_and_keeps_a_sane_rate():
+    store, buffer, problems = PageStore(STATES, 4, torch.device("cpu")), HostBuffer(BUFFER_BYTES), set()
     for seed in range(ROUNDS):
-        chance, ended = random.Random(seed), asyncio.Queue()
-        encoding, content = chance.choice(ENCODINGS), b""
+        rng, ended = random.Random(seed), asyncio.Queue()
+        encoding, content = rng.choice(ENCODINGS), b""
         for number, layer in enumerate(PLAIN.chunk(2), 1):
             payload = encode(encoding, layer, STATES).numpy().tobytes()
-            content += framed(wire.Piece(1, 1, len(payload), 0.0), chance) + payload + number.to_bytes(8, "big")
-        channel = Channel(Recording(content), wire.FromSource)
+            content += framed(wire.Piece(1, 1, len(payload), 0.0), rng) + payload + number.to_bytes(8, "big")
+        channel = Channel(ReplayedStream(content), wire.FromSource)
         link = InboundLink(channel, StampedPipe(TcpPipe(channel)), buffer)
         link.fetch(Transfer("job", "kv", 0, 32, store, [1, 2], lambda _, why, to=ended: to.put_nowait(why), encoding))
         problems.add(await ended.get())
@@ -153,11 +151,11 @@ async def test_a_source_serves_or_hangs_up():
             self.asked += 1
             return OfferedBlocks(store, [1, 2], [32, 32], 32)
 
-    store, buffer, source = PageStore(STATES, 4, torch.device("cpu")), HostBuffer(MOST_BYTES), Source()
+    store, buffer, source = PageStore(STATES, 4, torch.device("cpu")), HostBuffer(BUFFER_BYTES), Source()
     for seed in range(ROUNDS):
-        chance = random.Random(seed)
-        asked = [wire.Fetch(1, "job", "kv", 0, 32, chance.choice(ENCODINGS), 1024), wire.Probe(2, 64), wire.Withdraw(1)]
-        channel = Channel(Recording(b"".join(framed(message, chance) for message in asked)), wire.FromReceiver)
+        rng = random.Random(seed)
+        asked = [wire.Fetch(1, "job", "kv", 0, 32, rng.choice(ENCODINGS), 1024), wire.Probe(2, 64), wire.Withdraw(1)]
+        channel = Channel(ReplayedStream(b"".join(framed(message, rng) for message in asked)), wire.FromReceiver)
         await OutboundLink(
             channel, StampedPipe(TcpPipe(channel)), {"job": source}.get, RateLimiter(), buffer, HostBuffer, {}
         ).run()

@@ -1,31 +1,28 @@
 import random
-from types import SimpleNamespace
 
 import pytest
 
-from kvrelay.transport import meter
 from kvrelay.transport.meter import LinkMeter
 
 SENDERS_CLOCK_AHEAD_S = 12_345.0
 
 
 @pytest.fixture
-def carry(monkeypatch):
-    """Moves a made-up clock through one payload, and gives the prices after it."""
+def carry():
+    """A function that advances a fake clock through one payload, and returns the link costs afterwards."""
     now = [0.0]
-    monkeypatch.setattr(meter, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    link = LinkMeter()
+    meter = LinkMeter(clock=lambda: now[0])
 
     def carry(size, took_s, idle_s=0.0, announced_late_s=0.0):
         now[0] += idle_s
         ready_at = now[0] + SENDERS_CLOCK_AHEAD_S
         now[0] += announced_late_s
-        link.record_announcement(ready_at)
+        meter.record_announcement(ready_at)
         now[0] += took_s
-        link.record_arrival(size, ready_at)
-        return link.costs
+        meter.record_arrival(size, ready_at)
+        return meter.costs
 
-    carry.meter = link
+    carry.meter = meter
     return carry
 
 
@@ -73,9 +70,9 @@ def fast(carry):
 @pytest.mark.parametrize("mean_wait_s", [0.001, 0.005, 0.02])
 @pytest.mark.parametrize("size", [20e3, 200e3, 1e6])
 def test_small_payloads_that_wait_for_busy_processors_leave_the_rate_alone(fast, size, mean_wait_s):
-    chance = random.Random(0)
+    rng = random.Random(0)
     for _ in range(1000):
-        first_s, *others_s = (chance.expovariate(1 / mean_wait_s) for _ in range(3))
+        first_s, *others_s = (rng.expovariate(1 / mean_wait_s) for _ in range(3))
         costs = fast(size, size * FAST_BYTE_S + sum(others_s), idle_s=0.01, announced_late_s=first_s)
     assert costs.byte_s == pytest.approx(FAST_BYTE_S, rel=0.2)
 
@@ -102,7 +99,7 @@ def test_a_payload_that_was_queued_behind_a_late_one_does_not_raise_the_rate(car
         before = carry(500e3, took_s=0.04)
     for _ in range(100):
         carry(100e3, took_s=0.016, idle_s=0.1)
-        ready_at = meter.time.monotonic() - 0.016 + SENDERS_CLOCK_AHEAD_S
+        ready_at = carry.meter.last_arrival_at - 0.016 + SENDERS_CLOCK_AHEAD_S
         carry.meter.record_announcement(ready_at)
         carry.meter.record_arrival(100e3, ready_at)
     assert carry.meter.costs.byte_s == pytest.approx(before.byte_s, rel=0.1)

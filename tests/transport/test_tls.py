@@ -1,4 +1,4 @@
-"""Connections between hosts. They are made on loopback, which these tests have the transport take for a network."""
+"""TLS between hosts. The tests connect over loopback, and make the transport treat it as a network."""
 
 import asyncio
 import contextlib
@@ -120,19 +120,20 @@ def test_only_private_addresses_or_one_host_may_go_unencrypted(hosts, public):
 
 
 async def test_collectives_and_ucx_are_kept_from_a_host_with_a_public_address():
-    """The public address is given as this end's own, so that only loopback is dialled."""
+    """The public address is this end's own, so the test connects only to loopback."""
     with pytest.raises(SetupError, match=r"11\.0\.0\.1 is a public address"):
         await Followers.connect([RankAddress(HOST, 0)], "11.0.0.1", SECRET)
 
-    def port(required=None):
+    def agent(required=None):
         return contextlib.closing(
             TransferAgent(Identity("", "", "", ""), SECRET, lambda _: None, RateLimiter(), required=required)
         )
 
-    with port() as source, port() as receiver, port("ucx") as strict:
+    with agent() as source, agent() as receiver, agent("ucx") as strict:
         peer = await source.start("source", HOST, None)
         for end in (receiver, strict):
-            end._host, end._ucx = "11.0.0.1", object()
+            await end.start("receiver", HOST, ucx=object())
+            end.host = "11.0.0.1"
         link = await receiver.link_to(peer)
         assert link.transport == "tcp" and "is a public address" in link.fallback
         with pytest.raises(LinkError, match="is a public address"):

@@ -23,7 +23,7 @@ from tests.support.updates import assert_updates_spread
 @pytest.mark.skipif(not find_spec("ucxx"), reason="ucxx is for Linux only")
 @pytest.mark.parametrize(("allowed", "chosen"), [("tcp", "ucx/tcp"), (None, "ucx/posix")])
 @pytest.mark.slow_after(1)
-def test_ucx_carries_pages_and_weights_names_its_transport_and_lets_the_process_exit(
+def test_ucx_carries_kv_cache_and_weights_names_its_transport_and_lets_the_process_exit(
     tiny_folder, later, allowed, chosen
 ):
     command = [sys.executable, "-m", "tests.transport.test_ucx", tiny_folder, *later]

@@ -44,9 +44,13 @@ def piece(layers=1, size=None):
 async def test_a_bad_message_ends_the_link_and_writes_nothing(message, encoding, problem):
     async def source(channel):
         await channel.receive()
-        channel.stream.write(message) if isinstance(message, bytes) else channel.send(message)
+        if isinstance(message, bytes):
+            channel.stream.write(message)
+        else:
+            channel.send(message)
         if isinstance(message, Piece) and 0 <= message.size < 1000:
-            (ones := HostBuffer(1000)).bytes.fill_(1)
+            ones = HostBuffer(1000)
+            ones.bytes.fill_(1)
             await StampedPipe(TcpPipe(channel)).send(ones, message.size)
         await channel.receive()
 
