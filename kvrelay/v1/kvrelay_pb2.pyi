@@ -20,7 +20,9 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class GenerateRequest(_message.Message):
-    """Set exactly one of prompt, token_ids and messages."""
+    """Set exactly one of prompt, token_ids and messages. The model's generation_config.json can replace the defaults of
+    max_tokens, temperature, top_k, top_p, min_p and the penalties.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -67,34 +69,48 @@ class GenerateRequest(_message.Message):
     CODEC_FIELD_NUMBER: _builtins.int
     CONTEXT_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
-    """Text to continue."""
+    """The text to continue."""
     max_tokens: _builtins.int
-    """By default, whatever the prompt leaves of the context."""
+    """The most tokens to generate. The default is all that the prompt leaves of the model's context length."""
     temperature: _builtins.float
-    """1 by default; 0 is greedy."""
+    """The default is 1, and 0 means greedy sampling."""
     top_k: _builtins.int
+    """top_k, top_p and min_p apply in that order, after temperature. All three are off by default."""
     top_p: _builtins.float
     min_p: _builtins.float
     seed: _builtins.int
     repetition_penalty: _builtins.float
+    """Penalizes tokens of the prompt and of the answer. The default, 1, is off."""
     presence_penalty: _builtins.float
+    """presence_penalty and frequency_penalty penalize tokens of the answer only. The default, 0, is off."""
     frequency_penalty: _builtins.float
     logprobs: _builtins.int
-    """If set, each token comes with its logprob and this many of the likeliest tokens."""
+    """If this is set, each token comes with its logprob and with this many of the likeliest tokens."""
     n: _builtins.int
-    """How many answers to generate."""
+    """The number of choices to generate. The default is 1."""
     ignore_eos: _builtins.bool
+    """Keep generating after an end-of-text token."""
     route: _builtins.str
-    """"auto" (the default), "local", "remote" or "stay"."""
+    """Where prefill and decode run:
+      "auto" (the default): the router picks one of the routes below.
+      "remote": a prefill worker computes the prompt, and a decode worker decodes.
+      "local": a decode worker does both, with chunked prefill.
+      "stay": a prefill worker does both.
+    """
     restore: _builtins.str
-    """How the decoding worker gets state that it lacks: "auto" (the default), "kv", "hidden" or "recompute"."""
+    """How a worker gets KV cache that it lacks:
+      "auto" (the default): it uses the fastest mix of the methods below.
+      "kv": it fetches the KV cache.
+      "hidden": it fetches hidden states, and projects them to keys and values.
+      "recompute": it computes the tokens again.
+    """
     codec: _builtins.str
-    """"exact" (the default), or the lossy "int8" or "fp8"."""
+    """The encoding of KV cache between workers: "exact" (the default), or the smaller but lossy "int8" or "fp8"."""
     context: _builtins.str
-    """The id of a context that comes before the prompt."""
+    """The id of a named context whose tokens come before the prompt. See ContextService."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Tokens to continue, used just as they are."""
+        """The tokens to continue. No special tokens are added."""
 
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
@@ -102,14 +118,16 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def logit_bias(self) -> _containers.ScalarMap[_builtins.int, _builtins.float]:
-        """Token ids, each with an amount to add to its logit."""
+        """Maps a token id to an amount that is added to its logit."""
 
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Text that ends the answer, and is left out of it."""
+        """Strings that end the answer. The string itself is left out of the answer."""
 
     @_builtins.property
-    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """Tokens that end the answer. Such a token is listed in token_ids, but is left out of the text."""
+
     def __init__(
         self,
         *,
@@ -219,7 +237,7 @@ Global___GenerateBatchRequest: _TypeAlias = GenerateBatchRequest  # noqa: Y015
 
 @_typing.final
 class OpenAIRequest(_message.Message):
-    """A line of an OpenAI batch file."""
+    """One line of an OpenAI batch file."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -228,7 +246,7 @@ class OpenAIRequest(_message.Message):
     url: _builtins.str
     """"/v1/completions" or "/v1/chat/completions"."""
     body: _builtins.str
-    """JSON."""
+    """The request's body, as JSON."""
     def __init__(
         self,
         *,
@@ -252,9 +270,9 @@ class GenerateBatchResponse(_message.Message):
     OPENAI_BODY_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    """Which of the call's requests it answers, from 0."""
+    """The position in the call of the request that this answers, counting from 0."""
     openai_body: _builtins.str
-    """JSON, as that URL would answer."""
+    """The answer to an OpenAIRequest: the JSON that its URL would return."""
     @_builtins.property
     def response(self) -> Global___GenerateResponse: ...
     @_builtins.property
@@ -285,9 +303,10 @@ class BatchError(_message.Message):
     MESSAGE_FIELD_NUMBER: _builtins.int
     FIELD_FIELD_NUMBER: _builtins.int
     code: _builtins.str
-    """The gRPC status that the request would have got alone, such as "INVALID_ARGUMENT"."""
+    """The gRPC status that the request would have failed with on its own, such as "INVALID_ARGUMENT"."""
     message: _builtins.str
     field: _builtins.str
+    """The request's field that is at fault, if there is one."""
     def __init__(
         self,
         *,
@@ -317,12 +336,14 @@ class AskRequest(_message.Message):
     document: _builtins.str
     question: _builtins.str
     segment_tokens: _builtins.int
-    """The most between two notes. 1024 by default."""
+    """The most document tokens between two notes. The default is 1024."""
     note_tokens: _builtins.int
-    """The longest note. 64 by default."""
+    """The most tokens in a note. The default is 64."""
     @_builtins.property
     def options(self) -> Global___GenerateRequest:
-        """For the answer, with no prompt and no context. Its route, restore and codec are the notes' too."""
+        """The options for the answer, which must set no prompt and no context. Their route, restore and codec apply to
+        the notes too.
+        """
 
     def __init__(
         self,
@@ -350,7 +371,7 @@ Global___AskRequest: _TypeAlias = AskRequest  # noqa: Y015
 
 @_typing.final
 class AskResponse(_message.Message):
-    """Every note in order, and then the answer."""
+    """The stream has every note in order, and then the chunks of the answer."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -378,7 +399,7 @@ Global___AskResponse: _TypeAlias = AskResponse  # noqa: Y015
 
 @_typing.final
 class MarginNote(_message.Message):
-    """What the model made of the question after one segment."""
+    """The note that the model wrote about the question after it read one segment."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -392,13 +413,13 @@ class MarginNote(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    """From 0."""
+    """The segment's position, counting from 0."""
     segment_count: _builtins.int
     tokens_read: _builtins.int
     document_tokens: _builtins.int
     text: _builtins.str
     relevant: _builtins.bool
-    """As the model judged it. Only relevant notes are shown to it with the question."""
+    """Whether the model judged the note relevant. Only relevant notes go into the prompt for the answer."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -428,6 +449,8 @@ Global___MarginNote: _TypeAlias = MarginNote  # noqa: Y015
 
 @_typing.final
 class Context(_message.Message):
+    """A named context: stored tokens that a request can put before its prompt."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
@@ -441,11 +464,11 @@ class Context(_message.Message):
     name: _builtins.str
     tokens: _builtins.int
     created_at: _builtins.int
-    """In seconds since 1970, as is expires_at."""
+    """created_at and expires_at are in seconds since the Unix epoch."""
     expires_at: _builtins.int
     tenant: _builtins.str
     other_tokenizer: _builtins.bool
-    """It was made with another tokenizer than this server's, so requests here cannot use it."""
+    """Whether the context was made with a tokenizer other than this server's. If so, requests here cannot use it."""
     def __init__(
         self,
         *,
@@ -478,7 +501,7 @@ class CreateContextRequest(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     ttl_seconds: _builtins.int
-    """A day by default."""
+    """How long the context lives. The default is one day."""
     name: _builtins.str
     """A label, which need not be unique."""
     @_builtins.property
@@ -519,7 +542,9 @@ class CreateContextResponse(_message.Message):
     tokens_done: _builtins.int
     tokens: _builtins.int
     @_builtins.property
-    def context(self) -> Global___Context: ...
+    def context(self) -> Global___Context:
+        """Only the stream's last message has this."""
+
     def __init__(
         self,
         *,
@@ -617,7 +642,7 @@ class ExtendContextRequest(_message.Message):
     TTL_SECONDS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     ttl_seconds: _builtins.int
-    """From now."""
+    """The context will expire this many seconds from now."""
     def __init__(
         self,
         *,
@@ -734,7 +759,7 @@ class ContextUsage(_message.Message):
     contexts: _builtins.int
     tokens: _builtins.int
     charged_tokens: _builtins.int
-    """What counts against the quota. Contexts of another tokenizer do not."""
+    """The tokens that count against the quota. Contexts made with another tokenizer do not count."""
     quota_tokens: _builtins.int
     def __init__(
         self,
@@ -806,6 +831,8 @@ Global___GenerateResponse: _TypeAlias = GenerateResponse  # noqa: Y015
 
 @_typing.final
 class Choice(_message.Message):
+    """One of a request's n answers."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     INDEX_FIELD_NUMBER: _builtins.int
@@ -842,7 +869,7 @@ Global___Choice: _TypeAlias = Choice  # noqa: Y015
 
 @_typing.final
 class GenerateStreamResponse(_message.Message):
-    """The next part of one choice. It holds every token that was waiting to be sent, so it may hold several."""
+    """The next part of one choice. It has every token that was waiting to be sent, so it may have several."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -854,20 +881,21 @@ class GenerateStreamResponse(_message.Message):
     USAGE_FIELD_NUMBER: _builtins.int
     REPORT_FIELD_NUMBER: _builtins.int
     index: _builtins.int
+    """The index of the choice."""
     text: _builtins.str
     finish_reason: _builtins.str
-    """In each choice's last message."""
+    """"stop" or "length". Only a choice's last message has this."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprob]: ...
     @_builtins.property
     def usage(self) -> Global___Usage:
-        """In the stream's last message."""
+        """Only the stream's last message has this."""
 
     @_builtins.property
     def report(self) -> Global___Report:
-        """In the stream's last message."""
+        """Only the stream's last message has this."""
 
     def __init__(
         self,
@@ -908,10 +936,10 @@ class Logprob(_message.Message):
     token_bytes: _builtins.bytes
     """The token's exact bytes, which may be only part of a character."""
     text_offset: _builtins.int
-    """Where the token starts in the text of its choice, in characters. 0 in top."""
+    """The offset in characters at which the token starts in its choice's text. It is 0 for the entries of top."""
     @_builtins.property
     def top(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprob]:
-        """The likeliest tokens at this position, likeliest first."""
+        """The likeliest tokens at this position, in descending order of probability."""
 
     def __init__(
         self,
@@ -941,7 +969,7 @@ class Usage(_message.Message):
     prompt_tokens: _builtins.int
     completion_tokens: _builtins.int
     cached_tokens: _builtins.int
-    """Prompt tokens whose state existed before the request came."""
+    """The prompt tokens whose KV cache one of the request's workers had before the request arrived."""
     def __init__(
         self,
         *,
@@ -959,7 +987,7 @@ Global___Usage: _TypeAlias = Usage  # noqa: Y015
 
 @_typing.final
 class Report(_message.Message):
-    """What the cluster did for the request's first choice, and why."""
+    """How the cluster served the request's first choice, and why."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -977,18 +1005,23 @@ class Report(_message.Message):
     LOADED_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     route: _builtins.str
+    """The route taken: "local", "remote" or "stay"."""
     reason: _builtins.str
+    """Why the router took that route, and anything that went wrong."""
     prefill_worker: _builtins.str
+    """The worker that computed the prompt and sampled the first token."""
     decode_worker: _builtins.str
+    """The worker that generated the later tokens. It is unset if the first token ended a remote answer."""
     transport: _builtins.str
-    """Such as "ucx/posix" or "tcp"."""
+    """The transport that carried the KV cache, such as "ucx/posix" or "tcp"."""
     wire_bytes: _builtins.int
+    """The bytes of KV cache and hidden states that were sent between workers, after encoding."""
     request_id: _builtins.str
-    """As in the server's logs."""
+    """The request's id in the server's logs."""
     recoveries: _builtins.int
-    """How often the answer moved to other workers. The fields above then describe its last placement."""
+    """The number of times that the request moved to other workers. The fields above describe its last attempt."""
     weights_version: _builtins.str
-    """The one version that every token of every choice came from."""
+    """The version of the weights. Every token of every choice comes from this one version."""
     @_builtins.property
     def tokens(self) -> Global___TokenSources: ...
     @_builtins.property
@@ -1035,7 +1068,7 @@ Global___Report: _TypeAlias = Report  # noqa: Y015
 
 @_typing.final
 class TierTokens(_message.Message):
-    """Prompt tokens that the worker which computed the prompt loaded from its own lower tiers."""
+    """The prompt tokens whose KV cache the worker that computed the prompt loaded from its own host memory or disk."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1059,7 +1092,7 @@ Global___TierTokens: _TypeAlias = TierTokens  # noqa: Y015
 
 @_typing.final
 class Prediction(_message.Message):
-    """The milliseconds that the scheduler expected when it placed the request."""
+    """The router's predictions for the fields of Timings when it routed the request, in milliseconds."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1086,7 +1119,7 @@ Global___Prediction: _TypeAlias = Prediction  # noqa: Y015
 
 @_typing.final
 class TokenSources(_message.Message):
-    """How the decoding worker came by the prompt's state."""
+    """How the decoding worker got the prompt's KV cache. The four token counts add up to the prompt's length."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1095,9 +1128,13 @@ class TokenSources(_message.Message):
     HIDDEN_FIELD_NUMBER: _builtins.int
     COMPUTED_FIELD_NUMBER: _builtins.int
     resident: _builtins.int
+    """Tokens that were in its block pool already."""
     kv: _builtins.int
+    """Tokens that it received or loaded as KV cache."""
     hidden: _builtins.int
+    """Tokens that it received or loaded as hidden states, and projected to keys and values."""
     computed: _builtins.int
+    """Tokens that it computed itself."""
     def __init__(
         self,
         *,
@@ -1116,7 +1153,7 @@ Global___TokenSources: _TypeAlias = TokenSources  # noqa: Y015
 
 @_typing.final
 class Timings(_message.Message):
-    """Milliseconds."""
+    """Where the request's time went, in milliseconds."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1125,10 +1162,13 @@ class Timings(_message.Message):
     RESTORE_FIELD_NUMBER: _builtins.int
     DECODE_FIELD_NUMBER: _builtins.int
     queue: _builtins.float
+    """The wait for a worker, or for a prefix to be copied, loaded, or computed for another request."""
     prefill: _builtins.float
+    """The time to compute the prompt."""
     restore: _builtins.float
-    """The wait for state that prefill did not hide."""
+    """The decode worker's wait for KV cache after the first token: the part that did not overlap with prefill."""
     decode: _builtins.float
+    """The time to generate the later tokens."""
     def __init__(
         self,
         *,
@@ -1177,17 +1217,19 @@ class GetStatusResponse(_message.Message):
     max_model_len: _builtins.int
     """The most tokens that a prompt and its answer may have together."""
     block_tokens: _builtins.int
+    """The number of tokens in a block of KV cache."""
     requests_in_flight: _builtins.int
     ready: _builtins.bool
+    """Whether every worker, link, gateway and host is up. A cluster that is not ready may still serve requests."""
     weights_version: _builtins.str
-    """The one that new requests get."""
+    """The version of the weights that new requests use."""
     @_builtins.property
     def workers(self) -> _containers.RepeatedCompositeFieldContainer[Global___WorkerStatus]: ...
     @_builtins.property
     def links(self) -> _containers.RepeatedCompositeFieldContainer[Global___LinkStatus]: ...
     @_builtins.property
     def missing(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """A sentence for each worker, link, gateway or host that keeps it from being ready."""
+        """One sentence for each worker, link, gateway or host that keeps the cluster from being ready."""
 
     def __init__(
         self,
@@ -1244,34 +1286,37 @@ class WorkerStatus(_message.Message):
     device: _builtins.str
     dtype: _builtins.str
     kernels: _builtins.str
-    """"avx512-bf16", "avx2" or "reference"."""
+    """"avx512-bf16", "avx2", "triton" or "reference"."""
     requests: _builtins.int
     blocks_held: _builtins.int
-    """Held by requests or transfers, not merely cached."""
+    """The blocks of KV cache that requests or transfers are using, as opposed to those that are only cached."""
     blocks_cached: _builtins.int
     blocks_total: _builtins.int
     prompts: _builtins.int
-    """Of its requests, those whose prompts are waiting or being computed, and those that it is decoding."""
+    """The number of its requests that are waiting for prefill or are in prefill."""
     streams: _builtins.int
+    """The number of its requests that are decoding."""
     backend: _builtins.str
-    """"tuned", or "general" where transformers' own code runs the model."""
+    """"tuned" if kvrelay's own code runs the model, or "general" if the code in transformers does."""
     @_builtins.property
     def cores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Empty if the worker has no cores to itself."""
+        """The CPU cores that the worker has to itself, if any."""
 
     @_builtins.property
     def tiers(self) -> _containers.RepeatedCompositeFieldContainer[Global___TierStatus]: ...
     @_builtins.property
     def calibration(self) -> Global___Calibration:
-        """Unset if the worker does not answer."""
+        """This is unset if the worker does not answer."""
 
     @_builtins.property
     def ranks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Rank]:
-        """As many as its degree of tensor parallelism. `node`, `pid` and `cores` are the first one's."""
+        """The worker's tensor-parallel ranks. The fields node, pid and cores describe rank 0."""
 
     @_builtins.property
     def weights_versions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Those in its memory: two while an update is loaded, and until the older one's requests have ended."""
+        """The versions of the weights in its memory. There are two from when an update loads until the requests on the
+        older version have ended.
+        """
 
     def __init__(
         self,
@@ -1307,7 +1352,7 @@ Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
 
 @_typing.final
 class Rank(_message.Message):
-    """One of a worker's processes."""
+    """The process of one tensor-parallel rank."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1331,7 +1376,7 @@ Global___Rank: _TypeAlias = Rank  # noqa: Y015
 
 @_typing.final
 class Calibration(_message.Message):
-    """The seconds that a worker has measured for each part of a step."""
+    """A worker's cost model: the seconds that it has measured for each part of an engine step."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1343,19 +1388,19 @@ class Calibration(_message.Message):
     PROJECT_S_FIELD_NUMBER: _builtins.int
     CHUNK_TOKENS_FIELD_NUMBER: _builtins.int
     step_s: _builtins.float
-    """One pass over the weights."""
+    """The time for one pass over the weights."""
     token_s: _builtins.float
-    """A prompt token's linear layers."""
+    """The time for one prompt token's linear layers."""
     pair_s: _builtins.float
-    """A prompt token's attention to one earlier token."""
+    """The time for one prompt token's attention to one earlier token."""
     stream_s: _builtins.float
-    """One more stream in a decode step."""
+    """The time for one more sequence in a decode step."""
     context_s: _builtins.float
-    """A stream's attention to one earlier token."""
+    """The time for a decoding sequence's attention to one earlier token."""
     project_s: _builtins.float
-    """Rebuilding one token's keys and values from hidden states."""
+    """The time to project one token's hidden states to keys and values."""
     chunk_tokens: _builtins.int
-    """The most prompt tokens in one step."""
+    """The chunk size of chunked prefill: the most prompt tokens in one step."""
     def __init__(
         self,
         *,
@@ -1377,6 +1422,8 @@ Global___Calibration: _TypeAlias = Calibration  # noqa: Y015
 
 @_typing.final
 class TierStatus(_message.Message):
+    """A worker's KV cache in host memory or on disk."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     NAME_FIELD_NUMBER: _builtins.int
@@ -1391,9 +1438,9 @@ class TierStatus(_message.Message):
     bytes: _builtins.int
     capacity_bytes: _builtins.int
     bytes_per_s: _builtins.float
-    """As loads have lately measured it."""
+    """The rate measured on recent loads."""
     problem: _builtins.str
-    """What last went wrong, until a write succeeds again."""
+    """The last error. It is cleared when a write succeeds again."""
     def __init__(
         self,
         *,
@@ -1416,6 +1463,8 @@ Global___TierStatus: _TypeAlias = TierStatus  # noqa: Y015
 
 @_typing.final
 class LinkStatus(_message.Message):
+    """The connection over which the worker `target` fetches KV cache from the worker `source`."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     SOURCE_FIELD_NUMBER: _builtins.int
@@ -1431,12 +1480,12 @@ class LinkStatus(_message.Message):
     transport: _builtins.str
     wire_bytes: _builtins.int
     bytes_per_s: _builtins.float
-    """As the receiver has lately measured it."""
+    """bytes_per_s and latency_s are the receiver's recent measurements."""
     latency_s: _builtins.float
     fallback: _builtins.str
-    """Why it runs over plain TCP although both ends have UCX."""
+    """The reason why the link uses TCP although both ends have UCX."""
     receiving_byte_s: _builtins.float
-    """The time that each byte takes from the receiver's computing."""
+    """The seconds of the receiver's CPU time that each byte takes from computing."""
     def __init__(
         self,
         *,
@@ -1466,7 +1515,7 @@ class TestLinksRequest(_message.Message):
     SIZES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def sizes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """In bytes, each at most 256 MiB."""
+        """The transfer sizes to time, in bytes. Each is at most 256 MiB."""
 
     def __init__(
         self,
@@ -1483,7 +1532,7 @@ Global___TestLinksRequest: _TypeAlias = TestLinksRequest  # noqa: Y015
 
 @_typing.final
 class TestLinksResponse(_message.Message):
-    """One size over one link. The bytes were checked on arrival."""
+    """The result for one size and layout on one link. Every byte was checked on arrival."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1499,12 +1548,12 @@ class TestLinksResponse(_message.Message):
     target: _builtins.str
     transport: _builtins.str
     layout: _builtins.str
-    """"contiguous" is one buffer into another; "paged" is one pool's scattered pages into another's."""
+    """"contiguous" copies one buffer into another. "paged" copies scattered blocks from one block pool to another."""
     bytes: _builtins.int
     seconds: _builtins.float
     bytes_per_s: _builtins.float
     memcpy_bytes_per_s: _builtins.float
-    """The receiver copying as many bytes within its own memory."""
+    """The rate at which the receiver copies the same size within its own memory, for comparison."""
     def __init__(
         self,
         *,
@@ -1542,6 +1591,8 @@ Global___DiagnoseRequest: _TypeAlias = DiagnoseRequest  # noqa: Y015
 
 @_typing.final
 class DiagnoseResponse(_message.Message):
+    """The result of one check."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     SUBJECT_FIELD_NUMBER: _builtins.int
@@ -1550,7 +1601,7 @@ class DiagnoseResponse(_message.Message):
     FINDING_FIELD_NUMBER: _builtins.int
     ADVICE_FIELD_NUMBER: _builtins.int
     subject: _builtins.str
-    """A worker, a link, or "cluster"."""
+    """What was checked: a worker, a link, or "cluster"."""
     topic: _builtins.str
     level: _builtins.str
     """"ok", "warning" or "failure"."""
@@ -1581,7 +1632,7 @@ class DrainRequest(_message.Message):
     UNDO_FIELD_NUMBER: _builtins.int
     worker: _builtins.str
     undo: _builtins.bool
-    """Put the worker back in service instead."""
+    """If this is true, the call puts a drained worker back in service instead."""
     def __init__(
         self,
         *,
@@ -1673,14 +1724,14 @@ class UpdateWeightsRequest(_message.Message):
     MODEL_FILE_FIELD_NUMBER: _builtins.int
     MODEL_FILE_DATA_FIELD_NUMBER: _builtins.int
     file: _builtins.int
-    """Any number that is this file's alone."""
+    """Any number that tells this file from the checkpoint's other files."""
     data: _builtins.bytes
     crc32: _builtins.int
-    """Of data, as zlib computes it."""
+    """The CRC-32 of data, as zlib computes it."""
     config: _builtins.str
     """The text of config.json. If it is given, it must describe the running model."""
     last: _builtins.bool
-    """The checkpoint is complete. A call that ends without this is refused."""
+    """Set this when the checkpoint is complete. A call that ends without it is refused."""
     model_file: _builtins.str
     """The name of a tokenizer or config file that came with the checkpoint, such as "tokenizer.json".
     Such files are optional and are not served. The update is refused if they describe another model.
@@ -1727,11 +1778,11 @@ class UpdateWeightsResponse(_message.Message):
     size_bytes: _builtins.int
     seconds: _builtins.float
     transport: _builtins.str
-    """Of the slowest transfer between workers, if there was any."""
+    """transport and bytes_per_s describe the slowest transfer between workers, if there was any."""
     bytes_per_s: _builtins.float
     @_builtins.property
     def workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Those that have it. Any other gets it before it is given work."""
+        """The workers that have the new weights. Any other worker gets them before it is given requests."""
 
     def __init__(
         self,

@@ -26,10 +26,10 @@ if _version_not_supported:
 
 
 class InferenceServiceStub:
-    """Generates text. A call that is cancelled or passes its deadline stops its work on the cluster.
-    Bad input gives INVALID_ARGUMENT, with the field's name in the trailer "kvrelay-field".
-    A full server gives RESOURCE_EXHAUSTED, with a hint in the trailer "grpc-retry-pushback-ms".
-    An API key goes in the metadata, as "authorization: Bearer KEY".
+    """Generates text. Cancelling a call, or missing its deadline, stops its work on the cluster.
+    Bad input fails with INVALID_ARGUMENT, and the trailer "kvrelay-field" names the field.
+    An overloaded server fails with RESOURCE_EXHAUSTED, and the trailer "grpc-retry-pushback-ms" says when to retry.
+    Send an API key in the metadata, as "authorization: Bearer KEY".
     """
 
     def __init__(self, channel):
@@ -61,33 +61,36 @@ class InferenceServiceStub:
 
 
 class InferenceServiceServicer:
-    """Generates text. A call that is cancelled or passes its deadline stops its work on the cluster.
-    Bad input gives INVALID_ARGUMENT, with the field's name in the trailer "kvrelay-field".
-    A full server gives RESOURCE_EXHAUSTED, with a hint in the trailer "grpc-retry-pushback-ms".
-    An API key goes in the metadata, as "authorization: Bearer KEY".
+    """Generates text. Cancelling a call, or missing its deadline, stops its work on the cluster.
+    Bad input fails with INVALID_ARGUMENT, and the trailer "kvrelay-field" names the field.
+    An overloaded server fails with RESOURCE_EXHAUSTED, and the trailer "grpc-retry-pushback-ms" says when to retry.
+    Send an API key in the metadata, as "authorization: Bearer KEY".
     """
 
     def Generate(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Returns the whole answer in one message.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GenerateStream(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Streams the answer as it is generated.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GenerateBatch(self, request_iterator, context):
-        """Answers each request as it finishes, after any interactive ones. A bad request fails alone.
+        """Runs many requests at a lower priority than interactive ones, and returns each answer as it finishes. A bad
+        request gets an error of its own, and the others go on.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Ask(self, request, context):
-        """Reads a document in segments, sends a note on the question after each, and then answers it.
+        """Answers a question about a long document. It streams a note after each segment, and then the answer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -125,10 +128,10 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService:
-    """Generates text. A call that is cancelled or passes its deadline stops its work on the cluster.
-    Bad input gives INVALID_ARGUMENT, with the field's name in the trailer "kvrelay-field".
-    A full server gives RESOURCE_EXHAUSTED, with a hint in the trailer "grpc-retry-pushback-ms".
-    An API key goes in the metadata, as "authorization: Bearer KEY".
+    """Generates text. Cancelling a call, or missing its deadline, stops its work on the cluster.
+    Bad input fails with INVALID_ARGUMENT, and the trailer "kvrelay-field" names the field.
+    An overloaded server fails with RESOURCE_EXHAUSTED, and the trailer "grpc-retry-pushback-ms" says when to retry.
+    Send an API key in the metadata, as "authorization: Bearer KEY".
     """
 
     @staticmethod
@@ -241,9 +244,9 @@ class InferenceService:
 
 
 class ContextServiceStub:
-    """Keeps tokens that requests can put before their prompts. Each tenant sees only its own.
-    An operator may also list, show, extend and delete those of every tenant and tokenizer.
-    An unknown id gives NOT_FOUND, and a full quota RESOURCE_EXHAUSTED.
+    """Stores named contexts: prompt prefixes that requests refer to by id. Each tenant sees only its own contexts.
+    An operator may also list, get, extend and delete the contexts of every tenant and tokenizer.
+    An unknown id fails with NOT_FOUND, and a full quota with RESOURCE_EXHAUSTED.
     """
 
     def __init__(self, channel):
@@ -285,13 +288,14 @@ class ContextServiceStub:
 
 
 class ContextServiceServicer:
-    """Keeps tokens that requests can put before their prompts. Each tenant sees only its own.
-    An operator may also list, show, extend and delete those of every tenant and tokenizer.
-    An unknown id gives NOT_FOUND, and a full quota RESOURCE_EXHAUSTED.
+    """Stores named contexts: prompt prefixes that requests refer to by id. Each tenant sees only its own contexts.
+    An operator may also list, get, extend and delete the contexts of every tenant and tokenizer.
+    An unknown id fails with NOT_FOUND, and a full quota with RESOURCE_EXHAUSTED.
     """
 
     def CreateContext(self, request, context):
-        """Sends progress while the state is computed. The last message has the context, which is then on the disk.
+        """Streams progress while the context's KV cache is computed. The last message has the context, which is on disk
+        by then.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -310,20 +314,21 @@ class ContextServiceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def ExtendContext(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Sets a new expiry time.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def DeleteContext(self, request, context):
-        """Removes its tokens, and the cached state that no other context shares.
+        """Removes the context's tokens, and the part of its KV cache that no other context shares.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetContextUsage(self, request, context):
-        """What the caller's contexts take of its quota. An operator gets a row for every tenant that has any.
+        """Returns how much of its quota the caller uses. An operator gets a row for every tenant that has contexts.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -371,9 +376,9 @@ def add_ContextServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ContextService:
-    """Keeps tokens that requests can put before their prompts. Each tenant sees only its own.
-    An operator may also list, show, extend and delete those of every tenant and tokenizer.
-    An unknown id gives NOT_FOUND, and a full quota RESOURCE_EXHAUSTED.
+    """Stores named contexts: prompt prefixes that requests refer to by id. Each tenant sees only its own contexts.
+    An operator may also list, get, extend and delete the contexts of every tenant and tokenizer.
+    An unknown id fails with NOT_FOUND, and a full quota with RESOURCE_EXHAUSTED.
     """
 
     @staticmethod
@@ -540,7 +545,7 @@ class ContextService:
 
 
 class ClusterServiceStub:
-    """Shows and operates the cluster. Every call but GetStatus is for operators.
+    """Inspects and operates the cluster. Every call except GetStatus is for operators only.
     """
 
     def __init__(self, channel):
@@ -587,53 +592,54 @@ class ClusterServiceStub:
 
 
 class ClusterServiceServicer:
-    """Shows and operates the cluster. Every call but GetStatus is for operators.
+    """Inspects and operates the cluster. Every call except GetStatus is for operators only.
     """
 
     def GetStatus(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Returns the cluster's status. Only an operator's key or a metrics key is shown the workers and links.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def TestLinks(self, request, context):
-        """Times transfers between every pair of workers. It slows their other work.
+        """Times transfers between every pair of workers. The test slows their other work.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Diagnose(self, request, context):
-        """Checks each worker, and tries a hand-off from each prefill worker to each decode worker.
+        """Checks each worker, and tries a KV cache transfer from each prefill worker to each decode worker.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Drain(self, request, context):
-        """Moves a worker's requests elsewhere and gives it no more. It returns when they have gone.
+        """Moves a worker's requests to other workers and sends it no new ones. It returns once they have all moved.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def SetRole(self, request, context):
-        """Changes a worker's role for new requests.
+        """Changes a worker's role. Only new requests are affected.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UpdateWeights(self, request_iterator, context):
-        """Takes a checkpoint of the same shape, and returns once new requests get it. Running ones finish on the old.
-        If it fails or is cancelled before that, nothing changes.
+        """Uploads new weights for the same architecture, and returns once new requests use them. Running requests finish
+        on the old weights. If the call fails or is cancelled before the switch, nothing changes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Stop(self, request, context):
-        """Ends the whole service. It returns when the workers have gone.
+        """Stops the whole service. It returns once the workers have exited.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -686,7 +692,7 @@ def add_ClusterServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ClusterService:
-    """Shows and operates the cluster. Every call but GetStatus is for operators.
+    """Inspects and operates the cluster. Every call except GetStatus is for operators only.
     """
 
     @staticmethod

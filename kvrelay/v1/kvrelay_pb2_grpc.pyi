@@ -27,10 +27,10 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceServiceStub:
-    """Generates text. A call that is cancelled or passes its deadline stops its work on the cluster.
-    Bad input gives INVALID_ARGUMENT, with the field's name in the trailer "kvrelay-field".
-    A full server gives RESOURCE_EXHAUSTED, with a hint in the trailer "grpc-retry-pushback-ms".
-    An API key goes in the metadata, as "authorization: Bearer KEY".
+    """Generates text. Cancelling a call, or missing its deadline, stops its work on the cluster.
+    Bad input fails with INVALID_ARGUMENT, and the trailer "kvrelay-field" names the field.
+    An overloaded server fails with RESOURCE_EXHAUSTED, and the trailer "grpc-retry-pushback-ms" says when to retry.
+    Send an API key in the metadata, as "authorization: Bearer KEY".
     """
 
     @_typing.overload
@@ -38,33 +38,41 @@ class InferenceServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> InferenceServiceAsyncStub: ...
     Generate: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.GenerateRequest, _kvrelay_pb2.GenerateResponse]
+    """Returns the whole answer in one message."""
     GenerateStream: _grpc.UnaryStreamMultiCallable[_kvrelay_pb2.GenerateRequest, _kvrelay_pb2.GenerateStreamResponse]
+    """Streams the answer as it is generated."""
     GenerateBatch: _grpc.StreamStreamMultiCallable[_kvrelay_pb2.GenerateBatchRequest, _kvrelay_pb2.GenerateBatchResponse]
-    """Answers each request as it finishes, after any interactive ones. A bad request fails alone."""
+    """Runs many requests at a lower priority than interactive ones, and returns each answer as it finishes. A bad
+    request gets an error of its own, and the others go on.
+    """
     Ask: _grpc.UnaryStreamMultiCallable[_kvrelay_pb2.AskRequest, _kvrelay_pb2.AskResponse]
-    """Reads a document in segments, sends a note on the question after each, and then answers it."""
+    """Answers a question about a long document. It streams a note after each segment, and then the answer."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
-    """Generates text. A call that is cancelled or passes its deadline stops its work on the cluster.
-    Bad input gives INVALID_ARGUMENT, with the field's name in the trailer "kvrelay-field".
-    A full server gives RESOURCE_EXHAUSTED, with a hint in the trailer "grpc-retry-pushback-ms".
-    An API key goes in the metadata, as "authorization: Bearer KEY".
+    """Generates text. Cancelling a call, or missing its deadline, stops its work on the cluster.
+    Bad input fails with INVALID_ARGUMENT, and the trailer "kvrelay-field" names the field.
+    An overloaded server fails with RESOURCE_EXHAUSTED, and the trailer "grpc-retry-pushback-ms" says when to retry.
+    Send an API key in the metadata, as "authorization: Bearer KEY".
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.GenerateRequest, _kvrelay_pb2.GenerateResponse]  # type: ignore[assignment]
+    """Returns the whole answer in one message."""
     GenerateStream: _aio.UnaryStreamMultiCallable[_kvrelay_pb2.GenerateRequest, _kvrelay_pb2.GenerateStreamResponse]  # type: ignore[assignment]
+    """Streams the answer as it is generated."""
     GenerateBatch: _aio.StreamStreamMultiCallable[_kvrelay_pb2.GenerateBatchRequest, _kvrelay_pb2.GenerateBatchResponse]  # type: ignore[assignment]
-    """Answers each request as it finishes, after any interactive ones. A bad request fails alone."""
+    """Runs many requests at a lower priority than interactive ones, and returns each answer as it finishes. A bad
+    request gets an error of its own, and the others go on.
+    """
     Ask: _aio.UnaryStreamMultiCallable[_kvrelay_pb2.AskRequest, _kvrelay_pb2.AskResponse]  # type: ignore[assignment]
-    """Reads a document in segments, sends a note on the question after each, and then answers it."""
+    """Answers a question about a long document. It streams a note after each segment, and then the answer."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Generates text. A call that is cancelled or passes its deadline stops its work on the cluster.
-    Bad input gives INVALID_ARGUMENT, with the field's name in the trailer "kvrelay-field".
-    A full server gives RESOURCE_EXHAUSTED, with a hint in the trailer "grpc-retry-pushback-ms".
-    An API key goes in the metadata, as "authorization: Bearer KEY".
+    """Generates text. Cancelling a call, or missing its deadline, stops its work on the cluster.
+    Bad input fails with INVALID_ARGUMENT, and the trailer "kvrelay-field" names the field.
+    An overloaded server fails with RESOURCE_EXHAUSTED, and the trailer "grpc-retry-pushback-ms" says when to retry.
+    Send an API key in the metadata, as "authorization: Bearer KEY".
     """
 
     @_abc_1.abstractmethod
@@ -72,14 +80,16 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _kvrelay_pb2.GenerateRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_kvrelay_pb2.GenerateResponse, _abc.Awaitable[_kvrelay_pb2.GenerateResponse]]: ...
+    ) -> _typing.Union[_kvrelay_pb2.GenerateResponse, _abc.Awaitable[_kvrelay_pb2.GenerateResponse]]:
+        """Returns the whole answer in one message."""
 
     @_abc_1.abstractmethod
     def GenerateStream(
         self,
         request: _kvrelay_pb2.GenerateRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_abc.Iterator[_kvrelay_pb2.GenerateStreamResponse], _abc.AsyncIterator[_kvrelay_pb2.GenerateStreamResponse]]: ...
+    ) -> _typing.Union[_abc.Iterator[_kvrelay_pb2.GenerateStreamResponse], _abc.AsyncIterator[_kvrelay_pb2.GenerateStreamResponse]]:
+        """Streams the answer as it is generated."""
 
     @_abc_1.abstractmethod
     def GenerateBatch(
@@ -87,7 +97,9 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_kvrelay_pb2.GenerateBatchRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_kvrelay_pb2.GenerateBatchResponse], _abc.AsyncIterator[_kvrelay_pb2.GenerateBatchResponse]]:
-        """Answers each request as it finishes, after any interactive ones. A bad request fails alone."""
+        """Runs many requests at a lower priority than interactive ones, and returns each answer as it finishes. A bad
+        request gets an error of its own, and the others go on.
+        """
 
     @_abc_1.abstractmethod
     def Ask(
@@ -95,14 +107,14 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _kvrelay_pb2.AskRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_kvrelay_pb2.AskResponse], _abc.AsyncIterator[_kvrelay_pb2.AskResponse]]:
-        """Reads a document in segments, sends a note on the question after each, and then answers it."""
+        """Answers a question about a long document. It streams a note after each segment, and then the answer."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class ContextServiceStub:
-    """Keeps tokens that requests can put before their prompts. Each tenant sees only its own.
-    An operator may also list, show, extend and delete those of every tenant and tokenizer.
-    An unknown id gives NOT_FOUND, and a full quota RESOURCE_EXHAUSTED.
+    """Stores named contexts: prompt prefixes that requests refer to by id. Each tenant sees only its own contexts.
+    An operator may also list, get, extend and delete the contexts of every tenant and tokenizer.
+    An unknown id fails with NOT_FOUND, and a full quota with RESOURCE_EXHAUSTED.
     """
 
     @_typing.overload
@@ -110,37 +122,43 @@ class ContextServiceStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ContextServiceAsyncStub: ...
     CreateContext: _grpc.UnaryStreamMultiCallable[_kvrelay_pb2.CreateContextRequest, _kvrelay_pb2.CreateContextResponse]
-    """Sends progress while the state is computed. The last message has the context, which is then on the disk."""
+    """Streams progress while the context's KV cache is computed. The last message has the context, which is on disk
+    by then.
+    """
     ListContexts: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.ListContextsRequest, _kvrelay_pb2.ListContextsResponse]
     GetContext: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.GetContextRequest, _kvrelay_pb2.GetContextResponse]
     ExtendContext: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.ExtendContextRequest, _kvrelay_pb2.ExtendContextResponse]
+    """Sets a new expiry time."""
     DeleteContext: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.DeleteContextRequest, _kvrelay_pb2.DeleteContextResponse]
-    """Removes its tokens, and the cached state that no other context shares."""
+    """Removes the context's tokens, and the part of its KV cache that no other context shares."""
     GetContextUsage: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.GetContextUsageRequest, _kvrelay_pb2.GetContextUsageResponse]
-    """What the caller's contexts take of its quota. An operator gets a row for every tenant that has any."""
+    """Returns how much of its quota the caller uses. An operator gets a row for every tenant that has contexts."""
 
 @_typing.type_check_only
 class ContextServiceAsyncStub(ContextServiceStub):
-    """Keeps tokens that requests can put before their prompts. Each tenant sees only its own.
-    An operator may also list, show, extend and delete those of every tenant and tokenizer.
-    An unknown id gives NOT_FOUND, and a full quota RESOURCE_EXHAUSTED.
+    """Stores named contexts: prompt prefixes that requests refer to by id. Each tenant sees only its own contexts.
+    An operator may also list, get, extend and delete the contexts of every tenant and tokenizer.
+    An unknown id fails with NOT_FOUND, and a full quota with RESOURCE_EXHAUSTED.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     CreateContext: _aio.UnaryStreamMultiCallable[_kvrelay_pb2.CreateContextRequest, _kvrelay_pb2.CreateContextResponse]  # type: ignore[assignment]
-    """Sends progress while the state is computed. The last message has the context, which is then on the disk."""
+    """Streams progress while the context's KV cache is computed. The last message has the context, which is on disk
+    by then.
+    """
     ListContexts: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.ListContextsRequest, _kvrelay_pb2.ListContextsResponse]  # type: ignore[assignment]
     GetContext: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.GetContextRequest, _kvrelay_pb2.GetContextResponse]  # type: ignore[assignment]
     ExtendContext: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.ExtendContextRequest, _kvrelay_pb2.ExtendContextResponse]  # type: ignore[assignment]
+    """Sets a new expiry time."""
     DeleteContext: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.DeleteContextRequest, _kvrelay_pb2.DeleteContextResponse]  # type: ignore[assignment]
-    """Removes its tokens, and the cached state that no other context shares."""
+    """Removes the context's tokens, and the part of its KV cache that no other context shares."""
     GetContextUsage: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.GetContextUsageRequest, _kvrelay_pb2.GetContextUsageResponse]  # type: ignore[assignment]
-    """What the caller's contexts take of its quota. An operator gets a row for every tenant that has any."""
+    """Returns how much of its quota the caller uses. An operator gets a row for every tenant that has contexts."""
 
 class ContextServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Keeps tokens that requests can put before their prompts. Each tenant sees only its own.
-    An operator may also list, show, extend and delete those of every tenant and tokenizer.
-    An unknown id gives NOT_FOUND, and a full quota RESOURCE_EXHAUSTED.
+    """Stores named contexts: prompt prefixes that requests refer to by id. Each tenant sees only its own contexts.
+    An operator may also list, get, extend and delete the contexts of every tenant and tokenizer.
+    An unknown id fails with NOT_FOUND, and a full quota with RESOURCE_EXHAUSTED.
     """
 
     @_abc_1.abstractmethod
@@ -149,7 +167,9 @@ class ContextServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _kvrelay_pb2.CreateContextRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_kvrelay_pb2.CreateContextResponse], _abc.AsyncIterator[_kvrelay_pb2.CreateContextResponse]]:
-        """Sends progress while the state is computed. The last message has the context, which is then on the disk."""
+        """Streams progress while the context's KV cache is computed. The last message has the context, which is on disk
+        by then.
+        """
 
     @_abc_1.abstractmethod
     def ListContexts(
@@ -170,7 +190,8 @@ class ContextServiceServicer(metaclass=_abc_1.ABCMeta):
         self,
         request: _kvrelay_pb2.ExtendContextRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_kvrelay_pb2.ExtendContextResponse, _abc.Awaitable[_kvrelay_pb2.ExtendContextResponse]]: ...
+    ) -> _typing.Union[_kvrelay_pb2.ExtendContextResponse, _abc.Awaitable[_kvrelay_pb2.ExtendContextResponse]]:
+        """Sets a new expiry time."""
 
     @_abc_1.abstractmethod
     def DeleteContext(
@@ -178,7 +199,7 @@ class ContextServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _kvrelay_pb2.DeleteContextRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_kvrelay_pb2.DeleteContextResponse, _abc.Awaitable[_kvrelay_pb2.DeleteContextResponse]]:
-        """Removes its tokens, and the cached state that no other context shares."""
+        """Removes the context's tokens, and the part of its KV cache that no other context shares."""
 
     @_abc_1.abstractmethod
     def GetContextUsage(
@@ -186,63 +207,66 @@ class ContextServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _kvrelay_pb2.GetContextUsageRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_kvrelay_pb2.GetContextUsageResponse, _abc.Awaitable[_kvrelay_pb2.GetContextUsageResponse]]:
-        """What the caller's contexts take of its quota. An operator gets a row for every tenant that has any."""
+        """Returns how much of its quota the caller uses. An operator gets a row for every tenant that has contexts."""
 
 def add_ContextServiceServicer_to_server(servicer: ContextServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class ClusterServiceStub:
-    """Shows and operates the cluster. Every call but GetStatus is for operators."""
+    """Inspects and operates the cluster. Every call except GetStatus is for operators only."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ClusterServiceAsyncStub: ...
     GetStatus: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.GetStatusRequest, _kvrelay_pb2.GetStatusResponse]
+    """Returns the cluster's status. Only an operator's key or a metrics key is shown the workers and links."""
     TestLinks: _grpc.UnaryStreamMultiCallable[_kvrelay_pb2.TestLinksRequest, _kvrelay_pb2.TestLinksResponse]
-    """Times transfers between every pair of workers. It slows their other work."""
+    """Times transfers between every pair of workers. The test slows their other work."""
     Diagnose: _grpc.UnaryStreamMultiCallable[_kvrelay_pb2.DiagnoseRequest, _kvrelay_pb2.DiagnoseResponse]
-    """Checks each worker, and tries a hand-off from each prefill worker to each decode worker."""
+    """Checks each worker, and tries a KV cache transfer from each prefill worker to each decode worker."""
     Drain: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.DrainRequest, _kvrelay_pb2.DrainResponse]
-    """Moves a worker's requests elsewhere and gives it no more. It returns when they have gone."""
+    """Moves a worker's requests to other workers and sends it no new ones. It returns once they have all moved."""
     SetRole: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.SetRoleRequest, _kvrelay_pb2.SetRoleResponse]
-    """Changes a worker's role for new requests."""
+    """Changes a worker's role. Only new requests are affected."""
     UpdateWeights: _grpc.StreamUnaryMultiCallable[_kvrelay_pb2.UpdateWeightsRequest, _kvrelay_pb2.UpdateWeightsResponse]
-    """Takes a checkpoint of the same shape, and returns once new requests get it. Running ones finish on the old.
-    If it fails or is cancelled before that, nothing changes.
+    """Uploads new weights for the same architecture, and returns once new requests use them. Running requests finish
+    on the old weights. If the call fails or is cancelled before the switch, nothing changes.
     """
     Stop: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.StopRequest, _kvrelay_pb2.StopResponse]
-    """Ends the whole service. It returns when the workers have gone."""
+    """Stops the whole service. It returns once the workers have exited."""
 
 @_typing.type_check_only
 class ClusterServiceAsyncStub(ClusterServiceStub):
-    """Shows and operates the cluster. Every call but GetStatus is for operators."""
+    """Inspects and operates the cluster. Every call except GetStatus is for operators only."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     GetStatus: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.GetStatusRequest, _kvrelay_pb2.GetStatusResponse]  # type: ignore[assignment]
+    """Returns the cluster's status. Only an operator's key or a metrics key is shown the workers and links."""
     TestLinks: _aio.UnaryStreamMultiCallable[_kvrelay_pb2.TestLinksRequest, _kvrelay_pb2.TestLinksResponse]  # type: ignore[assignment]
-    """Times transfers between every pair of workers. It slows their other work."""
+    """Times transfers between every pair of workers. The test slows their other work."""
     Diagnose: _aio.UnaryStreamMultiCallable[_kvrelay_pb2.DiagnoseRequest, _kvrelay_pb2.DiagnoseResponse]  # type: ignore[assignment]
-    """Checks each worker, and tries a hand-off from each prefill worker to each decode worker."""
+    """Checks each worker, and tries a KV cache transfer from each prefill worker to each decode worker."""
     Drain: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.DrainRequest, _kvrelay_pb2.DrainResponse]  # type: ignore[assignment]
-    """Moves a worker's requests elsewhere and gives it no more. It returns when they have gone."""
+    """Moves a worker's requests to other workers and sends it no new ones. It returns once they have all moved."""
     SetRole: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.SetRoleRequest, _kvrelay_pb2.SetRoleResponse]  # type: ignore[assignment]
-    """Changes a worker's role for new requests."""
+    """Changes a worker's role. Only new requests are affected."""
     UpdateWeights: _aio.StreamUnaryMultiCallable[_kvrelay_pb2.UpdateWeightsRequest, _kvrelay_pb2.UpdateWeightsResponse]  # type: ignore[assignment]
-    """Takes a checkpoint of the same shape, and returns once new requests get it. Running ones finish on the old.
-    If it fails or is cancelled before that, nothing changes.
+    """Uploads new weights for the same architecture, and returns once new requests use them. Running requests finish
+    on the old weights. If the call fails or is cancelled before the switch, nothing changes.
     """
     Stop: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.StopRequest, _kvrelay_pb2.StopResponse]  # type: ignore[assignment]
-    """Ends the whole service. It returns when the workers have gone."""
+    """Stops the whole service. It returns once the workers have exited."""
 
 class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Shows and operates the cluster. Every call but GetStatus is for operators."""
+    """Inspects and operates the cluster. Every call except GetStatus is for operators only."""
 
     @_abc_1.abstractmethod
     def GetStatus(
         self,
         request: _kvrelay_pb2.GetStatusRequest,
         context: _ServicerContext,
-    ) -> _typing.Union[_kvrelay_pb2.GetStatusResponse, _abc.Awaitable[_kvrelay_pb2.GetStatusResponse]]: ...
+    ) -> _typing.Union[_kvrelay_pb2.GetStatusResponse, _abc.Awaitable[_kvrelay_pb2.GetStatusResponse]]:
+        """Returns the cluster's status. Only an operator's key or a metrics key is shown the workers and links."""
 
     @_abc_1.abstractmethod
     def TestLinks(
@@ -250,7 +274,7 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _kvrelay_pb2.TestLinksRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_kvrelay_pb2.TestLinksResponse], _abc.AsyncIterator[_kvrelay_pb2.TestLinksResponse]]:
-        """Times transfers between every pair of workers. It slows their other work."""
+        """Times transfers between every pair of workers. The test slows their other work."""
 
     @_abc_1.abstractmethod
     def Diagnose(
@@ -258,7 +282,7 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _kvrelay_pb2.DiagnoseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_kvrelay_pb2.DiagnoseResponse], _abc.AsyncIterator[_kvrelay_pb2.DiagnoseResponse]]:
-        """Checks each worker, and tries a hand-off from each prefill worker to each decode worker."""
+        """Checks each worker, and tries a KV cache transfer from each prefill worker to each decode worker."""
 
     @_abc_1.abstractmethod
     def Drain(
@@ -266,7 +290,7 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _kvrelay_pb2.DrainRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_kvrelay_pb2.DrainResponse, _abc.Awaitable[_kvrelay_pb2.DrainResponse]]:
-        """Moves a worker's requests elsewhere and gives it no more. It returns when they have gone."""
+        """Moves a worker's requests to other workers and sends it no new ones. It returns once they have all moved."""
 
     @_abc_1.abstractmethod
     def SetRole(
@@ -274,7 +298,7 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _kvrelay_pb2.SetRoleRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_kvrelay_pb2.SetRoleResponse, _abc.Awaitable[_kvrelay_pb2.SetRoleResponse]]:
-        """Changes a worker's role for new requests."""
+        """Changes a worker's role. Only new requests are affected."""
 
     @_abc_1.abstractmethod
     def UpdateWeights(
@@ -282,8 +306,8 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         request_iterator: _MaybeAsyncIterator[_kvrelay_pb2.UpdateWeightsRequest],
         context: _ServicerContext,
     ) -> _typing.Union[_kvrelay_pb2.UpdateWeightsResponse, _abc.Awaitable[_kvrelay_pb2.UpdateWeightsResponse]]:
-        """Takes a checkpoint of the same shape, and returns once new requests get it. Running ones finish on the old.
-        If it fails or is cancelled before that, nothing changes.
+        """Uploads new weights for the same architecture, and returns once new requests use them. Running requests finish
+        on the old weights. If the call fails or is cancelled before the switch, nothing changes.
         """
 
     @_abc_1.abstractmethod
@@ -292,6 +316,6 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         request: _kvrelay_pb2.StopRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_kvrelay_pb2.StopResponse, _abc.Awaitable[_kvrelay_pb2.StopResponse]]:
-        """Ends the whole service. It returns when the workers have gone."""
+        """Stops the whole service. It returns once the workers have exited."""
 
 def add_ClusterServiceServicer_to_server(servicer: ClusterServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
