@@ -46,12 +46,10 @@ bench-scheduler: $(VENV)/installed
 
 bench-faults: $(VENV)/installed
 	$(BIN)/python -m benchmarks.recovery
-	$(BIN)/python -m benchmarks.endurance
 
 bench-caches: $(VENV)/installed
 	$(BIN)/python -m benchmarks.context_cache "$${BOOK:?name a long text, as in BOOK=book.txt}"
-	$(BIN)/python -m benchmarks.tiers
-	$(BIN)/python -m benchmarks.pool_forms openai-community/gpt2 EleutherAI/pythia-160m HuggingFaceTB/SmolLM2-1.7B-Instruct
+	$(BIN)/python -m benchmarks.pool_forms openai-community/gpt2 EleutherAI/pythia-160m
 
 bench-simulator: $(VENV)/installed
 	$(BIN)/python -m benchmarks.simulator_accuracy $${TRACES:?name some traces, as in TRACES="a.jsonl b.csv"}
@@ -75,9 +73,10 @@ bench-gateway: $(VENV)/installed
 bench-isolation: $(VENV)/installed
 	$(BIN)/python -m benchmarks.isolation
 
+# The `exit` keeps the shell as the script's parent, whose mount namespace the script compares with its own.
 bench-shaped: $(VENV)/installed
 	folder=$$($(BIN)/python -c 'from kvrelay.models.hub import locate; print(locate("openai-community/gpt2"))') && \
-		unshare --net --mount $(BIN)/python -m benchmarks.shaped_link "$$folder"; exit $$?  # a shell stays as its parent, to compare mounts with
+		unshare --net --mount $(BIN)/python -m benchmarks.shaped_link "$$folder"; exit $$?
 
 # proto/release.binpb describes the API of the last release, which clients in use were built against.
 # At a release, renew it with `buf build proto --exclude-source-info --output proto/release.binpb`.

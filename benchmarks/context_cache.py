@@ -1,6 +1,6 @@
-"""How soon a question about a long document gets its first token, from wherever the document's state is.
+"""Measures the TTFT of a question on a long document, for each place where its KV cache can be.
 
-Run as `python -m benchmarks.context_cache FILE`. It is timed at a gRPC client, with a worker on each half of the cores.
+Run it as `python -m benchmarks.context_cache FILE`. Times are taken at a gRPC client.
 """
 
 import asyncio
@@ -15,11 +15,11 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.fake_worker import BareDirectory
 from kvrelay.api.listeners import listen
 from kvrelay.api.request import Prompt
 from kvrelay.api.service import Service
 from kvrelay.api.tokenization.tokenizer import Tokenizer
+from kvrelay.bench.directory import BareDirectory
 from kvrelay.bench.hosts import two_hosts
 from kvrelay.bench.pair import two_workers
 from kvrelay.bench.server import SMALL_MODEL
@@ -30,25 +30,28 @@ from kvrelay.protocol import messages
 from kvrelay.results import Completion, Route
 from kvrelay.settings import Settings
 from kvrelay.tables import print_table
+from kvrelay.units import format_rate
 
-TOKENS, ROUNDS, QUESTIONS = 6000, 5, 100
-SLOW_BYTES_PER_S = (2_500_000, 250_000)
-NUMBERS = itertools.count(1)
+DOCUMENT_TOKENS = 3000
+ROUNDS = 5
+SLOW_ROUNDS = 3  # Cases that compute much of the document get fewer rounds.
+CONCURRENT_QUESTIONS = 100
+SLOW_LINK_BYTES_PER_S = 2_500_000
+QUESTION_NUMBERS = itertools.count(1)
 
 
 def question() -> str:
-    return f"\n\nQuestion {next(NUMBERS)}: Who built the machine, and why?\nAnswer:"
+    return f"\n\nQuestion {next(QUESTION_NUMBERS)}: Who built the machine, and why?\nAnswer:"
 
 
-class Reader:
-    context = ""
-
-    def __init__(self, client: AsyncClient, gateway: Gateway) -> None:
+class Asker:
+    def __init__(self, client: AsyncClient, gateway: Gateway, context: str) -> None:
         self.client = client
+        self.context = context
         self._workers = gateway.workers
 
     async def reset(self, worker: str, evict: bool = True, link_bytes_per_s: float | None = None) -> None:
-        await asyncio.sleep(0.3)  # for the last request's blocks to be let go
+        await asyncio.sleep(0.3)  # The last request's blocks must be freed first.
         await self._workers[worker].call(partial(messages.Reset, link_bytes_per_s=link_bytes_per_s, evict=evict), 60)
 
     async def ask(self, route: Route = "local") -> tuple[float, Completion]:
@@ -56,10 +59,10 @@ class Reader:
         answer = await self.client.generate(question(), context=self.context, max_tokens=1, route=route)
         return time.monotonic() - started, answer
 
-    async def rounds(
+    async def median_ttft(
         self, count: int, evict: bool, before: Callable[[], None] = lambda: None
     ) -> tuple[float, Completion]:
-        """The median."""
+        """Return the median TTFT of `count` questions, and the last answer."""
         runs = []
         for _ in range(count):
             await self.reset("decode-0", evict)
@@ -70,14 +73,16 @@ class Reader:
 
 
 @asynccontextmanager
-async def reading(tokenizer: Tokenizer, state: Path, **tiers: object) -> AsyncIterator[Reader]:
-    """Only the decode worker has the tiers."""
-    common = {"model": str(locate(SMALL_MODEL)), "pool_tokens": 16_384, "state_dir": str(state)}
+async def running_cluster(
+    tokenizer: Tokenizer, state_dir: Path, context: str = "", **tiers: object
+) -> AsyncIterator[Asker]:
+    """Start two workers and a gateway, whose questions use this context. Only the decode worker has the cache tiers."""
+    common = {"model": str(locate(SMALL_MODEL)), "pool_tokens": 16_384, "state_dir": str(state_dir)}
     async with two_workers(two_hosts(), common, tiers) as gateway:
-        service = Service(Settings(model="m", grpc_port=0, http_port=0), tokenizer, gateway, BareDirectory(state))
+        service = Service(Settings(model="m", grpc_port=0, http_port=0), tokenizer, gateway, BareDirectory(state_dir))
         async with listen(service) as addresses, AsyncClient(addresses.grpc) as client:
             await client.generate("Hello", max_tokens=2)
-            yield Reader(client, gateway)
+            yield Asker(client, gateway, context)
 
 
 def drop_from_page_cache(folder: Path) -> None:
@@ -87,55 +92,55 @@ def drop_from_page_cache(folder: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-async def many_questions(reader: Reader, cold_s: float) -> None:
+async def many_questions(asker: Asker, cold_s: float) -> None:
     for worker in ("prefill-0", "decode-0"):
-        await reader.reset(worker)
+        await asker.reset(worker)
     started = time.monotonic()
-    asked = (reader.client.generate(question(), context=reader.context, max_tokens=8) for _ in range(QUESTIONS))
+    asked = (
+        asker.client.generate(question(), context=asker.context, max_tokens=8) for _ in range(CONCURRENT_QUESTIONS)
+    )
     answers = await asyncio.gather(*asked)
     computed = [answer.report.tokens.computed for answer in answers]
-    # A report gives the decoding worker's share. One that was sent its state had another compute what was not cached.
+    # `computed` counts only the decode worker's tokens, so a remote prefill of the document shows only in its time.
     from_scratch = sum(
-        a.report.ms.prefill > cold_s * 1000 / 2 or count > TOKENS / 2
+        a.report.ms.prefill > cold_s * 1000 / 2 or count > DOCUMENT_TOKENS / 2
         for a, count in zip(answers, computed, strict=True)
     )
     print(
-        f"{QUESTIONS} questions at once, with nothing cached: {time.monotonic() - started:.1f} s. {from_scratch} "
+        f"{CONCURRENT_QUESTIONS} uncached questions at once: {time.monotonic() - started:.1f} s. {from_scratch} "
         f"computed the document, and the most that any other computed was {sorted(computed)[-2]} tokens"
     )
 
 
-async def main(book: Path, state: Path) -> None:
-    tokenizer, rows = Tokenizer(locate(SMALL_MODEL)), {}
-    tokens = tokenizer.encode(Prompt("book", book.read_text("utf-8-sig")), 1 << 30)[:TOKENS]
-    async with reading(tokenizer, state) as reader:
-        Reader.context = (await reader.client.create_context(tokens)).id
-        rows["cold"] = await reader.rounds(3, evict=True)
-        rows["pool"] = await reader.rounds(ROUNDS, evict=False)
-        await reader.ask(route="stay")
-        rows["a peer"] = await reader.rounds(ROUNDS, evict=True)
-        for rate in SLOW_BYTES_PER_S:
-            await reader.reset("prefill-0", evict=False, link_bytes_per_s=rate)
-            rows[f"a peer at {rate * 8 / 1e6:g} Mbit/s"] = await reader.rounds(2, evict=True)
-        await many_questions(reader, rows["cold"][0])
-    async with reading(tokenizer, state, host_cache=1 << 30, disk_cache=1 << 30) as reader:
-        await reader.ask()
-        rows["host memory"] = await reader.rounds(ROUNDS, evict=True)
-    async with reading(tokenizer, state, disk_cache=1 << 30) as reader:
-        rows["disk, first after a restart"] = await reader.rounds(1, True, partial(drop_from_page_cache, state))
-        rows["disk"] = await reader.rounds(ROUNDS, True, partial(drop_from_page_cache, state))
-    for rate in SLOW_BYTES_PER_S:
-        async with reading(tokenizer, state, disk_cache=1 << 30, simulated_disk_bytes_per_s=rate) as reader:
-            rows[f"disk at {rate / 1e6:g} MB/s (simulated)"] = await reader.rounds(2, evict=True)
-    print_table(
-        ("state from", "first token, ms", "sooner than cold", "tokens computed"),
-        (
-            (name, f"{s * 1000:,.0f}", f"{rows['cold'][0] / s:.2f}", str(a.report.tokens.computed))
-            for name, (s, a) in rows.items()
-        ),
-    )
+async def main(book: Path, state_dir: Path) -> None:
+    tokenizer = Tokenizer(locate(SMALL_MODEL))
+    document = tokenizer.encode(Prompt("book", book.read_text("utf-8-sig")), 1 << 30)[:DOCUMENT_TOKENS]
+    cluster = partial(running_cluster, tokenizer, state_dir)
+    results = {}
+    async with cluster() as asker:
+        asker.context = (await asker.client.create_context(document)).id
+        results["no cache (cold)"] = await asker.median_ttft(SLOW_ROUNDS, evict=True)
+        cold_s, _ = results["no cache (cold)"]
+        results["the worker's pool"] = await asker.median_ttft(ROUNDS, evict=False)
+        await asker.ask(route="stay")
+        results["another worker's pool"] = await asker.median_ttft(ROUNDS, evict=True)
+        await asker.reset("prefill-0", evict=False, link_bytes_per_s=SLOW_LINK_BYTES_PER_S)
+        results[f"the same at {format_rate(SLOW_LINK_BYTES_PER_S)}"] = await asker.median_ttft(SLOW_ROUNDS, evict=True)
+        await many_questions(asker, cold_s)
+    async with cluster(asker.context, host_cache=1 << 30, disk_cache=1 << 30) as asker:
+        await asker.ask()
+        results["host memory"] = await asker.median_ttft(ROUNDS, evict=True)
+    async with cluster(asker.context, disk_cache=1 << 30) as asker:
+        drop = partial(drop_from_page_cache, state_dir)
+        results["disk, first after a restart"] = await asker.median_ttft(1, evict=True, before=drop)
+        results["disk, later"] = await asker.median_ttft(ROUNDS, evict=True, before=drop)
+    rows = [
+        (name, f"{ttft_s * 1000:,.0f}", f"{cold_s / ttft_s:.2f}", str(answer.report.tokens.computed))
+        for name, (ttft_s, answer) in results.items()
+    ]
+    print_table(("KV cache in", "TTFT, ms", "speed-up", "tokens computed"), rows)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(dir=Path.home()) as folder:  # /tmp may be memory
+    with tempfile.TemporaryDirectory(dir=Path.home()) as folder:  # /tmp may be in memory.
         asyncio.run(main(Path(sys.argv[1]), Path(folder)))

@@ -1,15 +1,11 @@
-"""Stand-ins for what a benchmark does not time: Ray, and a model."""
+"""A worker with no model, for timing the gateway alone."""
 
 import asyncio
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Concatenate
+from collections.abc import Iterator, Sequence
 
-from kvrelay.gateway.contexts.store import ContextStore
-from kvrelay.gateway.directory import P, Result, Roster
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import PrefillStats, Sampled, Token
 from kvrelay.protocol.messages import (
@@ -28,29 +24,11 @@ from kvrelay.transport.wire import Identity, Peer
 
 HOST = "127.0.0.1"
 RELEASE = WeightsRelease(0, "none")
-STANDING = WorkerState("decode", WeightVersions(RELEASE, (RELEASE.version,)))
-
-
-class BareDirectory:
-    """For a gateway that is handed its workers."""
-
-    def __init__(self, state: Path) -> None:
-        self._store = ContextStore(state)
-
-    def roster(self) -> Roster:
-        return Roster((), {})
-
-    def stop(self) -> None:
-        pass
-
-    def contexts(
-        self, method: Callable[Concatenate[ContextStore, P], Result], *args: P.args, **kwargs: P.kwargs
-    ) -> Result:
-        return method(self._store, *args, **kwargs)
+STATE = WorkerState("decode", WeightVersions(RELEASE, (RELEASE.version,)))
 
 
 class FakeWorker:
-    """A worker that sends each of its jobs a token at every step."""
+    """It speaks the control protocol, and sends one token for each of its jobs at every step."""
 
     def __init__(self, name: str, secret: bytes, step_s: float, text: Sequence[int]) -> None:
         self._name = name
@@ -83,7 +61,7 @@ class FakeWorker:
             while True:
                 match await channel.receive():
                     case messages.Attach() | messages.Ping():
-                        channel.send([WorkerUpdate(STANDING, WorkerLoad(), self._costs, {}, {}, {}, {})])
+                        channel.send([WorkerUpdate(STATE, WorkerLoad(), self._costs, {}, {}, {}, {})])
                     case messages.OpenLink(query):
                         channel.send([QueryResult(query)])
                     case messages.Generate(job):
@@ -101,6 +79,5 @@ class FakeWorker:
 
     def _answer(self, job: str, length: int) -> Iterator[Token]:
         for count, token in enumerate(itertools.islice(itertools.cycle(self._text), length), 1):
-            yield Token(
-                job, Sampled(token, "length" if count == length else None), PrefillStats() if count == 1 else None
-            )
+            sampled = Sampled(token, "length" if count == length else None)
+            yield Token(job, sampled, PrefillStats() if count == 1 else None)

@@ -1,6 +1,6 @@
-"""How many tokens a gateway relays for a second of its processor, from stand-in workers to gRPC clients.
+"""Measures how many tokens a gateway relays in a CPU-second, from fake workers to gRPC clients.
 
-The gateway is this process, with a real tokenizer. The workers and the clients are in two others.
+The gateway runs in this process, with a real tokenizer. The workers share a second process, and the clients a third.
 """
 
 import asyncio
@@ -15,11 +15,12 @@ from statistics import mean
 
 import grpc
 
-from benchmarks.fake_worker import BareDirectory, FakeWorker
+from benchmarks.fake_worker import FakeWorker
 from kvrelay.api.listeners import listen
 from kvrelay.api.request import Prompt
 from kvrelay.api.server import new_service
 from kvrelay.api.tokenization.tokenizer import Tokenizer
+from kvrelay.bench.directory import BareDirectory
 from kvrelay.bench.server import SMALL_MODEL
 from kvrelay.client.connection import CHANNEL_OPTIONS
 from kvrelay.models.hub import locate
@@ -29,7 +30,9 @@ from kvrelay.transport.handshake import new_secret
 from kvrelay.v1.kvrelay_pb2 import GenerateRequest
 from kvrelay.v1.kvrelay_pb2_grpc import InferenceServiceStub
 
-WORKERS, STEP_S, ANSWER_TOKENS = 64, 0.02, 500
+WORKERS = 64
+STEP_S = 0.02
+ANSWER_TOKENS = 500
 STREAMS = (16, 256, 512, 1024)
 TEXT = "The river was low that year, and the naïve miller — who had 3 sons — said: “We shall wait.”\n"
 
@@ -44,10 +47,11 @@ def run_workers(secret: bytes, text: list[int], parent: Connection) -> None:
 
 
 def run_clients(address: str, streams: int) -> tuple[int, int, float]:
-    """The tokens, the messages that they came in, and a stream's mean seconds."""
+    """Return the number of tokens, the number of messages that carried them, and a stream's mean duration."""
 
     async def read(stub: InferenceServiceStub) -> tuple[int, int, float]:
-        request, started = GenerateRequest(prompt=TEXT, max_tokens=ANSWER_TOKENS), time.monotonic()
+        request = GenerateRequest(prompt=TEXT, max_tokens=ANSWER_TOKENS)
+        started = time.monotonic()
         sizes = [len(chunk.token_ids) async for chunk in stub.GenerateStream(request)]  # type: ignore[attr-defined]
         return sum(sizes), len(sizes), time.monotonic() - started
 
@@ -61,8 +65,10 @@ def run_clients(address: str, streams: int) -> tuple[int, int, float]:
 
 
 async def main() -> None:
-    tokenizer, secret = Tokenizer(locate(SMALL_MODEL, weights=False)), new_secret()
-    spawn, rows = multiprocessing.get_context("spawn"), []
+    tokenizer = Tokenizer(locate(SMALL_MODEL, weights=False))
+    secret = new_secret()
+    spawn = multiprocessing.get_context("spawn")
+    rows = []
     ours, theirs = spawn.Pipe()
     text = tokenizer.encode(Prompt("prompt", TEXT), 1000)
     spawn.Process(target=run_workers, args=(secret, text, theirs), daemon=True).start()
@@ -73,7 +79,7 @@ async def main() -> None:
     with ProcessPoolExecutor(1, spawn) as clients:
         async with listen(service) as addresses:
             gc.freeze()
-            await asyncio.wrap_future(clients.submit(int))
+            await asyncio.wrap_future(clients.submit(int))  # This starts the clients' process before any timing.
             for streams in STREAMS:
                 began_s = time.process_time()
                 tokens, chunks, took_s = await asyncio.wrap_future(clients.submit(run_clients, addresses.grpc, streams))

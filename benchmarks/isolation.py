@@ -1,7 +1,7 @@
-"""How long one caller's stream pauses while another caller sends the worst inputs that the limits allow.
+"""Measures the longest ITL of one tenant's stream while another tenant sends the worst inputs that the limits allow.
 
-The server is real, with a tiny random model, so that the pauses are kvrelay's own and not a model's steps.
-The other caller is a process of its own. Words on the command line choose the inputs whose names hold them.
+The server is real, with a tiny random model, so that the pauses are kvrelay's overhead and not a model's steps.
+The other tenant runs in its own process. Arguments select the inputs whose names contain them.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ from kvrelay.tables import print_table
 
 TARGET_S = 0.25
 QUIET_S = 3.0
-AFTERMATH_S = 0.3
+CLEANUP_S = 0.3
 """The stream is watched this much longer, since cleaning up after a request is work too."""
 READER_KEY, SENDER_KEY = "reader-key", "sender-key"
 AUTHORIZATION = {"authorization": f"Bearer {SENDER_KEY}"}
@@ -48,7 +48,7 @@ def save_model(folder: Path) -> None:
 
 
 def send(number: int | None, address: str, url: str) -> str:
-    """Send that input, or with None stay quiet. Return what came of it."""
+    """Send the input with this index, or nothing for None. Return the server's statuses."""
     if number is None:
         time.sleep(QUIET_S)
         return ""
@@ -57,7 +57,7 @@ def send(number: int | None, address: str, url: str) -> str:
 
     async def one() -> str:
         try:
-            async with asyncio.timeout(case.patience_s):
+            async with asyncio.timeout(case.timeout_s):
                 return await (_post(url, case, body) if case.protocol == "HTTP" else _call(address, case, body))
         except TimeoutError:
             return "hung up"
@@ -66,7 +66,7 @@ def send(number: int | None, address: str, url: str) -> str:
         return ", ".join(Counter(await asyncio.gather(*(one() for _ in range(case.copies)))))
 
     outcome = asyncio.run(run())
-    time.sleep(AFTERMATH_S)
+    time.sleep(CLEANUP_S)
     return outcome
 
 
@@ -92,14 +92,16 @@ async def _call(address: str, case: Input, body: bytes) -> str:
 
 
 def measure(server: Server, client: Client, sender: ProcessPoolExecutor, number: int | None) -> tuple[float, str]:
-    """Return the stream's longest pause while the input is sent, and what came of the input."""
+    """Return the stream's longest ITL while the input is sent, and the input's statuses."""
     with closing(client.stream("Hello", ignore_eos=True)) as chunks:
         next(chunks)
         sending = sender.submit(send, number, server.address, server.url)
-        longest_s, last_at = 0.0, time.monotonic()
+        longest_s = 0.0
+        last_at = time.monotonic()
         for _ in chunks:
             now = time.monotonic()
-            longest_s, last_at = max(longest_s, now - last_at), now
+            longest_s = max(longest_s, now - last_at)
+            last_at = now
             if sending.done():
                 break
     return longest_s, sending.result()
@@ -107,7 +109,9 @@ def measure(server: Server, client: Client, sender: ProcessPoolExecutor, number:
 
 def main(words: list[str]) -> None:
     chosen = [number for number, case in enumerate(INPUTS) if not words or any(word in case.name for word in words)]
-    spawn, rows, pauses = multiprocessing.get_context("spawn"), [], []
+    spawn = multiprocessing.get_context("spawn")
+    rows = []
+    pauses = []
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as scratch, ProcessPoolExecutor(1, spawn) as sender:
         started = sender.submit(send, None, "", "")
         save_model(model := Path(scratch, "model"))
@@ -123,8 +127,8 @@ def main(words: list[str]) -> None:
                 pause_s, outcome = measure(server, client, sender, number)
                 rows.append((*names, outcome, f"{sum(gateway.cpu_times()[:2]) - began_s:.1f}", f"{pause_s:.3f}"))
                 pauses.append(pause_s)
-    print_table(("the other caller sends", "by", "and gets", "gateway CPU, s", "longest pause, s"), rows)
-    print(f"\nThe longest pause was {max(pauses):.3f} s. The target is under {TARGET_S} s.")
+    print_table(("the other tenant sends", "by", "and gets", "gateway CPU, s", "longest ITL, s"), rows)
+    print(f"\nThe longest ITL was {max(pauses):.3f} s. The target is under {TARGET_S} s.")
 
 
 if __name__ == "__main__":

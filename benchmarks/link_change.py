@@ -1,8 +1,10 @@
-"""How soon the scheduler follows a link that changes, what a stall costs, and how long a decision takes."""
+"""Measures how soon restores and routes adapt to a link's rate, what a stall costs, and a routing decision's time."""
 
 import asyncio
 import random
 import timeit
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 from statistics import median
 
 from kvrelay.bench.hosts import two_hosts
@@ -22,12 +24,12 @@ REQUESTS = 5
 
 
 async def follow_changes(pair: WorkerPair) -> None:
-    """With the prompt on the prefill worker, each restore after a change; `settled` is once it is long past."""
+    """Time each restore after the link's rate changes. `settled` is the median of three later restores."""
     rows = []
-    await pair.limit(40 * MEGABIT)
+    await pair.limit_link(40 * MEGABIT)
     await pair.restore("kv")
     for rate in (400 * MEGABIT, 40 * MEGABIT):
-        await pair.limit(rate)
+        await pair.limit_link(rate)
         runs = [await pair.restore("auto") for _ in range(REQUESTS + 3)]
         cells = [
             f"{run.seconds * 1000:.0f} ({run.report.predicted_ms.prefill + run.report.predicted_ms.restore:.0f})"
@@ -39,40 +41,52 @@ async def follow_changes(pair: WorkerPair) -> None:
     print_table(("restore ms (predicted)", *map(str, range(1, REQUESTS + 1)), "settled"), rows)
 
 
+@asynccontextmanager
+async def background_streams(pair: WorkerPair, count: int) -> AsyncIterator[None]:
+    """Keep `count` streams running on the decode worker."""
+    streams = [asyncio.create_task(pair.send(pair.new_prompt(8), 3000, "local")) for _ in range(count)]
+    await asyncio.sleep(0.5)
+    try:
+        yield
+    finally:
+        for stream in streams:
+            stream.cancel()
+        await asyncio.wait(streams)
+
+
 async def follow_while_avoided(pair: WorkerPair) -> None:
-    """Beside streams, a slow link makes new prompts stay on the prefill worker, so they do not cross it."""
+    """Show that routes follow a link that they avoid: on a slow one, new prompts stay on the prefill worker."""
     rows = []
-    async with pair.streams(4):
+    async with background_streams(pair, 4):
         for rate in (400 * MEGABIT, 40 * MEGABIT, 400 * MEGABIT):
-            await pair.limit(rate)
+            await pair.limit_link(rate)
             routes = [(await pair.send(pair.new_prompt(512), 8, None)).report.route for _ in range(REQUESTS)]
             rows.append((f"now {format_rate(rate)}", *routes))
     print_table(("route", *map(str, range(1, REQUESTS + 1))), rows)
 
 
 async def stall(pair: WorkerPair) -> None:
-    await pair.limit(400 * MEGABIT)
+    await pair.limit_link(400 * MEGABIT)
     await pair.restore("kv")
     healthy, recomputed = await pair.restore("auto"), await pair.restore("recompute")
     restoring = asyncio.create_task(pair.restore("auto"))
     await asyncio.sleep(healthy.seconds / 2)
-    await pair.limit(1.0)
+    await pair.limit_link(1.0)
     times = {"healthy link": healthy, "link stalls halfway": await restoring, "recomputing": recomputed}
     print_table(("at 400 Mbit/s", "ms"), [(name, f"{run.seconds * 1000:.0f}") for name, run in times.items()])
 
 
 def time_a_decision(pair: WorkerPair, workers: int = 64, tokens: int = 32_000) -> None:
-    """At its hardest: every worker busy and holding a different length of the prompt, on a slow link."""
-    chance, index = random.Random(0), PrefixIndex()
+    """Time the hardest case: the link is slow, and every worker is busy and caches a different length of the prompt."""
+    rng = random.Random(0)
+    index = PrefixIndex()
     keys = KeyChain("", "").keys(range(tokens), 0, tokens // BLOCK_TOKENS - 1)
     views = []
     for number in range(workers):
-        streams = number % 2 * chance.randrange(3)
+        streams = rng.randrange(3) if number % 2 else 0
         role: Role = "decode" if number % 2 else "prefill"
-        views.append(
-            WorkerView(str(number), role, pair.receiver.costs, chance.random(), streams, streams, 900 * streams)
-        )
-        index.update(str(number), keys[: chance.randrange(len(keys))], [])
+        views.append(WorkerView(str(number), role, pair.receiver.costs, rng.random(), streams, streams, 900 * streams))
+        index.update(str(number), keys[: rng.randrange(len(keys))], [])
     link = LinkView(pair.receiver.link_costs["prefill-0"]._replace(byte_s=1 / (20 * MEGABIT)))
     cluster = ClusterView(views, lambda *_: link, pair.receiver.info.sizes)
 

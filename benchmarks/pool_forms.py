@@ -1,4 +1,4 @@
-"""What each form of pool takes in memory, and in time for a decode step. Run it with the models' names."""
+"""Measures the memory and decode step time of each `--pool-form`: `python -m benchmarks.pool_forms MODEL...`."""
 
 import sys
 from functools import partial
@@ -21,10 +21,12 @@ LENGTHS = (128, 512, 2048)
 
 def measure(name: str, form: PoolForm) -> tuple[str, ...]:
     model = Decoder(locate(name), select_kernels("cpu", "bfloat16", "auto", threads=1), form)
-    store, times = PageStore(model.states, blocks_for(max(LENGTHS)), model.kernels.device), []
+    store = PageStore(model.states, blocks_for(max(LENGTHS)), model.kernels.device)
+    times = []
     for length in (min(length, model.spec.max_positions) for length in LENGTHS):
         step = partial(model.forward, [1], [Span(range(blocks_for(length)), length - 1, length)], store.layers, [0])
-        times.append(f"{best_s(step, tries=9, patience_s=5) * 1000:,.0f}" + f" at {length:,}" * (length not in LENGTHS))
+        ms = f"{best_s(step, 9, 5.0) * 1000:,.0f}"
+        times.append(ms if length in LENGTHS else f"{ms} at {length:,}")
     return (name, form, f"{store.bytes_per_token:,}", *times)
 
 

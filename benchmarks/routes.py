@@ -1,4 +1,4 @@
-"""`route=auto` against each forced route, through the whole stack, on a fast link and a slow one."""
+"""Compares `route=auto` with each forced route, through the whole stack, on a fast link and a slow one."""
 
 import asyncio
 import random
@@ -19,7 +19,7 @@ from kvrelay.tables import print_table
 LINKS = {"unlimited": [], "50 Mbit/s": ["--link-limit=50Mbit"]}
 ROUTES: tuple[RouteOption, ...] = ("auto", "remote", "local", "stay")
 ROUNDS = {"single": 7, "burst": 3, "interference": 3}
-"""Single's routes differ by less than a shared machine's noise, and it is short, so it gets more."""
+"""In `single` the routes differ by less than a shared machine's noise, so it gets more rounds."""
 
 
 async def compare(link: str, address: str) -> None:
@@ -34,7 +34,7 @@ async def compare(link: str, address: str) -> None:
                 run = await Scenario(scenario, LoadOptions()).run_once(Driver(GrpcTarget(client, route)))
                 for name, value in _figures(run).items():
                     figures.setdefault(f"{scenario}: {name}", {}).setdefault(route, []).append(value)
-                auto_reports += (call.report for call in run.calls if call.report and route == "auto")
+                auto_reports += (result.report for result in run.results if result.report and route == "auto")
     rows = [(name, *(f"{median(by[r]):.2f}" if r in by else "" for r in ROUTES)) for name, by in figures.items()]
     print_table((link, *ROUTES), rows)
     _print_predictions(auto_reports)
@@ -44,9 +44,9 @@ def _figures(run: Run) -> dict[str, float]:
     if run.errors:
         raise KvrelayError(run.errors[0])
     figures = {"finished, s": run.seconds}
-    if run.stream_gaps_s:
-        figures["p99 gap, ms"] = 1000 * float(np.percentile(run.stream_gaps_s, 99))
-        figures["a long prompt's mean time, s"] = mean(call.seconds for call in run.calls)
+    if run.stream_itls_s:
+        figures["p99 ITL, ms"] = 1000 * float(np.percentile(run.stream_itls_s, 99))
+        figures["a long prompt's mean time, s"] = mean(result.seconds for result in run.results)
     return figures
 
 

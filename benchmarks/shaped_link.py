@@ -1,7 +1,7 @@
-"""Transfers and restores over a real link that tc shapes, between two network namespaces.
+"""Measures transfers and restores over a real link that tc shapes, between two network namespaces.
 
 Run it as root under `unshare --net --mount`, as `make bench-shaped` does, to leave the machine's network alone.
-Its argument is a model's folder, because the hub is out of reach there.
+Its argument is a model's folder, because the hub is out of reach in_source.
 """
 
 import asyncio
@@ -31,22 +31,22 @@ def run(*command: str) -> None:
 
 @contextmanager
 def linked_hosts() -> Iterator[tuple[Host, Host]]:
-    """This namespace is the receiver's. The source's lasts as long as a process that waits on its input."""
+    """Put the receiver in this namespace, and the source in a new one that a `cat` process keeps alive."""
     with subprocess.Popen(
         ["unshare", "--net", "--mount", "cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as holder:
         assert holder.stdin and holder.stdout
         os.write(holder.stdin.fileno(), b"\n")
-        holder.stdout.readline()  # it is in its namespace by now
-        there = ("nsenter", f"--target={holder.pid}", "--net", "--mount", "--wd=.")
+        holder.stdout.readline()  # Once it echoes, it is in its namespace.
+        in_source = ("nsenter", f"--target={holder.pid}", "--net", "--mount", "--wd=.")
         run(f"ip link add link0 type veth peer name link0 netns {holder.pid}")
-        for wrapper, address in ((there, SOURCE), ((), RECEIVER)):
+        for wrapper, address in ((in_source, SOURCE), ((), RECEIVER)):
             for step in (f"address add {address}/30 dev link0", "link set link0 up", "link set lo up"):
                 run(*wrapper, "ip", step)
             # UCX finds devices in /sys, which shows those of the namespace that mounted it.
             run(*wrapper, "mount -t sysfs sysfs /sys")
         source, receiver = two_hosts()
-        yield replace(source, address=SOURCE, wrapper=there), replace(receiver, address=RECEIVER)
+        yield replace(source, address=SOURCE, wrapper=in_source), replace(receiver, address=RECEIVER)
 
 
 def shape(source: Host, bytes_per_s: float) -> None:
@@ -74,7 +74,7 @@ def _has_own_mounts() -> bool:
 def main() -> None:
     if any(interface.isup for interface in psutil.net_if_stats().values()) or not _has_own_mounts():
         sys.exit("These are not fresh network and mount namespaces. Use `make bench-shaped`.")
-    # Left to itself, UCX would find shared memory and go around the link.
+    # By default UCX would find shared memory and bypass the link.
     os.environ |= {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "link0"}
     with linked_hosts() as (source, receiver):
         shape(source, GIGABIT)

@@ -1,7 +1,7 @@
-"""`make bench`: a split cluster through the whole stack, against the machine's limits in the same run.
+"""`make bench`: measures a split cluster through the whole stack, against the hardware's limits.
 
-Times are taken at a gRPC client. Each round measures a limit right beside the figure that is held against it,
-because machines are noisy, and every prompt is new, so that nothing comes from a cache.
+Times are taken at a gRPC client. Machines are noisy, so each round measures a limit right before the figure that is
+compared with it. Every prompt is new, so none hits the prefix cache.
 """
 
 import random
@@ -12,18 +12,21 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import median
 
-from benchmarks.machine_limits import CoreLimits, Transformers, on_cores
-from kvrelay.bench.server import SMALL_MODEL, Server, peak_bytes, running_server
+from safetensors.torch import load_file
+
+from benchmarks.machine_limits import CoreLimits, on_cores, peak_bytes
+from kvrelay.bench.server import SMALL_MODEL, Server, running_server
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.client import Client
 from kvrelay.models.config import read_spec
-from kvrelay.models.hub import locate
+from kvrelay.models.hub import SINGLE_FILE, locate
 from kvrelay.results import Report
 from kvrelay.tables import print_table
 from kvrelay.worker.cores import usable_cores
 
 ROUNDS = 5
-DECODE_CONTEXT, DECODE_TOKENS = 512, 64
+DECODE_CONTEXT = 512
+DECODE_TOKENS = 64
 LONG_PROMPT = 2048
 IDLE_S = 20
 MIB = 1 << 20
@@ -36,52 +39,57 @@ class Benchmark:
         self._client = client
         self._spec = read_spec(folder)
         self._random = random.Random(0)
-        self._peer = Transformers(folder)
-        self._limits = CoreLimits(self._peer.weight_bytes)
+        self._parameters = sum(tensor.numel() for tensor in load_file(folder / SINGLE_FILE).values())
+        self._weight_bytes = 2 * self._parameters
+        self._limits = CoreLimits(self._weight_bytes)
         self._prefill_worker, self._decode_worker = client.status().workers
 
     def decode(self) -> None:
         length = DECODE_CONTEXT - DECODE_TOKENS // 2
         with on_cores(self._decode_worker.cores):
-            stream_s = self._limits.stream_s()
+            read_s = self._limits.read_weights_s()
         times, _ = self._token_times(length, DECODE_TOKENS)
         step_s = (times[-1] - times[1]) / (len(times) - 2)
-        with on_cores(self._prefill_worker.cores + self._decode_worker.cores):
-            peer_s = self._peer.step_s(self._prompt(length), DECODE_TOKENS)
-        self._note("decode step, ms", step_s * 1e3)
-        self._note("streaming the weights, ms", stream_s * 1e3)
-        self._note("decode step / streaming the weights", step_s / stream_s)
-        self._note("transformers' step on both cores, ms", peer_s * 1e3)
-        self._note("transformers' step / decode step", peer_s / step_s)
+        self.record("TPOT, ms", step_s * 1e3)
+        self.record("reading the weights, ms", read_s * 1e3)
+        self.record("TPOT / reading the weights", step_s / read_s)
 
     def prefill(self) -> None:
         with on_cores(self._prefill_worker.cores):
             matrix_rate = self._limits.flops_per_s()
         times, report = self._token_times(LONG_PROMPT, 18)
-        rate = self._peer.prefill_flops(LONG_PROMPT) / times[0]
+        rate = self._prefill_flops(LONG_PROMPT) / times[0]
         step_s = median(later - earlier for earlier, later in pairwise(times[1:]))
-        self._note("first token of the long prompt, ms", times[0] * 1e3)
-        self._note("prefill, GFLOP/s", rate / 1e9)
-        self._note("bf16 matrix rate, GFLOP/s", matrix_rate / 1e9)
-        self._note("prefill / matrix rate, %", 100 * rate / matrix_rate)
-        self._note("hand-off: second token's gap less a step, ms", (times[1] - times[0] - step_s) * 1e3)
-        self._note("hand-off: the report's restore, ms", report.ms.restore)
+        self.record("TTFT of the long prompt, ms", times[0] * 1e3)
+        self.record("prefill, GFLOP/s", rate / 1e9)
+        self.record("matrix rate, GFLOP/s", matrix_rate / 1e9)
+        self.record("prefill / matrix rate, %", 100 * rate / matrix_rate)
+        self.record("unhidden transfer: first ITL less the median, ms", (times[1] - times[0] - step_s) * 1e3)
+        self.record("unhidden transfer: the report's restore, ms", report.ms.restore)
 
     def footprint(self) -> None:
         spec = self._spec
         block_bytes = BLOCK_TOKENS * len(spec.layers) * 2 * spec.kv_heads * spec.head_dim * 2
         for worker in (self._prefill_worker, self._decode_worker):
-            beyond = peak_bytes(worker.pid) - self._peer.weight_bytes - worker.blocks_total * block_bytes
-            self._note(f"{worker.id}: peak memory beyond weights and pool, MiB", beyond / MIB)
-        self._note("start to ready, s", self._server.startup_s)
+            beyond = peak_bytes(worker.pid) - self._weight_bytes - worker.blocks_total * block_bytes
+            self.record(f"{worker.id}: peak memory beyond weights and pool, MiB", beyond / MIB)
         processes = self._server.processes()
         for process in processes:
             process.cpu_percent()
         time.sleep(IDLE_S)
-        self._note("idle, all processes, % of a core", sum(process.cpu_percent() for process in processes))
+        self.record("idle, all processes, % of a core", sum(process.cpu_percent() for process in processes))
+
+    def _prefill_flops(self, tokens: int) -> int:
+        """Count two for each token and each weight outside the (tied) embedding, plus causal attention."""
+        spec = self._spec
+        layer_weights = self._parameters - spec.vocab_size * spec.hidden_size
+        attention = 2 * tokens**2 * spec.hidden_size * len(spec.layers)
+        return 2 * layer_weights * tokens + attention
 
     def _token_times(self, prompt_tokens: int, tokens: int) -> tuple[list[float], Report]:
-        prompt, times, started = self._prompt(prompt_tokens), [], time.perf_counter()
+        prompt = self._prompt(prompt_tokens)
+        times = []
+        started = time.perf_counter()
         for chunk in self._client.stream(
             prompt, max_tokens=tokens, temperature=0, ignore_eos=True, route="remote", restore="kv"
         ):
@@ -92,7 +100,7 @@ class Benchmark:
     def _prompt(self, tokens: int) -> list[int]:
         return self._random.choices(range(self._spec.vocab_size), k=tokens)
 
-    def _note(self, name: str, value: float) -> None:
+    def record(self, name: str, value: float) -> None:
         self.figures[name].append(value)
 
 
@@ -101,9 +109,12 @@ def main() -> None:
         sys.exit("The benchmark needs Linux and two cores.")
     folder = locate(SMALL_MODEL)
     flags = ["--device=cpu", "--dtype=bfloat16", *sys.argv[1:]]
-    # The server inherits two cores, which makes one a worker.
+    started = time.monotonic()
+    # The server inherits two cores, so each worker gets one.
     with on_cores(usable_cores()[:2]), running_server(SMALL_MODEL, flags) as server, Client(server.address) as client:
+        startup_s = time.monotonic() - started
         benchmark = Benchmark(server, client, folder)
+        benchmark.record("start to ready, s", startup_s)
         for number in range(1, ROUNDS + 1):
             print(f"Round {number} of {ROUNDS}", file=sys.stderr)
             benchmark.decode()

@@ -1,4 +1,4 @@
-"""What a weight update costs running streams, and how fast the weights travel."""
+"""Measures how a weight update slows running streams, and how fast the weights move between workers."""
 
 import asyncio
 import itertools
@@ -17,35 +17,41 @@ from kvrelay.client import AsyncClient
 from kvrelay.models.hub import SINGLE_FILE, locate
 from kvrelay.tables import print_table
 
-ROUNDS, STREAMS, PROMPT_TOKENS, ANSWER_TOKENS = 5, 4, 32, 128
+ROUNDS = 3
+STREAMS = 4
+PROMPT_TOKENS = 32
+ANSWER_TOKENS = 128
 SETTLING_S = 4.0
 
 
 class Load:
-    """Streams that each start again as they end."""
+    """It runs streams back to back, and records each ITL and TTFT as (when it ended, how long it took)."""
 
     def __init__(self, client: AsyncClient) -> None:
-        self.gaps: list[tuple[float, float]] = []
-        """When each ended and how long it took, as for `waits`, which are for first tokens."""
-        self.waits: list[tuple[float, float]] = []
+        self.itls: list[tuple[float, float]] = []
+        self.ttfts: list[tuple[float, float]] = []
         self._client = client
 
     async def keep_streaming(self, seed: int) -> None:
-        chance = random.Random(seed)
+        rng = random.Random(seed)
         while True:
-            last_at, prompt = time.monotonic(), chance.choices(range(9999), k=PROMPT_TOKENS)
-            length, kind = chance.randint(ANSWER_TOKENS // 2, ANSWER_TOKENS), self.waits
+            prompt = rng.choices(range(9999), k=PROMPT_TOKENS)
+            length = rng.randint(ANSWER_TOKENS // 2, ANSWER_TOKENS)
+            samples = self.ttfts
+            last_at = time.monotonic()
             async for _ in self._client.stream(prompt, max_tokens=length, ignore_eos=True, route="remote"):
-                kind.append((now := time.monotonic(), now - last_at))
-                last_at, kind = now, self.gaps
+                now = time.monotonic()
+                samples.append((now, now - last_at))
+                samples = self.itls
+                last_at = now
 
     def between(self, start: float, end: float) -> tuple[float, float, float]:
-        """The median and longest gap, and the longest wait for a first token."""
-        gaps, waits = ([s for at, s in kind if start <= at <= end] for kind in (self.gaps, self.waits))
-        return median(gaps), max(gaps), max(waits, default=0.0)
+        """Return the median ITL, the longest ITL and the longest TTFT in this interval."""
+        itls, ttfts = ([s for at, s in samples if start <= at <= end] for samples in (self.itls, self.ttfts))
+        return median(itls), max(itls), max(ttfts, default=0.0)
 
 
-def nudged(source: Path, folder: Path, number: int) -> Path:
+def write_changed_checkpoint(source: Path, folder: Path, number: int) -> Path:
     tensors = load_file(source / SINGLE_FILE)
     tensors["model.norm.weight"] = tensors["model.norm.weight"] * (1 + number / 64)
     save_file(tensors, folder / "next")
@@ -54,25 +60,28 @@ def nudged(source: Path, folder: Path, number: int) -> Path:
 
 
 async def measure(address: str, scratch: Path) -> None:
-    source, numbers = locate(SMALL_MODEL), itertools.count(1)
+    source = locate(SMALL_MODEL)
+    numbers = itertools.count(1)
 
     async def checkpoint() -> Path:
-        return await asyncio.to_thread(nudged, source, scratch, next(numbers))
+        return await asyncio.to_thread(write_changed_checkpoint, source, scratch, next(numbers))
 
     async with AsyncClient(address) as client, asyncio.TaskGroup() as tasks:
         workers = [psutil.Process(worker.pid) for worker in (await client.status()).workers]
         before = [worker.memory_info().rss >> 20 for worker in workers]
         idle = [await client.update_weights(await checkpoint()) for _ in range(ROUNDS)]
-        load, loaded, quiet, busy = Load(client), [], [], []
+        load = Load(client)
+        loaded, quiet, busy = [], [], []
         streams = [tasks.create_task(load.keep_streaming(seed)) for seed in range(STREAMS)]
         for _ in range(ROUNDS):
             folder = await checkpoint()
             await asyncio.sleep(SETTLING_S)
             quiet_at = time.monotonic()
             await asyncio.sleep(2 * SETTLING_S)
-            quiet.append(load.between(quiet_at, began_at := time.monotonic()))
+            began_at = time.monotonic()
+            quiet.append(load.between(quiet_at, began_at))
             loaded.append(await client.update_weights(folder))
-            await asyncio.sleep(SETTLING_S)  # both versions are decoding
+            await asyncio.sleep(SETTLING_S)  # Both versions are decoding now.
             busy.append(load.between(began_at, time.monotonic()))
         for stream in streams:
             stream.cancel()
@@ -87,7 +96,7 @@ async def measure(address: str, scratch: Path) -> None:
         ),
     )
     print_table(
-        ("ms", "median gap", "longest gap", "longest wait for a first token"),
+        ("ms", "median ITL", "longest ITL", "longest TTFT"),
         (
             (name, *(f"{1000 * median(column):.0f}" for column in zip(*runs, strict=True)))
             for name, runs in (("no update", quiet), ("an update", busy))
@@ -98,7 +107,7 @@ async def measure(address: str, scratch: Path) -> None:
 
 if __name__ == "__main__":
     with (
-        tempfile.TemporaryDirectory(dir=Path.home()) as state,  # /tmp may be memory
+        tempfile.TemporaryDirectory(dir=Path.home()) as state,  # /tmp may be in memory.
         running_server(SMALL_MODEL, ["--device=cpu", f"--state-dir={state}"]) as server,
     ):
         asyncio.run(measure(server.address, Path(state)))

@@ -20,11 +20,11 @@ MANY_STOPS = [" the" * 255 + f"{number:04}" for number in range(64)]
 class Input(NamedTuple):
     name: str
     path: str
-    """An HTTP route or a gRPC method."""
+    """This is an HTTP route or a gRPC method."""
     build: Callable[[], bytes]
     copies: int = 1
-    """How many are sent at once."""
-    patience_s: float = 2.0
+    """This many copies are sent at once."""
+    timeout_s: float = 2.0
     """The sender hangs up after this long."""
 
     @property
@@ -61,6 +61,7 @@ def _all_that_parses() -> bytes:
 
 
 def _both(name: str, path: str, fields: Callable[[], dict[str, Any]], **options: Any) -> list[Input]:
+    """Return the same input for HTTP and for gRPC."""
     return [
         Input(name, path, lambda: _json(**fields()), **options),
         Input(name, GENERATE, lambda: _generate(**fields()), **options),
@@ -73,7 +74,7 @@ COSTLY = {"top_p": 0.99, "repetition_penalty": 1.1, "presence_penalty": 0.1, "lo
 BESIDE_THE_STREAM = {"kvrelay": {"route": "local"}}
 INPUTS = [
     *_both("16 MiB of words", COMPLETIONS, lambda: {"prompt": "word " * (FULL // 5)}),
-    *_both("16 MiB of one word, 8 at once", COMPLETIONS, lambda: {"prompt": "a" * FULL}, copies=8, patience_s=4),
+    *_both("16 MiB of one word, 8 at once", COMPLETIONS, lambda: {"prompt": "a" * FULL}, copies=8, timeout_s=4),
     *_both("16 MiB of emoji", COMPLETIONS, lambda: {"prompt": "\N{GRINNING FACE}" * (FULL // 4)}),
     Input("16 MiB of escapes", COMPLETIONS, lambda: _json(prompt='"\\' * (FULL // 4))),
     *_both("a byte too many", COMPLETIONS, lambda: {"prompt": "a" * MAX_REQUEST_BYTES}),
@@ -88,14 +89,14 @@ INPUTS = [
     Input("16 MiB of empty lists", COMPLETIONS, lambda: _ignored(b"[]," * (FULL // 3) + b"0")),
     Input("16 MiB of nesting", COMPLETIONS, lambda: _ignored(b"[" * FULL)),
     Input("the most lists, keys and values", COMPLETIONS, _all_that_parses),
-    Input("the same, 8 at once", COMPLETIONS, _all_that_parses, copies=8, patience_s=4),
+    Input("the same, 8 at once", COMPLETIONS, _all_that_parses, copies=8, timeout_s=4),
     Input(
         "16 MiB of long integers",
         COMPLETIONS,
         lambda: _ignored((b"9" * 4000 + b",") * (FULL // 4001) + b"0"),
-        patience_s=10,
+        timeout_s=10,
     ),
-    Input("16 MiB of empty messages", GENERATE, lambda: _generate(messages=[{}]) * (FULL // 2), patience_s=10),
+    Input("16 MiB of empty messages", GENERATE, lambda: _generate(messages=[{}]) * (FULL // 2), timeout_s=10),
     Input("the most fields", GENERATE, lambda: _generate(logit_bias=dict.fromkeys(range(MAX_FIELDS // 4), 1))),
     Input("the most token ids", COMPLETIONS, lambda: _json(prompt=_tokens(MAX_VALUES - 10, 1))),
     Input("the most token ids", GENERATE, lambda: _generate(token_ids=_tokens(MAX_VALUES, 2))),
@@ -112,13 +113,13 @@ INPUTS = [
         "8 x 1,000 x 20 logprobs",
         CHAT,
         lambda: _json(messages=_messages(1), n=8, logprobs=True, top_logprobs=MAX_LOGPROBS, **LONG),
-        patience_s=20,
+        timeout_s=20,
     ),
     Input(
         "8 x 1,000 x 20 logprobs",
         GENERATE,
         lambda: _generate(prompt="Hello", n=8, logprobs=MAX_LOGPROBS, **LONG),
-        patience_s=20,
+        timeout_s=20,
     ),
     Input("n=128 x 20 logprobs", COMPLETIONS, lambda: _json(prompt="Hi", logprobs=MAX_LOGPROBS, stream=True, **WIDE)),
     Input("n=128 x 20 logprobs", STREAM, lambda: _generate(prompt="Hi", logprobs=MAX_LOGPROBS, **WIDE)),
@@ -127,13 +128,13 @@ INPUTS = [
         COMPLETIONS,
         lambda: _json(prompt="Hi", stream=True, **WIDE | COSTLY | BESIDE_THE_STREAM),
         copies=8,
-        patience_s=8,
+        timeout_s=8,
     ),
     Input(
         "a full context to its end, n=128",
         COMPLETIONS,
         lambda: _json(prompt=_tokens(LONGEST_PROMPT, 5), n=MAX_CHOICES, max_tokens=8, **BESIDE_THE_STREAM),
-        patience_s=600,
+        timeout_s=600,
     ),
     Input("a context of 16 MiB", CONTEXTS, lambda: _json(text="word " * (FULL // 5))),
     Input("the longest context", CONTEXTS, lambda: _json(tokens=_tokens(LONGEST_PROMPT, 4))),

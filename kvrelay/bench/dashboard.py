@@ -1,6 +1,6 @@
-"""What an open dashboard costs: the processor time of all of a server's processes, with one and without.
+"""Measures the CPU time of all of a server's processes, with and without an open dashboard.
 
-The poller stands in for the page, and asks what it asks as often. The browser's own time is not the cluster's.
+A poller sends the page's requests at the page's rate. No browser runs, since its CPU time is not the server's.
 """
 
 import asyncio
@@ -21,7 +21,7 @@ POLL_EVERY_S = 1.0
 SETTLING_S = 5.0
 
 
-async def fill_the_list(session: aiohttp.ClientSession) -> None:
+async def fill_request_history(session: aiohttp.ClientSession) -> None:
     for number in range(ENDED_KEPT):
         body = {"prompt": f"{number} green bottles. " * 16, "max_tokens": 4, "kvrelay": {"route": "remote"}}
         async with session.post("/v1/completions", json=body) as response:
@@ -35,7 +35,7 @@ async def keep_polling(session: aiohttp.ClientSession) -> None:
         await asyncio.sleep(POLL_EVERY_S)
 
 
-def processor_s(server: Server) -> dict[int, float]:
+def cpu_seconds_by_pid(server: Server) -> dict[int, float]:
     times = {}
     for process in server.processes():
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -44,20 +44,20 @@ def processor_s(server: Server) -> dict[int, float]:
 
 
 async def percent_of_a_core(server: Server, session: aiohttp.ClientSession, dashboards: int, round_s: float) -> float:
-    before, began_at = processor_s(server), time.monotonic()
+    before, began_at = cpu_seconds_by_pid(server), time.monotonic()
     async with asyncio.TaskGroup() as tasks:
         pollers = [tasks.create_task(keep_polling(session)) for _ in range(dashboards)]
         await asyncio.sleep(round_s)
         for poller in pollers:
             poller.cancel()
-    used_s = sum(seconds - before.get(pid, 0.0) for pid, seconds in processor_s(server).items())
+    used_s = sum(seconds - before.get(pid, 0.0) for pid, seconds in cpu_seconds_by_pid(server).items())
     return 100 * used_s / (time.monotonic() - began_at)
 
 
 async def measure(server: Server, rounds: int, round_s: float, dashboards: int) -> dict[str, list[float]]:
     closed, opened = [], []
     async with aiohttp.ClientSession(server.url, raise_for_status=True) as session:
-        await fill_the_list(session)
+        await fill_request_history(session)
         await asyncio.sleep(SETTLING_S)
         for _ in range(rounds):
             closed.append(await percent_of_a_core(server, session, 0, round_s))
@@ -74,7 +74,9 @@ def main(
 ) -> None:
     with running_server(model) as server:
         results = asyncio.run(measure(server, rounds, round_s, dashboards))
-    rows = [(name, f"{mean(shares):.2f}", f"{stdev(shares) / rounds**0.5:.2f}") for name, shares in results.items()]
+    rows = [
+        (name, f"{mean(percents):.2f}", f"{stdev(percents) / rounds**0.5:.2f}") for name, percents in results.items()
+    ]
     print_table(("idle server", "% of a core", "standard error"), rows)
 
 

@@ -1,4 +1,4 @@
-"""`kvrelay doctor` without a cluster: the same checks, on two workers of its own."""
+"""`kvrelay doctor` without a cluster. It starts two local workers, and runs a cluster's checks on them."""
 
 import tempfile
 from pathlib import Path

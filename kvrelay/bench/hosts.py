@@ -1,4 +1,4 @@
-"""The two ends of a benchmark's link, each a child process on its own cores. No Ray is involved."""
+"""Starts the two ends of a benchmark's link as child processes, each on its own cores and without Ray."""
 
 import os
 import subprocess
@@ -13,9 +13,9 @@ import msgspec
 from kvrelay.errors import SetupError
 from kvrelay.worker.cores import split_cores, usable_cores
 
-Answer = TypeVar("Answer")
+Message = TypeVar("Message")
 
-PROBLEM = "kvrelay: "
+ERROR_PREFIX = "kvrelay: "
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Host:
     cores: tuple[int, ...]
     address: str = "127.0.0.1"
     wrapper: tuple[str, ...] = ()
-    """A command that runs another there, such as `ip netns exec NAME`."""
+    """This prefix makes a command run on the host, as `ip netns exec NAME` does."""
 
 
 def two_hosts() -> tuple[Host, Host]:
@@ -31,30 +31,30 @@ def two_hosts() -> tuple[Host, Host]:
     return source, receiver
 
 
-class Child:
+class ChildProcess:
     def __init__(self, process: "subprocess.Popen[bytes]") -> None:
         self._process = process
 
-    def read(self, kind: type[Answer]) -> Answer:
+    def read(self, kind: type[Message]) -> Message:
         assert self._process.stdout
         for line in self._process.stdout:
-            if line.startswith(b"{"):  # UCX writes its warnings here too
+            if line.startswith(b"{"):  # UCX prints its warnings to stdout too.
                 return msgspec.json.decode(line, type=kind)
-            if line.startswith(PROBLEM.encode()):
-                raise SetupError(line.decode().removeprefix(PROBLEM).strip())
+            if line.startswith(ERROR_PREFIX.encode()):
+                raise SetupError(line.decode().removeprefix(ERROR_PREFIX).strip())
             sys.stderr.buffer.write(line)
         raise SetupError(f"a benchmark's process exited with status {self._process.wait()}")
 
 
 @contextmanager
-def child(host: Host, secret: bytes, part: str, **arguments: Any) -> Iterator[Child]:
-    """Run a part of kvrelay.bench.child. It ends when its standard input does, so it cannot outlive us."""
-    described = msgspec.json.encode({"host": host.address, "cores": host.cores} | arguments).decode()
-    command = [*host.wrapper, sys.executable, "-m", "kvrelay.bench.child", part, described]
+def child(host: Host, secret: bytes, part: str, **arguments: Any) -> Iterator[ChildProcess]:
+    """Run the function `part` of kvrelay.bench.child. It exits when its stdin closes, so it cannot outlive us."""
+    encoded = msgspec.json.encode({"host": host.address, "cores": host.cores} | arguments).decode()
+    command = [*host.wrapper, sys.executable, "-m", "kvrelay.bench.child", part, encoded]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True) as process:
         try:
             assert process.stdin
-            os.write(process.stdin.fileno(), secret.hex().encode() + b"\n")  # anyone could read it in a command line
-            yield Child(process)
+            os.write(process.stdin.fileno(), secret.hex().encode() + b"\n")  # A command line would show it to all.
+            yield ChildProcess(process)
         finally:
             process.kill()

@@ -1,7 +1,7 @@
-"""One worker of each role, a gateway, and a long prompt that is cached on the prefill worker alone."""
+"""A prefill worker, a decode worker and a gateway, with a long prompt that only the prefill worker has cached."""
 
-import asyncio
 import itertools
+import math
 import random
 import time
 from collections.abc import AsyncIterator, Mapping
@@ -25,7 +25,7 @@ from kvrelay.transport.handshake import new_secret
 @dataclass(frozen=True)
 class TimedRequest:
     seconds: float
-    """From the request until the decode worker had both the first token and all of the state."""
+    """This is the time from the request until the decode worker had both the first token and the whole KV cache."""
     report: Report
 
 
@@ -36,9 +36,9 @@ class WorkerPair:
         self.prompt = self.new_prompt(prompt_tokens)
         self.source, self.receiver = gateway.workers["prefill-0"], gateway.workers["decode-0"]
         self._gateway = gateway
-        self._numbers = itertools.count()
+        self._job_ids = itertools.count()
 
-    async def limit(self, bytes_per_s: float | None) -> None:
+    async def limit_link(self, bytes_per_s: float | None) -> None:
         await self.source.call(partial(messages.Reset, link_bytes_per_s=bytes_per_s, evict=False), 60)
 
     def new_prompt(self, tokens: int) -> list[int]:
@@ -51,34 +51,21 @@ class WorkerPair:
     async def send(
         self,
         prompt: list[int],
-        tokens: int,
+        max_tokens: int,
         route: Route | None,
         restore_method: RestoreMethod = "auto",
         codec: Codec = "exact",
     ) -> TimedRequest:
-        job = Job(
-            str(next(self._numbers)), prompt, Sampling(max_tokens=tokens), restore_method=restore_method, codec=codec
-        )
-        started, router = time.monotonic(), self._gateway.router
-        attempt = router.place(job, router.keys(job), route)
+        sampling = Sampling(max_tokens=max_tokens)
+        job = Job(str(next(self._job_ids)), prompt, sampling, restore_method=restore_method, codec=codec)
+        started = time.monotonic()
+        attempt = self._gateway.router.place(job, self._gateway.router.keys(job), route)
         try:
             await attempt.run(lambda _: True)
         finally:
             attempt.close()
         report = attempt.stats.report()
         return TimedRequest(attempt.stats.first_token_at - started + report.ms.restore / 1000, report)
-
-    @asynccontextmanager
-    async def streams(self, count: int) -> AsyncIterator[None]:
-        """Keep this many running on the decode worker."""
-        running = [asyncio.create_task(self.send(self.new_prompt(8), 3000, "local")) for _ in range(count)]
-        await asyncio.sleep(0.5)
-        try:
-            yield
-        finally:
-            for stream in running:
-                stream.cancel()
-            await asyncio.wait(running)
 
 
 @asynccontextmanager
@@ -87,14 +74,14 @@ async def running_pair(
 ) -> AsyncIterator[WorkerPair]:
     folder = locate(model)
     spec = read_spec(folder)
-    # One token past a block: a prompt's last block is never reused, and that leaves the source the least to compute.
+    # A prompt's last block is always computed. With only one token in it, the prefill worker has the least to do.
     length = min(tokens, spec.max_positions - 3) // BLOCK_TOKENS * BLOCK_TOKENS + 1
     if length == 1:
         raise SetupError(f"a prompt of {tokens} tokens has no whole block to restore; use at least {BLOCK_TOKENS}")
-    # The pool is large enough that the hidden states fit too, where they are the larger form.
-    room = max(1, -(-spec.hidden_size // (2 * spec.kv_heads * spec.head_dim)))
-    settings = {"model": str(folder), "dtype": dtype, "pool_tokens": room * (length + 4 * BLOCK_TOKENS) + spare_tokens}
-    async with two_workers(hosts, settings) as gateway:
+    # The pool must also hold the prompt's hidden states, which on some models are larger than its KV cache.
+    pool_factor = math.ceil(spec.hidden_size / (2 * spec.kv_heads * spec.head_dim))
+    pool_tokens = pool_factor * (length + 4 * BLOCK_TOKENS) + spare_tokens
+    async with two_workers(hosts, {"model": str(folder), "dtype": dtype, "pool_tokens": pool_tokens}) as gateway:
         pair = WorkerPair(gateway, spec.vocab_size, length)
         await pair.restore("hidden")
         yield pair
@@ -102,12 +89,12 @@ async def running_pair(
 
 @asynccontextmanager
 async def two_workers(
-    hosts: tuple[Host, Host], settings: Mapping[str, object], for_decode: Mapping[str, object] | None = None
+    hosts: tuple[Host, Host], settings: Mapping[str, object], decode_settings: Mapping[str, object] | None = None
 ) -> AsyncIterator[Gateway]:
     secret = new_secret()
     with (
         child(hosts[0], secret, "worker", role="prefill", settings=settings) as prefill,
-        child(hosts[1], secret, "worker", role="decode", settings={**settings, **(for_decode or {})}) as decode,
+        child(hosts[1], secret, "worker", role="decode", settings={**settings, **(decode_settings or {})}) as decode,
         closing(Gateway(secret)) as gateway,
     ):
         await gateway.connect([prefill.read(WorkerInfo), decode.read(WorkerInfo)])

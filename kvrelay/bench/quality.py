@@ -1,4 +1,4 @@
-"""What each encoding does to a model's predictions over running text: `python -m kvrelay.bench.quality FILE`."""
+"""Measures how each encoding changes a model's predictions on a text: `python -m kvrelay.bench.quality FILE`."""
 
 import sys
 from pathlib import Path
@@ -19,7 +19,9 @@ from kvrelay.tables import print_table
 from kvrelay.transport.codecs import decode, encode
 
 MODELS = (SMALL_MODEL, "openai-community/gpt2")
-RESTORED, SCORED, PASSAGES = 512, 128, 8
+RESTORED = 512  # A passage has this many restored tokens,
+SCORED = 128  # followed by this many whose predictions are scored.
+PASSAGES = 8
 BLOCKS = list(range(blocks_for(RESTORED + SCORED)))
 ENCODINGS: tuple[Encoding, ...] = ("plain", "int8", "fp8")
 
@@ -35,7 +37,7 @@ class Passage:
         self._computed = [layer.clone() for layer in self._store.layers]
 
     def logprobs(self, form: str, encoding: Encoding) -> Tensor:
-        """At each scored position, after the tokens before them were restored in this way."""
+        """Restore the first tokens in this form and encoding, and return the logprobs at each scored position."""
         model, pages = self._model, self._store.layers
         for layer, computed in enumerate(self._computed):
             pages[layer].copy_(_round_trip(computed, model.states[layer], encoding) if form == "kv" else computed)
@@ -52,7 +54,8 @@ def _round_trip(values: Tensor, state: LayerState, encoding: Encoding) -> Tensor
 
 
 def compare(name: str, text: str) -> list[tuple[str, ...]]:
-    folder, length = locate(name), RESTORED + SCORED
+    folder = locate(name)
+    length = RESTORED + SCORED
     tokens = Tokenizer(folder).encode(Prompt("FILE", text), limit=sys.maxsize)
     if len(tokens) < PASSAGES * length:
         sys.exit(f"The text has {len(tokens)} tokens, and {PASSAGES * length} are needed.")
@@ -62,12 +65,12 @@ def compare(name: str, text: str) -> list[tuple[str, ...]]:
         start = number * (len(tokens) // PASSAGES)
         exact = Passage(exact_model, tokens[start : start + length]).logprobs("kv", "plain")
         passage = Passage(model, tokens[start : start + length])
-        for way, results in scores.items():
-            logprobs = passage.logprobs(*way)
+        for key, results in scores.items():
+            logprobs = passage.logprobs(*key)
             divergence = (exact.exp() * (exact - logprobs)).sum(-1).mean()
             results.append(torch.stack((divergence, (exact.argmax(-1) == logprobs.argmax(-1)).float().mean())))
-    means = {way: torch.stack(results).mean(0) for way, results in scores.items()}
-    return [(name, *way, f"{divergence:.1e}", f"{agreement:.1%}") for way, (divergence, agreement) in means.items()]
+    means = {key: torch.stack(results).mean(0) for key, results in scores.items()}
+    return [(name, *key, f"{divergence:.1e}", f"{agreement:.1%}") for key, (divergence, agreement) in means.items()]
 
 
 def main() -> None:

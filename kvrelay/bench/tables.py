@@ -1,4 +1,4 @@
-"""Benchmark results as people read them."""
+"""Prints the results of `kvrelay bench transfer` and `kvrelay bench restore` as tables."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 
 def print_transfers(results: Sequence[TransferResult]) -> None:
-    """Sizes that round up to the same number of blocks get one row."""
+    """Print one row for each link, layout and size. Paged sizes that round up to the same blocks share a row."""
     rows = {(r.source, r.target, r.transport, r.layout, r.bytes): r for r in results}.values()
     print_table(
         ("link", "transport", "layout", "size", "ms", "GB/s", "memcpy GB/s"),
@@ -31,22 +31,24 @@ def print_transfers(results: Sequence[TransferResult]) -> None:
     )
 
 
-def format_link_rate(point: "RateResult") -> str:
-    return format_rate(point.bytes_per_s) + (" (tie)" if point.tie else "" if point.limited else " (unlimited)")
+def format_link_rate(result: "RateResult") -> str:
+    if result.tie:
+        return f"{format_rate(result.bytes_per_s)} (tie)"
+    return format_rate(result.bytes_per_s) + ("" if result.limited else " (unlimited)")
 
 
-def print_restores(points: "Sequence[RateResult]") -> None:
-    def row(point: "RateResult") -> list[str]:
-        times = (*point.seconds.values(), point.bound_s, point.auto_predicted_s)
-        *fixed, auto = point.seconds.values()
-        tokens = point.auto_tokens
+def print_restores(results: "Sequence[RateResult]") -> None:
+    def row(result: "RateResult") -> list[str]:
+        times = (*result.seconds.values(), result.bound_s, result.auto_predicted_s)
+        *fixed, auto = result.seconds.values()
+        tokens = result.auto_tokens
         return [
-            format_link_rate(point),
+            format_link_rate(result),
             *(f"{seconds * 1000:,.0f}" for seconds in times),
             f"{auto / min(fixed):.2f}",
-            f"{auto / point.bound_s:.2f}",
+            f"{auto / result.bound_s:.2f}",
             f"{tokens.kv}/{tokens.hidden}/{tokens.computed}",
         ]
 
     times = ("kv ms", "hidden ms", "recompute ms", "auto ms", "bound ms", "predicted ms")
-    print_table(("link", *times, "auto/best", "auto/bound", "auto's kv/hidden/computed"), map(row, points))
+    print_table(("link", *times, "auto/best", "auto/bound", "auto's kv/hidden/computed"), map(row, results))

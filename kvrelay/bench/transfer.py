@@ -1,4 +1,4 @@
-"""`kvrelay bench transfer` without a cluster."""
+"""`kvrelay bench transfer` without a cluster: a speed test between two child processes."""
 
 from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
@@ -10,7 +10,7 @@ from kvrelay.transport.handshake import new_secret
 from kvrelay.transport.rdma import unmet_requirement
 from kvrelay.transport.wire import Peer
 
-LAYOUTS = 2
+RESULTS_PER_SIZE = 2  # One is contiguous and one is paged.
 
 
 def measure_transfers(
@@ -22,12 +22,12 @@ def measure_transfers(
         with child(source, secret, "link_end", source=None, **options) as sending:
             peer = sending.read(Peer)
             with child(receiver, secret, "link_end", source=peer, **options) as receiving:
-                for _ in range(LAYOUTS * len(sizes)):
+                for _ in range(RESULTS_PER_SIZE * len(sizes)):
                     yield receiving.read(TransferResult)
 
 
 def check_requirement(results: Sequence[TransferResult], required: Requirement | None) -> None:
-    """Each pair is timed over its best transport first, and then over plain TCP for comparison."""
+    """Check each pair's first result, which is over its best transport. Later ones include TCP for comparison."""
     for result in {(result.source, result.target): result for result in reversed(results)}.values():
         if problem := unmet_requirement(result.transport, required):
             raise SetupError(f"from {result.source} to {result.target}, {problem}")

@@ -1,4 +1,4 @@
-"""The load generator's arithmetic, against a model server on a clock that only waiting moves."""
+"""Tests of the load generator's arithmetic, against a fake server on a virtual clock."""
 
 import asyncio
 import selectors
@@ -19,14 +19,14 @@ SLO = Slo(2.5, 0.04, 0.25)
 
 @pytest.fixture
 def run(monkeypatch):
-    class Jumping(selectors.DefaultSelector):
+    class VirtualClock(selectors.DefaultSelector):
         now = 0.0
 
         def select(self, timeout=None):
             self.now += timeout
             return []
 
-    clock = Jumping()
+    clock = VirtualClock()
     monkeypatch.setattr(time, "monotonic", lambda: clock.now)
     with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(clock)) as runner:
         yield runner.run
@@ -36,12 +36,12 @@ def run(monkeypatch):
 class OnePromptAtATime:
     """A prompt takes a millisecond a token and stops all decoding. A later token takes 10 ms."""
 
-    most_waiting: int = 1000
+    max_waiting: int = 1000
     waiting: int = 0
     busy: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     async def stream(self, prompt, output_tokens):
-        if self.waiting >= self.most_waiting:
+        if self.waiting >= self.max_waiting:
             raise OverloadedError("full")
         self.waiting += 1
         try:
@@ -56,47 +56,49 @@ class OnePromptAtATime:
             await asyncio.sleep(0.01)
 
 
-def measure(run, name, slo=SLO, target=None, timeout_s=600, **choices):
+def measure(run, name, slo=SLO, target=None, timeout_s=600, **options):
     driver = Driver(target or OnePromptAtATime(), timeout_s=timeout_s)
-    return run(Scenario(name, LoadOptions(**choices)).measure(driver, slo, lambda trial: None))
+    return run(Scenario(name, LoadOptions(**options)).measure(driver, slo, lambda trial: None))
 
 
 def test_single_times_each_token(run):
-    figures = measure(run, "single")
-    times = figures.first_token_ms.p50, figures.second_token_ms.p50, figures.token_time_ms.p50, figures.gap_ms.p99
+    metrics = measure(run, "single")
+    times = metrics.first_token_ms.p50, metrics.second_token_ms.p50, metrics.token_time_ms.p50, metrics.gap_ms.p99
     assert times == pytest.approx((512, 522, 10, 10))
-    assert (figures.requests, figures.slo_share, figures.cached_share) == (3, 1, None)
-    assert figures.tokens_per_s == pytest.approx(128 / (0.512 + 1.27))
+    assert (metrics.requests, metrics.slo_share, metrics.cached_share) == (3, 1, None)
+    assert metrics.tokens_per_s == pytest.approx(128 / (0.512 + 1.27))
 
 
 def test_a_burst_does_not_wait_for_answers(run):
-    figures = measure(run, "burst")
-    assert figures.first_token_ms.p50 == pytest.approx(8.5 * 256)
-    assert figures.tokens_per_s == pytest.approx(16 * 64 / (16 * 0.256 + 0.63))
+    metrics = measure(run, "burst")
+    assert metrics.first_token_ms.p50 == pytest.approx(8.5 * 256)
+    assert metrics.tokens_per_s == pytest.approx(16 * 64 / (16 * 0.256 + 0.63))
 
 
-def test_interference_reports_the_streams_gaps_and_the_long_prompts_first_token(run):
-    figures = measure(run, "interference")
-    assert (figures.first_token_ms.p50, figures.gap_ms.p50) == pytest.approx((2048, 10))
-    assert 2048 <= figures.gap_ms.p99 <= 2070 and figures.requests == 12
+def test_interference_reports_the_streams_itl_and_the_long_prompts_ttft(run):
+    metrics = measure(run, "interference")
+    assert (metrics.first_token_ms.p50, metrics.gap_ms.p50) == pytest.approx((2048, 10))
+    assert 2048 <= metrics.gap_ms.p99 <= 2070 and metrics.requests == 12
     rare = measure(run, "interference", requests=1, output_tokens=500)
     assert rare.gap_ms.p99 < 20 and rare.longest_gap_ms >= 2048
 
 
 def test_refusals_and_timeouts_are_counted_as_misses_and_kept_out_of_the_times(run):
-    refused = measure(run, "burst", Slo(9, 9, 9), OnePromptAtATime(most_waiting=4), rounds=1)
+    refused = measure(run, "burst", Slo(9, 9, 9), OnePromptAtATime(max_waiting=4), rounds=1)
     assert (refused.errors, refused.slo_share) == ({"full": 12}, 0.25)
     assert refused.first_token_ms.p50 == pytest.approx(2.5 * 256)
     late = measure(run, "single", timeout_s=1)
     assert (late.first_token_ms, late.tokens_per_s) == (None, 0) and "after 1 s" in next(iter(late.errors))
 
 
-def test_skipping_idle_time_changes_no_figure(run):
+def test_skipping_idle_time_changes_no_metric(run):
     requests, driver = poisson([Request(300, 20)] * 40, 0.5, 0), Driver(OnePromptAtATime())
     waited = run(driver.replay(requests))
     halfway = time.monotonic()
     skipped = run(driver.replay(requests, skip_idle=True))
-    assert [call.seconds for call in skipped.calls] == pytest.approx([call.seconds for call in waited.calls])
+    assert [result.seconds for result in skipped.results] == pytest.approx(
+        [result.seconds for result in waited.results]
+    )
     assert skipped.seconds == pytest.approx(waited.seconds) and time.monotonic() - halfway < halfway / 3
 
 
@@ -106,12 +108,12 @@ def test_goodput_is_found_to_a_tenth_from_any_start(run, first_rate):
     goodput = measure(run, "goodput", slo, per_s=first_rate, **work).goodput
     at, above = (measure(run, "poisson", slo, per_s=goodput.requests_per_s * more, **work) for more in (1, 1.1))
     assert at.slo_share >= 0.9 > above.slo_share and not goodput.at_least
-    assert min(trial.met + trial.missed for trial in goodput.trials) < 100, "a lost trial should be cut short"
+    assert min(trial.met + trial.missed for trial in goodput.trials) < 100, "a failed trial should be cut short"
 
 
 def test_a_limit_that_refusals_set_is_found_from_above_and_names_them(run):
     low, high = (
-        measure(run, "goodput", Slo(9, 9, 9), OnePromptAtATime(most_waiting=4), per_s=first, output_tokens=1).goodput
+        measure(run, "goodput", Slo(9, 9, 9), OnePromptAtATime(max_waiting=4), per_s=first, output_tokens=1).goodput
         for first in (1, 4096)
     )
     assert high.requests_per_s == pytest.approx(low.requests_per_s, 0.1) and low.requests_per_s > 1
@@ -136,7 +138,7 @@ def test_the_search_ends_where_no_rate_passes_or_every_rate_does(run):
         ([(0.1, 1), (1.0, 10)], True),
     ],
 )
-def test_each_target_counts(messages, met):
+def test_each_slo_counts(messages, met):
     assert SLO.met_by(RequestResult(Request(1, 1), messages)) is met
 
 

@@ -82,9 +82,9 @@ def event(text, finish_reason=None, **fields):
     return f"data: {json.dumps({'choices': [{'text': text, 'finish_reason': finish_reason}], **fields})}\r\n\r\n"
 
 
-async def call_of(stream):
+async def result_of(stream):
     async with other_server(lambda _: stream) as url, openai_target(url, None, None, None, None) as target:
-        return (await Driver(target).replay([Request(5, 3)])).calls[0]
+        return (await Driver(target).replay([Request(5, 3)])).results[0]
 
 
 @pytest.mark.parametrize(
@@ -97,8 +97,8 @@ async def call_of(stream):
     ],
 )
 async def test_tokens_are_counted_however_a_server_streams_them(stream, counts):
-    call = await call_of(stream)
-    assert (call.error, [tokens for _, tokens in call.messages]) == (None, counts)
+    result = await result_of(stream)
+    assert (result.error, [tokens for _, tokens in result.messages]) == (None, counts)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ async def test_tokens_are_counted_however_a_server_streams_them(stream, counts):
     ],
 )
 async def test_a_broken_answer_is_a_failure_with_its_cause(stream, message):
-    assert message in (await call_of(stream)).error
+    assert message in (await result_of(stream)).error
 
 
 async def test_one_of_several_models_must_be_chosen():
@@ -156,7 +156,7 @@ async def test_a_bad_flag_is_named_before_any_request(flag, named):
     assert (status, err.count("\n")) == (1, 1) and err.startswith(f"kvrelay: {named}: ")
 
 
-def test_figures_come_with_the_range_of_their_rounds_and_a_saved_file_need_not_have_it(capsys):
+def test_metrics_come_with_the_range_of_their_rounds_and_a_saved_file_need_not_have_it(capsys):
     slo = Slo(1, 1, 1)
     rounds = [Run([RequestResult(Request(4, 2), [(seconds, 1), (2 * seconds, 2)])]) for seconds in (0.1, 0.5, 0.2)]
     benchmark = BenchmarkResult(name="a", model="m", slo=slo, results=(summarise("single", "", rounds, slo, 0),))

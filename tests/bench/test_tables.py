@@ -1,4 +1,4 @@
-"""What the benchmarks print."""
+"""Tests of the tables that `kvrelay bench` prints."""
 
 from kvrelay.bench.tables import print_transfers
 from kvrelay.results import TransferResult

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from kvrelay.bench.load.traces import parse_trace
-from kvrelay.bench.load.workload import Prompts, Request, poisson, scaled
+from kvrelay.bench.load.workload import PromptGenerator, Request, poisson, scaled
 from kvrelay.errors import InvalidRequestError
 
 HEADING = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -60,7 +60,7 @@ def test_burstgpt_and_vidur_traces_are_in_seconds_and_failed_requests_are_left_o
 def test_a_bailian_trace_is_in_seconds_and_blocks_of_16():
     first, second = parse_trace(bailian((0.5, 40, 5, [1, 2, 3]), (3.0, 70, 9, [1, 2, 4, 5, 6])), "t")
     assert second == Request(70, 9, 2.5, (1, 2, 4, 5, 6), 16)
-    assert shared(*map(Prompts(2**31).make, (first, second))) == 32
+    assert shared(*map(PromptGenerator(2**31).make, (first, second))) == 32
 
 
 def test_no_more_of_a_trace_is_read_than_is_asked_for():
@@ -104,16 +104,16 @@ def test_a_bad_trace_is_refused_with_the_line_and_the_cause(text, message):
 @pytest.mark.parametrize("scale", [1, 0.5, 0.03, 2])
 def test_scaled_prompts_share_what_the_trace_says(scale):
     trace = parse_trace(mooncake((0, 1500, 9, [1, 2, 3]), (500, 1100, 0, [1, 2, 4]), (900, 700, 9, [-5, 2**70])), "t")
-    requests, prompts = scaled(trace, scale, 4), Prompts(2**31)
+    requests, prompts = scaled(trace, scale, 4), PromptGenerator(2**31)
     first, second, other = map(prompts.make, requests)
     assert [len(first), len(second), len(other)] == [round(length * scale) for length in (1500, 1100, 700)]
     assert (shared(first, second), shared(first, other)) == (round(1024 * scale), 0)
     assert (requests[1].at_s, requests[1].output_tokens) == (2, 1)
-    assert shared(first, Prompts(2**31).make(requests[0])) == 0
+    assert shared(first, PromptGenerator(2**31).make(requests[0])) == 0
 
 
 def test_requests_without_blocks_share_nothing():
-    prompts = Prompts(2**31)
+    prompts = PromptGenerator(2**31)
     assert shared(prompts.make(Request(50, 1)), prompts.make(Request(50, 1))) == 0
 
 

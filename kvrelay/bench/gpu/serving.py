@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.fake_worker import BareDirectory
 from kvrelay import AsyncClient
 from kvrelay.api.listeners import listen
 from kvrelay.api.server import new_service, read_tokenizer
+from kvrelay.bench.directory import BareDirectory
 from kvrelay.bench.gpu.checkpoints import write_checkpoint, write_without_weights
 from kvrelay.bench.gpu.harness import RESTORE_METHODS
 from kvrelay.bench.gpu.random_worker import run_worker

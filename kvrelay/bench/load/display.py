@@ -1,4 +1,4 @@
-"""Benchmarks side by side, as a table and as a plot."""
+"""Shows the results of one or more servers side by side, as a table or a plot."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,24 +9,24 @@ from kvrelay.bench.load.metrics import BenchmarkResult, Percentiles, ScenarioMet
 from kvrelay.tables import print_table
 from kvrelay.terminal import show
 
-# A panel's title, and the field of Figures that it shows.
-FIRST_TOKEN = ("first token, ms (lower is better)", "first_token_ms.p50")
-SECOND_TOKEN = ("p90 second token, ms (lower is better)", "second_token_ms.p90")
-TOKEN_TIME = ("ms a token (lower is better)", "token_time_ms.p50")
-GAP = ("p99 gap, ms (lower is better)", "gap_ms.p99")
+# Each panel of the plot has a title and shows one field of ScenarioMetrics.
+TTFT = ("TTFT, ms (lower is better)", "first_token_ms.p50")
+SECOND_TOKEN = ("p90 time to second token, ms (lower is better)", "second_token_ms.p90")
+TPOT = ("TPOT, ms (lower is better)", "token_time_ms.p50")
+ITL = ("p99 ITL, ms (lower is better)", "gap_ms.p99")
 THROUGHPUT = ("tokens/s (higher is better)", "tokens_per_s")
 GOODPUT = ("requests/s (higher is better)", "goodput.requests_per_s")
 PANELS = {
-    "single": (FIRST_TOKEN, TOKEN_TIME),
+    "single": (TTFT, TPOT),
     "burst": (THROUGHPUT,),
-    "interference": (GAP, FIRST_TOKEN),
+    "interference": (ITL, TTFT),
     "goodput": (GOODPUT,),
 }
 
 
 def print_benchmarks(benchmarks: Sequence[BenchmarkResult]) -> None:
     for scenario, results in _by_scenario(benchmarks):
-        columns = [_cells(figures) if figures else {} for figures in results]
+        columns = [_cells(metrics) if metrics else {} for metrics in results]
         labels = dict.fromkeys(label for column in columns for label in column)
         rows = [(label, *(column.get(label, "") for column in columns)) for label in labels]
         print_table((scenario, *(benchmark.name for benchmark in benchmarks)), [row for row in rows if any(row[1:])])
@@ -36,11 +36,11 @@ def print_benchmarks(benchmarks: Sequence[BenchmarkResult]) -> None:
 
 
 def differences(benchmarks: Sequence[BenchmarkResult]) -> Iterator[str]:
-    """What makes a comparison unfair."""
+    """Yield each difference between the runs that makes comparing them unfair."""
     if len({benchmark.slo for benchmark in benchmarks}) > 1:
-        yield "the latency targets differ"
+        yield "the SLOs differ"
     for scenario, results in _by_scenario(benchmarks):
-        if len(workloads := {figures.workload for figures in results if figures}) > 1:
+        if len(workloads := {metrics.workload for metrics in results if metrics}) > 1:
             yield f"{scenario} had different requests: {'; '.join(sorted(workloads))}"
 
 
@@ -48,11 +48,12 @@ def plot_benchmarks(benchmarks: Sequence[BenchmarkResult], path: Path) -> None:
     from matplotlib.figure import Figure
 
     panels = [
-        (f"{scenario}: {title}", [_read(figures, field) for figures in results])
+        (f"{scenario}: {title}", [_nested_field(metrics, field) for metrics in results])
         for scenario, results in _by_scenario(benchmarks)
-        for title, field in PANELS.get(scenario, (SECOND_TOKEN, GAP))
+        for title, field in PANELS.get(scenario, (SECOND_TOKEN, ITL))
     ]
-    rows, places = (len(panels) + 1) // 2, range(len(benchmarks))
+    rows = (len(panels) + 1) // 2
+    places = range(len(benchmarks))
     figure = Figure(figsize=(11, rows * (0.9 + 0.3 * len(benchmarks))), layout="constrained")
     for number, (title, values) in enumerate(panels, 1):
         axes = figure.add_subplot(rows, min(2, len(panels)), number)
@@ -66,52 +67,53 @@ def plot_benchmarks(benchmarks: Sequence[BenchmarkResult], path: Path) -> None:
     figure.savefig(path, dpi=110)
 
 
-def _read(value: Any, field: str) -> Any:
+def _nested_field(value: Any, field: str) -> Any:
     for name in field.split("."):
         value = value and getattr(value, name)
     return value
 
 
 def _by_scenario(benchmarks: Sequence[BenchmarkResult]) -> Iterator[tuple[str, list[ScenarioMetrics | None]]]:
-    by_name = [{figures.scenario: figures for figures in benchmark.results} for benchmark in benchmarks]
+    by_name = [{metrics.scenario: metrics for metrics in benchmark.results} for benchmark in benchmarks]
     for scenario in dict.fromkeys(name for results in by_name for name in results):
         yield scenario, [results.get(scenario) for results in by_name]
 
 
-def _cells(figures: ScenarioMetrics) -> dict[str, str]:
-    goodput, routed = figures.goodput, sum(figures.routes.values())
+def _cells(metrics: ScenarioMetrics) -> dict[str, str]:
+    routed = sum(metrics.routes.values())
 
     def cell(name: str) -> str:
-        if (value := getattr(figures, name)) is None:
+        if (value := getattr(metrics, name)) is None:
             return ""
-        text, of = (_percentiles(value), "p50 ") if isinstance(value, Percentiles) else (_number(value), "")
-        spread = figures.spread.get(name)
-        return f"{text} ({of}{_number(spread[0])} to {_number(spread[1])})" if spread else text
+        text = _format_percentiles(value) if isinstance(value, Percentiles) else _number(value)
+        label = "p50 " if isinstance(value, Percentiles) else ""
+        spread = metrics.spread.get(name)
+        return f"{text} ({label}{_number(spread[0])} to {_number(spread[1])})" if spread else text
 
     return {
-        "goodput, requests/s": _goodput(goodput) if goodput else "",
-        "first token, ms (p50 / p90 / p99)": cell("first_token_ms"),
-        "second token, ms": cell("second_token_ms"),
-        "time a token, ms": cell("token_time_ms"),
-        "gap, ms": cell("gap_ms"),
-        "longest gap, ms": cell("longest_gap_ms"),
+        "goodput, requests/s": _format_goodput(metrics.goodput) if metrics.goodput else "",
+        "TTFT, ms (p50 / p90 / p99)": cell("first_token_ms"),
+        "time to second token, ms": cell("second_token_ms"),
+        "TPOT, ms": cell("token_time_ms"),
+        "ITL, ms": cell("gap_ms"),
+        "longest ITL, ms": cell("longest_gap_ms"),
         "tokens/s": cell("tokens_per_s"),
         "requests/s": cell("requests_per_s"),
-        "within the targets": f"{figures.slo_share:.0%} of {figures.requests}",
-        "failed": str(sum(figures.errors.values()) or ""),
-        "prompt tokens cached": "" if figures.cached_share is None else f"{figures.cached_share:.0%}",
-        "routes": ", ".join(f"{route} {count / routed:.0%}" for route, count in figures.routes.items() if count),
-        "the client's use of a core": f"{figures.client_cores:.1%}",
+        "within the SLOs": f"{metrics.slo_share:.0%} of {metrics.requests}",
+        "failed": str(sum(metrics.errors.values()) or ""),
+        "prompt tokens cached": "" if metrics.cached_share is None else f"{metrics.cached_share:.0%}",
+        "routes": ", ".join(f"{route} {count / routed:.0%}" for route, count in metrics.routes.items() if count),
+        "the client's use of a core": f"{metrics.client_cores:.1%}",
     }
 
 
-def _goodput(goodput: Goodput) -> str:
-    rate = "at least " * goodput.at_least + _number(goodput.requests_per_s)
+def _format_goodput(goodput: Goodput) -> str:
+    rate = ("at least " if goodput.at_least else "") + _number(goodput.requests_per_s)
     failed = [trial.requests_per_s for trial in goodput.trials if not trial.passed]
     return f"{rate} ({_number(min(failed))} failed)" if failed else rate
 
 
-def _percentiles(ms: Percentiles) -> str:
+def _format_percentiles(ms: Percentiles) -> str:
     return " / ".join(map(_number, (ms.p50, ms.p90, ms.p99)))
 
 

@@ -1,4 +1,4 @@
-"""The highest request rate at which nine requests in ten meet the latency targets."""
+"""Searches for the goodput: the highest request rate at which 90% of requests meet the SLOs."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -10,8 +10,8 @@ from kvrelay.bench.load.latency import RequestResult, Slo
 from kvrelay.bench.load.workload import Request, poisson
 
 PRECISION = 1.1
-NEARLY_ALONE = 0.02
-"""Requests in flight, on average, below which a lower rate would not help."""
+MIN_IN_FLIGHT = 0.02
+"""With fewer requests than this in flight on average, they hardly overlap, so a lower rate would not help."""
 
 
 @dataclass(frozen=True)
@@ -26,16 +26,16 @@ class Trial:
 @dataclass(frozen=True)
 class Goodput:
     requests_per_s: float
-    """0 if the targets are missed even by requests that run alone."""
+    """This is 0 if even requests that run alone miss the SLOs."""
     at_least: bool
-    """The targets held with the requests arriving all but at once, so it takes more of them to find the limit."""
+    """This is true if the SLOs held with all requests arriving almost at once. Finding the limit takes more of them."""
     trials: tuple[Trial, ...]
 
 
 async def find_goodput(
     driver: Driver, requests: Sequence[Request], slo: Slo, per_s: float, seed: int, on_trial: Callable[[Trial], None]
 ) -> tuple[Goodput, Run]:
-    """Doubles or halves `per_s` until the limit is bracketed, then bisects. The run is the best that passed, if any."""
+    """Double or halve `per_s` until the limit is bracketed, then bisect. Also return the best passing, or last, run."""
     trials: list[Trial] = []
     low, high = 0.0, math.inf
     while high > low * PRECISION:
@@ -43,27 +43,35 @@ async def find_goodput(
         trials.append(trial)
         on_trial(trial)
         if trial.passed or not low:
-            shown = run
-        low, high = (per_s, high) if trial.passed else (low, per_s)
-        # Refusals say nothing of how long an answer takes, and may have ended the run before any came.
-        answered = [call.seconds for call in run.calls if call.error is None]
+            reported = run
+        if trial.passed:
+            low = per_s
+        else:
+            high = per_s
+        # Refusals say nothing about an answer's duration, and may have ended the run before any request finished.
+        answered = [result.seconds for result in run.results if result.error is None]
         in_flight = per_s * (mean(answered) if answered else slo.second_token_s)
-        if (not low and in_flight < NEARLY_ALONE) or (high == math.inf and in_flight > 2 * len(requests)):
+        if (not low and in_flight < MIN_IN_FLIGHT) or (high == math.inf and in_flight > 2 * len(requests)):
             break
-        per_s = per_s * 2 if high == math.inf else math.sqrt(low * high) if low else per_s / 2
-    return Goodput(low, high == math.inf, tuple(trials)), shown
+        if high == math.inf:
+            per_s *= 2
+        else:
+            per_s = math.sqrt(low * high) if low else per_s / 2
+    return Goodput(low, high == math.inf, tuple(trials)), reported
 
 
 async def _try_rate(
     driver: Driver, requests: Sequence[Request], slo: Slo, per_s: float, seed: int
 ) -> tuple[Trial, Run]:
-    missed, allowed = 0, len(requests) // 10
+    missed = 0
+    allowed = len(requests) // 10
 
-    def lost(call: RequestResult) -> bool:
+    def has_failed(result: RequestResult) -> bool:
         nonlocal missed
-        missed += not slo.met_by(call)
+        if not slo.met_by(result):
+            missed += 1
         return missed > allowed
 
-    run = await driver.replay(poisson(requests, per_s, seed), skip_idle=True, enough=lost)
-    await driver.warm_up()  # queues behind whatever the server has not yet dropped, and shows that it still lives
-    return Trial(per_s, len(run.calls) - missed, missed, missed <= allowed, run.error_counts), run
+    run = await driver.replay(poisson(requests, per_s, seed), skip_idle=True, should_stop=has_failed)
+    await driver.warm_up()  # This waits for the cancelled requests to drain, and checks that the server is alive.
+    return Trial(per_s, len(run.results) - missed, missed, missed <= allowed, run.error_counts), run

@@ -1,4 +1,4 @@
-"""What a benchmark found, as it is saved and compared."""
+"""The metrics of `kvrelay bench serve`. The dataclasses are its JSON, a stored format, so no field may be renamed."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,7 +14,7 @@ from kvrelay.bench.load.latency import RequestResult, Slo
 from kvrelay.errors import InvalidRequestError
 
 VERSION = 1
-SPREAD_FIGURES = (
+SPREAD_METRICS = (
     "first_token_ms",
     "second_token_ms",
     "token_time_ms",
@@ -34,19 +34,19 @@ class Percentiles:
 
 @dataclass(frozen=True, kw_only=True)
 class ScenarioMetrics:
-    """One scenario. Counts are over all of its rounds, and times and rates are the rounds' medians."""
+    """Counts are summed over the scenario's rounds. Times and rates are the medians of the rounds."""
 
     scenario: str
     workload: str
-    """Equal for two results only if they were given the same work."""
+    """Two results have the same value here only if they were given the same requests."""
     requests: int
     errors: dict[str, int]
-    first_token_ms: Percentiles | None
+    first_token_ms: Percentiles | None  # TTFT
     second_token_ms: Percentiles | None
-    token_time_ms: Percentiles | None
-    gap_ms: Percentiles | None
+    token_time_ms: Percentiles | None  # TPOT
+    gap_ms: Percentiles | None  # ITL
     longest_gap_ms: float | None = None
-    """A few stalls among many short gaps do not show in p99."""
+    """The longest ITL shows a few stalls among many short ITLs, which p99 hides."""
     tokens_per_s: float
     requests_per_s: float
     slo_share: float
@@ -55,7 +55,7 @@ class ScenarioMetrics:
     client_cores: float
     goodput: Goodput | None = None
     spread: dict[str, tuple[float, float]] = field(default_factory=dict)
-    """The lowest and highest round, where there were several: of each rate, and of each time's p50."""
+    """With several rounds, this holds the lowest and highest round's value of each rate and of each time's p50."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,26 +70,27 @@ class BenchmarkResult:
 def summarise(
     scenario: str, workload: str, rounds: Sequence[Run], slo: Slo, client_cores: float, goodput: Goodput | None = None
 ) -> ScenarioMetrics:
-    by_round = [_figures(scenario, workload, [run], slo, client_cores, goodput) for run in rounds]
+    by_round = [_metrics(scenario, workload, [run], slo, client_cores, goodput) for run in rounds]
     spread = {}
-    for name in SPREAD_FIGURES:
-        values = [getattr(figures, name) for figures in by_round]
+    for name in SPREAD_METRICS:
+        values = [getattr(metrics, name) for metrics in by_round]
         numbers = [value.p50 if isinstance(value, Percentiles) else value for value in values if value is not None]
         if len(numbers) > 1:
             spread[name] = (min(numbers), max(numbers))
-    return replace(_figures(scenario, workload, rounds, slo, client_cores, goodput), spread=spread)
+    return replace(_metrics(scenario, workload, rounds, slo, client_cores, goodput), spread=spread)
 
 
-def _figures(
+def _metrics(
     scenario: str, workload: str, rounds: Sequence[Run], slo: Slo, client_cores: float, goodput: Goodput | None
 ) -> ScenarioMetrics:
-    calls = [call for run in rounds for call in run.calls]
-    counted = [call for call in calls if call.cached_tokens is not None]
-    gaps_s = [_gaps_s(run) for run in rounds]
-    longest = [max(gaps) for gaps in gaps_s if gaps]
+    results = [result for run in rounds for result in run.results]
+    cached = [result.cached_tokens for result in results if result.cached_tokens is not None]
+    itls_s = [_itls_s(run) for run in rounds]
+    longest = [max(itls) for itls in itls_s if itls]
 
     def percentiles(seconds: Callable[[RequestResult], float | None]) -> Percentiles | None:
-        return _percentiles([[s for call in _answered(run) if (s := seconds(call)) is not None] for run in rounds])
+        by_round = [map(seconds, _answered(run)) for run in rounds]
+        return _percentiles([[value for value in values if value is not None] for values in by_round])
 
     def rate(amount: Callable[[RequestResult], int]) -> float:
         return median(sum(map(amount, _answered(run))) / run.seconds if run.seconds else 0.0 for run in rounds)
@@ -97,22 +98,18 @@ def _figures(
     return ScenarioMetrics(
         scenario=scenario,
         workload=workload,
-        requests=len(calls),
+        requests=len(results),
         errors=dict(Counter(error for run in rounds for error in run.errors).most_common()),
-        first_token_ms=percentiles(lambda call: call.first_token_s),
-        second_token_ms=percentiles(lambda call: call.second_token_s if call.tokens > 1 else None),
-        token_time_ms=percentiles(lambda call: call.token_time_s),
-        gap_ms=_percentiles(gaps_s),
+        first_token_ms=percentiles(lambda result: result.ttft_s),
+        second_token_ms=percentiles(lambda result: result.second_token_s if result.tokens > 1 else None),
+        token_time_ms=percentiles(lambda result: result.tpot_s),
+        gap_ms=_percentiles(itls_s),
         longest_gap_ms=1000 * median(longest) if longest else None,
-        tokens_per_s=rate(lambda call: call.tokens),
-        requests_per_s=rate(lambda call: 1),
-        slo_share=sum(map(slo.met_by, calls)) / len(calls),
-        cached_share=(
-            sum(call.cached_tokens or 0 for call in counted) / sum(call.request.prompt_tokens for call in calls)
-            if counted
-            else None
-        ),
-        routes=dict(Counter(call.report.route for call in calls if call.report).most_common()),
+        tokens_per_s=rate(lambda result: result.tokens),
+        requests_per_s=rate(lambda result: 1),
+        slo_share=sum(map(slo.met_by, results)) / len(results),
+        cached_share=sum(cached) / sum(result.request.prompt_tokens for result in results) if cached else None,
+        routes=dict(Counter(result.report.route for result in results if result.report).most_common()),
         client_cores=client_cores,
         goodput=goodput,
     )
@@ -129,13 +126,13 @@ def parse_benchmark(text: str, name: str) -> BenchmarkResult:
 
 
 def _answered(run: Run) -> list[RequestResult]:
-    return [call for call in run.calls if call.error is None]
+    return [result for result in run.results if result.error is None]
 
 
-def _gaps_s(run: Run) -> list[float]:
-    if run.stream_gaps_s is not None:
-        return run.stream_gaps_s
-    return [gap for call in _answered(run) for gap in call.gaps_s()]
+def _itls_s(run: Run) -> list[float]:
+    if run.stream_itls_s is not None:
+        return run.stream_itls_s
+    return [itl for result in _answered(run) for itl in result.itls_s()]
 
 
 def _percentiles(seconds_by_round: Sequence[Sequence[float]]) -> Percentiles | None:

@@ -1,4 +1,4 @@
-"""The servers that take the load: kvrelay over gRPC, or anything with OpenAI's completions route."""
+"""Clients for the server under test: kvrelay over gRPC, or any server with OpenAI's completions route."""
 
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
@@ -17,10 +17,9 @@ from kvrelay.results import Report, RouteOption
 
 
 class Progress(NamedTuple):
-    """What one message of a stream says."""
+    """Each message of a response stream is reduced to this."""
 
-    tokens: int
-    """Generated so far."""
+    tokens: int  # This counts all tokens generated so far.
     cached_tokens: int | None = None
     report: Report | None = None
 
@@ -33,7 +32,7 @@ class Target(Protocol):
     def max_model_len(self) -> int | None: ...
 
     def stream(self, prompt: list[int], output_tokens: int) -> AsyncGenerator[Progress, None]:
-        """A greedy answer of just that length. Every failure is a KvrelayError."""
+        """Stream a greedy answer of exactly `output_tokens`. Every failure raises a KvrelayError."""
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,9 @@ class OpenAiTarget:
         body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
         if self.route:
             body["kvrelay"] = {"route": self.route}
-        url, tokens, finished = f"{self.base_url}/completions", 0, False
+        url = f"{self.base_url}/completions"
+        tokens = 0
+        finished = False
         with _translated_errors(url):
             async with self.session.post(url, json=body, allow_redirects=False) as response:
                 await _check_status(url, response)
@@ -118,10 +119,11 @@ class OpenAiTarget:
 
 
 def _tokens_after(event: _Event, tokens: int) -> int:
-    """A server that does not count as it goes is taken to send a token an event."""
+    """Return the token count after this event. An event with no usage is assumed to carry one token."""
     if event.usage and event.usage.completion_tokens:
         return event.usage.completion_tokens
-    return tokens + any(choice.text or not choice.finish_reason for choice in event.choices or ())
+    has_token = any(choice.text or not choice.finish_reason for choice in event.choices or ())
+    return tokens + 1 if has_token else tokens
 
 
 @asynccontextmanager
@@ -140,7 +142,7 @@ async def openai_target(
         authorities = ssl.create_default_context(cafile=tls_ca)
     except OSError as error:
         raise invalid("--tls-ca", f"cannot load {tls_ca}: {error.strerror}") from None
-    # A kept connection can be closed by the server just as it is reused, which would count as its failure.
+    # The server may close a keep-alive connection just as it is reused, which would count as a failed request.
     connector = aiohttp.TCPConnector(limit=0, force_close=True, ssl=authorities)
     headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
     async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=aiohttp.ClientTimeout()) as session:
@@ -151,10 +153,10 @@ async def openai_target(
 def _base_url(url: str) -> str:
     try:
         parts = urlsplit(url)
-        fits = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
-        fits = False
-    if not fits or parts.query or parts.username:
+        valid = False
+    if not valid or parts.query or parts.username:
         raise invalid("--url", "should be like http://127.0.0.1:8000/v1, with any key in --api-key")
     path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
     return f"{parts.scheme}://{parts.netloc}{path or '/v1'}"
@@ -176,9 +178,9 @@ async def _find_model(session: aiohttp.ClientSession, url: str, name: str | None
 
 async def _check_status(url: str, response: aiohttp.ClientResponse) -> None:
     if response.status != 200:
-        said = " ".join((await response.text(errors="replace")).split())
+        body = " ".join((await response.text(errors="replace")).split())
         advice = "; a --url is sent only the key in --api-key" if response.status == 401 else ""
-        raise KvrelayError(f"{url} answered {response.status} {response.reason}: {said:.300}{advice}")
+        raise KvrelayError(f"{url} answered {response.status} {response.reason}: {body:.300}{advice}")
 
 
 @contextmanager

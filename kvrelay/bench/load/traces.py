@@ -19,7 +19,7 @@ from kvrelay.errors import InvalidRequestError
 LONGEST = 10**8
 HEADING_WITHIN_LINES = 20
 SKIPPED = re.compile(r'[\t,;"]*$|#(?!(N/A|[A-Z/0]+[!?]))')
-"""An empty row or a comment. A row that starts with a spreadsheet's error, such as #N/A, is no comment."""
+"""This matches an empty row or a comment, but not a row that starts with a spreadsheet's error, such as #N/A."""
 
 Lines = Iterator[tuple[int, str]]
 Count = Annotated[int, msgspec.Meta(ge=0, le=LONGEST)]
@@ -36,9 +36,9 @@ class _CsvFormat(NamedTuple):
     columns: tuple[str, str, str]
     """The columns hold the arrival time, the prompt's length and the answer's length."""
     has_dates: bool = False
-    """Otherwise an arrival is a number of seconds."""
+    """If this is false, an arrival time is a number of seconds."""
     lists_failures: bool = False
-    """Whether a row with no answer is a request that failed, and so made no work."""
+    """If this is true, a row with no output tokens is a failed request, which is skipped."""
 
 
 MOONCAKE = _JsonFormat("Mooncake", ticks_per_s=1000, block_tokens=512)
@@ -67,9 +67,9 @@ class _BadLineError(Exception):
 
 def parse_trace(text: str | Iterable[str], name: str, limit: int | None = None) -> list[Request]:
     """Return the first `limit` requests of a text, or of its lines, in order of arrival and with the first at 0 s."""
-    ended = io.StringIO(text) if isinstance(text, str) else text
-    unmarked = (line.removeprefix("\N{BOM}").strip(" \n") for line in ended)
-    lines = ((number, line) for number, line in enumerate(unmarked, 1) if not SKIPPED.match(line))
+    raw_lines = io.StringIO(text) if isinstance(text, str) else text
+    stripped = (line.removeprefix("\N{BOM}").strip(" \n") for line in raw_lines)
+    lines = ((number, line) for number, line in enumerate(stripped, 1) if not SKIPPED.match(line))
     if (first := next(lines, None)) is None:
         raise InvalidRequestError(f"{name} has no requests")
     if first[1].startswith("["):
@@ -94,11 +94,13 @@ def _json_requests(lines: Lines) -> Iterator[Request]:
         except (ValueError, RecursionError) as error:
             raise _BadLineError(number, str(error)) from None
         form = MOONCAKE if line.chat_id is None and line.parent_chat_id is None else BAILIAN
-        if form != (first_form := first_form or form):
+        first_form = first_form or form
+        if form != first_form:
             raise _BadLineError(number, f"is in {form.name}'s form, and the lines before it in {first_form.name}'s")
         if not math.isfinite(line.timestamp):
             raise _BadLineError(number, f"timestamp should be a finite number, not {line.timestamp}")
-        ids, blocks = line.hash_ids or (), math.ceil(line.input_length / form.block_tokens)
+        ids = line.hash_ids or ()
+        blocks = math.ceil(line.input_length / form.block_tokens)
         if len(ids) > blocks:
             problem = f"has {len(ids)} hash_ids, but {line.input_length} tokens make {blocks} of {form.name}'s blocks"
             raise _BadLineError(number, f"{problem} of {form.block_tokens}")
@@ -107,14 +109,14 @@ def _json_requests(lines: Lines) -> Iterator[Request]:
 
 def _csv_requests(lines: Lines) -> Iterator[Request]:
     form, delimiter, heading = _find_heading(lines)
-    places = [_names(heading).index(name) for name in _names(form.columns)]
+    indices = [_normalised(heading).index(name) for name in _normalised(form.columns)]
     for number, text in lines:
         cells = _cells(number, text, delimiter)
-        if cells == heading:  # It starts a file that was appended.
+        if cells == heading:  # A repeated heading starts another file that was appended to this one.
             continue
-        if len(cells) <= max(places) or any(cells[len(heading) :]):
+        if len(cells) <= max(indices) or any(cells[len(heading) :]):
             raise _BadLineError(number, f"has {len(cells)} cells under a heading of {len(heading)}")
-        when, prompt, output = (cells[place] for place in places)
+        when, prompt, output = (cells[index] for index in indices)
         request = Request(
             _count(number, form.columns[1], prompt),
             _count(number, form.columns[2], output),
@@ -129,13 +131,14 @@ def _find_heading(lines: Lines) -> tuple[_CsvFormat, str, list[str]]:
     first = next(lines)
     for number, text in islice(chain([first], lines), HEADING_WITHIN_LINES):
         for delimiter, form in product(",;\t|", CSV_FORMATS):
-            if set(_names(form.columns)) <= set(_names(cells := _cells(number, text, delimiter))):
+            cells = _cells(number, text, delimiter)
+            if set(_normalised(form.columns)) <= set(_normalised(cells)):
                 return form, delimiter, cells
     headings = ", ".join(f"{form.name}'s heading ({','.join(form.columns)})" for form in CSV_FORMATS)
     raise _BadLineError(first[0], f"should be {headings} or a request in JSON, not {first[1]!r:.80}")
 
 
-def _names(heading: Sequence[str]) -> list[str]:
+def _normalised(heading: Sequence[str]) -> list[str]:
     return [re.sub(r"[\s_]", "", cell).lower() for cell in heading]
 
 
@@ -147,7 +150,7 @@ def _cells(number: int, text: str, delimiter: str) -> list[str]:
 
 
 def _count(number: int, column: str, cell: str) -> int:
-    # Three places after a point may be thousands, so only one or two zeros pass as a fraction.
+    # In 1.000 the point may separate thousands, so only .0 and .00 are accepted as a fraction.
     if match := re.fullmatch(r"([0-9]{1,8})(\.00?)?", cell):
         return int(match[1])
     raise _BadLineError(number, f"{column} should be a whole number in digits alone, not {cell!r:.80}")
@@ -161,7 +164,7 @@ def _seconds(number: int, column: str, cell: str) -> float:
 
 def _date_s(number: int, cell: str) -> float:
     try:
-        if ":" in cell:  # a date alone would put the whole trace in one instant
+        if ":" in cell:  # A date without a time would make the whole trace arrive at once.
             when = datetime.fromisoformat(cell)
             return when.replace(tzinfo=when.tzinfo or UTC).timestamp()
     except ValueError:

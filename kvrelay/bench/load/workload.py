@@ -1,4 +1,4 @@
-"""Requests as lengths and arrival times, and prompts that share prefixes where they say so."""
+"""Describes requests by their lengths and arrival times, and generates random prompts for them."""
 
 import random
 import secrets
@@ -8,8 +8,8 @@ from itertools import accumulate
 
 import numpy as np
 
-VOCABULARY = 30_000
-"""Few models have a smaller one."""
+DEFAULT_VOCAB_SIZE = 30_000
+"""Few models have a smaller vocabulary than this."""
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,16 @@ class Request:
     output_tokens: int
     at_s: float = 0.0
     block_ids: tuple[int, ...] = ()
-    """Names the prompt's first blocks. Blocks of one name have the same tokens, and what follows them is unshared."""
+    """These identify the prompt's first blocks. Blocks with one id have the same tokens, and the rest is unique."""
     block_tokens: float = 0.0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.output_tokens
 
 
 def scaled(requests: Sequence[Request], length_scale: float, time_scale: float) -> list[Request]:
-    """Blocks shrink with the prompts, so the same share of each prompt is a shared prefix."""
+    """Scale lengths and arrival times. Blocks scale with the prompts, so the shared fraction of each is unchanged."""
     return [
         replace(
             request,
@@ -37,17 +41,17 @@ def scaled(requests: Sequence[Request], length_scale: float, time_scale: float) 
 
 
 def poisson(requests: Sequence[Request], per_s: float, seed: int) -> list[Request]:
-    """Random arrivals whose mean rate is exactly `per_s`. One seed gives the same pattern at every rate."""
+    """Assign Poisson arrivals whose mean rate is exactly `per_s`. A seed gives the same pattern at every rate."""
     draw = random.Random(seed)
     *times, end = accumulate((draw.expovariate(1) for _ in requests), initial=0.0)
     return [replace(request, at_s=at / end * len(times) / per_s) for request, at in zip(requests, times, strict=True)]
 
 
-class Prompts:
-    """Random tokens. No two instances share a prefix, so a server's cache never carries over from an earlier run."""
+class PromptGenerator:
+    """Each instance makes different random prompts, so a run never hits the prefix cache of an earlier run."""
 
-    def __init__(self, vocabulary: int) -> None:
-        self._ids = (vocabulary // 10, vocabulary)  # the lowest are special tokens and bytes
+    def __init__(self, vocab_size: int) -> None:
+        self._ids = (vocab_size // 10, vocab_size)  # The lowest ids are special tokens and bytes.
         self._salt = secrets.randbits(64)
 
     def make(self, request: Request) -> list[int]:
@@ -57,5 +61,5 @@ class Prompts:
             tokens += self._draw(block_id, end - len(tokens))
         return tokens + self._draw(secrets.randbits(64), request.prompt_tokens - len(tokens))
 
-    def _draw(self, name: int, count: int) -> list[int]:
-        return list(np.random.default_rng([self._salt, name % 2**64]).integers(*self._ids, size=count).tolist())
+    def _draw(self, block_id: int, count: int) -> list[int]:
+        return list(np.random.default_rng([self._salt, block_id % 2**64]).integers(*self._ids, size=count).tolist())
