@@ -1,1 +1,1 @@
-"""Where a request runs: pure functions over plain data."""
+"""The cost model, route choice and restore plans, as pure functions over plain data. Start at routes.py."""

@@ -6,15 +6,15 @@ from operator import mul
 from typing import NamedTuple, TypeVar
 
 CHUNK_TOKENS = 256
-"""The most prompt tokens in one step on a CPU."""
+"""A step on a CPU prefills at most this many tokens."""
 GPU_CHUNK_TOKENS = 2048
-"""A GPU takes as long to read the weights as to compute some hundreds of tokens."""
+"""Chunks are larger on a GPU, which takes as long to read the weights as to compute some hundreds of tokens."""
 PIECE_S = 0.04
 """The link time of one piece: long enough to amortize a message's overhead, short enough to notice a change of rate."""
 
 
 class StepWork(NamedTuple):
-    """The amounts that ComputeCosts puts prices on, in its order."""
+    """The amounts of work in one step, in the order of their prices in `ComputeCosts`."""
 
     steps: float = 0
     tokens: float = 0
@@ -25,44 +25,49 @@ class StepWork(NamedTuple):
 
 
 class ComputeCosts(NamedTuple):
+    """A worker's prices: the seconds that each unit of work adds to a step."""
+
     step_s: float
-    """One pass over the weights."""
+    """Every step pays this for its pass over the weights."""
     token_s: float
-    """A prompt token's linear layers."""
+    """Each prompt token pays this for the linear layers."""
     pair_s: float
-    """A prompt token's attention to one earlier token."""
+    """Each prompt token pays this for each earlier token that it attends to."""
     stream_s: float
-    """One more stream in a decode step."""
+    """Each stream (a sequence that is decoding) pays this."""
     context_s: float
-    """A stream's attention to one earlier token."""
+    """Each stream pays this for each earlier token that it attends to."""
     project_s: float
-    """Rebuilding one token's keys and values from hidden states, in every layer."""
+    """Projecting one token's hidden states to KV cache, in all layers, takes this long."""
     chunk_tokens: int = CHUNK_TOKENS
-    """The most prompt tokens in one step. It is the one field that is no price."""
+    """A step prefills at most this many tokens. This is the only field that is not a price."""
 
     def prefill_s(self, start: int, end: int) -> float:
-        """Computing these positions with nothing else to do."""
+        """Return the time to prefill these positions on an idle worker."""
         tokens = end - start
         return -(-tokens // self.chunk_tokens) * self.step_s + tokens * (self.token_s + self.pair_s * (start + end) / 2)
 
     def relative_cost(self, tokens: int) -> float:
-        """Of a prompt's average token, beside its first."""
+        """Return the cost of a prompt's average token, as a multiple of the cost of its first."""
         return 1 + self.pair_s / self.token_s * tokens / 2
 
     def decode_s(self, streams: int, context_tokens: int) -> float:
-        """One step for `streams` whose contexts add up to `context_tokens`."""
+        """Return the time of one decode step for `streams` whose contexts add up to `context_tokens`."""
         return self.step_s + streams * self.stream_s + context_tokens * self.context_s
 
 
 class LinkCosts(NamedTuple):
+    """The prices of a link or a cache tier: its latency, and its time for each byte."""
+
     message_s: float
     byte_s: float
     receiving_byte_s: float = 0.0
-    """What each byte takes from the receiver's computing."""
+    """Each byte takes this much of the receiver's processor time."""
     kv_share: float = 1.0
-    """The part of K and V that the busiest rank sends or receives. It passes 1 where one rank sends several copies."""
+    """The busiest rank sends or receives this share of the KV cache. It is over 1 if a rank sends several copies."""
 
     def receiving_share(self) -> float:
+        """Return the share of the receiver's processor that the link takes while it is busy."""
         return min(1.0, self.receiving_byte_s / self.byte_s)
 
 
@@ -70,33 +75,38 @@ UNMEASURED_LINK = LinkCosts(message_s=1e-3, byte_s=1e-9)
 
 
 class Compression(NamedTuple):
-    """What the lossless encoding makes of a model's state: its size, and both ends' time for a byte of it."""
+    """The lossless codec's size ratio on a model's KV cache, and its time to encode and decode one byte."""
 
     ratio: float
     byte_s: float
 
     def pays(self, link: LinkCosts, streams: int) -> bool:
-        """Its time counts twice: as a wait, and as time that projecting and recomputing could have had."""
+        """Return whether compressing saves more time than it costs.
+
+        The codec's time counts twice: as a wait, and as time taken from projecting and recomputing. The
+        receiver's half of it also stalls each of its streams.
+        """
         return link.byte_s * (1 - self.ratio) > self.byte_s * (2 + streams / 2)
 
 
 @dataclass(frozen=True)
 class StateSizes:
-    """Bytes a token, in all layers together."""
+    """The bytes of one token's KV cache and of its hidden states, over all layers."""
 
     kv: int
     hidden: int
-    """Without the first layer's, which is the token's embedding."""
+    """This leaves out the first layer's hidden state, which is the token's embedding."""
     value_bytes: int
     compression: Compression
     snapshot: int = 0
-    """The bytes of a sequence's state that does not grow. Where there is any, state moves whole or not at all."""
+    """A sequence has this many bytes of fixed-size state. If it has any, its state moves whole or not at all."""
 
     @property
     def hidden_is_smaller(self) -> bool:
         return 0 < self.hidden < self.kv
 
     def wire_ratio(self, lossy: bool, link: LinkCosts, streams: int) -> float:
+        """Return the encoded size as a share of the raw size."""
         if lossy and self.value_bytes > 1:
             return (1 + 2 / 64) / self.value_bytes  # a byte a value, and a 2-byte scale for each 64
         return self.compression.ratio if self.compression.pays(link, streams) else 1.0
@@ -106,10 +116,10 @@ Costs = TypeVar("Costs", ComputeCosts, LinkCosts)
 
 
 def corrected(costs: Costs, amounts: Sequence[float], took_s: float, memory_s: float) -> Costs:
-    """The prices after one more measurement.
+    """Return the prices, corrected by one more measurement.
 
-    Each price takes the blame for the error in proportion to its part in the prediction. A measurement counts
-    for more the longer it is, so the model forgets after about `memory_s` of work. One freak, such as a
+    The error is divided among the prices in proportion to their parts in the prediction. A longer measurement
+    counts for more, so the model forgets after about `memory_s` of work. One outlier, such as a
     paused process, moves a price by a bounded factor.
     """
     parts = list(map(mul, costs, amounts))

@@ -1,4 +1,4 @@
-"""A worker's prices over minutes of work, for planning. Those that the scheduler uses follow the last second."""
+"""Fits a worker's prices to minutes of steps, for `kvrelay plan`. The router's own prices follow the last second."""
 
 import numpy as np
 
@@ -6,17 +6,19 @@ from kvrelay.routing.costs import ComputeCosts, StepWork
 
 MEMORY_S = 300.0
 PRIOR_S = 0.2
-"""The present prices count for as much as this long a measurement."""
+"""The current prices are a prior with the weight of this many seconds of steps."""
 FREAK = 4
+"""A step's time is capped at this multiple of its prediction, so that an outlier barely counts."""
 LEAST_SHARE = 0.05
+"""A fitted price is at least this share of the current one, so that noise cannot make it negative."""
 PRICES = len(StepWork._fields)
 
 
 class PriceFit:
-    """Least squares over every step, with a step's variance taken to grow with its length."""
+    """A weighted least-squares fit over every step, which assumes that a step's variance grows with its length."""
 
     def __init__(self) -> None:
-        self._moments = np.zeros((PRICES + 1, PRICES + 1))  # of the amounts and the time
+        self._moments = np.zeros((PRICES + 1, PRICES + 1))  # second moments of the amounts and the time
 
     def add(self, work: StepWork, predicted_s: float, took_s: float) -> None:
         row = np.array([*work, min(took_s, FREAK * predicted_s)], float)
@@ -24,16 +26,19 @@ class PriceFit:
         self._moments += np.outer(row, row / predicted_s)
 
     def prices(self, present: ComputeCosts) -> ComputeCosts:
-        """A present price stands where the steps say nothing of it, and decides where they cannot tell two apart."""
+        """Return the fitted prices. `present` settles those that the steps do not use or cannot tell apart."""
         prices, moments = np.array(present[:PRICES]), self._moments
-        least, free = LEAST_SHARE * prices, moments.diagonal()[:PRICES] > 0
-        pull = moments.diagonal()[:PRICES] * PRIOR_S / max(moments[PRICES, PRICES], PRIOR_S)
-        normal, target = moments[:PRICES, :PRICES] + np.diag(pull), moments[:PRICES, PRICES] + pull * prices
+        least = LEAST_SHARE * prices
+        free = moments.diagonal()[:PRICES] > 0
+        prior = moments.diagonal()[:PRICES] * PRIOR_S / max(moments[PRICES, PRICES], PRIOR_S)
+        normal = moments[:PRICES, :PRICES] + np.diag(prior)
+        target = moments[:PRICES, PRICES] + prior * prices
         while free.any():
             rest = target[free] - normal[np.ix_(free, ~free)] @ prices[~free]
             prices[free] = np.linalg.solve(normal[np.ix_(free, free)], rest)
             lowest = (prices / least).argmin()
             if prices[lowest] >= least[lowest]:
                 break
-            prices[lowest], free[lowest] = least[lowest], False  # noise must not make a price negative
+            prices[lowest] = least[lowest]
+            free[lowest] = False
         return ComputeCosts._make([*prices.tolist(), *present[PRICES:]])

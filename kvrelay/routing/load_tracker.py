@@ -16,7 +16,7 @@ FIRST_GUESS_OUTPUT_TOKENS = 256
 
 
 class Backlog:
-    """Predicted seconds of work that one resource does in order."""
+    """The predicted work that is queued for one resource, which serves jobs in order."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -37,10 +37,11 @@ class Backlog:
 
     @property
     def seconds(self) -> float:
-        """A job that overruns does not shorten those behind it."""
+        """The work that is left. A job that overruns its prediction does not shorten those behind it."""
         if not self._jobs:
             return 0.0
-        return sum(self._jobs.values()) - min(self._clock() - self._first_began_at, next(iter(self._jobs.values())))
+        first_s = next(iter(self._jobs.values()))
+        return sum(self._jobs.values()) - min(self._clock() - self._first_began_at, first_s)
 
 
 @dataclass(slots=True)
@@ -52,16 +53,16 @@ class _Entry:
 
 
 class LoadTracker:
-    """For one worker. A job counts from `assign` until `forget`."""
+    """Tracks one worker's load. A job counts from `assign` until `forget`."""
 
     def __init__(self, clock: Clock, pool_tokens: int, block_tokens: int = BLOCK_TOKENS) -> None:
         self.reported = WorkerLoad()
         self.prompts = Backlog(clock)
         self.yielding_prompts = Backlog(clock)
-        """Those that let others go first."""
+        """These prompts let others go first, so they delay only another prompt that yields."""
         self.sending, self.receiving = Backlog(clock), Backlog(clock)
         self.answer_tokens = 0
-        """What the jobs that it decodes have generated so far. Whoever sees the tokens keeps this."""
+        """The worker's decoding jobs have generated this many tokens. The code that receives them updates this."""
         self._entries: dict[str, _Entry] = {}
         self._prompt_blocks = PromptSet()
         self._block_tokens = block_tokens
@@ -73,19 +74,21 @@ class LoadTracker:
         return self.reported.slots - self.reported.other_jobs - len(self._entries)
 
     def assign(self, job: str, tokens: int, keys: list[bytes], *, computes: bool, decodes: bool) -> None:
-        # One that is computed here will be streaming before any later prompt starts.
+        # A job that prefills and decodes here will be streaming before any later prompt starts.
         self._entries[job] = entry = _Entry(tokens, keys, decodes, streaming=decodes and computes)
         self._prompt_blocks.add(keys)
         self._count(entry, 1)
 
     def expect(self, job: str, seconds: float, yields: bool) -> None:
+        """Add a job's predicted computing to the worker's backlog."""
         (self.yielding_prompts if yields else self.prompts).add(job, seconds)
 
     def begin(self, job: str) -> None:
-        """It has had its first token from this worker."""
+        """Record that this worker has produced its first token for the job."""
         entry = self._entries[job]
-        self._streams += entry.decodes - entry.streaming
-        entry.streaming = entry.decodes
+        if entry.decodes and not entry.streaming:
+            entry.streaming = True
+            self._streams += 1
         self.prompts.remove(job)
         self.yielding_prompts.remove(job)
 
@@ -120,12 +123,13 @@ class LoadTracker:
         self._free_tokens -= sign * entry.tokens
         if entry.decodes:
             self._decoding += sign
-            self._streams += sign * entry.streaming
             self._context_tokens += sign * entry.tokens
+        if entry.streaming:
+            self._streams += sign
 
 
 class LinkLoad(NamedTuple):
-    """From one worker to another. All that the first sends shares its link, as does all that the second receives."""
+    """The transfers that one from `source` to `receiver` queues behind: all from the first, and all to the second."""
 
     source: LoadTracker
     receiver: LoadTracker
@@ -144,14 +148,14 @@ class LinkLoad(NamedTuple):
 
 
 class AnswerLengths:
-    """Most answers end well before their limit, and earlier ones are the best guide to when."""
+    """Predicts an answer's length by a moving average, since most answers end well before `max_tokens`."""
 
     def __init__(self) -> None:
-        self._usual: float = FIRST_GUESS_OUTPUT_TOKENS
+        self._mean: float = FIRST_GUESS_OUTPUT_TOKENS
 
     @property
     def expected(self) -> int:
-        return round(self._usual) + 1
+        return round(self._mean) + 1
 
     def note(self, output_tokens: int) -> None:
-        self._usual += (output_tokens - self._usual) / 8
+        self._mean += (output_tokens - self._mean) / 8

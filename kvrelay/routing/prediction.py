@@ -1,8 +1,15 @@
-"""Predicts what a route would take, in seconds."""
+"""Predicts what a candidate would take, in seconds: its TTFT, its TPOT and the delay to other requests.
 
+Nothing here is weighted, so each figure can be checked against a measurement. The weights are in score.py.
+"""
+
+from math import ceil
 from typing import NamedTuple
 
-from kvrelay.routing.restore import RestorePlan
+from kvrelay.results import Route
+from kvrelay.routing.chunks import chunk_within
+from kvrelay.routing.restore import RestoreInputs, RestorePlan, plan_restore
+from kvrelay.routing.views import ClusterView, LinkView, RoutingRequest, TierHit, WorkerView
 
 COPY_RESERVE_TIMEOUT_S = 1.0
 
@@ -20,3 +27,240 @@ class PrefixCopy(NamedTuple):
     def reserve_timeout_s(self) -> float:
         """Both workers must reserve blocks within this time, since each holds its own while it waits for the other."""
         return COPY_RESERVE_TIMEOUT_S + 2 * self.loading_s
+
+
+class Prefill(NamedTuple):
+    """The prediction for a request on one worker, up to its first token."""
+
+    worker: WorkerView
+    queue_s: float
+    compute_s: float
+    alone_s: float
+    """The prefill would take this long if the worker had no streams."""
+    delay_s: float
+    """The worker's streams are stalled for this long in total."""
+    restore_compute_s: float = 0.0
+    """The worker computes for this long to restore a prefix from a lower tier or from another worker."""
+    restore_delay_s: float = 0.0
+    """That computing stalls the worker's streams for this long in total."""
+    copy: PrefixCopy | None = None
+    tier_hit: TierHit | None = None
+
+    @property
+    def ttft_s(self) -> float:
+        return self.queue_s + self.compute_s
+
+
+class Decode(NamedTuple):
+    """The prediction for a request's decode steps on one worker."""
+
+    worker: WorkerView
+    step_s: float
+    total_s: float
+    delay_s: float
+    """The request lengthens every step, which delays the worker's other streams by this much in total."""
+
+
+class Candidate(NamedTuple):
+    route: Route
+    prefill: Prefill
+    decode: Decode
+    alternative: Decode | None = None
+    """On the route `stay`, this is the best decode worker with a free slot, if there is one."""
+
+
+class Stay(NamedTuple):
+    """The prediction of what later prompts lose when a request decodes on a prefill worker."""
+
+    lost_step_s: float
+    """A TPOT SLO makes their chunks smaller, which wastes this much of each step."""
+    lost_s: float
+    alternative: Decode
+
+
+class Prediction(NamedTuple):
+    prefill: Prefill
+    """This holds the TTFT."""
+    decode: Decode
+    tpot_s: float
+    """The mean includes `restore_s`. It is 0 for an answer of one token."""
+    hand_off: RestorePlan | None = None
+    restore_s: float = 0.0
+    """After its first token, the request waits this long for the hand-off to finish."""
+    restore_delay_s: float = 0.0
+    """The hand-off's computing stalls the decode worker's streams for this long in total."""
+    stay: Stay | None = None
+
+
+class Predictor:
+    """Makes the predictions for one request on one view of the cluster."""
+
+    def __init__(self, request: RoutingRequest, cluster: ClusterView) -> None:
+        self._request = request
+        self._cluster = cluster
+        self._decode_steps = request.output_tokens - 1
+
+    def predict(self, candidate: Candidate) -> Prediction:
+        route, prefill, decode, alternative = candidate
+        # An answer of one token needs no hand-off. One is still priced unless the caller forced the route, so
+        # that the router sends such a request by `stay`, which reserves nothing on a decode worker.
+        if route == "remote" and (self._decode_steps > 0 or not self._request.route):
+            return self._with_hand_off(prefill, decode)
+        stay = self._stay(prefill.worker, alternative) if alternative else None
+        return Prediction(prefill, decode, self._tpot_s(decode.step_s, 0.0), stay=stay)
+
+    def decode(self, worker: WorkerView) -> Decode:
+        compute, tokens, steps = worker.compute, self._request.prompt_tokens, self._decode_steps
+        step_s = compute.decode_s(worker.decoding + 1, worker.context_tokens + tokens)
+        added_s = compute.stream_s + tokens * compute.context_s
+        return Decode(worker, step_s, steps * step_s, steps * worker.decoding * added_s)
+
+    def prefill(self, worker: WorkerView, start: int) -> Prefill:
+        """Predict a chunked prefill on a worker whose pool holds the first `start` tokens."""
+        end, compute = self._request.prompt_tokens, worker.compute
+        queue_s = max(worker.backlog_s, self.admission_wait_s(worker))
+        alone_s = compute.prefill_s(start, end)
+        if not worker.streams:
+            return Prefill(worker, queue_s, alone_s, alone_s, 0.0)
+        # Each chunk joins a decode step, so the streams do not wait for an extra pass over the weights.
+        stall_s = alone_s - ceil((end - start) / compute.chunk_tokens) * compute.step_s
+        tpot_slo_s = self._cluster.slos.tpot_s
+        chunk = chunk_within(tpot_slo_s, compute, worker.streams, worker.context_tokens, (start + end) // 2)
+        compute_s = stall_s + ceil((end - start) / chunk) * compute.decode_s(worker.streams, worker.context_tokens)
+        return Prefill(worker, queue_s, compute_s, alone_s, worker.streams * stall_s)
+
+    def prefill_after_load(self, worker: WorkerView, hit: TierHit) -> Prefill:
+        """Predict a prefill that first loads a prefix from one of the worker's lower tiers."""
+        return self._prefill_after(self._load_plan(worker, hit), worker, hit.tokens, worker.streams, tier_hit=hit)
+
+    def prefill_after_copy(self, worker: WorkerView, source: str, tokens: int, hit: TierHit | None) -> Prefill | None:
+        """Predict a prefill that first copies a prefix, or return None if recomputing all of that is better.
+
+        `hit` is given if the source must first load the prefix from a lower tier.
+        """
+        loading_s = 0.0
+        if hit:
+            # A source that takes no requests has no view, so it is assumed to be like the receiver.
+            view = next((other for other in self._cluster.workers if other.id == source), None)
+            loading_s = self._load_plan(view or worker._replace(id=source), hit).seconds
+        link = self._cluster.link(source, worker.id)
+        plan = self._transfer_plan(link, worker, tokens, begins_s=loading_s, ready_s=loading_s, lossy=False)
+        if not plan.link_s:
+            return None
+        copy = PrefixCopy(source, tokens, plan, loading_s)
+        return self._prefill_after(plan, worker, tokens, worker.decoding, copy=copy)
+
+    def rough_restore_s(self, prefill: Prefill, receiver: WorkerView) -> float:
+        """Estimate a hand-off's `restore_s` without a plan, as if all that the receiver lacks were sent as KV cache."""
+        link = self._cluster.link(prefill.worker.id, receiver.id)
+        missing = self._request.prompt_tokens - self._request.cached_tokens.get(receiver.id, 0)
+        sending_s = missing * self._cluster.sizes.kv * link.costs.kv_share * link.costs.byte_s
+        arrived_s = max(link.backlog_s, prefill.queue_s) + sending_s
+        return max(0.0, arrived_s - prefill.queue_s - prefill.compute_s)
+
+    def admission_wait_s(self, worker: WorkerView) -> float:
+        """Return the wait for a slot and blocks, which come free as streams end.
+
+        The worker reports when its first stream will end. The others are assumed to be as long as this request.
+        """
+        missing_tokens = self._request.prompt_tokens - worker.free_tokens
+        missing_slots = 1 - worker.free_slots
+        if missing_tokens <= 0 and missing_slots <= 0:
+            return 0.0
+        share_to_end = max(missing_tokens / max(worker.held_tokens, 1), missing_slots / max(worker.decoding, 1))
+        step_s = worker.compute.decode_s(worker.decoding, worker.context_tokens)
+        all_end_s = worker.backlog_s + self._request.output_tokens * step_s
+        return max(all_end_s * min(1.0, share_to_end), worker.first_end_steps * step_s)
+
+    def _with_hand_off(self, prefill: Prefill, decode: Decode) -> Prediction:
+        request, receiver = self._request, decode.worker
+        # The decode worker reserves its blocks before the prefill worker is sent the request.
+        if reserving_s := self.admission_wait_s(receiver):
+            prefill = prefill._replace(queue_s=prefill.queue_s + reserving_s)
+        link, ttft_s = self._cluster.link(prefill.worker.id, receiver.id), prefill.ttft_s
+        plan = self._transfer_plan(link, receiver, request.prompt_tokens, prefill.queue_s, ttft_s, request.lossy)
+        # The transfer overlaps the prefill, except for its last payload and the message with the first token.
+        restore_s = plan.seconds - ttft_s + link.costs.message_s
+        step_s, tpot_slo_s = decode.step_s, self._cluster.slos.tpot_s
+        outlasts_prefill = plan.link_s + plan.processor_s > prefill.alone_s
+        if tpot_slo_s and outlasts_prefill and receiver.backlog_s + plan.processor_s > tpot_slo_s:
+            # Prompts and restores fill the receiver's steps up to the SLO, so a stream that is late never catches up.
+            step_s = max(step_s, tpot_slo_s)
+        delay_s = receiver.decoding * plan.processor_s
+        return Prediction(prefill, decode, self._tpot_s(step_s, restore_s), plan, restore_s, delay_s)
+
+    def _tpot_s(self, step_s: float, restore_s: float) -> float:
+        return step_s + restore_s / self._decode_steps if self._decode_steps > 0 else 0.0
+
+    def _stay(self, worker: WorkerView, alternative: Decode) -> Stay:
+        compute, tokens, sizes = worker.compute, self._request.prompt_tokens, self._cluster.sizes
+        link = self._cluster.link(worker.id, alternative.worker.id).costs
+        sending_s = (tokens * sizes.kv * link.kv_share + sizes.snapshot) * link.byte_s
+        if sending_s >= compute.prefill_s(0, tokens):
+            return Stay(0.0, 0.0, alternative)  # the link limits this worker's throughput, so slower prefills are free
+        tpot_slo_s = self._cluster.slos.tpot_s
+        chunk = chunk_within(tpot_slo_s, compute, worker.decoding + 1, worker.context_tokens + tokens, tokens // 2)
+        lost_step_s = compute.step_s * (1 - chunk / compute.chunk_tokens)
+        return Stay(lost_step_s, lost_step_s * self._decode_steps, alternative)
+
+    def _prefill_after(
+        self,
+        plan: RestorePlan,
+        worker: WorkerView,
+        start: int,
+        streams: int,
+        copy: PrefixCopy | None = None,
+        tier_hit: TierHit | None = None,
+    ) -> Prefill:
+        rest = self.prefill(worker, start)
+        queue_s = max(rest.queue_s + plan.processor_s, plan.seconds)
+        restore_delay_s = streams * plan.processor_s
+        return Prefill(
+            worker,
+            queue_s,
+            rest.compute_s,
+            rest.alone_s,
+            rest.delay_s,
+            plan.processor_s,
+            restore_delay_s,
+            copy,
+            tier_hit,
+        )
+
+    def _load_plan(self, worker: WorkerView, hit: TierHit) -> RestorePlan:
+        sizes, start = self._cluster.sizes, self._request.cached_tokens.get(worker.id, 0)
+        inputs = RestoreInputs(
+            start=start,
+            tokens=hit.tokens - start,
+            compute=worker.compute,
+            kv_token_s=sizes.kv * hit.costs.byte_s,
+            hidden_token_s=sizes.hidden * hit.costs.byte_s,
+            processor_wait_s=worker.backlog_s,
+            streams=worker.streams,
+            receiving_share=hit.costs.receiving_share(),
+        )
+        hidden_share = 1.0 if sizes.hidden_is_smaller else 0.0
+        return plan_restore(inputs.as_stored(hidden_share), self._request.restore_method)
+
+    def _transfer_plan(
+        self, link: LinkView, receiver: WorkerView, end: int, begins_s: float, ready_s: float, lossy: bool
+    ) -> RestorePlan:
+        """Plan a restore up to `end`. Its source can start sending at `begins_s` and has it all at `ready_s`."""
+        request, sizes = self._request, self._cluster.sizes
+        start = request.cached_tokens.get(receiver.id, 0)
+        byte_s = link.costs.byte_s * sizes.wire_ratio(lossy, link.costs, receiver.streams)
+        inputs = RestoreInputs(
+            start=start,
+            tokens=end - start,
+            compute=receiver.compute,
+            kv_token_s=sizes.kv * link.costs.kv_share * byte_s,
+            hidden_token_s=sizes.hidden * byte_s,
+            hidden_tokens=end - start if sizes.hidden_is_smaller or request.restore_method == "hidden" else 0,
+            link_wait_s=max(link.backlog_s, begins_s) + link.costs.message_s,
+            processor_wait_s=max(receiver.backlog_s, ready_s if sizes.snapshot else begins_s),
+            source_wait_s=ready_s,
+            streams=receiver.decoding,  # earlier hand-offs will be streaming by the time that this one restores
+            receiving_share=link.costs.receiving_share(),
+            snapshot_s=sizes.snapshot * link.costs.byte_s,
+        )
+        return plan_restore(inputs, request.restore_method)

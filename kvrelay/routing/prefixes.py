@@ -1,4 +1,4 @@
-"""Which workers hold which prefixes, as far as a gateway has heard."""
+"""Tracks which workers hold which prefixes, and how much of their prompts requests share."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
@@ -13,11 +13,14 @@ SWEPT_PER_UPDATE = 4096
 
 
 class PrefixIndex:
-    """For one level. It is only a guide to placement: a worker looks in its own pool when the job arrives."""
+    """Maps block keys to the workers that hold them at one cache level.
+
+    It only guides routing and may be stale: a worker looks in its own cache when the job arrives.
+    """
 
     def __init__(self, block_tokens: int = BLOCK_TOKENS) -> None:
         self._block_tokens = block_tokens
-        self._holders: dict[bytes, int] = {}  # a bit for each worker
+        self._holders: dict[bytes, int] = {}  # each value is a bit mask of workers
         self._bits: dict[str, int] = {}
         self._workers: dict[int, str] = {}  # by bit
         self._live = 0
@@ -51,16 +54,17 @@ class PrefixIndex:
             self._unswept = list(self._holders)
 
     def longest(self, keys: Sequence[bytes]) -> int:
-        """The most blocks of this prompt that any worker has."""
+        """Return the most blocks of this prompt that any worker has."""
         return bisect_left(keys, True, key=lambda key: not self._holders.get(key, 0) & self._live)
 
     def cached_tokens(self, keys: Sequence[bytes]) -> dict[str, int]:
-        """For each worker that has any of this prompt, how much.
+        """Return how many tokens of this prompt each worker has, leaving out workers that have none.
 
-        Pools evict a prefix from its end, so the holders only dwindle along it, and bisecting finds where.
+        Pools evict a prefix from its end, so a block's holders also hold the blocks before it. That allows bisection.
         """
-        holders, found = self._holders, {}
-        # Each stretch has the workers that hold its first block and not the one beyond it.
+        holders = self._holders
+        found = {}
+        # A stretch is (first, beyond, workers): those workers hold block `first`, but not block `beyond`.
         at_start = holders.get(keys[0], 0) & self._live if keys else 0
         stretches = [(0, len(keys), at_start)] if at_start else []
         while stretches:
@@ -81,15 +85,20 @@ class PrefixIndex:
         return found
 
     def last_held(self, worker: str, keys: Sequence[bytes], tokens: int) -> int:
-        """The most of these first `tokens` that end in a key of the worker's. It is for keys that form no chain."""
-        bit, ends = self._bits.get(worker, 0), range(tokens // self._block_tokens, 0, -1)
+        """Return the length of the longest prefix, up to `tokens`, whose last key the worker holds.
+
+        This serves snapshots: a worker that holds one need not hold those of earlier blocks.
+        """
+        bit = self._bits.get(worker, 0)
+        ends = range(tokens // self._block_tokens, 0, -1)
         return self._block_tokens * next((end for end in ends if self._holders.get(keys[end - 1], 0) & bit), 0)
 
     def _new_bit(self, worker: str) -> int:
         bit = 1
         while bit & (self._live | self._dropped):
             bit <<= 1
-        self._bits[worker], self._workers[bit] = bit, worker
+        self._bits[worker] = bit
+        self._workers[bit] = worker
         self._live |= bit
         return bit
 
@@ -99,7 +108,7 @@ class PrefixIndex:
 
 
 class _Chain:
-    """Sorts as its list of keys would, but finds the first difference by bisecting, since a prefix may be long."""
+    """A prompt's keys. It sorts as their list would, but bisects for the first difference, since prefixes are long."""
 
     __slots__ = ("keys",)
 
@@ -138,9 +147,10 @@ class PromptSet:
 def worth_following(
     keys: Sequence[bytes], pooled: int, leader_keys: Sequence[bytes], leader_pooled: int, patient: bool = False
 ) -> bool:
-    """Whether to wait for a prompt under way. Each `pooled` is the most blocks of its prompt that any pool had.
+    """Return whether a request should wait for an in-flight prefill (`leader_keys`) and then reuse its KV cache.
 
-    A patient request waits for any block that it shares. Others wait only if the leader does little else.
+    `pooled` and `leader_pooled` are the most blocks of each prompt that any pool had. A patient request waits if it
+    shares any uncached block. Others wait only if they share three quarters of what the other is computing.
     """
     block = pooled if patient else max(pooled, (leader_pooled + 3 * len(leader_keys)) // 4)
     return block < len(keys) and block < len(leader_keys) and keys[block] == leader_keys[block]

@@ -1,4 +1,4 @@
-"""What the scheduler is told: of the cluster, of the operator's targets, and of a request."""
+"""The router's inputs: views of the workers and links, the SLOs, and the request."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,9 +7,6 @@ from typing import NamedTuple
 from kvrelay.results import RestoreMethod, Role, Route, TierName
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
-
-QUEUEING = 3
-"""What delays a first token also delays the prompts that queue behind it, so under targets it counts this much more."""
 
 
 class WorkerLoad(NamedTuple):
@@ -29,15 +26,17 @@ class WorkerLoad(NamedTuple):
 
 
 class WorkerView(NamedTuple):
+    """A worker as one new request would find it."""
+
     id: str
     role: Role
     compute: ComputeCosts
     backlog_s: float = 0.0
-    """Prompt work that it has yet to do."""
+    """The worker has this much computing queued, for prefills and restores."""
     streams: int = 0
-    """Those that a new prompt would stall."""
+    """A new prompt would stall this many decoding requests."""
     decoding: int = 0
-    """Those, and the ones whose prompts are still being computed elsewhere."""
+    """This counts `streams`, and also the requests that will decode here once they are handed off."""
     context_tokens: int = 0
     free_tokens: int = 1 << 60
     """The pool has room for this much of the prompt, counting a prefix that it shares with jobs there."""
@@ -46,6 +45,19 @@ class WorkerView(NamedTuple):
     shared_tokens: int = 0
     """These tokens of the worker's jobs take no room, because they are in blocks that another job holds."""
     first_end_steps: int = 0
+
+    @property
+    def held_tokens(self) -> int:
+        held = self.context_tokens - self.shared_tokens
+        return held if held > 0 else 0
+
+    @property
+    def pool_fill(self) -> float:
+        """The share of the pool that decoding requests hold. A worker with no free slot counts as full."""
+        if self.free_tokens <= 0 or self.free_slots <= 0:
+            return 1.0
+        held = self.held_tokens
+        return held / (held + self.free_tokens)
 
 
 class LinkView(NamedTuple):
@@ -58,18 +70,12 @@ class SLOs:
     ttft_s: float | None = None
     tpot_s: float | None = None
 
-    def stream_weight(self, output_tokens: int) -> float:
-        """What a delay to a stream counts for, beside one to a first token: each as a share of its target."""
-        if not (self.ttft_s and self.tpot_s):
-            return 1.0
-        return min(1.0, self.ttft_s / (self.tpot_s * output_tokens)) / QUEUEING
-
 
 @dataclass(frozen=True)
 class ClusterView:
     workers: Sequence[WorkerView]
     link: Callable[[str, str], LinkView]
-    """From a source to a receiver."""
+    """This takes the ids of a source and a receiver."""
     sizes: StateSizes
     slos: SLOs = SLOs()
 
@@ -86,10 +92,11 @@ class TierHit(NamedTuple):
 class RoutingRequest:
     prompt_tokens: int
     output_tokens: int
-    """As expected, not as allowed."""
+    """This is the expected length of the answer, which may be below its limit."""
     cached_tokens: Mapping[str, int] = field(default_factory=dict)
-    """By worker. One that takes no requests can still be here, to be copied from."""
+    """Each worker's pool holds this much of the prompt. A worker that takes no requests may be listed, to copy from."""
     tier_hits: Mapping[str, TierHit] = field(default_factory=dict)
     route: Route | None = None
+    """A caller may force the route. With None, the router chooses."""
     restore_method: RestoreMethod = "auto"
     lossy: bool = False

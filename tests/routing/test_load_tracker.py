@@ -5,7 +5,7 @@ from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.routing.load_tracker import LinkLoad, LoadTracker
 
 
-def ledgers(count, now):
+def trackers(count, now):
     return [LoadTracker(lambda: now[0], 1000) for _ in range(count)]
 
 
@@ -14,7 +14,7 @@ def view(load_tracker, keys=(), yields=False):
 
 
 def test_transfers_queue_behind_others_from_their_source_or_to_their_receiver():
-    a, b, c, d = ledgers(4, now := [0.0])
+    a, b, c, d = trackers(4, now := [0.0])
     LinkLoad(a, b).add("job", 3)
     now[0] = 1
     assert [LinkLoad(*ends).backlog_s for ends in ((a, b), (a, c), (c, b), (c, d), (b, a))] == [2, 2, 2, 0, 0]
@@ -23,7 +23,7 @@ def test_transfers_queue_behind_others_from_their_source_or_to_their_receiver():
 
 
 def test_a_handed_off_job_streams_from_its_first_token_and_leaves_nothing_behind():
-    [load_tracker] = ledgers(1, [0.0])
+    [load_tracker] = trackers(1, [0.0])
     idle = view(load_tracker)
     load_tracker.assign("job", 100, [b"a"], computes=False, decodes=True)
     load_tracker.expect("job", 2, yields=True)
@@ -41,7 +41,7 @@ def test_a_block_that_jobs_share_counts_once_in_whatever_order_they_end(texts, c
     def keys(text):
         return [text[: end + 1].encode() for end in range(len(text))]
 
-    [load_tracker] = ledgers(1, [0.0])
+    [load_tracker] = trackers(1, [0.0])
     jobs = {str(number): keys(text) for number, text in enumerate(texts)}
     for job, its_keys in jobs.items():
         load_tracker.assign(job, len(its_keys) * B, its_keys, computes=True, decodes=True)

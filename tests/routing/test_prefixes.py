@@ -1,20 +1,30 @@
+from weakref import WeakSet
+
 from kvrelay.routing import prefixes
 from kvrelay.routing.prefixes import PrefixIndex, PromptSet
 
-KEYS = [bytes([number]) for number in range(10)]
+
+def make_keys():
+    """Return keys that, unlike bytes, allow weak references, which show how many of them the index still holds."""
+    return [frozenset([number]) for number in range(10)]
+
+
+KEYS = make_keys()
 
 
 def test_a_dropped_worker_is_gone_at_once_and_its_entries_go_a_few_at_each_update(monkeypatch):
     monkeypatch.setattr(prefixes, "SWEPT_PER_UPDATE", 3)
     index = PrefixIndex(block_tokens=1)
-    index.update("gone", KEYS, [])
+    index.update("gone", keys := make_keys(), [])
+    held = WeakSet(keys)
+    del keys
     index.update("stays", KEYS[:2], [])
     index.drop("gone")
     assert (index.cached_tokens(KEYS), index.longest(KEYS), index.last_held("gone", KEYS, 10)) == ({"stays": 2}, 2, 0)
     sizes = []
     for _ in range(4):
         index.update("gone", KEYS[:1], [])
-        sizes.append(len(index._holders))
+        sizes.append(len(held))
         assert index.cached_tokens(KEYS) == {"stays": 2, "gone": 1}
     assert sizes == [7, 4, 2, 2]
     index.update("new", KEYS[:1], [])

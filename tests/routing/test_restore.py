@@ -8,14 +8,14 @@ from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.cache.keys import blocks_for
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, corrected
 from kvrelay.routing.prefixes import PrefixIndex
-from kvrelay.routing.restore import RestoreInputs, _priced, assign_blocks, plan_restore
+from kvrelay.routing.restore import RestoreInputs, assign_blocks, plan_restore, price_plan
 
 COSTS = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=1e-4)
 waits = st.sampled_from([0.0, 0.0, 0.05, 1.0])
 
 
 @st.composite
-def situations(draw):
+def restore_inputs(draw):
     tokens, kv_token_s = draw(st.integers(1, 1200)), 10 ** draw(st.floats(-6, -1))
     return RestoreInputs(
         start=B * draw(st.integers(0, 100)),
@@ -34,35 +34,35 @@ def situations(draw):
 
 @seed(1)
 @settings(max_examples=500, deadline=None, database=None)
-@given(situations(), st.sampled_from(["auto", "kv", "hidden", "recompute"]), st.integers(0, 200))
-def test_a_plan_covers_each_token_and_layer_exactly_once(situation, way, ready_end):
-    plan, end, layers = plan_restore(situation, way), situation.start + situation.tokens, range(3)
-    assert min(plan.recompute, plan.hidden, plan.kv) >= 0 and plan.recompute + plan.hidden + plan.kv == situation.tokens
+@given(restore_inputs(), st.sampled_from(["auto", "kv", "hidden", "recompute"]), st.integers(0, 200))
+def test_a_plan_covers_each_token_and_layer_exactly_once(inputs, method, ready_end):
+    plan, end, layers = plan_restore(inputs, method), inputs.start + inputs.tokens, range(3)
+    assert min(plan.recompute, plan.hidden, plan.kv) >= 0 and plan.recompute + plan.hidden + plan.kv == inputs.tokens
 
-    blocks = list(range(situation.start // B, blocks_for(end)))
-    hidden_end = blocks_for(situation.start + situation.hidden_tokens) if plan.hidden else 0
-    ways = assign_blocks(plan, blocks, hidden_end, ready_end)
+    blocks = list(range(inputs.start // B, blocks_for(end)))
+    hidden_end = blocks_for(inputs.start + inputs.hidden_tokens) if plan.hidden else 0
+    methods = assign_blocks(plan, blocks, hidden_end, ready_end)
     covered = Counter(
-        (t, layer) for block in ways for t in range(block * B, min(block * B + B, end)) for layer in layers
+        (t, layer) for block in methods for t in range(block * B, min(block * B + B, end)) for layer in layers
     )
-    assert covered == Counter((token, layer) for token in range(situation.start, end) for layer in layers)
+    assert covered == Counter((token, layer) for token in range(inputs.start, end) for layer in layers)
 
-    by_way = {way: [block for block in ways if ways[block] == way] for way in ("recompute", "hidden")}
-    assert by_way["recompute"] == blocks[: blocks_for(plan.recompute)]
-    assert all(block < hidden_end for block in by_way["hidden"])
-    assert abs(len(by_way["hidden"]) * B - plan.hidden) < B
+    by_method = {method: [block for block in methods if methods[block] == method] for method in ("recompute", "hidden")}
+    assert by_method["recompute"] == blocks[: blocks_for(plan.recompute)]
+    assert all(block < hidden_end for block in by_method["hidden"])
+    assert abs(len(by_method["hidden"]) * B - plan.hidden) < B
 
 
 @seed(2)
 @settings(max_examples=200, deadline=None, database=None)
-@given(situations())
-def test_auto_is_no_worse_than_any_fixed_way_and_near_the_best_of_all_divisions(situation):
-    auto = plan_restore(situation).cost_s
-    assert all(auto <= plan_restore(situation, way).cost_s * 1.01 for way in ("kv", "hidden", "recompute"))
+@given(restore_inputs())
+def test_auto_is_no_worse_than_any_fixed_method_and_near_the_best_of_all_divisions(inputs):
+    auto = plan_restore(inputs).cost_s
+    assert all(auto <= plan_restore(inputs, method).cost_s * 1.01 for method in ("kv", "hidden", "recompute"))
     every = (
-        _priced(situation, recompute, hidden).cost_s
-        for recompute in range(0, situation.tokens, B)
-        for hidden in range(0, max(0, situation.hidden_tokens - recompute) + 1, B)
+        price_plan(inputs, recompute, hidden).cost_s
+        for recompute in range(0, inputs.tokens, B)
+        for hidden in range(0, max(0, inputs.hidden_tokens - recompute) + 1, B)
     )
     assert auto <= min(every) * 1.05
 
@@ -77,7 +77,7 @@ def test_both_resources_finish_together_unless_streams_would_pay_for_it():
 
 def test_a_very_long_prompt_is_divided_within_a_percent_of_the_best():
     long = RestoreInputs(0, 32_000, COSTS, kv_token_s=5e-3, hidden_token_s=7e-3)
-    best = min(_priced(long, recompute, 0).cost_s for recompute in range(0, long.tokens, B))
+    best = min(price_plan(long, recompute, 0).cost_s for recompute in range(0, long.tokens, B))
     assert best <= plan_restore(long).cost_s < best * 1.01
 
 
@@ -111,7 +111,7 @@ def test_the_index_finds_how_much_each_worker_has(holdings):
 @pytest.mark.parametrize(("tokens", "recomputed"), [(64, 64), (1024, 0), (100_000, 0)])
 def test_state_of_a_fixed_size_costs_the_same_at_any_length_and_moves_whole_or_not_at_all(tokens, recomputed):
     costs = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=1e-12, stream_s=1e-3, context_s=1e-12, project_s=1e-3)
-    situation = RestoreInputs(0, tokens, costs, kv_token_s=0, hidden_token_s=0, source_wait_s=0.02, snapshot_s=0.5)
-    assert plan_restore(situation, "kv").seconds == 0.52
-    assert plan_restore(situation).recompute == recomputed
-    assert plan_restore(situation._replace(kv_token_s=1e-3)).recompute in (0, tokens)
+    inputs = RestoreInputs(0, tokens, costs, kv_token_s=0, hidden_token_s=0, source_wait_s=0.02, snapshot_s=0.5)
+    assert plan_restore(inputs, "kv").seconds == 0.52
+    assert plan_restore(inputs).recompute == recomputed
+    assert plan_restore(inputs._replace(kv_token_s=1e-3)).recompute in (0, tokens)

@@ -19,14 +19,14 @@ def worker(name, **load):
     return WorkerView(name, "prefill" if name[0] == "p" else "decode", COSTS, **load)
 
 
-def options(workers, prompt=2048, output=64, link=FAST, targets=None, **demand):
+def placements(workers, prompt=2048, output=64, link=FAST, slos=None, **request):
     return place(
-        RoutingRequest(prompt, output, **demand), ClusterView(workers, lambda *_: link, SIZES, targets or SLOs())
+        RoutingRequest(prompt, output, **request), ClusterView(workers, lambda *_: link, SIZES, slos or SLOs())
     )
 
 
 def choice(*arguments, **keywords):
-    best = options(*arguments, **keywords)[0]
+    best = placements(*arguments, **keywords)[0]
     return best.route, best.prefill.worker.id, best.decode.id
 
 
@@ -37,7 +37,7 @@ def test_on_an_idle_cluster_a_prompt_stays_local(prompt, link):
 
 
 def test_a_long_prompt_beside_streams_goes_remote_and_the_reason_says_why():
-    ranked = options([worker("p"), worker("d", **STREAMING)])
+    ranked = placements([worker("p"), worker("d", **STREAMING)])
     assert ranked[0].route == "remote"
     assert "local costs" in (reason := explain(ranked, forced=False)) and "stalling 4 streams 2,887 ms" in reason
 
@@ -47,7 +47,7 @@ def test_a_decode_worker_with_time_to_spare_takes_prompts_from_a_backed_up_pool(
     assert [choice([worker("p", backlog_s=wait_s), decode])[0] for wait_s in (5, 20)] == ["remote", "local"]
 
 
-def test_a_prefill_worker_decodes_when_moving_the_state_costs_more_than_it_gains():
+def test_a_prefill_worker_decodes_when_moving_the_kv_cache_costs_more_than_it_gains():
     workers = [worker("p"), worker("d", **STREAMING)]
     assert [choice(workers, output=output, link=SLOW)[0] for output in (16, 2000)] == ["stay", "remote"]
 
@@ -59,7 +59,9 @@ def test_transfers_that_share_a_link_count():
 
 def test_a_hand_off_expects_earlier_ones_to_be_streaming_and_so_recomputes_less():
     def recomputed(decoding):
-        return options([worker("p"), worker("d", decoding=decoding)], link=SLOW, route="remote")[0].hand_off.recompute
+        return placements([worker("p"), worker("d", decoding=decoding)], link=SLOW, route="remote")[
+            0
+        ].hand_off.recompute
 
     assert recomputed(0) > recomputed(4) == 0
 
@@ -67,7 +69,7 @@ def test_a_hand_off_expects_earlier_ones_to_be_streaming_and_so_recomputes_less(
 def test_a_popular_prefix_spreads_once_waiting_costs_more_than_copying():
     def best(wait_s):
         workers = [worker("d0", backlog_s=wait_s), worker("d1"), worker("d2", backlog_s=9)]
-        return options(workers, link=SLOW, cached_tokens={"d0": 2032})[0].prefill
+        return placements(workers, link=SLOW, cached_tokens={"d0": 2032})[0].prefill
 
     assert (best(1.0).worker.id, best(1.0).copy) == ("d0", None)
     assert (best(2.5).worker.id, best(2.5).copy[:2]) == ("d1", ("d0", 2032))
@@ -93,17 +95,17 @@ def test_the_one_pair_with_a_fast_link_beats_the_two_idlest_workers(close):
     assert (best.prefill.worker.id, best.decode.id) == close
 
 
-def test_a_target_comes_before_the_least_cost():
+def test_an_slo_comes_before_the_least_cost():
     workers = [worker("p", backlog_s=5), worker("d", **STREAMING)]
-    assert choice(workers, targets=SLOs(ttft_s=4))[0] == "local"
+    assert choice(workers, slos=SLOs(ttft_s=4))[0] == "local"
     workers = [worker("p"), worker("d", streams=40, decoding=40)]
-    assert [choice(workers, targets=SLOs(tpot_s=gap_s))[0] for gap_s in (0.1, 0.03)] == ["remote", "stay"]
+    assert [choice(workers, slos=SLOs(tpot_s=tpot_slo_s))[0] for tpot_slo_s in (0.1, 0.03)] == ["remote", "stay"]
 
 
-def test_a_prompt_is_hopeless_for_its_own_length_and_not_for_the_load():
-    targets = SLOs(ttft_s=COSTS.prefill_s(0, 400), tpot_s=1e-3)
+def test_whether_a_prompt_can_meet_the_ttft_slo_depends_on_its_length_and_not_on_the_load():
+    slos = SLOs(ttft_s=COSTS.prefill_s(0, 400), tpot_s=1e-3)
     busy = [worker("d", backlog_s=60, **STREAMING)]
-    assert [cannot_meet_ttft_slo(options(busy, prompt, targets=targets), targets) for prompt in (400, 401)] == [
+    assert [cannot_meet_ttft_slo(placements(busy, prompt, slos=slos), slos) for prompt in (400, 401)] == [
         False,
         True,
     ]
@@ -121,11 +123,11 @@ def test_the_best_of_many_workers_is_found():
 )
 def test_a_route_without_its_worker_names_the_role(route, names, missing):
     with pytest.raises(UnavailableError, match=f"needs a {missing} worker"):
-        options(list(map(worker, names)), route=route)
+        placements(list(map(worker, names)), route=route)
 
 
 @pytest.mark.parametrize("position", [0, 500, 8000])
-def test_a_chunk_is_the_largest_whose_step_meets_the_target(position):
+def test_a_chunk_is_the_largest_whose_step_meets_the_tpot_slo(position):
     def step_s(tokens):
         return COSTS.decode_s(4, 800) + COSTS.prefill_s(position, position + tokens) - COSTS.step_s
 
@@ -133,14 +135,14 @@ def test_a_chunk_is_the_largest_whose_step_meets_the_target(position):
     assert step_s(chunk) <= 0.25 < step_s(chunk + 1)
 
 
-def test_under_a_loose_gap_target_queues_even_out_before_the_first_token_target_is_reached():
+def test_under_a_loose_tpot_slo_queues_even_out_before_the_ttft_slo_is_reached():
     workers = [worker("p", backlog_s=2), worker("d", **STREAMING)]
-    assert [choice(workers, output=500, targets=t)[0] for t in (None, SLOs(8, 0.3))] == ["remote", "local"]
+    assert [choice(workers, output=500, slos=t)[0] for t in (None, SLOs(8, 0.3))] == ["remote", "local"]
 
 
 def test_slowing_streams_counts_in_full_where_they_fill_the_pool():
     workers = [worker("p", backlog_s=2), worker("d", streams=4, decoding=4, context_tokens=40_000, free_tokens=2048)]
-    ranked = [option.route for option in options(workers, output=500, targets=SLOs(8, 0.6))]
+    ranked = [placement.route for placement in placements(workers, output=500, slos=SLOs(8, 0.6))]
     assert ranked.index("remote") < ranked.index("local")
 
 
@@ -156,22 +158,22 @@ def test_workers_that_are_passed_over_unpriced_are_never_the_best(draw):
         worker(f"d{n}", backlog_s=draw.uniform(0, 3), streams=(streams := draw.randint(0, 9)), decoding=streams)
         for n in range(12)
     ]
-    demand = {"cached_tokens": {w.id: 16 * draw.randint(0, 100) for w in workers}, "way": "recompute"}
-    alone = [options([each], **demand)[0].cost_s for each in workers]
-    assert options(workers, **demand)[0].cost_s == min(alone)
+    request = {"cached_tokens": {w.id: 16 * draw.randint(0, 100) for w in workers}, "restore_method": "recompute"}
+    alone = [placements([each], **request)[0].score.cost_s for each in workers]
+    assert placements(workers, **request)[0].score.cost_s == min(alone)
 
 
 @pytest.mark.parametrize(("link", "backlog_s", "misses"), [(SLOW, 1.0, 1), (SLOW, 0.0, 0), (FAST, 1.0, 0)])
-def test_a_hand_off_that_lags_misses_the_gap_target_on_a_worker_whose_prompts_fill_its_steps(link, backlog_s, misses):
+def test_a_hand_off_that_lags_misses_the_tpot_slo_on_a_worker_whose_prompts_fill_its_steps(link, backlog_s, misses):
     workers = [worker("p"), worker("d", backlog_s=backlog_s, **STREAMING)]
-    [remote] = options(workers, output=500, link=link, targets=SLOs(10, 0.05), route="remote", restore_method="kv")
-    assert remote.misses == misses
+    [remote] = placements(workers, output=500, link=link, slos=SLOs(10, 0.05), route="remote", restore_method="kv")
+    assert remote.score.slo_misses == misses
 
 
 def test_a_prefill_worker_lends_its_pool_to_full_decode_workers_where_a_stream_costs_it_little():
-    def route(gap_s, free_tokens):
-        decoder = worker("d", streams=8, decoding=8, context_tokens=20_000, free_tokens=free_tokens)
-        return choice([worker("p"), decoder], 512, 200, FAST, SLOs(5, gap_s))[0]
+    def route(tpot_slo_s, free_tokens):
+        decode = worker("d", streams=8, decoding=8, context_tokens=20_000, free_tokens=free_tokens)
+        return choice([worker("p"), decode], 512, 200, FAST, SLOs(5, tpot_slo_s))[0]
 
     assert [route(0.5, 1 << 30), route(0.5, 1000), route(None, 1000)] == ["remote", "stay", "remote"]
 
@@ -184,7 +186,7 @@ def test_a_worker_with_no_free_slot_is_passed_over_until_its_first_stream_is_abo
     assert [chosen(1), chosen(900)] == ["d0", "d1"]
 
 
-def test_with_no_target_a_chunk_beside_streams_shrinks_only_deep_in_a_long_prompt():
+def test_with_no_slo_a_chunk_beside_streams_shrinks_only_deep_in_a_long_prompt():
     assert chunk_within(None, COSTS, 4, 800, 2000) == chunk_within(None, COSTS, 0, 0, 30_000) == COSTS.chunk_tokens
     chunk = chunk_within(None, COSTS, 4, 800, 30_000)
     assert COSTS.prefill_s(30_000, 30_000 + chunk) == pytest.approx(
