@@ -191,7 +191,7 @@ class WorkerClient:
             inbox.put(self, Lost(job.id, self._loss or "stuck"))
 
     def free(self, job: Job) -> None:
-        self.load_tracker.free(job.id)
+        self.load_tracker.forget(job.id)
         if assignment := self._jobs.pop(job.id, None):
             self.load_tracker.answer_tokens -= assignment.answer_tokens
             self.send(messages.Free(job.id))
