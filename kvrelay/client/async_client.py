@@ -18,7 +18,6 @@ from kvrelay.client.connection import (
     context_request,
     generate_request,
     message_of,
-    translated_errors,
 )
 from kvrelay.client.sync_client import Client
 from kvrelay.client.upload import Weights
@@ -38,36 +37,25 @@ from kvrelay.results import (
     WorkerStatus,
 )
 from kvrelay.v1 import kvrelay_pb2 as pb
-from kvrelay.v1.kvrelay_pb2 import (
-    DiagnoseRequest,
-    DrainRequest,
-    GetStatusRequest,
-    SetRoleRequest,
-    StopRequest,
-    TestLinksRequest,
-)
 
 
 class AsyncClient(Connection):
-    """`Client` for asyncio. Make it on the loop that will use it. Cancelling a task cancels its request."""
+    """The asyncio version of `Client`. Create it on the loop that uses it. Cancelling a task cancels its request."""
 
     _grpc = grpc.aio
 
     async def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Completion:
-        with translated_errors(self._address):
-            answer = await self._inference.Generate(generate_request(prompt, options), **self._within(timeout))
+        with self._translated_errors():
+            answer = await self._inference.Generate(generate_request(prompt, options), **self._call_options(timeout))
         return from_message(answer, Completion)
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk, None]:
-        call = self._inference.GenerateStream(generate_request(prompt, options), **self._within(timeout))
-        try:
-            with translated_errors(self._address):
-                async for message in call:
-                    yield from_message(message, Chunk)
-        finally:
-            call.cancel()
+        call = self._inference.GenerateStream(generate_request(prompt, options), **self._call_options(timeout))
+        with self._streaming(call):
+            async for message in call:
+                yield from_message(message, Chunk)
 
     async def ask(
         self,
@@ -80,25 +68,19 @@ class AsyncClient(Connection):
         **options: Unpack[Options],
     ) -> AsyncGenerator[MarginNote | Chunk, None]:
         request = ask_request(document, question, segment_tokens, note_tokens, options)
-        call = self._inference.Ask(request, **self._within(timeout))
-        try:
-            with translated_errors(self._address):
-                async for message in call:
-                    if event := ask_event(message):
-                        yield event
-        finally:
-            call.cancel()
+        call = self._inference.Ask(request, **self._call_options(timeout))
+        with self._streaming(call):
+            async for message in call:
+                if event := ask_event(message):
+                    yield event
 
     async def generate_batch(
         self, prompts: Iterable[Prompt], **options: Unpack[Options]
     ) -> AsyncGenerator[BatchResult, None]:
-        call = self._inference.GenerateBatch(batch_requests(prompts, options), **self._within(None))
-        try:
-            with translated_errors(self._address):
-                async for message in call:
-                    yield batch_result(message)
-        finally:
-            call.cancel()
+        call = self._inference.GenerateBatch(batch_requests(prompts, options), **self._call_options(None))
+        with self._streaming(call):
+            async for message in call:
+                yield batch_result(message)
 
     async def create_context(
         self,
@@ -109,79 +91,81 @@ class AsyncClient(Connection):
         on_progress: OnProgress | None = None,
         timeout: float | None = None,
     ) -> Context:
-        call = self._contexts.CreateContext(context_request(content, ttl_seconds, name), **self._within(timeout))
-        try:
-            with translated_errors(self._address):
-                async for message in call:
-                    if on_progress:
-                        on_progress(message.tokens_done, message.tokens)
-        finally:
-            call.cancel()
+        call = self._contexts.CreateContext(context_request(content, ttl_seconds, name), **self._call_options(timeout))
+        with self._streaming(call):
+            async for message in call:
+                if on_progress:
+                    on_progress(message.tokens_done, message.tokens)
         return from_message(message.context, Context)
 
     async def list_contexts(self, *, timeout: float | None = None) -> list[Context]:
-        with translated_errors(self._address):
-            answer = await self._contexts.ListContexts(pb.ListContextsRequest(), **self._within(timeout))
+        with self._translated_errors():
+            answer = await self._contexts.ListContexts(pb.ListContextsRequest(), **self._call_options(timeout))
         return [from_message(context, Context) for context in answer.contexts]
 
     async def get_context(self, id: str, *, timeout: float | None = None) -> Context:
-        with translated_errors(self._address):
-            answer = await self._contexts.GetContext(message_of(pb.GetContextRequest, id=id), **self._within(timeout))
+        with self._translated_errors():
+            answer = await self._contexts.GetContext(
+                message_of(pb.GetContextRequest, id=id), **self._call_options(timeout)
+            )
         return from_message(answer.context, Context)
 
     async def extend_context(self, id: str, ttl_seconds: int, *, timeout: float | None = None) -> Context:
         request = message_of(pb.ExtendContextRequest, id=id, ttl_seconds=ttl_seconds)
-        with translated_errors(self._address):
-            answer = await self._contexts.ExtendContext(request, **self._within(timeout))
+        with self._translated_errors():
+            answer = await self._contexts.ExtendContext(request, **self._call_options(timeout))
         return from_message(answer.context, Context)
 
     async def delete_context(self, id: str, *, timeout: float | None = None) -> None:
-        with translated_errors(self._address):
-            await self._contexts.DeleteContext(message_of(pb.DeleteContextRequest, id=id), **self._within(timeout))
+        with self._translated_errors():
+            await self._contexts.DeleteContext(
+                message_of(pb.DeleteContextRequest, id=id), **self._call_options(timeout)
+            )
 
     async def context_usage(self, *, timeout: float | None = None) -> list[ContextUsage]:
         """Return the caller's use of its quota. An operator gets a row for every tenant that has contexts."""
-        with translated_errors(self._address):
-            answer = await self._contexts.GetContextUsage(pb.GetContextUsageRequest(), **self._within(timeout))
+        with self._translated_errors():
+            answer = await self._contexts.GetContextUsage(pb.GetContextUsageRequest(), **self._call_options(timeout))
         return [from_message(usage, ContextUsage) for usage in answer.tenants]
 
     async def status(self, *, timeout: float | None = None) -> ClusterStatus:
-        with translated_errors(self._address):
-            return from_message(
-                await self._cluster.GetStatus(GetStatusRequest(), **self._within(timeout)), ClusterStatus
-            )
+        with self._translated_errors():
+            answer = await self._cluster.GetStatus(pb.GetStatusRequest(), **self._call_options(timeout))
+        return from_message(answer, ClusterStatus)
 
     async def test_links(self, sizes: Sequence[int]) -> AsyncIterator[TransferResult]:
-        with translated_errors(self._address):
-            async for message in self._cluster.TestLinks(TestLinksRequest(sizes=sizes), **self._within(None)):
+        with self._translated_errors():
+            async for message in self._cluster.TestLinks(pb.TestLinksRequest(sizes=sizes), **self._call_options(None)):
                 yield from_message(message, TransferResult)
 
     async def diagnose(self) -> AsyncIterator[Check]:
-        with translated_errors(self._address):
-            async for message in self._cluster.Diagnose(DiagnoseRequest(), **self._within(None)):
+        with self._translated_errors():
+            async for message in self._cluster.Diagnose(pb.DiagnoseRequest(), **self._call_options(None)):
                 yield from_message(message, Check)
 
     async def drain(self, worker: str, *, undo: bool = False, timeout: float | None = None) -> WorkerStatus:
-        with translated_errors(self._address):
-            answer = await self._cluster.Drain(DrainRequest(worker=worker, undo=undo), **self._within(timeout))
+        with self._translated_errors():
+            answer = await self._cluster.Drain(pb.DrainRequest(worker=worker, undo=undo), **self._call_options(timeout))
         return from_message(answer.worker, WorkerStatus)
 
     async def set_role(self, worker: str, role: Role, *, timeout: float | None = None) -> WorkerStatus:
-        with translated_errors(self._address):
-            answer = await self._cluster.SetRole(SetRoleRequest(worker=worker, role=role), **self._within(timeout))
+        with self._translated_errors():
+            answer = await self._cluster.SetRole(
+                pb.SetRoleRequest(worker=worker, role=role), **self._call_options(timeout)
+            )
         return from_message(answer.worker, WorkerStatus)
 
     async def update_weights(
         self, weights: Weights, *, on_progress: OnProgress | None = None, timeout: float | None = None
     ) -> WeightsUpdate:
-        """`on_progress` is called on another thread."""
+        """Run `Client.update_weights` on another thread, which also calls `on_progress`."""
         # When a server refuses in the middle of a write, grpc.aio replaces its reason with an internal error.
-        with Client(self._address, **self._options) as client:
+        with Client(self._address, **self._credentials) as client:
             return await asyncio.to_thread(client.update_weights, weights, on_progress=on_progress, timeout=timeout)
 
     async def stop(self, *, timeout: float | None = None) -> None:
-        with translated_errors(self._address):
-            await self._cluster.Stop(StopRequest(), **self._within(timeout))
+        with self._translated_errors():
+            await self._cluster.Stop(pb.StopRequest(), **self._call_options(timeout))
 
     async def close(self) -> None:
         await self._channel.close()

@@ -1,4 +1,4 @@
-"""What both clients share: the channel, requests from Python values, and errors from statuses."""
+"""What both clients share: the gRPC channel, building requests, and turning gRPC statuses into errors."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from typing import Any, TypedDict, TypeVar
 import grpc
 from google.protobuf.message import Message
 
-from kvrelay.errors import InvalidRequestError, OverloadedError, UnavailableError, invalid
+from kvrelay.errors import InvalidRequestError, KvrelayError, OverloadedError, UnavailableError, invalid
 from kvrelay.protobuf import (
     FIELD_TRAILER,
     KEEPALIVE_OPTIONS,
@@ -17,34 +17,23 @@ from kvrelay.protobuf import (
     error_from,
     from_message,
 )
-from kvrelay.results import (
-    BatchResult,
-    Chunk,
-    Codec,
-    Completion,
-    MarginNote,
-    RestoreMethod,
-    RouteOption,
-)
+from kvrelay.results import BatchResult, Chunk, Codec, Completion, MarginNote, RestoreMethod, RouteOption
 from kvrelay.settings import DEFAULT_ADDRESS, KEY
 from kvrelay.v1 import kvrelay_pb2 as pb
-from kvrelay.v1.kvrelay_pb2 import (
-    GenerateRequest,
-)
 from kvrelay.v1.kvrelay_pb2_grpc import ClusterServiceStub, ContextServiceStub, InferenceServiceStub
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, str]]
 """Text, token ids, or chat messages with a `role` and `content`."""
 
 OnProgress = Callable[[int, int], object]
-"""Told how many tokens or bytes are done, and of how many."""
+"""A callback that gets the number of tokens or bytes done, and the total."""
 
 Request = TypeVar("Request", bound=Message)
 
 CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
-    ("grpc.max_reconnect_backoff_ms", 2000),  # or a gateway that is back would go unnoticed for up to two minutes
-    ("grpc.enable_http_proxy", 0),  # https_proxy is meant for the internet, and would also get loopback's traffic
+    ("grpc.max_reconnect_backoff_ms", 2000),  # By default, a restarted gateway goes unnoticed for up to two minutes.
+    ("grpc.enable_http_proxy", 0),  # gRPC would otherwise send even loopback traffic through https_proxy.
     *KEEPALIVE_OPTIONS,
 ]
 
@@ -84,14 +73,14 @@ class Connection:
         tls: bool = False,
         tls_ca: str | Path | None = None,
     ) -> None:
-        """`tls` trusts the usual authorities. `tls_ca` implies it, and trusts those in a PEM file instead."""
+        """`tls` trusts the default CAs. `tls_ca` implies TLS, and trusts the CAs in that PEM file instead."""
         if api_key and not KEY.fullmatch(api_key):
             raise invalid("api_key", "should be printable ASCII without spaces")
         self._address = address
-        self._options: dict[str, Any] = {"api_key": api_key, "tls": tls, "tls_ca": tls_ca}
+        self._credentials: dict[str, Any] = {"api_key": api_key, "tls": tls, "tls_ca": tls_ca}
         self._metadata = (("authorization", f"Bearer {api_key}"),) if api_key else None
         if tls or tls_ca:
-            credentials = grpc.ssl_channel_credentials(_read_authorities(Path(tls_ca)) if tls_ca else None)
+            credentials = grpc.ssl_channel_credentials(_read_ca_certificates(Path(tls_ca)) if tls_ca else None)
             self._channel = self._grpc.secure_channel(address, credentials, CHANNEL_OPTIONS)
         else:
             self._channel = self._grpc.insecure_channel(address, CHANNEL_OPTIONS)
@@ -99,28 +88,44 @@ class Connection:
         self._contexts: Any = ContextServiceStub(self._channel)
         self._cluster: Any = ClusterServiceStub(self._channel)
 
-    def _within(self, timeout: float | None) -> dict[str, Any]:
-        """A call's keyword arguments."""
-        # gRPC takes NaN, and anything that overflows its clock, for a deadline that has passed.
+    def _call_options(self, timeout: float | None) -> dict[str, Any]:
+        """Return the keyword arguments of a gRPC call."""
+        # gRPC treats NaN, and any timeout that overflows its clock, as a deadline that has passed.
         if timeout is not None and not timeout >= 0:
             raise invalid("timeout", f"should be 0 seconds or more, not {timeout}")
         return {"timeout": None if timeout is None or timeout > 1e9 else timeout, "metadata": self._metadata}
 
+    @contextmanager
+    def _streaming(self, call: Any) -> Iterator[None]:
+        """Translate a streaming call's errors, and cancel the call if the caller stops reading early."""
+        try:
+            with self._translated_errors():
+                yield
+        finally:
+            call.cancel()
 
-def generate_request(prompt: Prompt, options: Options) -> GenerateRequest:
-    return message_of(GenerateRequest, **_prompt_fields(prompt, "prompt"), **_option_fields(options))
+    @contextmanager
+    def _translated_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except grpc.RpcError as error:
+            raise _translate(error, self._address) from None
+
+
+def generate_request(prompt: Prompt, options: Options) -> pb.GenerateRequest:
+    return message_of(pb.GenerateRequest, **_prompt_fields(prompt, "prompt"), **_option_fields(options))
 
 
 def ask_request(
     document: str, question: str, segment_tokens: int | None, note_tokens: int | None, options: Options
 ) -> pb.AskRequest:
     sizes = {"segment_tokens": segment_tokens, "note_tokens": note_tokens}
-    for_answer = message_of(GenerateRequest, **_option_fields(options))
-    return message_of(pb.AskRequest, document=document, question=question, **sizes, options=for_answer)
+    answer_options = message_of(pb.GenerateRequest, **_option_fields(options))
+    return message_of(pb.AskRequest, document=document, question=question, **sizes, options=answer_options)
 
 
 def ask_event(message: pb.AskResponse) -> MarginNote | Chunk | None:
-    """None for a kind that a newer server has added."""
+    """Return the note or chunk in the message, or None for a kind of event that a newer server has added."""
     if message.HasField("note"):
         return from_message(message.note, MarginNote)
     return from_message(message.chunk, Chunk) if message.HasField("chunk") else None
@@ -140,7 +145,7 @@ def context_request(content: Prompt, ttl_seconds: int | None, name: str) -> pb.C
 
 
 def batch_requests(prompts: Iterable[Prompt], options: Options) -> list[pb.GenerateBatchRequest]:
-    """All at once, because gRPC would swallow an error that came while it was reading them."""
+    """Build every request up front, because gRPC swallows an exception that its request iterator raises."""
     if isinstance(prompts, str):
         raise invalid("prompts", "should be a list of prompts, not one text")
     return [pb.GenerateBatchRequest(request=generate_request(prompt, options)) for prompt in prompts]
@@ -166,6 +171,7 @@ def _prompt_fields(prompt: Prompt, text_field: str) -> dict[str, Any]:
 
 
 def message_of(kind: type[Request], **fields: Any) -> Request:
+    """Build a message one field at a time, so that an error can name the field."""
     request = kind()
     for name, value in fields.items():
         try:
@@ -175,7 +181,7 @@ def message_of(kind: type[Request], **fields: Any) -> Request:
     return request
 
 
-def _read_authorities(file: Path) -> bytes:
+def _read_ca_certificates(file: Path) -> bytes:
     try:
         if b"BEGIN CERTIFICATE" not in (content := file.read_bytes()):
             raise invalid("tls_ca", f"{file} holds no PEM certificate")
@@ -184,22 +190,18 @@ def _read_authorities(file: Path) -> bytes:
     return content
 
 
-@contextmanager
-def translated_errors(address: str) -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        code, details = error.code(), error.details() or ""
-        metadata: Any = error.trailing_metadata() or ()
-        trailers = dict(tuple(metadata))
-        if RETRY_TRAILER in trailers:
-            raise OverloadedError(details, int(trailers[RETRY_TRAILER]) / 1000) from None
-        if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
-            raise InvalidRequestError(f"the request is too large: {details}") from None
-        if code is grpc.StatusCode.UNAVAILABLE:
-            raise UnavailableError(f"the server at {address} is unavailable: {details}") from None
-        if code is grpc.StatusCode.DEADLINE_EXCEEDED:  # the client ends such a call itself, so there are no trailers
-            call: Any = error
-            if request_id := dict(tuple(call.initial_metadata() or ())).get(REQUEST_ID_HEADER):
-                details += f" (request {request_id})"
-        raise error_from(code, details, trailers.get(FIELD_TRAILER)) from None
+def _translate(error: Any, address: str) -> KvrelayError:
+    code = error.code()
+    details = error.details() or ""
+    trailers = dict(tuple(error.trailing_metadata() or ()))
+    if RETRY_TRAILER in trailers:
+        return OverloadedError(details, int(trailers[RETRY_TRAILER]) / 1000)
+    if code is grpc.StatusCode.RESOURCE_EXHAUSTED and "larger than max" in details:
+        return InvalidRequestError(f"the request is too large: {details}")
+    if code is grpc.StatusCode.UNAVAILABLE:
+        return UnavailableError(f"the server at {address} is unavailable: {details}")
+    if code is grpc.StatusCode.DEADLINE_EXCEEDED:  # The client ends such a call itself, so there are no trailers.
+        headers = dict(tuple(error.initial_metadata() or ()))
+        if request_id := headers.get(REQUEST_ID_HEADER):
+            details += f" (request {request_id})"
+    return error_from(code, details, trailers.get(FIELD_TRAILER))
