@@ -1,4 +1,4 @@
-"""Asks a question on a long text, and stops reading once the model has made two notes that it finds relevant.
+"""Asks a question about a long text, and stops reading once the model has made two notes that it finds relevant.
 
 python docs/examples/margins.py FILE QUESTION [HOST:PORT]
 """
