@@ -45,7 +45,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> object:
-        """The clients load when first named, so that the model and its kernels can run without gRPC."""
+        """Import the clients on first use, so that the model and its kernels can run without gRPC."""
         if name not in __all__:
             raise AttributeError(f"module 'kvrelay' has no attribute {name!r}")
         return getattr(import_module("kvrelay.client"), name)

@@ -33,7 +33,7 @@ class UnavailableError(KvrelayError):
 
 
 class OverloadedError(KvrelayError):
-    """The server has as many requests as it may hold. Send this one again after `retry_after_s`."""
+    """The server is at its limit of requests. Send this one again after `retry_after_s`."""
 
     def __init__(self, message: str, retry_after_s: float = 1.0) -> None:
         super().__init__(message)
@@ -61,11 +61,11 @@ class SetupError(KvrelayError):
 
 
 class RanksError(KvrelayError):
-    """A rank of a worker is lost or has failed, so the whole worker is."""
+    """One of a worker's tensor-parallel ranks has died or failed, which fails the whole worker."""
 
 
 class LinkError(Exception):
-    """The other side is gone, refused us, or broke the protocol. The connection cannot be used again."""
+    """The peer is gone, refused the connection, or broke the protocol. The connection cannot be reused."""
 
 
 def invalid(field: str, problem: str) -> InvalidRequestError:

@@ -1,4 +1,4 @@
-"""Between protobuf messages and kvrelay's own types, which give their fields the same names."""
+"""Converts between gRPC's messages and statuses and kvrelay's own types. Their fields have the same names."""
 
 from collections.abc import Mapping
 from typing import Any, TypeVar
@@ -52,10 +52,11 @@ def status_code(error: KvrelayError) -> grpc.StatusCode:
 
 
 def error_from(code: grpc.StatusCode, message: str, field: str | None) -> KvrelayError:
-    """Only a refusal of the request itself names a field."""
-    kinds = (kind for kind, its in STATUS_CODES.items() if its is code and (field or kind is not QuotaExceededError))
-    kind = next(kinds, KvrelayError)
-    return kind(message, field) if issubclass(kind, InvalidRequestError) else kind(message)
+    """Return the error for a status. A quota and an overload share one, and only the quota's names a field."""
+    for kind, kind_code in STATUS_CODES.items():
+        if kind_code is code and (field or kind is not QuotaExceededError):
+            return kind(message, field) if issubclass(kind, InvalidRequestError) else kind(message)
+    return KvrelayError(message)
 
 
 def to_message(value: object, kind: type[AnyMessage]) -> AnyMessage:
@@ -67,7 +68,7 @@ def from_message(message: Message, kind: type[Result]) -> Result:
 
 
 def to_plain(value: Any) -> Any:
-    """A message as dicts and lists. An optional field that is not set is left out."""
+    """Return a message as dicts and lists. An optional field that is not set is left out."""
     if isinstance(value, str | bytes | int | float):
         return value
     if isinstance(value, Mapping):

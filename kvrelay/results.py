@@ -1,4 +1,4 @@
-"""What a server answers with. The protocols and the Python clients share these names and meanings."""
+"""The types of a server's responses. gRPC, HTTP and the Python clients share these names and meanings."""
 
 from dataclasses import dataclass
 from typing import Literal, get_args
@@ -19,7 +19,7 @@ PoolForm = Literal["kv", "hidden", "hidden-fp8"]
 
 @dataclass(frozen=True, kw_only=True)
 class TokenSources:
-    """How the decoding worker came by the prompt's state. The four add up to the prompt's length."""
+    """Prompt tokens by how the decode worker got their KV cache. The four add up to the prompt's length."""
 
     resident: int = 0
     kv: int = 0
@@ -29,7 +29,7 @@ class TokenSources:
 
 @dataclass(frozen=True, kw_only=True)
 class TierTokens:
-    """Prompt tokens that the worker which computed the prompt loaded from its own lower tiers."""
+    """Prompt tokens whose KV cache the prefilling worker loaded from its own host and disk tiers."""
 
     host: int = 0
     disk: int = 0
@@ -37,7 +37,7 @@ class TierTokens:
 
 @dataclass(frozen=True, kw_only=True)
 class Timings:
-    """Milliseconds. `restore` is the wait for state that prefill did not hide."""
+    """A request's phases, in milliseconds. `restore` is the wait for KV cache that did not overlap the prefill."""
 
     queue: float = 0.0
     prefill: float = 0.0
@@ -47,7 +47,7 @@ class Timings:
 
 @dataclass(frozen=True, kw_only=True)
 class Prediction:
-    """The milliseconds that the scheduler expected when it placed the request."""
+    """The milliseconds that the router predicted when it placed the request."""
 
     queue: float = 0.0
     prefill: float = 0.0
@@ -80,7 +80,7 @@ class Usage:
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
-    """Prompt tokens whose state existed before the request came."""
+    """Prompt tokens that were prefix cache hits: their KV cache existed before the request arrived."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -110,7 +110,7 @@ class Choice:
 
 @dataclass(frozen=True, kw_only=True)
 class Chunk(Choice):
-    """The next part of a choice. A choice's last has `finish_reason`; the stream's, `usage` and `report`."""
+    """The next part of a choice. Its last chunk has `finish_reason`. The stream's last has `usage` and `report`."""
 
     usage: Usage | None = None
     report: Report | None = None
@@ -130,7 +130,7 @@ class Completion:
 
 @dataclass(frozen=True, kw_only=True)
 class MarginNote:
-    """What the model made of a question after segment `index` of a document. `usage` and `report` are its own."""
+    """The model's note on a question after segment `index` of a document. `usage` and `report` cover this note."""
 
     index: int
     segment_count: int
@@ -139,7 +139,7 @@ class MarginNote:
     text: str
     token_ids: tuple[int, ...]
     relevant: bool
-    """As the model judged it. Only relevant notes are shown to it with the question."""
+    """Whether the model judged the note relevant. Only relevant notes go into the prompt of the final answer."""
     usage: Usage
     report: Report
 
@@ -175,7 +175,7 @@ class ContextUsage:
     contexts: int = 0
     tokens: int = 0
     charged_tokens: int = 0
-    """What counts against the quota. Contexts of another tokenizer do not."""
+    """The tokens that count against the quota. Contexts made with another tokenizer do not count."""
     quota_tokens: int = 0
 
 
@@ -186,13 +186,13 @@ class TierStatus:
     bytes: int = 0
     capacity_bytes: int = 0
     bytes_per_s: float = 0.0
-    """As loads have lately measured it."""
+    """The read rate, as measured by recent loads."""
     problem: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
-    """The seconds that a worker has measured for each part of a step, and the most prompt tokens in one."""
+    """A worker's measured seconds for each part of a step, and its chunked prefill size. See `ComputeCosts`."""
 
     step_s: float
     token_s: float
@@ -205,7 +205,7 @@ class Calibration:
 
 @dataclass(frozen=True, kw_only=True)
 class Rank:
-    """One of a worker's processes."""
+    """The process of one tensor-parallel rank."""
 
     node: str
     pid: int
@@ -225,21 +225,21 @@ class WorkerStatus:
     cores: tuple[int, ...] = ()
     requests: int = 0
     blocks_held: int = 0
-    """Held by requests or transfers, not merely cached."""
+    """KV cache blocks that requests or transfers are using. Blocks that are only cached do not count."""
     blocks_cached: int = 0
     blocks_total: int = 0
     tiers: tuple[TierStatus, ...] = ()
     prompts: int = 0
-    """Its requests whose prompts are waiting or being computed."""
+    """Requests that are waiting for prefill or in prefill."""
     streams: int = 0
-    """Those that it is decoding."""
+    """Requests in decode."""
     calibration: Calibration | None = None
     backend: str = "tuned"
-    """Or `general`, where transformers' own code runs the model."""
+    """Either `tuned`, or `general` if transformers' own code runs the model."""
     ranks: tuple[Rank, ...] = ()
-    """As many as its degree of tensor parallelism. `node`, `pid` and `cores` are the first one's."""
+    """One entry for each tensor-parallel rank. `node`, `pid` and `cores` above are those of rank 0."""
     weights_versions: tuple[str, ...] = ()
-    """Those in its memory: two while an update is loaded, and until the older one's requests have ended."""
+    """The versions in memory. There are two from the loading of an update until the older one's requests end."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -250,16 +250,16 @@ class LinkStatus:
     wire_bytes: int = 0
     bytes_per_s: float = 0.0
     latency_s: float = 0.0
-    """With `bytes_per_s`, as the receiver has lately measured it."""
+    """This and `bytes_per_s` are the receiver's recent measurements."""
     fallback: str | None = None
-    """Why it runs over plain TCP although both ends have UCX."""
+    """Why the link runs over plain TCP although both ends have UCX."""
     receiving_byte_s: float = 0.0
-    """The time that each byte takes from the receiver's computing."""
+    """The compute time that the receiver loses for each byte received."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TransferResult:
-    """One size over one link. The bytes were checked on arrival."""
+    """The timing of one transfer size over one link. The bytes were checked on arrival."""
 
     source: str
     target: str
@@ -270,7 +270,7 @@ class TransferResult:
     seconds: float
     bytes_per_s: float
     memcpy_bytes_per_s: float
-    """The receiver copying as many bytes within its own memory: the ceiling."""
+    """The rate at which the receiver copies as many bytes within its own memory, which is the upper bound."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -283,28 +283,28 @@ class ClusterStatus:
     links: tuple[LinkStatus, ...] = ()
     ready: bool = False
     missing: tuple[str, ...] = ()
-    """A sentence for each worker, link, gateway or host that keeps it from being `ready`. It may serve all the same."""
+    """A sentence for each worker, link, gateway or host that keeps the cluster from `ready`. It may still serve."""
     weights_version: str = ""
-    """The one that new requests get."""
+    """The version that new requests use."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class WeightsUpdate:
-    """New requests now get `weights_version`."""
+    """A finished weight update. New requests now use `weights_version`."""
 
     weights_version: str
     size_bytes: int
     seconds: float
     workers: tuple[str, ...] = ()
-    """Those that have it. Any other gets it before it is given work."""
+    """The workers that have the new weights. Any other worker loads them before it is given requests."""
     transport: str | None = None
     bytes_per_s: float | None = None
-    """With `transport`, of the slowest transfer between workers, if there was any."""
+    """This and `transport` describe the slowest transfer between workers, if there was one."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Check:
-    """One of the doctor's findings."""
+    """One finding of `kvrelay doctor`."""
 
     subject: str
     topic: str

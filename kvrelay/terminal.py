@@ -1,4 +1,4 @@
-"""Prints text that users, models or servers wrote, so that it cannot drive a terminal."""
+"""Prints text that users, models or servers wrote, escaped so that it cannot send commands to a terminal."""
 
 import re
 import sys
@@ -11,7 +11,7 @@ _CONTROLS = re.compile(r"(?!\r\n)[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066
 _LAYOUT = re.compile(r"[\t\r\n]")
 
 
-def harmless(text: str, stream: IO[Any], *, one_line: bool = False) -> str:
+def escape_controls(text: str, stream: IO[Any], *, one_line: bool = False) -> str:
     """Return the text unchanged for a pipe or a file, and with its control characters escaped for a terminal.
 
     The escapes are JSON's, so JSON stays valid. `one_line` also escapes tabs and line ends.
@@ -22,9 +22,9 @@ def harmless(text: str, stream: IO[Any], *, one_line: bool = False) -> str:
 
 
 def show(text: str = "", *, end: str = "\n", err: bool = False, **style: Any) -> None:
-    """Print the text harmlessly, to standard error if `err`. A terminal also gets `style`, as in `typer.style`."""
+    """Print the text, to standard error if `err`. On a terminal it is escaped, and `style` goes to `typer.style`."""
     stream = sys.stderr if err else sys.stdout
-    text = harmless(text, stream)
+    text = escape_controls(text, stream)
     print(typer.style(text, **style) if style and _is_terminal(stream) else text, end=end, file=stream, flush=True)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 
 def best_s(work: Callable[[], object], tries: int, patience_s: float = float("inf")) -> float:
-    """The quickest of this many calls, or of as many as fit in `patience_s`."""
+    """Return the shortest time of `tries` calls. Stop early once the calls have taken `patience_s` in all."""
     times: list[float] = []
     while len(times) < tries and sum(times) < patience_s:
         started = time.perf_counter()

@@ -8,7 +8,7 @@ QUANTITY = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*([A-Za-z/]*)\s*")
 
 
 def parse_rate(text: object) -> float:
-    """Bytes a second. The unit is required, because network people count bits and everyone else bytes."""
+    """Return bytes per second. The unit is required, because networks are rated in bits and all else in bytes."""
     number, unit = _split(text)
     if match := re.fullmatch(r"(?i:([kmgt]i?)?)((?i:bit(?:/s|ps)?)|bps|b/s|B(?:/s|ps)?)", unit):
         return number * PREFIXES[(match[1] or "").lower()] / (1 if re.fullmatch("B(/s|ps)?", match[2]) else 8)
@@ -43,7 +43,7 @@ def format_size(size: int) -> str:
 
 
 def format_bytes(size: float) -> str:
-    """In powers of ten, as makers of devices count."""
+    """Format a size in powers of ten, as hardware vendors do. `format_size` uses powers of two."""
     prefix = next((prefix for prefix in "TGMk" if size >= 0.9995 * PREFIXES[prefix.lower()]), "")
     return f"{size / PREFIXES[prefix.lower()]:.3g} {prefix}B"
 
@@ -55,6 +55,6 @@ def format_seconds(seconds: float) -> str:
 
 
 def _split(text: object) -> tuple[float, str]:
-    """A unit that nothing accepts stands for text that is no quantity at all."""
+    """Return the number and its unit. Text that is not a quantity gets the unit "?", which no parser accepts."""
     match = QUANTITY.fullmatch(str(text))
     return (float(match[1]), match[2]) if match else (0.0, "?")

@@ -1,1 +1,1 @@
-"""The commands."""
+"""The `kvrelay` command and its subcommands. `app.py` registers them."""

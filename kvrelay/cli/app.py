@@ -10,7 +10,7 @@ import typer
 from kvrelay.cli import ask, batch, bench, context, doctor, generate, operate, plan, serve, status
 from kvrelay.cli.flags import refuse_repeated_flags
 from kvrelay.errors import KvrelayError
-from kvrelay.terminal import harmless
+from kvrelay.terminal import escape_controls
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for command in (
@@ -43,13 +43,13 @@ def _show_version(wanted: bool) -> None:
 def _options(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
 ) -> None:
-    """Serve a language model from split prefill and decode workers."""
+    """Serve a language model from disaggregated prefill and decode workers."""
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a terminal may lack a character of an answer
+        sys.stdout.reconfigure(errors="replace")  # The terminal's encoding may lack a character of an answer.
     try:
         app(prog_name="kvrelay")
     except KvrelayError as error:
-        sys.exit(harmless(f"kvrelay: {error}", sys.stderr))
+        sys.exit(escape_controls(f"kvrelay: {error}", sys.stderr))

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from kvrelay.cli.batch_lines import PLAIN_MAX_TOKENS, Batch, Framing, Json, Line, open_batch
+from kvrelay.cli.batch_lines import PLAIN_MAX_TOKENS, Batch, Json, Line, LineDefaults, open_batch
 from kvrelay.cli.batch_results import open_results
 from kvrelay.cli.flags import Server, with_flags, with_server
 from kvrelay.cli.generate import REQUEST_FLAGS, System, request_flag
@@ -21,7 +21,7 @@ from kvrelay.errors import invalid
 from kvrelay.v1.kvrelay_pb2 import GenerateBatchRequest, OpenAIRequest
 
 FLAGS = {name: flag for name, flag in REQUEST_FLAGS.items() if name != "timeout"} | {
-    "max_tokens": request_flag(int, f"The longest answer. For plain lines, {PLAIN_MAX_TOKENS} by default.")
+    "max_tokens": request_flag(int, f"The most tokens to generate. Default for plain lines: {PLAIN_MAX_TOKENS}.")
 }
 
 
@@ -30,37 +30,38 @@ FLAGS = {name: flag for name, flag in REQUEST_FLAGS.items() if name != "timeout"
 def batch(
     server: Server,
     file: Annotated[Path, typer.Argument(help="A prompt on each line, or OpenAI's batch JSONL; - is standard input.")],
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="By default, FILE.results.jsonl.")] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="Default: FILE.results.jsonl.")] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each plain line as a user's message.")] = False,
     system: System = None,
     prefix: Annotated[Path | None, typer.Option(metavar="FILE", help="Text to put before each plain line.")] = None,
     allow_mixed_weights: Annotated[
-        bool, typer.Option("--allow-mixed-weights", help="Go on in an output that has answers from other weights.")
+        bool, typer.Option("--allow-mixed-weights", help="Resume an output that has answers from other weights.")
     ] = False,
     **options: Any,
 ) -> None:
-    """Answer every line of FILE, behind any interactive requests. Run it again to resume.
+    """Answer every line of FILE, at lower priority than interactive requests. Run it again to resume.
 
-    What the prompts share is computed once. The exit status is 1 if any line failed.
+    A prefix that the prompts share is computed once. The exit status is 1 if any line failed.
     """
     if output is None and str(file) == "-":
         raise invalid("--output", "is needed when the prompts come from standard input")
     if str(file) == str(prefix) == "-":
         raise invalid("--prefix", "cannot come from standard input when the prompts do")
     output = output or file.with_name(f"{file.name}.results.jsonl")
-    stated = {name: value for name, value in options.items() if value is not None}
-    framing = Framing(stated, chat, system, read_text(prefix) if prefix else "")
+    given = {name: value for name, value in options.items() if value is not None}
+    defaults = LineDefaults(given, chat, system, read_text(prefix) if prefix else "")
     failed = 0
-    with open_batch(file, framing) as lines, server.client() as client:
-        if "context" in stated:
-            client.get_context(stated["context"], timeout=30)
+    with open_batch(file, defaults) as lines, server.client() as client:
+        if "context" in given:
+            client.get_context(given["context"], timeout=30)
         weights_version = client.status(timeout=30).weights_version
         with (
             open_results(output, lines, weights_version, allow_mixed_weights) as results,
             showing_progress("prompts") as show,
             closing(_outcomes(client, lines)) as outcomes,
         ):
-            show(before := results.answers, lines.size)
+            before = results.answers
+            show(before, lines.size)
             for line, body, error in outcomes:
                 results.add(line, body, error)
                 if error:
@@ -68,9 +69,9 @@ def batch(
                     say(f"{file}, line {line.number}: {error['message']}")
                 show(results.answers + failed, lines.size)
     say(f"{results.answers - before} answered, {before} already there, {failed} failed; see {output}")
-    if results.cut_answers:
-        say(f"{results.cut_answers} of the answers were cut short at their length limit, with finish_reason `length`")
-    raise typer.Exit(failed > 0)
+    if results.truncated_answers:
+        say(f"{results.truncated_answers} of the answers were cut short at their length limit (finish_reason `length`)")
+    raise typer.Exit(1 if failed else 0)
 
 
 def _outcomes(client: Client, lines: Batch) -> Generator[tuple[Line, Json | None, Json | None], None, None]:
@@ -100,5 +101,5 @@ def _outcomes(client: Client, lines: Batch) -> Generator[tuple[Line, Json | None
                 else:
                     yield line, json.loads(response.openai_body), None
     finally:
-        with reading:  # That thread must have left the database before it is closed.
+        with reading:  # gRPC's thread must stop reading the database before it is closed.
             unsent.close()

@@ -1,4 +1,4 @@
-"""A batch's results as a JSONL file in OpenAI's format, which is also the record of what is left to do."""
+"""Writes a batch's results as JSONL in OpenAI's format. A resumed run reads that file to see what is left to do."""
 
 import fcntl
 import json
@@ -12,7 +12,7 @@ from typing import IO, Any
 from kvrelay.cli.batch_lines import Batch, Json, Line
 from kvrelay.cli.reading import read_lines
 from kvrelay.errors import InvalidRequestError
-from kvrelay.terminal import harmless
+from kvrelay.terminal import escape_controls
 
 ROW_START = '{"id": "batch_req_'
 
@@ -20,7 +20,7 @@ ROW_START = '{"id": "batch_req_'
 class Results:
     def __init__(self, file: IO[bytes], path: Path, allow_mixed_weights: bool) -> None:
         self.answers = 0
-        self.cut_answers = 0
+        self.truncated_answers = 0
         """This counts the `answers` that ended at their length limit."""
         self._file = file
         self._path = path
@@ -45,8 +45,8 @@ class Results:
 
     def keep_earlier_answers(self, batch: Batch) -> None:
         """Copy the answers from the old file. Errors are dropped, to be tried again, as is a row that was cut short."""
-        for number, ended in enumerate(read_lines(self._path, strict=False), 1):
-            text = ended.rstrip("\0").removesuffix("\n")  # A power cut can leave zeros.
+        for number, raw in enumerate(read_lines(self._path, errors="surrogateescape"), 1):
+            text = raw.rstrip("\0").removesuffix("\n")  # A power cut can leave zeros.
             try:
                 row: Any = json.loads(text)
                 if row["error"] is not None and text.startswith(ROW_START):
@@ -57,7 +57,7 @@ class Results:
                         self._write(text)
                     continue
             except (ValueError, TypeError, KeyError, RecursionError):
-                if not text.strip() or (not ended.endswith("\n") and ROW_START.startswith(text[: len(ROW_START)])):
+                if not text.strip() or (not raw.endswith("\n") and ROW_START.startswith(text[: len(ROW_START)])):
                     continue
             raise InvalidRequestError(
                 f"line {number} of {self._path} is no answer to this batch with these flags; "
@@ -73,16 +73,17 @@ class Results:
 
     def _count(self, body: Json) -> None:
         self.answers += 1
-        self.cut_answers += any(choice["finish_reason"] == "length" for choice in body["choices"])
+        if any(choice["finish_reason"] == "length" for choice in body["choices"]):
+            self.truncated_answers += 1
         self._weights.add(body["kvrelay"]["weights_version"])
 
     def _write(self, row: str) -> None:
-        self._file.write(harmless(row, self._file).encode(errors="backslashreplace") + b"\n")
+        self._file.write(escape_controls(row, self._file).encode(errors="backslashreplace") + b"\n")
 
 
 @contextmanager
 def open_results(path: Path, batch: Batch, weights_version: str, allow_mixed_weights: bool) -> Iterator[Results]:
-    """Open the output to go on from its earlier answers. If it is refused, it is left as it was."""
+    """Open the output to resume after its earlier answers. If it is refused, it is left as it was."""
     try:
         with ExitStack() as files:
             old = files.enter_context(path.open("ab"))
@@ -93,7 +94,8 @@ def open_results(path: Path, batch: Batch, weights_version: str, allow_mixed_wei
             with ExitStack() as unless_replaced:
                 descriptor, partial = tempfile.mkstemp(".partial", "kvrelay-", path.resolve().parent)
                 unless_replaced.callback(os.unlink, partial)
-                _lock(file := files.enter_context(os.fdopen(descriptor, "wb")), path)
+                file = files.enter_context(os.fdopen(descriptor, "wb"))
+                _lock(file, path)
                 os.fchmod(descriptor, path.stat().st_mode)
                 results = Results(file, path, allow_mixed_weights)
                 results.keep_earlier_answers(batch)

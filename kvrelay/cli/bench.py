@@ -4,7 +4,7 @@ import asyncio
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -19,7 +19,10 @@ from kvrelay.results import Codec, Requirement, TransferResult
 from kvrelay.settings import link_rate
 from kvrelay.units import format_size, parse_size
 
-app = typer.Typer(no_args_is_help=True, help="Measure servers, links and restores.")
+if TYPE_CHECKING:
+    from kvrelay.bench.restore import RateResult
+
+app = typer.Typer(no_args_is_help=True, help="Benchmark servers, links and KV cache restores.")
 app.command()(bench_serve.serve)
 app.command()(bench_serve.compare)
 
@@ -29,14 +32,15 @@ app.command()(bench_serve.compare)
 def transfer(
     server: Server,
     sizes: Annotated[str, typer.Option(help="The sizes to send, up to 256MiB.")] = "4KiB,64KiB,1MiB,16MiB,64MiB,256MiB",
-    require_transport: Annotated[Requirement | None, typer.Option(help="Fail unless every pair has it.")] = None,
+    require_transport: Annotated[Requirement | None, typer.Option(help="Fail if any link lacks it.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time and verify UCX and TCP: between two processes of its own, or with --address a cluster's workers."""
+    """Time and verify UCX and TCP transfers between two local processes, or with --address between workers."""
     from kvrelay.api.request import check_test_sizes
     from kvrelay.bench.transfer import check_requirement, measure_transfers
 
-    check_test_sizes(counts := [parse_flag("--sizes", size, parse_size) for size in sizes.split(",")])
+    counts = [parse_flag("--sizes", size, parse_size) for size in sizes.split(",")]
+    check_test_sizes(counts)
     if server.address:
         with server.client() as client:
             results = _with_progress(client.test_links(counts))
@@ -54,41 +58,45 @@ def restore(
     model: Annotated[str, typer.Argument(help="A model's name on the Hugging Face hub, or its folder.")] = SMALL_MODEL,
     tokens: Annotated[int, typer.Option(help="The prompt's length, within the model's context.")] = 1024,
     rates: Annotated[str, typer.Option(help="The link limits to try.")] = "20Mbit,60Mbit,300Mbit,1Gbit,4Gbit,unlimited",
-    codec: Annotated[Codec, typer.Option(help="The encoding, for every way.")] = "exact",
+    codec: Annotated[Codec, typer.Option(help="The wire encoding, for every restore method.")] = "exact",
     dtype: Annotated[Literal["auto", "bfloat16", "float16", "float32"], typer.Option()] = "auto",
-    plot: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="Where to draw the result. By default, a new restore.png.")
-    ] = None,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Default: a new restore.png.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Time each way of restoring a cached prompt at each link rate, between two workers of its own."""
-    limits = [parse_flag("--rates", rate, _limit) for rate in rates.split(",")]
+    """Time each method of restoring a prompt's KV cache at each link rate, between two workers that it starts."""
+    limits = [parse_flag("--rates", rate, _parse_limit) for rate in rates.split(",")]
     if plot:
         check_plot(plot)
     say(f"Starting two workers with {model}")
     from kvrelay.bench.pair import running_pair
-    from kvrelay.bench.restore import RateResult, plot_restores, sweep
+    from kvrelay.bench.restore import sweep
 
-    async def run() -> tuple[int, list[RateResult]]:
+    async def run() -> "tuple[int, list[RateResult]]":
         async with running_pair(model, tokens, two_hosts(), dtype) as pair:
             say(f"Measuring {len(limits) + 1} rates; slow links take minutes")
-            return len(pair.prompt), await sweep(
-                pair, limits, codec, lambda point: say(f"Did {format_link_rate(point)}")
-            )
+            points = await sweep(pair, limits, codec, lambda point: say(f"Did {format_link_rate(point)}"))
+            return len(pair.prompt), points
 
     length, points = asyncio.run(run())
     if as_json:
         print_json({"model": model, "tokens": length, "results": points})
     else:
         print_restores(points)
+    draw_restores(points, f"Restoring {length:,} tokens of {model.rstrip('/').rpartition('/')[2]}", plot)
+
+
+def draw_restores(points: "list[RateResult]", title: str, plot: Path | None) -> None:
+    from kvrelay.bench.restore import plot_restores
+
     plot = plot or _new_plot_file()
-    plot_restores(points, f"Restoring {length:,} tokens of {model.rstrip('/').rpartition('/')[2]}", plot)
+    plot_restores(points, title, plot)
     say(f"Drew {plot}")
 
 
 def _new_plot_file() -> Path:
     """Create restore.png, or restore-2.png and so on if that exists, since the user named no file to replace."""
-    path, numbers = Path("restore.png"), itertools.count(2)
+    path = Path("restore.png")
+    numbers = itertools.count(2)
     while True:
         try:
             path.touch(exist_ok=False)
@@ -99,15 +107,15 @@ def _new_plot_file() -> Path:
             raise invalid("--plot", f"is needed, because {path} cannot be made here: {error.strerror}") from None
 
 
-def _limit(text: str) -> float | None:
+def _parse_limit(text: str) -> float | None:
     return None if text == "unlimited" else link_rate(text)
 
 
 def _with_progress(results: Iterable[TransferResult]) -> list[TransferResult]:
     say("Setting up the links")
-    gathered = []
+    collected = []
     for result in results:
-        gathered.append(result)
+        collected.append(result)
         if result.layout == "contiguous":
             say(f"Did {format_size(result.bytes)} over {result.transport}, {result.source} to {result.target}")
-    return gathered
+    return collected

@@ -23,12 +23,12 @@ if TYPE_CHECKING:
     from kvrelay.bench.load.targets import Target
 
 
-def _load(meaning: str, **options: Any) -> Any:
-    return typer.Option(help=meaning, rich_help_panel="Load", **options)
+def _load(help_text: str, **options: Any) -> Any:
+    return typer.Option(help=help_text, rich_help_panel="Load", **options)
 
 
-def _slo(meaning: str) -> Any:
-    return typer.Option(help=meaning, metavar="TIME", rich_help_panel="Latency targets")
+def _slo(help_text: str) -> Any:
+    return typer.Option(help=help_text, metavar="TIME", rich_help_panel="SLOs")
 
 
 @with_server
@@ -38,21 +38,21 @@ def serve(
     model: Annotated[str | None, typer.Option(help="The model to ask for, if --url has several.")] = None,
     name: Annotated[str | None, typer.Option(help="What to call the server in the results.")] = None,
     route: Annotated[RouteOption | None, typer.Option(help="Force kvrelay's route.")] = None,
-    scenarios: Annotated[str | None, _load("Of single, burst, interference, poisson, trace and goodput.")] = None,
+    scenarios: Annotated[str | None, _load("Any of single, burst, interference, poisson, trace, goodput.")] = None,
     trace: Annotated[Path | None, _load("A trace of requests, such as Mooncake's.", metavar="FILE")] = None,
     length_scale: Annotated[float, _load("Multiplies the trace's lengths.")] = 1.0,
     time_scale: Annotated[float, _load("Multiplies the trace's times, so 2 halves its rate.")] = 1.0,
     requests: Annotated[int | None, _load("How many requests a round has.", min=1)] = None,
-    prompt_tokens: Annotated[int | None, _load("Replaces the scenarios' own length.", min=1)] = None,
-    output_tokens: Annotated[int | None, _load("Replaces the scenarios' own length.", min=1)] = None,
-    rate: Annotated[float, _load("Requests a second for poisson, and the first that goodput tries.")] = 1.0,
+    prompt_tokens: Annotated[int | None, _load("Overrides the scenarios' prompt length.", min=1)] = None,
+    output_tokens: Annotated[int | None, _load("Overrides the scenarios' output length.", min=1)] = None,
+    rate: Annotated[float, _load("Requests/s for poisson, and the first rate that goodput tries.")] = 1.0,
     rounds: Annotated[int | None, _load("How often to repeat each scenario but goodput.", min=1)] = None,
-    seed: Annotated[int, _load("Picks the pattern of Poisson arrivals.")] = 0,
+    seed: Annotated[int, _load("The seed of the Poisson arrivals.")] = 0,
     vocabulary: Annotated[int, _load("Prompts are random token ids below this.", min=16, max=2**31)] = 30_000,
-    second_token_slo: Annotated[str, _slo("The longest wait for the second token.")] = "2.5s",
-    tpot_slo: Annotated[str, _slo("The highest mean time a token after that.")] = "40ms",
-    gap_slo: Annotated[str, _slo("The longest gap after that.")] = "250ms",
-    timeout: Annotated[str, typer.Option(metavar="TIME", help="When to give a request up.")] = "10m",
+    second_token_slo: Annotated[str, _slo("The SLO for the time to the second token.")] = "2.5s",
+    tpot_slo: Annotated[str, _slo("The SLO for TPOT, after the second token.")] = "40ms",
+    gap_slo: Annotated[str, _slo("The SLO for the longest ITL, after the second token.")] = "250ms",
+    timeout: Annotated[str, typer.Option(metavar="TIME", help="The timeout of each request.")] = "10m",
     plot: Plot = None,
     as_json: AsJson = False,
 ) -> None:
@@ -109,7 +109,7 @@ def serve(
                     await driver.warm_up()
                     with showing_progress(f"requests ({scenario.name})") as progress:
                         results.append(await scenario.measure(replace(driver, on_progress=progress), slo, _say_trial))
-            finally:  # an interruption, or a server that dies, does not cost the scenarios that had ended
+            finally:  # Show the finished scenarios even after Ctrl-C or the server's death.
                 if results:
                     show(target.model)
 
@@ -126,13 +126,13 @@ def serve(
 def compare(
     files: Annotated[list[Path], typer.Argument(help="Saved output of `bench serve --json`.")], plot: Plot = None
 ) -> None:
-    """Set several servers' results side by side."""
+    """Compare several servers' results side by side."""
     from kvrelay.bench.load.display import differences, plot_benchmarks, print_benchmarks
     from kvrelay.bench.load.metrics import parse_benchmark
 
     if plot:
         check_plot(plot)
-    benchmarks = _named_apart([parse_benchmark(read_text(file), str(file)) for file in files], files)
+    benchmarks = _with_distinct_names([parse_benchmark(read_text(file), str(file)) for file in files], files)
     print_benchmarks(benchmarks)
     for difference in differences(benchmarks):
         say(f"Warning: {difference}")
@@ -162,7 +162,7 @@ def _connect(
     from kvrelay.bench.load.targets import grpc_target, openai_target
 
     if url is not None:
-        typed = server.as_typed()  # The variables describe the user's own server, and the URL may be anyone's.
+        typed = server.from_command_line()  # The variables describe the user's own server, and the URL may be anyone's.
         if typed.address:
             raise invalid("--url", "cannot go with --address")
         return openai_target(url, route, model, typed.api_key, typed.tls_ca)
@@ -173,14 +173,14 @@ def _connect(
 
 def _say_trial(trial: "Trial") -> None:
     verdict = "passes" if trial.passed else "fails"
-    counts = f"{trial.met} met the targets and {trial.missed} missed"
+    counts = f"{trial.met} met the SLOs and {trial.missed} missed"
     if trial.errors:
         counts += f", of which {sum(trial.errors.values())} failed, most often with: {next(iter(trial.errors))}"
     say(f"{trial.requests_per_s:.3g} requests/s {verdict}: {counts}")
 
 
-def _named_apart(benchmarks: "Sequence[BenchmarkResult]", files: Sequence[Path]) -> "list[BenchmarkResult]":
-    """Servers that took turns on one port have the same name, so their files name them."""
+def _with_distinct_names(benchmarks: "Sequence[BenchmarkResult]", files: Sequence[Path]) -> "list[BenchmarkResult]":
+    """Name benchmarks after their files where names collide, as they do for servers that used the same port."""
     names = [benchmark.name for benchmark in benchmarks]
     return [
         replace(benchmark, name=file.stem) if names.count(benchmark.name) > 1 else benchmark

@@ -10,20 +10,20 @@ from typing import Annotated, Literal
 import typer
 
 from kvrelay import terminal
-from kvrelay.cli.flags import AsJson, Server, print_json, with_server
+from kvrelay.cli.flags import AsJson, Server, parse_flag, print_json, with_server
 from kvrelay.cli.progress import showing_progress
 from kvrelay.cli.reading import read_text
 from kvrelay.client import Prompt
-from kvrelay.errors import InvalidRequestError, invalid
+from kvrelay.errors import InvalidRequestError
 from kvrelay.results import Context
 from kvrelay.tables import print_table
 from kvrelay.units import parse_seconds
 
-Identifier = Annotated[str, typer.Argument(metavar="ID", help="As `create` printed it.")]
+Identifier = Annotated[str, typer.Argument(metavar="ID", help="The id that `create` printed.")]
 Ttl = Annotated[str, typer.Option(help="How long from now to keep it, such as 90s, 30m, 12h or 7d.")]
 Kind = Literal["text", "system", "messages", "tokens"]
 
-app = typer.Typer(no_args_is_help=True, help="Keep a document's state, to ask about it many times.")
+app = typer.Typer(no_args_is_help=True, help="Keep a document's KV cache, to ask about it many times.")
 
 
 @app.command()
@@ -38,8 +38,9 @@ def create(
     name: Annotated[str | None, typer.Option(help="A label. By default, the file's name.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Compute FILE's state and store its tokens. It prints the id, for the --context of other commands."""
-    ttl_s, content = _seconds(ttl), _content(file, kind)
+    """Prefill FILE and store its tokens. Print the id to pass to other commands as --context."""
+    ttl_s = _seconds(ttl)
+    content = _content(file, kind)
     with server.client() as client, showing_progress("tokens") as show:
         label = file.name.removeprefix("-")[:200] if name is None else name
         context = client.create_context(content, ttl_seconds=ttl_s, name=label, on_progress=show)
@@ -89,7 +90,7 @@ def extend(server: Server, identifier: Identifier, ttl: Ttl = "1d", as_json: AsJ
 @app.command()
 @with_server
 def delete(server: Server, identifier: Identifier) -> None:
-    """Remove a context's tokens, and the cached state that no other context shares."""
+    """Remove a context's tokens, and the KV cache that no other context shares."""
     with server.client() as client:
         client.delete_context(identifier)
     terminal.show(f"Deleted {identifier}")
@@ -101,7 +102,8 @@ def _content(file: Path, kind: Kind) -> Prompt:
     if kind in ("text", "system"):
         lines = text.split("\n")
         filled = [number for number, line in enumerate(lines) if line.strip()]
-        text = "\n".join(lines[filled[0] : filled[-1] + 1]) + "\n" * (filled[-1] < len(lines) - 1)
+        final_newline = "\n" if filled[-1] < len(lines) - 1 else ""
+        text = "\n".join(lines[filled[0] : filled[-1] + 1]) + final_newline
         return text if kind == "text" else [{"role": "system", "content": text}]
     try:
         items = json.loads(text)
@@ -113,10 +115,7 @@ def _content(file: Path, kind: Kind) -> Prompt:
 
 
 def _seconds(ttl: str) -> int:
-    try:
-        return math.ceil(parse_seconds(ttl))
-    except ValueError as error:
-        raise invalid("--ttl", f"{error}, not {ttl!r}") from None
+    return math.ceil(parse_flag("--ttl", ttl, parse_seconds))
 
 
 def _print(contexts: Iterable[Context]) -> None:

@@ -11,7 +11,7 @@ from kvrelay.cli.flags import AsJson, Server, print_json, with_server
 from kvrelay.cli.progress import say
 from kvrelay.errors import invalid
 from kvrelay.results import Check
-from kvrelay.terminal import harmless, show
+from kvrelay.terminal import escape_controls, show
 
 COLOURS = {"ok": "green", "warning": "yellow", "failure": "red"}
 
@@ -27,7 +27,7 @@ def doctor(
     The exit status is 1 if a check fails.
     """
     if model:
-        server = server.as_typed()
+        server = server.from_command_line()
     if server.address and model:
         raise invalid("MODEL", "is for a check of this machine, and cannot go with --address")
     if server.address:
@@ -39,15 +39,16 @@ def doctor(
 
         checks = asyncio.run(diagnose_this_machine(model))
     print_json({"checks": checks}) if as_json else _print(checks)
-    raise typer.Exit(any(check.level == "failure" for check in checks))
+    raise typer.Exit(1 if any(check.level == "failure" for check in checks) else 0)
 
 
 def _print(checks: Sequence[Check]) -> None:
     subject = None
     for check in checks:
         if check.subject != subject:
-            show(subject := check.subject, bold=True)
-        finding = harmless(f"{check.topic}: {check.finding}", sys.stdout)
+            subject = check.subject
+            show(subject, bold=True)
+        finding = escape_controls(f"{check.topic}: {check.finding}", sys.stdout)
         typer.echo(f"  {typer.style(check.level.ljust(8), fg=COLOURS[check.level])}{finding}")
         if check.advice:
             show(f"          {check.advice}", dim=True)

@@ -1,4 +1,4 @@
-"""Flags that several commands share, or that are defined by something other than a function's signature."""
+"""Flags that several commands share, and decorators that add flags to a command's signature."""
 
 import functools
 import inspect
@@ -69,7 +69,7 @@ class _CommandWithoutRepeats(TyperCommand):
         for flag, count in Counter(given).items():
             if count == 1 or not isinstance(flag, TyperOption) or flag.multiple:
                 continue
-            if flag.secondary_opts or not flag.is_flag:  # A switch that has no opposite loses nothing.
+            if flag.secondary_opts or not flag.is_flag:  # Repeating a switch that has no --no form is harmless.
                 raise invalid(flag.opts[0], f"takes one value, and was given {count} times")
         return super().parse_args(ctx, args)
 
@@ -85,24 +85,24 @@ def refuse_repeated_flags(app: typer.Typer) -> None:
 
 @dataclass(frozen=True)
 class Server:
-    """How to reach one. Each is None if it was not given."""
+    """How to reach a server. A field is None if it was not given."""
 
     address: str | None
     api_key: str | None
     tls: bool | None
     tls_ca: Path | None
-    exported: frozenset[str] = frozenset()
+    from_environment: frozenset[str] = frozenset()
     """The names of the fields that came from environment variables."""
 
-    def as_typed(self) -> "Server":
+    def from_command_line(self) -> "Server":
         """Return the server that the command line alone names.
 
         If it names an address, the variables still supply the rest, as they do for every client command.
         """
-        if self.address and "address" not in self.exported:
+        if self.address and "address" not in self.from_environment:
             return self
-        unset: dict[str, Any] = dict.fromkeys(self.exported)
-        return replace(self, **unset, exported=frozenset())
+        unset: dict[str, Any] = dict.fromkeys(self.from_environment)
+        return replace(self, **unset, from_environment=frozenset())
 
     def client(self) -> Client:
         return Client(self.address or DEFAULT_ADDRESS, api_key=self._key(), tls=bool(self.tls), tls_ca=self.tls_ca)
@@ -112,24 +112,24 @@ class Server:
         return AsyncClient(address, api_key=self._key(), tls=bool(self.tls), tls_ca=self.tls_ca)
 
     def _key(self) -> str | None:
-        """A key that is exported together with an address is for that address alone."""
-        if "api_key" in self.exported and os.environ.get("KVRELAY_ADDRESS") not in (None, "", self.address):
+        """Return the API key. A key that is exported together with an address is sent only to that address."""
+        if "api_key" in self.from_environment and os.environ.get("KVRELAY_ADDRESS") not in (None, "", self.address):
             show(f"KVRELAY_API_KEY is for KVRELAY_ADDRESS, so {self.address} gets no key without --api-key", err=True)
             return None
         return self.api_key
 
 
-def _server_flag(kind: Any, flag: str, meaning: str, metavar: str | None = None) -> Any:
+def _server_flag(kind: Any, flag: str, help_text: str, metavar: str | None = None) -> Any:
     variable = "KVRELAY_" + flag.removeprefix("--").replace("-", "_").upper()
-    option = typer.Option(flag, help=meaning, metavar=metavar, envvar=variable, rich_help_panel="Server")
+    option = typer.Option(flag, help=help_text, metavar=metavar, envvar=variable, rich_help_panel="Server")
     return Annotated[kind | None, option]
 
 
 SERVER_FLAGS = {
     "address": _server_flag(str, "--address", f"The server's gRPC address, such as {DEFAULT_ADDRESS}.", "HOST:PORT"),
-    "api_key": _server_flag(str, "--api-key", "The key to send.", "KEY"),
+    "api_key": _server_flag(str, "--api-key", "The API key to send.", "KEY"),
     "tls": _server_flag(bool, "--tls", "Connect over TLS."),
-    "tls_ca": _server_flag(Path, "--tls-ca", "The same, trusting the certificates in this PEM file.", "FILE"),
+    "tls_ca": _server_flag(Path, "--tls-ca", "Connect over TLS, trusting the CAs in this PEM file.", "FILE"),
 }
 
 
@@ -139,8 +139,10 @@ def with_server(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
     def run(invocation: typer.Context, **flags: Any) -> None:
         sources = {name: invocation.get_parameter_source(name) for name in SERVER_FLAGS}
-        exported = frozenset(name for name, source in sources.items() if source and source.name == "ENVIRONMENT")
-        command(Server(**{name: flags.pop(name) for name in SERVER_FLAGS}, exported=exported), **flags)
+        from_environment = frozenset(
+            name for name, source in sources.items() if source and source.name == "ENVIRONMENT"
+        )
+        command(Server(**{name: flags.pop(name) for name in SERVER_FLAGS}, from_environment=from_environment), **flags)
 
     _, *others = inspect.signature(command).parameters.values()
     invocation = inspect.Parameter("invocation", inspect.Parameter.POSITIONAL_OR_KEYWORD, annotation=typer.Context)

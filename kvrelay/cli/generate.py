@@ -19,27 +19,25 @@ from kvrelay.terminal import show
 System = Annotated[str | None, typer.Option(help="A system message.")]
 
 
-def request_flag(kind: Any, meaning: str, *names: str) -> Any:
-    return Annotated[kind | None, typer.Option(*names, help=meaning, rich_help_panel="Request")]
+def request_flag(kind: Any, help_text: str, *names: str) -> Any:
+    return Annotated[kind | None, typer.Option(*names, help=help_text, rich_help_panel="Request")]
 
 
 REQUEST_FLAGS = {
-    "max_tokens": request_flag(
-        int, "The longest answer. By default, the model's own limit, or else the rest of the context."
-    ),
-    "temperature": request_flag(float, "0 is greedy. By default, the model's own, or else 1."),
-    "top_k": request_flag(int, "Draw from this many of the likeliest tokens."),
-    "top_p": request_flag(float, "Draw from the likeliest tokens with this much probability."),
+    "max_tokens": request_flag(int, "The most tokens to generate. Default: the model's, or the rest of the context."),
+    "temperature": request_flag(float, "The sampling temperature; 0 is greedy. Default: the model's, or 1."),
+    "top_k": request_flag(int, "Sample from this many of the likeliest tokens."),
+    "top_p": request_flag(float, "Sample from the likeliest tokens with this much probability."),
     "min_p": request_flag(float, "Drop tokens with less than this share of the likeliest one's probability."),
     "seed": request_flag(int, "Makes the answer repeatable."),
     "repetition_penalty": request_flag(float, "Above 1, discourages tokens of the prompt and the answer."),
-    "presence_penalty": request_flag(float, "Taken from the logit of each token already in the answer."),
-    "frequency_penalty": request_flag(float, "The same, once for each time that it is there."),
+    "presence_penalty": request_flag(float, "Subtracted from the logit of each token already in the answer."),
+    "frequency_penalty": request_flag(float, "Subtracted from a token's logit for each time it is in the answer."),
     "stop": request_flag(list[str], "Text that ends the answer. May be repeated."),
-    "ignore_eos": request_flag(bool, "Go on past the model's end of text.", "--ignore-eos"),
-    "route": request_flag(RouteOption, "Where the prompt is computed and decoded."),
-    "restore": request_flag(RestoreMethod, "How the decoding worker gets state that it lacks."),
-    "codec": request_flag(Codec, "How state is encoded on the link. int8 and fp8 are lossy."),
+    "ignore_eos": request_flag(bool, "Keep generating after the EOS token.", "--ignore-eos"),
+    "route": request_flag(RouteOption, "Which workers run the prefill and the decode."),
+    "restore": request_flag(RestoreMethod, "How the decode worker gets the KV cache that it lacks."),
+    "codec": request_flag(Codec, "How the KV cache is encoded on the link. int8 and fp8 are lossy."),
     "context": request_flag(str, "The id of a context that comes before the prompt."),
     "timeout": request_flag(float, "Seconds to allow for the whole answer."),
 }
@@ -57,12 +55,12 @@ def generate(
 ) -> None:
     """Stream an answer to PROMPT. Its report goes to standard error."""
     text = read_text(Path(prompt)) if prompt == "-" else prompt
-    asked: Prompt = [*_opening(system), {"role": "user", "content": text}] if chat or system else text
+    request_prompt: Prompt = [*_system_messages(system), {"role": "user", "content": text}] if chat or system else text
     with server.client() as client:
         if as_json:
-            print_json(client.generate(asked, **options))
+            print_json(client.generate(request_prompt, **options))
         else:
-            for _ in _show_answer(client, asked, options):
+            for _ in _show_answer(client, request_prompt, options):
                 pass
 
 
@@ -70,14 +68,15 @@ def generate(
 @with_flags(REQUEST_FLAGS)
 def chat(server: Server, system: System = None, **options: Any) -> None:
     """Talk with the model, a line at a time. Ctrl-C cuts an answer short, and Ctrl-D leaves."""
-    history = _opening(system)
+    history = _system_messages(system)
     with server.client() as client:
-        client.status(timeout=10)  # so that a wrong address shows before anything is typed
+        client.status(timeout=10)  # This reports a wrong address before anything is typed.
         for line in _lines():
-            question, pieces = {"role": "user", "content": line}, []
+            question = {"role": "user", "content": line}
+            texts = []
             try:
-                for piece in _show_answer(client, [*history, question], options):
-                    pieces.append(piece)
+                for text in _show_answer(client, [*history, question], options):
+                    texts.append(text)
             except KeyboardInterrupt:
                 print()
             except InvalidRequestError as error:
@@ -85,10 +84,10 @@ def chat(server: Server, system: System = None, **options: Any) -> None:
                     raise
                 say(f"kvrelay: {error}")
                 continue
-            history += [question, {"role": "assistant", "content": "".join(pieces)}]
+            history += [question, {"role": "assistant", "content": "".join(texts)}]
 
 
-def _opening(system: str | None) -> list[dict[str, str]]:
+def _system_messages(system: str | None) -> list[dict[str, str]]:
     return [{"role": "system", "content": system}] if system else []
 
 
@@ -122,7 +121,7 @@ def _describe(report: Report, usage: Usage) -> str:
         "route": f"{report.route}: {report.reason}",
         "transfer": report.transport
         and f"{report.wire_bytes:,} bytes over {report.transport}, {report.prefill_worker} to {report.decode_worker}",
-        "tokens": f"{usage.prompt_tokens} in ({tokens.resident} resident, {tokens.kv} as K and V, "
+        "tokens": f"{usage.prompt_tokens} in ({tokens.resident} resident, {tokens.kv} as KV cache, "
         f"{tokens.hidden} as hidden states, {tokens.computed} computed), {usage.completion_tokens} out",
         "loaded": ", ".join(f"{count} tokens from {tier}" for tier, count in vars(report.loaded).items() if count),
         "ms": f"queue {ms.queue:.1f}, prefill {ms.prefill:.1f}, restore {ms.restore:.1f}, decode {ms.decode:.1f}",

@@ -12,23 +12,23 @@ from kvrelay.errors import SetupError
 from kvrelay.results import Role
 from kvrelay.units import format_rate, format_size
 
-WorkerName = Annotated[str, typer.Argument(help="As `kvrelay status` names it, such as decode-0.")]
+WorkerName = Annotated[str, typer.Argument(help="The worker's name in `kvrelay status`, such as decode-0.")]
 
 
 @with_server
 def drain(
     server: Server,
     worker: WorkerName,
-    undo: Annotated[bool, typer.Option("--undo", help="Put it back in service.")] = False,
+    undo: Annotated[bool, typer.Option("--undo", help="Put the worker back in service.")] = False,
 ) -> None:
-    """Move WORKER's running requests to other workers, and give it no more."""
+    """Move WORKER's running requests to other workers, and route no more to it."""
     with server.client() as client:
         terminal.show(f"{worker} is {client.drain(worker, undo=undo).state}")
 
 
 @with_server
 def role(server: Server, worker: WorkerName, role: Annotated[Role, typer.Argument()]) -> None:
-    """Change WORKER's role. It keeps its model, its cache and its running requests."""
+    """Change WORKER's role. It keeps its model, its KV cache and its running requests."""
     with server.client() as client:
         terminal.show(f"{worker} is now a {client.set_role(worker, role).role} worker")
 
@@ -57,10 +57,10 @@ def update_weights(
 def stop(
     server: Server,
     ray_address: Annotated[
-        str | None, typer.Option(help="End a detached service through Ray, such as `auto`, without asking a gateway.")
+        str | None, typer.Option(help="Stop a detached service through Ray at this address, such as `auto`.")
     ] = None,
 ) -> None:
-    """End the service: every worker and gateway."""
+    """Stop every worker and gateway."""
     if ray_address:
         from kvrelay.cluster.runtime import ray_runtime
 

@@ -20,53 +20,58 @@ if TYPE_CHECKING:
     from kvrelay.planner.comparison import Comparison
     from kvrelay.planner.hardware import Link
     from kvrelay.planner.simulator.cluster import Cluster
-    from kvrelay.planner.simulator.search import Result
     from kvrelay.planner.simulator.traffic import Traffic
     from kvrelay.planner.worker_profile import WorkerProfile
 
 Amount = TypeVar("Amount", int, float)
 
 PROMPT_TOKENS = 8192
-TTFT_SLO, TPOT_SLO, THRESHOLD_TOKENS = "5s", "50ms", 1000
-LARGEST = 10**18
+TTFT_SLO = "5s"
+TPOT_SLO = "50ms"
+THRESHOLD_TOKENS = 1000
+MAX_AMOUNT = 10**18
 
 
-def _worker(meaning: str, **options: Any) -> Any:
-    return typer.Option(help=meaning, rich_help_panel="A worker", **options)
+def _worker(help_text: str, **options: Any) -> Any:
+    return typer.Option(help=help_text, rich_help_panel="One worker", **options)
 
 
-def _trace(meaning: str, **options: Any) -> Any:
-    return typer.Option(help=meaning, rich_help_panel="Simulation", **options)
+def _trace(help_text: str, **options: Any) -> Any:
+    return typer.Option(help=help_text, rich_help_panel="Simulation", **options)
 
 
 @with_server
 def plan(
     server: Server,
     model: Annotated[str, typer.Argument(help="A name on the hub, a folder, or a built-in shape such as llama-3-70b.")],
-    prompt_tokens: Annotated[int | None, typer.Option(help="The prompt's length: 8192.", min=1, max=10**8)] = None,
-    gpu: Annotated[Literal["a100", "h100", "h200"] | None, _worker("The preset: h100.", case_sensitive=False)] = None,
-    devices_per_worker: Annotated[int | None, _worker("As few as leave room for state.", min=1, max=4096)] = None,
-    dtype: Annotated[Literal["bfloat16", "float16", "float32"] | None, _worker("Of weights and state.")] = None,
-    tflops: Annotated[float | None, _worker("The TFLOP/s that all of its devices sustain together.")] = None,
-    memory_bandwidth: Annotated[str | None, _worker("Likewise, such as 2.7TB/s.", metavar="RATE")] = None,
-    memory: Annotated[str | None, _worker("Of all of its devices, such as 80GB.", metavar="SIZE")] = None,
-    pool_tokens: Annotated[int | None, _worker("Tokens of state that it can hold.", min=1, max=LARGEST)] = None,
-    link: Annotated[str | None, _worker("To other workers: 100Gbit, or pcie4 or pcie5.", metavar="RATE")] = None,
-    host_cache: Annotated[str | None, _worker("Its cache in host memory, such as 256GB.", metavar="SIZE")] = None,
-    disk_cache: Annotated[str | None, _worker("Its cache on an NVMe drive.", metavar="SIZE")] = None,
+    prompt_tokens: Annotated[int | None, typer.Option(help="Default: 8192.", min=1, max=10**8)] = None,
+    gpu: Annotated[Literal["a100", "h100", "h200"] | None, _worker("Default: h100.", case_sensitive=False)] = None,
+    devices_per_worker: Annotated[
+        int | None, _worker("Default: enough to leave room for KV cache.", min=1, max=4096)
+    ] = None,
+    dtype: Annotated[Literal["bfloat16", "float16", "float32"] | None, _worker("Of the weights and KV cache.")] = None,
+    tflops: Annotated[float | None, _worker("Sustained TFLOP/s, summed over its devices.")] = None,
+    memory_bandwidth: Annotated[str | None, _worker("Sustained and summed, such as 2.7TB/s.", metavar="RATE")] = None,
+    memory: Annotated[str | None, _worker("Summed over its devices, such as 80GB.", metavar="SIZE")] = None,
+    pool_tokens: Annotated[int | None, _worker("Its KV cache capacity in tokens.", min=1, max=MAX_AMOUNT)] = None,
+    link: Annotated[str | None, _worker("To other workers: a rate (100Gbit), pcie4 or pcie5.", metavar="RATE")] = None,
+    host_cache: Annotated[str | None, _worker("Its KV cache in host memory, such as 256GB.", metavar="SIZE")] = None,
+    disk_cache: Annotated[str | None, _worker("Its KV cache on an NVMe drive.", metavar="SIZE")] = None,
     trace: Annotated[Path | None, _trace("A trace of requests to replay.", metavar="FILE")] = None,
-    devices: Annotated[int | None, _trace("In the whole cluster.", min=1, max=65_536)] = None,
-    prefill: Annotated[int | None, _trace("Use so many prefill workers, and do not search.", min=0)] = None,
-    ttft_slo: Annotated[str | None, _trace(f"The longest wait for a first token: {TTFT_SLO}.", metavar="TIME")] = None,
-    tpot_slo: Annotated[str | None, _trace(f"The highest mean time a token: {TPOT_SLO}.", metavar="TIME")] = None,
+    devices: Annotated[int | None, _trace("The number of devices in the whole cluster.", min=1, max=65_536)] = None,
+    prefill: Annotated[int | None, _trace("Use this many prefill workers, and try no other ratio.", min=0)] = None,
+    ttft_slo: Annotated[str | None, _trace(f"The SLO for TTFT. Default: {TTFT_SLO}.", metavar="TIME")] = None,
+    tpot_slo: Annotated[str | None, _trace(f"The SLO for TPOT. Default: {TPOT_SLO}.", metavar="TIME")] = None,
     time_scale: Annotated[float | None, _trace("Multiply the trace's times by this, and try no other load.")] = None,
     length_scale: Annotated[float | None, _trace("Multiplies the trace's lengths.")] = None,
-    requests: Annotated[int | None, _trace("Use only the trace's first so many.", min=1)] = None,
-    threshold_tokens: Annotated[int | None, _trace(f"Of the threshold policy: {THRESHOLD_TOKENS}.", min=0)] = None,
+    requests: Annotated[int | None, _trace("Use only this many requests from the trace's start.", min=1)] = None,
+    threshold_tokens: Annotated[
+        int | None, _trace(f"The threshold policy disaggregates longer prompts. Default: {THRESHOLD_TOKENS}.", min=0)
+    ] = None,
     plot: Plot = None,
     as_json: AsJson = False,
 ) -> None:
-    """Work out whether splitting and caching would pay: on preset hardware, or with --address a running cluster's."""
+    """Estimate whether disaggregation and prefix caching pay, on preset hardware or with --address on a cluster."""
     from kvrelay.bench.load.traces import parse_trace
     from kvrelay.bench.load.workload import scaled
     from kvrelay.models.shape import find_shape
@@ -76,7 +81,7 @@ def plan(
     from kvrelay.planner.worker_profile import HardwareOptions, from_cluster, from_presets
     from kvrelay.routing.views import SLOs
 
-    server = server.as_typed()  # An exported address is for the client commands, and its model may be another.
+    server = server.from_command_line()  # KVRELAY_ADDRESS is for the client commands, and may serve another model.
     scales = {"--time-scale": time_scale, "--length-scale": length_scale}
     check_scales(scales | {"--tflops": tflops})
     if not trace:
@@ -88,7 +93,7 @@ def plan(
         _refuse(presets | memories, "is for presets, and --address names a cluster to measure")
     if plot:
         check_plot(plot)
-    choices = HardwareOptions(
+    options = HardwareOptions(
         gpu=gpu,
         devices=devices_per_worker,
         dtype=dtype,
@@ -100,7 +105,7 @@ def plan(
         host_cache=_amount("--host-cache", host_cache, parse_size, least=0),
         disk_cache=_amount("--disk-cache", disk_cache, parse_size, least=0),
     )
-    targets = SLOs(
+    slos = SLOs(
         _amount("--ttft-slo", TTFT_SLO if ttft_slo is None else ttft_slo, parse_seconds, least=1e-6),
         _amount("--tpot-slo", TPOT_SLO if tpot_slo is None else tpot_slo, parse_seconds, least=1e-6),
     )
@@ -110,24 +115,25 @@ def plan(
         _refuse({"--trace": trace}, "cannot be simulated for a model with recurrent layers")
     tokens = prompt_tokens or min(PROMPT_TOKENS, shape.max_positions or PROMPT_TOKENS)
     status = _status(server)
-    basis = from_cluster(shape, status, choices) if status else from_presets(shape, choices, tokens)
-    comparison, longest = None, prompt_tokens or 0
+    profile = from_cluster(shape, status, options) if status else from_presets(shape, options, tokens)
+    comparison = None
+    longest = prompt_tokens or 0
     if trace:
-        workers = _workers(devices or (len(status.workers) if status else None), basis.devices, prefill)
+        workers = _count_workers(devices or (len(status.workers) if status else None), profile.devices, prefill)
         traffic = paged(scaled(parse_trace(read_lines(trace), str(trace), requests), length_scale or 1, 1))
         longest = max(longest, *(arrival.prompt_tokens + arrival.output_tokens for arrival in traffic.arrivals))
         threshold = THRESHOLD_TOKENS if threshold_tokens is None else threshold_tokens
-        cluster = Cluster(worker=basis.prices, workers=workers, prefill=0, targets=targets, threshold_tokens=threshold)
-        splits = range(1, workers) if prefill is None else range(max(prefill, 1), prefill + 1)
+        cluster = Cluster(worker=profile.prices, workers=workers, prefill=0, targets=slos, threshold_tokens=threshold)
+        prefill_counts = range(1, workers) if prefill is None else range(max(prefill, 1), prefill + 1)
         _announce(traffic, cluster, searching=time_scale is None)
-        comparison = compare(traffic, cluster, splits, time_scale, _say_result)
+        comparison = compare(traffic, cluster, prefill_counts, time_scale, lambda result: say(f"Did {result.policy}"))
 
     caveats = list(shape.caveats)
     if status and Path(status.model).name.lower() != Path(model).name.lower():
-        caveats.append(f"The prices were measured with {status.model}, and hold only if that is the same model.")
-    if longest > (shape.max_positions or LARGEST):
-        caveats.append(f"The model takes {shape.max_positions:,} tokens, and is priced as if it took {longest:,}.")
-    _show(model, basis, tokens, comparison, caveats, plot, as_json)
+        caveats.append(f"The costs were measured with {status.model}, and hold only if that is the same model.")
+    if longest > (shape.max_positions or MAX_AMOUNT):
+        caveats.append(f"The model takes {shape.max_positions:,} tokens, and is modelled as if it took {longest:,}.")
+    _show(model, profile, tokens, comparison, caveats, plot, as_json)
 
 
 def _refuse(flags: dict[str, Any], problem: str) -> None:
@@ -139,7 +145,8 @@ def _refuse(flags: dict[str, Any], problem: str) -> None:
 def _amount(flag: str, text: str | None, parse: Callable[[str], Amount], least: float = 1) -> Amount | None:
     if text is None:
         return None
-    if not least <= (amount := parse_flag(flag, text, parse)) <= LARGEST:
+    amount = parse_flag(flag, text, parse)
+    if not least <= amount <= MAX_AMOUNT:
         raise invalid(flag, f"{text!r:.80} is too {'small' if amount < least else 'large'}")
     return amount
 
@@ -161,30 +168,27 @@ def _status(server: Server) -> ClusterStatus | None:
         return client.status(timeout=TIMEOUT_S)
 
 
-def _workers(devices: int | None, each: int, prefill: int | None) -> int:
+def _count_workers(devices: int | None, per_worker: int, prefill: int | None) -> int:
     if devices is None:
         raise invalid("--devices", "is needed with --trace: how many the whole cluster has")
-    if devices % each:
-        raise invalid("--devices", f"{devices} is no multiple of a worker's {each}; --devices-per-worker changes that")
-    if prefill is not None and prefill >= devices // each:
-        raise invalid("--prefill", f"{prefill} leaves none of the {devices // each} workers to decode")
-    return devices // each
+    if devices % per_worker:
+        problem = f"{devices} is no multiple of a worker's {per_worker}; --devices-per-worker changes that"
+        raise invalid("--devices", problem)
+    if prefill is not None and prefill >= devices // per_worker:
+        raise invalid("--prefill", f"{prefill} leaves none of the {devices // per_worker} workers to decode")
+    return devices // per_worker
 
 
 def _announce(traffic: "Traffic", cluster: "Cluster", searching: bool) -> None:
     if searching and not traffic.per_s:
         raise invalid("--trace", "has all of its requests at one instant, so no rate can be found; add --time-scale 1")
-    wait = "; the search replays them some dozens of times, which can take minutes" * searching
+    wait = "; the search replays them some dozens of times, which can take minutes" if searching else ""
     say(f"Simulating {len(traffic.arrivals):,} requests on {cluster.workers:,} workers{wait}")
-
-
-def _say_result(result: "Result") -> None:
-    say(f"Did {result.policy}")
 
 
 def _show(
     model: str,
-    basis: "WorkerProfile",
+    profile: "WorkerProfile",
     tokens: int,
     comparison: "Comparison | None",
     caveats: list[str],
@@ -193,17 +197,17 @@ def _show(
 ) -> None:
     from kvrelay.planner.display import print_comparison, print_estimate
     from kvrelay.planner.estimate import estimate
-    from kvrelay.planner.summary import about_comparison, about_estimate
+    from kvrelay.planner.summary import summarize_comparison, summarize_estimate
 
-    figures = estimate(basis, tokens)
-    summary = list(about_estimate(figures, basis))
-    verdict = list(about_comparison(comparison, basis)) if comparison else []
+    figures = estimate(profile, tokens)
+    summary = list(summarize_estimate(figures, profile))
+    verdict = list(summarize_comparison(comparison, profile)) if comparison else []
     if as_json:
-        head = {"model": model, "calibrated": basis.measured, "devices_per_worker": basis.devices}
-        words = {"basis": basis.description, "summary": summary + verdict, "caveats": caveats}
-        print_json(head | msgspec.to_builtins(figures) | {"simulation": comparison} | words)
+        head = {"model": model, "calibrated": profile.measured, "devices_per_worker": profile.devices}
+        sentences = {"basis": profile.description, "summary": summary + verdict, "caveats": caveats}
+        print_json(head | msgspec.to_builtins(figures) | {"simulation": comparison} | sentences)
     else:
-        show("\n".join([f"{model}: estimated, and not measured", *basis.description, *caveats, ""]))
+        show("\n".join([f"{model}: estimated, and not measured", *profile.description, *caveats, ""]))
         print_estimate(figures)
         show("\n".join(["", *summary]))
         if comparison:
@@ -213,5 +217,5 @@ def _show(
     if plot:
         from kvrelay.planner.plot import plot_plan
 
-        plot_plan(Path(model).name, basis, figures, comparison, plot)
+        plot_plan(Path(model).name, profile, figures, comparison, plot)
         say(f"Drew {plot}")

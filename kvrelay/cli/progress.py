@@ -1,4 +1,4 @@
-"""Progress on standard error: a bar on a terminal, and otherwise a line now and then."""
+"""Reports progress on standard error: as a bar on a terminal, and otherwise as a line every few seconds."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -12,14 +12,15 @@ from kvrelay import terminal
 LINE_EVERY_S = 2.0
 
 
-def say(news: str) -> None:
-    terminal.show(news, err=True)
+def say(message: str) -> None:
+    terminal.show(message, err=True)
 
 
 @contextmanager
 def showing_progress(unit: str) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function to be told how many are done, and of how many."""
-    console, due_at = Console(stderr=True), 0.0
+    """Yield a callback that takes the number done and the total."""
+    console = Console(stderr=True)
+    due_at = 0.0
     columns = (BarColumn(), MofNCompleteColumn(), unit, TimeRemainingColumn())
     with Progress(
         *columns, console=console, transient=True, disable=not console.is_terminal, redirect_stdout=False

@@ -46,7 +46,7 @@ def serve(
 ) -> None:
     """Start a cluster and serve MODEL until interrupted.
 
-    Each flag is also a key in the --config file and a variable, as in pool_tokens and KVRELAY_POOL_TOKENS.
+    Each flag is also a --config key and an environment variable, such as pool_tokens and KVRELAY_POOL_TOKENS.
     """
     flags = {name: value for name, value in flags.items() if value is not None}
     settings = load_settings(flags, config)
@@ -65,13 +65,13 @@ class _Progress:
     def __init__(self) -> None:
         self._started = time.monotonic()
 
-    def __call__(self, news: str) -> None:
-        with suppress(OSError):  # the terminal has closed, and stopping must go on
-            say(f"[{time.monotonic() - self._started:5.1f} s] {news}")
+    def __call__(self, message: str) -> None:
+        with suppress(OSError):  # Shutdown must continue even if the terminal has closed.
+            say(f"[{time.monotonic() - self._started:5.1f} s] {message}")
 
 
 def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
-    # Imports come late: other commands must not load torch, and Ray must be configured before it is imported.
+    # These imports are local: other commands must not load torch, and Ray must be configured before it is imported.
     progress(f"Reading {settings.model}")
     from kvrelay.api.listeners import reserve_ports
     from kvrelay.api.server import configure_logging, host_gateway, read_tokenizer
@@ -119,20 +119,20 @@ def _run(settings: Settings, progress: _Progress, stop: StopRequest) -> None:
             return
         progress(f"Loading the model on {settings.prefill} prefill and {settings.decode} decode workers")
         secret = new_secret()
-        fleet = WorkerSupervisor(settings, secret, environment)
+        supervisor = WorkerSupervisor(settings, secret, environment)
         try:
-            fleet.start(stop, on_ready=lambda worker: progress(_describe(worker)))
-            fleet.start_reconciling()
-            asyncio.run(_serve(settings, tokenizer, secret, fleet, progress, stop, ports))
+            supervisor.start(stop, on_ready=lambda worker: progress(_describe(worker)))
+            supervisor.start_reconciling()
+            asyncio.run(_serve(settings, tokenizer, secret, supervisor, progress, stop, ports))
         finally:
-            fleet.stop_reconciling()
+            supervisor.stop_reconciling()
 
 
 async def _serve(
     settings: Settings,
     tokenizer: "Tokenizer",
     secret: bytes,
-    fleet: "Directory",
+    supervisor: "Directory",
     progress: _Progress,
     stop: StopRequest,
     ports: ExitStack,
@@ -140,9 +140,9 @@ async def _serve(
     from kvrelay.api.server import new_service, serve_until_stopped
     from kvrelay.worker.weights.saved import describe_saved_update
 
-    service = new_service(settings, tokenizer, secret, fleet)
-    await service.gateway.connect(fleet.roster().workers)
-    for line in describe_saved_update(fleet.roster().workers):
+    service = new_service(settings, tokenizer, secret, supervisor)
+    await service.gateway.connect(supervisor.roster().workers)
+    for line in describe_saved_update(supervisor.roster().workers):
         progress(line)
     if links := (await service.status()).links:
         transports = ", ".join(sorted({link.transport for link in links}))
@@ -152,19 +152,19 @@ async def _serve(
 
     loop = asyncio.get_running_loop()
     for number in stop_signals():
-        # Not the loop's own handlers: it puts the fatal defaults back when it closes, before Ray is down.
+        # `loop.add_signal_handler` would restore the fatal defaults when the loop closes, before Ray is down.
         signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(service.stopped.set))
     stop.check()
     ports.close()
-    await serve_until_stopped(service, _announce)
+    await serve_until_stopped(service, _print_addresses)
     progress("Stopping")
 
 
-def _announce(addresses: "Addresses") -> None:
+def _print_addresses(addresses: "Addresses") -> None:
     print(f"Ready: {addresses}\nDashboard: {addresses.http}/", flush=True)
 
 
 def _describe(worker: "WorkerInfo") -> str:
     runner = f"{worker.kernels} kernels" if worker.backend == "tuned" else "transformers' own code, which is slower"
-    ranks = f", {1 + len(worker.followers)} ranks" * bool(worker.followers)
+    ranks = f", {1 + len(worker.followers)} ranks" if worker.followers else ""
     return f"{worker.id} is up: {worker.device}, {worker.identity.dtype}, {runner}{ranks}"

@@ -21,12 +21,12 @@ TIMEOUT_S = 10.0
 def status(
     server: Server,
     wait: Annotated[bool, typer.Option("--wait", help="Wait until every worker, link and gateway is there.")] = False,
-    timeout: Annotated[float, typer.Option(min=0, help="Seconds for --wait, which then names what is missing.")] = 900,
+    timeout: Annotated[float, typer.Option(min=0, help="Seconds until --wait fails and names what is missing.")] = 900,
     as_json: AsJson = False,
 ) -> None:
     """Show a running cluster's workers and links."""
     with server.client() as client:
-        cluster = _when_ready(client, timeout) if wait else client.status(timeout=TIMEOUT_S)
+        cluster = _wait_until_ready(client, timeout) if wait else client.status(timeout=TIMEOUT_S)
     if as_json:
         print_json(cluster)
         return
@@ -46,12 +46,13 @@ def status(
         print_table(("cache", "tokens", "used", "of", "measured"), (_tier_row(*pair) for pair in tiers))
     notes = [f"{worker}'s {tier.name} cache: {tier.problem}" for worker, tier in tiers if tier.problem]
     notes += [f"{link.source} to {link.target}: {link.fallback}" for link in cluster.links if link.fallback]
-    for note in [*notes, *(f"Missing: {absence}" for absence in cluster.missing)]:
+    for note in [*notes, *(f"Missing: {problem}" for problem in cluster.missing)]:
         show(note)
 
 
-def _when_ready(client: Client, timeout_s: float) -> ClusterStatus:
-    deadline, told = time.monotonic() + timeout_s, set()
+def _wait_until_ready(client: Client, timeout_s: float) -> ClusterStatus:
+    deadline = time.monotonic() + timeout_s
+    reported = set()
     while True:
         try:
             if (cluster := client.status(timeout=TIMEOUT_S)).ready:
@@ -61,26 +62,19 @@ def _when_ready(client: Client, timeout_s: float) -> ClusterStatus:
             missing = (str(error),)
         if time.monotonic() >= deadline:
             raise UnavailableError(f"not ready after {timeout_s:g} s: {'; '.join(missing)}")
-        for absence in missing:
-            if absence not in told:
-                told.add(absence)
-                say(f"Waiting: {absence}")
+        for problem in missing:
+            if problem not in reported:
+                reported.add(problem)
+                say(f"Waiting: {problem}")
         time.sleep(0.5)
 
 
 def _worker_row(worker: WorkerStatus) -> tuple[str, ...]:
-    nodes, pids = dict.fromkeys(rank.node for rank in worker.ranks), (str(rank.pid) for rank in worker.ranks)
-    place = (",".join(nodes), ",".join(pids), f"{worker.device} {worker.dtype}", worker.backend, worker.kernels)
+    nodes = ",".join(dict.fromkeys(rank.node for rank in worker.ranks))
+    pids = ",".join(str(rank.pid) for rank in worker.ranks)
+    compute = (f"{worker.device} {worker.dtype}", worker.backend, worker.kernels, str(len(worker.cores) or "shared"))
     blocks = f"{worker.blocks_held}/{worker.blocks_cached}/{worker.blocks_total}"
-    return (
-        worker.id,
-        worker.role,
-        worker.state,
-        *place,
-        str(len(worker.cores) or "shared"),
-        str(worker.requests),
-        blocks,
-    )
+    return (worker.id, worker.role, worker.state, nodes, pids, *compute, str(worker.requests), blocks)
 
 
 def _tier_row(worker: str, tier: TierStatus) -> tuple[str, ...]:

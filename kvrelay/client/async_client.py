@@ -123,7 +123,6 @@ class AsyncClient(Connection):
             )
 
     async def context_usage(self, *, timeout: float | None = None) -> list[ContextUsage]:
-        """Return the caller's use of its quota. An operator gets a row for every tenant that has contexts."""
         with self._translated_errors():
             answer = await self._contexts.GetContextUsage(pb.GetContextUsageRequest(), **self._call_options(timeout))
         return [from_message(usage, ContextUsage) for usage in answer.tenants]

@@ -1,1 +1,1 @@
-"""Whether splitting and caching would pay, from a model's config and the prices of some hardware."""
+"""`kvrelay plan`: estimates whether disaggregation and prefix caching pay, from a model's config and hardware costs."""

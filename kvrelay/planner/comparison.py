@@ -1,4 +1,4 @@
-"""Simulates each policy at its own best split, and says whether splitting pays."""
+"""Simulates each routing policy at its own best prefill-to-decode ratio, and decides whether disaggregation pays."""
 
 import os
 import signal
@@ -13,10 +13,10 @@ from kvrelay.planner.simulator.cluster import Cluster, Policy
 from kvrelay.planner.simulator.search import Result, best_result
 from kvrelay.planner.simulator.traffic import Traffic
 
-WORTHWHILE = 1.05
-"""A smaller gain is within what the search and the model can tell apart."""
-WORTH_PROCESSES = 500
-"""Requests."""
+MIN_GAIN = 1.05
+"""Disaggregation must beat colocation by this factor. A smaller gain is within the simulation's error."""
+MIN_REQUESTS_FOR_PROCESSES = 500
+"""A shorter trace is not worth starting a process for each policy."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,15 +26,15 @@ class Comparison:
     requests: int
     trace_requests_per_s: float
     reusable_share: float
-    """Of the prompts' tokens, by a cache that never forgets."""
+    """The share of prompt tokens that an unbounded prefix cache would hit."""
     ttft_slo_s: float | None
     tpot_slo_s: float | None
     threshold_tokens: int
     splitting_pays: bool | None
-    """None if the trace is too short to find colocated workers' limit, or if the split's lead is within the spread."""
+    """None if the trace is too short to find colocated workers' limit, or if the two results' ranges overlap."""
     prefill: int
     decode: int
-    """With `prefill`, what is recommended."""
+    """This and `prefill` are the recommended numbers of workers."""
     policies: tuple[Result, ...]
 
     def of(self, policy: Policy) -> Result | None:
@@ -42,21 +42,31 @@ class Comparison:
 
 
 def compare(
-    traffic: Traffic, cluster: Cluster, splits: range, time_scale: float | None, on_result: Callable[[Result], None]
+    traffic: Traffic,
+    cluster: Cluster,
+    prefill_counts: range,
+    time_scale: float | None,
+    on_result: Callable[[Result], None],
 ) -> Comparison:
-    """`splits` are the numbers of prefill workers that a policy which splits may have. There may be none."""
-    policies = [policy for policy in get_args(Policy) if splits or policy == "colocated"]
-    searches = [
-        partial(best_result, traffic, replace(cluster, policy=p), range(1) if p == "colocated" else splits, time_scale)
-        for p in policies
-    ]
+    """Search each policy over `prefill_counts` prefill workers. If that range is empty, only `colocated` runs."""
+    policies = [policy for policy in get_args(Policy) if prefill_counts or policy == "colocated"]
+    searches = []
+    for policy in policies:
+        counts = range(1) if policy == "colocated" else prefill_counts
+        searches.append(partial(best_result, traffic, replace(cluster, policy=policy), counts, time_scale))
     results: dict[Policy, Result] = {}
-    for result in _each(searches, in_parallel=len(traffic.arrivals) >= WORTH_PROCESSES):
+    for result in _run_searches(searches, in_parallel=len(traffic.arrivals) >= MIN_REQUESTS_FOR_PROCESSES):
         results[result.policy] = result
         on_result(result)
-    split, colocated = results.get("kvrelay"), results["colocated"]
-    pays = _splitting_pays(split, colocated)
-    best = split if split and pays else colocated
+    return recommend(traffic, cluster, {policy: results[policy] for policy in policies})
+
+
+def recommend(traffic: Traffic, cluster: Cluster, results: dict[Policy, Result]) -> Comparison:
+    """Recommend colocated workers unless disaggregation is clearly better."""
+    disaggregated = results.get("kvrelay")
+    colocated = results["colocated"]
+    pays = _disaggregation_pays(disaggregated, colocated)
+    best = disaggregated if disaggregated and pays else colocated
     return Comparison(
         workers=cluster.workers,
         requests=len(traffic.arrivals),
@@ -68,24 +78,24 @@ def compare(
         splitting_pays=pays,
         prefill=best.prefill,
         decode=best.decode,
-        policies=tuple(results[policy] for policy in policies),
+        policies=tuple(results.values()),
     )
 
 
-def _splitting_pays(split: Result | None, colocated: Result) -> bool | None:
+def _disaggregation_pays(disaggregated: Result | None, colocated: Result) -> bool | None:
     if colocated.at_least:
         return None
-    if split is None or split.merit <= WORTHWHILE * colocated.merit:
+    if disaggregated is None or disaggregated.merit <= MIN_GAIN * colocated.merit:
         return False
-    return True if split.spread[0] > colocated.spread[1] else None
+    return True if disaggregated.spread[0] > colocated.spread[1] else None
 
 
-def _each(searches: list["partial[Result]"], in_parallel: bool) -> Iterator[Result]:
+def _run_searches(searches: list["partial[Result]"], in_parallel: bool) -> Iterator[Result]:
     if not in_parallel:
         yield from (search() for search in searches)
         return
-    # An interruption then ends the children at once, and without a word.
-    die_quietly = (signal.SIGINT, signal.SIG_DFL)
+    # With the default handler, Ctrl-C ends the child processes at once and without a traceback.
+    default_sigint = (signal.SIGINT, signal.SIG_DFL)
     processes = min(len(searches), os.cpu_count() or 1)
-    with ProcessPoolExecutor(processes, get_context("spawn"), signal.signal, die_quietly) as pool:
+    with ProcessPoolExecutor(processes, get_context("spawn"), signal.signal, default_sigint) as pool:
         yield from (future.result() for future in as_completed([pool.submit(search) for search in searches]))

@@ -1,4 +1,4 @@
-"""A plan's tables."""
+"""Prints a plan's tables."""
 
 from kvrelay.bench.load.metrics import Percentiles
 from kvrelay.planner.comparison import Comparison
@@ -11,19 +11,22 @@ from kvrelay.units import format_bytes, format_seconds
 
 def print_estimate(estimate: Estimate) -> None:
     sizes = estimate.bytes_per_token
-    forms: dict[str, RestoreMethod] = (
-        {"K and V": "kv"} if estimate.snapshot_bytes else {"K and V": "kv", "hidden states": "hidden"}
-    )
+    forms: dict[str, RestoreMethod] = {"KV cache": "kv"}
+    if not estimate.snapshot_bytes:
+        forms["hidden states"] = "hidden"
     rows = ((name, f"{sizes[form]:,}", f"{sizes[f'{form}_8bit']:,}") for name, form in forms.items())
-    print_table(("bytes a token", "exact", "int8 or fp8"), rows)
+    print_table(("bytes per token", "exact", "int8 or fp8"), rows)
     print()
-    ways: dict[str, RestoreMethod] = {"state": "kv"} if estimate.snapshot_bytes else dict(forms)
-    ways |= {"recompute": "recompute", "auto": "auto"}
+    methods: dict[str, RestoreMethod] = {**forms, "recompute": "recompute", "auto": "auto"}
     print_table(
-        (f"{estimate.prompt_tokens:,} tokens over", "rate", *ways),
+        (f"{estimate.prompt_tokens:,} tokens over", "rate", *methods),
         (
-            (x.name, f"{format_bytes(x.bytes_per_s)}/s", *(format_seconds(x.seconds[way]) for way in ways.values()))
-            for x in estimate.links
+            (
+                link.name,
+                f"{format_bytes(link.bytes_per_s)}/s",
+                *(format_seconds(link.seconds[m]) for m in methods.values()),
+            )
+            for link in estimate.links
         ),
     )
 
@@ -31,7 +34,7 @@ def print_estimate(estimate: Estimate) -> None:
 def print_comparison(comparison: Comparison) -> None:
     searched = comparison.policies[0].goodput is not None
     heading = ("policy (simulated)", "prefill", "decode", "goodput, requests/s" if searched else "requests/s")
-    figures = ("in target", "first token p50, p90, p99", "gap p50, p90, p99", "cached", "routes")
+    figures = ("within SLOs", "TTFT p50, p90, p99", "ITL p50, p90, p99", "cached", "routes")
     print_table(heading + figures, (_row(result, comparison) for result in comparison.policies))
 
 
@@ -40,7 +43,7 @@ def policy_name(result: Result, comparison: Comparison) -> str:
 
 
 def format_merit(result: Result) -> str:
-    """Format the goodput, or at one load the share within the targets, with its range over the replays."""
+    """Format the goodput, or at one load the SLO attainment, with its range over the replays."""
     merit, low, high = (
         f"{value:.1%}" if result.goodput is None else f"{float(f'{value:.3g}'):,.10g}"
         for value in (result.merit, *result.spread)
@@ -49,7 +52,8 @@ def format_merit(result: Result) -> str:
 
 
 def _row(result: Result, comparison: Comparison) -> tuple[str, ...]:
-    outcome, searched = result.outcome, result.goodput is not None
+    outcome = result.outcome
+    searched = result.goodput is not None
     routed = sum(outcome.routes.values())
     return (
         policy_name(result, comparison),

@@ -1,4 +1,4 @@
-"""One prompt's state on an idle worker: its size, and the time to get it in each way."""
+"""Estimates the size of one prompt's KV cache, and the time that an idle worker takes to restore it by each method."""
 
 from dataclasses import dataclass
 
@@ -22,27 +22,27 @@ class Estimate:
     prompt_tokens: int
     bytes_per_token: dict[str, int]
     snapshot_bytes: int
-    """A sequence's state that does not grow with its tokens. It moves together with K and V, if there are any."""
+    """The size of the recurrent state, which does not grow with the prompt. It is sent with any KV cache."""
     kv_copies: float
-    """How often K and V cross a link between workers: once for each device that shares a KV head."""
+    """The copies of the KV cache that cross a link between workers: one for each device that shares a KV head."""
     recompute_s: float
     break_even_bytes_per_s: float
-    """Above it, loading K and V is quicker than recomputing them."""
+    """The link rate above which loading the KV cache is faster than recomputing it."""
     hidden_break_even_bytes_per_s: float | None
-    """The same for hidden states, which are projected as they arrive. None if that alone takes too long."""
+    """The same for hidden states, which are projected as they arrive. None if projecting is slower than prefill."""
     pool_tokens: int
     requests_in_memory: int
     links: tuple[LinkTimes, ...]
 
 
-def estimate(basis: WorkerProfile, tokens: int) -> Estimate:
-    prices = basis.prices
-    sizes, recompute_s = prices.sizes, _seconds(prices, tokens, 1.0, 1.0)["recompute"]
+def estimate(profile: WorkerProfile, tokens: int) -> Estimate:
+    prices = profile.prices
+    sizes = prices.sizes
+    recompute_s = _restore_seconds(prices, tokens, 1.0, 1.0)["recompute"]
     lossy = sizes.wire_ratio(lossy=True, link=prices.link, streams=0)
     projects_in_time = sizes.hidden and tokens * prices.compute.project_s < recompute_s
-    links = sorted(
-        {link.name: link for link in (*LINKS.values(), basis.link)}.values(), key=lambda link: link.bytes_per_s
-    )
+    links = {link.name: link for link in (*LINKS.values(), profile.link)}
+    slowest_first = sorted(links.values(), key=lambda link: link.bytes_per_s)
     return Estimate(
         prompt_tokens=tokens,
         bytes_per_token={
@@ -58,18 +58,21 @@ def estimate(basis: WorkerProfile, tokens: int) -> Estimate:
         hidden_break_even_bytes_per_s=tokens * sizes.hidden / recompute_s if projects_in_time else None,
         pool_tokens=prices.pool_tokens,
         requests_in_memory=prices.pool_tokens // tokens,
-        links=tuple(link_times(prices, tokens, link) for link in links),
+        links=tuple(link_times(prices, tokens, link) for link in slowest_first),
     )
 
 
 def link_times(prices: WorkerPrices, tokens: int, link: Link) -> LinkTimes:
-    seconds = _seconds(prices, tokens, link.bytes_per_s, 1.0 if link.is_tier else prices.kv_copies)
+    seconds = _restore_seconds(prices, tokens, link.bytes_per_s, 1.0 if link.is_tier else prices.kv_copies)
     return LinkTimes(name=link.name, bytes_per_s=link.bytes_per_s, source=link.source, seconds=seconds)
 
 
-def _seconds(prices: WorkerPrices, tokens: int, bytes_per_s: float, kv_copies: float) -> dict[RestoreMethod, float]:
-    sizes, link = prices.sizes, prices.link._replace(byte_s=1 / bytes_per_s)
-    situation = RestoreInputs(
+def _restore_seconds(
+    prices: WorkerPrices, tokens: int, bytes_per_s: float, kv_copies: float
+) -> dict[RestoreMethod, float]:
+    sizes = prices.sizes
+    link = prices.link._replace(byte_s=1 / bytes_per_s)
+    inputs = RestoreInputs(
         start=0,
         tokens=tokens,
         compute=prices.compute,
@@ -80,9 +83,9 @@ def _seconds(prices: WorkerPrices, tokens: int, bytes_per_s: float, kv_copies: f
         receiving_share=link.receiving_share(),
         snapshot_s=sizes.snapshot * link.byte_s,
     )
-    ways: tuple[RestoreMethod, ...] = (
+    methods: tuple[RestoreMethod, ...] = (
         ("kv", "recompute", "auto") if sizes.snapshot else ("kv", "hidden", "recompute", "auto")
     )
-    # A worker keeps hidden states only where they are smaller than one copy of K and V.
-    as_kept = situation if sizes.hidden_is_smaller else situation._replace(hidden_tokens=0)
-    return {way: plan_restore(as_kept if way == "auto" else situation, way).seconds for way in ways}
+    # A worker keeps hidden states only where they are smaller than one copy of the KV cache.
+    for_auto = inputs if sizes.hidden_is_smaller else inputs._replace(hidden_tokens=0)
+    return {method: plan_restore(for_auto if method == "auto" else inputs, method).seconds for method in methods}

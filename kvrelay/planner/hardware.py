@@ -1,4 +1,4 @@
-"""Devices and links, and what a model's work would cost on them."""
+"""Presets for GPUs and links, and a roofline model of a model's costs on them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -9,11 +9,11 @@ from kvrelay.units import format_rate
 
 FLOPS_SHARE = 0.5
 BANDWIDTH_SHARE = 0.8
-"""The parts of a device's peak rates that it is assumed to sustain."""
+"""The shares of a device's peak rates that it is assumed to sustain."""
 POOL_SHARE = 0.8
-"""Of the memory that the weights leave, as a worker on a GPU takes by default."""
-MOST_FOR_WEIGHTS = 0.6
-"""Unless it is told how many, a worker gets devices enough for the weights to take no more of their memory."""
+"""The KV cache pool's share of the memory that the weights leave. This is a GPU worker's default."""
+MAX_WEIGHTS_SHARE = 0.6
+"""By default, a worker gets enough devices that the weights take at most this share of their memory."""
 MESSAGE_S = 5e-4
 NO_COMPRESSION = Compression(ratio=1.0, byte_s=0.0)
 VALUE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
@@ -22,7 +22,7 @@ NVIDIA = "NVIDIA's figures, as tabled in Stas Bekman's Machine Learning Engineer
 
 
 class Gpu(NamedTuple):
-    """Peak figures, for dense bfloat16."""
+    """A GPU's peak figures, for dense bfloat16."""
 
     name: str
     flops_per_s: float
@@ -37,7 +37,7 @@ class Link(NamedTuple):
     bytes_per_s: float
     source: str
     is_tier: bool = False
-    """Whether it leads to a worker's own cache, which holds one copy of the state, and not to another worker."""
+    """Whether the link leads to a worker's own cache tier, which holds one copy of the KV cache, and not to a peer."""
 
     def costs(self, copies: float = 1.0) -> LinkCosts:
         return LinkCosts(MESSAGE_S, copies / self.bytes_per_s)
@@ -62,39 +62,42 @@ LINKS = {
 
 @dataclass(frozen=True)
 class Devices:
-    """All of one worker's together, at the rates that they sustain."""
+    """The totals over one worker's devices, at their sustained rates."""
 
     flops_per_s: float
     bytes_per_s: float
     memory_bytes: float
     kv_copies: float = 1.0
-    """Above 1 where there are more devices than K and V heads."""
+    """How many times the KV cache is replicated. It is above 1 if there are more devices than KV heads."""
 
 
 def devices_needed(weight_bytes: int, memory_bytes: float) -> int:
     count = 1
-    while weight_bytes > MOST_FOR_WEIGHTS * count * memory_bytes:
+    while weight_bytes > MAX_WEIGHTS_SHARE * count * memory_bytes:
         count *= 2
     return count
 
 
 def state_sizes(shape: Shape, value_bytes: int) -> StateSizes:
-    kv, hidden = shape.kv_values * value_bytes, shape.hidden_values * value_bytes
+    kv = shape.kv_values * value_bytes
+    hidden = shape.hidden_values * value_bytes
     snapshot = shape.conv_state_values * value_bytes + shape.recurrent_values * VALUE_BYTES["float32"]
     return StateSizes(kv, hidden, value_bytes, NO_COMPRESSION, snapshot)
 
 
 def pool_tokens(shape: Shape, sizes: StateSizes, devices: Devices, prompt_tokens: int) -> int:
-    """Hidden states have a pool beside that of K and V wherever they are the smaller, and each prompt a snapshot."""
+    """Return the pool's capacity. It also holds each prompt's snapshot, and hidden states if they are the smaller."""
     spare_bytes = max(0.0, devices.memory_bytes - shape.weights * sizes.value_bytes)
-    token_bytes = sizes.kv * devices.kv_copies + sizes.hidden * sizes.hidden_is_smaller + sizes.snapshot / prompt_tokens
+    hidden_bytes = sizes.hidden if sizes.hidden_is_smaller else 0
+    token_bytes = sizes.kv * devices.kv_copies + hidden_bytes + sizes.snapshot / prompt_tokens
     return int(POOL_SHARE * spare_bytes / token_bytes)
 
 
 def compute_costs(shape: Shape, sizes: StateSizes, devices: Devices) -> ComputeCosts:
-    """A step of one stream takes as long as reading the weights, and a whole chunk as long as its arithmetic.
+    """Return costs at which a decode step of one request is memory-bound and a full prefill chunk is compute-bound.
 
-    The cost model adds its parts, where a device overlaps them, so a token's price leaves out its share of the read.
+    The cost model adds the time to read the weights to the arithmetic, but a GPU overlaps the two. A token's cost
+    therefore leaves out its share of the read.
     """
     step_s = shape.weights * sizes.value_bytes / devices.bytes_per_s
     arithmetic_s = 2 * shape.active_weights / devices.flops_per_s

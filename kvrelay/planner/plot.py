@@ -15,29 +15,33 @@ from kvrelay.planner.worker_profile import WorkerProfile
 from kvrelay.units import format_rate
 
 
-def plot_plan(model: str, basis: WorkerProfile, estimate: Estimate, comparison: Comparison | None, path: Path) -> None:
+def plot_plan(
+    model: str, profile: WorkerProfile, estimate: Estimate, comparison: Comparison | None, path: Path
+) -> None:
     figure = Figure(figsize=(7.5, 7 if comparison else 4.4), layout="constrained")
     panels = figure.subplots(2, height_ratios=(2, 1)) if comparison else [figure.subplots()]
-    _draw_estimate(panels[0], model, basis, estimate)
+    _draw_estimate(panels[0], model, profile, estimate)
     if comparison:
         _draw_comparison(panels[1], comparison)
     figure.savefig(path, dpi=110)
 
 
-def _draw_estimate(axes: Axes, model: str, basis: WorkerProfile, estimate: Estimate) -> None:
-    break_even, own = estimate.break_even_bytes_per_s, basis.link.bytes_per_s
+def _draw_estimate(axes: Axes, model: str, profile: WorkerProfile, estimate: Estimate) -> None:
+    break_even = estimate.break_even_bytes_per_s
+    own = profile.link.bytes_per_s
     rates = np.geomspace(min(break_even / 30, own / 2), max(break_even * 30, own * 2), 120).tolist()
-    points = [link_times(basis.prices, estimate.prompt_tokens, Link("", rate, "")) for rate in rates]
+    points = [link_times(profile.prices, estimate.prompt_tokens, Link("", rate, "")) for rate in rates]
     draw_restore_methods(axes, [8 * rate / 1e9 for rate in rates], [point.seconds for point in points], marker="")
     for rate, label, style in ((break_even, "break-even", "--"), (own, "your link", ":")):
         axes.axvline(8 * rate / 1e9, c="#666666", lw=1, ls=style, label=f"{label}, {format_rate(rate)}")
-    axes.set(xlabel="link, Gbit/s", ylabel="seconds until a worker has the state")
+    axes.set(xlabel="link, Gbit/s", ylabel="seconds until a worker has the KV cache")
     axes.set_title(f"Restoring {estimate.prompt_tokens:,} tokens of {model} (estimated)", parse_math=False)
     axes.legend(loc="upper right", framealpha=0.9, edgecolor="none")
 
 
 def _draw_comparison(axes: Axes, comparison: Comparison) -> None:
-    results, searched = comparison.policies, comparison.policies[0].goodput is not None
+    results = comparison.policies
+    searched = results[0].goodput is not None
     bars = axes.barh(
         [f"{policy_name(result, comparison)}, {result.prefill} + {result.decode}" for result in results],
         [result.merit for result in results],
@@ -46,7 +50,7 @@ def _draw_comparison(axes: Axes, comparison: Comparison) -> None:
         color=["#000000" if result.policy == "kvrelay" else "#999999" for result in results],
     )
     axes.bar_label(bars, [format_merit(result) for result in results], padding=3)
-    figure = "Goodput, requests/s" if searched else "Requests within the targets"
+    figure = "Goodput, requests/s" if searched else "Requests within the SLOs"
     axes.set(title=f"{figure}, by prefill + decode workers (simulated)", xticks=[], xmargin=0.45)
     axes.invert_yaxis()
     axes.spines[["top", "right", "bottom"]].set_visible(False)

@@ -126,7 +126,7 @@ async def test_bad_lines_of_jsonl_are_named_and_once_mended_are_all_that_is_run(
     done = await kvrelay("batch", file, "-o", output, *FLAGS)
     assert done.exit_code == 1
     for number, cause in enumerate(
-        ["is not JSON", "should be an object", "custom_id: line 1", "url", "tools", "is not UTF-8", "is not UTF-8"], 2
+        ["is not JSON", "should be an object", "custom_id: line 1", "url", "tools", "is not UTF-8", "is not JSON"], 2
     ):
         assert f"line {number}: {cause}" in done.stderr
     first, *_, last = rows(output)

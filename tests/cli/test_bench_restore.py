@@ -1,27 +1,26 @@
 """Where `kvrelay bench restore` draws its result."""
 
-from contextlib import asynccontextmanager
-from types import SimpleNamespace
+from kvrelay.bench.restore import RateResult
+from kvrelay.cli.bench import draw_restores
+from kvrelay.results import TokenSources
 
-from typer.testing import CliRunner
+PNG = b"\x89PNG"
+POINT = RateResult(
+    bytes_per_s=1e6,
+    limited=True,
+    tie=False,
+    seconds={"kv": 2.0, "recompute": 2.0, "auto": 1.1},
+    bound_s=1.0,
+    auto_tokens=TokenSources(),
+    auto_predicted_s=1.0,
+)
 
-from kvrelay.cli.app import app
 
-
-def test_only_a_plot_that_the_user_named_is_replaced(tmp_path, monkeypatch):
-    @asynccontextmanager
-    async def no_workers(*_):
-        yield SimpleNamespace(prompt=[0])
-
-    async def no_points(*_):
-        return []
-
-    monkeypatch.setattr("kvrelay.bench.pair.running_pair", no_workers)
-    monkeypatch.setattr("kvrelay.bench.restore.sweep", no_points)
-    monkeypatch.setattr("kvrelay.bench.restore.plot_restores", lambda points, title, path: path.write_text("plot"))
+def test_only_a_plot_that_the_user_named_is_replaced(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (mine := tmp_path / "restore.png").write_text("mine")
-    assert "Drew restore-2.png" in CliRunner().invoke(app, ["bench", "restore"], catch_exceptions=False).stderr
-    assert (mine.read_text(), (tmp_path / "restore-2.png").read_text()) == ("mine", "plot")
-    CliRunner().invoke(app, ["bench", "restore", "--plot=restore.png"])
-    assert mine.read_text() == "plot"
+    draw_restores([POINT], "title", None)
+    assert "Drew restore-2.png" in capsys.readouterr().err
+    assert mine.read_text() == "mine" and (tmp_path / "restore-2.png").read_bytes().startswith(PNG)
+    draw_restores([POINT], "title", mine)
+    assert mine.read_bytes().startswith(PNG)

@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+from concurrent.futures import ThreadPoolExecutor
 
+import grpc
 import pytest
 import typer
 from aiohttp import web
@@ -11,6 +13,8 @@ from typer.testing import CliRunner
 
 from kvrelay.cli.app import app
 from kvrelay.errors import InvalidRequestError, KvrelayError
+from kvrelay.v1 import kvrelay_pb2 as pb
+from kvrelay.v1 import kvrelay_pb2_grpc as rpc
 
 
 def run(*arguments, **variables):
@@ -67,23 +71,34 @@ async def test_a_url_is_reached_directly_with_only_the_key_given_for_it(flags, s
     assert seen == [sent]
 
 
+class KeyRecorder(rpc.ClusterServiceServicer):
+    def __init__(self):
+        self.keys = []
+
+    def GetStatus(self, request, call):
+        self.keys.append(dict(call.invocation_metadata()).get("authorization"))
+        return pb.GetStatusResponse(model="m", max_model_len=1, block_tokens=16)
+
+
 @pytest.mark.parametrize(
     ("exported_address", "flags", "sent"),
     [
-        (None, ["--address=127.0.0.1:2"], "mine"),
-        ("127.0.0.1:1", [], "mine"),
-        ("127.0.0.1:1", ["--address=127.0.0.1:1"], "mine"),
-        ("127.0.0.1:1", ["--address=127.0.0.1:2"], None),
-        ("127.0.0.1:1", ["--address=127.0.0.1:2", "--api-key=theirs"], "theirs"),
+        (None, ["--address={second}"], "Bearer mine"),
+        ("{first}", [], "Bearer mine"),
+        ("{first}", ["--address={first}"], "Bearer mine"),
+        ("{first}", ["--address={second}"], None),
+        ("{first}", ["--address={second}", "--api-key=theirs"], "Bearer theirs"),
     ],
 )
-def test_a_key_exported_with_an_address_goes_to_no_other(monkeypatch, exported_address, flags, sent):
-    keys = []
-
-    def connect(address, *, api_key, **_):
-        keys.append(api_key)
-        raise typer.Exit
-
-    monkeypatch.setattr("kvrelay.cli.flags.Client", connect)
-    run("status", *flags, KVRELAY_API_KEY="mine", KVRELAY_ADDRESS=exported_address)
-    assert keys == [sent]
+def test_a_key_exported_with_an_address_goes_to_no_other(exported_address, flags, sent):
+    recorder = KeyRecorder()
+    server = grpc.server(ThreadPoolExecutor(1))
+    rpc.add_ClusterServiceServicer_to_server(recorder, server)
+    addresses = {name: f"127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}" for name in ("first", "second")}
+    exported = exported_address and exported_address.format(**addresses)
+    server.start()
+    try:
+        run("status", *(flag.format(**addresses) for flag in flags), KVRELAY_API_KEY="mine", KVRELAY_ADDRESS=exported)
+    finally:
+        server.stop(None).wait()
+    assert recorder.keys == [sent]

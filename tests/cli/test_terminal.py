@@ -1,4 +1,4 @@
-"""Text from users, models and servers cannot drive a terminal, and reaches a pipe unchanged."""
+"""Text from users, models and servers cannot send commands to a terminal, and reaches a pipe unchanged."""
 
 import io
 import json
@@ -39,19 +39,19 @@ def answer():
 
 def note():
     counts = dict.fromkeys(("index", "segment_count", "tokens_read", "document_tokens"), 1)
-    ask._show(MarginNote(text=TEXT, token_ids=(), relevant=False, usage=None, report=None, **counts))
+    ask.show_note(MarginNote(text=TEXT, token_ids=(), relevant=False, usage=None, report=None, **counts))
 
 
 def table():
     print_table(("name", TEXT), [(TEXT, "x" * 300)])
 
 
-def news_under_a_progress_bar():
+def message_under_a_progress_bar():
     with showing_progress("prompts"):
         say(TEXT)
 
 
-@pytest.mark.parametrize("write", [answer, note, table, news_under_a_progress_bar])
+@pytest.mark.parametrize("write", [answer, note, table, message_under_a_progress_bar])
 def test_controls_are_escaped_on_a_terminal_and_kept_in_a_pipe(write):
     shown = printed(Terminal(), write)
     assert ESCAPED in shown and "\x1b[2J" not in shown
@@ -66,7 +66,7 @@ def test_a_cell_cannot_add_a_row():
     assert printed(Terminal(), lambda: print_table(("name",), [("a\nb",)])).count("\n") == 2
 
 
-def test_json_on_a_terminal_is_harmless_and_means_the_same():
+def test_json_on_a_terminal_is_escaped_and_means_the_same():
     shown = printed(Terminal(), lambda: print_json({"name": TEXT}))
     assert json.loads(shown) == {"name": TEXT} and shown.replace("\n", "").isprintable()
 

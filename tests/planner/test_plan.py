@@ -9,9 +9,17 @@ from dataclasses import replace
 import pytest
 from typer.testing import CliRunner
 
+from kvrelay.bench.load.traces import parse_trace
 from kvrelay.cli.app import app
 from kvrelay.errors import KvrelayError
+from kvrelay.models.shape import find_shape
+from kvrelay.planner.comparison import recommend
+from kvrelay.planner.simulator.cluster import Cluster
 from kvrelay.planner.simulator.search import best_result
+from kvrelay.planner.simulator.traffic import paged
+from kvrelay.planner.summary import summarize_comparison
+from kvrelay.planner.worker_profile import HardwareOptions, from_presets
+from kvrelay.routing.views import SLOs
 from tests.support import tiny
 from tests.support.clusters import local_cluster, tokens
 
@@ -53,12 +61,12 @@ def test_memory_holds_what_the_weights_leave():
     assert [plan("deepseek-v3", f"--gpu={gpu}", "--json")["devices_per_worker"] for gpu in ("A100", "h200")] == [32, 16]
 
 
-def test_devices_beyond_the_heads_hold_copies_of_the_state():
+def test_devices_beyond_the_heads_hold_copies_of_the_kv_cache():
     one, four = (plan("deepseek-v3", f"--devices-per-worker={n}", "--memory=2TB", "--json") for n in (1, 4))
     assert four["pool_tokens"] == one["pool_tokens"] // 4
 
 
-def test_every_copy_of_the_state_crosses_the_link_but_a_tier_holds_one(trace):
+def test_every_copy_of_the_kv_cache_crosses_the_link_but_a_tier_holds_one(trace):
     flags = ("deepseek-v3", "--gpu=h200", "--link=400Gbit", "--json")
     answer = plan(*flags, f"--trace={trace}", "--devices=32", "--time-scale=1", "--requests=1")
     size, links = 8192 * answer["bytes_per_token"]["kv"], {link["name"]: link for link in answer["links"]}
@@ -82,21 +90,23 @@ def test_a_goodput_comes_with_its_spread_and_the_tail_is_shown(tmp_path):
     assert low <= row["goodput"] < high and high > 1.03 * low
     shown = plan(*flags)
     assert f"{row['goodput']:.3g} ({low:.3g} to {high:.3g})" in shown
-    assert "first token p50, p90, p99" in shown and "The slowest 1% of requests then wait" in shown
+    assert "TTFT p50, p90, p99" in shown and "The slowest 1% of requests then have a TTFT of" in shown
 
 
 @pytest.mark.parametrize(("spread", "pays"), [((10.6, 12), True), ((10.2, 12), None)])
-def test_a_lead_within_the_spread_is_no_finding(trace, monkeypatch, spread, pays):
-    def found(traffic, cluster, splits, time_scale):
-        result = best_result(traffic, cluster, splits, 1)
-        if cluster.policy == "colocated":
-            return replace(result, goodput=10, spread=(9.5, 10.5))
-        return replace(result, goodput=11, spread=spread)
-
-    monkeypatch.setattr("kvrelay.planner.comparison.best_result", found)
-    answer = plan("llama-3-8b", f"--trace={trace}", "--devices=2", "--requests=5", "--json")
-    assert (answer["simulation"]["splitting_pays"], answer["simulation"]["prefill"]) == (pays, 1 if pays else 0)
-    assert ("too close to tell" in " ".join(answer["summary"])) == (pays is None)
+def test_a_lead_within_the_spread_is_no_finding(trace, spread, pays):
+    profile = from_presets(find_shape("llama-3-8b"), HardwareOptions(), 8192)
+    traffic = paged(parse_trace(trace.read_text(), "trace", 5))
+    cluster = Cluster(worker=profile.prices, workers=2, prefill=0, targets=SLOs(5, 0.05))
+    colocated = best_result(traffic, replace(cluster, policy="colocated"), range(1), 1)
+    disaggregated = best_result(traffic, cluster, range(1, 2), 1)
+    results = {
+        "kvrelay": replace(disaggregated, goodput=11, spread=spread),
+        "colocated": replace(colocated, goodput=10, spread=(9.5, 10.5)),
+    }
+    comparison = recommend(traffic, cluster, results)
+    assert (comparison.splitting_pays, comparison.prefill) == (pays, 1 if pays else 0)
+    assert ("too close to tell" in " ".join(summarize_comparison(comparison, profile))) == (pays is None)
 
 
 def test_the_advice_names_the_degree_and_is_withheld_for_too_short_a_trace(trace):
@@ -106,7 +116,7 @@ def test_the_advice_names_the_degree_and_is_withheld_for_too_short_a_trace(trace
     assert answer["simulation"]["splitting_pays"] is None and "too short to tell" in answer["summary"][-1]
 
 
-def test_the_words_say_which_form_is_worth_shipping():
+def test_the_summary_says_which_form_is_worth_shipping():
     assert "never worth shipping" in plan("llama-3-70b")
     assert "Hidden states are 48% of that size" in plan("llama-2-7b")
 
@@ -129,7 +139,7 @@ def test_it_imports_no_torch_even_to_simulate_and_draw(trace, tmp_path):
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "policy (simulated)" in done.stdout and "In simulation, splitting does not pay" in done.stdout
+    assert "policy (simulated)" in done.stdout and "In simulation, disaggregation does not pay" in done.stdout
     assert (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -149,18 +159,18 @@ def test_a_simulation_compares_four_policies_on_whole_workers(trace):
 def test_searches_in_processes_of_their_own_find_the_same(trace, monkeypatch):
     arguments = ("llama-3-8b", f"--trace={trace}", "--devices=2", "--ttft-slo=200ms", "--json")
     alone = plan(*arguments)
-    monkeypatch.setattr("kvrelay.planner.comparison.WORTH_PROCESSES", 0)
+    monkeypatch.setattr("kvrelay.planner.comparison.MIN_REQUESTS_FOR_PROCESSES", 0)
     assert plan(*arguments) == alone
 
 
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        (["--devices=1", "--ttft-slo=0.5s"], "with nothing to split"),
+        (["--devices=1", "--ttft-slo=0.5s"], "with no prefill worker"),
         (["--devices=2", "--ttft-slo=1ms"], "missed even by a nearly idle cluster"),
         (["--devices=2", "--pool-tokens=1024"], "60 requests would not fit"),
         (["--devices=2", "--ttft-slo=1h", "--tpot-slo=1h"], "too short to tell"),
-        (["--devices=2", "--length-scale=8", "--time-scale=1"], "takes 8,192 tokens, and is priced as if"),
+        (["--devices=2", "--length-scale=8", "--time-scale=1"], "takes 8,192 tokens, and is modelled as if"),
     ],
 )
 def test_an_answer_that_is_no_plain_ratio_says_why(trace, flags, words):
@@ -196,7 +206,7 @@ def test_an_unknown_model_is_told_the_built_in_shapes():
         plan("no such model")
 
 
-async def test_a_running_cluster_gives_its_own_prices_pool_and_link(tiny_folder, trace):
+async def test_a_running_cluster_gives_its_own_costs_pool_and_link(tiny_folder, trace):
     async with local_cluster(tiny_folder, pool_tokens=2048) as cluster:
         await tokens(cluster.client, tiny.prompt(300, 0), max_tokens=8, route="remote")
         status = await cluster.client.status()
