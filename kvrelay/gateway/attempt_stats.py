@@ -1,10 +1,10 @@
-"""What happened to a job, gathered on its way and turned into its report."""
+"""What happened in one attempt at a job, and the request's report that is made from it."""
 
 from collections import Counter
 from dataclasses import dataclass, field
 
 from kvrelay.gateway.timeline import Timeline
-from kvrelay.gateway.worker_client import Loss
+from kvrelay.gateway.worker_client import LossCause
 from kvrelay.protocol.job import Fetched, PrefillStats
 from kvrelay.results import Prediction, Report, TierTokens, Timings, TokenSources
 from kvrelay.routing.routes import Placement
@@ -24,32 +24,27 @@ class AttemptStats:
     reason: str
     prompt_tokens: int
     prefills: list[WorkerPrefill] = field(default_factory=list)
-    """The worker that sampled the first token, and then the one that went on, if that is another."""
+    """The stats of the worker that sampled the first token, and then of the decode worker if that is another."""
     copied: Fetched = NOTHING_FETCHED
     copied_tokens: int = 0
-    """What the prefix copy added to the computing worker's cache, whether fetched or recomputed."""
+    """The tokens that the prefix copy added to the prefill worker's cache, whether fetched or recomputed."""
     copy_s: float = 0.0
-    waited_s: float = 0.0
-    """For another request to bring in the prefix that they share."""
+    waited_s: float = 0.0  # for another request to compute a shared prefix
     handed_off: Fetched = NOTHING_FETCHED
-    problem: str | None = None
-    losses: list[Loss] = field(default_factory=list)
-    """What befell workers while they had the job."""
+    problem: str | None = None  # the first failure of the prefill worker or the link
+    losses: list[LossCause] = field(default_factory=list)  # one for each worker that the job had to leave
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     output_tokens: int = 0
-    answered: bool = False
-    """Whether the answer ended on this journey."""
-    interruption: str | None = None
-    """Why the job had to move, if it did."""
+    answered: bool = False  # whether the answer ended in this attempt
+    interruption: str | None = None  # why the job needed another attempt
     timeline: Timeline = field(default_factory=Timeline)
 
     @property
     def cached_tokens(self) -> int:
-        accounts = (part.stats for part in self.prefills)
-        return min(
-            self.prompt_tokens - 1, max(a.cached + sum(load.kv + load.hidden for load in a.loads) for a in accounts)
-        )
+        by_worker = [prefill.stats for prefill in self.prefills]
+        most = max(stats.cached + sum(load.kv + load.hidden for load in stats.loads) for stats in by_worker)
+        return min(self.prompt_tokens - 1, most)
 
     def prediction(self) -> Prediction:
         placement = self.placement
@@ -60,15 +55,16 @@ class AttemptStats:
         )
 
     def report(self) -> Report:
-        first, last, placement = self.prefills[0], self.prefills[-1], self.placement
+        placement = self.placement
+        first, last = self.prefills[0], self.prefills[-1]
         decoded_where_computed = last.worker == placement.prefill.worker.id
         only_prefilled = placement.route == "remote" and decoded_where_computed
-        # A copied prefix is resident by the time that the job arrives, but it was not when the request did.
+        # The worker counts a copied prefix as resident, but the report counts it as transferred.
         resident = max(0, last.stats.resident - (self.copied_tokens if decoded_where_computed else 0))
         fetched = self.copied if decoded_where_computed else self.handed_off
         kv = min(fetched.kv, last.stats.resident) if decoded_where_computed else fetched.kv
         hidden = min(fetched.hidden, last.stats.resident - kv) if decoded_where_computed else fetched.hidden
-        # After a preemption, it may have loaded what it once had in another way.
+        # After a preemption, the worker may have loaded tokens that are already counted above.
         kv += min(sum(load.kv for load in last.stats.loads), self.prompt_tokens - resident - kv - hidden)
         hidden += min(sum(load.hidden for load in last.stats.loads), self.prompt_tokens - resident - kv - hidden)
         computed = self.prompt_tokens - resident - kv - hidden
@@ -81,13 +77,14 @@ class AttemptStats:
             reason += f"; {last.worker} computed {computed} tokens itself, because {self.problem}"
         for load in first.stats.loads:
             loaded[load.transport] += load.kv + load.hidden
-            reason += f"; {first.worker} recomputed instead, because {load.problem}" if load.problem else ""
+            if load.problem:
+                reason += f"; {first.worker} recomputed instead, because {load.problem}"
         if self.waited_s:
             reason += "; it first waited for another request to bring in their shared prefix"
         if self.copied.compressed or self.handed_off.compressed:
             reason += "; the link was slow enough for lossless compression to pay"
 
-        # Where the decode worker had to sample the first token too, all of its wait was for the prompt.
+        # If one worker both sampled the first token and decoded, its whole wait counts as prefill.
         restore_s = last.stats.restore_s if first is not last else 0.0
         return Report(
             route=placement.route,
@@ -98,7 +95,7 @@ class AttemptStats:
             wire_bytes=self.handed_off.wire_bytes + self.copied.wire_bytes,
             tokens=TokenSources(resident=resident, kv=kv, hidden=hidden, computed=computed),
             ms=Timings(
-                queue=_ms(self.waited_s + self.copy_s + sum(part.stats.queue_s for part in self.prefills)),
+                queue=_ms(self.waited_s + self.copy_s + sum(prefill.stats.queue_s for prefill in self.prefills)),
                 prefill=_ms(first.stats.restore_s + first.stats.compute_s),
                 restore=_ms(restore_s),
                 decode=_ms(max(0.0, self.last_token_at - self.first_token_at - restore_s)),

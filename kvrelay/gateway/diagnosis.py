@@ -1,6 +1,7 @@
-"""`kvrelay doctor` on the gateway's side: asks each worker about itself, and tries a hand-off over each link."""
+"""The gateway's side of `kvrelay doctor`: it runs each worker's checks, and tries a hand-off over each link."""
 
 import asyncio
+import itertools
 import secrets
 from collections.abc import AsyncGenerator
 from functools import partial
@@ -17,50 +18,50 @@ from kvrelay.results import Check
 from kvrelay.transport.rdma import is_rdma
 from kvrelay.units import format_rate
 
-PATIENCE_S = 60.0
+TIMEOUT_S = 60.0
 PROMPT_TOKENS = 40
 
 
 async def diagnose(gateway: Gateway) -> AsyncGenerator[Check, None]:
-    for absence in gateway.registry.missing():
-        yield Check(subject="cluster", topic="readiness", level="failure", finding=absence)
+    for problem in gateway.registry.missing():
+        yield Check(subject="cluster", topic="readiness", level="failure", finding=problem)
     workers = [worker for worker in gateway.workers.values() if worker.healthy]
     for worker in workers:
         try:
-            for check in (await worker.call(messages.RunChecks, PATIENCE_S)).checks:
+            for check in (await worker.call(messages.RunChecks, TIMEOUT_S)).checks:
                 yield check
         except KvrelayError as error:
             yield Check(subject=worker.id, topic="worker", level="failure", finding=str(error))
     serving = gateway.registry.available
     sources = [worker for worker in serving if worker.role == "prefill"] or serving[:1]
-    for source, receiver in [(source, other) for source in sources for other in serving if other not in sources]:
-        yield await _hand_off(gateway, source, receiver)
+    receivers = [worker for worker in serving if worker not in sources]
+    for source, receiver in itertools.product(sources, receivers):
+        yield await _check_hand_off(gateway, source, receiver)
 
 
-async def _hand_off(gateway: Gateway, source: WorkerClient, receiver: WorkerClient) -> Check:
+async def _check_hand_off(gateway: Gateway, source: WorkerClient, receiver: WorkerClient) -> Check:
     check = partial(Check, subject=f"{source.id} to {receiver.id}", topic="hand-off")
-    # A tenant of its own, so that no worker has the prompt already.
+    # The job has a tenant of its own, so that no worker has its prompt cached.
     name = f"doctor-{secrets.token_hex(8)}"
-    job = Job(
-        name, [0] * min(PROMPT_TOKENS, receiver.info.blocks), Sampling(max_tokens=2), tenant=name, restore_method="kv"
-    )
+    prompt = [0] * min(PROMPT_TOKENS, receiver.info.blocks)
+    job = Job(name, prompt, Sampling(max_tokens=2), tenant=name, restore_method="kv")
     with gateway.versions.pinned() as version:
         attempt = gateway.router.place_hand_off(replace(job, version=version), source, receiver)
         try:
-            async with asyncio.timeout(PATIENCE_S):
+            async with asyncio.timeout(TIMEOUT_S):
                 await attempt.run(lambda _: True)
         except (KvrelayError, Interrupted, TimeoutError) as error:
-            return check(level="failure", finding=str(error) or f"no answer in {PATIENCE_S:g} s")
+            return check(level="failure", finding=str(error) or f"no answer in {TIMEOUT_S:g} s")
         finally:
             attempt.close()
     transport = attempt.stats.handed_off.transport
     if attempt.stats.problem or not transport:
-        return check(level="failure", finding=f"no state arrived: {attempt.stats.problem}")
+        return check(level="failure", finding=f"no KV cache arrived: {attempt.stats.problem}")
     rate = format_rate(1 / receiver.link_costs[source.id].byte_s)
     finding = f"works over {transport} at {rate}; RDMA is {'in use' if is_rdma(transport) else 'not in use'}"
     if is_rdma(transport) or (source.info.peer.host == receiver.info.peer.host and "tcp" not in transport):
         return check(level="ok", finding=finding)
-    inspection = await receiver.query(messages.GetStatus, PATIENCE_S)
-    reasons = [link.fallback for link in (inspection.links if inspection else ()) if link.source == source.id]
+    status = await receiver.query(messages.GetStatus, TIMEOUT_S)
+    reasons = [link.fallback for link in (status.links if status else ()) if link.source == source.id]
     advice = next(filter(None, reasons), "TCP is the slowest transport; see both workers' UCX and RDMA lines")
     return check(level="warning", finding=finding, advice=advice)

@@ -1,4 +1,4 @@
-"""What a gateway needs of the process that supervises the workers."""
+"""The interface through which a gateway reaches the process that supervises the workers."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,13 +13,15 @@ Result = TypeVar("Result")
 
 @dataclass(frozen=True)
 class Roster:
+    """The workers that have started."""
+
     workers: tuple[WorkerInfo, ...]
     missing: dict[str, str]
-    """A sentence for each worker, gateway or host that should be there and is not."""
+    """A sentence about each worker, gateway or host that should be up and is not, by its name."""
 
 
 class Directory(Protocol):
-    """Whatever keeps the workers up. Calls may block, and raise UnavailableError."""
+    """The supervisor of the workers. Its methods may block, and may raise UnavailableError."""
 
     def roster(self) -> Roster: ...
 
@@ -29,4 +31,4 @@ class Directory(Protocol):
     def contexts(
         self, method: Callable[Concatenate[ContextStore, P], Result], *args: P.args, **kwargs: P.kwargs
     ) -> Result:
-        """Call a method of the cluster's one store, wherever that is."""
+        """Call a method of the cluster's single ContextStore, in whichever process has it."""

@@ -1,4 +1,4 @@
-"""A gateway's hold on the cluster: its members and router, and what an operator can ask of them."""
+"""The objects that a gateway's requests share, and the operator's commands: status, drain, role and link tests."""
 
 import asyncio
 import itertools
@@ -7,6 +7,7 @@ import time
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 from kvrelay.errors import SetupError, UnavailableError, invalid
 from kvrelay.gateway.directory import Roster
@@ -14,7 +15,7 @@ from kvrelay.gateway.inflight_prefixes import InflightPrefixes
 from kvrelay.gateway.metrics import Metrics
 from kvrelay.gateway.registry import WorkerRegistry
 from kvrelay.gateway.router import Router
-from kvrelay.gateway.weights.versions import Versions
+from kvrelay.gateway.weights.versions import VersionDistributor
 from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Job
@@ -22,23 +23,22 @@ from kvrelay.protocol.messages import StatusReply, WorkerInfo, short_version
 from kvrelay.results import Calibration, LinkStatus, Rank, Role, TransferResult, WorkerStatus
 from kvrelay.routing.views import SLOs
 
-INSPECTION_S = 2.0
-SPEED_TEST_S = 600.0
-DRAIN_S = 120.0
+QUERY_TIMEOUT_S = 2.0
+SPEED_TEST_TIMEOUT_S = 600.0
+DRAIN_TIMEOUT_S = 120.0
 STALLED_S = 30.0
 
 
 class Gateway:
-    def __init__(self, secret: bytes, targets: SLOs | None = None) -> None:
+    def __init__(self, secret: bytes, slos: SLOs | None = None) -> None:
         self.registry = WorkerRegistry(secret)
         self.workers = self.registry.workers
-        self.router = Router(self.registry, targets or SLOs())
-        self.versions = Versions(self.registry)
+        self.router = Router(self.registry, slos or SLOs())
+        self.versions = VersionDistributor(self.registry)
         self.metrics = Metrics(self.workers)
         self.inflight_prefixes = InflightPrefixes()
-        self.suspect_lock = asyncio.Lock()
-        """Held by the one job at a time that is suspected of killing workers."""
-        self._started_at: dict[str, float] = {}  # of the running jobs, oldest first
+        self.suspect_lock = asyncio.Lock()  # RequestRunner holds this to retry suspect requests one at a time.
+        self._started_at: dict[str, float] = {}  # by job id, for the running jobs, oldest first
 
     @property
     def stalled(self) -> bool:
@@ -57,7 +57,7 @@ class Gateway:
             del self._started_at[job.id]
 
     async def connect(self, workers: Sequence[WorkerInfo]) -> None:
-        """Attach to these workers and link each decode worker to each prefill worker, or say why not."""
+        """Attach to these workers and link each decode worker to each prefill worker, or raise SetupError."""
         registry = self.registry
         registry.set_roster(Roster(tuple(workers), {}))
         await registry.wait_until(lambda: registry.problems or not registry.missing())
@@ -71,76 +71,77 @@ class Gateway:
 
     async def inspect(self) -> tuple[tuple[WorkerStatus, ...], tuple[LinkStatus, ...]]:
         workers = self.in_order()
-        answers = await asyncio.gather(*(worker.query(messages.GetStatus, INSPECTION_S) for worker in workers))
-        links = tuple(link for answer in answers if answer for link in answer.links)
-        return tuple(map(_worker_status, workers, answers)), links
+        replies = await asyncio.gather(*(worker.query(messages.GetStatus, QUERY_TIMEOUT_S) for worker in workers))
+        links = tuple(link for reply in replies if reply for link in reply.links)
+        return tuple(map(_worker_status, workers, replies)), links
 
     async def drain(self, name: str, undo: bool) -> WorkerStatus:
-        """The worker tells every gateway, and each moves its own requests. This returns when all have gone."""
-        worker = self._named(name)
-        last_one = invalid("worker", f"{name} is the last one in service; `kvrelay stop` ends the whole service")
-        if not undo and self.registry.available == [worker]:
-            raise last_one
-        await worker.call(partial(messages.SetState, draining=not undo), INSPECTION_S)
-        if not undo:
-            await self.inspect()  # another gateway may have just drained the only other one
-            if not self.registry.available:
-                await worker.call(partial(messages.SetState, draining=False), INSPECTION_S)
-                raise last_one
-        status = await self._status(worker)
+        """Drain a worker, and wait until it is empty. It notifies every gateway, and each moves its own requests."""
+        worker = self._worker_named(name)
+        if undo:
+            return await self._set_state(worker, draining=False)
+        is_last = f"{name} is the last one in service; `kvrelay stop` ends the whole service"
+        if self.registry.available == [worker]:
+            raise invalid("worker", is_last)
+        status = await self._set_state(worker, draining=True)
+        await self.inspect()  # Another gateway may have just drained the only other worker.
+        if not self.registry.available:
+            await self._set_state(worker, draining=False)
+            raise invalid("worker", is_last)
         try:
-            async with asyncio.timeout(DRAIN_S):
-                # Twice, because it is idle for a moment between giving a request up and lending its state.
-                for _ in range(0 if undo else 2):
+            async with asyncio.timeout(DRAIN_TIMEOUT_S):
+                # Check twice: a worker is idle for a moment between giving up a request and sending its KV cache.
+                for _ in range(2):
                     await asyncio.sleep(0.1)
                     while (status := await self._status(worker)).state == "draining":
                         await asyncio.sleep(0.1)
         except TimeoutError:
-            raise UnavailableError(f"{name} still has {status.requests} requests after {DRAIN_S:g} s") from None
+            raise UnavailableError(f"{name} still has {status.requests} requests after {DRAIN_TIMEOUT_S:g} s") from None
         return status
 
     async def set_role(self, name: str, role: Role) -> WorkerStatus:
-        worker = self._named(name)
-        await worker.call(partial(messages.SetState, role=role), INSPECTION_S)
-        return await self._status(worker)
+        return await self._set_state(self._worker_named(name), role=role)
 
     async def test_links(self, sizes: Sequence[int]) -> AsyncGenerator[TransferResult, None]:
-        """Every pair of live workers, one at a time, over UCX where they have it and over TCP."""
-        for source, receiver in itertools.combinations([m for m in self.in_order() if m.healthy], 2):
+        """Measure each pair of healthy workers in turn, over UCX if both have it, and then over TCP."""
+        for source, receiver in itertools.combinations([w for w in self.in_order() if w.healthy], 2):
             for use_ucx in (True, False) if source.info.has_ucx and receiver.info.has_ucx else (False,):
-                test, largest = secrets.token_hex(8), max(sizes)
+                test = secrets.token_hex(8)
                 try:
-                    opening = partial(messages.OpenSpeedTest, test=test, largest=largest, use_ucx=use_ucx)
-                    offered = await source.call(partial(opening, source=None), SPEED_TEST_S)
-                    await receiver.call(partial(opening, source=offered.peer), SPEED_TEST_S)
+                    opening = partial(messages.OpenSpeedTest, test=test, largest=max(sizes), use_ucx=use_ucx)
+                    offered = await source.call(partial(opening, source=None), SPEED_TEST_TIMEOUT_S)
+                    await receiver.call(partial(opening, source=offered.peer), SPEED_TEST_TIMEOUT_S)
                     for size in sizes:
-                        measured = await receiver.call(
-                            partial(messages.RunSpeedTest, test=test, size=size), SPEED_TEST_S
-                        )
-                        for result in measured.results:
+                        run = partial(messages.RunSpeedTest, test=test, size=size)
+                        for result in (await receiver.call(run, SPEED_TEST_TIMEOUT_S)).results:
                             yield result
                 finally:
                     receiver.send(messages.Free(test))
                     source.send(messages.Free(test))
 
     def in_order(self) -> list[WorkerClient]:
-        """As they were named: prefill-0, prefill-1, decode-0."""
-        return sorted(self.workers.values(), key=lambda m: (not m.id.startswith("prefill"), len(m.id), m.id))
+        """Return the workers in the order of their names: prefill-0, prefill-1, decode-0."""
+        return sorted(self.workers.values(), key=lambda w: (not w.id.startswith("prefill"), len(w.id), w.id))
 
-    def _named(self, name: str) -> WorkerClient:
+    def _worker_named(self, name: str) -> WorkerClient:
         if name not in self.workers:
-            raise invalid("worker", f"{name[:80]!r} is not one of: {', '.join(m.id for m in self.in_order())}")
+            raise invalid("worker", f"{name[:80]!r} is not one of: {', '.join(w.id for w in self.in_order())}")
         return self.workers[name]
 
+    async def _set_state(self, worker: WorkerClient, **changes: Any) -> WorkerStatus:
+        await worker.call(partial(messages.SetState, **changes), QUERY_TIMEOUT_S)
+        return await self._status(worker)
+
     async def _status(self, worker: WorkerClient) -> WorkerStatus:
-        return _worker_status(worker, await worker.query(messages.GetStatus, INSPECTION_S))
+        return _worker_status(worker, await worker.query(messages.GetStatus, QUERY_TIMEOUT_S))
 
 
-def _worker_status(worker: WorkerClient, answer: StatusReply | None) -> WorkerStatus:
-    info, state = worker.info, worker.state
-    if worker.alive and answer is None:
+def _worker_status(worker: WorkerClient, reply: StatusReply | None) -> WorkerStatus:
+    info = worker.info
+    state = worker.state
+    if worker.alive and reply is None:
         state = "unresponsive"
-    elif state == "drained" and answer and answer.requests:
+    elif state == "drained" and reply and reply.requests:
         state = "draining"
     return WorkerStatus(
         id=info.id,
@@ -155,12 +156,12 @@ def _worker_status(worker: WorkerClient, answer: StatusReply | None) -> WorkerSt
         weights_versions=tuple(map(short_version, worker.weight_versions.loaded)),
         ranks=(Rank(node=info.peer.host, pid=info.pid), *info.followers),
         cores=info.cores,
-        requests=answer.requests if answer else 0,
-        blocks_held=answer.blocks_held if answer else 0,
-        blocks_cached=answer.blocks_cached if answer else 0,
+        requests=reply.requests if reply else 0,
+        blocks_held=reply.blocks_held if reply else 0,
+        blocks_cached=reply.blocks_cached if reply else 0,
         blocks_total=info.blocks,
-        tiers=tuple(answer.tiers) if answer else (),
-        prompts=answer.prompts if answer else 0,
-        streams=answer.streams if answer else 0,
-        calibration=Calibration(**answer.costs._asdict()) if answer else None,
+        tiers=tuple(reply.tiers) if reply else (),
+        prompts=reply.prompts if reply else 0,
+        streams=reply.streams if reply else 0,
+        calibration=Calibration(**reply.costs._asdict()) if reply else None,
     )

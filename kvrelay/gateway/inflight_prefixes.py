@@ -1,4 +1,4 @@
-"""Has requests that arrive together wait for one of them to bring their shared prefix into a pool."""
+"""Lets requests that share a prefix wait while one of them computes it, so that it is computed only once."""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -18,26 +18,27 @@ class InflightPrefix:
 
 
 class InflightPrefixes:
-    """The jobs that have yet to get their first token. `pooled` is the most blocks of a prompt that any pool has."""
+    """The prompts of the jobs that have no token yet. `pooled` is the most blocks of a prompt that any pool has."""
 
     def __init__(self) -> None:
-        self._leaders: dict[str, InflightPrefix] = {}
+        self._prefixes: dict[str, InflightPrefix] = {}
 
-    def ahead_of(self, job: Job, keys: list[bytes], pooled: int) -> InflightPrefix | None:
-        for leader in self._leaders.values():
-            shares = worth_following(keys, pooled, leader.keys, leader.pooled, patient=job.background)
-            if shares and leader.background <= job.background:
-                return leader
+    def find(self, job: Job, keys: list[bytes], pooled: int) -> InflightPrefix | None:
+        """Return a prompt that the job should wait for. An interactive job never waits for a background job."""
+        for prefix in self._prefixes.values():
+            shares = worth_following(keys, pooled, prefix.keys, prefix.pooled, patient=job.background)
+            if shares and (job.background or not prefix.background):
+                return prefix
         return None
 
     def add(self, job: Job, keys: list[bytes], pooled: int, deadline_s: float) -> None:
-        """Other jobs follow this one until its first token, or for `deadline_s` at most."""
+        """Let other jobs wait for this one until its first token, or for `deadline_s` at most."""
         if pooled < len(keys):
             expiry = asyncio.get_running_loop().call_later(deadline_s, lambda: self.remove(job, succeeded=False))
-            self._leaders[job.id] = InflightPrefix(keys, pooled, job.background, expiry)
+            self._prefixes[job.id] = InflightPrefix(keys, pooled, job.background, expiry)
 
     def remove(self, job: Job, *, succeeded: bool) -> None:
-        if leader := self._leaders.pop(job.id, None):
-            leader.expiry.cancel()
-            leader.succeeded = succeeded
-            leader.done.set()
+        if prefix := self._prefixes.pop(job.id, None):
+            prefix.expiry.cancel()
+            prefix.succeeded = succeeded
+            prefix.done.set()

@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
 from kvrelay.gateway.attempt_stats import AttemptStats
-from kvrelay.gateway.worker_client import Loss, WorkerClient
+from kvrelay.gateway.worker_client import LossCause, WorkerClient
 from kvrelay.results import Route, TierName, TokenSources, Usage
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
@@ -32,27 +32,27 @@ class Metrics:
             return Histogram(f"kvrelay_{name}", meaning, buckets=buckets, registry=registry)
 
         def counter(name: str, meaning: str, label: str, values: Iterable[str]) -> Counter:
-            """Every series starts at 0. Prometheus would otherwise miss its first increase."""
+            """Create a counter with every series at 0. Prometheus would otherwise miss a series' first increase."""
             made = Counter(f"kvrelay_{name}", meaning, [label], registry=registry)
             for value in values:
                 made.labels(value)
             return made
 
-        self.first_token = histogram("first_token_seconds", "From a request's arrival to its first token")
-        self.token_gap = histogram("token_gap_seconds", "Between two tokens of an answer")
+        self.first_token = histogram("first_token_seconds", "TTFT: from a request's arrival to its first token")
+        self.token_gap = histogram("token_gap_seconds", "ITL: between two tokens of an answer")
         self._queue = histogram("queue_seconds", "Waiting for a worker or a copied prefix")
         self._prefill = histogram("prefill_seconds", "Computing a prompt")
-        self._restore = histogram("restore_seconds", "The wait for state that prefill did not hide")
-        self._error = histogram("prediction_error_ratio", "|predicted / actual - 1| for those three together", RATIOS)
+        self._restore = histogram("restore_seconds", "Waiting for KV cache after the prefill has ended")
+        self._error = histogram("prediction_error_ratio", "|predicted/actual - 1| of queue+prefill+restore", RATIOS)
         self.in_flight = Gauge("kvrelay_requests_in_flight", "Requests being answered", registry=registry)
         self.requests = counter("requests", "Requests, by how they ended", "outcome", get_args(RequestOutcome))
-        self.recoveries = counter("recoveries", "Answers that moved to another worker", "cause", get_args(Loss))
+        self.recoveries = counter("recoveries", "Answers that moved to another worker", "cause", get_args(LossCause))
         self._routes = counter("routes", "Placements", "route", get_args(Route))
-        ways = [field.name for field in fields(TokenSources)]
-        self._state_tokens = counter("state_tokens", "How decoding workers came by their prompts' state", "way", ways)
+        sources = [field.name for field in fields(TokenSources)]
+        self._state_tokens = counter("state_tokens", "Prompt tokens, by the source of their KV cache", "way", sources)
         self._loaded = counter("loaded_tokens", "Loaded from the tiers below the pool", "tier", get_args(TierName))
-        self._state_bytes = counter("state_bytes", "State that crossed links, as encoded", "way", ("kv", "hidden"))
-        meaning = "Of finished requests. Cached ones are among the prompt's"
+        self._state_bytes = counter("state_bytes", "Encoded bytes that crossed links", "way", ("kv", "hidden"))
+        meaning = "Tokens of finished requests. The prompt tokens include the cached ones"
         self._tokens = Counter("kvrelay_tokens", meaning, ["tenant", "kind"], registry=registry)
 
     def count_attempt(self, stats: AttemptStats) -> None:
@@ -63,8 +63,8 @@ class Metrics:
         if not stats.prefills:
             return
         report = stats.report()
-        for restore_method, tokens in vars(report.tokens).items():
-            self._state_tokens.labels(restore_method).inc(tokens)
+        for source, tokens in vars(report.tokens).items():
+            self._state_tokens.labels(source).inc(tokens)
         for tier, tokens in vars(report.loaded).items():
             self._loaded.labels(tier).inc(tokens)
         ms, predicted = report.ms, report.predicted_ms
@@ -76,7 +76,7 @@ class Metrics:
             self._error.observe(abs((predicted.queue + predicted.prefill + predicted.restore) / actual_ms - 1))
 
     def exposition(self, only_tenant: str | None) -> bytes:
-        """Return every series, or with `only_tenant` those that are labelled as that tenant's."""
+        """Return every series, or with `only_tenant` just the token counts of that tenant."""
         if only_tenant is None:
             return generate_latest(self.registry)
         families = list(self._tokens.collect())
@@ -95,7 +95,7 @@ class _WorkerCollector(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         states = GaugeMetricFamily("kvrelay_worker", "1 for each worker", labels=("worker", "role", "state"))
-        rates = GaugeMetricFamily("kvrelay_link_bytes_per_second", "As lately measured", labels=("source", "target"))
+        rates = GaugeMetricFamily("kvrelay_link_bytes_per_second", "Recent link rate", labels=("source", "target"))
         for worker in self._workers.values():
             states.add_metric((worker.id, worker.role, worker.state), 1)
             for source, costs in worker.link_costs.items() if worker.alive else ():

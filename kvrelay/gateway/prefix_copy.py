@@ -1,4 +1,4 @@
-"""Restores a prefix that one worker has cached into another's cache, ahead of the job that needs it."""
+"""Copies a prefix's KV cache from one worker to another, before the job that needs it starts there."""
 
 import asyncio
 import contextlib
@@ -18,17 +18,18 @@ from kvrelay.routing.prediction import PrefixCopy
 Event = TypeVar("Event", bound=JobEvent)
 
 
-class _CalledOff(Exception):
-    pass
+class _CopyFailed(Exception):
+    """A worker that the copy still needs has failed."""
 
 
 async def copy_prefix(
     job: Job, keys: list[bytes], copy: PrefixCopy, source: WorkerClient, receiver: WorkerClient, stats: AttemptStats
 ) -> None:
-    """It never fails: whatever does not arrive, the job computes."""
+    """Copy as much as possible. A failure raises nothing, because the job computes whatever did not arrive."""
     started = time.monotonic()
     inbox = Inbox()
-    # One token more, because a prompt's last is never looked up. Exact, because the state is for the cache.
+    # The prompt has one extra token, because a prompt's last token is never looked up in the cache.
+    # The codec is exact, because other requests may reuse this KV cache.
     prefix = replace(
         job,
         id=f"{job.id}-prefix",
@@ -44,16 +45,16 @@ async def copy_prefix(
             worker, event = await inbox.get()
             if isinstance(event, kind):
                 return event
-            if worker is source and isinstance(event, Lost) and event.loss == "drained":
+            if worker is source and isinstance(event, Lost) and event.cause == "drained":
                 continue
             if isinstance(event, Failed | Lost) and (worker is receiver or kind is Offered):
-                raise _CalledOff
+                raise _CopyFailed
 
     for worker in (source, receiver):
         worker.assign(prefix, keys[: copy.tokens // BLOCK_TOKENS], inbox)
     LinkLoad(source.load_tracker, receiver.load_tracker).add(prefix.id, copy.plan.link_s)
     try:
-        with contextlib.suppress(_CalledOff, TimeoutError):
+        with contextlib.suppress(_CopyFailed, TimeoutError):
             async with asyncio.timeout(copy.reserve_timeout_s):
                 source.send(messages.Lend(prefix))
                 offer = await expect(Offered)
@@ -61,14 +62,15 @@ async def copy_prefix(
                 resident = (await expect(Reserved)).resident
             receiver.send(messages.Restore(source.info.peer, offer))
             receiver.send(messages.Settle(prefix.id))
-            stats.timeline.await_transfer(receiver.id, source.id)
+            stats.timeline.start_transfer(receiver.id, source.id)
             fetched = await expect(Fetched)
-            stats.timeline.note_fetched(receiver.id, fetched)
+            stats.timeline.record_fetched(receiver.id, fetched)
             source.free(prefix)
-            stats.timeline.note_restored(receiver.id, (await expect(Settled)).spans)
-            stats.copied, stats.copied_tokens = fetched, max(0, offer.tokens - resident)
+            stats.timeline.record_spans(receiver.id, (await expect(Settled)).spans)
+            stats.copied = fetched
+            stats.copied_tokens = max(0, offer.tokens - resident)
     finally:
         source.free(prefix)
         receiver.free(prefix)
-        stats.timeline.give_up()
+        stats.timeline.abandon_pending()
         stats.copy_s = time.monotonic() - started

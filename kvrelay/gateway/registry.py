@@ -1,4 +1,4 @@
-"""A gateway's workers: it attaches to each that the roster lists, and again whenever it loses one."""
+"""A gateway's workers. The registry connects to each one in the roster, and reconnects whenever it loses one."""
 
 import asyncio
 import contextlib
@@ -19,32 +19,34 @@ from kvrelay.transport.handshake import HANDSHAKE_S
 
 log = logging.getLogger(__name__)
 
-REATTACH_S = 0.25
-RELINK_S = 5.0
+REATTACH_DELAY_S = 0.25
+RELINK_DELAY_S = 5.0
 
 
 class WorkerRegistry:
     def __init__(self, secret: bytes) -> None:
         self.workers: dict[str, WorkerClient] = {}
-        """Each worker's latest connection, alive or not."""
+        """The latest connection to each worker, which may be dead."""
         self.prefixes: dict[Level, PrefixIndex] = {level: PrefixIndex() for level in get_args(Level)}
         self.first: WorkerInfo | None = None
         """The worker that all others must match, so that no answer comes from two models."""
         self.release = WeightsRelease(0, "")
-        """The latest that any worker has told of."""
+        """The latest release of the weights that any worker has reported."""
         self.problems: dict[object, str] = {}
-        """By worker, or by a link's two ends."""
+        """Why a connection failed, by worker id, or by (source id, receiver id) for a link."""
         self._secret = secret
         self._listed: dict[str, WorkerInfo] = {}
-        self._unlisted: dict[str, str] = {}
+        self._missing: dict[str, str] = {}
         self._linked: set[tuple[WorkerClient, WorkerClient]] = set()
         self._changed = asyncio.Event()
         self._tasks = {"": asyncio.create_task(self._keep_linked())}
 
     def set_roster(self, roster: Roster) -> None:
-        self._listed, self._unlisted = {info.id: info for info in roster.workers}, roster.missing
+        self._listed = {info.id: info for info in roster.workers}
+        self._missing = roster.missing
         if self.first is None and roster.workers:
-            self.first, self.release = roster.workers[0], roster.workers[0].release
+            self.first = roster.workers[0]
+            self.release = self.first.release
         for info in roster.workers:
             self.switch_to(info.release)
         for name in self._listed:
@@ -53,11 +55,11 @@ class WorkerRegistry:
 
     @property
     def available(self) -> list[WorkerClient]:
-        """Those that may be given new requests."""
+        """The workers that may be given new requests."""
         return self.serving(self.release.version)
 
     def serving(self, version: str) -> list[WorkerClient]:
-        return [worker for worker in self.workers.values() if worker.available and worker.has(version)]
+        return [worker for worker in self.workers.values() if worker.available and worker.has_loaded(version)]
 
     def switch_to(self, release: WeightsRelease) -> None:
         if release.supersedes(self.release):
@@ -65,7 +67,7 @@ class WorkerRegistry:
             self.notify()
 
     def cache_name(self, version: str = "") -> str:
-        """By default, that of the weights that the service started with. It may be called from any thread."""
+        """Return the cache name of a version, by default the initial weights. Any thread may call this."""
         if self.first is None:
             raise UnavailableError("no worker has started yet")
         identity = self.first.identity
@@ -73,21 +75,21 @@ class WorkerRegistry:
 
     @property
     def names(self) -> list[str]:
-        """Of every worker that there is or should be."""
-        absent = (name for name in self._unlisted if name.startswith(ROLES) and " " not in name)
+        """The names of all workers, including those that should be up and are not."""
+        absent = (name for name in self._missing if name.startswith(ROLES) and " " not in name)
         return sorted({*self.workers, *self._listed, *absent})
 
     def missing(self) -> list[str]:
-        """What stands between the cluster and its being whole."""
-        absent = dict(self._unlisted)
+        """Return a sentence about each worker, gateway, host or link that is not ready."""
+        absent = dict(self._missing)
         for name in self._listed:
             worker = self.workers.get(name)
             if not (worker and worker.healthy):
                 absent[name] = self.problems.get(name) or f"{name} is {worker.state if worker else 'joining'}"
-            elif not worker.has(self.release.version):
-                last_time = f"; last time, {worker.weights_problem}" * bool(worker.weights_problem)
+            elif not worker.has_loaded(self.release.version):
+                last_time = f"; last time, {worker.weights_problem}" if worker.weights_problem else ""
                 absent[name] = f"{name} is getting the weights {short_version(self.release.version)}{last_time}"
-        for source, receiver in self._unlinked():
+        for source, receiver in self._unlinked_pairs():
             link = f"the link from {source.id} to {receiver.id}"
             absent[link] = self.problems.get((source.id, receiver.id)) or f"{link} is being measured"
         return list(absent.values())
@@ -106,7 +108,7 @@ class WorkerRegistry:
             worker.close()
 
     def notify(self) -> None:
-        """Have `until` check its conditions again."""
+        """Adopt the workers' latest release, and wake the tasks that are in `changed` or `wait_until`."""
         for worker in self.workers.values():
             if worker.weight_versions.release.supersedes(self.release):
                 self.release = worker.weight_versions.release
@@ -115,18 +117,18 @@ class WorkerRegistry:
 
     async def _keep_attached(self, name: str) -> None:
         while True:
-            if (info := self._listed.get(name)) and (worker := await self._attach(info)):
+            if name in self._listed and (worker := await self._attach(self._listed[name])):
                 if name in self.workers:
                     log.warning("%s is back", name)
                 self.workers[name] = worker
                 self.notify()
                 await self.wait_until(lambda: not self.workers[name].alive)
-            await asyncio.sleep(REATTACH_S)
+            await asyncio.sleep(REATTACH_DELAY_S)
 
     async def _attach(self, info: WorkerInfo) -> WorkerClient | None:
         assert self.first
         try:
-            # After an update it gets the present weights before any work, whichever it started with.
+            # After an update, a worker's initial weights do not matter: it gets the current ones before any work.
             wanted = self.first.identity.without_weights() if self.release.number else self.first.identity
             if difference := wanted.difference(info.identity):
                 raise LinkError(f"it and {self.first.id} cannot serve together: {difference}")
@@ -138,8 +140,11 @@ class WorkerRegistry:
         self.problems.pop(info.id, None)
         return worker
 
-    def _unlinked(self) -> list[tuple[WorkerClient, WorkerClient]]:
-        """Other pairs are linked when first needed. With no prefill worker, one source stands in for them till then."""
+    def _unlinked_pairs(self) -> list[tuple[WorkerClient, WorkerClient]]:
+        """Return the prefill-to-decode pairs that have no link yet. Other pairs are linked when first needed.
+
+        With no prefill worker, the first worker is the source, so that the router has some measured link to go by.
+        """
         workers = [worker for worker in self.workers.values() if worker.healthy]
         sources = [worker for worker in workers if worker.role == "prefill"] or workers[:1]
         pairs = [(source, receiver) for receiver in workers if receiver not in sources for source in sources]
@@ -147,17 +152,18 @@ class WorkerRegistry:
 
     async def _keep_linked(self) -> None:
         while True:
-            await self.wait_until(self._unlinked)
+            await self.wait_until(self._unlinked_pairs)
             self._linked = {pair for pair in self._linked if all(worker.alive for worker in pair)}
             failed = False
-            for source, receiver in self._unlinked():  # in turn, or they would measure each other's traffic
+            for source, receiver in self._unlinked_pairs():  # Links opened at once would skew each other's rates.
                 if source.healthy and receiver.healthy:
-                    failed |= not await self._link(source, receiver)
+                    if not await self._link(source, receiver):
+                        failed = True
                     self.notify()
             if failed:
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._changed.wait(), RELINK_S)
-                await asyncio.sleep(REATTACH_S)
+                    await asyncio.wait_for(self._changed.wait(), RELINK_DELAY_S)
+                await asyncio.sleep(REATTACH_DELAY_S)
 
     async def _link(self, source: WorkerClient, receiver: WorkerClient) -> bool:
         ends = (source.id, receiver.id)

@@ -86,7 +86,7 @@ class Router:
 
     def _can_be_source(self, name: str, job: Job) -> bool:
         worker = self._workers.get(name)
-        return bool(worker and worker.healthy and worker.has(self._version(job)))
+        return bool(worker and worker.healthy and worker.has_loaded(self._version(job)))
 
     def _placements(self, job: Job, keys: list[bytes], route: Route | None, views: list[WorkerView]) -> list[Placement]:
         cached = self._registry.prefixes["pool"].cached_tokens(keys)

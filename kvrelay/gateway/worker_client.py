@@ -1,4 +1,7 @@
-"""A gateway's connection to one worker, and what it knows of that worker."""
+"""A gateway's connection to one worker, with the load and the state that the worker reports.
+
+This is where a worker's failure is detected. Each job on that worker then gets a Lost event, which attempt.py handles.
+"""
 
 import asyncio
 import logging
@@ -33,36 +36,35 @@ from kvrelay.transport.channel import Channel, connect
 
 log = logging.getLogger(__name__)
 
-
 PING_EVERY_S = 0.5
-SILENT_PINGS = 7
-"""It counts pings and not seconds, so that a stall of the gateway's own is not held against its workers."""
+MAX_UNANSWERED_PINGS = 7
+"""The limit is in pings and not seconds, so that a stalled gateway does not take its workers for dead."""
 
-Loss = Literal["lost", "silent", "stuck", "failed", "drained"]
-LOSS_WORDS: dict[Loss, str] = {
-    "lost": "was lost",
-    "silent": "stopped answering",
-    "stuck": "stopped making progress",
+LossCause = Literal["lost", "silent", "stuck", "failed", "drained"]
+LOSS_DESCRIPTIONS: dict[LossCause, str] = {
+    "lost": "was lost",  # Its connection closed, as when its process dies.
+    "silent": "stopped answering",  # It left too many pings unanswered.
+    "stuck": "stopped making progress",  # Its watchdog reports that a step hangs.
     "failed": "failed a step",
     "drained": "was drained",
 }
 
 
 class Lost(JobEvent, frozen=True):
-    """The job must leave the worker. One that is drained still finishes a prompt and lends its state."""
+    """The job must leave the worker. A draining worker still finishes a prefill and sends its KV cache."""
 
-    loss: Loss
-    beside_newcomer: bool = False
-    """Whether another job there had yet to get its first token, and so is as likely to be the cause."""
+    cause: LossCause
+    had_new_job: bool = False
+    """Whether another job on the worker had no token yet. That job is just as likely to have caused the failure."""
     reason: str = ""
 
     def describe(self, worker: str) -> str:
-        event = f"{worker} {LOSS_WORDS[self.loss]}"
+        event = f"{worker} {LOSS_DESCRIPTIONS[self.cause]}"
         return f"{event} ({self.reason})" if self.reason else event
 
 
 class Inbox:
-    """One job's events in order, from all of its workers. It has one reader."""
+    """A queue of one job's events from all of its workers. Only one task may read it."""
 
     def __init__(self) -> None:
         self._events: deque[tuple[WorkerClient, JobEvent]] = deque()
@@ -80,7 +82,7 @@ class Inbox:
         return self._events.popleft()
 
     def take_tokens(self, worker: "WorkerClient") -> Iterator[Token]:
-        """That worker's tokens which are waiting at the front."""
+        """Pop and yield the tokens from this worker that are at the front of the queue."""
         while self._events and self._events[0][0] is worker and isinstance(event := self._events[0][1], Token):
             self._events.popleft()
             yield event
@@ -90,7 +92,7 @@ class Inbox:
 class _Assignment:
     inbox: Inbox
     decodes: bool
-    begun: bool
+    has_output: bool
     answer_tokens: int = 0
 
 
@@ -105,11 +107,9 @@ class WorkerClient:
         self.id = info.id
         self.info = info
         self.reported = WorkerState(info.role, WeightVersions(info.release))
-        self.weights_problem: str | None = None
-        """Why it has not got a version that it should have."""
+        self.weights_problem: str | None = None  # why it last failed to get a version of the weights
         self.costs = info.costs
-        self.link_costs: dict[str, LinkCosts] = {}
-        """Of its links from other workers."""
+        self.link_costs: dict[str, LinkCosts] = {}  # of the links into this worker, by source
         self.tier_costs: dict[TierName, LinkCosts] = {}
         self.load_tracker = LoadTracker(time.monotonic, info.blocks * BLOCK_TOKENS)
         self._channel = channel
@@ -117,7 +117,7 @@ class WorkerClient:
         self._jobs: dict[str, _Assignment] = {}
         self._queries: dict[str, asyncio.Future[Any]] = {}
         self._on_change = on_change
-        self._loss: Loss | None = None
+        self._loss_cause: LossCause | None = None
         self._unanswered_pings = 0
         self._tasks: list[asyncio.Task[None]] = []
 
@@ -125,22 +125,22 @@ class WorkerClient:
     async def attach(
         cls, info: WorkerInfo, secret: bytes, prefixes: Mapping[Level, PrefixIndex], on_change: Callable[[], None]
     ) -> "WorkerClient":
-        """`on_change` is called when the member is lost, or its standing changes."""
-        patience_s = PING_EVERY_S * SILENT_PINGS * 2
+        """Connect to a worker. `on_change` is called when the worker is lost, and when its WorkerState changes."""
+        timeout_s = PING_EVERY_S * MAX_UNANSWERED_PINGS * 2
         with ExitStack() as on_failure:
             try:
-                async with asyncio.timeout(patience_s):
+                async with asyncio.timeout(timeout_s):
                     channel = await connect(info.peer.host, info.control_port, list[FromWorker], secret)
                     on_failure.callback(channel.close)
                     channel.send(messages.Attach(info.peer.boot_id))
-                    greeting = await channel.receive()
+                    first_events = await channel.receive()
             except TimeoutError:
-                raise LinkError(f"no answer in {patience_s:g} s") from None
+                raise LinkError(f"no answer in {timeout_s:g} s") from None
             on_failure.pop_all()
         worker = cls(info, channel, prefixes, on_change)
-        for event in greeting:
-            worker._take(event)
-        worker._tasks = [asyncio.create_task(worker._read()), asyncio.create_task(worker._ping())]
+        for event in first_events:
+            worker._handle(event)
+        worker._tasks = [asyncio.create_task(worker._read_loop()), asyncio.create_task(worker._ping_loop())]
         return worker
 
     @property
@@ -151,12 +151,12 @@ class WorkerClient:
     def weight_versions(self) -> WeightVersions:
         return self.reported.weight_versions
 
-    def has(self, version: str) -> bool:
+    def has_loaded(self, version: str) -> bool:
         return version in self.reported.weight_versions.loaded
 
     @property
     def alive(self) -> bool:
-        return self._loss is None
+        return self._loss_cause is None
 
     @property
     def healthy(self) -> bool:
@@ -168,27 +168,28 @@ class WorkerClient:
 
     @property
     def state(self) -> str:
+        """The word that `kvrelay status` and the metrics show for this worker."""
         if not self.healthy:
-            return "dead" if self._loss == "lost" else "unresponsive"
+            return "dead" if self._loss_cause == "lost" else "unresponsive"
         if self.reported.draining:
             return "drained"
-        return "ready" if self.has(self.weight_versions.release.version) else "updating"
+        return "ready" if self.has_loaded(self.weight_versions.release.version) else "updating"
 
     def view(self, keys: list[bytes], background: bool = False) -> WorkerView:
         return self.load_tracker.view(self.id, self.role, self.costs, keys, yields=background)
 
-    def expect(self, job: Job, seconds: float) -> None:
+    def add_backlog(self, job: Job, seconds: float) -> None:
         self.load_tracker.expect(job.id, seconds, yields=job.background or job.yields)
 
     def assign(
         self, job: Job, keys: list[bytes], inbox: Inbox, *, computes: bool = False, decodes: bool = False
     ) -> None:
-        """Count the job as load, and deliver its events, until it is forgotten."""
+        """Count the job as load on this worker, and put its events in `inbox`, until `free` is called."""
         decodes = decodes and job.tokens_left > 1
         self.load_tracker.assign(job.id, len(job.prompt), keys, computes=computes, decodes=decodes)
-        self._jobs[job.id] = _Assignment(inbox, decodes, begun=job.answered > 0)
+        self._jobs[job.id] = _Assignment(inbox, decodes, has_output=job.answered > 0)
         if not self.healthy:
-            inbox.put(self, Lost(job.id, self._loss or "stuck"))
+            inbox.put(self, Lost(job.id, self._loss_cause or "stuck"))
 
     def free(self, job: Job) -> None:
         self.load_tracker.forget(job.id)
@@ -199,13 +200,13 @@ class WorkerClient:
     def send(self, command: ToWorker) -> None:
         self._channel.send(command)
 
-    async def query(self, question: Callable[[str], ToWorker], timeout_s: float) -> Any:
-        """The reply to a command made from a query id, or None if the worker is gone or does not answer in time."""
+    async def query(self, make_query: Callable[[str], ToWorker], timeout_s: float) -> Any:
+        """Send `make_query(id)` and return the reply, or None if the worker is lost or does not answer in time."""
         if not self.alive:
             return None
         query = secrets.token_hex(8)
         self._queries[query] = asyncio.get_running_loop().create_future()
-        self.send(question(query))
+        self.send(make_query(query))
         try:
             return await asyncio.wait_for(self._queries[query], timeout_s)
         except TimeoutError:
@@ -213,66 +214,67 @@ class WorkerClient:
         finally:
             del self._queries[query]
 
-    async def call(self, command: Callable[[str], ToWorker], timeout_s: float) -> QueryResult:
-        """Like `ask`, but no answer or a problem is an error."""
-        return self.checked(await self.query(command, timeout_s))
+    async def call(self, make_query: Callable[[str], ToWorker], timeout_s: float) -> QueryResult:
+        """Like `query`, but raise UnavailableError if there is no reply, or if the reply reports a problem."""
+        return self.checked(await self.query(make_query, timeout_s))
 
     def checked(self, reply: QueryResult | None) -> QueryResult:
         if reply is None or reply.problem:
             raise UnavailableError(f"{self.id}: {reply.problem if reply else 'it does not answer'}")
         return reply
 
-    def close(self, loss: Loss = "lost") -> None:
-        """The worker then frees whatever this gateway had it hold, if it ever comes to."""
+    def close(self, cause: LossCause = "lost") -> None:
+        """Treat the worker as dead. If it is not, it frees this gateway's jobs when it sees the connection close."""
         if not self.alive:
             return
-        self._loss = loss
+        self._loss_cause = cause
         for task in self._tasks:
             task.cancel()
         self._channel.close()
         for index in self._prefixes.values():
             index.drop(self.id)
-        self._turn_out(loss)
+        self._interrupt_jobs(cause)
         for query in self._queries:
-            self._answer(query, None)
+            self._resolve(query, None)
         self._on_change()
 
-    def _turn_out(self, loss: Loss) -> None:
+    def _interrupt_jobs(self, cause: LossCause) -> None:
         for job, assignment in self._jobs.items():
-            assignment.inbox.put(self, Lost(job, loss, self._is_beside_newcomer(job)))
+            assignment.inbox.put(self, Lost(job, cause, self._has_new_job(besides=job)))
 
-    def _is_beside_newcomer(self, job: str) -> bool:
-        return any(not other.begun for name, other in reversed(self._jobs.items()) if name != job)
+    def _has_new_job(self, besides: str) -> bool:
+        return any(not other.has_output for name, other in reversed(self._jobs.items()) if name != besides)
 
-    async def _read(self) -> None:
+    async def _read_loop(self) -> None:
         try:
             while True:
                 events = await self._channel.receive()
                 self._unanswered_pings = 0
                 for event in events:
-                    self._take(event)
+                    self._handle(event)
         except LinkError as error:
             log.error("Lost %s: %s", self.id, error)
             self.close()
 
-    async def _ping(self) -> None:
-        while self._unanswered_pings < SILENT_PINGS:
+    async def _ping_loop(self) -> None:
+        while self._unanswered_pings < MAX_UNANSWERED_PINGS:
             self._unanswered_pings += 1
             self.send(messages.Ping())
             await asyncio.sleep(PING_EVERY_S)
-        log.error("Lost %s: it has been silent for %g s", self.id, PING_EVERY_S * SILENT_PINGS)
+        log.error("Lost %s: it has been silent for %g s", self.id, PING_EVERY_S * MAX_UNANSWERED_PINGS)
         self.close("silent")
 
-    def _take_standing(self, state: WorkerState) -> None:
-        before, self.reported = self.reported, state
-        if state.stuck > before.stuck:
+    def _update_state(self, state: WorkerState) -> None:
+        previous = self.reported
+        self.reported = state
+        if state.stuck and not previous.stuck:
             log.error("%s has stopped making progress", self.id)
-            self._turn_out("stuck")
-        elif state.draining > before.draining:
-            self._turn_out("drained")
+            self._interrupt_jobs("stuck")
+        elif state.draining and not previous.draining:
+            self._interrupt_jobs("drained")
         self._on_change()
 
-    def _take(self, event: FromWorker) -> None:
+    def _handle(self, event: FromWorker) -> None:
         if isinstance(event, WorkerUpdate):
             self.costs = event.costs
             self.load_tracker.reported = event.load
@@ -281,21 +283,23 @@ class WorkerClient:
             for level, cached in event.cached.items():
                 self._prefixes[level].update(self.id, cached, event.evicted[level])
             if event.state != self.reported:
-                self._take_standing(event.state)
+                self._update_state(event.state)
         elif isinstance(event, Reply):
-            self._answer(event.query, event)
+            self._resolve(event.query, event)
         elif assignment := self._jobs.get(event.job):
             if isinstance(event, Token):
-                assignment.answer_tokens += assignment.decodes
-                self.load_tracker.answer_tokens += assignment.decodes
+                if assignment.decodes:
+                    assignment.answer_tokens += 1
+                    self.load_tracker.answer_tokens += 1
                 if event.stats:
-                    assignment.begun = True
+                    assignment.has_output = True
                     self.load_tracker.begin(event.job)
-            if isinstance(event, Failed) and event.in_step:
-                assignment.inbox.put(self, Lost(event.job, "failed", self._is_beside_newcomer(event.job), event.reason))
+            if isinstance(event, Failed) and event.in_step:  # The job may succeed on another worker.
+                assignment.inbox.put(self, Lost(event.job, "failed", self._has_new_job(event.job), event.reason))
             else:
                 assignment.inbox.put(self, event)
 
-    def _answer(self, query: str, reply: Reply | None) -> None:
-        if (answer := self._queries.get(query)) and not answer.done():
-            answer.set_result(reply)
+    def _resolve(self, query: str, reply: Reply | None) -> None:
+        future = self._queries.get(query)
+        if future and not future.done():
+            future.set_result(reply)

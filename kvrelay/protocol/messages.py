@@ -1,4 +1,4 @@
-"""What a gateway and a worker say to each other, on a channel that goes around Ray."""
+"""The messages between a gateway and a worker, sent on a direct channel and not through Ray. See also job.py."""
 
 from dataclasses import dataclass
 
@@ -13,13 +13,13 @@ from kvrelay.transport.wire import CheckpointManifest, Identity, Peer
 
 
 class WeightsRelease(Struct, frozen=True, order=True, array_like=True):
-    """The version of the weights that new requests get, after so many updates."""
+    """The version of the weights that new requests get. `number` counts the updates that led to it."""
 
     number: int
     version: str
 
     def supersedes(self, other: "WeightsRelease") -> bool:
-        """Workers that start with different weights are a mistake, which no order settles."""
+        """Return whether this release is later. Initial weights never win: workers that differ in them are an error."""
         return self.number > 0 and self > other
 
 
@@ -29,13 +29,12 @@ def short_version(version: str) -> str:
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """What a worker says of itself once it is ready."""
+    """A worker's description of itself, given once it is ready."""
 
     role: Role
     peer: Peer
     control_port: int
-    identity: Identity
-    """As it started."""
+    identity: Identity  # with the weights that the worker started on
     pid: int
     device: str
     kernels: str
@@ -46,11 +45,10 @@ class WorkerInfo:
     costs: ComputeCosts
     sizes: StateSizes
     backend: Backend = "tuned"
-    immovable: str | None = None
-    """Why its model's state cannot leave it."""
+    immovable: str | None = None  # why this model's KV cache cannot be transferred, if it cannot
     followers: tuple[Rank, ...] = ()
     saved_update: str | None = None
-    """The folder, on its node, of the update that an earlier service on this model ended with."""
+    """The folder, on the worker's node, of the last weight update of an earlier service on this model."""
 
     @property
     def id(self) -> str:
@@ -66,7 +64,7 @@ class WeightVersions(Struct, frozen=True, array_like=True):
 
 
 class WorkerState(Struct, frozen=True, array_like=True):
-    """The worker keeps this, so that all gateways agree on it and a new one finds it out."""
+    """The worker owns this state, so that all gateways agree on it and a new gateway can learn it."""
 
     role: Role
     weight_versions: WeightVersions
@@ -75,53 +73,65 @@ class WorkerState(Struct, frozen=True, array_like=True):
 
 
 class Command(Struct, frozen=True, tag=True, array_like=True):
-    pass
+    """A message from a gateway to a worker."""
 
 
 class Attach(Command, frozen=True):
-    """A gateway's first word. The boot id keeps it from taking a restarted worker for the old one."""
+    """A gateway's first message. The boot id keeps it from mistaking a restarted worker for the old one."""
 
     boot_id: str
 
 
 class Ping(Command, frozen=True):
-    """Gets News. Each side gives the other up when these stop."""
+    """The worker replies with a WorkerUpdate. Each side treats the other as dead when this exchange stops."""
 
 
 class Generate(Command, frozen=True):
+    """Prefill and decode the job on this worker, with no hand-off."""
+
     job: Job
 
 
 class Reserve(Command, frozen=True):
+    """Allocate blocks for the KV cache that a Restore will bring, and answer Reserved."""
+
     job: Job
 
 
 class Prefill(Command, frozen=True):
+    """Offer the prompt's KV cache to peers, compute it, and sample the first token."""
+
     job: Job
 
 
 class Lend(Command, frozen=True):
-    """Offer whatever of the job's prompt is cached."""
+    """Offer the cached part of the job's prompt to peers, and compute nothing."""
 
     job: Job
 
 
 class Restore(Command, frozen=True):
+    """Fill the reserved blocks from the source's offer, or by recomputing, and answer Fetched."""
+
     source: Peer
     offer: Offered
 
 
 class Resume(Command, frozen=True):
+    """Decode after a restore. With no `first_token`, the worker samples that token itself."""
+
     job: str
     first_token: int | None
 
 
 class Settle(Command, frozen=True):
+    """End a prefix copy: finish the restore, keep its blocks cached, and answer Settled."""
+
     job: str
 
 
 class Free(Command, frozen=True):
-    """Ends a job, a speed test or an upload if it has not ended. Each gets one."""
+    """Stop a job, a speed test or an upload if it is running, and free what it holds. Each of them gets one Free."""
 
     job: str
 
@@ -133,20 +143,20 @@ class MeasureLink(Command, frozen=True):
 
 
 class KeepVersions(Command, frozen=True):
-    """The latest release that this gateway knows of, and all the versions that it needs."""
+    """Keep the versions of the weights that this gateway needs. `release` is the latest that it knows of."""
 
     release: WeightsRelease
     versions: list[str]
 
 
 class Query(Command, frozen=True):
-    """Gets one Reply."""
+    """A command that gets one Reply, with the same `query` id."""
 
     query: str
 
 
 class GetStatus(Query, frozen=True):
-    pass
+    """Reply with a StatusReply."""
 
 
 class OpenLink(Query, frozen=True):
@@ -159,24 +169,24 @@ class SetState(Query, frozen=True):
 
 
 class RunChecks(Query, frozen=True):
-    pass
+    """Run the checks of `kvrelay doctor`."""
 
 
 class Purge(Query, frozen=True):
-    """Forget these blocks and all that follow from them, in every tier."""
+    """Remove these blocks, and every block that extends them, from every cache tier."""
 
     keys: list[bytes]
 
 
 class Reset(Query, frozen=True):
-    """For benchmarks: set the link limit, and perhaps empty the pool."""
+    """Set the link limit, and with `evict` drop the pool's unused blocks. Only benchmarks and tests send this."""
 
     link_bytes_per_s: float | None
     evict: bool
 
 
 class OpenSpeedTest(Query, frozen=True):
-    """Be a test's source, or with a `source` its receiver."""
+    """Open a link speed test as its sender, or as its receiver if `source` is given."""
 
     test: str
     largest: int
@@ -204,11 +214,11 @@ class CheckpointChunk(Struct, frozen=True):
 
 class PutWeights(Query, frozen=True):
     upload: str
-    piece: CheckpointChunk
+    chunk: CheckpointChunk
 
 
 class LoadUpload(Query, frozen=True):
-    """Check it, load it, and keep it until it is forgotten."""
+    """Check and load an uploaded checkpoint, and keep it until the upload's Free."""
 
     upload: str
 
@@ -226,7 +236,7 @@ class LoadWeights(Query, frozen=True):
 
 
 class EraseWeights(Query, frozen=True):
-    pass
+    """Save the current update and delete all other weight files, because the service is ending."""
 
 
 class WeightTransferStats(Struct, frozen=True):
@@ -244,7 +254,7 @@ class QueryResult(Reply, frozen=True):
     results: tuple[TransferResult, ...] = ()
     checks: tuple[Check, ...] = ()
     refused: bool = False
-    """The problem lies in the weights, and not in the worker."""
+    """Whether the problem lies in the weights, and not in the worker."""
     version: str = ""
     manifest: CheckpointManifest | None = None
     transfer: WeightTransferStats | None = None
@@ -262,7 +272,7 @@ class StatusReply(Reply, frozen=True):
 
 
 class WorkerUpdate(Struct, frozen=True, tag=True, array_like=True):
-    """What the scheduler should know. It rides along with other events, and comes before them."""
+    """A worker's load, costs and cache changes, for the router. It comes first in a batch of events."""
 
     state: WorkerState
     load: WorkerLoad

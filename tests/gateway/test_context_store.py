@@ -44,7 +44,7 @@ def write_version_1(store, contexts):
         for statement in (*context_schema.VERSION_1, "PRAGMA user_version = 1"):
             database.execute(statement)
         for number, (tokens, messages, expires_at) in enumerate(contexts):
-            described = (f"ctx-{number}", OWNER.tenant, OWNER.vocabulary, "old", len(tokens), 1234, expires_at)
+            described = (f"ctx-{number}", OWNER.tenant, OWNER.tokenizer_hash, "old", len(tokens), 1234, expires_at)
             stored = (messages and json.dumps(messages), np.array(tokens, "<u4").tobytes())
             database.execute("INSERT INTO contexts VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)", (*described, *stored))
         database.execute("INSERT INTO uses VALUES ('ctx-0', 'update')")
@@ -74,7 +74,7 @@ def test_expiry_costs_what_it_removes_and_holds_the_lock_for_one_batch(tmp_path,
         write_version_1(store, [([n] * 48, None, 1 if n < expired else 2**40) for n in range(expired + live)])
         assert len(store.describe(OWNER)) == live
         instructions.clear()
-        batches = list(iter(lambda: store.remove_expired(OWNER.vocabulary, HOLDERS), 0))
+        batches = list(iter(lambda: store.remove_expired(OWNER.tokenizer_hash, HOLDERS), 0))
         assert sum(batches) == expired and max(batches, default=0) <= context_store.CONTEXTS_PER_SWEEP
         return len(instructions)
 
@@ -87,7 +87,7 @@ def test_an_idle_sweep_and_a_read_do_not_wait_for_a_writer(store, monkeypatch):
     monkeypatch.setattr(context_schema, "LOCK_TIMEOUT_S", 0)
     identifier = add(store, [1, 2])
     with context_schema.transaction(store.path):
-        assert store.remove_expired(OWNER.vocabulary, HOLDERS) == 0
+        assert store.remove_expired(OWNER.tokenizer_hash, HOLDERS) == 0
         assert store.read(OWNER, identifier, HOLDERS).tokens == [1, 2]
 
 

@@ -10,47 +10,55 @@ from tests.support import tiny
 from tests.support.clusters import Brake, assert_clean, eventually, local_cluster, tokens
 from tests.support.engines import reference
 
-PROMPT, FOLLOWERS = tiny.prompt(40, "shared"), 5
+PROMPT, WAITERS = tiny.prompt(40, "shared"), 5
+
+
+class CountingPrefixes(InflightPrefixes):
+    waits = 0
+
+    def find(self, *arguments):
+        if prefix := super().find(*arguments):
+            self.waits += 1
+        return prefix
+
+
+class EmptyIndex(PrefixIndex):
+    """The index of pools that keep nothing."""
+
+    def update(self, *_):
+        pass
 
 
 @pytest.fixture
-def waits(monkeypatch):
-    """The leader of each wait."""
-    found, ahead_of = [], InflightPrefixes.ahead_of
-
-    def noting(*arguments):
-        if leader := ahead_of(*arguments):
-            found.append(leader)
-        return leader
-
-    monkeypatch.setattr(InflightPrefixes, "ahead_of", noting)
-    return found
+async def cluster(tiny_folder):
+    async with local_cluster(tiny_folder, prefill=0) as cluster:
+        cluster.service.gateway.inflight_prefixes = CountingPrefixes()
+        yield cluster
 
 
-async def lined_up(cluster, waits):
+async def queue_behind_one_request(cluster):
     brake = Brake(cluster.workers["decode-0"])
-    leader = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=3))
+    first = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=3))
     await brake.held()
-    followers = asyncio.gather(*(tokens(cluster.client, PROMPT, max_tokens=3) for _ in range(FOLLOWERS)))
-    await eventually(lambda: len(waits) == FOLLOWERS, "all followed the first")
-    return brake, leader, followers
+    waiters = asyncio.gather(*(tokens(cluster.client, PROMPT, max_tokens=3) for _ in range(WAITERS)))
+    await eventually(lambda: cluster.service.gateway.inflight_prefixes.waits == WAITERS, "all waited for the first")
+    return brake, first, waiters
 
 
-async def test_nobody_waits_again_for_a_prefix_that_no_pool_kept(tiny_folder, waits, monkeypatch):
-    monkeypatch.setattr(PrefixIndex, "update", lambda *_: None)
-    async with local_cluster(tiny_folder, prefill=0) as cluster:
-        brake, leader, followers = await lined_up(cluster, waits)
-        brake.release()
-        assert [await leader, *await followers] == [reference(tiny_folder, PROMPT, max_tokens=3)] * (1 + FOLLOWERS)
-        assert len(waits) == FOLLOWERS
-        await assert_clean(cluster.client)
+async def test_nobody_waits_again_for_a_prefix_that_no_pool_kept(cluster, tiny_folder):
+    cluster.service.gateway.registry.prefixes["pool"] = EmptyIndex()
+    brake, first, waiters = await queue_behind_one_request(cluster)
+    brake.release()
+    assert [await first, *await waiters] == [reference(tiny_folder, PROMPT, max_tokens=3)] * (1 + WAITERS)
+    assert cluster.service.gateway.inflight_prefixes.waits == WAITERS
+    await assert_clean(cluster.client)
 
 
-async def test_a_follower_takes_over_from_a_cancelled_leader(tiny_folder, waits):
-    async with local_cluster(tiny_folder, prefill=0) as cluster:
-        brake, leader, followers = await lined_up(cluster, waits)
-        leader.cancel()
-        await eventually(lambda: len(waits) == 2 * FOLLOWERS - 1, "the rest followed a new leader")
-        brake.release()
-        assert await followers == [reference(tiny_folder, PROMPT, max_tokens=3)] * FOLLOWERS
-        await assert_clean(cluster.client)
+async def test_a_waiting_request_computes_the_prefix_when_the_first_is_cancelled(cluster, tiny_folder):
+    brake, first, waiters = await queue_behind_one_request(cluster)
+    first.cancel()
+    prefixes = cluster.service.gateway.inflight_prefixes
+    await eventually(lambda: prefixes.waits == 2 * WAITERS - 1, "the rest waited for another request")
+    brake.release()
+    assert await waiters == [reference(tiny_folder, PROMPT, max_tokens=3)] * WAITERS
+    await assert_clean(cluster.client)

@@ -85,7 +85,7 @@ async def test_a_step_that_is_as_long_as_predicted_is_no_hang(cluster, monkeypat
 async def test_a_stall_of_the_gateway_is_not_held_against_its_workers(cluster, monkeypatch):
     monkeypatch.setattr(worker_client, "PING_EVERY_S", 0.1)
     request, brake = await held_mid_stream(cluster)
-    time.sleep(2 * worker_client.SILENT_PINGS * worker_client.PING_EVERY_S)
+    time.sleep(2 * worker_client.MAX_UNANSWERED_PINGS * worker_client.PING_EVERY_S)
     brake.release()
     assert (await request).report.recoveries == 0
 
@@ -157,7 +157,7 @@ async def test_a_request_that_kills_workers_is_failed_and_its_neighbour_is_not(t
 
 
 async def test_suspects_wait_for_a_worker_side_by_side_and_not_in_turn(cluster, monkeypatch):
-    monkeypatch.setattr("kvrelay.gateway.request_runner.SUSPECT", 1)
+    monkeypatch.setattr("kvrelay.gateway.request_runner.TRIAL_SUSPICION", 1)
     brakes = [Brake(worker) for worker in cluster.workers.values()]
     asked = [asyncio.create_task(cluster.client.generate([n], max_tokens=5, route="local")) for n in range(3)]
     await eventually(lambda: len(cluster.workers["decode-0"].engine.batcher.admitted) == 3, "all three began")

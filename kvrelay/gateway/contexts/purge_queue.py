@@ -8,46 +8,46 @@ from typing import NamedTuple
 import numpy as np
 
 from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
-from kvrelay.gateway.contexts.holders import DISK_ABSENCE_S, IN_MEMORY
+from kvrelay.gateway.contexts.holders import IN_MEMORY, MAX_DISK_ABSENCE_S
 from kvrelay.gateway.contexts.schema import DIGEST_BYTES, TOKEN, block_digests
 
 
 class Prefix(NamedTuple):
-    """Tokens, as they are stored, that the prompts on a context start with."""
+    """The tokens that prompts on a context start with, in their stored encoding."""
 
     context: str
     tenant: str
-    vocabulary: str
+    tokenizer_hash: str
     tokens: bytes
 
 
-def note_uses(database: sqlite3.Connection, context: str, models: Collection[str]) -> None:
-    """Record the cache names under which the context must be purged when it goes."""
+def record_uses(database: sqlite3.Connection, context: str, models: Collection[str]) -> None:
+    """Record the cache names under which the context's KV cache must be purged when the context is removed."""
     database.executemany("INSERT OR IGNORE INTO uses VALUES (?, ?)", [(context, model) for model in models])
 
 
 def queue_purges(
     database: sqlite3.Connection, prefix: Prefix, models: Collection[str], holders: Collection[str]
 ) -> None:
-    """Have a removed prefix purged from the first block that no remaining prefix of its tenant has."""
+    """Queue the purge of a removed prefix, starting at its first block that no other prefix of the tenant shares."""
     digests = block_digests(prefix.tokens)
     shared, neighbour = _longest_shared(database, prefix, digests)
     if shared:
         # The shared blocks stay cached under these weights, so the neighbour's removal must purge them there too.
-        note_uses(database, neighbour, models)
+        record_uses(database, neighbour, models)
     if shared == len(digests) // DIGEST_BYTES:
         return
     tokens = np.frombuffer(prefix.tokens, TOKEN)[: (shared + 1) * BLOCK_TOKENS].tolist()
     for model in models:
         [key] = KeyChain(model, prefix.tenant).keys(tokens, shared, shared + 1)
         rows = [(prefix.context, holder, key, int(time.time())) for holder in holders]
-        # A replaced row gets a new number, so finishing the earlier purge does not strike this one off.
+        # A replaced row gets a new number, so finishing the earlier purge does not delete this one.
         database.executemany("REPLACE INTO purges (context, holder, key, asked_at) VALUES (?, ?, ?, ?)", rows)
 
 
 def drop_stale_purges(database: sqlite3.Connection, holders: Collection[str]) -> None:
     """Drop the purges that are too old, and those of ended processes that had no disk cache."""
-    database.execute("DELETE FROM purges WHERE asked_at < ?", (time.time() - DISK_ABSENCE_S,))
+    database.execute("DELETE FROM purges WHERE asked_at < ?", (time.time() - MAX_DISK_ABSENCE_S,))
     # Each step is one look-up in the index. A scan would cost as much as every purge that is waiting.
     holder = ""
     while holder := database.execute("SELECT min(holder) FROM purges WHERE holder > ?", (holder,)).fetchone()[0]:
@@ -56,11 +56,11 @@ def drop_stale_purges(database: sqlite3.Connection, holders: Collection[str]) ->
 
 
 def _longest_shared(database: sqlite3.Connection, prefix: Prefix, digests: bytes) -> tuple[int, str]:
-    """Return the most leading blocks that another prefix shares, and its context. It is adjacent in the index."""
+    """Return the most leading blocks that another prefix shares, and its context. Only index neighbours can win."""
     best = (0, "")
     for side in ("digests <= ? ORDER BY digests DESC", "digests > ? ORDER BY digests"):
         query = f"SELECT context, digests FROM prefixes WHERE tenant = ? AND vocabulary = ? AND {side} LIMIT 1"
-        for neighbour, others in database.execute(query, (prefix.tenant, prefix.vocabulary, digests)).fetchall():
+        for neighbour, others in database.execute(query, (prefix.tenant, prefix.tokenizer_hash, digests)).fetchall():
             size = min(len(digests), len(others))
             differs = np.frombuffer(digests[:size], np.uint8) != np.frombuffer(others[:size], np.uint8)
             best = max(best, (int(np.append(differs, True).argmax()) // DIGEST_BYTES, neighbour))

@@ -1,4 +1,4 @@
-"""A gateway's background work on contexts: it removes expired ones, and has workers forget their KV cache."""
+"""A gateway's background work on contexts: it removes expired ones, and has workers purge their KV cache."""
 
 import asyncio
 import contextlib
@@ -16,8 +16,8 @@ from kvrelay.protocol import messages
 
 SWEEP_EVERY_S = 1.0
 PAUSE_S = 0.1
-"""The least time between two sweeps, in which other callers get the database's lock."""
-PURGE_S = 10.0
+"""The shortest pause between two sweeps. It lets other callers take the database's lock."""
+PURGE_TIMEOUT_S = 10.0
 RECENTLY_SEEN_S = 3 * SWEEP_EVERY_S
 
 
@@ -31,17 +31,17 @@ class _Read:
 
 
 class ContextPurger:
-    def __init__(self, store: StoreClient, registry: WorkerRegistry, vocabulary: str, has_disk_cache: bool) -> None:
+    def __init__(self, store: StoreClient, registry: WorkerRegistry, tokenizer_hash: str, has_disk_cache: bool) -> None:
         self._store = store
         self._registry = registry
-        self._vocabulary = vocabulary
+        self._tokenizer_hash = tokenizer_hash
         self._has_disk_cache = has_disk_cache
         self._requests: Counter[str] = Counter()
         self._reads: dict[str, _Read] = {}
         self._due = asyncio.Event()
 
     def holders(self, version: str = "") -> Holders:
-        """By default, the model is the one that the service started with."""
+        """Return this service's holders, with the cache name of a version, by default the initial weights."""
         present = self._present()
         absent = [name for name in self._registry.names if name not in present] if self._has_disk_cache else []
         return Holders(self._registry.cache_name(version), list(present), absent)
@@ -59,8 +59,8 @@ class ContextPurger:
     async def purge_now(self, identifier: str) -> None:
         """Return when the workers that are up, in any service on this state folder, have purged a deleted context."""
         with contextlib.suppress(UnavailableError, TimeoutError):  # The store remembers what is left to do.
-            await self._deliver(identifier)
-            async with asyncio.timeout(PURGE_S):
+            await self._send_purges(identifier)
+            async with asyncio.timeout(PURGE_TIMEOUT_S):
                 while await self._others_have_yet_to_purge(identifier):
                     await asyncio.sleep(PAUSE_S)
 
@@ -79,9 +79,9 @@ class ContextPurger:
         """Do one batch of each kind of work, and return whether there may be more."""
         removed = 0
         with contextlib.suppress(UnavailableError):  # On a full disk this fails, and the purges below make room.
-            removed = await self._store.call(ContextStore.remove_expired, self._vocabulary, self.holders())
+            removed = await self._store.call(ContextStore.remove_expired, self._tokenizer_hash, self.holders())
             await self._purge_what_requests_rewrote()
-        return await self._deliver() >= PURGES_PER_MESSAGE or removed > 0
+        return await self._send_purges() >= PURGES_PER_MESSAGE or removed > 0
 
     async def _purge_what_requests_rewrote(self) -> None:
         """A request that read a context before its removal can reach a worker after the purge, and cache it again.
@@ -102,17 +102,18 @@ class ContextPurger:
                 self._reads.setdefault(identifier, read).models.update(read.models)
             raise
 
-    async def _deliver(self, identifier: str | None = None) -> int:
+    async def _send_purges(self, identifier: str | None = None) -> int:
         """Send this service's workers their pending purges, and return how many were done."""
         present = self._present()
         pending = await self._store.call(ContextStore.pending_purges, list(present), identifier)
 
-        async def tell(holder: str) -> list[Purge]:
+        async def send(holder: str) -> list[Purge]:
             purges = [purge for purge in pending if purge.holder == holder]
-            reply = await present[holder].query(partial(messages.Purge, keys=[purge.key for purge in purges]), PURGE_S)
+            keys = [purge.key for purge in purges]
+            reply = await present[holder].query(partial(messages.Purge, keys=keys), PURGE_TIMEOUT_S)
             return purges if reply and not reply.problem else []
 
-        results = await asyncio.gather(*map(tell, {purge.holder for purge in pending}))
+        results = await asyncio.gather(*map(send, {purge.holder for purge in pending}))
         if done := [purge for purges in results for purge in purges]:
             await self._store.call(ContextStore.finish_purges, done)
         return len(done)

@@ -1,7 +1,8 @@
-"""Opens contexts.sqlite, and brings its tables to the present version. docs/caching.md describes them."""
+"""Opens contexts.sqlite, and brings its tables to the current version. docs/caching.md describes them."""
 
 import errno
 import json
+import math
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -17,9 +18,9 @@ from kvrelay.errors import UnavailableError
 TOKEN = np.dtype("<u4")
 DIGEST_BYTES = 8
 LEAST_CHARGE = 256
-"""Tokens of quota that even the shortest context takes. This pays for its name and its rows."""
+"""The tokens of quota that even the shortest context takes. They pay for its name and its rows."""
 BYTES_PER_TOKEN = 8
-"""Stored messages take a token of quota for this many bytes, where that is more than their tokens take."""
+"""Stored messages are charged one token for this many bytes, if that comes to more than their token count."""
 LOCK_TIMEOUT_S = 10
 
 VERSION_1 = (
@@ -59,7 +60,7 @@ VERSION_2 = (
     "CREATE TABLE updates (first_version TEXT PRIMARY KEY, number INTEGER NOT NULL, version TEXT NOT NULL)",
 )
 MIGRATIONS = (VERSION_1, VERSION_2)
-"""A new database runs them all, so every database of a version has the same tables."""
+"""A new database runs every migration, so every database of a version has the same tables."""
 VERSION = len(MIGRATIONS)
 
 
@@ -77,7 +78,7 @@ def messages_json(messages: list[dict[str, str]] | None) -> str | None:
 def charge_for(tokens: int, messages: str | None) -> int:
     """Return the tokens of quota that a context takes. `messages` is the JSON that is stored with it."""
     message_bytes = len(messages.encode()) if messages else 0
-    return max(tokens, LEAST_CHARGE, -(-message_bytes // BYTES_PER_TOKEN))
+    return max(tokens, LEAST_CHARGE, math.ceil(message_bytes / BYTES_PER_TOKEN))
 
 
 def block_digests(tokens: bytes) -> bytes:
@@ -89,14 +90,14 @@ def block_digests(tokens: bytes) -> bytes:
 
 @contextmanager
 def transaction(path: Path, writing: bool = True, creating: bool = False) -> Iterator[sqlite3.Connection]:
-    """Without `creating`, a missing file acts as an empty database, so a server that stores nothing leaves no file."""
+    """Open a transaction. Unless `creating`, a missing file acts as an empty database and is not created."""
     try:
         if creating:
             make_private_folder(path.parent)
             path.touch(FILE_MODE)
             restrict_state_folder(path.parent)
-        place = path if path.exists() else ":memory:"
-        with closing(sqlite3.connect(place, timeout=LOCK_TIMEOUT_S, isolation_level=None)) as database:
+        location = path if path.exists() else ":memory:"
+        with closing(sqlite3.connect(location, timeout=LOCK_TIMEOUT_S, isolation_level=None)) as database:
             database.execute("PRAGMA synchronous = EXTRA")
             database.execute("PRAGMA secure_delete = ON")
             database.execute("BEGIN IMMEDIATE" if writing or _version(database) < VERSION else "BEGIN")

@@ -27,7 +27,7 @@ class StoreClient:
     async def call(
         self, method: Callable[Concatenate[ContextStore, P], Result], *args: P.args, **kwargs: P.kwargs
     ) -> Result:
-        """The deadline includes the wait for a thread. A call that has not begun by then is never made."""
+        """Call a store method. The deadline includes the wait for a thread, and a call not yet begun is dropped."""
         call = partial(self._directory.contexts, method, *args, **kwargs)
         try:
             async with asyncio.timeout(STORE_DEADLINE_S):

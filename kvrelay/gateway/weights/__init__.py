@@ -1,1 +1,1 @@
-"""Live weight updates: `shelf` and `keeper` are a worker's side, and `versions` and `update` a gateway's."""
+"""Live weight updates: the gateway's side. A worker's side is in kvrelay/worker/weights."""

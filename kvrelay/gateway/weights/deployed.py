@@ -1,6 +1,6 @@
-"""The update that is in force in a detached service, recorded on the head so that a restart goes on with it.
+"""Records a detached service's current weight update on the head node, so that it survives a restart.
 
-The record names the version. Its files are on the workers' disks.
+The record only names the version. The version's files are on the workers' disks.
 """
 
 import logging
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def record_update(store: ContextStore, first_version: str, release: WeightsRelease) -> None:
-    """`first_version` is of the weights that the service started with. A service on other weights ignores this."""
+    """Record a release under the version that the service started with. Services on other weights ignore it."""
     with transaction(store.path, creating=True) as database:
         database.execute(
             """INSERT INTO updates VALUES (?, ?, ?) ON CONFLICT (first_version) DO UPDATE
@@ -35,7 +35,7 @@ def recorded_update(store: ContextStore, first_version: str) -> WeightsRelease:
 
 
 class ResumingDirectory:
-    """A directory whose workers all report at least the recorded update, so that no request gets older weights."""
+    """Wraps a directory so that every worker reports at least the recorded release, and none serves older weights."""
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory

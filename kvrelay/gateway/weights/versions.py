@@ -1,4 +1,4 @@
-"""A gateway's side of the versions: it tells the workers which it needs, and brings them to any that lacks one."""
+"""Tells the workers which versions of the weights this gateway needs, and has a worker load any that it lacks."""
 
 import asyncio
 import logging
@@ -16,119 +16,121 @@ from kvrelay.protocol.messages import KeepVersions, WeightTransferStats, short_v
 
 log = logging.getLogger(__name__)
 
-PATIENCE_S = 3600.0
-"""For one worker to fetch or load weights, which includes waiting for the requests of an older version to end."""
-TRIES = 3
+WEIGHTS_TIMEOUT_S = 3600.0
+"""How long one worker may take to fetch or load weights. That includes waiting for older versions' requests."""
+MAX_TRIES = 3
 RETRY_S = 1.0
-LONGEST_RETRY_S = 60.0
-ERASING_S = 10.0
+MAX_RETRY_S = 60.0
+ERASE_TIMEOUT_S = 10.0
 
 
-class Versions:
+class VersionDistributor:
     def __init__(self, registry: WorkerRegistry) -> None:
         self._registry = registry
-        self._holds: Counter[str] = Counter()
-        self._told: dict[str, tuple[WorkerClient, KeepVersions]] = {}
+        self._pins: Counter[str] = Counter()
+        self._last_sent: dict[str, tuple[WorkerClient, KeepVersions]] = {}
         self._lending: set[WorkerClient] = set()
         self._catching_up: dict[WorkerClient, asyncio.Task[None]] = {}
-        self._following = asyncio.create_task(self._follow())
+        self._task = asyncio.create_task(self._keep_workers_current())
 
     @contextmanager
     def pinned(self, version: str | None = None) -> Iterator[str]:
-        """Workers keep that version, or else the present one, until the block ends."""
+        """Have the workers keep a version, by default the current one, until the `with` block ends."""
         version = version or self._registry.release.version
-        self._holds[version] += 1
-        self._tell_if_other(version)
+        self._pins[version] += 1
+        self._send_if_not_current(version)
         try:
             yield version
         finally:
-            self._holds[version] -= 1
-            if not self._holds[version]:
-                del self._holds[version]
-                self._tell_if_other(version)
+            self._pins[version] -= 1
+            if not self._pins[version]:
+                del self._pins[version]
+                self._send_if_not_current(version)
 
-    def tell(self) -> None:
+    def send_needed_versions(self) -> None:
         release = self._registry.release
-        keep = KeepVersions(release, sorted({release.version, *self._holds}))
+        keep = KeepVersions(release, sorted({release.version, *self._pins}))
         for name, worker in self._registry.workers.items():
-            if self._told.get(name) != (worker, keep):
-                self._told[name] = worker, keep
+            if self._last_sent.get(name) != (worker, keep):
+                self._last_sent[name] = worker, keep
                 worker.send(keep)
 
-    async def bring(self, worker: WorkerClient, version: str) -> WeightTransferStats | None:
-        """Have it load a version that is held. If the files had to travel, this says how."""
-        for _ in range(TRIES - 1):
+    async def load_on(self, worker: WorkerClient, version: str) -> WeightTransferStats | None:
+        """Have a worker load a pinned version. Return the transfer's stats if the worker had to fetch the files."""
+        for _ in range(MAX_TRIES - 1):
             try:
-                return await self._bring_once(worker, version)
+                return await self._load_once(worker, version)
             except UnavailableError:
                 if not worker.healthy:
                     raise
-                await asyncio.sleep(RETRY_S)  # its source may have been lost
-        return await self._bring_once(worker, version)
+                await asyncio.sleep(RETRY_S)  # The worker that was sending the files may have been lost.
+        return await self._load_once(worker, version)
 
     async def erase(self) -> None:
-        """Have the workers save the update that is in force and delete their other files, as the service ends."""
+        """Have the workers save the current update and delete their other weight files, as the service ends."""
         workers = list(self._registry.workers.values())
-        await asyncio.gather(*(worker.query(messages.EraseWeights, ERASING_S) for worker in workers))
+        await asyncio.gather(*(worker.query(messages.EraseWeights, ERASE_TIMEOUT_S) for worker in workers))
 
     def close(self) -> None:
-        for task in (self._following, *self._catching_up.values()):
+        for task in (self._task, *self._catching_up.values()):
             task.cancel()
 
-    def _tell_if_other(self, version: str) -> None:
+    def _send_if_not_current(self, version: str) -> None:
         if version != self._registry.release.version:
-            self.tell()
+            self.send_needed_versions()
 
-    async def _bring_once(self, worker: WorkerClient, version: str) -> WeightTransferStats | None:
-        carried = None if version in worker.weight_versions.stored else await self._fetch(worker, version)
-        await worker.call(partial(messages.LoadWeights, version=version), PATIENCE_S)
-        return carried
+    async def _load_once(self, worker: WorkerClient, version: str) -> WeightTransferStats | None:
+        transfer = None if version in worker.weight_versions.stored else await self._fetch(worker, version)
+        await worker.call(partial(messages.LoadWeights, version=version), WEIGHTS_TIMEOUT_S)
+        return transfer
 
     async def _fetch(self, worker: WorkerClient, version: str) -> WeightTransferStats | None:
-        """A worker lends to one other at a time, and each that has the files lends too, so they double each round."""
-        while not (free := [holder for holder in self._holders(version) if holder not in self._lending]):
+        """Copy the files from a peer. A source serves one worker at a time, so the copies double each round."""
+        while not (idle := [holder for holder in self._holders(version) if holder not in self._lending]):
             await self._registry.changed()
-        self._lending.add(source := random.choice(free))  # so that one with bad files is not asked for ever
+        source = random.choice(idle)  # A fixed choice could ask a worker with damaged files for ever.
+        self._lending.add(source)
         try:
-            lent = await source.call(partial(messages.LendWeights, version=version), PATIENCE_S)
-            assert lent.manifest
-            return (await worker.call(partial(messages.FetchWeights, manifest=lent.manifest), PATIENCE_S)).transfer
+            reply = await source.call(partial(messages.LendWeights, version=version), WEIGHTS_TIMEOUT_S)
+            assert reply.manifest
+            fetched = await worker.call(partial(messages.FetchWeights, manifest=reply.manifest), WEIGHTS_TIMEOUT_S)
+            return fetched.transfer
         finally:
             self._lending.remove(source)
             self._registry.notify()
 
     def _holders(self, version: str) -> list[WorkerClient]:
-        holders = [m for m in self._registry.workers.values() if m.healthy and version in m.weight_versions.stored]
+        holders = [w for w in self._registry.workers.values() if w.healthy and version in w.weight_versions.stored]
         if not holders:
             raise UnavailableError(f"no worker that is up has the files of version {short_version(version)}")
         return holders
 
-    async def _follow(self) -> None:
+    async def _keep_workers_current(self) -> None:
         while True:
-            self.tell()
+            self.send_needed_versions()
             for worker in self._registry.workers.values():
-                if worker not in self._catching_up and self._lacking(worker):
+                if worker not in self._catching_up and self._missing_version(worker):
                     self._catching_up[worker] = asyncio.create_task(self._catch_up(worker))
             await self._registry.changed()
 
-    def _lacking(self, worker: WorkerClient) -> str | None:
-        """An older version is wanted only if its requests have nowhere else to go."""
-        stranded = (version for version in self._holds if not self._registry.serving(version))
+    def _missing_version(self, worker: WorkerClient) -> str | None:
+        """Return a version that the worker should load: the current one, or a pinned one that no worker serves."""
+        stranded = (version for version in self._pins if not self._registry.serving(version))
         wanted = (self._registry.release.version, *stranded) if worker.healthy else ()
-        return next((version for version in wanted if not worker.has(version)), None)
+        return next((version for version in wanted if not worker.has_loaded(version)), None)
 
     async def _catch_up(self, worker: WorkerClient) -> None:
-        registry, retry_s = self._registry, RETRY_S
+        retry_s = RETRY_S
         try:
-            while version := self._lacking(worker):
+            while version := self._missing_version(worker):
                 try:
-                    await self._bring_once(worker, version)
+                    await self._load_once(worker, version)
                 except UnavailableError as error:
                     log.warning("%s did not get the weights %s: %s", worker.id, short_version(version), error)
                     worker.weights_problem = str(error)
                     await asyncio.sleep(retry_s)
-                    retry_s = min(2 * retry_s, LONGEST_RETRY_S)
+                    retry_s = min(2 * retry_s, MAX_RETRY_S)
             worker.weights_problem = None
         finally:
             del self._catching_up[worker]
-            registry.notify()
+            self._registry.notify()
