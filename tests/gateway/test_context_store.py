@@ -92,8 +92,8 @@ def test_an_idle_sweep_and_a_read_do_not_wait_for_a_writer(store, monkeypatch):
 
 
 def test_a_purge_starts_at_the_first_block_that_no_other_context_has(store):
-    chance = random.Random(0)
-    blocks = [chance.choices(range(2), k=chance.randint(1, 5)) for _ in range(24)]
+    rng = random.Random(0)
+    blocks = [rng.choices(range(2), k=rng.randint(1, 5)) for _ in range(24)]
     left = {add(store, [token for token in chain for _ in range(16)] + [9]): chain for chain in blocks}
     while left:
         identifier, chain = left.popitem()

@@ -72,7 +72,7 @@ async def test_roles_swap_under_a_running_stream_and_keep_their_caches(cluster, 
     assert (report.tokens.resident, report.tokens.kv) == (10 * B, 3 * B)
 
 
-async def test_bad_orders_are_refused_by_name(cluster):
+async def test_bad_commands_are_refused_by_name(cluster):
     with pytest.raises(InvalidRequestError, match="'decode-7' is not one of: prefill-0, decode-0"):
         await cluster.client.drain("decode-7")
     with pytest.raises(InvalidRequestError, match=r"role: .*'prefill' or 'decode'"):

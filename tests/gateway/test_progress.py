@@ -64,16 +64,16 @@ async def test_the_decode_worker_recomputes_when_a_hand_off_is_overdue(tiny_fold
         await eventually(lambda: not any(w.engine.pool.held for w in cluster.workers.values()), "no block was held")
 
 
-async def test_a_request_stops_following_one_that_is_overdue(tiny_folder, monkeypatch):
+async def test_a_request_stops_waiting_for_a_shared_prefix_that_is_overdue(tiny_folder, monkeypatch):
     monkeypatch.setattr(attempt, "GRACE_S", 0.2)
     async with local_cluster(tiny_folder) as cluster:
         stuck = cluster.workers["decode-0"].engine.batcher
         stuck._admit = lambda: None
-        leader = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=4, route="local"))
+        first = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=4, route="local"))
         await eventually(lambda: stuck.waiting, "the first request was queued")
-        follower = await tokens(cluster.client, PROMPT, max_tokens=4, route="stay", timeout=30)
-        assert follower == reference(tiny_folder, PROMPT, max_tokens=4) and not leader.done()
-        leader.cancel()
+        second = await tokens(cluster.client, PROMPT, max_tokens=4, route="stay", timeout=30)
+        assert second == reference(tiny_folder, PROMPT, max_tokens=4) and not first.done()
+        first.cancel()
 
 
 async def test_a_service_with_work_and_no_progress_is_stalled_and_an_idle_one_is_not(tiny_folder, monkeypatch):

@@ -1,4 +1,4 @@
-"""Workers that go, in one process. tests/e2e/test_faults.py does it to real ones, with signals."""
+"""Recovery from lost workers, in one process. tests/e2e/test_faults.py kills real worker processes."""
 
 import asyncio
 import time
@@ -42,7 +42,7 @@ def kill(cluster, name, brake):
 
 
 @pytest.mark.parametrize("steps", [0, 10, 38])
-async def test_a_sampled_answer_goes_on_from_the_tokens_sent_and_the_state_that_is_left(cluster, tiny_folder, steps):
+async def test_a_sampled_answer_goes_on_from_the_tokens_sent_and_the_kv_cache_that_is_left(cluster, tiny_folder, steps):
     request, brake = await held_mid_stream(cluster, steps, logprobs=1, **SAMPLED)
     kill(cluster, "decode-0", brake)
     answer = await request
@@ -164,7 +164,8 @@ async def test_suspects_wait_for_a_worker_side_by_side_and_not_in_turn(cluster, 
     for name in sorted(cluster.workers, reverse=True):
         cluster.workers[name].close()
         await eventually(lambda name=name: not cluster.service.gateway.workers[name].alive, "it was missed")
-    await eventually(lambda: cluster.service.gateway.metrics.recoveries.labels("lost")._value.get() == 3, "all moved")
+    metric = cluster.service.gateway.metrics.registry.get_sample_value
+    await eventually(lambda: metric("kvrelay_recoveries_total", {"cause": "lost"}) == 3, "all moved")
     assert not cluster.service.gateway.suspect_lock.locked()
     for brake in brakes:
         brake.release()
@@ -175,10 +176,10 @@ async def test_suspects_wait_for_a_worker_side_by_side_and_not_in_turn(cluster, 
 async def test_a_worker_frees_what_a_silent_gateway_held(cluster, monkeypatch):
     request, brake = await held_mid_stream(cluster, max_tokens=700)
     monkeypatch.setattr(connection, "SILENT_GATEWAY_S", 1.0)
-    decode, [attached] = cluster.workers["decode-0"], cluster.workers["decode-0"]._shop.connections
+    decode, client = cluster.workers["decode-0"], cluster.service.gateway.workers["decode-0"]
     await cluster.client.status()
     monkeypatch.setattr(worker_client.WorkerClient, "send", lambda *_: None)
-    await eventually(lambda: attached not in decode._shop.connections, "the worker gave the gateway up")
+    await eventually(lambda: client.state == "dead", "the worker closed the connection")
     brake.release()
     await eventually(lambda: not decode.engine.pool.held, "its blocks were freed")
     assert decode.engine.pool.idle < 30

@@ -1,4 +1,4 @@
-"""What the operator's latency targets change."""
+"""What the SLOs change in a running cluster."""
 
 import asyncio
 
@@ -10,9 +10,9 @@ from tests.support.clusters import GREEDY, Brake, assert_clean, count_prompt_tok
 
 
 @pytest.mark.parametrize("route", ["local", "remote"])
-@pytest.mark.parametrize(("target_s", "yields"), [(0.5, True), (5, False)])
-async def test_a_prompt_that_cannot_meet_its_target_lets_others_go_first(tiny_folder, route, target_s, yields):
-    async with local_cluster(tiny_folder, ttft_slo=target_s) as cluster:
+@pytest.mark.parametrize(("slo_s", "yields"), [(0.5, True), (5, False)])
+async def test_a_prompt_that_cannot_meet_the_ttft_slo_lets_others_go_first(tiny_folder, route, slo_s, yields):
+    async with local_cluster(tiny_folder, ttft_slo=slo_s) as cluster:
         for name, worker in cluster.workers.items():
             costs = ComputeCosts._make(1e-9 for _ in ComputeCosts._fields)
             worker.engine.costs = costs._replace(step_s=1e-3, token_s=1e-3, chunk_tokens=256)

@@ -26,22 +26,22 @@ class Soak:
         self.calls = 0
         self.done = False
 
-    async def call_until_done(self, chance):
+    async def call_until_done(self, rng):
         while not self.done:
-            [call] = chance.choices([self.generate, self.hang_up, self.use_context], [6, 2, 1])
-            await call(chance, chance.choice(self.clients))
+            [call] = rng.choices([self.generate, self.hang_up, self.use_context], [6, 2, 1])
+            await call(rng, rng.choice(self.clients))
             self.calls += 1
 
-    async def generate(self, chance, client, context=None):
+    async def generate(self, rng, client, context=None):
         """Most prompts take over half of a pool, and they share a prefix or not."""
-        document = chance.choice([*DOCUMENTS, tiny.prompt(300, chance.random())])
-        question = tiny.prompt(chance.randint(1, 40), chance.random())
-        sampling = {"max_tokens": chance.choice([1, 2, 9, 40]), "temperature": 1.0, "seed": chance.randrange(1000)}
+        document = rng.choice([*DOCUMENTS, tiny.prompt(300, rng.random())])
+        question = tiny.prompt(rng.randint(1, 40), rng.random())
+        sampling = {"max_tokens": rng.choice([1, 2, 9, 40]), "temperature": 1.0, "seed": rng.randrange(1000)}
         answer = await client.generate(
             question if context else document + question,
             **{"context": context[0]} if context else {},
-            n=chance.choice([1, 1, 3]),
-            route=chance.choice(["auto", "auto", "remote", "remote", "remote", "local", "stay"]),
+            n=rng.choice([1, 1, 3]),
+            route=rng.choice(["auto", "auto", "remote", "remote", "remote", "local", "stay"]),
             ignore_eos=True,
             timeout=DEADLINE_S,
             **sampling,
@@ -49,27 +49,27 @@ class Soak:
         assert all(len(choice.token_ids) == sampling["max_tokens"] for choice in answer.choices)
         self.answers.append(((context[1] if context else document) + question, sampling, answer.choices[0].token_ids))
 
-    async def hang_up(self, chance, client):
+    async def hang_up(self, rng, client):
         """The caller leaves after a few chunks or after a moment, whichever comes first."""
-        route, chunks = chance.choice(["auto", "remote"]), chance.randint(1, 3)
-        stream = client.stream(tiny.prompt(300, chance.random()), max_tokens=150, ignore_eos=True, route=route)
+        route, chunks = rng.choice(["auto", "remote"]), rng.randint(1, 3)
+        stream = client.stream(tiny.prompt(300, rng.random()), max_tokens=150, ignore_eos=True, route=route)
         with suppress(TimeoutError):
-            async with aclosing(stream), asyncio.timeout(chance.uniform(0, 0.3)):
+            async with aclosing(stream), asyncio.timeout(rng.uniform(0, 0.3)):
                 async for _ in stream:
                     if not (chunks := chunks - 1):
                         break
 
-    async def use_context(self, chance, client):
-        document = chance.choice(DOCUMENTS)
+    async def use_context(self, rng, client):
+        document = rng.choice(DOCUMENTS)
         context = await client.create_context(document, ttl_seconds=1, timeout=DEADLINE_S)
-        await asyncio.sleep(chance.choice([0, 0, 1]))
+        await asyncio.sleep(rng.choice([0, 0, 1]))
         with suppress(NotFoundError):  # this is the one refusal that a caller may get
-            await self.generate(chance, client, (context.id, document))
+            await self.generate(rng, client, (context.id, document))
 
-    async def operate(self, chance):
-        for operation in chance.sample(OPERATIONS, len(OPERATIONS)):
+    async def operate(self, rng):
+        for operation in rng.sample(OPERATIONS, len(OPERATIONS)):
             await self.some_calls_pass()
-            await getattr(self, operation)(chance.choice(sorted(self.cluster.workers)))
+            await getattr(self, operation)(rng.choice(sorted(self.cluster.workers)))
         await self.some_calls_pass()
         self.done = True
 
@@ -111,12 +111,12 @@ class Soak:
 
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_every_request_is_answered_exactly_or_clearly_refused_and_no_block_is_left_held(tiny_folder, seed):
-    chance = random.Random(seed)
-    shape = {"decode": chance.choice([1, 1, 2]), "host_cache": chance.choice([0, "1MiB"])}
+    rng = random.Random(seed)
+    shape = {"decode": rng.choice([1, 1, 2]), "host_cache": rng.choice([0, "1MiB"])}
     async with local_cluster(tiny_folder, pool_tokens=POOL_TOKENS, **shape) as cluster:
         soak = Soak(cluster, [cluster.client, (await cluster.add_gateway()).client])
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(soak.operate(chance))
+            tasks.create_task(soak.operate(rng))
             for caller in range(CALLERS):
                 tasks.create_task(soak.call_until_done(random.Random(f"{seed} {caller}")))
         for client in soak.clients:

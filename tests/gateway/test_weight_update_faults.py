@@ -29,20 +29,20 @@ from tests.support.updates import PROMPT, assert_serves, shelved, until_only, ve
 
 
 @pytest.fixture(autouse=True)
-def _short_memory(monkeypatch):
+def _short_linger(monkeypatch):
     monkeypatch.setattr(weight_loader, "LINGER_S", 3.0)
 
 
-class Gate:
+class Breakpoint:
     """Holds every call of an async method, so that a test can act in the middle of an update."""
 
     def __init__(self, monkeypatch, owner, name):
-        self.reached, self.opened = asyncio.Event(), asyncio.Event()
+        self.reached, self.resumed = asyncio.Event(), asyncio.Event()
         method = getattr(owner, name)
 
         async def held(*arguments):
             self.reached.set()
-            await self.opened.wait()
+            await self.resumed.wait()
             return await method(*arguments)
 
         monkeypatch.setattr(owner, name, held)
@@ -89,16 +89,16 @@ async def test_bad_weights_are_refused_by_name_and_change_nothing(tiny_folder, l
 
 async def test_an_upload_that_is_cut_short_damaged_or_rewritten_changes_nothing(tiny_folder, later, tmp_path):
     content = (later[0] / "model.safetensors").read_bytes()
-    piece = pb.UpdateWeightsRequest
+    chunk = pb.UpdateWeightsRequest
     calls = {
-        "last: was never set": [piece(data=content)],
-        "did not arrive as it was sent": [piece(data=content, crc32=1, last=True)],
-        "cannot read file-0.safetensors": [piece(data=content[:-1], last=True)],
+        "last: was never set": [chunk(data=content)],
+        "did not arrive as it was sent": [chunk(data=content, crc32=1, last=True)],
+        "cannot read file-0.safetensors": [chunk(data=content[:-1], last=True)],
     }
     async with local_cluster(tiny_folder) as cluster, grpc.aio.insecure_channel(cluster.address) as channel:
-        for problem, pieces in calls.items():
+        for problem, chunks in calls.items():
             with pytest.raises(grpc.RpcError, match=problem):
-                await ClusterServiceStub(channel).UpdateWeights(iter(pieces))
+                await ClusterServiceStub(channel).UpdateWeights(iter(chunks))
         folder = shutil.copytree(later[0], tmp_path / "busy")
         with pytest.raises(kvrelay.InvalidRequestError, match="changed during the update"):
             await cluster.client.update_weights(folder, on_progress=lambda *_: truncate(folder))
@@ -111,26 +111,29 @@ async def test_an_upload_that_is_cut_short_damaged_or_rewritten_changes_nothing(
 
 async def test_an_update_that_is_cancelled_on_its_way_changes_nothing(tiny_folder, later, monkeypatch):
     async with local_cluster(tiny_folder) as cluster:
-        gate = Gate(monkeypatch, checkpoint_transfer.CheckpointTransfer, "fetch")
+        fetching = Breakpoint(monkeypatch, checkpoint_transfer.CheckpointTransfer, "fetch")
         update = asyncio.create_task(cluster.client.update_weights(later[0]))
-        await gate.reached.wait()
+        await fetching.reached.wait()
         await assert_serves(cluster.client, tiny_folder)
         update.cancel()
         await until_only(cluster, tiny_folder)
-        gate.opened.set()
+        fetching.resumed.set()
         await assert_serves(cluster.client, tiny_folder)
         await eventually(lambda: not shelved(cluster), "its files were deleted")
 
 
 async def test_weights_that_are_damaged_between_workers_are_fetched_again_or_given_up(tiny_folder, later, monkeypatch):
-    write, spoilt = checkpoint_transfer._write, [1]
+    fetch, spoilt = checkpoint_transfer.CheckpointTransfer.fetch, [1]
 
-    def flip_a_bit(file, start, content):
-        if start == 0 and spoilt and spoilt.pop():
-            content = content[:-1] + bytes([content[-1] ^ 1])
-        write(file, start, content)
+    async def fetch_and_flip_a_bit(transfer, manifest, folder):
+        transport = await fetch(transfer, manifest, folder)
+        if spoilt and spoilt.pop():
+            file = min(folder.glob("*.safetensors"))
+            content = file.read_bytes()
+            file.write_bytes(content[:-1] + bytes([content[-1] ^ 1]))
+        return transport
 
-    monkeypatch.setattr(checkpoint_transfer, "_write", flip_a_bit)
+    monkeypatch.setattr(checkpoint_transfer.CheckpointTransfer, "fetch", fetch_and_flip_a_bit)
     async with local_cluster(tiny_folder) as cluster:
         await cluster.client.update_weights(later[0])
         assert not spoilt
@@ -153,19 +156,19 @@ async def test_a_worker_without_the_memory_ends_the_update(tiny_folder, later):
 
 async def test_a_worker_that_is_lost_during_an_update_gets_it_before_any_work(tiny_folder, later, monkeypatch):
     async with local_cluster(tiny_folder) as cluster:
-        gate = Gate(monkeypatch, checkpoint_transfer.CheckpointTransfer, "fetch")
+        fetching = Breakpoint(monkeypatch, checkpoint_transfer.CheckpointTransfer, "fetch")
         update = asyncio.create_task(cluster.client.update_weights(later[0]))
-        await gate.reached.wait()
+        await fetching.reached.wait()
         cluster.workers["decode-0"].close()
         assert (await update).workers == ("prefill-0",)
-        gate.reached.clear()
+        fetching.reached.clear()
         await cluster.start("decode-0")
-        await gate.reached.wait()
+        await fetching.reached.wait()
         status = await cluster.client.status()
         assert f"decode-0 is getting the weights {version_of(later[0])}" in status.missing
         assert status.workers[1].state == "updating"
         assert (await assert_serves(cluster.client, later[0], route="local")).report.route == "stay"
-        gate.opened.set()
+        fetching.resumed.set()
         await until_ready(cluster.client)
         assert (await assert_serves(cluster.client, later[0], tiny.prompt(40, 1), **SPLIT)).report.tokens.kv == 40
 
@@ -173,11 +176,11 @@ async def test_a_worker_that_is_lost_during_an_update_gets_it_before_any_work(ti
 @pytest.mark.slow
 async def test_losing_the_only_worker_that_has_the_new_weights_ends_the_update(tiny_folder, later, monkeypatch):
     async with local_cluster(tiny_folder) as cluster:
-        gate = Gate(monkeypatch, checkpoint_transfer.CheckpointTransfer, "fetch")
+        fetching = Breakpoint(monkeypatch, checkpoint_transfer.CheckpointTransfer, "fetch")
         update = asyncio.create_task(cluster.client.update_weights(later[0]))
-        await gate.reached.wait()
+        await fetching.reached.wait()
         cluster.workers["prefill-0"].close()
-        gate.opened.set()
+        fetching.resumed.set()
         with pytest.raises(kvrelay.UnavailableError, match="the weights were not updated"):
             await update
         await cluster.start("prefill-0")
@@ -187,7 +190,7 @@ async def test_losing_the_only_worker_that_has_the_new_weights_ends_the_update(t
 
 
 @pytest.mark.parametrize("older", ["the first", "an update"])
-async def test_a_lone_worker_comes_back_with_the_present_weights_and_those_of_its_answers(tiny_folder, later, older):
+async def test_a_lone_worker_comes_back_with_the_current_weights_and_those_of_its_answers(tiny_folder, later, older):
     old = tiny_folder if older == "the first" else later[0]
     async with local_cluster(tiny_folder, prefill=0) as cluster:
         await cluster.client.update_weights(old)
@@ -205,7 +208,7 @@ async def test_a_lone_worker_comes_back_with_the_present_weights_and_those_of_it
         await assert_serves(cluster.client, later[1])
 
 
-async def test_the_present_weights_outlast_every_process_and_the_models_own_folder(later, tmp_path):
+async def test_the_current_weights_outlast_every_process_and_the_models_own_folder(later, tmp_path):
     served = tiny.save(tiny.random_model(), tmp_path / "served")
     async with local_cluster(served) as cluster:
         await cluster.client.update_weights(later[0])
@@ -222,8 +225,8 @@ async def test_a_worker_whose_files_are_gone_holds_up_no_other(tiny_folder, late
     async with local_cluster(tiny_folder, decode=2) as cluster:
         await cluster.client.update_weights(later[0])
         cluster.workers["decode-1"].close()
-        for shelf in (*cluster.state.glob("weights/*-prefill-0"), *cluster.state.glob("weights/*-decode-1")):
-            shutil.rmtree(shelf)
+        for store in (*cluster.state.glob("weights/*-prefill-0"), *cluster.state.glob("weights/*-decode-1")):
+            shutil.rmtree(store)
         restarted = await cluster.start("decode-1")
         await eventually(lambda: restarted.engine.model.fingerprint == load(later[0]).fingerprint, "it caught up")
         await cluster.client.update_weights(later[0])
@@ -232,29 +235,30 @@ async def test_a_worker_whose_files_are_gone_holds_up_no_other(tiny_folder, late
 
 async def test_two_updates_that_start_on_different_workers_do_not_wait_for_each_other(tiny_folder, later, monkeypatch):
     async with local_cluster(tiny_folder) as cluster:
-        other, gate = await cluster.add_gateway(), Gate(monkeypatch, checkpoint_transfer.CheckpointTransfer, "fetch")
+        other = await cluster.add_gateway()
+        fetching = Breakpoint(monkeypatch, checkpoint_transfer.CheckpointTransfer, "fetch")
         updates = [asyncio.create_task(cluster.client.update_weights(later[0]))]
-        await gate.reached.wait()
+        await fetching.reached.wait()
         await other.client.drain("prefill-0")
-        gate.reached.clear()
+        fetching.reached.clear()
         updates.append(asyncio.create_task(other.client.update_weights(later[1])))
-        await gate.reached.wait()
-        gate.opened.set()
+        await fetching.reached.wait()
+        fetching.resumed.set()
         outcomes = await asyncio.gather(*updates, return_exceptions=True)
         assert any("another update is under way" in str(outcome) for outcome in outcomes)
         await cluster.client.update_weights(later[1])
         await assert_serves(cluster.client, later[1])
 
 
-async def test_a_rank_drops_weights_that_were_called_off_while_it_loaded(multi_head_folder, monkeypatch):
+async def test_a_rank_drops_weights_that_were_cancelled_while_it_loaded(multi_head_folder, monkeypatch):
     async with local_cluster(multi_head_folder, prefill=0, decode_tp=2) as cluster:
-        gate, [follower] = Gate(monkeypatch, Follower, "_load_version"), cluster.followers["decode-0"]
+        loading, [follower] = Breakpoint(monkeypatch, Follower, "_load_version"), cluster.followers["decode-0"]
         tensors = tiny.random_model(seed=1, num_key_value_heads=4).state_dict()
         update = asyncio.create_task(cluster.client.update_weights(tensors))
-        await gate.reached.wait()
+        await loading.reached.wait()
         update.cancel()
         await eventually(lambda: not follower._adopting, "the rank was told")
-        gate.opened.set()
+        loading.resumed.set()
         await eventually(lambda: not follower._tasks, "it had loaded them")
         await assert_serves(cluster.client, multi_head_folder)
         assert len(follower._versions) == 1
@@ -275,7 +279,7 @@ async def test_no_step_is_begun_behind_a_load_that_was_cancelled(tiny_folder):
         await answer
 
 
-async def test_a_restarted_worker_keeps_its_files_until_every_gateway_has_had_its_say(tiny_folder, later, monkeypatch):
+async def test_a_restarted_worker_keeps_its_files_until_every_gateway_has_attached(tiny_folder, later, monkeypatch):
     monkeypatch.setattr(weight_loader, "LINGER_S", 60.0)
     async with local_cluster(tiny_folder, prefill=0) as cluster:
         await cluster.client.update_weights(later[0])
@@ -289,13 +293,13 @@ async def test_a_restarted_worker_keeps_its_files_until_every_gateway_has_had_it
 
 
 def test_a_new_service_starts_afresh_and_clears_only_what_no_worker_is_using(tmp_path):
-    def shelf(secret):
+    def store(secret):
         return weight_loader.CheckpointStore(tmp_path, secret, "decode-0", "first", tmp_path / "model")
 
-    running, ended = shelf(b"running"), shelf(b"ended")
+    running, ended = store(b"running"), store(b"ended")
     kept, left = (one.add("second", one.new_folder()) for one in (running, ended))
     ended.close()
     (users_own := tmp_path / "weights" / "my-finetune").mkdir()
-    assert list(shelf(b"new").folders) == ["first"]
+    assert list(store(b"new").folders) == ["first"]
     assert kept.exists() and users_own.exists() and not left.exists()
     running.close()

@@ -21,7 +21,7 @@ from tests.support.engines import reference
 from tests.support.updates import PROMPT, assert_serves, assert_updates_spread, until_only, version_of
 
 
-async def test_new_weights_reach_every_worker_and_the_old_are_let_go(tiny_folder, later):
+async def test_new_weights_reach_every_worker_and_the_old_are_dropped(tiny_folder, later):
     await assert_updates_spread(tiny_folder, later)
 
 
@@ -65,7 +65,7 @@ async def test_a_further_update_waits_for_the_requests_of_the_version_before(tin
         await assert_serves(cluster.client, later[1])
 
 
-async def test_no_tier_gives_old_state_to_new_weights_and_a_context_is_rebuilt(tiny_folder, later):
+async def test_no_tier_gives_old_kv_cache_to_new_weights_and_a_context_is_rebuilt(tiny_folder, later):
     async with local_cluster(tiny_folder, host_cache="8MiB", disk_cache="8MiB") as cluster:
         client = cluster.client
         context = await client.create_context(PROMPT[:64])
@@ -142,9 +142,9 @@ async def test_every_rank_gets_its_shard(multi_head_folder, tmp_path, monkeypatc
         first = await anext(chunks)
         await cluster.client.update_weights(new)
         brake.release()
-        for way in ("kv", "hidden"):
-            answer = await assert_serves(cluster.client, new, tiny.prompt(50, way), route="remote", restore=way)
-            assert getattr(answer.report.tokens, way) == 50
+        for method in ("kv", "hidden"):
+            answer = await assert_serves(cluster.client, new, tiny.prompt(50, method), route="remote", restore=method)
+            assert getattr(answer.report.tokens, method) == 50
         assert (await rest_of(chunks, first))[0] == reference(multi_head_folder, PROMPT, max_tokens=20)
         followers = [follower for group in cluster.followers.values() for follower in group]
         await eventually(lambda: all(len(f._versions) == 1 for f in followers), "every rank dropped the old one")
