@@ -18,8 +18,6 @@ from kvrelay.units import parse_rate, parse_seconds, parse_size
 DEFAULT_HOST = "127.0.0.1"
 DEFAULT_GRPC_PORT = 50051
 DEFAULT_ADDRESS = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
-
-
 DEFAULT_TENANT = "default"
 KEY = re.compile(r"[!-~]+")
 TENANT = re.compile(r"[\w.-]{1,64}", re.ASCII)
@@ -36,12 +34,12 @@ def link_rate(text: object) -> float:
 
 
 def _listed(value: object) -> object:
-    """A variable, or a YAML file's one line, holds several with commas between them."""
+    """Split a comma-separated string, which is how a variable or a single YAML value gives a list."""
     return [part.strip() for part in str(value).split(",")] if isinstance(value, str | int) else value
 
 
 def split_key(entry: SecretStr) -> tuple[str, str]:
-    """The tenant and the key of an `api_key` entry."""
+    """Return the tenant and the key of an `api_key` entry."""
     tenant, colon, key = entry.get_secret_value().partition(":")
     return (tenant, key) if colon else (DEFAULT_TENANT, tenant)
 
@@ -57,9 +55,9 @@ class Settings(BaseSettings):
     model: str = Field(min_length=1, description="A model's name on the Hugging Face hub, or its folder.")
     prefill: int = Field(1, ge=0, description="Prefill workers. With 0, decode workers compute their own prompts.")
     decode: int = Field(1, ge=1, description="Decode workers.")
-    prefill_tp: int = Field(1, ge=1, description="The ranks that share each prefill worker's model, a device each.")
-    decode_tp: int = Field(1, ge=1, description="The same for each decode worker.")
-    host: str = Field(DEFAULT_HOST, min_length=1, description="The address to take requests on.")
+    prefill_tp: int = Field(1, ge=1, description="Tensor-parallel ranks of each prefill worker, one per device.")
+    decode_tp: int = Field(1, ge=1, description="Tensor-parallel ranks of each decode worker, one per device.")
+    host: str = Field(DEFAULT_HOST, min_length=1, description="The address to listen on.")
     grpc_port: int = Field(DEFAULT_GRPC_PORT, ge=0, le=65535, description="The gRPC port; 0 picks a free one.")
     http_port: int = Field(8000, ge=0, le=65535, description="The HTTP port; 0 picks a free one.")
     api_key: Keys = Field((), description="KEY or TENANT:KEY, which callers must send. May be repeated.")
@@ -70,13 +68,13 @@ class Settings(BaseSettings):
         (), description="A DNS name of this server, which callers without a key may use. May be repeated."
     )
     tls_cert: Path | None = Field(None, description="A PEM certificate chain, to serve both protocols over TLS.")
-    tls_key: Path | None = Field(None, description="Its private key, if that is not in the same file.")
+    tls_key: Path | None = Field(None, description="The certificate's private key, if it is in a separate file.")
     allow_plaintext: bool = Field(False, description="Serve without TLS, or use a Ray without it, beyond loopback.")
-    max_requests: int = Field(1024, ge=1, description="Answers that a gateway holds at once, before it refuses more.")
+    max_requests: int = Field(1024, ge=1, description="Concurrent completions per gateway, before it refuses more.")
     log_requests: bool = Field(False, description="Log a line for each request, with no text in it.")
     ray_address: str | None = Field(None, description="Run the workers on this Ray cluster, not on a private one.")
     detach: bool = Field(False, description="Leave the service running on that cluster, until `kvrelay stop`.")
-    gateways: int = Field(1, ge=1, description="With --detach, how many nodes take requests, this one first.")
+    gateways: int = Field(1, ge=1, description="With --detach, how many nodes run a gateway, this one first.")
     by_role: bool = Field(False, description="Run workers where nodes offer kvrelay_prefill and kvrelay_decode.")
     device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto is cuda if the cluster has a GPU.")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
@@ -86,19 +84,19 @@ class Settings(BaseSettings):
         "auto", description="auto is the fastest set that runs on each worker."
     )
     transport: Literal["auto", "tcp"] = Field("auto", description="auto is UCX, or TCP where UCX is missing.")
-    require_transport: Requirement | None = Field(None, description="Fail, rather than link by anything less.")
-    max_model_len: int | None = Field(None, ge=2, description="A limit on prompt plus answer, below the model's.")
-    pool_tokens: int | None = Field(None, ge=2, description="Tokens of state that each worker can hold.")
-    pool_form: PoolForm = Field("kv", description="What the pool keeps. Hidden states take less memory, and more time.")
-    host_cache: Size = Field(0, description="Each worker's cache in host memory, such as 8GiB.")
-    disk_cache: Size = Field(0, description="Each worker's cache on disk, such as 100GiB.")
+    require_transport: Requirement | None = Field(None, description="Fail rather than fall back from this transport.")
+    max_model_len: int | None = Field(None, ge=2, description="A limit on prompt plus output, below the model's.")
+    pool_tokens: int | None = Field(None, ge=2, description="The size of each worker's KV cache, in tokens.")
+    pool_form: PoolForm = Field("kv", description="What the pool holds. Hidden states use less memory, but more time.")
+    host_cache: Size = Field(0, description="Each worker's KV cache tier in host memory, such as 8GiB.")
+    disk_cache: Size = Field(0, description="Each worker's KV cache tier on disk, such as 100GiB.")
     state_dir: Path | None = Field(None, description="Where contexts, caches and weights go: ~/.local/state/kvrelay.")
     context_quota: int = Field(10_000_000, ge=0, description="Tokens that each tenant may keep in named contexts.")
     link_limit: Annotated[float, BeforeValidator(link_rate)] | None = Field(
-        None, description="The fastest that each worker may send state, such as 200Mbit."
+        None, description="A cap on the rate at which each worker sends KV cache, such as 200Mbit."
     )
-    ttft_slo: Seconds | None = Field(None, description="A target for the wait for the first token, such as 2s.")
-    tpot_slo: Seconds | None = Field(None, description="A target for the time between tokens, such as 50ms.")
+    ttft_slo: Seconds | None = Field(None, description="The SLO for time to first token (TTFT), such as 2s.")
+    tpot_slo: Seconds | None = Field(None, description="The SLO for time per output token (TPOT), such as 50ms.")
     revision: str | None = Field(None, min_length=1, description="The branch, tag or commit of a model on the hub.")
     generation_config: Literal["auto", "none"] = Field(
         "auto", description="auto takes sampling defaults from the model's generation_config.json."
@@ -111,13 +109,13 @@ class Settings(BaseSettings):
 
     @property
     def state_folder(self) -> Path:
-        """On the node that asks."""
+        """The state directory, resolved against the environment of the calling process."""
         usual = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state") / "kvrelay"
         return (self.state_dir or usual).expanduser()
 
     @property
     def is_private(self) -> bool:
-        """Whether only this machine can reach it."""
+        """Whether `host` is a loopback address, which only this machine can reach."""
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
@@ -151,8 +149,9 @@ class Settings(BaseSettings):
 
     @model_validator(mode="after")
     def _check_keys(self) -> Self:
-        tenants, keys = zip(*map(split_key, self.api_key), strict=True) if self.api_key else ((), ())
-        keys += tuple(key.get_secret_value() for key in self.operator_key + self.metrics_key)
+        tenants = [tenant for tenant, _ in map(split_key, self.api_key)]
+        keys = [key for _, key in map(split_key, self.api_key)]
+        keys += [key.get_secret_value() for key in self.operator_key + self.metrics_key]
         if not all(map(KEY.fullmatch, keys)):
             raise ValueError("each API or operator key should be printable ASCII without spaces, and not empty")
         if len(set(keys)) < len(keys):
@@ -163,7 +162,7 @@ class Settings(BaseSettings):
 
 
 def load_settings(flags: dict[str, Any], file: Path | None = None) -> Settings:
-    """A flag beats a variable, which beats the file."""
+    """Merge the settings. A flag overrides an environment variable, which overrides the file."""
     try:
         return Settings(**(_read_file(file) if file else {}) | EnvSettingsSource(Settings)() | flags)
     except ValidationError as error:
@@ -180,7 +179,7 @@ def _read_file(file: Path) -> dict[str, Any]:
     try:
         text = file.read_bytes()
         content = yaml.safe_load(text) or {}
-    except yaml.MarkedYAMLError as error:  # its own message quotes the file, which may hold keys
+    except yaml.MarkedYAMLError as error:  # PyYAML's own message quotes the file, which may hold keys.
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = re.sub(r" '[^']{12,}'|(?<=alias) .*|(?<=tag) .*", "", error.problem or "")
         raise SetupError(f"cannot read {file}: line {line}: {problem}") from None

@@ -1,1 +1,1 @@
-"""Ray actors, membership, and a request's life from admission to its last token."""
+"""The only package that uses Ray. It starts Ray, places the workers' actors, and restarts those that fail."""

@@ -1,4 +1,4 @@
-"""The Ray actor around one rank of a worker. Ray places, watches and restarts it; requests and state go around Ray."""
+"""The Ray actor that hosts one rank of a worker. Ray places and restarts it; requests and KV cache bypass Ray."""
 
 import logging
 import os
@@ -16,7 +16,7 @@ from kvrelay.worker.resources import ResourceShare
 
 
 class WorkerActor:
-    """It is empty until it is started, after a restart too. Imports come late, to keep torch out of the controller."""
+    """Idle until `start` or `follow` is called, also after a restart. Late imports keep torch out of the controller."""
 
     def __init__(self, name: str, environment: dict[str, str], gpu_fraction: float) -> None:
         os.environ.update(environment)
@@ -24,26 +24,23 @@ class WorkerActor:
         import torch
 
         self._name = name
-        node = ray.get_runtime_context().get_node_id()
-        self._site = NodeInfo(
-            node, usable_cores(), gpu_fraction, torch.cuda.is_available(), processors=usable_processors()
-        )
+        node_id = ray.get_runtime_context().get_node_id()
+        has_cuda = torch.cuda.is_available()
+        self._node_info = NodeInfo(node_id, usable_cores(), gpu_fraction, has_cuda, processors=usable_processors())
 
     def report(self) -> NodeInfo:
-        return (
-            replace(self._site, info=self._worker.info) if self._site.share and not self._site.address else self._site
-        )
+        is_started_leader = self._node_info.share and not self._node_info.address
+        return replace(self._node_info, info=self._worker.info) if is_started_leader else self._node_info
 
     def start(
         self, role: Role, settings: Settings, share: ResourceShare, secret: bytes, addresses: list[RankAddress]
     ) -> NodeInfo:
-        from kvrelay.worker.process import leave, start_worker
+        from kvrelay.worker.process import drain_and_exit, start_worker
 
-        self._worker = start_worker(
-            self._name, role, settings, share, ray.util.get_node_ip_address(), secret, addresses
-        )
-        signal.signal(signal.SIGTERM, lambda *_: leave(self._worker))
-        self._site = replace(self._site, share=share)
+        host = ray.util.get_node_ip_address()
+        self._worker = start_worker(self._name, role, settings, share, host, secret, addresses)
+        signal.signal(signal.SIGTERM, lambda *_: drain_and_exit(self._worker))
+        self._node_info = replace(self._node_info, share=share)
         return self.report()
 
     def follow(
@@ -53,7 +50,9 @@ class WorkerActor:
         from kvrelay.worker.process import start_follower
 
         host = ray.util.get_node_ip_address()
-        address, leave = start_follower(worker, TensorParallelGroup(rank, degree), settings, share, host, secret)
-        signal.signal(signal.SIGTERM, lambda *_: leave())
-        self._site = replace(self._site, share=share, address=address)
-        return self._site
+        address, request_drain = start_follower(
+            worker, TensorParallelGroup(rank, degree), settings, share, host, secret
+        )
+        signal.signal(signal.SIGTERM, lambda *_: request_drain())
+        self._node_info = replace(self._node_info, share=share, address=address)
+        return self._node_info

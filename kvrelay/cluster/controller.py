@@ -1,4 +1,4 @@
-"""A service that outlives the command that started it: one detached actor keeps its workers and gateways up."""
+"""The controller of a detached service: one Ray actor that outlives its command, and restarts workers and gateways."""
 
 import contextlib
 import logging
@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from kvrelay.cluster.actor_monitor import ActorMonitor, kill_all
 from kvrelay.cluster.stopping import StopRequest
 from kvrelay.cluster.supervisor import WorkerSupervisor, live_nodes
-from kvrelay.cluster.worker_group import free_place
+from kvrelay.cluster.worker_group import remove_placement_group
 from kvrelay.errors import KvrelayError, SetupError, UnavailableError
 from kvrelay.gateway.contexts.store import ContextStore
 from kvrelay.gateway.directory import Directory, P, Result, Roster
@@ -26,106 +26,108 @@ from kvrelay.settings import Settings
 from kvrelay.transport.handshake import new_secret
 
 NAME = "controller"
-LAUNCHERS_CONFIG = "~/ray_bootstrap_config.yaml"
+RAY_BOOTSTRAP_CONFIG = "~/ray_bootstrap_config.yaml"
 FIRST_GATEWAY_S = 300.0
 
 HostGateway = Callable[[Settings, bytes, Directory, Callable[[str], None]], None]
-"""Runs a gateway until it is stopped, and calls back with where it listens."""
+"""A function that runs a gateway until it is stopped. It passes the gateway's addresses to its callback."""
 
 
 def detach(settings: Settings, host_gateway: HostGateway, stop: StopRequest) -> str:
-    """Start the service from this node, and give its first gateway's addresses. Workers may join later."""
-    if _find(NAME):
+    """Start the service from this node, and return its first gateway's addresses. Workers may join later."""
+    if _find_actor(NAME):
         raise SetupError("kvrelay is already serving on this Ray cluster; `kvrelay stop --ray-address auto` ends it")
     here = ray.get_runtime_context().get_node_id()
-    controller = _pinned(Controller, NAME, here, settings, new_secret(), host_gateway)
+    controller = _create_on_node(Controller, NAME, here, settings, new_secret(), host_gateway)
     try:
         deadline = time.monotonic() + FIRST_GATEWAY_S
-        while not (addresses := _result(controller.first_gateway.remote())):
+        while not (addresses := ray.get(controller.first_gateway.remote(), timeout=FIRST_GATEWAY_S)):
             stop.check()
             if time.monotonic() > deadline:
                 raise SetupError(f"no gateway was listening after {FIRST_GATEWAY_S:g} s")
             time.sleep(0.2)
-    except BaseException:
+    except BaseException as error:
         stop_detached()
+        if isinstance(error, ray.exceptions.RayError):
+            raise SetupError(f"the service did not start: {getattr(error, 'cause', None) or error}") from error
         raise
     return str(addresses)
 
 
 def stop_detached() -> bool:
-    """False if there was nothing to stop. It needs no help from the controller or a gateway."""
+    """Kill the service's actors, and return whether there were any. This works even if they do not answer."""
     found = bool(ray.util.list_named_actors())
-    kill_all(filter(None, [_find(NAME)]))  # first, or it would replace the others
+    kill_all(filter(None, [_find_actor(NAME)]))  # The controller goes first, or it would replace the others.
     names = ray.util.list_named_actors()
-    kill_all(filter(None, map(_find, names)))
+    kill_all(filter(None, map(_find_actor, names)))
     for name in names:
-        free_place(name)
+        remove_placement_group(name)
     return found
 
 
 class Controller:
     def __init__(self, settings: Settings, secret: bytes, host_gateway: HostGateway) -> None:
         logging.basicConfig(format="%(asctime)s %(levelname)s: %(message)s", level=logging.INFO)
-        self._count = settings.gateways
+        self._gateway_count = settings.gateways
         self._gateway_arguments = (settings, secret, host_gateway)
-        self._home = ray.get_runtime_context().get_node_id()
+        self._own_node = ray.get_runtime_context().get_node_id()
         self._gateways: dict[str, ActorMonitor[str]] = {}
         self._hosts = _listed_hosts()
         self._missing: dict[str, str] = {}
-        self._fleet = WorkerSupervisor(settings, secret, {})
-        self._tend()
-        self._fleet.start_reconciling(also=self._tend)
+        self._supervisor = WorkerSupervisor(settings, secret, {})
+        self._reconcile_gateways()
+        self._supervisor.start_reconciling(after_each=self._reconcile_gateways)
 
     def report(self) -> Roster:
-        roster = self._fleet.roster()
+        roster = self._supervisor.roster()
         return Roster(roster.workers, roster.missing | self._missing)
 
     def contexts(self, method: Any, *args: object, **kwargs: object) -> object:
-        """A refusal is returned, because Ray would wrap one that was raised."""
+        """Call a ContextStore method. A KvrelayError is returned rather than raised, because Ray would wrap it."""
         try:
-            return self._fleet.contexts(method, *args, **kwargs)
+            return self._supervisor.contexts(method, *args, **kwargs)
         except KvrelayError as error:
             return error
 
     def first_gateway(self) -> str | None:
-        watch = self._gateways[self._home]
-        if watch.problem:
-            raise SetupError(watch.problem)
-        return watch.report
+        monitor = self._gateways[self._own_node]
+        if monitor.problem:
+            raise SetupError(monitor.problem)
+        return monitor.report
 
     def stop(self) -> None:
-        """The gateways and the controller follow the workers, once this call has been answered."""
+        """Stop the workers now. The gateways and the controller stop a second later, so that this call is answered."""
 
         def finish() -> None:
-            kill_all(watch.actor for watch in self._gateways.values())
+            kill_all(monitor.actor for monitor in self._gateways.values())
             ray.kill(ray.get_actor(NAME))
 
-        self._fleet.stop()
+        self._supervisor.stop()
         threading.Timer(1.0, finish).start()
 
-    def _tend(self) -> None:
+    def _reconcile_gateways(self) -> None:
         nodes = live_nodes()
         for node in self._gateways.keys() - nodes.keys():
             ray.kill(self._gateways.pop(node).actor)
-        # This node first; then those that have one already, which matters after the controller's own restart.
-        vacant = nodes.keys() - self._gateways.keys() if len(self._gateways) < self._count else set()
-        for node in sorted(vacant, key=lambda node: (node != self._home, not _find(f"gateway-{node}"))):
-            if len(self._gateways) < self._count:
-                create = partial(_pinned, GatewayActor, f"gateway-{node}", node, *self._gateway_arguments)
+        # Prefer this node, and then nodes that already run a gateway, as they do after the controller restarts.
+        if lacking := self._gateway_count - len(self._gateways):
+            vacant = nodes.keys() - self._gateways.keys()
+            preferred = sorted(vacant, key=lambda node: (node != self._own_node, not _find_actor(f"gateway-{node}")))
+            for node in preferred[:lacking]:
+                create = partial(_create_on_node, GatewayActor, f"gateway-{node}", node, *self._gateway_arguments)
                 self._gateways[node] = ActorMonitor(f"the gateway on {nodes[node]['NodeManagerAddress']}", create)
 
         missing = {}
-        for watch in self._gateways.values():
-            watch.collect()
-            watch.ask()
-            if watch.report:
-                watch.problem = None
+        for monitor in self._gateways.values():
+            monitor.collect()
+            monitor.poll()
+            if monitor.report:
+                monitor.problem = None
             else:
-                missing[watch.name] = f"{watch.name} is starting" + f"; last time, {watch.problem}" * bool(
-                    watch.problem
-                )
-        if lacking := self._count - len(self._gateways):
-            missing["gateways"] = f"{lacking} of {self._count} gateways have no node to run on"
+                last_failure = f"; last time, {monitor.problem}" if monitor.problem else ""
+                missing[monitor.name] = f"{monitor.name} is starting{last_failure}"
+        if lacking := self._gateway_count - len(self._gateways):
+            missing["gateways"] = f"{lacking} of {self._gateway_count} gateways have no node to run on"
         joined = {node["NodeManagerAddress"] for node in nodes.values()}
         missing |= {name: f"host {name} has not joined Ray" for name, ip in self._hosts.items() if ip not in joined}
         self._missing = missing
@@ -176,31 +178,24 @@ class _ControllerDirectory:
             raise UnavailableError("the controller on Ray's head node does not answer") from error
 
 
-def _pinned(kind: type, name: str, node: str, *arguments: object) -> Any:
+def _create_on_node(kind: type, name: str, node: str, *arguments: object) -> Any:
     actor: Any = ray.remote(kind)
-    place = NodeAffinitySchedulingStrategy(node, soft=False)
+    strategy = NodeAffinitySchedulingStrategy(node, soft=False)
     return actor.options(
-        name=name, get_if_exists=True, lifetime="detached", max_restarts=-1, num_cpus=0, scheduling_strategy=place
+        name=name, get_if_exists=True, lifetime="detached", max_restarts=-1, num_cpus=0, scheduling_strategy=strategy
     ).remote(*arguments)
 
 
-def _find(name: str) -> Any:
+def _find_actor(name: str) -> Any:
     with contextlib.suppress(ValueError):
         return ray.get_actor(name)
     return None
 
 
-def _result(reference: Any) -> Any:
-    try:
-        return ray.get(reference, timeout=FIRST_GATEWAY_S)
-    except ray.exceptions.RayError as error:
-        raise SetupError(f"the service did not start: {getattr(error, 'cause', None) or error}") from error
-
-
 def _listed_hosts() -> dict[str, str]:
-    """The addresses of the hosts that `ray up` was given by name, if it started this cluster."""
-    path = Path(LAUNCHERS_CONFIG).expanduser()
-    config = yaml.safe_load(path.read_bytes()) or {} if path.exists() else {}
+    """Return the IP address of each worker host in the cluster file, if `ray up` started this cluster."""
+    path = Path(RAY_BOOTSTRAP_CONFIG).expanduser()
+    config = (yaml.safe_load(path.read_bytes()) or {}) if path.exists() else {}
     hosts = {}
     for name in config.get("provider", {}).get("worker_ips", []):
         hosts[name] = name

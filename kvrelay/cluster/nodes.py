@@ -1,4 +1,4 @@
-"""Where Ray has put each worker, and what it may use of that machine."""
+"""Describes the node on which Ray has placed a rank, and assigns the rank its part of that node."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,16 +10,16 @@ from kvrelay.worker.cores import split_cores
 from kvrelay.worker.resources import ResourceShare
 
 Resources = Mapping[str, float]
-"""A node's, as Ray counts them. Its figures allow for a container's limits, which the operating system's do not."""
+"""A node's resources as Ray counts them. Unlike the operating system's figures, they allow for a container's limits."""
 
 
 def role_resource(role: Role) -> str:
-    """A node that has N of this is meant to run N ranks of the role."""
+    """Return the name of the role's Ray resource. A node that has N of it runs N ranks of the role."""
     return f"kvrelay_{role}"
 
 
-def places(node: Resources) -> int:
-    return int(sum(node.get(role_resource(role), 0) for role in ROLES))
+def rank_slots(resources: Resources) -> int:
+    return int(sum(resources.get(role_resource(role), 0) for role in ROLES))
 
 
 @dataclass(frozen=True)
@@ -30,28 +30,30 @@ class NodeInfo:
     has_cuda: bool
     share: ResourceShare | None = None
     info: WorkerInfo | None = None
-    """With `share`, once the worker there has started."""
+    """Set on a leader once its worker has started. `share` is set on any rank that has been told to start."""
     address: RankAddress | None = None
-    """In its place, where the process is a follower."""
+    """Set on a follower once it listens for its leader."""
     processors: int = 0
     """The number of logical processors, which is above that of `cores` where a core runs two threads."""
 
 
-def assign_resources(site: NodeInfo, node: Resources, neighbours: Sequence[NodeInfo], device: str) -> ResourceShare:
+def assign_resources(
+    node_info: NodeInfo, resources: Resources, neighbours: Sequence[NodeInfo], device: str
+) -> ResourceShare:
     """Return an equal part of the node, on cores that no neighbour has if there are any.
 
     A node with fewer CPUs than processors is under a quota. It shares its host with containers that it cannot see,
     which would all pick the same cores, so its ranks are not pinned.
     """
-    workers = max(places(node), len(neighbours) + 1)
+    ranks = max(rank_slots(resources), len(neighbours) + 1)
     taken = {core for neighbour in neighbours if neighbour.share for core in neighbour.share.cores}
-    cpus = int(node.get("CPU", 0))
-    parts = split_cores(site.cores[:cpus], workers)
+    cpus = int(resources.get("CPU", 0))
+    groups = split_cores(node_info.cores[:cpus], ranks)
     if device == "auto":
         # Ray also counts GPUs that this torch cannot use, such as Apple's.
-        device = "cuda" if site.gpu_fraction and site.has_cuda else "cpu"
-    memory_bytes = int(node["memory"]) // workers
-    if cpus < max(site.processors, len(site.cores)):
-        return ResourceShare(device, (), memory_bytes, site.gpu_fraction, unpinned_threads=max(1, len(parts[-1])))
-    cores = min(parts, key=lambda part: len(taken.intersection(part)))
-    return ResourceShare(device, cores, memory_bytes, site.gpu_fraction)
+        device = "cuda" if node_info.gpu_fraction and node_info.has_cuda else "cpu"
+    memory_bytes = int(resources["memory"]) // ranks
+    if cpus < max(node_info.processors, len(node_info.cores)):
+        return ResourceShare(device, (), memory_bytes, node_info.gpu_fraction, unpinned_threads=max(1, len(groups[-1])))
+    cores = min(groups, key=lambda group: len(taken.intersection(group)))
+    return ResourceShare(device, cores, memory_bytes, node_info.gpu_fraction)

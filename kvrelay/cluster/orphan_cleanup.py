@@ -1,7 +1,7 @@
 """A small process that cleans up after a server that was killed outright.
 
 Ray's agents would otherwise outlive the server by a minute, and its temporary folder would stay for good.
-It is run by its path, so that it imports nothing of kvrelay.
+This file is run by its path, so that the process imports nothing of kvrelay.
 """
 
 import contextlib
@@ -21,11 +21,11 @@ POLL_INTERVAL_S = 1.0
 def cleanup_on_crash(folder: Path, spared: Collection[int]) -> Iterator[None]:
     """If this process dies inside the block, `folder` is removed, and its descendants outside `spared` are killed."""
     command = [sys.executable, "-P", __file__, *map(str, (folder, psutil.Process().pid, *spared))]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as reaper:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, start_new_session=True) as helper:
         try:
             yield
         finally:
-            reaper.kill()
+            helper.kill()
 
 
 def descendants_of(server: psutil.Process, spared: Collection[int]) -> set[psutil.Process]:
@@ -45,7 +45,7 @@ def kill_processes(processes: Iterable[psutil.Process]) -> None:
     psutil.wait_procs(processes, timeout=3)
 
 
-def _reap(folder: str, server: int, *spared: int) -> None:
+def _wait_and_clean_up(folder: str, server: int, *spared: int) -> None:
     # Orphans get a new parent, so the descendants must be listed while the server lives.
     # Standard input becomes readable only when the server's end of the pipe closes.
     descendants: set[psutil.Process] = set()
@@ -58,4 +58,4 @@ def _reap(folder: str, server: int, *spared: int) -> None:
 
 
 if __name__ == "__main__":
-    _reap(sys.argv[1], *map(int, sys.argv[2:]))
+    _wait_and_clean_up(sys.argv[1], *map(int, sys.argv[2:]))

@@ -1,4 +1,4 @@
-"""Starts or joins Ray, and leaves nothing of it behind."""
+"""Starts or joins Ray, and removes its processes and files afterwards."""
 
 import contextlib
 import logging
@@ -25,7 +25,7 @@ NO_REPORTS = {
 PRIVATE_CLUSTER = {
     # Ray reads this at import. It then binds loopback alone, and does not probe 8.8.8.8 for its own address.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-    # Ray's default of 15 would leave a worker a thirtieth of a core that any other process wanted.
+    # At Ray's default of 15, a worker gets a thirtieth of a core that another process also wants.
     "RAY_worker_niceness": "0",
 }
 DETACHED_NAMESPACE = "kvrelay"
@@ -36,19 +36,19 @@ LONGEST_TMPDIR_BYTES = 20
 
 @contextlib.contextmanager
 def ray_runtime(address: str | None, detached: bool = False) -> Iterator[dict[str, str]]:
-    """Join the cluster at `address`, or run a private one. Yields variables that actors must set again.
+    """Join the cluster at `address`, or run a private one. Yield the environment variables that actors must set.
 
-    Call it on the main thread, and before anything imports Ray.
+    Call this on the main thread, before anything imports Ray.
     """
     os.environ.update(NO_REPORTS if address else NO_REPORTS | PRIVATE_CLUSTER)
-    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a late call would start a Ray of its own, with none of this
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # Otherwise a late call would start Ray without these settings.
     _keep_loopback_from_proxies()
     # A shell that execs the server hands it its own children, such as a sidecar or the `tee` of a log.
     inherited = [child.pid for child in psutil.Process().children()]
     with contextlib.ExitStack() as stack:
         folder = None if address else stack.enter_context(_private_folder(inherited))
         stack.callback(_shut_down, inherited)
-        with _our_termination_handler():
+        with _sigterm_as_interrupt():
             if folder:
                 _start_private(folder)
             else:
@@ -69,7 +69,7 @@ def check_ray_is_encrypted() -> None:
 
 
 def _keep_loopback_from_proxies() -> None:
-    """Ray's calls between nodes ignore proxies, but its metrics and reports to loopback obey the variables."""
+    """Add loopback to `no_proxy`. Ray's calls between nodes ignore proxies, but its metrics and reports use them."""
     listed = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     if listed != "*":
         os.environ["no_proxy"] = ",".join(filter(None, [listed, "127.0.0.1,::1,localhost"]))
@@ -81,16 +81,13 @@ def _private_folder(inherited: list[int]) -> Iterator[Path]:
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     if len(os.fsencode(parent)) > LONGEST_TMPDIR_BYTES:
         parent = "/tmp"
-    with (
-        tempfile.TemporaryDirectory(prefix="kvrelay-", dir=parent) as folder,
-        cleanup_on_crash(Path(folder), inherited),
-    ):
-        yield Path(folder).absolute()
+    with tempfile.TemporaryDirectory(prefix="kvrelay-", dir=parent) as name, cleanup_on_crash(Path(name), inherited):
+        yield Path(name).absolute()
 
 
 @contextlib.contextmanager
-def _our_termination_handler() -> Iterator[None]:
-    """Ray handles SIGTERM by exiting, from the moment that it starts. Here it is an interruption like Ctrl-C."""
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Turn the SystemExit from Ray's SIGTERM handler into a KeyboardInterrupt, and restore our handler afterwards."""
     handler = signal.getsignal(signal.SIGTERM)
     try:
         yield

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 
 def stop_signals() -> list[signal.Signals]:
-    """Return Ctrl-C, SIGTERM, and the terminal closing unless nohup has said to ignore that."""
-    hang_up = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
-    return [signal.SIGINT, signal.SIGTERM, *hang_up]
+    """Return SIGINT and SIGTERM, and SIGHUP too unless nohup has set it to be ignored."""
+    sighup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *sighup]
 
 
 class StopRequest:

@@ -1,6 +1,7 @@
-"""Keeps the workers placed and started on a Ray cluster. It holds nothing that it cannot find again."""
+"""Keeps the workers placed and running on a Ray cluster. After a restart, it recovers all of its state from Ray."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -8,10 +9,10 @@ from typing import Any, Concatenate
 
 import ray
 
-from kvrelay.cluster.actor_monitor import ActorMonitor, kill_all
-from kvrelay.cluster.nodes import NodeInfo, Resources, assign_resources, places, role_resource
+from kvrelay.cluster.actor_monitor import kill_all
+from kvrelay.cluster.nodes import Resources, assign_resources, rank_slots, role_resource
 from kvrelay.cluster.stopping import StopRequest
-from kvrelay.cluster.worker_group import WorkerGroup, free_place
+from kvrelay.cluster.worker_group import RankMonitor, WorkerGroup, remove_placement_group
 from kvrelay.errors import SetupError
 from kvrelay.gateway.contexts.store import ContextStore
 from kvrelay.gateway.directory import P, Result, Roster
@@ -21,9 +22,9 @@ from kvrelay.settings import Settings
 
 log = logging.getLogger(__name__)
 
-PLACEMENT_S = 180.0
-TEND_EVERY_S = 1.0
-LAST_ROUND_S = 10.0
+PLACEMENT_TIMEOUT_S = 180.0
+RECONCILE_INTERVAL_S = 1.0
+STOP_TIMEOUT_S = 10.0
 
 
 def live_nodes() -> dict[str, Any]:
@@ -31,18 +32,18 @@ def live_nodes() -> dict[str, Any]:
 
 
 class WorkerSupervisor:
-    """Unless the settings say to detach, the workers end with the process that made this."""
+    """Unless the settings say to detach, the workers end with the process that created the supervisor."""
 
     def __init__(self, settings: Settings, secret: bytes, environment: dict[str, str]) -> None:
         self._settings = settings
         self._secret = secret
         self._environment = environment
         self._wanted: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
-        self._crews: dict[str, WorkerGroup] = {}
+        self._groups: dict[str, WorkerGroup] = {}
         self._placed_once = settings.by_role
         self._stopped = threading.Event()
-        self._tending = threading.Lock()
-        self._roster = self._take_roll()
+        self._reconciling = threading.Lock()
+        self._roster = self._build_roster()
 
     def roster(self) -> Roster:
         return self._roster
@@ -53,108 +54,109 @@ class WorkerSupervisor:
         return method(ContextStore(self._settings.state_folder), *args, **kwargs)
 
     def start(self, stop: StopRequest, on_ready: Callable[[WorkerInfo], None]) -> None:
-        """Wait until every worker is up. Any failure is final."""
-        placed_by, seen = time.monotonic() + PLACEMENT_S, set()
+        """Wait until every worker is up. Raise SetupError on the first failure, without a retry."""
+        deadline = time.monotonic() + PLACEMENT_TIMEOUT_S
+        seen = set()
         while self._roster.missing:
             stop.check()
-            self.tend()
+            self.reconcile()
             for info in self._roster.workers:
                 if info.id not in seen:
                     seen.add(info.id)
                     on_ready(info)
-            for crew in self._crews.values():
-                if crew.problem:
-                    raise SetupError(f"{crew.name} did not start: {crew.problem}")
-            placed = sum(crew.placed for crew in self._crews.values())
-            if placed < sum(self._wanted.values()) and time.monotonic() > placed_by:
-                raise SetupError(f"after {PLACEMENT_S:g} s, {'; '.join(self._roster.missing.values())}")
+            for group in self._groups.values():
+                if group.problem:
+                    raise SetupError(f"{group.name} did not start: {group.problem}")
+            placed = sum(group.placed for group in self._groups.values())
+            if placed < sum(self._wanted.values()) and time.monotonic() > deadline:
+                raise SetupError(f"after {PLACEMENT_TIMEOUT_S:g} s, {'; '.join(self._roster.missing.values())}")
             time.sleep(0.05)
 
-    def start_reconciling(self, also: Callable[[], None] = lambda: None) -> None:
-        """Tend the workers on a thread of its own, until `stop`."""
+    def start_reconciling(self, after_each: Callable[[], None] = lambda: None) -> None:
+        """Call `reconcile` and then `after_each` periodically on a background thread, until stopped."""
 
         def run() -> None:
-            while not self._stopped.wait(TEND_EVERY_S):
-                with self._tending:
+            while not self._stopped.wait(RECONCILE_INTERVAL_S):
+                with self._reconciling:
                     try:
                         if not self._stopped.is_set():
-                            self.tend()
-                            also()
-                    except Exception:  # Ray's head may be away for a moment
+                            self.reconcile()
+                            after_each()
+                    except Exception:  # Ray's head may be unreachable for a moment.
                         log.exception("Could not look after the workers")
 
-        threading.Thread(target=run, name="fleet", daemon=True).start()
+        threading.Thread(target=run, name="supervisor", daemon=True).start()
 
     def stop_reconciling(self) -> None:
         """Call this before Ray is shut down. It waits for a round in progress, unless Ray has stopped answering."""
         self._stopped.set()
-        if self._tending.acquire(timeout=LAST_ROUND_S):
-            self._tending.release()
+        if self._reconciling.acquire(timeout=STOP_TIMEOUT_S):
+            self._reconciling.release()
 
     def stop(self) -> None:
         self.stop_reconciling()
-        kill_all(watch.actor for watch in self._watches())
-        for name in self._crews:
-            free_place(name)
+        kill_all(monitor.actor for monitor in self._monitors())
+        for name in self._groups:
+            remove_placement_group(name)
 
-    def tend(self) -> None:
+    def reconcile(self) -> None:
+        """Create the missing workers' actors, start the ranks that Ray has placed, and poll them all."""
         nodes = {name: node["Resources"] for name, node in live_nodes().items()}
         self._add_workers(list(nodes.values()))
-        for crew in self._crews.values():
-            crew.collect()
-        # A machine is divided among the ranks on it, so without roles all must have landed before one starts.
-        self._placed_once |= all(crew.placed for crew in self._crews.values())
-        for crew in self._crews.values():
-            for watch in crew.due_to_start() if self._placed_once else ():
-                if (site := watch.report) and site.node_id in nodes:
-                    others = [other.report for other in self._watches() if other is not watch and other.report]
-                    neighbours = [other for other in others if other.node_id == site.node_id]
-                    share = assign_resources(site, nodes[site.node_id], neighbours, self._settings.device)
-                    crew.start(watch, share, self._secret)
-        for watch in self._watches():
-            watch.ask()
-        self._roster = self._take_roll()
+        for group in self._groups.values():
+            group.collect()
+        # A machine is divided among the ranks on it, so without --by-role all are placed before any starts.
+        self._placed_once |= all(group.placed for group in self._groups.values())
+        for group in self._groups.values():
+            for monitor in group.due_to_start() if self._placed_once else ():
+                if (report := monitor.report) and report.node_id in nodes:
+                    others = [other.report for other in self._monitors() if other is not monitor and other.report]
+                    neighbours = [other for other in others if other.node_id == report.node_id]
+                    share = assign_resources(report, nodes[report.node_id], neighbours, self._settings.device)
+                    group.start(monitor, share, self._secret)
+        for monitor in self._monitors():
+            monitor.poll()
+        self._roster = self._build_roster()
 
-    def _watches(self) -> list[ActorMonitor[NodeInfo]]:
-        return [watch for crew in self._crews.values() for watch in crew.watches]
+    def _monitors(self) -> list[RankMonitor]:
+        return [monitor for group in self._groups.values() for monitor in group.monitors]
 
     def _add_workers(self, nodes: list[Resources]) -> None:
-        """By role, there is a rank for each place that the nodes offer, be they more or fewer than were asked for."""
+        """With --by-role, create as many workers as the nodes' role resources allow, whatever count was asked for."""
         settings = self._settings
         for role in ROLES:
             offered = int(sum(node.get(role_resource(role), 0) for node in nodes))
             count = offered // settings.degree(role) if settings.by_role else self._wanted[role]
             self._wanted[role] = max(getattr(settings, role), count)
             for name in (f"{role}-{index}" for index in range(count)):
-                if name not in self._crews:
-                    self._crews[name] = WorkerGroup(
-                        name, role, settings, self._environment, self._gpu_fraction(role, nodes)
-                    )
+                if name not in self._groups:
+                    gpus = self._gpu_fraction(role, nodes)
+                    self._groups[name] = WorkerGroup(name, role, settings, self._environment, gpus)
 
     def _gpu_fraction(self, role: Role, nodes: list[Resources]) -> float:
         settings = self._settings
         if settings.by_role:
-            gpus, ranks = min((node.get("GPU", 0), places(node)) for node in nodes if role_resource(role) in node)
+            gpus, ranks = min((node.get("GPU", 0), rank_slots(node)) for node in nodes if role_resource(role) in node)
         else:
             gpus = sum(node.get("GPU", 0) for node in nodes)
-            ranks = sum(count * settings.degree(its) for its, count in self._wanted.items())
-        return 1 / -(-ranks // gpus) if gpus and settings.device != "cpu" else 0.0
+            ranks = sum(count * settings.degree(each) for each, count in self._wanted.items())
+        return 1 / math.ceil(ranks / gpus) if gpus and settings.device != "cpu" else 0.0
 
-    def _take_roll(self) -> Roster:
-        running = {name: crew.info for name, crew in self._crews.items() if crew.info}
+    def _build_roster(self) -> Roster:
+        running = {name: group.info for name, group in self._groups.items() if group.info}
         missing: dict[str, str] = {}
         for role, wanted in self._wanted.items():
             lacking = wanted - sum(name.startswith(role) for name in running)
             absent = [name for name in (f"{role}-{index}" for index in range(wanted)) if name not in running]
-            missing |= {name: f"{name} {self._absence(name, role)}" for name in absent[: max(lacking, 0)]}
+            missing |= {name: f"{name} {self._why_missing(name, role)}" for name in absent[: max(lacking, 0)]}
         return Roster(tuple(running.values()), missing)
 
-    def _absence(self, name: str, role: Role) -> str:
-        crew = self._crews.get(name)
-        if crew and crew.placed:
-            doing = "is loading the model"
+    def _why_missing(self, name: str, role: Role) -> str:
+        group = self._groups.get(name)
+        if group and group.placed:
+            status = "is loading the model"
         elif self._settings.by_role:
-            doing = f"is waiting for a {role} node"
+            status = f"is waiting for a {role} node"
         else:
-            doing = "is waiting for Ray to place it"
-        return f"{doing}; last time, {crew.problem}" if crew and crew.problem else doing
+            status = "is waiting for Ray to place it"
+        return f"{status}; last time, {group.problem}" if group and group.problem else status

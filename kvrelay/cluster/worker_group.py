@@ -17,16 +17,17 @@ from kvrelay.results import Role
 from kvrelay.settings import Settings
 from kvrelay.worker.resources import ResourceShare
 
-TOKEN_CPU = 0.01
+PLACEHOLDER_CPU = 0.01
 """A placement group's bundle cannot be empty."""
+RankMonitor = ActorMonitor[NodeInfo]
 
 
 class WorkerGroup:
     def __init__(self, name: str, role: Role, settings: Settings, environment: dict[str, str], gpus: float) -> None:
-        """`gpus` are each rank's."""
+        """`gpus` is the number of GPUs for each rank, and may be a fraction."""
         self.name = name
         self.role = role
-        """The last that it was seen in, and so the one in which it restarts."""
+        """The role that the worker last reported. It restarts in this role."""
         self._settings = settings
         self._environment = environment
         self._gpus = gpus
@@ -34,52 +35,52 @@ class WorkerGroup:
         degree = settings.degree(role)
         self._group = self._placement_group(degree) if degree > 1 else None
         names = [name, *(f"{name}-rank-{rank}" for rank in range(1, degree))]
-        self.watches: list[ActorMonitor[NodeInfo]] = [
-            ActorMonitor(own, partial(self._actor, own, r)) for r, own in enumerate(names)
-        ]
+        self.monitors = [RankMonitor(actor, partial(self._actor, actor, rank)) for rank, actor in enumerate(names)]
 
     @property
     def info(self) -> WorkerInfo | None:
-        return site.info if (site := self.watches[0].report) else None
+        return report.info if (report := self.monitors[0].report) else None
 
     @property
     def placed(self) -> bool:
-        return all(watch.report for watch in self.watches)
+        return all(monitor.report for monitor in self.monitors)
 
     @property
     def problem(self) -> str | None:
-        return next((watch.problem for watch in self.watches if watch.problem), None)
+        return next((monitor.problem for monitor in self.monitors if monitor.problem), None)
 
     def collect(self) -> None:
-        """The others cannot always tell that a rank is lost, as when its host has lost power."""
-        started = list(filter(_has_started, self.watches))
-        for watch in self.watches:
-            watch.collect()
+        """Read the ranks' reports, and restart all ranks if one is lost. The others may miss a host's power cut."""
+        started = list(filter(_has_started, self.monitors))
+        for monitor in self.monitors:
+            monitor.collect()
         if not all(map(_has_started, started)):
-            for watch in filter(_has_started, started):
-                watch.restart()
+            for monitor in filter(_has_started, started):
+                monitor.restart()
         if self.info:
             self.role = self.info.role
-            for watch in self.watches:
-                watch.problem = None
+            for monitor in self.monitors:
+                monitor.problem = None
 
-    def due_to_start(self) -> list[ActorMonitor[NodeInfo]]:
-        """Followers first, since the leader is told where they wait."""
-        leader, *followers = self.watches
-        due = [leader] if all(watch.report and watch.report.address for watch in followers) else followers
-        return [watch for watch in due if self.placed and watch.call is None and not _has_started(watch)]
+    def due_to_start(self) -> list[RankMonitor]:
+        """Return the ranks to start now. Followers start first, because the leader needs their addresses."""
+        leader, *followers = self.monitors
+        due = [leader] if all(monitor.report and monitor.report.address for monitor in followers) else followers
+        return [
+            monitor for monitor in due if self.placed and monitor.pending_call is None and not _has_started(monitor)
+        ]
 
-    def start(self, watch: ActorMonitor[NodeInfo], share: ResourceShare, secret: bytes) -> None:
-        assert watch.report
-        watch.report = replace(watch.report, share=share)
-        if rank := self.watches.index(watch):
-            watch.begin("follow", self.name, rank, len(self.watches), self._settings, share, secret)
+    def start(self, monitor: RankMonitor, share: ResourceShare, secret: bytes) -> None:
+        assert monitor.report
+        monitor.report = replace(monitor.report, share=share)
+        if rank := self.monitors.index(monitor):
+            monitor.submit("follow", self.name, rank, len(self.monitors), self._settings, share, secret)
         else:
-            addresses = [other.report and other.report.address for other in self.watches[1:]]
-            watch.begin("start", self.role, self._settings, share, secret, addresses)
+            addresses = [other.report and other.report.address for other in self.monitors[1:]]
+            monitor.submit("start", self.role, self._settings, share, secret, addresses)
 
     def _placement_group(self, degree: int) -> PlacementGroup:
-        bundle = (self._resources or {"CPU": TOKEN_CPU}) | ({"GPU": self._gpus} if self._gpus else {})
+        bundle = (self._resources or {"CPU": PLACEHOLDER_CPU}) | ({"GPU": self._gpus} if self._gpus else {})
         lifetime = "detached" if self._settings.detach else None
         return _find_group(self.name) or ray.util.placement_group([bundle] * degree, "PACK", self.name, lifetime)
 
@@ -90,21 +91,21 @@ class WorkerGroup:
             get_if_exists=True,
             lifetime="detached" if self._settings.detach else None,
             max_restarts=-1,
-            num_cpus=0,  # a machine's cores are divided among however many ranks land on it
+            num_cpus=0,  # A node's cores are divided among however many ranks land on it.
             num_gpus=self._gpus,
             resources=self._resources,
             scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, rank) if self._group else "SPREAD",
         ).remote(name, self._environment, self._gpus)
 
 
-def free_place(worker: str) -> None:
-    """Give back what Ray has set aside for the worker's ranks, if anything."""
+def remove_placement_group(worker: str) -> None:
+    """Release the resources that Ray has reserved for the worker's ranks, if there are any."""
     if group := _find_group(worker):
         ray.util.remove_placement_group(group)
 
 
-def _has_started(watch: ActorMonitor[NodeInfo]) -> bool:
-    return bool(watch.report and watch.report.share)
+def _has_started(monitor: RankMonitor) -> bool:
+    return bool(monitor.report and monitor.report.share)
 
 
 def _find_group(name: str) -> PlacementGroup | None:

@@ -1,1 +1,1 @@
-"""A worker of several processes. The leader does all the bookkeeping, and its followers compute what they are told."""
+"""Tensor parallelism. The leader (rank 0) schedules and owns the block tables, and its followers run its commands."""

@@ -1,4 +1,4 @@
-"""Where a follower waits for its leader. The controller passes it on, so it needs no torch."""
+"""The address at which a follower listens for its leader. The controller imports this, so it must not need torch."""
 
 from typing import NamedTuple
 

@@ -5,43 +5,33 @@ import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 
+from kvrelay.distributed import messages
 from kvrelay.distributed.address import RankAddress
-from kvrelay.distributed.messages import (
-    AnyQuery,
-    CloseLink,
-    DrainRequest,
-    FromFollower,
-    LoadShard,
-    QueryReply,
-    ShardInfo,
-    StoreEntry,
-    ToFollower,
-)
-from kvrelay.distributed.process_group import SharedStore
+from kvrelay.distributed.messages import AnyQuery, FromFollower, QueryReply, ShardInfo, ToFollower
+from kvrelay.distributed.process_group import RendezvousStore
 from kvrelay.errors import LinkError, SetupError
 from kvrelay.transport.channel import Channel, connect
 from kvrelay.transport.interfaces import public_address
 from kvrelay.transport.wire import Peer
 
-ANSWER_S = 60.0
+REPLY_TIMEOUT_S = 60.0
 """The deadline for a query that a follower answers straight from its event loop."""
 
 
 class Followers:
-    """With none, it is a worker of one process, and every call does nothing. Orders may be given from any thread."""
+    """Sends commands to ranks 1 and up, from any thread. With no followers, every method does nothing."""
 
     def __init__(self, channels: Sequence[Channel[FromFollower]] = (), host: str = "") -> None:
-        self.host = host
-        """The leader's."""
-        self.store = SharedStore(self.broadcast)
+        self.leader_host = host
+        self.store = RendezvousStore(self.broadcast)
         self.loaded: list[ShardInfo] = []
         self.lost: str | None = None
-        self.on_leaving: Callable[[], None] = lambda: self.close("a rank was told to stop")
-        self.on_hang_up: Callable[[Peer], None] = lambda _: None
+        self.on_drain_request: Callable[[], None] = lambda: self.close("a rank was told to stop")
+        self.on_link_closed: Callable[[Peer], None] = lambda _: None
         self._channels = channels
         self._queries = itertools.count()
-        self._asked: dict[int, tuple[Future[list[QueryReply]], dict[int, QueryReply]]] = {}
-        self._readers = [asyncio.create_task(self._read(place)) for place in range(len(channels))]
+        self._pending: dict[int, tuple[Future[list[QueryReply]], dict[int, QueryReply]]] = {}
+        self._readers = [asyncio.create_task(self._read(index)) for index in range(len(channels))]
 
     @classmethod
     async def connect(cls, addresses: Sequence[RankAddress], host: str, secret: bytes) -> "Followers":
@@ -61,84 +51,88 @@ class Followers:
     def new_query(self) -> int:
         return next(self._queries)
 
-    def broadcast(self, order: ToFollower) -> None:
-        self.send_each([order] * len(self))
+    def broadcast(self, message: ToFollower) -> None:
+        self.send_each([message] * len(self))
 
-    def send_each(self, orders: Sequence[ToFollower]) -> None:
+    def send_each(self, by_rank: Sequence[ToFollower]) -> None:
         if self:
-            self._on_loop(lambda: self._send(orders))
+            self._on_loop(lambda: self._send(by_rank))
 
     def call(self, query: AnyQuery, deadline_s: float | None = None) -> Future[list[QueryReply]]:
-        """Return their answers by rank. It is resolved on the event loop, with problems if a follower is lost.
+        """Send a query to every follower, and return a future of their replies in rank order.
 
-        A follower that misses `deadline_s` counts as lost, which ends the worker.
+        The future is resolved on the event loop. If a follower is lost, every reply carries that problem. A follower
+        that misses `deadline_s` counts as lost, which ends the worker.
         """
-        answers: Future[list[QueryReply]] = Future()
-        answers.set_running_or_notify_cancel()  # so that a caller who stops waiting cannot cancel it
+        replies: Future[list[QueryReply]] = Future()
+        replies.set_running_or_notify_cancel()  # A caller that stops waiting cannot cancel it now.
 
         def send() -> None:
-            self._asked[query.query] = answers, {}
+            self._pending[query.query] = replies, {}
             self._send([query] * len(self))
             if self.lost:
                 self.close(self.lost)
             elif deadline_s:
                 reason = f"a rank did not answer in {deadline_s:g} s"
                 timer = asyncio.get_running_loop().call_later(deadline_s, self.close, reason)
-                answers.add_done_callback(lambda _: timer.cancel())
+                replies.add_done_callback(lambda _: timer.cancel())
 
-        self._on_loop(send) if self else answers.set_result([])
-        return answers
+        if self:
+            self._on_loop(send)
+        else:
+            replies.set_result([])
+        return replies
 
     def load(self) -> Callable[[], list[ShardInfo]]:
-        """Have them load their shards. The result waits for that, so it is not for the event loop."""
-        answers = self.call(LoadShard(self.new_query()))
+        """Start loading the followers' shards, and return a function that blocks until they are loaded."""
+        replies = self.call(messages.LoadShard(self.new_query()))
 
         def wait() -> list[ShardInfo]:
-            for rank, answer in enumerate(answers.result(), 1):
-                if answer.loaded is None:
-                    raise SetupError(f"rank {rank} did not load: {answer.problem}")
-                self.loaded.append(answer.loaded)
+            for rank, reply in enumerate(replies.result(), 1):
+                if reply.loaded is None:
+                    raise SetupError(f"rank {rank} did not load: {reply.problem}")
+                self.loaded.append(reply.loaded)
             return self.loaded
 
         return wait
 
     def close(self, reason: str = "the worker has stopped") -> None:
-        """Without its leader, a follower ends."""
+        """Close the channels, which makes each follower exit, and fail the pending queries."""
         self.lost = self.lost or reason
         for channel, reader in zip(self._channels, self._readers, strict=True):
             reader.cancel()
             channel.close()
-        while self._asked:
-            query, (answers, _) = self._asked.popitem()
-            answers.set_result([QueryReply(query, self.lost, link_broken=True)] * len(self))
+        while self._pending:
+            query, (replies, _) = self._pending.popitem()
+            replies.set_result([QueryReply(query, self.lost, link_broken=True)] * len(self))
 
     def _on_loop(self, action: Callable[[], None]) -> None:
-        """Even from the loop itself, so that orders go out in the order in which they were given."""
+        """Queue the action even when called on the loop, so that messages are sent in the order of the calls."""
         self._readers[0].get_loop().call_soon_threadsafe(action)
 
-    def _send(self, orders: Sequence[ToFollower]) -> None:
-        for channel, order in zip(self._channels, orders, strict=True):
-            channel.send(order)
+    def _send(self, by_rank: Sequence[ToFollower]) -> None:
+        for channel, message in zip(self._channels, by_rank, strict=True):
+            channel.send(message)
 
-    async def _read(self, place: int) -> None:
+    async def _read(self, index: int) -> None:
         try:
             while True:
-                self._take(place, await self._channels[place].receive())
-        except Exception as error:  # whatever it was, the worker cannot go on
-            self.close(f"rank {place + 1} is lost: {error}")
+                self._handle(index, await self._channels[index].receive())
+        except Exception as error:  # The worker cannot continue without this rank, whatever the cause.
+            self.close(f"rank {index + 1} is lost: {error}")
 
-    def _take(self, place: int, message: FromFollower) -> None:
+    def _handle(self, index: int, message: FromFollower) -> None:
         match message:
-            case StoreEntry():
-                self.store.take(message)
+            case messages.StoreEntry():
+                self.store.receive(message)
                 self._send([message] * len(self))
             case QueryReply(query):
-                answers, so_far = self._asked[query]
-                so_far[place] = message
-                if len(so_far) == len(self):
-                    del self._asked[query]
-                    answers.set_result([so_far[place] for place in range(len(self))])
-            case CloseLink(source):
-                self.on_hang_up(source)
-            case DrainRequest():
-                self.on_leaving()
+                replies, received = self._pending[query]
+                received[index] = message
+                if len(received) == len(self):
+                    del self._pending[query]
+                    replies.set_result([received[index] for index in range(len(self))])
+            case messages.CloseLink(source):
+                self.on_link_closed(source)
+            case messages.DrainRequest():
+                self.on_drain_request()

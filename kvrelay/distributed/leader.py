@@ -1,4 +1,4 @@
-"""The leader's shard of the model and of the pool, which the engine uses as if they were whole."""
+"""The leader's shards of the model and the KV cache. The engine uses them as if they were not sharded."""
 
 import asyncio
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from kvrelay.cache.files import BlockBytes
 from kvrelay.cache.pages import PageStore
-from kvrelay.distributed.followers import ANSWER_S, Followers
+from kvrelay.distributed.followers import REPLY_TIMEOUT_S, Followers
 from kvrelay.distributed.messages import CopyBlock, Forward, InitRank, Project, ReadBlock, Sync, WriteBlock
-from kvrelay.distributed.process_group import meet
+from kvrelay.distributed.process_group import init_process_group
 from kvrelay.errors import RanksError
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.interface import Kernels
@@ -22,17 +22,17 @@ from kvrelay.models.tensor_parallel import TensorParallelGroup
 
 
 class LeaderDecoder(Decoder):
-    """Each call is made by the followers too."""
+    """Rank 0's shard. It broadcasts each call to the followers, so that all ranks enter the same collectives."""
 
     def __init__(self, folder: Path, kernels: Kernels, followers: Followers) -> None:
         super().__init__(folder, kernels, ranks=TensorParallelGroup(0, 1 + len(followers)))
         self._followers = followers
 
     def new_pool(self, blocks: int) -> PageStore:
-        with self._together(InitRank(blocks)):
+        with self._on_all_ranks(InitRank(blocks)):
             with self.kernels.copy_stream():
-                pool = _LeadingStore(self, blocks, self._followers)
-            meet(self.ranks, self._followers.store, self.kernels.device, self._followers.host)
+                pool = _LeaderPageStore(self, blocks, self._followers)
+            init_process_group(self.ranks, self._followers.store, self.kernels.device, self._followers.leader_host)
         return pool
 
     def forward(
@@ -43,45 +43,48 @@ class LeaderDecoder(Decoder):
         predict: Sequence[int],
         watcher: LayerWatcher | None = None,
     ) -> Tensor:
-        with self._together(Forward(self.fingerprint.weights, list(tokens), list(spans), list(predict))):
+        with self._on_all_ranks(Forward(self.fingerprint.weights, list(tokens), list(spans), list(predict))):
             return super().forward(tokens, spans, pages, predict, watcher)
 
     def project(
         self, tokens: Sequence[int], spans: Sequence[Span], pages: Sequence[Tensor], inputs: Iterable[Tensor]
     ) -> None:
-        with self._together(Project(self.fingerprint.weights, list(tokens), list(spans))):
+        with self._on_all_ranks(Project(self.fingerprint.weights, list(tokens), list(spans))):
             super().project(tokens, spans, pages, inputs)
 
     @contextmanager
-    def _together(self, order: InitRank | Forward | Project) -> Iterator[None]:
+    def _on_all_ranks(self, command: InitRank | Forward | Project) -> Iterator[None]:
         try:
-            self._followers.broadcast(order)
+            self._followers.broadcast(command)
             yield
         except Exception as error:
             raise RanksError(self._followers.lost or f"the worker's ranks are out of step: {error}") from error
 
 
-class _LeadingStore(PageStore):
-    """A lower tier keeps blocks with all of their heads, so they outlast a change of degree."""
+class _LeaderPageStore(PageStore):
+    """Gathers and scatters whole blocks. Host and disk tiers store all heads, so they survive a change of degree."""
 
     def __init__(self, model: Decoder, blocks: int, followers: Followers) -> None:
         super().__init__(model.states, blocks, model.kernels.device, copier=model.kernels.copier, slices=model.slices)
         self._followers = followers
-        self._copies = model.ranks.degree // self.slices
+        self._ranks_per_slice = model.ranks.degree // self.slices
 
     def read_block(self, block: int) -> BlockBytes:
-        """It waits for the followers, so it is not for the event loop."""
-        asked = self._followers.call(ReadBlock(self._followers.new_query(), block), ANSWER_S)
-        own, answers = super().read_block(block), asked.result()
-        if problem := next((answer.problem for answer in answers if answer.problem), None):
+        """This blocks until the followers reply, so it must not run on the event loop."""
+        pending = self._followers.call(ReadBlock(self._followers.new_query(), block), REPLY_TIMEOUT_S)
+        own = super().read_block(block)
+        replies = pending.result()
+        if problem := next((reply.problem for reply in replies if reply.problem), None):
             raise RanksError(problem)
-        slices = [own, *(np.frombuffer(answer.content, np.uint8) for answer in answers)][:: self._copies]
+        slices = [own, *(np.frombuffer(reply.content, np.uint8) for reply in replies)][:: self._ranks_per_slice]
         return np.stack([part.reshape(len(self.layers), -1) for part in slices], axis=1).ravel()
 
     def write_block(self, block: int, content: BlockBytes) -> None:
         slices = content.reshape(len(self.layers), self.slices, -1)
         ranks = range(1, 1 + len(self._followers))
-        self._followers.send_each([WriteBlock(block, slices[:, rank // self._copies].tobytes()) for rank in ranks])
+        self._followers.send_each(
+            [WriteBlock(block, slices[:, rank // self._ranks_per_slice].tobytes()) for rank in ranks]
+        )
         super().write_block(block, slices[:, 0].flatten())
 
     def copy_block(self, source: int, target: int) -> None:
@@ -89,4 +92,4 @@ class _LeadingStore(PageStore):
         super().copy_block(source, target)
 
     async def blocks_written(self) -> None:
-        await asyncio.wrap_future(self._followers.call(Sync(self._followers.new_query()), ANSWER_S))
+        await asyncio.wrap_future(self._followers.call(Sync(self._followers.new_query()), REPLY_TIMEOUT_S))

@@ -1,4 +1,4 @@
-"""Links between workers of any two degrees. Each rank takes its own heads, straight from the ranks that have them."""
+"""KV links between workers of any two tensor-parallel degrees. Each rank fetches its heads from their holders."""
 
 import asyncio
 import math
@@ -22,56 +22,61 @@ from kvrelay.transport.inbound import InboundLink
 from kvrelay.transport.wire import ALL_HEADS, HeadSlice, Peer
 
 
-class Slice(NamedTuple):
-    """Some heads: the source's rank that has them, and which of that rank's they are, and which of the receiver's."""
+class RankSlice(NamedTuple):
+    """Some KV heads that one rank fetches, located in the source rank's KV cache and in the receiving rank's."""
 
-    holder: int
-    theirs: HeadSlice
-    ours: HeadSlice
+    source_rank: int
+    in_source: HeadSlice
+    in_receiver: HeadSlice
 
 
-def slices_for(rank: int, degree: int, source_degree: int, heads: int) -> Iterator[Slice]:
-    """The heads are cut as finely as it takes for no slice to span two ranks at either end."""
-    ours, theirs = min(degree, heads), min(source_degree, heads)
-    count, copies = math.lcm(ours, theirs), source_degree // theirs
-    first = rank * ours // degree * (count // ours)
-    for index in range(count // ours):
-        holders, place = divmod(first + index, count // theirs)
-        yield Slice(
-            holders * copies + rank % copies, HeadSlice(place, count // theirs), HeadSlice(index, count // ours)
-        )
+def slices_for(rank: int, degree: int, source_degree: int, heads: int) -> Iterator[RankSlice]:
+    """Yield the slices that `rank` fetches. They are cut so that none spans two ranks at either end."""
+    shards, source_shards = min(degree, heads), min(source_degree, heads)  # Surplus ranks hold replicas.
+    replicas = source_degree // source_shards
+    per_shard = math.lcm(shards, source_shards) // shards
+    per_source_shard = math.lcm(shards, source_shards) // source_shards
+    first = rank * shards // degree * per_shard
+    for index in range(per_shard):
+        source_shard, offset = divmod(first + index, per_source_shard)
+        source_rank = source_shard * replicas + rank % replicas
+        yield RankSlice(source_rank, HeadSlice(offset, per_source_shard), HeadSlice(index, per_shard))
 
 
 def shares(rank: int, degree: int, source_degree: int, heads: int) -> tuple[float, float]:
-    """Of the model's heads: those on this rank's first link, and those through the busier of that link's two ends."""
+    """Return the fractions of the KV heads that cross this rank's first link, and the busier of that link's ends."""
     taken = [list(slices_for(other, degree, source_degree, heads)) for other in range(degree)]
-    own, count = taken[rank], math.lcm(min(degree, heads), min(source_degree, heads))
-    sent = [sum(part.holder == own[0].holder for part in slices) for slices in taken]
+    own = taken[rank]
+    count = math.lcm(min(degree, heads), min(source_degree, heads))
+    sent = [sum(part.source_rank == own[0].source_rank for part in slices) for slices in taken]
     return sent[rank] / count, max(sum(sent), len(own)) / count
 
 
 @dataclass
-class _Waiting:
-    """What a transfer has yet to get: its parts on this rank's links, and the followers' answers."""
+class _PendingTransfer:
+    """What a transfer still waits for: its parts on this rank's links, and the followers' replies to `query`."""
 
     parts: dict[Transfer, InboundLink] = field(default_factory=dict)
     query: int | None = None
     overdue_since: float | None = None
-    """When the first of those came. The others are then late, however busy the rest of the link is."""
+    """When the first part or reply arrived. From then on the others count as late, however busy other links are."""
 
 
 class SlicedLink(KVFetcher):
-    """One rank's links to a source. The leader's stands for its followers' too, and is measured by its first link."""
+    """One rank's links to a source worker, used as one link. Its speed is measured on the first of them.
+
+    On the leader, it also starts and awaits the followers' fetches.
+    """
 
     def __init__(
         self,
         source: Peer,
-        slices: list[Slice],
+        slices: list[RankSlice],
         links: dict[int, InboundLink],
         followers: Followers,
         shares: tuple[float, float],
     ) -> None:
-        self._first = links[slices[0].holder]
+        self._first = links[slices[0].source_rank]
         super().__init__(self._first.transport, self._first.meter)
         self.fallback = next((link.fallback for link in links.values() if link.fallback), None)
         self.on_closed: Callable[[str], None] = lambda _: None
@@ -79,10 +84,11 @@ class SlicedLink(KVFetcher):
         self._slices = slices
         self._links = links
         self._followers = followers
-        self._kv_share, self._crowd = shares[1], shares[1] / shares[0]
-        self._waiting: dict[Transfer, _Waiting] = {}
+        first_link_share, self._kv_share = shares
+        self._contention = self._kv_share / first_link_share
+        self._pending: dict[Transfer, _PendingTransfer] = {}
         self._followers_bytes = 0
-        self._answered_at = 0.0
+        self._replied_at = 0.0
         for link in links.values():
             link.on_closed = self.close
 
@@ -92,12 +98,12 @@ class SlicedLink(KVFetcher):
 
     @property
     def last_arrival_at(self) -> float:
-        times = [max(self._answered_at, *(link.last_arrival_at for link in self._links.values()))]
-        for waiting in self._waiting.values():
-            if waiting.overdue_since:
-                late = [link.last_arrival_at for link in waiting.parts.values()]
-                late += [] if waiting.query is None else [self._answered_at]
-                times.append(max(waiting.overdue_since, min(late)))
+        times = [max(self._replied_at, *(link.last_arrival_at for link in self._links.values()))]
+        for pending in self._pending.values():
+            if pending.overdue_since:
+                late = [link.last_arrival_at for link in pending.parts.values()]
+                late += [] if pending.query is None else [self._replied_at]
+                times.append(max(pending.overdue_since, min(late)))
         return min(times)
 
     @property
@@ -111,30 +117,34 @@ class SlicedLink(KVFetcher):
         await self._first.refresh()
 
     def fetch(self, transfer: Transfer) -> None:
-        """Hidden states go from leader to leader."""
-        t, sliced = transfer, transfer.form == "kv"
-        t.number, t.link_share = next(self._numbers), self._kv_share if sliced else 1.0
-        self._transfers[t.number], t.contention = t, self._crowd if sliced else 1.0
-        waiting = self._waiting[t] = _Waiting()
-        for holder, theirs, ours in self._slices if sliced else [Slice(0, ALL_HEADS, ALL_HEADS)]:
-            store, blocks = t.store.cut(ours.count), ours.block_indices(t.blocks)
-            part = replace(t, store=store, blocks=blocks, on_end=self._on_part, heads=theirs, parent=t)
-            waiting.parts[part] = self._links[holder]
-            self._links[holder].fetch(part)
+        """Fetch the KV cache in slices on every rank. Hidden states go whole, from leader to leader."""
+        t = transfer
+        sliced = t.form == "kv"
+        t.number = next(self._numbers)
+        t.link_share = self._kv_share if sliced else 1.0
+        t.contention = self._contention if sliced else 1.0
+        self._transfers[t.number] = t
+        pending = self._pending[t] = _PendingTransfer()
+        for source_rank, in_source, in_receiver in self._slices if sliced else [RankSlice(0, ALL_HEADS, ALL_HEADS)]:
+            blocks = in_receiver.block_indices(t.blocks)
+            store = t.store.cut(in_receiver.count)
+            part = replace(t, store=store, blocks=blocks, on_end=self._on_part, heads=in_source, parent=t)
+            pending.parts[part] = self._links[source_rank]
+            self._links[source_rank].fetch(part)
         if sliced and self._followers:
-            waiting.query = self._followers.new_query()
-            take = FetchHeads(waiting.query, self._source, t.offer, t.start, t.end, list(t.blocks), t.encoding)
-            self._followers.call(take).add_done_callback(partial(self._on_answers, t))
+            pending.query = self._followers.new_query()
+            query = FetchHeads(pending.query, self._source, t.offer, t.start, t.end, list(t.blocks), t.encoding)
+            self._followers.call(query).add_done_callback(partial(self._on_replies, t))
 
     def withdraw(self, transfer: Transfer) -> None:
         self._transfers.pop(transfer.number, None)
-        self._stop_waiting(transfer)
+        self._cancel_parts(transfer)
 
     def close(self, reason: str = "the link was closed") -> None:
         if self.alive:
             self.problem = reason
             self.on_closed(reason)
-            for transfer in list(self._waiting):
+            for transfer in list(self._pending):
                 self._finish(transfer, reason)
             self._followers.broadcast(CloseLink(self._source))
             for link in self._links.values():
@@ -142,82 +152,83 @@ class SlicedLink(KVFetcher):
 
     def _on_part(self, part: Transfer, problem: str | None) -> None:
         assert part.parent
-        del self._waiting[part.parent].parts[part]
-        self._go_on(part.parent, problem)
+        del self._pending[part.parent].parts[part]
+        self._on_progress(part.parent, problem)
 
-    def _on_answers(self, transfer: Transfer, asked: Future[list[QueryReply]]) -> None:
-        answers = asked.result()
-        self._followers_bytes += (size := sum(answer.wire_bytes for answer in answers))
-        if broken := next((answer.problem for answer in answers if answer.link_broken), None):
+    def _on_replies(self, transfer: Transfer, call: Future[list[QueryReply]]) -> None:
+        replies = call.result()
+        size = sum(reply.wire_bytes for reply in replies)
+        self._followers_bytes += size
+        if broken := next((reply.problem for reply in replies if reply.link_broken), None):
             self.close(broken)
-        elif transfer in self._waiting:
-            self._waiting[transfer].query, self._answered_at = None, time.monotonic()
+        elif transfer in self._pending:
+            self._pending[transfer].query = None
+            self._replied_at = time.monotonic()
             transfer.wire_bytes += size
-            self._go_on(transfer, next((answer.problem for answer in answers if answer.problem), None))
+            self._on_progress(transfer, next((reply.problem for reply in replies if reply.problem), None))
 
-    def _go_on(self, transfer: Transfer, problem: str | None) -> None:
-        waiting = self._waiting[transfer]
-        waiting.overdue_since = waiting.overdue_since or time.monotonic()
-        if problem or not (waiting.parts or waiting.query is not None):
+    def _on_progress(self, transfer: Transfer, problem: str | None) -> None:
+        pending = self._pending[transfer]
+        pending.overdue_since = pending.overdue_since or time.monotonic()
+        if problem or (not pending.parts and pending.query is None):
             self._finish(transfer, problem)
 
     def _finish(self, transfer: Transfer, problem: str | None) -> None:
-        self._stop_waiting(transfer)
+        self._cancel_parts(transfer)
         self._end(transfer.number, problem)
 
-    def _stop_waiting(self, transfer: Transfer) -> None:
-        waiting = self._waiting.pop(transfer, _Waiting())
-        for part, link in waiting.parts.items():
+    def _cancel_parts(self, transfer: Transfer) -> None:
+        pending = self._pending.pop(transfer, _PendingTransfer())
+        for part, link in pending.parts.items():
             link.withdraw(part)
-        if waiting.query is not None:
-            self._followers.broadcast(CancelFetch(waiting.query))
+        if pending.query is not None:
+            self._followers.broadcast(CancelFetch(pending.query))
 
 
 Link = InboundLink | SlicedLink
 
 
 class Links:
-    """A rank's standing links to other workers. Between two workers of one rank each, they are the port's own."""
+    """A rank's open links to other workers. Between two single-rank workers, these are the agent's plain links."""
 
-    def __init__(
-        self, port: TransferAgent, store: PageStore, followers: Followers, rank: int = 0, degree: int = 1
-    ) -> None:
+    def __init__(self, agent: TransferAgent, store: PageStore, followers: Followers, rank: int = 0, degree: int = 1):
         self.by_source: dict[Peer, Link] = {}
-        self._port = port
+        self._agent = agent
         self._store = store
         self._followers = followers
         self._rank = rank
         self._degree = degree
-        self._dialling: WeakValueDictionary[Peer, asyncio.Lock] = WeakValueDictionary()
-        followers.on_hang_up = self.hang_up
+        self._connecting: WeakValueDictionary[Peer, asyncio.Lock] = WeakValueDictionary()
+        followers.on_link_closed = self.close_link
 
     async def link_to(self, source: Peer) -> Link:
-        """The standing link, dialled if there is none or it has failed."""
+        """Return the open link to `source`, and connect first if there is none or it has failed."""
         # One deadline covers the wait for the lock, this rank's links, and then the other ranks' links.
         deadline_s = 2 * HANDSHAKE_S
         try:
-            async with asyncio.timeout(deadline_s), self._dialling.setdefault(source, asyncio.Lock()):
+            async with asyncio.timeout(deadline_s), self._connecting.setdefault(source, asyncio.Lock()):
                 self.by_source = {peer: link for peer, link in self.by_source.items() if link.alive}
                 if source not in self.by_source:
                     plain = self._degree == 1 and not source.followers
-                    link = await (self._port.link_to(source) if plain else self._dial_slices(source))
+                    link = await (self._agent.link_to(source) if plain else self._connect_slices(source))
                     self.by_source[source] = link
                 return self.by_source[source]
         except TimeoutError:
             raise LinkError(f"not every rank was linked to {source.worker} in {deadline_s:g} s") from None
 
-    def hang_up(self, source: Peer) -> None:
+    def close_link(self, source: Peer) -> None:
         if link := self.by_source.get(source):
             link.close("another rank's link was closed")
 
-    async def _dial_slices(self, source: Peer) -> SlicedLink:
-        peers, heads = (source, *source.followers), self._store.states[0].heads * self._store.slices
+    async def _connect_slices(self, source: Peer) -> SlicedLink:
+        peers = (source, *source.followers)
+        heads = self._store.states[0].heads * self._store.slices
         slices = list(slices_for(self._rank, self._degree, len(peers), heads))
-        dialled = asyncio.wrap_future(self._followers.call(OpenLink(self._followers.new_query(), source)))
-        holders = dict.fromkeys(part.holder for part in slices)
-        links = {holder: await self._port.link_to(peers[holder]) for holder in holders}
-        answers = await dialled
-        problems = [link.problem for link in links.values()] + [answer.problem for answer in answers]
+        opened = asyncio.wrap_future(self._followers.call(OpenLink(self._followers.new_query(), source)))
+        source_ranks = dict.fromkeys(part.source_rank for part in slices)
+        links = {source_rank: await self._agent.link_to(peers[source_rank]) for source_rank in source_ranks}
+        replies = await opened
+        problems = [link.problem for link in links.values()] + [reply.problem for reply in replies]
         if problem := next(filter(None, problems), None):
             raise LinkError(problem)
         return SlicedLink(source, slices, links, self._followers, shares(self._rank, self._degree, len(peers), heads))

@@ -1,7 +1,7 @@
-"""What a leader and a follower say to each other.
+"""The messages between a leader and a follower.
 
-They say it on one channel, in order. So a follower has let go of a block, as a source or as a target, before it
-hears of the block's next use, and the leader never has to wait for that.
+They travel in order on one channel. A follower therefore stops sending from a block, or receiving into it, before it
+learns of the block's next use, and the leader never has to wait for an acknowledgement.
 """
 
 from msgspec import Struct
@@ -12,7 +12,7 @@ from kvrelay.transport.wire import CheckpointManifest, Identity, Peer
 
 
 class ShardInfo(Struct, frozen=True):
-    """What a follower says of itself once it has its shard."""
+    """A follower reports this once it has loaded its shard of the model."""
 
     peer: Peer
     pid: int
@@ -26,13 +26,13 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
 
 
 class InitRank(Message, frozen=True):
-    """Make a pool of so many blocks, and meet the other ranks."""
+    """Allocate a KV cache of this many blocks, and join the process group."""
 
     blocks: int
 
 
 class StoreEntry(Message, frozen=True):
-    """An entry of the store through which torch.distributed's ranks find each other."""
+    """An entry of the rendezvous store, through which torch.distributed's ranks find each other."""
 
     key: str
     value: bytes
@@ -46,7 +46,7 @@ class Forward(Message, frozen=True):
 
 
 class Project(Message, frozen=True):
-    """The hidden states follow as broadcasts."""
+    """Project hidden states into the KV cache. The hidden states themselves follow as broadcasts."""
 
     version: str
     tokens: list[int]
@@ -54,7 +54,7 @@ class Project(Message, frozen=True):
 
 
 class AddOffer(Message, frozen=True):
-    """Serve an offer, of whose `tokens` the first `ready` are written."""
+    """Serve these blocks to peers. The first `ready` of the offer's `tokens` are already written."""
 
     offer: str
     blocks: list[int]
@@ -82,16 +82,17 @@ class UnloadVersion(Message, frozen=True):
 
 class CancelFetch(Message, frozen=True):
     query: int
+    """The id of the FetchHeads to cancel."""
 
 
 class CloseLink(Message, frozen=True):
-    """From either end: the links from this source are closed."""
+    """The links from `source` are closed. The leader or a follower may send this."""
 
     source: Peer
 
 
 class Query(Message, frozen=True):
-    """Gets one Answer."""
+    """A command that each follower answers with one QueryReply, which carries the same `query` id."""
 
     query: int
 
@@ -101,7 +102,7 @@ class LoadShard(Query, frozen=True):
 
 
 class LoadVersion(Query, frozen=True):
-    """Load another version of the weights, from the leader's folder or, on another host, from its parcel."""
+    """Load another version of the weights from `folder`, or fetch it with `manifest` if that is on another host."""
 
     version: str
     folder: str
@@ -109,7 +110,7 @@ class LoadVersion(Query, frozen=True):
 
 
 class Sync(Query, frozen=True):
-    pass
+    """A barrier: the reply shows that the follower has handled every earlier message."""
 
 
 class ReadBlock(Query, frozen=True):
@@ -121,7 +122,7 @@ class OpenLink(Query, frozen=True):
 
 
 class FetchHeads(Query, frozen=True):
-    """Fetch your own heads of these tokens."""
+    """Fetch this rank's KV heads of tokens `start` to `end - 1` into `blocks`."""
 
     source: Peer
     offer: str
@@ -141,22 +142,11 @@ class QueryReply(Message, frozen=True):
 
 
 class DrainRequest(Message, frozen=True):
-    """The follower has been told to stop, so the worker should drain."""
+    """The follower has received SIGTERM, so the whole worker should drain."""
 
 
 AnyQuery = LoadShard | LoadVersion | Sync | ReadBlock | OpenLink | FetchHeads
-ToFollower = (
-    InitRank
-    | StoreEntry
-    | Forward
-    | Project
-    | AddOffer
-    | RemoveOffer
-    | WriteBlock
-    | CopyBlock
-    | UnloadVersion
-    | CancelFetch
-    | CloseLink
-    | AnyQuery
-)
+ModelCommand = InitRank | StoreEntry | Forward | Project | UnloadVersion
+CacheCommand = AddOffer | RemoveOffer | WriteBlock | CopyBlock | CancelFetch | CloseLink
+ToFollower = ModelCommand | CacheCommand | AnyQuery
 FromFollower = StoreEntry | QueryReply | CloseLink | DrainRequest

@@ -1,4 +1,4 @@
-"""A follower's copies of the leader's offers, from which it serves its own heads."""
+"""A follower's copies of the leader's offers, from which it serves its own KV heads to other workers."""
 
 import asyncio
 import sys
@@ -10,24 +10,24 @@ from kvrelay.distributed.messages import AddOffer
 from kvrelay.kernels.batch import Span
 from kvrelay.transport.outbound import OfferedBlocks
 
-OVERTAKEN_S = 1.0
-"""A peer's fetch may arrive before the leader's word of the offer, and waits this long for it."""
+EARLY_FETCH_WAIT_S = 1.0
+"""A peer's fetch may arrive before the leader's AddOffer does. The fetch waits this long for it."""
 
 
 class MirroredOffer:
-    """A transport Source."""
+    """One offer's KV cache on this rank, as a source that the transport can send from."""
 
     def __init__(self, store: PageStore) -> None:
         self.watchers: set[Callable[[], None]] = set()
-        self.hold: AddOffer | None = None
-        self.dropped = False
+        self.announced: AddOffer | None = None
+        self.removed = False
         self._store = store
         self._written = [0] * len(store.layers)
 
     def offered_blocks(self, form: Form) -> OfferedBlocks | None:
-        if self.dropped or form != "kv":
+        if self.removed or form != "kv":
             return None
-        blocks, tokens = (self.hold.blocks, self.hold.tokens) if self.hold else ([], sys.maxsize)
+        blocks, tokens = (self.announced.blocks, self.announced.tokens) if self.announced else ([], sys.maxsize)
         return OfferedBlocks(self._store, blocks, self._written, tokens)
 
     def note_written(self, layers: Sequence[int], tokens: int) -> None:
@@ -45,24 +45,25 @@ class MirroredOffers:
     def find(self, name: str) -> MirroredOffer:
         if name not in self._offers:
             self._offers[name] = offer = MirroredOffer(self._store)
-            asyncio.get_running_loop().call_later(OVERTAKEN_S, self._drop_unless_held, name, offer)
+            asyncio.get_running_loop().call_later(EARLY_FETCH_WAIT_S, self._remove_unless_announced, name, offer)
         return self._offers[name]
 
-    def hold(self, hold: AddOffer) -> None:
-        offer = self.find(hold.offer)
-        offer.hold = hold
-        offer.note_written(range(len(self._store.layers)), hold.ready)
+    def add(self, message: AddOffer) -> None:
+        offer = self.find(message.offer)
+        offer.announced = message
+        offer.note_written(range(len(self._store.layers)), message.ready)
 
-    def drop(self, name: str) -> None:
+    def remove(self, name: str) -> None:
         if offer := self._offers.pop(name, None):
-            offer.dropped = True
+            offer.removed = True
             offer.note_written((), 0)
 
     def written_by(self, spans: Sequence[Span]) -> list[tuple[MirroredOffer, int]]:
-        """The offers that a step adds to, and how far. A block that can be written is only one sequence's."""
-        held = {offer.hold.blocks[-1]: offer for offer in self._offers.values() if offer.hold and offer.hold.blocks}
-        return [(held[span.blocks[-1]], span.end) for span in spans if span.blocks[-1] in held]
+        """Return each offer that a step extends, with its new length. A writable block belongs to only one sequence."""
+        offers = self._offers.values()
+        by_last_block = {o.announced.blocks[-1]: o for o in offers if o.announced and o.announced.blocks}
+        return [(by_last_block[span.blocks[-1]], span.end) for span in spans if span.blocks[-1] in by_last_block]
 
-    def _drop_unless_held(self, name: str, offer: MirroredOffer) -> None:
-        if offer.hold is None and self._offers.get(name) is offer:
-            self.drop(name)
+    def _remove_unless_announced(self, name: str, offer: MirroredOffer) -> None:
+        if offer.announced is None and self._offers.get(name) is offer:
+            self.remove(name)

@@ -1,4 +1,4 @@
-"""How a worker's ranks find each other in torch.distributed: NCCL between GPUs, and gloo between CPUs."""
+"""Sets up a worker's torch.distributed process group, with NCCL between GPUs and gloo between CPUs."""
 
 import os
 from collections.abc import Callable
@@ -12,24 +12,24 @@ from kvrelay.distributed.messages import StoreEntry
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.transport.interfaces import interface_of
 
-PATIENCE = timedelta(minutes=10)
-"""Ranks may be minutes apart while they compile kernels. It is the watchdog that finds a step which hangs."""
+COLLECTIVE_TIMEOUT = timedelta(minutes=10)
+"""Ranks may be minutes apart while they compile kernels. The watchdog, not this timeout, detects a hung step."""
 
 
-class SharedStore(distributed.Store):  # type: ignore[name-defined, misc]
-    """Each rank has a copy, and what it sets goes to the others over the worker's own channels.
+class RendezvousStore(distributed.Store):  # type: ignore[name-defined, misc]
+    """A key-value store that each rank holds a copy of. Entries reach the others over the worker's own channels.
 
     torch's TCPStore would listen on every interface, and take entries from anyone.
     """
 
-    def __init__(self, publish: Callable[[StoreEntry], None]) -> None:
+    def __init__(self, publish: Callable[[StoreEntry], object]) -> None:
         super().__init__()
         self._publish = publish
         self._entries: Any = distributed.HashStore()  # type: ignore[attr-defined]
-        self._entries.set_timeout(PATIENCE)
+        self._entries.set_timeout(COLLECTIVE_TIMEOUT)
 
-    def take(self, put: StoreEntry) -> None:
-        self._entries.set(put.key, put.value)
+    def receive(self, entry: StoreEntry) -> None:
+        self._entries.set(entry.key, entry.value)
 
     def set(self, key: str, value: Any) -> None:
         self._entries.set(key, value)
@@ -38,26 +38,26 @@ class SharedStore(distributed.Store):  # type: ignore[name-defined, misc]
     def get(self, key: str) -> bytes:
         return bytes(self._entries.get(key))
 
-    def wait(self, keys: list[str], timeout: timedelta = PATIENCE) -> None:
+    def wait(self, keys: list[str], timeout: timedelta = COLLECTIVE_TIMEOUT) -> None:
         self._entries.wait(keys, timeout)
 
     def check(self, keys: list[str]) -> bool:
         return bool(self._entries.check(keys))
 
-    def clone(self) -> "SharedStore":
+    def clone(self) -> "RendezvousStore":
         return self
 
 
-def meet(ranks: TensorParallelGroup, store: SharedStore, device: torch.device, host: str) -> None:
-    """It blocks until all have come."""
-    if interface := interface_of(host):  # or they would take whatever the host's name resolves to
+def init_process_group(ranks: TensorParallelGroup, store: RendezvousStore, device: torch.device, host: str) -> None:
+    """Set `ranks.process_group`, and block until every rank has joined it."""
+    if interface := interface_of(host):  # By default, gloo and NCCL use whatever the host name resolves to.
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     if device.type == "cuda":
         nccl: Any = distributed.ProcessGroupNCCL
         options = nccl.Options()
-        options._timeout = PATIENCE  # as init_process_group sets it
+        options._timeout = COLLECTIVE_TIMEOUT  # torch's own init_process_group sets this attribute too.
         ranks.process_group = nccl(store, ranks.rank, ranks.degree, options)
     else:
-        ranks.process_group = distributed.ProcessGroupGloo(store, ranks.rank, ranks.degree, PATIENCE)
+        ranks.process_group = distributed.ProcessGroupGloo(store, ranks.rank, ranks.degree, COLLECTIVE_TIMEOUT)
     ranks.barrier(device)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 
 def usable_cores() -> list[int]:
-    """The processors that this process may use, one for each physical core: a second thread adds no speed."""
+    """Return one usable logical processor for each physical core. A core's second thread adds no speed."""
     if sys.platform != "linux":
         return list(range(os.cpu_count() or 1))
     by_core: dict[tuple[int, str], int] = {}
@@ -19,7 +19,7 @@ def usable_cores() -> list[int]:
         except (OSError, ValueError):
             core = (0, f"processor {processor}")
         by_core.setdefault(core, processor)
-    # By socket, so that a worker's share lies on one where it can.
+    # Sorting by socket keeps a worker's cores on one socket where possible.
     return [by_core[core] for core in sorted(by_core, key=lambda core: (core[0], by_core[core]))]
 
 
@@ -29,7 +29,7 @@ def usable_processors() -> int:
 
 
 def split_cores(cores: Sequence[int], workers: int) -> list[tuple[int, ...]]:
-    """Disjoint shares, the larger ones first. With too few cores, every share is empty: one unpinned thread."""
+    """Split the cores into disjoint groups, largest first. With too few cores, all are empty, which means unpinned."""
     if workers > len(cores):
         return [()] * workers
     size, extra = divmod(len(cores), workers)

@@ -1,4 +1,7 @@
-"""What a worker can tell `kvrelay doctor` about itself and its machine."""
+"""The checks that a worker runs on itself and its machine for `kvrelay doctor`.
+
+Each check returns a finding and advice. Non-empty advice makes the finding a warning.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -80,7 +83,7 @@ def _gpu_direct(engine: Engine, ucx: Ucx | None) -> tuple[str, str]:
     kernels = engine.model.kernels
     if kernels.device.type != "cuda":
         return "not in use: this worker has no GPU", ""
-    staged = "not in use: state is staged through host memory"
+    staged = "not in use: the KV cache is staged through host memory"
     if kernels.name != "triton":
         return staged, "It needs the triton kernels"
     if not (ucx and ucx.reaches_gpu):

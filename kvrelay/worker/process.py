@@ -1,4 +1,4 @@
-"""Gives a whole process over to one worker, or to one of its followers."""
+"""Starts a worker, or one of its followers, as the only job of this process. The process exits when it ends."""
 
 import asyncio
 import gc
@@ -27,8 +27,7 @@ Result = TypeVar("Result")
 
 log = logging.getLogger(__name__)
 
-
-LEAVING_S = 10.0
+DRAIN_TIMEOUT_S = 10.0
 
 
 def start_worker(
@@ -48,7 +47,7 @@ def start_worker(
         return load_engine(name, settings, share, followers)
 
     async def start() -> Worker:
-        # UCX first: if it is not what is required, there is no need to wait for the model.
+        # UCX opens first, so that an unmet --require-transport fails before the model has to load.
         ucx = open_ucx(host, required) if settings.transport == "auto" else None
         followers = await Followers.connect(addresses, host, secret)
         engine = await asyncio.to_thread(load, followers)
@@ -67,20 +66,20 @@ def start_worker(
             share.threads,
         )
         await worker.start(host, ucx)
-        followers.on_leaving = partial(leave, worker)
+        followers.on_drain_request = partial(drain_and_exit, worker)
         worker.stepping.add_done_callback(_exit_with_engine)
         worker.watching.add_done_callback(_exit_with_engine)
         return worker
 
     worker = run_on_background_loop(start())
-    gc.freeze()  # or each full collection walks all of torch and transformers, and stalls the streams
+    gc.freeze()  # Otherwise each full collection walks all of torch and transformers, and stalls the streams.
     return worker
 
 
 def start_follower(
     worker: str, ranks: TensorParallelGroup, settings: Settings, share: ResourceShare, host: str, secret: bytes
 ) -> tuple[RankAddress, Callable[[], object]]:
-    """Where it waits for its leader, and what makes it leave, from any thread. It loads when the leader says so."""
+    """Return the follower's address and a thread-safe function that drains its worker. The leader starts the load."""
     pin(share.cores)
     required = settings.require_transport
 
@@ -93,23 +92,26 @@ def start_follower(
         ucx = open_ucx(host, required) if settings.transport == "auto" else None
         follower = Follower(worker, ranks, load, compute_thread(share.threads), secret, settings.link_limit, required)
         follower.ended.add_done_callback(lambda _: os._exit(1))
-        return await follower.start(host, ucx), partial(asyncio.get_running_loop().call_soon_threadsafe, follower.leave)
+        address = await follower.start(host, ucx)
+        return address, partial(asyncio.get_running_loop().call_soon_threadsafe, follower.request_drain)
 
     return run_on_background_loop(start())
 
 
-def leave(worker: Worker) -> None:
-    """From any thread: end the process once its requests have moved."""
-    draining = asyncio.run_coroutine_threadsafe(asyncio.wait_for(worker.drain(), LEAVING_S), worker.stepping.get_loop())
+def drain_and_exit(worker: Worker) -> None:
+    """Exit the process once the worker's requests have moved elsewhere. Any thread may call this."""
+    draining = asyncio.run_coroutine_threadsafe(
+        asyncio.wait_for(worker.drain(), DRAIN_TIMEOUT_S), worker.stepping.get_loop()
+    )
     draining.add_done_callback(lambda _: os._exit(1))
 
 
 def run_on_background_loop(work: Coroutine[Any, Any, Result]) -> Result:
-    """Run it on a new event loop, which goes on afterwards. Its thread is a daemon, as UCX needs."""
+    """Run `work` on a new event loop that keeps running afterwards, on a daemon thread as UCX requires."""
     loop = asyncio.new_event_loop()
 
     def run() -> None:
-        # This thread only copies pages. With a thread pool of its own, it would fight the compute thread's.
+        # This thread only copies pages. An OpenMP pool of its own would compete with the compute thread's.
         use_threads(1)
         loop.run_forever()
 
@@ -118,6 +120,6 @@ def run_on_background_loop(work: Coroutine[Any, Any, Result]) -> Result:
 
 
 def _exit_with_engine(task: "asyncio.Task[None]") -> None:
-    """A worker without an engine would accept jobs and never answer them."""
+    """Exit the process, because a worker without an engine would accept jobs and never answer them."""
     log.critical("The engine has stopped or hung", exc_info=task.exception())
     os._exit(1)

@@ -1,15 +1,13 @@
-"""The part of a machine that one worker process may use."""
+"""The part of a machine that one rank of a worker may use."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class ResourceShare:
-    """What one rank may use of its machine."""
-
     device: str
     cores: tuple[int, ...]
-    """The cores that it is pinned to, if it is pinned."""
+    """The cores that the process is pinned to. It is empty if the process is not pinned."""
     memory_bytes: int
     gpu_fraction: float
     unpinned_threads: int = 1

@@ -98,11 +98,11 @@ def test_the_slices_that_a_rank_takes_are_its_own_heads(heads):
 
     degrees = [degree for degree in range(1, 25) if 0 in (heads % degree, degree % heads)]
     for degree, source_degree in itertools.product(degrees, degrees):
-        assert next(slices_for(0, degree, source_degree, heads)).holder == 0
+        assert next(slices_for(0, degree, source_degree, heads)).source_rank == 0
         for rank in range(degree):
             slices = list(slices_for(rank, degree, source_degree, heads))
-            sent = [of(held(part.holder, source_degree), part.theirs) for part in slices]
-            assert sent == [of(held(rank, degree), part.ours) for part in slices]
+            sent = [of(held(part.source_rank, source_degree), part.in_source) for part in slices]
+            assert sent == [of(held(rank, degree), part.in_receiver) for part in slices]
             assert list(itertools.chain(*sent)) == held(rank, degree)
 
 
@@ -139,7 +139,7 @@ async def test_a_link_that_is_cut_is_recomputed_and_dialled_again(folders):
 
 async def test_a_followers_link_that_broke_while_idle_is_dialled_again_first(folders):
     async with local_cluster(folders["multi-head"], decode_tp=2) as cluster:
-        [link] = cluster.followers["decode-0"][0]._port.links.values()
+        [link] = cluster.followers["decode-0"][0]._agent.links.values()
         [whole] = cluster.workers["decode-0"]._shop.links.by_source.values()
         link.close()
         await eventually(lambda: not whole.alive, "the leader knew")

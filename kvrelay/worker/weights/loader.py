@@ -1,4 +1,4 @@
-"""A worker's versions of the weights: it takes them in, loads them beside its steps, and drops those nobody needs."""
+"""Receives new versions of the weights, loads them while the worker keeps stepping, and drops the unneeded ones."""
 
 import asyncio
 import logging
@@ -20,14 +20,7 @@ from kvrelay.models.checkpoint import count_values, shard_path, write_index
 from kvrelay.models.model import Model
 from kvrelay.models.update_validation import validate_new_weights
 from kvrelay.protocol import messages
-from kvrelay.protocol.messages import (
-    CheckpointChunk,
-    QueryResult,
-    WeightsRelease,
-    WeightTransferStats,
-    WeightVersions,
-    short_version,
-)
+from kvrelay.protocol.messages import CheckpointChunk, QueryResult, WeightsRelease, WeightVersions, short_version
 from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
 from kvrelay.transport.wire import CheckpointManifest
 from kvrelay.worker.weights.store import CheckpointStore
@@ -36,13 +29,13 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-MOST_LOADED = 2
-"""So an update waits until the requests of the version before the present one have ended."""
-ROOM_S = 1800.0
+MAX_LOADED_VERSIONS = 2
+"""An update therefore waits until all requests on the version before the current one have ended."""
+ROOM_TIMEOUT_S = 1800.0
 LINGER_S = 20.0
-"""How long versions are kept for a gateway that is out of touch. No other worker may have those of its requests."""
+"""How long a disconnected gateway's versions are kept. This may be the only worker that can resume its requests."""
 RELIST_S = 90.0
-"""How long files that failed to load are not offered. It exceeds a gateway's longest wait between two tries."""
+"""How long files that failed to load stay unlisted. It exceeds a gateway's longest wait between two tries."""
 
 
 class WeightLoader:
@@ -56,7 +49,7 @@ class WeightLoader:
         loading: Executor,
         spare_bytes: Callable[[], int] | None,
     ) -> None:
-        """`spare_bytes` tells how much memory another version may take."""
+        """`spare_bytes` returns the memory that another version may take."""
         self.on_change: Callable[[], None] = lambda: None
         self.saved_update = store.saved_update
         self._engine = engine
@@ -79,21 +72,21 @@ class WeightLoader:
         return WeightVersions(self._store.release, tuple(self._engine.runner.versions), tuple(self._store.folders))
 
     def retain(self, holder: object, versions: Collection[str], release: WeightsRelease | None = None) -> None:
-        """All that a gateway, or an upload, now needs."""
+        """Set the versions that `holder` needs. A holder is a gateway's connection, an upload or the store."""
         if release and release.supersedes(self._store.release):
             self._store.record_release(release)
             self.on_change()
         self._needs = {who: needed for who, needed in (self._needs | {holder: versions}).items() if needed}
-        self._start(self._tidy())
+        self._spawn(self._drop_unneeded())
 
     def expire_later(self, holder: object) -> None:
-        """Then it needs nothing."""
+        """Release the versions that `holder` retains, after LINGER_S."""
 
-        async def let_go() -> None:
+        async def expire() -> None:
             await asyncio.sleep(LINGER_S)
             self.retain(holder, ())
 
-        self._start(let_go())
+        self._spawn(expire())
 
     def forget_upload(self, upload: str) -> None:
         self._discard(self._uploads.pop(upload, None))
@@ -103,8 +96,8 @@ class WeightLoader:
         query = command.query
         try:
             match command:
-                case messages.PutWeights(_, upload, piece):
-                    await self._put(upload, piece)
+                case messages.PutWeights(_, upload, chunk):
+                    await self._append_chunk(upload, chunk)
                 case messages.LoadUpload(_, upload):
                     return QueryResult(query, version=await self._load_upload(upload))
                 case messages.LendWeights(_, version):
@@ -120,7 +113,7 @@ class WeightLoader:
             return QueryResult(query, problem=str(error), refused=True)
         except (SetupError, LinkError, OSError) as error:
             return QueryResult(query, problem=str(error))
-        except Exception as error:  # whatever it was, the old weights serve on and the gateway is waiting
+        except Exception as error:  # The old weights keep serving, and the gateway is waiting for a reply.
             log.exception("Could not take in new weights")
             return QueryResult(query, problem=repr(error))
         return QueryResult(query)
@@ -132,10 +125,10 @@ class WeightLoader:
         self._store.close()
         self._loading.shutdown(wait=False)
 
-    async def _put(self, upload: str, piece: CheckpointChunk) -> None:
+    async def _append_chunk(self, upload: str, chunk: CheckpointChunk) -> None:
         if upload not in self._uploads:
             self._uploads[upload] = self._store.new_folder()
-        await asyncio.to_thread(_append, self._uploads[upload], piece)
+        await asyncio.to_thread(_append, self._uploads[upload], chunk)
 
     async def _load_upload(self, upload: str) -> str:
         folder = self._uploads[upload]
@@ -148,36 +141,37 @@ class WeightLoader:
                 self._needs[upload] = [version]
                 self._store.add(version, folder)
                 await self._adopt(model)
-        except ModelError as error:  # the operator knows nothing of this folder
-            words = str(error).replace(f"{folder}/", "").replace(f" in {folder}", "")
-            raise ModelError(words.replace(str(folder), "the checkpoint")) from error
+        except ModelError as error:  # The folder is internal, so its path is left out of the message.
+            message = str(error).replace(f"{folder}/", "").replace(f" in {folder}", "")
+            raise ModelError(message.replace(str(folder), "the checkpoint")) from error
         return version
 
     def _lend(self, version: str) -> CheckpointManifest:
         try:
             return self._checkpoint_transfer.publish(version, self._folder_of(version))
         except (ModelError, OSError):
-            self._distrust_files(version)
+            self._quarantine(version)
             raise
 
-    async def _fetch(self, manifest: CheckpointManifest) -> WeightTransferStats | None:
+    async def _fetch(self, manifest: CheckpointManifest) -> messages.WeightTransferStats | None:
         async with self._fetching:
             if manifest.name in self._store.folders:
                 return None
-            folder, began_at = self._store.new_folder(), time.monotonic()
+            folder = self._store.new_folder()
+            began_at = time.monotonic()
             try:
                 transport = await self._checkpoint_transfer.fetch(manifest, folder)
                 self._store.add(manifest.name, folder)
             finally:
                 self._discard(folder)
             self.on_change()
-            self._start(self._tidy())
-            return WeightTransferStats(transport, sum(manifest.sizes) / (time.monotonic() - began_at))
+            self._spawn(self._drop_unneeded())
+            return messages.WeightTransferStats(transport, sum(manifest.sizes) / (time.monotonic() - began_at))
 
     async def _load_stored(self, version: str) -> None:
         others = {other for upload in self._uploads for other in self._needs.get(upload, ())} - {version}
         if others - {self._store.release.version} and version != self._store.release.version:
-            raise SetupError("another update is under way")  # which may be waiting for this one's room
+            raise SetupError("another update is under way")  # The two could otherwise wait for each other.
         async with self._room_for(version):
             if version in self._engine.runner.versions:
                 return
@@ -186,7 +180,7 @@ class WeightLoader:
                 if (model := await self._read(folder)).fingerprint.weights != version:
                     raise ModelError(f"the weights in {folder} are not those of version {short_version(version)}")
             except ModelError:
-                self._distrust_files(version)
+                self._quarantine(version)
                 raise
             await self._adopt(model)
 
@@ -195,21 +189,22 @@ class WeightLoader:
         loaded = self._engine.runner.versions
         async with self._room:
             try:
-                async with asyncio.timeout(ROOM_S):
-                    await self._room.wait_for(lambda: len(loaded) < MOST_LOADED or version in loaded)
+                async with asyncio.timeout(ROOM_TIMEOUT_S):
+                    await self._room.wait_for(lambda: len(loaded) < MAX_LOADED_VERSIONS or version in loaded)
             except TimeoutError:
-                raise SetupError(f"requests were still running on earlier weights after {ROOM_S:g} s") from None
+                raise SetupError(f"requests were still running on earlier weights after {ROOM_TIMEOUT_S:g} s") from None
             try:
                 yield
             finally:
                 self._room.notify_all()
-                self._start(self._tidy())
+                self._spawn(self._drop_unneeded())
 
     async def _read(self, folder: Path) -> Model:
         model = self._engine.model
         if self._spare_bytes:
             values = await self._off_loop(partial(count_values, folder))
-            needed, spare = values * model.kernels.dtype.itemsize // (1 + len(self._followers)), self._spare_bytes()
+            needed = values * model.kernels.dtype.itemsize // (1 + len(self._followers))
+            spare = self._spare_bytes()
             if needed > spare:
                 raise SetupError(
                     f"new weights take {needed >> 20} MiB beside the old, and it has {max(spare, 0) >> 20} MiB "
@@ -225,22 +220,20 @@ class WeightLoader:
             return
         try:
             if self._followers:
-                order = LoadVersion(
-                    self._followers.new_query(), version, str(self._folder_of(version)), self._lend(version)
-                )
-                await self._have_followers(order)
+                await self._load_on_followers(version)
             await self._engine.adopt(model, self._compute)
         except BaseException:
             self._followers.broadcast(UnloadVersion(version))
             raise
         self.on_change()
 
-    async def _have_followers(self, order: LoadVersion) -> None:
-        for rank, answer in enumerate(await asyncio.wrap_future(self._followers.call(order)), 1):
-            if answer.problem:
-                raise SetupError(f"rank {rank} did not load them: {answer.problem}")
+    async def _load_on_followers(self, version: str) -> None:
+        query = LoadVersion(self._followers.new_query(), version, str(self._folder_of(version)), self._lend(version))
+        for rank, reply in enumerate(await asyncio.wrap_future(self._followers.call(query)), 1):
+            if reply.problem:
+                raise SetupError(f"rank {rank} did not load them: {reply.problem}")
 
-    async def _tidy(self) -> None:
+    async def _drop_unneeded(self) -> None:
         async with self._room:
             loaded = self._engine.runner.versions
             for version in await self._engine.retire(self._is_needed):
@@ -259,11 +252,11 @@ class WeightLoader:
             raise SetupError(f"it no longer has the files of version {short_version(version)}")
         return self._store.folders[version]
 
-    def _distrust_files(self, version: str) -> None:
+    def _quarantine(self, version: str) -> None:
         """Stop listing files that could not be read, so that they are fetched from a peer.
 
-        The error may pass, and the version in force or a saved one may have no other copy. Those stay on the disk,
-        and are listed again unless a peer's copy has replaced them.
+        The error may be transient, and the current version or a saved one may have no other copy. Those files stay on
+        disk, and are listed again unless a peer's copy has replaced them.
         """
         if version not in self._store.folders:
             return
@@ -278,9 +271,9 @@ class WeightLoader:
             await asyncio.sleep(RELIST_S)
             if folder.exists():
                 self._store.folders.setdefault(version, folder)
-                await self._tidy()
+                await self._drop_unneeded()
 
-        self._start(list_again())
+        self._spawn(list_again())
 
     def _remove_files(self, version: str) -> None:
         self._checkpoint_transfer.withdraw(version)
@@ -289,22 +282,22 @@ class WeightLoader:
 
     def _discard(self, folder: Path | None) -> None:
         if folder:
-            self._start(asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True))
+            self._spawn(asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True))
 
     async def _off_loop(self, action: Callable[[], Result]) -> Result:
         return await asyncio.wrap_future(self._loading.submit(action))
 
-    def _start(self, work: Coroutine[Any, Any, object]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, object]) -> None:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
 
 
-def _append(folder: Path, piece: CheckpointChunk) -> None:
-    if piece.crc32 is not None and zlib.crc32(piece.data) != piece.crc32:
-        raise ModelError(f"a piece of file {piece.file} did not arrive as it was sent")
-    if piece.config is not None:
-        (folder / "config.json").write_text(piece.config, "utf-8")
-    if piece.data:
-        with shard_path(folder, piece.file).open("ab") as file:
-            file.write(piece.data)
+def _append(folder: Path, chunk: CheckpointChunk) -> None:
+    if chunk.crc32 is not None and zlib.crc32(chunk.data) != chunk.crc32:
+        raise ModelError(f"a piece of file {chunk.file} did not arrive as it was sent")
+    if chunk.config is not None:
+        (folder / "config.json").write_text(chunk.config, "utf-8")
+    if chunk.data:
+        with shard_path(folder, chunk.file).open("ab") as file:
+            file.write(chunk.data)

@@ -1,4 +1,4 @@
-"""Updates that were in force when a service ended. They may be the only copy of those weights, so they are kept."""
+"""Keeps the weight update that a service was serving when it ended, because it may be the only copy."""
 
 import contextlib
 import os
@@ -12,25 +12,30 @@ from kvrelay.cache.private import make_private_folder
 from kvrelay.protocol.messages import WorkerInfo, short_version
 
 KEPT_PER_MODEL = 3
-SAVED = re.compile(r"[0-9a-f]{16}-(?P<version>[0-9a-f]{64})")
+UPDATE_FOLDER_NAME = re.compile(r"[0-9a-f]{16}-(?P<version>[0-9a-f]{64})")
 
 
 class SavedUpdates:
-    """Each is a checkpoint in `updates/`, named for the version that its service started with and for its own."""
+    """The checkpoints in `updates/`. Each is named for its service's first version and for its own version."""
 
     def __init__(self, state: Path) -> None:
         self.folder = state / "updates"
 
     def of_model(self, first_version: str) -> list[Path]:
-        """Return the updates of that model, the latest first."""
+        """Return the updates of services that started on `first_version`, latest first."""
         found = []
         for path in self.folder.glob(f"{short_version(first_version)}-*"):
             with contextlib.suppress(FileNotFoundError):
-                found += [(path.stat().st_mtime_ns, path)] if SAVED.fullmatch(path.name) else []
+                if UPDATE_FOLDER_NAME.fullmatch(path.name):
+                    found.append((path.stat().st_mtime_ns, path))
         return [path for _, path in sorted(found, reverse=True)]
 
     def by_version(self) -> dict[str, Path]:
-        return {match["version"]: path for path in self.folder.glob("*") if (match := SAVED.fullmatch(path.name))}
+        return {
+            match["version"]: path
+            for path in self.folder.glob("*")
+            if (match := UPDATE_FOLDER_NAME.fullmatch(path.name))
+        }
 
     def save(self, first_version: str, version: str, checkpoint: Path) -> None:
         """Move a checkpoint here. It replaces any other copy of that version, which may have been damaged since."""
@@ -44,7 +49,7 @@ class SavedUpdates:
 
 
 def describe_saved_update(workers: Iterable[WorkerInfo]) -> list[str]:
-    """Return what to tell a user whose service has started on MODEL, if an earlier one ended on an update."""
+    """Return the start-up lines that tell a user how to restore an update that an earlier service saved."""
     for worker in workers:
         if worker.saved_update:
             command = f"kvrelay update-weights {shlex.quote(worker.saved_update)}"

@@ -1,4 +1,4 @@
-"""A worker's files of the weights that it was given, for its peers and for its own restart."""
+"""The checkpoints that a worker has received. It keeps them on disk for its peers and for its own restart."""
 
 import contextlib
 import fcntl
@@ -20,15 +20,15 @@ from kvrelay.worker.weights.saved import SavedUpdates
 log = logging.getLogger(__name__)
 
 INCOMING = "incoming-"
-SHELF = re.compile(r"[0-9a-f]{16}-(prefill|decode)-\d+")
-"""Anything else beside it may be the user's."""
+STORE_FOLDER_NAME = re.compile(r"[0-9a-f]{16}-(prefill|decode)-\d+")
+"""Only folders with such a name are cleaned up. Anything else in `weights/` may be the user's."""
 
 
 class CheckpointStore:
-    """It lasts as long as the service, which its secret tells from any other. It makes no folder until it needs one.
+    """One worker's checkpoints during one service, which the secret identifies. Its folder is made on first use.
 
-    When the service ends, the update that is in force moves to `SavedUpdates`. After a crash, the next worker that
-    starts on this state folder moves it.
+    When the service ends, the current update moves to `SavedUpdates`. After a crash, the next worker that starts on
+    this state folder moves it.
     """
 
     def __init__(self, state: Path, secret: bytes, worker: str, first_version: str, first_folder: Path) -> None:
@@ -38,9 +38,9 @@ class CheckpointStore:
         self._first_version = first_version
         self._saved = SavedUpdates(state)
         self._restored: set[Path] = set()
-        """Saved updates that have been in force in this service. They are deleted once they are replaced."""
+        """Saved updates that this service has served. They are deleted once they are replaced."""
         self._lock: int | None = None
-        self._close_abandoned(service)
+        self._clean_up_abandoned(service)
         self.folders = self._saved.by_version() | {first_version: first_folder}
         self.saved_update = next(map(str, self._saved.of_model(first_version)), None)
         """The folder of the latest update that an earlier service on this model ended with."""
@@ -53,7 +53,7 @@ class CheckpointStore:
         return Path(tempfile.mkdtemp(prefix=INCOMING, dir=self._root))
 
     def add(self, version: str, incoming: Path) -> Path:
-        """Unless it has that version already, in which case the folder is left to its maker to discard."""
+        """Move `incoming` into the store. If the store already has the version, the caller must discard `incoming`."""
         for file in incoming.iterdir():
             restrict(file)
         folder = self._root / version
@@ -66,15 +66,15 @@ class CheckpointStore:
         return folder
 
     def remove(self, version: str) -> Path | None:
-        """Return a folder to delete, if the version has files that are this service's own."""
+        """Stop listing a version. If this service owns its files, move them to a folder for the caller to delete."""
         folders = {self.folders.pop(version), *(path for path in self._restored if path.name.endswith(version))}
-        doomed = None
+        trash = None
         for folder in filter(self._owns, folders):
             with contextlib.suppress(OSError):
-                doomed = doomed or self.new_folder()
-                folder.rename(doomed / folder.name)
+                trash = trash or self.new_folder()
+                folder.rename(trash / folder.name)
         self._restored -= folders
-        return doomed
+        return trash
 
     def may_be_only_copy(self, version: str) -> bool:
         return version == self.release.version or self.folders[version].parent == self._saved.folder
@@ -92,7 +92,7 @@ class CheckpointStore:
             log.warning("After a restart, only its peers can tell this worker which weights are current: %s", error)
 
     def erase(self) -> None:
-        """Delete the shelf as the service ends, but save the update that is in force."""
+        """Delete the store as the service ends, but save the current update."""
         self.folders = {version: folder for version, folder in self.folders.items() if folder.parent != self._root}
         if self._root.is_dir():
             with _locked(self._root.parent, fcntl.LOCK_EX):
@@ -124,18 +124,18 @@ class CheckpointStore:
                 shutil.rmtree(entry, ignore_errors=True)
             elif entry.is_dir():
                 self.folders[entry.name] = entry
-        if release := _noted_release(self._root):
+        if release := _read_release(self._root):
             self._set_release(release)
 
-    def _close_abandoned(self, service: str) -> None:
+    def _clean_up_abandoned(self, service: str) -> None:
         # Workers that start together take turns, so that each sees what the others have saved.
         with contextlib.suppress(OSError), _locked(self._root.parent, fcntl.LOCK_EX):
             for other in self._root.parent.iterdir():
-                if SHELF.fullmatch(other.name) and not other.name.startswith(service):
+                if STORE_FOLDER_NAME.fullmatch(other.name) and not other.name.startswith(service):
                     with contextlib.suppress(OSError), _locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB):
-                        noted = other / "first"
-                        first_version = noted.read_text() if noted.exists() else self._first_version
-                        self._save_and_delete(other, _noted_release(other), first_version)
+                        first_file = other / "first"
+                        first_version = first_file.read_text() if first_file.exists() else self._first_version
+                        self._save_and_delete(other, _read_release(other), first_version)
 
     def _save_and_delete(self, root: Path, release: WeightsRelease | None, first_version: str) -> None:
         """If saving fails, this raises OSError and deletes nothing."""
@@ -144,7 +144,7 @@ class CheckpointStore:
         shutil.rmtree(root, ignore_errors=True)
 
 
-def _noted_release(root: Path) -> WeightsRelease | None:
+def _read_release(root: Path) -> WeightsRelease | None:
     with contextlib.suppress(OSError, msgspec.DecodeError):
         return msgspec.json.decode((root / "release").read_bytes(), type=WeightsRelease)
     return None
