@@ -7,7 +7,7 @@ max_workers: 16
 provider:
   type: aws
   region: us-east-1
-  availability_zone: us-east-1a  # one zone: traffic between zones is slower, and is charged for
+  availability_zone: us-east-1a  # Traffic between zones is slower, and is charged for.
   cache_stopped_nodes: false
 
 auth:
@@ -27,7 +27,7 @@ available_node_types:
       BlockDeviceMappings:
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3}
-  # kvrelay_prefill and kvrelay_decode are the workers on each node: one for each GPU.
+  # kvrelay_prefill and kvrelay_decode count the workers on each node: one for each GPU.
   prefill:
     min_workers: 1
     max_workers: 1

@@ -3,7 +3,7 @@
 python deploy/firewall.py SETTINGS_FILE HOST...
 
 Workers, UCX, gloo and NCCL all listen on ports that the system picks, so the rules close that whole range. They leave
-open the ports that take requests, and any on which another program is already listening.
+open the gRPC and HTTP ports, and any port on which another program is already listening.
 """
 
 import contextlib

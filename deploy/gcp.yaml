@@ -19,7 +19,7 @@ available_node_types:
     resources: {}
     node_config: &machine
       machineType: n2-standard-4
-      scheduling: {onHostMaintenance: TERMINATE}  # a machine with a GPU cannot migrate
+      scheduling: {onHostMaintenance: TERMINATE}  # A machine with a GPU cannot migrate.
       # The default network admits every machine of the project to every port. docs/deployment.md makes this one.
       networkInterfaces:
         - subnetwork: regions/us-central1/subnetworks/kvrelay
@@ -31,7 +31,7 @@ available_node_types:
             diskSizeGb: 200
             # Any image of Ubuntu 24.04 with an NVIDIA driver of version 580 or newer.
             sourceImage: projects/deeplearning-platform-release/global/images/family/common-cu129-ubuntu-2404-nvidia-580
-  # kvrelay_prefill and kvrelay_decode are the workers on each node: one for each GPU.
+  # kvrelay_prefill and kvrelay_decode count the workers on each node: one for each GPU.
   prefill:
     min_workers: 1
     max_workers: 1

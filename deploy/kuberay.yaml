@@ -40,7 +40,7 @@ spec:
               - {name: state, mountPath: /home/kvrelay/.local/state}
             envFrom: &secrets
               - secretRef: {name: kvrelay}
-            env:  # any setting of `kvrelay serve`
+            env:  # Any setting of `kvrelay serve` may go here.
               - {name: KVRELAY_MODEL, value: HuggingFaceTB/SmolLM2-135M-Instruct}
               - {name: KVRELAY_PREFILL, value: "1"}
               - {name: KVRELAY_DECODE, value: "1"}
@@ -58,7 +58,7 @@ spec:
                     - bash
                     - -c
                     - timeout 300 bash -c 'until ray health-check; do sleep 1; done' && ~/.kvrelay/source/deploy/node.sh serve
-  # kvrelay_prefill and kvrelay_decode are the workers in each pod: one for each GPU.
+  # kvrelay_prefill and kvrelay_decode count the workers in each pod: one for each GPU.
   # A group's pods share one claim. For more than one replica, make that claim ReadWriteMany.
   # For RDMA, add your device plugin's resource to `limits`, and the IPC_LOCK capability.
   workerGroupSpecs:

@@ -40,12 +40,12 @@ keep_private() {
 install_kvrelay() {
   keep_private
   [ -x "$base/venv/bin/pip" ] || "$(find_python)" -m venv "$base/venv"
-  rm -rf "$deploy/../build" # or modules that have since been deleted would be installed again
+  rm -rf "$deploy/../build" # A stale build would reinstall modules that have since been deleted.
   "$base/venv/bin/pip" install --quiet --constraint "$deploy/../constraints.txt" "$deploy/.."
   local line="source '$deploy/environment.sh'"
   grep -qsxF "$line" ~/.bashrc || printf '\n%s\n' "$line" >>~/.bashrc
   if [ -d /dev/infiniband ] || [ "$(gpu_count)" -gt 0 ]; then
-    # On its own, so that a failure leaves the wheel's UCX to serve over TCP.
+    # This runs as a separate process, so that after a failure the wheel's UCX still serves over TCP.
     "$deploy/node.sh" install-ucx || echo "node.sh: going on without RDMA" >&2
   fi
 }
@@ -96,7 +96,7 @@ if "head_ip" in provider:
     print(provider["head_ip"], *provider.get("worker_ips", []), *sys.argv[1:])' "$@" <~/ray_bootstrap_config.yaml
 }
 
-# A cloud's network or a Kubernetes policy does this job where there is no list of hosts.
+# This installs the firewall rules. Without a list of hosts, a cloud's network or a Kubernetes policy does that job.
 close_ports() {
   [ -s "$deploy/hosts.txt" ] && [ "${FIREWALL:-}" != external ] || return 0
   local hosts rules as_root=()
@@ -113,7 +113,7 @@ make_ray_folder() {
   load_environment
   [ -n "${RAY_TMPDIR:-}" ] || fail "$kvrelay_ray_folder belongs to another user; remove it"
   [ "$RAY_TMPDIR" != /tmp ] || return 0
-  # `ray monitor` looks for the logs at this path alone. Another user's Ray may hold it, which costs only that command.
+  # `ray monitor` looks for the logs at this path alone. If another user's Ray owns it, only that command breaks.
   (umask 0 && mkdir -p /tmp/ray && ln -sfn "$RAY_TMPDIR/ray/session_latest" /tmp/ray/session_latest) || true
 }
 
@@ -133,16 +133,16 @@ start_ray() {
   certify
   make_ray_folder
   close_ports
-  # `ray down` stops only the head of a list of hosts. The others follow once they have missed it for this long.
+  # `ray down` stops only the head of a list of hosts. The other hosts stop after this long without it.
   export RAY_gcs_rpc_server_reconnect_timeout_s=${RAY_gcs_rpc_server_reconnect_timeout_s:-15}
-  # The newer autoscaler takes the head of such a list for a worker, and leaves one host out.
+  # Autoscaler v2 counts the head of such a list as a worker, and leaves one host out.
   export RAY_enable_autoscaler_v2=0
-  # Nothing of kvrelay's goes through Ray's object store.
+  # The object store is small, because no request or KV cache goes through it.
   setsid --wait bash -c "$(declare -f run_ray); run_ray \"\$@\"" run_ray \
     --resources="$resources" --object-store-memory=$((100 << 20)) "$@"
 }
 
-# In a session of its own. A raylet that loses its head exits and leaves its agents running, so they are ended here.
+# This runs in its own session. A raylet that loses its head exits and leaves its agents running, so this ends them.
 run_ray() {
   ray start "$@" || return
   local raylet
@@ -197,9 +197,9 @@ case "${1:-} ${2:-}" in
   "serve ") serve ;;
   certify\ *) certify "${@:2}" ;;
   head\ *)
-    # The address at which the launcher reached this node. Ray's own guess is the one that faces the internet.
+    # Use the address at which the launcher reached this node. Ray would pick the one that faces the internet.
     read -r _ _ address _ <<<"${SSH_CONNECTION:-}"
-    # The head's autoscaler copies these two to the other nodes, with the rest of this folder.
+    # The head's autoscaler copies the authority and hosts.txt to the other nodes, with the rest of this folder.
     python "$deploy/certificates.py" authority "$deploy/authority"
     listed_hosts ${address:+"$address"} >"$deploy/hosts.txt"
     start_ray "${2:-}" --head --port=6379 --include-dashboard=false --autoscaling-config="$HOME/ray_bootstrap_config.yaml" \

@@ -8,10 +8,10 @@ provider:
 
 auth:
   ssh_user: ubuntu
-  # The head gets a copy, to reach the others with. So make a key for this alone.
+  # The head gets a copy of this key to reach the other hosts, so make a key for this cluster alone.
   ssh_private_key: ~/.ssh/kvrelay
 
-# Name the prefill hosts here. The others decode.
+# Name the prefill hosts here. The other hosts run decode workers.
 worker_start_ray_commands:
   - ~/.kvrelay/source/deploy/node.sh join --prefill-on 192.0.2.11
 

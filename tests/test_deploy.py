@@ -1,4 +1,4 @@
-"""The deploy files, offline. `make test-ray-up` runs the one for a list of hosts."""
+"""Offline checks of the deploy files. `make test-ray-up` really runs on-premises.yaml."""
 
 import json
 import os

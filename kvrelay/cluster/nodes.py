@@ -38,7 +38,7 @@ class NodeInfo:
 
 
 def assign_resources(
-    node_info: NodeInfo, resources: Resources, neighbours: Sequence[NodeInfo], device: str
+    node: NodeInfo, resources: Resources, neighbours: Sequence[NodeInfo], device: str
 ) -> ResourceShare:
     """Return an equal part of the node, on cores that no neighbour has if there are any.
 
@@ -48,12 +48,12 @@ def assign_resources(
     ranks = max(rank_slots(resources), len(neighbours) + 1)
     taken = {core for neighbour in neighbours if neighbour.share for core in neighbour.share.cores}
     cpus = int(resources.get("CPU", 0))
-    groups = split_cores(node_info.cores[:cpus], ranks)
+    groups = split_cores(node.cores[:cpus], ranks)
     if device == "auto":
         # Ray also counts GPUs that this torch cannot use, such as Apple's.
-        device = "cuda" if node_info.gpu_fraction and node_info.has_cuda else "cpu"
+        device = "cuda" if node.gpu_fraction and node.has_cuda else "cpu"
     memory_bytes = int(resources["memory"]) // ranks
-    if cpus < max(node_info.processors, len(node_info.cores)):
-        return ResourceShare(device, (), memory_bytes, node_info.gpu_fraction, unpinned_threads=max(1, len(groups[-1])))
+    if cpus < max(node.processors, len(node.cores)):
+        return ResourceShare(device, (), memory_bytes, node.gpu_fraction, unpinned_threads=max(1, len(groups[-1])))
     cores = min(groups, key=lambda group: len(taken.intersection(group)))
-    return ResourceShare(device, cores, memory_bytes, node_info.gpu_fraction)
+    return ResourceShare(device, cores, memory_bytes, node.gpu_fraction)

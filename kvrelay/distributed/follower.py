@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 class Follower:
     """Runs one leader's commands. `ended` resolves once the leader has disconnected or a step has failed."""
 
-    _offers: MirroredOffers
+    offers: MirroredOffers
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Follower:
         self._checkpoint_transfer = CheckpointTransfer(secret, RateLimiter(), required)
         self._listener = Listener(self._serve, ToFollower, secret)
         self._leader: Channel[ToFollower] | None = None
-        self._agent: TransferAgent | None = None
+        self.agent: TransferAgent | None = None
         self._rendezvous = RendezvousStore(partial(self._loop.call_soon_threadsafe, self._send))
         self._fetches: dict[int, tuple[Link, Transfer]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -87,8 +87,8 @@ class Follower:
         self._listener.close()
         self._checkpoint_transfer.close()
         self._loading.shutdown(wait=False)
-        if self._agent:
-            self._agent.close()
+        if self.agent:
+            self.agent.close()
         for task in self._tasks:
             task.cancel()
         if not self.ended.done():
@@ -110,7 +110,7 @@ class Follower:
     def _handle(self, command: ToFollower) -> None:
         match command:
             case Forward():
-                self._submit(self._forward, command, self._offers.written_by(command.spans))
+                self._submit(self._forward, command, self.offers.written_by(command.spans))
             case Project():
                 self._submit(self._project, command)
             case messages.LoadShard(query):
@@ -124,16 +124,16 @@ class Follower:
             case messages.InitRank(blocks):
                 [model] = self._versions.values()
                 self._store = model.new_pool(blocks)
-                self._offers = MirroredOffers(self._store)
-                assert self._agent
-                self._links = Links(self._agent, self._store, Followers(), self._ranks.rank, self._ranks.degree)
+                self.offers = MirroredOffers(self._store)
+                assert self.agent
+                self._links = Links(self.agent, self._store, Followers(), self._ranks.rank, self._ranks.degree)
                 self._submit(init_process_group, self._ranks, self._rendezvous, self._store.device, self._host)
             case StoreEntry():
                 self._rendezvous.receive(command)
             case messages.AddOffer():
-                self._offers.add(command)
+                self.offers.add(command)
             case messages.RemoveOffer(offer):
-                self._offers.remove(offer)
+                self.offers.remove(offer)
             case messages.ReadBlock(query, block):
                 self._send(QueryReply(query, content=self._store.read_block(block).tobytes()))
             case messages.WriteBlock(block, content):
@@ -156,10 +156,10 @@ class Follower:
     async def _load_shard(self, query: int) -> QueryReply:
         model, pool_tokens = await self._loop.run_in_executor(self._compute, self._load)
         self._versions[model.fingerprint.weights] = model
-        self._agent = self._new_agent(model, find_source=lambda name: self._offers.find(name))
-        peer = await self._agent.start(self._worker, self._host, self._ucx)
+        self.agent = self._new_agent(model, find_source=lambda name: self.offers.find(name))
+        peer = await self.agent.start(self._worker, self._host, self._ucx)
         device = model.kernels.device.type
-        return QueryReply(query, loaded=ShardInfo(peer, os.getpid(), self._agent.identity, device, pool_tokens))
+        return QueryReply(query, loaded=ShardInfo(peer, os.getpid(), self.agent.identity, device, pool_tokens))
 
     async def _load_version(self, command: messages.LoadVersion) -> QueryReply:
         async def load(folder: Path) -> Decoder:
@@ -174,8 +174,8 @@ class Follower:
             raise ModelError("the weights did not arrive as they were sent")
         if command.version in self._adopting:  # An UnloadVersion may have arrived meanwhile.
             self._submit(self._versions.update, {command.version: model})
-        assert self._agent
-        self._agent.identity = self._agent.identity.without_weights()
+        assert self.agent
+        self.agent.identity = self.agent.identity.without_weights()
         return QueryReply(command.query)
 
     def _submit(self, work: Callable[..., object], *arguments: object) -> None:

@@ -191,7 +191,9 @@ Link = InboundLink | SlicedLink
 class Links:
     """A rank's open links to other workers. Between two single-rank workers, these are the agent's plain links."""
 
-    def __init__(self, agent: TransferAgent, store: PageStore, followers: Followers, rank: int = 0, degree: int = 1):
+    def __init__(
+        self, agent: TransferAgent, store: PageStore, followers: Followers, rank: int = 0, degree: int = 1
+    ) -> None:
         self.by_source: dict[Peer, Link] = {}
         self._agent = agent
         self._store = store

@@ -61,10 +61,8 @@ def _network(ucx: Ucx | None) -> dict[str, tuple[str, str]]:
     if ucx is None:
         return {"UCX": ("not in use", "On Linux, install ucxx-cu13, and leave --transport at auto")}
     library, ports = rdma.loaded_library("libucp"), rdma.adapter_ports()
-    if module := rdma.loaded_library("libuct_ib"):
-        modules = (f"loaded, from {module.parent}", "")
-    else:
-        modules = ("missing", rdma.INSTALL_ADVICE)
+    module = rdma.loaded_library("libuct_ib")
+    modules = (f"loaded, from {module.parent}", "") if module else ("missing", rdma.INSTALL_ADVICE)
     if usable := [transport for transport in ucx.transports if rdma.is_rdma(f"ucx/{transport}")]:
         adapters = (f"{', '.join(ports)}, through {', '.join(usable)}", "")
     elif ports:

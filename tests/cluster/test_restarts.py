@@ -1,4 +1,4 @@
-"""The fleet restarts a tensor-parallel worker, in real processes, when the forward pass of any rank fails."""
+"""The supervisor restarts a tensor-parallel worker, in real processes, when the forward pass of any rank fails."""
 
 import contextlib
 import os
@@ -17,9 +17,9 @@ from tests.support.engines import reference
 BREAKABLE_SERVER = """
 import os
 from kvrelay.cli.app import main
-from kvrelay.cluster import worker_group as crew
+from kvrelay.cluster import worker_group
 
-class Breakable(crew.WorkerActor):
+class Breakable(worker_group.WorkerActor):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         from kvrelay.models.decoder import Decoder
@@ -32,7 +32,7 @@ class Breakable(crew.WorkerActor):
 
         Decoder.forward = checked
 
-crew.WorkerActor = Breakable
+worker_group.WorkerActor = Breakable
 main()
 """
 

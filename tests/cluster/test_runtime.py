@@ -1,4 +1,4 @@
-"""Starting Ray in awkward surroundings, and leaving nothing of it behind."""
+"""Ray starts in unusual environments, and leaves no process or file behind."""
 
 import contextlib
 import os
@@ -23,17 +23,18 @@ from kvrelay.settings import Settings
 
 LOST_SIGNAL = """
 import os, signal, sys
+os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # Ray reads this at import. No real Ray may start.
+import ray
 from kvrelay.cli.app import main
-from kvrelay.cluster import runtime
 
-def start(folder):
+def init(**options):
     # Ray installs this handler, and then forks. Python discards what a handler raises in a fork hook.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(number))
     os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGTERM))
     if not os.fork():
         os._exit(0)
 
-runtime._start_private = start
+ray.init = init
 main()
 """
 
@@ -43,12 +44,28 @@ WITH_SIDECAR = """
 import subprocess, sys, types
 from kvrelay.cluster import runtime
 
-sys.modules["ray"] = types.SimpleNamespace(shutdown=lambda: None)
+def init(**options):
+    print(subprocess.Popen(["sleep", "60"]).pid, flush=True)
+
+sys.modules["ray"] = types.SimpleNamespace(init=init, shutdown=lambda: None)
 sidecar = subprocess.Popen(["sh", "-c", "sleep 60 & echo $!; wait"], stdout=subprocess.PIPE, text=True)
 print(sidecar.pid, sidecar.stdout.readline(), end="")
-runtime._start_private = lambda _: print(subprocess.Popen(["sleep", "60"]).pid, flush=True)
 with runtime.ray_runtime(None):
     sys.stdin.read()
+"""
+
+# This is `kvrelay serve`, except that Ray's start prints a line and then blocks until standard input closes.
+STILL_STARTING = """
+import sys, types
+from kvrelay.cli.app import main
+
+def init(**options):
+    print(flush=True)
+    sys.stdin.read()
+    sys.exit()
+
+sys.modules["ray"] = types.SimpleNamespace(init=init, shutdown=lambda: None)
+main()
 """
 
 
@@ -68,7 +85,7 @@ def test_children_that_the_server_inherited_outlive_it(killed):
         pids = (server.stdout.readline() + server.stdout.readline()).split()
         *inherited, own = (psutil.Process(int(pid)) for pid in pids)
         if killed:
-            time.sleep(5 * POLL_INTERVAL_S)  # The reaper must have listed the processes once.
+            time.sleep(5 * POLL_INTERVAL_S)  # The cleanup process must have listed the processes once.
             server.kill()
     deadline = time.monotonic() + 30
     while running([own]) and time.monotonic() < deadline:
@@ -92,9 +109,7 @@ def test_a_signal_whose_exception_is_discarded_still_stops_the_server(tiny_folde
 def test_a_second_server_is_refused_the_port_of_one_that_is_still_starting(tiny_folder):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    waiting = "import sys; from kvrelay.cli.app import main; from kvrelay.cluster import runtime\n"
-    waiting += "runtime._start_private = lambda _: (print(flush=True), sys.stdin.read(), sys.exit()); main()"
-    command = [sys.executable, "-c", waiting, "serve", tiny_folder, "--grpc-port=0", f"--http-port={port}"]
+    command = [sys.executable, "-c", STILL_STARTING, "serve", tiny_folder, "--grpc-port=0", f"--http-port={port}"]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as first:
         assert first.stdout.readline()
         with pytest.raises(SetupError, match="--http-port"):
@@ -128,7 +143,7 @@ def test_it_starts_with_a_long_tmpdir_and_proxies_in_a_private_folder_that_kill_
 
 
 @pytest.mark.parametrize(
-    ("node", "tls", "refused"), [("127.0.0.1", "0", 0), ("10.0.0.1", "1", 0), ("10.0.0.1", "0", 1)]
+    ("node", "tls", "refused"), [("127.0.0.1", "0", False), ("10.0.0.1", "1", False), ("10.0.0.1", "0", True)]
 )
 def test_a_ray_cluster_beyond_loopback_must_use_tls(monkeypatch, node, tls, refused):
     monkeypatch.setattr("ray.util.get_node_ip_address", lambda: node)

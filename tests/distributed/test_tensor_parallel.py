@@ -1,4 +1,4 @@
-"""Workers of several ranks, through real sockets and gloo."""
+"""Tensor-parallel workers, tested through real sockets and gloo."""
 
 import asyncio
 import itertools
@@ -53,7 +53,7 @@ def folders(tmp_path_factory):
     }
 
 
-async def checked(cluster, folder, prompt, count=6, **options):
+async def generate_and_check(cluster, folder, prompt, count=6, **options):
     answer = await cluster.client.generate(prompt, max_tokens=count, **REMOTE | options)
     assert answer.choices[0].token_ids == await asyncio.to_thread(reference, folder, prompt, max_tokens=count)
     return answer.report
@@ -61,16 +61,16 @@ async def checked(cluster, folder, prompt, count=6, **options):
 
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize(("name", "prefill_tp", "decode_tp"), PAIRS)
-async def test_every_way_gives_the_reference_between_any_two_degrees(folders, name, prefill_tp, decode_tp):
+async def test_every_restore_method_matches_the_reference_between_any_two_degrees(folders, name, prefill_tp, decode_tp):
     folder = folders[name]
     async with local_cluster(folder, prefill_tp=prefill_tp, decode_tp=decode_tp) as cluster:
         assert [len(worker.ranks) for worker in (await cluster.client.status()).workers] == [prefill_tp, decode_tp]
-        for way, cached_on in itertools.product(("kv", "hidden", "recompute", "auto"), (None, "stay")):
-            prompt = tiny.prompt(LENGTH, (way, cached_on))
+        for method, cached_on in itertools.product(("kv", "hidden", "recompute", "auto"), (None, "stay")):
+            prompt = tiny.prompt(LENGTH, (method, cached_on))
             if cached_on:
                 await tokens(cluster.client, prompt[: 5 * B], max_tokens=1, route=cached_on)
-            report = await checked(cluster, folder, prompt, restore=way)
-            assert way == "auto" or getattr(report.tokens, way.replace("recompute", "computed")) == LENGTH
+            report = await generate_and_check(cluster, folder, prompt, restore=method)
+            assert method == "auto" or getattr(report.tokens, method.replace("recompute", "computed")) == LENGTH
         await assert_clean(cluster.client)
 
 
@@ -79,7 +79,8 @@ async def test_each_rank_takes_only_its_heads_and_hidden_states_cross_once(folde
     monkeypatch.setattr(Compression, "pays", lambda *_: False)
     async with local_cluster(folders[name], prefill_tp=2, decode_tp=2) as cluster:
         kv, hidden = [
-            await checked(cluster, folders[name], tiny.prompt(40, way), restore=way) for way in ("kv", "hidden")
+            await generate_and_check(cluster, folders[name], tiny.prompt(40, method), restore=method)
+            for method in ("kv", "hidden")
         ]
         [link] = (await cluster.client.status()).links
     assert kv.wire_bytes == 40 * 3 * 2 * MODELS[name][1]["num_key_value_heads"] * 16 * 4 * copies
@@ -107,19 +108,19 @@ def test_the_slices_that_a_rank_takes_are_its_own_heads(heads):
 
 
 async def test_requests_that_overlap_and_are_cancelled_on_a_slow_link_leave_nothing_wrong(folders):
-    folder, chance = folders["multi-head"], random.Random(0)
+    folder, rng = folders["multi-head"], random.Random(0)
     async with local_cluster(folder, prefill_tp=2, decode_tp=2, pool_tokens=1024, link_limit=3e6) as cluster:
 
         async def ask(index):
-            await asyncio.sleep(chance.random())
-            prompt = tiny.prompt(3 * B, index % 2) + tiny.prompt(chance.randrange(1, 200), index)
+            await asyncio.sleep(rng.random())
+            prompt = tiny.prompt(3 * B, index % 2) + tiny.prompt(rng.randrange(1, 200), index)
             asking = asyncio.create_task(
-                checked(cluster, folder, prompt, restore=chance.choice(["auto", "kv", "hidden"]))
+                generate_and_check(cluster, folder, prompt, restore=rng.choice(["auto", "kv", "hidden"]))
             )
             if index % 3:
                 await asking
             else:
-                await asyncio.sleep(chance.random() / 5)
+                await asyncio.sleep(rng.random() / 5)
                 asking.cancel()
 
         await asyncio.gather(*map(ask, range(18)))
@@ -130,27 +131,31 @@ async def test_a_link_that_is_cut_is_recomputed_and_dialled_again(folders):
     folder, valve = folders["multi-head"], Valve()
     async with local_cluster(folder, decode_tp=2, valve=valve) as cluster:
         valve.allow(60_000)
-        answer = asyncio.create_task(checked(cluster, folder, tiny.prompt(LENGTH, "cut"), restore="kv"))
+        answer = asyncio.create_task(generate_and_check(cluster, folder, tiny.prompt(LENGTH, "cut"), restore="kv"))
         await valve.holding.wait()
         valve.cut()
         assert (await answer).tokens.computed
-        assert (await checked(cluster, folder, tiny.prompt(40, "again"), restore="kv")).tokens.kv == 40
+        assert (await generate_and_check(cluster, folder, tiny.prompt(40, "again"), restore="kv")).tokens.kv == 40
 
 
 async def test_a_followers_link_that_broke_while_idle_is_dialled_again_first(folders):
     async with local_cluster(folders["multi-head"], decode_tp=2) as cluster:
-        [link] = cluster.followers["decode-0"][0]._agent.links.values()
+        [link] = cluster.followers["decode-0"][0].agent.links.values()
         [whole] = cluster.workers["decode-0"]._shop.links.by_source.values()
         link.close()
         await eventually(lambda: not whole.alive, "the leader knew")
-        assert (await checked(cluster, folders["multi-head"], tiny.prompt(40, "idle"), restore="kv")).tokens.kv == 40
+        assert (
+            await generate_and_check(cluster, folders["multi-head"], tiny.prompt(40, "idle"), restore="kv")
+        ).tokens.kv == 40
 
 
 async def test_a_rank_whose_link_is_silent_is_given_up_while_the_others_are_busy(folders, monkeypatch):
     monkeypatch.setattr("kvrelay.kv_transfer.restoration.STALL_S", 1.0)
     async with local_cluster(folders["multi-head"], prefill_tp=2, decode_tp=2) as cluster:
-        monkeypatch.setattr(cluster.followers["prefill-0"][0]._offers, "written_by", lambda _: [])
-        answer = asyncio.create_task(checked(cluster, folders["multi-head"], tiny.prompt(40, "silent"), restore="kv"))
+        monkeypatch.setattr(cluster.followers["prefill-0"][0].offers, "written_by", lambda _: [])
+        answer = asyncio.create_task(
+            generate_and_check(cluster, folders["multi-head"], tiny.prompt(40, "silent"), restore="kv")
+        )
         [healthy] = cluster.workers["decode-0"].port.links.values()
         async with asyncio.timeout(60):
             while healthy.alive:
@@ -170,10 +175,11 @@ def test_a_link_is_priced_by_its_busier_end(degree, source_degree, heads, expect
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize(("name", "prefill_tp", "decode_tp"), PAIRS[:6])
 async def test_a_lost_follower_is_a_lost_worker(folders, name, prefill_tp, decode_tp):
-    folder, (lost, other) = folders[name], ("decode-0", "prefill-0")[:: 1 if decode_tp > 1 else -1]
+    folder = folders[name]
+    lost, other = ("decode-0", "prefill-0") if decode_tp > 1 else ("prefill-0", "decode-0")
     async with local_cluster(folder, prefill_tp=prefill_tp, decode_tp=decode_tp) as cluster:
         brake = Brake(cluster.workers[lost], steps=1)
-        answer = asyncio.create_task(checked(cluster, folder, tiny.prompt(LENGTH, "lost"), 20, **SPLIT))
+        answer = asyncio.create_task(generate_and_check(cluster, folder, tiny.prompt(LENGTH, "lost"), 20, **SPLIT))
         await brake.held()
         cluster.followers[lost][0].close()
         brake.release()
@@ -187,7 +193,7 @@ async def test_a_disk_cache_outlasts_a_change_of_degree(folders, name, tmp_path)
     folder, prompt = folders[name], tiny.prompt(200, "stored")
     for turn, degree in enumerate((4, 2, 1)):
         async with local_cluster(folder, prefill=0, decode_tp=degree, disk_cache="8MiB", state_dir=tmp_path) as cluster:
-            report = await checked(cluster, folder, prompt, route="local", restore="kv")
+            report = await generate_and_check(cluster, folder, prompt, route="local", restore="kv")
             assert report.loaded.disk == (192 if turn else 0)
             await empty_pools(cluster)
 

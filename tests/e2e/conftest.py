@@ -1,4 +1,4 @@
-"""Real clusters: `kvrelay serve`, Ray actors and UCX."""
+"""Fixtures for real clusters, with `kvrelay serve`, Ray actors and UCX."""
 
 import os
 
@@ -25,7 +25,7 @@ async def client(server):
 
 @pytest.fixture
 def its_ray(server):
-    """The flag and the environment with which to join the server's Ray cluster."""
+    """Return the flag and the environment with which to join the server's Ray cluster."""
     raylet = next(process for process in server.processes() if process.name() == "raylet")
     [address] = [flag.split("=")[1] for flag in raylet.cmdline() if flag.startswith("--gcs-address=")]
     shared = {name: value for name, value in raylet.environ().items() if name.startswith(("RAY_AUTH", "RAY_ENABLE"))}

@@ -1,4 +1,4 @@
-"""`kvrelay bench`: that it runs and what it reports, not how fast."""
+"""`kvrelay bench` runs and reports the right fields. These tests do not check speed."""
 
 import json
 import subprocess
@@ -31,7 +31,7 @@ def test_transfer_covers_each_transport_layout_and_size(request, in_cluster):
 
 
 @pytest.mark.slow
-def test_restore_times_every_way_and_draws_them(tiny_folder, tmp_path):
+def test_restore_times_and_plots_every_restore_method(tiny_folder, tmp_path):
     done = bench(
         "restore", tiny_folder, "--tokens=200", "--rates=50Mbit,unlimited", "--json", "--plot", tmp_path / "r.png"
     )

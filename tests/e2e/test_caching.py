@@ -1,4 +1,4 @@
-"""Contexts and the disk cache, through `kill -9` of a real server."""
+"""Contexts and the disk cache survive `kill -9` of a real server."""
 
 import asyncio
 import contextlib
@@ -20,15 +20,18 @@ pytestmark = pytest.mark.slow
 KILLS = int(os.environ.get("CACHE_KILLS", "2"))
 
 
-async def test_no_acknowledged_context_is_lost_and_no_state_is_wrong(multi_head_folder, tmp_path):
-    """Each run has another hash seed too, and must still find what the last one wrote."""
-    chance, acknowledged, numbers, loaded = random.Random(0), {}, itertools.count(), 0
+async def test_no_acknowledged_context_is_lost_and_no_kv_cache_is_wrong(multi_head_folder, tmp_path):
+    """Each run also has a different hash seed, and must still find what the previous run wrote."""
+    rng = random.Random(0)
+    acknowledged = {}
+    numbers = itertools.count()
+    loaded = 0
     flags = ["--device=cpu", "--dtype=float32", "--pool-tokens=1024", "--disk-cache=1GiB", f"--state-dir={tmp_path}"]
 
     async def keep_creating(client, first):
         with contextlib.suppress(KvrelayError):
             while True:
-                content = tiny.prompt(chance.randrange(20, 600), next(numbers))
+                content = tiny.prompt(rng.randrange(20, 600), next(numbers))
                 acknowledged[(await client.create_context(content)).id] = content
                 first.set()
 
@@ -44,13 +47,13 @@ async def test_no_acknowledged_context_is_lost_and_no_state_is_wrong(multi_head_
                     )
                     loaded += answer.report.loaded.disk
                 if run < KILLS:
-                    family, first = server.processes(), asyncio.Event()
+                    processes, first = server.processes(), asyncio.Event()
                     creating = asyncio.gather(*(keep_creating(client, first) for _ in range(4)))
                     await first.wait()
-                    await asyncio.sleep(chance.uniform(0.3, 1.5))
-                    for process in family:
+                    await asyncio.sleep(rng.uniform(0.3, 1.5))
+                    for process in processes:
                         with contextlib.suppress(psutil.NoSuchProcess):
                             process.kill()
                     await creating
-                    psutil.wait_procs(family, timeout=10)
+                    psutil.wait_procs(processes, timeout=10)
     assert loaded

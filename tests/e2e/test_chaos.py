@@ -43,21 +43,19 @@ async def test_four_workers_on_one_host_are_all_linked_and_all_used(client):
     assert len({(result.source, result.target) async for result in client.test_links([1000])}) == 6
 
 
-def random_request(chance):
-    prompt = tiny.prompt(chance.randrange(0, 200), chance.randrange(5)) + tiny.prompt(
-        chance.randrange(1, 200), chance.random()
-    )
+def random_request(rng):
+    prompt = tiny.prompt(rng.randrange(0, 200), rng.randrange(5)) + tiny.prompt(rng.randrange(1, 200), rng.random())
     sampling = {
-        "max_tokens": chance.choice([1, 2, chance.randrange(3, 60), chance.randrange(60, 200)]),
-        "temperature": chance.choice([0.0, 1.0]),
-        "frequency_penalty": chance.choice([0.0, 0.5]),
-        "seed": chance.randrange(1000),
+        "max_tokens": rng.choice([1, 2, rng.randrange(3, 60), rng.randrange(60, 200)]),
+        "temperature": rng.choice([0.0, 1.0]),
+        "frequency_penalty": rng.choice([0.0, 0.5]),
+        "seed": rng.randrange(1000),
     }
-    placing = {
-        "route": chance.choice(["auto", "auto", "remote", "remote", "local", "stay"]),
-        "restore": chance.choice(["auto", "auto", "kv", "hidden"]),
+    routing = {
+        "route": rng.choice(["auto", "auto", "remote", "remote", "local", "stay"]),
+        "restore": rng.choice(["auto", "auto", "kv", "hidden"]),
     }
-    return prompt, sampling, placing
+    return prompt, sampling, routing
 
 
 def references(folder, requests):
@@ -67,13 +65,13 @@ def references(folder, requests):
     return list(map(engines.tokens_of, events))
 
 
-async def strike(client, chance, kind):
-    """Faults overlap, so now and then no worker is left."""
+async def inject_fault(client, rng, kind):
+    """Kill, pause or drain a random worker. Faults overlap, so sometimes no worker is ready."""
     victims = [worker for worker in (await client.status()).workers if worker.state == "ready"]
     if not victims:
         return
-    victim, lasts_s = chance.choice(victims), chance.choice([0.5, 2, 6])
-    with contextlib.suppress(psutil.NoSuchProcess, InvalidRequestError, UnavailableError):  # another fault came first
+    victim, lasts_s = rng.choice(victims), rng.choice([0.5, 2, 6])
+    with contextlib.suppress(psutil.NoSuchProcess, InvalidRequestError, UnavailableError):  # Another fault came first.
         if kind == "kill":
             psutil.Process(victim.pid).kill()
         elif kind == "pause":
@@ -84,10 +82,10 @@ async def strike(client, chance, kind):
             with contextlib.suppress(UnavailableError):
                 await client.drain(victim.id)
             await asyncio.sleep(lasts_s)
-            await put_back(client, victim.id)
+            await undrain(client, victim.id)
 
 
-async def put_back(client, name):
+async def undrain(client, name):
     while True:
         with contextlib.suppress(UnavailableError):
             return await client.drain(name, undo=True)
@@ -96,18 +94,18 @@ async def put_back(client, name):
 
 @pytest.mark.timeout(300 + 30 * FAULTS)
 async def test_no_request_fails_or_differs_from_the_reference(client, tiny_folder):
-    chance = random.Random(SEED)
-    requests = [random_request(chance) for _ in range(REQUESTS)]
+    rng = random.Random(SEED)
+    requests = [random_request(rng) for _ in range(REQUESTS)]
     expected = references(tiny_folder, requests)
     kinds = (["kill", "pause", "drain"] * FAULTS)[:FAULTS]
-    faults = dict(zip(chance.sample(range(CLIENTS, REQUESTS), FAULTS), kinds, strict=True))
+    faults = dict(zip(rng.sample(range(CLIENTS, REQUESTS), FAULTS), kinds, strict=True))
     queue, seen = iter(enumerate(requests)), Counter()
 
     async def keep_asking(client, tasks):
-        for number, (prompt, sampling, placing) in queue:
+        for number, (prompt, sampling, routing) in queue:
             if number in faults:
-                tasks.create_task(strike(client, random.Random(f"{SEED}-{number}"), faults[number]))
-            chunks = [chunk async for chunk in client.stream(prompt, ignore_eos=True, **sampling, **placing)]
+                tasks.create_task(inject_fault(client, random.Random(f"{SEED}-{number}"), faults[number]))
+            chunks = [chunk async for chunk in client.stream(prompt, ignore_eos=True, **sampling, **routing)]
             assert tuple(token for chunk in chunks for token in chunk.token_ids) == expected[number], chunks[-1].report
             seen.update(answers=1, recoveries=chunks[-1].report.recoveries, hand_offs=bool(chunks[-1].report.transport))
 

@@ -1,4 +1,4 @@
-"""kvrelay's commands and other people's tools, against a real server."""
+"""kvrelay's commands and third-party clients work against a real server."""
 
 import json
 import re

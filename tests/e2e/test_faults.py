@@ -1,4 +1,4 @@
-"""Signals to real workers, which Ray restarts."""
+"""Requests survive signals to real workers, which Ray then restarts."""
 
 import asyncio
 import os
@@ -21,7 +21,7 @@ SAMPLED = {"temperature": 1.0, "seed": 3}
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    """Deep, so that an answer lasts long enough to be interrupted, and so does a transfer at the link's limit."""
+    """Return a model deep enough that a stream, or a KV transfer at the link's limit, can be interrupted."""
     return tiny.save(tiny.random_model(num_hidden_layers=24), tmp_path_factory.mktemp("deep"))
 
 
@@ -43,7 +43,7 @@ async def client(server):
 
 
 async def interrupted(client, folder, name, moment, number):
-    """Signal a worker during an answer, which must come out right. Gives its process and the report."""
+    """Signal a worker during a request, and check the tokens. Return the worker's process and the report."""
     prompt = tiny.prompt(400 if moment == "transfer" else 20, (name, moment, number))
     [worker] = [psutil.Process(worker.pid) for worker in (await client.status()).workers if worker.id == name]
     route = "stay" if (name, moment) == ("prefill-0", "stream") else "remote"

@@ -1,4 +1,4 @@
-"""A hybrid of attention and recurrence, through `kvrelay serve` and a real kill."""
+"""A hybrid model of attention and recurrent layers runs under `kvrelay serve`, and survives a killed worker."""
 
 import asyncio
 

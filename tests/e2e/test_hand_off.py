@@ -59,7 +59,7 @@ async def test_prompts_around_block_and_chunk_edges(client, tiny_folder, length,
 
 @pytest.mark.parametrize("route", ROUTES)
 async def test_the_same_prompt_three_times_in_turn_and_at_once(client, tiny_folder, route):
-    in_turn, at_once = (tiny.prompt(2 * B, (route, way)) for way in range(2))
+    in_turn, at_once = (tiny.prompt(2 * B, (route, variant)) for variant in range(2))
     for cached in (0, B, B):
         answer = await client.generate(in_turn, max_tokens=5, route=route, **GREEDY)
         assert answer.choices[0].token_ids == reference(tiny_folder, in_turn, max_tokens=5)
@@ -115,17 +115,17 @@ async def test_several_choices_differ_and_move_their_prompt_once(client, tiny_fo
 
 
 @pytest.mark.slow
-async def test_two_hundred_clients_hang_up_at_random_moments(client, server):
-    async def hang_up(number):
-        chance = random.Random(number)
-        await asyncio.sleep(chance.random() * 2)
-        prompt = tiny.prompt(chance.randrange(1, 300), number)
+async def test_two_hundred_clients_disconnect_at_random_moments(client, server):
+    async def disconnect(number):
+        rng = random.Random(number)
+        await asyncio.sleep(rng.random() * 2)
+        prompt = tiny.prompt(rng.randrange(1, 300), number)
         # Left to finish, these would keep the cluster busy far longer than assert_clean waits.
-        request = client.generate(prompt, n=chance.choice([1, 64]), route=chance.choice(ROUTES), **GREEDY)
+        request = client.generate(prompt, n=rng.choice([1, 64]), route=rng.choice(ROUTES), **GREEDY)
         with suppress(TimeoutError):
-            await asyncio.wait_for(request, chance.random() ** 3 * 0.5)
+            await asyncio.wait_for(request, rng.random() ** 3 * 0.5)
 
-    await asyncio.gather(*map(hang_up, range(200)))
+    await asyncio.gather(*map(disconnect, range(200)))
     async with grpc.aio.insecure_channel(server.address) as channel:
         request = kvrelay_pb2.GenerateRequest(prompt="twice", ignore_eos=True, n=128)
         call = kvrelay_pb2_grpc.InferenceServiceStub(channel).GenerateStream(request)

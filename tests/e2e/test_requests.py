@@ -1,4 +1,4 @@
-"""Awkward requests, each beside a healthy stream that must not notice."""
+"""Each edge-case request runs beside a healthy stream, whose tokens must not change."""
 
 import asyncio
 import itertools
@@ -101,7 +101,7 @@ async def test_a_template_that_emits_bos_gives_exactly_one(client, tiny_folder):
 
 
 def spelling(tiny_folder, text):
-    """Options under which the answer is the bytes of `text`: they are favoured, and a seed puts them in order."""
+    """Return options under which the output is `text`. A logit bias favours its bytes, and a seed orders them."""
     wanted = tuple(text.encode())
     sampling = {"logit_bias": dict.fromkeys(wanted, 100.0), "temperature": 4.0, "max_tokens": len(wanted)}
     seed = next(seed for seed in range(10**5) if reference(tiny_folder, [5], seed=seed, **sampling) == wanted)

@@ -1,4 +1,4 @@
-"""What outlasts a real service: its contexts and its updated weights."""
+"""Contexts and updated weights survive a restart of a real service."""
 
 import json
 import shlex
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.xdist_group("shared_server")
 
 
 @pytest.mark.slow
-def test_a_detached_service_goes_on_with_its_update_and_serve_offers_it(its_ray, tiny_folder, later, tmp_path):
+def test_a_detached_service_resumes_its_update_and_serve_offers_it(its_ray, tiny_folder, later, tmp_path):
     ray_flag, variables = its_ray
     flags = [
         ray_flag,

@@ -1,4 +1,4 @@
-"""The life of `kvrelay serve` itself."""
+"""How `kvrelay serve` starts, detaches and stops."""
 
 import ipaddress
 import json

@@ -1,4 +1,4 @@
-"""Workers of two ranks in Ray's placement groups, linked by UCX, and real signals to their ranks."""
+"""Two-rank workers in Ray placement groups, linked by UCX, survive real signals to their ranks."""
 
 import asyncio
 import signal
@@ -37,7 +37,7 @@ async def pids(client):
 async def test_a_lost_rank_loses_no_token_and_its_whole_worker_restarts(client, multi_head_folder, name, rank, number):
     before, prompt = await pids(client), tiny.prompt(400, (name, rank, number))
     chunks = client.stream(prompt, max_tokens=ANSWER_TOKENS, **SPLIT)
-    # After the first token the state is still on its way, and after the second the decode worker has it.
+    # After the first token the KV cache is still in transit, and after the second the decode worker has it.
     early = (await anext(chunks)).token_ids if name == "decode-0" else ()
     chunk = await anext(chunks)
     psutil.Process(before[name][rank]).send_signal(number)
@@ -50,11 +50,11 @@ async def test_a_lost_rank_loses_no_token_and_its_whole_worker_restarts(client, 
     after = await pids(client)
     assert [worker for worker in before if before[worker] != after[worker]] == [name]
     await assert_clean(client)
-    for way in ("kv", "hidden"):
-        prompt = tiny.prompt(20, (way, name, number))
-        answer = await client.generate(prompt, max_tokens=4, **SPLIT | {"restore": way})
+    for method in ("kv", "hidden"):
+        prompt = tiny.prompt(20, (method, name, number))
+        answer = await client.generate(prompt, max_tokens=4, **SPLIT | {"restore": method})
         assert answer.choices[0].token_ids == reference(multi_head_folder, prompt, max_tokens=4)
-        assert getattr(answer.report.tokens, way) == 20 and answer.report.transport.startswith("ucx/")
+        assert getattr(answer.report.tokens, method) == 20 and answer.report.transport.startswith("ucx/")
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Updates on a real cluster under load, with real kills, and the examples in the docs."""
+"""Weight updates work on a real cluster under load and through real kills. The docs' examples run too."""
 
 import asyncio
 import itertools
@@ -38,7 +38,7 @@ def state(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(versions, state):
-    """At the link's limit, the weights take most of a second to travel."""
+    """The link limit makes the transfer of the weights take most of a second."""
     flags = ["--device=cpu", "--dtype=float32", "--link-limit=6Mbit", f"--state-dir={state}"]
     with running_server(str(next(iter(versions.values()))), flags) as server:
         yield server
@@ -55,7 +55,7 @@ async def client(server):
 
 @asynccontextmanager
 async def under_load(client, versions):
-    """Yields the answers so far. In the end, none may have failed or differ from its version's reference."""
+    """Yield the list of completions so far. On exit, check each against its weights version's reference."""
     answers, ending = [], asyncio.Event()
 
     async def keep_asking(prompt):
@@ -100,7 +100,7 @@ async def test_a_worker_is_killed_while_the_weights_travel(client, versions, sta
         os.kill(next(worker.pid for worker in before.workers if worker.id == victim), signal.SIGKILL)
         with suppress(UnavailableError):
             await update
-        # Without its source, the other worker cannot get them.
+        # Without its source, the other worker cannot fetch the weights.
         present = version if victim == "decode-0" else before.weights_version
         assert (await client.status()).weights_version == present
         await until_ready(client)

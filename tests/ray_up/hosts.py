@@ -1,4 +1,4 @@
-"""Hosts on one machine. Each has its own network, processes, /tmp and home, and an sshd."""
+"""Simulates hosts on one machine. Each has its own network, processes, /tmp and home, and an sshd."""
 
 import os
 import shlex
@@ -25,7 +25,7 @@ def sh(script, *wrapper, check=True, **options):
 
 
 def private_tmp(folder):
-    """Commands that put this folder over /tmp, but for what the tests themselves need from there."""
+    """Return commands that mount this folder over /tmp, and keep the paths there that the tests need."""
     needed = {CHECKOUT, Path(sys.prefix), Path(sys.base_prefix), Path(os.environ["RAY_UP_MODEL"]).parents[2]}
     script = f"mkdir -p {folder}; mount --bind {folder} /tmp\n"
     for path in sorted(path for path in needed if path.is_relative_to("/tmp")):
@@ -35,7 +35,7 @@ def private_tmp(folder):
 
 
 def make_network():
-    """A bridge with no way out. Ray finds its own address by connecting a UDP socket to 8.8.8.8, so that is here."""
+    """Make an isolated bridge. Ray finds its address by connecting a UDP socket to 8.8.8.8, so that is local."""
     fresh = os.getppid() == 1 and not any(interface.isup for interface in psutil.net_if_stats().values())
     assert fresh, "these are not new namespaces; use `make test-ray-up`"
     sh(f"""
@@ -71,7 +71,7 @@ class Host:
         )
 
     def power_on(self):
-        """It also has an interface that leads nowhere, which sorts before the real one."""
+        """Boot the host. It also gets an interface that leads nowhere, which sorts before the real one."""
         folder = self.home.parent
         boot = f"""
             echo; read
@@ -101,7 +101,7 @@ class Host:
         assert machine.stdout.readline(), f"{self.name} did not boot"
 
     def cut_power(self):
-        """The cable goes first, so that no peer is told of anything."""
+        """Delete the network link before killing the processes, so that no peer sees a connection close."""
         sh(f"ip link delete {self.name}")
         with self._machine as machine:
             machine.kill()
@@ -109,7 +109,7 @@ class Host:
 
     @property
     def wrapper(self):
-        """A command that runs another on this host."""
+        """The prefix that runs a command on this host."""
         [first] = psutil.Process(self._machine.pid).children()
         return ("nsenter", f"--target={first.pid}", "--all", f"--wd={self.home}")
 
@@ -123,7 +123,7 @@ class Host:
         return [found for found, title in titled if title.startswith(tuple(f"ray::{kind}" for kind in kinds))]
 
     def _share_packages(self):
-        """There is no package index here, so kvrelay's dependencies seem installed already. kvrelay itself is not."""
+        """Link kvrelay's dependencies into the host's venv, as there is no package index. kvrelay is left out."""
         venv = self.home / ".kvrelay/venv"
         sh(f"{shlex.quote(sys.executable)} -m venv --without-pip {venv}")
         [packages] = venv.glob("lib/*/site-packages")
@@ -143,7 +143,7 @@ def _title(process):
 
 
 def _is_rays(process):
-    """Anything but the host's own shell and OpenSSH."""
+    """Return whether the process is alive, and is neither the host's shell nor OpenSSH."""
     try:
         return process.status() != psutil.STATUS_ZOMBIE and not process.name().startswith(("bash", "ssh"))
     except psutil.NoSuchProcess:

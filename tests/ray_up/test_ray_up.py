@@ -31,7 +31,7 @@ STORY = "Once upon a time, in a land far away, " * 8
 
 
 def launcher(command, **options):
-    """The operator's own shell, in a copy of the checkout."""
+    """Run a command in the operator's shell, in a copy of the checkout."""
     variables = {
         "HOME": str(SCRATCH / "launcher"),
         "PATH": f"{Path(sys.prefix)}/bin:{os.environ['PATH']}",
@@ -63,7 +63,7 @@ def hosts(request):
     hosts = {name: Host(name, address) for name, address in addresses}
     failures = request.session.testsfailed
     yield hosts
-    if request.session.testsfailed > failures:  # the logs go with the namespaces
+    if request.session.testsfailed > failures:  # The logs vanish with the namespaces.
         for pattern in ("monitor.out", "monitor.err", "raylet.err", "worker-*.err"):
             for log in SCRATCH.glob(f"*/tmp/kvrelay-root/ray/session_2*/logs/{pattern}"):
                 print(log, log.read_text()[-2000:], sep="\n")
@@ -114,7 +114,7 @@ async def test_a_host_that_joins_gets_its_roles_worker(hosts, client):
     assert "HF_TOKEN=not-a-token\n" in started
 
 
-async def test_state_crosses_hosts_over_ucx_past_a_dead_interface_for_callers_with_a_key(hosts, client):
+async def test_kv_cache_crosses_hosts_over_ucx_past_a_dead_interface_for_callers_with_a_key(hosts, client):
     made = launcher(f"ray exec {CLUSTER_FILE} 'cat ~/.kvrelay/keys.env'").stdout
     key = made.partition("API_KEYS=")[2].split()[0]
     async with AsyncClient(f"{hosts['head'].address}:50051", api_key=key, tls_ca=AUTHORITY) as tenant:

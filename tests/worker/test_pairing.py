@@ -48,12 +48,12 @@ async def test_a_worker_restarted_on_an_address_is_not_taken_for_the_old_one(sta
 
 
 async def test_a_worker_or_gateway_without_the_secret_is_turned_away(start, tiny_folder):
-    _, member = await start("prefill", load(tiny_folder))
+    _, source = await start("prefill", load(tiny_folder))
     stranger, _ = await start("decode", load(tiny_folder), b"another cluster's")
     with pytest.raises(LinkError, match="secret"):
-        await stranger.port.link_to(member.peer)
+        await stranger.port.link_to(source.peer)
     with pytest.raises(SetupError, match="secret"):
-        await Gateway(b"another cluster's").connect([member])
+        await Gateway(b"another cluster's").connect([source])
 
 
 async def test_a_caller_without_the_secret_learns_nothing_but_a_challenge(start, tiny_folder):

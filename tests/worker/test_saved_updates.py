@@ -1,8 +1,9 @@
-"""Updated weights outlast their service."""
+"""Updated weights survive the end of their service."""
 
 import asyncio
 import shlex
 import shutil
+import threading
 from contextlib import asynccontextmanager
 
 import pytest
@@ -14,6 +15,7 @@ from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import ModelError
 from kvrelay.gateway.weights import versions
 from kvrelay.gateway.weights.deployed import ResumingDirectory
+from kvrelay.models.decoder import Decoder
 from kvrelay.protocol.messages import WeightsRelease
 from kvrelay.settings import Settings
 from kvrelay.worker.weights import loader as weight_loader
@@ -38,7 +40,7 @@ def new_cluster(tmp_path, monkeypatch):
 
 @asynccontextmanager
 async def detached_gateway(cluster, folder):
-    """Yields a client of a gateway that is set up as `host_gateway` does it."""
+    """Yield a client of a gateway that is set up as `host_gateway` sets one up."""
     cluster.service.gateway.close()
     settings = Settings(model="tiny", grpc_port=0, http_port=0, detach=True, ray_address="auto")
     service = new_service(settings, Tokenizer(folder), clusters.SECRET, ResumingDirectory(cluster))
@@ -67,8 +69,8 @@ async def test_serve_starts_on_the_model_and_names_the_command_that_restores_the
             await cluster.client.stop()
     async with new_cluster(tiny_folder) as cluster:
         await assert_serves(cluster.client, tiny_folder)
-        news, command = saved.describe_saved_update(cluster.roster().workers)
-        assert "update was in force" in news and not list(cluster.state.glob("weights/*"))
+        notice, command = saved.describe_saved_update(cluster.roster().workers)
+        assert "update was in force" in notice and not list(cluster.state.glob("weights/*"))
         assert not [path for path in cluster.state.rglob("*") if path.stat().st_mode & 0o077]
         await cluster.client.update_weights(shlex.split(command.partition("kvrelay update-weights ")[2])[0])
         await assert_serves(cluster.client, later[0], route="remote")
@@ -78,7 +80,7 @@ async def test_serve_starts_on_the_model_and_names_the_command_that_restores_the
 
 @pytest.mark.parametrize("ending", ["stop", "crash"])
 @pytest.mark.slow_after(1)
-async def test_a_detached_service_goes_on_with_its_update(tiny_folder, later, new_cluster, ending):
+async def test_a_detached_service_resumes_its_update(tiny_folder, later, new_cluster, ending):
     for expected, update in ((tiny_folder, later[0]), (later[0], None), (later[0], tiny_folder), (tiny_folder, None)):
         async with new_cluster(tiny_folder) as cluster, detached_gateway(cluster, tiny_folder) as client:
             await assert_serves(client, expected, route="remote")
@@ -109,15 +111,16 @@ async def test_a_detached_service_never_falls_back_to_the_old_weights_in_silence
 async def test_an_error_while_loading_never_deletes_the_only_copy(tiny_folder, later, new_cluster, monkeypatch):
     async with new_cluster(tiny_folder) as cluster, detached_gateway(cluster, tiny_folder) as client:
         await client.update_weights(later[0])
-    read, failed = weight_loader.WeightLoader._read, set()
+    with_weights = Decoder.with_weights
+    failed = set()
 
-    async def fail_once(self, folder):
-        if self not in failed:
-            failed.add(self)
+    def fail_once_per_worker(model, folder):
+        if threading.current_thread() not in failed:  # Each worker loads on a thread of its own.
+            failed.add(threading.current_thread())
             raise ModelError("out of memory")
-        return await read(self, folder)
+        return with_weights(model, folder)
 
-    monkeypatch.setattr(weight_loader.WeightLoader, "_read", fail_once)
+    monkeypatch.setattr(Decoder, "with_weights", fail_once_per_worker)
     monkeypatch.setattr(weight_loader, "RELIST_S", 0.1)
     monkeypatch.setattr(versions, "RETRY_S", 0.2)
     async with new_cluster(tiny_folder) as cluster, detached_gateway(cluster, tiny_folder) as client:
@@ -126,7 +129,7 @@ async def test_an_error_while_loading_never_deletes_the_only_copy(tiny_folder, l
         assert len(failed) == 2 and saved_versions(cluster.state) == [version_of(later[0])]
 
 
-async def test_damaged_files_of_the_update_in_force_are_replaced_from_a_peer(tiny_folder, later, new_cluster):
+async def test_damaged_files_of_the_current_update_are_replaced_from_a_peer(tiny_folder, later, new_cluster):
     async with new_cluster(tiny_folder) as cluster:
         await cluster.client.update_weights(later[0])
         cluster.workers["decode-0"].close()
@@ -139,9 +142,9 @@ async def test_damaged_files_of_the_update_in_force_are_replaced_from_a_peer(tin
 
 def test_only_the_latest_updates_of_each_model_are_kept(tmp_path):
     for number, first in enumerate("abbbbb"):
-        shelf = CheckpointStore(tmp_path, bytes([number]), "decode-0", first * 64, tmp_path / "model")
-        shelf.add(version := str(number) * 64, shelf.new_folder())
-        shelf.record_release(WeightsRelease(1, version))
-        shelf.erase()
-        shelf.close()
+        store = CheckpointStore(tmp_path, bytes([number]), "decode-0", first * 64, tmp_path / "model")
+        store.add(version := str(number) * 64, store.new_folder())
+        store.record_release(WeightsRelease(1, version))
+        store.erase()
+        store.close()
     assert [version[0] for version in saved_versions(tmp_path)] == ["0", "3", "4", "5"]
