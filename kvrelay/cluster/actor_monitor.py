@@ -61,7 +61,7 @@ class ActorMonitor(Generic[Report]):
         except ray.exceptions.RayError as error:
             self.report = self.pending_call = None
             self.problem = self.problem or f"its process ended ({type(error).__name__})"
-            # Ray ends an actor whose first handle is dropped, so that one is kept while Ray restarts it.
+            # Ray ends an actor whose first handle is dropped, so keep that handle while Ray restarts it.
             if (found := self._find_or_create()) != self.actor:
                 self.actor = found
 

@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -50,7 +50,7 @@ class WorkerGroup:
         return next((monitor.problem for monitor in self.monitors if monitor.problem), None)
 
     def collect(self) -> None:
-        """Read the ranks' reports, and restart all ranks if one is lost. The others may miss a host's power cut."""
+        """Read the ranks' reports. If one is lost, restart the others, which may not notice a host that lost power."""
         started = list(filter(_has_started, self.monitors))
         for monitor in self.monitors:
             monitor.collect()
@@ -66,9 +66,8 @@ class WorkerGroup:
         """Return the ranks to start now. Followers start first, because the leader needs their addresses."""
         leader, *followers = self.monitors
         due = [leader] if all(monitor.report and monitor.report.address for monitor in followers) else followers
-        return [
-            monitor for monitor in due if self.placed and monitor.pending_call is None and not _has_started(monitor)
-        ]
+        idle = [monitor for monitor in due if monitor.pending_call is None and not _has_started(monitor)]
+        return idle if self.placed else []
 
     def start(self, monitor: RankMonitor, share: ResourceShare, secret: bytes) -> None:
         assert monitor.report
@@ -110,6 +109,5 @@ def _has_started(monitor: RankMonitor) -> bool:
 
 def _find_group(name: str) -> PlacementGroup | None:
     with contextlib.suppress(ValueError):
-        group: PlacementGroup = ray.util.get_placement_group(name)
-        return group
+        return cast(PlacementGroup, ray.util.get_placement_group(name))
     return None

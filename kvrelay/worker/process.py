@@ -100,10 +100,8 @@ def start_follower(
 
 def drain_and_exit(worker: Worker) -> None:
     """Exit the process once the worker's requests have moved elsewhere. Any thread may call this."""
-    draining = asyncio.run_coroutine_threadsafe(
-        asyncio.wait_for(worker.drain(), DRAIN_TIMEOUT_S), worker.stepping.get_loop()
-    )
-    draining.add_done_callback(lambda _: os._exit(1))
+    drain = asyncio.wait_for(worker.drain(), DRAIN_TIMEOUT_S)
+    asyncio.run_coroutine_threadsafe(drain, worker.stepping.get_loop()).add_done_callback(lambda _: os._exit(1))
 
 
 def run_on_background_loop(work: Coroutine[Any, Any, Result]) -> Result:
@@ -111,7 +109,7 @@ def run_on_background_loop(work: Coroutine[Any, Any, Result]) -> Result:
     loop = asyncio.new_event_loop()
 
     def run() -> None:
-        # This thread only copies pages. An OpenMP pool of its own would compete with the compute thread's.
+        # This thread only copies pages. A torch thread pool of its own would compete with the compute thread's.
         use_threads(1)
         loop.run_forever()
 
