@@ -67,7 +67,7 @@ class Follower:
         self._listener = Listener(self._serve, ToFollower, secret)
         self._leader: Channel[ToFollower] | None = None
         self.agent: TransferAgent | None = None
-        self._rendezvous = RendezvousStore(partial(self._loop.call_soon_threadsafe, self._send))
+        self._rendezvous = RendezvousStore(lambda entry: self._loop.call_soon_threadsafe(self._send, entry))
         self._fetches: dict[int, tuple[Link, Transfer]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
 

@@ -6,7 +6,7 @@ import shutil
 import time
 import zlib
 from collections.abc import AsyncIterator, Callable, Collection, Coroutine
-from concurrent.futures import Executor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -45,8 +45,8 @@ class WeightLoader:
         store: CheckpointStore,
         checkpoint_transfer: CheckpointTransfer,
         followers: Followers,
-        compute: Executor,
-        loading: Executor,
+        compute: ThreadPoolExecutor,
+        loading: ThreadPoolExecutor,
         spare_bytes: Callable[[], int] | None,
     ) -> None:
         """`spare_bytes` returns the memory that another version may take."""
