@@ -1,1 +1,1 @@
-"""gRPC and OpenAI-compatible HTTP, over one validator."""
+"""The gRPC and OpenAI-compatible APIs. Both validate in request.py, and then call service.py."""

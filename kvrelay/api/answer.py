@@ -1,4 +1,4 @@
-"""A request that is being answered: runs its choices, and merges their chunks into one stream."""
+"""Runs a request's choices, and merges their chunks into one output stream."""
 
 import asyncio
 import logging
@@ -26,15 +26,15 @@ log = logging.getLogger(__name__)
 
 DEADLINE_SLACK = 0.02
 DEADLINE_SLACK_S = 0.05
-"""A client gives up by its own clock, a little before the rounded deadline that it sent passes on the server's."""
+"""A client times out by its own clock, slightly before the rounded deadline that it sent passes on the server."""
 
 
 @dataclass(frozen=True)
 class PreparedRequest:
-    """A valid request, in tokens."""
+    """A request that has been validated and tokenized."""
 
     prompts: Sequence[tuple[Job, list[bytes]]]
-    """For each, a job that lacks only its id and choice, and the keys to look it up by."""
+    """Each prompt has a job, which lacks only its id and choice, and the cache keys of its blocks."""
     n: int
     text_rules: TextRules
     route: Route | None
@@ -42,14 +42,14 @@ class PreparedRequest:
     arrived_at: float
     on_progress: Callable[[int], None] | None
     patience_s: float
-    """How long it may wait when there is no worker at all."""
+    """How long the request may wait when there is no worker at all."""
     timeout_s: float | None
     request_id: str | None
     """The id that the caller gave, if any."""
 
 
 class Answer:
-    """Work starts at once and goes on whether or not anyone reads, until the answer ends or is closed."""
+    """A running request. It starts at once and runs, whether or not anyone reads, until it ends or is closed."""
 
     def __init__(
         self,
@@ -60,7 +60,7 @@ class Answer:
         reservation: Reservation,
         write_throttle: GrpcWriteThrottle,
     ) -> None:
-        # Callers may repeat an id, so jobs are named by a unique one that starts with theirs.
+        # Callers may repeat an id, so job ids add a unique suffix to it.
         self.id = f"{request.request_id}-{new_request_id()}" if request.request_id else new_request_id()
         self.request_id = request.request_id or self.id
         self.prompt_tokens = sum(len(job.prompt) for job, _ in request.prompts)
@@ -94,18 +94,19 @@ class Answer:
                 chunk = replace(chunk, logprobs=())
             append_chunk(parts[chunk.index], chunk)
         assert chunk.usage and chunk.report
-        choices = (
-            Choice(**{f.name: getattr(whole, f.name) for f in fields(Choice)}) for whole in map(join_chunks, parts)
-        )
+        choices = []
+        for whole in map(join_chunks, parts):
+            choices.append(Choice(**{field.name: getattr(whole, field.name) for field in fields(Choice)}))
+            await asyncio.sleep(0)
         return Completion(choices=tuple(choices), usage=chunk.usage, report=chunk.report)
 
     def close(self, error: KvrelayError | None = None) -> None:
-        """Stop all work. Whoever is still reading gets `error`."""
+        """Stop all work. Any reader that remains gets `error`."""
         if self._unfinished and not self.finished.cancelling() and self.finished.cancel():
             if error is None and self._is_past_deadline():
-                self._account("timeout", "its deadline passed")
+                self._record_outcome("timeout", "its deadline passed")
             else:
-                self._account("cancelled", str(error or "by the client"))
+                self._record_outcome("cancelled", str(error or "by the client"))
         error = error or KvrelayError("the request was cancelled")
         error.request_id = self.request_id
         self._output.discard(error)
@@ -121,32 +122,32 @@ class Answer:
                 for number in range(len(self._request.prompts)):
                     choices.create_task(self._first_choice(number, choices))
         except ExceptionGroup as errors:
-            if not isinstance(error := errors.exceptions[0], KvrelayError):
+            error = errors.exceptions[0]
+            if not isinstance(error, KvrelayError):
                 log.exception("Request %s failed", self.id)
                 error = KvrelayError(f"internal error: {error!r}")
-            self._account("failed", str(error))
+            self._record_outcome("failed", str(error))
             error = type(error)(f"{error} (request {self.request_id})")
             error.request_id = self.request_id
             self._output.end(error)
 
     async def _first_choice(self, number: int, choices: asyncio.TaskGroup) -> None:
         if number:
-            await (
-                self._write_throttle.enter()
-            )  # placing and sending many long prompts at once would pause other streams
+            # Routing and sending many long prompts at once would pause other streams.
+            await self._write_throttle.enter()
         runner = self._new_runner(number, 0)
         runner.on_progress = self._request.on_progress or runner.on_progress
         self._first_choices.append(runner)
         self._trace.attempts = self._first_choices[0].attempts
         for choice in range(1, self._request.n):
             choices.create_task(self._later_choice(number, choice, runner))
-        await self._follow(runner, number, 0)
+        await self._run_choice(runner, number, 0)
 
     async def _later_choice(self, number: int, choice: int, first: RequestRunner) -> None:
-        """Waiting for the first choice means that the prompt is computed, and moved, once."""
+        """Wait for the first choice's KV cache, so that the prompt is prefilled and transferred only once."""
         holder = await asyncio.shield(first.holder)
         await self._write_throttle.enter()
-        await self._follow(self._new_runner(number, choice), number, choice, holder)
+        await self._run_choice(self._new_runner(number, choice), number, choice, holder)
 
     def _new_runner(self, number: int, choice: int) -> RequestRunner:
         job, keys = self._request.prompts[number]
@@ -156,14 +157,14 @@ class Answer:
             self._gateway, job, keys, self._request.route, self._request.patience_s, self._write_throttle.enter
         )
 
-    async def _follow(
+    async def _run_choice(
         self, runner: RequestRunner, number: int, choice: int, beside: WorkerClient | None = None
     ) -> None:
         request, trace = self._request, self._trace
         text = Detokenizer(number * request.n + choice, self._tokenizer, request.text_rules)
 
         def deliver(samples: list[Sampled]) -> bool:
-            if trace.first_token_s is None:
+            if trace.ttft_s is None:
                 self._gateway.metrics.first_token.observe(trace.age_s)
                 self._history.note_first_token(trace)
             chunk, taken = text.push_all(samples)
@@ -188,9 +189,9 @@ class Answer:
         report = replace(self._first_choices[0].report(), request_id=self.request_id)
         self._output.end((usage, report))
         self._gateway.metrics.count_usage(self._request.tenant, usage)
-        self._account("finished", f"{report.route}, from {report.prefill_worker} to {report.decode_worker}")
+        self._record_outcome("finished", f"{report.route}, from {report.prefill_worker} to {report.decode_worker}")
 
-    def _account(self, outcome: Outcome, detail: str) -> None:
+    def _record_outcome(self, outcome: Outcome, detail: str) -> None:
         self._history.end(self._trace, outcome, None if outcome == "finished" else detail)
         self._gateway.metrics.requests.labels(outcome).inc()
         request_log.log(

@@ -1,4 +1,4 @@
-"""Who a caller is, by its API key."""
+"""Identifies a caller by its API key, and checks what it may do."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -27,7 +27,7 @@ class Caller:
 
     @property
     def sees_cluster(self) -> bool:
-        """Whether it may see workers, links and figures that other tenants' requests move."""
+        """Whether the caller may see workers, links, and figures that reflect other tenants' requests."""
         return self.is_operator or self.is_read_only
 
     def require_operator(self) -> None:
@@ -37,7 +37,7 @@ class Caller:
 
 class Authenticator:
     def __init__(self, settings: Settings) -> None:
-        # Looked up by digest, so that the time a look-up takes says nothing of the keys.
+        # Keys are looked up by digest, so that the time of a look-up reveals nothing about them.
         self._callers = {_digest(key): Caller(tenant) for tenant, key in map(split_key, settings.api_key)}
         self._callers |= {
             _digest(key.get_secret_value()): Caller(OPERATOR_TENANT, True) for key in settings.operator_key

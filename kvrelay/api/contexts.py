@@ -1,4 +1,4 @@
-"""What callers can do with named contexts, on either protocol."""
+"""The operations on named contexts, which gRPC and HTTP share."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ from kvrelay.results import Context, ContextUsage
 from kvrelay.settings import Settings
 
 CONTEXTS_PER_TURN = 1000
-MOST_RENDERED = 100_000
+MAX_RENDERED = 100_000
 
 
 class ContextProgress(NamedTuple):
@@ -37,7 +37,7 @@ class Contexts:
         self._tokenizer = tokenizer
         self._inputs = inputs
         self._rendered: set[str] = set()
-        """The contexts for which the store is known to have this gateway's rendering."""
+        """The ids of contexts whose tokens under this gateway's chat template are known to be in the store."""
         self._purger = ContextPurger(self.store, gateway.registry, tokenizer.fingerprint, settings.disk_cache > 0)
 
     async def check_quota(self, content: Content, field: str, tenant: str) -> None:
@@ -45,7 +45,7 @@ class Contexts:
         await self.store.call(ContextStore.check_quota, self._owner(tenant), content, self._quota, field)
 
     async def add(self, content: Content, options: ContextOptions, field: str, tenant: str, version: str) -> Context:
-        """`version` is of the weights that its state was computed with."""
+        """Store a context. `version` names the weights that computed its KV cache."""
         described = (self._owner(tenant), options.name, content, options.ttl_seconds)
         context = await self.store.call(ContextStore.add, *described, self._quota, field, self._purger.holders(version))
         self._note_rendered(context.id)
@@ -60,17 +60,17 @@ class Contexts:
         return content
 
     async def describe(self, caller: Caller, identifier: str | None = None) -> list[Context]:
-        return await self.store.call(ContextStore.describe, self._manager(caller), identifier)
+        return await self.store.call(ContextStore.describe, self._managing_owner(caller), identifier)
 
     async def usage(self, caller: Caller) -> list[ContextUsage]:
-        return await self.store.call(ContextStore.usage, self._manager(caller), self._quota)
+        return await self.store.call(ContextStore.usage, self._managing_owner(caller), self._quota)
 
     async def extend(self, identifier: str, ttl_s: int, caller: Caller) -> Context:
-        return await self.store.call(ContextStore.extend, self._manager(caller), identifier, ttl_s)
+        return await self.store.call(ContextStore.extend, self._managing_owner(caller), identifier, ttl_s)
 
     async def delete(self, identifier: str, caller: Caller) -> None:
-        """Workers that are up have forgotten its state when this returns, and others will when they are back."""
-        owner, holders = self._manager(caller), self._purger.holders()
+        """Delete a context. Live workers purge its KV cache before this returns, and others when they reconnect."""
+        owner, holders = self._managing_owner(caller), self._purger.holders()
         if identifier not in self._rendered:
             with contextlib.suppress(InvalidRequestError):  # A context of another tokenizer cannot be read.
                 content = await self.store.call(ContextStore.read, owner, identifier, holders)
@@ -86,31 +86,33 @@ class Contexts:
         await self._purger.run()
 
     async def _render_again(self, identifier: str, content: Content, tenant: str) -> Content:
-        """Have the store count and purge what questions on stored messages start with under the present template.
+        """Render stored messages with the current chat template, so that the store can charge and purge that prefix.
 
         The stored tokens may come from another template, or may lack a system message that the template holds back.
         """
         if not content.messages or identifier in self._rendered:
             return content
-        limit, size = self._tokenizer.max_positions, sum(len(message["content"]) for message in content.messages)
+        limit = self._tokenizer.max_positions
+        size = sum(len(message["content"]) for message in content.messages)
         render = partial(self._tokenizer.conversation_prefix, content.messages, limit, content.created_at)
         with contextlib.suppress(InvalidRequestError):  # The question itself is then refused.
-            if (tokens := await self._inputs.run(tenant, size, render)) not in (content.tokens, content.chat_tokens):
+            tokens = await self._inputs.run(tenant, size, render)
+            if tokens not in (content.tokens, content.chat_tokens):
                 content = content._replace(chat_tokens=tokens)
                 await self.store.call(ContextStore.add_chat_tokens, identifier, tokens)
         self._note_rendered(identifier)
         return content
 
     def _note_rendered(self, identifier: str) -> None:
-        if len(self._rendered) >= MOST_RENDERED:
+        if len(self._rendered) >= MAX_RENDERED:
             self._rendered.clear()
         self._rendered.add(identifier)
 
     def _owner(self, tenant: str) -> Owner:
         return Owner(tenant, self._tokenizer.fingerprint)
 
-    def _manager(self, caller: Caller) -> Owner:
-        """Only listing, extending and deleting reach across tenants. An operator's requests cannot read a tenant's."""
+    def _managing_owner(self, caller: Caller) -> Owner:
+        """Return the owner for listing, extending and deleting. Only there does an operator reach other tenants."""
         return Owner(caller.tenant, self._tokenizer.fingerprint, caller.is_operator)
 
 

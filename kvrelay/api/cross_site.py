@@ -12,7 +12,7 @@ from kvrelay.errors import PermissionDeniedError
 from kvrelay.settings import Settings
 
 PRIVATE_SUFFIXES = (".localhost", ".local", ".internal")
-"""Nobody can register a name under these."""
+"""Nobody can register a public DNS name under these suffixes."""
 
 
 class CrossSiteCheck:

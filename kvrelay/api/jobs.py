@@ -39,7 +39,7 @@ def read_model_defaults(folder: Path) -> dict[str, Any]:
 
 
 class JobBuilder:
-    """Tokenizing takes time, so call `build` off the event loop."""
+    """Builds a request's jobs. Tokenizing takes time, so call `build` off the event loop."""
 
     def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
@@ -48,10 +48,10 @@ class JobBuilder:
 
     def build(self, request: Request, context: Content | None, tenant: str, version: str, limit: int) -> list[Job]:
         """Return a job for each prompt, with no id yet. `limit` bounds a prompt and its answer together."""
-        options, tokenizer = request.options, self._tokenizer
+        options = request.options
         self.check_tokens(options)
         prompts = (
-            tokenizer.encode_after(context, prompt, limit) if context else tokenizer.encode(prompt, limit)
+            self._tokenizer.encode_after(context, prompt, limit) if context else self._tokenizer.encode(prompt, limit)
             for prompt in request.prompts
         )
         return [
@@ -81,7 +81,8 @@ class JobBuilder:
         left_out = {
             name: value for name, value in self._defaults.items() if name not in request.options.model_fields_set
         }
-        options, room = request.options.model_copy(update=left_out), limit - prompt_tokens
+        options = request.options.model_copy(update=left_out)
+        room = limit - prompt_tokens
         if options.max_tokens and options.max_tokens > room:
             raise ContextLengthError(
                 f"max_tokens: {options.max_tokens} after a prompt of {prompt_tokens} tokens exceeds the limit of "

@@ -1,4 +1,4 @@
-"""Serves both protocols on one event loop."""
+"""Binds the ports, and runs the gRPC and HTTP servers on one event loop."""
 
 import asyncio
 import resource
@@ -28,7 +28,7 @@ class Addresses:
 
 
 def check_listening(settings: Settings) -> None:
-    """Fail now, rather than after the model has loaded."""
+    """Check the TLS files and the ports now, so that a mistake shows before the model has loaded."""
     if settings.tls_cert:
         try:
             ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(settings.tls_cert, settings.tls_key, password="")
@@ -53,15 +53,16 @@ def reserve_ports(settings: Settings) -> ExitStack:
             with _bind(settings.host, port, flag) as probe:
                 family, address = probe.family, probe.getsockname()
             holder = reserved.enter_context(socket.socket(family))
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # the last server's connections may linger
+            # The previous server's connections may still be in TIME_WAIT.
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             holder.bind(address)
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # or another server could bind it too
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # Otherwise another server could bind it too.
         return reserved.pop_all()
 
 
 @asynccontextmanager
 async def listen(service: Service) -> AsyncIterator[Addresses]:
-    """On the way out, running requests get a moment to finish."""
+    """Serve both protocols until the block exits. Running requests then get a grace period to finish."""
     settings = service.settings
     check_listening(settings)
     scheme = "https" if settings.tls_cert else "http"
@@ -72,7 +73,8 @@ async def listen(service: Service) -> AsyncIterator[Addresses]:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, max(soft, 3 * most_connections)), hard))
     with _bind(settings.host, settings.http_port, "--http-port") as http_socket:
-        bound = _bracketed(http_socket.getsockname()[0])  # so that a name means one address to both protocols
+        # gRPC binds the address that HTTP resolved, so that a host name means the same address to both.
+        bound = _bracketed(http_socket.getsockname()[0])
         async with serve_grpc(service, f"{bound}:{settings.grpc_port}") as grpc_port:
             addresses = Addresses(f"{host}:{grpc_port}", f"{scheme}://{host}:{http_socket.getsockname()[1]}")
             config = uvicorn.Config(
@@ -105,7 +107,7 @@ async def listen(service: Service) -> AsyncIterator[Addresses]:
 class _HttpServer(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals are the command's business."""
+        """Install no signal handlers, because the command that runs the server has its own."""
         yield
 
 
@@ -123,6 +125,6 @@ def _bind(host: str, port: int, flag: str) -> socket.socket:
             listener = socket.create_server(address, family=family)
     except OSError as error:
         raise SetupError(f"cannot listen on {host}:{port} ({error.strerror}); change --host or {flag}") from error
-    # Connections inherit this. asyncio sets it only on sockets that it made, and tokens would wait for ACKs.
+    # Connections inherit TCP_NODELAY, without which tokens wait for ACKs. asyncio sets it only on its own sockets.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener

@@ -1,4 +1,4 @@
-"""An answer's chunks, between the cluster that makes them and a client that reads at its own pace."""
+"""Buffers an answer's chunks between the workers and a client that reads at its own pace."""
 
 import asyncio
 from collections import deque
@@ -19,32 +19,33 @@ MAX_ANSWER_BYTES = 128 << 20
 """The most of one answer that a gateway holds: all of an unstreamed one, or what a stream's client has yet to read."""
 MAX_HELD_ANSWER_BYTES = 512 << 20
 TOKEN_BYTES, LOGPROB_BYTES = 16, 128
-"""What a token and a logprob count for, which is about their size in a response."""
+"""The bytes that a token and a logprob are charged, which is about their size in a response."""
 JOINED_BYTES = 16 << 10
 """Chunks are joined up to this size, so that encoding one never takes the event loop long."""
 
 
 class OutputBuffer:
-    """A choice's chunks that are waiting go out as one. None ever waits for another to join it."""
+    """Queues chunks for one reader. A choice's waiting chunks are joined, but no chunk is delayed to be joined."""
 
     def __init__(self, reservation: Reservation) -> None:
-        """`holding` is kept at the size of what the gateway holds of the answer."""
+        """The buffer keeps `reservation` equal to the bytes that it holds."""
         self.reader_keeps_all = False
         """Whether chunks still count once they are read, because the reader gathers them into one response."""
         self._reservation = reservation
         self._held_bytes = 0
         self._waiting: dict[int, deque[Chunk | bytes]] = {}
-        """All but a choice's latest are packed, since millions of logprobs would make garbage collections long."""
+        """The unread chunks of each choice. All but the latest are serialized, to keep garbage collections short."""
         self._end: tuple[Usage, Report] | KvrelayError | None = None
         self._changed = asyncio.Event()
         self._was_read = False
         self._expiry: asyncio.TimerHandle | None = None
 
     def put(self, chunk: Chunk) -> None:
-        """Raise an error, which ends the answer, if the gateway may hold no more of it."""
+        """Queue a chunk. Raise an error, which ends the answer, if that would pass a memory limit."""
         if isinstance(self._end, KvrelayError):
-            return  # a choice may deliver once more before its cancellation reaches it
-        if self._held_bytes + (size := _size(chunk)) > MAX_ANSWER_BYTES:
+            return  # A choice may deliver once more before its cancellation reaches it.
+        size = _size(chunk)
+        if self._held_bytes + size > MAX_ANSWER_BYTES:
             raise InvalidRequestError(
                 f"the part of the answer that is still to be sent is larger than the limit of {MAX_ANSWER_BYTES} "
                 "bytes; stream it and read it as it comes, or ask for fewer tokens, choices or logprobs"
@@ -57,14 +58,14 @@ class OutputBuffer:
         self._changed.set()
 
     def end(self, end: tuple[Usage, Report] | KvrelayError) -> None:
-        """A good end rides on the last chunk, which must have just been put. Only the first end counts."""
+        """End the stream, unless it has ended. Usage and report go on the last chunk, which must still be queued."""
         if self._end is None:
             self._end = end
             self._changed.set()
             self._expire_if_unread()
 
     def discard(self, error: KvrelayError) -> None:
-        """Whoever still reads gets this error, unless there was one already."""
+        """Drop the unread chunks. The reader gets `error`, unless the stream has already failed."""
         self._waiting.clear()
         if not self.reader_keeps_all:
             self._count(-self._held_bytes)
@@ -74,19 +75,20 @@ class OutputBuffer:
             self._expiry.cancel()
 
     def close(self) -> None:
-        """Stop counting the answer, because its response has been sent or given up."""
+        """Release the answer's reservation, because its response has been sent or abandoned."""
         self._count(-self._held_bytes)
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:
         while True:
             if self._waiting:
-                chunk, self._was_read = self._take(), True
+                chunk = self._take()
+                self._was_read = True
                 if isinstance(self._end, tuple) and not self._waiting:
                     yield replace(chunk, usage=self._end[0], report=self._end[1])
                     return
                 yield chunk
                 if self._waiting:
-                    await asyncio.sleep(0)  # a reader with a backlog would otherwise keep the event loop
+                    await asyncio.sleep(0)  # A reader with a backlog would otherwise block the event loop.
             elif isinstance(self._end, KvrelayError):
                 raise self._end
             else:
@@ -94,7 +96,7 @@ class OutputBuffer:
                 await self._changed.wait()
 
     def _take(self) -> Chunk:
-        """Choices take turns."""
+        """Pop the next chunk, taking the choices round-robin."""
         waiting = self._waiting.pop(next(iter(self._waiting)))
         first = waiting.popleft()
         chunk = msgspec.msgpack.decode(first, type=Chunk) if isinstance(first, bytes) else first

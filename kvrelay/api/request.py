@@ -1,4 +1,4 @@
-"""The one validator: what a request may say, whichever protocol it came by."""
+"""The request schema and its validator, which every protocol shares."""
 
 from collections.abc import Callable, Mapping, Sized
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ DAY_S = 86_400
 MAX_CHOICES = 128
 MAX_LOGPROBS = 20
 MAX_ITEMS = 8192
-"""In any list or object but a prompt's tokens."""
+"""The most items in any list or object, other than a prompt's tokens."""
 MAX_PARTS = 32_768
 """The most content parts in all of a request's messages."""
 MAX_NAME = 256
@@ -26,18 +26,18 @@ MAX_NAME = 256
 NO_FORK = Fork()
 
 
-class Checked(BaseModel):
+class StrictModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True)
 
 
-class Message(Checked):
+class Message(StrictModel):
     role: Literal["system", "user", "assistant"]
     content: str
     name: str | None = Field(None, max_length=MAX_NAME)
 
 
-class Options(Checked):
-    """A sampling option that a request leaves out takes the model's default, if it has one, before the one here."""
+class Options(StrictModel):
+    """A request's options. An omitted sampling option takes the model's default if it has one, or else this one."""
 
     max_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(1.0, ge=0, le=100)
@@ -60,7 +60,7 @@ class Options(Checked):
     context: str | None = Field(None, min_length=1, max_length=128)
 
 
-class Lifetime(Checked):
+class Lifetime(StrictModel):
     ttl_seconds: int = Field(ge=1, le=3650 * DAY_S)
 
 
@@ -69,7 +69,7 @@ class ContextOptions(Lifetime):
     name: str = Field("", max_length=200)
 
 
-class Question(Checked):
+class Question(StrictModel):
     document: str
     question: str
     segment_tokens: int = Field(1024, ge=16, lt=2**31)
@@ -89,7 +89,7 @@ MESSAGES: TypeAdapter[list[Message]] = TypeAdapter(Annotated[list[Message], Fiel
 @dataclass(frozen=True)
 class Prompt:
     field: str
-    """What the caller's protocol calls it."""
+    """The name of the prompt's field in the caller's protocol, for error messages."""
     content: str | list[int] | list[Message]
 
     @property
@@ -99,21 +99,21 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Request:
-    """Prompt `p`'s answers are choices `p * n` to `p * n + n - 1`."""
+    """A validated request. The answers to prompt `p` are choices `p * n` to `p * n + n - 1`."""
 
     prompts: list[Prompt]
     options: Options
     default_max_tokens: int | None = None
     background: bool = False
     on_progress: Callable[[int], None] | None = None
-    """Told how many of the prompt's tokens are done."""
+    """This is called with the number of prompt tokens prefilled so far."""
     fork: Fork = NO_FORK
     templated: bool = False
     """Whether the prompts are token ids that already hold the chat template."""
 
 
 def check_count(field: str, items: object, limit: int) -> None:
-    """Call this before looking at each item. A body can hold millions, and they would hold up every stream."""
+    """Refuse a collection that is too long. Call this before iterating: millions of items would stall every stream."""
     if isinstance(items, Sized) and not isinstance(items, str) and len(items) > limit:
         raise invalid(field, f"has {len(items)} items, and the limit is {limit}")
 
@@ -124,7 +124,7 @@ def check_choices(prompts: int, n: int) -> None:
 
 
 def only_prompt(given: Mapping[str, str | list[int] | list[Message] | None]) -> Prompt:
-    """Of the fields that a protocol has for one, exactly one must be set."""
+    """Return the one prompt among a protocol's prompt fields. Exactly one of them must be set."""
     first, *others = given
     prompts = [Prompt(field, content) for field, content in given.items() if content is not None and content != []]
     if not prompts:

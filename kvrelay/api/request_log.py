@@ -1,4 +1,4 @@
-"""Requests' ids, and the log line and the count that a refused request leaves."""
+"""Makes and checks request ids, and logs and counts refused requests."""
 
 import logging
 import re

@@ -1,4 +1,4 @@
-"""A gateway from start to stop: follows the roster, and serves both protocols."""
+"""Runs a gateway from start to stop: it tracks the roster of workers, and serves gRPC and HTTP."""
 
 import asyncio
 import contextlib
@@ -41,7 +41,7 @@ async def serve_until_stopped(service: Service, on_listening: Callable[[Addresse
     following = asyncio.create_task(follow_roster(service.gateway, service.directory))
     try:
         async with listen(service) as addresses:
-            gc.freeze()  # full collections would otherwise walk everything imported, and stall the streams
+            gc.freeze()  # Full collections would otherwise scan everything imported, and stall the streams.
             sys.setswitchinterval(GIL_SWITCH_S)
             on_listening(addresses)
             await service.stopped.wait()
@@ -53,13 +53,13 @@ async def serve_until_stopped(service: Service, on_listening: Callable[[Addresse
 
 async def follow_roster(gateway: Gateway, directory: Directory) -> None:
     while True:
-        with contextlib.suppress(UnavailableError):  # the workers that it already has serve on
+        with contextlib.suppress(UnavailableError):  # Without the controller, the known workers keep serving.
             gateway.registry.set_roster(await asyncio.to_thread(directory.roster))
         await asyncio.sleep(ROSTER_EVERY_S)
 
 
 def host_gateway(settings: Settings, secret: bytes, directory: Directory, on_listening: Callable[[str], None]) -> None:
-    """A detached service's gateway. It listens before any worker is up, so that it can say what is missing."""
+    """Run a detached service's gateway. It listens before any worker is up, so that it can say what is missing."""
     configure_logging(settings)
     tokenizer = read_tokenizer(settings)
 

@@ -1,4 +1,4 @@
-"""What both protocols serve: checks a request against the model and the cluster, then starts its answer."""
+"""The service behind gRPC and HTTP: it admits a request, tokenizes it, and starts its `Answer`."""
 
 import asyncio
 import math
@@ -52,7 +52,7 @@ MESSAGE_BYTES = 64
 
 
 class Admission(NamedTuple):
-    """A call that has its room, and one version of the weights for all that it does."""
+    """A call that is within `--max-requests`, with the one version of the weights that all of its jobs use."""
 
     caller: Caller
     version: str
@@ -74,8 +74,8 @@ class Service:
         self._tokenizer = tokenizer
         self._jobs = JobBuilder(settings, tokenizer)
         self._answers: set[Answer] = set()
-        self._choices = FairLimit(settings.max_requests, "answers under way (--max-requests)", self._retry_after_s)
-        self._answer_bytes = FairLimit(MAX_HELD_ANSWER_BYTES, "bytes of answers that a gateway holds at once")
+        self.choice_limit = FairLimit(settings.max_requests, "answers under way (--max-requests)", self._retry_after_s)
+        self.answer_bytes = FairLimit(MAX_HELD_ANSWER_BYTES, "bytes of answers that a gateway holds at once")
         self._write_throttle = GrpcWriteThrottle()
         self._closed = False
         self._testing_links = asyncio.Lock()
@@ -91,33 +91,35 @@ class Service:
 
     @property
     def max_model_len(self) -> int:
-        """No longer than every worker in service can hold. While there is none, those that may come back count."""
+        """The most tokens that fit every worker in service. If none is in service, all known workers count."""
         workers = list(self.gateway.workers.values())
         in_service = [worker for worker in workers if worker.alive and not worker.reported.draining]
         pools = (BLOCK_TOKENS * worker.info.blocks for worker in in_service or workers)
         return min([self.settings.max_model_len or self._tokenizer.max_positions, *pools])
 
-    def check_room(self, caller: Caller) -> None:
-        """Refuse a caller that has no room. The check is free, so it can come before the body is read."""
+    def check_capacity(self, caller: Caller) -> None:
+        """Refuse a caller that is at its limit. The check reserves nothing, so it can come before the body is read."""
         self._check_open()
-        self._choices.check(caller.tenant, 1)
+        self.choice_limit.check(caller.tenant, 1)
 
     async def answer(self, request: Request, caller: Caller, timeout_s: float | None = None) -> Answer:
-        """The caller must close the answer. Nothing invalid gets past here to a worker."""
-        arrived_at, choices = time.monotonic(), len(request.prompts) * request.options.n
+        """Validate and start a request. The caller must close the answer. Nothing invalid reaches a worker."""
+        arrived_at = time.monotonic()
+        choices = len(request.prompts) * request.options.n
         check_choices(len(request.prompts), request.options.n)
         if request.background:
-            await self._choices.wait_for_half(caller.tenant, choices)
+            await self.choice_limit.wait_for_half(caller.tenant, choices)
         with ExitStack() as stack:
             admission = stack.enter_context(self._admit(request.options, choices, caller, timeout_s))
-            answer, held = await self._begin(request, admission, arrived_at), stack.pop_all()
+            answer = await self._start(request, admission, arrived_at)
+            held = stack.pop_all()
         answer.finished.add_done_callback(lambda _: held.close())
         return answer
 
     async def ask(
         self, question: Question, options: Options, caller: Caller, timeout_s: float | None = None
     ) -> AsyncGenerator[MarginNote | Chunk, None]:
-        """It is admitted once, so it is never refused halfway."""
+        """Yield margin notes, then the answer. The whole call is admitted once, so it is never refused halfway."""
         tokenizer = self._tokenizer
         if options.context:
             raise invalid("context", "cannot come before a document")
@@ -126,12 +128,12 @@ class Service:
             sizes = (self.max_model_len, options.max_tokens or 1)
             size = len(question.document) + len(question.question)
             prompts = await self.inputs.run(caller.tenant, size, partial(Prompts, tokenizer, question, *sizes))
-            if options.route == "auto" and any(m.role == "prefill" for m in self.gateway.registry.available):
-                # Left to itself, an idle cluster would read where the notes are to be decoded.
+            if options.route == "auto" and any(worker.role == "prefill" for worker in self.gateway.registry.available):
+                # An idle cluster would otherwise prefill the document on the worker that decodes the notes.
                 options = options.model_copy(update={"route": "remote"})
-            unspoken = tokenizer.end_tokens.union(tokenizer.control_tokens)
+            special = tokenizer.end_tokens.union(tokenizer.control_tokens)
             runner = MarginsRunner(
-                prompts, options, question.note_tokens, unspoken, partial(self._begin, admission=admission)
+                prompts, options, question.note_tokens, special, partial(self._start, admission=admission)
             )
             async with aclosing(runner.run()) as events:
                 async for event in events:
@@ -140,9 +142,9 @@ class Service:
     async def create_context(
         self, prompt: Prompt, options: ContextOptions, caller: Caller
     ) -> AsyncGenerator[ContextProgress | Context, None]:
-        """Progress, and last the context, once its state is cached and its tokens are on the disk."""
+        """Yield progress, then the context, once its KV cache is computed and its tokens are on disk."""
         self._check_open()
-        with closing(self._choices.hold(caller.tenant, 1)):
+        with closing(self.choice_limit.hold(caller.tenant, 1)):
             encode = partial(self._tokenizer.encode_context, prompt, self.max_model_len)
             content = await self.inputs.run(caller.tenant, _size(prompt), encode)
             await self.contexts.check_quota(content, prompt.field, caller.tenant)
@@ -161,7 +163,7 @@ class Service:
         return replace(self._summary(), workers=workers, links=links)
 
     async def status_for(self, caller: Caller) -> ClusterStatus:
-        """A tenant sees the model, whether it is ready, and its own requests."""
+        """Return the status that the caller may see. A tenant sees only the model, readiness and its own requests."""
         if caller.sees_cluster:
             return await self.status()
         summary = self._summary()
@@ -199,13 +201,13 @@ class Service:
             async for result in results:
                 yield result
 
-    async def update_weights(self, pieces: AsyncIterator[CheckpointChunk]) -> WeightsUpdate:
+    async def update_weights(self, chunks: AsyncIterator[CheckpointChunk]) -> WeightsUpdate:
         self._check_open()
-        async with self._updating, aclosing(self._update_check.checked(pieces)) as checked:
+        async with self._updating, aclosing(self._update_check.checked(chunks)) as checked:
             return await update_weights(self.gateway, checked, self.contexts.store if self.settings.detach else None)
 
     async def stop(self) -> None:
-        """End the workers, and then this gateway."""
+        """Stop the workers, and then this gateway."""
         await self.close()
         await self.gateway.versions.erase()
         self.gateway.close()
@@ -227,7 +229,7 @@ class Service:
     def _admit(self, options: Options, choices: int, caller: Caller, timeout_s: float | None) -> Iterator[Admission]:
         self._check_open()
         self._check_route(options)
-        with closing(self._choices.hold(caller.tenant, choices)), self.gateway.versions.pinned() as version:
+        with closing(self.choice_limit.hold(caller.tenant, choices)), self.gateway.versions.pinned() as version:
             self.contexts.count_use(options.context, 1)
             try:
                 yield Admission(caller, version, None if timeout_s is None else time.monotonic() + timeout_s)
@@ -238,35 +240,37 @@ class Service:
         wait_s = min((worker.load_tracker.prompts.seconds for worker in self.gateway.registry.available), default=5)
         return min(max(1, math.ceil(wait_s / 2)), LONGEST_RETRY_S)
 
-    async def _begin(self, request: Request, admission: Admission, arrived_at: float | None = None) -> Answer:
-        arrived_at, name = arrived_at or time.monotonic(), request.options.context
+    async def _start(self, request: Request, admission: Admission, arrived_at: float | None = None) -> Answer:
+        arrived_at = arrived_at or time.monotonic()
+        name = request.options.context
         tenant = admission.caller.tenant
         context = await self.contexts.read(name, tenant, admission.version) if name else None
         context_size = len(context.tokens) * BYTES_PER_TOKEN if context else 0
         size = sum(context_size + _size(prompt) for prompt in request.prompts) + sum(map(len, request.options.stop))
         prepared = await self.inputs.run(tenant, size, partial(self._prepare, request, context, admission, arrived_at))
         self._check_open()
-        reservation = self._answer_bytes.hold(tenant, exempt=SMALL_BYTES)
+        reservation = self.answer_bytes.hold(tenant, exempt=SMALL_BYTES)
         answer = Answer(prepared, self.gateway, self._tokenizer, self.history, reservation, self._write_throttle)
         self._answers.add(answer)
         answer.finished.add_done_callback(lambda _: self._answers.discard(answer))
         return answer
 
     def _check_open(self) -> None:
-        # Until a worker has been seen, there is no knowing how long a request may be.
+        # The limit on a request's length is unknown until a worker has registered.
         if self._closed or not self.gateway.workers:
             why = "the server is shutting down" if self._closed else "no worker has started; `kvrelay status` says more"
             raise UnavailableError(f"no request can be served: {why}")
 
     def _check_route(self, options: Options) -> None:
-        route, workers = options.route, self.gateway.workers.values()
-        if route in ("remote", "stay") and not (self.settings.prefill or any(m.role == "prefill" for m in workers)):
-            raise invalid("route", f"{route} needs a prefill worker, and this server runs with --prefill 0")
+        has_prefill = self.settings.prefill or any(worker.role == "prefill" for worker in self.gateway.workers.values())
+        if options.route in ("remote", "stay") and not has_prefill:
+            raise invalid("route", f"{options.route} needs a prefill worker, and this server runs with --prefill 0")
 
     def _prepare(
         self, request: Request, context: Content | None, admission: Admission, arrived_at: float
     ) -> PreparedRequest:
-        options, (caller, version, deadline_at) = request.options, admission
+        options = request.options
+        caller, version, deadline_at = admission
         timeout_s = None if deadline_at is None else deadline_at - arrived_at
         jobs = self._jobs.build(request, context, caller.tenant, version, self.max_model_len)
         return PreparedRequest(
@@ -277,7 +281,7 @@ class Service:
             tenant=caller.tenant,
             arrived_at=arrived_at,
             on_progress=request.on_progress,
-            # Past a deadline of its own, so that the caller hears of that and not of this.
+            # The wait outlasts the caller's own deadline, so the caller gets a timeout and not "unavailable".
             patience_s=NO_WORKER_S if timeout_s is None else timeout_s + 1,
             timeout_s=timeout_s,
             request_id=caller.request_id,
@@ -285,7 +289,7 @@ class Service:
 
 
 def _size(prompt: Prompt) -> int:
-    """Return about how many bytes of text the prompt is worth, which predicts the work of preparing it."""
+    """Estimate the prompt's size in bytes of text, which predicts the work of tokenizing it."""
     content = prompt.content
     if isinstance(content, str):
         return len(content)

@@ -32,23 +32,25 @@ class UpdateCheck:
         self._accepted: dict[str, bytes] = {}
         """The hashes of the last tokenizer that passed. A trainer sends the same one with every checkpoint."""
 
-    async def checked(self, pieces: AsyncIterator[CheckpointChunk]) -> AsyncGenerator[CheckpointChunk, None]:
-        """Take the model files out of an upload, and check them before the next piece of the weights goes on."""
-        size, is_unchecked = 0, False
+    async def checked(self, chunks: AsyncIterator[CheckpointChunk]) -> AsyncGenerator[CheckpointChunk, None]:
+        """Remove the tokenizer and config files from an upload, and check them before passing on any more weights."""
+        size = 0
+        is_unchecked = False
         try:
             with tempfile.TemporaryDirectory(prefix="kvrelay-update-") as name:
                 folder = Path(name)
-                async for piece in pieces:
-                    if piece.model_file:
-                        size += len(piece.model_file_data)
-                        await asyncio.to_thread(_append, folder, piece, size)
-                    if piece.config is not None:
-                        await asyncio.to_thread((folder / "config.json").write_text, piece.config, "utf-8")
-                    is_unchecked |= bool(piece.model_file) or piece.config is not None
-                    if is_unchecked and (piece.data or piece.last):
+                async for chunk in chunks:
+                    if chunk.model_file:
+                        size += len(chunk.model_file_data)
+                        await asyncio.to_thread(_append, folder, chunk, size)
+                    if chunk.config is not None:
+                        await asyncio.to_thread((folder / "config.json").write_text, chunk.config, "utf-8")
+                    if chunk.model_file or chunk.config is not None:
+                        is_unchecked = True
+                    if is_unchecked and (chunk.data or chunk.last):
                         await asyncio.to_thread(self._check, folder)
                         is_unchecked = False
-                    yield CheckpointChunk(piece.file, piece.data, piece.crc32, piece.config, piece.last)
+                    yield CheckpointChunk(chunk.file, chunk.data, chunk.crc32, chunk.config, chunk.last)
         except ModelError as error:
             raise invalid("weights", str(error).replace(f"{folder}/", "").replace(name, "the checkpoint")) from error
         except OSError as error:
@@ -63,13 +65,13 @@ class UpdateCheck:
         _check_end_tokens(served, folder, self._tokenizer.end_tokens)
 
 
-def _append(folder: Path, piece: CheckpointChunk, size: int) -> None:
-    if piece.model_file not in MODEL_FILES:
-        raise invalid("model_file", f"{piece.model_file[:80]!r} is not one of: {', '.join(MODEL_FILES)}")
+def _append(folder: Path, chunk: CheckpointChunk, size: int) -> None:
+    if chunk.model_file not in MODEL_FILES:
+        raise invalid("model_file", f"{chunk.model_file[:80]!r} is not one of: {', '.join(MODEL_FILES)}")
     if size > MAX_MODEL_FILE_BYTES:
         raise ModelError(f"its tokenizer and config files exceed the limit of {MAX_MODEL_FILE_BYTES >> 20} MiB")
-    with (folder / piece.model_file).open("ab") as file:
-        file.write(piece.model_file_data)
+    with (folder / chunk.model_file).open("ab") as file:
+        file.write(chunk.model_file_data)
 
 
 def _tokenizer_hashes(folder: Path) -> dict[str, bytes]:
@@ -78,7 +80,7 @@ def _tokenizer_hashes(folder: Path) -> dict[str, bytes]:
 
 
 def _check_end_tokens(served: Path, folder: Path, end_tokens: frozenset[int]) -> None:
-    """No file may add an end token. generation_config.json has the last word, so it may not lose one either."""
+    """Refuse a config file that adds an end token, or a generation_config.json (which overrides) that drops one."""
     for name in CONFIG_FILES:
         new, old = _end_tokens_in(folder / name), _end_tokens_in(served / name)
         loses_one = name == "generation_config.json" and new and not new >= read_end_tokens(served)
@@ -96,7 +98,7 @@ def _end_tokens_in(file: Path) -> frozenset[int]:
 
 
 def _check_tokenizer(served: Path, folder: Path, end_tokens: frozenset[int]) -> None:
-    """Compare the two as they load, since transformers saves one tokenizer in many forms. Neither's code is run."""
+    """Compare the tokenizers as loaded, since transformers saves one in many forms. No remote code is run."""
     try:
         old = load_tokenizer(served, trust_code=False)
     except ModelError:

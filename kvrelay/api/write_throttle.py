@@ -1,17 +1,17 @@
-"""Lets streams deliver their tokens one after another, so that on a busy gateway those which wait are joined."""
+"""Paces the streams' writes. On a busy gateway, the tokens that arrive while a stream waits go out as one chunk."""
 
 import asyncio
 
 
 class GrpcWriteThrottle:
-    """One passes for every two turns of the event loop, which takes microseconds, and none waits for a client.
+    """Lets one stream write for every two iterations of the event loop. It never waits for a client.
 
-    gRPC signals each finished write with a byte on a socket, and reads one such byte a turn. Writing any faster
+    gRPC signals each finished write with a byte on a socket, and reads one such byte per iteration. Writing any faster
     fills that socket. New calls then starve, and gRPC cancels those that have waited 30 s.
     """
 
     def __init__(self, outer: "GrpcWriteThrottle | None" = None) -> None:
-        """The streams of one request share an inner turnstile, and together hold one place in the `outer` queue."""
+        """A request's choices share an inner throttle, so together they hold one place in the `outer` one's queue."""
         self._lock = asyncio.Lock()
         self._outer = outer
 

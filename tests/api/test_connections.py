@@ -109,7 +109,7 @@ async def test_at_the_limit_an_idle_connection_makes_room_and_a_busy_one_does_no
         await idle.readuntil(b'"ok"}')
         for count in (1, 2):
             await stack.enter_async_context(connected(cluster.url, post(b'{"prompt": "hi"}')))
-            await eventually(lambda count=count: len(cluster.service._answers) == count, "the request began")
+            await eventually(lambda count=count: cluster.service.choice_limit.total == count, "the request began")
         assert await until_closed(idle) == b""
         refused, _ = await stack.enter_async_context(connected(cluster.url))
         assert b"limit of 2 HTTP connections" in await until_closed(refused)
@@ -185,7 +185,7 @@ async def test_an_unstreamed_answer_that_is_never_read_is_dropped(tiny_folder, m
     monkeypatch.setattr(listeners, "_bind", with_small_buffer)
     body = json.dumps({"prompt": "hi", "n": 16, "max_tokens": 80, "logprobs": 20, "ignore_eos": True}).encode()
     async with local_cluster(tiny_folder, prefill=0) as cluster, connected(cluster.url, post(body)) as (reader, _):
-        held = cluster.service._answer_bytes
+        held = cluster.service.answer_bytes
         await eventually(lambda: held.total, "the answer was held")
         await eventually(lambda: not held.total, "the answer was dropped")
         received = await until_closed(reader)
@@ -202,9 +202,9 @@ async def test_a_batch_whose_client_stops_reading_lets_go_of_its_answers_and_its
         grpc.aio.insecure_channel(cluster.address, small_window) as channel,
     ):
         call = InferenceServiceStub(channel).GenerateBatch(items)
-        given_up = cluster.service.gateway.metrics.requests.labels("failed")._value
-        await eventually(given_up.get, "the batch was given up")
-        held = cluster.service._answer_bytes
+        failed = cluster.service.gateway.metrics.requests.labels("failed")
+        await eventually(lambda: failed.collect()[0].samples[0].value, "the batch was given up")
+        held = cluster.service.answer_bytes
         assert held.total <= 40 * 21 * output_buffer.LOGPROB_BYTES
         assert len([result async for result in cluster.client.generate_batch(["hi"], max_tokens=1)]) == 1
         with pytest.raises(grpc.RpcError, match="read nothing"):

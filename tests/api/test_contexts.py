@@ -35,7 +35,7 @@ async def cluster(tiny_folder):
 
 
 async def held(client):
-    """The most tokens that a pool, and a lower tier, holds."""
+    """Return the most tokens that any pool holds, and the most that any lower tier holds."""
     workers = (await client.status()).workers
     return max(16 * w.blocks_cached for w in workers), max((t.tokens for w in workers for t in w.tiers), default=0)
 
@@ -140,7 +140,7 @@ async def test_it_outlives_the_server_and_every_cached_tensor(tiny_folder, tmp_p
     assert answer == reference(tiny_folder, [*BOOK, 7], max_tokens=8)
 
 
-async def test_deleting_removes_its_tokens_and_the_state_that_no_other_context_shares(tiny_folder):
+async def test_deleting_removes_its_tokens_and_the_kv_cache_that_no_other_context_shares(tiny_folder):
     async with local_cluster(tiny_folder, prefill=0, **TIERS) as cluster:
         client, database = cluster.client, cluster.state / "contexts.sqlite"
         first, second = [await client.create_context(BOOK[:320] + tiny.prompt(160, n)) for n in range(2)]
@@ -154,7 +154,7 @@ async def test_deleting_removes_its_tokens_and_the_state_that_no_other_context_s
         assert await held(client) == (0, 0) and not list(cluster.state.glob("cache/*/??/*"))
 
 
-async def test_a_worker_that_was_away_forgets_it_when_it_is_back(tiny_folder):
+async def test_a_worker_that_was_away_purges_it_when_it_is_back(tiny_folder):
     async with local_cluster(tiny_folder, prefill=0, **TIERS) as cluster:
         context = await cluster.client.create_context(BOOK)
         await empty_pools(cluster)

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvrelay import AsyncClient
+from kvrelay.api.answer import Answer, PreparedRequest
 from kvrelay.api.auth import Caller
 from kvrelay.api.dashboard import shared_status
 from kvrelay.api.dashboard.history import ENDED_KEPT, RUNNING_SHOWN, History
@@ -16,6 +17,7 @@ from kvrelay.api.dashboard.latency import PERIOD_S, PERIODS, Latency
 from kvrelay.api.dashboard.trace import Trace
 from kvrelay.api.request import Options, Prompt, Request
 from kvrelay.engine import spans
+from kvrelay.gateway.request_runner import RequestRunner
 from kvrelay.results import ClusterStatus
 from tests.support.clusters import GREEDY, eventually, local_cluster
 from tests.support.http import exchange, fetch
@@ -51,13 +53,22 @@ async def test_a_tenant_sees_its_own_requests_and_latency_and_an_operator_sees_a
             assert "diary" not in text and headers["cache-control"] == "no-store"
 
 
+REQUEST_TYPES = {Answer, PreparedRequest, RequestRunner}
+
+
+def request_objects():
+    return [found for found in gc.get_objects() if type(found) in REQUEST_TYPES]
+
+
 async def test_nothing_that_holds_a_requests_text_or_tokens_outlives_it(tiny_folder):
+    earlier = request_objects()
     async with local_cluster(tiny_folder) as cluster:
         request = Request([Prompt("prompt", "my diary")], Options(max_tokens=3, route="remote"))
         answer = await cluster.service.answer(request, Caller("anonymous"))
         await answer.whole()
         answer.close()
-        holders = [weakref.ref(answer), weakref.ref(answer._order), weakref.ref(answer._first_choices[0])]
+        holders = [weakref.ref(found) for found in request_objects() if not any(found is old for old in earlier)]
+        assert {type(holder()) for holder in holders} == REQUEST_TYPES
         del answer
         await eventually(lambda: gc.collect() >= 0 and not any(holder() for holder in holders), "they were freed")
         assert len((await fetch(f"{cluster.url}/dashboard/snapshot"))[1]["requests"]) == 1
@@ -98,7 +109,8 @@ def test_percentiles_are_close_and_forget_what_is_old():
     assert latency.view(now=PERIOD_S * PERIODS).overall is None
     for period in range(10 * PERIODS):
         latency.observe(0.0, now=period * PERIOD_S)
-    assert len(latency._periods) == PERIODS
+    assert latency.view(now=9 * PERIODS * PERIOD_S - 1).overall is None  # Older periods have been dropped.
+    assert latency.view(now=10 * PERIODS * PERIOD_S - 1).overall.count == PERIODS
 
 
 def test_a_long_restore_keeps_a_few_spans_with_all_of_its_tokens_and_its_longest_pause(monkeypatch):
@@ -113,10 +125,9 @@ def test_a_long_restore_keeps_a_few_spans_with_all_of_its_tokens_and_its_longest
     assert not any(span.ended_ago_s < 3000 < span.began_ago_s for span in taken)
 
 
-async def test_dashboards_share_an_inspection_and_do_not_wait_for_a_slow_one(monkeypatch):
+async def test_dashboards_share_an_inspection_and_do_not_wait_for_a_slow_one():
     clock, answers = SimpleNamespace(monotonic=lambda: 0.0), asyncio.Queue()
-    monkeypatch.setattr(shared_status, "time", clock)
-    status, inspections = shared_status.SharedStatus(lambda: inspect()), []
+    status, inspections = shared_status.SharedStatus(lambda: inspect(), lambda: clock.monotonic()), []
 
     async def inspect():
         inspections.append(clock.monotonic())

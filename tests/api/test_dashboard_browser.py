@@ -69,26 +69,26 @@ def worker(page, name):
     return page.locator(f'#workers [data-key="{name}"] td')
 
 
-async def test_a_prompt_is_seen_on_its_way_with_the_workers_and_the_link_that_it_uses(browser, multi_head_folder):
+async def test_a_prompt_is_drawn_as_it_runs_with_the_workers_and_the_link_that_it_uses(browser, multi_head_folder):
     async with local_cluster(multi_head_folder) as cluster, visit(browser, cluster.url) as page:
         await expect(page.locator("#health")).to_have_text("ready")
         [link] = (await cluster.client.status()).links
         await expect(page.locator("#links")).to_contain_text(re.compile(f"→ decode-0{link.transport}.*bit/s"))
         prefill, decode = Brake(cluster.workers["prefill-0"]), Brake(cluster.workers["decode-0"])
         await send(page, "a long prompt " * 20, route="remote", restore="hidden")
-        await expect(page.locator("#journey .bar.prefill.awaited")).to_be_visible()
+        await expect(page.locator("#details .bar.prefill.awaited")).to_be_visible()
         await expect(worker(page, "prefill-0")).to_contain_text(["prefill-0", "prefill", "ready", "1", "0", "7% of"])
         prefill.release()
-        await expect(page.locator("#journey .bar.projection.awaited")).to_be_visible()
+        await expect(page.locator("#details .bar.projection.awaited")).to_be_visible()
         decode.release()
         await expect(rows(page)).to_contain_text(["finished"])
-        journey = page.locator("#journey")
-        await expect(journey.locator(".lane")).to_contain_text(["queue", "prefill", "transfer", "projection", "decode"])
-        await expect(journey.locator(".awaited")).to_have_count(0)
-        await expect(journey).to_contain_text("as asked, first token from prefill-0")
-        await expect(journey.locator("tbody tr")).to_have_text([re.compile(r"[a-z]+([\d.]+ m?s){2}")] * 3)
-        await expect(journey.get_by_text("queue", exact=True)).to_have_count(1)
-        await expect(page.locator('#latency [data-key="first_token"]')).to_contain_text("median")
+        details = page.locator("#details")
+        await expect(details.locator(".lane")).to_contain_text(["queue", "prefill", "transfer", "projection", "decode"])
+        await expect(details.locator(".awaited")).to_have_count(0)
+        await expect(details).to_contain_text("as asked, first token from prefill-0")
+        await expect(details.locator("tbody tr")).to_have_text([re.compile(r"[a-z]+([\d.]+ m?s){2}")] * 3)
+        await expect(details.get_by_text("queue", exact=True)).to_have_count(1)
+        await expect(page.locator('#latency [data-key="ttft"]')).to_contain_text("median")
 
 
 async def test_markup_in_a_prompt_an_answer_an_error_and_the_models_name_stays_text(browser, hostile_folder):
@@ -116,7 +116,7 @@ async def test_the_box_shows_a_refusal_can_be_stopped_and_needs_no_chat_template
         await expect(page.locator("#prompt-problem")).to_contain_text("remote needs a prefill worker")
         brake = Brake(cluster.workers["decode-0"], steps=1)
         await send(page, "hello", max_tokens=500)
-        await expect(page.locator("#journey .bar.decode")).to_be_visible()
+        await expect(page.locator("#details .bar.decode")).to_be_visible()
         await page.get_by_role("button", name="Stop").click()
         await expect(rows(page)).to_contain_text(["cancelled"])
         await expect(page.locator("#prompt-problem")).to_be_empty()
@@ -268,7 +268,7 @@ async def test_a_pause_outlasts_the_pages_own_answer_and_hides_no_problem(browse
     async with local_cluster(tiny_folder, prefill=0) as cluster, visit(browser, cluster.url) as page:
         brake = Brake(cluster.workers["decode-0"], steps=1)
         await send(page, "hello", max_tokens=3)
-        await expect(page.locator("#journey .bar.decode")).to_be_visible()
+        await expect(page.locator("#details .bar.decode")).to_be_visible()
         await page.get_by_role("button", name="Pause").click()
         brake.release()
         await expect(page.locator("#answer-end")).to_have_text("The answer was cut off at its limit of 3 tokens.")

@@ -1,4 +1,4 @@
-"""The dashboard's timelines, for each way that a request can go."""
+"""The dashboard's timelines, for each route, restore method and failure."""
 
 import asyncio
 from collections import Counter
@@ -40,7 +40,7 @@ async def newest(cluster, condition=lambda request: True):
 
 
 def lanes(request, measured=True):
-    """Each lane that was used on each worker, with its tokens."""
+    """Return each lane that was used on each worker, with its tokens."""
     tokens = Counter()
     for bar in request["bars"]:
         if bar["measured"] == measured and bar["lane"] != "queue":
@@ -63,10 +63,10 @@ async def test_a_hand_off_has_a_lane_for_each_part_and_agrees_with_its_report(cl
     assert not lanes(request, measured=False)
     assert all(bar["source"] == f"prefill-0 over {report.transport}" for bar in bars(request, "transfer"))
 
-    [leg], [queue], [prefill] = request["legs"], bars(request, "queue"), bars(request, "prefill")
+    [attempt], [queue], [prefill] = request["attempts"], bars(request, "queue"), bars(request, "prefill")
     assert (request["id"], request["state"], request["output_tokens"]) == (report.request_id, "finished", 5)
-    assert (leg["reason"], leg["predicted_ms"]) == (report.reason, asdict(report.predicted_ms))
-    assert leg["actual_ms"].items() < asdict(report.ms).items() and len(leg["actual_ms"]) == 3
+    assert (attempt["reason"], attempt["predicted_ms"]) == (report.reason, asdict(report.predicted_ms))
+    assert attempt["actual_ms"].items() < asdict(report.ms).items() and len(attempt["actual_ms"]) == 3
     assert (queue["start_ms"], queue["end_ms"]) == (0, prefill["start_ms"])
     assert prefill["end_ms"] - prefill["start_ms"] == pytest.approx(report.ms.prefill, abs=0.02)
 
@@ -80,11 +80,11 @@ async def test_a_hand_off_has_a_lane_for_each_part_and_agrees_with_its_report(cl
         ({"route": "remote", "max_tokens": 1}, [("prefill", "prefill-0")]),
     ],
 )
-async def test_a_request_that_moves_no_state_has_no_lane_for_it(cluster, options, expected):
+async def test_a_request_that_moves_no_kv_cache_has_no_lane_for_it(cluster, options, expected):
     await cluster.client.generate(PROMPT, **GREEDY | options)
     request = await newest(cluster)
     assert list(lanes(request)) == expected and not lanes(request, measured=False)
-    assert request["legs"][0]["report"] and request["choices"] == options.get("n", 1)
+    assert request["attempts"][0]["report"] and request["choices"] == options.get("n", 1)
 
 
 async def test_a_copied_prefix_is_a_transfer_and_a_projection_before_the_prefill(cluster, monkeypatch):
@@ -92,7 +92,7 @@ async def test_a_copied_prefix_is_a_transfer_and_a_projection_before_the_prefill
     monkeypatch.setattr("kvrelay.engine.engine.corrected", lambda costs, *_: costs)
     for worker in cluster.workers.values():
         worker.engine.costs = worker.engine.costs._replace(token_s=0.1)
-    for route in ("stay", "local"):  # so that the gateway hears of those prices
+    for route in ("stay", "local"):  # These requests bring the new costs to the gateway.
         await cluster.client.generate([1], max_tokens=1, route=route)
     await cluster.client.generate(PROMPT, max_tokens=2, route="local", restore="hidden", **GREEDY)
     request = await newest(cluster)
@@ -112,18 +112,18 @@ async def test_a_load_is_a_transfer_from_its_tier(tiny_folder, tier):
         assert {bar["source"] for bar in bars(request, "transfer")} == {f"its {tier} cache"}
 
 
-async def test_work_is_awaited_until_its_worker_tells_of_it(cluster):
+async def test_work_is_awaited_until_its_worker_reports_it(cluster):
     prefill, decode = Brake(cluster.workers["prefill-0"]), Brake(cluster.workers["decode-0"])
     answer = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=5, **SPLIT | {"restore": "hidden"}))
     request = await newest(cluster, lambda request: lanes(request, measured=False))
     assert list(lanes(request, measured=False)) == [("prefill", "prefill-0"), ("transfer", "decode-0")]
-    assert (request["state"], request["legs"][0]["actual_ms"], lanes(request)) == ("running", {}, {})
+    assert (request["state"], request["attempts"][0]["actual_ms"], lanes(request)) == ("running", {}, {})
 
     prefill.release()
     request = await newest(cluster, lambda request: len(lanes(request)) == 2)
     assert list(lanes(request, measured=False)) == [("projection", "decode-0")]
-    [leg] = request["legs"]
-    assert list(leg["actual_ms"]) == ["queue", "prefill"] and "ended the answer" not in leg["reason"]
+    [attempt] = request["attempts"]
+    assert list(attempt["actual_ms"]) == ["queue", "prefill"] and "ended the answer" not in attempt["reason"]
 
     decode.release()
     await answer
@@ -150,7 +150,7 @@ async def test_a_cancelled_request_keeps_what_was_known_of_it(cluster):
     answer.cancel()
     request = await newest(cluster, lambda request: request["state"] == "cancelled")
     brake.release()
-    assert list(lanes(request, measured=False)) == [("prefill", "decode-0")] and request["first_token_ms"] is None
+    assert list(lanes(request, measured=False)) == [("prefill", "decode-0")] and request["ttft_ms"] is None
 
 
 async def test_a_failed_request_says_why(cluster):
@@ -162,7 +162,7 @@ async def test_a_failed_request_says_why(cluster):
     assert request["state"] == "failed" and "out of luck" in request["problem"]
 
 
-async def test_a_request_that_moved_has_both_placements_in_order(cluster):
+async def test_a_request_that_moved_has_both_attempts_in_order(cluster):
     brake = Brake(cluster.workers["decode-0"], steps=5)
     answer = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=20, **SPLIT))
     await newest(cluster, lambda request: request["output_tokens"] == 6)
@@ -171,9 +171,9 @@ async def test_a_request_that_moved_has_both_placements_in_order(cluster):
     await answer
     request = await newest(cluster)
     before, after = bars(request, "decode")
-    assert [leg["interruption"] for leg in request["legs"]] == ["decode-0 was lost after 6 tokens", None]
+    assert [attempt["interruption"] for attempt in request["attempts"]] == ["decode-0 was lost after 6 tokens", None]
     assert (request["moves"], before["worker"], after["worker"]) == (1, "decode-0", "prefill-0")
-    assert before["end_ms"] <= request["legs"][0]["ended_ms"] <= after["start_ms"]
+    assert before["end_ms"] <= request["attempts"][0]["ended_ms"] <= after["start_ms"]
 
 
 async def test_a_broken_link_is_a_transfer_followed_by_recomputing(tiny_folder):

@@ -88,7 +88,7 @@ def assert_as_if_cold(folder, notes, chunks):
 
 
 def watch_document(cluster, folder):
-    """A list that gets the position of each token of the document that any worker computes."""
+    """Return a list that collects the position of each document token that any worker computes."""
     prompts, positions = prompts_for(folder), []
     whole = prompts.for_answer([])[: prompts.parting(-1)]
     for worker in cluster.workers.values():
@@ -153,7 +153,7 @@ async def test_the_next_segment_is_read_while_a_note_is_being_written_and_the_ca
             assert not first.done()
             first.cancel()
             await asyncio.wait([first])
-        await eventually(lambda: not cluster.service._choices.total, "the call ended")
+        await eventually(lambda: not cluster.service.choice_limit.total, "the call ended")
         brake.release()
         await assert_clean(cluster.client)
         assert len(positions) < length
@@ -198,8 +198,8 @@ async def test_a_caller_that_stops_reading_is_let_go(tmp_path, monkeypatch):
     narrow = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     async with local_cluster(folder) as cluster, grpc.aio.insecure_channel(cluster.address, narrow) as channel:
         call = InferenceServiceStub(channel).Ask(pb.AskRequest(document=DOCUMENT, question=QUESTION, **SIZES))
-        await eventually(lambda: cluster.service._choices.total, "it was admitted")
-        await eventually(lambda: not cluster.service._choices.total, "it was let go")
+        await eventually(lambda: cluster.service.choice_limit.total, "it was admitted")
+        await eventually(lambda: not cluster.service.choice_limit.total, "it was let go")
         with pytest.raises(grpc.RpcError, match="the client read nothing"):
             async for _ in call:
                 pass
@@ -228,7 +228,7 @@ async def test_a_bad_question_is_refused_before_anything_is_read(tiny_folder):
         with pytest.raises(grpc.RpcError, match="prompt: cannot be sent together with a document"):
             await InferenceServiceStub(channel).Ask(pb.AskRequest(options=pb.GenerateRequest(prompt="a"))).read()
         assert not any(worker.blocks_cached for worker in (await cluster.client.status()).workers)
-        assert not cluster.service._choices.total
+        assert not cluster.service.choice_limit.total
 
 
 async def test_the_command_shows_notes_apart_from_the_answer(tiny_folder, tmp_path):

@@ -62,20 +62,20 @@ async def test_a_client_that_does_not_read_holds_no_blocks_and_later_gets_everyt
 
 
 async def test_waiting_tokens_are_joined_and_a_lone_one_is_not_held_back():
-    box = output_buffer.OutputBuffer(FairLimit(1000, "bytes").hold("red"))
-    chunks = aiter(box)
-    box.put(Chunk(text="a", token_ids=(1,)))
+    buffer = output_buffer.OutputBuffer(FairLimit(1000, "bytes").hold("red"))
+    chunks = aiter(buffer)
+    buffer.put(Chunk(text="a", token_ids=(1,)))
     assert (await anext(chunks)).text == "a"
     for index, text in ((0, "b"), (1, "x"), (0, "c")):
-        box.put(Chunk(index=index, text=text, token_ids=(ord(text),)))
+        buffer.put(Chunk(index=index, text=text, token_ids=(ord(text),)))
     assert [await anext(chunks), (await anext(chunks)).text] == [Chunk(text="bc", token_ids=(98, 99)), "x"]
 
 
 async def test_an_answer_that_nobody_reads_is_dropped(monkeypatch):
     monkeypatch.setattr(output_buffer, "UNREAD_S", 0.01)
-    box = output_buffer.OutputBuffer(FairLimit(1000, "bytes").hold("red"))
-    box.put(Chunk(text="a"))
-    box.end((None, None))
+    buffer = output_buffer.OutputBuffer(FairLimit(1000, "bytes").hold("red"))
+    buffer.put(Chunk(text="a"))
+    buffer.end((None, None))
     await asyncio.sleep(0.1)
     with pytest.raises(KvrelayError, match="read nothing"):
-        await anext(aiter(box))
+        await anext(aiter(buffer))

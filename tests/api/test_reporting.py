@@ -1,4 +1,4 @@
-"""What a gateway tells of itself and of requests: status, metrics, health, logs and request ids."""
+"""What a gateway reports about itself and its requests: status, metrics, health, logs and request ids."""
 
 import asyncio
 import dataclasses

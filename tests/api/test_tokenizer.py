@@ -38,13 +38,13 @@ def test_a_folder_with_only_tokenizer_model_loads(tmp_path):
     (tmp_path / "tokenizer.model").write_bytes(model.getvalue())
     tiny.config_for("llama").save_pretrained(tmp_path)
     tokenizer, text = Tokenizer(tmp_path), "the dog sat 😀"
-    tokens = tokenizer.encode(Prompt("prompt", text), 99, opening=False)
+    tokens = tokenizer.encode(Prompt("prompt", text), 99, add_bos=False)
     assert tokens == sentencepiece.SentencePieceProcessor(model_proto=model.getvalue()).encode(text)
     assert b"".join(tokenizer.token_bytes[token] for token in tokens) == f" {text}".encode()
 
 
 def test_a_byte_level_tokenizer_that_names_llamas_class_keeps_its_text(tmp_path):
-    """transformers 5.17 garbles it, and later versions do not."""
+    """transformers 5.17 garbles such a tokenizer's text, and later versions do not."""
     tiny.save(tiny.config_for("llama"), tmp_path)
     edit_tokenizer_config(tmp_path, tokenizer_class="LlamaTokenizerFast", legacy=True)
     assert Tokenizer(tmp_path).encode(Prompt("prompt", "a b\n€"), 99) == [tiny.BOS, *"a b\n€".encode()]

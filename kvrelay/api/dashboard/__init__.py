@@ -1,1 +1,1 @@
-"""The page at `/`, and what a gateway remembers for it."""
+"""The dashboard at `/`, and the request history that a gateway keeps for it."""

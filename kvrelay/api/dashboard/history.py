@@ -12,11 +12,11 @@ from kvrelay.api.dashboard.latency import Latency, LatencyView
 from kvrelay.api.dashboard.trace import Outcome, Trace
 
 ENDED_KEPT = 40
-"""For each tenant. Tenants come from the settings, so there are only so many."""
+"""How many ended requests are kept for each tenant. Tenants come from the settings, so their number is bounded."""
 RUNNING_SHOWN = 20
 LONGEST_PROBLEM = 500
 
-Measure = Literal["first_token", "token", "request"]
+Measure = Literal["ttft", "tpot", "request"]
 
 
 class _Tenant:
@@ -35,19 +35,20 @@ class History:
         self._tenants[trace.tenant].running[trace.id] = trace
 
     def note_first_token(self, trace: Trace) -> None:
-        trace.first_token_s = trace.age_s
-        self._observe(trace, "first_token", trace.first_token_s)
+        trace.ttft_s = trace.age_s
+        self._observe(trace, "ttft", trace.ttft_s)
 
     def end(self, trace: Trace, outcome: Outcome, problem: str | None = None) -> None:
-        """Only the first end counts."""
+        """Record a request's outcome. Later calls for the same request do nothing."""
         tenant = self._tenants[trace.tenant]
         if not tenant.running.pop(trace.id, None):
             return
-        trace.outcome, trace.ended_at = outcome, time.monotonic()
+        trace.outcome = outcome
+        trace.ended_at = time.monotonic()
         trace.problem = problem and problem[:LONGEST_PROBLEM]
         tenant.ended.append(trace)
-        if (token_s := trace.token_s) is not None:
-            self._observe(trace, "token", token_s)
+        if (tpot_s := trace.tpot_s) is not None:
+            self._observe(trace, "tpot", tpot_s)
         if outcome == "finished":
             self._observe(trace, "request", trace.age_s)
 
@@ -55,7 +56,7 @@ class History:
         return sum(len(tenant.running) for tenant in self._seen_by(caller))
 
     def recent(self, caller: Caller, followed: Collection[str] = ()) -> list[Trace]:
-        """Newest first. `followed` are the ids of any that should be there even if newer ones fill the list."""
+        """Return requests, newest first. Those whose ids are in `followed` are included even if the list is full."""
         tenants = self._seen_by(caller)
         traces = _newest_of_each([tenant.running.values() for tenant in tenants], RUNNING_SHOWN)
         traces |= _newest_of_each([tenant.ended for tenant in tenants], ENDED_KEPT)
@@ -80,7 +81,7 @@ def _new_latencies() -> dict[Measure, Latency]:
 
 
 def _newest_of_each(lists: Iterable[Reversible[Trace]], enough: int) -> set[Trace]:
-    """One from each in turn, in whole rounds, so that a busy tenant crowds no other out of an operator's view."""
+    """Take from the lists round-robin, in whole rounds, so that a busy tenant hides no other from an operator."""
     taken: set[Trace] = set()
     for traces in zip_longest(*map(reversed, lists)):
         taken.update(filter(None, traces))

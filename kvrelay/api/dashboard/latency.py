@@ -10,7 +10,7 @@ from msgspec import Struct
 PERIOD_S = 5
 PERIODS = 24
 BUCKET_RATIO = 1.02
-"""So a percentile is within 1% of a time that was seen."""
+"""This ratio between histogram buckets keeps a percentile within 1% of a time that was observed."""
 SHORTEST_S = 1e-6
 
 
@@ -23,7 +23,7 @@ class Percentiles(Struct, frozen=True):
 class LatencyView(Struct, frozen=True):
     overall: Percentiles | None
     periods: list[Percentiles | None]
-    """Oldest first."""
+    """The periods are listed oldest first."""
 
 
 class Latency:

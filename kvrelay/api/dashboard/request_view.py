@@ -1,4 +1,4 @@
-"""A request as the page gets it. Times are milliseconds since it arrived."""
+"""Converts a request's trace to the page's JSON. Times are in milliseconds since the request arrived."""
 
 import time
 
@@ -10,7 +10,7 @@ from kvrelay.gateway.attempt_stats import AttemptStats
 from kvrelay.gateway.timeline import Bar, Lane
 from kvrelay.results import Prediction, Report, Route
 
-LEGS_SHOWN = 8
+ATTEMPTS_SHOWN = 8
 
 
 class BarView(Struct, frozen=True):
@@ -23,8 +23,8 @@ class BarView(Struct, frozen=True):
     measured: bool
 
 
-class LegView(Struct, frozen=True):
-    """One placement. A request has more if it moved."""
+class AttemptView(Struct, frozen=True):
+    """One attempt to run a request. There are several if the request moved to other workers."""
 
     route: Route
     reason: str
@@ -32,11 +32,11 @@ class LegView(Struct, frozen=True):
     decode_worker: str | None
     predicted_ms: Prediction
     predicted_decoding_ms: float
-    """When it should have begun to decode."""
+    """When the router expected decoding to start."""
     actual_ms: dict[str, float]
-    """Those of the prediction's parts that are over."""
+    """The measured times of the predicted phases that have ended."""
     report: Report | None
-    """Once the decoding worker has said how it came by the state."""
+    """This is None until the decode worker has reported where its KV cache came from."""
     interruption: str | None
     ended_ms: float | None
 
@@ -50,23 +50,29 @@ class RequestView(Struct, frozen=True):
     prompt_tokens: int
     output_tokens: int
     choices: int
-    first_token_ms: float | None
-    token_ms: float | None
+    ttft_ms: float | None
+    tpot_ms: float | None
     duration_ms: float
     moves: int
-    legs: list[LegView]
+    attempts: list[AttemptView]
     bars: list[BarView]
 
 
 def encoded(trace: Trace) -> Raw:
-    """One that has ended is worked out once, however many look and however often."""
-    shown = trace.shown or msgspec.json.encode(_view(trace))
-    trace.shown = shown if trace.outcome else None
-    return Raw(shown)
+    """Return the request's JSON, which is cached once the request has ended."""
+    encoded_json = trace.encoded_json or msgspec.json.encode(_view(trace))
+    trace.encoded_json = encoded_json if trace.outcome else None
+    return Raw(encoded_json)
 
 
 def _view(trace: Trace) -> RequestView:
-    now, token_s = trace.ended_at or time.monotonic(), trace.token_s
+    now = trace.ended_at or time.monotonic()
+    bars = []
+    for bar in _bars(trace, now):
+        start_ms = _offset_ms(trace, bar.began_at)
+        end_ms = _offset_ms(trace, min(bar.ended_at, now))
+        if start_ms <= end_ms:
+            bars.append(BarView(bar.lane, bar.worker, start_ms, end_ms, bar.tokens, bar.source, bar.measured))
     return RequestView(
         id=trace.id,
         tenant=trace.tenant,
@@ -76,21 +82,17 @@ def _view(trace: Trace) -> RequestView:
         prompt_tokens=trace.prompt_tokens,
         output_tokens=trace.output_tokens,
         choices=trace.choices,
-        first_token_ms=None if trace.first_token_s is None else _ms(trace.first_token_s),
-        token_ms=None if token_s is None else _ms(token_s),
+        ttft_ms=None if trace.ttft_s is None else _ms(trace.ttft_s),
+        tpot_ms=None if trace.tpot_s is None else _ms(trace.tpot_s),
         duration_ms=_ms(now - trace.arrived_at),
         moves=sum(stats.interruption is not None for stats in trace.attempts),
-        legs=[_leg(trace, stats) for stats in trace.attempts[-LEGS_SHOWN:]],
-        bars=[
-            BarView(bar.lane, bar.worker, start_ms, end_ms, bar.tokens, bar.source, bar.measured)
-            for bar in _bars(trace, now)
-            if (start_ms := _offset_ms(trace, bar.began_at)) <= (end_ms := _offset_ms(trace, min(bar.ended_at, now)))
-        ],
+        attempts=[_attempt_view(trace, stats) for stats in trace.attempts[-ATTEMPTS_SHOWN:]],
+        bars=bars,
     )
 
 
 def _bars(trace: Trace, now: float) -> list[Bar]:
-    """Time in the gateway before each placement counts as queueing: tokenizing, or waiting for a worker or a prefix."""
+    """Return the timeline. Time before an attempt (tokenizing, or waiting for a worker or a prefix) is queueing."""
     bars: list[list[Bar]] = []
     unplaced_since: float | None = trace.arrived_at
     for stats in trace.attempts:
@@ -98,20 +100,20 @@ def _bars(trace: Trace, now: float) -> list[Bar]:
         bars.append([queue._replace(began_at=unplaced_since or queue.began_at), *rest])
         unplaced_since = stats.timeline.ended_at if stats.interruption else None
     waiting = [Bar("queue", "", unplaced_since, now)] if unplaced_since else []
-    return [bar for leg in bars[-LEGS_SHOWN:] for bar in leg] + waiting
+    return [bar for attempt in bars[-ATTEMPTS_SHOWN:] for bar in attempt] + waiting
 
 
-def _leg(trace: Trace, stats: AttemptStats) -> LegView:
+def _attempt_view(trace: Trace, stats: AttemptStats) -> AttemptView:
     placement, timeline = stats.placement, stats.timeline
     report = stats.report() if stats.prefills else None
     actual_ms = {"queue": report.ms.queue, "prefill": report.ms.prefill} if report else {}
-    # Between the two workers' first tokens, a report would say that the first one ended the answer.
+    # Until the decode worker's first token, a report would wrongly say that the prefill worker ended the answer.
     if report and (stats.answered or stats.prefills[-1].worker == placement.decode.id):
         actual_ms["restore"] = report.ms.restore
     else:
         report = None
     predicted_s = placement.prefill.queue_s + placement.prefill.compute_s + placement.restore_s
-    return LegView(
+    return AttemptView(
         route=placement.route,
         reason=report.reason if report else "; ".join(filter(None, (stats.reason, stats.problem))),
         prefill_worker=stats.prefills[0].worker if stats.prefills else placement.prefill.worker.id,

@@ -1,5 +1,6 @@
 """Serves the page to anyone, and its data to callers with a key."""
 
+import time
 from importlib.resources import files
 from pathlib import PurePath
 
@@ -17,7 +18,7 @@ POLICY = (
     "default-src 'none'",
     *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
     *(f"{directive} 'none'" for directive in ("base-uri", "form-action", "frame-ancestors", "trusted-types")),
-    "require-trusted-types-for 'script'",  # so that the browser itself refuses to parse a string as HTML
+    "require-trusted-types-for 'script'",  # With this, the browser itself refuses to parse a string as HTML.
 )
 HEADERS = {
     "content-security-policy": "; ".join(POLICY),
@@ -26,7 +27,7 @@ HEADERS = {
     "referrer-policy": "no-referrer",
     "cache-control": "no-store",
 }
-MOST_FOLLOWED = 16
+MAX_FOLLOWED = 16
 
 
 def add_dashboard_routes(app: FastAPI, service: Service) -> None:
@@ -39,7 +40,7 @@ def add_dashboard_routes(app: FastAPI, service: Service) -> None:
 class _Routes:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._status = SharedStatus(service.status)
+        self._status = SharedStatus(service.status, time.monotonic)
         self._files = {
             file.name: (file.read_bytes(), media_type)
             for file in (files("kvrelay.api.dashboard") / "page").iterdir()
@@ -58,7 +59,7 @@ class _Routes:
     async def snapshot(self, request: Request) -> Response:
         service, history = self._service, self._service.history
         caller = caller_of(service, request, read_only=True)
-        followed = set(request.query_params.getlist("follow")[:MOST_FOLLOWED])
+        followed = set(request.query_params.getlist("follow")[:MAX_FOLLOWED])
         traces = [] if caller.is_read_only else history.recent(caller, followed)
         snapshot = {
             "cluster": await (self._status.encoded() if caller.sees_cluster else service.status_for(caller)),

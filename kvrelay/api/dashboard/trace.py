@@ -1,4 +1,4 @@
-"""What is remembered of one request: times and counts, and none of its text or tokens."""
+"""What the dashboard keeps of one request: times and counts, and none of its text or tokens."""
 
 import time
 from dataclasses import dataclass, field
@@ -17,22 +17,22 @@ class Trace:
     prompt_tokens: int
     choices: int
     attempts: list[AttemptStats] = field(default_factory=list)
-    """The journeys of its first choice, which is also the one that its report describes."""
+    """The attempts of the first choice, which is also the one that the report describes."""
     output_tokens: int = 0
-    first_token_s: float | None = None
+    ttft_s: float | None = None
     outcome: Outcome | None = None
     problem: str | None = None
     ended_at: float | None = None
-    shown: bytes | None = None
-    """Its JSON, once it has ended and someone has looked."""
+    encoded_json: bytes | None = None
+    """The cached JSON, set when the request is first viewed after it has ended."""
 
     @property
     def age_s(self) -> float:
         return (self.ended_at or time.monotonic()) - self.arrived_at
 
     @property
-    def token_s(self) -> float | None:
-        """The mean time between the first choice's tokens, with any moves."""
+    def tpot_s(self) -> float | None:
+        """The first choice's TPOT, which includes any time lost in moving to other workers."""
         answering = [stats for stats in self.attempts if stats.output_tokens]
         gaps = sum(stats.output_tokens for stats in answering) - 1
         return (answering[-1].last_token_at - answering[0].first_token_at) / gaps if gaps > 0 else None

@@ -1,4 +1,4 @@
-"""What every gRPC service does with a call: who made it, its prompt, and a client that stops reading."""
+"""Helpers that the gRPC services share: they identify a caller, read a prompt, and write with a deadline."""
 
 import asyncio
 from typing import Any
@@ -8,14 +8,7 @@ from google.protobuf.message import Message
 
 from kvrelay.api.auth import Caller
 from kvrelay.api.output_buffer import UNREAD_S
-from kvrelay.api.request import (
-    MAX_ITEMS,
-    MESSAGES,
-    Prompt,
-    check,
-    check_count,
-    only_prompt,
-)
+from kvrelay.api.request import MAX_ITEMS, MESSAGES, Prompt, check, check_count, only_prompt
 from kvrelay.api.service import Service
 from kvrelay.errors import KvrelayError
 from kvrelay.protobuf import to_plain
@@ -25,7 +18,7 @@ Call = grpc.aio.ServicerContext[Any, Any]
 
 
 class UnreadError(KvrelayError):
-    """The client has stopped reading. No status can follow a write that was cut short, so `writing` goes on."""
+    """The client has stopped reading. gRPC sends no status after a cancelled write, so `writing` keeps running."""
 
     def __init__(self, writing: asyncio.Future[None]) -> None:
         super().__init__(f"the client read nothing for the limit of {UNREAD_S:g} s")
@@ -33,7 +26,7 @@ class UnreadError(KvrelayError):
 
 
 async def write_in_time(call: Call, response: Message | bytes) -> None:
-    """Raise UnreadError if the client does not take the response, so that the call lets go of what it holds."""
+    """Write a response. Raise UnreadError if the client does not read it, so that the call frees what it holds."""
     writing = asyncio.ensure_future(call.write(response))
     try:
         await asyncio.wait_for(asyncio.shield(writing), UNREAD_S)
@@ -51,7 +44,7 @@ def caller_of(service: Service, call: Call, read_only: bool = False) -> Caller:
 
 
 def prompt_in(message: pb.GenerateRequest | pb.CreateContextRequest, text_field: str) -> tuple[Prompt, dict[str, Any]]:
-    """With the other fields that are set."""
+    """Return the message's prompt, and its other fields that are set."""
     check_count("messages", message.messages, MAX_ITEMS)
     fields = to_plain(message)
     given = {text_field: fields.pop(text_field, None), "token_ids": fields.pop("token_ids")}

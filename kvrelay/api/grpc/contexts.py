@@ -3,14 +3,9 @@
 from contextlib import aclosing
 from functools import partial
 
-from kvrelay.api.auth import Caller
 from kvrelay.api.contexts import in_parts
 from kvrelay.api.grpc.calls import Call, caller_of, prompt_in
-from kvrelay.api.request import (
-    CONTEXT_OPTIONS,
-    LIFETIME,
-    check,
-)
+from kvrelay.api.request import CONTEXT_OPTIONS, LIFETIME, check
 from kvrelay.api.service import Service
 from kvrelay.protobuf import to_message
 from kvrelay.results import Context
@@ -23,41 +18,38 @@ class Contexts(rpc.ContextServiceServicer):
         self._service = service
 
     async def CreateContext(self, request: pb.CreateContextRequest, call: Call) -> None:  # type: ignore[override]
-        caller = self._caller(call)
+        caller = caller_of(self._service, call)
         parse = partial(prompt_in, request, "text")
         prompt, fields = await self._service.inputs.run(caller.tenant, request.ByteSize(), parse)
         async with aclosing(self._service.create_context(prompt, check(CONTEXT_OPTIONS, fields), caller)) as steps:
             async for step in steps:
-                told = (
+                progress = (
                     {"tokens_done": step.tokens, "tokens": step.tokens, "context": step}
                     if isinstance(step, Context)
                     else step._asdict()
                 )
-                await call.write(to_message(told, pb.CreateContextResponse))
+                await call.write(to_message(progress, pb.CreateContextResponse))
 
     async def ListContexts(self, request: pb.ListContextsRequest, call: Call) -> pb.ListContextsResponse:
-        found = await self._service.contexts.describe(self._caller(call))
+        found = await self._service.contexts.describe(caller_of(self._service, call))
         response = pb.ListContextsResponse()
         async for part in in_parts(found):
             response.MergeFrom(to_message({"contexts": part}, pb.ListContextsResponse))
         return response
 
     async def GetContext(self, request: pb.GetContextRequest, call: Call) -> pb.GetContextResponse:
-        [found] = await self._service.contexts.describe(self._caller(call), request.id)
+        [found] = await self._service.contexts.describe(caller_of(self._service, call), request.id)
         return to_message({"context": found}, pb.GetContextResponse)
 
     async def ExtendContext(self, request: pb.ExtendContextRequest, call: Call) -> pb.ExtendContextResponse:
         ttl_s = check(LIFETIME, {"ttl_seconds": request.ttl_seconds}).ttl_seconds
-        extended = await self._service.contexts.extend(request.id, ttl_s, self._caller(call))
+        extended = await self._service.contexts.extend(request.id, ttl_s, caller_of(self._service, call))
         return to_message({"context": extended}, pb.ExtendContextResponse)
 
     async def DeleteContext(self, request: pb.DeleteContextRequest, call: Call) -> pb.DeleteContextResponse:
-        await self._service.contexts.delete(request.id, self._caller(call))
+        await self._service.contexts.delete(request.id, caller_of(self._service, call))
         return pb.DeleteContextResponse()
 
     async def GetContextUsage(self, request: pb.GetContextUsageRequest, call: Call) -> pb.GetContextUsageResponse:
-        tenants = await self._service.contexts.usage(self._caller(call))
+        tenants = await self._service.contexts.usage(caller_of(self._service, call))
         return to_message({"tenants": tenants}, pb.GetContextUsageResponse)
-
-    def _caller(self, call: Call) -> Caller:
-        return caller_of(self._service, call)

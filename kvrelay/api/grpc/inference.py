@@ -1,4 +1,4 @@
-"""The gRPC service that generates."""
+"""The gRPC InferenceService: Generate, GenerateStream, GenerateBatch and Ask."""
 
 import asyncio
 import itertools
@@ -15,17 +15,8 @@ from kvrelay.api.auth import Caller
 from kvrelay.api.grpc.calls import Call, UnreadError, caller_of, headers_of, prompt_in, write_in_time
 from kvrelay.api.grpc.serialization import as_field, serialize_whole
 from kvrelay.api.limits.inputs import SMALL_BYTES
-from kvrelay.api.openai.endpoints import begin
-from kvrelay.api.request import (
-    MAX_ITEMS,
-    QUESTION,
-    Options,
-    Question,
-    Request,
-    check,
-    check_count,
-    check_options,
-)
+from kvrelay.api.openai.endpoints import start_answer
+from kvrelay.api.request import MAX_ITEMS, QUESTION, Options, Question, Request, check, check_count, check_options
 from kvrelay.api.request_log import new_request_id, record_refusal
 from kvrelay.api.service import Service
 from kvrelay.errors import InvalidRequestError, KvrelayError, UnavailableError, invalid
@@ -38,7 +29,7 @@ Parsed = TypeVar("Parsed")
 Asked = TypeVar("Asked", pb.GenerateRequest, pb.AskRequest)
 
 BATCH_WINDOW = 32
-"""A batch's requests that run at once."""
+"""How many of a batch's requests run at once."""
 
 
 class Inference(rpc.InferenceServiceServicer):
@@ -51,7 +42,7 @@ class Inference(rpc.InferenceServiceServicer):
             await call.write(await _join(await serialize_whole(answer)))
 
     async def GenerateStream(self, request: pb.GenerateRequest, call: Call) -> None:  # type: ignore[override]
-        # Written rather than yielded: a cancelled call then unwinds this frame, and does not wait to be collected.
+        # Chunks are written, not yielded, so that a cancelled call unwinds this frame without a garbage collection.
         async with self._answer(request, call) as answer:
             async for chunk in answer:
                 await call.write(to_message(chunk, pb.GenerateStreamResponse))
@@ -59,7 +50,7 @@ class Inference(rpc.InferenceServiceServicer):
     async def Ask(self, request: pb.AskRequest, call: Call) -> None:  # type: ignore[override]
         caller = caller_of(self._service, call)
         request_id = caller.request_id or new_request_id()
-        caller = replace(caller, request_id=request_id)  # its notes and its answer are all logged under this id
+        caller = replace(caller, request_id=request_id)  # The notes and the answer are all logged under this id.
         question, options = await self._parse(_parse_question, request, caller)
         await call.send_initial_metadata(((REQUEST_ID_HEADER, request_id),))
         async with aclosing(self._service.ask(question, options, caller, call.time_remaining())) as events:
@@ -68,8 +59,11 @@ class Inference(rpc.InferenceServiceServicer):
                 await write_in_time(call, message)
 
     async def GenerateBatch(self, requests: AsyncIterator[pb.GenerateBatchRequest], call: Call) -> None:  # type: ignore[override]
-        caller, inputs = caller_of(self._service, call), self._service.inputs
-        window, writing, indices = asyncio.Semaphore(BATCH_WINDOW), asyncio.Lock(), itertools.count()
+        caller = caller_of(self._service, call)
+        inputs = self._service.inputs
+        window = asyncio.Semaphore(BATCH_WINDOW)
+        writing = asyncio.Lock()
+        indices = itertools.count()
 
         async def run(index: int, item: pb.GenerateBatchRequest) -> None:
             with ExitStack() as held:
@@ -79,7 +73,7 @@ class Inference(rpc.InferenceServiceServicer):
                     try:
                         await write_in_time(call, response)
                     except UnreadError as error:
-                        unsent = held.pop_all()  # gRPC keeps this one answer, so it still counts
+                        unsent = held.pop_all()  # gRPC still holds this answer, so it still counts.
                         error.writing.add_done_callback(lambda _: unsent.close())
                         raise
             window.release()
@@ -98,17 +92,19 @@ class Inference(rpc.InferenceServiceServicer):
     async def _batch_outcome(
         self, item: pb.GenerateBatchRequest, caller: Caller, call: Call, held: ExitStack
     ) -> list[bytes]:
-        """Return the serialized outcome. With the server unavailable every later request would fail, so that raises."""
-        service, fields = self._service, pb.GenerateBatchResponse
+        """Return one item's serialized answer or error. UnavailableError is raised, as every later item would fail."""
+        service = self._service
         try:
             if item.HasField("openai"):
                 body = item.openai.body.encode()
-                answer, response, _ = await begin(service, item.openai.url, body, caller, background=True)
+                answer, response, _ = await start_answer(service, item.openai.url, body, caller, background=True)
                 held.enter_context(closing(answer))
-                return as_field(fields.OPENAI_BODY_FIELD_NUMBER, [msgspec.json.encode(await response.whole())])
+                return as_field(
+                    pb.GenerateBatchResponse.OPENAI_BODY_FIELD_NUMBER, [msgspec.json.encode(await response.whole())]
+                )
             request = replace(await self._parse(_parse_request, item.request, caller), background=True)
             answer = held.enter_context(closing(await service.answer(request, caller)))
-            return as_field(fields.RESPONSE_FIELD_NUMBER, await serialize_whole(answer))
+            return as_field(pb.GenerateBatchResponse.RESPONSE_FIELD_NUMBER, await serialize_whole(answer))
         except UnavailableError:
             raise
         except KvrelayError as error:
@@ -122,7 +118,7 @@ class Inference(rpc.InferenceServiceServicer):
         caller = caller_of(self._service, call)
         parsed = await self._parse(_parse_request, request, caller)
         with closing(await self._service.answer(parsed, caller, call.time_remaining())) as answer:
-            # Sent at once, because a call that times out never gets the report or the trailers.
+            # The id is sent at once, because a call that times out never gets the report or the trailers.
             await call.send_initial_metadata(((REQUEST_ID_HEADER, answer.request_id),))
             yield answer
 
@@ -130,9 +126,9 @@ class Inference(rpc.InferenceServiceServicer):
         return await self._service.inputs.run(caller.tenant, message.ByteSize(), partial(parse, message))
 
 
-async def _join(pieces: list[bytes]) -> bytes:
-    """Joining a large answer releases the GIL, so on a thread it leaves the event loop free."""
-    return await asyncio.to_thread(b"".join, pieces) if sum(map(len, pieces)) > SMALL_BYTES else b"".join(pieces)
+async def _join(parts: list[bytes]) -> bytes:
+    """Concatenate the parts. A large join runs on a thread, where it releases the GIL and frees the event loop."""
+    return await asyncio.to_thread(b"".join, parts) if sum(map(len, parts)) > SMALL_BYTES else b"".join(parts)
 
 
 def _parse_request(message: pb.GenerateRequest) -> Request:

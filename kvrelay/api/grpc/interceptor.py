@@ -1,4 +1,4 @@
-"""What happens around every gRPC call: its caller is checked, its messages are read, and errors become statuses."""
+"""Wraps every gRPC call: it authenticates the caller, reads the messages, and turns errors into statuses."""
 
 import asyncio
 import inspect
@@ -26,7 +26,7 @@ OPEN_TO_ALL = f"/{health.SERVICE_NAME}/"
 READ_ONLY = ("/kvrelay.v1.ClusterService/GetStatus", "/grpc.reflection.")
 OPEN_TO_TENANTS = ("/kvrelay.v1.InferenceService/", "/kvrelay.v1.ContextService/", *READ_ONLY)
 """Every other call is for operators."""
-NEED_ROOM = ("/Generate", "/GenerateStream", "/Ask", "/CreateContext")
+NEED_CAPACITY = ("/Generate", "/GenerateStream", "/Ask", "/CreateContext")
 MAX_STREAMING_CALLS = 64
 """The most calls that send a stream of messages, such as batches. Each may be part-way through a large message."""
 MAX_HEALTH_CALLS = 4096
@@ -56,7 +56,9 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
         return grpc.stream_stream_rpc_method_handler(run, response_serializer=_serialize)
 
     async def _run(self, method: str, handler: Any, call: Call) -> None:
-        service, headers, tenant = self._service, headers_of(call), None
+        service = self._service
+        headers = headers_of(call)
+        tenant = None
         try:
             if method.startswith(OPEN_TO_ALL):
                 caller = Caller(ANONYMOUS_TENANT)
@@ -65,8 +67,8 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
             tenant = caller.tenant
             if not method.startswith((OPEN_TO_ALL, *OPEN_TO_TENANTS)):
                 caller.require_operator()
-            if method.endswith(NEED_ROOM):
-                service.check_room(caller)
+            if method.endswith(NEED_CAPACITY):
+                service.check_capacity(caller)
             with closing(self._health_calls.hold(tenant, 1)) if method.startswith(OPEN_TO_ALL) else nullcontext():
                 await self._serve(handler, call, tenant)
         except KvrelayError as error:
@@ -105,7 +107,7 @@ class CallInterceptor(grpc.aio.ServerInterceptor):
 
 
 async def _read_request(call: Call, reservation: Reservation) -> bytes:
-    """gRPC does not tell how much of a message has arrived, so one that is slow counts as the largest possible."""
+    """Read a unary request. gRPC hides how much has arrived, so a slow message is charged as the largest possible."""
     reading = asyncio.ensure_future(call.read())
     try:
         await asyncio.wait([reading], timeout=SLOW_READ_S)

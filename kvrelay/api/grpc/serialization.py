@@ -12,25 +12,25 @@ from kvrelay.v1 import kvrelay_pb2 as pb
 
 
 async def serialize_whole(answer: Answer) -> list[bytes]:
-    """Return the pieces of a serialized GenerateResponse."""
+    """Return the parts of a serialized GenerateResponse."""
     logprobs: defaultdict[int, list[bytes]] = defaultdict(list)
     completion = await answer.whole(
         lambda chunk: logprobs[chunk.index].append(
             to_message({"logprobs": chunk.logprobs}, pb.Choice).SerializeToString()
         )
     )
-    pieces = []
+    parts = []
     for choice in completion.choices:
-        parts = [to_message(choice, pb.Choice).SerializeToString(), *logprobs[choice.index]]
-        pieces += as_field(pb.GenerateResponse.CHOICES_FIELD_NUMBER, parts)
+        of_choice = [to_message(choice, pb.Choice).SerializeToString(), *logprobs[choice.index]]
+        parts += as_field(pb.GenerateResponse.CHOICES_FIELD_NUMBER, of_choice)
         await asyncio.sleep(0)
     ending = to_message({"usage": completion.usage, "report": completion.report}, pb.GenerateResponse)
-    return [*pieces, ending.SerializeToString()]
+    return [*parts, ending.SerializeToString()]
 
 
-def as_field(number: int, pieces: list[bytes]) -> list[bytes]:
-    """Return the pieces of a length-delimited field, which holds a message or a string."""
-    return [_varint(number << 3 | 2), _varint(sum(map(len, pieces))), *pieces]
+def as_field(number: int, parts: list[bytes]) -> list[bytes]:
+    """Return the parts of a length-delimited field, which holds a message or a string."""
+    return [_varint(number << 3 | 2), _varint(sum(map(len, parts))), *parts]
 
 
 def _varint(value: int) -> bytes:

@@ -1,4 +1,4 @@
-"""The gRPC API, with the standard health and reflection services."""
+"""The gRPC server, with ClusterService and the standard health and reflection services."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -13,11 +13,7 @@ from kvrelay.api.grpc.contexts import Contexts
 from kvrelay.api.grpc.inference import Inference
 from kvrelay.api.grpc.interceptor import CallInterceptor
 from kvrelay.api.http.connections import HEADERS_S, IDLE_S, SPARE_CONNECTIONS
-from kvrelay.api.request import (
-    MAX_REQUEST_BYTES,
-    ROLE,
-    check,
-)
+from kvrelay.api.request import MAX_REQUEST_BYTES, ROLE, check
 from kvrelay.api.service import Service
 from kvrelay.errors import SetupError
 from kvrelay.gateway.diagnosis import diagnose
@@ -29,14 +25,14 @@ from kvrelay.v1 import kvrelay_pb2_grpc as rpc
 SERVICES = [service.full_name for service in pb.DESCRIPTOR.services_by_name.values()]
 CALLS_PER_CONNECTION = 16_384
 HEALTH_EVERY_S = 1.0
-"""A stall is the absence of events, so health is checked on a timer too."""
+"""A stalled cluster produces no event, so health is also checked on a timer."""
 SERVER_OPTIONS = [
     ("grpc.max_receive_message_length", MAX_REQUEST_BYTES),
-    ("grpc.so_reuseport", 0),  # or a second server on the port would quietly take half of the calls
+    ("grpc.so_reuseport", 0),  # Otherwise a second server on the port would quietly take half of the calls.
     ("grpc.server_handshake_timeout_ms", int(HEADERS_S * 1000)),
-    ("grpc.max_connection_idle_ms", IDLE_S * 1000),  # clients reconnect by themselves
+    ("grpc.max_connection_idle_ms", IDLE_S * 1000),  # Clients reconnect by themselves.
     ("grpc.max_concurrent_streams", CALLS_PER_CONNECTION),
-    ("grpc.http2.max_ping_strikes", 0),  # clients may ping as often as they like
+    ("grpc.http2.max_ping_strikes", 0),  # Clients may ping as often as they like.
     ("grpc.keepalive_permit_without_calls", 1),
     *KEEPALIVE_OPTIONS,
 ]
@@ -71,17 +67,17 @@ class Cluster(rpc.ClusterServiceServicer):
     async def UpdateWeights(
         self, requests: AsyncIterator[pb.UpdateWeightsRequest], call: Call
     ) -> pb.UpdateWeightsResponse:
-        pieces = (from_message(request, CheckpointChunk) async for request in requests)
-        return to_message(await self._service.update_weights(pieces), pb.UpdateWeightsResponse)
+        chunks = (from_message(request, CheckpointChunk) async for request in requests)
+        return to_message(await self._service.update_weights(chunks), pb.UpdateWeightsResponse)
 
     async def Stop(self, request: pb.StopRequest, call: Call) -> pb.StopResponse:
-        await asyncio.shield(self._service.stop())  # a caller that hangs up must not leave it half done
+        await asyncio.shield(self._service.stop())  # A caller that hangs up must not interrupt the shutdown.
         return pb.StopResponse()
 
 
 @asynccontextmanager
 async def serve_grpc(service: Service, address: str) -> AsyncIterator[int]:
-    """Yields the port."""
+    """Serve gRPC until the block exits, and yield the bound port."""
     connections = ("grpc.max_allowed_incoming_connections", service.settings.max_requests + SPARE_CONNECTIONS)
     server = grpc.aio.server(options=[*SERVER_OPTIONS, connections], interceptors=[CallInterceptor(service)])
     rpc.add_InferenceServiceServicer_to_server(Inference(service), server)

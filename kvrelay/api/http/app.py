@@ -1,4 +1,4 @@
-"""The OpenAI-compatible HTTP routes."""
+"""The FastAPI app, with the routes for completions, models, status, metrics and health."""
 
 import asyncio
 import time
@@ -21,7 +21,7 @@ from kvrelay.api.http.messages import (
     read_body,
     server_sent,
 )
-from kvrelay.api.openai.endpoints import CALLS, begin, check_model
+from kvrelay.api.openai.endpoints import CALLS, check_model, start_answer
 from kvrelay.api.openai.responses import Json
 from kvrelay.api.service import Service
 from kvrelay.errors import KvrelayError
@@ -84,10 +84,11 @@ class _Routes:
         return json_response({"status": "ok"})
 
     async def generate(self, request: Request) -> Response:
-        service, caller = self._service, request.state.caller
-        service.check_room(caller)
+        service = self._service
+        caller = request.state.caller
+        service.check_capacity(caller)
         body = await read_body(service, request)
-        answer, response, delivery = await begin(service, request.scope["route"].path, body, caller)
+        answer, response, delivery = await start_answer(service, request.scope["route"].path, body, caller)
         watcher = asyncio.create_task(_close_when_caller_leaves(request, answer))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
@@ -105,7 +106,7 @@ class _Routes:
 
 
 async def _close_when_caller_leaves(request: Request, answer: Answer) -> None:
-    """The server also says that the caller has left once the response is complete, so this always ends."""
+    """Close the answer on `http.disconnect`. uvicorn also sends that after a complete response, so this always ends."""
     try:
         while (await request.receive())["type"] != "http.disconnect":
             pass

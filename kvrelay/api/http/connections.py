@@ -18,7 +18,7 @@ SPARE_CONNECTIONS = 4096
 MAX_HEADER_BYTES = 64 << 10
 HEADERS_S = 30.0
 IDLE_S = 120
-"""Longer than load balancers keep an idle connection, or they would reuse one just as it closes and answer 502."""
+"""This exceeds load balancers' idle timeouts. Otherwise one could reuse a connection as it closes, and answer 502."""
 CHECK_EVERY_S = 1.0
 
 
@@ -32,7 +32,7 @@ class Connections:
         return type("Connection", (_Connection,), {"registry": self})
 
     def add(self, connection: "_Connection") -> None:
-        """At the limit, the connection that has been idle longest makes room, so silent ones lock nobody out."""
+        """Add a connection. At the limit, evict the one that is idle longest, so that silent ones lock nobody out."""
         if len(self._open) >= self._limit:
             idle = min((other for other in self._open if other.is_idle), key=lambda c: c.active_at, default=None)
             if idle is None:
@@ -52,7 +52,7 @@ class Connections:
             for connection in list(self._open):
                 try:
                     connection.enforce_deadlines(now)
-                except Exception:  # one connection must not end the deadlines of all
+                except Exception:  # One connection's failure must not stop the checks on the others.
                     log.exception("Cannot check an HTTP connection's deadlines")
                     self.remove(connection)
 
@@ -80,7 +80,7 @@ class _Connection(H11Protocol):
         discarded_a_body = self.conn.their_state is h11.IDLE and not self.conn.trailing_data[0]
         if self.cycle is not previous:
             self._headers_due_at = None
-        elif discarded_a_body and previous:  # the rest of a refused request has arrived
+        elif discarded_a_body and previous:  # The rest of a refused request has arrived.
             self._headers_due_at = time.monotonic() + IDLE_S
 
     def on_response_complete(self) -> None:
@@ -97,12 +97,13 @@ class _Connection(H11Protocol):
 
     def enforce_deadlines(self, now: float) -> None:
         if self.scheme == "https" and self.transport.is_closing():
-            return  # asyncio gives TLS's shutdown a deadline, and the transport may no longer be usable
+            return  # asyncio gives TLS's shutdown a deadline, and the transport may no longer be usable.
         unsent_bytes = self.transport.get_write_buffer_size()
         if not unsent_bytes or unsent_bytes != self._unsent_bytes:
-            self._unsent_bytes, self._sent_at = unsent_bytes, now
+            self._unsent_bytes = unsent_bytes
+            self._sent_at = now
         if now - self._sent_at > UNREAD_S:
-            self.transport.abort()  # closing would wait for the client to read
+            self.transport.abort()  # `close` would wait for the client to read.
         elif self._headers_due_at and now > self._headers_due_at and not self.transport.is_closing():
             if self.conn.their_state is h11.IDLE and self.conn.trailing_data[0]:
                 self.refuse(408, f"the headers took longer than the limit of {HEADERS_S:g} s")

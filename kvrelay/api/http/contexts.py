@@ -6,28 +6,24 @@ from contextlib import aclosing
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 
-from kvrelay.api.auth import Caller
 from kvrelay.api.contexts import ContextProgress, in_parts
-from kvrelay.api.http.messages import caller_of, json_response, read_json, server_sent
-from kvrelay.api.openai.requests import (
-    parse_context,
-    parse_lifetime,
-)
+from kvrelay.api.http.messages import json_response, read_json, server_sent
+from kvrelay.api.openai.requests import parse_context, parse_lifetime
 from kvrelay.api.openai.responses import Json
 from kvrelay.api.service import Service
 from kvrelay.results import Context
 
 
 def add_context_routes(router: APIRouter, service: Service) -> None:
-    def caller(request: Request) -> Caller:
-        return caller_of(service, request)
+    """Add the routes to a router that has authenticated each call and set `request.state.caller`."""
 
     @router.post("/v1/contexts")
     async def create(request: Request) -> Response:
-        service.check_room(caller(request))
+        service.check_capacity(request.state.caller)
         prompt, options, streamed = await read_json(service, request, parse_context)
-        steps = service.create_context(prompt, options, caller(request))
-        events = _events(await anext(steps), steps)  # so that a refusal has its own status
+        steps = service.create_context(prompt, options, request.state.caller)
+        # The first event is awaited before responding, so that a refusal gets its own HTTP status.
+        events = _events(await anext(steps), steps)
         if streamed:
             return StreamingResponse(server_sent(events), media_type="text/event-stream")
         async with aclosing(events):
@@ -38,28 +34,28 @@ def add_context_routes(router: APIRouter, service: Service) -> None:
 
     @router.get("/v1/contexts")
     async def list_all(request: Request) -> Response:
-        found = await service.contexts.describe(caller(request))
+        found = await service.contexts.describe(request.state.caller)
         shown = [_shown(context) async for part in in_parts(found) for context in part]
         return json_response({"object": "list", "data": shown})
 
     @router.get("/v1/contexts/usage")
     async def usage(request: Request) -> Response:
-        tenants = await service.contexts.usage(caller(request))
+        tenants = await service.contexts.usage(request.state.caller)
         return json_response({"object": "list", "data": [{"object": "context.usage", **vars(one)} for one in tenants]})
 
     @router.get("/v1/contexts/{name}")
     async def show(request: Request, name: str) -> Response:
-        [found] = await service.contexts.describe(caller(request), name)
+        [found] = await service.contexts.describe(request.state.caller, name)
         return json_response(_shown(found))
 
     @router.patch("/v1/contexts/{name}")
     async def extend(request: Request, name: str) -> Response:
         ttl_s = (await read_json(service, request, parse_lifetime)).ttl_seconds
-        return json_response(_shown(await service.contexts.extend(name, ttl_s, caller(request))))
+        return json_response(_shown(await service.contexts.extend(name, ttl_s, request.state.caller)))
 
     @router.delete("/v1/contexts/{name}")
     async def delete(request: Request, name: str) -> Response:
-        await service.contexts.delete(name, caller(request))
+        await service.contexts.delete(name, request.state.caller)
         return json_response({"id": name, "object": "context", "deleted": True})
 
 
@@ -73,8 +69,6 @@ async def _events(
 
 
 def _shown(step: ContextProgress | Context) -> Json:
-    return (
-        {"object": "context", **vars(step)}
-        if isinstance(step, Context)
-        else {"object": "context.progress", **step._asdict()}
-    )
+    if isinstance(step, Context):
+        return {"object": "context", **vars(step)}
+    return {"object": "context.progress", **step._asdict()}

@@ -36,7 +36,7 @@ from kvrelay.protobuf import REQUEST_ID_HEADER
 Parsed = TypeVar("Parsed")
 
 SKIP_BODY_S = 2.0
-PIECE_BYTES = 256 << 10
+SEND_BYTES = 256 << 10
 
 
 class BodyTooLargeError(InvalidRequestError):
@@ -67,7 +67,7 @@ ERROR_CODES: dict[type[Exception], str] = {
 
 
 class ResponseMiddleware:
-    """ASGI middleware that keeps `request.state.held` open until the response is sent, and sends it in pieces.
+    """ASGI middleware that keeps `request.state.held` open until the response is sent, and sends it in parts.
 
     uvicorn would copy a whole response into the socket's buffer and call it sent, whether or not the client reads.
     """
@@ -76,18 +76,18 @@ class ResponseMiddleware:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def send_in_pieces(message: Message) -> None:
+        async def send_in_parts(message: Message) -> None:
             if message["type"] == "http.response.start" and (request_id := callers_request_id(Headers(scope=scope))):
                 MutableHeaders(scope=message)[REQUEST_ID_HEADER] = request_id
-            if len(body := message.get("body", b"")) > PIECE_BYTES:
-                for start in range(0, len(body), PIECE_BYTES):
-                    await send({**message, "body": body[start : start + PIECE_BYTES], "more_body": True})
+            if len(body := message.get("body", b"")) > SEND_BYTES:
+                for start in range(0, len(body), SEND_BYTES):
+                    await send({**message, "body": body[start : start + SEND_BYTES], "more_body": True})
                     await asyncio.sleep(0)
                 message = {**message, "body": b""}
             await send(message)
 
         with contextlib.ExitStack() as scope.setdefault("state", {})["held"]:
-            await self._app(scope, receive, send_in_pieces)
+            await self._app(scope, receive, send_in_parts)
 
 
 def caller_of(service: Service, request: Request, read_only: bool = False) -> Caller:
@@ -96,7 +96,7 @@ def caller_of(service: Service, request: Request, read_only: bool = False) -> Ca
 
 
 async def read_body(service: Service, request: Request) -> bytearray:
-    """The body counts against the gateway's limit on held requests until the response has been sent."""
+    """Read the body, which counts against the gateway's limit on held requests until the response is sent."""
     too_large = BodyTooLargeError(f"the body is larger than the limit of {MAX_REQUEST_BYTES} bytes")
     if int(request.headers.get("content-length", 0)) > MAX_REQUEST_BYTES:
         raise too_large
@@ -110,7 +110,7 @@ async def read_body(service: Service, request: Request) -> bytearray:
                     raise too_large
                 reservation.resize(len(body))
     except BaseException as error:
-        body.clear()  # the error's traceback keeps this frame until the next garbage collection
+        body.clear()  # The error's traceback keeps this frame until the next garbage collection.
         if isinstance(error, TimeoutError):
             raise DeadlineExceededError(f"the body took longer than the limit of {BODY_S:g} s to arrive") from None
         raise
@@ -144,7 +144,8 @@ def _json_line(content: object) -> bytes:
 async def error_response(service: Service, request: Request, error: Exception) -> Response:
     status, body = _error(error)
     headers = {"www-authenticate": "Bearer"} if isinstance(error, AuthenticationError) else {}
-    if not isinstance(error, HTTPException | ClientDisconnect):  # those are not calls to the API, or were never made
+    # Unknown routes and abandoned uploads are not counted as refused requests.
+    if not isinstance(error, HTTPException | ClientDisconnect):
         tenant = request.state.caller.tenant if hasattr(request.state, "caller") else None
         headers[REQUEST_ID_HEADER] = record_refusal(service.gateway.metrics, error, request.headers, tenant)
     if status == 408:
@@ -153,13 +154,13 @@ async def error_response(service: Service, request: Request, error: Exception) -
         await _skip_body(request)
     if isinstance(error, OverloadedError):
         headers["retry-after"] = f"{error.retry_after_s:.0f}"
-    if status == 500:  # OpenAI's clients would otherwise send a request that kills workers twice more
+    if status == 500:  # OpenAI's clients would otherwise retry, twice, a request that may crash workers.
         headers["x-should-retry"] = "false"
     return json_response(body, status, headers)
 
 
 async def _skip_body(request: Request) -> None:
-    """Closing on a caller that is still sending would reset the connection, and it would never read the refusal."""
+    """Drain the body. Closing while the caller still sends would reset the connection and lose the error."""
     closes = request.headers.get("connection", "").lower() == "close" or request.scope["http_version"] == "1.0"
     if closes and "expect" not in request.headers and not getattr(request.state, "body_read", False):
         with contextlib.suppress(TimeoutError):

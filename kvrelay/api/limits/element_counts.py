@@ -28,14 +28,15 @@ def check_json(body: bytes | bytearray) -> None:
     """Refuse a body that is past a limit. Whether it is valid JSON is left to the parser."""
     depth = containers = quotes = values = 0
     for step in _without_escapes(body):
-        pieces = step.split(b'"')
-        structure = b"".join(pieces[quotes % 2 :: 2]).translate(None, _NOT_STRUCTURE)
+        parts = step.split(b'"')
+        structure = b"".join(parts[quotes % 2 :: 2]).translate(None, _NOT_STRUCTURE)
         brackets = structure.replace(b",", b"")
         opened = brackets.count(b"[") + brackets.count(b"{")
         depths = list(accumulate(map(_DEPTH_CHANGE.__getitem__, brackets), initial=depth))
-        if (depth := depths[-1]) < 0:
-            return  # the parser stops at this bracket
-        quotes += len(pieces) - 1
+        depth = depths[-1]
+        if depth < 0:
+            return  # The parser will stop at this unmatched bracket.
+        quotes += len(parts) - 1
         containers += opened
         values += len(structure) - len(brackets) + opened
         _check("body", max(depths), MAX_DEPTH, "levels of nesting")
@@ -72,7 +73,8 @@ def _count_fields(encoded: memoryview, descriptor: Any, counts: Counter[str]) ->
             _, at = _read_varint(encoded, at)
         elif wire_type == _DELIMITED:
             size, at = _read_varint(encoded, at)
-            field, content = descriptor.fields_by_number.get(number), encoded[at : at + size]
+            field = descriptor.fields_by_number.get(number)
+            content = encoded[at : at + size]
             at += size
             if field and field.message_type:
                 _count_fields(content, field.message_type, counts)

@@ -11,7 +11,7 @@ RETRY_S = 0.05
 
 
 class FairLimit:
-    """Anyone may take what is free. Once nothing is, a tenant may still take up to an equal share of the limit.
+    """A limit that tenants share. Any may take what is free, and at the limit each may still reach an equal share.
 
     Nothing is taken back from a tenant that is above its share, so the total can exceed the limit until that
     tenant's requests end. A tenant that holds nothing may take any amount, so every valid request can be served.
@@ -40,7 +40,7 @@ class FairLimit:
             await asyncio.sleep(RETRY_S)
 
     def hold(self, tenant: str, amount: int = 0, exempt: int = 0) -> "Reservation":
-        """Take `amount` until the holding is closed. Its first `exempt` units are neither counted nor refused."""
+        """Take `amount` until the reservation is closed. Its first `exempt` units are neither counted nor refused."""
         reservation = Reservation(self, tenant, exempt)
         reservation.resize(amount)
         return reservation
@@ -59,7 +59,7 @@ class FairLimit:
 
 
 class Reservation:
-    """One request's part of a `FairShare`. Closing it more than once is harmless."""
+    """One request's part of a `FairLimit`. Closing it more than once is harmless."""
 
     def __init__(self, share: FairLimit, tenant: str, exempt: int) -> None:
         self._share = share

@@ -22,7 +22,7 @@ LARGE_THREADS = min(8, max(1, (os.cpu_count() or 1) // 4))
 
 
 class InputLimiter:
-    """Parsing and tokenizing run on threads that nothing else uses, so a slow disk or controller cannot delay them."""
+    """Parses and tokenizes on dedicated threads, so that a slow disk or controller cannot delay that work."""
 
     def __init__(self) -> None:
         self.bytes = FairLimit(MAX_HELD_REQUEST_BYTES, "bytes of requests that a gateway holds at once")

@@ -1,4 +1,4 @@
-"""Every prompt for one question on one document, in tokens."""
+"""Builds the prompts, as token ids, for one question on one document."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ NOTE = (
     "\n\nThe document pauses here. Question: {}\n\n"
     "In a sentence or two, what does the latest part of the document say about this question? If nothing, say so."
 )
-"""A small model repeats a question that comes last."""
+"""The question does not come last, because a small model would repeat it."""
 JUDGING = "Question: {}\n\nNote: "
 VERDICT = "\n\nDoes the note hold anything that helps to answer the question? Answer Yes or No."
 NOTES = "\n\nThe document ends here. These notes were made while reading it:"
@@ -21,10 +21,10 @@ ANSWER = "\n\nQuestion: {}\n\nWhat does the document say in answer to this quest
 
 
 class Prompts:
-    """A model with a chat template gets each as one message from the user. Any other gets text to continue."""
+    """Each prompt is one user message if the model has a chat template, and otherwise text to continue."""
 
     def __init__(self, tokenizer: Tokenizer, question: Question, limit: int, answer_tokens: int) -> None:
-        """It refuses now whatever might not fit later."""
+        """Refuse at once a document for which any later prompt might exceed `limit`."""
         self._tokenizer = tokenizer
         self._question = question.question
         self.templated = tokenizer.has_chat_template
@@ -36,7 +36,8 @@ class Prompts:
         self.yes, self.no = (tokenizer.encode_literally(word)[0] for word in ("Yes", "No"))
         self._for_note = self._closing(NOTE.format(self._question), "Note")
 
-        notes, each = len(self.ends), question.note_tokens
+        notes = len(self.ends)
+        each = question.note_tokens
         longest = max(
             len(self.for_note(notes - 1)) + each,
             len(self.for_verdict([])) + each + 1,
@@ -51,7 +52,7 @@ class Prompts:
             )
 
     def parting(self, segment: int) -> int:
-        """Where that segment's prompt leaves the document."""
+        """Return the position at which this segment's note prompt diverges from the document."""
         return len(self._opening) + self.ends[segment]
 
     def for_note(self, segment: int) -> list[int]:
@@ -63,9 +64,9 @@ class Prompts:
 
     def for_answer(self, notes: Sequence[Sequence[int]]) -> list[int]:
         heading, bullet = map(self._tokenizer.encode_literally, (NOTES, BULLET))
-        listed = heading * bool(notes) + [token for note in notes for token in (*bullet, *note)]
+        listed = [token for note in notes for token in (*bullet, *note)]
         closing = self._closing(ANSWER.format(self._question), "Answer")
-        return self._opening + self.document + listed + closing
+        return self._opening + self.document + (heading if notes else []) + listed + closing
 
     def _closing(self, text: str, cue: str) -> list[int]:
         cued = text if self.templated else f"{text}\n\n{cue}:\n"

@@ -1,4 +1,4 @@
-"""Reads a document a segment at a time, with each segment's note decoding while the next is computed."""
+"""Prefills a document a segment at a time. Each segment's note is decoded while the next segment is prefilled."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Awaitable, Callable, Collection
@@ -13,11 +13,11 @@ from kvrelay.protocol.job import Fork
 from kvrelay.results import Chunk, MarginNote
 
 NOTES_AT_ONCE = 4
-"""Reading waits when so many notes have yet to be sent."""
+"""Prefill pauses while this many notes have yet to be sent."""
 
 
 class MarginsRunner:
-    """Every step is an ordinary request, so each is placed, cached and recovered like any other."""
+    """Runs each note, verdict and answer as an ordinary request, which is routed, cached and recovered as usual."""
 
     def __init__(
         self,
@@ -31,22 +31,24 @@ class MarginsRunner:
         self._options = options
         self._special_tokens = special_tokens
         self._begin = begin
-        ways = options.model_dump(include={"route", "restore", "codec"})
-        self._for_note = Options(max_tokens=note_tokens, temperature=0.0, **ways)
+        routing = options.model_dump(include={"route", "restore", "codec"})
+        self._for_note = Options(max_tokens=note_tokens, temperature=0.0, **routing)
         either = {prompts.yes: 100.0, prompts.no: 100.0}
         self._for_verdict = Options(max_tokens=1, temperature=0.0, repetition_penalty=1.0, logit_bias=either)
 
     async def run(self) -> AsyncGenerator[MarginNote | Chunk, None]:
-        """Each note in order, and then the answer. Closing it stops all work."""
-        segments, writing, kept = len(self._prompts.ends), list[asyncio.Task[MarginNote]](), []
-        has_read = [asyncio.Event() for _ in range(segments)]
+        """Yield each note in order, and then the answer. Closing the generator stops all work."""
+        segments = len(self._prompts.ends)
+        writing: list[asyncio.Task[MarginNote]] = []
+        kept = []
+        prefilled = [asyncio.Event() for _ in range(segments)]
         try:
             for segment in range(segments):
                 while len(writing) < min(segment + NOTES_AT_ONCE, segments):
-                    writing.append(asyncio.create_task(self._write_note(len(writing), has_read)))
+                    writing.append(asyncio.create_task(self._write_note(len(writing), prefilled)))
                 note = await writing[segment]
                 if note.relevant:
-                    kept.append(self._words(note.token_ids))
+                    kept.append(self._without_special(note.token_ids))
                 yield note
         finally:
             for task in writing:
@@ -60,14 +62,15 @@ class MarginsRunner:
             async for chunk in answer:
                 yield chunk
 
-    async def _write_note(self, segment: int, has_read: list[asyncio.Event]) -> MarginNote:
-        prompts, chunks = self._prompts, []
+    async def _write_note(self, segment: int, prefilled: list[asyncio.Event]) -> MarginNote:
+        prompts = self._prompts
+        chunks = []
         if segment:
-            await has_read[segment - 1].wait()
+            await prefilled[segment - 1].wait()
         request = Request([Prompt("document", prompts.for_note(segment))], self._for_note, fork=self._fork(segment))
         with closing(await self._begin(request)) as answer:
             async for chunk in answer:
-                has_read[segment].set()
+                prefilled[segment].set()
                 chunks.append(chunk)
         whole = join_chunks(chunks)
         assert chunk.usage and chunk.report
@@ -84,15 +87,15 @@ class MarginsRunner:
         )
 
     async def _is_relevant(self, note: tuple[int, ...]) -> bool:
-        prompt = Prompt("question", await asyncio.to_thread(self._prompts.for_verdict, self._words(note)))
+        prompt = Prompt("question", await asyncio.to_thread(self._prompts.for_verdict, self._without_special(note)))
         with closing(await self._begin(Request([prompt], self._for_verdict))) as verdict:
             return (await verdict.whole()).choices[0].token_ids == (self._prompts.yes,)
 
-    def _words(self, note: tuple[int, ...]) -> list[int]:
+    def _without_special(self, note: tuple[int, ...]) -> list[int]:
         return [token for token in note if token not in self._special_tokens]
 
     def _fork(self, segment: int) -> Fork:
-        """For that segment's prompt, or after the last for the answer's."""
+        """Return where a segment's prompt diverges from its neighbours'. The answer counts as one more segment."""
         prompts = self._prompts
         next_block = prompts.parting(segment) // BLOCK_TOKENS if segment < len(prompts.ends) else 0
         if not segment:

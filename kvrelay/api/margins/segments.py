@@ -1,4 +1,4 @@
-"""Where a document's tokens are cut. They are never tokenized again, so the pieces are the whole."""
+"""Cuts a document's tokens into segments. Nothing is tokenized again, so the segments add up to the document."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from kvrelay.api.tokenization.encoding import BROKEN_CHARACTER
 Decode = Callable[[Sequence[int]], str]
 
 NEIGHBOURS = 8
-"""The tokens on each side of a cut that are read to judge it."""
+"""How many tokens on each side of a cut are decoded to score it."""
 CLOSING = "[\"')\\]*_\u2019\u201d\u00bb\u300d\u300f\uff09]*"
 FULL_STOP = re.compile(f"[.!?\u2026\u061f\u06d4\u0964]{CLOSING}(?P<space>\\s*)$")
 STOP_WITHOUT_SPACE = re.compile(f"[\u3002\uff01\uff1f]{CLOSING}\\s*$")
@@ -17,27 +17,29 @@ GOES_ON = re.compile("[\"')\\]\u2019\u201d\u00bb\u300d\u300f\uff09.!?]")
 
 
 def segment_ends(tokens: Sequence[int], most: int, decode: Decode) -> list[int]:
-    """Each is at the last sentence end that `most` tokens reach; failing that at a line's end, or a word's."""
+    """Return each segment's end: the last sentence end within `most` tokens, or else a line's end, or a word's."""
     ends = [0]
     while len(tokens) - ends[-1] > most:
         best = (-1, 0)
         for end in range(ends[-1] + most, ends[-1], -1):
-            before, after = decode(tokens[max(0, end - NEIGHBOURS) : end]), _text_after(tokens, end, decode)
-            if (best := max(best, (_merit(before, after), end)))[0] == SENTENCE:
+            before = decode(tokens[max(0, end - NEIGHBOURS) : end])
+            score = _cut_score(before, _text_after(tokens, end, decode))
+            best = max(best, (score, end))
+            if score == SENTENCE:
                 break
         ends.append(best[1])
     return [*ends[1:], len(tokens)]
 
 
 def _text_after(tokens: Sequence[int], end: int, decode: Decode) -> str:
-    """Some tokenizers drop the space of a token that comes first."""
+    """Decode the text after a cut. The token before it is included, as some tokenizers drop a first token's space."""
     return decode(tokens[end - 1 : end + NEIGHBOURS]).removeprefix(decode(tokens[end - 1 : end]))
 
 
 SENTENCE, LINE, WORD, CHARACTER, BYTE = range(4, -1, -1)
 
 
-def _merit(before: str, after: str) -> int:
+def _cut_score(before: str, after: str) -> int:
     if before.endswith(BROKEN_CHARACTER):
         return BYTE
     if _ends_sentence(before, after):

@@ -1,4 +1,4 @@
-"""From the body of an OpenAI request to its answer, for HTTP and for batches."""
+"""Starts the answer to an OpenAI request's body, for HTTP routes and for gRPC batches."""
 
 import codecs
 import json
@@ -11,14 +11,10 @@ import pydantic_core
 from kvrelay.api.answer import Answer
 from kvrelay.api.auth import Caller
 from kvrelay.api.limits.element_counts import check_json
-from kvrelay.api.openai import responses as openai_responses
-from kvrelay.api.openai.requests import Delivery, OpenAIRequest, parse_chat, parse_completion, respelt
-from kvrelay.api.openai.responses import ChatResponse, Json, TextResponse
+from kvrelay.api.openai.requests import Delivery, OpenAIRequest, parse_chat, parse_completion, with_callers_field_name
+from kvrelay.api.openai.responses import ChatResponse, Json, Response, TextResponse
 from kvrelay.api.service import Service
-from kvrelay.errors import (
-    InvalidRequestError,
-    invalid,
-)
+from kvrelay.errors import InvalidRequestError, invalid
 
 PARSED_AT_ONCE_BYTES = 1 << 20
 CALLS: dict[str, tuple[Callable[[Json], OpenAIRequest], type[TextResponse | ChatResponse]]] = {
@@ -31,10 +27,10 @@ class UnknownModelError(InvalidRequestError):
     pass
 
 
-async def begin(
+async def start_answer(
     service: Service, url: str, body: bytes | bytearray, caller: Caller, background: bool = False
-) -> tuple[Answer, openai_responses.Response, Delivery]:
-    """The caller must close the answer."""
+) -> tuple[Answer, Response, Delivery]:
+    """Parse and start a request to the endpoint at `url`. The caller must close the answer."""
     if url not in CALLS:
         raise invalid("url", f"should be {' or '.join(CALLS)}, not {url[:80]!r}")
     parse, shape = CALLS[url]
@@ -43,7 +39,7 @@ async def begin(
     try:
         answer = await service.answer(replace(parsed.request, background=background), caller)
     except InvalidRequestError as error:
-        raise respelt(error, parsed.spelling) from None
+        raise with_callers_field_name(error, parsed.field_names) from None
     if background or not parsed.delivery.stream:
         answer.keep_whole()
     return answer, shape(answer, service.name), parsed.delivery
@@ -68,8 +64,9 @@ def json_object(body: bytes | bytearray) -> Json:
 
 
 def _parse_interruptibly(body: bytes | bytearray) -> object:
-    """A parser gives up the GIL only while Python code runs, so this one calls a lambda for each number and object."""
-    msgspec.json.decode(body, type=msgspec.Raw)  # this builds nothing, and refuses the lone surrogates that json takes
+    """Parse a large body. The GIL is released only in Python code, so each number and object calls a lambda."""
+    # This pass builds nothing. It refuses lone surrogates, which `json` accepts.
+    msgspec.json.decode(body, type=msgspec.Raw)
     return json.loads(
         body.decode(), parse_int=lambda text: int(text), parse_float=lambda text: float(text), object_hook=lambda it: it
     )

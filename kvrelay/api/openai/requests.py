@@ -1,4 +1,4 @@
-"""Translates the bodies of OpenAI's requests for the validator."""
+"""Translates the bodies of OpenAI requests into validated `Request`s."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +14,12 @@ from kvrelay.api.request import (
     MESSAGES,
     TEXT,
     TOKEN_IDS,
-    Checked,
     ContextOptions,
     Lifetime,
     Message,
     Prompt,
     Request,
+    StrictModel,
     check,
     check_choices,
     check_count,
@@ -49,7 +49,7 @@ WITHOUT_EFFECT = {
     "truncation_side",
     "user",
 }
-# Features that kvrelay lacks, with the values that ask for none of them.
+# kvrelay lacks these features, so it accepts each field only at a value that turns the feature off.
 NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "add_generation_prompt": (True,),
     "bad_words": ([],),
@@ -78,7 +78,7 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "return_tokens_as_token_ids": (False,),
     "routed_experts_prompt_start": (0,),
     "skip_special_tokens": (True,),
-    "spaces_between_special_tokens": (True, False),  # special tokens are never shown
+    "spaces_between_special_tokens": (True, False),  # Special tokens are never shown.
     "structured_outputs": ({},),
     "suffix": ("",),
     "thinking_token_budget": (-1,),
@@ -93,19 +93,19 @@ EMPTY_MESSAGE_FIELDS = ("name", "reasoning", "reasoning_content", "refusal")
 """Clients send these as empty strings when they mean nothing by them."""
 
 
-class StreamOptions(Checked):
+class StreamOptions(StrictModel):
     include_usage: bool = False
     continuous_usage_stats: bool = False
     include_obfuscation: bool = False
 
 
-class Delivery(Checked):
+class Delivery(StrictModel):
     model: str | None = Field(None, max_length=1024)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
 
-class ChatLogprobs(Checked):
+class ChatLogprobs(StrictModel):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
 
@@ -118,12 +118,12 @@ CHAT_LOGPROBS = TypeAdapter(ChatLogprobs)
 class OpenAIRequest:
     request: Request
     delivery: Delivery
-    spelling: dict[str, str]
-    """This body's names for those of the validator's fields that it calls something else."""
+    field_names: dict[str, str]
+    """This maps the validator's field names to the body's, where they differ."""
 
 
 def parse_completion(body: dict[str, Any]) -> OpenAIRequest:
-    fields = _stated(body)
+    fields = _effective_fields(body)
     if fields.get("add_special_tokens") is True:
         del fields["add_special_tokens"]
     prompts = _prompts(fields.pop("prompt", ""))
@@ -131,8 +131,8 @@ def parse_completion(body: dict[str, Any]) -> OpenAIRequest:
 
 
 def parse_chat(body: dict[str, Any]) -> OpenAIRequest:
-    fields = _stated(body)
-    if fields.get("add_special_tokens") is False:  # the template writes them
+    fields = _effective_fields(body)
+    if fields.get("add_special_tokens") is False:  # The chat template writes them.
         del fields["add_special_tokens"]
     messages = _messages(fields.pop("messages", []))
     wanted = check(CHAT_LOGPROBS, _take(fields, ChatLogprobs))
@@ -144,9 +144,9 @@ def parse_chat(body: dict[str, Any]) -> OpenAIRequest:
 
 
 def parse_context(body: dict[str, Any]) -> tuple[Prompt, ContextOptions, bool]:
-    """Also whether progress is to be streamed."""
+    """Return a new context's prompt, its options, and whether to stream progress."""
     text, tokens = body.pop("text", None), body.pop("tokens", None)
-    fields = _stated(body)
+    fields = _effective_fields(body)
     prompt = only_prompt(
         {
             "text": None if text is None else check(TEXT, text, "text"),
@@ -159,22 +159,22 @@ def parse_context(body: dict[str, Any]) -> tuple[Prompt, ContextOptions, bool]:
 
 
 def parse_lifetime(body: dict[str, Any]) -> Lifetime:
-    return check(LIFETIME, _stated(body))
+    return check(LIFETIME, _effective_fields(body))
 
 
-def respelt(error: InvalidRequestError, spelling: dict[str, str]) -> InvalidRequestError:
-    """The error under the name that the caller used."""
-    if error.field not in spelling:
+def with_callers_field_name(error: InvalidRequestError, field_names: dict[str, str]) -> InvalidRequestError:
+    """Return the error with its field renamed to the name that the caller used."""
+    if error.field not in field_names:
         return error
-    field = spelling[error.field]
+    field = field_names[error.field]
     return type(error)(f"{field}: {str(error).removeprefix(f'{error.field}: ')}", field)
 
 
 def _finish(prompts: list[Prompt], fields: dict[str, Any], default_max_tokens: int | None = None) -> OpenAIRequest:
-    spelling = {name: f"kvrelay.{name}" for name in KVRELAY_OPTIONS}
+    field_names = {name: f"kvrelay.{name}" for name in KVRELAY_OPTIONS}
     if "max_completion_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_completion_tokens")
-        spelling["max_tokens"] = "max_completion_tokens"
+        field_names["max_tokens"] = "max_completion_tokens"
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]] if fields["stop"] else []
     if isinstance(fields.get("stream_options"), dict):
@@ -184,8 +184,8 @@ def _finish(prompts: list[Prompt], fields: dict[str, Any], default_max_tokens: i
     try:
         options = check_options(fields | own)
     except InvalidRequestError as error:
-        raise respelt(error, spelling) from None
-    return OpenAIRequest(Request(prompts, options, default_max_tokens), delivery, spelling)
+        raise with_callers_field_name(error, field_names) from None
+    return OpenAIRequest(Request(prompts, options, default_max_tokens), delivery, field_names)
 
 
 def _own_options(fields: dict[str, Any]) -> dict[str, Any]:
@@ -201,8 +201,8 @@ def _own_options(fields: dict[str, Any]) -> dict[str, Any]:
     return own
 
 
-def _stated(body: dict[str, Any]) -> dict[str, Any]:
-    """The fields that ask for something. Whatever of them the validator does not know, it refuses by name."""
+def _effective_fields(body: dict[str, Any]) -> dict[str, Any]:
+    """Drop null, ignored and neutral fields. The validator refuses by name any unknown field that remains."""
     check_count("body", body, MAX_ITEMS)
     for name in body.keys() - {"prompt"}:
         check_count(name[:64], body[name], MAX_ITEMS)
@@ -254,7 +254,7 @@ def _plain_message(message: object, field: str) -> object:
     return plain
 
 
-def _take(fields: dict[str, Any], schema: type[Checked]) -> dict[str, Any]:
+def _take(fields: dict[str, Any], schema: type[StrictModel]) -> dict[str, Any]:
     return {name: fields.pop(name) for name in schema.model_fields if name in fields}
 
 

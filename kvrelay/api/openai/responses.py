@@ -1,18 +1,15 @@
-"""Answers in the shapes of OpenAI's two completion APIs."""
+"""Formats answers as OpenAI's completions and chat completions."""
 
-import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import AsyncIterator
-from dataclasses import replace
 from typing import Any, ClassVar
 
 import msgspec
 
 from kvrelay.api.answer import Answer
 from kvrelay.api.openai.requests import StreamOptions
-from kvrelay.api.output_buffer import append_chunk, join_chunks
 from kvrelay.results import Choice, Chunk, Logprob, Usage
 
 Json = dict[str, Any]
@@ -28,28 +25,26 @@ class Response(ABC):
         self._heading = {"id": f"{self.id_prefix}-{answer.id}", "created": int(time.time()), "model": model}
 
     async def whole(self) -> Json:
-        """Logprobs are encoded as they arrive. Building them all at the end would pause every other stream."""
-        chunks: dict[int, list[Chunk]] = defaultdict(list)
+        """Return an unstreamed response. Logprobs are encoded as they arrive, so that no other stream is paused."""
         encoded: dict[int, dict[str, bytearray]] = defaultdict(lambda: defaultdict(lambda: bytearray(b"[")))
-        async for chunk in self._answer:
-            append_chunk(chunks[chunk.index], replace(chunk, logprobs=()))
-            for name, items in self._logprobs(chunk).items() if chunk.logprobs else ():
+
+        def encode_logprobs(chunk: Chunk) -> None:
+            for name, items in self._logprobs(chunk).items():
                 encoded[chunk.index][name] += msgspec.json.encode(items)[1:-1] + b","
-        assert chunk.usage
+
+        completion = await self._answer.whole(encode_logprobs)
         choices = []
-        for index in sorted(chunks):
-            for listed in encoded[index].values():
-                listed[-1:] = b"]"  # in place, since copying a large answer takes long
-            logprobs = {name: msgspec.Raw(listed) for name, listed in encoded[index].items()}
-            choices.append(
-                self._choice(join_chunks(chunks.pop(index)), streamed=False) | {"logprobs": logprobs or None}
-            )
-            await asyncio.sleep(0)
+        for choice in completion.choices:
+            for listed in encoded[choice.index].values():
+                listed[-1:] = b"]"  # This edits in place, since copying a large answer takes long.
+            logprobs = {name: msgspec.Raw(listed) for name, listed in encoded[choice.index].items()}
+            choices.append(self._choice(choice, streamed=False) | {"logprobs": logprobs or None})
+        usage = _usage(completion.usage)
         return self._heading | {
             "object": self.whole_object,
             "choices": choices,
-            "usage": _usage(chunk.usage),
-            "kvrelay": chunk.report,
+            "usage": usage,
+            "kvrelay": completion.report,
         }
 
     async def events(self, options: StreamOptions) -> AsyncIterator[Json]:
@@ -128,7 +123,7 @@ def _spelling(logprob: Logprob, prefix: str = "") -> str:
 
 
 def _top_by_spelling(chosen: Logprob) -> dict[str, float]:
-    """Of tokens that have the same bytes, the chosen one is listed, or else the likeliest."""
+    """Return the top logprobs by token text. Among tokens with equal bytes, the chosen or else the likeliest wins."""
     top: dict[str, float] = {}
     for other in chosen.top:
         top.setdefault(_spelling(other, "bytes:"), other.logprob)

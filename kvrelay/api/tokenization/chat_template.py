@@ -21,7 +21,7 @@ PRIVATE_USE = 0xF0000
 
 
 class ChatTemplate:
-    """This class learns a template's behaviour by rendering sample conversations. Several threads may use it."""
+    """A model's chat template, whose behaviour is learnt by rendering samples. Several threads may use it."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._hf_tokenizer = tokenizer
@@ -36,7 +36,8 @@ class ChatTemplate:
         self._keeps_system = self._keeps_order(["system", "user", "assistant", "user"])
         self._keeps_two_systems = self._keeps_order(["system", "system", "user"])
 
-        sample, added = self._sample(["user", "assistant", "user"]), tokenizer.added_tokens_decoder
+        sample = self._sample(["user", "assistant", "user"])
+        added = tokenizer.added_tokens_decoder
         # A tokenizer written in Python may name a special token without flagging it.
         special = {token.content for token in added.values() if token.special} | set(tokenizer.all_special_tokens)
         self.control_tokens: dict[int, str] = {
@@ -59,11 +60,8 @@ class ChatTemplate:
             tag for pair in pairs if not any(tag in special or tag in between_turns for tag in pair) for tag in pair
         ]
 
-    def render(self, messages: Conversation, closing: bool = True, now: float = 0, **variables: Any) -> str:
-        """Return the text that transformers gives.
-
-        With `closing`, it ends by asking for an answer. A template that prints the date is given `now`, if that is set.
-        """
+    def render(self, messages: Conversation, generation_prompt: bool = True, now: float = 0, **variables: Any) -> str:
+        """Return what `apply_chat_template` gives. A template that prints the date gets `now`, if that is set."""
         if not self.exists:
             raise invalid("messages", "this model has no chat template; send a prompt instead")
         conversation = [
@@ -77,14 +75,18 @@ class ChatTemplate:
         try:
             return str(
                 self._hf_tokenizer.apply_chat_template(
-                    conversation, chat_template=self._source, tokenize=False, add_generation_prompt=closing, **variables
+                    conversation,
+                    chat_template=self._source,
+                    tokenize=False,
+                    add_generation_prompt=generation_prompt,
+                    **variables,
                 )
             )
-        except Exception as error:  # a template is a program, and may fail in any way
+        except Exception as error:  # A template is a program, and may fail in any way.
             raise invalid("messages", f"the model's chat template refused them: {error!s:.500}") from error
 
-    def check_none_dropped(self, messages: Conversation, closing: bool) -> None:
-        sample = self._sample([message["role"] for message in messages], closing)
+    def check_none_dropped(self, messages: Conversation, generation_prompt: bool) -> None:
+        sample = self._sample([message["role"] for message in messages], generation_prompt)
         shown = set(map(int, PROBES.findall(sample)))
         for index, message in enumerate(messages if sample else ()):
             if index not in shown and message["content"].strip():
@@ -94,18 +96,20 @@ class ChatTemplate:
                     f"{message['content'][:40]!r}",
                 )
 
-    def split_if_forged(self, rendered: str, messages: Conversation, closing: bool, now: float) -> list[str] | None:
-        """Return None if the template wrote every control token in `rendered`, its rendering of these messages.
+    def split_if_forged(
+        self, rendered: str, messages: Conversation, generation_prompt: bool, now: float
+    ) -> list[str] | None:
+        """Guard against control tokens that a message spells. `rendered` is the rendering of `messages`.
 
-        Otherwise return the pieces for `LiteralEncoder`, in which only the template's own are control tokens.
+        Return None if the template wrote them all. Otherwise return parts for `LiteralEncoder` that keep only its own.
         """
         escaped = [self._escape_message(message) for message in messages]
         if escaped == list(messages):
             return None
-        pieces = self._spellings.split(self.render(escaped, closing, now))
-        if pieces[1::2] == self._spellings.findall(rendered):
+        parts = self._spellings.split(self.render(escaped, generation_prompt, now))
+        if parts[1::2] == self._spellings.findall(rendered):
             return None
-        return list(map(self._unescape, pieces))
+        return list(map(self._unescape, parts))
 
     def with_system_first(self, messages: Conversation) -> Conversation:
         """Rearrange leading system messages, where the template would refuse, drop or move them.
@@ -157,16 +161,18 @@ class ChatTemplate:
     def _keeps_order(self, roles: list[str]) -> bool:
         return list(map(int, PROBES.findall(self._sample(roles)))) == list(range(len(roles)))
 
-    def _sample(self, roles: Iterable[str], closing: bool = True) -> str:
+    def _sample(self, roles: Iterable[str], generation_prompt: bool = True) -> str:
         """Render a conversation of numbered probes. The result is empty if the template refuses it."""
         try:
-            return self.render([{"role": role, "content": PROBE.format(at)} for at, role in enumerate(roles)], closing)
+            return self.render(
+                [{"role": role, "content": PROBE.format(at)} for at, role in enumerate(roles)], generation_prompt
+            )
         except InvalidRequestError:
             return ""
 
 
 def _is_bracketed(spelling: str) -> bool:
-    """Tell markup from the whitespace and words that some tokenizers also have as added tokens."""
+    """Distinguish markup from the whitespace and words that some tokenizers also have as added tokens."""
     return len(spelling) > 2 and spelling[0] in "<[" and spelling[-1] in ">]"
 
 

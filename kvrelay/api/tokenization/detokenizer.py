@@ -1,4 +1,4 @@
-"""Turns one choice's tokens into chunks of text as they come."""
+"""Incremental detokenization: turns one choice's tokens into chunks of text, and matches stop strings."""
 
 import codecs
 import re
@@ -12,14 +12,14 @@ from kvrelay.errors import invalid
 from kvrelay.protocol.job import Sampled
 from kvrelay.results import Chunk, Logprob
 
-STAND_INS = range(0xD800, 0xE000)
+PLACEHOLDERS = range(0xD800, 0xE000)
 """Surrogates stand for special tokens while stop strings are matched. Neither an answer nor a stop can hold one."""
-STAND_IN = re.compile("[\ud800-\udfff]")
+PLACEHOLDER = re.compile("[\ud800-\udfff]")
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextRules:
-    """Says where a request's answers stop, and how they start. All of its choices share it."""
+    """A request's stop strings, and whether its answers drop their leading space. All of its choices share it."""
 
     def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), chat: bool = False) -> None:
         self.strips_first_space = chat and tokenizer.adds_word_start_space
@@ -27,10 +27,12 @@ class TextRules:
         # A stop that is exactly one special token is a stop token, which the worker finds.
         mixed = [text for text in stop if spellings.search(text) and not spellings.fullmatch(text)]
         named = {spelling for text in mixed for spelling in spellings.findall(text)}
-        if len(named) > len(STAND_INS):
-            raise invalid("stop", f"has {len(named)} different special tokens, and the limit is {len(STAND_INS)}")
-        by_spelling = dict(zip(named, map(chr, STAND_INS), strict=False))
-        self.stand_ins = {token: by_spelling[text] for token, text in tokenizer.special_tokens.items() if text in named}
+        if len(named) > len(PLACEHOLDERS):
+            raise invalid("stop", f"has {len(named)} different special tokens, and the limit is {len(PLACEHOLDERS)}")
+        by_spelling = dict(zip(named, map(chr, PLACEHOLDERS), strict=False))
+        self.placeholders = {
+            token: by_spelling[text] for token, text in tokenizer.special_tokens.items() if text in named
+        }
         stops = set(stop)
         # SentencePiece may start the word after a special token with a space.
         for space in ("", " ") if tokenizer.adds_word_start_space else ("",):
@@ -47,7 +49,7 @@ class TextRules:
         return min((at for at in starts if at >= 0), default=None)
 
     def safe_length(self, text: str) -> int:
-        """Return the length of the text before any ending of it that a stop starts with."""
+        """Return how much of the text can be sent: all but the longest suffix that could start a stop string."""
         for at in range(max(0, len(text) - self._longest_stop), len(text)):
             index = bisect_left(self.stops, ending := text[at:])
             if index < len(self.stops) and self.stops[index].startswith(ending):
@@ -58,15 +60,15 @@ class TextRules:
 class HeldToken(NamedTuple):
     sampled: Sampled
     position: int
-    """Where it starts in the text that stops are matched against, which includes stand-ins."""
+    """The token's offset in the text that stop strings are matched against, which includes placeholders."""
     text_offset: int
-    """Where it starts in the choice's text."""
+    """The token's offset in the choice's text."""
     opens_chat: bool
-    """Whether its word-start space is dropped."""
+    """Whether the token's leading space is dropped, because it starts a chat answer."""
 
 
 class Detokenizer:
-    """Gives text in whole characters. It holds back text that may start a stop string, and the tokens that made it."""
+    """Emits whole characters. It holds back text that may start a stop string, along with that text's tokens."""
 
     def __init__(self, index: int, tokenizer: Tokenizer, rules: TextRules) -> None:
         self._index = index
@@ -78,12 +80,12 @@ class Detokenizer:
         self._held = ""
         self._tokens: deque[HeldToken] = deque()
         self._released = 0
-        self._stand_ins_seen = 0
+        self._placeholders_seen = 0
 
     def push_all(self, samples: Sequence[Sampled]) -> tuple[Chunk | None, int]:
-        """Return what can now be sent, and how many samples were taken. Any after a stop string are not.
+        """Return the chunk that can now be sent, and how many samples were used. Those after a stop string are not.
 
-        After a chunk with a finish reason, push no more.
+        Do not call this again after a chunk with a finish reason.
         """
         rules = self._rules
         for taken, sampled in enumerate(samples, 1):
@@ -99,25 +101,29 @@ class Detokenizer:
         return self._release(safe, None, every_token=False) if safe else None, len(samples)
 
     def _append(self, sampled: Sampled) -> None:
-        token, opens_chat = sampled.token, self._opens_chat
-        stand_in = self._rules.stand_ins.get(token, "")
+        token = sampled.token
+        opens_chat = self._opens_chat
+        placeholder = self._rules.placeholders.get(token, "")
         hidden = sampled.finish == "stop" or token in self._tokenizer.special_tokens
         data = b"" if hidden else self._next_bytes(token)
         if data and self._utf8.getstate()[0] and not 0x80 <= data[0] < 0xC0:
-            self._end_character()  # this token does not continue it, so it starts after the replacement
-        if stand_in or (sampled.finish and not data):
+            self._end_character()  # The unfinished character is broken, so this token starts after its U+FFFD.
+        if placeholder or (sampled.finish and not data):
             self._end_character()
         position = self._released + len(self._held)
-        self._tokens.append(HeldToken(sampled, position, position - self._stand_ins_seen, opens_chat))
-        self._held += self._utf8.decode(data, final=bool(sampled.finish)) + stand_in
-        self._stand_ins_seen += len(stand_in)
+        self._tokens.append(HeldToken(sampled, position, position - self._placeholders_seen, opens_chat))
+        self._held += self._utf8.decode(data, final=bool(sampled.finish)) + placeholder
+        self._placeholders_seen += len(placeholder)
 
     def _next_bytes(self, token: int) -> bytes:
         data = self._tokenizer.token_bytes[token]
         if self._opens_chat:
-            data, self._opens_chat = data.removeprefix(b" "), False
+            data = data.removeprefix(b" ")
+            self._opens_chat = False
         if self._tokenizer.adds_word_end_space:
-            data, self._held_space = self._held_space + data.removesuffix(b" "), b" " if data.endswith(b" ") else b""
+            trailing_space = b" " if data.endswith(b" ") else b""
+            data = self._held_space + data.removesuffix(b" ")
+            self._held_space = trailing_space
         return data
 
     def _end_character(self) -> None:
@@ -131,7 +137,7 @@ class Detokenizer:
             tokens.append(self._tokens.popleft())
         return Chunk(
             index=self._index,
-            text=STAND_IN.sub("", text) if self._rules.stand_ins else text,
+            text=PLACEHOLDER.sub("", text) if self._rules.placeholders else text,
             token_ids=tuple([held.sampled.token for held in tokens]),
             logprobs=tuple([self._logprobs(held) for held in tokens if held.sampled.logprob is not None]),
             finish_reason=finish,

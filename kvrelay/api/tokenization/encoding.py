@@ -52,7 +52,7 @@ def _lost_word_start(tokenizer: Any, folder: Path) -> bool:
     """Whether converting tokenizer.model left out the space before a text's first word, as transformers 5.17 does."""
     if (folder / "tokenizer.json").exists() or not getattr(tokenizer.backend_tokenizer.model, "byte_fallback", False):
         return False
-    from sentencepiece import SentencePieceProcessor  # only a folder of this kind needs it
+    from sentencepiece import SentencePieceProcessor  # Only a folder of this kind needs the library.
 
     original = SentencePieceProcessor(model_file=str(folder / "tokenizer.model"))
     return bool(original.encode("a") != tokenizer.encode("a", add_special_tokens=False))
@@ -83,7 +83,8 @@ def count_at_least(text: str, encode: Callable[[str], list[int]], limit: int, lo
         return least
     if len(text) <= BYTES_PER_TOKEN * limit and len(text.encode()) <= BYTES_PER_TOKEN * limit:
         return least
-    size, count = max(WINDOW_CHARACTERS, 8 * longest_token), 0
+    size = max(WINDOW_CHARACTERS, 8 * longest_token)
+    count = 0
     for start in range(0, len(text), size):
         window = text[start : start + size]
         # A cut can split a token into many, so the tokens next to each cut are not counted.
@@ -113,9 +114,9 @@ class LiteralEncoder:
             self._backend.no_truncation()
             self._backend.no_padding()
 
-    def encode(self, pieces: Sequence[str]) -> list[int]:
-        """`pieces` alternates between text and the spellings of real control tokens, and starts and ends with text."""
-        texts, controls = list(pieces[::2]), [self._ids[spelling] for spelling in pieces[1::2]]
+    def encode(self, parts: Sequence[str]) -> list[int]:
+        """Tokenize `parts`, which alternate between text and real control tokens, and start and end with text."""
+        texts, controls = list(parts[::2]), [self._ids[spelling] for spelling in parts[1::2]]
         for index, control in enumerate(controls):
             if self._added[control].lstrip:
                 texts[index] = texts[index].rstrip()
@@ -156,7 +157,7 @@ class TokenBytes(dict[int, bytes]):
     """Maps a token id to the bytes that it adds to the middle of a text. Entries are computed on first use."""
 
     def __init__(self, tokenizer: Any, decode: Callable[[Sequence[int]], str], letter: int) -> None:
-        """`letter` is an ordinary token. Others are decoded between two of it, as decoders trim a text's ends."""
+        """`letter` is an ordinary token. Others are decoded between two of it, because decoders trim a text's ends."""
         self._hf_tokenizer = tokenizer
         self._decode = decode
         self._letter = letter
@@ -172,8 +173,8 @@ class TokenBytes(dict[int, bytes]):
 
     def _from_piece(self, token: int, text: str) -> bytes:
         """Read the bytes from the vocabulary's entry, since decoding replaces or drops part of a character."""
-        piece = self._hf_tokenizer.convert_ids_to_tokens(token) or b""  # a model may have more ids than its tokenizer
-        if isinstance(piece, bytes):  # as in tokenizers built on tiktoken
+        piece = self._hf_tokenizer.convert_ids_to_tokens(token) or b""  # A model may have more ids than its tokenizer.
+        if isinstance(piece, bytes):  # Tokenizers that are built on tiktoken return bytes.
             return piece
         if byte := BYTE_PIECE.fullmatch(piece):
             return bytes.fromhex(byte[1])

@@ -24,7 +24,7 @@ from kvrelay.models.select import select_spec
 
 
 class Tokenizer:
-    """What a gateway knows of the model. It is safe to use from several threads."""
+    """The model's tokenizer, chat template and length limit. It is safe to use from several threads."""
 
     def __init__(self, folder: Path, trust_code: bool = False) -> None:
         self.folder = folder
@@ -54,16 +54,16 @@ class Tokenizer:
         self.adds_word_end_space = spelt.endswith(b" ")
         """Some older tokenizers instead end every word with a space, the last one included."""
 
-    def encode(self, prompt: Prompt, limit: int, opening: bool = True) -> list[int]:
-        """Return the prompt's tokens, which must be fewer than `limit`. Without `opening`, they have no BOS."""
+    def encode(self, prompt: Prompt, limit: int, add_bos: bool = True) -> list[int]:
+        """Return the prompt's tokens, which must be fewer than `limit`. Without `add_bos`, they have no BOS."""
         content: Any = prompt.content
         if not content:
             raise invalid(prompt.field, "is empty")
         if isinstance(content, str):
-            tokens = self._encode_text(content, prompt.field, limit, opening)
+            tokens = self._encode_text(content, prompt.field, limit, add_bos)
         elif messages := _messages(prompt):
             tokens = self._encode_chat(messages, limit)
-            tokens = tokens if opening else self._without_bos(tokens)
+            tokens = tokens if add_bos else self._without_bos(tokens)
         else:
             tokens = content
         return self._checked(tokens, prompt.field, limit)
@@ -75,24 +75,23 @@ class Tokenizer:
             return Content(self.conversation_prefix(messages, limit, now), messages, now)
         content = Content(self.encode(prompt, limit), None, now)
         if isinstance(prompt.content, str) and self.has_chat_template:
-            with suppress(InvalidRequestError):  # it can still be continued as text
+            with suppress(InvalidRequestError):  # The context can still be continued as text.
                 return content._replace(chat_tokens=self.conversation_prefix(self._as_system(content), limit, now))
         return content
 
     def encode_after(self, context: Content, prompt: Prompt, limit: int) -> list[int]:
-        """Messages continue a context's conversation, or have its text as their system message.
+        """Return the tokens of a prompt that follows a context.
 
-        Any other prompt follows the context's tokens.
+        Messages continue its conversation, or take its text as their system message. Other prompts follow its tokens.
         """
         if (messages := _messages(prompt)) and (context.messages or context.chat_tokens):
             conversation = self._template.with_system_first(
                 [*(context.messages or self._as_system(context)), *messages]
             )
             return self._encode_chat(conversation, limit, now=context.created_at)
-        tokens = self.encode(prompt, limit, opening=False)
-        before = (
-            context.messages and self._encode_alone(context.messages, limit, context.created_at)
-        ) or context.tokens
+        tokens = self.encode(prompt, limit, add_bos=False)
+        rendered = self._encode_alone(context.messages, limit, context.created_at) if context.messages else []
+        before = rendered or context.tokens
         if (total := len(before) + len(tokens)) >= limit:
             raise _too_long(prompt.field, f"with the context, it has {total}", limit)
         return before + tokens
@@ -102,10 +101,10 @@ class Tokenizer:
         return self._literal.encode([text])
 
     def around_message(self) -> tuple[list[int], list[int]]:
-        """The tokens before and after the text of a user's only message. With no chat template, that is any BOS."""
+        """Return the tokens before and after a lone user message's text. With no chat template, that is only a BOS."""
         if not self.has_chat_template:
-            opening = self._encode("a", special=True)[:1]
-            return opening if opening == [self._hf_tokenizer.bos_token_id] else [], []
+            first = self._encode("a", special=True)[:1]
+            return first if first == [self._hf_tokenizer.bos_token_id] else [], []
         rendered = self._template.render([{"role": "user", "content": PROBE.format(0)}], enable_thinking=False)
         before, shown, after = rendered.partition(PROBE.format(0))
         if not shown:
@@ -123,12 +122,12 @@ class Tokenizer:
             raise _too_long(field, f"has at least {least}", limit)
 
     def special_among(self, texts: Sequence[str]) -> list[int]:
-        """The special tokens that these spell. Those never appear in an answer's text."""
+        """Return the special tokens that are among `texts`. Special tokens never appear in an answer's text."""
         wanted = set(texts)
         return [token for token, text in self.special_tokens.items() if text in wanted]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        if self._backend:  # the same text, in a fifth of the time
+        if self._backend:  # The backend gives the same text in a fifth of the time.
             return str(self._backend.decode(tokens, skip_special_tokens=False))
         text: str = self._hf_tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
         return text
@@ -153,32 +152,36 @@ class Tokenizer:
         return self._checked(alone if alone and alone == shared[: len(alone)] else shared, "messages", limit)
 
     def _encode_alone(self, messages: Conversation, limit: int, now: int) -> list[int]:
-        """Return the tokens of messages that ask for no answer, or none if the template refuses or drops any."""
+        """Tokenize messages with no generation prompt. Return nothing if the template refuses or drops any of them."""
         try:
-            return self._encode_chat(messages, limit, closing=False, now=now)
+            return self._encode_chat(messages, limit, generation_prompt=False, now=now)
         except InvalidRequestError:
             return []
 
     def _as_system(self, context: Content) -> Conversation:
         return [{"role": "system", "content": self.decode(self._without_bos(context.tokens))}]
 
-    def _encode_chat(self, messages: Conversation, limit: int, closing: bool = True, now: float = 0) -> list[int]:
-        """The template writes whatever special tokens it wants, BOS included."""
-        template, now = self._template, now or time.time()
-        rendered = template.render(messages, closing, now)
+    def _encode_chat(
+        self, messages: Conversation, limit: int, generation_prompt: bool = True, now: float = 0
+    ) -> list[int]:
+        """Tokenize a conversation. Only the template adds special tokens, BOS included."""
+        template = self._template
+        now = now or time.time()
+        rendered = template.render(messages, generation_prompt, now)
         self.check_length(rendered, "messages", limit, self._encode)
-        template.check_none_dropped(messages, closing)
-        if (pieces := template.split_if_forged(rendered, messages, closing, now)) is None:
+        template.check_none_dropped(messages, generation_prompt)
+        parts = template.split_if_forged(rendered, messages, generation_prompt, now)
+        if parts is None:
             return self._checked(self._encode(rendered), "messages", limit)
-        self.check_length("".join(pieces[::2]), "messages", limit, self.encode_literally)
-        return self._checked(self._literal.encode(pieces), "messages", limit)
+        self.check_length("".join(parts[::2]), "messages", limit, self.encode_literally)
+        return self._checked(self._literal.encode(parts), "messages", limit)
 
-    def _encode_text(self, text: str, field: str, limit: int, opening: bool) -> list[int]:
+    def _encode_text(self, text: str, field: str, limit: int, add_bos: bool) -> list[int]:
         self.check_length(text, field, limit, self._encode)
-        tokens = self._encode(text, special=opening)
+        tokens = self._encode(text, special=add_bos)
         # The tokenizer may have put a BOS before text that had its own.
         doubled = (
-            opening and tokens[:2] == [self._hf_tokenizer.bos_token_id] * 2 and len(tokens) > len(self._encode(text))
+            add_bos and tokens[:2] == [self._hf_tokenizer.bos_token_id] * 2 and len(tokens) > len(self._encode(text))
         )
         return tokens[1:] if doubled else tokens
 

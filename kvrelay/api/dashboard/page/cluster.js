@@ -7,7 +7,7 @@ const SILENT_STATES = ["dead", "unresponsive"];
 
 export function showWorkers({ workers, block_tokens: blockTokens }) {
   const ready = workers.filter((worker) => worker.state === "ready").length;
-  const headings = ["Worker", "Role", "State", "Queue", "Batch", "Cache: in use and kept"];
+  const headings = ["Worker", "Role", "State", "Queue", "Batch", "KV cache: in use and kept"];
   const rows = workers.map((worker) => workerRow(worker, blockTokens));
   update(byId("workers-summary"), workers.length > 0 && `${ready} of ${workers.length} ready`);
   update(byId("workers"), rows.length ? table(headings, rows) : empty("No worker has joined yet."));

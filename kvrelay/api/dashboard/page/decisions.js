@@ -1,4 +1,4 @@
-// Why a request went where it did, and how the scheduler's prediction held up.
+// Shows why the router chose a request's workers, and compares its prediction with the measured times.
 
 import { element, row, table } from "./dom.js";
 import { NOTHING, count, counted, duration, size } from "./format.js";
@@ -6,36 +6,36 @@ import { NOTHING, count, counted, duration, size } from "./format.js";
 const PARTS = ["queue", "prefill", "restore"];
 // The queue lane also counts time in the gateway, which is not predicted, so the report's `queue` has another name here.
 const PART_NAMES = { queue: "wait for workers", prefill: "prefill", restore: "restore" };
-const SOURCES = { resident: "resident", kv: "as K and V", hidden: "as hidden states", computed: "computed" };
+const SOURCES = { resident: "resident", kv: "as KV cache", hidden: "as hidden states", computed: "computed" };
 
 export const sumMs = (times) => PARTS.reduce((sum, part) => sum + times[part], 0);
 
-export const isComplete = (leg) => PARTS.every((part) => part in leg.actual_ms);
+export const isComplete = (attempt) => PARTS.every((part) => part in attempt.actual_ms);
 
-export function workersOf(leg) {
-  return [...new Set([leg.prefill_worker, leg.decode_worker].filter(Boolean))].join(" → ");
+export function workersOf(attempt) {
+  return [...new Set([attempt.prefill_worker, attempt.decode_worker].filter(Boolean))].join(" → ");
 }
 
 export function decisions(request) {
-  const unlisted = request.moves - request.legs.filter((leg) => leg.interruption).length;
+  const unlisted = request.moves - request.attempts.filter((attempt) => attempt.interruption).length;
   return [
     unlisted > 0 && element("p", { class: "quiet" }, `After ${counted(unlisted, "earlier move")}:`),
-    request.legs.map(decision),
+    request.attempts.map(decision),
     request.problem && element("p", { class: "problem" }, `${request.state}: ${request.problem}`),
   ];
 }
 
-function decision(leg) {
-  const reasons = leg.reason.split("; ").map((reason) => element("li", {}, reason));
-  const story = element(
+function decision(attempt) {
+  const reasons = attempt.reason.split("; ").map((reason) => element("li", {}, reason));
+  const summary = element(
     "div",
     {},
-    element("p", {}, element("b", {}, leg.route), ` on ${workersOf(leg)}`),
+    element("p", {}, element("b", {}, attempt.route), ` on ${workersOf(attempt)}`),
     element("ul", { class: "reasons" }, reasons),
-    leg.report && element("p", { class: "quiet" }, stateSources(leg.report)),
-    leg.interruption && element("p", { class: "warning" }, `It moved: ${leg.interruption}`),
+    attempt.report && element("p", { class: "quiet" }, stateSources(attempt.report)),
+    attempt.interruption && element("p", { class: "warning" }, `It moved: ${attempt.interruption}`),
   );
-  return element("div", { class: "decision" }, story, comparison(leg));
+  return element("div", { class: "decision" }, summary, comparison(attempt));
 }
 
 function stateSources({ tokens, loaded, wire_bytes: wireBytes }) {

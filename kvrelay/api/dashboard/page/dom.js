@@ -5,7 +5,7 @@ export const byId = (id) => document.getElementById(id);
 export function element(tag, attributes = {}, ...children) {
   const made = document.createElement(tag);
   for (const [name, value] of Object.entries(attributes)) {
-    if (name === "style") Object.assign(made.style, value); // the page's policy forbids the attribute
+    if (name === "style") Object.assign(made.style, value); // The CSP forbids the style attribute.
     else if (value) made.setAttribute(name, value);
   }
   made.append(...present(children));
@@ -25,7 +25,7 @@ export function row(key, cells) {
 
 /**
  * Makes these the parent's children by changing only what differs, so that focus, selection and open rows survive.
- * Children are matched by `data-key`, or else by place. One that is the parent's already is left as it is.
+ * Children are matched by `data-key`, or else by position. A node that is already a child is left as it is.
  */
 export function update(parent, ...children) {
   const wanted = present(children).map((child) => (child instanceof Node ? child : new Text(child)));

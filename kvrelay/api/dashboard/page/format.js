@@ -1,4 +1,4 @@
-// Quantities as people write them, in the same units as `kvrelay status`.
+// Formats quantities for display, in the same units as `kvrelay status`.
 
 const WHOLE = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const THREE_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 3 });

@@ -30,7 +30,7 @@ export class KeyForm {
     this.#label();
   }
 
-  /** The server wants a key, or does not know the one that it was given. */
+  /** Call this when the server needs a key, or does not know the one that it was given. */
   refused() {
     const problem = this.#server.hasKey ? "This server does not know that key. Check it and try again." : "";
     this.#server.useKey("");

@@ -3,7 +3,7 @@
 import { byId, element, update } from "./dom.js";
 import { count, counted, duration, percent } from "./format.js";
 
-const TITLES = { first_token: "First token", token: "Time per token", request: "Whole request" };
+const TITLES = { ttft: "TTFT", tpot: "TPOT", request: "Whole request" };
 
 export function showLatency({ latencies, running, period_s: periodS, caller }) {
   const minutes = (latencies.request.periods.length * periodS) / 60;

@@ -34,14 +34,14 @@ async function refresh() {
   const answer = await server.snapshot([...promptBox.followed, ...requests.followed]).catch((error) => error);
   if (keyChanges !== changesBefore || poller.paused) return null;
   if (answer.status === 401) return askForKey();
-  if (answer instanceof Error) showAbsence(answer);
+  if (answer instanceof Error) showUnreachable(answer);
   else show(answer);
   return promptBox.sending ? WHILE_SENDING_MS : EVERY_MS;
 }
 
 function show(snapshot) {
   const { cluster, caller, serving } = snapshot;
-  // A server that lets anyone in takes a key that it does not know for none.
+  // A server with no tenant keys treats an unknown key as no key.
   if (server.hasKey && caller.tenant === "anonymous" && !caller.sees_cluster) keyForm.refused();
   const readOnly = caller.sees_cluster && !caller.is_operator;
   main.hidden = false;
@@ -61,7 +61,7 @@ function show(snapshot) {
   requests.show(snapshot.requests, caller.sees_cluster);
 }
 
-function showAbsence(error) {
+function showUnreachable(error) {
   const verb = error.status < 500 ? "refused" : "failed";
   const problem = error instanceof Refusal ? `The gateway ${verb}: ${error.message}` : "The gateway does not answer";
   main.classList.add("stale");
@@ -84,7 +84,7 @@ function showHealth(state, notices) {
   update(byId("notices"), lines.length > 0 && notice);
 }
 
-/** A paused page cannot vouch for "ready", but a problem that it last saw stays in view. */
+/** A paused page shows "paused" in place of "ready", which may be stale. A problem stays in view. */
 function drawHealth() {
   const state = poller.paused && health === "ready" ? "paused" : health;
   byId("health").className = `state ${state}`;

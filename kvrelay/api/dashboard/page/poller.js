@@ -1,4 +1,4 @@
-// Refreshes again and again, one at a time, but not while the tab is hidden or the user has paused.
+// Polls with one refresh in flight at a time, except while the tab is hidden or the user has paused.
 
 export class Poller {
   #refresh;
@@ -7,7 +7,7 @@ export class Poller {
   #busy = false;
   #askedMeanwhile = false;
 
-  /** `refresh` gives the milliseconds until the next, or null to wait for `now`. */
+  /** `refresh` returns the milliseconds until the next refresh, or null to wait for a call to `now`. */
   constructor(refresh) {
     this.#refresh = refresh;
     document.addEventListener("visibilitychange", () => this.now());

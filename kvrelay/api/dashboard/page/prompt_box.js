@@ -1,8 +1,8 @@
-// Sends a prompt through the public API, and shows its answer beside its way through the cluster.
+// Sends a prompt through the public API, and shows its answer beside its timeline.
 
 import { byId, element, update } from "./dom.js";
 import { counted } from "./format.js";
-import { journeyOf } from "./requests.js";
+import { detailsOf } from "./requests.js";
 import { Refusal } from "./server.js";
 import { extentMs } from "./timeline.js";
 
@@ -58,7 +58,7 @@ export class PromptBox {
     this.#draw();
   }
 
-  /** Removes all that the last user typed or was told. */
+  /** Clears the previous user's prompt and answer. */
   forget() {
     this.#underWay?.abort();
     byId("prompt-form").reset();
@@ -82,10 +82,10 @@ export class PromptBox {
     };
     update(byId("send"), "Stop");
     try {
-      const { id, pieces } = await this.#server.generate(byId("prompt").value, this.#asChat, options, signal);
+      const { id, chunks } = await this.#server.generate(byId("prompt").value, this.#asChat, options, signal);
       this.#id = id;
       this.#onChange();
-      if ((await write(pieces)) === "length") {
+      if ((await write(chunks)) === "length") {
         update(byId("answer-end"), `The answer was cut off at its limit of ${counted(options.max_tokens, "token")}.`);
       }
     } catch (error) {
@@ -99,20 +99,20 @@ export class PromptBox {
 
   #draw() {
     const request = this.#request;
-    const hint = element("p", { class: "empty" }, "Its way through the cluster is drawn here as it goes.");
-    update(byId("journey"), request ? journeyOf(request, extentMs(request, byId("zoom").checked)) : hint);
+    const hint = element("p", { class: "empty" }, "The request's timeline is drawn here as it runs.");
+    update(byId("details"), request ? detailsOf(request, extentMs(request, byId("zoom").checked)) : hint);
   }
 }
 
 /** Shows the answer as it comes, and returns its finish reason. */
-async function write(pieces) {
+async function write(chunks) {
   const box = byId("answer");
   const text = box.appendChild(new Text());
   let finishReason = null;
-  for await (const piece of pieces) {
+  for await (const chunk of chunks) {
     const atTheEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 4;
-    text.appendData(piece.text);
-    finishReason = piece.finishReason ?? finishReason;
+    text.appendData(chunk.text);
+    finishReason = chunk.finishReason ?? finishReason;
     if (atTheEnd) box.scrollTop = box.scrollHeight;
   }
   return finishReason;

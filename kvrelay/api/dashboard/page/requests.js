@@ -22,7 +22,7 @@ export class RequestList {
     byId("zoom").addEventListener("change", () => this.#draw(new Map()));
   }
 
-  /** The ids of running requests that the user is looking at. */
+  /** Returns the ids of running requests that the user is looking at. */
   get followed() {
     const rows = this.#rows();
     return this.#requests.filter(({ id, state }) => state === "running" && isHeld(rows.get(id))).map(({ id }) => id);
@@ -33,9 +33,9 @@ export class RequestList {
     const listed = new Set(requests.map(({ id }) => id));
     const held = this.#requests.filter(({ id }) => !listed.has(id) && isHeld(rows.get(id)));
     const final = this.#requests.filter(({ state }) => state !== "running");
-    // A request's time of arrival is worked out anew while it runs. The first stands, so that rows never swap.
+    // The gateway recomputes a running request's arrival time. Keep the first value, so that rows never swap.
     const arrivals = new Map(this.#requests.map((request) => [request.id, request.arrived_unix_s]));
-    this.#requests = [...requests, ...held.map(outOfSight)]
+    this.#requests = [...requests, ...held.map(markUnknown)]
       .map((request) => ({ ...request, arrived_unix_s: arrivals.get(request.id) ?? request.arrived_unix_s }))
       .sort((one, other) => other.arrived_unix_s - one.arrived_unix_s);
     this.#showsTenants = showsTenants;
@@ -60,45 +60,45 @@ export class RequestList {
 
   #row(request) {
     const extent = extentMs(request, byId("zoom").checked);
-    const leg = request.legs.at(-1);
+    const attempt = request.attempts.at(-1);
     const tenant = this.#showsTenants && request.tenant !== "anonymous" && ` ${request.tenant}`;
     const cells = [
       [timeOfDay(request.arrived_unix_s), element("span", { class: "quiet" }, tenant)],
       element("span", { class: `state ${request.state}` }, request.state),
-      leg ? routeOf(request, leg) : "waiting",
+      attempt ? routeOf(request, attempt) : "waiting",
       `${count(request.prompt_tokens)} + ${count(request.output_tokens)}`,
       strip(request, extent),
-      leg ? duration(sumMs(leg.predicted_ms)) : NOTHING,
-      leg && isComplete(leg) ? duration(sumMs(leg.actual_ms)) : NOTHING,
+      attempt ? duration(sumMs(attempt.predicted_ms)) : NOTHING,
+      attempt && isComplete(attempt) ? duration(sumMs(attempt.actual_ms)) : NOTHING,
       duration(request.duration_ms),
     ];
     return element(
       "details",
       { "data-key": request.id },
       element("summary", { class: "columns" }, cells.map((cell) => element("span", {}, cell))),
-      element("div", { class: "expanded" }, journeyOf(request, extent)),
+      element("div", { class: "expanded" }, detailsOf(request, extent)),
     );
   }
 }
 
-export function journeyOf(request, extent) {
+export function detailsOf(request, extent) {
   const facts = [
-    request.first_token_ms !== null && `first token in ${duration(request.first_token_ms)}`,
-    request.token_ms !== null && `then ${duration(request.token_ms)} a token`,
+    request.ttft_ms !== null && `TTFT ${duration(request.ttft_ms)}`,
+    request.tpot_ms !== null && `TPOT ${duration(request.tpot_ms)}`,
     request.choices > 1 && `the first of ${counted(request.choices, "answer")} is drawn`,
   ];
   const caption = [element("code", {}, request.id), facts.filter(Boolean).map((fact) => ` · ${fact}`)];
   return [element("p", { class: "quiet" }, caption), lanes(request, extent), element("div", {}, decisions(request))];
 }
 
-/** What is left of a running request that the gateway no longer lists, as after a restart. */
-function outOfSight(request) {
+/** Marks a running request that the gateway no longer lists, as happens after a restart. */
+function markUnknown(request) {
   return request.state === "running" ? { ...request, state: "unknown" } : request;
 }
 
-function routeOf(request, leg) {
+function routeOf(request, attempt) {
   const moved = request.moves > 0 && element("span", { class: "warning" }, " moved");
-  return [element("b", {}, leg.route), moved, element("span", { class: "quiet" }, ` ${workersOf(leg)}`)];
+  return [element("b", {}, attempt.route), moved, element("span", { class: "quiet" }, ` ${workersOf(attempt)}`)];
 }
 
 function isHeld(row) {

@@ -1,4 +1,4 @@
-// Every call to the gateway, and the key that goes with them. Addresses are relative, for the sake of proxies.
+// Makes every call to the gateway, with the API key. URLs are relative, so that the page works behind a proxy.
 
 const KEY_ITEM = "kvrelay-key";
 const SNAPSHOT_TIMEOUT_MS = 10_000;
@@ -29,7 +29,7 @@ export class Server {
     return (await this.#call(`dashboard/snapshot?${query}`, { signal })).json();
   }
 
-  /** The request's id, and its answer in pieces, each with `text` and `finishReason`. */
+  /** Returns the request's id, and its answer in chunks, each with `text` and `finishReason`. */
   async generate(prompt, asChat, options, signal) {
     const input = asChat ? { messages: [{ role: "user", content: prompt }] } : { prompt };
     const response = await this.#call(asChat ? "v1/chat/completions" : "v1/completions", {
@@ -38,7 +38,7 @@ export class Server {
       body: JSON.stringify({ ...input, ...options, stream: true }),
       signal,
     });
-    return { id: response.headers.get("x-request-id"), pieces: piecesOf(response) };
+    return { id: response.headers.get("x-request-id"), chunks: chunksOf(response) };
   }
 
   async #call(url, options) {
@@ -50,7 +50,7 @@ export class Server {
   }
 }
 
-async function* piecesOf(response) {
+async function* chunksOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   while (true) {
@@ -72,6 +72,6 @@ function inStorage(use) {
   try {
     return use(sessionStorage);
   } catch {
-    return null; // storage is blocked, so the key lasts only until a reload
+    return null; // Storage is blocked, so the key lasts only until a reload.
   }
 }

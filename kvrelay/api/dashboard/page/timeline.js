@@ -6,14 +6,14 @@ import { counted, duration, percent } from "./format.js";
 export const LANES = ["queue", "prefill", "transfer", "projection", "recompute", "decode"];
 const ZOOM_MARGIN = 1.15;
 
-/** The milliseconds that the axis covers: all of the request, or only until a little after it began to decode. */
+/** Returns the milliseconds that the axis covers: the whole request, or until just after decoding began. */
 export function extentMs(request, zoomed) {
   const decodingMs = request.bars.find((bar) => bar.lane === "decode")?.start_ms ?? Infinity;
-  const untilMs = ZOOM_MARGIN * Math.max(decodingMs, request.legs[0]?.predicted_decoding_ms ?? 0);
+  const untilMs = ZOOM_MARGIN * Math.max(decodingMs, request.attempts[0]?.predicted_decoding_ms ?? 0);
   return Math.max(0.01, Math.min(request.duration_ms, zoomed ? untilMs : Infinity));
 }
 
-/** All lanes in the height of a line. */
+/** Draws all lanes in the height of one line. */
 export function strip(request, extent) {
   const label = `Timeline: ${usedLanes(request).join(", ")}`;
   const bars = request.bars.map((bar) => drawBar(bar, extent));
@@ -29,7 +29,7 @@ export function lanes(request, extent) {
       element("span", {}, name),
       element("span", { class: "track" }, bars.map((bar) => drawBar(bar, extent)), marks(request, extent)),
       element("span", { class: "total" }, duration(bars.reduce((sum, bar) => sum + bar.end_ms - bar.start_ms, 0))),
-      element("span", { class: "quiet where" }, whereabouts(bars)),
+      element("span", { class: "quiet where" }, placeOf(bars)),
     );
   };
   const ticks = [0, 0.5, 1].map((share) => element("span", {}, share ? duration(share * extent) : "0"));
@@ -46,7 +46,7 @@ function drawBar(bar, extent) {
   const widthMs = Math.min(bar.end_ms, extent) - bar.start_ms;
   return element("i", {
     class: `bar ${bar.lane}${bar.measured ? "" : " awaited"}`,
-    title: `${bar.lane}, ${duration(bar.end_ms - bar.start_ms)} from ${duration(bar.start_ms)} ${whereabouts([bar])}`,
+    title: `${bar.lane}, ${duration(bar.end_ms - bar.start_ms)} from ${duration(bar.start_ms)} ${placeOf([bar])}`,
     style: { left: percent(bar.start_ms / extent), width: percent(widthMs / extent) },
   });
 }
@@ -54,13 +54,13 @@ function drawBar(bar, extent) {
 function marks(request, extent) {
   const mark = (kind, ms, title) =>
     ms <= extent && element("i", { class: `mark ${kind}`, title, style: { left: percent(ms / extent) } });
-  return request.legs.map((leg) => [
-    mark("predicted", leg.predicted_decoding_ms, `predicted to decode from ${duration(leg.predicted_decoding_ms)}`),
-    leg.interruption && mark("moved", leg.ended_ms, leg.interruption),
+  return request.attempts.map((attempt) => [
+    mark("predicted", attempt.predicted_decoding_ms, `predicted to decode from ${duration(attempt.predicted_decoding_ms)}`),
+    attempt.interruption && mark("moved", attempt.ended_ms, attempt.interruption),
   ]);
 }
 
-function whereabouts(bars) {
+function placeOf(bars) {
   const named = (field) => [...new Set(bars.map((bar) => bar[field]).filter(Boolean))].join(" and ");
   const tokens = bars.reduce((sum, bar) => sum + bar.tokens, 0);
   const place = named("source") ? `from ${named("source")}` : named("worker") && `on ${named("worker")}`;

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from kvrelay import InvalidRequestError
 from kvrelay.api.limits import element_counts
-from kvrelay.api.openai import endpoints as openai_calls
+from kvrelay.api.openai import endpoints
 from kvrelay.api.request import MAX_ITEMS, MAX_PARTS, MAX_REQUEST_BYTES
 from kvrelay.v1 import kvrelay_pb2 as pb
 from tests.support.clusters import assert_clean, local_cluster
@@ -50,26 +50,26 @@ def test_what_is_inside_a_string_never_counts_wherever_a_step_ends(value, step_b
     ],
 )
 def test_a_body_past_a_limit_is_refused_by_name_and_never_parsed(item, count, limit, monkeypatch):
-    monkeypatch.delattr(openai_calls, "pydantic_core")
+    monkeypatch.delattr(endpoints, "pydantic_core")
     with pytest.raises(InvalidRequestError, match=limit):
-        openai_calls.json_object(b'{"user": [' + item * count + b"0]}")
+        endpoints.json_object(b'{"user": [' + item * count + b"0]}")
 
 
-@pytest.mark.parametrize("padding", [0, openai_calls.PARSED_AT_ONCE_BYTES])
+@pytest.mark.parametrize("padding", [0, endpoints.PARSED_AT_ONCE_BYTES])
 def test_small_and_large_bodies_are_read_alike(padding):
     fields = {"a": [1, -2.5e3, 2**70, None, True, {"b": "\N{GRINNING FACE}\n"}]}
     for encoded in (json.dumps(fields).encode(), json.dumps(fields, ensure_ascii=False).encode("utf-8-sig")):
-        assert openai_calls.json_object(bytearray(encoded + b" " * padding)) == fields
+        assert endpoints.json_object(bytearray(encoded + b" " * padding)) == fields
     for value in (rb'"\ud800"', rb'"\udc00"', rb'"\ud800\u0041"', b'"\xff"', b"9" * 5000, b"[1,]"):
         with pytest.raises(InvalidRequestError, match="is not JSON"):
-            openai_calls.json_object(b'{"a": %b}' % value + b" " * padding)
+            endpoints.json_object(b'{"a": %b}' % value + b" " * padding)
 
 
 def test_parsing_a_large_body_keeps_returning_to_python_where_the_gil_can_change_hands():
     calls = Counter()
     sys.setprofile(lambda frame, event, argument: calls.update([event]))
     try:
-        openai_calls.json_object(b'{"a": [%b0]}' % (b"1,1.5,{}," * 1000) + b" " * openai_calls.PARSED_AT_ONCE_BYTES)
+        endpoints.json_object(b'{"a": [%b0]}' % (b"1,1.5,{}," * 1000) + b" " * endpoints.PARSED_AT_ONCE_BYTES)
     finally:
         sys.setprofile(None)
     assert calls["call"] > 3000
@@ -78,7 +78,7 @@ def test_parsing_a_large_body_keeps_returning_to_python_where_the_gil_can_change
 def test_the_largest_real_requests_pass():
     parts = [{"type": "text", "text": "[[{,"}] * (MAX_PARTS // MAX_ITEMS)
     for fields in ({"messages": [{"role": "user", "content": parts}] * MAX_ITEMS}, {"prompt": [7] * (1 << 20)}):
-        assert openai_calls.json_object(json.dumps(fields).encode()) == fields
+        assert endpoints.json_object(json.dumps(fields).encode()) == fields
     request = pb.GenerateRequest(
         token_ids=[200_000] * (1 << 20),
         messages=[{"role": "user", "content": "hi"}] * MAX_ITEMS,

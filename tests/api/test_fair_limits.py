@@ -26,7 +26,7 @@ async def test_a_tenant_below_its_share_is_admitted_to_a_full_server(tiny_folder
         brake, calls = Brake(cluster.workers["decode-0"]), []
         for client, n, held in ((red, 8, 8), (blue, 1, 9), (blue, 3, 12)):
             calls.append(asyncio.create_task(client.generate("hi", n=n, max_tokens=2)))
-            await eventually(lambda held=held: cluster.service._choices.total == held, "it was admitted")
+            await eventually(lambda held=held: cluster.service.choice_limit.total == held, "it was admitted")
         for client, own in ((red, 8), (blue, 4)):
             with pytest.raises(OverloadedError, match=f"{own} of 8 answers under way .--max-requests"):
                 await client.generate("hi")
@@ -35,11 +35,11 @@ async def test_a_tenant_below_its_share_is_admitted_to_a_full_server(tiny_folder
 
 
 async def test_another_tenants_load_does_not_keep_a_batch_waiting():
-    share = FairLimit(8, "slots")
-    share.hold("red", 8)
-    await share.wait_for_half("blue", 1)
-    reservation = share.hold("blue", 2)
-    waiting = asyncio.create_task(share.wait_for_half("blue", 1))
+    limit = FairLimit(8, "slots")
+    limit.hold("red", 8)
+    await limit.wait_for_half("blue", 1)
+    reservation = limit.hold("blue", 2)
+    waiting = asyncio.create_task(limit.wait_for_half("blue", 1))
     await asyncio.sleep(0)
     assert not waiting.done()
     reservation.close()
@@ -87,17 +87,17 @@ async def test_a_requests_choices_hold_one_place_in_the_queue_of_streams():
 
 
 async def test_a_backlog_goes_out_in_bounded_chunks_with_turns_of_the_loop_between():
-    share, sizes, turns = FairLimit(1 << 30, "bytes"), [], []
-    box = output_buffer.OutputBuffer(share.hold("red"))
+    limit, sizes, turns = FairLimit(1 << 30, "bytes"), [], []
+    buffer = output_buffer.OutputBuffer(limit.hold("red"))
     for token in range(5000):
-        box.put(Chunk(token_ids=(token,)))
-    box.end((None, None))
-    async for chunk in box:
+        buffer.put(Chunk(token_ids=(token,)))
+    buffer.end((None, None))
+    async for chunk in buffer:
         assert len(turns) == len(sizes)
         sizes.append(len(chunk.token_ids))
         asyncio.get_running_loop().call_soon(turns.append, None)
     assert sum(sizes) == 5000 and max(sizes) == output_buffer.JOINED_BYTES // output_buffer.TOKEN_BYTES
-    assert share.total == 0
+    assert limit.total == 0
 
 
 async def test_a_backlog_of_logprobs_adds_few_objects_and_comes_out_unchanged():
@@ -105,13 +105,13 @@ async def test_a_backlog_of_logprobs_adds_few_objects_and_comes_out_unchanged():
         top = tuple(Logprob(token_id=other, text="a", logprob=-0.1 * other, token_bytes=b"\xe2") for other in range(20))
         return Chunk(text="a", token_ids=(token,), logprobs=(Logprob(token_id=token, text="a", logprob=-1.0, top=top),))
 
-    box = output_buffer.OutputBuffer(FairLimit(1 << 30, "bytes").hold("red"))
+    buffer = output_buffer.OutputBuffer(FairLimit(1 << 30, "bytes").hold("red"))
     before = len(gc.get_objects())
     for token in range(500):
-        box.put(chunk(token))
+        buffer.put(chunk(token))
     assert len(gc.get_objects()) - before < 1000
-    box.end((None, None))
-    assert output_buffer.join_chunks([part async for part in box]) == output_buffer.join_chunks(
+    buffer.end((None, None))
+    assert output_buffer.join_chunks([part async for part in buffer]) == output_buffer.join_chunks(
         [chunk(token) for token in range(500)]
     )
 
@@ -130,4 +130,4 @@ async def test_an_answer_too_large_to_hold_is_refused_by_name_and_can_be_streame
         assert [len(logprob.top) for logprob in whole.logprobs] == [20] * 200
         assert tuple(logprob.token_id for logprob in whole.logprobs) == whole.token_ids
         await assert_clean(cluster.client)
-        assert cluster.service._answer_bytes.total == 0
+        assert cluster.service.answer_bytes.total == 0

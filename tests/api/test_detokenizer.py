@@ -105,7 +105,7 @@ def test_logprobs_have_each_tokens_bytes_and_the_offset_of_its_character(request
     ],
 )
 def test_a_stop_may_include_special_tokens(by_bytes, answer, stop, shown, reason):
-    whole = join_chunks(chunks(by_bytes, by_bytes.encode(Prompt("prompt", answer), 99, opening=False), [stop]))
+    whole = join_chunks(chunks(by_bytes, by_bytes.encode(Prompt("prompt", answer), 99, add_bos=False), [stop]))
     assert (whole.text, whole.finish_reason) == (shown, reason)
     assert bytes(token for token in whole.token_ids if token < 256) == shown.encode()
     assert [one.text_offset for one in whole.logprobs if one.token_id < 256] == list(range(len(shown)))
