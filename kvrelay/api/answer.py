@@ -80,13 +80,9 @@ class Answer:
     def __aiter__(self) -> AsyncIterator[Chunk]:
         return aiter(self._output)
 
-    def keep_whole(self) -> None:
-        """Count all of the answer as held until it is closed. Call this before gathering it into one response."""
-        self._output.reader_keeps_all = True
-
     async def whole(self, take_logprobs: Callable[[Chunk], object] | None = None) -> Completion:
         """Return the whole answer. If `take_logprobs` is given, it gets the logprobs instead, a chunk at a time."""
-        self.keep_whole()
+        self._output.reader_keeps_all = True
         parts: list[list[Chunk]] = [[] for _ in range(len(self._request.prompts) * self._request.n)]
         async for chunk in self:
             if take_logprobs and chunk.logprobs:

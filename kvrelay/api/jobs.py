@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.api.request import OPTIONS, Options, Request, check
-from kvrelay.api.tokenization.detokenizer import TextRules
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import ContextLengthError, InvalidRequestError, ModelError
 from kvrelay.gateway.contexts.store import Content
@@ -69,9 +68,6 @@ class JobBuilder:
             )
             for tokens in prompts
         ]
-
-    def text_rules(self, request: Request) -> TextRules:
-        return TextRules(self._tokenizer, request.options.stop, chat=request.templated or request.prompts[0].is_chat)
 
     def check_tokens(self, options: Options) -> None:
         self._tokenizer.check_tokens("stop_token_ids", options.stop_token_ids)

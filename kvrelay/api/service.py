@@ -29,6 +29,7 @@ from kvrelay.api.request import (
     check_choices,
     check_test_sizes,
 )
+from kvrelay.api.tokenization.detokenizer import TextRules
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.api.update_check import UpdateCheck
 from kvrelay.api.write_throttle import GrpcWriteThrottle
@@ -276,7 +277,7 @@ class Service:
         return PreparedRequest(
             prompts=[(job, self.gateway.router.keys(job)) for job in jobs],
             n=options.n,
-            text_rules=self._jobs.text_rules(request),
+            text_rules=TextRules(self._tokenizer, options.stop, chat=request.templated or request.prompts[0].is_chat),
             route=None if options.route == "auto" else options.route,
             tenant=caller.tenant,
             arrived_at=arrived_at,

@@ -100,9 +100,8 @@ class _Routes:
         return StreamingResponse(events, media_type="text/event-stream", headers=headers)
 
     def _model(self) -> Json:
-        service = self._service
-        described = {"id": service.name, "object": "model", "created": self._started_at, "owned_by": "kvrelay"}
-        return described | {"max_model_len": service.max_model_len}
+        described = {"id": self._service.name, "object": "model", "created": self._started_at, "owned_by": "kvrelay"}
+        return described | {"max_model_len": self._service.max_model_len}
 
 
 async def _close_when_caller_leaves(request: Request, answer: Answer) -> None:

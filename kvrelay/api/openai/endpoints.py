@@ -40,8 +40,6 @@ async def start_answer(
         answer = await service.answer(replace(parsed.request, background=background), caller)
     except InvalidRequestError as error:
         raise with_callers_field_name(error, parsed.field_names) from None
-    if background or not parsed.delivery.stream:
-        answer.keep_whole()
     return answer, shape(answer, service.name), parsed.delivery
 
 

@@ -39,11 +39,10 @@ class Response(ABC):
                 listed[-1:] = b"]"  # This edits in place, since copying a large answer takes long.
             logprobs = {name: msgspec.Raw(listed) for name, listed in encoded[choice.index].items()}
             choices.append(self._choice(choice, streamed=False) | {"logprobs": logprobs or None})
-        usage = _usage(completion.usage)
         return self._heading | {
             "object": self.whole_object,
             "choices": choices,
-            "usage": usage,
+            "usage": _usage(completion.usage),
             "kvrelay": completion.report,
         }
 

@@ -163,10 +163,9 @@ class ChatTemplate:
 
     def _sample(self, roles: Iterable[str], generation_prompt: bool = True) -> str:
         """Render a conversation of numbered probes. The result is empty if the template refuses it."""
+        probes = [{"role": role, "content": PROBE.format(at)} for at, role in enumerate(roles)]
         try:
-            return self.render(
-                [{"role": role, "content": PROBE.format(at)} for at, role in enumerate(roles)], generation_prompt
-            )
+            return self.render(probes, generation_prompt)
         except InvalidRequestError:
             return ""
 

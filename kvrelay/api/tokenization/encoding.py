@@ -39,7 +39,7 @@ def load_tokenizer(folder: Path, trust_code: bool) -> Any:
             return TokenizersBackend.from_pretrained(folder)
         if type(tokenizer) is TokenizersBackend and _lost_word_start(tokenizer, folder):
             return LlamaTokenizer.from_pretrained(folder)
-    except Exception as error:  # the tokenizers library raises plain Exceptions
+    except Exception as error:  # The tokenizers library raises plain Exceptions.
         raise ModelError(f"cannot load the tokenizer in {folder}: {error}") from error
     return tokenizer
 
