@@ -20,7 +20,7 @@ from kvrelay.results import Context, ContextUsage
 from kvrelay.settings import Settings
 
 CONTEXTS_PER_TURN = 1000
-MAX_RENDERED = 100_000
+RENDERED_KEPT = 100_000
 
 
 class ContextProgress(NamedTuple):
@@ -104,7 +104,7 @@ class Contexts:
         return content
 
     def _note_rendered(self, identifier: str) -> None:
-        if len(self._rendered) >= MAX_RENDERED:
+        if len(self._rendered) >= RENDERED_KEPT:
             self._rendered.clear()
         self._rendered.add(identifier)
 

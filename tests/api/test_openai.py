@@ -182,7 +182,7 @@ async def test_models(api):
 async def test_hanging_up_stops_the_work(cluster, api, valve, stream):
     valve.allow(0)
     request = asyncio.create_task(api.completions.create(**TEXT, stream=stream))
-    await valve.reservation.wait()
+    await valve.holding.wait()
     await (await request).close() if stream else request.cancel()
     await eventually(lambda: not any(w.engine.pool.held for w in cluster.workers.values()), "the work stopped")
     assert cluster.workers["decode-0"].engine.pool.idle == 0

@@ -73,7 +73,7 @@ async def test_counters_start_at_zero_and_each_refusal_is_counted_and_logged_onc
         'route="stay"',
         'cause="lost"',
         'tier="disk"',
-        'restore_method="hidden"',
+        'way="hidden"',
         'kind="prompt",tenant="blue"',
     ):
         assert f"{{{series}}} 0.0" in text

@@ -27,7 +27,7 @@ HEADERS = {
     "referrer-policy": "no-referrer",
     "cache-control": "no-store",
 }
-MAX_FOLLOWED = 16
+FOLLOWED_SHOWN = 16
 
 
 def add_dashboard_routes(app: FastAPI, service: Service) -> None:
@@ -59,7 +59,7 @@ class _Routes:
     async def snapshot(self, request: Request) -> Response:
         service, history = self._service, self._service.history
         caller = caller_of(service, request, read_only=True)
-        followed = set(request.query_params.getlist("follow")[:MAX_FOLLOWED])
+        followed = set(request.query_params.getlist("follow")[:FOLLOWED_SHOWN])
         traces = [] if caller.is_read_only else history.recent(caller, followed)
         snapshot = {
             "cluster": await (self._status.encoded() if caller.sees_cluster else service.status_for(caller)),
