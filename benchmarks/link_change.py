@@ -10,7 +10,7 @@ from statistics import median
 from kvrelay.bench.hosts import two_hosts
 from kvrelay.bench.pair import WorkerPair, running_pair
 from kvrelay.bench.server import SMALL_MODEL
-from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
+from kvrelay.cache.keys import CacheNamespace
 from kvrelay.results import Role
 from kvrelay.routing.prefixes import PrefixIndex
 from kvrelay.routing.reasons import explain
@@ -80,7 +80,7 @@ def time_a_decision(pair: WorkerPair, workers: int = 64, tokens: int = 32_000) -
     """Time the hardest case: the link is slow, and every worker is busy and caches a different length of the prompt."""
     rng = random.Random(0)
     index = PrefixIndex()
-    keys = KeyChain("", "").keys(range(tokens), 0, tokens // BLOCK_TOKENS - 1)
+    keys = CacheNamespace("", "").block_keys(range(tokens - 1))
     views = []
     for number in range(workers):
         streams = rng.randrange(3) if number % 2 else 0

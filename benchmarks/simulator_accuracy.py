@@ -41,7 +41,7 @@ async def predicted_and_measured(
 ) -> tuple[list[Outcome], ScenarioMetrics]:
     """The prediction is made first, from the calibration that earlier requests left."""
     prices = from_cluster(find_shape(SMALL_MODEL), await client.status(), HardwareOptions()).prices
-    cluster = Cluster(worker=prices, workers=2, prefill=1, targets=SLOs(), knows_lengths=True)
+    cluster = Cluster(worker=prices, workers=2, prefill=1, slos=SLOs(), knows_lengths=True)
     traffic = paged(requests)
     time_scale = traffic.per_s / (load * full_rate(traffic, cluster))
     outcomes = [replay(_in_any_order(traffic, seed), cluster, time_scale) for seed in range(ORDERS)]

@@ -10,7 +10,7 @@ import pytest
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.bench.load.metrics import parse_benchmark
 from kvrelay.cache.files import BlockLabel
-from kvrelay.cache.keys import KeyChain
+from kvrelay.cache.keys import CacheNamespace
 from kvrelay.cache.tiers import DiskTier
 from kvrelay.errors import InvalidRequestError, UnavailableError
 from kvrelay.gateway.contexts.store import Content, ContextStore, Holders, Owner, Purge
@@ -68,7 +68,7 @@ async def test_a_block_of_version_1(tmp_path):
 
 
 def test_the_names_that_both_are_found_by(tiny_folder):
-    assert KeyChain("model", "shop").keys(range(32), 1, 2)[0].hex()[:16] == "a5c77066f30fc434"
+    assert CacheNamespace("model", "shop").block_keys(range(32))[1].hex()[:16] == "a5c77066f30fc434"
     assert Tokenizer(tiny_folder).fingerprint[:16] == "70c1e83bd9fcdea5"
     assert load(tiny_folder).fingerprint.config[:16] == "7a19a2205f9b7858"
 

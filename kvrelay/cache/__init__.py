@@ -1,1 +1,1 @@
-"""The paged pool of model state, and prefix reuse."""
+"""The KV cache: which sequence holds which block, the tensors behind the blocks, and the host and disk tiers."""

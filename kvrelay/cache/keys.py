@@ -1,15 +1,15 @@
-"""Names for blocks of state, the same in every process."""
+"""Cache keys, which name a block of KV cache by its content and are the same in every process."""
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from hashlib import sha256
-from typing import Literal
+from typing import Literal, NamedTuple
 
 BLOCK_TOKENS = 16
 
 Form = Literal["kv", "hidden", "snapshot"]
-"""Of state: a block's as the pool holds it or as each layer's input, or the part of a sequence's that does not grow."""
+"""What a block holds: KV cache, the hidden states that are each layer's input, or a snapshot of recurrent state."""
 
 Encoding = Literal["plain", "lossless", "int8", "fp8"]
 """How KV cache or hidden states are encoded on a link. int8 and fp8 are lossy."""
@@ -20,29 +20,52 @@ def blocks_for(tokens: int) -> int:
 
 
 def shared_blocks(keys: Sequence[bytes], others: Sequence[bytes]) -> int:
-    """How many blocks two chains start with in common."""
+    """Return the length of two key chains' common prefix."""
     if keys[:1] != others[:1]:
         return 0
     return bisect_left(range(min(len(keys), len(others))), True, key=lambda block: keys[block] != others[block])
 
 
-class KeyChain:
-    """A block's key covers the model, the tenant and every token up to the block's end."""
+class CacheNamespace(NamedTuple):
+    """Everything that a cache key depends on besides tokens.
 
-    def __init__(self, fingerprint: str, tenant: str) -> None:
-        self._keys = [sha256(f"{fingerprint}\0{tenant}".encode()).digest()]
+    Keys are stored on users' disks, so a new field must leave `root_key` as it is while that field has its default.
+    """
 
-    def keys(self, tokens: Sequence[int], first: int, end: int) -> list[bytes]:
-        """The keys of whole blocks `first` to `end - 1`. From call to call, `tokens` may only grow."""
-        for block in range(len(self._keys) - 1, end):
-            self._keys.append(_after(self._keys[-1], tokens[block * BLOCK_TOKENS : (block + 1) * BLOCK_TOKENS]))
-        return self._keys[first + 1 : end + 1]
+    model: str
+    """The model's `Fingerprint.cache_name`, which covers its dtype, config and weights."""
+    tenant: str
 
-    def sibling(self, tokens: Sequence[int], block: int, content: Sequence[int]) -> bytes:
-        """The key that a block would have with other content."""
-        self.keys(tokens, 0, block)
-        return _after(self._keys[block], content)
+    @property
+    def root_key(self) -> bytes:
+        return sha256(f"{self.model}\0{self.tenant}".encode()).digest()
+
+    def block_keys(self, tokens: Iterable[int]) -> list[bytes]:
+        """Return the key of each full block of these tokens."""
+        return TokenChain(self, tokens).keys
 
 
-def _after(parent: bytes, content: Sequence[int]) -> bytes:
-    return sha256(parent + array("I", content).tobytes()).digest()
+class TokenChain:
+    """A sequence's tokens, and a key for each full block. A key covers every token up to its block's end."""
+
+    def __init__(self, namespace: CacheNamespace, tokens: Iterable[int]) -> None:
+        self.length = 0
+        self.keys: list[bytes] = []
+        self._root_key = namespace.root_key
+        self._tokens: list[int] = []
+        self.extend(tokens)
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        self._tokens += tokens
+        self.length = len(self._tokens)
+        for block in range(len(self.keys), self.length // BLOCK_TOKENS):
+            start = block * BLOCK_TOKENS
+            self.keys.append(self.key_for(block, self._tokens[start : start + BLOCK_TOKENS]))
+
+    def slice(self, start: int, end: int) -> tuple[int, ...]:
+        return tuple(self._tokens[start:end])
+
+    def key_for(self, block: int, content: Sequence[int]) -> bytes:
+        """Return the key that a block has if it holds `content`, after this chain's earlier blocks."""
+        parent = self.keys[block - 1] if block else self._root_key
+        return sha256(parent + array("I", content).tobytes()).digest()

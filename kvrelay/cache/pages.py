@@ -1,4 +1,4 @@
-"""The tensors behind the pool's blocks, and their form as plain bytes."""
+"""The paged tensors behind a pool's blocks, and their packing into plain bytes."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -31,7 +31,7 @@ class LayerState:
 
 @dataclass(frozen=True)
 class Pages:
-    """The state of the first `tokens` tokens that `blocks` hold, in some of the layers."""
+    """The first `tokens` tokens that `blocks` hold, in some of the layers."""
 
     layers: range
     blocks: Sequence[int]
@@ -39,7 +39,7 @@ class Pages:
 
 
 class PageStore:
-    """`layers[i]` is [block, head, part, token, width]. Who may touch a block is the pool's business."""
+    """`layers[i]` is [block, head, part, token, width]. The block pool decides who may touch a block."""
 
     def __init__(
         self,
@@ -50,10 +50,10 @@ class PageStore:
         copier: Callable[[Sequence[Tensor]], Copier] = PageCopier,
         slices: int = 1,
     ) -> None:
-        """Without `touch`, the pages start with anything in them, and take host memory only as they are used."""
+        """Without `touch`, the pages are uninitialized, and take host memory only as they are used."""
         self.device = device
         self.slices = slices
-        """It has one of so many slices of the model's heads, and other ranks have the rest."""
+        """The store has one of this many slices of the KV heads. Other tensor-parallel ranks have the rest."""
         self._new_copier = copier
         arena, layers = HugePageArena(), []
         for state in states:
@@ -61,7 +61,7 @@ class PageStore:
             if not touch:
                 layers.append(torch.empty(shape, dtype=state.dtype, device=device))
             elif device.type == "cpu":
-                # Touched now. Left to first use, every layer faults in a huge page in one step, and streams stall.
+                # The pages are touched now. Otherwise one step would fault in a huge page for every layer, and stall.
                 layers.append(arena.zeros(shape, state.dtype).zero_())
             else:
                 layers.append(torch.zeros(shape, dtype=state.dtype, device=device))
@@ -72,7 +72,7 @@ class PageStore:
         return self.bytes_per_token * self.slices
 
     def cut(self, slices: int) -> "PageStore":
-        """The same memory, with each block as so many neighbouring blocks that have a slice of its heads each."""
+        """Return a view in which each block is `slices` neighbouring blocks, each with a slice of its heads."""
         if slices > 1 and slices not in self._cuts:
             cut = self._cuts[slices] = copy.copy(self)
             cut._hold(
@@ -93,7 +93,7 @@ class PageStore:
         self._copy(pages, buffer, unpack=True)
 
     def read_block(self, block: int) -> BlockBytes:
-        """A full block, as a lower tier keeps it."""
+        """Return a full block's bytes, as the host and disk tiers keep them."""
         content = np.empty(self.bytes_per_token * BLOCK_TOKENS, np.uint8)
         self.read(Pages(range(len(self.layers)), [block], BLOCK_TOKENS), torch.from_numpy(content))
         return content
@@ -112,7 +112,7 @@ class PageStore:
         self.states = states
         self.layers = layers
         self.layer_bytes = [state.bytes_per_token for state in states]
-        """What a token takes in each layer."""
+        """A token takes this many bytes in each layer."""
         self.bytes_per_token = sum(self.layer_bytes)
         self._copier = self._new_copier(layers)
         self._cuts: dict[int, PageStore] = {}

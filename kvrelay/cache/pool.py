@@ -1,29 +1,30 @@
-"""Who holds which block, and which blocks can be found again by their content. No tensors live here."""
+"""The block pool: reference counts, the prefix cache's index, and LRU eviction. It holds no tensors."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class BlockTable:
-    """One sequence's blocks in order. The first `sealed` are full, may be shared, and are never written."""
+    """One holder's blocks in order. The first `sealed` are full, may be shared, and are never written again."""
 
-    blocks: list[int] = field(default_factory=list)
+    blocks: tuple[int, ...] = ()
     sealed: int = 0
     last_key: bytes | None = None
 
 
 class BlockPool:
-    """Each block is empty, held by leases, or idle: unheld but still findable, until its turn to be evicted."""
+    """Each block is empty, held by block tables, or idle. An idle block is unheld but cached, until it is evicted."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.on_change: Callable[[bytes, bool], None] = lambda key, findable: None
+        self.on_change: Callable[[bytes, bool], None] = lambda key, cached: None
+        """The pool calls this when a key enters or leaves the prefix cache."""
         self._empty: list[int] = []
-        self._never_used = 0  # the first such block, and all after it
-        self._holders: Counter[int] = Counter()
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._first_unused = 0
+        self._references: dict[int, int] = {}
+        self._idle: OrderedDict[int, None] = OrderedDict()  # The least recently used block is first.
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._parent_of: dict[bytes, bytes | None] = {}
@@ -31,7 +32,7 @@ class BlockPool:
 
     @property
     def held(self) -> int:
-        return len(self._holders)
+        return len(self._references)
 
     @property
     def idle(self) -> int:
@@ -39,17 +40,13 @@ class BlockPool:
 
     @property
     def available(self) -> int:
-        return self.size - self.held
+        return self.size - len(self._references)
 
-    def findable_keys(self) -> list[bytes]:
+    def cached_keys(self) -> list[bytes]:
         return list(self._block_of)
 
-    def evict_idle(self) -> None:
-        while self._idle:
-            self._empty.append(self._evict())
-
     def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The blocks of the longest known prefix. Changes nothing."""
+        """Return the blocks of the longest cached prefix. The look-up has no side effects."""
         found = []
         for key in keys:
             if key not in self._block_of:
@@ -57,95 +54,96 @@ class BlockPool:
             found.append(self._block_of[key])
         return found
 
-    def lease(self, keys: Sequence[bytes], count: int, leaving: int = 0) -> BlockTable | None:
-        """`count` blocks that start with the known prefix, or None if fewer than `leaving` would remain."""
-        found = self.find(keys)
-        shared = sum(block in self._holders for block in found)
-        if count - shared + leaving > self.available:
-            return None
-        lease = BlockTable(found, len(found), keys[len(found) - 1] if found else None)
-        for block in found:
-            self._hold(block)
-        self.grow(lease, count)
-        return lease
+    def fits(self, keys: Sequence[bytes], count: int) -> bool:
+        """Return whether `allocate` would succeed. A cached block that is already held takes no more room."""
+        shared = sum(block in self._references for block in self.find(keys))
+        return count - shared <= self.available
 
-    def share(self, lease: BlockTable) -> BlockTable:
-        """Another hold on its sealed blocks."""
-        for block in (blocks := lease.blocks[: lease.sealed]):
-            self._hold(block)
-        return BlockTable(blocks, lease.sealed, lease.last_key)
+    def allocate(self, keys: Sequence[bytes], count: int) -> BlockTable:
+        """Return a table of `count` blocks that starts with the cached prefix of `keys`. The blocks must fit."""
+        found = self.find(keys)
+        table = self.pin(BlockTable(tuple(found), len(found), keys[len(found) - 1] if found else None))
+        fitted = self.grow(table, count)
+        assert fitted
+        return table
+
+    def pin(self, table: BlockTable) -> BlockTable:
+        """Return another hold on a table's sealed blocks, which keeps them until it is released too."""
+        blocks = table.blocks[: table.sealed]
+        for block in blocks:
+            self._references[block] = self._references.get(block, 0) + 1
+            self._idle.pop(block, None)
+        return BlockTable(blocks, table.sealed, table.last_key)
+
+    def grow(self, table: BlockTable, count: int) -> bool:
+        """Extend a table to `count` blocks, evicting as needed. If they do not fit, change nothing and return False."""
+        needed = count - len(table.blocks)
+        if needed > self.available:
+            return False
+        new = [self._empty.pop() if self._empty else self._unused_block() for _ in range(needed)]
+        self._references.update(dict.fromkeys(new, 1))
+        table.blocks += tuple(new)
+        return True
+
+    def seal(self, table: BlockTable, keys: Iterable[bytes]) -> None:
+        """Put the table's next blocks, which are now full, in the prefix cache under `keys`.
+
+        If another block already has a key, the table's block takes it over. The table holds that block, so the
+        prefix cannot be evicted from under the blocks that the table seals later.
+        """
+        for key in keys:
+            block = table.blocks[table.sealed]
+            table.sealed += 1
+            if key in self._block_of:
+                self._unindex(key)
+            self._parent_of[key] = table.last_key
+            self._children_of.setdefault(table.last_key, set()).add(key)
+            table.last_key = key
+            self._block_of[key] = block
+            self._key_of[block] = key
+            self.on_change(key, True)
+
+    def release(self, table: BlockTable) -> None:
+        """Give a table's blocks back. Releasing it again does nothing."""
+        # The last block becomes idle first, so that a prefix is evicted after the blocks that depend on it.
+        for block in reversed(table.blocks):
+            if others := self._references.pop(block) - 1:
+                self._references[block] = others
+            elif block in self._key_of:
+                self._idle[block] = None
+            else:
+                self._empty.append(block)
+        table.blocks, table.sealed, table.last_key = (), 0, None
+
+    def forget(self, key: bytes) -> None:
+        """Take one key out of the prefix cache, if it is there. A held block is emptied when it is released."""
+        if key in self._block_of:
+            self._unindex(key)
+            self.on_change(key, False)
 
     def purge(self, key: bytes) -> None:
-        """Forget this block and all that follow from it. Those that are held are emptied when they are released."""
+        """Forget a key and every key that descends from it."""
         doomed = [key]
         for found in doomed:
             doomed += self._children_of.get(found, ())
             self.forget(found)
 
-    def forget(self, key: bytes) -> None:
-        """This block alone, if it is known."""
-        if key in self._block_of:
-            self._unlist(key)
-            self.on_change(key, False)
+    def evict_idle(self) -> None:
+        while self._idle:
+            self._empty.append(self._evict())
 
-    def grow(self, lease: BlockTable, count: int) -> bool:
-        """Extend the lease to `count` blocks, evicting as needed; or change nothing and return False."""
-        if count - len(lease.blocks) > self.available:
-            return False
-        while len(lease.blocks) < count:
-            block = self._empty.pop() if self._empty else self._fresh_block()
-            self._hold(block)
-            lease.blocks.append(block)
-        return True
-
-    def seal(self, lease: BlockTable, keys: Iterable[bytes]) -> None:
-        """Make the lease's next blocks, now full, findable under `keys`.
-
-        Where another block already has the key, this one takes it over: then the prefix is not evicted
-        from under the blocks that this lease goes on to seal.
-        """
-        for key in keys:
-            block = lease.blocks[lease.sealed]
-            lease.sealed += 1
-            if key in self._block_of:
-                self._unlist(key)
-            self._parent_of[key] = lease.last_key
-            self._children_of.setdefault(lease.last_key, set()).add(key)
-            lease.last_key = key
-            self._block_of[key] = block
-            self._key_of[block] = key
-            self.on_change(key, True)
-
-    def release(self, lease: BlockTable) -> None:
-        """Give the blocks back. Releasing again does nothing."""
-        # Last block first, so that a prefix outlives its continuations, which are useless without it.
-        while lease.blocks:
-            block = lease.blocks.pop()
-            self._holders[block] -= 1
-            if not self._holders[block]:
-                del self._holders[block]
-                if block in self._key_of:
-                    self._idle[block] = None
-                else:
-                    self._empty.append(block)
-        lease.sealed, lease.last_key = 0, None
-
-    def _hold(self, block: int) -> None:
-        self._holders[block] += 1
-        self._idle.pop(block, None)
-
-    def _fresh_block(self) -> int:
-        if self._never_used == self.size:
+    def _unused_block(self) -> int:
+        if self._first_unused == self.size:
             return self._evict()
-        self._never_used += 1
-        return self._never_used - 1
+        self._first_unused += 1
+        return self._first_unused - 1
 
     def _evict(self) -> int:
         block, _ = self._idle.popitem(last=False)
         self.forget(self._key_of[block])
         return block
 
-    def _unlist(self, key: bytes) -> None:
+    def _unindex(self, key: bytes) -> None:
         block = self._block_of.pop(key)
         del self._key_of[block]
         parent = self._parent_of.pop(key)

@@ -123,7 +123,7 @@ def plan(
         traffic = paged(scaled(parse_trace(read_lines(trace), str(trace), requests), length_scale or 1, 1))
         longest = max(longest, *(arrival.prompt_tokens + arrival.output_tokens for arrival in traffic.arrivals))
         threshold = THRESHOLD_TOKENS if threshold_tokens is None else threshold_tokens
-        cluster = Cluster(worker=profile.prices, workers=workers, prefill=0, targets=slos, threshold_tokens=threshold)
+        cluster = Cluster(worker=profile.prices, workers=workers, prefill=0, slos=slos, threshold_tokens=threshold)
         prefill_counts = range(1, workers) if prefill is None else range(max(prefill, 1), prefill + 1)
         _announce(traffic, cluster, searching=time_scale is None)
         comparison = compare(traffic, cluster, prefill_counts, time_scale, lambda result: say(f"Did {result.policy}"))

@@ -1,1 +1,1 @@
-"""The decode role: reserve blocks, restore their state, then decode."""
+"""The decode worker's side of a hand-off."""

@@ -139,7 +139,7 @@ class Follower:
             case messages.WriteBlock(block, content):
                 self._store.write_block(block, np.frombuffer(content, np.uint8).copy())
             case messages.CopyBlock(source, target):
-                self._store.copy_block(source, target)
+                self._submit(self._store.copy_block, source, target)
             case messages.OpenLink(query):
                 self._reply_later(query, self._open_link(command))
             case FetchHeads():

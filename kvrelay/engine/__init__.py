@@ -1,1 +1,1 @@
-"""Continuous batching, the model runner and sampling."""
+"""A worker's engine: the scheduler that plans each step, and the executor that runs it. Both roles use it."""

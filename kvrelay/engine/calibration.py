@@ -18,7 +18,7 @@ _best_s = partial(best_s, tries=3, patience_s=0.25)
 
 
 def calibrate(model: Model, paged: PagedModel, store: PageStore, chunk_tokens: int) -> ComputeCosts:
-    """It scribbles on the pool, so it must come before any job. It also has every kernel compiled."""
+    """Time a few steps of each kind. This overwrites blocks of `store`, and has every kernel compiled."""
     far = min(FAR_POSITION, model.spec.max_positions)
     tokens = min(max(chunk_tokens, CHUNK_TOKENS) * 3 // 8, far // 2)
     blocks = [block % len(store.layers[0]) for block in range(blocks_for(far))]
@@ -31,7 +31,7 @@ def calibrate(model: Model, paged: PagedModel, store: PageStore, chunk_tokens: i
     first_block, packed = Pages(range(len(store.layers)), [0], 1), torch.empty(store.bytes_per_token, dtype=torch.uint8)
     store.read(first_block, packed)
     store.write(first_block, packed)
-    # What follows takes the best of few tries, and the first call of each kind is slow.
+    # The first call of each kind is slow, and the timings below take the best of only a few tries.
     paged.forward(prompt[:2], [Span(blocks, 0, 2)], [0])
     forward_s([Span(blocks, 0, 1)])
     project_s = _projection_s(model, store, prompt[:tokens], blocks) if isinstance(model, Decoder) else None
@@ -40,7 +40,7 @@ def calibrate(model: Model, paged: PagedModel, store: PageStore, chunk_tokens: i
     late_s, early_s = (forward_s([Span(blocks, start, start + tokens)]) for start in (far - tokens, 0))
 
     def difference(larger_s: float, smaller_s: float) -> float:
-        """Noise can make it negative, and a price must stay positive for traffic to correct it."""
+        """Noise can make a difference negative, and later steps can correct only a positive price."""
         return max(larger_s - smaller_s, 0.02 * larger_s)
 
     stream_s = difference(several_s, one_s) / (STREAMS - 1)
@@ -51,7 +51,7 @@ def calibrate(model: Model, paged: PagedModel, store: PageStore, chunk_tokens: i
         token_s=difference(early_s, step_s) / tokens,
         pair_s=pair_s,
         stream_s=stream_s,
-        context_s=max(difference(long_context_s, one_s) / far, pair_s),  # a stream reads each key for itself alone
+        context_s=max(difference(long_context_s, one_s) / far, pair_s),  # Streams share no reads of keys.
         project_s=(project_s or early_s) / tokens,
         chunk_tokens=chunk_tokens,
     )
@@ -65,5 +65,5 @@ def _projection_s(model: Decoder, store: PageStore, prompt: list[int], blocks: l
         model.project(prompt, spans, store.layers, [hidden] * (len(store.layers) - 1))
         return store.layers[-1][0].cpu()
 
-    project()  # the first call is slow
+    project()  # The first call is slow.
     return _best_s(project)

@@ -1,4 +1,4 @@
-"""A model on one pool's pages. On a GPU, a step of streams is replayed from a recording, in one launch."""
+"""Binds a model to its KV cache. On a GPU, a decode-only step replays a CUDA graph, in one launch."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
@@ -17,7 +17,7 @@ STREAM_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 
 Action = Callable[[], object]
 Recorder = Callable[[Action], Action]
-"""Gives something that does the action's device work again, on the same memory."""
+"""A recorder captures an action, and returns a function that repeats its device work on the same memory."""
 
 
 class Recording(NamedTuple):
@@ -35,13 +35,13 @@ class PagedModel:
     def record(
         self, recorder: Recorder | None = None, stream_counts: Sequence[int] = STREAM_COUNTS, block: int = 0
     ) -> None:
-        """It scribbles on that block. It does nothing for a model that cannot be replayed."""
+        """Capture a graph for each batch size, if the model can be replayed. This overwrites `block`."""
         model, device = self.model, self.model.kernels.device
         if not (isinstance(model, Decoder) and model.replayable and (recorder or device.type == "cuda")):
             return
         recorder = recorder or CudaRecorder()
         self._logits = torch.empty(max(stream_counts), model.spec.vocab_size, device=device)
-        # The largest goes first, so that the others fit the memory that it takes.
+        # The largest graph is captured first, so that the others fit in its memory.
         for count in sorted(stream_counts, reverse=True):
             tokens = torch.zeros(count, dtype=torch.int64, device=device)
             most_blocks = blocks_for(model.spec.max_positions)
@@ -51,12 +51,12 @@ class PagedModel:
     def forward(
         self, tokens: Sequence[int], spans: Sequence[Span], predict: Sequence[int], watcher: LayerWatcher | None = None
     ) -> Tensor:
-        """As the decoder's, but the logits last only until the next call."""
+        """Do what `Model.forward` does. The logits are valid only until the next call."""
         count, index = len(spans), bisect_left(self._recordings, len(spans), key=lambda made: made.batch.rows)
         if watcher or index == len(self._recordings) or not len(tokens) == len(predict) == count:
             return self.model.forward(tokens, spans, self._pages, predict, watcher)
         recording = self._recordings[index]
-        # Spare rows repeat the cheapest stream, and so write only what it writes anyway.
+        # Padding rows repeat the shortest stream, so they write only what it writes anyway.
         cheapest, spare = min(range(count), key=lambda row: spans[row].end), recording.batch.rows - count
         recording.tokens.copy_(torch.tensor([*tokens, *[tokens[cheapest]] * spare]))
         recording.batch.refill([*spans, *[spans[cheapest]] * spare])
@@ -69,7 +69,7 @@ class PagedModel:
 
 
 class CudaRecorder:
-    """Its graphs share their working memory, so they must never run at once."""
+    """Captures CUDA graphs. They share one memory pool, so two of them must never run at once."""
 
     def __init__(self) -> None:
         self._memory = torch.cuda.graph_pool_handle()
@@ -78,7 +78,7 @@ class CudaRecorder:
     def __call__(self, action: Action) -> Action:
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
-            action()  # compiling kernels and setting up cuBLAS cannot be recorded
+            action()  # A graph cannot capture the compiling of kernels or the set-up of cuBLAS.
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, self._memory, self._stream, capture_error_mode="thread_local"):
             action()

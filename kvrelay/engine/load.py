@@ -1,44 +1,89 @@
-"""Describes an engine's slots, blocks and queue to a gateway's router."""
+"""Estimates of a worker's load, read from its scheduler's sequences: for restores, and for the gateways' routers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import NamedTuple
 
 from kvrelay.cache.keys import BLOCK_TOKENS
-from kvrelay.engine.engine import Engine
-from kvrelay.engine.sequence import Purpose, Sequence
+from kvrelay.engine.admission import awaits_prefix
+from kvrelay.engine.restore import ReceiverLoad
+from kvrelay.engine.sequence import COMPUTES, DECODES, Priority, Sequence, State
+from kvrelay.routing.costs import ComputeCosts
 from kvrelay.routing.prefixes import PromptSet
 from kvrelay.routing.views import WorkerLoad
 
 
-def measure_load(engine: Engine, is_own: Callable[[str], bool]) -> WorkerLoad:
+class RunningStep(NamedTuple):
+    began_at: float
+    predicted_s: float
+
+
+def wait_s(
+    sequence: Sequence, admitted: list[Sequence], costs: ComputeCosts, step: RunningStep | None, now: float
+) -> float:
+    """Return how long it is until a step could take up this sequence's work. The prefills ahead of it go first."""
+    prefilling = State.PREFILLING
+    in_line = [other for other in admitted if other.state is prefilling or other is sequence]
+    in_line.sort(key=attrgetter("priority"))
+    running_s = now - step.began_at if step else 0.0
+    prefills_s = 0.0
+    for other in in_line[: in_line.index(sequence)]:
+        prefills_s += costs.prefill_s(other.computed, other.tokens.length)
+        prefills_s -= running_s if other.scheduled else 0.0
+    return max(prefills_s, step.predicted_s - running_s if step else 0.0, 0.0)
+
+
+def receiver_load(
+    receiver: Sequence,
+    admitted: list[Sequence],
+    waiting: Iterable[Sequence],
+    costs: ComputeCosts,
+    step: RunningStep | None,
+    now: float,
+) -> ReceiverLoad:
+    """Every stream waits for whatever a restore computes, and so do the prompts behind it."""
+    states = list(map(attrgetter("state"), admitted))
+    streams = states.count(State.DECODING)
+    # With no prefill under way, waiting prompts wait for blocks, which they get sooner if the restore ends sooner.
+    if State.PREFILLING not in states:
+        return ReceiverLoad(costs, wait_s(receiver, [receiver], costs, step, now), streams, streams)
+    behind = [other for other in admitted[admitted.index(receiver) + 1 :] if other.state is State.PREFILLING]
+    behind += (other for other in waiting if other.purpose in COMPUTES and not awaits_prefix(other))
+    prompts = sum(1 for other in behind if receiver.job.background or not other.job.background)
+    return ReceiverLoad(costs, wait_s(receiver, admitted, costs, step, now), streams, streams + prompts)
+
+
+def worker_load(
+    sequences: list[Sequence], slots: int, costs: ComputeCosts, idle_s: float, is_own: Callable[[str], bool]
+) -> WorkerLoad:
     """`is_own` tells the ids of the gateway's own jobs, which it counts itself from the moment that it places them."""
-    batcher = engine.batcher
-    others = [sequence for sequence in batcher.admitted + batcher.waiting if not is_own(sequence.job.id)]
+    others = [sequence for sequence in sequences if not is_own(sequence.job.id)]
     streams = [sequence for sequence in others if _will_decode(sequence)]
-    prompts = [sequence for sequence in others if sequence.has_prompt_left and not sequence.rank]
+    prompts = [sequence for sequence in others if sequence.has_prompt_left and sequence.priority is Priority.NORMAL]
     held = PromptSet()
     for sequence in others:
-        held.add(sequence.whole_keys())
+        held.add(sequence.tokens.keys)
     return WorkerLoad(
-        slots=batcher.slots,
-        first_end_steps=min(map(_steps_left, batcher.admitted), default=0),
-        idle_s=engine.idle_s,
+        slots=slots,
+        first_end_steps=min((_steps_left(s) for s in sequences if s.state is not State.WAITING), default=0),
+        idle_s=idle_s,
         other_jobs=len(others),
-        other_tokens=sum(len(sequence.tokens) for sequence in others),
+        other_tokens=sum(sequence.tokens.length for sequence in others),
         other_shared_tokens=held.shared_blocks * BLOCK_TOKENS,
         other_streams=len(streams),
-        other_context_tokens=sum(len(sequence.tokens) for sequence in streams),
-        other_backlog_s=sum(engine.costs.prefill_s(max(s.computed, s.cached), len(s.tokens)) for s in prompts),
+        other_context_tokens=sum(sequence.tokens.length for sequence in streams),
+        other_backlog_s=sum(costs.prefill_s(max(s.computed, s.stats.cached), s.tokens.length) for s in prompts),
     )
 
 
 def _will_decode(sequence: Sequence) -> bool:
-    return sequence.purpose in (Purpose.GENERATE, Purpose.RECEIVE) and sequence.job.tokens_left > 1
+    return sequence.purpose in DECODES and sequence.job.tokens_left > 1
 
 
 def _steps_left(sequence: Sequence) -> int:
     """An answer that may stop early is expected to go on for as long again as it has run."""
     if not _will_decode(sequence):
         return 0
-    generated = len(sequence.tokens) - len(sequence.job.prompt)
+    generated = sequence.tokens.length - sequence.allocation.prompt_length
     allowed = sequence.job.tokens_left - generated
     return min(allowed, generated) if sequence.job.sampling.stop_tokens else allowed

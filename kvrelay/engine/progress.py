@@ -1,4 +1,4 @@
-"""Tells of a step's layers once they are written. A GPU does that some time after it is asked to."""
+"""Signals each layer of a step once its KV cache is written. A GPU writes it some time after the launch."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 QUEUED_LAYERS = 2
-"""Enough to keep a GPU busy while the host waits for the layer before them."""
+"""This many launched layers keep a GPU busy while the host waits for the layer before them."""
 
 
 class LayerProgress:
@@ -18,13 +18,14 @@ class LayerProgress:
         self._queued: deque[tuple[int, Any]] = deque()
 
     def queued(self, layer: int) -> None:
-        """The device has been asked to write this layer's state."""
+        """Record that the write of this layer's KV cache has been launched."""
         event = self._runtime.Event()
         event.record()
         self._queued.append((layer, event))
         self.catch_up(self._ahead)
 
     def catch_up(self, ahead: int = 0) -> None:
+        """Wait for the launched layers and signal them, except for the last `ahead`."""
         while len(self._queued) > ahead:
             layer, event = self._queued.popleft()
             event.synchronize()

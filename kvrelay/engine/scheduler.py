@@ -1,340 +1,470 @@
-"""Decides what each step computes, and owns every sequence's blocks. No tensors live here.
+"""The scheduler: continuous batching with chunked prefill, prefix caching, preemption and restores.
 
-There are no phases. A step lets each running sequence catch up on tokens whose state is missing, which
-covers a chunk of a prompt, a decode step and the return from a preemption alike.
+There is no prefill phase and no decode phase. In each step, running sequences catch up on the tokens whose KV cache
+is missing, which covers a prefill chunk, a decode step and the return from a preemption alike.
+
+The scheduler does no I/O, holds no tensors, and reads only the clock that it is given. Its inputs are commands and
+step results. Its outputs are steps, and the events that it appends to `events`.
 """
 
-from bisect import insort, insort_left
-from collections.abc import Callable, Container, Iterable
+from bisect import insort
+from collections import defaultdict, deque
+from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
+from operator import attrgetter, mul
+from typing import NamedTuple
 
-from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
-from kvrelay.cache.pool import BlockPool
-from kvrelay.engine.hidden import HiddenCache
-from kvrelay.engine.sequence import Loader, Purpose, Sequence, State, Work
-from kvrelay.engine.sharing import starts_waiting, still_waits
-from kvrelay.engine.snapshots import Snapshots
-from kvrelay.engine.turns import TenantTurns
-from kvrelay.errors import KvrelayError
-from kvrelay.protocol.job import Progress, Sampled
-from kvrelay.routing.chunks import MAX_ADMITTED, PREFETCHED
+from msgspec.structs import replace
 
-HOLDERS = (Purpose.RECEIVE, Purpose.LEND)
-PRIORITY = attrgetter("job.background")
-QUEUE_ORDER = attrgetter("job.background", "turn")
+from kvrelay.cache.groups import Access, HiddenNeed
+from kvrelay.cache.keys import TokenChain
+from kvrelay.cache.manager import KVCacheManager
+from kvrelay.cache.pool import BlockTable
+from kvrelay.engine import events
+from kvrelay.engine.admission import (
+    Admit,
+    AwaitPrefix,
+    Blocked,
+    awaits_prefill_worker,
+    decide_admissions,
+    preemption_order,
+)
+from kvrelay.engine.batching import plan_batch
+from kvrelay.engine.load import RunningStep, receiver_load, wait_s
+from kvrelay.engine.queue import WaitingQueue
+from kvrelay.engine.restore import RestoreSource, RestoreState
+from kvrelay.engine.sequence import COMPUTES, DECODES, RUNNING, Priority, Purpose, Resumption, Sequence, State
+from kvrelay.engine.snapshot_restore import SnapshotRestoreState
+from kvrelay.engine.stats import StatsRecorder
+from kvrelay.engine.step import (
+    ScheduledSequence,
+    SequenceResult,
+    Step,
+    StepResult,
+    step_work,
+)
+from kvrelay.protocol.job import Failed, Job, Offered, Progress, Reserved, Settled
+from kvrelay.routing.chunks import MAX_ADMITTED, PATIENCE
+from kvrelay.routing.costs import ComputeCosts, StateSizes
+
+ACCESS: dict[Purpose, Access] = {
+    Purpose.GENERATE: "compute",
+    Purpose.OFFER: "compute",
+    Purpose.RECEIVE: "receive",
+    Purpose.LEND: "read",
+}
 
 
-Outcome = Sampled | KvrelayError | None
+class SchedulerConfig(NamedTuple):
+    tpot_s: float | None = None
+    """Prefill chunks are kept short enough for the streams to meet this TPOT."""
+    max_sequences: int = MAX_ADMITTED
+    sampling_s: float = 0.0
+    """A sequence's sampling is taken to cost this much until it has been timed."""
 
 
 class Scheduler:
-    """Every method may be called while a step runs, except `plan`."""
+    """Every command may be given while a step is in flight. A command for a job that has ended does nothing."""
 
     def __init__(
         self,
-        pool: BlockPool,
-        hidden: HiddenCache,
-        snapshots: Snapshots,
-        chunk_tokens: int,
-        on_sealed: Callable[[Sequence], None],
-        take_over: Callable[[Sequence], int],
+        cache: KVCacheManager,
+        costs: ComputeCosts,
+        sizes: StateSizes,
+        clock: Callable[[], float],
+        config: SchedulerConfig,
     ) -> None:
-        self.pool = pool
-        self.waiting: list[Sequence] = []  # in QUEUE_ORDER
-        self.admitted: list[Sequence] = []  # oldest first, with background jobs after all others
-        self._turns = TenantTurns()
-        self._steps = 0
-        self.loader: Loader | None = None
-        self._on_sealed = on_sealed
-        self._take_over = take_over
-        self._hidden = hidden
-        self._snapshots = snapshots
-        self._chunk_tokens = chunk_tokens
+        self.cache = cache
+        self.costs = costs
+        self.sizes = sizes
+        self.config = config
+        self.events: deque[events.Event] = deque()
+        self.waiting = WaitingQueue()
+        self.admitted: list[Sequence] = []
+        """These hold blocks. The oldest is first, and background jobs are after all others."""
+        self.running_step: RunningStep | None = None
+        self._clock = clock
+        self._emit = self.events.append
+        self._sequences: dict[str, Sequence] = {}
+        """A sequence that has ended stays here until its step in flight has ended too."""
+        self._yielding: list[Sequence] = []
+        self._planned: deque[Step] = deque()
+        self._ended_jobs: list[str] = []
+        self._step_count = 0
 
-    def submit(self, sequence: Sequence) -> None:
-        if blocks_for(sequence.longest) > self.pool.size:
-            sequence.state = State.DONE
-            sequence.fail(f"it needs {sequence.longest} tokens of a pool that holds {self.pool.size * BLOCK_TOKENS}")
-            return
-        sequence.cached = len(self.pool.find(sequence.reusable_keys())) * BLOCK_TOKENS
-        self._turns.assign(sequence)
-        insort(self.waiting, sequence, key=QUEUE_ORDER)
-        self._admit()
+    @property
+    def sequences(self) -> list[Sequence]:
+        return list(self._sequences.values())
 
     @property
     def slots(self) -> int:
         """The most sequences that can hold blocks at once."""
-        return min(MAX_ADMITTED, self._snapshots.pool.size - 1) if self._snapshots.needed else MAX_ADMITTED
+        recurrent, limit = self.cache.recurrent, self.config.max_sequences
+        return min(limit, recurrent.pool.size - 1) if recurrent else limit
 
-    @property
-    def streams(self) -> list[Sequence]:
-        return [sequence for sequence in self.admitted if sequence.decoding]
+    # Commands
 
-    @property
-    def in_turn(self) -> list[Sequence]:
-        """The admitted, in the order in which they get a step's allowance."""
-        return sorted(self.admitted, key=attrgetter("rank"))
+    def submit(self, job: Job, purpose: Purpose, tokens: TokenChain) -> None:
+        if job.id in self._sequences:
+            raise ValueError(f"job {job.id} has been submitted already")
+        cache = self.cache
+        max_length = tokens.length + (job.tokens_left - 1 if purpose in DECODES else 0)
+        max_blocks = cache.blocks_for(max_length)
+        if max_blocks > cache.pool.size:
+            pool_tokens = cache.pool.size * cache.block_tokens
+            self._emit(Failed(job.id, f"it needs {max_length} tokens of a pool that holds {pool_tokens}"))
+            self._emit(events.Ended(job.id))
+            return
+        hidden_need: HiddenNeed = "if smaller"
+        if job.restore_method == "hidden":
+            hidden_need = "required" if purpose is Purpose.OFFER else "wanted"
+        allocation = cache.new_allocation(tokens, ACCESS[purpose], hidden_need)
+        cached = len(cache.pool.find(cache.reusable_keys(allocation))) * cache.block_tokens
+        priority = Priority.YIELDING if job.yields and purpose in COMPUTES else Priority.NORMAL
+        self._sequences[job.id] = sequence = Sequence(
+            job=job,
+            purpose=purpose,
+            tokens=tokens,
+            max_length=max_length,
+            max_blocks=max_blocks,
+            allocation=allocation,
+            stats=StatsRecorder(self._clock(), cached),
+            sampling_s=self.config.sampling_s,
+            priority=Priority.BACKGROUND if job.background else priority,
+            patience=PATIENCE * tokens.length,
+        )
+        if sequence.priority is Priority.YIELDING:
+            self._yielding.append(sequence)
+        self.waiting.add(sequence)
+        self._admit()
 
-    def held_up_by(self, sequence: Sequence) -> int:
-        """How many others wait for whatever is computed for this one: every stream, and the prompts behind it."""
-        # With no prompt under way, those that wait do so for blocks, which they get sooner if this one ends sooner.
-        computing = any(other.state is State.RUNNING and not other.decoding for other in self.admitted)
-        line = self.admitted + self.waiting if computing else []
-        behind = line[line.index(sequence) + 1 :] if sequence in line else []
-        prompts = [other for other in behind if other.wants_processor and not other.decoding]
-        return len(self.streams) + sum(other.job.background <= sequence.job.background for other in prompts)
-
-    def settle(self, sequence: Sequence, restored: int) -> None:
-        """A receiving or loading sequence now has the state of its first `restored` tokens."""
-        sequence.computed = self._snapshots.restored(sequence, restored)
-        sequence.restorer = None
-        self._seal(sequence)
-
-    def resume(self, sequence: Sequence, restored: int, sampled_elsewhere: Iterable[int]) -> None:
-        """Settle a receiving sequence, and start stepping it."""
-        sequence.tokens.extend(sampled_elsewhere)
-        self.settle(sequence, restored)
-        sequence.purpose, sequence.state = Purpose.GENERATE, State.RUNNING
-        sequence.lap()
-
-    def release(self, sequence: Sequence) -> None:
-        """End a sequence in any state, as often as you like. A running step keeps its blocks until it ends."""
-        if sequence.state is State.WAITING:
-            self._leave_queue(sequence)
-        elif sequence.state is not State.DONE:
-            self.admitted.remove(sequence)
-        sequence.state = State.DONE
-        if sequence.restorer:
-            sequence.restorer.cancel()
-        if not sequence.in_step:
-            self._give_up_blocks(sequence)
+    def cancel(self, job: str) -> None:
+        if sequence := self._live(job):
+            self._end(sequence)
             self._admit()
 
-    def _leave_queue(self, sequence: Sequence) -> None:
-        self.waiting.remove(sequence)
-        if sequence.resident is None:  # it was never admitted
-            self._turns.refund(sequence, self.waiting)
-            self.waiting.sort(key=QUEUE_ORDER)
+    def restore(self, offer: Offered) -> None:
+        """Start to fill a reservation's blocks from the peer that made this offer."""
+        if sequence := self._reservation(offer.job):
+            wants_hidden = self.sizes.hidden_is_smaller or sequence.job.restore_method == "hidden"
+            self._begin_restore(sequence, RestoreSource.from_offer(offer, wants_hidden, self._clock()))
 
-    def plan(self, allowance: Callable[[], int], skipping: Callable[[], Container[Sequence]] = tuple) -> list[Work]:
-        """The next step: a token for every stream, and an allowance shared by prompts and restores, oldest first.
+    def resume(self, job: str, first_token: int | None) -> None:
+        """Start to decode a reservation once it is restored. With no first token, its source has failed."""
+        if sequence := self._reservation(job):
+            now = self._clock()
+            sequence.resumption = Resumption(True, first_token, now)
+            if sequence.restore and first_token is None:
+                sequence.restore.source_failed("the source failed")
+            elif sequence.restore:
+                sequence.restore.source_finished(now)
+            self._continue_if_restored(sequence)
 
-        A prompt that ends in the step shares it only with others that end, since any more would delay its token.
-        The allowance, and the sequences that skip the step, are asked for once preemption has settled which there are.
-        """
-        for sequence in list(self.admitted):
-            self._make_room(sequence)
-        while (left_out := self._admit()) and not left_out.job.background and self._preempt_background():
-            pass
-        if left_out and any(sequence.awaits_prefill_worker for sequence in self.admitted):
-            self._refuse_waiting_offers()
-        step: list[Work] = []
-        budget, skipped, one_ends = allowance(), skipping(), False
-        self._steps += 1
-        for sequence in self.in_turn:
-            if sequence not in skipped and (work := self._work(sequence, budget, may_cut=not one_ends)):
-                sequence.in_step, sequence.last_step = True, self._steps
-                if sequence.state is State.RUNNING and sequence.computed == sequence.starts_at:
-                    sequence.queue_s += sequence.lap()  # it had blocks, but waited for its first step
-                step.append(work)
-                if not sequence.decoding:
-                    budget, one_ends = budget - (work.end - work.start), one_ends or work.samples
-        self._use_up_patience(step)
+    def settle(self, job: str) -> None:
+        """End a reservation once it is restored, and leave its KV cache for another job to find."""
+        if sequence := self._reservation(job):
+            sequence.resumption = Resumption(False, None, self._clock())
+            self._continue_if_restored(sequence)
+
+    def on_restore_progress(self, job: str, progress: events.RestoreProgress) -> None:
+        sequence = self._live(job)
+        if not (sequence and sequence.restore) or sequence.restore.complete:
+            return
+        restore, now = sequence.restore, self._clock()
+        load = partial(receiver_load, sequence, self.admitted, self.waiting, self.costs, self.running_step, now)
+        summary = restore.on_progress(progress, load, now)
+        if restore.lossy:
+            self.cache.stop_sharing(sequence.allocation)
+        if summary and restore.source.is_tier:
+            sequence.stats.loads.append(summary)
+        elif summary:
+            self._emit(replace(summary, spans=sequence.stats.activities.take(now)))
+        self._continue_if_restored(sequence)
+
+    def unpin(self, pinned: BlockTable) -> None:
+        self.cache.pool.release(pinned)
+
+    def stop_sharing(self, purged: set[bytes]) -> None:
+        """Keep the sequences that contain a purged block from putting anything more in the caches."""
+        for sequence in self._sequences.values():
+            if not purged.isdisjoint(sequence.tokens.keys):
+                self.cache.stop_sharing(sequence.allocation)
+
+    # Steps
+
+    def schedule(self) -> Step | None:
+        """Return the next step, or None if there is nothing to compute. A sequence is in one step at a time."""
+        if not self._planned:
+            self._plan_steps()
+        if not self._planned:
+            return None
+        step = self._planned.popleft()
+        self.running_step = RunningStep(self._clock(), sum(map(mul, self.costs, step.work)))
         return step
 
+    def update(self, step: Step, result: StepResult) -> None:
+        self.running_step = None
+        ended = []
+        for scheduled, outcome in zip(step.sequences, result.sequences, strict=True):
+            sequence = self._sequences[scheduled.job]
+            sequence.scheduled = None
+            if not self._advance(sequence, scheduled.end, outcome):
+                ended.append(sequence)
+        for sequence in ended:
+            self._end(sequence)
+            self._admit()
+
+    def _plan_steps(self) -> None:
+        """Plan one batch. Each version of the weights in it gets a step of its own."""
+        idle = self._make_room()
+        now = self._clock()
+        self._step_count += 1
+        by_version: defaultdict[str, list[ScheduledSequence]] = defaultdict(list)
+        passing_tokens = 0
+        for sequence, scheduled in plan_batch(idle, self.admitted, self.cache, self.costs, self.config.tpot_s, now):
+            sequence.scheduled, sequence.last_step = scheduled, self._step_count
+            by_version[sequence.job.version].append(scheduled)
+            if sequence.state in RUNNING and not sequence.stats.reported:
+                sequence.stats.record_step(now, scheduled.start)
+            if sequence.state is not State.DECODING and sequence.priority is Priority.NORMAL:
+                passing_tokens += scheduled.end - scheduled.start
+        if self._yielding:
+            self._use_up_patience(passing_tokens)
+        for version, sequences in by_version.items():
+            self._planned.append(Step(version, tuple(sequences), step_work(sequences), tuple(self._ended_jobs)))
+            self._ended_jobs.clear()
+
+    def _use_up_patience(self, passing_tokens: int) -> None:
+        for sequence in self._yielding:
+            sequence.patience -= passing_tokens
+            if sequence.patience <= 0 or sequence.state is State.DONE:
+                sequence.priority = Priority.NORMAL
+        self._yielding = [sequence for sequence in self._yielding if sequence.priority is Priority.YIELDING]
+
+    def _advance(self, sequence: Sequence, end: int, outcome: SequenceResult) -> bool:
+        """Apply one sequence's result, and return whether the sequence goes on."""
+        job = sequence.job
+        if sequence.state is State.DONE:
+            return False
+        if outcome.error is not None:
+            self._emit(Failed(job.id, outcome.error, in_step=True))
+            return False
+        if sequence.restore:
+            sequence.restore.finish_work(self._clock())
+            return True
+        if outcome.tokens:
+            sequence.tokens.extend([sampled.token for sampled in outcome.tokens])
+            end = sequence.tokens.length - 1
+        sequence.computed = end
+        self.cache.finish_step(sequence.allocation, end)
+        self._offload(sequence)
+        self._run(sequence)
+        if not outcome.tokens:
+            if job.reports_progress:
+                self._emit(Progress(job.id, end))
+            return True
+
+        stats = None
+        if not sequence.stats.reported:
+            stats = sequence.stats.report(self._clock())
+            if sequence.priority is Priority.YIELDING:
+                sequence.priority = Priority.NORMAL
+            if sequence.purpose is Purpose.OFFER:
+                sequence.state = State.HOLDING
+                self._emit(events.ExportComplete(job.id))
+            else:
+                self.cache.free_hidden(sequence.allocation)
+        sequence.sampling_s = outcome.sampling_s
+        self._emit(events.Generated(job.id, outcome.tokens, stats))
+        return sequence.purpose is Purpose.OFFER or outcome.tokens[-1].finish is None
+
+    # Admission and preemption
+
+    def _make_room(self) -> list[Sequence]:
+        """Find blocks for the running sequences, and then for waiting ones. Return those that a step can take."""
+        starved = []
+        for sequence in [sequence for sequence in self.admitted if sequence.scheduled is None]:
+            while sequence.state in RUNNING and not self.cache.grow(sequence.allocation):
+                victim = next(preemption_order(self.admitted))  # This may be the sequence itself.
+                if victim.scheduled:
+                    starved.append(sequence)
+                    break
+                self._preempt(victim)
+        while (blocked := self._admit()) and not blocked.job.background:
+            victim = next(preemption_order(self.admitted), None)
+            if victim is None or victim.scheduled or not victim.job.background:
+                break
+            self._preempt(victim)
+        if blocked and any(map(awaits_prefill_worker, self.admitted)):
+            self._refuse_waiting_offers()
+        return [sequence for sequence in self.admitted if sequence.scheduled is None and sequence not in starved]
+
+    def _preempt(self, victim: Sequence) -> None:
+        """Free the victim's blocks. It later recomputes whatever the prefix cache no longer has."""
+        self.admitted.remove(victim)
+        self._cancel_restore(victim)
+        self._free(victim)
+        victim.state, victim.computed = State.WAITING, 0
+        victim.stats.loads.clear()
+        self.waiting.put_back(victim)
+
     def _refuse_waiting_offers(self) -> None:
-        """Have their decode workers compute them, so that two workers never wait for each other's blocks.
+        """Have their decode workers compute these prompts, so that two workers never wait for each other's blocks.
 
         A reservation here waits for another worker's prefill. After a role change, that worker's blocks may be
         reserved for the very prompts that wait here.
         """
         for sequence in [sequence for sequence in self.waiting if sequence.purpose is Purpose.OFFER]:
-            self._leave_queue(sequence)
-            sequence.state = State.DONE
-            sequence.fail("its blocks are reserved for hand-offs that it receives")
+            self._emit(Failed(sequence.job.id, "its blocks are reserved for hand-offs that it receives"))
+            self._end(sequence)
         self._admit()
 
-    def _use_up_patience(self, step: list[Work]) -> None:
-        if passing := sum(w.end - w.start for w in step if not (w.sequence.decoding or w.sequence.rank)):
-            for sequence in self.admitted + self.waiting:
-                sequence.patience = max(0, sequence.patience - passing)
-
-    def _work(self, sequence: Sequence, budget: int, may_cut: bool) -> Work | None:
-        if sequence.state is not State.RUNNING:
-            return sequence.restorer.take_work(budget if may_cut else 0) if sequence.restorer else None
-        count = 1 if sequence.decoding else min(sequence.missing, budget)
-        for stop in sequence.stops:
-            if sequence.computed < stop < sequence.computed + count:
-                count = stop - sequence.computed
-        ends = count == sequence.missing
-        return (
-            Work(sequence, sequence.computed, sequence.computed + count, ends) if count and (ends or may_cut) else None
-        )
-
-    def commit(self, step: list[Work], outcomes: list[Outcome]) -> None:
-        ended = []
-        for work, outcome in zip(step, outcomes, strict=True):
-            work.sequence.in_step = False
-            if not self._advance(work, outcome):
-                ended.append(work.sequence)
-        for sequence in ended:
-            self.release(sequence)
-
-    def _advance(self, work: Work, outcome: Outcome) -> bool:
-        """Take in one sequence's result, and say whether it goes on."""
-        sequence = work.sequence
-        if sequence.state is State.DONE:
-            return False
-        if isinstance(outcome, KvrelayError):
-            sequence.fail(str(outcome), in_step=True)
-            return False
-        if sequence.restorer:
-            sequence.restorer.finish_work()
-            return True
-        sequence.computed = work.end
-        self._seal(sequence)
-        if outcome is None:
-            if sequence.job.reports_progress:
-                sequence.emit(Progress(sequence.job.id, sequence.computed))
-            return True
-        sequence.append(outcome)
-        if sequence.purpose is Purpose.OFFER:
-            sequence.state = State.HOLDING
-            return True
-        self._hidden.release(sequence)
-        return outcome.finish is None
-
     def _admit(self) -> Sequence | None:
-        """Give blocks to waiting sequences in order, and stop at the first that does not fit."""
+        """Carry out the admission rule, and return the sequence that blocks the queue if there is one."""
         if not self.waiting:
             return None
-        backlog = [0, 0, 0]  # by rank, the tokens that go before a newcomer's
-        for other in self.admitted:
-            _add_backlog(backlog, other)
-        passed_blocks = 0  # what the prompts that are passed over will need
-        for place, sequence in enumerate(list(self.waiting)):
-            if sequence.state is not State.WAITING or still_waits(sequence):
-                continue
-            # A prompt takes no blocks before its turn to be computed: by then, more of it may be cached.
-            early = sequence.purpose not in HOLDERS and backlog[sequence.rank] >= self._chunk_tokens
-            stored = self.loader.blocks(sequence) if self.loader and not (early and place >= PREFETCHED) else 0
-            if early and not stored:
-                passed_blocks += blocks_for(len(sequence.tokens) - sequence.cached)
-                continue
-            keys = self._snapshots.usable_keys(self._hidden.usable_keys(sequence))
-            cached = len(self.pool.find(keys))
-            if (early and stored <= cached) or starts_waiting(sequence, cached, self.admitted):
-                continue
-            spared = self._spared_blocks(sequence, early, passed_blocks)
-            if len(self.admitted) < MAX_ADMITTED and self._take_blocks(sequence, keys, max(cached, stored), spared):
-                self._enter(sequence, loads=stored > cached)
-                _add_backlog(backlog, sequence)
-            elif not early:
-                return sequence
+        limits = self.costs.chunk_tokens, self.config.max_sequences
+        for decision in decide_admissions(list(self.waiting), self.admitted, self.cache, *limits):
+            match decision:
+                case Admit():
+                    self._allocate(decision)
+                case AwaitPrefix(sequence, prefix):
+                    sequence.awaited = prefix
+                case Blocked(sequence):
+                    return sequence
         return None
 
-    def _spared_blocks(self, newcomer: Sequence, early: bool, passed_blocks: int) -> int:
-        """Return how many blocks a newcomer must leave available to the sequences that are ahead of it."""
-        headroom = self._headroom(newcomer)
-        if early:  # it only loads from a lower tier while it waits for its turn
-            return max(headroom, self.pool.size // 2)
-        return headroom + passed_blocks if newcomer.purpose is Purpose.RECEIVE else headroom
+    def _allocate(self, decision: Admit) -> None:
+        sequence = decision.sequence
+        self.cache.allocate(sequence.allocation, decision.hit, decision.blocks, sequence.job.fork.next_block)
+        self.waiting.admit(sequence)
+        insort(self.admitted, sequence, key=attrgetter("job.background"))
+        sequence.state, sequence.awaited = State.HOLDING, None
+        sequence.computed = len(decision.hit) * self.cache.block_tokens
+        sequence.stats.record_admission(sequence.computed)
+        if not (decision.loads_from_tier and self._load_from_tier(sequence)):
+            self._start(sequence)
 
-    def _take_blocks(self, sequence: Sequence, keys: list[bytes], known: int, spared: int) -> bool:
-        count = known if sequence.purpose is Purpose.LEND else blocks_for(len(sequence.tokens))
-        if not self._snapshots.has_room or self._reserves_too_much(sequence, count - len(self.pool.find(keys))):
-            return False
-        lease = self.pool.lease(keys, count, spared)
-        if lease is None:
-            return False
-        sequence.lease = lease
-        sequence.computed = lease.sealed * BLOCK_TOKENS
-        self._snapshots.attach(sequence)
-        return True
+    def _start(self, sequence: Sequence) -> None:
+        """Set a sequence going, now that it has its blocks and whatever the tiers held of it."""
+        job, cache, allocation = sequence.job, self.cache, sequence.allocation
+        written, forked = sequence.computed, 0
+        if not sequence.stats.started:
+            cache.allocate_hidden(allocation, written)
+            if sequence.purpose in COMPUTES and written == job.fork.block * cache.block_tokens:
+                forked = cache.fork(allocation, job.fork.block, job.fork.tokens)
+        sequence.computed += forked
+        sequence.stats.record_start(self._clock(), sequence.computed, forked)
+        if sequence.purpose in COMPUTES:
+            self._run(sequence)
 
-    def _reserves_too_much(self, newcomer: Sequence, blocks: int) -> bool:
-        """Reservations cannot be preempted, so those of background jobs share half of the blocks and slots."""
-        if not (newcomer.job.background and newcomer.purpose is Purpose.RECEIVE):
-            return False
-        leases = [other.lease for other in self.admitted if other.job.background and other.purpose is Purpose.RECEIVE]
-        blocks += sum(len(lease.blocks) - lease.sealed for lease in leases)
-        slots_used_up = self._snapshots.needed and len(leases) + 1 >= self._snapshots.pool.size // 2
-        return bool(leases) and (blocks > self.pool.size // 2 or slots_used_up)
+        if sequence.purpose is Purpose.RECEIVE:
+            self._emit(Reserved(job.id, written))
+        elif sequence.purpose is Purpose.LEND:
+            self._emit(events.Export(job.id, sequence.block_ids, written, written, allocation.hidden_end))
+            self._emit(events.ExportComplete(job.id))
+            self._emit(Offered(job.id, written, written, allocation.hidden_end, 0.0))
+        elif sequence.purpose is Purpose.OFFER:
+            length = sequence.tokens.length
+            ready_in_s = wait_s(sequence, self.admitted, self.costs, self.running_step, self._clock())
+            ready_in_s += self.costs.prefill_s(sequence.computed, length)
+            self._emit(events.Export(job.id, sequence.block_ids, written, length, allocation.hidden_end))
+            self._emit(Offered(job.id, length, sequence.computed, allocation.hidden_end, ready_in_s))
 
-    def _enter(self, sequence: Sequence, loads: bool) -> None:
-        self.waiting.remove(sequence)
-        self._turns.note_admitted(sequence)
-        insort(self.admitted, sequence, key=PRIORITY)
-        sequence.state = State.HOLDING
-        first_time = sequence.resident is None
-        if first_time:
-            sequence.resident = sequence.computed
-        if self.loader and loads:
-            self.loader.load(sequence, partial(self._start, sequence, first_time))
-        else:
-            self._start(sequence, first_time)
+    def _run(self, sequence: Sequence) -> None:
+        sequence.state = State.DECODING if sequence.tokens.length - sequence.computed == 1 else State.PREFILLING
 
-    def _start(self, sequence: Sequence, first_time: bool) -> None:
-        if first_time:
-            self._hidden.attach(sequence)
-            gained = 0 if self._snapshots.needed else self._take_over(sequence)
-            sequence.starts_at = sequence.computed = sequence.computed + gained
-            sequence.resident, sequence.cached = (sequence.resident or 0) + gained, sequence.cached + gained
-        sequence.queue_s += sequence.lap()
-        if sequence.purpose not in HOLDERS:
-            sequence.state = State.RUNNING
-        if sequence.on_ready:
-            sequence.on_ready()
+    def _end(self, sequence: Sequence) -> None:
+        """End a sequence in any state. If it is in a step, its blocks are freed when that step's result is in."""
+        if sequence.state is not State.DONE:
+            if sequence.state is State.WAITING:
+                self.waiting.cancel(sequence)
+            else:
+                self.admitted.remove(sequence)
+            sequence.state = State.DONE
+            self.waiting.forget(sequence)
+            self._cancel_restore(sequence)
+            self._emit(events.Ended(sequence.job.id))
+        if sequence.scheduled is None:
+            self._free(sequence)
+            del self._sequences[sequence.job.id]
+            if sequence.last_step:
+                self._ended_jobs.append(sequence.job.id)
 
-    def _give_up_blocks(self, sequence: Sequence) -> None:
-        self.pool.release(sequence.lease)
-        self._snapshots.release(sequence)
-        self._hidden.release(sequence)
+    def _free(self, sequence: Sequence) -> None:
+        self.cache.free(sequence.allocation)
+        self._emit(events.Freed(sequence.job.id))
 
-    def _headroom(self, newcomer: Sequence) -> int:
-        """The blocks that a newcomer must leave for those already admitted to grow into."""
-        growing = [other for other in self.admitted if other.purpose in (Purpose.GENERATE, Purpose.RECEIVE)]
-        if newcomer.purpose is Purpose.RECEIVE and any(other.purpose is Purpose.RECEIVE for other in growing):
-            # Reservations cannot be preempted. Queued behind a busy prefill worker, they would squeeze streams out.
-            wanted = sum(blocks_for(other.longest) - len(other.lease.blocks) for other in growing)
-            return min(wanted, self.pool.size // 2)
-        return len(growing)
+    def _offload(self, sequence: Sequence) -> None:
+        if self.cache.tiers and (new := self.cache.pin_for_offload(sequence.allocation)):
+            first, pinned = new
+            cost = self.costs.relative_cost(sequence.tokens.length)
+            self._emit(events.Offload(sequence.job.id, sequence.tokens.keys[: pinned.sealed], first, pinned, cost))
 
-    def _make_room(self, sequence: Sequence) -> None:
-        """Find a block for the sequence's next token, preempting the youngest, which may be itself."""
-        needed = blocks_for(len(sequence.tokens))
-        while sequence.state is State.RUNNING and not self.pool.grow(sequence.lease, needed):
-            self._preempt(next(other for other in reversed(self.admitted) if other.purpose is Purpose.GENERATE))
+    def _live(self, job: str) -> Sequence | None:
+        sequence = self._sequences.get(job)
+        return sequence if sequence and sequence.state is not State.DONE else None
 
-    def _preempt_background(self) -> bool:
-        victims = [other for other in self.admitted if other.job.background and other.purpose is Purpose.GENERATE]
-        if victims:
-            self._preempt(victims[-1])
-        return bool(victims)
+    # Restores
 
-    def _preempt(self, victim: Sequence) -> None:
-        if victim.restorer:
-            victim.restorer.cancel()
-        self.admitted.remove(victim)
-        self._give_up_blocks(victim)
-        victim.state, victim.computed, victim.restorer, victim.hidden_rows = State.WAITING, 0, None, {}
-        victim.loads.clear()
-        insort_left(self.waiting, victim, key=QUEUE_ORDER)
+    def _reservation(self, job: str) -> Sequence | None:
+        sequence = self._sequences.get(job)
+        is_reserved = sequence and sequence.purpose is Purpose.RECEIVE and sequence.state is State.HOLDING
+        return sequence if is_reserved else None
 
-    def _seal(self, sequence: Sequence) -> None:
-        if sequence.private:
-            sequence.hidden_rows = {}
+    def _load_from_tier(self, sequence: Sequence) -> bool:
+        """Start a restore from the fastest tier that has the next block, and return whether there is one."""
+        keys = self.cache.reusable_keys(sequence.allocation)[: len(sequence.block_ids.kv)]
+        for name, tree in self.cache.tiers.items():
+            stored = keys[: tree.matched_blocks(keys)]
+            if len(stored) * self.cache.block_tokens > sequence.computed:
+                self._emit(events.OpenTier(sequence.job.id, name, stored))
+                forms = [tree.entries[key].form for key in stored]
+                self._begin_restore(sequence, RestoreSource.from_tier(forms, self.cache.block_tokens))
+                return True
+        return False
+
+    def _begin_restore(self, sequence: Sequence, source: RestoreSource) -> None:
+        kind = SnapshotRestoreState if self.cache.recurrent else RestoreState
+        job, activities = sequence.job, sequence.stats.activities
+        sequence.restore = kind(
+            job, sequence.block_ids, sequence.computed, source, self.sizes, activities, self._emit, self._clock()
+        )
+        self._emit(events.Poll(job.id, 0.0))
+
+    def _cancel_restore(self, sequence: Sequence) -> None:
+        if sequence.restore:
+            sequence.restore.cancel()
+            sequence.restore = None
+
+    def _continue_if_restored(self, sequence: Sequence) -> None:
+        restore, resumption = sequence.restore, sequence.resumption
+        if restore and not restore.complete:
             return
-        lease, full = sequence.lease, sequence.computed // BLOCK_TOKENS
-        self._hidden.seal(sequence)
-        self._snapshots.keep(sequence)
-        if full > lease.sealed:
-            self.pool.seal(lease, sequence.keys.keys(sequence.tokens, lease.sealed, full))
-        self._on_sealed(sequence)
+        if restore and restore.source.is_tier:
+            self._accept_restored(sequence)
+            if not self._load_from_tier(sequence):
+                self._start(sequence)
+        elif resumption and resumption.decodes:
+            if resumption.first_token is not None:
+                sequence.tokens.extend([resumption.first_token])
+            self._accept_restored(sequence)
+            sequence.purpose, sequence.resumption = Purpose.GENERATE, None
+            sequence.stats.record_resume(self._clock(), resumption.asked_at)
+            self._run(sequence)
+        elif resumption:
+            self._accept_restored(sequence)
+            self._emit(Settled(sequence.job.id, sequence.stats.activities.take(self._clock())))
+            self._end(sequence)
+            self._admit()
 
-
-def _add_backlog(backlog: list[int], sequence: Sequence) -> None:
-    if sequence.state is State.RUNNING and sequence.missing > 1:
-        for rank in range(sequence.rank, len(backlog)):
-            backlog[rank] += sequence.missing
+    def _accept_restored(self, sequence: Sequence) -> None:
+        restored = sequence.restore.end if sequence.restore else 0
+        sequence.restore = None
+        # The last token must be computed, for its logits. Recurrent state cannot be wound back by that one token.
+        if restored >= sequence.tokens.length:
+            restored = 0 if self.cache.recurrent else sequence.tokens.length - 1
+        if restored > sequence.computed:
+            sequence.computed = restored
+            self.cache.finish_restore(sequence.allocation, restored)
+            self._offload(sequence)

@@ -1,211 +1,107 @@
-"""One job's tokens and blocks inside an engine."""
+"""The scheduler's record of one job."""
 
-import time
-from collections.abc import Callable
 from dataclasses import dataclass
-from enum import Enum, auto
-from typing import Protocol
+from enum import Enum, IntEnum, auto
+from typing import NamedTuple
 
-from torch import Tensor
-
-from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
-from kvrelay.cache.pages import PageStore
-from kvrelay.cache.pool import BlockTable
-from kvrelay.engine.sampler import TokenCounts
-from kvrelay.engine.spans import SpanLog
-from kvrelay.protocol.job import Failed, Fetched, Job, JobEvent, PrefillStats, Sampled, Token
-from kvrelay.routing.chunks import PATIENCE
+from kvrelay.cache.groups import Allocation
+from kvrelay.cache.keys import TokenChain
+from kvrelay.engine.restore import RestoreState
+from kvrelay.engine.stats import StatsRecorder
+from kvrelay.engine.step import BlockIds, ScheduledSequence
+from kvrelay.protocol.job import Job
 
 
 class Purpose(Enum):
     GENERATE = auto()
-    """Compute whatever is missing, then decode to the end."""
+    """Prefill whatever is not cached, then decode to the end."""
     RECEIVE = auto()
-    """Only take blocks, for someone else to fill. Resuming turns this into GENERATE."""
+    """Reserve blocks for a restore to fill. `Scheduler.resume` turns this into GENERATE."""
     OFFER = auto()
-    """Compute the prompt and one token, then keep the blocks until released."""
+    """Prefill and sample one token, then hold the blocks for a peer to read."""
     LEND = auto()
-    """Compute nothing, and keep whatever of the prompt is cached until released."""
+    """Compute nothing, and hold whatever of the prompt is cached for a peer to read."""
 
 
-COMPUTERS = (Purpose.GENERATE, Purpose.OFFER)
+COMPUTES = (Purpose.GENERATE, Purpose.OFFER)
+DECODES = (Purpose.GENERATE, Purpose.RECEIVE)
 
 
 class State(Enum):
-    """Only the batcher changes a sequence's state."""
-
     WAITING = auto()
-    RUNNING = auto()
     HOLDING = auto()
-    """It has blocks that a transfer reads or writes, and is not stepped."""
+    """The sequence has blocks that a transfer reads or writes. Only a restore puts it in a step."""
+    PREFILLING = auto()
+    DECODING = auto()
+    """The sequence lacks the KV cache of its last token alone. Such a sequence is called a stream."""
     DONE = auto()
 
 
-@dataclass(frozen=True)
-class Projection:
-    """Hidden states for tokens `start` to `end - 1`, in `store`'s blocks in order, to be made keys and values."""
-
-    start: int
-    end: int
-    store: PageStore
+RUNNING = (State.PREFILLING, State.DECODING)
 
 
-@dataclass(frozen=True)
-class Work:
-    """Do the projections, compute tokens `start` to `end - 1`, and sample the next if asked to."""
+class Priority(IntEnum):
+    """A step's token budget goes to the lowest value first."""
 
-    sequence: "Sequence"
-    start: int
-    end: int
-    samples: bool = False
-    projections: tuple[Projection, ...] = ()
+    NORMAL = 0
+    YIELDING = 1
+    BACKGROUND = 2
 
 
-class Receiver(Protocol):
-    def processor_s(self) -> float: ...
+class SharedPrefix(NamedTuple):
+    """The first `tokens` tokens of a sequence that is still filling their blocks."""
+
+    owner: "Sequence"
+    tokens: int
 
 
-class Restorer(Protocol):
-    """Fills a receiving sequence's blocks, with the engine's help."""
+class Resumption(NamedTuple):
+    """What a receiving sequence does once its restore is complete."""
 
-    @property
-    def receiver(self) -> Receiver | None:
-        """Whatever takes its state in, on the cores that also compute."""
-
-    def take_work(self, budget: int) -> Work | None:
-        """Something for the step that is about to start, computing at most `budget` tokens."""
-
-    def finish_work(self) -> None: ...
-
-    def cancel(self) -> None:
-        """Nothing but a step that is already running may write to the blocks after this."""
+    decodes: bool
+    first_token: int | None
+    asked_at: float
 
 
-class Loader(Protocol):
-    """Brings state up from the lower tiers."""
-
-    def blocks(self, sequence: "Sequence") -> int:
-        """How many of its first blocks they hold."""
-
-    def load(self, sequence: "Sequence", on_loaded: Callable[[], None]) -> None:
-        """Fill and settle as many of its blocks as is worthwhile. Releasing the sequence stops that."""
-
-
+@dataclass(eq=False, slots=True)
 class Sequence:
-    """The state of `tokens[:computed]` is in the lease's blocks, and the engine's work is to catch up."""
+    """Only the scheduler writes a sequence. Its work is to bring `computed` up to the number of tokens."""
 
-    def __init__(
-        self, job: Job, purpose: Purpose, version: str, keys: KeyChain, emit: Callable[[JobEvent], None]
-    ) -> None:
-        self.job = job
-        self.version = version
-        self.purpose = purpose
-        self.keys = keys
-        self.emit = emit
-        self.on_ready: Callable[[], None] | None = None
-        """Called when it has its blocks, and whatever the lower tiers had for them."""
-        self.on_layer_written: Callable[[int, int], None] | None = None
-        """Told a layer and how many tokens it now holds, while the step goes on with later layers."""
-        self.restorer: Restorer | None = None
-
-        self.state = State.WAITING
-        self.tokens = list(job.prompt)
-        self.counts = TokenCounts(len(job.prompt) - job.answered)
-        self.turn = 0
-        """`TenantTurns` sets this, and the worker's queue is sorted by it."""
-        self.last_step = 0
-        self.sampling_s = 0.0
-        """Sampling its last token took this long. Before its first token, this is an estimate."""
-        self.lease = BlockTable()
-        self.computed = 0
-        self.hidden_lease = BlockTable()
-        self.hidden_end = 0
-        """The tokens whose hidden states that lease holds, or will once they are computed."""
-        self.slot = BlockTable()
-        """For its state of a fixed size, if the model has any."""
-        self.stops: set[int] = set()
-        """The positions in its prompt at which a step must end, so that a snapshot can be taken."""
-        self.arrived: PageStore | None = None
-        """A snapshot from a peer, which takes effect with the rest of the restore or not at all."""
-        self.private = False
-        """No more of its state is shared or kept: some came through a lossy encoding, or its context was deleted."""
-        self.in_step = False
-        self.patience = PATIENCE * len(job.prompt) if job.yields and purpose in COMPUTERS else 0
-        """How many more tokens of other prompts may be computed before its own."""
-        self.awaited: tuple[Sequence, int] | None = None
-        """While it waits: another that is filling blocks which it will share, and how many of its first those are."""
-        self.archives = True
-        self.archived = 0
-        self.hidden_rows: dict[int, list[Tensor]] = {}
-        """By block, for the archive."""
-
-        self.cached = 0
-        self.resident: int | None = None
-        self.loads: list[Fetched] = []
-        self.spans = SpanLog()
-        self.starts_at = 0
-        self.queue_s = self.restore_s = 0.0
-        self._clock = time.monotonic()
-        self._accounted = False
+    job: Job
+    purpose: Purpose
+    tokens: TokenChain
+    max_length: int
+    """The most tokens whose KV cache it may come to hold. An answer's last token is never stored."""
+    max_blocks: int
+    allocation: Allocation
+    stats: StatsRecorder
+    sampling_s: float
+    """Sampling its last token took this long. Before its first token, this is an estimate."""
+    priority: Priority
+    patience: int
+    """A yielding sequence gets normal priority once this many tokens of other prompts have gone before it."""
+    state: State = State.WAITING
+    computed: int = 0
+    """Its blocks hold the KV cache of this many tokens."""
+    scheduled: ScheduledSequence | None = None
+    """This is its part of a step in flight. Its blocks are not freed until that step's result is in."""
+    last_step: int = 0
+    awaited: SharedPrefix | None = None
+    restore: RestoreState | None = None
+    resumption: Resumption | None = None
 
     @property
-    def missing(self) -> int:
-        return len(self.tokens) - self.computed
+    def has_work(self) -> bool:
+        """Whether a step could compute something for it."""
+        return self.restore.has_work if self.restore else self.state in RUNNING
 
     @property
-    def decoding(self) -> bool:
-        return self.state is State.RUNNING and self.missing == 1
+    def block_ids(self) -> BlockIds:
+        tables = self.allocation.tables
+        return BlockIds(tables["kv"].blocks, tables["hidden"].blocks, tables["snapshot"].blocks)
 
     @property
     def has_prompt_left(self) -> bool:
         """Whether this worker has yet to compute some of its prompt."""
-        return self.purpose in COMPUTERS and self.computed < len(self.job.prompt) and not self.decoding
-
-    @property
-    def rank(self) -> int:
-        """Lower ones are computed first."""
-        return 2 if self.job.background else int(self.patience > 0)
-
-    @property
-    def wants_processor(self) -> bool:
-        """Whether it is being computed, or queues to be: not loading, holding blocks, or awaiting a shared prefix."""
-        queued = self.state is State.WAITING and self.purpose in COMPUTERS and not self.awaited
-        return queued or self.state is State.RUNNING
-
-    @property
-    def awaits_prefill_worker(self) -> bool:
-        """Whether it is a hand-off's reservation, and the prefill worker has yet to offer its KV cache."""
-        return self.purpose is Purpose.RECEIVE and self.restorer is None and self.job.tokens_left > 1
-
-    @property
-    def longest(self) -> int:
-        """The most tokens whose state it may come to hold. An answer's last token is never stored."""
-        decodes = self.purpose in (Purpose.GENERATE, Purpose.RECEIVE)
-        return len(self.job.prompt) + (self.job.tokens_left - 1 if decodes else 0)
-
-    def whole_keys(self) -> list[bytes]:
-        return self.keys.keys(self.tokens, 0, len(self.tokens) // BLOCK_TOKENS)
-
-    def reusable_keys(self) -> list[bytes]:
-        """The keys to look up. The last token is always computed, because its logits are not cached."""
-        return self.keys.keys(self.tokens, 0, (len(self.tokens) - 1) // BLOCK_TOKENS)
-
-    def lap(self) -> float:
-        """The seconds since the last lap."""
-        started, self._clock = self._clock, time.monotonic()
-        return self._clock - started
-
-    def append(self, sampled: Sampled) -> None:
-        self.tokens.append(sampled.token)
-        self.emit(Token(self.job.id, sampled, None if self._accounted else self._account()))
-        self._accounted, self.patience = True, 0
-
-    def fail(self, reason: str, in_step: bool = False) -> None:
-        self.emit(Failed(self.job.id, reason, in_step))
-
-    def _account(self) -> PrefillStats:
-        resident = self.resident or 0
-        cached = min(self.cached, resident)
-        return PrefillStats(
-            resident, cached, self.queue_s, self.restore_s, self.lap(), tuple(self.loads), self.spans.take()
-        )
+        unfinished = self.computed < self.allocation.prompt_length and self.state is not State.DECODING
+        return unfinished and self.purpose in COMPUTES

@@ -1,4 +1,4 @@
-"""Tells an engine that hangs from one that is merely slow."""
+"""Tells a step that has hung from one that is merely slow."""
 
 import sys
 import threading
@@ -6,7 +6,7 @@ import time
 
 import psutil
 
-from kvrelay.engine.engine import Engine
+from kvrelay.engine.scheduler import Scheduler
 
 TICK_S = 0.5
 HANG_S = 3.5
@@ -14,25 +14,26 @@ HANG_S = 3.5
 
 
 class Watchdog:
-    def __init__(self, engine: Engine, compute: threading.Thread) -> None:
-        self._engine = engine
+    def __init__(self, scheduler: Scheduler, compute: threading.Thread) -> None:
+        self._scheduler = scheduler
         self._compute = compute
         self._step: object = None
-        self._had_s = self._used_s = 0.0
+        self._elapsed_s = self._used_s = 0.0
 
     def tick(self) -> bool:
-        """Whether the running step has hung. It counts calls, so a pause of the whole process does not count."""
-        step, before_s = self._engine.running_step, self._used_s
+        """Return whether the running step has hung. Time is counted in ticks, so a paused process is not blamed."""
+        step, before_s = self._scheduler.running_step, self._used_s
         if step is None:
             return False
         self._used_s, runnable = self._thread_use()
         if step is not self._step:
-            self._step, self._had_s = step, 0.0
+            self._step, self._elapsed_s = step, 0.0
         else:
-            self._had_s += min(self._used_s - before_s, TICK_S) if runnable else TICK_S
-        return self._had_s >= max(HANG_S, 10 * step.predicted_s)
+            self._elapsed_s += min(self._used_s - before_s, TICK_S) if runnable else TICK_S
+        return self._elapsed_s >= max(HANG_S, 10 * step.predicted_s)
 
     def _thread_use(self) -> tuple[float, bool]:
+        """Return the compute thread's processor time, and whether it is runnable."""
         if sys.platform != "linux" or self._compute.ident is None:
             return 0.0, False
         runnable = psutil.Process(self._compute.native_id).status() == psutil.STATUS_RUNNING

@@ -7,7 +7,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
+from kvrelay.cache.keys import CacheNamespace
 from kvrelay.gateway.attempt import Attempt
 from kvrelay.gateway.registry import WorkerRegistry
 from kvrelay.gateway.worker_client import WorkerClient
@@ -37,8 +37,8 @@ class Router:
 
     def keys(self, job: Job) -> list[bytes]:
         """Return the block keys by which `place` looks up the prompt. Any thread may call this."""
-        chain = KeyChain(self._registry.cache_name(self._version(job)), job.tenant)
-        return chain.keys(job.prompt, 0, (len(job.prompt) - 1) // BLOCK_TOKENS)
+        namespace = CacheNamespace(self._registry.cache_name(self._version(job)), job.tenant)
+        return namespace.block_keys(job.prompt[:-1])
 
     def cached_blocks(self, keys: list[bytes], levels: Iterable[Level]) -> int:
         """Return the most blocks of a prompt that any worker has at those cache levels."""

@@ -1,1 +1,1 @@
-"""Gets a sequence its missing state, from a peer or a lower tier, while the processor recomputes some."""
+"""The KV connector, which does all I/O of KV cache: sending to peers, fetching from them, and the tiers."""

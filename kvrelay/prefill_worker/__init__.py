@@ -1,1 +1,1 @@
-"""The prefill role: compute a prompt, and stream its state out layer by layer."""
+"""The prefill worker's side of a hand-off."""

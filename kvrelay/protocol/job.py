@@ -1,4 +1,4 @@
-"""What a worker is asked to generate, and what it says back. Plain data that crosses process boundaries."""
+"""What a worker is asked to generate, and the events that it sends back about each job."""
 
 from typing import Literal
 
@@ -14,7 +14,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     max_tokens: int
     seed: int = 0
     choice: int = 0
-    """Which of a request's `n` answers this is. With the seed, it selects the noise."""
+    """This is the index of the answer among a request's `n`. With the seed, it selects the noise."""
     temperature: float = 0.0
     top_k: int = 0
     top_p: float = 1.0
@@ -25,19 +25,27 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     logit_bias: dict[int, float] = field(default_factory=dict)
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None
-    """How many of the likeliest tokens to list beside the chosen one's logprob; None for no logprobs."""
+    """This many top logprobs are listed beside the chosen token's. None turns logprobs off."""
+
+    @property
+    def has_penalty(self) -> bool:
+        return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
 class Fork(Struct, frozen=True, omit_defaults=True):
-    """Where a prompt parts from one before it, and one to come from it. It can save work, and changes no token."""
+    """A hint about where related prompts part from this one. It can save work, and changes no token."""
 
     block: int = 0
+    """This prompt parts from an earlier one inside this block."""
     tokens: list[int] = field(default_factory=list)
-    """That block's in the earlier prompt."""
+    """The earlier prompt has these tokens in that block."""
     next_block: int = 0
+    """A later prompt will part from this one inside this block."""
 
 
 class Job(Struct, frozen=True):
+    """One answer of a request, as one worker sees it. A worker takes no two jobs with the same id at once."""
+
     id: str
     prompt: list[int]
     sampling: Sampling
@@ -45,14 +53,14 @@ class Job(Struct, frozen=True):
     restore_method: RestoreMethod = "auto"
     codec: Codec = "exact"
     answered: int = 0
-    """How many of the prompt's last tokens are the start of the answer, from a worker that has gone."""
+    """This many of the prompt's last tokens are the start of the answer, from a worker that has been lost."""
     background: bool = False
-    """Every other job goes first."""
+    """Every other job goes before a background job."""
     reports_progress: bool = False
     yields: bool = False
-    """Later prompts may go first, for a while."""
+    """Later prompts may be prefilled before this one, up to a limit."""
     version: str = ""
-    """Of the weights. It may be left out where there is only one."""
+    """This names the version of the weights. Empty means the version that the worker loaded last."""
     fork: Fork = Fork()
 
     @property
@@ -68,7 +76,7 @@ class Sampled(Struct, frozen=True, array_like=True):
 
 
 class TimedActivity(Struct, frozen=True, array_like=True):
-    """A stretch of a restore. Machines' clocks differ, so it is timed back from the event that carries it."""
+    """An interval of a restore. Machines' clocks differ, so it is timed back from the event that carries it."""
 
     activity: Activity
     began_ago_s: float
@@ -82,24 +90,24 @@ class JobEvent(Struct, frozen=True, tag=True, array_like=True):
 
 
 class Reserved(JobEvent, frozen=True):
-    """The job has its blocks, and waits for their state."""
+    """The job has its blocks, and waits for their KV cache. The prefix cache supplied `resident` tokens."""
 
     resident: int
 
 
 class Offered(JobEvent, frozen=True):
-    """Peers may now fetch the state of the job's first `tokens` tokens, which they get as it is computed."""
+    """Peers may now fetch the KV cache of the job's first `tokens` tokens, which they get as it is computed."""
 
     tokens: int
     ready: int
-    """How many need no computing."""
+    """This many tokens need no computing."""
     hidden: int
-    """How many can be had as hidden states too."""
+    """This many tokens can be fetched as hidden states too."""
     ready_in_s: float
 
 
 class Fetched(JobEvent, frozen=True):
-    """The source is no longer needed. These tokens came from it, and the worker computes any others."""
+    """A restore no longer needs its source. These tokens came from it, and the worker computes any others."""
 
     kv: int = 0
     hidden: int = 0
@@ -108,41 +116,42 @@ class Fetched(JobEvent, frozen=True):
     compressed: bool = False
     problem: str | None = None
     hidden_bytes: int = 0
-    """The part of `wire_bytes` that was hidden states."""
+    """This much of `wire_bytes` was hidden states."""
     spans: tuple[TimedActivity, ...] = ()
     unfinished: tuple[Activity, ...] = ()
-    """What the processor has yet to do. Its spans come with the worker's account, or with `Settled`."""
+    """The worker has yet to finish these. Their times come later, in `PrefillStats` or `Settled`."""
 
 
 class Settled(JobEvent, frozen=True):
-    """The restored state is in the worker's cache, and the job is over."""
+    """A copied prefix is in the worker's prefix cache, and the job is over."""
 
     spans: tuple[TimedActivity, ...] = ()
 
 
 class Progress(JobEvent, frozen=True):
-    """So many of the prompt's tokens are done."""
+    """This many of the prompt's tokens have been prefilled."""
 
     tokens: int
 
 
 class PrefillStats(Struct, frozen=True):
-    """What a worker had of a prompt's state, in tokens, and how long its first token took."""
+    """How much of a prompt's KV cache a worker had, in tokens, and where the time to its first token went."""
 
     resident: int = 0
+    """The pool had these tokens when the job was admitted."""
     cached: int = 0
-    """The resident tokens that were already there when the job arrived."""
+    """These of the resident tokens were there already when the job arrived."""
     queue_s: float = 0.0
     restore_s: float = 0.0
-    """From being told to resume until it had all the state."""
+    """This is the time from the order to resume until the restore was complete."""
     compute_s: float = 0.0
     loads: tuple[Fetched, ...] = ()
-    """From its own lower tiers, each named as the `transport`. That time is part of `queue_s`."""
+    """These came from the worker's own tiers, each named as the `transport`. Their time is part of `queue_s`."""
     spans: tuple[TimedActivity, ...] = ()
 
 
 class Token(JobEvent, frozen=True):
-    """A worker's first token of a job brings its account."""
+    """A job's first token on each worker comes with `stats`."""
 
     sampled: Sampled
     stats: PrefillStats | None = None

@@ -1,9 +1,9 @@
 """Plans a restore: which missing tokens to recompute, to project from hidden states, and to fetch as KV cache."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cache.keys import BLOCK_TOKENS, Form, blocks_for
+from kvrelay.cache.ranges import BlockRanges, split
 from kvrelay.results import RestoreMethod
 from kvrelay.routing.costs import ComputeCosts
 
@@ -88,25 +88,24 @@ def plan_restore(situation: RestoreInputs, restore_method: RestoreMethod = "auto
 
 
 def assign_blocks(
-    plan: RestorePlan, blocks: Sequence[int], hidden_end: int, ready_end: int
-) -> dict[int, RestoreMethod]:
-    """Give each missing block one restore method for all of its layers, and list the blocks in the order to start.
+    plan: RestorePlan, missing: BlockRanges, hidden: BlockRanges, ready_end: int
+) -> list[tuple[Form, range]]:
+    """Return the runs of blocks that the link should fetch, in the order to start. The rest are recomputed.
 
     Recomputing works up from the first block. The link works down from the last block that the source has ready
     (below `ready_end`), so that the two meet, and then follows the source up through the rest. It fetches hidden
-    states first, where the source has them (below `hidden_end`), so that projecting overlaps receiving.
+    states first, for the blocks in `hidden`, so that projecting overlaps receiving.
     """
-    recomputed = -(-plan.recompute // BLOCK_TOKENS)
-    methods: dict[int, RestoreMethod] = dict.fromkeys(blocks[:recomputed], "recompute")
-    loaded = blocks[recomputed:]
-    hidden_left = round(plan.hidden / BLOCK_TOKENS) if plan.kv else len(loaded)
-    for block in [b for b in reversed(loaded) if b < ready_end] + [b for b in loaded if b >= ready_end]:
-        if hidden_left > 0 and block < hidden_end:
-            methods[block] = "hidden"
-            hidden_left -= 1
-        else:
-            methods[block] = "kv"
-    return methods
+    edges = [ready_end, *(edge for run in hidden.runs for edge in (run.start, run.stop))]
+    runs = split(missing.after_first(blocks_for(plan.recompute)), edges)
+    ready = [run[::-1] for run in reversed(runs) if run.start < ready_end]
+    hidden_left = round(plan.hidden / BLOCK_TOKENS) if plan.kv else len(missing)
+    assigned: list[tuple[Form, range]] = []
+    for run in ready + [run for run in runs if run.start >= ready_end]:
+        count = min(hidden_left, len(run)) if run[0] in hidden else 0
+        hidden_left -= count
+        assigned += [("hidden", run[:count]), ("kv", run[count:])]
+    return [(form, run) for form, run in assigned if run]
 
 
 def _best_with(s: RestoreInputs, recompute: int) -> RestorePlan:

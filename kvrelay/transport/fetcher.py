@@ -94,7 +94,7 @@ class KVFetcher(ABC):
         token_bytes = max(store.bytes_per_token, 1)
         link_tokens = int(PIECE_S / self.meter.costs.byte_s / token_bytes)
         chunk_tokens = max(CHUNK_TOKENS, MAX_PIECE_BYTES // token_bytes)  # A prefill chunk, unless a piece holds more.
-        layer_tokens = MAX_PIECE_BYTES // max(store.layer_bytes, default=1)  # Each layer must fit in one piece.
+        layer_tokens = MAX_PIECE_BYTES // max([*store.layer_bytes, 1])  # Each layer must fit in one piece.
         return max(1, min(link_tokens, chunk_tokens, layer_tokens) // BLOCK_TOKENS)
 
     @abstractmethod

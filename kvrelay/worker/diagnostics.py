@@ -39,7 +39,11 @@ def _model(engine: Engine) -> tuple[str, str]:
 
 
 def _memory(engine: Engine) -> tuple[str, str]:
-    tokens, context, spare = engine.pool.size * BLOCK_TOKENS, engine.model.spec.max_positions, psutil.virtual_memory()
+    tokens, context, spare = (
+        engine.cache.pool.size * BLOCK_TOKENS,
+        engine.model.spec.max_positions,
+        psutil.virtual_memory(),
+    )
     finding = f"a pool of {tokens:,} tokens for a context of {context:,}; {spare.available / 2**30:.1f} GiB of RAM free"
     if spare.available < LOW_MEMORY_BYTES:
         return finding, "The machine is nearly out of memory. Lower --pool-tokens, or run fewer workers on it"
@@ -48,7 +52,8 @@ def _memory(engine: Engine) -> tuple[str, str]:
 
 def _kernels(engine: Engine) -> tuple[str, str]:
     kernels = engine.model.kernels
-    finding = f"{kernels.name} on {kernels.device.type}; a decode step takes {engine.costs.decode_s(1, 0) * 1e3:.1f} ms"
+    step_ms = 1e3 * engine.scheduler.costs.decode_s(1, 0)
+    finding = f"{kernels.name} on {kernels.device.type}; a decode step takes {step_ms:.1f} ms"
     needs = {
         "cpu": "AVX2, and g++ when kvrelay is installed",
         "cuda": "compute capability 8.0, Triton, a C compiler and Python's headers",

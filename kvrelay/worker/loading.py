@@ -12,8 +12,7 @@ from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cache.tiers import DiskTier, HostTier, Tier
 from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.leader import LeaderDecoder
-from kvrelay.engine.engine import Engine
-from kvrelay.engine.snapshots import FEWEST_SLOTS, USUAL_SLOTS
+from kvrelay.engine.engine import DEFAULT_SNAPSHOT_SLOTS, Engine
 from kvrelay.errors import SetupError
 from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.select import select_kernels
@@ -28,6 +27,7 @@ from kvrelay.transport.agent import identity_of
 from kvrelay.worker.resources import ResourceShare
 
 DEFAULT_CPU_POOL_TOKENS = 32_768
+MIN_SNAPSHOT_SLOTS = 4
 
 
 def load_engine(name: str, settings: Settings, share: ResourceShare, followers: Followers | None = None) -> Engine:
@@ -52,7 +52,7 @@ def load_engine(name: str, settings: Settings, share: ResourceShare, followers: 
         pool_tokens = min(pool_tokens, other.pool_tokens)
     engine = Engine(model, pool_tokens, tpot_s=settings.tpot_slo, tiers=tiers, snapshot_slots=slots)
     for tier in tiers:
-        if tier.tree.capacity < (least := size_on_disk(engine.offloader.smaller_bytes)):
+        if tier.tree.capacity < (least := size_on_disk(engine.storage.smallest_block_bytes)):
             raise SetupError(
                 f"{tier.name}_cache is {tier.tree.capacity} bytes, and one block takes {least}; add a unit, as in 8GiB"
             )
@@ -60,7 +60,7 @@ def load_engine(name: str, settings: Settings, share: ResourceShare, followers: 
 
 
 def load_shard(settings: Settings, share: ResourceShare, ranks: TensorParallelGroup) -> tuple[Decoder, int]:
-    """A follower's, and the tokens that it has room for. The lower tiers are the leader's."""
+    """Return a follower's shard of the model, and the tokens that it has room for. Only the leader has tiers."""
     folder = locate(settings.model, settings.revision)
     model = Decoder(folder, _kernels(settings, share, folder, None), ranks=ranks)
     return model, _pool_sizes(model, settings.model_copy(update={"host_cache": 0}), share)[0]
@@ -74,7 +74,7 @@ def open_tiers(name: str, settings: Settings) -> list[Tier]:
 
 
 def spare_bytes(settings: Settings, share: ResourceShare, tiers: Iterable[Tier] = ()) -> int:
-    """Of the device's memory. What its host cache has yet to fill is spoken for."""
+    """Return the device's free memory. The part of the host cache that is still empty does not count as free."""
     if share.device == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
@@ -99,7 +99,7 @@ def _kernels(settings: Settings, share: ResourceShare, folder: Path, name: str |
 
 
 def _pool_sizes(model: Model, settings: Settings, share: ResourceShare) -> tuple[int, int]:
-    """Its tokens, and its slots for snapshots, which get up to a quarter of the memory."""
+    """Return the pool's size in tokens, and the snapshot slots, which get up to a quarter of the memory."""
     token_bytes = sum(state.bytes_per_token for state in model.states)
     if (hidden_bytes := sum(state.bytes_per_token for state in model.hidden_states)) < token_bytes * model.slices:
         token_bytes += hidden_bytes // model.slices
@@ -110,11 +110,11 @@ def _pool_sizes(model: Model, settings: Settings, share: ResourceShare) -> tuple
         )
     spare = spare_bytes(settings, share)
     slot_bytes = BLOCK_TOKENS * sum(state.bytes_per_token for state in model.snapshot_states)
-    slots = max(FEWEST_SLOTS, min(USUAL_SLOTS, spare // 4 // max(slot_bytes, 1)))
+    slots = max(MIN_SNAPSHOT_SLOTS, min(DEFAULT_SNAPSHOT_SLOTS, spare // 4 // max(slot_bytes, 1)))
     spare -= slots * slot_bytes
     wanted = max(DEFAULT_CPU_POOL_TOKENS, settings.max_model_len or model.spec.max_positions)
     if not token_bytes:
-        default = slots * wanted // FEWEST_SLOTS  # blocks then cost only their bookkeeping
+        default = slots * wanted // MIN_SNAPSHOT_SLOTS  # With no attention layers, blocks cost only bookkeeping.
     elif share.device == "cuda" and not model.immovable:
         default = int(0.8 * spare) // token_bytes
     else:

@@ -51,7 +51,7 @@ def start_worker(
         ucx = open_ucx(host, required) if settings.transport == "auto" else None
         followers = await Followers.connect(addresses, host, secret)
         engine = await asyncio.to_thread(load, followers)
-        state, spare = settings.state_folder, partial(spare_bytes, settings, share, engine.offloader.tiers)
+        state, spare = settings.state_folder, partial(spare_bytes, settings, share, engine.tiers)
         worker = Worker(
             name,
             role,

@@ -62,10 +62,10 @@ async def test_an_interactive_request_overtakes_a_batch_and_takes_its_blocks_if_
 
         batch = asyncio.create_task(run_batch())
         await brake.held()
-        batcher = worker.engine.batcher
-        await eventually(lambda: len(batcher.waiting) == 3, "the batch was queued")
+        scheduler = worker.engine.scheduler
+        await eventually(lambda: len(scheduler.waiting) == 3, "the batch was queued")
         urgent = asyncio.create_task(tokens(cluster.client, tiny.prompt(250, "urgent"), max_tokens=1))
-        await eventually(lambda: len(batcher.waiting + batcher.admitted) == 5, "the request arrived")
+        await eventually(lambda: len(scheduler.sequences) == 5, "the request arrived")
         brake.release()
         await asyncio.gather(urgent, batch)
         assert computed[:2] == [256, 250] and len(order) == 4
@@ -73,7 +73,7 @@ async def test_an_interactive_request_overtakes_a_batch_and_takes_its_blocks_if_
 
 async def test_a_batchs_reservations_leave_room_while_their_prefill_worker_is_busy(tiny_folder):
     async with local_cluster(tiny_folder, pool_tokens=1024) as cluster:
-        brake, decode = Brake(cluster.workers["prefill-0"]), cluster.workers["decode-0"].engine.batcher
+        brake, decode = Brake(cluster.workers["prefill-0"]), cluster.workers["decode-0"].engine.scheduler
         batch = cluster.client.generate_batch([tiny.prompt(200, n) for n in range(6)], max_tokens=2, route="remote")
         first = asyncio.ensure_future(anext(batch))
         await eventually(lambda: len(decode.waiting + decode.admitted) == 6, "the batch was queued")

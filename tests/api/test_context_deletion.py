@@ -44,7 +44,7 @@ async def test_deleting_on_one_server_purges_another_on_the_same_folder(tiny_fol
 async def test_a_disk_cache_that_was_off_at_the_deletion_is_purged_when_it_is_on_again(tiny_folder, later, tmp_path):
     async with local_cluster(tiny_folder, prefill=0, state_dir=tmp_path, disk_cache="8MiB") as cluster:
         context = await cluster.client.create_context(BOOK)
-        await cluster.workers["decode-0"].engine.offloader.settled()
+        await cluster.workers["decode-0"].connector.offloader.flush()
     async with local_cluster(later[0], prefill=0, state_dir=tmp_path) as cluster:
         await cluster.client.delete_context(context.id)
     assert list(tmp_path.glob("cache/*/??/*"))

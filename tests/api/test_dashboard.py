@@ -16,7 +16,6 @@ from kvrelay.api.dashboard.history import ENDED_KEPT, RUNNING_SHOWN, History
 from kvrelay.api.dashboard.latency import PERIOD_S, PERIODS, Latency
 from kvrelay.api.dashboard.trace import Trace
 from kvrelay.api.request import Options, Prompt, Request
-from kvrelay.engine import spans
 from kvrelay.gateway.request_runner import RequestRunner
 from kvrelay.results import ClusterStatus
 from tests.support.clusters import GREEDY, eventually, local_cluster
@@ -111,18 +110,6 @@ def test_percentiles_are_close_and_forget_what_is_old():
         latency.observe(0.0, now=period * PERIOD_S)
     assert latency.view(now=9 * PERIODS * PERIOD_S - 1).overall is None  # Older periods have been dropped.
     assert latency.view(now=10 * PERIODS * PERIOD_S - 1).overall.count == PERIODS
-
-
-def test_a_long_restore_keeps_a_few_spans_with_all_of_its_tokens_and_its_longest_pause(monkeypatch):
-    clock, log = SimpleNamespace(monotonic=None), spans.SpanLog()
-    monkeypatch.setattr(spans, "time", clock)
-    for began_at in [*range(0, 1000, 2), *range(5000, 6000, 2)]:
-        clock.monotonic = lambda now=began_at + 1: now
-        log.add("transfer", began_at, 16, "tcp")
-    taken = log.take()
-    assert (len(taken), sum(span.tokens for span in taken), log.take()) == (spans.MOST_SPANS, 16_000, ())
-    assert (taken[0].began_ago_s, taken[-1].ended_ago_s) == (5999, 0)
-    assert not any(span.ended_ago_s < 3000 < span.began_ago_s for span in taken)
 
 
 async def test_dashboards_share_an_inspection_and_do_not_wait_for_a_slow_one():

@@ -7,11 +7,11 @@ import pytest_asyncio
 from playwright.async_api import expect
 from tokenizers import Tokenizer
 
-from kvrelay import AsyncClient, KvrelayError
+from kvrelay import AsyncClient
 from kvrelay.api.dashboard.history import ENDED_KEPT
 from tests.support import tiny
 from tests.support.browser import chromium, visit
-from tests.support.clusters import GREEDY, SPLIT, Brake, assert_clean, local_cluster
+from tests.support.clusters import GREEDY, SPLIT, Brake, assert_clean, fail_steps, local_cluster
 from tests.support.http import fetch
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
@@ -99,7 +99,7 @@ async def test_markup_in_a_prompt_an_answer_an_error_and_the_models_name_stays_t
         await expect(page.get_by_role("button", name="Send")).to_be_visible()
         await expect(page.locator("#answer-end")).to_be_empty()
         for each in cluster.workers.values():
-            each.engine.runner.run = lambda step, _: [KvrelayError(HOSTILE)] * len(step)
+            fail_steps(each, HOSTILE)
         await send(page, HOSTILE, route="local")
         await expect(page.locator("#prompt-problem")).to_contain_text(HOSTILE)
         await expect(rows(page).first).to_contain_text(HOSTILE)

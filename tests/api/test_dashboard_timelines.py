@@ -7,9 +7,10 @@ from dataclasses import asdict
 import pytest
 
 from kvrelay import KvrelayError
-from kvrelay.kv_transfer.restoration import TICK_S
+from kvrelay.engine.restore import POLL_S
 from tests.support import tiny
-from tests.support.clusters import GREEDY, SPLIT, Brake, Valve, empty_pools, eventually, local_cluster
+from tests.support.clusters import GREEDY, SPLIT, Brake, Valve, empty_pools, eventually, fail_steps, local_cluster
+from tests.support.engines import fix_costs
 from tests.support.http import fetch
 
 PROMPT = tiny.prompt(200, "timelines")
@@ -89,9 +90,8 @@ async def test_a_request_that_moves_no_kv_cache_has_no_lane_for_it(cluster, opti
 
 async def test_a_copied_prefix_is_a_transfer_and_a_projection_before_the_prefill(cluster, monkeypatch):
     await cluster.client.generate(PROMPT, max_tokens=1, route="stay")
-    monkeypatch.setattr("kvrelay.engine.engine.corrected", lambda costs, *_: costs)
     for worker in cluster.workers.values():
-        worker.engine.costs = worker.engine.costs._replace(token_s=0.1)
+        fix_costs(worker.engine, token_s=0.1)
     for route in ("stay", "local"):  # These requests bring the new costs to the gateway.
         await cluster.client.generate([1], max_tokens=1, route=route)
     await cluster.client.generate(PROMPT, max_tokens=2, route="local", restore="hidden", **GREEDY)
@@ -134,10 +134,10 @@ async def test_a_transfer_does_not_begin_while_its_source_has_computed_nothing(c
     brake = Brake(cluster.workers["prefill-0"])
     answer = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=5, **SPLIT))
     await brake.held()
-    [sequence] = cluster.workers["decode-0"].engine.batcher.admitted
-    await eventually(lambda: sequence.restorer and sequence.restorer._transfers, "the state was asked for")
+    [link] = cluster.workers["decode-0"].agent.links.values()
+    await eventually(lambda: link.pending_bytes, "the state was asked for")
     held_ms = (await newest(cluster))["duration_ms"]
-    await asyncio.sleep(2 * TICK_S)  # timers fire in order, so the restore has ticked by then
+    await asyncio.sleep(2 * POLL_S)  # timers fire in order, so the restore has ticked by then
     brake.release()
     await answer
     assert bars(await newest(cluster), "transfer")[0]["start_ms"] >= held_ms
@@ -155,7 +155,7 @@ async def test_a_cancelled_request_keeps_what_was_known_of_it(cluster):
 
 async def test_a_failed_request_says_why(cluster):
     for worker in cluster.workers.values():
-        worker.engine.runner.run = lambda step, _: [KvrelayError("out of luck")] * len(step)
+        fail_steps(worker, "out of luck")
     with pytest.raises(KvrelayError):
         await cluster.client.generate(PROMPT, max_tokens=5, route="local")
     request = await newest(cluster)

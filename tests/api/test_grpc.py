@@ -42,8 +42,10 @@ async def test_a_deadline_stops_the_work(tiny_folder):
         valve.allow(0)
         with pytest.raises(DeadlineExceededError):
             await cluster.client.generate("hi", timeout=0.3, **SPLIT)
-        await eventually(lambda: not any(w.engine.pool.held for w in cluster.workers.values()), "the work stopped")
-        assert cluster.workers["decode-0"].engine.pool.idle == 0
+        await eventually(
+            lambda: not any(w.engine.cache.pool.held for w in cluster.workers.values()), "the work stopped"
+        )
+        assert cluster.workers["decode-0"].engine.cache.pool.idle == 0
 
 
 async def test_health_follows_the_workers_and_two_prompts_are_refused(tiny_folder):

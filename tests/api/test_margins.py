@@ -2,6 +2,7 @@ import asyncio
 import json
 import random
 from contextlib import aclosing
+from functools import partial
 from itertools import pairwise
 
 import grpc
@@ -19,7 +20,7 @@ from kvrelay.cli.app import app
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1.kvrelay_pb2_grpc import InferenceServiceStub
 from tests.support import families, tiny
-from tests.support.clusters import Brake, assert_clean, eventually, local_cluster
+from tests.support.clusters import Brake, assert_clean, eventually, local_cluster, watch_steps
 from tests.support.engines import load, reference
 
 CHANCE = random.Random(1)
@@ -91,17 +92,17 @@ def watch_document(cluster, folder):
     """Return a list that collects the position of each document token that any worker computes."""
     prompts, positions = prompts_for(folder), []
     whole = prompts.for_answer([])[: prompts.parting(-1)]
+
+    def watch(scheduler, step):
+        prompt_of = {sequence.job.id: sequence.job.prompt for sequence in scheduler.sequences}
+        for part in step.sequences:
+            pairs = enumerate(zip(prompt_of[part.job], whole, strict=False))
+            shared = next((at for at, (a, b) in pairs if a != b), len(whole))
+            if shared >= prompts.parting(0):
+                positions.extend(range(part.start, min(part.end, shared)))
+
     for worker in cluster.workers.values():
-
-        def watching(step, *rest, run=worker.engine.runner.run):
-            for work in step:
-                tokens = work.sequence.tokens
-                shared = next((at for at, (a, b) in enumerate(zip(tokens, whole, strict=False)) if a != b), len(whole))
-                if shared >= prompts.parting(0):
-                    positions.extend(range(work.start, min(work.end, shared)))
-            return run(step, *rest)
-
-        worker.engine.runner.run = watching
+        watch_steps(worker, partial(watch, worker.engine.scheduler))
     return positions, len(whole)
 
 

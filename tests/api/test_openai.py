@@ -184,8 +184,8 @@ async def test_hanging_up_stops_the_work(cluster, api, valve, stream):
     request = asyncio.create_task(api.completions.create(**TEXT, stream=stream))
     await valve.holding.wait()
     await (await request).close() if stream else request.cancel()
-    await eventually(lambda: not any(w.engine.pool.held for w in cluster.workers.values()), "the work stopped")
-    assert cluster.workers["decode-0"].engine.pool.idle == 0
+    await eventually(lambda: not any(w.engine.cache.pool.held for w in cluster.workers.values()), "the work stopped")
+    assert cluster.workers["decode-0"].engine.cache.pool.idle == 0
     valve.open()
     await assert_clean(cluster.client)
 

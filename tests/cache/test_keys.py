@@ -1,10 +1,10 @@
-from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
+from kvrelay.cache.keys import BLOCK_TOKENS, CacheNamespace, TokenChain
 
 TOKENS = list(range(3 * BLOCK_TOKENS))
 
 
 def keys(tokens=TOKENS, model="model", tenant="tenant"):
-    return KeyChain(model, tenant).keys(tokens, 0, 3)
+    return CacheNamespace(model, tenant).block_keys(tokens)
 
 
 def test_a_changed_token_changes_its_block_and_all_later_ones():
@@ -17,5 +17,6 @@ def test_models_and_tenants_share_no_keys():
 
 
 def test_keys_made_as_the_tokens_grow_are_the_same():
-    chain = KeyChain("model", "tenant")
-    assert chain.keys(TOKENS[: BLOCK_TOKENS + 3], 0, 1) + chain.keys(TOKENS, 1, 3) == keys()
+    chain = TokenChain(CacheNamespace("model", "tenant"), TOKENS[: BLOCK_TOKENS + 3])
+    chain.extend(TOKENS[BLOCK_TOKENS + 3 :])
+    assert chain.keys == keys()

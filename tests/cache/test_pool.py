@@ -13,9 +13,9 @@ def keys_of(text):
 
 
 def cached(pool, text):
-    lease = pool.lease([], len(text))
-    pool.seal(lease, keys_of(text))
-    pool.release(lease)
+    table = pool.allocate([], len(text))
+    pool.seal(table, keys_of(text))
+    pool.release(table)
 
 
 class PoolUsers(RuleBasedStateMachine):
@@ -24,54 +24,55 @@ class PoolUsers(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.pool = BlockPool(SIZE)
-        self.leases = {}
+        self.tables = {}
         self.released = []
         self.content = {}
         self.texts = set()
 
     def pick(self, data):
-        return data.draw(st.sampled_from(list(self.leases)))
+        return data.draw(st.sampled_from(list(self.tables)))
 
-    def scribble(self, lease):
-        for block in lease.blocks[lease.sealed :]:
+    def overwrite(self, table):
+        for block in table.blocks[table.sealed :]:
             self.content[block] = None
 
     @rule(text=st.text("ab", min_size=1, max_size=6), count=st.integers(1, 6), leaving=st.integers(0, 2))
-    def lease(self, text, count, leaving):
+    def allocate(self, text, count, leaving):
         count = min(count, len(text))
         before = (self.pool.held, self.pool.idle)
-        if lease := self.pool.lease(keys_of(text)[: count - 1], count, leaving):
-            assert len(lease.blocks) == count and self.pool.available >= leaving
-            self.leases[lease] = text
+        if self.pool.fits(keys := keys_of(text)[: count - 1], count + leaving):
+            table = self.pool.allocate(keys, count)
+            assert len(table.blocks) == count and self.pool.available >= leaving
+            self.tables[table] = text
             self.texts.add(text)
-            self.scribble(lease)
+            self.overwrite(table)
         else:
             assert count + leaving > self.pool.available and (self.pool.held, self.pool.idle) == before
 
-    @precondition(lambda self: self.leases)
+    @precondition(lambda self: self.tables)
     @rule(data=st.data())
     def grow(self, data):
-        lease = self.pick(data)
-        count, room = len(lease.blocks), self.pool.available > 0
-        assert self.pool.grow(lease, count + 1) == room
-        assert len(lease.blocks) == count + room
-        self.scribble(lease)
+        table = self.pick(data)
+        count, room = len(table.blocks), self.pool.available > 0
+        assert self.pool.grow(table, count + 1) == room
+        assert len(table.blocks) == count + room
+        self.overwrite(table)
 
-    @precondition(lambda self: self.leases)
+    @precondition(lambda self: self.tables)
     @rule(data=st.data(), count=st.integers(1, 3))
     def fill(self, data, count):
-        lease = self.pick(data)
-        keys = keys_of(self.leases[lease])[lease.sealed : min(len(lease.blocks), lease.sealed + count)]
-        self.content.update(zip(lease.blocks[lease.sealed :], keys, strict=False))
-        self.pool.seal(lease, keys)
+        table = self.pick(data)
+        keys = keys_of(self.tables[table])[table.sealed : min(len(table.blocks), table.sealed + count)]
+        self.content.update(zip(table.blocks[table.sealed :], keys, strict=False))
+        self.pool.seal(table, keys)
 
-    @precondition(lambda self: self.leases)
+    @precondition(lambda self: self.tables)
     @rule(data=st.data())
     def release(self, data):
-        lease = self.pick(data)
-        del self.leases[lease]
-        self.released.append(lease)
-        self.pool.release(lease)
+        table = self.pick(data)
+        del self.tables[table]
+        self.released.append(table)
+        self.pool.release(table)
 
     @precondition(lambda self: self.released)
     @rule()
@@ -79,27 +80,27 @@ class PoolUsers(RuleBasedStateMachine):
         self.pool.release(self.released[-1])
 
     @invariant()
-    def held_blocks_are_exactly_those_of_leases(self):
-        held = {block for lease in self.leases for block in lease.blocks}
+    def held_blocks_are_exactly_those_of_tables(self):
+        held = {block for table in self.tables for block in table.blocks}
         assert held <= set(range(SIZE))
         assert self.pool.held == len(held) and self.pool.idle <= self.pool.available
 
     @invariant()
     def a_writable_block_has_one_owner(self):
-        everything = [block for lease in self.leases for block in lease.blocks]
-        assert all(everything.count(block) == 1 for lease in self.leases for block in lease.blocks[lease.sealed :])
+        everything = [block for table in self.tables for block in table.blocks]
+        assert all(everything.count(block) == 1 for table in self.tables for block in table.blocks[table.sealed :])
 
     @invariant()
-    def sealed_and_findable_blocks_hold_what_their_keys_say(self):
-        claims = [(lease.blocks[: lease.sealed], text) for lease, text in self.leases.items()]
+    def sealed_and_cached_blocks_hold_what_their_keys_say(self):
+        claims = [(table.blocks[: table.sealed], text) for table, text in self.tables.items()]
         claims += [(self.pool.find(keys_of(text)), text) for text in self.texts]
         for blocks, text in claims:
             assert [self.content[block] for block in blocks] == keys_of(text)[: len(blocks)]
 
     def teardown(self):
-        for lease in self.leases:
-            self.pool.release(lease)
-        assert sorted(self.pool.lease([], SIZE).blocks) == list(range(SIZE))
+        for table in self.tables:
+            self.pool.release(table)
+        assert sorted(self.pool.allocate([], SIZE).blocks) == list(range(SIZE))
 
 
 def test_the_pool_keeps_its_invariants():
@@ -111,8 +112,8 @@ def test_the_least_recently_used_prefix_goes_first_and_from_its_end():
     pool = BlockPool(6)
     cached(pool, "abc")
     cached(pool, "xyz")
-    pool.release(pool.lease(keys_of("abc"), 3))
-    pool.lease([], 2)
+    pool.release(pool.allocate(keys_of("abc"), 3))
+    pool.allocate([], 2)
     assert (len(pool.find(keys_of("abc"))), len(pool.find(keys_of("xyz")))) == (3, 1)
 
 
@@ -132,10 +133,10 @@ def test_a_purge_removes_every_continuation_and_touches_no_other_key():
     pool, touched = BlockPool(20), set()
     for text in ("abc", "abd", "ax", "xyz"):
         keys = list(map(Key, keys_of(text)))
-        lease = pool.lease(keys, len(keys))
-        pool.seal(lease, keys[lease.sealed :])
-        pool.release(lease)
+        table = pool.allocate(keys, len(keys))
+        pool.seal(table, keys[table.sealed :])
+        pool.release(table)
     touched.clear()
     pool.purge(b"ab")
     assert touched <= {b"a", b"ab", b"abc", b"abd"}
-    assert sorted(pool.findable_keys()) == [b"a", b"ax", b"x", b"xy", b"xyz"]
+    assert sorted(pool.cached_keys()) == [b"a", b"ax", b"x", b"xy", b"xyz"]

@@ -141,7 +141,7 @@ async def test_a_link_that_is_cut_is_recomputed_and_dialled_again(folders):
 async def test_a_followers_link_that_broke_while_idle_is_dialled_again_first(folders):
     async with local_cluster(folders["multi-head"], decode_tp=2) as cluster:
         [link] = cluster.followers["decode-0"][0].agent.links.values()
-        [whole] = cluster.workers["decode-0"]._shop.links.by_source.values()
+        [whole] = cluster.workers["decode-0"].context.links.by_source.values()
         link.close()
         await eventually(lambda: not whole.alive, "the leader knew")
         assert (
@@ -150,13 +150,13 @@ async def test_a_followers_link_that_broke_while_idle_is_dialled_again_first(fol
 
 
 async def test_a_rank_whose_link_is_silent_is_given_up_while_the_others_are_busy(folders, monkeypatch):
-    monkeypatch.setattr("kvrelay.kv_transfer.restoration.STALL_S", 1.0)
+    monkeypatch.setattr("kvrelay.engine.restore.STALL_S", 1.0)
     async with local_cluster(folders["multi-head"], prefill_tp=2, decode_tp=2) as cluster:
         monkeypatch.setattr(cluster.followers["prefill-0"][0].offers, "written_by", lambda _: [])
         answer = asyncio.create_task(
             generate_and_check(cluster, folders["multi-head"], tiny.prompt(40, "silent"), restore="kv")
         )
-        [healthy] = cluster.workers["decode-0"].port.links.values()
+        [healthy] = cluster.workers["decode-0"].agent.links.values()
         async with asyncio.timeout(60):
             while healthy.alive:
                 healthy.meter.last_arrival_at = time.monotonic()

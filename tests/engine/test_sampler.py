@@ -5,7 +5,8 @@ import pytest
 import torch
 import transformers
 
-from kvrelay.engine.sampler import TokenCounts, _lowest_kept, sample
+from kvrelay.engine.sampler import SequenceSampler, lowest_kept_score
+from kvrelay.engine.step import SamplerSetup
 from kvrelay.errors import KvrelayError
 from kvrelay.protocol.job import Sampling
 
@@ -14,7 +15,9 @@ PROMPT = [1, 2]
 
 
 def pick(logits=LOGITS, generated=(), **fields):
-    return sample(logits, Sampling(**{"max_tokens": 99} | fields), [*PROMPT, *generated], len(PROMPT))
+    history = (*PROMPT, *generated)
+    setup = SamplerSetup(Sampling(**{"max_tokens": 99} | fields), len(PROMPT), history)
+    return SequenceSampler(setup).sample(logits, len(history))
 
 
 @pytest.mark.parametrize(
@@ -55,7 +58,7 @@ def test_top_p_keeps_what_a_full_sort_would(top_p, spread):
     scores = np.sort(np.random.default_rng(0).normal(0, spread, 5000).astype(np.float32))[::-1]
     scores -= scores[0]
     mass = np.exp(scores.astype(np.float64)).cumsum()
-    lowest = _lowest_kept(scores, np.exp(scores), Sampling(max_tokens=1, top_p=top_p))
+    lowest = lowest_kept_score(scores, np.exp(scores), Sampling(max_tokens=1, top_p=top_p))
     assert lowest == scores[np.searchsorted(mass, top_p * mass[-1])]
 
 
@@ -98,17 +101,11 @@ def test_logits_that_are_not_numbers_are_an_error_not_a_token(poison):
         pick(np.array([0, poison, 1], np.float32))
 
 
-def test_penalties_read_each_token_once_and_choose_as_if_they_read_them_all():
-    class Watched(list):
-        def __getitem__(self, part):
-            read.extend(range(len(self))[part])
-            return super().__getitem__(part)
-
-    sampling = Sampling(99, repetition_penalty=1.3, presence_penalty=0.2, frequency_penalty=0.1)
-    tokens, counts, read = Watched(PROMPT), TokenCounts(len(PROMPT)), []
+def test_a_sampler_that_counts_its_own_tokens_chooses_as_one_that_is_given_them_all():
+    penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.2, "frequency_penalty": 0.1}
+    sampler, generated = SequenceSampler(SamplerSetup(Sampling(99, **penalties), len(PROMPT), tuple(PROMPT))), []
     for _ in range(30):
-        read.clear()
-        token = sample(LOGITS, sampling, tokens, len(PROMPT), counts).token
-        assert token == sample(LOGITS, sampling, list(tokens), len(PROMPT)).token
-        tokens.append(token)
-    assert set(read) == {len(tokens) - 2} and len(set(tokens)) > 3
+        token = sampler.sample(LOGITS, len(PROMPT) + len(generated)).token
+        assert token == pick(generated=generated, **penalties).token
+        generated.append(token)
+    assert len(set(generated)) > 3

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from kvrelay import NotFoundError, QuotaExceededError
-from kvrelay.cache.keys import KeyChain
+from kvrelay.cache.keys import CacheNamespace
 from kvrelay.gateway.contexts import schema as context_schema
 from kvrelay.gateway.contexts import store as context_store
 from kvrelay.gateway.contexts.store import Content, ContextStore, Holders, Owner
@@ -30,7 +30,7 @@ def add(store, tokens, holders=HOLDERS, quota=QUOTA, **content):
 
 
 def key_of(tokens, block, model="model"):
-    return KeyChain(model, OWNER.tenant).keys(tokens, block, block + 1)[0]
+    return CacheNamespace(model, OWNER.tenant).block_keys(tokens)[block]
 
 
 def purged(store, identifier):

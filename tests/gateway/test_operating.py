@@ -23,7 +23,7 @@ async def test_a_drain_moves_every_gateways_requests_and_can_be_undone(cluster, 
     other, brake = await cluster.add_gateway(), Brake(cluster.workers["decode-0"], 20)
     requests = [asyncio.create_task(f.client.generate(PROMPT, max_tokens=800, **SPLIT)) for f in (cluster, other)]
     await brake.held()
-    await eventually(lambda: len(cluster.workers["decode-0"].engine.batcher.admitted) == 2, "both were there")
+    await eventually(lambda: len(cluster.workers["decode-0"].engine.scheduler.admitted) == 2, "both were there")
     draining = asyncio.create_task(other.client.drain("decode-0"))
     await eventually(lambda: not cluster.service.gateway.workers["decode-0"].available, "the first gateway heard")
     brake.release()

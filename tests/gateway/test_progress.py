@@ -21,7 +21,7 @@ PROMPT = tiny.prompt(20 * B, "progress")
 
 def fail_forward(worker, when):
     """Make the worker's forward pass raise whenever `when` holds for its tokens."""
-    [paged] = worker.engine.runner.versions.values()
+    [paged] = worker.engine.executor.versions.values()
     forward = paged.forward
 
     def failing(step_tokens, *rest):
@@ -36,7 +36,7 @@ async def test_reservations_in_both_directions_do_not_deadlock_when_roles_are_sw
     monkeypatch.setattr(attempt, "GRACE_S", 600)  # so that the workers must end it, and not the deadline
     prompts = [tiny.prompt(20 * B, seed) for seed in range(8)]
     async with local_cluster(tiny_folder, pool_tokens=32 * B) as cluster:
-        first, second = (cluster.workers[name].engine.batcher for name in ("decode-0", "prefill-0"))
+        first, second = (cluster.workers[name].engine.scheduler for name in ("decode-0", "prefill-0"))
 
         def ask(some):
             return asyncio.gather(*(tokens(cluster.client, p, max_tokens=4, timeout=60, **SPLIT) for p in some))
@@ -53,22 +53,32 @@ async def test_reservations_in_both_directions_do_not_deadlock_when_roles_are_sw
         await assert_clean(cluster.client)
 
 
-@pytest.mark.parametrize("withheld", ["_admit", "plan"], ids=["no offer", "no first token"])
+def limit_sequences(worker, count):
+    with worker.engine.commands() as scheduler:
+        scheduler.config = scheduler.config._replace(max_sequences=count)
+
+
+@pytest.mark.parametrize("withheld", ["offer", "first token"])
 async def test_the_decode_worker_recomputes_when_a_hand_off_is_overdue(tiny_folder, monkeypatch, withheld):
     monkeypatch.setattr(attempt, "GRACE_S", 0.2)
     async with local_cluster(tiny_folder) as cluster:
-        setattr(cluster.workers["prefill-0"].engine.batcher, withheld, lambda *_: [])
+        if withheld == "offer":
+            limit_sequences(cluster.workers["prefill-0"], 0)
+        else:
+            cluster.workers["prefill-0"].engine.scheduler.schedule = lambda: None
         answer = await cluster.client.generate(PROMPT, max_tokens=4, **SPLIT)
         assert answer.choices[0].token_ids == reference(tiny_folder, PROMPT, max_tokens=4)
         assert "prefill-0 took far longer than predicted" in answer.report.reason
-        await eventually(lambda: not any(w.engine.pool.held for w in cluster.workers.values()), "no block was held")
+        await eventually(
+            lambda: not any(w.engine.cache.pool.held for w in cluster.workers.values()), "no block was held"
+        )
 
 
 async def test_a_request_stops_waiting_for_a_shared_prefix_that_is_overdue(tiny_folder, monkeypatch):
     monkeypatch.setattr(attempt, "GRACE_S", 0.2)
     async with local_cluster(tiny_folder) as cluster:
-        stuck = cluster.workers["decode-0"].engine.batcher
-        stuck._admit = lambda: None
+        stuck = cluster.workers["decode-0"].engine.scheduler
+        limit_sequences(cluster.workers["decode-0"], 0)
         first = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=4, route="local"))
         await eventually(lambda: stuck.waiting, "the first request was queued")
         second = await tokens(cluster.client, PROMPT, max_tokens=4, route="stay", timeout=30)
@@ -79,15 +89,14 @@ async def test_a_request_stops_waiting_for_a_shared_prefix_that_is_overdue(tiny_
 async def test_a_service_with_work_and_no_progress_is_stalled_and_an_idle_one_is_not(tiny_folder, monkeypatch):
     monkeypatch.setattr(gateway, "STALLED_S", 0.3)
     async with local_cluster(tiny_folder, prefill=0) as cluster:
-        hub, engine = cluster.service.gateway, cluster.workers["decode-0"].engine
+        hub, worker = cluster.service.gateway, cluster.workers["decode-0"]
         await eventually(lambda: hub.workers["decode-0"].load_tracker.reported.idle_s > 0.3, "the worker was idle")
         assert not hub.stalled
-        engine.batcher._admit = lambda: None
+        limit_sequences(worker, 0)
         request = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=4))
         await eventually(lambda: hub.stalled, "the stall was noticed")
-        del engine.batcher._admit
-        brake = Brake(cluster.workers["decode-0"])
-        engine.wake()
+        brake = Brake(worker)
+        limit_sequences(worker, 1)
         await eventually(lambda: not hub.stalled, "a running step counted as progress")
         brake.release()
         assert len(await request) == 4
@@ -123,7 +132,7 @@ async def test_a_request_that_fails_every_step_is_refused_and_harms_no_neighbour
         neighbour = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=60, **GREEDY))
         await brake.held()
         refused = asyncio.create_task(cluster.client.generate(poison, max_tokens=5))
-        await eventually(lambda: len(worker.engine.batcher.admitted) == 2, "both were in the batch")
+        await eventually(lambda: len(worker.engine.scheduler.admitted) == 2, "both were in the batch")
         brake.release()
         with pytest.raises(KvrelayError, match=r"decode-0 failed a step.*illegal memory access.*it may be the cause"):
             await refused
@@ -134,12 +143,12 @@ async def test_a_request_that_fails_every_step_is_refused_and_harms_no_neighbour
 
 
 @pytest.mark.parametrize("same_gateway", [True, False], ids=["one gateway", "two gateways"])
-async def test_a_request_is_not_sent_to_a_worker_whose_slots_are_full(tiny_folder, monkeypatch, same_gateway):
-    monkeypatch.setattr("kvrelay.engine.scheduler.MAX_ADMITTED", 8)
+async def test_a_request_is_not_sent_to_a_worker_whose_slots_are_full(tiny_folder, same_gateway):
     async with local_cluster(tiny_folder, pool_tokens=16_384) as cluster:
         front = cluster if same_gateway else await cluster.add_gateway()
-        full, seen = cluster.workers["decode-0"].engine.batcher, front.service.gateway.workers["decode-0"]
-        full.plan = lambda *limits: [] if len(full.admitted) == 8 else Scheduler.plan(full, *limits)
+        full, seen = cluster.workers["decode-0"].engine.scheduler, front.service.gateway.workers["decode-0"]
+        limit_sequences(cluster.workers["decode-0"], 8)
+        full.schedule = lambda: None if len(full.admitted) == 8 else Scheduler.schedule(full)
         long = asyncio.create_task(cluster.client.generate([1], n=8, max_tokens=900, route="local", **GREEDY))
         await eventually(lambda: seen.load_tracker.free_slots == 0, "the slots were reported to be full")
         hello = await front.client.generate("Hello", n=2, max_tokens=4, timeout=30)
@@ -165,9 +174,9 @@ async def test_steps_go_on_between_the_commands_of_a_burst(tiny_folder, monkeypa
     async with local_cluster(tiny_folder, prefill=0) as cluster:
         engine, client = cluster.workers["decode-0"].engine, cluster.service.gateway.workers["decode-0"]
         stream = asyncio.create_task(tokens(cluster.client, [1], max_tokens=1000))
-        await eventually(lambda: engine.batcher.streams, "the stream began")
-        [sequence], submit, lengths = engine.batcher.streams, engine.submit, []
-        engine.submit = lambda other: lengths.append(len(sequence.tokens)) or submit(other)
+        await eventually(lambda: engine.scheduler.admitted, "the stream began")
+        [sequence], submit, lengths = engine.scheduler.admitted, engine.submit, []
+        engine.submit = lambda *other: lengths.append(sequence.tokens.length) or submit(*other)
         for number in range(40):
             client.send(messages.Lend(Job(str(number), [2], Sampling(1))))
         await eventually(lambda: len(lengths) == 40, "the burst was taken in")

@@ -11,8 +11,18 @@ from kvrelay.engine import watchdog
 from kvrelay.gateway import worker_client
 from kvrelay.worker import connection
 from tests.support import tiny
-from tests.support.clusters import SPLIT, Brake, assert_clean, eventually, local_cluster, states, tokens, until_ready
-from tests.support.engines import reference
+from tests.support.clusters import (
+    SPLIT,
+    Brake,
+    assert_clean,
+    eventually,
+    local_cluster,
+    states,
+    tokens,
+    until_ready,
+    watch_steps,
+)
+from tests.support.engines import fix_costs, reference
 
 PROMPT = tiny.prompt(20 * B, "recovery")
 SAMPLED = {"temperature": 1.5, "seed": 7, "presence_penalty": 0.5, "frequency_penalty": 0.3, "repetition_penalty": 1.2}
@@ -75,9 +85,8 @@ async def test_a_hung_engine_is_left_although_its_heartbeats_go_on(cluster, expe
 
 async def test_a_step_that_is_as_long_as_predicted_is_no_hang(cluster, monkeypatch):
     monkeypatch.setattr(watchdog, "HANG_S", 0.5)
-    engine = cluster.workers["prefill-0"].engine
-    engine.costs, run = engine.costs._replace(step_s=2.0), engine.runner.run
-    engine.runner.run = lambda *arguments: time.sleep(2) or run(*arguments)
+    fix_costs(cluster.workers["prefill-0"].engine, step_s=2.0)
+    watch_steps(cluster.workers["prefill-0"], lambda _: time.sleep(2))
     answer = await cluster.client.generate(PROMPT[:B], max_tokens=2, **SPLIT)
     assert (answer.report.prefill_worker, answer.report.recoveries) == ("prefill-0", 0)
 
@@ -126,16 +135,16 @@ async def test_a_request_that_kills_workers_is_failed_and_its_neighbour_is_not(t
     poison, deaths = [66] * 9, asyncio.Queue()
 
     def make_mortal(worker):
-        run, loop = worker.engine.runner.run, asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
 
-        def run_or_die(step, *rest):
-            if any(work.sequence.tokens[:9] == poison for work in step):
+        def die_of_poison(step):
+            poisoned = {s.job.id for s in worker.engine.scheduler.sequences if s.job.prompt[:9] == poison}
+            if any(part.job in poisoned for part in step.sequences):
                 loop.call_soon_threadsafe(lambda: (worker.close(), deaths.put_nowait(worker.name)))
                 time.sleep(0.2)
             time.sleep(0.002)
-            return run(step, *rest)
 
-        worker.engine.runner.run = run_or_die
+        watch_steps(worker, die_of_poison)
 
     async def restart_for_ever():
         while True:
@@ -145,7 +154,7 @@ async def test_a_request_that_kills_workers_is_failed_and_its_neighbour_is_not(t
         make_mortal(cluster.workers["decode-0"])
         restarting = asyncio.create_task(restart_for_ever())
         neighbour = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=600, **SPLIT | {"route": "auto"}))
-        await eventually(lambda: cluster.workers["decode-0"].engine.pool.held, "the neighbour began")
+        await eventually(lambda: cluster.workers["decode-0"].engine.cache.pool.held, "the neighbour began")
         for _ in range(tries):
             with pytest.raises(KvrelayError, match=r"it may be the cause.*request \w{24}"):
                 await cluster.client.generate(poison, max_tokens=5)
@@ -160,7 +169,7 @@ async def test_suspects_wait_for_a_worker_side_by_side_and_not_in_turn(cluster, 
     monkeypatch.setattr("kvrelay.gateway.request_runner.TRIAL_SUSPICION", 1)
     brakes = [Brake(worker) for worker in cluster.workers.values()]
     asked = [asyncio.create_task(cluster.client.generate([n], max_tokens=5, route="local")) for n in range(3)]
-    await eventually(lambda: len(cluster.workers["decode-0"].engine.batcher.admitted) == 3, "all three began")
+    await eventually(lambda: len(cluster.workers["decode-0"].engine.scheduler.admitted) == 3, "all three began")
     for name in sorted(cluster.workers, reverse=True):
         cluster.workers[name].close()
         await eventually(lambda name=name: not cluster.service.gateway.workers[name].alive, "it was missed")
@@ -181,6 +190,6 @@ async def test_a_worker_frees_what_a_silent_gateway_held(cluster, monkeypatch):
     monkeypatch.setattr(worker_client.WorkerClient, "send", lambda *_: None)
     await eventually(lambda: client.state == "dead", "the worker closed the connection")
     brake.release()
-    await eventually(lambda: not decode.engine.pool.held, "its blocks were freed")
-    assert decode.engine.pool.idle < 30
+    await eventually(lambda: not decode.engine.cache.pool.held, "its blocks were freed")
+    assert decode.engine.cache.pool.idle < 30
     request.cancel()

@@ -4,9 +4,9 @@ import asyncio
 
 import pytest
 
-from kvrelay.routing.costs import ComputeCosts
 from tests.support import tiny
 from tests.support.clusters import GREEDY, Brake, assert_clean, count_prompt_tokens, eventually, local_cluster
+from tests.support.engines import fix_costs
 
 
 @pytest.mark.parametrize("route", ["local", "remote"])
@@ -14,11 +14,12 @@ from tests.support.clusters import GREEDY, Brake, assert_clean, count_prompt_tok
 async def test_a_prompt_that_cannot_meet_the_ttft_slo_lets_others_go_first(tiny_folder, route, slo_s, yields):
     async with local_cluster(tiny_folder, ttft_slo=slo_s) as cluster:
         for name, worker in cluster.workers.items():
-            costs = ComputeCosts._make(1e-9 for _ in ComputeCosts._fields)
-            worker.engine.costs = costs._replace(step_s=1e-3, token_s=1e-3, chunk_tokens=256)
-            cluster.service.gateway.workers[name].costs = worker.engine.costs
+            fix_costs(
+                worker.engine, step_s=1e-3, token_s=1e-3, pair_s=1e-9, stream_s=1e-9, context_s=1e-9, project_s=1e-9
+            )
+            cluster.service.gateway.workers[name].costs = worker.engine.scheduler.costs
         computer = cluster.workers["decode-0" if route == "local" else "prefill-0"]
-        chunks, brake, batcher = count_prompt_tokens(cluster), Brake(computer), computer.engine.batcher
+        chunks, brake, scheduler = count_prompt_tokens(cluster), Brake(computer), computer.engine.scheduler
 
         def ask(length):
             options = GREEDY | {"max_tokens": 2, "route": route, "restore": "kv"}
@@ -27,7 +28,7 @@ async def test_a_prompt_that_cannot_meet_the_ttft_slo_lets_others_go_first(tiny_
         long = ask(900)
         await brake.held()
         short = ask(20)
-        await eventually(lambda: len(batcher.waiting + batcher.admitted) == 2, "both prompts had arrived")
+        await eventually(lambda: len(scheduler.sequences) == 2, "both prompts had arrived")
         brake.release()
         reasons = [(await answer).report.reason for answer in (long, short)]
         assert chunks == ([256, 20, 256, 256, 132] if yields else [256, 256, 256, 132, 20])

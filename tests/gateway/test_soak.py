@@ -99,7 +99,7 @@ class Soak:
         await until_ready(self.cluster.client)
 
     def fail_forward_passes(self, name, failures):
-        [paged] = self.cluster.workers[name].engine.runner.versions.values()
+        [paged] = self.cluster.workers[name].engine.executor.versions.values()
 
         def forward(*arguments):
             if next(failures, False):
@@ -122,7 +122,9 @@ async def test_every_request_is_answered_exactly_or_clearly_refused_and_no_block
         for client in soak.clients:
             await assert_clean(client)
         engines = [worker.engine for worker in cluster.workers.values()]
-        await eventually(lambda: not any(e.pool.held or e.hidden.pool.held for e in engines), "no block was held")
+        await eventually(
+            lambda: not any(g.pool.held for e in engines for g in e.cache.groups.values()), "no block was held"
+        )
     assert len(soak.answers) > len(OPERATIONS)
     for prompt, sampling, tokens in soak.answers:
         assert tokens == reference(tiny_folder, prompt, **sampling)

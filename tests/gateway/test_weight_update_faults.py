@@ -267,14 +267,12 @@ async def test_a_rank_drops_weights_that_were_cancelled_while_it_loaded(multi_he
 async def test_no_step_is_begun_behind_a_load_that_was_cancelled(tiny_folder):
     async with local_cluster(tiny_folder, prefill=0) as cluster:
         worker, began, may_end = cluster.workers["decode-0"], threading.Event(), threading.Event()
-        load = asyncio.create_task(
-            worker.engine.between_steps(worker._compute, lambda: began.set() or may_end.wait(60))
-        )
+        load = asyncio.create_task(worker.engine.between_steps(worker.compute, lambda: began.set() or may_end.wait(60)))
         await eventually(began.is_set, "the load began")
         load.cancel()
         answer = asyncio.create_task(assert_serves(cluster.client, tiny_folder))
-        await eventually(lambda: worker.engine.batcher.admitted, "a request came")
-        assert worker.engine.running_step is None
+        await eventually(lambda: worker.engine.scheduler.admitted, "a request came")
+        assert worker.engine.scheduler.running_step is None
         may_end.set()
         await answer
 

@@ -16,6 +16,7 @@ from tests.support.clusters import (
     eventually,
     local_cluster,
     rest_of,
+    watch_steps,
 )
 from tests.support.engines import reference
 from tests.support.updates import PROMPT, assert_serves, assert_updates_spread, until_only, version_of
@@ -28,8 +29,8 @@ async def test_new_weights_reach_every_worker_and_the_old_are_dropped(tiny_folde
 async def test_a_running_answer_ends_on_its_own_weights_beside_new_ones(tiny_folder, later):
     async with local_cluster(tiny_folder, pool_tokens=2048) as cluster:
         client, decode = cluster.client, cluster.workers["decode-0"]
-        seen, run = [], decode.engine.runner.run
-        decode.engine.runner.run = lambda step, *rest: seen.append(step[0].sequence.version[:16]) or run(step, *rest)
+        seen = []
+        watch_steps(decode, lambda step: seen.append(step.version[:16]))
         brake = Brake(decode, steps=3)
         chunks = client.stream(PROMPT, max_tokens=900, n=2, **SPLIT)
         first = await anext(chunks)
@@ -37,7 +38,7 @@ async def test_a_running_answer_ends_on_its_own_weights_beside_new_ones(tiny_fol
         await client.update_weights(later[0])
         assert {len(worker.weights_versions) for worker in (await client.status()).workers} == {2}
         newer = asyncio.create_task(assert_serves(client, later[0], **SPLIT))
-        await eventually(lambda: len(decode.engine.batcher.admitted) == 3, "the new request arrived")
+        await eventually(lambda: len(decode.engine.scheduler.admitted) == 3, "the new request arrived")
         brake.release()
         rest = [first] + [chunk async for chunk in chunks]
         for index in range(2):

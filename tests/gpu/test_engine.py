@@ -32,7 +32,7 @@ def counting_recorder(replays):
 def test_streams_that_come_and_go_are_replayed_to_the_references_tokens(family, tmp_path):
     folder = tiny.save(tiny.random_model(family, num_hidden_layers=2), tmp_path)
     engine, replays = Engine(Decoder(folder, triton_kernels(torch.float32)), 256, chunk_tokens=32), []
-    [paged] = engine.runner.versions.values()
+    [paged] = engine.executor.versions.values()
     paged.record(counting_recorder(replays), stream_counts=(1, 4))
     requests = [(tiny.prompt(length, length), count) for length, count in ((14, 6), (3, 4), (2, 3))]
     events = [submit(engine, prompt, max_tokens=count)[1] for prompt, count in requests]
@@ -43,7 +43,7 @@ def test_streams_that_come_and_go_are_replayed_to_the_references_tokens(family, 
 
 def test_a_pool_of_hidden_states_runs_but_is_not_recorded(multi_head_folder):
     engine, replays = Engine(Decoder(multi_head_folder, triton_kernels(torch.float32), "hidden"), 64), []
-    [paged] = engine.runner.versions.values()
+    [paged] = engine.executor.versions.values()
     paged.record(counting_recorder(replays))
     assert tokens_of(run(engine, [1, 2, 3], max_tokens=3)) == reference(multi_head_folder, [1, 2, 3], max_tokens=3)
     assert not replays

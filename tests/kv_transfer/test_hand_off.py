@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from kvrelay import InvalidRequestError
 from kvrelay.cache.keys import BLOCK_TOKENS as B
-from kvrelay.kv_transfer import restoration
+from kvrelay.engine import restore
 from kvrelay.prefill_worker import offer
 from kvrelay.routing.costs import CHUNK_TOKENS, Compression
 from kvrelay.transport.inbound import InboundLink
@@ -65,7 +65,7 @@ async def test_a_layer_crosses_the_link_before_the_next_is_computed(cluster, tin
     project = second_layer.qkv
     monkeypatch.setattr(second_layer, "qkv", lambda hidden: may_go_on.wait(30) and project(hidden))
     request = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=12, **SPLIT))
-    [link] = cluster.workers["decode-0"].port.links.values()
+    [link] = cluster.workers["decode-0"].agent.links.values()
     await eventually(lambda: link.wire_bytes == CHUNK_TOKENS * TOKEN_BYTES // 3, "the first layer arrived")
     may_go_on.set()
     assert await request == expected
@@ -86,12 +86,14 @@ async def test_a_request_cancelled_mid_transfer_does_not_spoil_the_one_that_take
     cluster, valve, tiny_folder
 ):
     (await stuck_halfway(cluster, valve)).cancel()
-    await eventually(lambda: not any(w.engine.pool.held for w in cluster.workers.values()), "its blocks were freed")
+    await eventually(
+        lambda: not any(w.engine.cache.pool.held for w in cluster.workers.values()), "its blocks were freed"
+    )
     other = tiny.prompt(len(PROMPT), "other")
     await tokens(cluster.client, other, max_tokens=1, route="local")
     written = pages_of(cluster.workers["decode-0"], other)
 
-    [link] = cluster.workers["decode-0"].port.links.values()
+    [link] = cluster.workers["decode-0"].agent.links.values()
     before = link.wire_bytes
     valve.open()
     await eventually(lambda: link.wire_bytes > before, "the cancelled request's late bytes arrived")
@@ -102,7 +104,7 @@ async def test_a_request_cancelled_mid_transfer_does_not_spoil_the_one_that_take
 
 async def test_a_cut_link_ends_in_recomputing_and_is_dialled_again(cluster, valve, expected):
     request = await stuck_halfway(cluster, valve)
-    [link] = cluster.workers["decode-0"].port.links.values()
+    [link] = cluster.workers["decode-0"].agent.links.values()
     await eventually(lambda: link.wire_bytes > CHUNK_TOKENS * TOKEN_BYTES, "part of the second chunk arrived")
     valve.cut()
     answer = await request
@@ -114,7 +116,7 @@ async def test_a_cut_link_ends_in_recomputing_and_is_dialled_again(cluster, valv
 
 
 async def test_a_silent_link_ends_in_recomputing(cluster, valve, expected, monkeypatch):
-    monkeypatch.setattr(restoration, "STALL_S", 0.3)
+    monkeypatch.setattr(restore, "STALL_S", 0.3)
     answer = await (await stuck_halfway(cluster, valve))
     assert answer.choices[0].token_ids == expected and "nothing arrived" in answer.report.reason
     valve.open()
@@ -126,11 +128,11 @@ async def test_a_silent_link_ends_in_recomputing(cluster, valve, expected, monke
 async def test_state_that_the_source_let_go_is_recomputed(cluster, valve, expected, monkeypatch):
     monkeypatch.setattr(offer, "UNCLAIMED_S", 0)
     decode, prefill = cluster.workers["decode-0"], cluster.workers["prefill-0"]
-    decode.port.links.popitem()[1].close()
+    decode.agent.links.popitem()[1].close()
     valve.allow(0)
     request = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=12, **SPLIT))
-    await eventually(lambda: prefill.engine.pool.idle and not prefill.engine.pool.held, "the offer expired")
-    for layer in prefill.engine.store.layers:
+    await eventually(lambda: prefill.engine.cache.pool.idle and not prefill.engine.cache.pool.held, "the offer expired")
+    for layer in prefill.engine.storage.kv.layers:
         layer.fill_(torch.nan)
     valve.open()
     answer = await request
@@ -139,12 +141,12 @@ async def test_state_that_the_source_let_go_is_recomputed(cluster, valve, expect
 
 async def test_what_the_decode_worker_refuses_is_freed_at_once(cluster, valve, tiny_folder):
     decode, prefill = cluster.workers["decode-0"], cluster.workers["prefill-0"]
-    decode.port.links.popitem()[1].close()
-    decode.port.identity = replace(decode.port.identity, weights="new")
+    decode.agent.links.popitem()[1].close()
+    decode.agent.identity = replace(decode.agent.identity, weights="new")
     valve.allow(0)
     chunks = cluster.client.stream(PROMPT[:40], max_tokens=700, **SPLIT)
     received = (await anext(chunks)).token_ids
-    assert prefill.engine.pool.held == 3
+    assert prefill.engine.cache.pool.held == 3
     valve.open()
     received += (await anext(chunks)).token_ids
     assert (await cluster.client.status()).workers[0].blocks_held == 0

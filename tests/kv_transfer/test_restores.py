@@ -1,4 +1,4 @@
-"""Every way of restoring, through real workers and sockets."""
+"""Every restore method, through real workers and sockets."""
 
 import asyncio
 import random
@@ -6,14 +6,14 @@ import random
 import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
+from kvrelay.engine import restore
 from kvrelay.kernels.select import vector_sets
-from kvrelay.kv_transfer import restoration
 from kvrelay.routing.costs import Compression, LinkCosts
 from kvrelay.routing.restore import RestorePlan
 from kvrelay.transport import inbound
 from tests.support import tiny
 from tests.support.clusters import GREEDY, SPLIT, Valve, assert_clean, eventually, local_cluster, pages_of, tokens
-from tests.support.engines import reference
+from tests.support.engines import fix_costs, reference
 
 MODELS = {
     "multi-head": ("llama", {"num_key_value_heads": 4}),
@@ -42,29 +42,29 @@ def erratic_planner(monkeypatch):
     """Changes its mind at random each time it is asked, which no measurement would be as harsh as."""
     chance = random.Random(0)
 
-    def plan(situation, restore_method="auto"):
-        recompute = min(situation.tokens, chance.choice([0, B, 2 * B]))
-        hidden = (situation.tokens - recompute) // 2 * bool(situation.hidden_tokens)
-        return RestorePlan(chance.random(), 0, recompute, hidden, situation.tokens - recompute - hidden, 0, 0)
+    def plan(inputs, restore_method="auto"):
+        recompute = min(inputs.tokens, chance.choice([0, B, 2 * B]))
+        hidden = (inputs.tokens - recompute) // 2 * bool(inputs.hidden_tokens)
+        return RestorePlan(chance.random(), 0, recompute, hidden, inputs.tokens - recompute - hidden, 0, 0)
 
-    monkeypatch.setattr(restoration, "plan_restore", plan)
+    monkeypatch.setattr(restore, "plan_restore", plan)
     monkeypatch.setattr("kvrelay.routing.costs.StateSizes.hidden_is_smaller", True)
     monkeypatch.setattr(inbound.InboundLink, "blocks_per_fetch", lambda *_: chance.choice([1, 2, 3]))
 
 
-@pytest.mark.parametrize("way", ["kv", "hidden", "recompute"])
-async def test_each_way_gives_the_reference_cold_and_partly_cached(folder, way):
+@pytest.mark.parametrize("method", ["kv", "hidden", "recompute"])
+async def test_each_method_gives_the_reference_cold_and_partly_cached(folder, method):
     async with local_cluster(folder) as cluster:
         for cached_on, cached in [(None, 0), ("stay", LENGTH - 1), ("stay", 5 * B), ("local", 5 * B)]:
             prompt = tiny.prompt(LENGTH, (cached_on, cached))
             if cached_on:
                 await tokens(cluster.client, prompt[:cached], max_tokens=1, route=cached_on)
-            answer = await cluster.client.generate(prompt, max_tokens=9, restore=way, **REMOTE)
+            answer = await cluster.client.generate(prompt, max_tokens=9, restore=method, **REMOTE)
             assert answer.choices[0].token_ids == reference(folder, prompt, max_tokens=9)
             counts = answer.report.tokens
-            assert getattr(counts, way.replace("recompute", "computed")) == LENGTH - counts.resident
+            assert getattr(counts, method.replace("recompute", "computed")) == LENGTH - counts.resident
         await assert_clean(cluster.client)
-        assert not any(worker.engine.hidden.pool.held for worker in cluster.workers.values())
+        assert not any(worker.engine.cache.hidden.pool.held for worker in cluster.workers.values())
 
 
 async def test_hidden_states_need_no_bytes_for_the_first_layer(folders, monkeypatch):
@@ -79,13 +79,13 @@ async def test_hidden_states_need_no_bytes_for_the_first_layer(folders, monkeypa
 async def test_mixed_plans_give_the_reference(folder, dtype, erratic_planner):
     mixed = False
     async with local_cluster(folder, dtype=dtype, link_limit=4e6) as cluster:
-        cluster.workers["prefill-0"].engine.hidden.smaller = True  # so that even larger ones join the mix
+        cluster.workers["prefill-0"].engine.cache.hidden.smaller_than_kv = True  # Even larger ones join the mix.
         for number in range(6):
             prompt = tiny.prompt(LENGTH, number)
             options = {"max_tokens": 6, "logprobs": 0}
             plain = await cluster.client.generate(prompt, **options | GREEDY, route="stay", restore="hidden")
             if number % 2:  # computed again, and sent as it is
-                cluster.workers["prefill-0"].engine.pool.evict_idle()
+                cluster.workers["prefill-0"].engine.cache.pool.evict_idle()
             answer = await cluster.client.generate(prompt, **options | REMOTE)
             counts = answer.report.tokens
             mixed |= bool(counts.kv and counts.hidden and counts.computed)
@@ -106,12 +106,12 @@ async def test_auto_never_takes_hidden_states_that_are_larger(folders):
 
 
 async def test_a_link_that_stalls_halfway_is_overtaken_not_waited_for(tiny_folder, monkeypatch):
-    monkeypatch.setattr(restoration, "STALL_S", 1e9)
+    monkeypatch.setattr(restore, "STALL_S", 1e9)
     monkeypatch.setattr(inbound.InboundLink, "blocks_per_fetch", lambda *_: 4)
     valve, prompt = Valve(), tiny.prompt(900, 0)
     async with local_cluster(tiny_folder, valve=valve) as cluster:
         await tokens(cluster.client, prompt, max_tokens=1, route="stay")
-        [link] = cluster.workers["decode-0"].port.links.values()
+        [link] = cluster.workers["decode-0"].agent.links.values()
         link.meter.costs = LinkCosts(1e-6, 1e-12)
         valve.allow(300_000)
         answer = await cluster.client.generate(prompt, max_tokens=5, **REMOTE)
@@ -120,10 +120,10 @@ async def test_a_link_that_stalls_halfway_is_overtaken_not_waited_for(tiny_folde
 
 
 async def test_a_dial_that_hangs_is_not_waited_for(tiny_folder, monkeypatch):
-    monkeypatch.setattr(restoration, "STALL_S", 1e9)
+    monkeypatch.setattr(restore, "STALL_S", 1e9)
     valve, prompt = Valve(), tiny.prompt(100, 0)
     async with local_cluster(tiny_folder, valve=valve) as cluster:
-        cluster.workers["decode-0"].port.links.popitem()[1].close()
+        cluster.workers["decode-0"].agent.links.popitem()[1].close()
         valve.allow(0)
         answer = await cluster.client.generate(prompt, max_tokens=5, **REMOTE)
         assert answer.choices[0].token_ids == reference(tiny_folder, prompt, max_tokens=5)
@@ -139,10 +139,10 @@ async def test_lossless_compression_is_used_when_it_pays_and_changes_nothing(tin
 
 
 @pytest.mark.parametrize("codec", ["int8", "fp8"])
-@pytest.mark.parametrize("way", ["kv", "hidden"])
-async def test_lossy_state_is_smaller_and_never_serves_another_request(tiny_folder, codec, way):
+@pytest.mark.parametrize("method", ["kv", "hidden"])
+async def test_lossy_state_is_smaller_and_never_serves_another_request(tiny_folder, codec, method):
     async with local_cluster(tiny_folder) as cluster:
-        prompt, options = tiny.prompt(LENGTH, 0), REMOTE | {"max_tokens": 2 * B, "restore": way, "logprobs": 0}
+        prompt, options = tiny.prompt(LENGTH, 0), REMOTE | {"max_tokens": 2 * B, "restore": method, "logprobs": 0}
         lossy = await cluster.client.generate(prompt, codec=codec, **options)
         assert (await cluster.client.status()).workers[1].blocks_cached == 0
         exact = await cluster.client.generate(prompt, **options)
@@ -151,17 +151,17 @@ async def test_lossy_state_is_smaller_and_never_serves_another_request(tiny_fold
         assert 0 < abs(lossy.choices[0].logprobs[1].logprob - exact.choices[0].logprobs[1].logprob) < 0.5
 
 
-def make_computing_dear(cluster, monkeypatch):
+def make_computing_dear(cluster):
     """On a tiny model, a message costs as much as a prompt. A real model's prices are nearer these."""
-    monkeypatch.setattr("kvrelay.engine.engine.corrected", lambda costs, *_: costs)
     for worker, client in zip(cluster.workers.values(), cluster.service.gateway.workers.values(), strict=True):
-        client.costs = worker.engine.costs = worker.engine.costs._replace(token_s=0.1, project_s=0.1)
+        fix_costs(worker.engine, token_s=0.1, project_s=0.1)
+        client.costs = worker.engine.scheduler.costs
 
 
 @pytest.mark.parametrize("route", ["remote", "stay"])
-async def test_the_next_turn_takes_generated_tokens_from_the_decode_worker(tiny_folder, route, monkeypatch):
+async def test_the_next_turn_takes_generated_tokens_from_the_decode_worker(tiny_folder, route):
     async with local_cluster(tiny_folder) as cluster:
-        make_computing_dear(cluster, monkeypatch)
+        make_computing_dear(cluster)
         first = tiny.prompt(2 * B, 0)
         second = [*first, *await tokens(cluster.client, first, max_tokens=6 * B + 1, route="local"), *first]
         answer = await cluster.client.generate(second, max_tokens=5, **GREEDY, route=route)
@@ -176,13 +176,13 @@ async def test_the_next_turn_takes_generated_tokens_from_the_decode_worker(tiny_
 
 
 @pytest.mark.parametrize("fault", ["evicted", "lost", "cancelled"])
-async def test_a_copy_that_falls_through_costs_only_time(tiny_folder, fault, monkeypatch):
+async def test_a_copy_that_falls_through_costs_only_time(tiny_folder, fault):
     valve, prompt = Valve(), tiny.prompt(LENGTH, 0)
     async with local_cluster(tiny_folder, valve=valve) as cluster:
-        make_computing_dear(cluster, monkeypatch)
+        make_computing_dear(cluster)
         await tokens(cluster.client, prompt, max_tokens=1, route="stay")
         if fault == "evicted":
-            cluster.workers["prefill-0"].engine.pool.evict_idle()
+            cluster.workers["prefill-0"].engine.cache.pool.evict_idle()
         valve.allow(50_000)
         request = asyncio.create_task(tokens(cluster.client, prompt, max_tokens=5, route="local", restore="kv"))
         if fault != "evicted":
@@ -199,7 +199,7 @@ async def test_the_link_limit_is_found_by_measuring_and_so_is_its_lifting(tiny_f
     async with local_cluster(tiny_folder, link_limit=250e3) as cluster:
         [link] = (await cluster.client.status()).links
         assert link.bytes_per_s < 2 * 250e3
-        cluster.workers["prefill-0"].pacer.bytes_per_s = None
+        cluster.workers["prefill-0"].rate_limiter.bytes_per_s = None
 
         async def noticed():
             report = (await cluster.client.generate(tiny.prompt(200, random.random()), max_tokens=2, **GREEDY)).report

@@ -33,12 +33,13 @@ async def answered(cluster, name, prompt, count, **options):
 
 async def assert_all_clean(cluster):
     await assert_clean(cluster.client)
-    await eventually(lambda: not any(w.engine.snapshots.pool.held for w in cluster.workers.values()), "slots came back")
+    groups = [group for worker in cluster.workers.values() for group in worker.engine.cache.groups.values()]
+    await eventually(lambda: not any(group.pool.held for group in groups), "slots came back")
 
 
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize("name", MOVABLE)
-async def test_cold_on_a_second_turn_and_by_every_way(name, tmp_path_factory):
+async def test_cold_on_a_second_turn_and_by_every_method(name, tmp_path_factory):
     async with local_cluster(saved(name, tmp_path_factory)) as cluster:
         assert {w.backend for w in (await cluster.client.status()).workers} == {
             "tuned" if "deep" in name else "general"

@@ -1,9 +1,10 @@
-"""State in host memory and on disk."""
+"""KV cache in host memory and on disk."""
 
 import asyncio
 import errno
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 
@@ -13,7 +14,7 @@ from kvrelay.cache.tiers import DiskTier
 from kvrelay.errors import SetupError
 from tests.support import tiny
 from tests.support.clusters import GREEDY, Brake, assert_clean, empty_pools, eventually, local_cluster
-from tests.support.engines import load, reference
+from tests.support.engines import fix_costs, load, reference
 
 PROMPT = tiny.prompt(200, "tiers")
 CACHED = 192
@@ -52,14 +53,13 @@ async def test_a_load_gives_the_reference_and_is_reported(folder, tier, route):
         await assert_clean(cluster.client)
 
 
-async def test_a_peers_disk_is_a_source_and_a_drained_workers_too(tiny_folder, monkeypatch):
+async def test_a_peers_disk_is_a_source_and_a_drained_workers_too(tiny_folder):
     async with local_cluster(tiny_folder, disk_cache="8MiB") as cluster:
         await checked(cluster.client, tiny_folder, route="stay")
         await cluster.client.drain("prefill-0")
         await empty_pools(cluster)
-        monkeypatch.setattr("kvrelay.engine.engine.corrected", lambda costs, *_: costs)
         for worker in cluster.workers.values():
-            worker.engine.costs = worker.engine.costs._replace(token_s=0.01)
+            fix_costs(worker.engine, token_s=0.01)
         await cluster.client.generate([1], max_tokens=1)
         answer = await checked(cluster.client, tiny_folder, route="local", restore="auto")
         assert answer.report.wire_bytes and "192 cached tokens from prefill-0" in answer.report.reason
@@ -97,7 +97,7 @@ async def test_hidden_states_double_what_fits_however_small_the_pool(tmp_path, t
         )
         await empty_pools(cluster)
         [[held]] = (worker.tiers for worker in (await cluster.client.status()).workers)
-        assert held.tokens >= 1.9 * (8 << 20) / cluster.workers["decode-0"].engine.store.bytes_per_token
+        assert held.tokens >= 1.9 * (8 << 20) / cluster.workers["decode-0"].engine.storage.kv.bytes_per_token
 
 
 async def test_a_tenants_state_on_disk_is_a_miss_for_another_and_a_hit_for_its_owner(tiny_folder):
@@ -144,7 +144,7 @@ async def test_a_full_disk_is_shown_fails_nothing_and_is_used_again_later(tiny_f
 
     async with local_cluster(tiny_folder, **DISK) as cluster:
         with monkeypatch.context() as patch:
-            patch.setattr("kvrelay.cache.files._header", full)
+            patch.setattr(Path, "replace", full)
             await checked(cluster.client, tiny_folder)
             await empty_pools(cluster)
             [tier] = (await cluster.client.status()).workers[0].tiers
@@ -216,7 +216,7 @@ async def test_a_request_cancelled_while_it_loads_writes_nothing_into_its_succes
         other = tiny.prompt(200, "other")
         await checked(cluster.client, tiny_folder, other)
         go.set()
-        await asyncio.wrap_future(cluster.workers["decode-0"].engine.offloader.tiers[0]._reader.submit(int))
+        await cluster.workers["decode-0"].engine.tiers[0].read([], 0)  # Reads are served in order.
         assert (await checked(cluster.client, tiny_folder, other)).report.tokens.resident == CACHED
 
 
@@ -229,7 +229,9 @@ async def test_a_queued_requests_state_is_loaded_while_it_waits(tiny_folder):
         ahead = asyncio.create_task(checked(cluster.client, tiny_folder, tiny.prompt(900, "ahead")))
         await brake.held()
         queued = asyncio.create_task(checked(cluster.client, tiny_folder))
-        await eventually(lambda: any(s.loads for s in worker.engine.batcher.admitted), "it was read with no step")
+        await eventually(
+            lambda: any(s.stats.loads for s in worker.engine.scheduler.admitted), "it was read with no step"
+        )
         brake.release()
         await ahead
         assert (await queued).report.loaded.disk == CACHED

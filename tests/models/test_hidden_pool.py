@@ -32,8 +32,8 @@ def test_a_batch_gives_the_references_tokens_in_half_the_bytes(folder, kernels):
     events = [submit(engine, prompt, max_tokens=20)[1] for prompt in prompts]
     finish(engine)
     assert list(map(tokens_of, events)) == [reference(folder, prompt, max_tokens=20) for prompt in prompts]
-    assert 2 * engine.store.bytes_per_token == Engine(load(folder), 16).store.bytes_per_token
-    assert engine.hidden.store.bytes_per_token == 0
+    assert 2 * engine.storage.kv.bytes_per_token == Engine(load(folder), 16).store.bytes_per_token
+    assert engine.storage.hidden.bytes_per_token == 0
 
 
 def test_an_fp8_pool_takes_a_quarter_of_the_bytes_and_keeps_the_logits_close(folder):

@@ -63,17 +63,17 @@ def test_a_prefix_is_reused_from_snapshots_and_one_is_taken_where_prompts_diverg
     assert resident([*PROMPT, *expected(name, PROMPT, 40), 7]) == 128
     assert resident(PROMPT) == 96
     assert [resident(PROMPT[:40] + tiny.prompt(30, seed)) for seed in range(2)] == [0, 32]
-    assert not (engine.pool.held or engine.snapshots.pool.held)
+    assert not (engine.cache.pool.held or engine.cache.recurrent.pool.held)
 
 
 @pytest.mark.parametrize(("pool_tokens", "slots"), [(96, 16), (4096, 3)])
 def test_more_requests_than_blocks_or_slots_all_finish_rightly(pool_tokens, slots, tmp_path_factory):
     engine = Engine(load(saved("qwen3_next", tmp_path_factory)), pool_tokens, snapshot_slots=slots)
     prompts = [PROMPT[:17] + tiny.prompt(length, length) for length in (1, 14, 15, 16)]
-    answers = [submit(engine, prompt, str(number), max_tokens=24)[1] for number, prompt in enumerate(prompts)]
+    answers = [submit(engine, prompt, max_tokens=24)[1] for prompt in prompts]
     finish(engine)
     assert [tokens_of(events) for events in answers] == [expected("qwen3_next", prompt, 24) for prompt in prompts]
-    assert not (engine.pool.held or engine.snapshots.pool.held)
+    assert not (engine.cache.pool.held or engine.cache.recurrent.pool.held)
 
 
 def test_a_model_without_chunked_prefill_is_fed_a_token_at_a_time(tmp_path_factory, monkeypatch):
@@ -101,8 +101,8 @@ def test_state_that_a_chunk_would_lose_is_kept_even_where_bfloat16s_logits_hide_
     def state_after(chunk_tokens):
         engine = Engine(model, 256, chunk_tokens)
         run(engine, PROMPT[:97], max_tokens=1)
-        [slot] = engine.snapshots.pool.find(engine.snapshots.pool.findable_keys())
-        return [part.float() for part in model.layout.fixed_parts(engine.snapshots.store.layers[0][slot].flatten())]
+        [slot] = engine.cache.recurrent.pool.find(engine.cache.recurrent.pool.cached_keys())
+        return [part.float() for part in model.layout.fixed_parts(engine.storage.snapshots.layers[0][slot].flatten())]
 
     assert all(a.dist(b) < 0.05 * a.norm() for a, b in zip(state_after(96), state_after(94), strict=True))
 
@@ -111,7 +111,7 @@ def test_background_reservations_leave_slots_for_other_requests(tmp_path_factory
     engine = Engine(load(saved("qwen3_next", tmp_path_factory)), 4096, snapshot_slots=8)
     for number in range(8):
         job = Job(str(number), tiny.prompt(40, number), Sampling(max_tokens=2), "", background=True)
-        engine.submit(engine.sequence(job, Purpose.RECEIVE, lambda _: None))
+        engine.submit(job, Purpose.RECEIVE, lambda _: None)
     assert tokens_of(run(engine, PROMPT, max_tokens=2)) == expected("qwen3_next", PROMPT, 2)
 
 

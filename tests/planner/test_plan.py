@@ -97,7 +97,7 @@ def test_a_goodput_comes_with_its_spread_and_the_tail_is_shown(tmp_path):
 def test_a_lead_within_the_spread_is_no_finding(trace, spread, pays):
     profile = from_presets(find_shape("llama-3-8b"), HardwareOptions(), 8192)
     traffic = paged(parse_trace(trace.read_text(), "trace", 5))
-    cluster = Cluster(worker=profile.prices, workers=2, prefill=0, targets=SLOs(5, 0.05))
+    cluster = Cluster(worker=profile.prices, workers=2, prefill=0, slos=SLOs(5, 0.05))
     colocated = best_result(traffic, replace(cluster, policy="colocated"), range(1), 1)
     disaggregated = best_result(traffic, cluster, range(1, 2), 1)
     results = {

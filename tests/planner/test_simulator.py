@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from functools import partial
 from typing import get_args
 
 import pytest
@@ -9,38 +10,45 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.bench.load.workload import Request, poisson, scaled
+from kvrelay.engine.admission import decide_admissions
+from kvrelay.engine.engine import Engine
 from kvrelay.models.shape import find_shape
 from kvrelay.planner.comparison import compare
 from kvrelay.planner.hardware import LINKS, NO_COMPRESSION
-from kvrelay.planner.simulator.attempt import Attempt
+from kvrelay.planner.simulator.attempt import SimulatedAttempt
 from kvrelay.planner.simulator.clock import Clock
 from kvrelay.planner.simulator.cluster import Cluster, Policy, TierPrices, WorkerPrices
-from kvrelay.planner.simulator.gateway import Gateway
+from kvrelay.planner.simulator.gateway import SimulatedGateway
 from kvrelay.planner.simulator.replay import replay
-from kvrelay.planner.simulator.search import _climb, best_result
+from kvrelay.planner.simulator.search import best_result, climb
 from kvrelay.planner.simulator.traffic import paged
 from kvrelay.planner.worker_profile import HardwareOptions, from_presets
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
 from kvrelay.routing.views import SLOs, WorkerView
+from tests.support.engines import load, step, submit
 
 COSTS = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=7e-5)
 SIZES = StateSizes(kv=1000, hidden=2000, value_bytes=2, compression=NO_COMPRESSION)
 
 
-def cluster(workers=1, prefill=0, policy="kvrelay", targets=None, **prices):
+def cluster(workers=1, prefill=0, policy="kvrelay", slos=None, **prices):
     usual = {"compute": COSTS, "sizes": SIZES, "pool_tokens": 1 << 20, "link": LinkCosts(0, 1e-12)}
     worker = WorkerPrices(**usual | prices)
-    return Cluster(worker=worker, workers=workers, prefill=prefill, policy=policy, targets=targets or SLOs())
+    return Cluster(worker=worker, workers=workers, prefill=prefill, policy=policy, slos=slos or SLOs())
 
 
-def travel(requests, simulated):
-    """The journeys in order of arrival, and their gateway."""
-    traffic, clock, journeys = paged(requests), Clock(), []
-    gateway = Gateway(clock, simulated, traffic.page_tokens, [])
-    for name, arrival in enumerate(traffic.arrivals):
-        clock.at(arrival.at_s, lambda n=name, a=arrival: journeys.append(Attempt(str(n), a, gateway, lambda _: None)))
+def simulate(requests, simulated):
+    """Return the attempts in order of arrival, and their gateway."""
+    traffic, clock, attempts = paged(requests), Clock(), []
+    gateway = SimulatedGateway(clock, simulated, traffic, [])
+
+    def arrive(name, arrival):
+        attempts.append(SimulatedAttempt(name, arrival, gateway, lambda _: None))
+
+    for number, arrival in enumerate(traffic.arrivals):
+        clock.at(arrival.at_s, partial(arrive, str(number), arrival))
     clock.run()
-    return journeys, gateway
+    return attempts, gateway
 
 
 def shared(at_s, *ids, output=2):
@@ -48,9 +56,9 @@ def shared(at_s, *ids, output=2):
 
 
 def test_a_lone_request_takes_what_the_cost_model_says():
-    [journey], _ = travel([Request(700, 300)], cluster())
-    assert journey.first_token_s == pytest.approx(COSTS.prefill_s(0, 700))
-    assert journey.seconds - journey.first_token_s == pytest.approx(sum(COSTS.decode_s(1, n) for n in range(701, 1000)))
+    [attempt], _ = simulate([Request(700, 300)], cluster())
+    assert attempt.ttft_s == pytest.approx(COSTS.prefill_s(0, 700))
+    assert attempt.seconds - attempt.ttft_s == pytest.approx(sum(COSTS.decode_s(1, n) for n in range(701, 1000)))
 
 
 @pytest.mark.parametrize("at_s", [0.2, 0.731, 2.5])
@@ -58,39 +66,39 @@ def test_a_prompt_joins_a_run_of_decode_steps_at_the_next_boundary(at_s):
     now, context = COSTS.prefill_s(0, 100), 101
     while now < at_s:
         now, context = now + COSTS.decode_s(1, context), context + 1
-    journeys, _ = travel([Request(100, 400), Request(200, 1, at_s)], cluster())
-    assert at_s + journeys[1].first_token_s == pytest.approx(now + COSTS.decode_s(1, context) + 0.2 + 4e-7 * 200**2 / 2)
+    attempts, _ = simulate([Request(100, 400), Request(200, 1, at_s)], cluster())
+    assert at_s + attempts[1].ttft_s == pytest.approx(now + COSTS.decode_s(1, context) + 0.2 + 4e-7 * 200**2 / 2)
 
 
-def test_a_target_bounds_the_gaps_beside_a_long_prompt():
-    requests = paged([Request(16, 60), Request(4000, 1, 0.1)])
-    free, bounded = (replay(requests, cluster(targets=SLOs(None, gap_s))).gap_ms.p99 for gap_s in (None, 0.05))
+def test_a_tpot_slo_bounds_the_itl_beside_a_long_prompt():
+    requests = paged([Request(16, 600), Request(4000, 1, 0.1)])
+    free, bounded = (replay(requests, cluster(slos=SLOs(None, gap_s))).gap_ms.p99 for gap_s in (None, 0.05))
     assert free > 256 and 45 < bounded <= 50
 
 
 def test_gaps_begin_at_the_second_token_as_a_benchmarks_do():
     # The first request's second token shares a step with the other's whole prompt.
     def gap_ms(output):
-        return replay(paged([Request(COSTS.chunk_tokens, output)] * 2), cluster()).gap_ms
+        return replay(paged([Request(16, output)] * 2), cluster(compute=COSTS._replace(chunk_tokens=16))).gap_ms
 
     assert gap_ms(2) is None
-    assert gap_ms(3).p99 == pytest.approx(1000 * COSTS.decode_s(2, 2 * COSTS.chunk_tokens + 3))
+    assert gap_ms(3).p99 == pytest.approx(1000 * COSTS.decode_s(2, 2 * 16 + 3))
 
 
 @pytest.mark.parametrize(("prefill", "decode", "waves"), [(1, 4, 4), (4, 1, 4), (4, 4, 1)])
 def test_transfers_share_their_senders_link_and_their_receivers(prefill, decode, waves):
     slow = cluster(prefill + decode, prefill, "always-transfer", link=LinkCosts(0, 1e-4))
-    journeys, _ = travel([Request(1000, 2)] * 4, slow)
-    assert max(journey.seconds for journey in journeys) == pytest.approx(100 * waves, rel=0.01)
+    attempts, _ = simulate([Request(1000, 2)] * 4, slow)
+    assert max(attempt.seconds for attempt in attempts) == pytest.approx(100 * waves, rel=0.01)
 
 
 def test_on_a_slow_link_kvrelay_copies_a_prefix_and_recomputes_its_front_at_once():
     # The one worker that has the prefix is kept busy by a request that extends it.
     requests = [shared(0, 1, 2, 3, 4), shared(10, 1, 2, 3, 4, *range(10, 40)), shared(10.1, 1, 2, 3, 4)]
     slow = cluster(2, link=LinkCosts(0, 1.5e-6))
-    outcome, (journeys, _) = replay(paged(requests), slow), travel(requests, slow)
+    outcome, (attempts, _) = replay(paged(requests), slow), simulate(requests, slow)
     assert 0.3 < outcome.wire_bytes / (2048 * SIZES.kv) < 0.7
-    assert journeys[2].first_token_s < 0.6 * min(COSTS.prefill_s(0, 2048), 2048 * 1.5e-3)
+    assert attempts[2].ttft_s < 0.6 * min(COSTS.prefill_s(0, 2048), 2048 * 1.5e-3)
 
 
 def test_hidden_states_are_shipped_where_they_are_smaller():
@@ -111,8 +119,8 @@ def test_a_finite_pool_forgets_and_a_host_cache_remembers():
 
 
 def test_requests_that_come_together_compute_their_prefix_once():
-    journeys, _ = travel([shared(0, 1, 2, 3, 4)] * 6, cluster(3))
-    assert sorted(journey.cached_tokens for journey in journeys) == [0] + [2048] * 5
+    attempts, _ = simulate([shared(0, 1, 2, 3, 4)] * 6, cluster(3))
+    assert sorted(attempt.cached_tokens for attempt in attempts) == [0] + [2048] * 5
 
 
 @pytest.mark.parametrize(("scale", "reusable"), [(1, 1024), (1 / 32, 32), (0.1, 96)])
@@ -132,13 +140,13 @@ def test_a_request_longer_than_the_pool_is_refused_and_counts_as_a_miss():
     policy=st.sampled_from(get_args(Policy)),
     byte_s=st.sampled_from([1e-12, 1e-6, 1e-5]),
     pool_tokens=st.sampled_from([3584, 8192, 10**6]),
-    targets=st.sampled_from([SLOs(), SLOs(1, 0.03)]),
+    slos=st.sampled_from([SLOs(), SLOs(1, 0.03)]),
     hidden=st.sampled_from([500, 2000]),
     tier_bytes=st.sampled_from([0, 10**5, 10**7]),
     knows_lengths=st.booleans(),
 )
 def test_every_request_ends_and_nothing_stays_held(
-    seed, policy, byte_s, pool_tokens, targets, hidden, tier_bytes, knows_lengths
+    seed, policy, byte_s, pool_tokens, slos, hidden, tier_bytes, knows_lengths
 ):
     draw = random.Random(seed)
     requests = [
@@ -147,24 +155,52 @@ def test_every_request_ends_and_nothing_stays_held(
     ]
     prices = {"link": LinkCosts(5e-4, byte_s, 1e-9), "pool_tokens": pool_tokens, "sizes": replace(SIZES, hidden=hidden)}
     tiers = {"disk": TierPrices(tier_bytes, LinkCosts(1e-4, 1e-6))} if tier_bytes else {}
-    simulated = cluster(4, 0 if policy == "colocated" else 2, policy, targets, tiers=tiers, **prices)
-    journeys, gateway = travel(requests, replace(simulated, knows_lengths=knows_lengths, threshold_tokens=1000))
-    assert len(journeys) == 30 and all(0 < journey.first_token_s <= journey.seconds for journey in journeys)
+    simulated = cluster(4, 0 if policy == "colocated" else 2, policy, slos, tiers=tiers, **prices)
+    attempts, gateway = simulate(requests, replace(simulated, knows_lengths=knows_lengths, threshold_tokens=1000))
+    assert len(attempts) == 30 and all(0 < attempt.ttft_s <= attempt.seconds for attempt in attempts)
     for name, worker in gateway.workers.items():
         assert worker.view([], True) == WorkerView(name, name.split("-")[0], COSTS, free_tokens=pool_tokens)
-        assert not (worker._memory._pool.held or worker._admitted or worker.sending.pieces or gateway.leaders)
+        assert not (
+            worker.scheduler.cache.pool.held
+            or worker.scheduler.sequences
+            or worker.sending.payloads
+            or gateway.inflight
+        )
+
+
+def test_a_full_pool_preempts_a_stream_which_then_waits_for_the_other_to_end():
+    requests = [Request(512, 600), Request(512, 600, 0.6)]
+    roomy, tight = (simulate(requests, cluster(pool_tokens=tokens))[0] for tokens in (4096, 1536))
+    assert tight[1].ttft_s == roomy[1].ttft_s
+    assert tight[0].seconds < roomy[0].seconds and tight[1].seconds > 1.3 * roomy[1].seconds
+
+
+def test_one_edit_to_the_admission_rule_changes_both_the_server_and_the_simulator(tiny_folder, monkeypatch):
+    def overlaps():
+        engine = Engine(load(tiny_folder), 256)
+        for token in (1, 2):
+            submit(engine, [token], max_tokens=2)
+        first, second = simulate([Request(16, 100)] * 2, cluster())[0]
+        return len(step(engine).sequences) == 2, second.ttft_s < first.seconds
+
+    def one_at_a_time(waiting, admitted, cache, chunk_tokens, max_sequences):
+        return decide_admissions(waiting, admitted, cache, chunk_tokens, 1)
+
+    assert overlaps() == (True, True)
+    monkeypatch.setattr("kvrelay.engine.scheduler.decide_admissions", one_at_a_time)
+    assert overlaps() == (False, False)
 
 
 def test_the_search_finds_the_rate_that_the_workers_can_keep_up():
     traffic = paged([Request(512, 1, at_s) for at_s in range(400)])
-    result = best_result(traffic, cluster(2, targets=SLOs(1.2)), range(1), None)
+    result = best_result(traffic, cluster(2, slos=SLOs(1.2)), range(1), None)
     assert result.goodput == pytest.approx(2 / COSTS.prefill_s(0, 512), rel=0.03) and not result.at_least
 
 
-@pytest.mark.parametrize(("first_token_s", "goodput", "at_least"), [(0.1, False, False), (1000, True, True)])
-def test_the_search_ends_when_every_rate_fails_or_passes(first_token_s, goodput, at_least):
+@pytest.mark.parametrize(("ttft_s", "goodput", "at_least"), [(0.1, False, False), (1000, True, True)])
+def test_the_search_ends_when_every_rate_fails_or_passes(ttft_s, goodput, at_least):
     traffic = paged([Request(512, 1, at_s) for at_s in range(10)])
-    result = best_result(traffic, cluster(3, targets=SLOs(first_token_s)), range(1, 3), None)
+    result = best_result(traffic, cluster(3, slos=SLOs(ttft_s)), range(1, 3), None)
     assert (bool(result.goodput), result.at_least) == (goodput, at_least)
 
 
@@ -176,7 +212,7 @@ def test_the_search_finds_the_higher_of_two_peaks(merits, start):
         seen.append(merits[split])
         return seen[-1] == max(seen)
 
-    assert merits[_climb(start, range(len(merits)), improves)] == max(merits)
+    assert merits[climb(start, range(len(merits)), improves)] == max(merits)
 
 
 @pytest.mark.slow
@@ -185,7 +221,7 @@ def test_kvrelay_keeps_up_with_the_best_fixed_policy_and_splits_only_where_that_
     draw = random.Random(0)
     requests = [Request(draw.randint(500, 6000), draw.randint(20, 200)) for _ in range(400)]
     prices = from_presets(find_shape("llama-3-8b"), HardwareOptions(link=LINKS[link]), 8192).prices
-    simulated = Cluster(worker=prices, workers=6, prefill=0, targets=SLOs(0.7, gap_s), threshold_tokens=1000)
+    simulated = Cluster(worker=prices, workers=6, prefill=0, slos=SLOs(0.7, gap_s), threshold_tokens=1000)
     comparison = compare(paged(poisson(requests, 1, 0)), simulated, range(1, 6), None, lambda _: None)
     kvrelay, *others = (result.goodput for result in comparison.policies)
     assert kvrelay >= 0.95 * max(others) and comparison.splitting_pays == pays == (comparison.prefill > 0)

@@ -1,11 +1,10 @@
-from collections import Counter
-
 import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.cache.keys import blocks_for
+from kvrelay.cache.ranges import BlockRanges
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, corrected
 from kvrelay.routing.prefixes import PrefixIndex
 from kvrelay.routing.restore import RestoreInputs, assign_blocks, plan_restore, price_plan
@@ -35,22 +34,20 @@ def restore_inputs(draw):
 @seed(1)
 @settings(max_examples=500, deadline=None, database=None)
 @given(restore_inputs(), st.sampled_from(["auto", "kv", "hidden", "recompute"]), st.integers(0, 200))
-def test_a_plan_covers_each_token_and_layer_exactly_once(inputs, method, ready_end):
-    plan, end, layers = plan_restore(inputs, method), inputs.start + inputs.tokens, range(3)
+def test_a_plan_covers_each_token_exactly_once(inputs, method, ready_end):
+    plan, end = plan_restore(inputs, method), inputs.start + inputs.tokens
     assert min(plan.recompute, plan.hidden, plan.kv) >= 0 and plan.recompute + plan.hidden + plan.kv == inputs.tokens
 
-    blocks = list(range(inputs.start // B, blocks_for(end)))
+    blocks = range(inputs.start // B, blocks_for(end))
     hidden_end = blocks_for(inputs.start + inputs.hidden_tokens) if plan.hidden else 0
-    methods = assign_blocks(plan, blocks, hidden_end, ready_end)
-    covered = Counter(
-        (t, layer) for block in methods for t in range(block * B, min(block * B + B, end)) for layer in layers
-    )
-    assert covered == Counter((token, layer) for token in range(inputs.start, end) for layer in layers)
+    runs = assign_blocks(plan, BlockRanges(blocks), BlockRanges(range(hidden_end)), ready_end)
+    fetched = [block for _, run in runs for block in run]
+    assert sorted(fetched) == list(blocks[blocks_for(plan.recompute) :])
+    assert fetched == sorted(fetched, key=lambda block: -block if block < ready_end else block)
 
-    by_method = {method: [block for block in methods if methods[block] == method] for method in ("recompute", "hidden")}
-    assert by_method["recompute"] == blocks[: blocks_for(plan.recompute)]
-    assert all(block < hidden_end for block in by_method["hidden"])
-    assert abs(len(by_method["hidden"]) * B - plan.hidden) < B
+    hidden = [block for form, run in runs if form == "hidden" for block in run]
+    assert all(block < hidden_end for block in hidden)
+    assert abs(len(hidden) * B - plan.hidden) < B
 
 
 @seed(2)

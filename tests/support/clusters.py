@@ -17,10 +17,11 @@ from kvrelay.api.listeners import listen
 from kvrelay.api.server import follow_roster, new_service
 from kvrelay.api.service import Service
 from kvrelay.api.tokenization.tokenizer import Tokenizer
-from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
+from kvrelay.cache.keys import BLOCK_TOKENS, CacheNamespace
 from kvrelay.distributed.follower import Follower
 from kvrelay.distributed.followers import Followers
 from kvrelay.engine.engine import Engine
+from kvrelay.engine.step import SequenceResult, StepResult
 from kvrelay.gateway.contexts.store import ContextStore
 from kvrelay.gateway.directory import Roster
 from kvrelay.models.tensor_parallel import TensorParallelGroup
@@ -75,7 +76,7 @@ class LocalCluster:
         worker = self._new_worker(name, role, model) if alone else await self._new_group(name, role)
         self.workers[name] = worker
         await worker.start("127.0.0.1", self._ucx)
-        self._stack.callback(worker._compute.shutdown)
+        self._stack.callback(worker.compute.shutdown)
         self._stack.callback(worker.close)
         info = worker.info
         if self._valve and info.role == "prefill":
@@ -92,7 +93,7 @@ class LocalCluster:
             shard = partial(load_shard, settings, share, ranks)
             follower = Follower(name, ranks, shard, compute, SECRET, settings.link_limit)
             # In place of its process ending, which is what frees a leader that waits for it.
-            follower.ended.add_done_callback(lambda _, r=ranks, c=compute: c.submit(setattr, r, "group", None))
+            follower.ended.add_done_callback(lambda _, r=ranks, c=compute: c.submit(setattr, r, "process_group", None))
             self._stack.callback(follower.close)
             self.followers[name].append(follower)
             addresses.append(await follower.start("127.0.0.1", self._ucx))
@@ -199,16 +200,13 @@ class Brake:
     def __init__(self, worker, steps=0):
         self.holding = False
         self._steps, self._released = steps, threading.Event()
-        run = worker.engine.runner.run
+        watch_steps(worker, self._before_step)
 
-        def braked(*arguments):
-            self._steps -= 1
-            if self._steps < 0:
-                self.holding = True
-                self._released.wait(60)
-            return run(*arguments)
-
-        worker.engine.runner.run = braked
+    def _before_step(self, step):
+        self._steps -= 1
+        if self._steps < 0:
+            self.holding = True
+            self._released.wait(60)
 
     async def held(self):
         await eventually(lambda: self.holding, "the worker reached the brake")
@@ -261,29 +259,45 @@ async def until_ready(client, timeout_s=120):
 async def empty_pools(cluster):
     """Leave state in the lower tiers alone, and wait until the gateway knows."""
     for name, worker in cluster.workers.items():
-        await eventually(lambda pool=worker.engine.pool: not pool.held, "the blocks were let go")
-        await worker.engine.offloader.settled()
+        await eventually(lambda pool=worker.engine.cache.pool: not pool.held, "the blocks were let go")
+        await worker.connector.offloader.flush()
         await cluster.service.gateway.workers[name].call(
-            partial(Reset, link_bytes_per_s=worker.pacer.bytes_per_s, evict=True), 10
+            partial(Reset, link_bytes_per_s=worker.rate_limiter.bytes_per_s, evict=True), 10
         )
 
 
+def watch_steps(worker, on_step):
+    """Call `on_step` with each of a worker's steps, on its compute thread, before the step runs."""
+    execute = worker.engine.executor.execute
+
+    def watched(step, *rest):
+        on_step(step)
+        return execute(step, *rest)
+
+    worker.engine.executor.execute = watched
+
+
+def fail_steps(worker, reason):
+    """Make each of a worker's steps fail all of its sequences."""
+    worker.engine.executor.execute = lambda step, _: StepResult((SequenceResult(error=reason),) * len(step.sequences))
+
+
 def count_prompt_tokens(cluster):
-    """A list that gets the length of every chunk of a prompt that any worker computes from now on."""
+    """Return a list that gets the length of every chunk of a prompt that any worker computes from now on."""
     counts = []
+
+    def count(scheduler, step):
+        lengths = {sequence.job.id: len(sequence.job.prompt) for sequence in scheduler.sequences}
+        counts.extend(part.end - part.start for part in step.sequences if part.start < lengths[part.job])
+
     for worker in cluster.workers.values():
-
-        def counting(step, *rest, run=worker.engine.runner.run):
-            counts.extend(work.end - work.start for work in step if work.start < len(work.sequence.job.prompt))
-            return run(step, *rest)
-
-        worker.engine.runner.run = counting
+        watch_steps(worker, partial(count, worker.engine.scheduler))
     return counts
 
 
 def pages_of(worker, prompt):
     """The bytes of the prompt's whole blocks in a worker's pool."""
     engine, count = worker.engine, len(prompt) // BLOCK_TOKENS
-    blocks = engine.pool.find(KeyChain(engine.model.fingerprint.cache_name, "anonymous").keys(prompt, 0, count))
+    blocks = engine.cache.pool.find(CacheNamespace(engine.model.fingerprint.cache_name, "anonymous").block_keys(prompt))
     assert len(blocks) == count
-    return [layer[blocks].view(torch.uint8).numpy().tobytes() for layer in engine.store.layers]
+    return [layer[blocks].view(torch.uint8).numpy().tobytes() for layer in engine.storage.kv.layers]

@@ -1,6 +1,8 @@
 """Engines without a cluster, and the reference that every route must agree with."""
 
 import functools
+import itertools
+import math
 
 import torch
 
@@ -11,6 +13,7 @@ from kvrelay.models.select import load_model
 from kvrelay.protocol.job import Job, Sampling, Token
 
 KERNEL_SETS = [*vector_sets(), "reference"]
+JOB_NUMBERS = itertools.count()
 
 
 @functools.lru_cache(maxsize=4)
@@ -18,16 +21,29 @@ def load(folder, dtype="float32", kernels="auto", form="kv"):
     return load_model(folder, lambda name: select_kernels("cpu", dtype, name or kernels), form)
 
 
-def submit(engine, prompt, name="job", tenant="", **sampling):
-    """The sequence, and the list in which its events gather."""
-    events = []
-    sequence = engine.sequence(Job(name, prompt, Sampling(**sampling), tenant), Purpose.GENERATE, events.append)
-    engine.submit(sequence)
-    return sequence, events
+def fix_costs(engine, **prices):
+    """Change some of an engine's prices, and keep its steps from correcting any."""
+    engine.cost_memory_s = math.inf
+    engine.scheduler.costs = engine.scheduler.costs._replace(**prices)
+
+
+def submit(engine, prompt, tenant="", **sampling):
+    """Return the job's id, and the list in which its events gather."""
+    job, events = Job(f"job-{next(JOB_NUMBERS)}", prompt, Sampling(**sampling), tenant), []
+    engine.submit(job, Purpose.GENERATE, events.append)
+    return job.id, events
+
+
+def step(engine):
+    """Run one step on this thread and return it, or return None if there is nothing to do."""
+    with engine.commands() as scheduler:
+        if scheduled := scheduler.schedule():
+            scheduler.update(scheduled, engine.executor.execute(scheduled))
+    return scheduled
 
 
 def finish(engine):
-    while engine.step():
+    while step(engine):
         pass
 
 
@@ -43,7 +59,7 @@ def tokens_of(events):
 
 
 def reference(folder, prompt, **sampling):
-    """The tokens of one cold colocated worker in float32, which takes no token for the end of the text."""
+    """Return the tokens of one cold colocated worker in float32, which takes no token for the end of the text."""
     return tokens_of(run(Engine(load(folder), len(prompt) + sampling["max_tokens"]), prompt, **sampling))
 
 

@@ -37,21 +37,21 @@ async def test_workers_that_differ_are_not_paired(start, tiny_folder, tmp_path, 
     with pytest.raises(SetupError, match=f"they differ in {field}"):
         await Gateway(SECRET).connect([source, info])
     with pytest.raises(LinkError, match=f"they differ in {field}"):
-        await receiver.port.link_to(source.peer)
+        await receiver.agent.link_to(source.peer)
 
 
 async def test_a_worker_restarted_on_an_address_is_not_taken_for_the_old_one(start, tiny_folder):
     _, source = await start("prefill", load(tiny_folder))
     receiver, _ = await start("decode", load(tiny_folder))
     with pytest.raises(LinkError, match="restarted"):
-        await receiver.port.link_to(replace(source.peer, boot_id="earlier"))
+        await receiver.agent.link_to(replace(source.peer, boot_id="earlier"))
 
 
 async def test_a_worker_or_gateway_without_the_secret_is_turned_away(start, tiny_folder):
     _, source = await start("prefill", load(tiny_folder))
     stranger, _ = await start("decode", load(tiny_folder), b"another cluster's")
     with pytest.raises(LinkError, match="secret"):
-        await stranger.port.link_to(source.peer)
+        await stranger.agent.link_to(source.peer)
     with pytest.raises(SetupError, match="secret"):
         await Gateway(b"another cluster's").connect([source])
 

@@ -84,7 +84,7 @@ async def _generate(model: Decoder, prompts: list[list[int]], count: int) -> lis
         await asyncio.get_running_loop().run_in_executor(compute, engine.calibrate)
         for index, prompt in enumerate(prompts):
             job = Job(str(index), prompt, Sampling(max_tokens=count))
-            engine.submit(engine.sequence(job, Purpose.GENERATE, events.put_nowait))
+            engine.submit(job, Purpose.GENERATE, events.put_nowait)
         async with asyncio.TaskGroup() as tasks:
             stepping = tasks.create_task(engine.run(compute))
             while any(len(answer) < count for answer in answers):

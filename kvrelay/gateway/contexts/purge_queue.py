@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvrelay.cache.keys import BLOCK_TOKENS, KeyChain
+from kvrelay.cache.keys import BLOCK_TOKENS, CacheNamespace
 from kvrelay.gateway.contexts.holders import IN_MEMORY, MAX_DISK_ABSENCE_S
 from kvrelay.gateway.contexts.schema import DIGEST_BYTES, TOKEN, block_digests
 
@@ -39,7 +39,7 @@ def queue_purges(
         return
     tokens = np.frombuffer(prefix.tokens, TOKEN)[: (shared + 1) * BLOCK_TOKENS].tolist()
     for model in models:
-        [key] = KeyChain(model, prefix.tenant).keys(tokens, shared, shared + 1)
+        [key] = CacheNamespace(model, prefix.tenant).block_keys(tokens)[shared:]
         rows = [(prefix.context, holder, key, int(time.time())) for holder in holders]
         # A replaced row gets a new number, so finishing the earlier purge does not delete this one.
         database.executemany("REPLACE INTO purges (context, holder, key, asked_at) VALUES (?, ?, ?, ?)", rows)

@@ -1,1 +1,1 @@
-"""Replays a trace through the scheduler, on workers and links that exist only as prices."""
+"""A discrete-event simulator of a cluster. It runs the server's own router and scheduler on a simulated clock."""

@@ -1,4 +1,4 @@
-"""Simulated time."""
+"""The simulator's clock and its queue of events."""
 
 from collections.abc import Callable
 from heapq import heappop, heappush

@@ -22,9 +22,9 @@ class WorkerPrices:
     sizes: StateSizes
     pool_tokens: int
     link: LinkCosts
-    """All that it sends shares one such link, and all that it receives another."""
+    """All that a worker sends shares one such link, and all that it receives shares another."""
     tiers: Mapping[TierName, TierPrices] = field(default_factory=dict)
-    """Fastest first."""
+    """The fastest tier is first."""
     kv_copies: float = 1.0
     """Devices that share a KV head each take their own copy over the link. `link.byte_s` is the time of all copies."""
 
@@ -34,13 +34,13 @@ class Cluster:
     worker: WorkerPrices
     workers: int
     prefill: int
-    targets: SLOs
+    slos: SLOs
     policy: Policy = "kvrelay"
     threshold_tokens: int = 0
     knows_lengths: bool = False
-    """Whether requests say how long their answers will be, as a benchmark's do. Otherwise the scheduler guesses."""
+    """Whether requests say how long their answers will be, as a benchmark's do. Otherwise the router guesses."""
 
     @property
     def restore_method(self) -> RestoreMethod:
-        """The fixed policies ship K and V whatever the link."""
+        """The fixed policies send KV cache however slow the link is."""
         return "kv" if self.policy in ("always-transfer", "threshold") else "auto"

@@ -1,13 +1,13 @@
-"""A simulated gateway. It shows the scheduler the same things as the real one does."""
+"""A simulated gateway. It shows the router the same view of the cluster as gateway/router.py does."""
 
 from dataclasses import dataclass, field
 from typing import get_args
 
 from kvrelay.planner.simulator.clock import Action, Clock
 from kvrelay.planner.simulator.cluster import Cluster
-from kvrelay.planner.simulator.stepper import Gaps
-from kvrelay.planner.simulator.traffic import Arrival
-from kvrelay.planner.simulator.worker import Worker
+from kvrelay.planner.simulator.executor import Latencies
+from kvrelay.planner.simulator.traffic import Arrival, Traffic
+from kvrelay.planner.simulator.worker import SimulatedWorker
 from kvrelay.results import Role, Route
 from kvrelay.routing.load_tracker import AnswerLengths, LinkLoad
 from kvrelay.routing.prefixes import Level, PrefixIndex, worth_following
@@ -16,51 +16,70 @@ from kvrelay.routing.views import ClusterView, LinkView, RoutingRequest, TierHit
 
 
 @dataclass(eq=False)
-class Leader:
-    """A request that has yet to get its first token."""
+class InflightPrefix:
+    """The prompt of a request that has yet to get its first token."""
 
     keys: list[bytes]
-    pooled: int
-    followers: list[Action] = field(default_factory=list)
+    cached_blocks: int
+    waiters: list[Action] = field(default_factory=list)
 
 
-class Gateway:
-    def __init__(self, clock: Clock, cluster: Cluster, page_tokens: int, gaps: Gaps) -> None:
+class SimulatedGateway:
+    def __init__(self, clock: Clock, cluster: Cluster, traffic: Traffic, latencies: Latencies) -> None:
         self.clock = clock
         self.cluster = cluster
         self.lengths = AnswerLengths()
-        self.leaders: list[Leader] = []
-        self.page_tokens = page_tokens
+        self.inflight: list[InflightPrefix] = []
+        self.block_tokens = traffic.block_tokens
+        self._longest_answer = max(arrival.output_tokens for arrival in traffic.arrivals)
         levels: list[Level] = ["pool", *cluster.worker.tiers]
-        self._indexes = {level: PrefixIndex(page_tokens) for level in levels}
+        self._indexes = {level: PrefixIndex(self.block_tokens) for level in levels}
         counts = zip(get_args(Role), (cluster.prefill, cluster.workers - cluster.prefill), strict=True)
         self.workers = {
-            name: Worker(name, role, clock, cluster, page_tokens, self._indexes, gaps)
+            name: SimulatedWorker(name, role, clock, cluster, self.block_tokens, self._indexes, latencies)
             for role, count in counts
             for name in (f"{role}-{number}" for number in range(count))
         }
 
-    def pooled(self, keys: list[bytes]) -> int:
-        """The most pages of a prompt that any pool has."""
+    def max_tokens(self, arrival: Arrival) -> int:
+        """A request that does not know its answer's length allows the longest of the trace, if the pool does."""
+        if self.cluster.knows_lengths:
+            return arrival.output_tokens
+        return min(self._longest_answer, self.cluster.worker.pool_tokens - arrival.prompt_tokens)
+
+    def cached_blocks(self, keys: list[bytes]) -> int:
+        """Return the most blocks of a prompt that any pool has."""
         return self._indexes["pool"].longest(keys)
 
-    def leader_of(self, keys: list[bytes], pooled: int) -> Leader | None:
-        return next((one for one in self.leaders if worth_following(keys, pooled, one.keys, one.pooled)), None)
+    def inflight_prefix_of(self, keys: list[bytes], cached: int) -> InflightPrefix | None:
+        return next((one for one in self.inflight if worth_following(keys, cached, one.keys, one.cached_blocks)), None)
+
+    def add_inflight(self, keys: list[bytes], cached: int) -> InflightPrefix:
+        prefix = InflightPrefix(keys, cached)
+        if cached < len(keys):
+            self.inflight.append(prefix)
+        return prefix
+
+    def remove_inflight(self, prefix: InflightPrefix) -> None:
+        if prefix.cached_blocks < len(prefix.keys):
+            self.inflight.remove(prefix)
+        for wake in prefix.waiters:
+            wake()
 
     def place(self, arrival: Arrival) -> tuple[Placement, bool]:
-        """Also whether the prompt lets others go first."""
+        """Return the best placement, and whether the prompt yields to later ones."""
         cached = self._indexes["pool"].cached_tokens(arrival.keys)
-        demand = RoutingRequest(
+        request = RoutingRequest(
             prompt_tokens=arrival.prompt_tokens,
             output_tokens=arrival.output_tokens if self.cluster.knows_lengths else self.lengths.expected,
             cached_tokens=cached,
-            tier_hits=self._stored(arrival.keys),
+            tier_hits=self._tier_hits(arrival.keys),
             route=self._forced_route(arrival, cached),
             restore_method=self.cluster.restore_method,
         )
-        options = place(demand, self._view(arrival, yields=False))
-        yields = cannot_meet_ttft_slo(options, self.cluster.targets)
-        return (place(demand, self._view(arrival, yields)) if yields else options)[0], yields
+        options = place(request, self._view(arrival, yields=False))
+        yields = cannot_meet_ttft_slo(options, self.cluster.slos)
+        return (place(request, self._view(arrival, yields)) if yields else options)[0], yields
 
     def _forced_route(self, arrival: Arrival, cached: dict[str, int]) -> Route | None:
         match self.cluster.policy:
@@ -71,7 +90,7 @@ class Gateway:
                 return "remote" if arrival.prompt_tokens - held > self.cluster.threshold_tokens else "local"
         return None
 
-    def _stored(self, keys: list[bytes]) -> dict[str, TierHit]:
+    def _tier_hits(self, keys: list[bytes]) -> dict[str, TierHit]:
         best: dict[str, TierHit] = {}
         for tier, prices in self.cluster.worker.tiers.items():
             for name, tokens in self._indexes[tier].cached_tokens(keys).items():
@@ -81,8 +100,8 @@ class Gateway:
 
     def _view(self, arrival: Arrival, yields: bool) -> ClusterView:
         views = [worker.view(arrival.keys, yields) for worker in self.workers.values()]
-        return ClusterView(views, self._link, self.cluster.worker.sizes, self.cluster.targets)
+        return ClusterView(views, self._link, self.cluster.worker.sizes, self.cluster.slos)
 
     def _link(self, source: str, receiver: str) -> LinkView:
-        wire = LinkLoad(self.workers[source].load_tracker, self.workers[receiver].load_tracker)
-        return LinkView(self.cluster.worker.link, wire.backlog_s)
+        link_load = LinkLoad(self.workers[source].load_tracker, self.workers[receiver].load_tracker)
+        return LinkView(self.cluster.worker.link, link_load.backlog_s)

@@ -1,4 +1,4 @@
-"""Finds the split of a cluster at which a policy does best, and how well that is."""
+"""Searches for the number of prefill workers at which a policy does best, and for its goodput there."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -24,11 +24,11 @@ class Result:
     prefill: int
     decode: int
     requests_per_s: float
-    """The rate that `outcome` was found at."""
+    """`outcome` was simulated at this rate."""
     goodput: float | None
-    """The highest rate at which nine requests in ten meet the targets, if that was searched for."""
+    """The highest rate at which nine requests in ten meet the SLOs, if that was searched for."""
     at_least: bool = False
-    """The targets held with the requests arriving all but at once."""
+    """The SLOs held with the requests arriving all but at once."""
     outcome: Outcome
     spread: tuple[float, float]
     """The lowest and highest merit over the trace and its reorderings. The other fields are those of the median."""
@@ -48,7 +48,7 @@ def best_result(traffic: Traffic, cluster: Cluster, splits: range, time_scale: f
 
     search = _RateSearch(traffic, full_rate(traffic, cluster))
     search.settle(cluster, 0.75 * full_rate(traffic, cluster), 1.15)
-    _climb(prefill, splits, lambda count: search.improve(replace(cluster, prefill=count)))
+    climb(prefill, splits, lambda count: search.improve(replace(cluster, prefill=count)))
     found = search.result(cluster)
     if not found.goodput or found.at_least:
         return found
@@ -61,7 +61,7 @@ def best_result(traffic: Traffic, cluster: Cluster, splits: range, time_scale: f
 
 
 def full_rate(traffic: Traffic, cluster: Cluster) -> float:
-    """Roughly the requests a second at which the workers would never rest."""
+    """Estimate the request rate at which the workers would never be idle."""
     return cluster.workers / sum(_work_s(traffic, cluster))
 
 
@@ -77,7 +77,7 @@ def _at_one_load(traffic: Traffic, cluster: Cluster, splits: range, time_scale: 
         return max(outcomes, key=merit) == prefill
 
     improves(cluster.prefill)
-    best = replace(cluster, prefill=_climb(cluster.prefill, splits, improves))
+    best = replace(cluster, prefill=climb(cluster.prefill, splits, improves))
     reordered = [replay(traffic.reordered(seed), best, time_scale) for seed in range(REORDERINGS)]
     per_s = traffic.per_s / time_scale
     return _median([_result(best, per_s, None, outcome) for outcome in (outcomes[best.prefill], *reordered)])
@@ -89,8 +89,8 @@ def _median(results: list[Result], resolution: float = 1.0) -> Result:
     return replace(ranked[len(ranked) // 2], spread=(ranked[0].merit, ranked[-1].merit * resolution))
 
 
-def _climb(start: int, splits: range, improves: Callable[[int], bool]) -> int:
-    """There may be two peaks: near the balanced split, and at the least, where most prompts stay local."""
+def climb(start: int, splits: range, improves: Callable[[int], bool]) -> int:
+    """Find the best split. There may be two peaks: near the balanced split, and at the fewest prefill workers."""
     tried = {start}
     best = _to_peak(start, splits, improves, tried)
     if splits[0] not in tried and improves(splits[0]):
@@ -99,7 +99,7 @@ def _climb(start: int, splits: range, improves: Callable[[int], bool]) -> int:
 
 
 def _to_peak(best: int, splits: range, improves: Callable[[int], bool], tried: set[int]) -> int:
-    """Moves to any neighbour that is better, in strides that shrink."""
+    """Move to any neighbour that is better, in strides that shrink."""
     stride, direction = max(1, round(len(splits) / 16)), 1
     while stride:
         for neighbour in (best + direction * stride, best - direction * stride):
@@ -160,13 +160,13 @@ class _RateSearch:
 
 
 def _work_s(traffic: Traffic, cluster: Cluster) -> tuple[float, float]:
-    """Roughly what an average request takes of a prefill worker and of a decode worker: where a search starts."""
+    """Estimate the time that an average request takes of a prefill worker and of a decode worker."""
     costs, arrivals = cluster.worker.compute, traffic.arrivals
     prefill_s = fmean(costs.prefill_s(a.reusable_tokens // 2, a.prompt_tokens) for a in arrivals)
     steps = fmean(a.output_tokens for a in arrivals)
     context = fmean(a.output_tokens * (a.prompt_tokens + a.output_tokens / 2) for a in arrivals) / steps
     stream_s = costs.stream_s + context * costs.context_s
-    in_time = ((cluster.targets.tpot_s or inf) - costs.step_s) / stream_s
+    in_time = ((cluster.slos.tpot_s or inf) - costs.step_s) / stream_s
     streams = max(1, min(MAX_ADMITTED, cluster.worker.pool_tokens / context, in_time))
     return prefill_s, steps * (stream_s + costs.step_s / streams)
 

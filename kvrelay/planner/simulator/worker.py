@@ -1,130 +1,181 @@
-"""A simulated worker: who gets memory when, and what then becomes of them."""
+"""A simulated worker: the server's scheduler, with a simulated executor and simulated transfers around it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
-from itertools import count
 
-from kvrelay.planner.simulator.clock import Action, Clock
+from kvrelay.cache.keys import Form, TokenChain
+from kvrelay.cache.manager import KVCacheManager
+from kvrelay.cache.tree import NO_PARENT, BlockTree
+from kvrelay.engine import events
+from kvrelay.engine.scheduler import Scheduler, SchedulerConfig
+from kvrelay.engine.sequence import Purpose
+from kvrelay.engine.step import ScheduledSequence
+from kvrelay.planner.simulator.clock import Clock
 from kvrelay.planner.simulator.cluster import Cluster
-from kvrelay.planner.simulator.memory import Memory
-from kvrelay.planner.simulator.restore import Port, Restore, Source
-from kvrelay.planner.simulator.stepper import Gaps, Stepper
-from kvrelay.planner.simulator.task import Task
+from kvrelay.planner.simulator.executor import Answer, Latencies, SimulatedExecutor
+from kvrelay.planner.simulator.links import Port, SimulatedReceiver, Source
+from kvrelay.protocol.job import Job, JobEvent, Offered
 from kvrelay.results import Role
-from kvrelay.routing.chunks import MAX_ADMITTED, PREFETCHED
+from kvrelay.routing.costs import LinkCosts
 from kvrelay.routing.load_tracker import LoadTracker
 from kvrelay.routing.prefixes import Level, PrefixIndex
 from kvrelay.routing.views import WorkerView
 
+Listener = Callable[[JobEvent | events.Generated], None]
 
-class Worker:
+
+class TraceTokens(TokenChain):
+    """A trace has no tokens. It gives a length, and the keys of the first blocks, which others may share."""
+
+    def __init__(self, length: int, keys: list[bytes]) -> None:
+        self.length = length
+        self.keys = keys
+
+    def extend(self, tokens: Iterable[int]) -> None:
+        self.length += len(list(tokens))
+
+    def slice(self, start: int, end: int) -> tuple[int, ...]:
+        return ()
+
+
+class SimulatedWorker:
     def __init__(
         self,
         name: str,
         role: Role,
         clock: Clock,
         cluster: Cluster,
-        page_tokens: int,
+        block_tokens: int,
         indexes: Mapping[Level, PrefixIndex],
-        gaps: Gaps,
+        latencies: Latencies,
     ) -> None:
         self.name = name
-        self.load_tracker = LoadTracker(clock.read, cluster.worker.pool_tokens, page_tokens)
+        self.load_tracker = LoadTracker(clock.read, cluster.worker.pool_tokens, block_tokens)
         self.sending, self.receiving = Port(), Port()
         self._role: Role = role
         self._clock = clock
-        self._cluster = cluster
-        self._prices = cluster.worker
-        self._memory = Memory(name, self._prices, page_tokens, indexes)
-        self._stepper = Stepper(clock, cluster, self._memory, gaps, self._admit)
-        self._tier_ports = {tier: Port() for tier in self._prices.tiers}
-        self._waiting: list[Task] = []
-        self._admitted = 0
-        self._order = count()
+        self._prices = prices = cluster.worker
+        self._tier_ports = {tier: Port() for tier in prices.tiers}
+        self._listeners: dict[str, Listener] = {}
+        self._exports: dict[str, Source] = {}
+        self._receivers: dict[str, SimulatedReceiver] = {}
+
+        blocks = prices.pool_tokens // block_tokens
+        cache = KVCacheManager(
+            blocks,
+            hidden_blocks=blocks if prices.sizes.hidden_is_smaller else 0,
+            hidden_is_smaller=prices.sizes.hidden_is_smaller,
+            tiers={
+                tier: BlockTree(tier_prices.capacity_bytes, partial(_index_change, indexes[tier], name))
+                for tier, tier_prices in prices.tiers.items()
+            },
+            block_tokens=block_tokens,
+        )
+        cache.pool.on_change = partial(indexes["pool"].note, name)
+        sizes = replace(prices.sizes, snapshot=0)  # The simulator has no recurrent group.
+        self.scheduler = Scheduler(cache, prices.compute, sizes, clock.read, SchedulerConfig(cluster.slos.tpot_s))
+        self._executor = SimulatedExecutor(clock, self.scheduler, latencies, self._deliver_events, self._on_export_step)
 
     def view(self, keys: list[bytes], yields: bool) -> WorkerView:
-        self.load_tracker.answer_tokens = self._stepper.answer_tokens
+        self.load_tracker.answer_tokens = self._executor.answer_tokens
         return self.load_tracker.view(self.name, self._role, self._prices.compute, keys, yields)
 
-    def submit(self, task: Task) -> None:
-        task.order = next(self._order)
-        self._waiting.append(task)
-        self._admit()
+    def submit(self, job: Job, purpose: Purpose, tokens: TraceTokens, output_tokens: int, listener: Listener) -> None:
+        self._listeners[job.id] = listener
+        self._executor.answers[job.id] = Answer(tokens.length, tokens.length + output_tokens)
+        self.scheduler.submit(job, purpose, tokens)
+        self._after_command()
 
-    def restore(self, task: Task, sender: "Worker", offer: Task, done: Action) -> None:
-        """Fill a task with what `offer` has, or is about to compute."""
-        ports, costs = (sender.sending, self.receiving), self._prices.link
-        if offer.computes:
-            ready_s = sender._stepper.wait_s(offer) + self._prices.compute.prefill_s(
-                offer.promised, offer.prompt_tokens
-            )
-            source = Source(ports, costs, offer.prompt_tokens, offer, self._clock.now + ready_s)
-        else:
-            source = Source(ports, costs, max(offer.computed, task.computed))
-        self._restore(task, source, done)
+    def restore(self, sender: "SimulatedWorker", offer: Offered) -> None:
+        self._open_receiver(offer.job, sender._exports[offer.job], (sender.sending, self.receiving), self._prices.link)
+        self.scheduler.restore(offer)
+        self._after_command()
 
-    def decode(self, task: Task, steps: int) -> None:
-        task.steps = steps
-        self._stepper.join(task)
+    def resume(self, job: str, first_token: int | None) -> None:
+        self.scheduler.resume(job, first_token)
+        self._after_command()
 
-    def release(self, task: Task) -> None:
-        """End a task that is waiting, holding or finished, as often as you like."""
-        if task in self._waiting:
-            self._waiting.remove(task)
-        elif not task.released:
-            self._admitted -= 1
-            task.released = True
-            if not task.restorer:
-                self._memory.release(task)
-        task.released = True
-        self._admit()
+    def settle(self, job: str) -> None:
+        self.scheduler.settle(job)
+        self._after_command()
 
-    def _admit(self) -> None:
-        """In order, up to the first that does not fit. A prompt takes no memory before its turn, except to load."""
-        if not self._waiting:
-            return
-        chunk_tokens, place = self._prices.compute.chunk_tokens, 0
-        ahead = [0, 0]  # the tokens that go before a newcomer's, and before those of one that yields
-        for other in self._stepper.line:
-            _count_ahead(ahead, other)
-        while place < len(self._waiting) and self._admitted < MAX_ADMITTED:
-            task = self._waiting[place]
-            early = task.computes and ahead[task.patience > 0] >= chunk_tokens
-            stored = None if early and place >= PREFETCHED else self._memory.stored(task)
-            if (not early or stored) and self._memory.take(task, early):
-                del self._waiting[place]
-                self._admitted += 1
-                if stored:
-                    tier, tokens = stored
-                    source = Source((self._tier_ports[tier],), self._prices.tiers[tier].costs, tokens, is_tier=True)
-                    task.cached = tokens
-                    self._restore(task, source, partial(self._start, task))
-                else:
-                    self._start(task)
-                _count_ahead(ahead, task)
-            elif early:
-                place += 1
+    def free(self, job: str) -> None:
+        self.load_tracker.forget(job)
+        if job in self._listeners:
+            self.scheduler.cancel(job)
+            self._after_command()
+
+    def _after_command(self) -> None:
+        self._deliver_events()
+        idle = [sequence for sequence in self.scheduler.admitted if sequence.scheduled is None]
+        if self.scheduler.waiting or any(sequence.has_work for sequence in idle):
+            self._executor.wake()
+
+    def _deliver_events(self) -> None:
+        queue = self.scheduler.events
+        while queue:
+            event = queue.popleft()
+            if isinstance(event, events.Generated | JobEvent):
+                self._listeners[event.job](event)
             else:
-                return
+                self._handle(event)
 
-    def _restore(self, task: Task, source: Source, done: Action) -> None:
-        def settle() -> None:
-            self._memory.seal(task)
-            if task.released:
-                self._memory.release(task)
-                self._clock.at(self._clock.now, self._admit)
-            else:
-                done()
+    def _handle(self, request: events.IORequest) -> None:
+        match request:
+            case events.Poll(job, after_s):
+                if not after_s:  # A simulated link never stalls, so a report on a timer would show nothing new.
+                    self._receivers[job].report()
+            case events.Ended(job):
+                del self._listeners[job], self._executor.answers[job]
+                self._exports.pop(job, None)
+            case events.Fetch():
+                self._receivers[request.job].start(request)
+            case events.Withdraw(fetch):
+                self._receivers[fetch.job].withdraw(fetch)
+            case events.CloseRestore(job):
+                del self._receivers[job]
+            case events.Export():
+                self._exports[request.job] = Source(request.tokens, request.written, request.written)
+            case events.OpenTier(job, tier, keys):
+                tokens = len(keys) * self.scheduler.cache.block_tokens
+                source = Source(tokens, tokens, tokens)
+                self._open_receiver(job, source, (self._tier_ports[tier],), self._prices.tiers[tier].costs)
+            case events.Offload():
+                self._offload(request)
 
-        Restore(self._clock, self._prices, self._stepper, task, source, self._cluster.restore_method, settle)
+    def _open_receiver(self, job: str, source: Source, ports: tuple[Port, ...], costs: LinkCosts) -> None:
+        on_progress = partial(self._on_restore_progress, job)
+        self._receivers[job] = SimulatedReceiver(
+            self._clock, source, ports, costs, self._prices.sizes, on_progress, self._steal_cpu
+        )
 
-    def _start(self, task: Task) -> None:
-        if task.computes:
-            self._stepper.add(task)
-        task.on_ready()
+    def _on_restore_progress(self, job: str, progress: events.RestoreProgress) -> None:
+        self.scheduler.on_restore_progress(job, progress)
+        self._after_command()
+
+    def _steal_cpu(self, seconds: float) -> None:
+        self._executor.stolen_s += seconds
+
+    def _on_export_step(self, scheduled: ScheduledSequence, ends_at: float) -> None:
+        source = self._exports[scheduled.job]
+        source.written, source.writing, source.writing_until = scheduled.start, scheduled.end, ends_at
+        if source.on_step:
+            source.on_step()
+
+    def _offload(self, offload: events.Offload) -> None:
+        """Write blocks through to every tier. That takes no simulated time."""
+        cache, sizes, keys = self.scheduler.cache, self._prices.sizes, offload.keys
+        form: Form = "hidden" if sizes.hidden_is_smaller else "kv"
+        block_bytes = cache.block_tokens * (sizes.hidden if form == "hidden" else sizes.kv)
+        for tree in cache.tiers.values():
+            stored = tree.matched_blocks(keys)
+            if stored > offload.first:
+                tree.touch(keys[stored - 1], offload.cost)
+            for block in range(stored, len(keys)):
+                tree.add(keys[block], keys[block - 1] if block else NO_PARENT, form, block_bytes, offload.cost)
+        self.scheduler.unpin(offload.pinned)
 
 
-def _count_ahead(ahead: list[int], task: Task) -> None:
-    if task.computes and not task.restorer:
-        ahead[1] += task.prompt_tokens - task.computed
-        ahead[0] += 0 if task.patience else task.prompt_tokens - task.computed
+def _index_change(index: PrefixIndex, worker: str, key: bytes, _: object, held: bool) -> None:
+    index.note(worker, key, held)

@@ -69,7 +69,7 @@ class WeightLoader:
 
     @property
     def weight_versions(self) -> WeightVersions:
-        return WeightVersions(self._store.release, tuple(self._engine.runner.versions), tuple(self._store.folders))
+        return WeightVersions(self._store.release, tuple(self._engine.executor.versions), tuple(self._store.folders))
 
     def retain(self, holder: object, versions: Collection[str], release: WeightsRelease | None = None) -> None:
         """Set the versions that `holder` needs. A holder is a gateway's connection, an upload or the store."""
@@ -173,7 +173,7 @@ class WeightLoader:
         if others - {self._store.release.version} and version != self._store.release.version:
             raise SetupError("another update is under way")  # The two could otherwise wait for each other.
         async with self._room_for(version):
-            if version in self._engine.runner.versions:
+            if version in self._engine.executor.versions:
                 return
             folder = self._folder_of(version)
             try:
@@ -186,7 +186,7 @@ class WeightLoader:
 
     @asynccontextmanager
     async def _room_for(self, version: str | None) -> AsyncIterator[None]:
-        loaded = self._engine.runner.versions
+        loaded = self._engine.executor.versions
         async with self._room:
             try:
                 async with asyncio.timeout(ROOM_TIMEOUT_S):
@@ -216,12 +216,12 @@ class WeightLoader:
 
     async def _adopt(self, model: Model) -> None:
         version = model.fingerprint.weights
-        if version in self._engine.runner.versions:
+        if version in self._engine.executor.versions:
             return
         try:
             if self._followers:
                 await self._load_on_followers(version)
-            await self._engine.adopt(model, self._compute)
+            await self._engine.add_version(model, self._compute)
         except BaseException:
             self._followers.broadcast(UnloadVersion(version))
             raise
@@ -235,8 +235,8 @@ class WeightLoader:
 
     async def _drop_unneeded(self) -> None:
         async with self._room:
-            loaded = self._engine.runner.versions
-            for version in await self._engine.retire(self._is_needed):
+            loaded = self._engine.executor.versions
+            for version in self._engine.drop_versions(self._is_needed):
                 self._followers.broadcast(UnloadVersion(version))
             for version in self._store.own_versions():
                 if not (self._is_needed(version) or version in loaded):

@@ -1,0 +1,59 @@
+"""Sets of a sequence's block indexes, kept as ranges so that their cost does not grow with the prompt."""
+
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from operator import attrgetter
+
+
+class BlockRanges:
+    def __init__(self, blocks: range = range(0)) -> None:
+        self.runs = [blocks] if blocks else []
+        """The runs are in ascending order, and no two of them touch."""
+
+    def __len__(self) -> int:
+        return sum(map(len, self.runs))
+
+    def __bool__(self) -> bool:
+        return bool(self.runs)
+
+    def __contains__(self, block: int) -> bool:
+        return any(block in run for run in self.runs)
+
+    def add(self, blocks: range) -> None:
+        """Add blocks that are not in the set."""
+        joined: list[range] = []
+        for run in sorted([*self.runs, blocks], key=attrgetter("start")):
+            if joined and joined[-1].stop == run.start:
+                joined[-1] = range(joined[-1].start, run.stop)
+            elif run:
+                joined.append(run)
+        self.runs = joined
+
+    def remove(self, blocks: range) -> None:
+        self.runs = [
+            part
+            for run in self.runs
+            for part in (range(run.start, min(run.stop, blocks.start)), range(max(run.start, blocks.stop), run.stop))
+            if part
+        ]
+
+    def overlap(self, other: "BlockRanges") -> int:
+        """Return how many blocks are in both sets."""
+        return sum(max(0, min(a.stop, b.stop) - max(a.start, b.start)) for a in self.runs for b in other.runs)
+
+    def after_first(self, count: int) -> Iterator[range]:
+        """Yield the runs that remain without the first `count` blocks."""
+        for run in self.runs:
+            if count < len(run):
+                yield run[count:]
+            count = max(0, count - len(run))
+
+
+def split(runs: Iterable[range], edges: Iterable[int]) -> list[range]:
+    """Cut ascending runs before each of these blocks."""
+    cuts = sorted(set(edges))
+    return [
+        range(start, stop)
+        for run in runs
+        for start, stop in pairwise([run.start, *(cut for cut in cuts if run.start < cut < run.stop), run.stop])
+    ]

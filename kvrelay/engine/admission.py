@@ -1,0 +1,174 @@
+"""The admission rule: which waiting sequences get blocks now. The server and the planner's simulator both run it."""
+
+from collections.abc import Iterable, Iterator
+from operator import attrgetter
+from typing import NamedTuple
+
+from kvrelay.cache.keys import shared_blocks
+from kvrelay.cache.manager import KVCacheManager
+from kvrelay.engine.sequence import COMPUTES, DECODES, Priority, Purpose, Sequence, SharedPrefix, State
+from kvrelay.routing.chunks import PREFETCHED
+
+
+class Admit(NamedTuple):
+    """Give a sequence `blocks` blocks, of which the first are the cached ones that `hit` names."""
+
+    sequence: Sequence
+    hit: list[bytes]
+    blocks: int
+    loads_from_tier: bool
+
+
+class AwaitPrefix(NamedTuple):
+    """Leave a sequence in the queue until another has filled a prefix that they share."""
+
+    sequence: Sequence
+    prefix: SharedPrefix
+
+
+class Blocked(NamedTuple):
+    """This sequence is next and does not fit, so those behind it wait too."""
+
+    sequence: Sequence
+
+
+def decide_admissions(
+    waiting: list[Sequence], admitted: list[Sequence], cache: KVCacheManager, chunk_tokens: int, max_sequences: int
+) -> Iterator[Admit | AwaitPrefix | Blocked]:
+    """Go through the queue in order. The caller must carry out each decision before it asks for the next."""
+    prefilling = State.PREFILLING
+    prefills = [sequence for sequence in admitted if sequence.state is prefilling]
+    busy_from = _first_busy_priority(prefills, chunk_tokens)
+    skipped: list[Sequence] = []
+    for place, sequence in enumerate(waiting):
+        if sequence.awaited and awaits_prefix(sequence):
+            continue
+        # A prompt takes no blocks until its prefill can start, since more of it may be cached by then.
+        # The exception is a prompt near the front that can load from a tier while it waits.
+        early = sequence.priority >= busy_from and sequence.purpose in COMPUTES
+        may_load = cache.tiers and not (early and place >= PREFETCHED)
+        stored = _blocks_in_tiers(sequence, cache) if may_load else 0
+        if early and not stored:
+            skipped.append(sequence)
+            continue
+        hit = cache.prefix_hit(sequence.allocation)
+        if early and stored <= len(hit):
+            continue
+        if prefix := _prefix_to_await(sequence, len(hit), admitted, cache):
+            yield AwaitPrefix(sequence, prefix)
+            continue
+
+        blocks = max(len(hit), stored) if sequence.purpose is Purpose.LEND else cache.blocks_for(sequence.tokens.length)
+        if (
+            len(admitted) < max_sequences
+            and cache.fits(hit, blocks + _watermark(sequence, early, admitted, skipped, cache))
+            and not _exceeds_background_share(sequence, blocks - len(hit), admitted, cache)
+        ):
+            yield Admit(sequence, hit, blocks, loads_from_tier=stored > len(hit))
+            if sequence.state is prefilling:
+                prefills.append(sequence)
+                busy_from = _first_busy_priority(prefills, chunk_tokens)
+        elif not early:
+            yield Blocked(sequence)
+            return
+
+
+def preemption_order(admitted: list[Sequence]) -> Iterator[Sequence]:
+    """Yield the sequences that may be preempted: background jobs first, and the youngest of each kind first.
+
+    Blocks that a peer reads or writes cannot be taken back, so offers and reservations are never preempted.
+    """
+    return (sequence for sequence in reversed(admitted) if sequence.purpose is Purpose.GENERATE)
+
+
+def awaits_prefix(sequence: Sequence) -> bool:
+    return sequence.awaited is not None and _is_filling(*sequence.awaited)
+
+
+def awaits_prefill_worker(sequence: Sequence) -> bool:
+    """Return whether this is a hand-off's reservation, whose prefill worker has yet to offer the KV cache."""
+    return sequence.purpose is Purpose.RECEIVE and sequence.restore is None and sequence.job.tokens_left > 1
+
+
+def _first_busy_priority(prefills: list[Sequence], chunk_tokens: int) -> int:
+    """Return the first priority at which a newcomer would have a whole chunk of other prompts ahead of it."""
+    tokens_ahead = 0
+    for prefill in sorted(prefills, key=attrgetter("priority")):
+        tokens_ahead += prefill.tokens.length - prefill.computed
+        if tokens_ahead >= chunk_tokens:
+            return prefill.priority
+    return Priority.BACKGROUND + 1
+
+
+def _blocks_in_tiers(sequence: Sequence, cache: KVCacheManager) -> int:
+    has_other_source = sequence.purpose is Purpose.RECEIVE
+    must_compute = sequence.job.restore_method == "recompute" or sequence.allocation.hidden_need == "required"
+    return 0 if has_other_source or must_compute else cache.tier_hit(sequence.allocation)
+
+
+def _watermark(
+    newcomer: Sequence, early: bool, admitted: list[Sequence], skipped: list[Sequence], cache: KVCacheManager
+) -> int:
+    """Return how many blocks a newcomer must leave available for the sequences ahead of it."""
+    half_pool = cache.pool.size // 2
+    growing = [other for other in admitted if other.purpose in DECODES]
+    if early:
+        return max(len(growing), half_pool)
+    if newcomer.purpose is not Purpose.RECEIVE:
+        return len(growing)
+    # A reservation cannot be preempted, so it leaves room for the prompts that the queue has skipped.
+    skipped_blocks = sum(cache.blocks_for(other.tokens.length - other.stats.cached) for other in skipped)
+    if Purpose.RECEIVE not in map(attrgetter("purpose"), reversed(growing)):
+        return skipped_blocks + len(growing)
+    # Several reservations that wait for a busy prefill worker would squeeze the streams out.
+    growth = sum([other.max_blocks - len(other.allocation.tables["kv"].blocks) for other in growing])
+    return skipped_blocks + min(growth, half_pool)
+
+
+def _exceeds_background_share(newcomer: Sequence, blocks: int, admitted: list[Sequence], cache: KVCacheManager) -> bool:
+    """Background reservations cannot be preempted, so together they get half of the blocks and half of the slots."""
+    if not (newcomer.job.background and newcomer.purpose is Purpose.RECEIVE):
+        return False
+    others = [other.allocation for other in admitted if other.job.background and other.purpose is Purpose.RECEIVE]
+    if not others:
+        return False
+    blocks += sum(len(other.tables["kv"].blocks) - other.tables["kv"].sealed for other in others)
+    slots = 1 + sum(1 + len(other.copy_sources) for other in others)
+    too_many_slots = cache.recurrent is not None and slots >= cache.recurrent.pool.size // 2
+    return blocks > cache.pool.size // 2 or too_many_slots
+
+
+def _prefix_to_await(
+    waiter: Sequence, hit_blocks: int, admitted: Iterable[Sequence], cache: KVCacheManager
+) -> SharedPrefix | None:
+    """Find an admitted sequence that is about to have more of the waiter's prefix than the pool has."""
+    keys = cache.reusable_keys(waiter.allocation)
+    if hit_blocks >= len(keys):
+        return None
+    decoding = State.DECODING
+    for owner in [sequence for sequence in admitted if sequence.state is not decoding]:
+        shares_block = owner.tokens.keys[hit_blocks : hit_blocks + 1] == [keys[hit_blocks]]
+        if shares_block and _is_filling(owner, (hit_blocks + 1) * cache.block_tokens) and _may_await(waiter, owner):
+            shared = shared_blocks(keys, owner.tokens.keys)
+            # A restore seals no block until it ends, so waiting for one pays only if most of it is shared.
+            table = owner.allocation.tables["kv"]
+            if owner.state is State.PREFILLING or shared - hit_blocks >= (len(table.blocks) - table.sealed) // 2:
+                return SharedPrefix(owner, shared * cache.block_tokens)
+    return None
+
+
+def _is_filling(sequence: Sequence, tokens: int) -> bool:
+    """Return whether a sequence is on its way to putting this many tokens in the prefix cache."""
+    if sequence.computed >= tokens or not sequence.allocation.shareable:
+        return False
+    if sequence.state is State.HOLDING:
+        return sequence.purpose is Purpose.RECEIVE or sequence.restore is not None
+    return sequence.state is State.PREFILLING
+
+
+def _may_await(waiter: Sequence, owner: Sequence) -> bool:
+    if (owner.job.background and not waiter.job.background) or owner.job.codec != "exact":
+        return False
+    # A reservation with no source yet waits for another worker, which could in turn be waiting for this one.
+    has_no_source = owner.purpose is Purpose.RECEIVE and owner.restore is None
+    return not has_no_source or waiter.purpose is Purpose.RECEIVE

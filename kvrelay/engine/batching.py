@@ -1,0 +1,127 @@
+"""The batching rule: a token for every stream, and a budget of tokens that chunked prefills and restores share."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from operator import attrgetter
+
+from kvrelay.cache.manager import KVCacheManager
+from kvrelay.engine.restore import RestoreWork
+from kvrelay.engine.sequence import RUNNING, Purpose, Sequence, State
+from kvrelay.engine.step import Projection, SamplerSetup, ScheduledSequence
+from kvrelay.routing.chunks import chunk_within, streams_go_first, tenant_allowance_s
+from kvrelay.routing.costs import ComputeCosts
+
+
+def plan_batch(
+    idle: list[Sequence],
+    admitted: list[Sequence],
+    cache: KVCacheManager,
+    costs: ComputeCosts,
+    tpot_s: float | None,
+    now: float,
+) -> Iterator[tuple[Sequence, ScheduledSequence]]:
+    """Yield what the next step does for each sequence. `idle` are the admitted ones that can be given work."""
+    skipping = _over_allowance([sequence for sequence in idle if sequence.state in RUNNING], costs)
+    in_line = []
+    for sequence in idle:
+        if sequence.state is State.DECODING:
+            if sequence not in skipping:
+                yield sequence, _schedule_tokens(sequence, sequence.tokens.length, cache)
+        elif sequence.has_work:
+            in_line.append(sequence)
+    if not in_line:
+        return
+
+    in_line.sort(key=attrgetter("priority"))
+    first_prompt = next((sequence for sequence in in_line if sequence.state is State.PREFILLING), None)
+    budget = _token_budget(admitted, first_prompt, costs, tpot_s)
+    # When a step finishes a prefill, no partial chunks are added after it, which protects that request's TTFT.
+    finishes_prefill = False
+    for sequence in in_line:
+        if sequence.restore:
+            if work := sequence.restore.take_work(0 if finishes_prefill else budget, now):
+                budget -= len(work.recompute)
+                yield sequence, _schedule_restore(sequence, work, cache)
+            continue
+        end = _chunk_end(sequence, budget)
+        is_last_chunk = end == sequence.tokens.length
+        if sequence not in skipping and (is_last_chunk or (end > sequence.computed and not finishes_prefill)):
+            budget -= end - sequence.computed
+            finishes_prefill |= is_last_chunk
+            yield sequence, _schedule_tokens(sequence, end, cache)
+
+
+def _token_budget(admitted: list[Sequence], prompt: Sequence | None, costs: ComputeCosts, tpot_s: float | None) -> int:
+    """Return the tokens that prefills and restores may add to the next step. `prompt` is the first prefill in line."""
+    decoding = State.DECODING
+    streams = [sequence for sequence in admitted if sequence.state is decoding]
+    context = sum(map(attrgetter("computed"), streams))
+    # A prompt waits only for streams that are older, so that newcomers cannot hold it up for ever.
+    if streams and prompt and admitted.index(streams[-1]) < admitted.index(prompt):
+        steps_left = max([stream.max_length - stream.computed for stream in streams])
+        if streams_go_first(costs, len(streams), context, steps_left, range(prompt.computed, prompt.tokens.length)):
+            return 0
+    return chunk_within(tpot_s, costs, len(streams), context, prompt.computed if prompt else 0)
+
+
+def _chunk_end(prompt: Sequence, budget: int) -> int:
+    """Return where a prompt's next chunk ends: at the budget, or sooner where a snapshot is wanted."""
+    end = min(prompt.tokens.length, prompt.computed + budget)
+    return min((point for point in prompt.allocation.snapshot_points if prompt.computed < point < end), default=end)
+
+
+def _over_allowance(running: list[Sequence], costs: ComputeCosts) -> set[Sequence]:
+    """Return the sequences that skip the next step, so that their tenant does not stall another tenant's streams.
+
+    The sequences that were stepped longest ago go first, so all of a tenant's sequences advance at one pace.
+    """
+    if len({sequence.job.tenant for sequence in running}) < 2:
+        return set()
+    streaming = {sequence.job.tenant for sequence in running if sequence.state is State.DECODING}
+    in_the_way = [sequence for sequence in running if streaming - {sequence.job.tenant}]
+    spent_s: defaultdict[str, float] = defaultdict(float)
+    skipping = set()
+    for sequence in sorted(in_the_way, key=attrgetter("last_step")):
+        if spent_s[sequence.job.tenant] >= tenant_allowance_s(costs):
+            skipping.add(sequence)
+        # The price of a stream is an average that includes sampling, which some options make far dearer.
+        spent_s[sequence.job.tenant] += max(costs.stream_s, sequence.sampling_s) + costs.context_s * sequence.computed
+    return skipping
+
+
+def _schedule_tokens(sequence: Sequence, end: int, cache: KVCacheManager) -> ScheduledSequence:
+    job, allocation = sequence.job, sequence.allocation
+    samples = end == sequence.tokens.length
+    setup = None
+    if samples and not sequence.stats.reported:
+        history = sequence.tokens.slice(0, end) if job.sampling.has_penalty else ()
+        setup = SamplerSetup(job.sampling, allocation.prompt_length - job.answered, history)
+    return ScheduledSequence(
+        job=job.id,
+        start=sequence.computed,
+        end=end,
+        tokens=sequence.tokens.slice(sequence.computed, end),
+        blocks=sequence.block_ids,
+        samples=samples,
+        sampler_setup=setup,
+        copies_before=cache.copies_before_step(allocation),
+        copies_after=cache.copies_after_step(allocation, end),
+        hidden_end=allocation.hidden_end,
+        offloads=cache.offloads(allocation),
+        signals_layers=sequence.purpose is Purpose.OFFER,
+    )
+
+
+def _schedule_restore(sequence: Sequence, work: RestoreWork, cache: KVCacheManager) -> ScheduledSequence:
+    tokens, start, end = sequence.tokens, work.recompute.start, work.recompute.stop
+    return ScheduledSequence(
+        job=sequence.job.id,
+        start=start,
+        end=end,
+        tokens=tokens.slice(start, end),
+        blocks=sequence.block_ids,
+        projections=tuple(
+            Projection(run.start, run.stop, tokens.slice(run.start, run.stop)) for run in work.projections
+        ),
+        offloads=cache.offloads(sequence.allocation),
+    )

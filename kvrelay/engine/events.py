@@ -1,0 +1,144 @@
+"""The scheduler's outputs other than steps, and the one input that tells it how a restore is going.
+
+An event is news for a job's gateway, or a request for I/O that the KV connector carries out. Events must be handled
+in order, and before the next step runs: a block is given to its next owner only after its transfer is withdrawn.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from kvrelay.cache.keys import Encoding, Form
+from kvrelay.cache.pool import BlockTable
+from kvrelay.engine.step import BlockIds
+from kvrelay.protocol.job import JobEvent, PrefillStats, Sampled
+from kvrelay.results import TierName
+from kvrelay.routing.costs import LinkCosts
+
+
+class Generated(NamedTuple):
+    """A job has new tokens. Its first on this worker come with `stats`."""
+
+    job: str
+    tokens: tuple[Sampled, ...]
+    stats: PrefillStats | None
+
+
+class Ended(NamedTuple):
+    """A job is over, and gets no more events except `Freed`."""
+
+    job: str
+
+
+class Freed(NamedTuple):
+    """A job has given up its blocks, by ending or by being preempted. No step in flight uses them."""
+
+    job: str
+
+
+class Export(NamedTuple):
+    """Let peers read a job's first `tokens` tokens, of which `written` are in its blocks already."""
+
+    job: str
+    blocks: BlockIds
+    written: int
+    tokens: int
+    hidden_end: int
+
+
+class ExportComplete(NamedTuple):
+    """An exported prompt is computed to its end, so its recurrent state may be read too."""
+
+    job: str
+
+
+class Offload(NamedTuple):
+    """Write the blocks from `first` on to the tiers, and then unpin them with `Scheduler.unpin`."""
+
+    job: str
+    keys: list[bytes]
+    first: int
+    pinned: BlockTable
+    cost: float
+    """The cost of recomputing an average token of the sequence, relative to its first token."""
+
+
+class OpenTier(NamedTuple):
+    """Make these blocks of a tier the source of a job's restore."""
+
+    job: str
+    tier: TierName
+    keys: list[bytes]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Fetch:
+    """Fetch tokens `start` to `end - 1` from the source of a job's restore."""
+
+    job: str
+    form: Form
+    start: int
+    end: int
+    blocks: BlockIds
+    encoding: Encoding
+    wire_ratio: float
+
+
+class Withdraw(NamedTuple):
+    """Stop a fetch. It must write no block after this."""
+
+    fetch: Fetch
+
+
+class Poll(NamedTuple):
+    """Send the scheduler a `RestoreProgress` for this job after so long, or sooner if a fetch ends."""
+
+    job: str
+    after_s: float
+
+
+class CloseRestore(NamedTuple):
+    """A job's restore needs no more polls. `completed` is false if it was cancelled."""
+
+    job: str
+    completed: bool
+
+
+class CloseLink(NamedTuple):
+    """The link of a job's restore has stalled. Close it, so that the next request dials again."""
+
+    job: str
+    problem: str
+
+
+IORequest = (
+    Ended | Freed | Export | ExportComplete | Offload | OpenTier | Fetch | Withdraw | Poll | CloseRestore | CloseLink
+)
+Event = JobEvent | Generated | IORequest
+
+
+class LinkState(NamedTuple):
+    """The link or the tier that a restore reads from. The restores from one peer share a link."""
+
+    transport: str
+    costs: LinkCosts
+    last_arrival_at: float
+    pending_bytes: float
+    """The bytes that all of its fetches have yet to receive."""
+    piece_bytes: int
+    blocks_per_fetch: Mapping[Form, int]
+
+
+class FetchProgress(NamedTuple):
+    pending_bytes: float
+    wire_bytes: int
+
+
+class RestoreProgress(NamedTuple):
+    link: LinkState | None
+    """This is None until the peer has been dialled."""
+    fetches: Mapping[Fetch, FetchProgress]
+    arrived: Fetch | None = None
+    """Every layer of this fetch has just been written."""
+    problem: str | None = None
+    """The source has failed, for this reason."""

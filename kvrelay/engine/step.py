@@ -1,0 +1,96 @@
+"""What the scheduler asks of the executor, and what it gets back. All of it is immutable, and msgspec encodes it."""
+
+from msgspec import Struct
+
+from kvrelay.cache.groups import BlockCopy
+from kvrelay.protocol.job import Sampled, Sampling
+from kvrelay.routing.costs import StepWork
+
+
+class BlockIds(Struct, frozen=True, array_like=True):
+    """A sequence's block table in each layer group."""
+
+    kv: tuple[int, ...]
+    hidden: tuple[int, ...]
+    snapshot: tuple[int, ...]
+
+
+class Projection(Struct, frozen=True, array_like=True):
+    """Tokens whose hidden states have arrived, and are to be projected to KV cache."""
+
+    start: int
+    end: int
+    tokens: tuple[int, ...]
+
+
+class SamplerSetup(Struct, frozen=True, array_like=True):
+    """What the executor needs to sample a sequence's tokens. It is sent once, and kept until the sequence ends."""
+
+    sampling: Sampling
+    answer_start: int
+    """The position of the answer's first token."""
+    history: tuple[int, ...]
+    """The sequence's tokens so far if it has penalties, and otherwise none."""
+
+
+class ScheduledSequence(Struct, frozen=True, array_like=True):
+    """One sequence's part of a step: the positions `start` to `end - 1`, which hold `tokens`."""
+
+    job: str
+    start: int
+    end: int
+    tokens: tuple[int, ...]
+    blocks: BlockIds
+    samples: bool = False
+    """Whether the last position needs logits, from which the next token is sampled."""
+    sampler_setup: SamplerSetup | None = None
+    projections: tuple[Projection, ...] = ()
+    """These are done before the forward pass, which may attend to them."""
+    copies_before: tuple[BlockCopy, ...] = ()
+    copies_after: tuple[BlockCopy, ...] = ()
+    hidden_end: int = 0
+    """The hidden states of positions below this are written to `blocks.hidden`."""
+    offloads: bool = False
+    """Whether the hidden states are captured for the host and disk tiers."""
+    signals_layers: bool = False
+    """Whether a peer is waiting to hear of each layer as it is written."""
+
+
+class Step(Struct, frozen=True):
+    """One forward pass, with one version of the weights."""
+
+    version: str
+    sequences: tuple[ScheduledSequence, ...]
+    work: StepWork
+    ended: tuple[str, ...]
+    """These jobs have ended since the previous step, so the executor drops their samplers."""
+
+
+class SequenceResult(Struct, frozen=True, array_like=True):
+    tokens: tuple[Sampled, ...] = ()
+    """The tokens that follow the scheduled ones. The KV cache of all but the last is in the sequence's blocks."""
+    sampling_s: float = 0.0
+    error: str | None = None
+
+
+class StepResult(Struct, frozen=True):
+    sequences: tuple[SequenceResult, ...]
+    """There is one for each of the step's sequences, in order."""
+    seconds: float = 0.0
+
+
+def step_work(sequences: list[ScheduledSequence]) -> StepWork:
+    """Count a step's work as the cost model does."""
+    streams = context = tokens = projected = 0
+    pairs = 0.0
+    for scheduled in sequences:
+        start, end = scheduled.start, scheduled.end
+        if end - start == 1:
+            streams += 1
+            context += end
+        else:
+            tokens += end - start
+            pairs += (end * end - start * start) / 2
+        for projection in scheduled.projections:
+            projected += projection.end - projection.start
+    return StepWork(1 if streams or tokens else 0, tokens, pairs, streams, context, projected)

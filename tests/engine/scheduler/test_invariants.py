@@ -1,0 +1,187 @@
+"""Random commands, step results and transfer events, in any order, never leak a block or give one two owners."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from hypothesis import Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+
+from kvrelay.cache.keys import BLOCK_TOKENS as B
+from kvrelay.engine.scheduler import SchedulerConfig
+from kvrelay.engine.sequence import Purpose, State
+from kvrelay.protocol.job import Fork
+from kvrelay.routing.costs import LinkCosts
+from tests.support.scheduling import COSTS, SIZES, FakeWorker, answer, prompt
+
+WORKERS = {
+    "attention": {},
+    "hidden states and a tier": {"hidden_blocks": 6, "hidden_is_smaller": True, "tier": True},
+    "recurrent": {"snapshot_slots": 5, "sizes": replace(SIZES, hidden=0, snapshot=100)},
+}
+CHOICE = st.integers(0, 7)
+
+
+def pick(items, choice):
+    return items[choice % len(items)]
+
+
+class RandomEvents(RuleBasedStateMachine):
+    def __init__(self, **options):
+        super().__init__()
+        self.worker = FakeWorker(9, 24, COSTS._replace(step_s=1e-3), config=SchedulerConfig(max_sequences=5), **options)
+        self.prompts = {}
+
+    def live(self):
+        return [sequence for sequence in self.worker.scheduler.sequences if sequence.state is not State.DONE]
+
+    def reservations(self):
+        """Return those that have blocks, and have not been told to resume or settle."""
+        holding = [sequence for sequence in self.live() if sequence.state is State.HOLDING]
+        return [sequence for sequence in holding if sequence.purpose is Purpose.RECEIVE and not sequence.resumption]
+
+    @rule(
+        purpose=st.sampled_from([Purpose.GENERATE, Purpose.RECEIVE, Purpose.GENERATE, Purpose.OFFER, Purpose.LEND]),
+        length=st.sampled_from([1, B - 1, B, B + 1, 2 * B, 3 * B - 2, 4 * B + 1]),
+        family=st.integers(0, 1),
+        forks=st.booleans(),
+        max_tokens=st.sampled_from([2, 5, 3 * B]),
+        fields=st.fixed_dictionaries(
+            {},
+            optional={
+                "restore_method": st.sampled_from(["kv", "hidden", "recompute"]),
+                "tenant": st.just("other"),
+                "background": st.just(True),
+                "yields": st.just(True),
+                "codec": st.just("int8"),
+            },
+        ),
+    )
+    def submit(self, purpose, length, family, forks, max_tokens, fields):
+        name, tokens, fork = str(len(self.prompts)), prompt(length, family), Fork()
+        if forks and length > B + 7:
+            tokens, fork = tokens[: B + 7] + prompt(length - B - 7, name), Fork(1, prompt(2 * B, family)[B:])
+        self.prompts[name] = tokens
+        self.worker.submit(name, tokens, max_tokens, purpose, fork=fork, **fields)
+
+    @precondition(live)
+    @rule(choice=CHOICE)
+    def cancel(self, choice):
+        self.worker.command("cancel", pick(self.live(), choice).job.id)
+
+    @precondition(lambda self: self.live() and len(self.worker.in_flight) < 2)
+    @rule()
+    def schedule(self):
+        self.worker.schedule()
+
+    @precondition(lambda self: self.worker.in_flight)
+    @rule(error=st.sampled_from([None, None, None, "it failed"]))
+    def complete(self, error):
+        self.worker.complete(error)
+
+    @precondition(lambda self: self.live() and not self.worker.in_flight)
+    @rule(count=st.sampled_from([1, 3, B + 2]))
+    def run_steps(self, count):
+        for _ in range(count):
+            self.worker.step()
+
+    @precondition(reservations)
+    @rule(choice=CHOICE, ready_share=st.sampled_from([0, 0.5, 1]), hidden=st.booleans(), byte_s=st.floats(1e-9, 1e-5))
+    def restore(self, choice, ready_share, hidden, byte_s):
+        sequence = pick(self.reservations(), choice)
+        if not sequence.restore:
+            length = sequence.tokens.length
+            self.worker.link = LinkCosts(1e-4, byte_s)
+            self.worker.restore(sequence.job.id, int(length * ready_share), length if hidden else 0, 0.01)
+
+    @precondition(reservations)
+    @rule(choice=CHOICE, order=st.sampled_from(["resume", "resume", "source failed", "settle"]))
+    def direct(self, choice, order):
+        name = pick(self.reservations(), choice).job.id
+        if order == "resume":
+            self.worker.resume(name)
+        elif order == "settle":
+            self.worker.command("settle", name)
+        else:
+            self.worker.command("resume", name, None)
+
+    @precondition(lambda self: self.worker.fetches)
+    @rule(choice=CHOICE, count=st.sampled_from([1, 9]))
+    def arrive(self, choice, count):
+        for _ in range(count):
+            if self.worker.fetches:
+                self.worker.arrive(pick(self.worker.fetches, choice))
+
+    @precondition(lambda self: self.worker.restoring)
+    @rule(choice=CHOICE, seconds=st.sampled_from([0.03, 1, 9]), problem=st.sampled_from([None, None, "it broke"]))
+    def report(self, choice, seconds, problem):
+        self.worker.now += seconds
+        self.worker.report(pick(sorted(self.worker.restoring), choice), problem=problem)
+
+    @precondition(lambda self: self.worker.offloads)
+    @rule()
+    def finish_offloads(self):
+        while self.worker.offloads:
+            self.worker.finish_offload()
+
+    @precondition(lambda self: self.worker.cache.pool.cached_keys())
+    @rule(choice=CHOICE, purges=st.booleans())
+    def evict(self, choice, purges):
+        cache = self.worker.cache
+        if not purges:
+            cache.evict_idle()
+            return
+        key = pick(cache.pool.cached_keys(), choice)
+        self.worker.command("stop_sharing", {key})
+        cache.purge(key)
+        cache.purge_orphan_snapshots()
+
+    def tables(self, form):
+        tables = [offload.pinned for offload in self.worker.offloads if form == "kv"]
+        for sequence in self.worker.scheduler.sequences:
+            allocation = sequence.allocation
+            tables.append(allocation.tables[form])
+            tables += [table for group, (table, _) in allocation.copy_sources.items() if group == form]
+            tables += [allocation.new_snapshot] if allocation.new_snapshot and form == "snapshot" else []
+        return tables
+
+    @invariant()
+    def every_held_block_has_a_holder_and_every_writable_block_has_only_one(self):
+        for form, group in self.worker.cache.groups.items():
+            tables = self.tables(form)
+            holders = Counter(block for table in tables for block in table.blocks)
+            assert group.pool.held == len(holders)
+            assert all(holders[block] == 1 for table in tables for block in table.blocks[table.sealed :])
+
+    @invariant()
+    def steps_and_transfers_use_only_the_blocks_of_their_own_job(self):
+        worker = self.worker
+        parts = [part for step in worker.in_flight for part in step.sequences]
+        for user in [*parts, *worker.fetches, *worker.exports.values()]:
+            assert user.blocks == worker.sequence(user.job).block_ids
+
+    @invariant()
+    def answers_depend_only_on_their_prompts(self):
+        for name, tokens in self.worker.answers.items():
+            assert tokens == answer(self.prompts[name], len(tokens))
+
+    def teardown(self):
+        """With every transfer called off, the remaining jobs finish, and nothing stays held."""
+        worker = self.worker
+        while worker.in_flight:
+            worker.complete()
+        for sequence in self.live():
+            if sequence.purpose is not Purpose.GENERATE:
+                worker.command("cancel", sequence.job.id)
+        while worker.step() or worker.fetches or worker.offloads:
+            worker.deliver_all()
+            self.finish_offloads()
+        assert not (worker.scheduler.sequences or worker.restoring)
+        assert not any(group.pool.held for group in worker.cache.groups.values())
+
+
+@pytest.mark.parametrize("kind", WORKERS)
+def test_no_block_is_leaked_or_owned_twice(kind):
+    limits = settings(max_examples=60, stateful_step_count=60, deadline=None, database=None, phases=[Phase.generate])
+    run_state_machine_as_test(seed(1)(lambda: RandomEvents(**WORKERS[kind])), settings=limits)

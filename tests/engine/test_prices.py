@@ -1,0 +1,37 @@
+"""How an engine measures the prices of its steps."""
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
+
+import pytest
+from msgspec.structs import replace
+
+from kvrelay.engine.engine import Engine
+from kvrelay.routing.costs import ComputeCosts, StepWork, corrected
+from tests.support.clusters import eventually
+from tests.support.engines import load, submit
+
+COSTS = ComputeCosts(step_s=1.0, token_s=1e-3, pair_s=1e-12, stream_s=1e-3, context_s=1e-12, project_s=1e-4)
+
+
+@pytest.mark.parametrize(("receiving_s", "priced_s"), [(0, 8), (3, 5), (9, 2)])
+async def test_what_receiving_takes_from_a_step_is_not_priced_as_computing(tiny_folder, receiving_s, priced_s):
+    engine = Engine(load(tiny_folder), 1024)
+    engine.scheduler.costs, execute = COSTS, engine.executor.execute
+    engine.executor.execute = lambda *arguments: replace(execute(*arguments), seconds=8)
+    engine.connector = Mock(receiving_stopwatch=lambda: lambda: receiving_s)
+    _, events = submit(engine, [3], max_tokens=1)
+    with ThreadPoolExecutor(1) as compute:
+        running = asyncio.create_task(engine.run(compute))
+        await eventually(lambda: events, "a step had run")
+        running.cancel()
+    work = StepWork(steps=1, streams=1, context=1)
+    assert engine.scheduler.costs == corrected(COSTS, work, priced_s, engine.cost_memory_s)
+
+
+def test_calibration_gives_every_price(tiny_folder):
+    engine = Engine(load(tiny_folder), 16)
+    before = engine.scheduler.costs
+    engine.calibrate()
+    assert all(price > 0 for price in engine.scheduler.costs) and engine.scheduler.costs != before

@@ -1,0 +1,218 @@
+"""A scheduler with a fake executor and a fake connector. It needs neither torch nor an event loop.
+
+In place of KV cache, a block holds a digest of the tokens up to each of its positions. Every step checks the digests
+that it attends to, so a block that is wrongly shared, copied, restored or reused fails the test.
+"""
+
+import random
+import zlib
+from collections import defaultdict
+from itertools import accumulate
+
+from kvrelay.cache.keys import BLOCK_TOKENS as B
+from kvrelay.cache.keys import CacheNamespace, TokenChain
+from kvrelay.cache.manager import KVCacheManager
+from kvrelay.cache.tree import NO_PARENT, BlockTree
+from kvrelay.engine import events
+from kvrelay.engine.scheduler import Scheduler, SchedulerConfig
+from kvrelay.engine.sequence import Purpose
+from kvrelay.engine.step import SequenceResult, StepResult
+from kvrelay.protocol.job import Job, JobEvent, Offered, Sampled, Sampling
+from kvrelay.routing.costs import Compression, ComputeCosts, LinkCosts, StateSizes
+
+# A pass over the weights dominates, so prompts never wait for streams to end unless a test changes the prices.
+COSTS = ComputeCosts(step_s=1.0, token_s=1e-3, pair_s=1e-9, stream_s=1e-3, context_s=1e-9, project_s=1e-4)
+SIZES = StateSizes(kv=1000, hidden=500, value_bytes=2, compression=Compression(1.0, 0.0))
+FAST_LINK = LinkCosts(message_s=1e-4, byte_s=1e-9)
+
+
+def prompt(length, seed):
+    return random.Random(str(seed)).choices(range(256), k=length)
+
+
+def digests(tokens):
+    return list(accumulate(tokens, lambda digest, token: zlib.crc32(bytes([token]), digest), initial=0))[1:]
+
+
+def answer(tokens, count):
+    """Return the tokens that the fake model generates after these."""
+    tokens = list(tokens)
+    for _ in range(count):
+        tokens.append(digests(tokens)[-1] % 256)
+    return tokens[len(tokens) - count :]
+
+
+class FakeWorker:
+    def __init__(self, blocks=40, chunk_tokens=2 * B, costs=COSTS, sizes=SIZES, tier=False, config=None, **groups):
+        self.now = 0.0
+        self.link = FAST_LINK
+        self.tier = BlockTree(1 << 30, lambda *_: None) if tier else None
+        self.cache = KVCacheManager(blocks, tiers={"host": self.tier} if tier else {}, **groups)
+        costs = costs._replace(chunk_tokens=chunk_tokens)
+        self.scheduler = Scheduler(self.cache, costs, sizes, lambda: self.now, config or SchedulerConfig())
+        self.answers = defaultdict(list)
+        self.stats = {}
+        self.events = []
+        self.in_flight = []
+        self.fetches = []
+        self.restoring = set()
+        self.exports = {}
+        self.offloads = []
+        self._jobs = {}
+        self._tokens = {}
+        self._memory = {}
+        self._received_hidden = set()
+        self._arrived_at = 0.0
+
+    def submit(self, name, tokens, max_tokens=1, purpose=Purpose.GENERATE, **fields):
+        self._jobs[name] = job = Job(name, tokens, Sampling(max_tokens), **fields)
+        self._tokens[name] = list(tokens)
+        self.command("submit", job, purpose, TokenChain(CacheNamespace("model", job.tenant), tokens))
+
+    def reserve(self, name, tokens, max_tokens=2, **fields):
+        self.submit(name, tokens, max_tokens, Purpose.RECEIVE, **fields)
+
+    def restore(self, name, ready=None, hidden=0, ready_in_s=0.0):
+        tokens = len(self._jobs[name].prompt)
+        self.command("restore", Offered(name, tokens, tokens if ready is None else ready, hidden, ready_in_s))
+
+    def resume(self, name):
+        """Pass on the first token, as the prefill worker would have sampled it."""
+        self.answers[name] += answer(self._tokens[name], 1)
+        self._tokens[name] += self.answers[name]
+        self.command("resume", name, self.answers[name][0])
+
+    def command(self, name, *arguments):
+        result = getattr(self.scheduler, name)(*arguments)
+        while self.scheduler.events:
+            self._handle(self.scheduler.events.popleft())
+        return result
+
+    def sequence(self, name):
+        return next(sequence for sequence in self.scheduler.sequences if sequence.job.id == name)
+
+    def events_of(self, kind):
+        return [event for event in self.events if isinstance(event, kind)]
+
+    def schedule(self):
+        if step := self.command("schedule"):
+            self.in_flight.append(step)
+        return step
+
+    def complete(self, error=None):
+        step = self.in_flight.pop(0)
+        results = [SequenceResult(error=error) if error else self._execute(part) for part in step.sequences]
+        self.command("update", step, StepResult(tuple(results)))
+
+    def step(self):
+        """Run one step, and return the tokens that it computed for each job."""
+        if not (step := self.schedule()):
+            return None
+        self.complete()
+        return {part.job: part.end - part.start for part in step.sequences}
+
+    def finish(self):
+        while self.step():
+            pass
+
+    def arrive(self, fetch):
+        self.fetches.remove(fetch)
+        self._arrived_at = self.now
+        if fetch.form == "kv":
+            self._write(fetch.job, "kv", fetch.blocks.kv, fetch.start, fetch.end)
+        elif fetch.form == "hidden":
+            self._received_hidden.add((fetch.job, fetch.start))
+        else:
+            self._memory["snapshot", fetch.blocks.snapshot[0]] = {0: digests(self._jobs[fetch.job].prompt)[-1]}
+        self.report(fetch.job, arrived=fetch)
+
+    def deliver_all(self):
+        while self.fetches:
+            self.arrive(self.fetches[0])
+
+    def report(self, job, arrived=None, problem=None):
+        pending = {fetch: (fetch.end - fetch.start) * self.scheduler.sizes.kv for fetch in self.fetches}
+        fetches = {fetch: events.FetchProgress(size, 0) for fetch, size in pending.items()}
+        if arrived:
+            fetches[arrived] = events.FetchProgress(0, 1)
+        limits = {"kv": 2, "hidden": 2}
+        link = events.LinkState("fake", self.link, self._arrived_at, sum(pending.values()), 1 << 14, limits)
+        self.command("on_restore_progress", job, events.RestoreProgress(link, fetches, arrived, problem))
+
+    def finish_offload(self):
+        offload = self.offloads.pop(0)
+        self._check(offload.job, "kv", offload.pinned.blocks, len(offload.keys) * B)
+        for parent, key in zip([NO_PARENT, *offload.keys], offload.keys, strict=False):
+            self.tier.add(key, parent, "kv", 1)
+        self.command("unpin", offload.pinned)
+
+    def _handle(self, event):
+        self.events.append(event)
+        match event:
+            case events.Generated(job, tokens, stats):
+                self.answers[job] += [sampled.token for sampled in tokens]
+                self.stats.setdefault(job, stats)
+            case events.Fetch():
+                self.fetches.append(event)
+            case events.Withdraw(fetch):
+                self.fetches.remove(fetch)
+            case events.Poll(job, after_s):
+                self.restoring.add(job)
+                if not after_s:
+                    self.report(job)
+            case events.CloseRestore(job):
+                self.restoring.discard(job)
+            case events.Export(job, blocks, written):
+                self._check(job, "kv", blocks.kv, written)
+                self.exports[job] = event
+            case events.ExportComplete(job):
+                self._check_export(self.exports[job])
+            case events.Offload():
+                self.offloads.append(event)
+            case events.Ended(job):
+                self.exports.pop(job, None)
+            case _:
+                assert isinstance(event, JobEvent | events.Freed | events.OpenTier | events.CloseLink)
+
+    def _execute(self, part):
+        tokens = self._tokens[part.job]
+        assert list(part.tokens) == tokens[part.start : part.end]
+        self._copy(part.copies_before)
+        for projection in part.projections:
+            self._received_hidden.remove((part.job, projection.start))
+            self._write(part.job, "kv", part.blocks.kv, projection.start, projection.end)
+        if part.tokens:
+            self._check(part.job, "kv", part.blocks.kv, part.start)
+            self._write(part.job, "kv", part.blocks.kv, part.start, part.end)
+            self._write(part.job, "hidden", part.blocks.hidden, part.start, min(part.end, part.hidden_end))
+            for slot in part.blocks.snapshot:
+                self._check_snapshot(part.job, slot, part.start)
+                self._memory["snapshot", slot] = {0: digests(tokens)[part.end - 1]}
+        self._copy(part.copies_after)
+        if not part.samples:
+            return SequenceResult()
+        tokens += answer(tokens, 1)
+        job = self._jobs[part.job]
+        is_last = len(tokens) - len(job.prompt) == job.sampling.max_tokens
+        return SequenceResult((Sampled(tokens[-1], "length" if is_last else None),))
+
+    def _copy(self, copies):
+        for group, source, target in copies:
+            self._memory[group, target] = dict(self._memory[group, source])
+
+    def _write(self, job, group, blocks, start, end):
+        for position, digest in enumerate(digests(self._tokens[job])[start:end], start):
+            self._memory.setdefault((group, blocks[position // B]), {})[position % B] = digest
+
+    def _check(self, job, group, blocks, end):
+        held = [self._memory.get((group, blocks[position // B]), {}).get(position % B) for position in range(end)]
+        assert held == digests(self._tokens[job])[:end], f"the {group} blocks of {job} hold other tokens"
+
+    def _check_snapshot(self, job, slot, end):
+        assert not end or self._memory["snapshot", slot] == {0: digests(self._tokens[job])[end - 1]}
+
+    def _check_export(self, export):
+        self._check(export.job, "kv", export.blocks.kv, export.tokens)
+        self._check(export.job, "hidden", export.blocks.hidden, export.hidden_end)
+        for slot in export.blocks.snapshot:
+            self._check_snapshot(export.job, slot, export.tokens)
