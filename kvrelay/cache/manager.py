@@ -19,7 +19,7 @@ from kvrelay.results import TierName
 
 
 class KVCacheManager:
-    """Owns the layer groups. It never copies a block itself: it gives the scheduler copies to put in a step."""
+    """Owns the layer groups. It never copies a block itself: it tells the scheduler which copies are needed."""
 
     def __init__(
         self,
@@ -116,6 +116,12 @@ class KVCacheManager:
             for form, (source, index) in allocation.copy_sources.items()
         )
 
+    def take_copies(self, allocation: Allocation) -> tuple[BlockCopy, ...]:
+        """Return the copies that the next step would start with, and unpin their sources. They must be done at once."""
+        copies = self.copies_before_step(allocation)
+        self._unpin_copies(allocation)
+        return copies
+
     def copies_after_step(self, allocation: Allocation, end: int) -> tuple[BlockCopy, ...]:
         snapshot = self.recurrent and self.recurrent.plan_snapshot(allocation, end)
         return (snapshot,) if snapshot else ()
@@ -128,7 +134,6 @@ class KVCacheManager:
 
     def finish_restore(self, allocation: Allocation, computed: int) -> None:
         """Cache the blocks that a restore has filled. With recurrent layers, the slot must have been filled too."""
-        self._unpin_copies(allocation)
         self._seal(allocation, computed)
         if self.recurrent:
             self.recurrent.accept_snapshot(allocation, computed)

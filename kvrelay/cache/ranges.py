@@ -1,7 +1,8 @@
 """Sets of a sequence's block indexes, kept as ranges so that their cost does not grow with the prompt."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from itertools import pairwise
+from itertools import pairwise, starmap
 from operator import attrgetter
 
 
@@ -10,6 +11,10 @@ class BlockRanges:
         self.runs = [blocks] if blocks else []
         """The runs are in ascending order, and no two of them touch."""
 
+    @property
+    def edges(self) -> list[int]:
+        return [edge for run in self.runs for edge in (run.start, run.stop)]
+
     def __len__(self) -> int:
         return sum(map(len, self.runs))
 
@@ -17,7 +22,8 @@ class BlockRanges:
         return bool(self.runs)
 
     def __contains__(self, block: int) -> bool:
-        return any(block in run for run in self.runs)
+        index = bisect_right(self.runs, block, key=attrgetter("start"))
+        return index > 0 and block in self.runs[index - 1]
 
     def add(self, blocks: range) -> None:
         """Add blocks that are not in the set."""
@@ -39,7 +45,7 @@ class BlockRanges:
 
     def overlap(self, other: "BlockRanges") -> int:
         """Return how many blocks are in both sets."""
-        return sum(max(0, min(a.stop, b.stop) - max(a.start, b.start)) for a in self.runs for b in other.runs)
+        return sum(len(run) for run in split(self.runs, other.edges) if run.start in other)
 
     def after_first(self, count: int) -> Iterator[range]:
         """Yield the runs that remain without the first `count` blocks."""
@@ -52,8 +58,8 @@ class BlockRanges:
 def split(runs: Iterable[range], edges: Iterable[int]) -> list[range]:
     """Cut ascending runs before each of these blocks."""
     cuts = sorted(set(edges))
-    return [
-        range(start, stop)
-        for run in runs
-        for start, stop in pairwise([run.start, *(cut for cut in cuts if run.start < cut < run.stop), run.stop])
-    ]
+    parts: list[range] = []
+    for run in runs:
+        inside = cuts[bisect_right(cuts, run.start) : bisect_left(cuts, run.stop)]
+        parts += starmap(range, pairwise([run.start, *inside, run.stop]))
+    return parts

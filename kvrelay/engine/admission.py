@@ -133,8 +133,7 @@ def _exceeds_background_share(newcomer: Sequence, blocks: int, admitted: list[Se
     if not others:
         return False
     blocks += sum(len(other.tables["kv"].blocks) - other.tables["kv"].sealed for other in others)
-    slots = 1 + sum(1 + len(other.copy_sources) for other in others)
-    too_many_slots = cache.recurrent is not None and slots >= cache.recurrent.pool.size // 2
+    too_many_slots = cache.recurrent is not None and len(others) + 1 >= cache.recurrent.pool.size // 2
     return blocks > cache.pool.size // 2 or too_many_slots
 
 

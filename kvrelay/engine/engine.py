@@ -15,11 +15,11 @@ from kvrelay.cache.keys import CacheNamespace, TokenChain, blocks_for
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.tiers import Tier
 from kvrelay.engine.calibration import calibrate
-from kvrelay.engine.events import Ended, Generated, IORequest
+from kvrelay.engine.events import Ended, Event, Generated, IORequest
 from kvrelay.engine.executor import Executor
 from kvrelay.engine.graphs import PagedModel
 from kvrelay.engine.scheduler import Scheduler, SchedulerConfig
-from kvrelay.engine.sequence import Purpose
+from kvrelay.engine.sequence import Purpose, State
 from kvrelay.engine.step import Step
 from kvrelay.engine.storage import CacheStorage
 from kvrelay.models.model import Model
@@ -90,6 +90,7 @@ class Engine:
         self.cost_memory_s = 1.0
         """Every step corrects the scheduler's prices, which forget older steps after about this much work."""
         self._listeners: dict[str, Callable[[JobEvent], None]] = {}
+        self._delivering = False
         self._changed = asyncio.Event()
         self._progressed_at = time.monotonic()
         self._fit = PriceFit()
@@ -162,8 +163,12 @@ class Engine:
             await self.between_steps(compute, partial(paged.record, block=self.storage.blocks))
         self.executor.versions[model.fingerprint.weights] = paged
 
-    def drop_versions(self, is_wanted: Callable[[str], bool]) -> list[str]:
+    async def drop_versions(self, is_wanted: Callable[[str], bool]) -> list[str]:
         """Drop and return the versions of the weights that are neither wanted nor in use, but never the last one."""
+        # A cancelled job stays in its step, and nothing would ask again once that step has ended.
+        while any(s.state is State.DONE and not is_wanted(s.job.version) for s in self.scheduler.sequences):
+            async with self._stepping:
+                await asyncio.sleep(0)
         versions, dropped = self.executor.versions, []
         in_use = {sequence.job.version for sequence in self.scheduler.sequences}
         for version in list(versions):
@@ -225,19 +230,26 @@ class Engine:
         return signal
 
     def _deliver_events(self) -> None:
-        """A listener may give commands in turn. Their events join the same queue, so the order is kept."""
-        events = self.scheduler.events
-        while events:
-            event = events.popleft()
-            if isinstance(event, Generated):
-                stats = event.stats
-                for sampled in event.tokens:
-                    self._listeners[event.job](Token(event.job, sampled, stats))
-                    stats = None
-            elif isinstance(event, JobEvent):
-                self._listeners[event.job](event)
-            else:
-                if isinstance(event, Ended):
-                    del self._listeners[event.job]
-                if self.connector:
-                    self.connector.handle(event)
+        """Handling an event may give the scheduler more commands. Their events join the queue of the outer call."""
+        if self._delivering:
+            return
+        self._delivering = True
+        try:
+            while self.scheduler.events:
+                self._deliver(self.scheduler.events.popleft())
+        finally:
+            self._delivering = False
+
+    def _deliver(self, event: Event) -> None:
+        if isinstance(event, Generated):
+            stats = event.stats
+            for sampled in event.tokens:
+                self._listeners[event.job](Token(event.job, sampled, stats))
+                stats = None
+        elif isinstance(event, JobEvent):
+            self._listeners[event.job](event)
+        else:
+            if isinstance(event, Ended):
+                del self._listeners[event.job]
+            if self.connector:
+                self.connector.handle(event)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvrelay.cache.groups import BlockCopy
 from kvrelay.cache.keys import Encoding, Form
 from kvrelay.cache.pool import BlockTable
 from kvrelay.engine.step import BlockIds
@@ -50,6 +51,12 @@ class ExportComplete(NamedTuple):
     """An exported prompt is computed to its end, so its recurrent state may be read too."""
 
     job: str
+
+
+class CopyBlocks(NamedTuple):
+    """Copy these blocks at once, for a reservation that may not be in a step for a long time."""
+
+    copies: tuple[BlockCopy, ...]
 
 
 class Offload(NamedTuple):
@@ -112,7 +119,18 @@ class CloseLink(NamedTuple):
 
 
 IORequest = (
-    Ended | Freed | Export | ExportComplete | Offload | OpenTier | Fetch | Withdraw | Poll | CloseRestore | CloseLink
+    Ended
+    | Freed
+    | CopyBlocks
+    | Export
+    | ExportComplete
+    | Offload
+    | OpenTier
+    | Fetch
+    | Withdraw
+    | Poll
+    | CloseRestore
+    | CloseLink
 )
 Event = JobEvent | Generated | IORequest
 

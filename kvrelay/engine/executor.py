@@ -2,12 +2,11 @@
 
 import logging
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from kvrelay.cache.groups import BlockCopy
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.graphs import PagedModel
 from kvrelay.engine.progress import LayerProgress
@@ -63,13 +62,13 @@ class Executor:
 
     def _run(self, step: Step, on_layer_written: Callable[[int], None] | None) -> tuple[SequenceResult, ...]:
         model, sequences = self.versions[step.version], step.sequences
-        self._copy(copy for sequence in sequences for copy in sequence.copies_before)
+        self._storage.copy_blocks(copy for sequence in sequences for copy in sequence.copies_before)
         self._project(model.model, [sequence for sequence in sequences if sequence.projections])
         computing = [sequence for sequence in sequences if sequence.tokens]
         if not computing:
             return (NO_TOKEN,) * len(sequences)
         logits = self._forward(model, computing, on_layer_written)
-        self._copy(copy for sequence in sequences for copy in sequence.copies_after)
+        self._storage.copy_blocks(copy for sequence in sequences for copy in sequence.copies_after)
         sampled = iter(self._sampler.sample(logits, [sequence for sequence in computing if sequence.samples]))
         return tuple(next(sampled) if sequence.samples else NO_TOKEN for sequence in sequences)
 
@@ -78,10 +77,6 @@ class Executor:
         scratch = Span([self._storage.blocks], 0, 1, self._storage.snapshot_slots)
         self.versions[version].forward([0], [scratch], [0])
         self._runtime.synchronize()
-
-    def _copy(self, copies: Iterable[BlockCopy]) -> None:
-        for group, source, target in copies:
-            self._storage.stores[group].copy_block(source, target)
 
     def _project(self, model: Model, sequences: list[ScheduledSequence]) -> None:
         if not sequences:

@@ -359,6 +359,8 @@ class Scheduler:
             self._run(sequence)
 
         if sequence.purpose is Purpose.RECEIVE:
+            if copies := cache.take_copies(allocation):
+                self._emit(events.CopyBlocks(copies))
             self._emit(Reserved(job.id, written))
         elif sequence.purpose is Purpose.LEND:
             self._emit(events.Export(job.id, sequence.block_ids, written, written, allocation.hidden_end))

@@ -1,8 +1,11 @@
 """The tensors behind the KV cache manager's blocks. The executor and the KV connector read and write them."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
+from kvrelay.cache.groups import BlockCopy
 from kvrelay.cache.keys import BLOCK_TOKENS, Form, blocks_for
 from kvrelay.cache.pages import PageStore
 from kvrelay.models.model import Model
@@ -46,6 +49,10 @@ class CacheStorage:
     @property
     def smallest_block_bytes(self) -> int:
         return self.block_bytes("hidden" if self.hidden_is_smaller else "kv")
+
+    def copy_blocks(self, copies: Iterable[BlockCopy]) -> None:
+        for group, source, target in copies:
+            self.stores[group].copy_block(source, target)
 
     def capture_hidden(self, job: str, start: int, rows: Tensor) -> None:
         """`rows` are [layer, token, hidden_size], from position `start`."""

@@ -62,6 +62,8 @@ class KVConnector:
                 receiver.close()
                 if completed and isinstance(receiver.link, TierReader):
                     self.offloader.promote(receiver.link.tier, receiver.link.blocks_read(), receiver.link.tokens)
+            case events.CopyBlocks(copies):
+                self._engine.storage.copy_blocks(copies)
             case events.Offload():
                 self.offloader.submit(request)
             case events.Ended(job):

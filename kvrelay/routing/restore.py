@@ -96,8 +96,7 @@ def assign_blocks(
     (below `ready_end`), so that the two meet, and then follows the source up through the rest. It fetches hidden
     states first, for the blocks in `hidden`, so that projecting overlaps receiving.
     """
-    edges = [ready_end, *(edge for run in hidden.runs for edge in (run.start, run.stop))]
-    runs = split(missing.after_first(blocks_for(plan.recompute)), edges)
+    runs = split(missing.after_first(blocks_for(plan.recompute)), [ready_end, *hidden.edges])
     ready = [run[::-1] for run in reversed(runs) if run.start < ready_end]
     hidden_left = round(plan.hidden / BLOCK_TOKENS) if plan.kv else len(missing)
     assigned: list[tuple[Form, range]] = []

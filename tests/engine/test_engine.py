@@ -1,8 +1,11 @@
 """The scheduler and the executor together, on real models."""
 
+import asyncio
 import json
 import subprocess
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -11,7 +14,8 @@ import pytest
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine.engine import Engine
 from kvrelay.protocol.job import Failed
-from tests.support.engines import load, reference, run, tokens_of
+from tests.support.clusters import eventually
+from tests.support.engines import load, reference, run, submit, tokens_of
 from tests.support.traffic import MODELS, RECORDING, new_engine, run_traffic, summary
 
 RECORDED = json.loads(RECORDING.read_text())
@@ -74,6 +78,23 @@ def test_batching_cancellations_and_preemptions_never_change_an_answer(tiny_fold
     for job in jobs:
         expected = reference(tiny_folder, job.prompt, **msgspec.structs.asdict(job.sampling))
         assert tuple(tokens[job.id]) == expected[: len(tokens[job.id])]
+
+
+async def test_weights_whose_last_job_was_cancelled_in_a_step_are_dropped_when_that_step_ends(tiny_folder, later):
+    engine, began, may_end = Engine(load(tiny_folder), 4 * B), threading.Event(), threading.Event()
+    old, execute = engine.model.fingerprint.weights, engine.executor.execute
+    engine.executor.execute = lambda *step: began.set() or (may_end.wait(60) and execute(*step))
+    job, _ = submit(engine, [1], max_tokens=9)
+    with ThreadPoolExecutor(1) as compute:
+        running = asyncio.create_task(engine.run(compute))
+        await engine.add_version(load(later[0]), compute)
+        await eventually(began.is_set, "the step began")
+        engine.cancel(job)
+        dropping = asyncio.create_task(engine.drop_versions(lambda version: version != old))
+        await asyncio.sleep(0)
+        may_end.set()
+        assert await dropping == [old]
+        running.cancel()
 
 
 def test_a_failed_step_fails_its_jobs_and_the_engine_goes_on(tiny_folder):

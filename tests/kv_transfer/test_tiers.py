@@ -11,7 +11,9 @@ import pytest
 from kvrelay import AsyncClient
 from kvrelay.cache.files import BlockFiles
 from kvrelay.cache.tiers import DiskTier
+from kvrelay.engine.sequence import Purpose
 from kvrelay.errors import SetupError
+from kvrelay.protocol.job import Job, Sampling
 from tests.support import tiny
 from tests.support.clusters import GREEDY, Brake, assert_clean, empty_pools, eventually, local_cluster
 from tests.support.engines import fix_costs, load, reference
@@ -235,6 +237,27 @@ async def test_a_queued_requests_state_is_loaded_while_it_waits(tiny_folder):
         brake.release()
         await ahead
         assert (await queued).report.loaded.disk == CACHED
+
+
+async def test_hundreds_of_loads_may_begin_at_once(tiny_folder):
+    prompts = [tiny.prompt(17, seed) for seed in range(250)]
+    async with local_cluster(tiny_folder, prefill=0, pool_tokens=16_384, host_cache="8MiB") as cluster:
+        engine, events = cluster.workers["decode-0"].engine, []
+
+        def submit_all(name):
+            for number, prompt in enumerate(prompts):
+                job = Job(f"{name}-{number}", prompt, Sampling(1), restore_method="kv")
+                engine.submit(job, Purpose.GENERATE, events.append)
+
+        submit_all("first")
+        await eventually(lambda: len(events) == len(prompts), "the prompts were cached")
+        await empty_pools(cluster)
+        engine.submit(Job("whole pool", [1] * 16_380, Sampling(2)), Purpose.RECEIVE, lambda _: None)
+        events.clear()
+        submit_all("second")
+        engine.cancel("whole pool")
+        await eventually(lambda: len(events) == len(prompts), "every load ended")
+        assert {event.stats.loads[0].kv for event in events} == {16}
 
 
 def test_two_workers_cannot_share_a_folder(tmp_path):

@@ -167,6 +167,8 @@ class FakeWorker:
                 self.exports[job] = event
             case events.ExportComplete(job):
                 self._check_export(self.exports[job])
+            case events.CopyBlocks(copies):
+                self._copy(copies)
             case events.Offload():
                 self.offloads.append(event)
             case events.Ended(job):

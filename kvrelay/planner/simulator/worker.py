@@ -58,6 +58,7 @@ class SimulatedWorker:
         self._prices = prices = cluster.worker
         self._tier_ports = {tier: Port() for tier in prices.tiers}
         self._listeners: dict[str, Listener] = {}
+        self._delivering = False
         self._exports: dict[str, Source] = {}
         self._receivers: dict[str, SimulatedReceiver] = {}
 
@@ -114,12 +115,16 @@ class SimulatedWorker:
 
     def _deliver_events(self) -> None:
         queue = self.scheduler.events
+        if self._delivering:
+            return
+        self._delivering = True
         while queue:
             event = queue.popleft()
             if isinstance(event, events.Generated | JobEvent):
                 self._listeners[event.job](event)
             else:
                 self._handle(event)
+        self._delivering = False
 
     def _handle(self, request: events.IORequest) -> None:
         match request:

@@ -236,7 +236,7 @@ class WeightLoader:
     async def _drop_unneeded(self) -> None:
         async with self._room:
             loaded = self._engine.executor.versions
-            for version in self._engine.drop_versions(self._is_needed):
+            for version in await self._engine.drop_versions(self._is_needed):
                 self._followers.broadcast(UnloadVersion(version))
             for version in self._store.own_versions():
                 if not (self._is_needed(version) or version in loaded):

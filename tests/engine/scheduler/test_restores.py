@@ -128,6 +128,17 @@ def test_a_recurrent_models_blocks_count_only_with_their_snapshot(snapshot_arriv
     assert worker.answers["job"] == answer(PROMPT, 4)
 
 
+def test_a_recurrent_reservation_with_a_cached_prefix_holds_one_slot_and_can_fall_back_to_that_prefix():
+    worker = FakeWorker(sizes=replace(SIZES, snapshot=100), snapshot_slots=4)
+    worker.submit("earlier", PROMPT[: 2 * B + 1])
+    worker.finish()
+    worker.reserve("job", PROMPT, 4)
+    assert worker.cache.recurrent.pool.held == 1
+    worker.command("resume", "job", None)
+    worker.finish()
+    assert (worker.stats["job"].resident, worker.answers["job"]) == (2 * B, answer(PROMPT, 4))
+
+
 @pytest.mark.parametrize(("earlier", "expected"), [(0, {"job": B, "long": B}), (3, {"earlier": 3})])
 def test_a_restore_leaves_its_spare_budget_to_a_long_prompt_and_waits_for_one_that_is_ending(earlier, expected):
     worker = FakeWorker()
