@@ -26,7 +26,7 @@ test-all: $(VENV)/installed-dev
 	$(PYTEST)
 
 test-soak: $(VENV)/installed-dev
-	$(BIN)/python -m pytest tests/cluster/test_soak.py
+	$(BIN)/python -m pytest tests/gateway/test_soak.py
 
 test-chaos: $(VENV)/installed-dev
 	CHAOS_FAULTS=90 CHAOS_SEED=$${CHAOS_SEED:-1} $(BIN)/python -m pytest -s tests/e2e/test_chaos.py

@@ -27,7 +27,6 @@ from kvrelay.protocol.job import Job, JobEvent, Token
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import CHUNK_TOKENS, GPU_CHUNK_TOKENS, Compression, ComputeCosts, StateSizes, corrected
 from kvrelay.routing.fitting import PriceFit
-from kvrelay.transport.codecs import measure_compression
 
 DEFAULT_SNAPSHOT_SLOTS = 128
 KEYS_PURGED_AT_ONCE = 256
@@ -119,7 +118,6 @@ class Engine:
         [paged], scheduler = self.executor.versions.values(), self.scheduler
         paged.record()
         scheduler.costs = calibrate(self.model, paged, self.storage.kv, scheduler.costs.chunk_tokens)
-        scheduler.sizes = replace(scheduler.sizes, compression=measure_compression(self.storage.kv))
 
     @contextmanager
     def commands(self) -> Iterator[Scheduler]:

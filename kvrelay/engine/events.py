@@ -118,20 +118,8 @@ class CloseLink(NamedTuple):
     problem: str
 
 
-IORequest = (
-    Ended
-    | Freed
-    | CopyBlocks
-    | Export
-    | ExportComplete
-    | Offload
-    | OpenTier
-    | Fetch
-    | Withdraw
-    | Poll
-    | CloseRestore
-    | CloseLink
-)
+RestoreRequest = OpenTier | Fetch | Withdraw | Poll | CloseRestore | CloseLink
+IORequest = Ended | Freed | Export | ExportComplete | CopyBlocks | Offload | RestoreRequest
 Event = JobEvent | Generated | IORequest
 
 

@@ -1,6 +1,7 @@
 """A worker: one engine that serves gateways and peers. It can take either role, and needs no Ray."""
 
 import asyncio
+import dataclasses
 import os
 import sys
 import threading
@@ -24,6 +25,7 @@ from kvrelay.results import Rank, Requirement, Role
 from kvrelay.transport.agent import agent_for
 from kvrelay.transport.channel import Channel, Listener
 from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
+from kvrelay.transport.codecs import measure_compression
 from kvrelay.transport.handshake import HANDSHAKE_S
 from kvrelay.transport.outbound import RateLimiter
 from kvrelay.transport.ucx import Ucx
@@ -99,6 +101,8 @@ class Worker:
     async def start(self, host: str, ucx: Ucx | None) -> None:
         engine, followers, loop = self.engine, self._followers, asyncio.get_running_loop()
         await loop.run_in_executor(self.compute, engine.calibrate)
+        compression = measure_compression(engine.storage.kv)  # Calibrating has left real KV cache in the first blocks.
+        engine.scheduler.sizes = dataclasses.replace(engine.scheduler.sizes, compression=compression)
         watchdog = Watchdog(engine.scheduler, await loop.run_in_executor(self.compute, threading.current_thread))
         await self._checkpoint_transfer.start(self.name, host, ucx)
         peer = await self.agent.start(self.name, host, ucx)

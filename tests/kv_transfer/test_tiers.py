@@ -257,7 +257,7 @@ async def test_hundreds_of_loads_may_begin_at_once(tiny_folder):
         submit_all("second")
         engine.cancel("whole pool")
         await eventually(lambda: len(events) == len(prompts), "every load ended")
-        assert {event.stats.loads[0].kv for event in events} == {16}
+        assert {load.kv + load.hidden for event in events for load in event.stats.loads} == {16}
 
 
 def test_two_workers_cannot_share_a_folder(tmp_path):

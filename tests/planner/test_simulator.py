@@ -71,7 +71,7 @@ def test_a_prompt_joins_a_run_of_decode_steps_at_the_next_boundary(at_s):
 
 
 def test_a_tpot_slo_bounds_the_itl_beside_a_long_prompt():
-    requests = paged([Request(16, 600), Request(4000, 1, 0.1)])
+    requests = paged([Request(16, 600), Request(3000, 1, 0.1)])
     free, bounded = (replay(requests, cluster(slos=SLOs(None, gap_s))).gap_ms.p99 for gap_s in (None, 0.05))
     assert free > 256 and 45 < bounded <= 50
 
