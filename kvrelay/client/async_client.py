@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import grpc
 
@@ -45,15 +45,13 @@ class AsyncClient(Connection):
     _grpc = grpc.aio
 
     async def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Completion:
-        with self._translated_errors():
-            answer = await self._inference.Generate(generate_request(prompt, options), **self._call_options(timeout))
+        answer = await self._call(self._inference.Generate, generate_request(prompt, options), timeout)
         return from_message(answer, Completion)
 
     async def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[Chunk, None]:
-        call = self._inference.GenerateStream(generate_request(prompt, options), **self._call_options(timeout))
-        with self._streaming(call):
+        with self._streaming(self._inference.GenerateStream, generate_request(prompt, options), timeout) as call:
             async for message in call:
                 yield from_message(message, Chunk)
 
@@ -68,8 +66,7 @@ class AsyncClient(Connection):
         **options: Unpack[Options],
     ) -> AsyncGenerator[MarginNote | Chunk, None]:
         request = ask_request(document, question, segment_tokens, note_tokens, options)
-        call = self._inference.Ask(request, **self._call_options(timeout))
-        with self._streaming(call):
+        with self._streaming(self._inference.Ask, request, timeout) as call:
             async for message in call:
                 if event := ask_event(message):
                     yield event
@@ -77,8 +74,7 @@ class AsyncClient(Connection):
     async def generate_batch(
         self, prompts: Iterable[Prompt], **options: Unpack[Options]
     ) -> AsyncGenerator[BatchResult, None]:
-        call = self._inference.GenerateBatch(batch_requests(prompts, options), **self._call_options(None))
-        with self._streaming(call):
+        with self._streaming(self._inference.GenerateBatch, batch_requests(prompts, options)) as call:
             async for message in call:
                 yield batch_result(message)
 
@@ -91,67 +87,54 @@ class AsyncClient(Connection):
         on_progress: OnProgress | None = None,
         timeout: float | None = None,
     ) -> Context:
-        call = self._contexts.CreateContext(context_request(content, ttl_seconds, name), **self._call_options(timeout))
-        with self._streaming(call):
+        with self._streaming(
+            self._contexts.CreateContext, context_request(content, ttl_seconds, name), timeout
+        ) as call:
             async for message in call:
                 if on_progress:
                     on_progress(message.tokens_done, message.tokens)
         return from_message(message.context, Context)
 
     async def list_contexts(self, *, timeout: float | None = None) -> list[Context]:
-        with self._translated_errors():
-            answer = await self._contexts.ListContexts(pb.ListContextsRequest(), **self._call_options(timeout))
+        answer = await self._call(self._contexts.ListContexts, pb.ListContextsRequest(), timeout)
         return [from_message(context, Context) for context in answer.contexts]
 
     async def get_context(self, id: str, *, timeout: float | None = None) -> Context:
-        with self._translated_errors():
-            answer = await self._contexts.GetContext(
-                message_of(pb.GetContextRequest, id=id), **self._call_options(timeout)
-            )
+        answer = await self._call(self._contexts.GetContext, message_of(pb.GetContextRequest, id=id), timeout)
         return from_message(answer.context, Context)
 
     async def extend_context(self, id: str, ttl_seconds: int, *, timeout: float | None = None) -> Context:
         request = message_of(pb.ExtendContextRequest, id=id, ttl_seconds=ttl_seconds)
-        with self._translated_errors():
-            answer = await self._contexts.ExtendContext(request, **self._call_options(timeout))
+        answer = await self._call(self._contexts.ExtendContext, request, timeout)
         return from_message(answer.context, Context)
 
     async def delete_context(self, id: str, *, timeout: float | None = None) -> None:
-        with self._translated_errors():
-            await self._contexts.DeleteContext(
-                message_of(pb.DeleteContextRequest, id=id), **self._call_options(timeout)
-            )
+        await self._call(self._contexts.DeleteContext, message_of(pb.DeleteContextRequest, id=id), timeout)
 
     async def context_usage(self, *, timeout: float | None = None) -> list[ContextUsage]:
-        with self._translated_errors():
-            answer = await self._contexts.GetContextUsage(pb.GetContextUsageRequest(), **self._call_options(timeout))
+        answer = await self._call(self._contexts.GetContextUsage, pb.GetContextUsageRequest(), timeout)
         return [from_message(usage, ContextUsage) for usage in answer.tenants]
 
     async def status(self, *, timeout: float | None = None) -> ClusterStatus:
-        with self._translated_errors():
-            answer = await self._cluster.GetStatus(pb.GetStatusRequest(), **self._call_options(timeout))
+        answer = await self._call(self._cluster.GetStatus, pb.GetStatusRequest(), timeout)
         return from_message(answer, ClusterStatus)
 
     async def test_links(self, sizes: Sequence[int]) -> AsyncIterator[TransferResult]:
-        with self._translated_errors():
-            async for message in self._cluster.TestLinks(pb.TestLinksRequest(sizes=sizes), **self._call_options(None)):
+        with self._streaming(self._cluster.TestLinks, pb.TestLinksRequest(sizes=sizes)) as call:
+            async for message in call:
                 yield from_message(message, TransferResult)
 
     async def diagnose(self) -> AsyncIterator[Check]:
-        with self._translated_errors():
-            async for message in self._cluster.Diagnose(pb.DiagnoseRequest(), **self._call_options(None)):
+        with self._streaming(self._cluster.Diagnose, pb.DiagnoseRequest()) as call:
+            async for message in call:
                 yield from_message(message, Check)
 
     async def drain(self, worker: str, *, undo: bool = False, timeout: float | None = None) -> WorkerStatus:
-        with self._translated_errors():
-            answer = await self._cluster.Drain(pb.DrainRequest(worker=worker, undo=undo), **self._call_options(timeout))
+        answer = await self._call(self._cluster.Drain, pb.DrainRequest(worker=worker, undo=undo), timeout)
         return from_message(answer.worker, WorkerStatus)
 
     async def set_role(self, worker: str, role: Role, *, timeout: float | None = None) -> WorkerStatus:
-        with self._translated_errors():
-            answer = await self._cluster.SetRole(
-                pb.SetRoleRequest(worker=worker, role=role), **self._call_options(timeout)
-            )
+        answer = await self._call(self._cluster.SetRole, pb.SetRoleRequest(worker=worker, role=role), timeout)
         return from_message(answer.worker, WorkerStatus)
 
     async def update_weights(
@@ -163,8 +146,7 @@ class AsyncClient(Connection):
             return await asyncio.to_thread(client.update_weights, weights, on_progress=on_progress, timeout=timeout)
 
     async def stop(self, *, timeout: float | None = None) -> None:
-        with self._translated_errors():
-            await self._cluster.Stop(pb.StopRequest(), **self._call_options(timeout))
+        await self._call(self._cluster.Stop, pb.StopRequest(), timeout)
 
     async def close(self) -> None:
         await self._channel.close()
@@ -174,3 +156,7 @@ class AsyncClient(Connection):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+        with self._translated_errors():
+            return await method(request, **self._call_options(timeout))

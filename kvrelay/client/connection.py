@@ -96,11 +96,12 @@ class Connection:
         return {"timeout": None if timeout is None or timeout > 1e9 else timeout, "metadata": self._metadata}
 
     @contextmanager
-    def _streaming(self, call: Any) -> Iterator[None]:
-        """Translate a streaming call's errors, and cancel the call if the caller stops reading early."""
+    def _streaming(self, method: Any, request: object, timeout: float | None = None) -> Iterator[Any]:
+        """Yield a streaming call. Translate its errors, and cancel it if the caller stops reading early."""
+        call = method(request, **self._call_options(timeout))
         try:
             with self._translated_errors():
-                yield
+                yield call
         finally:
             call.cancel()
 

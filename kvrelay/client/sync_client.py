@@ -2,7 +2,7 @@
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from typing import Self, Unpack
+from typing import Any, Self, Unpack
 
 import grpc
 
@@ -44,16 +44,14 @@ class Client(Connection):
     _grpc = grpc
 
     def generate(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> Completion:
-        with self._translated_errors():
-            answer = self._inference.Generate(generate_request(prompt, options), **self._call_options(timeout))
+        answer = self._call(self._inference.Generate, generate_request(prompt, options), timeout)
         return from_message(answer, Completion)
 
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[Chunk, None, None]:
         """Yield the answer in chunks. The request is sent when iteration starts. Closing the generator cancels it."""
-        call = self._inference.GenerateStream(generate_request(prompt, options), **self._call_options(timeout))
-        with self._streaming(call):
+        with self._streaming(self._inference.GenerateStream, generate_request(prompt, options), timeout) as call:
             for message in call:
                 yield from_message(message, Chunk)
 
@@ -69,8 +67,7 @@ class Client(Connection):
     ) -> Generator[MarginNote | Chunk, None, None]:
         """Yield a note after each segment of the document, then the answer. Closing the generator cancels it."""
         request = ask_request(document, question, segment_tokens, note_tokens, options)
-        call = self._inference.Ask(request, **self._call_options(timeout))
-        with self._streaming(call):
+        with self._streaming(self._inference.Ask, request, timeout) as call:
             for message in call:
                 if event := ask_event(message):
                     yield event
@@ -83,8 +80,7 @@ class Client(Connection):
             yield from map(batch_result, messages)
 
     def _batch(self, requests: Iterable[pb.GenerateBatchRequest]) -> Generator[pb.GenerateBatchResponse, None, None]:
-        call = self._inference.GenerateBatch(iter(requests), **self._call_options(None))
-        with self._streaming(call):
+        with self._streaming(self._inference.GenerateBatch, iter(requests)) as call:
             yield from call
 
     def create_context(
@@ -97,66 +93,59 @@ class Client(Connection):
         timeout: float | None = None,
     ) -> Context:
         """Prefill and store a prefix that requests can name with `context=ID`. It lasts a day by default."""
-        call = self._contexts.CreateContext(context_request(content, ttl_seconds, name), **self._call_options(timeout))
-        with self._streaming(call):
+        with self._streaming(
+            self._contexts.CreateContext, context_request(content, ttl_seconds, name), timeout
+        ) as call:
             for message in call:
                 if on_progress:
                     on_progress(message.tokens_done, message.tokens)
         return from_message(message.context, Context)
 
     def list_contexts(self, *, timeout: float | None = None) -> list[Context]:
-        with self._translated_errors():
-            answer = self._contexts.ListContexts(pb.ListContextsRequest(), **self._call_options(timeout))
+        answer = self._call(self._contexts.ListContexts, pb.ListContextsRequest(), timeout)
         return [from_message(context, Context) for context in answer.contexts]
 
     def get_context(self, id: str, *, timeout: float | None = None) -> Context:
-        with self._translated_errors():
-            answer = self._contexts.GetContext(message_of(pb.GetContextRequest, id=id), **self._call_options(timeout))
+        answer = self._call(self._contexts.GetContext, message_of(pb.GetContextRequest, id=id), timeout)
         return from_message(answer.context, Context)
 
     def extend_context(self, id: str, ttl_seconds: int, *, timeout: float | None = None) -> Context:
         """Make the context expire `ttl_seconds` from now."""
         request = message_of(pb.ExtendContextRequest, id=id, ttl_seconds=ttl_seconds)
-        with self._translated_errors():
-            answer = self._contexts.ExtendContext(request, **self._call_options(timeout))
+        answer = self._call(self._contexts.ExtendContext, request, timeout)
         return from_message(answer.context, Context)
 
     def delete_context(self, id: str, *, timeout: float | None = None) -> None:
-        with self._translated_errors():
-            self._contexts.DeleteContext(message_of(pb.DeleteContextRequest, id=id), **self._call_options(timeout))
+        self._call(self._contexts.DeleteContext, message_of(pb.DeleteContextRequest, id=id), timeout)
 
     def context_usage(self, *, timeout: float | None = None) -> list[ContextUsage]:
         """Return the caller's use of its quota. An operator gets a row for every tenant that has contexts."""
-        with self._translated_errors():
-            answer = self._contexts.GetContextUsage(pb.GetContextUsageRequest(), **self._call_options(timeout))
+        answer = self._call(self._contexts.GetContextUsage, pb.GetContextUsageRequest(), timeout)
         return [from_message(usage, ContextUsage) for usage in answer.tenants]
 
     def status(self, *, timeout: float | None = None) -> ClusterStatus:
-        with self._translated_errors():
-            answer = self._cluster.GetStatus(pb.GetStatusRequest(), **self._call_options(timeout))
+        answer = self._call(self._cluster.GetStatus, pb.GetStatusRequest(), timeout)
         return from_message(answer, ClusterStatus)
 
     def test_links(self, sizes: Sequence[int]) -> Iterator[TransferResult]:
         """Time a transfer of each size, in bytes, between every pair of workers. This slows their other work."""
-        with self._translated_errors():
-            for message in self._cluster.TestLinks(pb.TestLinksRequest(sizes=sizes), **self._call_options(None)):
+        with self._streaming(self._cluster.TestLinks, pb.TestLinksRequest(sizes=sizes)) as call:
+            for message in call:
                 yield from_message(message, TransferResult)
 
     def diagnose(self) -> Iterator[Check]:
         """Check each worker, and try a hand-off over each link."""
-        with self._translated_errors():
-            for message in self._cluster.Diagnose(pb.DiagnoseRequest(), **self._call_options(None)):
+        with self._streaming(self._cluster.Diagnose, pb.DiagnoseRequest()) as call:
+            for message in call:
                 yield from_message(message, Check)
 
     def drain(self, worker: str, *, undo: bool = False, timeout: float | None = None) -> WorkerStatus:
         """Move a worker's requests elsewhere and route no more to it. `undo` puts it back in service."""
-        with self._translated_errors():
-            answer = self._cluster.Drain(pb.DrainRequest(worker=worker, undo=undo), **self._call_options(timeout))
+        answer = self._call(self._cluster.Drain, pb.DrainRequest(worker=worker, undo=undo), timeout)
         return from_message(answer.worker, WorkerStatus)
 
     def set_role(self, worker: str, role: Role, *, timeout: float | None = None) -> WorkerStatus:
-        with self._translated_errors():
-            answer = self._cluster.SetRole(pb.SetRoleRequest(worker=worker, role=role), **self._call_options(timeout))
+        answer = self._call(self._cluster.SetRole, pb.SetRoleRequest(worker=worker, role=role), timeout)
         return from_message(answer.worker, WorkerStatus)
 
     def update_weights(
@@ -164,14 +153,13 @@ class Client(Connection):
     ) -> WeightsUpdate:
         """Upload a local checkpoint folder or a `state_dict`, and return once new requests use those weights."""
         upload = Upload(weights, on_progress)
-        call = self._cluster.UpdateWeights.future(iter(upload), **self._call_options(timeout))
-        with upload.raising_read_errors(), self._streaming(call):
+        send = self._cluster.UpdateWeights.future
+        with upload.raising_read_errors(), self._streaming(send, iter(upload), timeout) as call:
             return from_message(call.result(), WeightsUpdate)
 
     def stop(self, *, timeout: float | None = None) -> None:
         """Stop every worker and gateway."""
-        with self._translated_errors():
-            self._cluster.Stop(pb.StopRequest(), **self._call_options(timeout))
+        self._call(self._cluster.Stop, pb.StopRequest(), timeout)
 
     def close(self) -> None:
         self._channel.close()
@@ -181,3 +169,7 @@ class Client(Connection):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _call(self, method: Any, request: object, timeout: float | None) -> Any:
+        with self._translated_errors():
+            return method(request, **self._call_options(timeout))
