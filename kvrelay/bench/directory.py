@@ -2,10 +2,9 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Concatenate
 
 from kvrelay.gateway.contexts.store import ContextStore
-from kvrelay.gateway.directory import P, Result, Roster
+from kvrelay.gateway.directory import Result, Roster
 
 
 class BareDirectory:
@@ -18,7 +17,5 @@ class BareDirectory:
     def stop(self) -> None:
         pass
 
-    def contexts(
-        self, method: Callable[Concatenate[ContextStore, P], Result], *args: P.args, **kwargs: P.kwargs
-    ) -> Result:
-        return method(self._store, *args, **kwargs)
+    def contexts(self, call: Callable[[ContextStore], Result]) -> Result:
+        return call(self._store)

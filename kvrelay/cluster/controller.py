@@ -9,7 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate
+from typing import Any
 
 import ray
 import yaml
@@ -21,7 +21,7 @@ from kvrelay.cluster.supervisor import WorkerSupervisor, live_nodes
 from kvrelay.cluster.worker_group import remove_placement_group
 from kvrelay.errors import KvrelayError, SetupError, UnavailableError
 from kvrelay.gateway.contexts.store import ContextStore
-from kvrelay.gateway.directory import Directory, P, Result, Roster
+from kvrelay.gateway.directory import Directory, Result, Roster
 from kvrelay.settings import Settings
 from kvrelay.transport.handshake import new_secret
 
@@ -82,10 +82,10 @@ class Controller:
         roster = self._supervisor.roster()
         return Roster(roster.workers, roster.missing | self._missing)
 
-    def contexts(self, method: Any, *args: object, **kwargs: object) -> object:
-        """Call a ContextStore method. A KvrelayError is returned rather than raised, because Ray would wrap it."""
+    def contexts(self, call: Callable[[ContextStore], object]) -> object:
+        """Run `call` on the ContextStore. A KvrelayError is returned rather than raised, because Ray would wrap it."""
         try:
-            return self._supervisor.contexts(method, *args, **kwargs)
+            return self._supervisor.contexts(call)
         except KvrelayError as error:
             return error
 
@@ -163,17 +163,15 @@ class _ControllerDirectory:
     def stop(self) -> None:
         self._call(self._controller.stop, 60)
 
-    def contexts(
-        self, method: Callable[Concatenate[ContextStore, P], Result], *args: P.args, **kwargs: P.kwargs
-    ) -> Result:
-        answer: Result = self._call(self._controller.contexts, 30, method, *args, **kwargs)
+    def contexts(self, call: Callable[[ContextStore], Result]) -> Result:
+        answer: Result = self._call(self._controller.contexts, 30, call)
         if isinstance(answer, KvrelayError):
             raise answer
         return answer
 
-    def _call(self, remote: Any, timeout_s: float, /, *args: object, **kwargs: object) -> Any:
+    def _call(self, remote: Any, timeout_s: float, *args: object) -> Any:
         try:
-            return ray.get(remote.remote(*args, **kwargs), timeout=timeout_s)
+            return ray.get(remote.remote(*args), timeout=timeout_s)
         except ray.exceptions.RayError as error:
             raise UnavailableError("the controller on Ray's head node does not answer") from error
 

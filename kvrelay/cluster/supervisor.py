@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, Concatenate
+from typing import Any
 
 import ray
 
@@ -15,7 +15,7 @@ from kvrelay.cluster.stopping import StopRequest
 from kvrelay.cluster.worker_group import RankMonitor, WorkerGroup, remove_placement_group
 from kvrelay.errors import SetupError
 from kvrelay.gateway.contexts.store import ContextStore
-from kvrelay.gateway.directory import P, Result, Roster
+from kvrelay.gateway.directory import Result, Roster
 from kvrelay.protocol.messages import WorkerInfo
 from kvrelay.results import ROLES, Role
 from kvrelay.settings import Settings
@@ -48,10 +48,8 @@ class WorkerSupervisor:
     def roster(self) -> Roster:
         return self._roster
 
-    def contexts(
-        self, method: Callable[Concatenate[ContextStore, P], Result], *args: P.args, **kwargs: P.kwargs
-    ) -> Result:
-        return method(ContextStore(self._settings.state_folder), *args, **kwargs)
+    def contexts(self, call: Callable[[ContextStore], Result]) -> Result:
+        return call(ContextStore(self._settings.state_folder))
 
     def start(self, stop: StopRequest, on_ready: Callable[[WorkerInfo], None]) -> None:
         """Wait until every worker is up. Raise SetupError on the first failure, without a retry."""

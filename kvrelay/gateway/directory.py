@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Concatenate, ParamSpec, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from kvrelay.gateway.contexts.store import ContextStore
 from kvrelay.protocol.messages import WorkerInfo
 
-P = ParamSpec("P")
 Result = TypeVar("Result")
 
 
@@ -28,7 +27,5 @@ class Directory(Protocol):
     def stop(self) -> None:
         """End every worker."""
 
-    def contexts(
-        self, method: Callable[Concatenate[ContextStore, P], Result], *args: P.args, **kwargs: P.kwargs
-    ) -> Result:
-        """Call a method of the cluster's single ContextStore, in whichever process has it."""
+    def contexts(self, call: Callable[[ContextStore], Result]) -> Result:
+        """Run `call` on the cluster's single ContextStore, in whichever process has it."""

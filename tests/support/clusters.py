@@ -114,8 +114,8 @@ class LocalCluster:
     def roster(self):
         return Roster(tuple(self._infos.values()), {})
 
-    def contexts(self, method, *arguments):
-        return method(ContextStore(self.state), *arguments)
+    def contexts(self, call):
+        return call(ContextStore(self.state))
 
     def stop(self):
         self._infos.clear()

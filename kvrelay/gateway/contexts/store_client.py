@@ -4,13 +4,14 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Concatenate
+from typing import Concatenate, ParamSpec
 
 from kvrelay.errors import UnavailableError
 from kvrelay.gateway.contexts.schema import DiskFullError
 from kvrelay.gateway.contexts.store import ContextStore
-from kvrelay.gateway.directory import Directory, P, Result
+from kvrelay.gateway.directory import Directory, Result
 
+P = ParamSpec("P")
 STORE_THREADS = 4
 STORE_DEADLINE_S = 15.0
 FULL_DISK_RETRY_S = 1.5
@@ -28,7 +29,7 @@ class StoreClient:
         self, method: Callable[Concatenate[ContextStore, P], Result], *args: P.args, **kwargs: P.kwargs
     ) -> Result:
         """Call a store method. The deadline includes the wait for a thread, and a call not yet begun is dropped."""
-        call = partial(self._directory.contexts, method, *args, **kwargs)
+        call = partial(self._directory.contexts, lambda store: method(store, *args, **kwargs))
         try:
             async with asyncio.timeout(STORE_DEADLINE_S):
                 try:

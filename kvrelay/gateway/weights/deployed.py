@@ -6,12 +6,12 @@ The record only names the version. The version's files are on the workers' disks
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Concatenate
+from functools import partial
 
 from kvrelay.errors import UnavailableError
 from kvrelay.gateway.contexts.schema import transaction
 from kvrelay.gateway.contexts.store import ContextStore
-from kvrelay.gateway.directory import Directory, P, Result, Roster
+from kvrelay.gateway.directory import Directory, Result, Roster
 from kvrelay.protocol.messages import WeightsRelease, short_version
 
 log = logging.getLogger(__name__)
@@ -46,8 +46,9 @@ class ResumingDirectory:
         if not roster.workers:
             return roster
         if self._recorded is None:
+            first_version = roster.workers[0].identity.weights
             try:
-                self._recorded = self._directory.contexts(recorded_update, roster.workers[0].identity.weights)
+                self._recorded = self._directory.contexts(partial(recorded_update, first_version=first_version))
             except UnavailableError as error:
                 return Roster((), {"weights": f"it is not known whether an update is in force: {error}"})
             if self._recorded.number:
@@ -59,7 +60,5 @@ class ResumingDirectory:
     def stop(self) -> None:
         self._directory.stop()
 
-    def contexts(
-        self, method: Callable[Concatenate[ContextStore, P], Result], *args: P.args, **kwargs: P.kwargs
-    ) -> Result:
-        return self._directory.contexts(method, *args, **kwargs)
+    def contexts(self, call: Callable[[ContextStore], Result]) -> Result:
+        return self._directory.contexts(call)
