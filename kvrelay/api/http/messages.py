@@ -43,26 +43,18 @@ class BodyTooLargeError(InvalidRequestError):
     pass
 
 
-HTTP_STATUSES = {
-    UnknownModelError: 404,
-    NotFoundError: 404,
-    QuotaExceededError: 429,
-    ContextLengthError: 400,
-    InvalidRequestError: 400,
-    PermissionDeniedError: 403,
-    BodyTooLargeError: 413,
-    DeadlineExceededError: 408,
-    UnavailableError: 503,
-    AuthenticationError: 401,
-    OverloadedError: 429,
-}
-ERROR_CODES: dict[type[Exception], str] = {
-    UnknownModelError: "model_not_found",
-    NotFoundError: "context_not_found",
-    ContextLengthError: "context_length_exceeded",
-    QuotaExceededError: "insufficient_quota",
-    AuthenticationError: "invalid_api_key",
-    OverloadedError: "rate_limit_exceeded",
+STATUSES_AND_CODES: dict[type[Exception], tuple[int, str | None]] = {
+    InvalidRequestError: (400, None),
+    ContextLengthError: (400, "context_length_exceeded"),
+    AuthenticationError: (401, "invalid_api_key"),
+    PermissionDeniedError: (403, None),
+    UnknownModelError: (404, "model_not_found"),
+    NotFoundError: (404, "context_not_found"),
+    DeadlineExceededError: (408, None),
+    BodyTooLargeError: (413, None),
+    QuotaExceededError: (429, "insufficient_quota"),
+    OverloadedError: (429, "rate_limit_exceeded"),
+    UnavailableError: (503, None),
 }
 
 
@@ -170,16 +162,16 @@ async def _skip_body(request: Request) -> None:
 
 
 def _error(error: Exception) -> tuple[int, Json]:
+    status, code = STATUSES_AND_CODES.get(type(error), (500, None))
+    message = str(error)
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
-    else:
-        status, message = HTTP_STATUSES.get(type(error), 500), str(error)
     return status, {
         "error": {
             "message": message,
             "type": "invalid_request_error" if status < 500 else "server_error",
             "param": error.field if isinstance(error, InvalidRequestError) else None,
-            "code": ERROR_CODES.get(type(error)),
+            "code": code,
         }
     }
 
