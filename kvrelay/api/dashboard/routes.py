@@ -31,38 +31,32 @@ FOLLOWED_SHOWN = 16
 
 
 def add_dashboard_routes(app: FastAPI, service: Service) -> None:
-    routes = _Routes(service)
-    app.get("/")(routes.page)
-    app.get("/dashboard/snapshot")(routes.snapshot)
-    app.get("/dashboard/page/{name}")(routes.file)
+    status = SharedStatus(service.status, time.monotonic)
+    page_files = {
+        entry.name: (entry.read_bytes(), media_type)
+        for entry in (files("kvrelay.api.dashboard") / "page").iterdir()
+        if (media_type := MEDIA_TYPES.get(PurePath(entry.name).suffix))
+    }
 
+    @app.get("/")
+    async def page() -> Response:
+        return await file("index.html")
 
-class _Routes:
-    def __init__(self, service: Service) -> None:
-        self._service = service
-        self._status = SharedStatus(service.status, time.monotonic)
-        self._files = {
-            file.name: (file.read_bytes(), media_type)
-            for file in (files("kvrelay.api.dashboard") / "page").iterdir()
-            if (media_type := MEDIA_TYPES.get(PurePath(file.name).suffix))
-        }
-
-    async def page(self) -> Response:
-        return await self.file("index.html")
-
-    async def file(self, name: str) -> Response:
-        if name not in self._files:
+    @app.get("/dashboard/page/{name}")
+    async def file(name: str) -> Response:
+        if name not in page_files:
             raise HTTPException(404, "the dashboard has no such file")
-        content, media_type = self._files[name]
+        content, media_type = page_files[name]
         return Response(content, headers=HEADERS, media_type=media_type)
 
-    async def snapshot(self, request: Request) -> Response:
-        service, history = self._service, self._service.history
+    @app.get("/dashboard/snapshot")
+    async def snapshot(request: Request) -> Response:
+        history = service.history
         caller = caller_of(service, request, read_only=True)
         followed = set(request.query_params.getlist("follow")[:FOLLOWED_SHOWN])
         traces = [] if caller.is_read_only else history.recent(caller, followed)
         snapshot = {
-            "cluster": await (self._status.encoded() if caller.sees_cluster else service.status_for(caller)),
+            "cluster": await (status.encoded() if caller.sees_cluster else service.status_for(caller)),
             "serving": service.serving,
             "has_chat_template": service.has_chat_template,
             "caller": {"tenant": caller.tenant, "is_operator": caller.is_operator, "sees_cluster": caller.sees_cluster},
