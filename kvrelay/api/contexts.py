@@ -38,7 +38,7 @@ class Contexts:
         self._inputs = inputs
         self._rendered: set[str] = set()
         """The ids of contexts whose tokens under this gateway's chat template are known to be in the store."""
-        self._purger = ContextPurger(self.store, gateway.registry, tokenizer.fingerprint, settings.disk_cache > 0)
+        self.purger = ContextPurger(self.store, gateway.registry, tokenizer.fingerprint, settings.disk_cache > 0)
 
     async def check_quota(self, content: Content, field: str, tenant: str) -> None:
         """Refuse a new context that is over the quota, before its KV cache is computed."""
@@ -47,16 +47,16 @@ class Contexts:
     async def add(self, content: Content, options: ContextOptions, field: str, tenant: str, version: str) -> Context:
         """Store a context. `version` names the weights that computed its KV cache."""
         described = (self._owner(tenant), options.name, content, options.ttl_seconds)
-        context = await self.store.call(ContextStore.add, *described, self._quota, field, self._purger.holders(version))
+        context = await self.store.call(ContextStore.add, *described, self._quota, field, self.purger.holders(version))
         self._note_rendered(context.id)
         return context
 
     async def read(self, identifier: str, tenant: str, version: str) -> Content:
-        """Return the content for a request, which must be counted by `count_use` until it ends."""
-        owner, holders = self._owner(tenant), self._purger.holders(version)
+        """Return the content for a request, which must be counted by `purger.count_request` until it ends."""
+        owner, holders = self._owner(tenant), self.purger.holders(version)
         content = await self.store.call(ContextStore.read, owner, identifier, holders)
         content = await self._render_again(identifier, content, tenant)
-        self._purger.note_read(owner, identifier, content, holders.model)
+        self.purger.note_read(owner, identifier, content, holders.model)
         return content
 
     async def describe(self, caller: Caller, identifier: str | None = None) -> list[Context]:
@@ -70,20 +70,13 @@ class Contexts:
 
     async def delete(self, identifier: str, caller: Caller) -> None:
         """Delete a context. Live workers purge its KV cache before this returns, and others when they reconnect."""
-        owner, holders = self._managing_owner(caller), self._purger.holders()
+        owner, holders = self._managing_owner(caller), self.purger.holders()
         if identifier not in self._rendered:
             with contextlib.suppress(InvalidRequestError):  # A context of another tokenizer cannot be read.
                 content = await self.store.call(ContextStore.read, owner, identifier, holders)
                 await self._render_again(identifier, content, caller.tenant)
         await self.store.call(ContextStore.delete, owner, identifier, holders)
-        await self._purger.purge_now(identifier)
-
-    def count_use(self, identifier: str | None, change: int) -> None:
-        if identifier:
-            self._purger.count_request(identifier, change)
-
-    async def keep_sweeping(self) -> None:
-        await self._purger.run()
+        await self.purger.purge_now(identifier)
 
     async def _render_again(self, identifier: str, content: Content, tenant: str) -> Content:
         """Render stored messages with the current chat template, so that the store can charge and purge that prefix.

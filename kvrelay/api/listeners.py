@@ -92,7 +92,7 @@ async def listen(service: Service) -> AsyncIterator[Addresses]:
             )
             http = _HttpServer(config)
             serving = asyncio.create_task(http.serve([http_socket]))
-            sweeping = asyncio.create_task(service.contexts.keep_sweeping())
+            sweeping = asyncio.create_task(service.contexts.purger.run())
             enforcing = asyncio.create_task(connections.enforce_deadlines())
             try:
                 yield addresses

@@ -231,11 +231,11 @@ class Service:
         self._check_open()
         self._check_route(options)
         with closing(self.choice_limit.hold(caller.tenant, choices)), self.gateway.versions.pinned() as version:
-            self.contexts.count_use(options.context, 1)
+            self.contexts.purger.count_request(options.context, 1)
             try:
                 yield Admission(caller, version, None if timeout_s is None else time.monotonic() + timeout_s)
             finally:
-                self.contexts.count_use(options.context, -1)
+                self.contexts.purger.count_request(options.context, -1)
 
     def _retry_after_s(self) -> int:
         wait_s = min((worker.load_tracker.prompts.seconds for worker in self.gateway.registry.available), default=5)

@@ -16,11 +16,6 @@ MAX_DISK_ABSENCE_S = 90 * 86_400
 MAX_MEMORY_ABSENCE_S = 3600
 
 
-def holder_name(worker: str, boot_id: str, has_disk_cache: bool) -> str:
-    """Name a holder. A disk cache outlasts its process and has one owner at a time, so it takes the worker's name."""
-    return worker if has_disk_cache else f"{IN_MEMORY}{boot_id}"
-
-
 class HolderRegistry:
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from kvrelay.errors import UnavailableError
-from kvrelay.gateway.contexts.holders import holder_name
+from kvrelay.gateway.contexts.holders import IN_MEMORY
 from kvrelay.gateway.contexts.store import PURGES_PER_MESSAGE, Content, ContextStore, Holders, Owner, Purge
 from kvrelay.gateway.contexts.store_client import StoreClient
 from kvrelay.gateway.registry import WorkerRegistry
@@ -46,7 +46,9 @@ class ContextPurger:
         absent = [name for name in self._registry.names if name not in present] if self._has_disk_cache else []
         return Holders(self._registry.cache_name(version), list(present), absent)
 
-    def count_request(self, identifier: str, change: int) -> None:
+    def count_request(self, identifier: str | None, change: int) -> None:
+        if not identifier:
+            return
         self._requests[identifier] += change
         if not self._requests[identifier]:
             del self._requests[identifier]
@@ -128,4 +130,5 @@ class ContextPurger:
 
 
 def _holder_name(worker: WorkerClient) -> str:
-    return holder_name(worker.id, worker.info.peer.boot_id, has_disk_cache="disk" in worker.tier_costs)
+    """Name a holder. A disk cache outlasts its process and has one owner at a time, so it takes the worker's name."""
+    return worker.id if "disk" in worker.tier_costs else f"{IN_MEMORY}{worker.info.peer.boot_id}"

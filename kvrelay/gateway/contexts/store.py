@@ -44,7 +44,7 @@ class Content(NamedTuple):
 
 
 class Holders(NamedTuple):
-    """The calling service's workers, by their `holder_name`, and the cache name of its weights."""
+    """The calling service's workers, by their names as holders, and the cache name of its weights."""
 
     model: str
     present: Sequence[str]
