@@ -65,8 +65,7 @@ def restore(
 ) -> None:
     """Time each method of restoring a prompt's KV cache at each link rate, between two workers that it starts."""
     limits = [parse_flag("--rates", rate, _parse_limit) for rate in rates.split(",")]
-    if plot:
-        check_plot(plot)
+    check_plot(plot)
     say(f"Starting two workers with {model}")
     from kvrelay.bench.pair import running_pair
     from kvrelay.bench.restore import sweep

@@ -71,8 +71,7 @@ def serve(
     slos = {"--second-token-slo": second_token_slo, "--tpot-slo": tpot_slo, "--gap-slo": gap_slo}
     slo = Slo(*(parse_flag(flag, text, parse_seconds) for flag, text in slos.items()))
     timeout_s = parse_flag("--timeout", timeout, parse_seconds)
-    if plot:
-        check_plot(plot)
+    check_plot(plot)
     names = _scenario_names(scenarios, bool(trace))
     if trace and (prompt_tokens or output_tokens) and not FIXED_SCENARIOS.keys() & names:
         raise invalid("--trace", "gives the lengths, so use --length-scale for --prompt-tokens and --output-tokens")
@@ -130,8 +129,7 @@ def compare(
     from kvrelay.bench.load.display import differences, plot_benchmarks, print_benchmarks
     from kvrelay.bench.load.metrics import parse_benchmark
 
-    if plot:
-        check_plot(plot)
+    check_plot(plot)
     benchmarks = _with_distinct_names([parse_benchmark(read_text(file), str(file)) for file in files], files)
     print_benchmarks(benchmarks)
     for difference in differences(benchmarks):

@@ -42,8 +42,8 @@ def check_scales(flags: Mapping[str, float | None]) -> None:
             raise invalid(flag, f"should be from 1e-6 to 1e6, not {value}")
 
 
-def check_plot(file: Path) -> None:
-    if not file.parent.is_dir() or file.is_dir() or file.suffix not in (".png", ".svg", ".pdf"):
+def check_plot(file: Path | None) -> None:
+    if file and (not file.parent.is_dir() or file.is_dir() or file.suffix not in (".png", ".svg", ".pdf")):
         raise invalid("--plot", f"{file} should be a .png, .svg or .pdf file in a folder that exists")
 
 

@@ -91,8 +91,7 @@ def plan(
         presets = {"--gpu": gpu, "--devices-per-worker": devices_per_worker, "--dtype": dtype, "--tflops": tflops}
         memories = {"--memory-bandwidth": memory_bandwidth, "--memory": memory}
         _refuse(presets | memories, "is for presets, and --address names a cluster to measure")
-    if plot:
-        check_plot(plot)
+    check_plot(plot)
     options = HardwareOptions(
         gpu=gpu,
         devices=devices_per_worker,
