@@ -1,5 +1,3 @@
-"""Tables for the terminal."""
-
 import sys
 from collections.abc import Iterable, Sequence
 

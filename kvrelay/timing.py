@@ -1,5 +1,3 @@
-"""Times calls."""
-
 import time
 from collections.abc import Callable
 

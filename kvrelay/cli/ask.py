@@ -1,5 +1,3 @@
-"""`kvrelay ask`."""
-
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Any

@@ -1,5 +1,3 @@
-"""`kvrelay batch`."""
-
 import itertools
 import json
 import threading

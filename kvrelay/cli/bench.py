@@ -1,5 +1,3 @@
-"""`kvrelay bench`."""
-
 import asyncio
 import itertools
 from collections.abc import Iterable

@@ -1,5 +1,3 @@
-"""`kvrelay context`."""
-
 import json
 import math
 from collections.abc import Iterable

@@ -1,5 +1,3 @@
-"""`kvrelay doctor`."""
-
 import asyncio
 import sys
 from collections.abc import Sequence

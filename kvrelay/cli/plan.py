@@ -1,5 +1,3 @@
-"""`kvrelay plan`."""
-
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar

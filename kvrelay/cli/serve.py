@@ -1,5 +1,3 @@
-"""`kvrelay serve`."""
-
 import asyncio
 import signal
 import time

@@ -1,5 +1,3 @@
-"""`kvrelay status`."""
-
 import time
 from typing import Annotated
 
