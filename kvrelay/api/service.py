@@ -294,6 +294,6 @@ def _size(prompt: Prompt) -> int:
     content = prompt.content
     if isinstance(content, str):
         return len(content)
-    if content and isinstance(content[0], Message):
+    if prompt.is_chat:
         return sum(len(message.content) + MESSAGE_BYTES for message in content if isinstance(message, Message))
     return len(content) * BYTES_PER_TOKEN

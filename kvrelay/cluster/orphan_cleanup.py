@@ -9,7 +9,7 @@ import select
 import shutil
 import subprocess
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import psutil
@@ -37,8 +37,7 @@ def descendants_of(server: psutil.Process, spared: Collection[int]) -> set[psuti
     return found
 
 
-def kill_processes(processes: Iterable[psutil.Process]) -> None:
-    processes = list(processes)
+def kill_processes(processes: Collection[psutil.Process]) -> None:
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

@@ -49,9 +49,9 @@ class AttemptStats:
     def prediction(self) -> Prediction:
         placement = self.placement
         return Prediction(
-            queue=_ms(self.waited_s + placement.prefill.queue_s),
-            prefill=_ms(placement.prefill.compute_s),
-            restore=_ms(placement.restore_s),
+            queue=to_ms(self.waited_s + placement.prefill.queue_s),
+            prefill=to_ms(placement.prefill.compute_s),
+            restore=to_ms(placement.restore_s),
         )
 
     def report(self) -> Report:
@@ -95,15 +95,15 @@ class AttemptStats:
             wire_bytes=self.handed_off.wire_bytes + self.copied.wire_bytes,
             tokens=TokenSources(resident=resident, kv=kv, hidden=hidden, computed=computed),
             ms=Timings(
-                queue=_ms(self.waited_s + self.copy_s + sum(prefill.stats.queue_s for prefill in self.prefills)),
-                prefill=_ms(first.stats.restore_s + first.stats.compute_s),
-                restore=_ms(restore_s),
-                decode=_ms(max(0.0, self.last_token_at - self.first_token_at - restore_s)),
+                queue=to_ms(self.waited_s + self.copy_s + sum(prefill.stats.queue_s for prefill in self.prefills)),
+                prefill=to_ms(first.stats.restore_s + first.stats.compute_s),
+                restore=to_ms(restore_s),
+                decode=to_ms(max(0.0, self.last_token_at - self.first_token_at - restore_s)),
             ),
             predicted_ms=self.prediction(),
             loaded=TierTokens(host=loaded["host"], disk=loaded["disk"]),
         )
 
 
-def _ms(seconds: float) -> float:
+def to_ms(seconds: float) -> float:
     return round(seconds * 1000, 2)

@@ -40,9 +40,7 @@ class Latency:
     def view(self, now: float) -> LatencyView:
         last = int(now // PERIOD_S)
         periods = [self._periods.get(number) or Counter() for number in range(last - PERIODS + 1, last + 1)]
-        overall: Counter[int] = Counter()
-        for counts in periods:
-            overall.update(counts)
+        overall = sum(periods, Counter[int]())
         return LatencyView(_percentiles(overall), [_percentiles(counts) for counts in periods])
 
 

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 from kvrelay.api.dashboard.trace import Trace
-from kvrelay.gateway.attempt_stats import AttemptStats
+from kvrelay.gateway.attempt_stats import AttemptStats, to_ms
 from kvrelay.gateway.timeline import Bar, Lane
 from kvrelay.results import Prediction, Report, Route
 
@@ -82,9 +82,9 @@ def _view(trace: Trace) -> RequestView:
         prompt_tokens=trace.prompt_tokens,
         output_tokens=trace.output_tokens,
         choices=trace.choices,
-        ttft_ms=None if trace.ttft_s is None else _ms(trace.ttft_s),
-        tpot_ms=None if trace.tpot_s is None else _ms(trace.tpot_s),
-        duration_ms=_ms(now - trace.arrived_at),
+        ttft_ms=None if trace.ttft_s is None else to_ms(trace.ttft_s),
+        tpot_ms=None if trace.tpot_s is None else to_ms(trace.tpot_s),
+        duration_ms=to_ms(now - trace.arrived_at),
         moves=sum(stats.interruption is not None for stats in trace.attempts),
         attempts=[_attempt_view(trace, stats) for stats in trace.attempts[-ATTEMPTS_SHOWN:]],
         bars=bars,
@@ -128,8 +128,4 @@ def _attempt_view(trace: Trace, stats: AttemptStats) -> AttemptView:
 
 
 def _offset_ms(trace: Trace, moment: float) -> float:
-    return _ms(max(0.0, moment - trace.arrived_at))
-
-
-def _ms(seconds: float) -> float:
-    return round(seconds * 1000, 2)
+    return to_ms(max(0.0, moment - trace.arrived_at))

@@ -50,8 +50,7 @@ def check_model(service: Service, name: str | None) -> None:
 
 def json_object(body: bytes | bytearray) -> Json:
     check_json(body)
-    if body.startswith(codecs.BOM_UTF8):
-        body = body[len(codecs.BOM_UTF8) :]
+    body = body.removeprefix(codecs.BOM_UTF8)
     try:
         content = pydantic_core.from_json(body) if len(body) <= PARSED_AT_ONCE_BYTES else _parse_interruptibly(body)
     except ValueError as error:

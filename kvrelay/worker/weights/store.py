@@ -52,7 +52,7 @@ class CheckpointStore:
         self._open()
         return Path(tempfile.mkdtemp(prefix=INCOMING, dir=self._root))
 
-    def add(self, version: str, incoming: Path) -> Path:
+    def add(self, version: str, incoming: Path) -> None:
         """Move `incoming` into the store. If the store already has the version, the caller must discard `incoming`."""
         for file in incoming.iterdir():
             restrict(file)
@@ -63,7 +63,6 @@ class CheckpointStore:
             incoming.rename(folder)
             failed.rename(incoming)
         self.folders[version] = folder if folder.exists() else incoming.rename(folder)
-        return folder
 
     def remove(self, version: str) -> Path | None:
         """Stop listing a version. If this service owns its files, move them to a folder for the caller to delete."""
