@@ -175,14 +175,14 @@ async def test_calls_that_stay_open_are_limited(tiny_folder, monkeypatch, limit,
 
 async def test_an_unstreamed_answer_that_is_never_read_is_dropped(tiny_folder, monkeypatch):
     monkeypatch.setattr(http_connections, "UNREAD_S", 0.2)
-    bind = listeners._bind
+    create_server = socket.create_server
 
-    def with_small_buffer(*arguments):
-        listener = bind(*arguments)
+    def with_small_buffer(*arguments, **options):
+        listener = create_server(*arguments, **options)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
         return listener
 
-    monkeypatch.setattr(listeners, "_bind", with_small_buffer)
+    monkeypatch.setattr(socket, "create_server", with_small_buffer)
     body = json.dumps({"prompt": "hi", "n": 16, "max_tokens": 80, "logprobs": 20, "ignore_eos": True}).encode()
     async with local_cluster(tiny_folder, prefill=0) as cluster, connected(cluster.url, post(body)) as (reader, _):
         held = cluster.service.answer_bytes

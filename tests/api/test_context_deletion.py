@@ -13,6 +13,7 @@ from kvrelay import AsyncClient, ContextUsage, NotFoundError, UnavailableError
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.gateway.contexts import store as context_store
 from kvrelay.gateway.contexts import store_client
+from kvrelay.gateway.contexts.purge_queue import queue_purges
 from kvrelay.gateway.contexts.store import Content, ContextStore, Holders, Owner
 from tests.support import tiny
 from tests.support.clusters import GREEDY, eventually, local_cluster
@@ -129,16 +130,16 @@ async def test_a_name_in_place_of_an_id_is_answered_with_the_id(tiny_folder):
 
 async def test_a_call_that_finds_the_disk_full_is_repeated_after_the_cache_can_evict(tiny_folder, monkeypatch):
     async with local_cluster(tiny_folder, prefill=0) as cluster:
-        context, remove = await cluster.client.create_context(BOOK), context_store._remove
+        context = await cluster.client.create_context(BOOK)
         failures = [sqlite3.OperationalError("database or disk is full")] * 3
 
-        def remove_on_a_full_disk(*arguments):
-            remove(*arguments)
+        def queue_on_a_full_disk(*arguments):
+            queue_purges(*arguments)
             if failures:
                 raise failures.pop()
 
         monkeypatch.setattr(store_client, "FULL_DISK_RETRY_S", 0)
-        monkeypatch.setattr(context_store, "_remove", remove_on_a_full_disk)
+        monkeypatch.setattr(context_store, "queue_purges", queue_on_a_full_disk)
         with pytest.raises(UnavailableError, match="disk is full"):
             await cluster.client.delete_context(context.id)
         await cluster.client.delete_context(context.id)

@@ -13,6 +13,7 @@ from transformers.models.auto import tokenization_auto
 
 from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.request import Message, Prompt, Question
+from kvrelay.api.tokenization.encoding import load_tokenizer
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import ContextLengthError
 from tests.support import tiny
@@ -111,13 +112,13 @@ PATHS = {
 @pytest.mark.parametrize("path", PATHS)
 def test_a_text_far_too_long_is_refused_after_work_that_the_limit_bounds(wordy_folder, monkeypatch, path):
     tokenizer, tokenized = Tokenizer(wordy_folder), []
-    for name in ("_encode", "encode_literally"):
+    for kind, name in ((type(load_tokenizer(wordy_folder, False)), "__call__"), (Tokenizer, "encode_literally")):
 
-        def counting(text, encode=getattr(tokenizer, name), **options):  # noqa: B008
+        def counting(self, text, encode=getattr(kind, name), **options):  # noqa: B008
             tokenized.append(len(text))
-            return encode(text, **options)
+            return encode(self, text, **options)
 
-        monkeypatch.setattr(tokenizer, name, counting)
+        monkeypatch.setattr(kind, name, counting)
     with pytest.raises(ContextLengthError, match=rf"has at least \d+ tokens.* {LIMIT}"):
         PATHS[path](tokenizer)
     assert 0 < sum(tokenized) < 4 * LIMIT

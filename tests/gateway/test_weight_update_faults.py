@@ -146,8 +146,9 @@ async def test_weights_that_are_damaged_between_workers_are_fetched_again_or_giv
 
 
 async def test_a_worker_without_the_memory_ends_the_update(tiny_folder, later):
-    async with local_cluster(tiny_folder) as cluster:
-        cluster.workers["decode-0"].weight_loader._spare_bytes = lambda: 1000
+    async with local_cluster(tiny_folder, decode=0) as cluster:
+        await cluster.start("decode-0", spare_bytes=lambda: 1000)
+        await eventually(lambda: len(cluster.service.gateway.registry.available) == 2, "it had joined")
         with pytest.raises(kvrelay.UnavailableError, match=r"decode-0: new weights take .* lower --pool-tokens"):
             await cluster.client.update_weights(later[0])
         await until_only(cluster, tiny_folder)

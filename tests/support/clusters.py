@@ -60,7 +60,7 @@ class LocalCluster:
         model = load(folder, dtype, "auto", stated.pool_form)
         own = {"model": str(folder), "dtype": dtype, "pool_tokens": pool_tokens, "link_limit": link_limit}
         self._settings = stated.model_copy(update=own)
-        self._new_worker = lambda name, role, other: Worker(
+        self._new_worker = lambda name, role, other, spare_bytes: Worker(
             name,
             role,
             Engine(other or model, pool_tokens, tiers=open_tiers(name, stated)),
@@ -68,12 +68,13 @@ class LocalCluster:
             self.state,
             (),
             link_limit,
+            spare_bytes=spare_bytes,
         )
 
-    async def start(self, name, model=None):
+    async def start(self, name, model=None, spare_bytes=None):
         role = name.split("-")[0]
         alone = self._settings.degree(role) == 1
-        worker = self._new_worker(name, role, model) if alone else await self._new_group(name, role)
+        worker = self._new_worker(name, role, model, spare_bytes) if alone else await self._new_group(name, role)
         self.workers[name] = worker
         await worker.start("127.0.0.1", self._ucx)
         self._stack.callback(worker.compute.shutdown)
