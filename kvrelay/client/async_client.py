@@ -1,5 +1,3 @@
-"""The client for asyncio."""
-
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Sequence
 from typing import Any, Self, Unpack
@@ -87,9 +85,8 @@ class AsyncClient(Connection):
         on_progress: OnProgress | None = None,
         timeout: float | None = None,
     ) -> Context:
-        with self._streaming(
-            self._contexts.CreateContext, context_request(content, ttl_seconds, name), timeout
-        ) as call:
+        request = context_request(content, ttl_seconds, name)
+        with self._streaming(self._contexts.CreateContext, request, timeout) as call:
             async for message in call:
                 if on_progress:
                     on_progress(message.tokens_done, message.tokens)

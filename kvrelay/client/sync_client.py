@@ -1,5 +1,3 @@
-"""The synchronous client."""
-
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import Any, Self, Unpack
@@ -93,9 +91,8 @@ class Client(Connection):
         timeout: float | None = None,
     ) -> Context:
         """Prefill and store a prefix that requests can name with `context=ID`. It lasts a day by default."""
-        with self._streaming(
-            self._contexts.CreateContext, context_request(content, ttl_seconds, name), timeout
-        ) as call:
+        request = context_request(content, ttl_seconds, name)
+        with self._streaming(self._contexts.CreateContext, request, timeout) as call:
             for message in call:
                 if on_progress:
                     on_progress(message.tokens_done, message.tokens)

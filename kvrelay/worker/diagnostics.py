@@ -39,11 +39,9 @@ def _model(engine: Engine) -> tuple[str, str]:
 
 
 def _memory(engine: Engine) -> tuple[str, str]:
-    tokens, context, spare = (
-        engine.cache.pool.size * BLOCK_TOKENS,
-        engine.model.spec.max_positions,
-        psutil.virtual_memory(),
-    )
+    tokens = engine.cache.pool.size * BLOCK_TOKENS
+    context = engine.model.spec.max_positions
+    spare = psutil.virtual_memory()
     finding = f"a pool of {tokens:,} tokens for a context of {context:,}; {spare.available / 2**30:.1f} GiB of RAM free"
     if spare.available < LOW_MEMORY_BYTES:
         return finding, "The machine is nearly out of memory. Lower --pool-tokens, or run fewer workers on it"
