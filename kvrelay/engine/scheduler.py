@@ -291,10 +291,10 @@ class Scheduler:
                     break
                 self._preempt(victim)
         while (blocked := self._admit()) and not blocked.job.background:
-            victim = next(preemption_order(self.admitted), None)
-            if victim is None or victim.scheduled or not victim.job.background:
+            youngest = next(preemption_order(self.admitted), None)
+            if youngest is None or youngest.scheduled or not youngest.job.background:
                 break
-            self._preempt(victim)
+            self._preempt(youngest)
         if blocked and any(map(awaits_prefill_worker, self.admitted)):
             self._refuse_waiting_offers()
         return [sequence for sequence in self.admitted if sequence.scheduled is None and sequence not in starved]

@@ -76,7 +76,7 @@ async def test_a_batchs_reservations_leave_room_while_their_prefill_worker_is_bu
         brake, decode = Brake(cluster.workers["prefill-0"]), cluster.workers["decode-0"].engine.scheduler
         batch = cluster.client.generate_batch([tiny.prompt(200, n) for n in range(6)], max_tokens=2, route="remote")
         first = asyncio.ensure_future(anext(batch))
-        await eventually(lambda: len(decode.waiting + decode.admitted) == 6, "the batch was queued")
+        await eventually(lambda: len(decode.sequences) == 6, "the batch was queued")
         assert (
             await cluster.client.generate(tiny.prompt(300, "urgent"), max_tokens=1, route="local", timeout=20)
         ).report.route == "local"
