@@ -5,7 +5,7 @@ A set receives each layer's weights once, and may repack them. The paged KV cach
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.kernels.batch import Batch
+from kvrelay.kernels.copying import PageCopier
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
 
@@ -100,7 +101,7 @@ class Kernels(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype
-    replayable: bool
+    replayable: bool = False
     """Whether the kernels read a FixedBatch only through its tensors, so that a CUDA graph can capture a step."""
 
     def linear(self, spec: LinearSpec) -> Linear: ...
@@ -109,8 +110,11 @@ class Kernels(Protocol):
 
     def stack(self, layers: Sequence[LayerParts], parallel_residual: bool) -> Stack | None:
         """Fuse this set's layers into one call with identical results, or return None if that is no faster."""
+        return None
 
     def copy_stream(self) -> AbstractContextManager[object]:
         """Enter the copy stream. A Copier may write memory allocated here at once, whatever a step has queued."""
+        return nullcontext()
 
-    def copier(self, layers: Sequence[Tensor]) -> Copier: ...
+    def copier(self, layers: Sequence[Tensor]) -> Copier:
+        return PageCopier(layers)

@@ -1,7 +1,6 @@
 """The kernels in plain torch. They run on any device, and every other set is tested against them."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,8 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.kernels.batch import Batch
-from kvrelay.kernels.copying import PageCopier
-from kvrelay.kernels.interface import Activation, AttentionSpec, LayerParts, LinearSpec, Norm
+from kvrelay.kernels.interface import Activation, AttentionSpec, Kernels, LinearSpec, Norm
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -78,27 +76,17 @@ class ReferenceAttention:
         return torch.cat(outputs)
 
 
-class ReferenceKernels:
+class ReferenceKernels(Kernels):
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.name = "reference"
         self.device = device
         self.dtype = dtype
-        self.replayable = False
 
     def linear(self, spec: LinearSpec) -> ReferenceLinear:
         return ReferenceLinear(spec)
 
     def attention(self, spec: AttentionSpec) -> ReferenceAttention:
         return ReferenceAttention(spec)
-
-    def stack(self, layers: Sequence[LayerParts], parallel_residual: bool) -> None:
-        return None
-
-    def copy_stream(self) -> nullcontext[None]:
-        return nullcontext()
-
-    def copier(self, layers: Sequence[Tensor]) -> PageCopier:
-        return PageCopier(layers)
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:

@@ -12,6 +12,10 @@ from kvrelay.kernels.reference import ReferenceKernels
 log = logging.getLogger(__name__)
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+VECTOR_NEEDS = (
+    "the vector kernels need bfloat16 or float32, an x86-64 processor with AVX2 or AVX-512 bf16, and g++ 10 "
+    "or newer when kvrelay is installed"
+)
 
 
 def select_kernels(
@@ -42,11 +46,11 @@ def select_kernels(
     if name == "auto":
         name = candidates[0] if candidates else "reference"
         if device == "cpu" and not candidates:
-            log.warning("Running on the slower reference kernels: %s", _vector_needs())
+            log.warning("Running on the slower reference kernels: %s", VECTOR_NEEDS)
     if name == "reference":
         return ReferenceKernels(torch.device(device), choose(_fast_torch_dtypes(device)))
     if name not in candidates:
-        raise SetupError(f"kernels {name} cannot run here with device {device} and dtype {dtype}: {_vector_needs()}")
+        raise SetupError(f"kernels {name} cannot run here with device {device} and dtype {dtype}: {VECTOR_NEEDS}")
 
     from kvrelay.kernels.vector import VectorKernels
 
@@ -73,13 +77,6 @@ def _triton_problem() -> str | None:
     except Exception as error:
         return f"Triton needs to be installed, with a C compiler and Python's headers: {error!r}"
     return None
-
-
-def _vector_needs() -> str:
-    return (
-        "the vector kernels need bfloat16 or float32, an x86-64 processor with AVX2 or AVX-512 bf16, and g++ 10 "
-        "or newer when kvrelay is installed"
-    )
 
 
 def _fast_torch_dtypes(device: str) -> Iterator[torch.dtype]:

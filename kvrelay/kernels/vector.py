@@ -5,7 +5,6 @@ Block ids are not checked, because they come only from the block pool.
 
 from array import array
 from collections.abc import Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, cast, get_args
@@ -17,8 +16,7 @@ from torch.nn import functional
 from kvrelay.errors import SetupError
 from kvrelay.kernels import _vector
 from kvrelay.kernels.batch import Batch
-from kvrelay.kernels.copying import PageCopier
-from kvrelay.kernels.interface import Activation, AttentionSpec, LayerParts, LinearSpec, Norm
+from kvrelay.kernels.interface import Activation, AttentionSpec, Kernels, LayerParts, LinearSpec, Norm
 from kvrelay.kernels.memory import HugePageArena
 
 LANES = {"avx512-bf16": 16, "avx2": 8}
@@ -152,12 +150,11 @@ class VectorStack:
         return hidden
 
 
-class VectorKernels:
+class VectorKernels(Kernels):
     def __init__(self, name: str, dtype: torch.dtype, threads: int) -> None:
         self.name = name
         self.device = torch.device("cpu")
         self.dtype = dtype
-        self.replayable = False
         self._target = Target(LANES[name], dtype == torch.bfloat16, threads)
         self._arena = HugePageArena()
 
@@ -184,12 +181,6 @@ class VectorKernels:
 
     def stack(self, layers: Sequence[LayerParts], parallel_residual: bool) -> VectorStack:
         return VectorStack(self._target, layers, parallel_residual)
-
-    def copy_stream(self) -> nullcontext[None]:
-        return nullcontext()
-
-    def copier(self, layers: Sequence[Tensor]) -> PageCopier:
-        return PageCopier(layers)
 
     def _pack(self, words: Tensor) -> tuple[Tensor, Tensor]:
         """Pack [panel, word, column] in the kernels' stored format. Return the bytes and each panel's address."""

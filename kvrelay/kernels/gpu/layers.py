@@ -11,7 +11,7 @@ from torch.nn import functional
 from kvrelay.kernels.batch import Batch
 from kvrelay.kernels.gpu import attention, kv_store, norm_activation
 from kvrelay.kernels.gpu.packing import DeviceCopier
-from kvrelay.kernels.interface import AttentionSpec, LayerParts, LinearSpec
+from kvrelay.kernels.interface import AttentionSpec, Kernels, LinearSpec
 from kvrelay.kernels.reference import ReferenceLinear
 
 INTERPRETER_SM_COUNT = 4
@@ -52,7 +52,7 @@ class TritonAttention:
         return attention.attend(qkv.contiguous(), batch, pages, self.spec, self.sm_count)
 
 
-class TritonKernels:
+class TritonKernels(Kernels):
     """On a CPU these kernels run only in Triton's interpreter, which tests and dry runs use."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
@@ -71,9 +71,6 @@ class TritonKernels:
 
     def attention(self, spec: AttentionSpec) -> TritonAttention:
         return TritonAttention(spec, self._sm_count)
-
-    def stack(self, layers: Sequence[LayerParts], parallel_residual: bool) -> None:
-        return None
 
     @contextmanager
     def copy_stream(self) -> Iterator[None]:
