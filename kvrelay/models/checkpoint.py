@@ -34,12 +34,9 @@ class Checkpoint:
         self._locations: dict[str, tuple[Path, str]] = {}
         self._types: dict[str, str] = {}
         self._digests: dict[str, bytes] = {}
-        for file in weight_files(folder):
-            with _open(file) as tensors:
-                types = {name: tensors.get_slice(name).get_dtype() for name in tensors.offset_keys()}
-            self._types |= types
-            for stored_name in types:
-                self._add(_unwrapped(stored_name).removeprefix(prefix), file, stored_name)
+        for file, tensors, stored_name in _stored(weight_files(folder)):
+            self._types[stored_name] = tensors.get_slice(stored_name).get_dtype()
+            self._add(_unwrapped(stored_name).removeprefix(prefix), file, stored_name)
 
     def _add(self, name: str, file: Path, stored_name: str) -> None:
         earlier = self._locations.get(name)
@@ -95,33 +92,33 @@ def shard_path(folder: Path, number: int) -> Path:
 def write_index(folder: Path) -> None:
     """Write the index file that makes a folder of safetensors shards a loadable checkpoint."""
     weight_map: dict[str, str] = {}
-    for file in sorted(folder.glob("*.safetensors")):
-        with _open(file) as tensors:
-            for name in tensors.offset_keys():
-                if weight_map.setdefault(name, file.name) != file.name:
-                    raise ModelError(f"the checkpoint has the tensor {name} twice")
+    for file, _, name in _stored(sorted(folder.glob("*.safetensors"))):
+        if weight_map.setdefault(name, file.name) != file.name:
+            raise ModelError(f"the checkpoint has the tensor {name} twice")
     if not weight_map:
         raise ModelError("the checkpoint has no tensors")
     (folder / SHARD_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
 def count_values(folder: Path) -> int:
-    count = 0
-    for file in weight_files(folder):
-        with _open(file) as tensors:
-            count += sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.offset_keys())
-    return count
+    return sum(math.prod(tensors.get_slice(name).get_shape()) for _, tensors, name in _stored(weight_files(folder)))
 
 
 def not_finite(folder: Path) -> Iterator[str]:
     """Yield the name of each tensor that holds a NaN or an infinity."""
-    for file in weight_files(folder):
+    for _, tensors, name in _stored(weight_files(folder)):
+        if tensors.get_slice(name).get_dtype() in FLOAT_TYPES:
+            tensor = tensors.get_tensor(name)
+            if tensor.numel() and not all(map(math.isfinite, torch.aminmax(tensor))):
+                yield name
+
+
+def _stored(files: list[Path]) -> Iterator[tuple[Path, Any, str]]:
+    """Yield each tensor's file, that file's open reader, and the tensor's stored name."""
+    for file in files:
         with _open(file) as tensors:
             for name in tensors.offset_keys():
-                if tensors.get_slice(name).get_dtype() in FLOAT_TYPES:
-                    tensor = tensors.get_tensor(name)
-                    if tensor.numel() and not all(map(math.isfinite, torch.aminmax(tensor))):
-                        yield name
+                yield file, tensors, name
 
 
 def _unwrapped(name: str) -> str:
