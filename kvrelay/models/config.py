@@ -16,7 +16,6 @@ from kvrelay.kernels.batch import Rotary
 from kvrelay.kernels.interface import Activation
 from kvrelay.models.config_file import ROPE_TYPES, read_config
 from kvrelay.models.hub import read_json
-from kvrelay.models.serialization import literal
 from kvrelay.models.spec import DeepSeekSpec, LayerSpec, MLASpec, ModelSpec, MoESpec
 
 ARCHITECTURES = {
@@ -160,7 +159,7 @@ def _rope_family(config: Any) -> ModelSpec:
         family=family,
         vocab_size=config.vocab_size,
         rotary=_rotary(config, head_dim),
-        rotary_settings=literal(sorted(config.rope_parameters.items())),
+        rotary_settings=repr(sorted(config.rope_parameters.items())),
         max_positions=max_rope_positions(config),
         unscaled_positions=config.max_position_embeddings if config.rope_parameters["rope_type"] == "linear" else None,
         hidden_size=config.hidden_size,

@@ -16,27 +16,16 @@ from kvrelay.results import PoolForm
 
 
 class Record:
-    """A labelled list of fields, which is written as `Label(name=value, ...)`."""
+    """A labelled list of fields, which is written as `Label(name=value, ...)`.
+
+    A value must be plain data, a dtype or another Record. A class's own `repr` would put its names into the keys.
+    """
 
     def __init__(self, label: str, **fields: object) -> None:
-        self._text = f"{label}({', '.join(f'{name}={literal(value)}' for name, value in fields.items())})"
+        self._text = f"{label}({', '.join(f'{name}={value!r}' for name, value in fields.items())})"
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return self._text
-
-
-def literal(value: object) -> str:
-    """Write plain data in the syntax of Python's literals. A float has the fewest digits that identify it."""
-    if isinstance(value, str):
-        quote = '"' if "'" in value and '"' not in value else "'"
-        return quote + "".join(_escaped(character, quote) for character in value) + quote
-    if isinstance(value, list):
-        return f"[{', '.join(map(literal, value))}]"
-    if isinstance(value, tuple):
-        return f"({literal(value[0])},)" if len(value) == 1 else f"({', '.join(map(literal, value))})"
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{literal(key)}: {literal(item)}" for key, item in value.items()) + "}"
-    return str(value)
 
 
 def tuned_config_hash(spec: ModelSpec, form: PoolForm) -> str:
@@ -81,7 +70,7 @@ def general_config_hash(
     """Hash a general model's config with transformers' version, whose code computes and lays out the KV cache."""
     settings = sorted(item for item in config.items() if item[0] not in ("_name_or_path", "name_or_path"))
     described = (transformers_version, settings, _states(states), _states(snapshot_states))
-    return sha256(literal(described).encode()).hexdigest()
+    return sha256(repr(described).encode()).hexdigest()
 
 
 def _latent(latent: MLASpec) -> Record:
@@ -118,9 +107,3 @@ def _states(states: Sequence[LayerState]) -> list[Record]:
         Record("LayerState", heads=state.heads, parts=state.parts, width=state.width, dtype=state.dtype)
         for state in states
     ]
-
-
-def _escaped(character: str, quote: str) -> str:
-    if character in (quote, "\\"):
-        return "\\" + character
-    return character if character.isprintable() else character.encode("unicode_escape").decode()

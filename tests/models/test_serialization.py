@@ -5,13 +5,11 @@ from dataclasses import dataclass, fields, is_dataclass, make_dataclass, replace
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from kvrelay.cache.pages import LayerState
 from kvrelay.models.config import read_spec
 from kvrelay.models.model import Fingerprint
-from kvrelay.models.serialization import general_config_hash, literal, tuned_config_hash
+from kvrelay.models.serialization import general_config_hash, tuned_config_hash
 from kvrelay.models.spec import ModelSpec
 from tests.support.families import EXPERTS, GROUPS, LATENT, YARN
 
@@ -87,13 +85,3 @@ def test_no_field_of_a_spec_is_left_out_of_the_key_by_accident(tmp_path):
     key = tuned_config_hash(spec, "kv")
     left_out = {name for name, changed in with_one_field_changed(spec) if tuned_config_hash(changed, "kv") == key}
     assert left_out == {"rotary"}  # It follows from rotary_settings.
-
-
-SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.text("'\"\\\t\x7f\xa0a")
-
-
-@given(
-    st.recursive(SCALARS, lambda s: st.lists(s) | st.lists(s).map(tuple) | st.dictionaries(st.text(), s), max_leaves=8)
-)
-def test_plain_data_is_written_as_the_release_wrote_it(value):
-    assert literal(value) == repr(value)
