@@ -29,7 +29,6 @@ class Gpu(NamedTuple):
     bytes_per_s: float
     memory_bytes: float
     host_link: str
-    source: str = NVIDIA
 
 
 class Link(NamedTuple):

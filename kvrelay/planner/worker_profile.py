@@ -83,7 +83,7 @@ def from_presets(shape: Shape, options: HardwareOptions, prompt_tokens: int) -> 
             f"of which the weights take {format_bytes(weight_bytes)} in {dtype}.",
             f"It sustains {devices.flops_per_s / 1e12:,.5g} TFLOP/s ({flops_origin}) "
             f"and reads {format_bytes(devices.bytes_per_s)}/s ({bandwidth_origin}).",
-            f"The preset is from {gpu.source}.",
+            f"The preset is from {hardware.NVIDIA}.",
         ),
     )
 

@@ -8,7 +8,6 @@ from contextlib import ExitStack
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -177,7 +176,9 @@ class TransferAgent:
                     channel.send(Refusal(reason))
                     return
                 channel.send(Welcome(self._ucx.address if self._ucx else None))
-                pipe = await self._pipe(channel, hello.ucx_address, hello.ucx_tag)
+                pipe: Pipe = TcpPipe(channel)
+                if self._ucx and hello.ucx_address:
+                    pipe = await self._ucx.pipe(hello.ucx_address, hello.ucx_tag)
                 cleanup.callback(pipe.close)
             new_buffer = partial(_new_buffer, self._device_for(pipe, hello.staged))
             probe_buffer = self._probe_buffer or new_buffer(MAX_PAYLOAD_BYTES)
@@ -195,9 +196,6 @@ class TransferAgent:
         if not secrets.compare_digest(hello.boot_id.encode(), self._boot_id.encode()):
             return "boot_id is not this worker's, so it has restarted"
         return self.identity.difference(hello.identity)
-
-    async def _pipe(self, channel: Channel[Any], ucx_address: bytes | None, tag: int) -> Pipe:
-        return await self._ucx.pipe(ucx_address, tag) if self._ucx and ucx_address else TcpPipe(channel)
 
 
 def agent_for(
