@@ -28,7 +28,7 @@ STATE = WorkerState("decode", WeightVersions(RELEASE, (RELEASE.version,)))
 
 
 class FakeWorker:
-    """It speaks the control protocol, and sends one token for each of its jobs at every step."""
+    """A fake worker speaks the control protocol, and sends one token for each of its jobs at every step."""
 
     def __init__(self, name: str, secret: bytes, step_s: float, text: Sequence[int]) -> None:
         self._name = name

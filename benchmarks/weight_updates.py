@@ -25,7 +25,7 @@ SETTLING_S = 4.0
 
 
 class Load:
-    """It runs streams back to back, and records each ITL and TTFT as (when it ended, how long it took)."""
+    """Runs streams back to back, and records each ITL and TTFT as (when it ended, how long it took)."""
 
     def __init__(self, client: AsyncClient) -> None:
         self.itls: list[tuple[float, float]] = []

@@ -27,7 +27,7 @@ NO_TOKEN = SequenceResult()
 
 
 class Executor:
-    """It knows of a sequence only what the steps say, so it can run on a thread of its own, or replay a recording."""
+    """An executor knows only what the steps say, so it can run on a thread of its own, or replay a recording."""
 
     def __init__(self, model: Model, storage: CacheStorage) -> None:
         self.pages = storage.kv.layers + storage.snapshots.layers
@@ -69,7 +69,8 @@ class Executor:
             return (NO_TOKEN,) * len(sequences)
         logits = self._forward(model, computing, on_layer_written)
         self._storage.copy_blocks(copy for sequence in sequences for copy in sequence.copies_after)
-        sampled = iter(self._sampler.sample(logits, [sequence for sequence in computing if sequence.samples]))
+        sampling = [sequence for sequence in computing if sequence.samples]
+        sampled = iter(self._sampler.sample(logits, sampling, on_device=not logits.is_cpu))
         return tuple(next(sampled) if sequence.samples else NO_TOKEN for sequence in sequences)
 
     def _check_device(self, version: str) -> None:

@@ -37,10 +37,10 @@ class Sampler:
         for job in jobs:
             self._samplers.pop(job, None)
 
-    def sample(self, logits: Tensor, sequences: list[ScheduledSequence]) -> list[SequenceResult]:
-        """`logits` are [sequence, vocabulary]. A row leaves a GPU only if more than its highest logit is needed."""
+    def sample(self, logits: Tensor, sequences: list[ScheduledSequence], on_device: bool) -> list[SequenceResult]:
+        """`logits` are [sequence, vocabulary]. With `on_device`, a plain greedy row is not copied to the host."""
         peaks: list[tuple[float, int]] = []
-        if not logits.is_cpu:
+        if on_device:
             values, indices = torch.max(logits, dim=1)
             peaks = list(zip(values.tolist(), indices.tolist(), strict=True))
         results = []

@@ -16,7 +16,6 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kvrelay.cache.groups import Access, HiddenNeed
 from kvrelay.cache.keys import TokenChain
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.pool import BlockTable
@@ -33,9 +32,8 @@ from kvrelay.engine.batching import plan_batch
 from kvrelay.engine.load import RunningStep, receiver_load, wait_s
 from kvrelay.engine.queue import WaitingQueue
 from kvrelay.engine.restore import RestoreSource, RestoreState
-from kvrelay.engine.sequence import COMPUTES, DECODES, RUNNING, Priority, Purpose, Resumption, Sequence, State
+from kvrelay.engine.sequence import COMPUTES, RUNNING, Priority, Purpose, Resumption, Sequence, State, new_sequence
 from kvrelay.engine.snapshot_restore import SnapshotRestoreState
-from kvrelay.engine.stats import StatsRecorder
 from kvrelay.engine.step import (
     ScheduledSequence,
     SequenceResult,
@@ -44,15 +42,8 @@ from kvrelay.engine.step import (
     step_work,
 )
 from kvrelay.protocol.job import Failed, Job, Offered, Progress, Reserved, Settled
-from kvrelay.routing.chunks import MAX_ADMITTED, PATIENCE
+from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import ComputeCosts, StateSizes
-
-ACCESS: dict[Purpose, Access] = {
-    Purpose.GENERATE: "compute",
-    Purpose.OFFER: "compute",
-    Purpose.RECEIVE: "receive",
-    Purpose.LEND: "read",
-}
 
 
 class SchedulerConfig(NamedTuple):
@@ -81,7 +72,7 @@ class Scheduler:
         self.events: deque[events.Event] = deque()
         self.waiting = WaitingQueue()
         self.admitted: list[Sequence] = []
-        """These hold blocks. The oldest is first, and background jobs are after all others."""
+        """The admitted sequences hold blocks. The oldest is first, and background jobs are after all others."""
         self.running_step: RunningStep | None = None
         self._clock = clock
         self._emit = self.events.append
@@ -107,32 +98,13 @@ class Scheduler:
     def submit(self, job: Job, purpose: Purpose, tokens: TokenChain) -> None:
         if job.id in self._sequences:
             raise ValueError(f"job {job.id} has been submitted already")
-        cache = self.cache
-        max_length = tokens.length + (job.tokens_left - 1 if purpose in DECODES else 0)
-        max_blocks = cache.blocks_for(max_length)
-        if max_blocks > cache.pool.size:
-            pool_tokens = cache.pool.size * cache.block_tokens
-            self._emit(Failed(job.id, f"it needs {max_length} tokens of a pool that holds {pool_tokens}"))
+        sequence = new_sequence(job, purpose, tokens, self.cache, self.config.sampling_s, self._clock())
+        if sequence.max_blocks > self.cache.pool.size:
+            pool_tokens = self.cache.pool.size * self.cache.block_tokens
+            self._emit(Failed(job.id, f"it needs {sequence.max_length} tokens of a pool that holds {pool_tokens}"))
             self._emit(events.Ended(job.id))
             return
-        hidden_need: HiddenNeed = "if smaller"
-        if job.restore_method == "hidden":
-            hidden_need = "required" if purpose is Purpose.OFFER else "wanted"
-        allocation = cache.new_allocation(tokens, ACCESS[purpose], hidden_need)
-        cached = len(cache.pool.find(cache.reusable_keys(allocation))) * cache.block_tokens
-        priority = Priority.YIELDING if job.yields and purpose in COMPUTES else Priority.NORMAL
-        self._sequences[job.id] = sequence = Sequence(
-            job=job,
-            purpose=purpose,
-            tokens=tokens,
-            max_length=max_length,
-            max_blocks=max_blocks,
-            allocation=allocation,
-            stats=StatsRecorder(self._clock(), cached),
-            sampling_s=self.config.sampling_s,
-            priority=Priority.BACKGROUND if job.background else priority,
-            patience=PATIENCE * tokens.length,
-        )
+        self._sequences[job.id] = sequence
         if sequence.priority is Priority.YIELDING:
             self._yielding.append(sequence)
         self.waiting.add(sequence)

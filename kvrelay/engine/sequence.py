@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from typing import NamedTuple
 
-from kvrelay.cache.groups import Allocation
+from kvrelay.cache.groups import Access, Allocation, HiddenNeed
 from kvrelay.cache.keys import TokenChain
+from kvrelay.cache.manager import KVCacheManager
 from kvrelay.engine.restore import RestoreState
 from kvrelay.engine.stats import StatsRecorder
 from kvrelay.engine.step import BlockIds, ScheduledSequence
 from kvrelay.protocol.job import Job
+from kvrelay.routing.chunks import PATIENCE
 
 
 class Purpose(Enum):
@@ -82,7 +84,7 @@ class Sequence:
     """A yielding sequence gets normal priority once this many tokens of other prompts have gone before it."""
     state: State = State.WAITING
     computed: int = 0
-    """Its blocks hold the KV cache of this many tokens."""
+    """The sequence's blocks hold the KV cache of this many tokens."""
     scheduled: ScheduledSequence | None = None
     """This is its part of a step in flight. Its blocks are not freed until that step's result is in."""
     last_step: int = 0
@@ -105,3 +107,28 @@ class Sequence:
         """Whether this worker has yet to compute some of its prompt."""
         unfinished = self.computed < self.allocation.prompt_length and self.state is not State.DECODING
         return unfinished and self.purpose in COMPUTES
+
+
+def new_sequence(
+    job: Job, purpose: Purpose, tokens: TokenChain, cache: KVCacheManager, sampling_s: float, now: float
+) -> Sequence:
+    access: Access = "compute" if purpose in COMPUTES else "receive" if purpose is Purpose.RECEIVE else "read"
+    hidden_need: HiddenNeed = "if smaller"
+    if job.restore_method == "hidden":
+        hidden_need = "required" if purpose is Purpose.OFFER else "wanted"
+    allocation = cache.new_allocation(tokens, access, hidden_need)
+    cached = len(cache.pool.find(cache.reusable_keys(allocation))) * cache.block_tokens
+    max_length = tokens.length + (job.tokens_left - 1 if purpose in DECODES else 0)
+    priority = Priority.YIELDING if job.yields and purpose in COMPUTES else Priority.NORMAL
+    return Sequence(
+        job=job,
+        purpose=purpose,
+        tokens=tokens,
+        max_length=max_length,
+        max_blocks=cache.blocks_for(max_length),
+        allocation=allocation,
+        stats=StatsRecorder(now, cached),
+        sampling_s=sampling_s,
+        priority=Priority.BACKGROUND if job.background else priority,
+        patience=PATIENCE * tokens.length,
+    )

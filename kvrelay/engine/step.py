@@ -45,7 +45,7 @@ class ScheduledSequence(Struct, frozen=True, array_like=True):
     """Whether the last position needs logits, from which the next token is sampled."""
     sampler_setup: SamplerSetup | None = None
     projections: tuple[Projection, ...] = ()
-    """These are done before the forward pass, which may attend to them."""
+    """The projections are done before the forward pass, which may attend to them."""
     copies_before: tuple[BlockCopy, ...] = ()
     copies_after: tuple[BlockCopy, ...] = ()
     hidden_end: int = 0

@@ -38,7 +38,7 @@ class ModelSpec:
     out_bias: bool
     mlp_bias: bool
     rotary: Rotary | None = field(repr=False)
-    """It is None for learned position embeddings. Cache keys omit it, because its last bits vary by processor."""
+    """Learned position embeddings have no RoPE. Cache keys omit this field, whose last bits vary by processor."""
     rotary_settings: str = ""
     query_key_norm: bool = False
     parallel_residual: bool = False

@@ -140,13 +140,13 @@ class PrefillStats(Struct, frozen=True):
     resident: int = 0
     """The pool had these tokens when the job was admitted."""
     cached: int = 0
-    """These of the resident tokens were there already when the job arrived."""
+    """This many of the resident tokens were there already when the job arrived."""
     queue_s: float = 0.0
     restore_s: float = 0.0
     """This is the time from the order to resume until the restore was complete."""
     compute_s: float = 0.0
     loads: tuple[Fetched, ...] = ()
-    """These came from the worker's own tiers, each named as the `transport`. Their time is part of `queue_s`."""
+    """The loads came from the worker's own tiers, each named as the `transport`. Their time is part of `queue_s`."""
     spans: tuple[TimedActivity, ...] = ()
 
 

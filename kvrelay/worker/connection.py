@@ -36,7 +36,7 @@ class GatewayConnection:
         self._speed_tests: dict[str, SpeedTest] = {}
         self._uploads: set[str] = set()
         self._setup_tasks: dict[str, asyncio.Task[None]] = {}
-        """These prepare a speed test or an upload, and are cancelled if it is freed first."""
+        """Each task prepares a speed test or an upload, and is cancelled if that is freed first."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._commands_paid_at = 0.0
         self._outbox = Outbox(context, channel, self._jobs.__contains__)

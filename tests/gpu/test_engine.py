@@ -5,12 +5,12 @@ import torch
 
 from kvrelay.bench.gpu.harness import ModelHarness
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.executor import sample_all
 from kvrelay.engine.graphs import CudaRecorder
 from kvrelay.engine.progress import LayerProgress
-from kvrelay.engine.sequence import Purpose
+from kvrelay.engine.sampler import Sampler
+from kvrelay.engine.step import BlockIds, SamplerSetup, ScheduledSequence
 from kvrelay.models.decoder import Decoder
-from kvrelay.protocol.job import Job, Sampling
+from kvrelay.protocol.job import Sampling
 from tests.gpu.conftest import DEVICE, triton_kernels
 from tests.support import tiny
 from tests.support.engines import finish, load, reference, run, submit, tokens_of
@@ -96,11 +96,12 @@ def test_a_layer_is_announced_only_once_the_device_has_written_it(monkeypatch):
     ],
     ids=str,
 )
-def test_choosing_on_the_device_changes_no_outcome(tiny_folder, sampling):
-    job = Job("job", [7, 7], Sampling(**{"max_tokens": 9} | sampling), answered=1)
-    sequences = [Engine(load(tiny_folder), 16).sequence(job, Purpose.GENERATE, print)] * 2
+def test_choosing_on_the_device_changes_no_outcome(sampling):
+    setup = SamplerSetup(Sampling(**{"max_tokens": 9} | sampling), answer_start=1, history=(7, 7))
+    sequences = [ScheduledSequence(job, 0, 2, (7, 7), BlockIds((0,), (), ()), True, setup) for job in "ab"]
     logits = torch.zeros(2, tiny.VOCAB_SIZE, device=DEVICE)
     logits[:, [7, 20]] = 1.0
     logits[1, 30] = torch.nan
-    (fast, fast_error), (slow, slow_error) = (sample_all(logits, sequences, on_device) for on_device in (True, False))
-    assert fast == slow and str(fast_error) == str(slow_error) and "logit of nan" in str(fast_error)
+    (fast, fast_nan), (slow, slow_nan) = (Sampler().sample(logits, sequences, on_device) for on_device in (True, False))
+    assert fast.tokens and fast.tokens == slow.tokens
+    assert fast_nan.error == slow_nan.error and "logit of nan" in fast_nan.error
