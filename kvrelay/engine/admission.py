@@ -45,14 +45,14 @@ def decide_admissions(
             continue
         # A prompt takes no blocks until its prefill can start, since more of it may be cached by then.
         # The exception is a prompt near the front that can load from a tier while it waits.
-        early = sequence.priority >= busy_from and sequence.purpose in COMPUTES
-        may_load = cache.tiers and not (early and place >= PREFETCHED)
+        must_wait = sequence.priority >= busy_from and sequence.purpose in COMPUTES
+        may_load = cache.tiers and not (must_wait and place >= PREFETCHED)
         stored = _blocks_in_tiers(sequence, cache) if may_load else 0
-        if early and not stored:
+        if must_wait and not stored:
             skipped.append(sequence)
             continue
         hit = cache.prefix_hit(sequence.allocation)
-        if early and stored <= len(hit):
+        if must_wait and stored <= len(hit):
             continue
         if prefix := _prefix_to_await(sequence, len(hit), admitted, cache):
             yield AwaitPrefix(sequence, prefix)
@@ -61,14 +61,14 @@ def decide_admissions(
         blocks = max(len(hit), stored) if sequence.purpose is Purpose.LEND else cache.blocks_for(sequence.tokens.length)
         if (
             len(admitted) < max_sequences
-            and cache.fits(hit, blocks + _watermark(sequence, early, admitted, skipped, cache))
+            and cache.fits(hit, blocks + _watermark(sequence, must_wait, admitted, skipped, cache))
             and not _exceeds_background_share(sequence, blocks - len(hit), admitted, cache)
         ):
             yield Admit(sequence, hit, blocks, loads_from_tier=stored > len(hit))
             if sequence.state is prefilling:
                 prefills.append(sequence)
                 busy_from = _first_busy_priority(prefills, chunk_tokens)
-        elif not early:
+        elif not must_wait:
             yield Blocked(sequence)
             return
 
@@ -107,12 +107,12 @@ def _blocks_in_tiers(sequence: Sequence, cache: KVCacheManager) -> int:
 
 
 def _watermark(
-    newcomer: Sequence, early: bool, admitted: list[Sequence], skipped: list[Sequence], cache: KVCacheManager
+    newcomer: Sequence, must_wait: bool, admitted: list[Sequence], skipped: list[Sequence], cache: KVCacheManager
 ) -> int:
     """Return how many blocks a newcomer must leave available for the sequences ahead of it."""
     half_pool = cache.pool.size // 2
     growing = [other for other in admitted if other.purpose in DECODES]
-    if early:
+    if must_wait:
         return max(len(growing), half_pool)
     if newcomer.purpose is not Purpose.RECEIVE:
         return len(growing)

@@ -228,7 +228,7 @@ class RestoreState:
         self._blocks_to_recompute = len(self._unclaimed)
 
     def _recompute_while_dialling(self, load: ReceiverLoad) -> None:
-        """There is no telling when a dial will end, so computing gets as much time as waiting has had."""
+        """While the link connects, recompute for as long as the wait has lasted, or less if that delays others."""
         worth_s = self._silence_s() / (1 + load.delayed)
         self._blocks_to_recompute = int(worth_s / load.costs.prefill_s(0, BLOCK_TOKENS))
 

@@ -1,4 +1,4 @@
-"""Samples the next token from the seed, the position, the logits and the tokens so far, and from nothing else.
+"""Samples the next token from the seed, the choice, the position, the logits and the tokens so far, and nothing else.
 
 There is no random generator whose state would have to follow a sequence from worker to worker. Each position draws
 its own noise, and the token with the highest ratio of weight to noise wins, which is a draw from the softmax. Unlike

@@ -124,7 +124,8 @@ class RequestRunner:
 
     def _can_run_on(self, worker: WorkerClient) -> bool:
         if worker.info.sizes.snapshot:
-            return False  # A hand-off brings a snapshot of the prompt's very end, where no other choice can start.
+            # A hand-off brings only the recurrent state after the last prompt token, which each choice must compute.
+            return False
         return worker.available and worker.has_loaded(self._job.version) and worker.load_tracker.free_slots > 0
 
     async def _wait_for_shared_prefix(self) -> float:

@@ -135,7 +135,7 @@ class Router:
 
 
 def _views(workers: list[WorkerClient], keys: list[bytes], background: bool) -> list[WorkerView]:
-    """Return the workers' views. Like workers on one host share prices, so that noise does not decide between them."""
+    """Return the workers' views. Equal workers on a host share mean prices, so noise does not pick one of them."""
     alike: defaultdict[object, list[WorkerClient]] = defaultdict(list)
     for worker in workers:
         alike[worker.info.peer.host, worker.info.device, worker.info.kernels, len(worker.info.cores)].append(worker)

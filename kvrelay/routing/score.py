@@ -63,7 +63,7 @@ class Scorer:
         return max(least, worker.pool_fill**3) if least < 1 else least
 
     def _stay_weight(self, stay: Stay) -> float:
-        """A prefill worker that loses little is as good as a decode worker whose pool is half full."""
+        """If a stream costs a prefill worker little, the penalty falls to 0 as the decode pool fills to half."""
         if self._slos.tpot_s and stay.lost_step_s < SLIGHT_LOSS * self._slos.tpot_s:
             return max(0.0, 1 - 2 * stay.alternative.worker.pool_fill)
         return 1.0

@@ -1,4 +1,4 @@
-"""Every family against transformers, on tiny random weights."""
+"""The tuned back end's families, except DeepSeek, against transformers, on tiny random weights."""
 
 import pytest
 import torch
