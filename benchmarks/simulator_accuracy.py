@@ -81,7 +81,7 @@ async def compare(address: str, traces: Sequence[Path]) -> None:
                 rate = f"{load:.0%}, {measured.requests_per_s:.2f}/s"
                 rows.append((f"{trace.name} / {divisor}", rate, *_cells(predicted, measured)))
                 print(*rows[-1], sep=" | ", file=sys.stderr)
-    heading = ("simulated / measured", "load", "first token p50, ms", "p90", "gap p50, ms", "p90", "remote")
+    heading = ("simulated / measured", "load", "TTFT p50, ms", "p90", "ITL p50, ms", "p90", "remote")
     print_table(heading, rows)
 
 

@@ -201,6 +201,8 @@ class Calibration:
     context_s: float
     project_s: float
     chunk_tokens: int
+    batch_factors: tuple[float, ...] = ()
+    """A decode step's measured time as a multiple of its price, for batches of up to 1, 2, 4, 8, ... sequences."""
 
 
 @dataclass(frozen=True, kw_only=True)

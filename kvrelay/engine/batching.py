@@ -67,7 +67,10 @@ def _token_budget(admitted: list[Sequence], prompt: Sequence | None, costs: Comp
 def _chunk_end(prompt: Sequence, budget: int) -> int:
     """Return where a prompt's next chunk ends: at the budget, or sooner where a snapshot is wanted."""
     end = min(prompt.tokens.length, prompt.computed + budget)
-    return min((point for point in prompt.allocation.snapshot_points if prompt.computed < point < end), default=end)
+    for point in prompt.allocation.snapshot_points:
+        if prompt.computed < point < end:
+            end = point
+    return end
 
 
 def _over_allowance(running: list[Sequence], costs: ComputeCosts) -> set[Sequence]:

@@ -24,6 +24,7 @@ from kvrelay.engine.step import Step
 from kvrelay.engine.storage import CacheStorage
 from kvrelay.models.model import Model
 from kvrelay.protocol.job import Job, JobEvent, Token
+from kvrelay.results import Calibration
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import CHUNK_TOKENS, GPU_CHUNK_TOKENS, Compression, ComputeCosts, StateSizes, corrected
 from kvrelay.routing.fitting import PriceFit
@@ -101,9 +102,10 @@ class Engine:
         return next(reversed(self.executor.versions.values())).model
 
     @property
-    def long_run_costs(self) -> ComputeCosts:
+    def calibration(self) -> Calibration:
         """Prices fitted over minutes of work. They include the host's time between steps."""
-        return self._fit.prices(self.scheduler.costs)
+        costs = self._fit.prices(self.scheduler.costs)
+        return Calibration(**costs._asdict(), batch_factors=self._fit.batch_factors(costs))
 
     @property
     def idle_s(self) -> float:

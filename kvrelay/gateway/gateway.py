@@ -20,7 +20,7 @@ from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Job
 from kvrelay.protocol.messages import StatusReply, WorkerInfo, short_version
-from kvrelay.results import Calibration, LinkStatus, Rank, Role, TransferResult, WorkerStatus
+from kvrelay.results import LinkStatus, Rank, Role, TransferResult, WorkerStatus
 from kvrelay.routing.views import SLOs
 
 QUERY_TIMEOUT_S = 2.0
@@ -163,5 +163,5 @@ def _worker_status(worker: WorkerClient, reply: StatusReply | None) -> WorkerSta
         tiers=tuple(reply.tiers) if reply else (),
         prompts=reply.prompts if reply else 0,
         streams=reply.streams if reply else 0,
-        calibration=Calibration(**reply.costs._asdict()) if reply else None,
+        calibration=reply.calibration if reply else None,
     )

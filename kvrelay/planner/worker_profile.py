@@ -101,10 +101,11 @@ def from_cluster(shape: Shape, status: ClusterStatus, options: HardwareOptions) 
         link = options.link or Link(f"the cluster's {links[0].transport}", rate, "measured")
         link_costs = LinkCosts(fmean(x.latency_s for x in links), 0.0, fmean(x.receiving_byte_s for x in links))
     defaults = {"host": (0, LINKS["pcie4"].bytes_per_s), "disk": (0, LINKS["nvme"].bytes_per_s)}
-    compute = _measured_costs(workers)
+    compute, factors = _measured_costs(workers)
     return WorkerProfile(
         prices=WorkerPrices(
             compute=compute,
+            batch_factors=factors,
             sizes=hardware.state_sizes(shape, VALUE_BYTES[first.dtype]),
             pool_tokens=options.pool_tokens or min(worker.blocks_total for worker in workers) * status.block_tokens,
             link=link_costs._replace(byte_s=1 / link.bytes_per_s),
@@ -115,29 +116,32 @@ def from_cluster(shape: Shape, status: ClusterStatus, options: HardwareOptions) 
         measured=True,
         description=(
             f"The workers are those that serve {status.model} on {first.device} in {first.dtype}.",
-            f"It measures {1000 * compute.decode_s(1, 0):.3g} ms for a decode step of one request, and "
+            f"It measures {1000 * factors[0] * compute.decode_s(1, 0):.3g} ms for a decode step of one request, and "
             f"{1000 * compute.prefill_s(0, 1000):,.0f} ms to prefill 1,000 tokens.",
             f"Its link carries {format_rate(link.bytes_per_s)} ({link.source}).",
         ),
     )
 
 
-def _measured_costs(workers: Sequence[WorkerStatus]) -> ComputeCosts:
+def _measured_costs(workers: Sequence[WorkerStatus]) -> tuple[ComputeCosts, tuple[float, ...]]:
     """Average each cost over the workers of the role that does most of that work, and so has measured it best."""
 
-    def mean(cost: str, role: str) -> float:
-        calibrations: list[Calibration | None] = [worker.calibration for worker in workers if worker.role == role]
-        return fmean(getattr(each, cost) for each in calibrations or [worker.calibration for worker in workers])
+    def calibrations(role: str) -> list[Calibration]:
+        chosen = [worker for worker in workers if worker.role == role] or workers
+        return [worker.calibration for worker in chosen if worker.calibration]
 
-    return ComputeCosts(
-        step_s=mean("step_s", "decode"),
-        token_s=mean("token_s", "prefill"),
-        pair_s=mean("pair_s", "prefill"),
-        stream_s=mean("stream_s", "decode"),
-        context_s=mean("context_s", "decode"),
-        project_s=mean("project_s", "decode"),
-        chunk_tokens=round(mean("chunk_tokens", "prefill")),
+    prefill, decode = calibrations("prefill"), calibrations("decode")
+    costs = ComputeCosts(
+        step_s=fmean(each.step_s for each in decode),
+        token_s=fmean(each.token_s for each in prefill),
+        pair_s=fmean(each.pair_s for each in prefill),
+        stream_s=fmean(each.stream_s for each in decode),
+        context_s=fmean(each.context_s for each in decode),
+        project_s=fmean(each.project_s for each in decode),
+        chunk_tokens=round(fmean(each.chunk_tokens for each in prefill)),
     )
+    factors = tuple(map(fmean, zip(*(each.batch_factors for each in decode), strict=True)))
+    return costs, factors or WorkerPrices.batch_factors  # A server of an older release reports none.
 
 
 def _tiers(options: HardwareOptions, defaults: dict[str, tuple[int, float]]) -> dict[TierName, TierPrices]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from kvrelay.protocol.job import Failed, Fetched, Job, Offered, Progress, Reserved, Settled, Token
-from kvrelay.results import Backend, Check, LinkStatus, Rank, Role, TierName, TierStatus, TransferResult
+from kvrelay.results import Backend, Calibration, Check, LinkStatus, Rank, Role, TierName, TierStatus, TransferResult
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
 from kvrelay.routing.prefixes import Level
 from kvrelay.routing.views import WorkerLoad
@@ -264,7 +264,7 @@ class StatusReply(Reply, frozen=True):
     requests: int
     prompts: int
     streams: int
-    costs: ComputeCosts
+    calibration: Calibration
     blocks_held: int
     blocks_cached: int
     links: list[LinkStatus]

@@ -9,6 +9,7 @@ CHUNK_TOKENS = 256
 """A step on a CPU prefills at most this many tokens."""
 GPU_CHUNK_TOKENS = 2048
 """Chunks are larger on a GPU, which takes as long to read the weights as to compute some hundreds of tokens."""
+BATCH_CLASSES = 9
 PIECE_S = 0.04
 """The link time of one piece: long enough to amortize a message's overhead, short enough to notice a change of rate."""
 
@@ -54,6 +55,11 @@ class ComputeCosts(NamedTuple):
     def decode_s(self, streams: int, context_tokens: int) -> float:
         """Return the time of one decode step for `streams` whose contexts add up to `context_tokens`."""
         return self.step_s + streams * self.stream_s + context_tokens * self.context_s
+
+
+def batch_class(streams: int) -> int:
+    """Number the batch sizes 1, 2, 3 to 4, 5 to 8 and so on. The last class has no upper end."""
+    return min((streams - 1).bit_length(), BATCH_CLASSES - 1)
 
 
 class LinkCosts(NamedTuple):

@@ -1,8 +1,10 @@
 """Fits a worker's prices to minutes of steps, for `kvrelay plan`. The router's own prices follow the last second."""
 
+from operator import mul
+
 import numpy as np
 
-from kvrelay.routing.costs import ComputeCosts, StepWork
+from kvrelay.routing.costs import BATCH_CLASSES, ComputeCosts, StepWork, batch_class
 
 MEMORY_S = 300.0
 PRIOR_S = 0.2
@@ -19,11 +21,27 @@ class PriceFit:
 
     def __init__(self) -> None:
         self._moments = np.zeros((PRICES + 1, PRICES + 1))  # second moments of the amounts and the time
+        self._decode_totals = np.zeros((BATCH_CLASSES, PRICES + 1))  # the same amounts and time, summed by batch size
 
     def add(self, work: StepWork, predicted_s: float, took_s: float) -> None:
         row = np.array([*work, min(took_s, FREAK * predicted_s)], float)
-        self._moments *= max(0.0, 1 - predicted_s / MEMORY_S)
+        decay = max(0.0, 1 - predicted_s / MEMORY_S)
+        self._moments *= decay
         self._moments += np.outer(row, row / predicted_s)
+        self._decode_totals *= decay
+        if work.streams and not (work.tokens or work.projected):
+            self._decode_totals[batch_class(int(work.streams))] += row
+
+    def batch_factors(self, costs: ComputeCosts) -> tuple[float, ...]:
+        """Return the measured time of a decode step as a multiple of its price, for each `batch_class`.
+
+        No line fits every batch size: small batches are memory-bound, and kernels work in tiles of several rows.
+        A class with few steps takes the factor of the class below it.
+        """
+        factors = [1.0]
+        for *amounts, took_s in self._decode_totals.tolist():
+            factors.append((took_s + PRIOR_S * factors[-1]) / (sum(map(mul, costs, amounts)) + PRIOR_S))
+        return tuple(factors[1:])
 
     def prices(self, present: ComputeCosts) -> ComputeCosts:
         """Return the fitted prices. `present` settles those that the steps do not use or cannot tell apart."""

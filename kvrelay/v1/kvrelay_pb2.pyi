@@ -1387,6 +1387,7 @@ class Calibration(_message.Message):
     CONTEXT_S_FIELD_NUMBER: _builtins.int
     PROJECT_S_FIELD_NUMBER: _builtins.int
     CHUNK_TOKENS_FIELD_NUMBER: _builtins.int
+    BATCH_FACTORS_FIELD_NUMBER: _builtins.int
     step_s: _builtins.float
     """The time for one pass over the weights."""
     token_s: _builtins.float
@@ -1401,6 +1402,12 @@ class Calibration(_message.Message):
     """The time to project one token's hidden states to keys and values."""
     chunk_tokens: _builtins.int
     """The chunk size of chunked prefill: the most prompt tokens in one step."""
+    @_builtins.property
+    def batch_factors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """A decode step's measured time as a multiple of what the times above give, for batches of up to 1, 2, 4, 8, ...
+        sequences. The last factor also covers larger batches.
+        """
+
     def __init__(
         self,
         *,
@@ -1411,10 +1418,11 @@ class Calibration(_message.Message):
         context_s: _builtins.float = ...,
         project_s: _builtins.float = ...,
         chunk_tokens: _builtins.int = ...,
+        batch_factors: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["chunk_tokens", b"chunk_tokens", "context_s", b"context_s", "pair_s", b"pair_s", "project_s", b"project_s", "step_s", b"step_s", "stream_s", b"stream_s", "token_s", b"token_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_factors", b"batch_factors", "chunk_tokens", b"chunk_tokens", "context_s", b"context_s", "pair_s", b"pair_s", "project_s", b"project_s", "step_s", b"step_s", "stream_s", b"stream_s", "token_s", b"token_s"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -89,7 +89,7 @@ class WorkerContext:
             requests=len(sequences),
             prompts=sum(sequence.has_prompt_left for sequence in sequences),
             streams=sum(sequence.state is State.DECODING for sequence in sequences),
-            costs=engine.long_run_costs,
+            calibration=engine.calibration,
             blocks_held=engine.cache.pool.held,
             blocks_cached=engine.cache.pool.idle,
             links=links,

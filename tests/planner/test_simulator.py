@@ -23,7 +23,7 @@ from kvrelay.planner.simulator.replay import replay
 from kvrelay.planner.simulator.search import best_result, climb
 from kvrelay.planner.simulator.traffic import paged
 from kvrelay.planner.worker_profile import HardwareOptions, from_presets
-from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
+from kvrelay.routing.costs import BATCH_CLASSES, ComputeCosts, LinkCosts, StateSizes
 from kvrelay.routing.views import SLOs, WorkerView
 from tests.support.engines import load, step, submit
 
@@ -68,6 +68,19 @@ def test_a_prompt_joins_a_run_of_decode_steps_at_the_next_boundary(at_s):
         now, context = now + COSTS.decode_s(1, context), context + 1
     attempts, _ = simulate([Request(100, 400), Request(200, 1, at_s)], cluster())
     assert at_s + attempts[1].ttft_s == pytest.approx(now + COSTS.decode_s(1, context) + 0.2 + 4e-7 * 200**2 / 2)
+
+
+def test_a_decode_step_takes_the_factor_of_its_batch_size():
+    factors = (1.0, 1.0, 3.0, 1.0, 1.0, 1.0, 1.0, 1.0, 1.0)
+    for streams, factor in ((2, 1), (3, 3), (4, 3), (5, 1)):
+        requests = paged([Request(16, 500)] * streams)
+        plain, scaled_up = (replay(requests, cluster(**prices)) for prices in ({}, {"batch_factors": factors}))
+        assert scaled_up.gap_ms.p50 == pytest.approx(factor * plain.gap_ms.p50, rel=0.01)
+
+
+def test_chunks_shrink_to_keep_the_tpot_slo_when_decode_steps_are_slower_than_their_price():
+    slow = cluster(slos=SLOs(None, 0.1), batch_factors=(3.0,) * BATCH_CLASSES)
+    assert 95 < replay(paged([Request(16, 600), Request(3000, 1, 0.1)]), slow).gap_ms.p99 <= 100.5
 
 
 def test_a_tpot_slo_bounds_the_itl_beside_a_long_prompt():

@@ -3,7 +3,7 @@ from operator import mul
 
 import pytest
 
-from kvrelay.routing.costs import ComputeCosts, StepWork
+from kvrelay.routing.costs import ComputeCosts, StepWork, batch_class
 from kvrelay.routing.fitting import PriceFit
 
 TRUE = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=7e-5)
@@ -34,3 +34,18 @@ def test_a_pause_barely_counts_and_old_steps_are_forgotten():
 def test_no_price_becomes_negative():
     feed(fit := PriceFit(), TRUE._replace(stream_s=-5e-4), 1000)
     assert min(fit.prices(TRUE)) > 0
+
+
+def test_batch_factors_give_each_batch_size_its_measured_time():
+    step_s = {1: 0.014, 2: 0.016, 4: 0.022, 6: 0.04, 12: 0.08}
+    fit = PriceFit()
+    for streams, count in zip(step_s, (4000, 1000, 400, 200, 100), strict=True):
+        for _ in range(count):
+            fit.add(StepWork(1, streams=streams), step_s[streams], step_s[streams])
+    fit.add(StepWork(1, tokens=256, streams=1), 0.3, 0.3)
+    costs = fit.prices(TRUE)
+    factors = fit.batch_factors(costs)
+    assert costs.decode_s(4, 0) != pytest.approx(step_s[4], rel=0.1)
+    assert {n: factors[batch_class(n)] * costs.decode_s(n, 0) for n in step_s} == pytest.approx(step_s, rel=0.02)
+    assert factors[batch_class(1000)] == pytest.approx(factors[batch_class(12)])
+    assert set(PriceFit().batch_factors(TRUE)) == {1.0}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from kvrelay.results import RestoreMethod, TierName
-from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
+from kvrelay.routing.costs import BATCH_CLASSES, ComputeCosts, LinkCosts, StateSizes
 from kvrelay.routing.views import SLOs
 
 Policy = Literal["kvrelay", "colocated", "always-transfer", "threshold"]
@@ -19,6 +19,8 @@ class TierPrices(NamedTuple):
 @dataclass(frozen=True, kw_only=True)
 class WorkerPrices:
     compute: ComputeCosts
+    batch_factors: tuple[float, ...] = (1.0,) * BATCH_CLASSES
+    """A decode step takes this multiple of its price in `compute`, for each `batch_class`."""
     sizes: StateSizes
     pool_tokens: int
     link: LinkCosts

@@ -17,7 +17,7 @@ from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.step import ScheduledSequence, SequenceResult, Step, StepResult
 from kvrelay.planner.simulator.clock import Clock
 from kvrelay.protocol.job import Sampled
-from kvrelay.routing.costs import StepWork
+from kvrelay.routing.costs import StepWork, batch_class
 
 TOKEN, LAST_TOKEN = Sampled(0), Sampled(0, "length")
 NO_WORK = StepWork()
@@ -45,6 +45,7 @@ class SimulatedExecutor:
         self,
         clock: Clock,
         scheduler: Scheduler,
+        batch_factors: tuple[float, ...],
         latencies: Latencies,
         deliver_events: Callable[[], None],
         on_export_step: Callable[[ScheduledSequence, float], None],
@@ -56,6 +57,8 @@ class SimulatedExecutor:
         self._clock = clock
         self._scheduler = scheduler
         self._costs = scheduler.costs
+        self._batch_factors = batch_factors
+        self._factor = 1.0
         self._latencies = latencies
         self._deliver_events = deliver_events
         self._on_export_step = on_export_step
@@ -88,6 +91,7 @@ class SimulatedExecutor:
         self._woken = True
         if not self._is_busy:
             self._is_busy = True
+            self.stolen_s = 0.0  # Receiving on an idle worker has delayed no step.
             self._began_at = self._clock.now
             self._run(0)
         elif self._run_steps > 1:
@@ -112,10 +116,11 @@ class SimulatedExecutor:
             if self._woken:
                 self.wake()
             return
-        step_s = costs.decode_s(int(streams), int(context)) if streams or work.tokens else 0.0
+        self._factor = factor = self._batch_factors[batch_class(int(streams))] if streams else 1.0
+        step_s = factor * costs.decode_s(int(streams), int(context)) if streams or work.tokens else 0.0
         step_s += work.tokens * costs.token_s + work.pairs * costs.pair_s + work.projected * costs.project_s
         self._began_at, self._first_step_s = self._clock.now, step_s + stolen_s
-        self._growth_s = streams * costs.context_s
+        self._growth_s = factor * streams * costs.context_s
         is_uniform = not (self._single_step or self._second_tokens or stolen_s or self._woken)
         self._run(self._held[0].due_step - self._step if is_uniform else 1)
         for scheduled in self._single_step:
@@ -127,10 +132,14 @@ class SimulatedExecutor:
         # A stream in flight cannot be preempted, so those that the scheduler may pick are returned first.
         if (lacking := len(scheduler.admitted) - len(self._held) - scheduler.cache.pool.available) > 0:
             self._return_early({victim.job.id for victim in islice(preemption_order(scheduler.admitted), lacking)})
-        # The scheduler has not heard of the held tokens, so their attention is added to its price for the others.
-        if self._held:
-            unheard_share = self._unreported_tokens / (self._context_tokens - self._unreported_tokens)
-            scheduler.costs = self._costs._replace(context_s=self._costs.context_s * (1 + unheard_share))
+        # The scheduler's prices follow the last step, as a server's do. They also make up for the held tokens.
+        costs, factor = self._costs, self._factor
+        unreported_s = self._unreported_tokens * costs.context_s / max(1, len(self._held))
+        scheduler.costs = costs._replace(
+            step_s=factor * costs.step_s,
+            stream_s=factor * (costs.stream_s + unreported_s),
+            context_s=factor * costs.context_s,
+        )
         self._woken = False
         step = scheduler.schedule()
         self._deliver_events()

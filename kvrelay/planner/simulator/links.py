@@ -84,7 +84,7 @@ class SimulatedReceiver:
         self._on_progress(RestoreProgress(link, fetches, arrived))
 
     def _bytes(self, fetch: Fetch, tokens: int) -> float:
-        return tokens * (self._sizes.hidden if fetch.form == "hidden" else self._sizes.kv) * fetch.wire_ratio
+        return tokens * (self._sizes.hidden if fetch.form == "hidden" else self._sizes.kv)
 
     def _send(self) -> None:
         source = self._source

@@ -19,12 +19,12 @@ from kvrelay.planner.simulator.traffic import Arrival, Traffic
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    """Each figure means what it does in `kvrelay bench serve`."""
-
     slo_share: float
+    """This share of the requests met both the TTFT SLO and the TPOT SLO."""
     first_token_ms: Percentiles | None
     gap_ms: Percentiles | None
     cached_share: float
+    """This share of the prompts' tokens was not computed, including prefixes that requests waited for."""
     routes: dict[str, int]
     wire_bytes: int
     refused: int
@@ -32,14 +32,16 @@ class Outcome:
 
 
 def replay(traffic: Traffic, cluster: Cluster, time_scale: float = 1.0) -> Outcome:
-    return _Replay(traffic, cluster, time_scale, inf).run()
+    run = _Replay(traffic, cluster, time_scale, inf)
+    run.run()
+    return run.outcome()
 
 
 def replay_if_met(traffic: Traffic, cluster: Cluster, time_scale: float, share: float) -> Outcome | None:
     """Replay a trace, but return None as soon as fewer than `share` of the requests can meet the SLOs."""
     run = _Replay(traffic, cluster, time_scale, len(traffic.arrivals) - ceil(share * len(traffic.arrivals)))
-    outcome = run.run()
-    return None if run.has_failed else outcome
+    run.run()
+    return None if run.has_failed else run.outcome()
 
 
 class _Replay:
@@ -60,11 +62,13 @@ class _Replay:
     def has_failed(self) -> bool:
         return len(self._missed) + self._refused > self._misses_allowed
 
-    def run(self) -> Outcome:
+    def run(self) -> None:
         self._clock.at(0.0, partial(self._arrive, 0))
         self._clock.run()
+
+    def outcome(self) -> Outcome:
         ended, requests = self._ended, len(self._arrivals)
-        assert self.has_failed or len(ended) + self._refused == requests, "the simulated cluster deadlocked"
+        assert len(ended) + self._refused == requests, "the simulated cluster deadlocked"
         carried_bytes = sum(worker.sending.carried_bytes for worker in self._gateway.workers.values())
         return Outcome(
             slo_share=1 - (len(self._missed) + self._refused) / requests,

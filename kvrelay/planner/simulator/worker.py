@@ -1,7 +1,6 @@
 """A simulated worker: the server's scheduler, with a simulated executor and simulated transfers around it."""
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from functools import partial
 
 from kvrelay.cache.keys import Form, TokenChain
@@ -74,9 +73,11 @@ class SimulatedWorker:
             block_tokens=block_tokens,
         )
         cache.pool.on_change = partial(indexes["pool"].note, name)
-        sizes = replace(prices.sizes, snapshot=0)  # The simulator has no recurrent group.
-        self.scheduler = Scheduler(cache, prices.compute, sizes, clock.read, SchedulerConfig(cluster.slos.tpot_s))
-        self._executor = SimulatedExecutor(clock, self.scheduler, latencies, self._deliver_events, self._on_export_step)
+        config = SchedulerConfig(cluster.slos.tpot_s)
+        self.scheduler = Scheduler(cache, prices.compute, prices.sizes, clock.read, config)
+        self._executor = SimulatedExecutor(
+            clock, self.scheduler, prices.batch_factors, latencies, self._deliver_events, self._on_export_step
+        )
 
     def view(self, keys: list[bytes], yields: bool) -> WorkerView:
         self.load_tracker.answer_tokens = self._executor.answer_tokens
@@ -93,7 +94,7 @@ class SimulatedWorker:
         self.scheduler.restore(offer)
         self._after_command()
 
-    def resume(self, job: str, first_token: int | None) -> None:
+    def resume(self, job: str, first_token: int) -> None:
         self.scheduler.resume(job, first_token)
         self._after_command()
 
