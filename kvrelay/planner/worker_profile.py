@@ -131,9 +131,11 @@ def _measured_costs(workers: Sequence[WorkerStatus]) -> tuple[ComputeCosts, tupl
         return [worker.calibration for worker in chosen if worker.calibration]
 
     prefill, decode = calibrations("prefill"), calibrations("decode")
+    step_s = fmean(each.step_s for each in decode)
     costs = ComputeCosts(
-        step_s=fmean(each.step_s for each in decode),
-        token_s=fmean(each.token_s for each in prefill),
+        step_s=step_s,
+        # A prefill step may have a larger fixed cost than a decode step. The tokens of its chunk pay the difference.
+        token_s=fmean(each.token_s + max(0.0, each.step_s - step_s) / each.chunk_tokens for each in prefill),
         pair_s=fmean(each.pair_s for each in prefill),
         stream_s=fmean(each.stream_s for each in decode),
         context_s=fmean(each.context_s for each in decode),

@@ -213,7 +213,8 @@ async def test_a_running_cluster_gives_its_own_costs_pool_and_link(tiny_folder, 
         flags = (f"--address={cluster.address}", f"--trace={trace}", "--time-scale=1", "--length-scale=0.25", "--json")
         answer = await asyncio.to_thread(plan, tiny_folder, "--prompt-tokens=256", *flags)
     prefill, decode = (worker.calibration for worker in status.workers)
-    assert answer["recompute_s"] == pytest.approx(decode.step_s + 256 * (prefill.token_s + 128 * prefill.pair_s))
+    step_s = max(prefill.step_s, decode.step_s)
+    assert answer["recompute_s"] == pytest.approx(step_s + 256 * (prefill.token_s + 128 * prefill.pair_s))
     assert decode.batch_factors[-1] == pytest.approx(decode.batch_factors[0]) and decode.batch_factors[0] != 1
     assert (answer["calibrated"], answer["requests_in_memory"], answer["simulation"]["workers"]) == (True, 8, 2)
     assert [link["name"] for link in answer["links"] if link["source"] == "measured"] == ["the cluster's tcp"]
