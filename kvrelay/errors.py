@@ -1,4 +1,6 @@
-"""The errors that kvrelay raises on purpose."""
+"""The errors that kvrelay raises on purpose, and how the APIs report each."""
+
+from typing import NamedTuple
 
 
 class KvrelayError(Exception):
@@ -22,6 +24,14 @@ class NotFoundError(InvalidRequestError):
 
 class ContextLengthError(InvalidRequestError):
     """The prompt and its answer together would have more tokens than the model may take."""
+
+
+class UnknownModelError(InvalidRequestError):
+    """The request names a model that this server does not have."""
+
+
+class BodyTooLargeError(InvalidRequestError):
+    """An HTTP request's body is over the limit."""
 
 
 class QuotaExceededError(InvalidRequestError):
@@ -66,6 +76,35 @@ class RanksError(KvrelayError):
 
 class LinkError(Exception):
     """The peer is gone, refused the connection, or broke the protocol. The connection cannot be reused."""
+
+
+class Status(NamedTuple):
+    grpc: str
+    http: int
+    openai_code: str | None
+    outcome: str
+    """The request's label in the metrics and the log."""
+
+
+STATUSES: dict[type[Exception], Status] = {
+    InvalidRequestError: Status("INVALID_ARGUMENT", 400, None, "invalid"),
+    ContextLengthError: Status("INVALID_ARGUMENT", 400, "context_length_exceeded", "invalid"),
+    UnknownModelError: Status("INVALID_ARGUMENT", 404, "model_not_found", "invalid"),
+    BodyTooLargeError: Status("INVALID_ARGUMENT", 413, None, "invalid"),
+    NotFoundError: Status("NOT_FOUND", 404, "context_not_found", "invalid"),
+    QuotaExceededError: Status("RESOURCE_EXHAUSTED", 429, "insufficient_quota", "over_quota"),
+    OverloadedError: Status("RESOURCE_EXHAUSTED", 429, "rate_limit_exceeded", "overloaded"),
+    AuthenticationError: Status("UNAUTHENTICATED", 401, "invalid_api_key", "unauthenticated"),
+    PermissionDeniedError: Status("PERMISSION_DENIED", 403, None, "forbidden"),
+    DeadlineExceededError: Status("DEADLINE_EXCEEDED", 408, None, "timeout"),
+    UnavailableError: Status("UNAVAILABLE", 503, None, "unavailable"),
+    Exception: Status("INTERNAL", 500, None, "failed"),
+}
+"""A gRPC client raises the first error here that has the status that it received."""
+
+
+def status_of(error: Exception) -> Status:
+    return next(STATUSES[kind] for kind in type(error).__mro__ if kind in STATUSES)
 
 
 def invalid(field: str, problem: str) -> InvalidRequestError:

@@ -3,21 +3,10 @@
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-import grpc
 import msgspec
 from google.protobuf.message import Message
 
-from kvrelay.errors import (
-    AuthenticationError,
-    DeadlineExceededError,
-    InvalidRequestError,
-    KvrelayError,
-    NotFoundError,
-    OverloadedError,
-    PermissionDeniedError,
-    QuotaExceededError,
-    UnavailableError,
-)
+from kvrelay.errors import STATUSES, InvalidRequestError, KvrelayError, QuotaExceededError
 
 AnyMessage = TypeVar("AnyMessage", bound=Message)
 Result = TypeVar("Result")
@@ -34,27 +23,12 @@ KEEPALIVE_OPTIONS = [
     ("grpc.http2.max_pings_without_data", 0),
 ]
 """Both ends ping during a call, so that each notices when the other's host vanishes."""
-STATUS_CODES: dict[type[KvrelayError], grpc.StatusCode] = {
-    InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
-    NotFoundError: grpc.StatusCode.NOT_FOUND,
-    QuotaExceededError: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    UnavailableError: grpc.StatusCode.UNAVAILABLE,
-    OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
-    PermissionDeniedError: grpc.StatusCode.PERMISSION_DENIED,
-    DeadlineExceededError: grpc.StatusCode.DEADLINE_EXCEEDED,
-}
 
 
-def status_code(error: KvrelayError) -> grpc.StatusCode:
-    """Return the status of the error's nearest class that has one."""
-    return next((STATUS_CODES[kind] for kind in type(error).__mro__ if kind in STATUS_CODES), grpc.StatusCode.INTERNAL)
-
-
-def error_from(code: grpc.StatusCode, message: str, field: str | None) -> KvrelayError:
-    """Return the error for a status. A quota and an overload share one, and only the quota's names a field."""
-    for kind, kind_code in STATUS_CODES.items():
-        if kind_code is code and (field or kind is not QuotaExceededError):
+def error_from(code: str, message: str, field: str | None) -> KvrelayError:
+    """Return the error for a gRPC status. A quota and an overload share one, and only the quota's names a field."""
+    for kind, status in STATUSES.items():
+        if status.grpc == code and issubclass(kind, KvrelayError) and (field or kind is not QuotaExceededError):
             return kind(message, field) if issubclass(kind, InvalidRequestError) else kind(message)
     return KvrelayError(message)
 

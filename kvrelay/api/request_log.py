@@ -5,31 +5,14 @@ import re
 import secrets
 from collections.abc import Mapping
 
-from kvrelay.errors import (
-    AuthenticationError,
-    DeadlineExceededError,
-    InvalidRequestError,
-    OverloadedError,
-    PermissionDeniedError,
-    QuotaExceededError,
-    UnavailableError,
-)
-from kvrelay.gateway.metrics import Metrics, RequestOutcome
+from kvrelay.errors import status_of
+from kvrelay.gateway.metrics import Metrics
 from kvrelay.protobuf import REQUEST_ID_HEADER
 
 request_log = logging.getLogger("kvrelay.requests")
 
 MAX_REQUEST_ID = 128
 REQUEST_ID = re.compile(rf"[\w.:=+/@|-]{{1,{MAX_REQUEST_ID}}}", re.ASCII)
-OUTCOMES: dict[type[Exception], RequestOutcome] = {
-    QuotaExceededError: "over_quota",
-    InvalidRequestError: "invalid",
-    AuthenticationError: "unauthenticated",
-    PermissionDeniedError: "forbidden",
-    OverloadedError: "overloaded",
-    UnavailableError: "unavailable",
-    DeadlineExceededError: "timeout",
-}
 
 
 def new_request_id() -> str:
@@ -50,7 +33,7 @@ def record_refusal(metrics: Metrics, error: Exception, headers: Mapping[str, str
     if recorded := getattr(error, "request_id", None):
         return str(recorded)
     request_id = callers_request_id(headers) or new_request_id()
-    outcome = next((outcome for kind, outcome in OUTCOMES.items() if isinstance(error, kind)), "failed")
+    outcome = status_of(error).outcome
     metrics.requests.labels(outcome).inc()
     request_log.info("Request %s of %s refused: %s", request_id, tenant or "an unknown caller", outcome)
     return request_id

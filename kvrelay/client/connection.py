@@ -156,9 +156,7 @@ def batch_result(message: pb.GenerateBatchResponse) -> BatchResult:
     if not message.HasField("error"):
         return BatchResult(index=message.index, completion=from_message(message.response, Completion))
     error = message.error
-    return BatchResult(
-        index=message.index, error=error_from(grpc.StatusCode[error.code], error.message, error.field or None)
-    )
+    return BatchResult(index=message.index, error=error_from(error.code, error.message, error.field or None))
 
 
 def _prompt_fields(prompt: Prompt, text_field: str) -> dict[str, Any]:
@@ -205,4 +203,4 @@ def _translate(error: Any, address: str) -> KvrelayError:
         headers = dict(tuple(error.initial_metadata() or ()))
         if request_id := headers.get(REQUEST_ID_HEADER):
             details += f" (request {request_id})"
-    return error_from(code, details, trailers.get(FIELD_TRAILER))
+    return error_from(code.name, details, trailers.get(FIELD_TRAILER))

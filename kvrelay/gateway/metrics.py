@@ -3,23 +3,20 @@
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import fields
 from types import SimpleNamespace
-from typing import Literal, cast, get_args
+from typing import cast, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from kvrelay.errors import STATUSES
 from kvrelay.gateway.attempt_stats import AttemptStats
 from kvrelay.gateway.worker_client import LossCause, WorkerClient
 from kvrelay.results import Route, TierName, TokenSources, Usage
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
 RATIOS = (0.02, 0.05, 0.1, 0.15, 0.25, 0.5, 1, 2, 5)
-
-RequestOutcome = Literal[
-    "finished", "cancelled", "timeout", "failed",
-    "invalid", "unauthenticated", "forbidden", "over_quota", "overloaded", "unavailable",
-]  # fmt: skip
+OUTCOMES = ("finished", "cancelled", *dict.fromkeys(status.outcome for status in STATUSES.values()))
 
 
 class Metrics:
@@ -45,7 +42,7 @@ class Metrics:
         self._restore = histogram("restore_seconds", "Waiting for KV cache after the prefill has ended")
         self._error = histogram("prediction_error_ratio", "|predicted/actual - 1| of queue+prefill+restore", RATIOS)
         self.in_flight = Gauge("kvrelay_requests_in_flight", "Requests being answered", registry=registry)
-        self.requests = counter("requests", "Requests, by how they ended", "outcome", get_args(RequestOutcome))
+        self.requests = counter("requests", "Requests, by how they ended", "outcome", OUTCOMES)
         self.recoveries = counter("recoveries", "Answers that moved to another worker", "cause", get_args(LossCause))
         self._routes = counter("routes", "Placements", "route", get_args(Route))
         sources = [field.name for field in fields(TokenSources)]

@@ -19,8 +19,8 @@ from kvrelay.api.openai.endpoints import start_answer
 from kvrelay.api.request import MAX_ITEMS, QUESTION, Options, Question, Request, check, check_count, check_options
 from kvrelay.api.request_log import new_request_id, record_refusal
 from kvrelay.api.service import Service
-from kvrelay.errors import InvalidRequestError, KvrelayError, UnavailableError, invalid
-from kvrelay.protobuf import REQUEST_ID_HEADER, status_code, to_message, to_plain
+from kvrelay.errors import InvalidRequestError, KvrelayError, UnavailableError, invalid, status_of
+from kvrelay.protobuf import REQUEST_ID_HEADER, to_message, to_plain
 from kvrelay.results import Chunk
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1 import kvrelay_pb2_grpc as rpc
@@ -110,7 +110,7 @@ class Inference(rpc.InferenceServiceServicer):
         except KvrelayError as error:
             record_refusal(service.gateway.metrics, error, headers_of(call), caller.tenant)
             field = error.field if isinstance(error, InvalidRequestError) else None
-            refusal = pb.BatchError(code=status_code(error).name, message=str(error)[:1000], field=field)
+            refusal = pb.BatchError(code=status_of(error).grpc, message=str(error)[:1000], field=field)
             return [pb.GenerateBatchResponse(error=refusal).SerializeToString()]
 
     @asynccontextmanager

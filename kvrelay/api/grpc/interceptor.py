@@ -19,8 +19,8 @@ from kvrelay.api.limits.inputs import BODY_S, SMALL_BYTES
 from kvrelay.api.request import MAX_REQUEST_BYTES
 from kvrelay.api.request_log import record_refusal
 from kvrelay.api.service import Service
-from kvrelay.errors import DeadlineExceededError, InvalidRequestError, KvrelayError, OverloadedError, invalid
-from kvrelay.protobuf import FIELD_TRAILER, REQUEST_ID_HEADER, RETRY_TRAILER, status_code
+from kvrelay.errors import DeadlineExceededError, InvalidRequestError, KvrelayError, OverloadedError, invalid, status_of
+from kvrelay.protobuf import FIELD_TRAILER, REQUEST_ID_HEADER, RETRY_TRAILER
 
 OPEN_TO_ALL = f"/{health.SERVICE_NAME}/"
 READ_ONLY = ("/kvrelay.v1.ClusterService/GetStatus", "/grpc.reflection.")
@@ -139,4 +139,4 @@ async def _abort(call: Call, error: KvrelayError, request_id: str) -> None:
         trailers.append((FIELD_TRAILER, error.field))
     if isinstance(error, OverloadedError):
         trailers.append((RETRY_TRAILER, str(round(error.retry_after_s * 1000))))
-    await call.abort(status_code(error), str(error)[:1000], tuple(trailers))
+    await call.abort(grpc.StatusCode[status_of(error).grpc], str(error)[:1000], tuple(trailers))

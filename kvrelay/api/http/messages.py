@@ -14,22 +14,19 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvrelay.api.auth import Caller
 from kvrelay.api.limits.inputs import BODY_S
-from kvrelay.api.openai.endpoints import UnknownModelError, json_object
+from kvrelay.api.openai.endpoints import json_object
 from kvrelay.api.openai.responses import Json
 from kvrelay.api.request import MAX_REQUEST_BYTES
 from kvrelay.api.request_log import callers_request_id, record_refusal
 from kvrelay.api.service import Service
 from kvrelay.errors import (
     AuthenticationError,
-    ContextLengthError,
+    BodyTooLargeError,
     DeadlineExceededError,
     InvalidRequestError,
     KvrelayError,
-    NotFoundError,
     OverloadedError,
-    PermissionDeniedError,
-    QuotaExceededError,
-    UnavailableError,
+    status_of,
 )
 from kvrelay.protobuf import REQUEST_ID_HEADER
 
@@ -37,25 +34,6 @@ Parsed = TypeVar("Parsed")
 
 SKIP_BODY_S = 2.0
 SEND_BYTES = 256 << 10
-
-
-class BodyTooLargeError(InvalidRequestError):
-    pass
-
-
-STATUSES_AND_CODES: dict[type[Exception], tuple[int, str | None]] = {
-    InvalidRequestError: (400, None),
-    ContextLengthError: (400, "context_length_exceeded"),
-    AuthenticationError: (401, "invalid_api_key"),
-    PermissionDeniedError: (403, None),
-    UnknownModelError: (404, "model_not_found"),
-    NotFoundError: (404, "context_not_found"),
-    DeadlineExceededError: (408, None),
-    BodyTooLargeError: (413, None),
-    QuotaExceededError: (429, "insufficient_quota"),
-    OverloadedError: (429, "rate_limit_exceeded"),
-    UnavailableError: (503, None),
-}
 
 
 class ResponseMiddleware:
@@ -162,7 +140,7 @@ async def _skip_body(request: Request) -> None:
 
 
 def _error(error: Exception) -> tuple[int, Json]:
-    status, code = STATUSES_AND_CODES.get(type(error), (500, None))
+    _, status, code, _ = status_of(error)
     message = str(error)
     if isinstance(error, HTTPException):
         status, message = error.status_code, error.detail

@@ -14,17 +14,13 @@ from kvrelay.api.limits.element_counts import check_json
 from kvrelay.api.openai.requests import Delivery, OpenAIRequest, parse_chat, parse_completion, with_callers_field_name
 from kvrelay.api.openai.responses import ChatResponse, Json, Response, TextResponse
 from kvrelay.api.service import Service
-from kvrelay.errors import InvalidRequestError, invalid
+from kvrelay.errors import InvalidRequestError, UnknownModelError, invalid
 
 PARSED_AT_ONCE_BYTES = 1 << 20
 CALLS: dict[str, tuple[Callable[[Json], OpenAIRequest], type[TextResponse | ChatResponse]]] = {
     "/v1/completions": (parse_completion, TextResponse),
     "/v1/chat/completions": (parse_chat, ChatResponse),
 }
-
-
-class UnknownModelError(InvalidRequestError):
-    pass
 
 
 async def start_answer(

@@ -37,7 +37,5 @@ class StoreClient:
                 except DiskFullError:
                     await asyncio.sleep(FULL_DISK_RETRY_S)
                     return await asyncio.wrap_future(self._threads.submit(call))
-        except DiskFullError as error:
-            raise UnavailableError(str(error)) from None
         except TimeoutError:
             raise UnavailableError(f"the store of contexts did not answer in {STORE_DEADLINE_S:g} s") from None
