@@ -59,7 +59,7 @@ def check_block(block):
     elif block.language == "yaml":
         yaml.safe_load(block.code)
     else:
-        assert block.language in ("", "text"), f"the tests do not know the language {block.language}"
+        assert block.language in ("", "text", "mermaid"), f"the tests do not know the language {block.language}"
         assert not re.match(r"(kvrelay|curl|python|make|ray|import) ", block.code), "the block must name its language"
 
 

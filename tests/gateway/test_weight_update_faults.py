@@ -296,7 +296,9 @@ def test_a_new_service_starts_afresh_and_clears_only_what_no_worker_is_using(tmp
         return weight_loader.CheckpointStore(tmp_path, secret, "decode-0", "first", tmp_path / "model")
 
     running, ended = store(b"running"), store(b"ended")
-    kept, left = (one.add("second", one.new_folder()) for one in (running, ended))
+    for one in (running, ended):
+        one.add("second", one.new_folder())
+    kept, left = running.folders["second"], ended.folders["second"]
     ended.close()
     (users_own := tmp_path / "weights" / "my-finetune").mkdir()
     assert list(store(b"new").folders) == ["first"]

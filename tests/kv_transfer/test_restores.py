@@ -203,7 +203,7 @@ async def test_the_link_limit_is_found_by_measuring_and_so_is_its_lifting(tiny_f
 
         async def noticed():
             report = (await cluster.client.generate(tiny.prompt(200, random.random()), max_tokens=2, **GREEDY)).report
-            assert report.route == "local"
+            assert report.route != "remote"  # Noise in the workers' prices decides between `local` and `stay`.
             return (await cluster.client.status()).links[0].bytes_per_s > 4 * 250e3
 
         await eventually(noticed, "the avoided link was measured again")
