@@ -58,7 +58,7 @@ class Follower:
         self._load = load
         self._compute = compute
         self._loading = ThreadPoolExecutor(1, "loading")
-        self._versions: dict[str, Decoder] = {}
+        self.versions: dict[str, Decoder] = {}
         """The loaded shards, by weights version. Once steps have begun, only the compute thread changes this."""
         self._adopting: set[str] = set()
         limiter = RateLimiter(link_bytes_per_s)
@@ -120,9 +120,9 @@ class Follower:
                 self._reply_later(query, self._load_version(command))
             case messages.UnloadVersion(version):
                 self._adopting.discard(version)
-                self._submit(self._versions.pop, version, None)
+                self._submit(self.versions.pop, version, None)
             case messages.InitRank(blocks):
-                [model] = self._versions.values()
+                [model] = self.versions.values()
                 self._store = model.new_pool(blocks)
                 self.offers = MirroredOffers(self._store)
                 assert self.agent
@@ -155,7 +155,7 @@ class Follower:
 
     async def _load_shard(self, query: int) -> QueryReply:
         model, pool_tokens = await self._loop.run_in_executor(self._compute, self._load)
-        self._versions[model.fingerprint.weights] = model
+        self.versions[model.fingerprint.weights] = model
         self.agent = self._new_agent(model, find_source=lambda name: self.offers.find(name))
         peer = await self.agent.start(self._worker, self._host, self._ucx)
         device = model.kernels.device.type
@@ -163,7 +163,7 @@ class Follower:
 
     async def _load_version(self, command: messages.LoadVersion) -> QueryReply:
         async def load(folder: Path) -> Decoder:
-            return await self._loop.run_in_executor(self._loading, [*self._versions.values()][-1].with_weights, folder)
+            return await self._loop.run_in_executor(self._loading, [*self.versions.values()][-1].with_weights, folder)
 
         model = await load(Path(command.folder)) if Path(command.folder).is_dir() else None
         if model is None or model.fingerprint.weights != command.version:
@@ -173,7 +173,7 @@ class Follower:
         if model.fingerprint.weights != command.version:
             raise ModelError("the weights did not arrive as they were sent")
         if command.version in self._adopting:  # An UnloadVersion may have arrived meanwhile.
-            self._submit(self._versions.update, {command.version: model})
+            self._submit(self.versions.update, {command.version: model})
         assert self.agent
         self.agent.identity = self.agent.identity.without_weights()
         return QueryReply(command.query)
@@ -198,12 +198,12 @@ class Follower:
 
         progress = LayerProgress(self._store.device, on_layer_written)
         watcher = (lambda layer, _: progress.queued(layer)) if offers else None
-        model = self._versions[command.version]
+        model = self.versions[command.version]
         model.forward(command.tokens, command.spans, self._store.layers, command.predict, watcher)
         progress.catch_up()
 
     def _project(self, command: Project) -> None:
-        model = self._versions[command.version]
+        model = self.versions[command.version]
         shape = (len(command.tokens), model.spec.hidden_size)
         kernels = model.kernels
         inputs = (torch.empty(shape, dtype=kernels.dtype, device=kernels.device) for _ in model.hidden_states)

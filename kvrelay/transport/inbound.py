@@ -31,7 +31,7 @@ class InboundLink(KVFetcher):
         self.on_closed: Callable[[str], None] = lambda _: None
         self._channel = channel
         self._pipe = pipe
-        self._buffer = buffer
+        self.buffer = buffer
         self._codec = CodecThread()
         self._probes: dict[int, asyncio.Event] = {}
         self._reads: dict[int, asyncio.Future[bytes]] = {}
@@ -143,14 +143,14 @@ class InboundLink(KVFetcher):
         asked = self._transfers.get(piece.number)
         link_bytes = round(piece.size * asked.contention) if asked else piece.size
         async with payload_deadline(piece.size):
-            await self._pipe.receive(self._buffer, piece.size)
+            await self._pipe.receive(self.buffer, piece.size)
         self.meter.record_arrival(link_bytes, piece.ready_at)
         if probe := self._probes.pop(piece.number, None):
             probe.set()
             return
         self.wire_bytes += piece.size
         if (read := self._reads.pop(piece.number, None)) and not read.done():
-            read.set_result(self._buffer.get(0, piece.size).tobytes())
+            read.set_result(self.buffer.get(0, piece.size).tobytes())
         if transfer := self._transfers.get(piece.number):
             await self._write(transfer, piece)
             if transfer.layers_written == len(transfer.store.layers):
@@ -166,9 +166,9 @@ class InboundLink(KVFetcher):
             raise LinkError(f"the peer sent {piece.layers} layers after {layers.start} of {len(store.layers)}")
         size = store.bytes_of(layers, tokens)
         if transfer.encoding == "plain":
-            plain = decode("plain", self._buffer.bytes[: piece.size], store.states, size)
+            plain = decode("plain", self.buffer.bytes[: piece.size], store.states, size)
         else:
-            payload = torch.from_numpy(self._buffer.get(0, piece.size))  # The codecs run on the host.
+            payload = torch.from_numpy(self.buffer.get(0, piece.size))  # The codecs run on the host.
             plain = await self._codec.run(lambda: decode(transfer.encoding, payload, store.states, size))
             if piece.number not in self._transfers:
                 return  # The transfer was withdrawn meanwhile, so its blocks may be another sequence's.

@@ -82,8 +82,8 @@ class Worker:
         self._first_role: Role = role
         self._secret = secret
         self._cores = cores
-        self._followers = followers or Followers()
-        self.connector = KVConnector(engine, self._followers)
+        self.followers = followers or Followers()
+        self.connector = KVConnector(engine, self.followers)
         self.agent = agent_for(engine.model, secret, self.connector.senders.get, self.rate_limiter, required)
         self._listener = Listener(self._serve_gateway, ToWorker, secret)
         self._identity = self.agent.identity
@@ -92,14 +92,14 @@ class Worker:
             engine,
             CheckpointStore(state_folder, secret, name, engine.model.fingerprint.weights, engine.model.folder),
             self._checkpoint_transfer,
-            self._followers,
+            self.followers,
             self.compute,
             compute_thread(threads),
             spare_bytes,
         )
 
     async def start(self, host: str, ucx: Ucx | None) -> None:
-        engine, followers, loop = self.engine, self._followers, asyncio.get_running_loop()
+        engine, followers, loop = self.engine, self.followers, asyncio.get_running_loop()
         await loop.run_in_executor(self.compute, engine.calibrate)
         compression = measure_compression(engine.storage.kv)  # Calibrating has left real KV cache in the first blocks.
         engine.scheduler.sizes = dataclasses.replace(engine.scheduler.sizes, compression=compression)
@@ -149,7 +149,7 @@ class Worker:
             sizes=engine.scheduler.sizes,
             backend=engine.model.backend,
             immovable=engine.model.immovable,
-            followers=tuple(Rank(node=other.peer.host, pid=other.pid) for other in self._followers.loaded),
+            followers=tuple(Rank(node=other.peer.host, pid=other.pid) for other in self.followers.loaded),
             saved_update=self.weight_loader.saved_update,
         )
 
@@ -172,7 +172,7 @@ class Worker:
         self._listener.close()
         self.agent.close()
         self.weight_loader.close()
-        self._followers.close()
+        self.followers.close()
 
     async def _run_engine(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -183,8 +183,8 @@ class Worker:
         """Return or raise when only a restart will help: a rank is lost, or a step has been stuck for long."""
         stuck_s = 0.0
         while stuck_s < RESTART_AFTER_STUCK_S:
-            if self._followers.lost:
-                raise RanksError(self._followers.lost)
+            if self.followers.lost:
+                raise RanksError(self.followers.lost)
             await asyncio.sleep(TICK_S)
             stuck_s = stuck_s + TICK_S if watchdog.tick() else 0.0
             self.context.change_state(stuck=stuck_s > 0)

@@ -3,13 +3,14 @@ import math
 import shutil
 import threading
 from contextlib import aclosing
+from unittest.mock import Mock
 
 import grpc
 import pytest
 import torch
 
 import kvrelay
-from kvrelay.distributed.follower import Follower
+from kvrelay.distributed.messages import Sync, UnloadVersion
 from kvrelay.transport import checkpoint_transfer
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1.kvrelay_pb2_grpc import ClusterServiceStub
@@ -253,16 +254,29 @@ async def test_two_updates_that_start_on_different_workers_do_not_wait_for_each_
 
 async def test_a_rank_drops_weights_that_were_cancelled_while_it_loaded(multi_head_folder, monkeypatch):
     async with local_cluster(multi_head_folder, prefill=0, decode_tp=2) as cluster:
-        loading, [follower] = Breakpoint(monkeypatch, Follower, "_load_version"), cluster.followers["decode-0"]
+        [follower], loading, may_end = cluster.followers["decode-0"], threading.Event(), threading.Event()
+        [shard], followers = follower.versions.values(), cluster.workers["decode-0"].followers
+
+        def load_slowly(folder, with_weights=shard.with_weights):
+            model = with_weights(folder)  # A cancelled update's files are deleted, so they are read first.
+            loading.set()
+            may_end.wait(60)
+            return model
+
+        monkeypatch.setattr(shard, "with_weights", load_slowly)
+        monkeypatch.setattr(followers, "broadcast", broadcast := Mock(wraps=followers.broadcast))
+        replies, call = [], followers.call
+        monkeypatch.setattr(followers, "call", lambda *arguments: replies.append(call(*arguments)) or replies[-1])
         tensors = tiny.random_model(seed=1, num_key_value_heads=4).state_dict()
         update = asyncio.create_task(cluster.client.update_weights(tensors))
-        await loading.reached.wait()
+        await eventually(loading.is_set, "the rank began to load")
         update.cancel()
-        await eventually(lambda: not follower._adopting, "the rank was told")
-        loading.resumed.set()
-        await eventually(lambda: not follower._tasks, "it had loaded them")
+        await eventually(lambda: any(type(c.args[0]) is UnloadVersion for c in broadcast.mock_calls), "it was told")
+        await asyncio.wrap_future(call(Sync(followers.new_query())))
+        may_end.set()
+        assert (await asyncio.wrap_future(replies[-1]))[0].problem is None
         await assert_serves(cluster.client, multi_head_folder)
-        assert len(follower._versions) == 1
+        assert len(follower.versions) == 1
 
 
 async def test_no_step_is_begun_behind_a_load_that_was_cancelled(tiny_folder):

@@ -1,4 +1,5 @@
 import asyncio
+from unittest.mock import Mock
 
 import pytest
 from safetensors.torch import load_file
@@ -51,14 +52,18 @@ async def test_a_running_answer_ends_on_its_own_weights_beside_new_ones(tiny_fol
         await assert_clean(client)
 
 
-async def test_a_further_update_waits_for_the_requests_of_the_version_before(tiny_folder, later):
+async def test_a_further_update_waits_for_the_requests_of_the_version_before(tiny_folder, later, monkeypatch):
     async with local_cluster(tiny_folder) as cluster:
         brake = Brake(cluster.workers["decode-0"], steps=1)
         chunks = cluster.client.stream(PROMPT, max_tokens=20, **SPLIT)
         first = await anext(chunks)
         await cluster.client.update_weights(later[0])
+        validate = Mock(wraps=weight_loader.validate_new_weights)
+        monkeypatch.setattr(weight_loader, "validate_new_weights", validate)
         second = asyncio.create_task(cluster.client.update_weights(later[1]))
-        await eventually(lambda: cluster.workers["prefill-0"].weight_loader._room._waiters, "it waited for room")
+        await eventually(lambda: validate.called, "the upload was complete")
+        assert not (await asyncio.wait([second], timeout=1))[0]
+        assert len(cluster.workers["prefill-0"].engine.executor.versions) == 2
         await assert_serves(cluster.client, later[0], route="stay")
         brake.release()
         assert (await rest_of(chunks, first))[0] == reference(tiny_folder, PROMPT, max_tokens=20)
@@ -148,7 +153,7 @@ async def test_every_rank_gets_its_shard(multi_head_folder, tmp_path, monkeypatc
             assert getattr(answer.report.tokens, method) == 50
         assert (await rest_of(chunks, first))[0] == reference(multi_head_folder, PROMPT, max_tokens=20)
         followers = [follower for group in cluster.followers.values() for follower in group]
-        await eventually(lambda: all(len(f._versions) == 1 for f in followers), "every rank dropped the old one")
+        await eventually(lambda: all(len(f.versions) == 1 for f in followers), "every rank dropped the old one")
 
 
 async def test_every_gateway_follows_and_two_updates_at_once_take_turns(tiny_folder, later):

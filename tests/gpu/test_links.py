@@ -82,7 +82,7 @@ async def move_pages():
             for sent, came in zip(source.layers, target.layers, strict=True):
                 torch.testing.assert_close(came[0], sent[3], atol=error, rtol=0)
                 torch.testing.assert_close(came[2, :, :, :4], sent[1, :, :, :4], atol=error, rtol=0)
-        print(type(link._buffer).__name__)
+        print(type(link.buffer).__name__)
     for port in ports:
         port.close()
 

@@ -200,10 +200,14 @@ async def test_the_link_limit_is_found_by_measuring_and_so_is_its_lifting(tiny_f
         [link] = (await cluster.client.status()).links
         assert link.bytes_per_s < 2 * 250e3
         cluster.workers["prefill-0"].rate_limiter.bytes_per_s = None
+        costs = cluster.workers["decode-0"].engine.scheduler.costs
+        for name, worker in cluster.workers.items():  # Noise in the prices could make the prefill worker seem faster.
+            fix_costs(worker.engine, **costs._asdict())
+            cluster.service.gateway.workers[name].costs = costs
 
         async def noticed():
             report = (await cluster.client.generate(tiny.prompt(200, random.random()), max_tokens=2, **GREEDY)).report
-            assert report.route != "remote"  # Noise in the workers' prices decides between `local` and `stay`.
+            assert report.route == "local"
             return (await cluster.client.status()).links[0].bytes_per_s > 4 * 250e3
 
         await eventually(noticed, "the avoided link was measured again")
