@@ -1,7 +1,7 @@
 """Measures how each encoding changes a model's predictions on a text: `python -m kvrelay.bench.quality FILE`."""
 
+import argparse
 import sys
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -74,9 +74,9 @@ def compare(name: str, text: str) -> list[tuple[str, ...]]:
 
 
 def main() -> None:
-    if len(sys.argv) != 2:
-        sys.exit(__doc__)
-    text = Path(sys.argv[1]).read_text(encoding="utf-8-sig")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("file", metavar="FILE", type=argparse.FileType(encoding="utf-8-sig"), help="a UTF-8 text")
+    text = parser.parse_args().file.read()
     print_table(("model", "form", "encoding", "KL, nats", "top-1"), [row for m in MODELS for row in compare(m, text)])
 
 
