@@ -74,7 +74,7 @@ class KVCacheManager:
         allocation.tables["kv"] = self.pool.allocate(hit, blocks)
         if self.recurrent:
             self.recurrent.allocate(allocation, hit)
-            # Later prompts are likely to part from this one where it parts from earlier ones, or to go on from its end.
+            # Later prompts may reuse this one up to where it diverges from the cache, a named fork, or its end.
             keys = self.reusable_keys(allocation)
             ends = (len(self.pool.find(keys)), next_fork_block, len(keys))
             allocation.snapshot_points = tuple(end * self.block_tokens for end in ends)
@@ -93,7 +93,7 @@ class KVCacheManager:
         """Start `block` as a copy of a cached block that holds the tokens `sibling`. Return the tokens gained.
 
         The prefix cache shares only whole blocks, so this is how two prompts share the start of the block where
-        they part.
+        they diverge.
         """
         if self.recurrent or len(sibling) < self.block_tokens:
             return 0
@@ -139,7 +139,7 @@ class KVCacheManager:
             self.recurrent.accept_snapshot(allocation, computed)
 
     def pin_for_offload(self, allocation: Allocation) -> tuple[int, BlockTable] | None:
-        """Pin the sealed blocks if the tiers have yet to be offered some. Return the first of those, and the pin.
+        """Pin the sealed blocks if some are not yet offloaded. Return the first such block's index, and the pin.
 
         A worker offloads only what it computes, with its prefix. KV cache from a peer is in that peer's tiers.
         """

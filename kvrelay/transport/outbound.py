@@ -195,7 +195,7 @@ class OutboundLink:
         store.read(pages, buffer.bytes)
         if fetch.encoding != "plain":
             size = await self._codec.run(partial(_encode_in_place, fetch.encoding, buffer, size, store.states))
-            ready_at = time.monotonic()  # Counted as link time, encoding would make more encoding look worthwhile.
+            ready_at = time.monotonic()  # Encoding is left out of the link's time, or the link would seem slower.
         return Piece(fetch.number, len(layers), size, ready_at)
 
     def _abandon(self, number: int) -> None:
