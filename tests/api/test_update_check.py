@@ -8,6 +8,7 @@ import pytest
 
 from kvrelay import InvalidRequestError
 from kvrelay.api import update_check
+from kvrelay.protocol.messages import PutWeights
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1.kvrelay_pb2_grpc import ClusterServiceStub
 from tests.support import tiny
@@ -55,16 +56,32 @@ SAME_MODEL = [
 ]
 
 
+def record_uploads(worker):
+    """Return a buffer that gets every byte of weights that a gateway uploads to this worker from now on."""
+    received, handle = bytearray(), worker.weight_loader.handle
+
+    def recorded(command):
+        if isinstance(command, PutWeights):
+            received.extend(command.chunk.data)
+        return handle(command)
+
+    worker.weight_loader.handle = recorded
+    return received
+
+
 async def test_another_tokenizer_template_or_end_token_is_refused_before_any_weights_are_sent(
     tiny_folder, later, tmp_path
 ):
     async with local_cluster(tiny_folder, prefill=0) as cluster:
+        received = record_uploads(cluster.workers["decode-0"])
         for number, (problem, change) in enumerate(OTHER_MODELS.items()):
             change(folder := shutil.copytree(later[0], tmp_path / str(number)))
             with pytest.raises(InvalidRequestError, match=f"^weights: .*{problem}"):
                 await cluster.client.update_weights(folder)
-        assert not list(cluster.state.rglob("*.safetensors"))
+        assert not received
         await assert_serves(cluster.client, tiny_folder)
+        update = await cluster.client.update_weights(later[0])
+        assert len(received) == update.size_bytes
 
 
 async def test_the_same_model_is_accepted_however_a_trainer_saved_it(tiny_folder, later, tmp_path):

@@ -17,6 +17,7 @@ from kvrelay.bench.server import running_server
 from tests.support import tiny
 from tests.support.clusters import GREEDY, assert_clean, eventually, until_ready
 from tests.support.engines import load, reference
+from tests.support.updates import find_files
 
 pytestmark = pytest.mark.slow
 
@@ -96,7 +97,7 @@ async def test_a_worker_is_killed_while_the_weights_travel(client, versions, sta
     version, before = list(versions)[number], await client.status()
     async with under_load(client, versions) as answers:
         update = asyncio.create_task(client.update_weights(versions[version]))
-        await eventually(lambda: list(state.glob("weights/*-decode-0/incoming-*/file-0*")), "they began to arrive")
+        await eventually(lambda: find_files(state, "weights/*-decode-0/incoming-*/file-0*"), "they began to arrive")
         os.kill(next(worker.pid for worker in before.workers if worker.id == victim), signal.SIGKILL)
         with suppress(UnavailableError):
             await update

@@ -1,6 +1,7 @@
 """What a cluster serves and keeps, around an update of its weights."""
 
 import gc
+import glob
 import weakref
 
 from tests.support import tiny
@@ -28,8 +29,13 @@ async def until_only(cluster, folder):
     await eventually(settled, "every other version was dropped")
 
 
+def find_files(folder, pattern):
+    """Search a folder that a worker may be changing. Unlike this, `Path.glob` raises if a subfolder vanishes."""
+    return [folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True)]  # noqa: PTH207
+
+
 def shelved(cluster):
-    return sorted(path.name[:16] for path in cluster.state.glob("weights/*/*") if path.is_dir())
+    return sorted(path.name[:16] for path in find_files(cluster.state, "weights/*/*/"))
 
 
 async def assert_updates_spread(first, later, ucx=None):
