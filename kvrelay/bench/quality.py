@@ -76,7 +76,10 @@ def compare(name: str, text: str) -> list[tuple[str, ...]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", metavar="FILE", type=argparse.FileType(encoding="utf-8-sig"), help="a UTF-8 text")
-    text = parser.parse_args().file.read()
+    try:
+        text = parser.parse_args().file.read()
+    except UnicodeDecodeError as error:
+        parser.error(f"FILE is not UTF-8 text ({error.reason}); save it as UTF-8")
     print_table(("model", "form", "encoding", "KL, nats", "top-1"), [row for m in MODELS for row in compare(m, text)])
 
 
