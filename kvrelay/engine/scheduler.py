@@ -430,7 +430,7 @@ class Scheduler:
             self._accept_restored(sequence)
             self._emit(Settled(sequence.job.id, sequence.stats.activities.take(self._clock())))
             self._end(sequence)
-            self._admit()
+        self._admit()  # Waiting sequences may share the prefix that has just been restored.
 
     def _accept_restored(self, sequence: Sequence) -> None:
         restored = sequence.restore.end if sequence.restore else 0

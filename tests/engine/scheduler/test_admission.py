@@ -5,7 +5,7 @@ import pytest
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine.scheduler import SchedulerConfig
 from kvrelay.engine.sequence import Purpose, State
-from kvrelay.protocol.job import Failed, Fork
+from kvrelay.protocol.job import Failed, Fork, Reserved
 from tests.support.scheduling import FakeWorker, answer, prompt
 
 
@@ -102,6 +102,17 @@ def test_a_reservation_leaves_the_blocks_that_prompts_ahead_of_it_need():
     worker.reserve("reservation", prompt(25 * B, "later"))
     worker.finish()
     assert (len(worker.answers["queued"]), worker.sequence("reservation").state) == (1, State.HOLDING)
+
+
+def test_a_reservation_that_awaits_a_hand_offs_prefix_is_admitted_without_waiting_for_a_step():
+    worker, shared = FakeWorker(), prompt(4 * B + 1, "shared")
+    worker.reserve("first", shared)
+    worker.restore("first")
+    worker.reserve("second", shared + prompt(B, "more"))
+    worker.deliver_all()
+    assert worker.events_of(Reserved) == [Reserved("first", 0)]
+    worker.resume("first")
+    assert worker.events_of(Reserved)[1:] == [Reserved("second", 4 * B)]
 
 
 def test_an_offer_that_waits_behind_a_reservation_is_refused():
