@@ -46,9 +46,10 @@ def pytest_sessionfinish():
     gc.unfreeze()
 
 
-def pytest_unconfigure():
+def pytest_unconfigure(config):
     """No test's time limit covers a thread that outlives the tests and keeps Python from exiting. Show it, and fail."""
-    faulthandler.dump_traceback_later(EXIT_LIMIT_S, exit=True, file=sys.__stderr__)
+    if not hasattr(config, "workerinput"):  # An xdist worker waits for the other workers, and xdist then ends it.
+        faulthandler.dump_traceback_later(EXIT_LIMIT_S, exit=True, file=sys.__stderr__)
 
 
 @pytest.fixture(scope="session", autouse=True)
