@@ -193,7 +193,6 @@ async def test_an_unstreamed_answer_that_is_never_read_is_dropped(tiny_folder, m
 
 
 async def test_a_batch_whose_client_stops_reading_lets_go_of_its_answers_and_its_place(tiny_folder, monkeypatch):
-    monkeypatch.setattr(grpc_calls, "UNREAD_S", 0.2)
     monkeypatch.setattr(interceptor, "MAX_STREAMING_CALLS", 1)
     items = connection.batch_requests(["hi"] * 16, {"max_tokens": 40, "logprobs": 20, "ignore_eos": True})
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
@@ -201,9 +200,11 @@ async def test_a_batch_whose_client_stops_reading_lets_go_of_its_answers_and_its
         local_cluster(tiny_folder, prefill=0) as cluster,
         grpc.aio.insecure_channel(cluster.address, small_window) as channel,
     ):
-        call = InferenceServiceStub(channel).GenerateBatch(items)
         failed = cluster.service.gateway.metrics.requests.labels("failed")
-        await eventually(lambda: failed.collect()[0].samples[0].value, "the batch was given up")
+        with monkeypatch.context() as patch:
+            patch.setattr(grpc_calls, "UNREAD_S", 0.2)
+            call = InferenceServiceStub(channel).GenerateBatch(items)
+            await eventually(lambda: failed.collect()[0].samples[0].value, "the batch was given up")
         held = cluster.service.answer_bytes
         assert held.total <= 40 * 21 * output_buffer.LOGPROB_BYTES
         assert len([result async for result in cluster.client.generate_batch(["hi"], max_tokens=1)]) == 1

@@ -6,6 +6,7 @@ import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -151,8 +152,12 @@ async def test_a_frozen_store_holds_up_no_plain_request_and_its_calls_have_a_dea
     async with local_cluster(tiny_folder, prefill=0) as cluster:
         client, calls, thawed = cluster.client, [], threading.Event()
         monkeypatch.setattr(cluster, "contexts", lambda *_: calls.append(1) or (thawed.wait(60) and []))
+        contexts = cluster.service.contexts
+        monkeypatch.setattr(contexts, "describe", describe := AsyncMock(wraps=contexts.describe))
         try:
             waiting = [asyncio.create_task(client.list_contexts()) for _ in range(12)]
+            # A call that reached the gateway later would get the shorter deadline that is set below.
+            await eventually(lambda: describe.await_count == 12, "every call reached the gateway")
             await eventually(lambda: len(calls) >= 2, "the calls reached the store")
             assert (await client.generate("Hello", max_tokens=2, **GREEDY)).usage.completion_tokens == 2
             assert not any(call.done() for call in waiting)

@@ -157,7 +157,8 @@ async def test_the_next_segment_is_read_while_a_note_is_being_written_and_the_ca
         await eventually(lambda: not cluster.service.choice_limit.total, "the call ended")
         brake.release()
         await assert_clean(cluster.client)
-        assert len(positions) < length
+        # The decode worker may recompute some of those segments before its cancellation arrives.
+        assert len(set(positions)) == prompts.parting(3) < length
 
 
 async def test_a_lost_worker_and_new_weights_change_nothing_halfway(tiny_folder):

@@ -119,8 +119,10 @@ async def test_a_cut_link_ends_in_recomputing_and_is_dialled_again(cluster, valv
 
 
 async def test_a_silent_link_ends_in_recomputing(cluster, valve, expected, monkeypatch):
-    monkeypatch.setattr(restore, "STALL_S", 0.3)
-    answer = await (await stuck_halfway(cluster, valve))
+    request = await stuck_halfway(cluster, valve)
+    with monkeypatch.context() as patch:
+        patch.setattr(restore, "STALL_S", 0.3)
+        answer = await request
     assert answer.choices[0].token_ids == expected and "nothing arrived" in answer.report.reason
     valve.open()
     assert not (await cluster.client.status()).links
