@@ -17,6 +17,7 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
+from kvrelay.routing.costs import Compression
 from tests.support import tiny
 
 EXIT_LIMIT_S = 60
@@ -78,6 +79,12 @@ def _free_clusters():
             if hasattr(cached, "cache_clear"):
                 cached.cache_clear()
         gc.collect()
+
+
+@pytest.fixture
+def uncompressed(monkeypatch):
+    """A busy machine can make loopback measure slow enough for compression, which changes the bytes on the wire."""
+    monkeypatch.setattr(Compression, "pays", lambda *_: False)
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,7 @@
 """`kvrelay batch` on large files, files for other services, and outputs that hold other weights' answers."""
 
 import json
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -20,12 +21,14 @@ class InstantServer(rpc.InferenceServiceServicer, rpc.ClusterServiceServicer):
 
     def __init__(self):
         self.weights, self.update_at, self.urls = "old", None, set()
+        self.before_answer = lambda index: None
 
     def GetStatus(self, request, call):
         return pb.GetStatusResponse(model="m", max_model_len=1, block_tokens=16, weights_version=self.weights)
 
     def GenerateBatch(self, requests, call):
         for index, request in enumerate(requests):
+            self.before_answer(index)
             self.urls.add(request.openai.url)
             if index == self.update_at:
                 self.weights = "new"
@@ -40,7 +43,8 @@ class InstantServer(rpc.InferenceServiceServicer, rpc.ClusterServiceServicer):
 
 @pytest.fixture
 def server():
-    instant, listener = InstantServer(), grpc.server(ThreadPoolExecutor(2))
+    # With its default settings, gRPC widens its flow-control window by what it measures.
+    instant, listener = InstantServer(), grpc.server(ThreadPoolExecutor(2), options=[("grpc.http2.bdp_probe", 0)])
     rpc.add_InferenceServiceServicer_to_server(instant, listener)
     rpc.add_ClusterServiceServicer_to_server(instant, listener)
     instant.port = listener.add_insecure_port("127.0.0.1:0")
@@ -91,6 +95,13 @@ def test_no_other_file_is_replaced_or_left_behind(server, file, tmp_path):
 def test_memory_does_not_grow_with_the_batch(server, file, tmp_path):
     (prefix := tmp_path / "prefix").write_text("p" * 100_000)
     file.write_text(f"{'q' * 30_000}\n" * 800)
+
+    def wait_for_writer(index):
+        """No model answers faster than results are written, but on a busy machine this server would."""
+        while index > 20 and (tmp_path / "in.txt.results.jsonl").stat().st_size < (index - 20) * 30_000:
+            time.sleep(0.001)
+
+    server.before_answer = wait_for_writer
     tracemalloc.start()
     try:
         assert "800 answered" in server.batch(file, f"--prefix={prefix}").stderr

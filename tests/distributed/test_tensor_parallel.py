@@ -11,7 +11,6 @@ from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.distributed.links import shares, slices_for
 from kvrelay.errors import SetupError
 from kvrelay.models.select import check_tp_degree, select_spec
-from kvrelay.routing.costs import Compression
 from tests.support import families, tiny
 from tests.support.clusters import (
     GREEDY,
@@ -75,8 +74,7 @@ async def test_every_restore_method_matches_the_reference_between_any_two_degree
 
 
 @pytest.mark.parametrize(("name", "copies"), [("multi-head", 1), ("multi-query", 2)])
-async def test_each_rank_takes_only_its_heads_and_hidden_states_cross_once(folders, name, copies, monkeypatch):
-    monkeypatch.setattr(Compression, "pays", lambda *_: False)
+async def test_each_rank_takes_only_its_heads_and_hidden_states_cross_once(folders, name, copies, uncompressed):
     async with local_cluster(folders[name], prefill_tp=2, decode_tp=2) as cluster:
         kv, hidden = [
             await generate_and_check(cluster, folders[name], tiny.prompt(40, method), restore=method)

@@ -127,7 +127,7 @@ async def test_a_request_that_fails_every_step_is_refused_and_harms_no_neighbour
     poison = [tiny.VOCAB_SIZE - 1] * 3
     async with local_cluster(tiny_folder, prefill=0) as cluster:
         worker = cluster.workers["decode-0"]
-        fail_forward(worker, lambda step_tokens: step_tokens[-3:] == poison)
+        fail_forward(worker, lambda step_tokens: step_tokens.count(poison[0]) >= len(poison))
         brake = Brake(worker, steps=5)
         neighbour = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=60, **GREEDY))
         await brake.held()

@@ -11,7 +11,7 @@ from kvrelay import InvalidRequestError
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine import restore
 from kvrelay.prefill_worker import offer
-from kvrelay.routing.costs import CHUNK_TOKENS, Compression
+from kvrelay.routing.costs import CHUNK_TOKENS
 from kvrelay.transport.inbound import InboundLink
 from tests.support import tiny
 from tests.support.clusters import SPLIT, Brake, Valve, assert_clean, eventually, local_cluster, pages_of, tokens
@@ -46,11 +46,10 @@ async def stuck_halfway(cluster, valve, **options):
 
 
 @pytest.fixture(autouse=True)
-def _a_piece_for_each_layer(monkeypatch):
+def _a_piece_for_each_layer(monkeypatch, uncompressed):
     """Whatever the link measures, a fetch is one chunk, and its layers travel one by one and uncompressed."""
     monkeypatch.setattr(InboundLink, "piece_bytes", CHUNK_TOKENS * TOKEN_BYTES // 3)
     monkeypatch.setattr(InboundLink, "blocks_per_fetch", lambda *_: CHUNK_TOKENS // B)
-    monkeypatch.setattr(Compression, "pays", lambda *_: False)
 
 
 async def test_transferred_bf16_pages_are_bit_identical(tiny_folder):

@@ -8,7 +8,7 @@ import pytest
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine import restore
 from kvrelay.kernels.select import vector_sets
-from kvrelay.routing.costs import Compression, LinkCosts
+from kvrelay.routing.costs import LinkCosts
 from kvrelay.routing.restore import RestorePlan
 from kvrelay.transport import inbound
 from tests.support import tiny
@@ -67,8 +67,7 @@ async def test_each_method_gives_the_reference_cold_and_partly_cached(folder, me
         assert not any(worker.engine.cache.hidden.pool.held for worker in cluster.workers.values())
 
 
-async def test_hidden_states_need_no_bytes_for_the_first_layer(folders, monkeypatch):
-    monkeypatch.setattr(Compression, "pays", lambda *_: False)
+async def test_hidden_states_need_no_bytes_for_the_first_layer(folders, uncompressed):
     async with local_cluster(folders["gpt2"]) as cluster:
         answer = await cluster.client.generate(tiny.prompt(40, 0), max_tokens=2, restore="hidden", **REMOTE)
         assert answer.report.wire_bytes == 40 * 2 * 64 * 4
@@ -140,7 +139,7 @@ async def test_lossless_compression_is_used_when_it_pays_and_changes_nothing(tin
 
 @pytest.mark.parametrize("codec", ["int8", "fp8"])
 @pytest.mark.parametrize("method", ["kv", "hidden"])
-async def test_lossy_state_is_smaller_and_never_serves_another_request(tiny_folder, codec, method):
+async def test_lossy_state_is_smaller_and_never_serves_another_request(tiny_folder, uncompressed, codec, method):
     async with local_cluster(tiny_folder) as cluster:
         prompt, options = tiny.prompt(LENGTH, 0), REMOTE | {"max_tokens": 2 * B, "restore": method, "logprobs": 0}
         lossy = await cluster.client.generate(prompt, codec=codec, **options)

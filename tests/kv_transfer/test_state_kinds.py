@@ -69,7 +69,7 @@ async def test_an_answer_goes_on_when_its_worker_is_lost(name, tmp_path_factory)
         await assert_clean(cluster.client)
 
 
-async def test_only_the_latent_crosses_the_link(tmp_path_factory):
+async def test_only_the_latent_crosses_the_link(tmp_path_factory, uncompressed):
     async with local_cluster(saved("deepseek_v3", tmp_path_factory)) as cluster:
         report = (await cluster.client.generate(PROMPT, max_tokens=2, **SPLIT)).report
     config = FAMILIES["deepseek_v3"][1]
@@ -77,7 +77,7 @@ async def test_only_the_latent_crosses_the_link(tmp_path_factory):
 
 
 @pytest.mark.slow
-async def test_a_recurrent_models_transfer_does_not_grow_with_the_prompt(tmp_path_factory):
+async def test_a_recurrent_models_transfer_does_not_grow_with_the_prompt(tmp_path_factory, uncompressed):
     async with local_cluster(saved("mamba", tmp_path_factory)) as cluster:
         reports = [(await answered(cluster, "mamba", tiny.prompt(n, n), 2, **SPLIT)).report for n in (64, 1024)]
         tested = [result async for result in cluster.client.test_links([4096])]
