@@ -182,6 +182,8 @@ async def test_a_lost_follower_is_a_lost_worker(folders, name, prefill_tp, decod
         cluster.followers[lost][0].close()
         brake.release()
         assert (await answer).decode_worker == other
+        # The answer can end before the gateway notices the loss.
+        await eventually(lambda: not cluster.service.gateway.workers[lost].alive, "the gateway noticed the loss")
         assert (await states(cluster.client))[lost] == "dead"
 
 
