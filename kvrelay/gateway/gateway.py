@@ -70,7 +70,7 @@ class Gateway:
         self.registry.close()
 
     async def inspect(self) -> tuple[tuple[WorkerStatus, ...], tuple[LinkStatus, ...]]:
-        workers = self.in_order()
+        workers = list(self.workers.values())
         replies = await asyncio.gather(*(worker.query(messages.GetStatus, QUERY_TIMEOUT_S) for worker in workers))
         links = tuple(link for reply in replies if reply for link in reply.links)
         return tuple(map(_worker_status, workers, replies)), links
@@ -104,7 +104,7 @@ class Gateway:
 
     async def test_links(self, sizes: Sequence[int]) -> AsyncGenerator[TransferResult, None]:
         """Measure each pair of healthy workers in turn, over UCX if both have it, and then over TCP."""
-        for source, receiver in itertools.combinations([w for w in self.in_order() if w.healthy], 2):
+        for source, receiver in itertools.combinations([w for w in self.workers.values() if w.healthy], 2):
             for use_ucx in (True, False) if source.info.has_ucx and receiver.info.has_ucx else (False,):
                 test = secrets.token_hex(8)
                 try:
@@ -119,13 +119,9 @@ class Gateway:
                     receiver.send(messages.Free(test))
                     source.send(messages.Free(test))
 
-    def in_order(self) -> list[WorkerClient]:
-        """Return the workers in the order of their names: prefill-0, prefill-1, decode-0."""
-        return sorted(self.workers.values(), key=lambda w: (not w.id.startswith("prefill"), len(w.id), w.id))
-
     def _worker_named(self, name: str) -> WorkerClient:
         if name not in self.workers:
-            raise invalid("worker", f"{name[:80]!r} is not one of: {', '.join(w.id for w in self.in_order())}")
+            raise invalid("worker", f"{name[:80]!r} is not one of: {', '.join(self.workers)}")
         return self.workers[name]
 
     async def _set_state(self, worker: WorkerClient, **changes: Any) -> WorkerStatus:

@@ -26,7 +26,7 @@ RELINK_DELAY_S = 5.0
 class WorkerRegistry:
     def __init__(self, secret: bytes) -> None:
         self.workers: dict[str, WorkerClient] = {}
-        """The latest connection to each worker, which may be dead."""
+        """The latest connection to each worker, which may be dead, in name order: prefill-0, decode-0, decode-1."""
         self.prefixes: dict[Level, PrefixIndex] = {level: PrefixIndex() for level in get_args(Level)}
         self.first: WorkerInfo | None = None
         """The worker that all others must match, so that no answer comes from two models."""
@@ -121,6 +121,8 @@ class WorkerRegistry:
                 if name in self.workers:
                     log.warning("%s is back", name)
                 self.workers[name] = worker
+                for other in sorted(self.workers, key=lambda each: (not each.startswith("prefill"), len(each), each)):
+                    self.workers[other] = self.workers.pop(other)  # The router and the metrics share this dict.
                 self.notify()
                 await self.wait_until(lambda: not self.workers[name].alive)
             await asyncio.sleep(REATTACH_DELAY_S)
@@ -145,6 +147,8 @@ class WorkerRegistry:
 
         With no prefill worker, the first worker is the source, so that the router has some measured link to go by.
         """
+        if any(name not in self.workers and name not in self.problems for name in self._listed):
+            return []  # A worker that has yet to answer may be the source.
         workers = [worker for worker in self.workers.values() if worker.healthy]
         sources = [worker for worker in workers if worker.role == "prefill"] or workers[:1]
         pairs = [(source, receiver) for receiver in workers if receiver not in sources for source in sources]

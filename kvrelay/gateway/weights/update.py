@@ -27,7 +27,7 @@ async def update_weights(
     upload = secrets.token_hex(8)
     began_at = time.monotonic()
     # Every gateway picks the same worker, so that concurrent updates queue there.
-    first = next((worker for worker in gateway.in_order() if worker.available), None)
+    first = next((worker for worker in gateway.workers.values() if worker.available), None)
     if first is None:
         raise UnavailableError("no worker is in service")
     try:
@@ -50,7 +50,9 @@ async def update_weights(
         weights_version=short_version(version),
         size_bytes=size,
         seconds=time.monotonic() - began_at,
-        workers=tuple(worker.id for worker in gateway.in_order() if worker.healthy and worker.has_loaded(version)),
+        workers=tuple(
+            worker.id for worker in gateway.workers.values() if worker.healthy and worker.has_loaded(version)
+        ),
         transport=slowest.transport if slowest else None,
         bytes_per_s=slowest.bytes_per_s if slowest else None,
     )
@@ -100,7 +102,7 @@ async def _load_everywhere(gateway: Gateway, version: str) -> list[WeightTransfe
                 raise
             return None
 
-    tasks = [asyncio.create_task(load_on(worker)) for worker in gateway.in_order() if worker.healthy]
+    tasks = [asyncio.create_task(load_on(worker)) for worker in gateway.workers.values() if worker.healthy]
     try:
         return list(filter(None, await asyncio.gather(*tasks)))
     finally:
