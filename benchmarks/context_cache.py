@@ -23,6 +23,7 @@ from kvrelay.bench.directory import BareDirectory
 from kvrelay.bench.hosts import two_hosts
 from kvrelay.bench.pair import two_workers
 from kvrelay.bench.server import SMALL_MODEL
+from kvrelay.cli.reading import read_text
 from kvrelay.client import AsyncClient
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.models.hub import locate
@@ -114,7 +115,7 @@ async def many_questions(asker: Asker, cold_s: float) -> None:
 
 async def main(book: Path, state_dir: Path) -> None:
     tokenizer = Tokenizer(locate(SMALL_MODEL))
-    document = tokenizer.encode(Prompt("book", book.read_text("utf-8-sig")), 1 << 30)[:DOCUMENT_TOKENS]
+    document = tokenizer.encode(Prompt("book", read_text(book)), 1 << 30)[:DOCUMENT_TOKENS]
     cluster = partial(running_cluster, tokenizer, state_dir)
     results = {}
     async with cluster() as asker:

@@ -14,6 +14,7 @@ from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.request import Question
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.bench.server import SMALL_MODEL, running_server
+from kvrelay.cli.reading import read_text
 from kvrelay.client import Client, Options
 from kvrelay.models.hub import locate
 from kvrelay.results import Chunk, MarginNote
@@ -40,7 +41,7 @@ def timed(events: Iterator[MarginNote | Chunk]) -> Times:
 
 def main(book: Path) -> None:
     tokenizer = Tokenizer(locate(SMALL_MODEL))
-    document = tokenizer.decode(tokenizer.encode_literally(book.read_text("utf-8-sig"))[:DOCUMENT_TOKENS])
+    document = tokenizer.decode(tokenizer.encode_literally(read_text(book))[:DOCUMENT_TOKENS])
     prompts = Prompts(tokenizer, Question(document=document, question=QUESTION), tokenizer.max_positions, 64)
     keys = [f"--api-key={number}:{number}" for number in range(2 * ROUNDS)]
     plain = []

@@ -16,6 +16,7 @@ from kvrelay.bench.load.targets import GrpcTarget
 from kvrelay.bench.load.traces import parse_trace
 from kvrelay.bench.load.workload import Request, scaled
 from kvrelay.bench.server import SMALL_MODEL, running_server
+from kvrelay.cli.reading import read_text
 from kvrelay.client import AsyncClient
 from kvrelay.errors import KvrelayError
 from kvrelay.models.shape import find_shape
@@ -69,7 +70,7 @@ async def compare(address: str, traces: Sequence[Path]) -> None:
     rows = []
     async with AsyncClient(address) as client:
         for trace in traces:
-            whole, divisor = parse_trace(trace.read_text(), str(trace), REQUESTS + CALIBRATING_REQUESTS), 1
+            whole, divisor = parse_trace(read_text(trace), str(trace), REQUESTS + CALIBRATING_REQUESTS), 1
             while fmean(r.prompt_tokens + r.output_tokens for r in whole) / divisor > 1.4 * MEAN_TOKENS:
                 divisor *= 2
             requests = scaled(whole, 1 / divisor, 1)

@@ -31,7 +31,7 @@ async def until_only(cluster, folder):
 
 def find_files(folder, pattern):
     """Search a folder that a worker may be changing. Unlike this, `Path.glob` raises if a subfolder vanishes."""
-    return [folder / name for name in glob.glob(pattern, root_dir=folder, recursive=True)]  # noqa: PTH207
+    return [folder / name for name in glob.glob(pattern, root_dir=folder)]  # noqa: PTH207
 
 
 def shelved(cluster):
