@@ -8,6 +8,18 @@ def widest_lanes() -> int: ...
 def linear(target: _Target, layer: _Fields, x: int, residual: int, y: int, rows: int, /) -> None: ...
 def pack(target: _Target, plain: int, count: int, words: int, places: int, sizes: int, /) -> None: ...
 def weight_rows(target: _Target, layer: _Fields, outputs: int, count: int, rows: int, row_bytes: int, /) -> None: ...
+def sample(
+    target: _Target,
+    logits: int,
+    slots: int,
+    positions: int,
+    state: tuple[int, int, int, int],
+    results: int,
+    rows: int,
+    vocabulary: int,
+    slot_count: int,
+    /,
+) -> None: ...
 def stack(
     target: _Target,
     layers: tuple[_Fields, ...],

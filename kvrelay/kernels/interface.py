@@ -12,8 +12,10 @@ from typing import Literal, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from kvrelay.kernels import reference_sampler
 from kvrelay.kernels.batch import Batch
 from kvrelay.kernels.copying import PageCopier
+from kvrelay.kernels.sampling import SamplingState
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
 
@@ -111,6 +113,13 @@ class Kernels(Protocol):
     def stack(self, layers: Sequence[LayerParts], parallel_residual: bool) -> Stack | None:
         """Fuse this set's layers into one call with identical results, or return None if that is no faster."""
         return None
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState) -> Tensor:
+        """Sample each row of float32 `logits`, and return int32 [rows, RESULT_WORDS]. See sampling.py.
+
+        `slots` and `positions` are int32 [rows]. Each token is also recorded in its slot of `state`.
+        """
+        return reference_sampler.sample(logits, slots, positions, state)
 
     def copy_stream(self) -> AbstractContextManager[object]:
         """Enter the copy stream. A Copier may write memory allocated here at once, whatever a step has queued."""

@@ -18,6 +18,7 @@ from kvrelay.kernels import _vector
 from kvrelay.kernels.batch import Batch
 from kvrelay.kernels.interface import Activation, AttentionSpec, Kernels, LayerParts, LinearSpec, Norm
 from kvrelay.kernels.memory import HugePageArena
+from kvrelay.kernels.sampling import RESULT_WORDS, SETTINGS, SamplingState
 
 LANES = {"avx512-bf16": 16, "avx2": 8}
 ACTIVATIONS = get_args(Activation)
@@ -181,6 +182,23 @@ class VectorKernels(Kernels):
 
     def stack(self, layers: Sequence[LayerParts], parallel_residual: bool) -> VectorStack:
         return VectorStack(self._target, layers, parallel_residual)
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState) -> Tensor:
+        rows, (slot_count, vocabulary) = logits.shape[0], state.counts.shape
+        results = torch.empty(rows, RESULT_WORDS, dtype=torch.int32)
+        inputs = (
+            _address(logits, (rows, vocabulary), torch.float32),
+            _address(slots, (rows,), torch.int32),
+            _address(positions, (rows,), torch.int32),
+        )
+        tables = (
+            _address(state.settings, (slot_count, SETTINGS.itemsize // 4), torch.int32),
+            _address(state.last_tokens, (slot_count,), torch.int32),
+            _address(state.counts, (slot_count, vocabulary), torch.int32),
+            _address(state.biases, (slot_count, vocabulary), torch.float32),
+        )
+        _vector.sample(self._target, *inputs, tables, results.data_ptr(), rows, vocabulary, slot_count)
+        return results
 
     def _pack(self, words: Tensor) -> tuple[Tensor, Tensor]:
         """Pack [panel, word, column] in the kernels' stored format. Return the bytes and each panel's address."""

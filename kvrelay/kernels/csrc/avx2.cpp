@@ -12,11 +12,14 @@ constexpr int kTileRows = sizeof(T) == 2 ? 4 : 6;  // Converting bf16 leaves few
 
 using Vec = float __attribute__((vector_size(32)));
 using Bits = uint32_t __attribute__((vector_size(32)));
+using Ints = int32_t __attribute__((vector_size(32)));
 
 inline Vec splat(float x) { return _mm256_set1_ps(x); }
 inline Vec splat_word(const void* p) { return _mm256_broadcast_ss((const float*)p); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 inline Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+inline Vec smaller(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+inline uint32_t true_lanes(Ints mask) { return _mm256_movemask_ps((Vec)mask); }
 inline Vec nearest(Vec x) { return _mm256_round_ps(x, _MM_FROUND_TO_NEAREST_INT); }
 inline Vec times_power_of_two(Vec x, Vec n) {
   Vec bounded = _mm256_min_ps(larger(n, splat(-127)), splat(128));  // These are the exponents of zero and infinity.
@@ -63,9 +66,10 @@ inline Vec zip_halves_high(Vec a, Vec b) { return zip_halves<0x31>((__m256i)a, (
 
 #include "attention.h"
 #include "linear.h"
+#include "sample.h"
 
 template <class T>
-constexpr KernelSet kKernels = {linear<T>, store_state<T>, attend<T>, pack<T>, weight_row<T>};
+constexpr KernelSet kKernels = {linear<T>, store_state<T>, attend<T>, pack<T>, weight_row<T>, sample};
 
 }  // namespace
 

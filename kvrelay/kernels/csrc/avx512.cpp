@@ -12,11 +12,14 @@ constexpr int kTileRows = 12;  // 24 of the 32 registers are accumulators.
 
 using Vec = float __attribute__((vector_size(64)));
 using Bits = uint32_t __attribute__((vector_size(64)));
+using Ints = int32_t __attribute__((vector_size(64)));
 
 inline Vec splat(float x) { return _mm512_set1_ps(x); }
 inline Vec splat_word(const void* p) { return (Vec)_mm512_set1_epi32(*(const int*)p); }
 inline Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 inline Vec larger(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+inline Vec smaller(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+inline uint32_t true_lanes(Ints mask) { return _mm512_movepi32_mask((__m512i)mask); }
 inline Vec nearest(Vec x) { return _mm512_roundscale_ps(x, _MM_FROUND_TO_NEAREST_INT); }
 inline Vec times_power_of_two(Vec x, Vec n) {
   return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(n, splat(-126), _CMP_NLT_UQ), x, n);
@@ -57,9 +60,10 @@ inline Vec zip_halves_high(Vec a, Vec b) { return zip_halves(kLaneIndex + 16, a,
 
 #include "attention.h"
 #include "linear.h"
+#include "sample.h"
 
 template <class T>
-constexpr KernelSet kKernels = {linear<T>, store_state<T>, attend<T>, pack<T>, weight_row<T>};
+constexpr KernelSet kKernels = {linear<T>, store_state<T>, attend<T>, pack<T>, weight_row<T>, sample};
 
 }  // namespace
 

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <cstdint>
 #include <cstring>
+#include <limits>
 #include <vector>
 
 #include "team.h"
@@ -58,16 +59,48 @@ struct AttentionCall {
   long qkv_width, block_tokens;
 };
 
+constexpr long kMaxTopLogprobs = 20;
+
+// These two layouts must match SETTINGS and RESULT in sampling.py.
+struct SamplingSettings {
+  uint32_t key[2];
+  float temperature;
+  int32_t top_k;
+  float top_p, min_p;
+  int32_t has_penalty;
+  float repetition_penalty, presence_penalty, frequency_penalty;
+  int32_t has_bias, has_logprobs, top_logprobs;
+};
+
+struct SampleResult {
+  int32_t token, is_valid;
+  float logprob;
+  int32_t top_tokens[kMaxTopLogprobs];
+  float top_logprobs[kMaxTopLogprobs];
+};
+
+struct SampleCall {
+  const float* logits;               // [rows, vocabulary]
+  const int32_t *slots, *positions;  // [rows]
+  const SamplingSettings* settings;  // [slots]
+  int32_t* last_tokens;              // [slots]
+  int32_t* counts;                   // [slots, vocabulary]
+  const float* biases;               // [slots, vocabulary]
+  SampleResult* results;             // [rows]
+  long rows, vocabulary;
+};
+
 // Returns the size of the buffer that a team's threads share while they run a linear layer.
 inline long common_bytes(const LinearCall& call) { return call.rows * (call.inputs * 4 + 128); }
 
-// `linear`, `store` and `attend` return only when all of the team's threads have finished.
+// The kernels that take a team return only when all of the team's threads have finished.
 struct KernelSet {
   void (*linear)(const LinearCall&, Team&);
   void (*store)(const AttentionCall&, Team&);
   void (*attend)(const AttentionCall&, Team&);
   long (*pack)(const void* panel, long words, uint8_t* to);
   void (*weight_row)(const LinearCall&, long output, void* to);
+  void (*sample)(const SampleCall&, Team&);
 };
 
 // Index 0 has the float kernels, and index 1 the bf16 kernels.

@@ -99,6 +99,22 @@ PyObject* attention(PyObject*, PyObject* args) {
   return run_in_team(target, 0, [&](Team& team) { (target.kernels().*Kernel)(c, team); });
 }
 
+PyObject* sample(PyObject*, PyObject* args) {
+  SampleCall c;
+  Target target;
+  long slot_count;
+  if (!PyArg_ParseTuple(args, TARGET_FORMAT "lll(llll)llll", TARGET_FIELDS(target), &c.logits, &c.slots, &c.positions,
+                        &c.settings, &c.last_tokens, &c.counts, &c.biases, &c.results, &c.rows, &c.vocabulary,
+                        &slot_count))
+    return nullptr;
+  for (long row = 0; row < c.rows; ++row)
+    if (c.slots[row] < 0 || c.slots[row] >= slot_count)
+      return PyErr_Format(PyExc_IndexError, "slot %d is not among the sampler's %ld", c.slots[row], slot_count);
+  constexpr long kLogitsWorthATeam = 1 << 15;
+  if (c.rows == 1 || c.rows * c.vocabulary < kLogitsWorthATeam) target.threads = 1;
+  return run_in_team(target, 0, [&](Team& team) { target.kernels().sample(c, team); });
+}
+
 struct Layer {
   LinearCall qkv, out, up, down;
   AttentionCall attention;
@@ -214,6 +230,7 @@ PyMethodDef methods[] = {{"linear", linear, METH_VARARGS, nullptr},
                          {"store", attention<&KernelSet::store>, METH_VARARGS, nullptr},
                          {"attend", attention<&KernelSet::attend>, METH_VARARGS, nullptr},
                          {"stack", stack, METH_VARARGS, nullptr},
+                         {"sample", sample, METH_VARARGS, nullptr},
                          {"copy", copy, METH_VARARGS, nullptr},
                          {"widest_lanes", widest_lanes, METH_NOARGS, nullptr},
                          {}};
