@@ -1,6 +1,7 @@
 """`kvrelay bench serve` and `kvrelay bench compare`."""
 
 import asyncio
+import math
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
@@ -20,11 +21,16 @@ from kvrelay.units import parse_seconds
 if TYPE_CHECKING:
     from kvrelay.bench.load.goodput import Trial
     from kvrelay.bench.load.metrics import BenchmarkResult
+    from kvrelay.bench.load.sampling import Sampling
     from kvrelay.bench.load.targets import Target
 
 
 def _load(help_text: str, **options: Any) -> Any:
     return typer.Option(help=help_text, rich_help_panel="Load", **options)
+
+
+def _sampling(help_text: str, **options: Any) -> Any:
+    return typer.Option(help=help_text, rich_help_panel="Sampling", **options)
 
 
 def _slo(help_text: str) -> Any:
@@ -37,6 +43,9 @@ def serve(
     url: Annotated[str | None, typer.Option(help="An OpenAI-compatible server to use in place of --address.")] = None,
     model: Annotated[str | None, typer.Option(help="The model to ask for, if --url has several.")] = None,
     name: Annotated[str | None, typer.Option(help="What to call the server in the results.")] = None,
+    server_settings: Annotated[
+        str, typer.Option(metavar="TEXT", help="How the server was started, to keep with the results.")
+    ] = "",
     route: Annotated[RouteOption | None, typer.Option(help="Force kvrelay's route.")] = None,
     scenarios: Annotated[str | None, _load("Any of single, burst, interference, poisson, trace, goodput.")] = None,
     trace: Annotated[Path | None, _load("A trace of requests, such as Mooncake's.", metavar="FILE")] = None,
@@ -49,6 +58,10 @@ def serve(
     rounds: Annotated[int | None, _load("How often to repeat each scenario but goodput.", min=1)] = None,
     seed: Annotated[int, _load("The seed of the Poisson arrivals.")] = 0,
     vocabulary: Annotated[int, _load("Prompts are random token ids below this.", min=16, max=2**31)] = 30_000,
+    temperature: Annotated[float, _sampling("0 is greedy.", min=0, max=100)] = 0.7,
+    top_p: Annotated[float, _sampling("1 keeps every token.", min=0, max=1)] = 0.9,
+    top_k: Annotated[int, _sampling("0 keeps every token.", min=0, max=2**31 - 1)] = 0,
+    min_p: Annotated[float, _sampling("0 keeps every token.", min=0, max=1)] = 0.0,
     second_token_slo: Annotated[str, _slo("The SLO for the time to the second token.")] = "2.5s",
     tpot_slo: Annotated[str, _slo("The SLO for TPOT, after the second token.")] = "40ms",
     gap_slo: Annotated[str, _slo("The SLO for the longest ITL, after the second token.")] = "250ms",
@@ -61,6 +74,8 @@ def serve(
     from kvrelay.bench.load.driver import Driver
     from kvrelay.bench.load.latency import Slo
     from kvrelay.bench.load.metrics import BenchmarkResult, ScenarioMetrics
+    from kvrelay.bench.load.processor import this_processor
+    from kvrelay.bench.load.sampling import Sampling
     from kvrelay.bench.load.scenarios import FIXED_SCENARIOS, LoadOptions, Scenario
     from kvrelay.bench.load.traces import parse_trace
     from kvrelay.bench.load.workload import scaled
@@ -71,6 +86,10 @@ def serve(
     slos = {"--second-token-slo": second_token_slo, "--tpot-slo": tpot_slo, "--gap-slo": gap_slo}
     slo = Slo(*(parse_flag(flag, text, parse_seconds) for flag, text in slos.items()))
     timeout_s = parse_flag("--timeout", timeout, parse_seconds)
+    for flag, value in {"--temperature": temperature, "--top-p": top_p, "--min-p": min_p}.items():
+        if math.isnan(value):  # NaN passes the flags' range checks.
+            raise invalid(flag, "should be a number")
+    sampling = Sampling(temperature, top_p, top_k, min_p) if temperature else Sampling()
     check_plot(plot)
     names = _scenario_names(scenarios, bool(trace))
     if trace and (prompt_tokens or output_tokens) and not FIXED_SCENARIOS.keys() & names:
@@ -88,9 +107,17 @@ def serve(
     planned = [Scenario(each, choices) for each in names]
     results: list[ScenarioMetrics] = []
 
-    def show(served: str) -> None:
-        called = name or url or server.address or DEFAULT_ADDRESS
-        benchmark = BenchmarkResult(name=called, model=served, slo=slo, results=tuple(results))
+    def show(target: "Target") -> None:
+        benchmark = BenchmarkResult(
+            name=name or url or server.address or DEFAULT_ADDRESS,
+            model=target.model,
+            slo=slo,
+            sampling=sampling,
+            processor=this_processor(),
+            reported_settings=target.settings,
+            stated_settings=server_settings,
+            results=tuple(results),
+        )
         if as_json:
             print_json(benchmark)
         else:
@@ -99,7 +126,7 @@ def serve(
             plot_benchmarks([benchmark], plot)
 
     async def run() -> None:
-        async with _connect(server, url, model, route) as target:
+        async with _connect(server, url, model, route, sampling) as target:
             for scenario in planned:
                 scenario.check_fits(target.max_model_len)
             driver = Driver(target, vocabulary, timeout_s)
@@ -110,7 +137,7 @@ def serve(
                         results.append(await scenario.measure(replace(driver, on_progress=progress), slo, _say_trial))
             finally:  # Show the finished scenarios even after Ctrl-C or the server's death.
                 if results:
-                    show(target.model)
+                    show(target)
 
     asyncio.run(run())
     failures = [
@@ -155,7 +182,7 @@ def _scenario_names(text: str | None, has_trace: bool) -> list[str]:
 
 
 def _connect(
-    server: Server, url: str | None, model: str | None, route: RouteOption | None
+    server: Server, url: str | None, model: str | None, route: RouteOption | None, sampling: "Sampling"
 ) -> "AbstractAsyncContextManager[Target]":
     from kvrelay.bench.load.targets import grpc_target, openai_target
 
@@ -163,10 +190,10 @@ def _connect(
         typed = server.from_command_line()  # The variables describe the user's own server, and the URL may be anyone's.
         if typed.address:
             raise invalid("--url", "cannot go with --address")
-        return openai_target(url, route, model, typed.api_key, typed.tls_ca)
+        return openai_target(url, route, model, typed.api_key, typed.tls_ca, sampling)
     if model:
         raise invalid("--model", "goes with --url; a kvrelay server has one model")
-    return grpc_target(server.async_client(), route)
+    return grpc_target(server.async_client(), route, sampling)
 
 
 def _say_trial(trial: "Trial") -> None:

@@ -4,16 +4,19 @@ import asyncio
 import json
 import sys
 from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import msgspec
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer as HttpServer
 
-from kvrelay.bench.load.display import print_benchmarks
+from kvrelay.bench.load.display import differences, print_benchmarks
 from kvrelay.bench.load.driver import Driver, Run
 from kvrelay.bench.load.latency import RequestResult, Slo
 from kvrelay.bench.load.metrics import BenchmarkResult, parse_benchmark, summarise
+from kvrelay.bench.load.processor import parse_cpuinfo
+from kvrelay.bench.load.sampling import Sampling
 from kvrelay.bench.load.targets import openai_target
 from kvrelay.bench.load.workload import Request
 from kvrelay.errors import KvrelayError
@@ -40,10 +43,12 @@ async def test_both_protocols_are_measured_saved_and_compared(tiny_folder, tmp_p
             results = json.loads(out)["results"]
             assert [(r["routes"], r["cached_share"]) for r in results] == [({"remote": n}, 0) for n in (1, 3, 3)]
             assert all(0 < r["first_token_ms"]["p50"] <= r["second_token_ms"]["p50"] for r in results)
+            assert "decode role, cpu, float32" in json.loads(out)["reported_settings"]["decode-0"]
             (tmp_path / name).write_text(out, "utf-16")
         await assert_clean(cluster.client)
     status, out, err = await bench("compare", tmp_path / "grpc", tmp_path / "http", "--plot", tmp_path / "p.png")
     assert (status, out.split()[:3], out.count("remote 100%")) == (0, ["single", "grpc", "http"], 6)
+    assert out.count("sampling: temperature 0.7, top-p 0.9, top-k off, min-p off") == out.count("processor: ") == 2
     assert "Warning" not in err and (tmp_path / "p.png").read_bytes().startswith(b"\x89PNG")
 
     (tmp_path / "other").write_text((tmp_path / "http").read_text("utf-16").replace("40 tokens in", "41 tokens in"))
@@ -64,16 +69,21 @@ async def test_a_trace_hits_the_cache_within_a_run_but_not_across_runs(tiny_fold
 
 
 @asynccontextmanager
-async def other_server(answer, models=("m",)):
+async def other_server(answer, models=("m",), owner=None, props=None):
     async def complete(request):
         result = answer(await request.json())
         return result if isinstance(result, web.Response) else web.Response(text=result)
 
     async def list_models(_):
-        return web.json_response({"data": [{"id": model} for model in models]})
+        return web.json_response({"data": [{"id": model, "owned_by": owner} for model in models]})
+
+    async def show_props(_):
+        return web.json_response(props)
 
     app = web.Application()
-    app.add_routes([web.post("/v1/completions", complete), web.get("/v1/models", list_models)])
+    app.add_routes(
+        [web.post("/v1/completions", complete), web.get("/v1/models", list_models), web.get("/props", show_props)]
+    )
     async with HttpServer(app) as server:
         yield str(server.make_url(""))
 
@@ -136,6 +146,45 @@ async def test_what_was_measured_is_printed_when_the_server_goes_bad():
     assert "finish_reason" in err and "Traceback" not in err
 
 
+async def test_a_peer_is_told_every_sampling_option_and_its_settings_are_recorded():
+    asked = []
+
+    def answer(body):
+        asked.append(body)
+        return event("a", "length", usage={"completion_tokens": body["max_tokens"]})
+
+    props = {"total_slots": 16, "default_generation_settings": {"n_ctx": 768}, "chat_template": "..."}
+    async with other_server(answer, owner="llamacpp", props=props) as url:
+        flags = (f"--url={url}", "--model=unlisted", "--scenarios=single", "--top-p=0.8", "--server-settings=-np 16")
+        _, out, _ = await bench("serve", *flags, *SMALL, "--json")
+    sampling = {"temperature": 0.7, "top_p": 0.8, "top_k": 0, "min_p": 0}
+    assert asked[-1].items() >= (sampling | {"repetition_penalty": 1}).items()
+    assert asked[-1]["samplers"][0] == "temperature"
+    saved = json.loads(out)
+    assert (saved["sampling"], saved["stated_settings"]) == (sampling, "-np 16")
+    assert saved["reported_settings"] == {"owned_by": "llamacpp", "total_slots": "16", "n_ctx": "768"}
+
+
+@pytest.mark.parametrize("owner", ["vllm", "llamacpp"])
+async def test_a_peer_that_does_not_report_its_settings_can_still_be_measured(owner):
+    async with other_server(str, owner=owner) as url, openai_target(url, None, None, None, None) as target:
+        assert target.settings == {"owned_by": owner}
+
+
+def test_runs_with_other_sampling_or_on_another_processor_are_not_comparable():
+    cpuinfo = "cpu family\t: 25\nmodel\t\t: {}\nmodel name\t: AMD EPYC\nflags\t\t: sse avx2 {}\n"
+    zen_3, zen_4 = parse_cpuinfo(cpuinfo.format(1, ""), 2), parse_cpuinfo(cpuinfo.format(17, "avx512_bf16"), 2)
+    assert str(zen_4) == "AMD EPYC (cpu family 25, model 17), 2 CPUs, avx2, avx512_bf16"
+    unrecorded = BenchmarkResult(name="a", model="m", slo=Slo(1, 1, 1), results=())
+    runs = [
+        unrecorded,
+        replace(unrecorded, processor=zen_3),
+        replace(unrecorded, processor=zen_4, sampling=Sampling(1)),
+    ]
+    assert not list(differences(runs[:2]))
+    assert [text.split(":")[0] for text in differences(runs)] == ["the sampling differs", "the processors differ"]
+
+
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize(
     ("flag", "named"),
@@ -144,6 +193,7 @@ async def test_what_was_measured_is_printed_when_the_server_goes_bad():
         ("--scenarios=trace", "--trace"),
         ("--length-scale=0.5", "--trace"),
         ("--rate=nan", "--rate"),
+        ("--top-p=nan", "--top-p"),
         ("--length-scale=1e308", "--length-scale"),
         ("--trace=any --prompt-tokens=9", "--trace"),
         ("--gap-slo=soon", "--gap-slo"),

@@ -33,12 +33,22 @@ def print_benchmarks(benchmarks: Sequence[BenchmarkResult]) -> None:
         print()
     for benchmark in benchmarks:
         show(f"{benchmark.name} served {benchmark.model}")
+        conditions = {"sampling": benchmark.sampling, "client's processor": benchmark.processor}
+        for name, value in (
+            conditions | {"as stated": benchmark.stated_settings} | benchmark.reported_settings
+        ).items():
+            if value:
+                show(f"  {name}: {value}")
 
 
 def differences(benchmarks: Sequence[BenchmarkResult]) -> Iterator[str]:
     """Yield each difference between the runs that makes comparing them unfair."""
     if len({benchmark.slo for benchmark in benchmarks}) > 1:
         yield "the SLOs differ"
+    if len(samplings := {str(benchmark.sampling) for benchmark in benchmarks}) > 1:
+        yield f"the sampling differs: {'; '.join(sorted(samplings))}"
+    if len(processors := {str(benchmark.processor) for benchmark in benchmarks if benchmark.processor}) > 1:
+        yield f"the processors differ: {'; '.join(sorted(processors))}"
     for scenario, results in _by_scenario(benchmarks):
         if len(workloads := {metrics.workload for metrics in results if metrics}) > 1:
             yield f"{scenario} had different requests: {'; '.join(sorted(workloads))}"

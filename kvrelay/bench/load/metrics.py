@@ -11,6 +11,9 @@ import numpy as np
 from kvrelay.bench.load.driver import Run
 from kvrelay.bench.load.goodput import Goodput
 from kvrelay.bench.load.latency import RequestResult, Slo
+from kvrelay.bench.load.processor import Processor
+from kvrelay.bench.load.sampling import GREEDY, Sampling
+from kvrelay.bench.load.server_settings import ServerSettings
 from kvrelay.errors import InvalidRequestError
 
 VERSION = 1
@@ -64,6 +67,13 @@ class BenchmarkResult:
     name: str
     model: str
     slo: Slo
+    sampling: Sampling = GREEDY
+    """A file without this field comes from a release that only sent greedy requests."""
+    processor: Processor | None = None
+    """This is the processor of the machine that ran the command."""
+    reported_settings: ServerSettings = field(default_factory=dict)
+    stated_settings: str = ""
+    """The user wrote this about the server."""
     results: tuple[ScenarioMetrics, ...]
 
 

@@ -2,15 +2,17 @@
 
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
-from contextlib import aclosing, asynccontextmanager, contextmanager
-from dataclasses import dataclass
+from contextlib import aclosing, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import aiohttp
 import msgspec
 
+from kvrelay.bench.load.sampling import GREEDY, Sampling
+from kvrelay.bench.load.server_settings import SETTINGS_ROUTES, ServerSettings, kvrelay_settings
 from kvrelay.client import AsyncClient
 from kvrelay.errors import KvrelayError, UnavailableError, invalid
 from kvrelay.results import Report, RouteOption
@@ -31,8 +33,11 @@ class Target(Protocol):
     @property
     def max_model_len(self) -> int | None: ...
 
+    @property
+    def settings(self) -> ServerSettings: ...
+
     def stream(self, prompt: list[int], output_tokens: int) -> AsyncGenerator[Progress, None]:
-        """Stream a greedy answer of exactly `output_tokens`. Every failure raises a KvrelayError."""
+        """Stream an answer of exactly `output_tokens`. Every failure raises a KvrelayError."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +46,13 @@ class GrpcTarget:
     route: RouteOption | None = None
     model: str = ""
     max_model_len: int | None = None
+    settings: ServerSettings = field(default_factory=dict)
+    sampling: Sampling = GREEDY
 
     async def stream(self, prompt: list[int], output_tokens: int) -> AsyncGenerator[Progress, None]:
         tokens = 0
-        chunks = self.client.stream(prompt, max_tokens=output_tokens, temperature=0, ignore_eos=True, route=self.route)
+        options = self.sampling.options()
+        chunks = self.client.stream(prompt, max_tokens=output_tokens, ignore_eos=True, route=self.route, **options)
         async with aclosing(chunks):
             async for chunk in chunks:
                 tokens += len(chunk.token_ids)
@@ -54,6 +62,7 @@ class GrpcTarget:
 class _Model(msgspec.Struct):
     id: str
     max_model_len: int | None = None
+    owned_by: str | None = None
 
 
 class _Models(msgspec.Struct):
@@ -91,9 +100,11 @@ class OpenAiTarget:
     route: RouteOption | None
     model: str
     max_model_len: int | None
+    settings: ServerSettings
+    sampling_fields: dict[str, Any]
 
     async def stream(self, prompt: list[int], output_tokens: int) -> AsyncGenerator[Progress, None]:
-        body = {"model": self.model, "prompt": prompt, "max_tokens": output_tokens, "temperature": 0}
+        body = {"model": self.model, "prompt": prompt, "max_tokens": output_tokens, **self.sampling_fields}
         body |= {"ignore_eos": True, "stream": True}
         body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
         if self.route:
@@ -127,15 +138,20 @@ def _tokens_after(event: _Event, tokens: int) -> int:
 
 
 @asynccontextmanager
-async def grpc_target(client: AsyncClient, route: RouteOption | None) -> AsyncIterator[Target]:
+async def grpc_target(client: AsyncClient, route: RouteOption | None, sampling: Sampling) -> AsyncIterator[Target]:
     async with client:
         status = await client.status(timeout=30)
-        yield GrpcTarget(client, route, status.model, status.max_model_len)
+        yield GrpcTarget(client, route, status.model, status.max_model_len, kvrelay_settings(status), sampling)
 
 
 @asynccontextmanager
 async def openai_target(
-    url: str, route: RouteOption | None, model: str | None, api_key: str | None, tls_ca: Path | None
+    url: str,
+    route: RouteOption | None,
+    model: str | None,
+    api_key: str | None,
+    tls_ca: Path | None,
+    sampling: Sampling = GREEDY,
 ) -> AsyncIterator[Target]:
     base_url = _base_url(url)
     try:
@@ -147,7 +163,9 @@ async def openai_target(
     headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
     async with aiohttp.ClientSession(connector=connector, headers=headers, timeout=aiohttp.ClientTimeout()) as session:
         served = await _find_model(session, f"{base_url}/models", model)
-        yield OpenAiTarget(session, base_url, route, served.id, served.max_model_len)
+        settings = await _reported_settings(session, base_url, served.owned_by)
+        fields = sampling.openai_fields(served.owned_by)
+        yield OpenAiTarget(session, base_url, route, served.id, served.max_model_len, settings, fields)
 
 
 def _base_url(url: str) -> str:
@@ -170,10 +188,24 @@ async def _find_model(session: aiohttp.ClientSession, url: str, name: str | None
             await _check_status(url, response)
             models = msgspec.json.decode(await response.read(), type=_Models).data
     if name:
-        return next((model for model in models if model.id == name), _Model(name))
+        # llama.cpp answers to any name, and still needs its own sampling fields.
+        unlisted = _Model(name, owned_by=models[0].owned_by if models else None)
+        return next((model for model in models if model.id == name), unlisted)
     if len(models) != 1:
         raise invalid("--model", f"is needed, because {url} lists {[model.id for model in models]!s:.300}")
     return models[0]
+
+
+async def _reported_settings(session: aiohttp.ClientSession, base_url: str, owner: str | None) -> ServerSettings:
+    """Return what a known kind of server says about itself. A proxy in front of it may not pass the request on."""
+    settings = {"owned_by": owner} if owner else {}
+    if route := SETTINGS_ROUTES.get(owner or ""):
+        url = urljoin(f"{base_url}/", route.path)
+        with suppress(KvrelayError), _translated_errors(url):
+            async with session.get(url, allow_redirects=False, timeout=aiohttp.ClientTimeout(30)) as response:
+                await _check_status(url, response)
+                settings |= route.read(msgspec.json.decode(await response.read(), type=dict[str, Any]))
+    return settings
 
 
 async def _check_status(url: str, response: aiohttp.ClientResponse) -> None:
