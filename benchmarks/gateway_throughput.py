@@ -1,24 +1,28 @@
-"""Measures how many tokens a gateway relays in a CPU-second, from fake workers to gRPC clients.
+"""Measures the CPU time that a gateway spends on a token, from a fake worker to gRPC and HTTP clients.
 
 The gateway runs in this process, with a real tokenizer. The workers share a second process, and the clients a third.
+Arguments select the protocols.
 """
 
 import asyncio
 import gc
 import multiprocessing
 import os
+import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.connection import Connection
 from pathlib import Path
 from statistics import mean
+from typing import NamedTuple
 
+import aiohttp
 import grpc
 
 from benchmarks.fake_worker import FakeWorker
-from kvrelay.api.listeners import listen
+from kvrelay.api.listeners import Addresses, listen
 from kvrelay.api.request import Prompt
-from kvrelay.api.server import new_service
+from kvrelay.api.server import GIL_SWITCH_S, new_service
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.bench.directory import BareDirectory
 from kvrelay.bench.server import SMALL_MODEL
@@ -30,65 +34,110 @@ from kvrelay.transport.handshake import new_secret
 from kvrelay.v1.kvrelay_pb2 import GenerateRequest
 from kvrelay.v1.kvrelay_pb2_grpc import InferenceServiceStub
 
-WORKERS = 64
-STEP_S = 0.02
-ANSWER_TOKENS = 500
-STREAMS = (16, 256, 512, 1024)
+ANSWER_S = 5.0
 TEXT = "The river was low that year, and the naïve miller — who had 3 sons — said: “We shall wait.”\n"
+COLUMNS = ("protocol", "streams", "step, ms", "tokens/s offered", "CPU µs a token", "tokens a message", "time / worker's")
+
+
+class Load(NamedTuple):
+    streams: int
+    step_s: float
+
+    @property
+    def answer_tokens(self) -> int:
+        return round(ANSWER_S / self.step_s)
+
+
+class StreamStats(NamedTuple):
+    messages: int
+    seconds: float
+
+
+LOADS = (Load(16, 0.018), Load(256, 0.018), Load(256, 0.004), Load(1024, 0.018))
 
 
 def run_workers(secret: bytes, text: list[int], parent: Connection) -> None:
+    """Start a worker for each load, and send their descriptions to the parent."""
+
     async def run() -> None:
-        workers = [FakeWorker(f"decode-{number}", secret, STEP_S, text) for number in range(WORKERS)]
+        workers = [FakeWorker("decode-0", secret, load.step_s, text) for load in LOADS]
         parent.send([await worker.start() for worker in workers])
         await asyncio.Event().wait()
 
     asyncio.run(run())
 
 
-def run_clients(address: str, streams: int) -> tuple[int, int, float]:
-    """Return the number of tokens, the number of messages that carried them, and a stream's mean duration."""
-
-    async def read(stub: InferenceServiceStub) -> tuple[int, int, float]:
-        request = GenerateRequest(prompt=TEXT, max_tokens=ANSWER_TOKENS)
-        started = time.monotonic()
+async def read_grpc(addresses: Addresses, load: Load) -> list[StreamStats]:
+    async def read(stub: InferenceServiceStub) -> StreamStats:
+        request = GenerateRequest(prompt=TEXT, max_tokens=load.answer_tokens)
+        began_at = time.monotonic()
         sizes = [len(chunk.token_ids) async for chunk in stub.GenerateStream(request)]  # type: ignore[attr-defined]
-        return sum(sizes), len(sizes), time.monotonic() - started
+        assert sum(sizes) == load.answer_tokens
+        return StreamStats(len(sizes), time.monotonic() - began_at)
 
-    async def run() -> tuple[int, int, float]:
-        async with grpc.aio.insecure_channel(address, CHANNEL_OPTIONS) as channel:
-            stub = InferenceServiceStub(channel)
-            tokens, chunks, seconds = zip(*await asyncio.gather(*(read(stub) for _ in range(streams))), strict=True)
-        return sum(tokens), sum(chunks), mean(seconds)
-
-    return asyncio.run(run())
+    async with grpc.aio.insecure_channel(addresses.grpc, CHANNEL_OPTIONS) as channel:
+        stub = InferenceServiceStub(channel)
+        return await asyncio.gather(*(read(stub) for _ in range(load.streams)))
 
 
-async def main() -> None:
+async def read_http(addresses: Addresses, load: Load) -> list[StreamStats]:
+    async def read(session: aiohttp.ClientSession) -> StreamStats:
+        request = {"prompt": TEXT, "max_tokens": load.answer_tokens, "stream": True}
+        began_at = time.monotonic()
+        async with session.post(f"{addresses.http}/v1/completions", json=request) as response:
+            events = await response.read()
+        assert b'"finish_reason":"length"' in events
+        return StreamStats(events.count(b"data: {"), time.monotonic() - began_at)
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        return await asyncio.gather(*(read(session) for _ in range(load.streams)))
+
+
+READERS = {"gRPC": read_grpc, "HTTP": read_http}
+
+
+def run_clients(protocol: str, addresses: Addresses, load: Load) -> list[StreamStats]:
+    return asyncio.run(READERS[protocol](addresses, load))
+
+
+async def measure(clients: ProcessPoolExecutor, protocol: str, addresses: Addresses, load: Load) -> tuple[str, ...]:
+    """Return a row of the table. The CPU time is that of all the gateway's threads, and includes starting requests."""
+    began_s = time.process_time()
+    streams = await asyncio.wrap_future(clients.submit(run_clients, protocol, addresses, load))
+    cpu_s = time.process_time() - began_s
+    tokens = load.streams * load.answer_tokens
+    return (
+        protocol,
+        f"{load.streams:,}",
+        f"{load.step_s * 1000:g}",
+        f"{load.streams / load.step_s:,.0f}",
+        f"{cpu_s / tokens * 1e6:.1f}",
+        f"{tokens / sum(stream.messages for stream in streams):.1f}",
+        f"{mean(stream.seconds for stream in streams) / ANSWER_S:.2f}",
+    )
+
+
+async def main(protocols: list[str]) -> None:
     tokenizer = Tokenizer(locate(SMALL_MODEL, weights=False))
     secret = new_secret()
+    settings = Settings(model="m", prefill=0, grpc_port=0, http_port=0)
     spawn = multiprocessing.get_context("spawn")
-    rows = []
     ours, theirs = spawn.Pipe()
     text = tokenizer.encode(Prompt("prompt", TEXT), 1000)
     spawn.Process(target=run_workers, args=(secret, text, theirs), daemon=True).start()
-    service = new_service(
-        Settings(model="m", prefill=0, grpc_port=0, http_port=0), tokenizer, secret, BareDirectory(Path(os.devnull))
-    )
-    await service.gateway.connect(ours.recv())
+    sys.setswitchinterval(GIL_SWITCH_S)
+    rows = []
     with ProcessPoolExecutor(1, spawn) as clients:
-        async with listen(service) as addresses:
-            gc.freeze()
-            await asyncio.wrap_future(clients.submit(int))  # This starts the clients' process before any timing.
-            for streams in STREAMS:
-                began_s = time.process_time()
-                tokens, chunks, took_s = await asyncio.wrap_future(clients.submit(run_clients, addresses.grpc, streams))
-                rate = tokens / (time.process_time() - began_s)
-                figures = (f"{streams / STEP_S:,.0f}", f"{rate:,.0f}", f"{tokens / chunks:.1f}")
-                rows.append((str(streams), *figures, f"{took_s / (ANSWER_TOKENS * STEP_S):.2f}"))
-    service.gateway.close()
-    print_table(("streams", "tokens/s offered", "tokens a CPU-second", "tokens a message", "time / workers' own"), rows)
+        await asyncio.wrap_future(clients.submit(int))  # This starts the clients' process before any timing.
+        for load, worker in zip(LOADS, ours.recv(), strict=True):
+            service = new_service(settings, tokenizer, secret, BareDirectory(Path(os.devnull)))
+            await service.gateway.connect([worker])
+            async with listen(service) as addresses:
+                gc.freeze()
+                rows += [await measure(clients, protocol, addresses, load) for protocol in protocols]
+            service.gateway.close()
+    print_table(COLUMNS, sorted(rows, key=lambda row: protocols.index(row[0])))
 
 
 if __name__ == "__main__":
-    asyncio.run(main())
+    asyncio.run(main(sys.argv[1:] or list(READERS)))
