@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 import tokenizers
@@ -161,17 +162,18 @@ def test_a_model_without_a_template_or_a_tokenizer_says_so(tmp_path):
         Tokenizer(tmp_path).encode(Prompt("messages", [Message(role="user", content="hi")]), 99)
 
 
-@pytest.mark.parametrize("stop", [(), ("a b", "€€")])
+@pytest.mark.parametrize(("stop", "logprob"), [((), None), ((), -1.0), (("a b", "€€"), -1.0)])
 @pytest.mark.parametrize("kind", ["by_bytes", "by_pieces"])
-def test_tokens_that_come_together_give_what_they_would_one_at_a_time(request, kind, stop):
+def test_tokens_that_come_together_give_what_they_would_one_at_a_time(request, kind, stop, logprob):
     tokenizer, chance = request.getfixturevalue(kind), random.Random(0)
     parts = [list(c.encode()) for c in "a b€😀"] + [[0xE2], [tiny.BOS], [258], [261], [262]]
     for _ in range(300):
         tokens = [token for part in chance.choices(parts, k=12) for token in part if token < tokenizer.size]
-        samples = [Sampled(token, "length" * (at == len(tokens)) or None, -1.0) for at, token in enumerate(tokens, 1)]
+        samples = [*(Sampled(token, None, logprob) for token in tokens[:-1]), Sampled(tokens[-1], "length", logprob)]
         text, sent = Detokenizer(0, tokenizer, TextRules(tokenizer, stop)), []
         while not (sent and sent[-1].finish_reason):
             chunk, taken = text.push_all(samples[: chance.randint(1, 6)])
             sent += [chunk] if chunk else []
             del samples[:taken]
-        assert join_chunks(sent) == join_chunks(chunks(tokenizer, tokens, stop))
+        expected = join_chunks(chunks(tokenizer, tokens, stop))
+        assert join_chunks(sent) == (expected if logprob else replace(expected, logprobs=()))

@@ -88,6 +88,8 @@ class Detokenizer:
         Do not call this again after a chunk with a finish reason.
         """
         rules = self._rules
+        if self._is_plain(samples[-1]):
+            return self._plain_chunk(samples), len(samples)
         for taken, sampled in enumerate(samples, 1):
             searched = len(self._held)
             self._append(sampled)
@@ -99,6 +101,17 @@ class Detokenizer:
             return self._release(len(self._held), None, every_token=True), len(samples)
         safe = rules.safe_length(self._held)
         return self._release(safe, None, every_token=False) if safe else None, len(samples)
+
+    def _is_plain(self, last: Sampled) -> bool:
+        """Return whether the tokens up to `last` need no more than their bytes joined, as most tokens do."""
+        edits_spaces = self._opens_chat or self._tokenizer.adds_word_end_space
+        return not (self._rules.stops or edits_spaces or last.finish) and last.logprob is None
+
+    def _plain_chunk(self, samples: Sequence[Sampled]) -> Chunk:
+        token_bytes, special = self._tokenizer.token_bytes, self._tokenizer.special_tokens
+        tokens = tuple([sampled.token for sampled in samples])
+        data = b"".join([token_bytes[token] for token in tokens if token not in special])
+        return Chunk(index=self._index, text=self._utf8.decode(data), token_ids=tokens)
 
     def _append(self, sampled: Sampled) -> None:
         token = sampled.token
