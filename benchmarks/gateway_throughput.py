@@ -36,7 +36,15 @@ from kvrelay.v1.kvrelay_pb2_grpc import InferenceServiceStub
 
 ANSWER_S = 5.0
 TEXT = "The river was low that year, and the naïve miller — who had 3 sons — said: “We shall wait.”\n"
-COLUMNS = ("protocol", "streams", "step, ms", "tokens/s offered", "CPU µs a token", "tokens a message", "time / worker's")
+COLUMNS = (
+    "protocol",
+    "streams",
+    "step, ms",
+    "tokens/s offered",
+    "CPU µs a token",
+    "tokens a message",
+    "time / worker's",
+)
 
 
 class Load(NamedTuple):

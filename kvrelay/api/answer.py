@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import partial
 
 from msgspec.structs import replace as replace_fields
 
@@ -14,7 +15,7 @@ from kvrelay.api.output_buffer import OutputBuffer, append_chunk, join_chunks
 from kvrelay.api.request_log import new_request_id, request_log
 from kvrelay.api.tokenization.detokenizer import Detokenizer, TextRules
 from kvrelay.api.tokenization.tokenizer import Tokenizer
-from kvrelay.api.write_throttle import GrpcWriteThrottle
+from kvrelay.api.write_throttle import WriteThrottle
 from kvrelay.errors import KvrelayError
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.request_runner import RequestRunner
@@ -58,7 +59,7 @@ class Answer:
         tokenizer: Tokenizer,
         history: History,
         reservation: Reservation,
-        write_throttle: GrpcWriteThrottle,
+        write_throttle: WriteThrottle,
     ) -> None:
         # Callers may repeat an id, so job ids add a unique suffix to it.
         self.id = f"{request.request_id}-{new_request_id()}" if request.request_id else new_request_id()
@@ -69,7 +70,7 @@ class Answer:
         self._gateway = gateway
         self._tokenizer = tokenizer
         self._output = OutputBuffer(reservation)
-        self._write_throttle = GrpcWriteThrottle(write_throttle)
+        self._write_throttle = write_throttle
         self._unfinished = len(request.prompts) * request.n
         self._history = history
         self._trace = Trace(self.id, request.tenant, request.arrived_at, self.prompt_tokens, choices=self._unfinished)
@@ -130,7 +131,7 @@ class Answer:
     async def _first_choice(self, number: int, choices: asyncio.TaskGroup) -> None:
         if number:
             # Routing and sending many long prompts at once would pause other streams.
-            await self._write_throttle.enter()
+            await self._write_throttle.wait_for_turn(self.id)
         runner = self._new_runner(number, 0)
         runner.on_progress = self._request.on_progress or runner.on_progress
         self._first_choices.append(runner)
@@ -142,16 +143,15 @@ class Answer:
     async def _later_choice(self, number: int, choice: int, first: RequestRunner) -> None:
         """Wait for the first choice's KV cache, so that the prompt is prefilled and transferred only once."""
         holder = await asyncio.shield(first.holder)
-        await self._write_throttle.enter()
+        await self._write_throttle.wait_for_turn(self.id)
         await self._run_choice(self._new_runner(number, choice), number, choice, holder)
 
     def _new_runner(self, number: int, choice: int) -> RequestRunner:
         job, keys = self._request.prompts[number]
         sampling = replace_fields(job.sampling, choice=choice)
         job = replace_fields(job, id=f"{self.id}-{number}-{choice}", sampling=sampling)
-        return RequestRunner(
-            self._gateway, job, keys, self._request.route, self._request.patience_s, self._write_throttle.enter
-        )
+        throttle = partial(self._write_throttle.enqueue, self.id)
+        return RequestRunner(self._gateway, job, keys, self._request.route, self._request.patience_s, throttle)
 
     async def _run_choice(
         self, runner: RequestRunner, number: int, choice: int, beside: WorkerClient | None = None

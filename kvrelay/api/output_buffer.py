@@ -51,10 +51,12 @@ class OutputBuffer:
                 "bytes; stream it and read it as it comes, or ask for fewer tokens, choices or logprobs"
             )
         self._count(size)
-        waiting = self._waiting.setdefault(chunk.index, deque())
-        latest = [cast(Chunk, waiting.pop())] if waiting else []
-        append_chunk(latest, chunk)
-        waiting.extend([*map(msgspec.msgpack.encode, latest[:-1]), latest[-1]])
+        if waiting := self._waiting.get(chunk.index):
+            latest = [cast(Chunk, waiting.pop())]
+            append_chunk(latest, chunk)
+            waiting.extend([*map(msgspec.msgpack.encode, latest[:-1]), latest[-1]])
+        else:
+            self._waiting[chunk.index] = deque([chunk])
         self._changed.set()
 
     def end(self, end: tuple[Usage, Report] | KvrelayError) -> None:

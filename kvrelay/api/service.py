@@ -32,7 +32,7 @@ from kvrelay.api.request import (
 from kvrelay.api.tokenization.detokenizer import TextRules
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.api.update_check import UpdateCheck
-from kvrelay.api.write_throttle import GrpcWriteThrottle
+from kvrelay.api.write_throttle import WriteThrottle
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.errors import UnavailableError, invalid
 from kvrelay.gateway.contexts.store import Content
@@ -77,7 +77,7 @@ class Service:
         self._answers: set[Answer] = set()
         self.choice_limit = FairLimit(settings.max_requests, "answers under way (--max-requests)", self._retry_after_s)
         self.answer_bytes = FairLimit(MAX_HELD_ANSWER_BYTES, "bytes of answers that a gateway holds at once")
-        self._write_throttle = GrpcWriteThrottle()
+        self._write_throttle = WriteThrottle()
         self._closed = False
         self._testing_links = asyncio.Lock()
         self._updating = asyncio.Lock()

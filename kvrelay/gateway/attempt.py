@@ -11,12 +11,13 @@ If the decode worker dies, `run` raises Interrupted, and RequestRunner starts an
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 
 from kvrelay.errors import KvrelayError
 from kvrelay.gateway.attempt_stats import AttemptStats, WorkerPrefill
+from kvrelay.gateway.inbox import Inbox, Throttle
 from kvrelay.gateway.prefix_copy import copy_prefix
-from kvrelay.gateway.worker_client import Inbox, Lost, WorkerClient
+from kvrelay.gateway.worker_client import Lost, WorkerClient
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Failed, Fetched, Job, JobEvent, Offered, Progress, Reserved, Sampled, Token
 from kvrelay.routing.load_tracker import LinkLoad
@@ -24,8 +25,6 @@ from kvrelay.routing.routes import Placement
 
 Deliver = Callable[[list[Sampled]], bool]
 """A callback that takes the answer's next tokens, and returns whether more are wanted."""
-Throttle = Callable[[], Awaitable[None]]
-"""The caller's pacing, awaited before each delivery. Tokens that arrive meanwhile are delivered together."""
 
 GRACE_S = 10.0
 OVERRUN = 4
@@ -60,7 +59,7 @@ class Attempt:
         self._prefill = workers[placement.prefill.worker.id]
         self._decode = workers[placement.decode.id]
         self._link_load = LinkLoad(self._prefill.load_tracker, self._decode.load_tracker)
-        self._inbox = Inbox()
+        self._inbox = Inbox[WorkerClient]()
         self._timeline = self.stats.timeline
 
         self._prefill.assign(job, keys, self._inbox, computes=True, decodes=self._prefill is self._decode)
@@ -72,23 +71,23 @@ class Attempt:
             self._link_load.add(job.id, plan.link_s)
 
     async def run(self, deliver: Deliver, throttle: Throttle | None = None) -> None:
+        """Deliver the job's tokens. Those after each worker's first wait for `throttle`, and then go together."""
         if copy := self.stats.placement.prefill.copy:
             await copy_prefix(self._job, self._keys, copy, self._workers[copy.source], self._prefill, self.stats)
         if self._prefill is self._decode:
             self._generate_on(self._decode)
         else:
             first = await (self._prefill_only() if self._job.tokens_left == 1 else self._hand_off())
-            if first and not self._deliver(self._prefill, [first], deliver):
+            if first and not self._deliver(self._prefill, first, deliver):
                 return
         while True:
             worker, event = await self._next_event()
-            if isinstance(event, Fetched):
-                self._prefill.free(self._job)
-            elif worker is self._decode and isinstance(event, Token):
-                if throttle:
-                    await throttle()
-                if not self._deliver(worker, [event, *self._inbox.take_tokens(worker)], deliver):
+            if isinstance(event, Token) and worker is self._decode:
+                if not self._deliver(worker, event, deliver):
                     return
+                self._inbox.throttle = throttle
+            elif isinstance(event, Fetched):
+                self._prefill.free(self._job)
 
     def close(self) -> None:
         """Stop all work on the job and free its blocks. This is safe at any time, and more than once."""
@@ -180,15 +179,16 @@ class Attempt:
                 self._timeline.record_fetched(worker.id, event)
         return worker, event
 
-    def _deliver(self, worker: WorkerClient, tokens: list[Token], deliver: Deliver) -> bool:
-        """Pass tokens to the caller, and return whether the answer goes on."""
+    def _deliver(self, worker: WorkerClient, token: Token, deliver: Deliver) -> bool:
+        """Pass a token and those queued behind it to the caller, and return whether the answer goes on."""
         stats = self.stats
-        if prefill_stats := tokens[0].stats:
-            stats.prefills.append(WorkerPrefill(worker.id, prefill_stats))
+        samples = [token.sampled, *self._inbox.take_samples(worker)]
+        if token.stats:
+            stats.prefills.append(WorkerPrefill(worker.id, token.stats))
         stats.last_token_at = time.monotonic()
         stats.first_token_at = stats.first_token_at or stats.last_token_at
-        stats.output_tokens += len(tokens)
-        goes_on = deliver([token.sampled for token in tokens]) and tokens[-1].sampled.finish is None
+        stats.output_tokens += len(samples)
+        goes_on = deliver(samples) and samples[-1].finish is None
         stats.answered = not goes_on
         if self.holder and not self.holder.done() and (worker is self._decode or not goes_on):
             self.holder.set_result(worker if worker is self._decode or self._job.tokens_left == 1 else None)

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from kvrelay.errors import STATUSES
 from kvrelay.gateway.attempt_stats import AttemptStats
+from kvrelay.gateway.token_gaps import TokenGaps
 from kvrelay.gateway.worker_client import LossCause, WorkerClient
 from kvrelay.results import Route, TierName, TokenSources, Usage
 
@@ -36,7 +37,8 @@ class Metrics:
             return made
 
         self.first_token = histogram("first_token_seconds", "TTFT: from a request's arrival to its first token")
-        self.token_gap = histogram("token_gap_seconds", "ITL: between two tokens of an answer")
+        self.token_gaps = TokenGaps("kvrelay_token_gap_seconds", "ITL: between two tokens of an answer", SECONDS)
+        registry.register(self.token_gaps)
         self._queue = histogram("queue_seconds", "Waiting for a worker or a copied prefix")
         self._prefill = histogram("prefill_seconds", "Computing a prompt")
         self._restore = histogram("restore_seconds", "Waiting for KV cache after the prefill has ended")

@@ -9,7 +9,8 @@ from msgspec.structs import replace
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.gateway.attempt_stats import AttemptStats
-from kvrelay.gateway.worker_client import Inbox, Lost, WorkerClient
+from kvrelay.gateway.inbox import Inbox
+from kvrelay.gateway.worker_client import Lost, WorkerClient
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Failed, Fetched, Job, JobEvent, Offered, Reserved, Sampling, Settled
 from kvrelay.routing.load_tracker import LinkLoad
@@ -27,7 +28,7 @@ async def copy_prefix(
 ) -> None:
     """Copy as much as possible. A failure raises nothing, because the job computes whatever did not arrive."""
     started = time.monotonic()
-    inbox = Inbox()
+    inbox = Inbox[WorkerClient]()
     # The prompt has one extra token, because a prompt's last token is never looked up in the cache.
     # The codec is exact, because other requests may reuse this KV cache.
     prefix = replace(

@@ -19,9 +19,10 @@ from msgspec.structs import replace as replace_fields
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.errors import KvrelayError, UnavailableError
-from kvrelay.gateway.attempt import Attempt, Deliver, Interrupted, Throttle, deadline_s
+from kvrelay.gateway.attempt import Attempt, Deliver, Interrupted, deadline_s
 from kvrelay.gateway.attempt_stats import AttemptStats
 from kvrelay.gateway.gateway import Gateway
+from kvrelay.gateway.inbox import Throttle
 from kvrelay.gateway.worker_client import LossCause, WorkerClient
 from kvrelay.protocol.job import Job, Sampled
 from kvrelay.protocol.messages import short_version
@@ -158,12 +159,13 @@ class RequestRunner:
 
     def _on_tokens(self, deliver: Deliver, samples: list[Sampled]) -> bool:
         now = time.monotonic()
-        self._gateway.inflight_prefixes.remove(self._job, succeeded=True)
-        for sampled in samples:
-            if self._answer:
-                self._gateway.metrics.token_gap.observe(now - self._last_token_at)
-            self._last_token_at = now
-            self._answer.append(sampled.token)
+        if self._answer:
+            self._gateway.metrics.token_gaps.observe(now - self._last_token_at, len(samples))
+        else:
+            self._gateway.inflight_prefixes.remove(self._job, succeeded=True)
+            self._gateway.metrics.token_gaps.observe(0.0, len(samples) - 1)
+        self._last_token_at = now
+        self._answer += [sampled.token for sampled in samples]
         if self._trial_end is not None and len(self._answer) >= self._trial_end:
             self._suspicion = 0.0
             self._failed_trials = 0

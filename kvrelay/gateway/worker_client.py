@@ -7,14 +7,14 @@ import asyncio
 import logging
 import secrets
 import time
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.errors import LinkError, UnavailableError
+from kvrelay.gateway.inbox import Inbox
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Failed, Job, JobEvent, Token
 from kvrelay.protocol.messages import (
@@ -63,34 +63,9 @@ class Lost(JobEvent, frozen=True):
         return f"{event} ({self.reason})" if self.reason else event
 
 
-class Inbox:
-    """A queue of one job's events from all of its workers. Only one task may read it."""
-
-    def __init__(self) -> None:
-        self._events: deque[tuple[WorkerClient, JobEvent]] = deque()
-        self._arrival: asyncio.Future[None] | None = None
-
-    def put(self, worker: "WorkerClient", event: JobEvent) -> None:
-        self._events.append((worker, event))
-        if self._arrival and not self._arrival.done():
-            self._arrival.set_result(None)
-
-    async def get(self) -> tuple["WorkerClient", JobEvent]:
-        if not self._events:
-            self._arrival = asyncio.get_running_loop().create_future()
-            await self._arrival
-        return self._events.popleft()
-
-    def take_tokens(self, worker: "WorkerClient") -> Iterator[Token]:
-        """Pop and yield the tokens from this worker that are at the front of the queue."""
-        while self._events and self._events[0][0] is worker and isinstance(event := self._events[0][1], Token):
-            self._events.popleft()
-            yield event
-
-
-@dataclass
+@dataclass(slots=True)
 class _Assignment:
-    inbox: Inbox
+    inbox: "Inbox[WorkerClient]"
     decodes: bool
     has_output: bool
     answer_tokens: int = 0
@@ -182,7 +157,13 @@ class WorkerClient:
         self.load_tracker.expect(job.id, seconds, yields=job.background or job.yields)
 
     def assign(
-        self, job: Job, keys: list[bytes], inbox: Inbox, *, computes: bool = False, decodes: bool = False
+        self,
+        job: Job,
+        keys: list[bytes],
+        inbox: "Inbox[WorkerClient]",
+        *,
+        computes: bool = False,
+        decodes: bool = False,
     ) -> None:
         """Count the job as load on this worker, and put its events in `inbox`, until `free` is called."""
         decodes = decodes and job.tokens_left > 1
@@ -275,7 +256,9 @@ class WorkerClient:
         self._on_change()
 
     def _handle(self, event: FromWorker) -> None:
-        if isinstance(event, WorkerUpdate):
+        if isinstance(event, Token):
+            self._on_token(event)
+        elif isinstance(event, WorkerUpdate):
             self.costs = event.costs
             self.load_tracker.reported = event.load
             self.link_costs |= event.link_costs
@@ -287,17 +270,20 @@ class WorkerClient:
         elif isinstance(event, Reply):
             self._resolve(event.query, event)
         elif assignment := self._jobs.get(event.job):
-            if isinstance(event, Token):
-                if assignment.decodes:
-                    assignment.answer_tokens += 1
-                    self.load_tracker.answer_tokens += 1
-                if event.stats:
-                    assignment.has_output = True
-                    self.load_tracker.begin(event.job)
             if isinstance(event, Failed) and event.in_step:  # The job may succeed on another worker.
                 assignment.inbox.put(self, Lost(event.job, "failed", self._has_new_job(event.job), event.reason))
             else:
                 assignment.inbox.put(self, event)
+
+    def _on_token(self, token: Token) -> None:
+        if assignment := self._jobs.get(token.job):
+            if assignment.decodes:
+                assignment.answer_tokens += 1
+                self.load_tracker.answer_tokens += 1
+            if token.stats:
+                assignment.has_output = True
+                self.load_tracker.begin(token.job)
+            assignment.inbox.put(self, token)
 
     def _resolve(self, query: str, reply: Reply | None) -> None:
         future = self._queries.get(query)

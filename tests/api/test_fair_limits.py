@@ -12,7 +12,6 @@ from kvrelay import AsyncClient, Chunk, InvalidRequestError, Logprob, Overloaded
 from kvrelay.api import output_buffer
 from kvrelay.api.limits.fair_limit import FairLimit
 from kvrelay.api.limits.inputs import LARGE_THREADS, SMALL_BYTES, InputLimiter
-from kvrelay.api.write_throttle import GrpcWriteThrottle
 from tests.support.clusters import GREEDY, Brake, assert_clean, eventually, local_cluster, tokens
 from tests.support.http import fetch
 
@@ -72,18 +71,6 @@ async def test_a_request_needs_no_thread_of_the_shared_pool(tiny_folder):
         finally:
             release.set()
             await blocked
-
-
-async def test_a_requests_choices_hold_one_place_in_the_queue_of_streams():
-    outer, passed = GrpcWriteThrottle(), []
-    wide, narrow = GrpcWriteThrottle(outer), GrpcWriteThrottle(outer)
-
-    async def stream(write_throttle):
-        await write_throttle.enter()
-        passed.append(write_throttle)
-
-    await asyncio.gather(*map(stream, [wide] * 128 + [narrow]))
-    assert passed.index(narrow) == 1
 
 
 async def test_a_backlog_goes_out_in_bounded_chunks_with_turns_of_the_loop_between():
