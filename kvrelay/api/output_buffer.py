@@ -36,7 +36,7 @@ class OutputBuffer:
         self._waiting: dict[int, deque[Chunk | bytes]] = {}
         """The unread chunks of each choice. All but the latest are serialized, to keep garbage collections short."""
         self._end: tuple[Usage, Report] | KvrelayError | None = None
-        self._changed = asyncio.Event()
+        self._reader_wakeup: asyncio.Future[None] | None = None
         self._was_read = False
         self._expiry: asyncio.TimerHandle | None = None
 
@@ -57,13 +57,13 @@ class OutputBuffer:
             waiting.extend([*map(msgspec.msgpack.encode, latest[:-1]), latest[-1]])
         else:
             self._waiting[chunk.index] = deque([chunk])
-        self._changed.set()
+        self._wake_reader()
 
     def end(self, end: tuple[Usage, Report] | KvrelayError) -> None:
         """End the stream, unless it has ended. Usage and report go on the last chunk, which must still be queued."""
         if self._end is None:
             self._end = end
-            self._changed.set()
+            self._wake_reader()
             self._expire_if_unread()
 
     def discard(self, error: KvrelayError) -> None:
@@ -72,7 +72,7 @@ class OutputBuffer:
         if not self.reader_keeps_all:
             self._count(-self._held_bytes)
         self._end = self._end if isinstance(self._end, KvrelayError) else error
-        self._changed.set()
+        self._wake_reader()
         if self._expiry:
             self._expiry.cancel()
 
@@ -94,8 +94,12 @@ class OutputBuffer:
             elif isinstance(self._end, KvrelayError):
                 raise self._end
             else:
-                self._changed.clear()
-                await self._changed.wait()
+                self._reader_wakeup = asyncio.get_running_loop().create_future()
+                await self._reader_wakeup
+
+    def _wake_reader(self) -> None:
+        if self._reader_wakeup and not self._reader_wakeup.done():
+            self._reader_wakeup.set_result(None)
 
     def _take(self) -> Chunk:
         """Pop the next chunk, taking the choices round-robin."""

@@ -5,7 +5,6 @@ import time
 from functools import partial
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
@@ -14,12 +13,12 @@ from kvrelay.api.auth import Caller
 from kvrelay.api.dashboard.routes import add_dashboard_routes
 from kvrelay.api.http.contexts import add_context_routes
 from kvrelay.api.http.messages import (
+    EventStream,
     ResponseMiddleware,
     caller_of,
     error_response,
     json_response,
     read_body,
-    server_sent,
 )
 from kvrelay.api.openai.endpoints import CALLS, check_model, start_answer
 from kvrelay.api.openai.responses import Json
@@ -96,8 +95,7 @@ class _Routes:
         headers = {REQUEST_ID_HEADER: answer.request_id, "cache-control": "no-cache"}
         if not delivery.stream:
             return json_response(await response.whole(), headers=headers)
-        events = server_sent(response.events(delivery.stream_options))
-        return StreamingResponse(events, media_type="text/event-stream", headers=headers)
+        return EventStream(response.events(delivery.stream_options), headers)
 
     def _model(self) -> Json:
         described = {"id": self._service.name, "object": "model", "created": self._started_at, "owned_by": "kvrelay"}

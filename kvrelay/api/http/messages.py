@@ -34,6 +34,8 @@ Parsed = TypeVar("Parsed")
 
 SKIP_BODY_S = 2.0
 SEND_BYTES = 256 << 10
+LINE_SEPARATOR_ESCAPES = {separator.encode(): b"\\u%04x" % ord(separator) for separator in "\x85\u2028\u2029"}
+"""Readers such as `requests` also end a line at these characters, so they are escaped in an event."""
 
 
 class ResponseMiddleware:
@@ -93,6 +95,24 @@ async def read_json(service: Service, request: Request, parse: Callable[[Json], 
     return await service.inputs.run(request.state.caller.tenant, len(body), lambda: parse(json_object(body)))
 
 
+class EventStream(Response):
+    """Sends server-sent events. Its owner must end `events` if the client leaves, since it does not watch for that."""
+
+    media_type = "text/event-stream"
+
+    def __init__(self, events: AsyncIterator[Json], headers: dict[str, str]) -> None:
+        self._events = events
+        self.status_code = 200
+        self.background = None
+        self.init_headers(headers)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        async for event in server_sent(self._events):
+            await send({"type": "http.response.body", "body": event, "more_body": True})
+        await send({"type": "http.response.body"})
+
+
 async def server_sent(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
     try:
         async for event in events:
@@ -103,11 +123,10 @@ async def server_sent(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
 
 
 def _json_line(content: object) -> bytes:
-    """Return one line of JSON. Readers such as `requests` also end a line at these characters, so they are escaped."""
     encoded = msgspec.json.encode(content)
     if not encoded.isascii():
-        for separator in "\x85\u2028\u2029":
-            encoded = encoded.replace(separator.encode(), b"\\u%04x" % ord(separator))
+        for separator, escape in LINE_SEPARATOR_ESCAPES.items():
+            encoded = encoded.replace(separator, escape)
     return encoded
 
 

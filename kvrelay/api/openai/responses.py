@@ -62,11 +62,12 @@ class Response(ABC):
 
     def _choice(self, choice: Choice, streamed: bool) -> Json:
         logprobs = self._logprobs(choice) if choice.logprobs else None
-        common = {"index": choice.index, "logprobs": logprobs, "finish_reason": choice.finish_reason}
-        return common | self._text(choice, streamed)
+        field, text = self._text(choice, streamed)
+        return {"index": choice.index, "logprobs": logprobs, "finish_reason": choice.finish_reason, field: text}
 
     @abstractmethod
-    def _text(self, choice: Choice, streamed: bool) -> Json: ...
+    def _text(self, choice: Choice, streamed: bool) -> tuple[str, object]:
+        """Return the name and the value of the field that holds the choice's text."""
 
     @abstractmethod
     def _logprobs(self, choice: Choice) -> Json: ...
@@ -76,8 +77,8 @@ class TextResponse(Response):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def _text(self, choice: Choice, streamed: bool) -> Json:
-        return {"text": choice.text}
+    def _text(self, choice: Choice, streamed: bool) -> tuple[str, object]:
+        return "text", choice.text
 
     def _logprobs(self, choice: Choice) -> Json:
         return {
@@ -97,10 +98,12 @@ class ChatResponse(Response):
         super().__init__(answer, model)
         self._begun: set[int] = set()
 
-    def _text(self, choice: Choice, streamed: bool) -> Json:
-        role = {} if choice.index in self._begun else {"role": "assistant"}
+    def _text(self, choice: Choice, streamed: bool) -> tuple[str, object]:
+        field = "delta" if streamed else "message"
+        if choice.index in self._begun:
+            return field, {"content": choice.text}
         self._begun.add(choice.index)
-        return {"delta" if streamed else "message": role | {"content": choice.text}}
+        return field, {"role": "assistant", "content": choice.text}
 
     def _logprobs(self, choice: Choice) -> Json:
         return {
