@@ -7,6 +7,8 @@ import msgspec
 from google.protobuf.message import Message
 
 from kvrelay.errors import STATUSES, InvalidRequestError, KvrelayError, QuotaExceededError
+from kvrelay.results import Chunk
+from kvrelay.v1.kvrelay_pb2 import GenerateStreamResponse
 
 AnyMessage = TypeVar("AnyMessage", bound=Message)
 Result = TypeVar("Result")
@@ -39,6 +41,19 @@ def to_message(value: object, kind: type[AnyMessage]) -> AnyMessage:
 
 def from_message(message: Message, kind: type[Result]) -> Result:
     return msgspec.convert(to_plain(message), kind)
+
+
+def chunk_to_message(chunk: Chunk) -> GenerateStreamResponse:
+    """Convert a chunk. Most have only text and tokens, and skip the general conversion, which is slower."""
+    if chunk.logprobs or chunk.finish_reason or chunk.usage:
+        return to_message(chunk, GenerateStreamResponse)
+    return GenerateStreamResponse(index=chunk.index, text=chunk.text, token_ids=chunk.token_ids)
+
+
+def chunk_from_message(message: GenerateStreamResponse) -> Chunk:
+    if message.logprobs or message.finish_reason or message.HasField("usage"):
+        return from_message(message, Chunk)
+    return Chunk(index=message.index, text=message.text, token_ids=tuple(message.token_ids[:]))
 
 
 def to_plain(value: Any) -> Any:

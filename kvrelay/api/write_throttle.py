@@ -6,7 +6,9 @@ from itertools import islice
 
 BURST = 16
 """This many streams write together, which costs less than taking each through the event loop alone."""
-ITERATIONS_PER_WRITE = 2
+ITERATIONS_PER_BURST = 4
+"""A burst reaches the sockets in two iterations of the event loop. The others let new requests advance."""
+ITERATIONS_PER_GRPC_WRITE = 2
 """gRPC signals each finished operation with a byte on a socket, and reads one such byte per iteration of the loop.
 
 If that socket fills, new calls starve, and gRPC cancels those that have waited 30 s. So writes take half of the bytes.
@@ -34,22 +36,25 @@ class WriteThrottle:
         self.enqueue(request, turn)
         await turn
 
+    def count_grpc_write(self) -> None:
+        """Put off the next burst, so that gRPC has read this write's signal by then."""
+        if self._running:
+            self._iterations_to_wait += ITERATIONS_PER_GRPC_WRITE
+
     def _on_iteration(self, loop: asyncio.AbstractEventLoop) -> None:
         if not self._iterations_to_wait:
             if not self._turns:
                 self._running = False
                 return
-            self._iterations_to_wait = self._serve_burst() * ITERATIONS_PER_WRITE
+            self._serve_burst()
+            self._iterations_to_wait = ITERATIONS_PER_BURST
         self._iterations_to_wait -= 1
         loop.call_soon(self._on_iteration, loop)
 
-    def _serve_burst(self) -> int:
-        """Give one turn to each of the first requests, and return how many requests that was."""
-        requests = list(islice(self._turns, BURST))
-        for request in requests:
+    def _serve_burst(self) -> None:
+        for request in list(islice(self._turns, BURST)):
             turns = self._turns.pop(request)
             if not (turn := turns.popleft()).cancelled():
                 turn.set_result(None)
             if turns:
                 self._turns[request] = turns
-        return len(requests)

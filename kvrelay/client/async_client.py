@@ -19,7 +19,7 @@ from kvrelay.client.connection import (
 )
 from kvrelay.client.sync_client import Client
 from kvrelay.client.upload import Weights
-from kvrelay.protobuf import from_message
+from kvrelay.protobuf import chunk_from_message, from_message
 from kvrelay.results import (
     BatchResult,
     Check,
@@ -51,7 +51,7 @@ class AsyncClient(Connection):
     ) -> AsyncGenerator[Chunk, None]:
         with self._streaming(self._inference.GenerateStream, generate_request(prompt, options), timeout) as call:
             async for message in call:
-                yield from_message(message, Chunk)
+                yield chunk_from_message(message)
 
     async def ask(
         self,

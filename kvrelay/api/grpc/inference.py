@@ -20,7 +20,7 @@ from kvrelay.api.request import MAX_ITEMS, QUESTION, Options, Question, Request,
 from kvrelay.api.request_log import new_request_id, record_refusal
 from kvrelay.api.service import Service
 from kvrelay.errors import InvalidRequestError, KvrelayError, UnavailableError, invalid, status_of
-from kvrelay.protobuf import REQUEST_ID_HEADER, to_message, to_plain
+from kvrelay.protobuf import REQUEST_ID_HEADER, chunk_to_message, to_message, to_plain
 from kvrelay.results import Chunk
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1 import kvrelay_pb2_grpc as rpc
@@ -45,7 +45,8 @@ class Inference(rpc.InferenceServiceServicer):
         # Chunks are written, not yielded, so that a cancelled call unwinds this frame without a garbage collection.
         async with self._answer(request, call) as answer:
             async for chunk in answer:
-                await call.write(to_message(chunk, pb.GenerateStreamResponse))
+                self._service.write_throttle.count_grpc_write()
+                await call.write(chunk_to_message(chunk))
 
     async def Ask(self, request: pb.AskRequest, call: Call) -> None:  # type: ignore[override]
         caller = caller_of(self._service, call)
@@ -56,6 +57,7 @@ class Inference(rpc.InferenceServiceServicer):
         async with aclosing(self._service.ask(question, options, caller, call.time_remaining())) as events:
             async for event in events:
                 message = to_message({"chunk" if isinstance(event, Chunk) else "note": event}, pb.AskResponse)
+                self._service.write_throttle.count_grpc_write()
                 await write_in_time(call, message)
 
     async def GenerateBatch(self, requests: AsyncIterator[pb.GenerateBatchRequest], call: Call) -> None:  # type: ignore[override]
