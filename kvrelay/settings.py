@@ -11,15 +11,12 @@ import yaml
 from pydantic import BeforeValidator, Field, SecretStr, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
+from kvrelay.connecting import DEFAULT_GRPC_PORT, DEFAULT_HOST, KEY
 from kvrelay.errors import SetupError
 from kvrelay.results import PoolForm, Requirement, Role
 from kvrelay.units import parse_rate, parse_seconds, parse_size
 
-DEFAULT_HOST = "127.0.0.1"
-DEFAULT_GRPC_PORT = 50051
-DEFAULT_ADDRESS = f"{DEFAULT_HOST}:{DEFAULT_GRPC_PORT}"
 DEFAULT_TENANT = "default"
-KEY = re.compile(r"[!-~]+")
 TENANT = re.compile(r"[\w.-]{1,64}", re.ASCII)
 KEY_SETTINGS = ("api_key", "operator_key", "metrics_key")
 SLOWEST_LINK_BYTES_PER_S = 125_000

@@ -4,7 +4,7 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from kvrelay.cli.app import app
+from kvrelay.cli.app import build_app
 
 
 def names_under(command, names=()):
@@ -13,7 +13,7 @@ def names_under(command, names=()):
         yield from names_under(subcommand, (*names, name))
 
 
-@pytest.mark.parametrize("names", list(names_under(typer.main.get_command(app))), ids=" ".join)
+@pytest.mark.parametrize("names", list(names_under(typer.main.get_command(build_app()))), ids=" ".join)
 def test_help_shows_the_usage(names):
-    result = CliRunner().invoke(app, [*names, "--help"], prog_name="kvrelay", catch_exceptions=False)
+    result = CliRunner().invoke(build_app(), [*names, "--help"], prog_name="kvrelay", catch_exceptions=False)
     assert result.exit_code == 0 and " ".join(["kvrelay", *names]) in result.output and "--help" in result.output

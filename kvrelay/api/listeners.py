@@ -7,15 +7,16 @@ import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import uvicorn
 
-from kvrelay.api.grpc.server import serve_grpc
-from kvrelay.api.http.app import http_app
 from kvrelay.api.http.connections import IDLE_S, MAX_HEADER_BYTES, SPARE_CONNECTIONS, Connections
-from kvrelay.api.service import Service
 from kvrelay.errors import SetupError
 from kvrelay.settings import Settings
+
+if TYPE_CHECKING:
+    from kvrelay.api.service import Service
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,12 @@ def reserve_ports(settings: Settings) -> ExitStack:
 
 
 @asynccontextmanager
-async def listen(service: Service) -> AsyncIterator[Addresses]:
+async def listen(service: "Service") -> AsyncIterator[Addresses]:
     """Serve both protocols until the block exits. Running requests then get a grace period to finish."""
+    # These import transformers, and `serve` reserves its ports and starts Ray before it waits for that.
+    from kvrelay.api.grpc.server import serve_grpc
+    from kvrelay.api.http.app import http_app
+
     settings = service.settings
     check_listening(settings)
     scheme = "https" if settings.tls_cert else "http"

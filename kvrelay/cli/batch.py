@@ -4,7 +4,7 @@ import threading
 from collections.abc import Generator, Iterator
 from contextlib import closing
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -14,9 +14,10 @@ from kvrelay.cli.flags import Server, with_flags, with_server
 from kvrelay.cli.generate import REQUEST_FLAGS, System, request_flag
 from kvrelay.cli.progress import say, showing_progress
 from kvrelay.cli.reading import read_text
-from kvrelay.client import Client
 from kvrelay.errors import invalid
-from kvrelay.v1.kvrelay_pb2 import GenerateBatchRequest, OpenAIRequest
+
+if TYPE_CHECKING:
+    from kvrelay.client import Client
 
 FLAGS = {name: flag for name, flag in REQUEST_FLAGS.items() if name != "timeout"} | {
     "max_tokens": request_flag(int, f"The most tokens to generate. Default for plain lines: {PLAIN_MAX_TOKENS}.")
@@ -72,8 +73,10 @@ def batch(
     raise typer.Exit(1 if failed else 0)
 
 
-def _outcomes(client: Client, lines: Batch) -> Generator[tuple[Line, Json | None, Json | None], None, None]:
+def _outcomes(client: "Client", lines: Batch) -> Generator[tuple[Line, Json | None, Json | None], None, None]:
     """Yield each unanswered line with its response's body or its error."""
+    from kvrelay.v1.kvrelay_pb2 import GenerateBatchRequest, OpenAIRequest
+
     for line in lines.unanswered():
         if line.problem:
             yield line, None, {"code": "invalid_argument", "message": line.problem}

@@ -1,4 +1,3 @@
-import asyncio
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
@@ -6,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from kvrelay.bench.hosts import two_hosts
 from kvrelay.bench.server import SMALL_MODEL
 from kvrelay.bench.tables import format_link_rate, print_restores, print_transfers
 from kvrelay.cli import bench_serve
@@ -14,7 +12,6 @@ from kvrelay.cli.flags import AsJson, Server, check_plot, parse_flag, print_json
 from kvrelay.cli.progress import say
 from kvrelay.errors import invalid
 from kvrelay.results import Codec, Requirement, TransferResult
-from kvrelay.settings import link_rate
 from kvrelay.units import format_size, parse_size
 
 if TYPE_CHECKING:
@@ -35,6 +32,7 @@ def transfer(
 ) -> None:
     """Time and verify UCX and TCP transfers between two local processes, or with --address between workers."""
     from kvrelay.api.request import check_test_sizes
+    from kvrelay.bench.hosts import two_hosts
     from kvrelay.bench.transfer import check_requirement, measure_transfers
 
     counts = [parse_flag("--sizes", size, parse_size) for size in sizes.split(",")]
@@ -65,6 +63,9 @@ def restore(
     limits = [parse_flag("--rates", rate, _parse_limit) for rate in rates.split(",")]
     check_plot(plot)
     say(f"Starting two workers with {model}")
+    import asyncio
+
+    from kvrelay.bench.hosts import two_hosts
     from kvrelay.bench.pair import running_pair
     from kvrelay.bench.restore import sweep
 
@@ -105,6 +106,8 @@ def _new_plot_file() -> Path:
 
 
 def _parse_limit(text: str) -> float | None:
+    from kvrelay.settings import link_rate
+
     return None if text == "unlimited" else link_rate(text)
 
 

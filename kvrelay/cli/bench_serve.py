@@ -1,6 +1,5 @@
 """`kvrelay bench serve` and `kvrelay bench compare`."""
 
-import asyncio
 import math
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
@@ -13,9 +12,9 @@ import typer
 from kvrelay.cli.flags import AsJson, Plot, Server, check_plot, check_scales, parse_flag, print_json, with_server
 from kvrelay.cli.progress import say, showing_progress
 from kvrelay.cli.reading import read_lines, read_text
+from kvrelay.connecting import DEFAULT_ADDRESS
 from kvrelay.errors import KvrelayError, invalid
 from kvrelay.results import RouteOption
-from kvrelay.settings import DEFAULT_ADDRESS
 from kvrelay.units import parse_seconds
 
 if TYPE_CHECKING:
@@ -70,6 +69,8 @@ def serve(
     as_json: AsJson = False,
 ) -> None:
     """Measure a running server's latency, throughput and goodput: kvrelay, or any with OpenAI's API."""
+    import asyncio
+
     from kvrelay.bench.load.display import plot_benchmarks, print_benchmarks
     from kvrelay.bench.load.driver import Driver
     from kvrelay.bench.load.latency import Slo

@@ -3,7 +3,7 @@ import math
 from collections.abc import Iterable
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -11,11 +11,13 @@ from kvrelay import terminal
 from kvrelay.cli.flags import AsJson, Server, parse_flag, print_json, with_server
 from kvrelay.cli.progress import showing_progress
 from kvrelay.cli.reading import read_text
-from kvrelay.client import Prompt
 from kvrelay.errors import InvalidRequestError
 from kvrelay.results import Context
 from kvrelay.tables import print_table
 from kvrelay.units import parse_seconds
+
+if TYPE_CHECKING:
+    from kvrelay.client import Prompt
 
 Identifier = Annotated[str, typer.Argument(metavar="ID", help="The id that `create` printed.")]
 Ttl = Annotated[str, typer.Option(help="How long from now to keep it, such as 90s, 30m, 12h or 7d.")]
@@ -94,7 +96,7 @@ def delete(server: Server, identifier: Identifier) -> None:
     terminal.show(f"Deleted {identifier}")
 
 
-def _content(file: Path, kind: Kind) -> Prompt:
+def _content(file: Path, kind: Kind) -> "Prompt":
     if not (text := read_text(file)).strip():
         raise InvalidRequestError(f"{file} is empty")
     if kind in ("text", "system"):

@@ -1,4 +1,3 @@
-import asyncio
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -33,6 +32,8 @@ def doctor(
             checks = list(client.diagnose())
     else:
         say(f"Starting two workers on this machine, with {model or 'a tiny random model'}")
+        import asyncio
+
         from kvrelay.bench.doctor import diagnose_this_machine
 
         checks = asyncio.run(diagnose_this_machine(model))

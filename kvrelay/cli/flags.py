@@ -7,16 +7,18 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import msgspec
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from kvrelay.client import AsyncClient, Client
+from kvrelay.connecting import DEFAULT_ADDRESS
 from kvrelay.errors import invalid
-from kvrelay.settings import DEFAULT_ADDRESS
 from kvrelay.terminal import show
+
+if TYPE_CHECKING:
+    from kvrelay.client import AsyncClient, Client
 
 Command = TypeVar("Command", bound=Callable[..., None])
 Value = TypeVar("Value")
@@ -104,10 +106,14 @@ class Server:
         unset: dict[str, Any] = dict.fromkeys(self.from_environment)
         return replace(self, **unset, from_environment=frozenset())
 
-    def client(self) -> Client:
+    def client(self) -> "Client":
+        from kvrelay.client import Client
+
         return Client(self.address or DEFAULT_ADDRESS, api_key=self._key(), tls=bool(self.tls), tls_ca=self.tls_ca)
 
-    def async_client(self) -> AsyncClient:
+    def async_client(self) -> "AsyncClient":
+        from kvrelay.client import AsyncClient
+
         address = self.address or DEFAULT_ADDRESS
         return AsyncClient(address, api_key=self._key(), tls=bool(self.tls), tls_ca=self.tls_ca)
 

@@ -4,17 +4,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from kvrelay.cli.flags import AsJson, Server, print_json, with_flags, with_server
 from kvrelay.cli.progress import say
 from kvrelay.cli.reading import read_text
-from kvrelay.client import Client, Prompt
 from kvrelay.errors import InvalidRequestError
 from kvrelay.results import Chunk, Codec, Report, RestoreMethod, RouteOption, Usage
 from kvrelay.terminal import show
+
+if TYPE_CHECKING:
+    from kvrelay.client import Client, Prompt
 
 System = Annotated[str | None, typer.Option(help="A system message.")]
 
@@ -100,7 +102,7 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _show_answer(client: Client, prompt: Prompt, options: dict[str, Any]) -> Iterator[str]:
+def _show_answer(client: "Client", prompt: "Prompt", options: dict[str, Any]) -> Iterator[str]:
     with closing(client.stream(prompt, **options)) as chunks:
         for chunk in chunks:
             show_chunk(chunk)

@@ -4,9 +4,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
-
 from kvrelay import terminal
 
 LINE_EVERY_S = 2.0
@@ -19,6 +16,9 @@ def say(message: str) -> None:
 @contextmanager
 def showing_progress(unit: str) -> Iterator[Callable[[int, int], None]]:
     """Yield a callback that takes the number done and the total."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
+
     console = Console(stderr=True)
     due_at = 0.0
     columns = (BarColumn(), MofNCompleteColumn(), unit, TimeRemainingColumn())

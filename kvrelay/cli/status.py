@@ -1,16 +1,18 @@
 import time
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from kvrelay.cli.flags import AsJson, Server, print_json, with_server
 from kvrelay.cli.progress import say
-from kvrelay.client import Client
 from kvrelay.errors import DeadlineExceededError, UnavailableError
 from kvrelay.results import ClusterStatus, LinkStatus, TierStatus, WorkerStatus
 from kvrelay.tables import print_table
 from kvrelay.terminal import show
 from kvrelay.units import format_rate, format_size
+
+if TYPE_CHECKING:
+    from kvrelay.client import Client
 
 TIMEOUT_S = 10.0
 
@@ -48,7 +50,7 @@ def status(
         show(note)
 
 
-def _wait_until_ready(client: Client, timeout_s: float) -> ClusterStatus:
+def _wait_until_ready(client: "Client", timeout_s: float) -> ClusterStatus:
     deadline = time.monotonic() + timeout_s
     reported = set()
     while True:

@@ -8,6 +8,7 @@ from typing import Any, TypedDict, TypeVar
 import grpc
 from google.protobuf.message import Message
 
+from kvrelay.connecting import DEFAULT_ADDRESS, KEY
 from kvrelay.errors import InvalidRequestError, KvrelayError, OverloadedError, UnavailableError, invalid
 from kvrelay.protobuf import (
     FIELD_TRAILER,
@@ -18,7 +19,6 @@ from kvrelay.protobuf import (
     from_message,
 )
 from kvrelay.results import BatchResult, Chunk, Codec, Completion, MarginNote, RestoreMethod, RouteOption
-from kvrelay.settings import DEFAULT_ADDRESS, KEY
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1.kvrelay_pb2_grpc import ClusterServiceStub, ContextServiceStub, InferenceServiceStub
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 import ray
 
 from kvrelay.cluster.nodes import NodeInfo
+from kvrelay.collector import collector_paused
 from kvrelay.distributed.address import RankAddress
 from kvrelay.results import Role
 from kvrelay.settings import Settings
@@ -21,7 +22,10 @@ class WorkerActor:
     def __init__(self, name: str, environment: dict[str, str], gpu_fraction: float) -> None:
         os.environ.update(environment)
         logging.basicConfig(format=f"{name}: %(message)s")
-        import torch
+        with collector_paused():  # These imports overlap with the server's own, which come before `start`.
+            import torch
+
+            import kvrelay.worker.process  # noqa: F401
 
         self._name = name
         node_id = ray.get_runtime_context().get_node_id()

@@ -9,6 +9,7 @@ import site
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -27,7 +28,12 @@ PRIVATE_CLUSTER = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     # At Ray's default of 15, a worker gets a thirtieth of a core that another process also wants.
     "RAY_worker_niceness": "0",
+    # Ray would otherwise start an idle Python process for every core, and wait for them.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
 }
+UNUSED_SERVICES = ("ray._private.node.Node.start_monitor", "ray._private.node.Node.start_api_server")
+"""These start Ray's autoscaler and its dashboard's process, which runs even with the dashboard off."""
 DETACHED_NAMESPACE = "kvrelay"
 SMALLEST_OBJECT_STORE_BYTES = 80 << 20
 LONGEST_TMPDIR_BYTES = 20
@@ -120,15 +126,29 @@ def _start_private(home: Path) -> None:
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     os.environ["HOME"] = str(home)
     try:
-        ray.init(
-            address="local",
-            _temp_dir=str(home / "r"),  # Ray makes this folder's mode 777, so it cannot be the private one itself.
-            include_dashboard=False,
-            object_store_memory=SMALLEST_OBJECT_STORE_BYTES,
-            logging_level=logging.ERROR,
-        )
+        with _without_unused_services():
+            ray.init(
+                address="local",
+                _temp_dir=str(home / "r"),  # Ray makes this folder's mode 777, so it cannot be the private one itself.
+                include_dashboard=False,
+                object_store_memory=SMALLEST_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+            )
     finally:
         os.environ["HOME"] = real_home
+
+
+@contextlib.contextmanager
+def _without_unused_services() -> Iterator[None]:
+    """Keep `ray.init` from starting the parts of Ray that a private cluster does not use, and waiting for them.
+
+    Ray has no option for this, so these are private names. If one is gone, that part starts as usual.
+    """
+    with contextlib.ExitStack() as patches:
+        for name in UNUSED_SERVICES:
+            with contextlib.suppress(AttributeError, ImportError):
+                patches.enter_context(mock.patch(name))
+        yield
 
 
 def _shut_down(inherited: list[int]) -> None:

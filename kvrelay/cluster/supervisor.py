@@ -51,6 +51,12 @@ class WorkerSupervisor:
     def contexts(self, call: Callable[[ContextStore], Result]) -> Result:
         return call(ContextStore(self._settings.state_folder))
 
+    def create_actors(self) -> None:
+        """Have Ray start the workers' processes, without waiting. They load no model until `start`."""
+        self._add_workers([node["Resources"] for node in live_nodes().values()])
+        for monitor in self._monitors():
+            monitor.poll()
+
     def start(self, stop: StopRequest, on_ready: Callable[[WorkerInfo], None]) -> None:
         """Wait until every worker is up. Raise SetupError on the first failure, without a retry."""
         deadline = time.monotonic() + PLACEMENT_TIMEOUT_S
@@ -68,7 +74,8 @@ class WorkerSupervisor:
             placed = sum(group.placed for group in self._groups.values())
             if placed < sum(self._wanted.values()) and time.monotonic() > deadline:
                 raise SetupError(f"after {PLACEMENT_TIMEOUT_S:g} s, {'; '.join(self._roster.missing.values())}")
-            time.sleep(0.05)
+            if self._roster.missing:
+                time.sleep(0.05)
 
     def start_reconciling(self, after_each: Callable[[], None] = lambda: None) -> None:
         """Call `reconcile` and then `after_each` periodically on a background thread, until stopped."""

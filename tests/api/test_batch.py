@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kvrelay import InvalidRequestError
-from kvrelay.cli.app import app
+from kvrelay.cli.app import build_app
 from tests.support import tiny
 from tests.support.clusters import GREEDY, Brake, assert_clean, count_prompt_tokens, eventually, local_cluster, tokens
 from tests.support.engines import reference
@@ -25,7 +25,9 @@ async def cluster(tiny_folder):
 @pytest.fixture
 def kvrelay(cluster):
     async def run(*arguments):
-        return await asyncio.to_thread(CliRunner().invoke, app, [*map(str, arguments), f"--address={cluster.address}"])
+        return await asyncio.to_thread(
+            CliRunner().invoke, build_app(), [*map(str, arguments), f"--address={cluster.address}"]
+        )
 
     return run
 

@@ -16,7 +16,7 @@ from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.margins.segments import segment_ends
 from kvrelay.api.request import Question
 from kvrelay.api.tokenization.tokenizer import Tokenizer
-from kvrelay.cli.app import app
+from kvrelay.cli.app import build_app
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1.kvrelay_pb2_grpc import InferenceServiceStub
 from tests.support import families, tiny
@@ -239,9 +239,9 @@ async def test_the_command_shows_notes_apart_from_the_answer(tiny_folder, tmp_pa
         flags = [f"--{name.replace('_', '-')}={value}" for name, value in (SIZES | ANSWER).items()]
         command = ["ask", str(file), QUESTION, *flags, f"--address={cluster.address}"]
         notes, chunks = await ask(cluster.client)
-        shown = await asyncio.to_thread(CliRunner().invoke, app, command)
+        shown = await asyncio.to_thread(CliRunner().invoke, build_app(), command)
         assert shown.stdout == "".join(chunk.text for chunk in chunks) + "\n"
         assert shown.stderr.count(f" of {len(notes)}, after ") == len(notes)
-        lines = (await asyncio.to_thread(CliRunner().invoke, app, [*command, "--json"])).stdout.splitlines()
+        lines = (await asyncio.to_thread(CliRunner().invoke, build_app(), [*command, "--json"])).stdout.splitlines()
         assert [json.loads(line)["note"]["text"] for line in lines[: len(notes)]] == [note.text for note in notes]
         assert json.loads(lines[-1])["chunk"]["report"]["weights_version"]

@@ -9,7 +9,7 @@ import grpc
 import pytest
 from typer.testing import CliRunner
 
-from kvrelay.cli.app import app
+from kvrelay.cli.app import build_app
 from kvrelay.cli.batch_lines import Line
 from kvrelay.errors import InvalidRequestError
 from kvrelay.v1 import kvrelay_pb2 as pb
@@ -38,7 +38,7 @@ class InstantServer(rpc.InferenceServiceServicer, rpc.ClusterServiceServicer):
 
     def batch(self, *arguments, **options):
         command = ["batch", *map(str, arguments), f"--address=127.0.0.1:{self.port}"]
-        return CliRunner().invoke(app, command, catch_exceptions=False, **options)
+        return CliRunner().invoke(build_app(), command, catch_exceptions=False, **options)
 
 
 @pytest.fixture

@@ -11,14 +11,14 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer as HttpServer
 from typer.testing import CliRunner
 
-from kvrelay.cli.app import app
+from kvrelay.cli.app import build_app
 from kvrelay.errors import InvalidRequestError, KvrelayError
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1 import kvrelay_pb2_grpc as rpc
 
 
 def run(*arguments, **variables):
-    return CliRunner().invoke(app, list(arguments), env=variables, catch_exceptions=False)
+    return CliRunner().invoke(build_app(), list(arguments), env=variables, catch_exceptions=False)
 
 
 def commands(command, path=()):
@@ -28,7 +28,7 @@ def commands(command, path=()):
         yield from commands(child, (*path, name))
 
 
-COMMANDS = dict(commands(typer.main.get_command(app)))
+COMMANDS = dict(commands(typer.main.get_command(build_app())))
 
 
 @pytest.mark.parametrize("path", COMMANDS, ids=" ".join)

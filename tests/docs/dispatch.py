@@ -10,7 +10,7 @@ import sys
 
 import grpc
 
-from kvrelay.settings import DEFAULT_ADDRESS
+from kvrelay.connecting import DEFAULT_ADDRESS
 
 # The tests' own environment and server stand in for what these commands set up.
 ALREADY_DONE = (["make"], ["pip"], ["kvrelay", "serve"])

@@ -8,7 +8,7 @@ import pytest
 import typer
 import yaml
 
-from kvrelay.cli.app import app
+from kvrelay.cli.app import build_app
 from kvrelay.settings import load_settings
 from tests.docs.blocks import PAGES, ROOT, Block, blocks_of
 
@@ -30,7 +30,7 @@ def check_command(program, *arguments):
         if argument.startswith(("deploy/", "docs/")) and argument.endswith((".py", ".yaml", ".sh", "Dockerfile")):
             assert (ROOT / argument).exists(), f"{argument} is not in the repository"
     if program == "kvrelay":
-        name, flags = parse(typer.main.get_command(app), program, arguments)
+        name, flags = parse(typer.main.get_command(build_app()), program, arguments)
         if name == "kvrelay serve":
             load_settings(
                 {flag: value for flag, value in flags.items() if value not in (None, ()) and flag != "config"}

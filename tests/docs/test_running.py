@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from kvrelay.bench.server import SMALL_MODEL, running_server
-from kvrelay.settings import DEFAULT_ADDRESS
+from kvrelay.connecting import DEFAULT_ADDRESS
 from tests.docs.blocks import BASH, PAGES, ROOT, blocks_of
 from tests.support import tiny
 from tests.support.texts import PASSAGE

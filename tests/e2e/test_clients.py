@@ -60,11 +60,6 @@ def test_status_names_the_kernels_and_the_links(server):
     assert status["workers"][0]["kernels"] in table and status["links"][0]["transport"] in table
 
 
-def test_the_command_imports_no_torch():
-    code = "import sys, kvrelay.cli.app; print({'torch', 'ray', 'transformers'} & set(sys.modules))"
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
-
-
 def test_openais_client(server):
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client:
         stream = client.chat.completions.create(

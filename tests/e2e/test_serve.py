@@ -44,6 +44,11 @@ def test_rays_processes_are_set_to_contact_nobody(server):
     assert Path(gcs["HOME"], "ray_bootstrap_config.yaml").exists()
 
 
+def test_a_private_cluster_has_no_autoscaler_dashboard_or_idle_worker(server):
+    programs = {Path(argument).name for process in server.processes() for argument in process.cmdline()[:3]}
+    assert "log_monitor.py" in programs and not programs & {"monitor.py", "dashboard.py", "ray::IDLE"}
+
+
 @pytest.mark.slow
 def test_ctrl_c_ends_running_requests_and_leaves_no_process(tiny_folder):
     with running_server(str(tiny_folder), ["--prefill=0"], start_new_session=True) as server:

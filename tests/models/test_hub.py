@@ -13,7 +13,7 @@ import huggingface_hub.constants
 import pytest
 
 from kvrelay.api.server import read_tokenizer
-from kvrelay.cli import serve
+from kvrelay.cli import launch, serve
 from kvrelay.errors import ModelError
 from kvrelay.models.hub import locate, resolve_commit, weight_files
 from kvrelay.models.tensor_parallel import TensorParallelGroup
@@ -94,12 +94,16 @@ class ReachedRayError(Exception):
 
 
 def settings_that_serve_hands_to_ray(monkeypatch, **flags):
-    """Run `serve` until it would start Ray, and return the settings as it holds them then."""
-    monkeypatch.setattr(serve, "ray_runtime", Mock(side_effect=ReachedRayError))
+    """Run `serve` without Ray until it would start the workers, and return the settings that they would get."""
+    monkeypatch.setattr(launch, "ray_runtime", Mock(side_effect=ReachedRayError))
     monkeypatch.setattr("signal.signal", Mock())
     with pytest.raises(ReachedRayError) as raised:
-        serve.serve(model=NAME, grpc_port=0, http_port=0, pool_tokens=64, dtype="float32", **flags)
-    return [entry.locals["settings"] for entry in raised.traceback if "settings" in entry.locals][-1]
+        serve.command(with_settings=False)(
+            model=NAME, grpc_port=0, http_port=0, pool_tokens=64, dtype="float32", **flags
+        )
+    variables = next(entry.locals for entry in raised.traceback if "requested" in entry.locals)
+    launch._read_model(variables["requested"])
+    return variables["settings"]
 
 
 @pytest.mark.parametrize("ray_address", [None, "auto"])

@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from kvrelay.bench.load.traces import parse_trace
-from kvrelay.cli.app import app
+from kvrelay.cli.app import build_app
 from kvrelay.errors import KvrelayError
 from kvrelay.models.shape import find_shape
 from kvrelay.planner.comparison import recommend
@@ -25,7 +25,7 @@ from tests.support.clusters import local_cluster, tokens
 
 
 def plan(*arguments):
-    result = CliRunner().invoke(app, ["plan", *map(str, arguments)], catch_exceptions=False)
+    result = CliRunner().invoke(build_app(), ["plan", *map(str, arguments)], catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return json.loads(result.stdout) if "--json" in arguments else result.stdout
 
@@ -133,8 +133,8 @@ def test_a_recurrent_models_transfer_does_not_grow_with_the_prompt(tmp_path, tra
 def test_it_imports_no_torch_even_to_simulate_and_draw(trace, tmp_path):
     arguments = ["plan", "llama-3-8b", f"--trace={trace}", "--devices=2", "--time-scale=1", f"--plot={tmp_path}/p.png"]
     script = (
-        "import sys; from kvrelay.cli.app import app\n"
-        f"app({arguments}, standalone_mode=False)\n"
+        "import sys; from kvrelay.cli.app import build_app\n"
+        f"build_app()({arguments}, standalone_mode=False)\n"
         "sys.exit(sorted({'torch', 'transformers', 'ray'} & sys.modules.keys()) or 0)"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
