@@ -58,9 +58,8 @@ class TokenChain:
     def extend(self, tokens: Iterable[int]) -> None:
         self._tokens += tokens
         self.length = len(self._tokens)
-        for block in range(len(self.keys), self.length // BLOCK_TOKENS):
-            start = block * BLOCK_TOKENS
-            self.keys.append(self.key_for(block, self._tokens[start : start + BLOCK_TOKENS]))
+        while (start := len(self.keys) * BLOCK_TOKENS) + BLOCK_TOKENS <= self.length:
+            self.keys.append(self.key_for(len(self.keys), self._tokens[start : start + BLOCK_TOKENS]))
 
     def slice(self, start: int, end: int) -> tuple[int, ...]:
         return tuple(self._tokens[start:end])

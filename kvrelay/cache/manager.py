@@ -84,9 +84,9 @@ class KVCacheManager:
             keys = self.reusable_keys(allocation)[: allocation.tables["kv"].sealed]
             self.hidden.allocate(allocation, keys, computed)
 
-    def grow(self, allocation: Allocation) -> bool:
-        """Make room for all of the sequence's tokens, and return whether that was possible."""
-        table, length = allocation.tables["kv"], allocation.tokens.length
+    def grow(self, allocation: Allocation, length: int) -> bool:
+        """Make room for the sequence to hold `length` tokens, and return whether that was possible."""
+        table = allocation.tables["kv"]
         return length <= len(table.blocks) * self.block_tokens or self.pool.grow(table, self.blocks_for(length))
 
     def fork(self, allocation: Allocation, block: int, sibling: Sequence[int]) -> int:

@@ -101,6 +101,12 @@ class PageStore:
     def write_block(self, block: int, content: BlockBytes) -> None:
         self.write(Pages(range(len(self.layers)), [block], BLOCK_TOKENS), torch.from_numpy(content))
 
+    def compile_copies(self) -> None:
+        """Copy one token out and back in, so that no transfer has to wait for a GPU's copy kernels to compile."""
+        token, packed = Pages(range(len(self.layers)), [0], 1), torch.empty(self.bytes_per_token, dtype=torch.uint8)
+        self.read(token, packed)
+        self.write(token, packed)
+
     def copy_block(self, source: int, target: int) -> None:
         for layer in self.layers:
             layer[target].copy_(layer[source])

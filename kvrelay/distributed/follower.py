@@ -4,6 +4,7 @@ import asyncio
 import logging
 import os
 import tempfile
+from array import array
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
@@ -22,6 +23,7 @@ from kvrelay.distributed.offers import MirroredOffer, MirroredOffers
 from kvrelay.distributed.process_group import RendezvousStore, init_process_group
 from kvrelay.engine.progress import LayerProgress
 from kvrelay.errors import KvrelayError, LinkError, ModelError
+from kvrelay.kernels.batch import Span
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.results import Requirement
@@ -69,6 +71,7 @@ class Follower:
         self.agent: TransferAgent | None = None
         self._rendezvous = RendezvousStore(lambda entry: self._loop.call_soon_threadsafe(self._send, entry))
         self._fetches: dict[int, tuple[Link, Transfer]] = {}
+        self._spans: list[Span] = []
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self, host: str, ucx: Ucx | None) -> RankAddress:
@@ -110,7 +113,13 @@ class Follower:
     def _handle(self, command: ToFollower) -> None:
         match command:
             case Forward():
-                self._submit(self._forward, command, self.offers.written_by(command.spans))
+                self._spans = [
+                    Span(self._spans[table].blocks if isinstance(table, int) else array("i", table), start, end)
+                    for table, start, end in command.spans
+                ]
+                self._submit(self._forward, command, self._spans, self.offers.written_by(self._spans))
+            case messages.CaptureGraphs(version):
+                self._submit(lambda: self.versions[version].capture_graphs(self._store.layers))
             case Project():
                 self._submit(self._project, command)
             case messages.LoadShard(query):
@@ -124,6 +133,8 @@ class Follower:
             case messages.InitRank(blocks):
                 [model] = self.versions.values()
                 self._store = model.new_pool(blocks)
+                self._store.compile_copies()
+                self._copy_stream = model.kernels.copy_stream
                 self.offers = MirroredOffers(self._store)
                 assert self.agent
                 self._links = Links(self.agent, self._store, Followers(), self._ranks.rank, self._ranks.degree)
@@ -139,7 +150,8 @@ class Follower:
             case messages.WriteBlock(block, content):
                 self._store.write_block(block, np.frombuffer(content, np.uint8).copy())
             case messages.CopyBlock(source, target):
-                self._submit(self._store.copy_block, source, target)
+                with self._copy_stream():  # Behind a step, the copy could land after the target's next use.
+                    self._store.copy_block(source, target)
             case messages.OpenLink(query):
                 self._reply_later(query, self._open_link(command))
             case FetchHeads():
@@ -191,15 +203,15 @@ class Follower:
 
         self._compute.submit(run)
 
-    def _forward(self, command: Forward, offers: list[tuple[MirroredOffer, int]]) -> None:
+    def _forward(self, command: Forward, spans: list[Span], offers: list[tuple[MirroredOffer, int]]) -> None:
         def on_layer_written(layer: int) -> None:
             for offer, end in offers:
                 self._loop.call_soon_threadsafe(offer.note_written, [layer], end)
 
         progress = LayerProgress(self._store.device, on_layer_written)
-        watcher = (lambda layer, _: progress.queued(layer)) if offers else None
-        model = self.versions[command.version]
-        model.forward(command.tokens, command.spans, self._store.layers, command.predict, watcher)
+        watcher = (lambda layer, _: progress.queued(layer) if offers else None) if command.watched else None
+        tokens = torch.empty(sum(span.end - span.start for span in spans), dtype=torch.int32, device=self._store.device)
+        self.versions[command.version].forward(tokens, spans, self._store.layers, command.predict, watcher)
         progress.catch_up()
 
     def _project(self, command: Project) -> None:

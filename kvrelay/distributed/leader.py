@@ -11,7 +11,16 @@ from torch import Tensor
 from kvrelay.cache.files import BlockBytes
 from kvrelay.cache.pages import PageStore
 from kvrelay.distributed.followers import REPLY_TIMEOUT_S, Followers
-from kvrelay.distributed.messages import CopyBlock, Forward, InitRank, Project, ReadBlock, Sync, WriteBlock
+from kvrelay.distributed.messages import (
+    CaptureGraphs,
+    CopyBlock,
+    Forward,
+    InitRank,
+    Project,
+    ReadBlock,
+    Sync,
+    WriteBlock,
+)
 from kvrelay.distributed.process_group import init_process_group
 from kvrelay.errors import RanksError
 from kvrelay.kernels.batch import Span
@@ -27,6 +36,8 @@ class LeaderDecoder(Decoder):
     def __init__(self, folder: Path, kernels: Kernels, followers: Followers) -> None:
         super().__init__(folder, kernels, ranks=TensorParallelGroup(0, 1 + len(followers)))
         self._followers = followers
+        self._sent_spans: list[Span] = []
+        """The spans of the last Forward. All versions of the weights share this list."""
 
     def new_pool(self, blocks: int) -> PageStore:
         with self._on_all_ranks(InitRank(blocks)):
@@ -35,15 +46,22 @@ class LeaderDecoder(Decoder):
             init_process_group(self.ranks, self._followers.store, self.kernels.device, self._followers.leader_host)
         return pool
 
+    def capture_graphs(self, pages: Sequence[Tensor]) -> None:
+        with self._on_all_ranks(CaptureGraphs(self.fingerprint.weights)):
+            super().capture_graphs(pages)
+
     def forward(
         self,
-        tokens: Sequence[int],
+        tokens: Sequence[int] | Tensor,
         spans: Sequence[Span],
         pages: Sequence[Tensor],
         predict: Sequence[int],
         watcher: LayerWatcher | None = None,
     ) -> Tensor:
-        with self._on_all_ranks(Forward(self.fingerprint.weights, list(tokens), list(spans), list(predict))):
+        sent = {id(span.blocks): index for index, span in enumerate(self._sent_spans)}
+        changes = [(sent[id(s.blocks)] if id(s.blocks) in sent else list(s.blocks), s.start, s.end) for s in spans]
+        self._sent_spans[:] = spans
+        with self._on_all_ranks(Forward(self.fingerprint.weights, changes, list(predict), watcher is not None)):
             return super().forward(tokens, spans, pages, predict, watcher)
 
     def project(
@@ -53,7 +71,7 @@ class LeaderDecoder(Decoder):
             super().project(tokens, spans, pages, inputs)
 
     @contextmanager
-    def _on_all_ranks(self, command: InitRank | Forward | Project) -> Iterator[None]:
+    def _on_all_ranks(self, command: InitRank | CaptureGraphs | Forward | Project) -> Iterator[None]:
         try:
             self._followers.broadcast(command)
             yield

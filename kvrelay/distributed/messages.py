@@ -38,11 +38,19 @@ class StoreEntry(Message, frozen=True):
     value: bytes
 
 
-class Forward(Message, frozen=True):
+class CaptureGraphs(Message, frozen=True):
     version: str
-    tokens: list[int]
-    spans: list[Span]
+
+
+class Forward(Message, frozen=True):
+    """Run a forward pass. Its tokens follow as a broadcast, since the leader's host may not have seen them yet."""
+
+    version: str
+    spans: list[tuple[int | list[int], int, int]]
+    """Each has a block table, `start` and `end`. An unchanged table is named by its index in the previous Forward."""
     predict: list[int]
+    watched: bool
+    """Whether the leader watches each layer. No rank may then replay a graph, whose collectives have other sizes."""
 
 
 class Project(Message, frozen=True):
@@ -146,7 +154,7 @@ class DrainRequest(Message, frozen=True):
 
 
 AnyQuery = LoadShard | LoadVersion | Sync | ReadBlock | OpenLink | FetchHeads
-ModelCommand = InitRank | StoreEntry | Forward | Project | UnloadVersion
+ModelCommand = InitRank | StoreEntry | CaptureGraphs | Forward | Project | UnloadVersion
 CacheCommand = AddOffer | RemoveOffer | WriteBlock | CopyBlock | CancelFetch | CloseLink
 ToFollower = ModelCommand | CacheCommand | AnyQuery
 FromFollower = StoreEntry | QueryReply | CloseLink | DrainRequest

@@ -13,20 +13,21 @@ from kvrelay.routing.costs import ComputeCosts
 
 
 def plan_batch(
-    idle: list[Sequence],
+    ready: list[Sequence],
     admitted: list[Sequence],
     cache: KVCacheManager,
     costs: ComputeCosts,
     tpot_s: float | None,
     now: float,
 ) -> Iterator[tuple[Sequence, ScheduledSequence]]:
-    """Yield what the next step does for each sequence. `idle` are the admitted ones that can be given work."""
-    skipping = _over_allowance([sequence for sequence in idle if sequence.state in RUNNING], costs)
-    in_line = []
-    for sequence in idle:
-        if sequence.state is State.DECODING:
+    """Yield what the next step does for each sequence. `ready` are the admitted ones that can be given work."""
+    skipping = _over_allowance(ready, costs)
+    in_line, decoding = [], State.DECODING
+    for sequence in ready:
+        ahead = sequence.scheduled
+        if ahead.samples if ahead else sequence.state is decoding:
             if sequence not in skipping:
-                yield sequence, _schedule_tokens(sequence, sequence.tokens.length, cache)
+                yield sequence, _schedule_stream(sequence, cache)
         elif sequence.has_work:
             in_line.append(sequence)
     if not in_line:
@@ -45,8 +46,8 @@ def plan_batch(
             continue
         end = _chunk_end(sequence, budget)
         is_last_chunk = end == sequence.tokens.length
-        if sequence not in skipping and (is_last_chunk or (end > sequence.computed and not finishes_prefill)):
-            budget -= end - sequence.computed
+        if sequence not in skipping and (is_last_chunk or (end > sequence.next_position and not finishes_prefill)):
+            budget -= end - sequence.next_position
             finishes_prefill |= is_last_chunk
             yield sequence, _schedule_tokens(sequence, end, cache)
 
@@ -59,27 +60,29 @@ def _token_budget(admitted: list[Sequence], prompt: Sequence | None, costs: Comp
     # A prompt waits only for streams that are older, so that newcomers cannot hold it up for ever.
     if streams and prompt and admitted.index(streams[-1]) < admitted.index(prompt):
         steps_left = max([stream.max_length - stream.computed for stream in streams])
-        if streams_go_first(costs, len(streams), context, steps_left, range(prompt.computed, prompt.tokens.length)):
+        remaining = range(prompt.next_position, prompt.tokens.length)
+        if streams_go_first(costs, len(streams), context, steps_left, remaining):
             return 0
-    return chunk_within(tpot_s, costs, len(streams), context, prompt.computed if prompt else 0)
+    return chunk_within(tpot_s, costs, len(streams), context, prompt.next_position if prompt else 0)
 
 
 def _chunk_end(prompt: Sequence, budget: int) -> int:
     """Return where a prompt's next chunk ends: at the budget, or sooner where a snapshot is wanted."""
-    end = min(prompt.tokens.length, prompt.computed + budget)
+    end = min(prompt.tokens.length, prompt.next_position + budget)
     for point in prompt.allocation.snapshot_points:
-        if prompt.computed < point < end:
+        if prompt.next_position < point < end:
             end = point
     return end
 
 
-def _over_allowance(running: list[Sequence], costs: ComputeCosts) -> set[Sequence]:
+def _over_allowance(ready: list[Sequence], costs: ComputeCosts) -> set[Sequence]:
     """Return the sequences that skip the next step, so that their tenant does not stall another tenant's streams.
 
     The sequences that were stepped longest ago go first, so all of a tenant's sequences advance at one pace.
     """
-    if len({sequence.job.tenant for sequence in running}) < 2:
+    if len({sequence.job.tenant for sequence in ready}) < 2:
         return set()
+    running = [sequence for sequence in ready if sequence.state in RUNNING]
     streaming = {sequence.job.tenant for sequence in running if sequence.state is State.DECODING}
     in_the_way = [sequence for sequence in running if streaming - {sequence.job.tenant}]
     spent_s: defaultdict[str, float] = defaultdict(float)
@@ -87,27 +90,35 @@ def _over_allowance(running: list[Sequence], costs: ComputeCosts) -> set[Sequenc
     for sequence in sorted(in_the_way, key=attrgetter("last_step")):
         if spent_s[sequence.job.tenant] >= tenant_allowance_s(costs):
             skipping.add(sequence)
-        # The price of a stream is an average that includes sampling, which some options make far dearer.
-        spent_s[sequence.job.tenant] += max(costs.stream_s, sequence.sampling_s) + costs.context_s * sequence.computed
+        spent_s[sequence.job.tenant] += costs.stream_s + costs.context_s * sequence.computed
     return skipping
 
 
+def _schedule_stream(sequence: Sequence, cache: KVCacheManager) -> ScheduledSequence:
+    """Schedule one token. This runs for every stream in every step, so it skips what only a first token needs."""
+    start = sequence.next_position
+    if not sequence.has_sampler or cache.recurrent or cache.tiers:
+        return _schedule_tokens(sequence, start + 1, cache)
+    tokens = () if sequence.scheduled else sequence.tokens.slice(start, start + 1)
+    return ScheduledSequence(sequence.job.id, start, start + 1, tokens, sequence.block_ids, True)
+
+
 def _schedule_tokens(sequence: Sequence, end: int, cache: KVCacheManager) -> ScheduledSequence:
-    job, allocation = sequence.job, sequence.allocation
-    samples = end == sequence.tokens.length
+    job, allocation, start = sequence.job, sequence.allocation, sequence.next_position
+    samples = end >= sequence.tokens.length
     setup = None
-    if samples and not sequence.stats.reported:
+    if samples and not sequence.has_sampler:
         history = sequence.tokens.slice(0, end) if job.sampling.has_penalty else ()
         setup = SamplerSetup(job.sampling, allocation.prompt_length - job.answered, history)
     return ScheduledSequence(
         job=job.id,
-        start=sequence.computed,
+        start=start,
         end=end,
-        tokens=sequence.tokens.slice(sequence.computed, end),
+        tokens=sequence.tokens.slice(start, end),
         blocks=sequence.block_ids,
         samples=samples,
         sampler_setup=setup,
-        copies_before=cache.copies_before_step(allocation),
+        copies_before=() if sequence.scheduled else cache.copies_before_step(allocation),
         copies_after=cache.copies_after_step(allocation, end),
         hidden_end=allocation.hidden_end,
         offloads=cache.offloads(allocation),

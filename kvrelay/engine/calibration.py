@@ -1,12 +1,13 @@
 """Times a model on its own worker, for the cost model's first prices."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from kvrelay.cache.keys import blocks_for
-from kvrelay.cache.pages import Pages, PageStore
-from kvrelay.engine.graphs import PagedModel
+from kvrelay.cache.pages import PageStore
 from kvrelay.kernels.batch import Span
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.model import Model
@@ -17,7 +18,7 @@ STREAMS, FAR_POSITION = 8, 2048
 _best_s = partial(best_s, tries=3, patience_s=0.25)
 
 
-def calibrate(model: Model, paged: PagedModel, store: PageStore, chunk_tokens: int) -> ComputeCosts:
+def calibrate(model: Model, pages: Sequence[Tensor], store: PageStore, chunk_tokens: int) -> ComputeCosts:
     """Time a few steps of each kind. This overwrites blocks of `store`, and has every kernel compiled."""
     far = min(FAR_POSITION, model.spec.max_positions)
     tokens = min(max(chunk_tokens, CHUNK_TOKENS) * 3 // 8, far // 2)
@@ -26,13 +27,11 @@ def calibrate(model: Model, paged: PagedModel, store: PageStore, chunk_tokens: i
 
     def forward_s(spans: list[Span]) -> float:
         rows = sum(span.end - span.start for span in spans)
-        return _best_s(lambda: paged.forward(prompt[:rows], spans, range(len(spans)))[:, 0].cpu())
+        return _best_s(lambda: model.forward(prompt[:rows], spans, pages, range(len(spans)))[:, 0].cpu())
 
-    first_block, packed = Pages(range(len(store.layers)), [0], 1), torch.empty(store.bytes_per_token, dtype=torch.uint8)
-    store.read(first_block, packed)
-    store.write(first_block, packed)
+    store.compile_copies()
     # The first call of each kind is slow, and the timings below take the best of only a few tries.
-    paged.forward(prompt[:2], [Span(blocks, 0, 2)], [0])
+    model.forward(prompt[:2], [Span(blocks, 0, 2)], pages, [0])
     forward_s([Span(blocks, 0, 1)])
     project_s = _projection_s(model, store, prompt[:tokens], blocks) if isinstance(model, Decoder) else None
     one_s, several_s = (forward_s([Span(blocks, 0, 1)] * count) for count in (1, STREAMS))

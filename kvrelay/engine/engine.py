@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Protocol, TypeVar
@@ -17,7 +18,7 @@ from kvrelay.cache.tiers import Tier
 from kvrelay.engine.calibration import calibrate
 from kvrelay.engine.events import Ended, Event, Generated, IORequest
 from kvrelay.engine.executor import Executor
-from kvrelay.engine.graphs import PagedModel
+from kvrelay.engine.launched import LaunchedStep
 from kvrelay.engine.scheduler import Scheduler, SchedulerConfig
 from kvrelay.engine.sequence import Purpose, State
 from kvrelay.engine.step import Step
@@ -31,8 +32,6 @@ from kvrelay.routing.fitting import PriceFit
 
 DEFAULT_SNAPSHOT_SLOTS = 128
 KEYS_PURGED_AT_ONCE = 256
-SAMPLING_LOGIT_S = 3e-8
-"""Sampling with costly options takes about this long for each entry of the vocabulary."""
 UNCALIBRATED = ComputeCosts(step_s=1e-6, token_s=1e-6, pair_s=1e-6, stream_s=1e-6, context_s=1e-6, project_s=1e-6)
 
 Result = TypeVar("Result")
@@ -61,13 +60,15 @@ class Engine:
         tiers: Iterable[Tier] = (),
         snapshot_slots: int = DEFAULT_SNAPSHOT_SLOTS,
         max_sequences: int = MAX_ADMITTED,
+        overlap: bool | None = None,
     ) -> None:
+        """By default steps overlap on a GPU. On a CPU, planning would take its time from the running step's cores."""
         chunk_tokens = chunk_tokens or (CHUNK_TOKENS if model.kernels.device.type == "cpu" else GPU_CHUNK_TOKENS)
         if model.immovable:  # Each step computes the whole sequence, so a chunked prefill would only take longer.
             chunk_tokens, tpot_s = model.spec.max_positions, None
         self.tiers = list(tiers)
         self.storage = storage = CacheStorage(model, blocks_for(pool_tokens), snapshot_slots)
-        self.executor = Executor(model, storage)
+        self.executor = Executor(model, storage, max_sequences)
         self.cache = KVCacheManager(
             storage.blocks,
             hidden_blocks=storage.hidden_blocks,
@@ -83,7 +84,8 @@ class Engine:
             compression=Compression(ratio=1.0, byte_s=0.0),
             snapshot=storage.block_bytes("snapshot"),
         )
-        config = SchedulerConfig(tpot_s, max_sequences, SAMPLING_LOGIT_S * model.spec.vocab_size)
+        overlap = model.kernels.device.type != "cpu" if overlap is None else overlap
+        config = SchedulerConfig(tpot_s, max_sequences, overlap and not model.snapshot_states)
         costs = UNCALIBRATED._replace(chunk_tokens=chunk_tokens)
         self.scheduler = Scheduler(self.cache, costs, sizes, time.monotonic, config)
         self.connector: Connector | None = None
@@ -95,11 +97,12 @@ class Engine:
         self._progressed_at = time.monotonic()
         self._fit = PriceFit()
         self._stepping = asyncio.Lock()
+        self._pauses = 0
 
     @property
     def model(self) -> Model:
         """The version that was added last. All versions have the same shape."""
-        return next(reversed(self.executor.versions.values())).model
+        return next(reversed(self.executor.versions.values()))
 
     @property
     def calibration(self) -> Calibration:
@@ -117,9 +120,10 @@ class Engine:
 
     def calibrate(self) -> None:
         """Measure the first prices. This overwrites blocks, so it must come before any job."""
-        [paged], scheduler = self.executor.versions.values(), self.scheduler
-        paged.record()
-        scheduler.costs = calibrate(self.model, paged, self.storage.kv, scheduler.costs.chunk_tokens)
+        model, pages, scheduler = self.model, self.executor.pages, self.scheduler
+        model.capture_graphs(pages)
+        self.executor.check_device(model.fingerprint.weights)
+        scheduler.costs = calibrate(model, pages, self.storage.kv, scheduler.costs.chunk_tokens)
 
     @contextmanager
     def commands(self) -> Iterator[Scheduler]:
@@ -150,7 +154,7 @@ class Engine:
 
     async def between_steps(self, compute: ThreadPoolExecutor, action: Callable[[], Result]) -> Result:
         """Run an action on the compute thread while no step runs. Once it has begun, a cancelled caller waits too."""
-        async with self._stepping:
+        async with self._paused():
             running = asyncio.get_running_loop().run_in_executor(compute, action)
             try:
                 return await asyncio.shield(running)
@@ -158,16 +162,15 @@ class Engine:
                 await asyncio.wait([running])
 
     async def add_version(self, model: Model, compute: ThreadPoolExecutor) -> None:
-        paged = PagedModel(model, self.executor.pages)
-        if self.storage.kv.device.type == "cuda":
-            await self.between_steps(compute, partial(paged.record, block=self.storage.blocks))
-        self.executor.versions[model.fingerprint.weights] = paged
+        if model.replayable:
+            await self.between_steps(compute, partial(model.capture_graphs, self.executor.pages))
+        self.executor.versions[model.fingerprint.weights] = model
 
     async def drop_versions(self, is_wanted: Callable[[str], bool]) -> list[str]:
         """Drop and return the versions of the weights that are neither wanted nor in use, but never the last one."""
         # A cancelled job stays in its step, and nothing would ask again once that step has ended.
         while any(s.state is State.DONE and not is_wanted(s.job.version) for s in self.scheduler.sequences):
-            async with self._stepping:
+            async with self._paused():
                 await asyncio.sleep(0)
         versions, dropped = self.executor.versions, []
         in_use = {sequence.job.version for sequence in self.scheduler.sequences}
@@ -179,42 +182,64 @@ class Engine:
 
     async def run(self, compute: ThreadPoolExecutor) -> None:
         """Run steps for as long as there is work, and wait for commands when there is none."""
+        waiter = ThreadPoolExecutor(1, "step-waiter")
+        try:
+            while True:
+                async with self._stepping:
+                    await self._run_steps(compute, waiter)
+                await self._changed.wait()
+        finally:
+            waiter.shutdown(wait=False)
+
+    @asynccontextmanager
+    async def _paused(self) -> AsyncIterator[None]:
+        """Let the steps in flight end, and launch no other until the body has run."""
+        self._pauses += 1
+        try:
+            async with self._stepping:
+                yield
+        finally:
+            self._pauses -= 1
+            self._changed.set()
+
+    async def _run_steps(self, compute: ThreadPoolExecutor, waiter: ThreadPoolExecutor) -> None:
+        """Keep one step in flight, or two if they overlap, until there is no work or a pause is wanted."""
+        scheduler, loop = self.scheduler, asyncio.get_running_loop()
+        depth = 2 if scheduler.config.overlap else 1
+        in_flight: deque[asyncio.Future[LaunchedStep]] = deque()
         free_since = time.monotonic()
         while True:
-            was_held_up = self._stepping.locked()
-            async with self._stepping:
-                if was_held_up:
-                    free_since = time.monotonic()
-                self._changed.clear()
-                step = self.scheduler.schedule()
+            self._changed.clear()
+            while len(in_flight) < depth and not self._pauses:
+                step = scheduler.schedule()
                 self._deliver_events()
-                if step:
-                    free_since = await self._run_step(compute, step, free_since)
-            if step:
-                # The tokens go out first. Once the next step starts, it competes with this thread for the core.
-                await asyncio.sleep(0)
-            else:
-                await self._changed.wait()
-                free_since = time.monotonic()
+                if step is None:
+                    break
+                in_flight.append(loop.run_in_executor(compute, self.executor.launch, step, self._layer_signal(step)))
+            if not in_flight:
+                return
+            receiving_s = self.connector.receiving_stopwatch() if self.connector else lambda: 0.0
+            launched = await in_flight.popleft()
+            if not launched.has_ended:
+                await loop.run_in_executor(waiter, launched.wait)
+            ended_at = time.monotonic()
+            self._finish_step(launched, ended_at - free_since, receiving_s())
+            free_since = ended_at
+            # The tokens go out first. Once the next step starts, it competes with this thread for the core.
+            await asyncio.sleep(0)
 
-    async def _run_step(self, compute: ThreadPoolExecutor, step: Step, free_since: float) -> float:
-        """Return the time at which the compute thread came free again."""
-        scheduler, loop = self.scheduler, asyncio.get_running_loop()
+    def _finish_step(self, launched: LaunchedStep, elapsed_s: float, receiving_s: float) -> None:
+        scheduler, step, result = self.scheduler, launched.step, launched.result()
         assert scheduler.running_step
-        predicted_s = scheduler.running_step.predicted_s
-        receiving_s = self.connector.receiving_stopwatch() if self.connector else lambda: 0.0
-        result = await loop.run_in_executor(compute, self.executor.execute, step, self._layer_signal(step))
-        ended_at = time.monotonic()
-        if not self.executor.failed_steps:  # A step that fails early would make the worker look fast.
+        if launched.error is None:  # A step that fails early would make the worker look fast.
             # Restore plans charge for receiving by the byte, so a step's price leaves that out. The floor is for
             # links that are busy at once, each of which counts the threads that they share.
-            stolen_s = min(receiving_s(), 0.75 * result.seconds)
+            stolen_s = min(receiving_s, 0.75 * result.seconds)
             scheduler.costs = corrected(scheduler.costs, step.work, result.seconds - stolen_s, self.cost_memory_s)
-            self._fit.add(step.work, predicted_s, ended_at - free_since - stolen_s)
+            self._fit.add(step.work, scheduler.running_step.predicted_s, elapsed_s - stolen_s)
             self.record_progress()
         scheduler.update(step, result)
         self._deliver_events()
-        return ended_at
 
     def _layer_signal(self, step: Step) -> Callable[[int], None] | None:
         """Return what the compute thread calls after each layer, if a peer is waiting for the step's KV cache."""

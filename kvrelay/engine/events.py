@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from kvrelay.cache.groups import BlockCopy
 from kvrelay.cache.keys import Encoding, Form
 from kvrelay.cache.pool import BlockTable
@@ -17,7 +19,7 @@ from kvrelay.results import TierName
 from kvrelay.routing.costs import LinkCosts
 
 
-class Generated(NamedTuple):
+class Generated(Struct, frozen=True, gc=False):
     """A job has new tokens. Its first on this worker come with `stats`."""
 
     job: str

@@ -1,87 +1,92 @@
 """The executor, which runs a step on the device: block copies, projections, the forward pass and sampling."""
 
 import logging
-import time
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvrelay.cache.keys import BLOCK_TOKENS
-from kvrelay.engine.graphs import PagedModel
+from kvrelay.engine.launched import LaunchedStep, Samples
+from kvrelay.engine.persistent_batch import BatchEntry, PersistentBatch
 from kvrelay.engine.progress import LayerProgress
-from kvrelay.engine.sampler import Sampler
-from kvrelay.engine.step import ScheduledSequence, SequenceResult, Step, StepResult
+from kvrelay.engine.step import ScheduledSequence, Step
 from kvrelay.engine.storage import CacheStorage
 from kvrelay.errors import RanksError
-from kvrelay.kernels.batch import Span
+from kvrelay.kernels.batch import Span, upload
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.model import Model
+from kvrelay.routing.chunks import MAX_ADMITTED
 
 log = logging.getLogger(__name__)
 
 MAX_FAILED_STEPS = 16
 """A worker is restarted after this many failed steps in a row. One bad request fails at most eight."""
 
-NO_TOKEN = SequenceResult()
-
 
 class Executor:
     """An executor knows only what the steps say, so it can run on a thread of its own, or replay a recording."""
 
-    def __init__(self, model: Model, storage: CacheStorage) -> None:
+    def __init__(self, model: Model, storage: CacheStorage, max_sequences: int = MAX_ADMITTED) -> None:
         self.pages = storage.kv.layers + storage.snapshots.layers
-        self.versions = {model.fingerprint.weights: PagedModel(model, self.pages)}
-        self.failed_steps = 0
-        """This counts the steps that have failed in a row."""
+        self.versions = {model.fingerprint.weights: model}
         self._storage = storage
-        self._sampler = Sampler()
-        self._runtime = torch.get_device_module(storage.kv.device)
+        self._device = storage.kv.device
+        self._batch = PersistentBatch(max_sequences, model.spec.vocab_size, self._device)
+        self._failed_steps = 0
 
-    def execute(self, step: Step, on_layer_written: Callable[[int], None] | None = None) -> StepResult:
+    def launch(self, step: Step, on_layer_written: Callable[[int], None] | None = None) -> LaunchedStep:
         """A failed step gives each of its sequences an error. This raises only if the worker must be restarted."""
-        began_at = time.monotonic()
-        self._sampler.forget(step.ended)
+        launched = LaunchedStep(step, self._device)
         try:
-            try:
-                results = self._run(step, on_layer_written)
-            finally:
-                self._runtime.synchronize()  # Once the step ends, its blocks may be sent or given away.
+            self._run(launched, on_layer_written)
         except RanksError:
             raise
         except Exception as error:
             log.exception("A step failed, for requests %s", ", ".join(sequence.job for sequence in step.sequences))
-            self.failed_steps += 1
-            if self.failed_steps >= MAX_FAILED_STEPS:
+            self._failed_steps += 1
+            if self._failed_steps >= MAX_FAILED_STEPS:
                 raise
-            self._check_device(step.version)
-            results = (SequenceResult(error=f"the model's forward pass failed: {error}"),) * len(step.sequences)
+            self.check_device(step.version)
+            launched.error = f"the model's forward pass failed: {error}"
         else:
-            self.failed_steps = 0
-        return StepResult(results, time.monotonic() - began_at)
+            self._failed_steps = 0
+        launched.end_launch()
+        return launched
 
-    def _run(self, step: Step, on_layer_written: Callable[[int], None] | None) -> tuple[SequenceResult, ...]:
-        model, sequences = self.versions[step.version], step.sequences
-        self._storage.copy_blocks(copy for sequence in sequences for copy in sequence.copies_before)
-        self._project(model.model, [sequence for sequence in sequences if sequence.projections])
-        computing = [sequence for sequence in sequences if sequence.tokens]
-        if not computing:
-            return (NO_TOKEN,) * len(sequences)
-        logits = self._forward(model, computing, on_layer_written)
-        self._storage.copy_blocks(copy for sequence in sequences for copy in sequence.copies_after)
-        sampling = [sequence for sequence in computing if sequence.samples]
-        sampled = iter(self._sampler.sample(logits, sampling, on_device=not logits.is_cpu))
-        return tuple(next(sampled) if sequence.samples else NO_TOKEN for sequence in sequences)
-
-    def _check_device(self, version: str) -> None:
-        """Compute one token that no request chose. If that raises too, as after a CUDA error, the worker is broken."""
+    def check_device(self, version: str) -> None:
+        """Compute and sample a token that no request chose. If that raises, as after a CUDA error, all steps would."""
+        model = self.versions[version]
         scratch = Span([self._storage.blocks], 0, 1, self._storage.snapshot_slots)
-        self.versions[version].forward([0], [scratch], [0])
-        self._runtime.synchronize()
+        logits = model.forward([0], [scratch], self.pages, [0])
+        self._sample(model, logits, [self._batch.scratch], [1])
+        torch.get_device_module(self._device).synchronize()
 
-    def _project(self, model: Model, sequences: list[ScheduledSequence]) -> None:
+    def _run(self, launched: LaunchedStep, on_layer_written: Callable[[int], None] | None) -> None:
+        step, storage = launched.step, self._storage
+        entries = self._batch.update(step)
+        model, sequences = self.versions[step.version], list(step.sequences)
+        storage.copy_blocks([copy for sequence in sequences for copy in sequence.copies_before])
+        if projecting := [sequence for sequence in sequences if sequence.projections]:
+            self._project(model, projecting, launched)
+            entries = [entry for entry, s in zip(entries, sequences, strict=True) if s.end > s.start]
+            sequences = [sequence for sequence in sequences if sequence.end > sequence.start]
         if not sequences:
             return
+        sampling = [index for index, sequence in enumerate(sequences) if sequence.samples]
+        logits = self._forward(model, sequences, entries, sampling, on_layer_written)
+        storage.copy_blocks([copy for sequence in sequences for copy in sequence.copies_after])
+        if sampling:
+            positions = [sequences[index].end for index in sampling]
+            launched.samples = self._sample(model, logits, [entries[index] for index in sampling], positions)
+
+    def _sample(self, model: Model, logits: Tensor, entries: list[BatchEntry], positions: list[int]) -> Samples:
+        rows = upload(np.array(([entry.slot for entry in entries], positions), np.int32), self._device)
+        results = model.kernels.sample(logits.contiguous(), rows[0], rows[1], self._batch.sampling)
+        return Samples(results.to("cpu", non_blocking=True), entries, positions)
+
+    def _project(self, model: Model, sequences: list[ScheduledSequence], launched: LaunchedStep) -> None:
         assert isinstance(model, Decoder)  # No other back end has hidden states.
         tokens: list[int] = []
         spans, received = [], []
@@ -91,6 +96,7 @@ class Executor:
                 spans.append(Span(sequence.blocks.kv, projection.start, projection.end))
                 store = self._storage.received_hidden[sequence.job].pop(projection.start)
                 received.append((store, len(projection.tokens)))
+        launched.inputs += received
         inputs = (
             torch.cat([store.layers[layer].flatten(0, 3)[:rows] for store, rows in received])
             for layer in range(len(model.hidden_states))
@@ -98,13 +104,18 @@ class Executor:
         model.project(tokens, spans, self._storage.kv.layers, inputs)
 
     def _forward(
-        self, model: PagedModel, sequences: list[ScheduledSequence], on_layer_written: Callable[[int], None] | None
+        self,
+        model: Model,
+        sequences: list[ScheduledSequence],
+        entries: list[BatchEntry],
+        sampling: list[int],
+        on_layer_written: Callable[[int], None] | None,
     ) -> Tensor:
         storage = self._storage
         kept = self._hidden_to_keep(sequences)
         captures = storage.captures_hidden and any(sequence.offloads for sequence in sequences)
         captured: list[Tensor] = []
-        progress = LayerProgress(storage.kv.device, on_layer_written) if on_layer_written else None
+        progress = LayerProgress(self._device, on_layer_written) if on_layer_written else None
 
         def on_layer(layer: int, hidden: Tensor) -> None:
             # The first layer's input is the token's embedding, so it is neither kept nor sent.
@@ -117,21 +128,39 @@ class Executor:
             if progress:
                 progress.queued(layer)
 
-        tokens = [token for sequence in sequences for token in sequence.tokens]
-        spans = [Span(s.blocks.kv, s.start, s.end, *s.blocks.snapshot) for s in sequences]
-        sampling = [index for index, sequence in enumerate(sequences) if sequence.samples]
-        logits = model.forward(tokens, spans, sampling, on_layer if progress or kept or captures else None)
+        pairs = zip(sequences, entries, strict=True)
+        spans = [Span(entry.block_table, s.start, s.end, *s.blocks.snapshot) for s, entry in pairs]
+        watcher = on_layer if progress or kept or captures else None
+        logits = model.forward(self._tokens(sequences, entries), spans, self.pages, sampling, watcher)
         if progress:
             progress.catch_up()
         if captured:
-            parts = torch.stack(captured).split([len(sequence.tokens) for sequence in sequences], dim=1)
+            parts = torch.stack(captured).split([sequence.end - sequence.start for sequence in sequences], dim=1)
             for sequence, rows in zip(sequences, parts, strict=True):
                 if sequence.offloads:  # A view would keep the whole batch's rows in memory.
                     storage.capture_hidden(sequence.job, sequence.start, rows if len(parts) == 1 else rows.clone())
         return logits
 
+    def _tokens(self, sequences: list[ScheduledSequence], entries: list[BatchEntry]) -> list[int] | Tensor:
+        """Return the step's tokens. The sampler has left on the device those that the host has not seen yet."""
+        tokens: list[int] = []
+        rows, slots = [], []
+        for sequence, entry in zip(sequences, entries, strict=True):
+            if not sequence.tokens:
+                rows.append(len(tokens))
+                slots.append(entry.slot)
+            tokens += sequence.tokens or (0,)
+        if not rows:
+            return tokens
+        joined = upload(np.array(tokens + rows + slots, np.int32), self._device)
+        ids, (unseen_rows, unseen_slots) = joined[: len(tokens)], joined[len(tokens) :].chunk(2)
+        ids[unseen_rows] = self._batch.sampling.last_tokens[unseen_slots]
+        return ids
+
     def _hidden_to_keep(self, sequences: list[ScheduledSequence]) -> tuple[Tensor, Tensor] | None:
         """Return the batch's rows that go to the hidden-state store, and the slot of each."""
+        if not any(sequence.start < sequence.hidden_end for sequence in sequences):
+            return None
         rows, slots, first_row = [], [], 0
         for sequence in sequences:
             for position in range(sequence.start, min(sequence.end, sequence.hidden_end)):
@@ -139,7 +168,4 @@ class Executor:
                 rows.append(first_row + position - sequence.start)
                 slots.append(sequence.blocks.hidden[block] * BLOCK_TOKENS + offset)
             first_row += sequence.end - sequence.start
-        if not rows:
-            return None
-        storage = self._storage
-        return torch.tensor(rows, device=storage.kv.device), torch.tensor(slots, device=storage.hidden.device)
+        return upload(np.array(rows), self._device), upload(np.array(slots), self._storage.hidden.device)

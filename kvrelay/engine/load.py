@@ -16,6 +16,8 @@ from kvrelay.routing.views import WorkerLoad
 class RunningStep(NamedTuple):
     began_at: float
     predicted_s: float
+    queued_s: float | None = None
+    """The predicted time of the step that is queued behind this one, if there is one."""
 
 
 def wait_s(
@@ -30,7 +32,7 @@ def wait_s(
     for other in in_line[: in_line.index(sequence)]:
         prefills_s += costs.prefill_s(other.computed, other.tokens.length)
         prefills_s -= running_s if other.scheduled else 0.0
-    return max(prefills_s, step.predicted_s - running_s if step else 0.0, 0.0)
+    return max(prefills_s, step.predicted_s + (step.queued_s or 0.0) - running_s if step else 0.0, 0.0)
 
 
 def receiver_load(

@@ -3,6 +3,10 @@
 There is no prefill phase and no decode phase. In each step, running sequences catch up on the tokens whose KV cache
 is missing, which covers a prefill chunk, a decode step and the return from a preemption alike.
 
+With `overlap`, a sequence may be in two steps at once, and the second takes its token from the first on the device.
+If the first ends the sequence, the second's result is dropped. What that step wrote is in no sealed block, so no other
+sequence ever reads it.
+
 The scheduler does no I/O, holds no tensors, and reads only the clock that it is given. Its inputs are commands and
 step results. Its outputs are steps, and the events that it appends to `events`.
 """
@@ -50,8 +54,8 @@ class SchedulerConfig(NamedTuple):
     tpot_s: float | None = None
     """Prefill chunks are kept short enough for the streams to meet this TPOT."""
     max_sequences: int = MAX_ADMITTED
-    sampling_s: float = 0.0
-    """A sequence's sampling is taken to cost this much until it has been timed."""
+    overlap: bool = False
+    """Whether a step is planned while the previous one runs. Recurrent state rules it out, as it has no rollback."""
 
 
 class Scheduler:
@@ -98,7 +102,7 @@ class Scheduler:
     def submit(self, job: Job, purpose: Purpose, tokens: TokenChain) -> None:
         if job.id in self._sequences:
             raise ValueError(f"job {job.id} has been submitted already")
-        sequence = new_sequence(job, purpose, tokens, self.cache, self.config.sampling_s, self._clock())
+        sequence = new_sequence(job, purpose, tokens, self.cache, self._clock())
         if sequence.max_blocks > self.cache.pool.size:
             pool_tokens = self.cache.pool.size * self.cache.block_tokens
             self._emit(Failed(job.id, f"it needs {sequence.max_length} tokens of a pool that holds {pool_tokens}"))
@@ -165,21 +169,28 @@ class Scheduler:
     # Steps
 
     def schedule(self) -> Step | None:
-        """Return the next step, or None if there is nothing to compute. A sequence is in one step at a time."""
+        """Return the next step, or None if there is nothing to compute."""
         if not self._planned:
             self._plan_steps()
         if not self._planned:
             return None
         step = self._planned.popleft()
-        self.running_step = RunningStep(self._clock(), sum(map(mul, self.costs, step.work)))
+        predicted_s = sum(map(mul, self.costs, step.work))
+        if self.running_step and self.config.overlap:
+            self.running_step = self.running_step._replace(queued_s=predicted_s)
+        else:
+            self.running_step = RunningStep(self._clock(), predicted_s)
         return step
 
     def update(self, step: Step, result: StepResult) -> None:
-        self.running_step = None
+        """Apply the result of the oldest step in flight."""
+        queued_s = self.running_step.queued_s if self.running_step else None
+        self.running_step = None if queued_s is None else RunningStep(self._clock(), queued_s)
         ended = []
         for scheduled, outcome in zip(step.sequences, result.sequences, strict=True):
             sequence = self._sequences[scheduled.job]
-            sequence.scheduled = None
+            if sequence.scheduled is scheduled:
+                sequence.scheduled = None
             if not self._advance(sequence, scheduled.end, outcome):
                 ended.append(sequence)
         for sequence in ended:
@@ -188,14 +199,17 @@ class Scheduler:
 
     def _plan_steps(self) -> None:
         """Plan one batch. Each version of the weights in it gets a step of its own."""
-        idle = self._make_room()
+        ready = self._make_room()
         now = self._clock()
         self._step_count += 1
         by_version: defaultdict[str, list[ScheduledSequence]] = defaultdict(list)
         passing_tokens = 0
-        for sequence, scheduled in plan_batch(idle, self.admitted, self.cache, self.costs, self.config.tpot_s, now):
+        for sequence, scheduled in plan_batch(ready, self.admitted, self.cache, self.costs, self.config.tpot_s, now):
             sequence.scheduled, sequence.last_step = scheduled, self._step_count
             by_version[sequence.job.version].append(scheduled)
+            if sequence.has_sampler:
+                continue
+            sequence.has_sampler = scheduled.samples
             if sequence.state in RUNNING and not sequence.stats.reported:
                 sequence.stats.record_step(now, scheduled.start)
             if sequence.state is not State.DECODING and sequence.priority is Priority.NORMAL:
@@ -246,30 +260,46 @@ class Scheduler:
                 self._emit(events.ExportComplete(job.id))
             else:
                 self.cache.free_hidden(sequence.allocation)
-        sequence.sampling_s = outcome.sampling_s
         self._emit(events.Generated(job.id, outcome.tokens, stats))
         return sequence.purpose is Purpose.OFFER or outcome.tokens[-1].finish is None
 
     # Admission and preemption
 
     def _make_room(self) -> list[Sequence]:
-        """Find blocks for the running sequences, and then for waiting ones. Return those that a step can take."""
-        starved = []
-        for sequence in [sequence for sequence in self.admitted if sequence.scheduled is None]:
-            while sequence.state in RUNNING and not self.cache.grow(sequence.allocation):
+        """Find blocks for the running sequences, and then for waiting ones. Return those that a step can take.
+
+        A sequence in flight cannot be preempted. If one has to be, it gets no further step until it has been.
+        """
+        left_out: set[Sequence] = set()
+        for sequence in self._ready():
+            length = sequence.scheduled.end + 1 if sequence.scheduled else sequence.tokens.length
+            while sequence.state in RUNNING and not self.cache.grow(sequence.allocation, length):
                 victim = next(preemption_order(self.admitted))  # This may be the sequence itself.
                 if victim.scheduled:
-                    starved.append(sequence)
+                    left_out |= {sequence, victim}
                     break
                 self._preempt(victim)
         while (blocked := self._admit()) and not blocked.job.background:
             youngest = next(preemption_order(self.admitted), None)
-            if youngest is None or youngest.scheduled or not youngest.job.background:
+            if youngest is None or not youngest.job.background:
+                break
+            if youngest.scheduled:
+                left_out.add(youngest)
                 break
             self._preempt(youngest)
         if blocked and any(map(awaits_prefill_worker, self.admitted)):
             self._refuse_waiting_offers()
-        return [sequence for sequence in self.admitted if sequence.scheduled is None and sequence not in starved]
+        return [sequence for sequence in self._ready() if sequence not in left_out]
+
+    def _ready(self) -> list[Sequence]:
+        """Return the admitted sequences that are in no step, or that can follow their step in flight."""
+        overlap = self.config.overlap
+        return [
+            sequence
+            for sequence in self.admitted
+            if sequence.scheduled is None
+            or (overlap and sequence.scheduled.end < sequence.max_length and sequence.state in RUNNING)
+        ]
 
     def _preempt(self, victim: Sequence) -> None:
         """Free the victim's blocks. It later recomputes whatever the prefix cache no longer has."""
@@ -278,6 +308,7 @@ class Scheduler:
         self._free(victim)
         victim.state, victim.computed = State.WAITING, 0
         victim.stats.loads.clear()
+        self._leave_batch(victim)
         self.waiting.put_back(victim)
 
     def _refuse_waiting_offers(self) -> None:
@@ -358,12 +389,16 @@ class Scheduler:
             sequence.state = State.DONE
             self.waiting.forget(sequence)
             self._cancel_restore(sequence)
+            self._leave_batch(sequence)
             self._emit(events.Ended(sequence.job.id))
         if sequence.scheduled is None:
             self._free(sequence)
             del self._sequences[sequence.job.id]
-            if sequence.last_step:
-                self._ended_jobs.append(sequence.job.id)
+
+    def _leave_batch(self, sequence: Sequence) -> None:
+        sequence.has_sampler = False
+        if sequence.last_step:
+            self._ended_jobs.append(sequence.job.id)
 
     def _free(self, sequence: Sequence) -> None:
         self.cache.free(sequence.allocation)

@@ -77,8 +77,6 @@ class Sequence:
     max_blocks: int
     allocation: Allocation
     stats: StatsRecorder
-    sampling_s: float
-    """Sampling its last token took this long. Before its first token, this is an estimate."""
     priority: Priority
     patience: int
     """A yielding sequence gets normal priority once this many tokens of other prompts have gone before it."""
@@ -86,7 +84,9 @@ class Sequence:
     computed: int = 0
     """The sequence's blocks hold the KV cache of this many tokens."""
     scheduled: ScheduledSequence | None = None
-    """This is its part of a step in flight. Its blocks are not freed until that step's result is in."""
+    """This is its part of the latest step in flight. Its blocks are not freed until that step's result is in."""
+    has_sampler: bool = False
+    """Whether the executor has been sent its sampling settings."""
     last_step: int = 0
     awaited: SharedPrefix | None = None
     restore: RestoreState | None = None
@@ -96,6 +96,11 @@ class Sequence:
     def has_work(self) -> bool:
         """Whether a step could compute something for it."""
         return self.restore.has_work if self.restore else self.state in RUNNING
+
+    @property
+    def next_position(self) -> int:
+        """The first position that is neither computed nor in a step in flight."""
+        return self.scheduled.end if self.scheduled else self.computed
 
     @property
     def block_ids(self) -> BlockIds:
@@ -109,9 +114,7 @@ class Sequence:
         return unfinished and self.purpose in COMPUTES
 
 
-def new_sequence(
-    job: Job, purpose: Purpose, tokens: TokenChain, cache: KVCacheManager, sampling_s: float, now: float
-) -> Sequence:
+def new_sequence(job: Job, purpose: Purpose, tokens: TokenChain, cache: KVCacheManager, now: float) -> Sequence:
     access: Access = "compute" if purpose in COMPUTES else "receive" if purpose is Purpose.RECEIVE else "read"
     hidden_need: HiddenNeed = "if smaller"
     if job.restore_method == "hidden":
@@ -128,7 +131,6 @@ def new_sequence(
         max_blocks=cache.blocks_for(max_length),
         allocation=allocation,
         stats=StatsRecorder(now, cached),
-        sampling_s=sampling_s,
         priority=Priority.BACKGROUND if job.background else priority,
         patience=PATIENCE * tokens.length,
     )

@@ -7,7 +7,7 @@ from kvrelay.protocol.job import Sampled, Sampling
 from kvrelay.routing.costs import StepWork
 
 
-class BlockIds(Struct, frozen=True, array_like=True):
+class BlockIds(Struct, frozen=True, array_like=True, gc=False):
     """A sequence's block table in each layer group."""
 
     kv: tuple[int, ...]
@@ -24,7 +24,7 @@ class Projection(Struct, frozen=True, array_like=True):
 
 
 class SamplerSetup(Struct, frozen=True, array_like=True):
-    """What the executor needs to sample a sequence's tokens. It is sent once, and kept until the sequence ends."""
+    """What the executor needs to sample a sequence's tokens. It is kept until the job is among `Step.ended`."""
 
     sampling: Sampling
     answer_start: int
@@ -33,13 +33,14 @@ class SamplerSetup(Struct, frozen=True, array_like=True):
     """The sequence's tokens so far if it has penalties, and otherwise none."""
 
 
-class ScheduledSequence(Struct, frozen=True, array_like=True):
+class ScheduledSequence(Struct, frozen=True, array_like=True, gc=False):
     """One sequence's part of a step: the positions `start` to `end - 1`, which hold `tokens`."""
 
     job: str
     start: int
     end: int
     tokens: tuple[int, ...]
+    """These are left out if there is one position, and its token is the one that the previous step samples."""
     blocks: BlockIds
     samples: bool = False
     """Whether the last position needs logits, from which the next token is sampled."""
@@ -63,13 +64,12 @@ class Step(Struct, frozen=True):
     sequences: tuple[ScheduledSequence, ...]
     work: StepWork
     ended: tuple[str, ...]
-    """These jobs have ended since the previous step, so the executor drops their samplers."""
+    """These jobs have ended or been preempted since the previous step, so the executor drops their state."""
 
 
-class SequenceResult(Struct, frozen=True, array_like=True):
+class SequenceResult(Struct, frozen=True, array_like=True, gc=False):
     tokens: tuple[Sampled, ...] = ()
     """The tokens that follow the scheduled ones. The KV cache of all but the last is in the sequence's blocks."""
-    sampling_s: float = 0.0
     error: str | None = None
 
 

@@ -1,18 +1,30 @@
 """The attention metadata of one forward pass: each row's sequence and position, the block tables, and RoPE."""
 
+from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from typing import Any
 
 import numpy as np
 import torch
+from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
 
+TILE_TOKENS = 128
+KEY_RANGES = 128
+"""The contexts of a step's single-token spans are cut into about this many ranges, which is enough to fill a GPU."""
+MIN_RANGE_KEYS = 64
 
-@dataclass(frozen=True)
-class Span:
-    """One sequence's rows in a batch, at positions `start` to `end - 1`. `blocks` is its whole block table."""
+Table = NDArray[np.int32]
+
+
+class Span(Struct, frozen=True, array_like=True, gc=False):
+    """One sequence's rows in a batch, at positions `start` to `end - 1`. `blocks` is its whole block table.
+
+    A block table must not be changed in place, since tensor-parallel followers are sent each one only once.
+    """
 
     blocks: Sequence[int]
     start: int
@@ -28,62 +40,97 @@ class Rotary:
     frequencies: tuple[float, ...] = ()
     scale: float = 1.0
 
+    def cos_sin(self, positions: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the cosines and the sines, each as float32 [positions, pairs] on the positions' device."""
+        # Checkpoints were trained with the angle rounded to float32, so it is rounded here too.
+        angles = torch.outer(positions, _frequencies_on(self.frequencies, positions.device)).double()
+        return angles.cos().mul_(self.scale).float(), angles.sin_().mul_(self.scale).float()
+
+
+@cache
+def _frequencies_on(frequencies: tuple[float, ...], device: torch.device) -> Tensor:
+    return torch.tensor(frequencies, dtype=torch.float32, device=device)
+
+
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Return the values on the device. A copy from pinned memory does not wait for the work that is queued there."""
+    tensor = torch.from_numpy(values)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+class BatchTables:
+    """The tables that describe a batch's spans, on the host. The rows of a batch are its spans' tokens in order."""
+
+    def __init__(self, spans: Sequence[Span]) -> None:
+        table, blocks, rows = array("i"), array("i"), 0
+        for span in spans:
+            table.extend((rows, span.start, span.end, len(blocks)))
+            blocks.extend(span.blocks)
+            rows += span.end - span.start
+        self.rows = rows
+        self.blocks: Table = np.asarray(blocks)
+        """The spans' block tables, concatenated."""
+        self.spans: Table = np.asarray(table).reshape(-1, 4)
+        """A row for each span: its first batch row, `start`, `end`, and the offset of its block table in `blocks`."""
+        self._lengths = self.spans[:, 2] - self.spans[:, 1]
+
+    def positions(self) -> Table:
+        return np.arange(self.rows, dtype=np.int32) + (self.spans[:, 1] - self.spans[:, 0]).repeat(self._lengths)
+
+    def first_block_of_row(self) -> Table:
+        return self.spans[:, 3].repeat(self._lengths)
+
+    def prefill_tiles(self) -> Table:
+        """Cut the multi-token spans into tiles, with the columns of `spans`. The longest context comes first."""
+        tiles = [
+            (row + first - start, first, min(first + TILE_TOKENS, end), block)
+            for row, start, end, block in self.spans[self._lengths > 1].tolist()
+            for first in range(start, end, TILE_TOKENS)
+        ]
+        tiles.sort(key=lambda tile: -tile[2])
+        return np.array(tiles, np.int32).reshape(-1, 4)
+
+    def key_ranges(self) -> Table:
+        """Cut the contexts of the single-token spans into ranges of about one length, so that none outlasts the rest.
+
+        A range has the columns of `spans`, then its index among its span's ranges, and then the number of those.
+        """
+        spans = self.spans[self._lengths == 1]
+        keys = max(MIN_RANGE_KEYS, -(-int(spans[:, 2].sum()) // KEY_RANGES))
+        counts = -(-spans[:, 2] // keys)
+        ranges = np.column_stack((spans, counts - counts.cumsum(dtype=np.int32), counts)).repeat(counts, axis=0)
+        ranges[:, 4] += np.arange(len(ranges), dtype=np.int32)
+        return ranges
+
 
 class Batch:
-    """The rows of a forward pass, which are the spans' tokens in order. `cos` and `sin` are float32 [rows, pairs]."""
+    """A batch's tables on the device. Each is made when a kernel first asks for it."""
 
     def __init__(self, spans: Sequence[Span], rotary: Rotary, device: torch.device) -> None:
         self.spans = spans
         self.device = device
-        positions = np.concatenate([np.arange(span.start, span.end) for span in spans])
-        self.rows = len(positions)
-        self._prefill_tiles: dict[int, Tensor] = {}
-        self.positions = torch.from_numpy(positions).to(device)
-        # Checkpoints were trained with the angle rounded to float32, so it is rounded here too.
-        angles = np.outer(positions.astype(np.float32), np.array(rotary.frequencies, np.float32)).astype(np.float64)
-        self.cos, self.sin = (
-            torch.from_numpy((wave(angles) * rotary.scale).astype(np.float32)).to(device) for wave in (np.cos, np.sin)
-        )
+        self._tables = tables = BatchTables(spans)
+        self._rotary = rotary
+        self.rows = tables.rows
+        self.span_table = tables.spans
+        self.blocks = upload(tables.blocks, device)
+        self.positions = upload(tables.positions(), device)
+        self.compute_rope()
 
-    @cached_property
-    def span_table(self) -> NDArray[np.int32]:
-        """A row for each span: its first batch row, `start`, `end`, and the offset of its block table in `blocks`."""
-        table = []
-        row = block = 0
-        for span in self.spans:
-            table.append((row, span.start, span.end, block))
-            row += span.end - span.start
-            block += len(span.blocks)
-        return np.array(table, dtype=np.int32)
-
-    @cached_property
-    def blocks(self) -> Tensor:
-        """The spans' block tables, concatenated, as int32."""
-        joined = np.concatenate([np.asarray(span.blocks, dtype=np.int32) for span in self.spans])
-        return torch.from_numpy(joined).to(self.device)
+    def compute_rope(self) -> None:
+        self.cos, self.sin = self._rotary.cos_sin(self.positions)
 
     @cached_property
     def first_block_of_row(self) -> Tensor:
-        _, start, end, first_block = self.span_table.T
-        return torch.from_numpy(np.repeat(first_block, end - start)).to(self.device)
+        return upload(self._tables.first_block_of_row(), self.device)
 
     @cached_property
-    def decode_spans(self) -> Tensor:
-        """The rows of `span_table` whose spans have a single token."""
-        table = self.span_table
-        return torch.from_numpy(table[table[:, 2] - table[:, 1] == 1]).to(self.device)
+    def prefill_tiles(self) -> Tensor:
+        return upload(self._tables.prefill_tiles(), self.device)
 
-    def prefill_tiles(self, tokens: int) -> Tensor:
-        """Split the multi-token spans into tiles of at most `tokens`. Tiles with the longest context come first."""
-        if tokens not in self._prefill_tiles:
-            tiles = [
-                (row + first - start, first, min(first + tokens, end), block)
-                for row, start, end, block in self.span_table.tolist()
-                for first in (range(start, end, tokens) if end - start > 1 else ())
-            ]
-            tiles.sort(key=lambda tile: -tile[2])
-            self._prefill_tiles[tokens] = torch.tensor(tiles, dtype=torch.int32, device=self.device)
-        return self._prefill_tiles[tokens]
+    @cached_property
+    def key_ranges(self) -> Tensor:
+        return upload(self._tables.key_ranges(), self.device)
 
     def write_rows(self, pages: Tensor, rows: Tensor) -> None:
         """Write [rows, width] to the batch's slots, in pages that hold one vector per token."""
@@ -101,24 +148,3 @@ class Batch:
         """The tables' addresses and sizes, as the compiled kernels take them. They are valid while this batch lives."""
         tables = (self.blocks.data_ptr(), self.cos.data_ptr(), self.sin.data_ptr())
         return (self.span_table.ctypes.data, len(self.spans), *tables, self.cos.shape[1])
-
-
-class FixedBatch(Batch):
-    """A decode batch whose tensors keep their addresses, so that a CUDA graph can read them.
-
-    `refill` updates only those tensors, and not `spans`. Until it is called, every row is position 0 in `block`.
-    """
-
-    def __init__(self, rows: int, most_blocks: int, rotary: Rotary, device: torch.device, block: int = 0) -> None:
-        super().__init__([Span([block] * most_blocks, 0, 1)] * rows, rotary, device)
-        self._rotary = rotary
-        self._tensors = _step_tensors(self)
-
-    def refill(self, spans: Sequence[Span]) -> None:
-        on_host = Batch(spans, self._rotary, torch.device("cpu"))
-        for fixed, fresh in zip(self._tensors, _step_tensors(on_host), strict=True):
-            fixed[: len(fresh)].copy_(fresh, non_blocking=True)
-
-
-def _step_tensors(batch: Batch) -> tuple[Tensor, ...]:
-    return batch.positions, batch.cos, batch.sin, batch.blocks, batch.first_block_of_row, batch.decode_spans

@@ -99,12 +99,17 @@ class Copier(Protocol):
         """
 
 
+Action = Callable[[], object]
+Recorder = Callable[[Action], Action]
+"""A recorder captures an action, and returns a function that repeats its device work on the same memory."""
+
+
 class Kernels(Protocol):
     name: str
     device: torch.device
     dtype: torch.dtype
-    replayable: bool = False
-    """Whether the kernels read a FixedBatch only through its tensors, so that a CUDA graph can capture a step."""
+    new_recorder: Callable[[], Recorder] | None = None
+    """Kernels have this if they read a FixedBatch only through its tensors, so that a CUDA graph can capture them."""
 
     def linear(self, spec: LinearSpec) -> Linear: ...
 

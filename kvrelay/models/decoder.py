@@ -6,14 +6,16 @@ from itertools import chain
 from pathlib import Path
 from typing import Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvrelay.cache.pages import LayerState
 from kvrelay.errors import SetupError
-from kvrelay.kernels.batch import Batch, Rotary, Span
+from kvrelay.kernels.batch import Batch, BatchTables, Rotary, Span, Table, upload
 from kvrelay.kernels.interface import Attention, Kernels, LayerParts
 from kvrelay.models.config import read_spec
+from kvrelay.models.graphs import GraphSizes, StepGraphs
 from kvrelay.models.hidden_attention import HiddenAttention, RopeTable
 from kvrelay.models.mla import MLAAttention
 from kvrelay.models.mlp import Mlp, MoE
@@ -60,6 +62,7 @@ class DecoderLayer:
 class Decoder(Model):
     backend = "tuned"
     spec: ModelSpec
+    graph_sizes = GraphSizes()
 
     def __init__(
         self,
@@ -75,8 +78,8 @@ class Decoder(Model):
         self.ranks = ranks = ranks or TensorParallelGroup()
         self.slices = min(ranks.degree, cached_heads(spec))
         self._form = form
-        self._uses_only_kernels = form == "kv" and ranks.degree == 1 and not isinstance(spec, DeepSeekSpec)
-        self.replayable = kernels.replayable and self._uses_only_kernels
+        self._uses_only_kernels = form == "kv" and not isinstance(spec, DeepSeekSpec)
+        self.replayable = self._uses_only_kernels and kernels.new_recorder is not None
         _check_pool_form(spec, form, kernels.dtype)
         self._load_weights(folder, tensors)
 
@@ -84,6 +87,11 @@ class Decoder(Model):
         updated = copy.copy(self)
         updated._load_weights(folder)
         return updated
+
+    def without_ranks(self) -> "Decoder":
+        alone = Decoder.__new__(Decoder)
+        vars(alone).update(vars(self), ranks=TensorParallelGroup())
+        return alone
 
     def _load_weights(self, folder: Path, tensors: Tensors | None = None) -> None:
         self.folder = folder
@@ -98,7 +106,8 @@ class Decoder(Model):
         rope = RopeTable(spec.rotary or Rotary(), kernels.device)
         self._layers = [DecoderLayer(weights, index, kernels, form, rope) for index in range(len(spec.layers))]
         self._stack = None
-        if self._uses_only_kernels:
+        self._graphs: StepGraphs | None = None
+        if self._uses_only_kernels and self.ranks.degree == 1:
             self._stack = kernels.stack([layer.parts() for layer in self._layers], spec.parallel_residual)
         self.states = [layer.state for layer in self._layers]
         if form == "kv":  # The other pool forms are already no larger than hidden states.
@@ -114,7 +123,7 @@ class Decoder(Model):
 
     def embed(self, tokens: Sequence[int] | Tensor, batch: Batch) -> Tensor:
         """Return the first layer's input, [rows, hidden_size]."""
-        ids = torch.as_tensor(tokens, device=self.kernels.device)
+        ids = self._on_device(tokens)
         if self.ranks.degree == 1:
             hidden = self._embedding_rows(ids)
         else:
@@ -125,19 +134,40 @@ class Decoder(Model):
         return hidden if self._positions is None else hidden + self._positions[batch.positions]
 
     @torch.inference_mode()
+    def capture_graphs(self, pages: Sequence[Tensor]) -> None:
+        def layers(tokens: Tensor, batch: Batch) -> Tensor:
+            return self._through_layers(self.embed(tokens, batch), batch, pages, range(batch.rows))
+
+        if self.replayable and self.kernels.new_recorder:
+            hidden = torch.empty(0, self.spec.hidden_size, dtype=self.kernels.dtype, device=self.kernels.device)
+            rotary, recorder = self.spec.rotary or Rotary(), self.kernels.new_recorder()
+            self._graphs = StepGraphs(layers, pages, hidden, rotary, recorder, self.graph_sizes)
+
+    @torch.inference_mode()
     def forward(
         self,
-        tokens: Sequence[int],
+        tokens: Sequence[int] | Tensor,
         spans: Sequence[Span],
         pages: Sequence[Tensor],
         predict: Sequence[int],
         watcher: LayerWatcher | None = None,
     ) -> Tensor:
-        batch = self.batch(spans)
-        return self.through_layers(self.embed(tokens, batch), batch, pages, predict, watcher)
+        """Every rank computes the leader's tokens. Either all ranks have a watcher, or none has."""
+        ids = self.ranks.broadcast(self._on_device(tokens))
+        hidden = None
+        if self._graphs and self._graphs.pages is pages and not watcher:
+            tables = BatchTables(spans)
+            hidden = self._graphs.replay(ids, tables)
+            if hidden is not None and len(predict) < tables.rows:
+                hidden = hidden[upload(_last_rows(tables.spans, predict), hidden.device)]
+        if hidden is None:
+            batch = self.batch(spans)
+            hidden = self._through_layers(self.embed(ids, batch), batch, pages, predict, watcher)
+        if not predict:
+            return torch.empty(0, self.spec.vocab_size)
+        return self.ranks.gather(self._head(hidden), self.spec.vocab_size)
 
-    @torch.inference_mode()
-    def through_layers(
+    def _through_layers(
         self,
         hidden: Tensor,
         batch: Batch,
@@ -145,7 +175,7 @@ class Decoder(Model):
         predict: Sequence[int],
         watcher: LayerWatcher | None = None,
     ) -> Tensor:
-        """Do what `forward` does, starting from the embedded tokens."""
+        """Write every layer's KV cache, and return the last layer's output for the spans in `predict`."""
         ranks = self.ranks
         drops_rows = len(predict) < batch.rows
         stacked = 0
@@ -162,15 +192,17 @@ class Decoder(Model):
                 # The KV cache is complete, so the rest of the last layer runs only on rows that need logits.
                 if not predict:
                     ranks.barrier(batch.device)
-                    return torch.empty(0, self.spec.vocab_size)
-                rows, batch = self._last_rows(batch, predict)
+                    return hidden[:0]
+                rows = upload(_last_rows(batch.span_table, predict), batch.device)
+                chosen = [batch.spans[index] for index in predict]
+                batch = self.batch([Span(span.blocks, span.end - 1, span.end) for span in chosen])
                 hidden, qkv = hidden[rows], qkv[rows]
             attended = layer.out(layer.attention.attend(qkv, batch, layer_pages), ranks.on_leader(hidden))
             if self.spec.parallel_residual:
                 hidden = ranks.all_reduce(layer.mlp(hidden, attended))
             else:
                 hidden = ranks.all_reduce(layer.mlp(ranks.all_reduce(attended), ranks.on_leader(attended)))
-        return ranks.gather(self._head(hidden), self.spec.vocab_size)
+        return hidden
 
     @torch.inference_mode()
     def project_layer(self, index: int, hidden: Tensor, batch: Batch, pages: Sequence[Tensor]) -> None:
@@ -190,14 +222,16 @@ class Decoder(Model):
             self.project_layer(index, hidden, batch, pages)
         self.ranks.barrier(batch.device)
 
+    def _on_device(self, tokens: Sequence[int] | Tensor) -> Tensor:
+        return tokens if isinstance(tokens, Tensor) else upload(np.array(tokens, np.int32), self.kernels.device)
+
     def _embedding_rows(self, rows: Tensor) -> Tensor:
         return self._head.weight_rows(rows) if self._embedding is None else self._embedding[rows]
 
-    def _last_rows(self, batch: Batch, chosen: Sequence[int]) -> tuple[list[int], Batch]:
-        """Return the last row of each chosen span, and a batch of only those rows."""
-        rows = [row + end - start - 1 for row, start, end, _ in batch.span_table[list(chosen)].tolist()]
-        spans = [batch.spans[index] for index in chosen]
-        return rows, self.batch([Span(span.blocks, span.end - 1, span.end) for span in spans])
+
+def _last_rows(span_table: Table, chosen: Sequence[int]) -> Table:
+    first_row, start, end, _ = span_table[list(chosen)].T
+    return np.asarray(first_row + end - start - 1)
 
 
 def _check_pool_form(spec: ModelSpec, form: PoolForm, dtype: torch.dtype) -> None:

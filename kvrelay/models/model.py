@@ -62,6 +62,8 @@ class Model(ABC):
     """The reason why the model's cache can be neither reused nor transferred, or None if it can."""
     loads_beside_steps: bool = True
     """Whether `with_weights` may run while another thread is in `forward`."""
+    replayable: bool = False
+    """Whether `capture_graphs` does anything."""
 
     @abstractmethod
     def with_weights(self, folder: Path) -> Self:
@@ -70,7 +72,7 @@ class Model(ABC):
     @abstractmethod
     def forward(
         self,
-        tokens: Sequence[int],
+        tokens: Sequence[int] | Tensor,
         spans: Sequence[Span],
         pages: Sequence[Tensor],
         predict: Sequence[int],
@@ -78,8 +80,17 @@ class Model(ABC):
     ) -> Tensor:
         """Write the spans' KV cache, and return float32 next-token logits for the spans whose indices are in `predict`.
 
+        `tokens` may be int32 on the device.
         `pages` has a tensor for each of `states`, and then one for each of `snapshot_states`.
         """
+
+    def capture_graphs(self, pages: Sequence[Tensor]) -> None:
+        """Make later steps on these pages replay CUDA graphs. No sequence may ever be given their last block."""
+        return
+
+    def without_ranks(self) -> "Model":
+        """Return this rank's shard as a model that calls no other rank. It is good only for measuring a step."""
+        return self
 
     def new_pool(self, blocks: int) -> PageStore:
         return self.new_store(self.states, blocks, slices=self.slices)

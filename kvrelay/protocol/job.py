@@ -68,7 +68,7 @@ class Job(Struct, frozen=True):
         return self.sampling.max_tokens - self.answered
 
 
-class Sampled(Struct, frozen=True, array_like=True):
+class Sampled(Struct, frozen=True, array_like=True, gc=False):
     token: int
     finish: FinishReason | None = None
     logprob: float | None = None
@@ -150,7 +150,7 @@ class PrefillStats(Struct, frozen=True):
     spans: tuple[TimedActivity, ...] = ()
 
 
-class Token(JobEvent, frozen=True):
+class Token(JobEvent, frozen=True, gc=False):
     """A job's first token on each worker comes with `stats`."""
 
     sampled: Sampled

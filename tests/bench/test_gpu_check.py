@@ -17,7 +17,8 @@ import kvrelay
 from kvrelay.bench.gpu import checks, supervisor, tokens
 from kvrelay.bench.gpu.supervisor import STAGES, Stage, run_stages
 from kvrelay.bench.gpu.workload import Workload
-from kvrelay.kernels.batch import FixedBatch
+from kvrelay.kernels.batch import BatchTables
+from kvrelay.kernels.fixed_batch import FixedBatch
 from kvrelay.kernels.reference import ReferenceKernels
 
 needs_triton = pytest.mark.skipif(not find_spec("triton") or torch.cuda.is_available(), reason="needs the interpreter")
@@ -122,8 +123,8 @@ def test_the_kernels_stage_notices_lost_pages(tmp_path):
 @needs_triton
 @pytest.mark.slow
 def test_the_graphs_stage_notices_stale_block_tables(tmp_path, monkeypatch):
-    monkeypatch.setattr(FixedBatch, "refill", lambda *_: None)
-    assert wrong_rows(checks.check_graphs, tmp_path) == ["1 streams", "3 streams"]
+    monkeypatch.setattr(FixedBatch, "refill", lambda batch, _, refill=FixedBatch.refill: refill(batch, BatchTables([])))
+    assert wrong_rows(checks.check_graphs, tmp_path) == ["1 streams", "3 streams", "a mixed step"]
 
 
 def test_the_tokens_stage_notices_attention_that_sees_no_context(tmp_path):

@@ -14,6 +14,7 @@ import pytest
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine.engine import Engine
 from kvrelay.protocol.job import Failed
+from tests.support import tiny
 from tests.support.clusters import eventually
 from tests.support.engines import load, reference, run, submit, tokens_of
 from tests.support.traffic import MODELS, RECORDING, new_engine, run_traffic, summary
@@ -26,12 +27,12 @@ import msgspec
 from kvrelay.engine.executor import Executor
 from kvrelay.engine.step import Step
 from kvrelay.engine.storage import CacheStorage
-from tests.support.engines import load
+from tests.support.engines import execute, load
 
 model, tokens = load(Path(sys.argv[1])), {}
 executor = Executor(model, CacheStorage(model, int(sys.argv[2]), int(sys.argv[3])))
 for step in msgspec.msgpack.decode(sys.stdin.buffer.read(), type=list[Step]):
-    for sequence, result in zip(step.sequences, executor.execute(step).sequences):
+    for sequence, result in zip(step.sequences, execute(executor, step).sequences):
         tokens.setdefault(sequence.job, []).extend(sampled.token for sampled in result.tokens)
 print(json.dumps(tokens))
 """
@@ -68,10 +69,12 @@ def test_the_schedulers_tests_pass_without_torch_or_an_event_loop():
     assert done.returncode == 0 and " passed" in done.stdout, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("seed", [2, 3, 4])
-def test_batching_cancellations_and_preemptions_never_change_an_answer(tiny_folder, seed):
-    engine, jobs = new_engine(load(tiny_folder)), []
-    steps, tokens = run_traffic(engine, seed, jobs.append)
+@pytest.mark.parametrize(("seed", "overlap"), [(2, False), (3, False), (2, True), (3, True), (4, True)])
+def test_batching_overlap_stops_cancellations_and_preemptions_never_change_an_answer(tiny_folder, seed, overlap):
+    engine, jobs = new_engine(load(tiny_folder), overlap=overlap), []
+    steps, tokens = run_traffic(engine, seed, jobs.append, stop_tokens=frozenset(range(0, tiny.VOCAB_SIZE, 61)))
+    assert any(not part.tokens for step in steps for part in step.sequences) == overlap
+    assert any(tokens[job.id][-1] in job.sampling.stop_tokens for job in jobs if tokens[job.id]), "no job stopped"
     starts = [[part.start for step in steps for part in step.sequences if part.job == job.id] for job in jobs]
     assert any(own != sorted(own) for own in starts), "no job was preempted"
     assert engine.cache.pool.held == 0
@@ -82,8 +85,8 @@ def test_batching_cancellations_and_preemptions_never_change_an_answer(tiny_fold
 
 async def test_weights_whose_last_job_was_cancelled_in_a_step_are_dropped_when_that_step_ends(tiny_folder, later):
     engine, began, may_end = Engine(load(tiny_folder), 4 * B), threading.Event(), threading.Event()
-    old, execute = engine.model.fingerprint.weights, engine.executor.execute
-    engine.executor.execute = lambda *step: began.set() or (may_end.wait(60) and execute(*step))
+    old, launch = engine.model.fingerprint.weights, engine.executor.launch
+    engine.executor.launch = lambda *step: began.set() or (may_end.wait(60) and launch(*step))
     job, _ = submit(engine, [1], max_tokens=9)
     with ThreadPoolExecutor(1) as compute:
         running = asyncio.create_task(engine.run(compute))

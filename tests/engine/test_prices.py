@@ -18,8 +18,15 @@ COSTS = ComputeCosts(step_s=1.0, token_s=1e-3, pair_s=1e-12, stream_s=1e-3, cont
 @pytest.mark.parametrize(("receiving_s", "priced_s"), [(0, 8), (3, 5), (9, 2)])
 async def test_what_receiving_takes_from_a_step_is_not_priced_as_computing(tiny_folder, receiving_s, priced_s):
     engine = Engine(load(tiny_folder), 1024)
-    engine.scheduler.costs, execute = COSTS, engine.executor.execute
-    engine.executor.execute = lambda *arguments: replace(execute(*arguments), seconds=8)
+    engine.scheduler.costs, launch = COSTS, engine.executor.launch
+
+    def slow_launch(*arguments):
+        launched = launch(*arguments)
+        return Mock(
+            wraps=launched, step=launched.step, error=None, result=lambda: replace(launched.result(), seconds=8)
+        )
+
+    engine.executor.launch = slow_launch
     engine.connector = Mock(receiving_stopwatch=lambda: lambda: receiving_s)
     _, events = submit(engine, [3], max_tokens=1)
     with ThreadPoolExecutor(1) as compute:

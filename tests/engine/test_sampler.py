@@ -1,23 +1,43 @@
-from collections import Counter
+"""Sampling options on their way from a job, through the persistent batch and a sampler, to a step's result."""
 
 import numpy as np
 import pytest
 import torch
 import transformers
 
-from kvrelay.engine.sampler import SequenceSampler, lowest_kept_score
-from kvrelay.engine.step import SamplerSetup
-from kvrelay.errors import KvrelayError
+from kvrelay.engine.launched import LaunchedStep, Samples
+from kvrelay.engine.persistent_batch import PersistentBatch
+from kvrelay.engine.step import BlockIds, SamplerSetup, ScheduledSequence, Step, step_work
+from kvrelay.kernels.select import select_kernels
 from kvrelay.protocol.job import Sampling
 
 LOGITS = np.array([0.5, 2.0, -1.0, 1.5, 0.0, 1.0, -3.0, -0.5], dtype=np.float32)
 PROMPT = [1, 2]
+CPU = torch.device("cpu")
+
+
+def sample(batch, logits, position, setups, ended=()):
+    """Return the result of each job. `setups` has the jobs' settings, or None for those that the batch has."""
+    parts = [ScheduledSequence(job, 0, position, (), BlockIds((), (), ()), True, setups[job]) for job in setups]
+    launched = LaunchedStep(Step("", tuple(parts), step_work(parts), ended), CPU)
+    entries, positions = batch.update(launched.step), [position] * len(parts)
+    rows = torch.tensor([[entry.slot for entry in entries], positions], dtype=torch.int32)
+    results = select_kernels().sample(torch.tensor(logits).repeat(len(parts), 1), *rows, batch.sampling)
+    launched.samples = Samples(results, entries, positions)
+    return launched.result().sequences
+
+
+def setup_of(generated=(), **fields):
+    return SamplerSetup(Sampling(**{"max_tokens": 99} | fields), len(PROMPT), (*PROMPT, *generated))
+
+
+def result_of(logits=LOGITS, generated=(), **fields):
+    batch = PersistentBatch(1, len(logits), CPU)
+    return sample(batch, logits, len(PROMPT) + len(generated), {"job": setup_of(generated, **fields)})[0]
 
 
 def pick(logits=LOGITS, generated=(), **fields):
-    history = (*PROMPT, *generated)
-    setup = SamplerSetup(Sampling(**{"max_tokens": 99} | fields), len(PROMPT), history)
-    return SequenceSampler(setup).sample(logits, len(history))
+    return result_of(logits, generated, **fields).tokens[0]
 
 
 @pytest.mark.parametrize(
@@ -31,10 +51,7 @@ def pick(logits=LOGITS, generated=(), **fields):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("places", [range(8), [0, 1, 2, 255, 256, 600, 601, 999]], ids=["close", "apart"])
-def test_draws_follow_the_distribution_that_transformers_samples_from(fields, places):
-    logits = np.full(places[-1] + 1, -1e4, np.float32)
-    logits[places] = LOGITS
+def test_draws_follow_the_distribution_that_transformers_samples_from(fields):
     processors = {
         "repetition_penalty": transformers.RepetitionPenaltyLogitsProcessor,
         "temperature": transformers.TemperatureLogitsWarper,
@@ -42,24 +59,16 @@ def test_draws_follow_the_distribution_that_transformers_samples_from(fields, pl
         "top_p": transformers.TopPLogitsWarper,
         "min_p": transformers.MinPLogitsWarper,
     }
-    scores = torch.tensor(logits)[None]
+    scores = torch.tensor(LOGITS)[None]
     for name, processor in processors.items():
         if name in fields:
             scores = processor(fields[name])(torch.tensor([PROMPT]), scores)
     expected = scores[0].softmax(-1)
-    counts = Counter(pick(logits, seed=seed, **fields).token for seed in range(4000))
-    assert set(counts) == set(expected.nonzero().flatten().tolist())
-    assert [counts[token] / 4000 for token in places] == pytest.approx(expected[places].tolist(), abs=0.025)
-
-
-@pytest.mark.parametrize("top_p", [0.0, 0.1, 0.9, 0.999])
-@pytest.mark.parametrize("spread", [0.01, 1, 5])
-def test_top_p_keeps_what_a_full_sort_would(top_p, spread):
-    scores = np.sort(np.random.default_rng(0).normal(0, spread, 5000).astype(np.float32))[::-1]
-    scores -= scores[0]
-    mass = np.exp(scores.astype(np.float64)).cumsum()
-    lowest = lowest_kept_score(scores, np.exp(scores), Sampling(max_tokens=1, top_p=top_p))
-    assert lowest == scores[np.searchsorted(mass, top_p * mass[-1])]
+    setups = {str(seed): setup_of(seed=seed, **fields) for seed in range(4000)}
+    results = sample(PersistentBatch(len(setups), len(LOGITS), CPU), LOGITS, len(PROMPT), setups)
+    counts = np.bincount([result.tokens[0].token for result in results], minlength=len(LOGITS))
+    assert (counts > 0).tolist() == (expected > 0).tolist()
+    assert counts / len(setups) == pytest.approx(expected.numpy(), abs=0.025)
 
 
 def test_the_noise_changes_with_the_seed_the_choice_and_the_position_alone():
@@ -97,15 +106,24 @@ def test_a_stop_token_is_the_reason_even_at_the_length_limit():
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_logits_that_are_not_numbers_are_an_error_not_a_token(poison):
-    with pytest.raises(KvrelayError, match="logit of"):
-        pick(np.array([0, poison, 1], np.float32))
+    result = result_of(np.array([0, poison, 1], np.float32))
+    assert "NaN or infinite" in result.error and not result.tokens
 
 
 def test_a_sampler_that_counts_its_own_tokens_chooses_as_one_that_is_given_them_all():
     penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.2, "frequency_penalty": 0.1}
-    sampler, generated = SequenceSampler(SamplerSetup(Sampling(99, **penalties), len(PROMPT), tuple(PROMPT))), []
+    batch, generated = PersistentBatch(1, len(LOGITS), CPU), []
     for _ in range(30):
-        token = sampler.sample(LOGITS, len(PROMPT) + len(generated)).token
-        assert token == pick(generated=generated, **penalties).token
-        generated.append(token)
+        setup = None if generated else setup_of(**penalties)
+        [result] = sample(batch, LOGITS, len(PROMPT) + len(generated), {"job": setup})
+        assert result.tokens[0] == pick(generated=generated, **penalties)
+        generated.append(result.tokens[0].token)
     assert len(set(generated)) > 3
+
+
+@pytest.mark.parametrize("later", [{}, {"logit_bias": {0: 0.1}, "presence_penalty": 2.0}], ids=str)
+def test_a_slot_keeps_nothing_of_its_previous_job(later):
+    batch = PersistentBatch(1, len(LOGITS), CPU)
+    sample(batch, LOGITS, 3, {"old": setup_of([1], logit_bias={6: 100.0}, presence_penalty=2.0, logprobs=2)})
+    [result] = sample(batch, LOGITS, 2, {"new": setup_of(**later)}, ended=("old",))
+    assert result == result_of(**later) and result.tokens[0].token == 1

@@ -13,7 +13,17 @@ from kvrelay.protocol import messages
 from kvrelay.protocol.job import Job, Sampling
 from kvrelay.worker import connection
 from tests.support import tiny
-from tests.support.clusters import GREEDY, SPLIT, Brake, assert_clean, eventually, local_cluster, states, tokens
+from tests.support.clusters import (
+    GREEDY,
+    SPLIT,
+    Brake,
+    assert_clean,
+    eventually,
+    local_cluster,
+    own_model,
+    states,
+    tokens,
+)
 from tests.support.engines import reference
 
 PROMPT = tiny.prompt(20 * B, "progress")
@@ -21,15 +31,15 @@ PROMPT = tiny.prompt(20 * B, "progress")
 
 def fail_forward(worker, when):
     """Make the worker's forward pass raise whenever `when` holds for its tokens."""
-    [paged] = worker.engine.executor.versions.values()
-    forward = paged.forward
+    model = own_model(worker)
+    forward = model.forward
 
     def failing(step_tokens, *rest):
         if when(step_tokens):
             raise RuntimeError("illegal memory access")
         return forward(step_tokens, *rest)
 
-    paged.forward = failing
+    model.forward = failing
 
 
 async def test_reservations_in_both_directions_do_not_deadlock_when_roles_are_swapped(tiny_folder, monkeypatch):

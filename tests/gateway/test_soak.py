@@ -8,7 +8,7 @@ import pytest
 
 from kvrelay import NotFoundError
 from tests.support import tiny
-from tests.support.clusters import assert_clean, eventually, local_cluster, until_ready
+from tests.support.clusters import assert_clean, eventually, local_cluster, own_model, until_ready
 from tests.support.engines import reference
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))]
@@ -99,21 +99,21 @@ class Soak:
         await until_ready(self.cluster.client)
 
     def fail_forward_passes(self, name, failures):
-        [paged] = self.cluster.workers[name].engine.executor.versions.values()
+        model = own_model(self.cluster.workers[name])
 
         def forward(*arguments):
             if next(failures, False):
                 raise RuntimeError("device fault")
-            return type(paged).forward(paged, *arguments)
+            return type(model).forward(model, *arguments)
 
-        paged.forward = forward
+        model.forward = forward
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_every_request_is_answered_exactly_or_clearly_refused_and_no_block_is_left_held(tiny_folder, seed):
     rng = random.Random(seed)
     shape = {"decode": rng.choice([1, 1, 2]), "host_cache": rng.choice([0, "1MiB"])}
-    async with local_cluster(tiny_folder, pool_tokens=POOL_TOKENS, **shape) as cluster:
+    async with local_cluster(tiny_folder, pool_tokens=POOL_TOKENS, overlap=seed % 2 == 0, **shape) as cluster:
         soak = Soak(cluster, [cluster.client, (await cluster.add_gateway()).client])
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(soak.operate(rng))

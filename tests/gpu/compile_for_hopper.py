@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from kvrelay.bench.gpu.harness import RESTORE_METHODS, ModelHarness
 from kvrelay.bench.gpu.random_models import build_decoder
 from kvrelay.engine.engine import Engine
-from kvrelay.kernels.batch import Span
+from kvrelay.kernels.gpu.device import Gpu
 from kvrelay.kernels.gpu.layers import TritonKernels
 
 
@@ -43,7 +43,9 @@ triton.runtime.driver.set_active(AbsentHopper())
 triton.JITFunction.__getitem__ = compile_only
 torch.set_flush_denormal(True)  # No kernel runs, so results are uninitialized memory.
 
-model = build_decoder(json.loads(sys.argv[1]), TritonKernels(torch.device("cpu"), getattr(torch, sys.argv[2])))
+gpu_kernels = TritonKernels(torch.device("cpu"), getattr(torch, sys.argv[2]), Gpu(has_dependent_launch=True))
+gpu_kernels.new_recorder = lambda: lambda action: action() or action  # A capture runs its action.
+model = build_decoder(json.loads(sys.argv[1]), gpu_kernels)
 Engine(model, 64).calibrate()
 at_start = len(compiled)
 harness = ModelHarness(model, 17, 40, 33)
@@ -53,7 +55,7 @@ for tokens in (1, 16, 39):
         harness.restore(method)
 for streams in (1, 3, 16, 17):
     harness.decode(dict.fromkeys(range(streams), 39))
-harness.paged.forward([1] * 8, [Span(harness.blocks[0], 39, 40), Span(harness.blocks[1], 9, 16)], [0])
+harness.step({0: range(39, 40), 1: range(9, 16)})
 
 kernels = [
     {"name": k.name, "shared": k.metadata.shared, "wgmma": "wgmma" in k.asm["ptx"], "bytes": len(k.asm["cubin"])}

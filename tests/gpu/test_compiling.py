@@ -15,6 +15,7 @@ WINDOWED_QWEN = SMALL | {"model_type": "qwen3", "num_attention_heads": 7, "num_k
 WINDOWED_QWEN |= {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1, "hidden_act": "relu"}
 NEOX = SMALL | {"model_type": "gpt_neox", "num_attention_heads": 1}
 GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 160, "n_head": 2, "tie_word_embeddings": False}
+KERNELS = {"_normalize", "_activate", "_store", "_prefill", "_decode", "_sample", "_copy"}
 SMALLEST_SHARED_MEMORY = 99 << 10
 
 
@@ -30,7 +31,7 @@ def test_every_kernel_compiles_for_sm_90_and_none_after_start_up(shape, dtype, t
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     found = json.loads(done.stdout)
-    assert {k["name"] for k in found["kernels"]} == {"_normalize", "_activate", "_store", "_attend", "_merge", "_copy"}
+    assert {k["name"] for k in found["kernels"]} == KERNELS
     assert all(k["bytes"] and k["shared"] <= SMALLEST_SHARED_MEMORY for k in found["kernels"]), found
     assert any(k["wgmma"] for k in found["kernels"]) == (dtype != "float32")
     assert found["late"] == []

@@ -1,6 +1,7 @@
 """Every kernel set's sampler against the definition in kvrelay/kernels/sampling.py."""
 
 import math
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -8,8 +9,10 @@ import torch
 
 from kvrelay.kernels.sampling import MIX_FIRST, MIX_SECOND, RESULT, SETTINGS, SamplingState, noise_key
 from kvrelay.kernels.select import select_kernels, vector_sets
+from tests.gpu.conftest import triton_kernels
 
 KERNEL_SETS = [("cpu", name) for name in ("reference", *vector_sets())]
+KERNEL_SETS += [pytest.param((None, "triton"), marks=pytest.mark.slow)] if find_spec("triton") else []
 DEFAULTS = {"key": noise_key(0, 0), "temperature": 1, "top_p": 1, "repetition_penalty": 1}
 FILTERS = [
     {},
@@ -25,7 +28,14 @@ DRAWS = 4000
 @pytest.fixture(params=KERNEL_SETS, ids=lambda param: param[1])
 def kernels(request):
     device, name = request.param
+    if name == "triton":
+        return triton_kernels(torch.float32)
     return select_kernels(device, "float32", name, threads=2)
+
+
+def skip_in_the_interpreter(kernels):
+    if kernels.name == "triton" and kernels.device.type == "cpu":
+        pytest.skip("thousands of draws would take minutes, and other tests compare the tokens with the definition")
 
 
 def settings_of(rows, **options):
@@ -101,12 +111,14 @@ def assert_drawn_from(tokens, distribution):
 
 @pytest.mark.parametrize("options", FILTERS, ids=str)
 def test_tokens_follow_the_exact_distribution(kernels, options):
+    skip_in_the_interpreter(kernels)
     logits = random_logits(37)
     assert_drawn_from(sample(kernels, logits, DRAWS, **options)["token"], exact_distribution(logits, **options))
 
 
 @pytest.mark.parametrize("varied", ["position", "seed", "choice"])
 def test_neighbouring_draws_are_independent(kernels, varied):
+    skip_in_the_interpreter(kernels)
     logits, draws = random_logits(5) / 3, range(DRAWS)
     keys = [noise_key(i if varied == "seed" else 0, i if varied == "choice" else 0) for i in draws]
     tokens = sample(kernels, logits, DRAWS, None if varied == "position" else [9] * DRAWS, key=keys)["token"]

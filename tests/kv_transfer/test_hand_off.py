@@ -62,10 +62,10 @@ async def test_transferred_bf16_pages_are_bit_identical(tiny_folder):
 async def test_a_layer_crosses_the_link_before_the_next_is_computed(cluster, tiny_folder, monkeypatch, expected):
     executor, may_go_on = cluster.workers["prefill-0"].engine.executor, threading.Event()
 
-    def pause_after_a_layer(step, on_layer_written, execute=executor.execute):
-        return execute(step, lambda layer: (on_layer_written(layer), may_go_on.wait(30)))
+    def pause_after_a_layer(step, on_layer_written, launch=executor.launch):
+        return launch(step, lambda layer: (on_layer_written(layer), may_go_on.wait(30)))
 
-    monkeypatch.setattr(executor, "execute", pause_after_a_layer)
+    monkeypatch.setattr(executor, "launch", pause_after_a_layer)
     request = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=12, **SPLIT))
     [link] = cluster.workers["decode-0"].agent.links.values()
     await eventually(lambda: link.wire_bytes == CHUNK_TOKENS * TOKEN_BYTES // 3, "the first layer arrived")

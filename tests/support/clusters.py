@@ -1,6 +1,7 @@
 """A whole cluster on the test's own event loop: real workers, sockets and servers, but no Ray."""
 
 import asyncio
+import copy
 import tempfile
 import threading
 import time
@@ -21,7 +22,7 @@ from kvrelay.cache.keys import BLOCK_TOKENS, CacheNamespace
 from kvrelay.distributed.follower import Follower
 from kvrelay.distributed.followers import Followers
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.step import SequenceResult, StepResult
+from kvrelay.engine.launched import LaunchedStep
 from kvrelay.gateway.contexts.store import ContextStore
 from kvrelay.gateway.directory import Roster
 from kvrelay.models.tensor_parallel import TensorParallelGroup
@@ -53,6 +54,7 @@ class LocalCluster:
     def __init__(self, stack, folder, pool_tokens, dtype, valve, ucx, link_limit, settings):
         self.workers = {}
         self.followers = {}
+        self.overlap = False
         self._infos = {}
         self._stack, self._folder, self._valve, self._ucx = stack, folder, valve, ucx
         self.state = settings.get("state_dir") or Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -76,6 +78,8 @@ class LocalCluster:
         alone = self._settings.degree(role) == 1
         worker = self._new_worker(name, role, model, spare_bytes) if alone else await self._new_group(name, role)
         self.workers[name] = worker
+        if self.overlap:
+            worker.engine.scheduler.config = worker.engine.scheduler.config._replace(overlap=True)
         await worker.start("127.0.0.1", self._ucx)
         self._stack.callback(worker.compute.shutdown)
         self._stack.callback(worker.close)
@@ -124,7 +128,17 @@ class LocalCluster:
 
 @asynccontextmanager
 async def local_cluster(
-    folder, *, prefill=1, decode=1, pool_tokens=4096, dtype="float32", valve=None, ucx=None, link_limit=None, **settings
+    folder,
+    *,
+    prefill=1,
+    decode=1,
+    pool_tokens=4096,
+    dtype="float32",
+    valve=None,
+    ucx=None,
+    link_limit=None,
+    overlap=False,
+    **settings,
 ):
     async with AsyncExitStack() as stack:
         cluster = LocalCluster(
@@ -137,6 +151,7 @@ async def local_cluster(
             link_limit,
             {name: value for name, value in settings.items() if name != "client_options"},
         )
+        cluster.overlap = overlap
         for role, count in (("prefill", prefill), ("decode", decode)):
             for index in range(count):
                 await cluster.start(f"{role}-{index}")
@@ -269,18 +284,32 @@ async def empty_pools(cluster):
 
 def watch_steps(worker, on_step):
     """Call `on_step` with each of a worker's steps, on its compute thread, before the step runs."""
-    execute = worker.engine.executor.execute
+    launch = worker.engine.executor.launch
 
     def watched(step, *rest):
         on_step(step)
-        return execute(step, *rest)
+        return launch(step, *rest)
 
-    worker.engine.executor.execute = watched
+    worker.engine.executor.launch = watched
 
 
 def fail_steps(worker, reason):
     """Make each of a worker's steps fail all of its sequences."""
-    worker.engine.executor.execute = lambda step, _: StepResult((SequenceResult(error=reason),) * len(step.sequences))
+
+    def fail(step, _):
+        launched = LaunchedStep(step, torch.device("cpu"))
+        launched.error = reason
+        return launched
+
+    worker.engine.executor.launch = fail
+
+
+def own_model(worker):
+    """Give a worker a copy of its model, which a test can patch without touching the workers that share it."""
+    versions = worker.engine.executor.versions
+    [version] = versions
+    versions[version] = copy.copy(versions[version])
+    return versions[version]
 
 
 def count_prompt_tokens(cluster):

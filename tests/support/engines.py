@@ -34,17 +34,35 @@ def submit(engine, prompt, tenant="", **sampling):
     return job.id, events
 
 
+def execute(executor, step):
+    launched = executor.launch(step)
+    launched.wait()
+    return launched.result()
+
+
 def step(engine):
     """Run one step on this thread and return it, or return None if there is nothing to do."""
     with engine.commands() as scheduler:
         if scheduled := scheduler.schedule():
-            scheduler.update(scheduled, engine.executor.execute(scheduled))
+            scheduler.update(scheduled, execute(engine.executor, scheduled))
     return scheduled
 
 
+def steps(engine):
+    """Yield each step once it has run, or None when idle. With overlap, the next step is in flight by then."""
+    in_flight, depth = [], 2 if engine.scheduler.config.overlap else 1
+    while True:
+        with engine.commands() as scheduler:
+            while len(in_flight) < depth and (scheduled := scheduler.schedule()):
+                in_flight.append(engine.executor.launch(scheduled))
+            if launched := in_flight.pop(0) if in_flight else None:
+                launched.wait()
+                scheduler.update(launched.step, launched.result())
+        yield launched and launched.step
+
+
 def finish(engine):
-    while step(engine):
-        pass
+    all(steps(engine))
 
 
 def run(engine, prompt, **sampling):

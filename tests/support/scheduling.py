@@ -23,6 +23,7 @@ from kvrelay.routing.costs import Compression, ComputeCosts, LinkCosts, StateSiz
 # A pass over the weights dominates, so prompts never wait for streams to end unless a test changes the prices.
 COSTS = ComputeCosts(step_s=1.0, token_s=1e-3, pair_s=1e-9, stream_s=1e-3, context_s=1e-9, project_s=1e-4)
 SIZES = StateSizes(kv=1000, hidden=500, value_bytes=2, compression=Compression(1.0, 0.0))
+FAILURE = SequenceResult(error="it failed")
 FAST_LINK = LinkCosts(message_s=1e-4, byte_s=1e-9)
 
 
@@ -61,11 +62,13 @@ class FakeWorker:
         self._jobs = {}
         self._tokens = {}
         self._memory = {}
+        self._failed = set()
+        self._has_sampler = {}
         self._received_hidden = set()
         self._arrived_at = 0.0
 
-    def submit(self, name, tokens, max_tokens=1, purpose=Purpose.GENERATE, **fields):
-        self._jobs[name] = job = Job(name, tokens, Sampling(max_tokens), **fields)
+    def submit(self, name, tokens, max_tokens=1, purpose=Purpose.GENERATE, stop_tokens=frozenset(), **fields):
+        self._jobs[name] = job = Job(name, tokens, Sampling(max_tokens, stop_tokens=stop_tokens), **fields)
         self._tokens[name] = list(tokens)
         self.command("submit", job, purpose, TokenChain(CacheNamespace("model", job.tenant), tokens))
 
@@ -99,9 +102,12 @@ class FakeWorker:
             self.in_flight.append(step)
         return step
 
-    def complete(self, error=None):
+    def complete(self, error=False):
         step = self.in_flight.pop(0)
-        results = [SequenceResult(error=error) if error else self._execute(part) for part in step.sequences]
+        self._update_batch(step)
+        if error:
+            self._failed.update(part.job for part in step.sequences)
+        results = [FAILURE if part.job in self._failed else self._execute(part) for part in step.sequences]
         self.command("update", step, StepResult(tuple(results)))
 
     def step(self):
@@ -176,14 +182,24 @@ class FakeWorker:
             case _:
                 assert isinstance(event, JobEvent | events.Freed | events.OpenTier | events.CloseLink)
 
+    def _update_batch(self, step):
+        """The executor has a slot for only so many jobs, and can sample only those whose settings it has."""
+        for job in step.ended:
+            self._has_sampler.pop(job, None)
+        for part in step.sequences:
+            self._has_sampler[part.job] = self._has_sampler.get(part.job) or bool(part.sampler_setup)
+            assert self._has_sampler[part.job] or not part.samples
+        assert len(self._has_sampler) <= self.scheduler.config.max_sequences
+
     def _execute(self, part):
         tokens = self._tokens[part.job]
-        assert list(part.tokens) == tokens[part.start : part.end]
+        assert list(part.tokens or tokens[-1:] * (part.end - part.start)) == tokens[part.start : part.end]
+        assert part.end <= len(tokens)
         self._copy(part.copies_before)
         for projection in part.projections:
             self._received_hidden.remove((part.job, projection.start))
             self._write(part.job, "kv", part.blocks.kv, projection.start, projection.end)
-        if part.tokens:
+        if part.end > part.start:
             self._check(part.job, "kv", part.blocks.kv, part.start)
             self._write(part.job, "kv", part.blocks.kv, part.start, part.end)
             self._write(part.job, "hidden", part.blocks.hidden, part.start, min(part.end, part.hidden_end))
@@ -195,6 +211,9 @@ class FakeWorker:
             return SequenceResult()
         tokens += answer(tokens, 1)
         job = self._jobs[part.job]
+        if tokens[-1] in job.sampling.stop_tokens:
+            return SequenceResult((Sampled(tokens[-1], "stop"),))
+        assert len(tokens) - len(job.prompt) <= job.sampling.max_tokens
         is_last = len(tokens) - len(job.prompt) == job.sampling.max_tokens
         return SequenceResult((Sampled(tokens[-1], "length" if is_last else None),))
 

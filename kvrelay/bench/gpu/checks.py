@@ -1,6 +1,6 @@
 """The stages that compare logits: the kernels against the reference, and CUDA graphs against eager steps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -11,15 +11,27 @@ from kvrelay.bench.gpu.random_models import ModelConfig, build_decoder
 from kvrelay.bench.gpu.speeds import median_s
 from kvrelay.bench.gpu.stage import Report
 from kvrelay.bench.gpu.workload import Workload
-from kvrelay.engine.graphs import Action, CudaRecorder, PagedModel
-from kvrelay.kernels.interface import Kernels
+from kvrelay.engine.persistent_batch import PersistentBatch
+from kvrelay.engine.step import BlockIds, SamplerSetup, ScheduledSequence, Step, step_work
+from kvrelay.kernels.interface import Action, Kernels
 from kvrelay.kernels.reference import ReferenceKernels
+from kvrelay.kernels.sampling import RESULT
+from kvrelay.protocol.job import Sampling
 
 ERROR_RATIO = 2.0
 """The kernels' error against float32 may be this many times that of plain torch in the same dtype."""
 REPLAY_TOLERANCE = 0.1
 """Padding a batch changes a row's logits by a few percent. A stale block table or token changes them entirely."""
 REPLAYED_STEPS = 2
+SAMPLINGS = {
+    "greedy": Sampling(1),
+    "top-p": Sampling(1, temperature=0.7, top_p=0.9),
+    "top-k and top-p": Sampling(1, temperature=1.0, top_k=50, top_p=0.95),
+    "20 logprobs": Sampling(1, temperature=1.0, logprobs=20),
+    "penalties": Sampling(1, temperature=1.5, min_p=0.05, repetition_penalty=1.3, logit_bias={3: 5.0}),
+}
+SAMPLED_AGREEMENT = 0.99
+"""Two samplers round differently, which can flip a near tie."""
 
 
 def check_kernels(workload: Workload, report: Report) -> None:
@@ -29,6 +41,27 @@ def check_kernels(workload: Workload, report: Report) -> None:
     for name, config in workload.configs.items():
         for path, error, allowed in _errors(workload.shallow(config), kernels, tokens):
             report(f"{name} {path}", ok=error <= allowed, rms_error=error, allowed=allowed)
+    rows = max(workload.stepped_streams)
+    logits = 4 * torch.randn(rows, int(str(workload.grouped_query["vocab_size"])), device=kernels.device)
+    for name, sampling in SAMPLINGS.items():
+        tested, reference = (
+            _sampler(k, logits, sampling) for k in (kernels, ReferenceKernels(logits.device, torch.float32))
+        )
+        found, expected = (sample().cpu().numpy().view(RESULT)[:, 0] for sample in (tested, reference))
+        same = (found["token"] == expected["token"]) & (found["top_tokens"] == expected["top_tokens"]).all(1)
+        ms = 1000 * median_s(workload, tested)
+        report(f"sampler, {name}", ok=bool(same.mean() >= SAMPLED_AGREEMENT), rows=rows, same=int(same.sum()), ms=ms)
+
+
+def _sampler(kernels: Kernels, logits: Tensor, sampling: Sampling) -> Callable[[], Tensor]:
+    """Return a function that samples the rows of `logits` with one seed, each at its own position."""
+    rows, vocab_size = logits.shape
+    setup, blocks = SamplerSetup(sampling, 2, (1, 2, 3, 3)), BlockIds((), (), ())
+    sequences = [ScheduledSequence(str(row), 0, 1, (0,), blocks, True, setup) for row in range(rows)]
+    batch = PersistentBatch(rows, vocab_size, logits.device)
+    entries = batch.update(Step("", tuple(sequences), step_work(sequences), ()))
+    slots = torch.tensor([entry.slot for entry in entries], dtype=torch.int32, device=logits.device)
+    return partial(kernels.sample, logits, slots, slots, batch.sampling)
 
 
 def _errors(config: ModelConfig, kernels: Kernels, tokens: int) -> Iterator[tuple[str, float, float]]:
@@ -60,45 +93,45 @@ def _errors(config: ModelConfig, kernels: Kernels, tokens: int) -> Iterator[tupl
 
 def check_graphs(workload: Workload, report: Report) -> None:
     """Compare CUDA graph replays with eager steps. A dry run replays by rerunning the step on the fixed tensors."""
-    model = build_decoder(workload.shallow(workload.grouped_query), workload.kernels())
-    tokens = workload.context_tokens
+    kernels, tokens = workload.kernels(), workload.context_tokens
+    replays: list[object] = []
+
+    def counted(action: Action) -> Action:
+        replay = record(action)
+        return lambda: replays.append(replay())
+
+    if kernels.new_recorder:
+        record = kernels.new_recorder()
+        kernels.new_recorder = lambda: counted
+    model = build_decoder(workload.shallow(workload.grouped_query), kernels)
+    model.graph_sizes = workload.graph_sizes
     harness = ModelHarness(model, max(workload.replayed_streams), tokens, tokens)
-    eager = PagedModel(model, harness.store.layers)
-    graphed = harness.paged
-    replays = 0
-    record = CudaRecorder() if workload.on_gpu else lambda action: action
-
-    def counted(replay: Action) -> None:
-        nonlocal replays
-        replays += 1
-        replay()
-
-    graphed.record(lambda action: partial(counted, record(action)), workload.recorded_streams)
-    for count in workload.replayed_streams:
-        lengths = {row: tokens - REPLAYED_STEPS - row * 37 % (tokens // 2) for row in range(count)}
-        steps = [{row: length + step for row, length in lengths.items()} for step in range(REPLAYED_STEPS)]
-        harness.paged = eager
-        for row, length in lengths.items():
+    model.capture_graphs(harness.store.layers)
+    chunk = workload.replayed_chunk_tokens
+    batches = {f"{count} streams": [1] * count for count in workload.replayed_streams}
+    batches["a mixed step"] = [chunk, 1, chunk + 1]
+    for name, widths in batches.items():
+        steps: list[dict[int, range]] = [{} for _ in range(REPLAYED_STEPS)]
+        for row, width in enumerate(widths):
+            length = tokens - REPLAYED_STEPS * width - row * 37 % (tokens // 2)
             harness.poison(row)
             harness.prefill(row, length)
+            for index, step in enumerate(steps):
+                step[row] = range(length + index * width, length + (index + 1) * width)
         # The replays go first, so that each reads only KV cache that a prefill or an earlier replay wrote.
-        harness.paged = graphed
-        replays = 0
-        found = torch.stack([harness.decode(step).clone() for step in steps])
-        replayed_steps = replays
-        replay_s = median_s(workload, partial(harness.decode, steps[-1]))
-        harness.paged = eager
-        expected = torch.stack([harness.decode(step) for step in steps])
-        eager_s = median_s(workload, partial(harness.decode, steps[-1]))
+        replays.clear()
+        found = torch.stack([harness.step(step) for step in steps])
+        replayed_steps = len(replays)
+        expected = torch.stack([harness.step(step, eager=True) for step in steps])
         error = float((_rms(found - expected, dim=-1) / _rms(expected, dim=-1)).max())
         report(
-            f"{count} streams",
+            name,
             ok=error <= REPLAY_TOLERANCE and (replayed_steps == REPLAYED_STEPS or not model.replayable),
             replayed_steps=replayed_steps,
             relative_error=error,
             allowed=REPLAY_TOLERANCE,
-            replay_ms=1000 * replay_s,
-            eager_ms=1000 * eager_s,
+            replay_ms=1000 * median_s(workload, partial(harness.step, steps[-1])),
+            eager_ms=1000 * median_s(workload, partial(harness.step, steps[-1], eager=True)),
         )
 
 

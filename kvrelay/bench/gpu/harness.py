@@ -9,7 +9,6 @@ from torch import Tensor
 
 from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
 from kvrelay.cache.pages import Pages, PageStore
-from kvrelay.engine.graphs import PagedModel
 from kvrelay.engine.progress import LayerProgress
 from kvrelay.kernels.batch import Span
 from kvrelay.models.decoder import Decoder
@@ -32,8 +31,7 @@ class ModelHarness:
         order = rng.sample(range(sequences * count), sequences * count)
         self.blocks = [order[first : first + count] for first in range(0, len(order), count)]
         self.tokens = [rng.choices(range(model.spec.vocab_size), k=tokens) for _ in range(sequences)]
-        self.store = model.new_store(model.states, len(order))
-        self.paged = PagedModel(model, self.store.layers)
+        self.store = model.new_store(model.states, len(order) + 1)  # Graphs need a scratch block.
         self._model = model
         self._chunk_tokens = chunk_tokens
 
@@ -43,16 +41,19 @@ class ModelHarness:
             end = min(start + self._chunk_tokens, tokens)
             span = Span(self.blocks[sequence], start, end)
             predict = [0] if end == tokens else []
-            logits = self.paged.forward(
-                self.tokens[sequence][start:end], [span], predict, watch and partial(watch, span)
-            )
+            chunk = self.tokens[sequence][start:end]
+            logits = self._model.forward(chunk, [span], self.store.layers, predict, watch and partial(watch, span))
         return logits[0]
 
+    def step(self, positions: Mapping[int, range], eager: bool = False) -> Tensor:
+        """Run one step and return its logits. `positions` are those that the step computes for each sequence."""
+        spans = [Span(self.blocks[sequence], own.start, own.stop) for sequence, own in positions.items()]
+        tokens = [self.tokens[sequence][position] for sequence, own in positions.items() for position in own]
+        watcher = (lambda *_: None) if eager else None  # A step that is watched replays no graph.
+        return self._model.forward(tokens, spans, self.store.layers, range(len(spans)), watcher)
+
     def decode(self, positions: Mapping[int, int]) -> Tensor:
-        """Run one decode step and return its logits. `positions` maps each sequence in the step to its position."""
-        spans = [Span(self.blocks[sequence], position, position + 1) for sequence, position in positions.items()]
-        tokens = [self.tokens[sequence][position] for sequence, position in positions.items()]
-        return self.paged.forward(tokens, spans, range(len(spans)))
+        return self.step({sequence: range(position, position + 1) for sequence, position in positions.items()})
 
     def prepare_restore(self, tokens: int) -> None:
         """Prefill the first sequence and keep its hidden states, so that `restore` can use either."""

@@ -1,20 +1,31 @@
 """The stage that times the model without a server, and compares it with the device's measured peak rates."""
 
+import random
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import islice, pairwise
 from statistics import median
 
 import torch
+from msgspec.structs import replace
 
 from kvrelay.bench.gpu.floor import MemoryFloor
 from kvrelay.bench.gpu.harness import ModelHarness
 from kvrelay.bench.gpu.random_models import build_decoder
 from kvrelay.bench.gpu.stage import Report
 from kvrelay.bench.gpu.workload import Workload
+from kvrelay.cache.keys import blocks_for
+from kvrelay.engine.executor import Executor
+from kvrelay.engine.step import BlockIds, SamplerSetup, ScheduledSequence, Step, step_work
+from kvrelay.engine.storage import CacheStorage
+from kvrelay.errors import KvrelayError
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.spec import ModelSpec
+from kvrelay.protocol.job import Sampling
 from kvrelay.routing.costs import GPU_CHUNK_TOKENS
+
+TEMPERATURE, TOP_P = 0.7, 0.9
 
 
 def time_device(workload: Workload, report: Report) -> None:
@@ -58,22 +69,47 @@ def median_s(workload: Workload, work: Callable[[], object]) -> float:
 
 
 def _time_decode(workload: Workload, model: Decoder, bytes_per_s: float, report: Report) -> None:
-    tokens = workload.context_tokens
+    tokens, most = workload.context_tokens, max(workload.stepped_streams)
     floor = memory_floor(model, bytes_per_s)
-    harness = ModelHarness(model, max(workload.stepped_streams), tokens, GPU_CHUNK_TOKENS)
-    harness.paged.record(stream_counts=workload.stepped_streams)
-    for layer in harness.store.layers:
+    storage = CacheStorage(model, most * blocks_for(tokens), 0)
+    executor = Executor(model, storage)
+    model.graph_sizes = workload.graph_sizes
+    model.capture_graphs(executor.pages)
+    for layer in storage.kv.layers:
         layer.normal_()  # A step is as fast on a random KV cache, and a real prefill would take many seconds.
-    for count in workload.stepped_streams:
-        step_s = median_s(workload, partial(_greedy_step, harness, count, tokens - 1))
-        floor_s = floor.step_s(count * tokens)
+    contexts = {f"{count} streams": [tokens] * count for count in workload.stepped_streams}
+    contexts[f"{most // 2} streams and one long one"] = [tokens] * (most // 2) + [workload.long_context_tokens]
+    for name, lengths in contexts.items():
+        step_s, floor_s = _decode_step_s(workload, executor, storage.blocks, lengths), floor.step_s(sum(lengths))
         report(
-            f"greedy decode step of {count} streams",
-            context_tokens=tokens,
+            f"decode step of {name}",
+            context_tokens=sum(lengths),
             ms=1000 * step_s,
             memory_floor_ms=1000 * floor_s,
             times_the_floor=step_s / floor_s,
         )
+
+
+def _decode_step_s(workload: Workload, executor: Executor, blocks: int, lengths: list[int]) -> float:
+    """Return the median time from one sampled step's tokens to the next's, with two in flight as in a worker."""
+    [version] = executor.versions
+    order = iter(random.Random(0).sample(range(blocks), blocks))
+    setup = SamplerSetup(Sampling(1, temperature=TEMPERATURE, top_p=TOP_P), 0, ())
+    first = []
+    for index, length in enumerate(lengths):
+        table = BlockIds(tuple(islice(order, blocks_for(length))), (), ())
+        first.append(ScheduledSequence(str(index), length - 1, length, (index,), table, True, setup))
+    work = step_work(first)
+    later = Step(version, tuple(replace(sequence, tokens=(), sampler_setup=None) for sequence in first), work, ())
+    running, ended_at = executor.launch(Step(version, tuple(first), work, ())), []
+    for _ in range(workload.timed_tokens):
+        queued = executor.launch(later)
+        running.wait()
+        if error := running.result().sequences[0].error:
+            raise KvrelayError(error)
+        ended_at.append(time.perf_counter())
+        running = queued
+    return median(after - before for before, after in pairwise(ended_at))
 
 
 def _time_prefill(workload: Workload, name: str, model: Decoder, flops_per_s: float, report: Report) -> None:
@@ -87,10 +123,6 @@ def _time_prefill(workload: Workload, name: str, model: Decoder, flops_per_s: fl
         moved = harness.restore(method)
         seconds = median_s(workload, partial(harness.restore, method))
         report(f"{name} restore by {method}", bytes=moved, ms=1000 * seconds, times_a_prefill=seconds / prefill_s)
-
-
-def _greedy_step(harness: ModelHarness, streams: int, position: int) -> list[int]:
-    return harness.decode(dict.fromkeys(range(streams), position)).argmax(1).tolist()
 
 
 def _layer_weights(spec: ModelSpec) -> int:

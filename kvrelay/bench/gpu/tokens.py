@@ -68,6 +68,7 @@ def check_tokens(workload: Workload, report: Report) -> None:
     kernels = workload.kernels()
     write_checkpoint(workload.shallow(workload.grouped_query), folder, kernels.device)
     model = Decoder(folder, kernels)
+    model.graph_sizes = workload.graph_sizes
     lengths = (3, workload.context_tokens, workload.prompt_tokens)
     prompts = [random_prompt(length, model.spec.vocab_size) for length in lengths]
     answers = asyncio.run(_generate(model, prompts, workload.checked_tokens))
@@ -77,7 +78,7 @@ def check_tokens(workload: Workload, report: Report) -> None:
 
 
 async def _generate(model: Decoder, prompts: list[list[int]], count: int) -> list[list[int]]:
-    engine = Engine(model, pool_tokens=2 * sum(len(prompt) + count + 16 for prompt in prompts))
+    engine = Engine(model, pool_tokens=2 * sum(len(prompt) + count + 16 for prompt in prompts), overlap=True)
     events: asyncio.Queue[JobEvent] = asyncio.Queue()
     answers: list[list[int]] = [[] for _ in prompts]
     with ThreadPoolExecutor(1) as compute:

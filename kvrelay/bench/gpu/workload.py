@@ -9,10 +9,11 @@ from typing import Self
 import torch
 
 from kvrelay.bench.gpu.random_models import LLAMA_2_7B, LLAMA_3_8B, ModelConfig
-from kvrelay.engine.graphs import STREAM_COUNTS
 from kvrelay.errors import SetupError
 from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.select import select_kernels
+from kvrelay.models.decoder import Decoder
+from kvrelay.models.graphs import GraphSizes
 
 TINY: ModelConfig = {
     "model_type": "llama",
@@ -34,11 +35,13 @@ class Workload:
     checked_layers: int = 4
     """The accuracy checks use few layers. All layers run the same kernels, and a float32 copy must also fit."""
     context_tokens: int = 1024
+    long_context_tokens: int = 32_768
     prompt_tokens: int = 3001
     """This prompt takes two prefill chunks, and leaves its last block partly filled."""
     checked_tokens: int = 32
-    recorded_streams: tuple[int, ...] = STREAM_COUNTS
+    graph_sizes: GraphSizes = Decoder.graph_sizes
     replayed_streams: tuple[int, ...] = (1, 3, 64, 200, 256)
+    replayed_chunk_tokens: int = 150
     stepped_streams: tuple[int, ...] = (1, 64, 256)
     answer_tokens: int = 384
     """This keeps the first of 256 streams running until the last has finished its prefill and its timed tokens."""
@@ -60,10 +63,12 @@ class Workload:
             multi_head={**TINY, "num_key_value_heads": 2},
             checked_layers=2,
             context_tokens=12,
+            long_context_tokens=15,
             prompt_tokens=21,
             checked_tokens=4,
-            recorded_streams=(1, 4),
+            graph_sizes=GraphSizes(decode=(1, 4), mixed=(8,)),
             replayed_streams=(1, 3),
+            replayed_chunk_tokens=2,
             stepped_streams=(1, 2),
             answer_tokens=12,
             timed_tokens=4,

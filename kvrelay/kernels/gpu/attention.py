@@ -1,8 +1,11 @@
 """Paged causal attention with an online softmax, as in FlashAttention.
 
-A program takes one KV head, and all query heads that share it, for a tile of tokens, so it reads each page once. A
-prefill has enough tiles to fill the device. A decode token's context is instead split among several programs, as in
-FlashDecoding, and a second kernel merges their results.
+A program takes one KV head and the query heads that share it, so it reads each page once for all of them. A prefill's
+program takes a tile of queries. A decode token's context is instead split by key ranges, as in FlashDecoding, and the
+program that finishes last merges the results.
+
+The launches depend only on the sizes of the batch's tables, so a CUDA graph can replay them. An entry of zeros in a
+table is padding.
 """
 
 import math
@@ -12,48 +15,94 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.kernels.batch import Batch
+from kvrelay.kernels.batch import TILE_TOKENS, Batch
+from kvrelay.kernels.gpu.device import Gpu, await_previous_kernel
 from kvrelay.kernels.gpu.kv_store import MIN_DOT_SIZE, head_arguments, key_offset, load_with_rope, padded
 from kvrelay.kernels.interface import AttentionSpec
 
-MAX_SPLITS = 32
-PROGRAMS_PER_SM = 4
-# These sizes keep a program within the 99 KiB of shared memory that the smallest supported GPUs have.
+# These sizes keep a program within the shared memory that the smallest supported GPUs have.
 QUERY_TILE_BYTES, KEY_TILE_BYTES = 32 << 10, 16 << 10
+MERGED_HEADS_AT_ONCE = 64
+PREFILL: dict[str, int] = {"num_warps": 8, "num_stages": 2}
+DECODE: dict[str, int] = {"num_warps": 4, "num_stages": 3}
 
 
-def attend(qkv: Tensor, batch: Batch, pages: Tensor, spec: AttentionSpec, sm_count: int) -> Tensor:
-    """The launch depends on the spans' lengths and never on their context lengths, so a CUDA graph can replay it."""
+def attend(qkv: Tensor, batch: Batch, pages: Tensor, spec: AttentionSpec, arrivals: Tensor, gpu: Gpu) -> Tensor:
+    """`arrivals` are int32 zeros, one for each KV head of each key range. The kernel leaves them zero."""
     group = spec.heads // spec.kv_heads
     head_bytes = padded(spec.head_dim) * qkv.itemsize
     y = qkv.new_empty(batch.rows, spec.heads * spec.head_dim)
-    common = head_arguments(qkv, batch, pages, spec, spec.query_norm) | {
+    common = head_arguments(qkv, batch, pages, spec, spec.query_norm) | gpu.launch
+    common |= {
         "scale": spec.scale * math.log2(math.e),
         "WINDOW": spec.window,
         "GROUP": group,
         "KEYS": max(MIN_DOT_SIZE, min(64, KEY_TILE_BYTES // head_bytes)),
-        "num_stages": 2,
     }
-    queries = max(padded(group), min(128, QUERY_TILE_BYTES // head_bytes))
-    tiles = batch.prefill_tiles(queries // group)
-    if len(tiles):
-        _attend[len(tiles), spec.kv_heads, 1](tiles, y, None, QUERIES=queries, num_warps=8, **common)
-    if count := len(batch.decode_spans):
-        splits = min(MAX_SPLITS, triton.cdiv(PROGRAMS_PER_SM * sm_count, count * spec.kv_heads))
-        partials = qkv.new_empty(count, spec.heads, splits, spec.head_dim, dtype=torch.float32)
-        lse = qkv.new_empty(count, spec.heads, splits, dtype=torch.float32)
-        _attend[count, spec.kv_heads, splits](batch.decode_spans, partials, lse, QUERIES=padded(group), **common)
-        _merge[count, spec.heads](
-            batch.decode_spans, partials, lse, y, splits, spec.head_dim, padded(spec.head_dim), MAX_SPLITS
-        )
+    if tiles := len(batch.prefill_tiles):
+        options = common | {"QUERIES": max(MIN_DOT_SIZE, min(128, QUERY_TILE_BYTES // head_bytes))} | PREFILL
+        programs_per_tile = triton.cdiv(TILE_TOKENS * group, options["QUERIES"])
+        _prefill[spec.kv_heads, programs_per_tile, tiles](batch.prefill_tiles, y, **options)
+    if ranges := len(batch.key_ranges):
+        partials = qkv.new_empty(ranges, spec.heads, spec.head_dim, dtype=torch.float32)
+        lse = qkv.new_empty(ranges, spec.heads, dtype=torch.float32)
+        heads = triton.next_power_of_2(group)
+        sizes = {"QUERIES": padded(group), "HEADS": heads, "MERGED": max(1, MERGED_HEADS_AT_ONCE // heads)}
+        _decode[spec.kv_heads, ranges](batch.key_ranges, y, partials, lse, arrivals, **common | sizes | DECODE)
     return y
 
 
 @triton.jit
-def _attend(
+def _attend_to_tiles(
+    acc: tl.tensor,
+    row_max: tl.tensor,
+    total: tl.tensor,
+    queries: tl.tensor,
+    position: tl.tensor,
+    first_tile: tl.tensor,
+    end_tile: tl.tensor,
+    end: tl.tensor,
+    pages: tl.tensor,
+    blocks: tl.tensor,
+    kv_head: tl.tensor,
+    scale: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
+    DIM: tl.constexpr,
+    WINDOW: tl.constexpr,
+    KEYS: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Carry the online softmax over some tiles of keys. Unless `MASKED`, every query must see all of their keys."""
+    column = tl.arange(0, queries.shape[1])[None, :]
+    for key_tile in range(first_tile, end_tile):
+        key = key_tile * KEYS + tl.arange(0, KEYS)
+        if MASKED:
+            block = tl.load(blocks + key // BLOCK_TOKENS, key < end, 0)
+            written = (key < end)[:, None] & (column < DIM)  # Other slots may hold anything, even NaN.
+        else:
+            block = tl.load(blocks + key // BLOCK_TOKENS)
+            written = column < DIM
+        slots = pages + key_offset(block, kv_head, key, KV_HEADS, BLOCK_TOKENS, DIM)[:, None] + column
+        scores = tl.dot(queries, tl.trans(tl.load(slots, written, 0.0)), input_precision="ieee")
+        if MASKED:
+            seen = key[None, :] <= position[:, None]
+            if WINDOW is not None:
+                seen &= key[None, :] > position[:, None] - WINDOW
+            scores = tl.where(seen, scores, -float("inf"))
+
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+        weights, rescale = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(row_max - new_max)
+        values = tl.load(slots + BLOCK_TOKENS * DIM, written, 0.0)
+        acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
+        row_max, total = new_max, total * rescale + tl.sum(weights, 1)
+    return acc, row_max, total
+
+
+@triton.jit
+def _prefill(
     tiles: tl.tensor,
     y: tl.tensor,
-    lse: tl.tensor,
     qkv: tl.tensor,
     pages: tl.tensor,
     blocks: tl.tensor,
@@ -72,68 +121,147 @@ def _attend(
     GROUP: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    """If `lse` is given, `y` gets each split's partial result, and `lse` its base-2 log-sum-exp."""
-    tile, kv_head, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    first_row, start, end = tl.load(tiles + 4 * tile), tl.load(tiles + 4 * tile + 1), tl.load(tiles + 4 * tile + 2)
-    blocks += tl.load(tiles + 4 * tile + 3)
+    """A tile has `GROUP` queries for each of its tokens, and a program takes `QUERIES` of them."""
+    await_previous_kernel(EARLY)
+    kv_head, first_query, tile = tl.program_id(0), tl.program_id(1) * QUERIES, tiles + 4 * tl.program_id(2)
+    first_row, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
+    first_position = start + first_query // GROUP
+    if first_position >= end:
+        return
+    blocks += tl.load(tile + 3)
+    end = tl.minimum(end, start + tl.cdiv(first_query + QUERIES, GROUP))
 
-    lane, column = tl.arange(0, QUERIES), tl.arange(0, PADDED_DIM)[None, :]
-    position, head = start + lane // GROUP, kv_head * GROUP + lane % GROUP
-    row, live = first_row.to(tl.int64) + lane // GROUP, position < end
+    query, column = first_query + tl.arange(0, QUERIES), tl.arange(0, PADDED_DIM)[None, :]
+    position, head = start + query // GROUP, kv_head * GROUP + query % GROUP
+    row, live = first_row.to(tl.int64) + query // GROUP, position < end
     query_heads = qkv + row * QKV_WIDTH + head * DIM
     queries = load_with_rope(query_heads, row, live, cos, sin, weight, eps, DIM, PADDED_DIM, PAIRS)
     queries = queries.to(pages.dtype.element_ty)
 
-    oldest = 0 if WINDOW is None else tl.maximum(start + 1 - WINDOW, 0) // KEYS
-    tiles_per_split = tl.cdiv(tl.cdiv(end, KEYS) - oldest, splits)
     row_max = tl.full((QUERIES,), -1e30, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
     acc = tl.zeros((QUERIES, PADDED_DIM), tl.float32)
-    first_tile = oldest + split * tiles_per_split
-    for key_tile in range(first_tile, tl.minimum(first_tile + tiles_per_split, tl.cdiv(end, KEYS))):
-        key = key_tile * KEYS + tl.arange(0, KEYS)
-        block = tl.load(blocks + key // BLOCK_TOKENS, key < end, 0)
-        slots = pages + key_offset(block, kv_head, key, KV_HEADS, BLOCK_TOKENS, DIM)[:, None] + column
-        written = (key < end)[:, None] & (column < DIM)  # Other slots may hold anything, even NaN.
-        scores = tl.dot(queries, tl.trans(tl.load(slots, written, 0.0)), input_precision="ieee") * scale
-        seen = key[None, :] <= position[:, None]
-        if WINDOW is not None:
-            seen &= key[None, :] > position[:, None] - WINDOW
-        scores = tl.where(seen, scores, -float("inf"))
-
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
-        values = tl.load(slots + BLOCK_TOKENS * DIM, written, 0.0)
-        acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
-        row_max, total = new_max, total * rescale + tl.sum(weights, 1)
-
-    total = tl.maximum(total, 1e-30)  # A split of a short context may have had no keys.
-    if lse is None:
-        offset = row * KV_HEADS * GROUP + head
+    # fmt: off
+    if WINDOW is None:
+        first_masked = first_position // KEYS
+        acc, row_max, total = _attend_to_tiles(
+            acc, row_max, total, queries, position, 0, first_masked, end,
+            pages, blocks, kv_head, scale, KV_HEADS, BLOCK_TOKENS, DIM, WINDOW, KEYS, False,
+        )
     else:
-        offset = (tile.to(tl.int64) * KV_HEADS * GROUP + head) * splits + split
-        tl.store(lse + offset, row_max + tl.log2(total), live)
-    tl.store(y + offset[:, None] * DIM + column, acc / total[:, None], live[:, None] & (column < DIM))
+        first_masked = tl.maximum(first_position + 1 - WINDOW, 0) // KEYS
+    acc, row_max, total = _attend_to_tiles(
+        acc, row_max, total, queries, position, first_masked, tl.cdiv(end, KEYS), end,
+        pages, blocks, kv_head, scale, KV_HEADS, BLOCK_TOKENS, DIM, WINDOW, KEYS, True,
+    )
+    # fmt: on
+    outputs = y + (row * KV_HEADS * GROUP + head)[:, None] * DIM + column
+    tl.store(outputs, acc / tl.maximum(total, 1e-30)[:, None], live[:, None] & (column < DIM))
 
 
-@triton.jit(do_not_specialize=["splits"])
-def _merge(
-    decode_spans: tl.tensor,
+@triton.jit
+def _decode(
+    ranges: tl.tensor,
+    y: tl.tensor,
     partials: tl.tensor,
     lse: tl.tensor,
-    y: tl.tensor,
-    splits: tl.tensor,
+    arrivals: tl.tensor,
+    qkv: tl.tensor,
+    pages: tl.tensor,
+    blocks: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    weight: tl.tensor,
+    eps: tl.tensor,
+    scale: tl.tensor,
+    QKV_WIDTH: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    BLOCK_TOKENS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
-    MAX_SPLITS: tl.constexpr,
+    PAIRS: tl.constexpr,
+    WINDOW: tl.constexpr,
+    GROUP: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+    HEADS: tl.constexpr,
+    MERGED: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
-    span, head, heads = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(1)
-    split, column = tl.arange(0, MAX_SPLITS), tl.arange(0, PADDED_DIM)
-    offset = (span * heads + head) * splits + split
-    split_lse = tl.load(lse + offset, split < splits, -float("inf"))
-    weights = tl.exp2(split_lse - tl.max(split_lse))
-    inside = (split < splits)[:, None] & (column < DIM)[None, :]
-    acc = tl.sum(weights[:, None] * tl.load(partials + offset[:, None] * DIM + column[None, :], inside, 0.0), 0)
-    row = tl.load(decode_spans + 4 * span).to(tl.int64)
-    tl.store(y + (row * heads + head) * DIM + column, acc / tl.sum(weights), column < DIM)
+    """A context with several ranges has each one's result in `partials`, and its base-2 log-sum-exp in `lse`."""
+    await_previous_kernel(EARLY)
+    kv_head, index = tl.program_id(0), tl.program_id(1)
+    entry = ranges + 6 * index
+    row, end, first_block = tl.load(entry).to(tl.int64), tl.load(entry + 2), tl.load(entry + 3)
+    part, parts = tl.load(entry + 4), tl.load(entry + 5)
+    if parts == 0:
+        return
+
+    lane, column = tl.arange(0, QUERIES), tl.arange(0, PADDED_DIM)[None, :]
+    head, live, same = kv_head * GROUP + lane, lane < GROUP, tl.zeros((QUERIES,), tl.int32)
+    query_heads = qkv + row * QKV_WIDTH + head * DIM
+    queries = load_with_rope(query_heads, row + same, live, cos, sin, weight, eps, DIM, PADDED_DIM, PAIRS)
+    queries = queries.to(pages.dtype.element_ty)
+
+    oldest = 0 if WINDOW is None else tl.maximum(end - WINDOW, 0) // KEYS
+    tiles = tl.cdiv(end, KEYS) - oldest
+    row_max = tl.full((QUERIES,), -1e30, tl.float32)
+    total = tl.zeros((QUERIES,), tl.float32)
+    acc = tl.zeros((QUERIES, PADDED_DIM), tl.float32)
+    first_tile, end_tile = oldest + tiles * part // parts, oldest + tiles * (part + 1) // parts
+    # fmt: off
+    acc, row_max, total = _attend_to_tiles(
+        acc, row_max, total, queries, end - 1 + same, first_tile, end_tile, end,
+        pages, blocks + first_block, kv_head, scale, KV_HEADS, BLOCK_TOKENS, DIM, WINDOW, KEYS, True,
+    )
+    # fmt: on
+    total = tl.maximum(total, 1e-30)  # A range of a short window may have had no keys.
+    acc /= total[:, None]
+    inside = live[:, None] & (column < DIM)
+    y += (row * KV_HEADS + kv_head) * GROUP * DIM
+    if parts == 1:
+        tl.store(y + lane[:, None] * DIM + column, acc, inside)
+    else:
+        own = index * KV_HEADS * GROUP + head
+        tl.store(partials + own[:, None] * DIM + column, acc, inside)
+        tl.store(lse + own, row_max + tl.log2(total), live)
+        first = (index - part) * KV_HEADS + kv_head
+        tl.debug_barrier()  # One thread counts the program's arrival, so all others must have stored by then.
+        if tl.atomic_add(arrivals + first, 1) == parts - 1:
+            tl.store(arrivals + first, 0)
+            partials, lse = partials + first * GROUP * DIM, lse + first * GROUP
+            _merge(y, partials, lse, parts, KV_HEADS, GROUP, HEADS, DIM, PADDED_DIM, MERGED)
+
+
+@triton.jit
+def _merge(
+    y: tl.tensor,
+    partials: tl.tensor,
+    lse: tl.tensor,
+    parts: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
+    MERGED: tl.constexpr,
+) -> None:
+    """Merge one KV head's partial results, `MERGED` at a time. Other SMs wrote them, so the loads bypass L1."""
+    head, column = tl.arange(0, HEADS), tl.arange(0, PADDED_DIM)
+    highest = tl.full((HEADS,), -1e30, tl.float32)
+    total = tl.zeros((HEADS,), tl.float32)
+    acc = tl.zeros((HEADS, PADDED_DIM), tl.float32)
+    for first in range(0, parts, MERGED):
+        part = first + tl.arange(0, MERGED)[:, None]
+        offset, live = part * KV_HEADS * GROUP + head[None, :], (part < parts) & (head < GROUP)[None, :]
+        part_lse = tl.load(lse + offset, live, -1e30, cache_modifier=".cg")
+        inside = live[:, :, None] & (column < DIM)[None, None, :]
+        results = tl.load(partials + offset[:, :, None] * DIM + column[None, None, :], inside, 0, cache_modifier=".cg")
+        new_highest = tl.maximum(highest, tl.max(part_lse, 0))
+        weights, rescale = tl.exp2(part_lse - new_highest[None, :]), tl.exp2(highest - new_highest)
+        acc = acc * rescale[:, None] + tl.sum(weights[:, :, None] * results, 0)
+        highest, total = new_highest, total * rescale + tl.sum(weights, 0)
+    inside = (head < GROUP)[:, None] & (column < DIM)[None, :]
+    tl.store(y + head[:, None] * DIM + column[None, :], acc / total[:, None], inside)

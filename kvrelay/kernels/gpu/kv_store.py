@@ -5,6 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.batch import Batch
+from kvrelay.kernels.gpu.device import Gpu, await_previous_kernel
 from kvrelay.kernels.interface import AttentionSpec, Norm
 
 MIN_DOT_SIZE = 16
@@ -37,13 +38,14 @@ def head_arguments(
     }
 
 
-def store(qkv: Tensor, batch: Batch, pages: Tensor, spec: AttentionSpec) -> None:
+def store(qkv: Tensor, batch: Batch, pages: Tensor, spec: AttentionSpec, gpu: Gpu) -> None:
     heads = min(8, triton.next_power_of_2(spec.kv_heads))
     _store[batch.rows, triton.cdiv(spec.kv_heads, heads)](
         batch.positions,
         batch.first_block_of_row,
         HEADS_PER_PROGRAM=heads,
         **head_arguments(qkv, batch, pages, spec, spec.key_norm),
+        **gpu.launch,
     )
 
 
@@ -108,7 +110,9 @@ def _store(
     PADDED_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
     HEADS_PER_PROGRAM: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_previous_kernel(EARLY)
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEADS_PER_PROGRAM + tl.arange(0, HEADS_PER_PROGRAM)
     live, column = head < KV_HEADS, tl.arange(0, PADDED_DIM)[None, :]

@@ -9,12 +9,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.kernels.batch import Batch
-from kvrelay.kernels.gpu import attention, kv_store, norm_activation
+from kvrelay.kernels.gpu import attention, kv_store, norm_activation, sampler
+from kvrelay.kernels.gpu.device import Gpu
 from kvrelay.kernels.gpu.packing import DeviceCopier
+from kvrelay.kernels.gpu.recorder import CudaRecorder
 from kvrelay.kernels.interface import AttentionSpec, Kernels, LinearSpec
 from kvrelay.kernels.reference import ReferenceLinear
+from kvrelay.kernels.sampling import SamplingState
 
-INTERPRETER_SM_COUNT = 4
+ARRIVAL_COUNTERS = 1 << 16
 
 
 class TritonLinear(ReferenceLinear):
@@ -37,7 +40,8 @@ class TritonLinear(ReferenceLinear):
 @dataclass(frozen=True)
 class TritonAttention:
     spec: AttentionSpec
-    sm_count: int
+    arrivals: Tensor
+    gpu: Gpu
 
     def __post_init__(self) -> None:
         if any(
@@ -46,31 +50,33 @@ class TritonAttention:
             raise ValueError("the triton kernels give heads an RMS norm, and no other")
 
     def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
-        kv_store.store(qkv.contiguous(), batch, pages, self.spec)
+        kv_store.store(qkv.contiguous(), batch, pages, self.spec, self.gpu)
 
     def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
-        return attention.attend(qkv.contiguous(), batch, pages, self.spec, self.sm_count)
+        return attention.attend(qkv.contiguous(), batch, pages, self.spec, self.arrivals, self.gpu)
 
 
 class TritonKernels(Kernels):
     """On a CPU these kernels run only in Triton's interpreter, which tests and dry runs use."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, device: torch.device, dtype: torch.dtype, gpu: Gpu | None = None) -> None:
         self.name = "triton"
         self.device = device
         self.dtype = dtype
-        self.replayable = True
-        on_gpu = device.type == "cuda"
-        self._sm_count = (
-            torch.cuda.get_device_properties(device).multi_processor_count if on_gpu else INTERPRETER_SM_COUNT
-        )
+        # The interpreter has no graphs, so there a replay runs the action again.
+        self.new_recorder = CudaRecorder if device.type == "cuda" else lambda: lambda action: action
+        self._gpu = gpu or Gpu.of(device)
+        self._arrivals = torch.zeros(ARRIVAL_COUNTERS, dtype=torch.int32, device=device)
         self._stream = torch.get_device_module(device).Stream(priority=-1)
 
     def linear(self, spec: LinearSpec) -> TritonLinear:
         return TritonLinear(spec)
 
     def attention(self, spec: AttentionSpec) -> TritonAttention:
-        return TritonAttention(spec, self._sm_count)
+        return TritonAttention(spec, self._arrivals, self._gpu)
+
+    def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState) -> Tensor:
+        return sampler.sample(logits, slots, positions, state)
 
     @contextmanager
     def copy_stream(self) -> Iterator[None]:

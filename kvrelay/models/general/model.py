@@ -79,18 +79,19 @@ class GeneralModel(Model):
     @torch.inference_mode()
     def forward(
         self,
-        tokens: Sequence[int],
+        tokens: Sequence[int] | Tensor,
         spans: Sequence[Span],
         pages: Sequence[Tensor],
         predict: Sequence[int],
         watcher: LayerWatcher | None = None,
     ) -> Tensor:
         advance = self._advance if self.layout else self._recompute
+        ids = torch.as_tensor(tokens).tolist()
         logits = []
         row = 0
         for span in spans:
             next_row = row + span.end - span.start
-            logits.append(advance(tokens[row:next_row], span, pages)[: self.spec.vocab_size])
+            logits.append(advance(ids[row:next_row], span, pages)[: self.spec.vocab_size])
             row = next_row
         if watcher:
             for layer in range(len(self.states)):

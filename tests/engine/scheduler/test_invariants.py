@@ -18,6 +18,8 @@ from tests.support.scheduling import COSTS, SIZES, FakeWorker, answer, prompt
 WORKERS = {
     "attention": {},
     "hidden states and a tier": {"hidden_blocks": 6, "hidden_is_smaller": True, "tier": True},
+    "overlapped steps": {"hidden_blocks": 6, "hidden_is_smaller": True, "tier": True, "overlap": True},
+    "overlapped steps, attention alone": {"overlap": True},
     "recurrent": {"snapshot_slots": 5, "sizes": replace(SIZES, hidden=0, snapshot=100)},
 }
 CHOICE = st.integers(0, 7)
@@ -28,9 +30,10 @@ def pick(items, choice):
 
 
 class RandomEvents(RuleBasedStateMachine):
-    def __init__(self, **options):
+    def __init__(self, overlap=False, **options):
         super().__init__()
-        self.worker = FakeWorker(9, 24, COSTS._replace(step_s=1e-3), config=SchedulerConfig(max_sequences=5), **options)
+        config = SchedulerConfig(max_sequences=5, overlap=overlap)
+        self.worker = FakeWorker(9, 24, COSTS._replace(step_s=1e-3), config=config, **options)
         self.prompts = {}
 
     def live(self):
@@ -54,6 +57,7 @@ class RandomEvents(RuleBasedStateMachine):
                 "tenant": st.just("other"),
                 "background": st.just(True),
                 "yields": st.just(True),
+                "stop_tokens": st.just(frozenset(range(32))),
                 "codec": st.just("int8"),
             },
         ),
@@ -76,15 +80,18 @@ class RandomEvents(RuleBasedStateMachine):
         self.worker.schedule()
 
     @precondition(lambda self: self.worker.in_flight)
-    @rule(error=st.sampled_from([None, None, None, "it failed"]))
+    @rule(error=st.sampled_from([False, False, False, True]))
     def complete(self, error):
         self.worker.complete(error)
 
-    @precondition(lambda self: self.live() and not self.worker.in_flight)
+    @precondition(live)
     @rule(count=st.sampled_from([1, 3, B + 2]))
     def run_steps(self, count):
         for _ in range(count):
-            self.worker.step()
+            if len(self.worker.in_flight) < 2:
+                self.worker.schedule()
+            if self.worker.in_flight:
+                self.worker.complete()
 
     @precondition(reservations)
     @rule(choice=CHOICE, ready_share=st.sampled_from([0, 0.5, 1]), hidden=st.booleans(), byte_s=st.floats(1e-9, 1e-5))
@@ -159,7 +166,10 @@ class RandomEvents(RuleBasedStateMachine):
         worker = self.worker
         parts = [part for step in worker.in_flight for part in step.sequences]
         for user in [*parts, *worker.fetches, *worker.exports.values()]:
-            assert user.blocks == worker.sequence(user.job).block_ids
+            own = worker.sequence(user.job).block_ids
+            assert (user.blocks.kv, user.blocks.snapshot) == (own.kv[: len(user.blocks.kv)], own.snapshot)
+            writes_hidden = user not in parts or user.start < user.hidden_end
+            assert user.blocks.hidden == own.hidden or not writes_hidden
 
     @invariant()
     def answers_depend_only_on_their_prompts(self):

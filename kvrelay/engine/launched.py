@@ -1,0 +1,85 @@
+"""A step that the device has been given, and the reading of its results."""
+
+import time
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvrelay.engine.persistent_batch import BatchEntry
+from kvrelay.engine.step import SequenceResult, Step, StepResult
+from kvrelay.kernels.sampling import RESULT
+from kvrelay.protocol.job import FinishReason, Sampled
+
+NO_TOKEN = SequenceResult()
+BAD_LOGITS = SequenceResult(
+    error="sampling failed: the model gave a logit that is NaN or infinite; its weights or dtype cannot be used"
+)
+
+
+class Samples(NamedTuple):
+    """The sampler's results on the host, with a row for each sequence that samples."""
+
+    results: Tensor
+    entries: list[BatchEntry]
+    positions: list[int]
+
+
+class LaunchedStep:
+    """On a CPU, a step has run by the time that it is launched. On a GPU, it is queued behind the previous one."""
+
+    def __init__(self, step: Step, device: torch.device) -> None:
+        self.step = step
+        self.samples: Samples | None = None
+        self.error: str | None = None
+        """The whole step failed, for this reason."""
+        self.inputs: list[object] = []
+        """The device reads this memory of the copy stream's, so it must not be freed before the step ends."""
+        self._began_at = time.monotonic()
+        self._seconds = 0.0
+        self._events = [torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2) if device.type == "cuda"]
+        if self._events:
+            self._events[0].record()
+
+    def end_launch(self) -> None:
+        self._seconds = time.monotonic() - self._began_at
+        if self._events:
+            self._events[1].record()
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._events or bool(self._events[1].query())
+
+    def wait(self) -> None:
+        """Block until the step has ended. This raises after a CUDA error, from which no process recovers."""
+        if self._events:
+            self._events[1].synchronize()
+
+    def result(self) -> StepResult:
+        """Return the result of a step that has ended."""
+        sequences = self.step.sequences
+        seconds = self._events[0].elapsed_time(self._events[1]) / 1000 if self._events else self._seconds
+        if self.error is not None:
+            return StepResult((SequenceResult(error=self.error),) * len(sequences), seconds)
+        sampled = _read(self.samples) if self.samples else iter(())
+        return StepResult(tuple([next(sampled) if sequence.samples else NO_TOKEN for sequence in sequences]), seconds)
+
+
+def _read(samples: Samples) -> Iterator[SequenceResult]:
+    rows = samples.results.numpy().view(RESULT)[:, 0]
+    columns = rows["token"].tolist(), rows["is_valid"].tolist(), samples.entries, samples.positions
+    for index, (token, is_valid, entry, position) in enumerate(zip(*columns, strict=True)):
+        finish: FinishReason | None = None
+        if token in entry.stop_tokens:
+            finish = "stop"
+        elif position >= entry.last_position:
+            finish = "length"
+        if not is_valid:
+            yield BAD_LOGITS
+        elif entry.top_logprobs is None:
+            yield SequenceResult((Sampled(token, finish),))
+        else:
+            row, count = rows[index], entry.top_logprobs
+            top = zip(row["top_tokens"][:count].tolist(), row["top_logprobs"][:count].tolist(), strict=True)
+            yield SequenceResult((Sampled(token, finish, float(row["logprob"]), tuple(top)),))

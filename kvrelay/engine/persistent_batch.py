@@ -1,0 +1,93 @@
+"""The executor's state for each job, which lasts from step to step. A step rewrites only what has changed."""
+
+from array import array
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvrelay.engine.step import SamplerSetup, Step
+from kvrelay.kernels.batch import upload
+from kvrelay.kernels.sampling import MAX_TOP_LOGPROBS, SETTINGS, SamplingState, noise_key
+
+GREEDY_BELOW = 1e-6
+"""Below this temperature, float32 logits have too few digits for a draw to differ from the highest score."""
+
+
+@dataclass(slots=True)
+class BatchEntry:
+    slot: int
+    """The job's row in the sampler's state."""
+    block_ids: tuple[int, ...] = ()
+    block_table: "array[int]" = field(default_factory=lambda: array("i"))
+    """This holds `block_ids` as the kernels read them. It is replaced, and never changed in place."""
+    stop_tokens: frozenset[int] = frozenset()
+    last_position: int = 0
+    """The answer ends with the token at this position, if not before."""
+    top_logprobs: int | None = None
+
+
+class PersistentBatch:
+    def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
+        self.sampling = SamplingState(slots + 1, vocab_size, device)
+        self.scratch = BatchEntry(slots)
+        """This entry belongs to no job."""
+        self._vocab_size = vocab_size
+        self._device = device
+        self._entries: dict[str, BatchEntry] = {}
+        self._free_slots = list(reversed(range(slots)))
+
+    def update(self, step: Step) -> list[BatchEntry]:
+        """Apply a step's changes, and return the entry of each of its sequences."""
+        known, entries = self._entries, []
+        for job in step.ended:
+            if ended := known.pop(job, None):
+                self._free_slots.append(ended.slot)
+        for sequence in step.sequences:
+            entry = known.get(sequence.job)
+            if entry is None:
+                entry = known[sequence.job] = BatchEntry(self._free_slots.pop())
+            # The scheduler makes a new tuple only when a block table changes.
+            if sequence.blocks.kv is not entry.block_ids:
+                entry.block_ids = sequence.blocks.kv
+                entry.block_table = array("i", entry.block_ids)
+            if sequence.sampler_setup:
+                self._set_up_sampling(entry, sequence.sampler_setup)
+            entries.append(entry)
+        return entries
+
+    def _set_up_sampling(self, entry: BatchEntry, setup: SamplerSetup) -> None:
+        sampling, state = setup.sampling, self.sampling
+        entry.stop_tokens = sampling.stop_tokens
+        entry.last_position = setup.answer_start + sampling.max_tokens - 1
+        if sampling.logprobs is not None:
+            entry.top_logprobs = min(sampling.logprobs, MAX_TOP_LOGPROBS, self._vocab_size)
+        values = {
+            "key": noise_key(sampling.seed, sampling.choice),
+            "temperature": sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0,
+            "top_k": sampling.top_k if 0 < sampling.top_k < self._vocab_size else 0,
+            "top_p": sampling.top_p,
+            "min_p": sampling.min_p,
+            "has_penalty": sampling.has_penalty,
+            "repetition_penalty": sampling.repetition_penalty,
+            "presence_penalty": sampling.presence_penalty,
+            "frequency_penalty": sampling.frequency_penalty,
+            "has_bias": bool(sampling.logit_bias),
+            "has_logprobs": entry.top_logprobs is not None,
+            "top_logprobs": entry.top_logprobs or 0,
+        }
+        settings = np.array([tuple(values[name] for name in SETTINGS.names or ())], SETTINGS)
+        state.settings[entry.slot] = upload(settings.view(np.int32), self._device)
+        if sampling.has_penalty:
+            counts = dict.fromkeys(setup.history[: setup.answer_start], 1)
+            for token, count in Counter(setup.history[setup.answer_start :]).items():
+                counts[token] = counts.get(token, 0) + 2 * count
+            self._scatter(state.counts[entry.slot], counts, np.int32)
+        if sampling.logit_bias:
+            self._scatter(state.biases[entry.slot], sampling.logit_bias, np.float32)
+
+    def _scatter(self, row: Tensor, by_token: dict[int, int] | dict[int, float], dtype: type[np.number]) -> None:
+        tokens, values = np.fromiter(by_token, np.int64), np.fromiter(by_token.values(), dtype)
+        row.zero_().index_copy_(0, upload(tokens, self._device), upload(values, self._device))
