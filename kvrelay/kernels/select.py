@@ -32,6 +32,9 @@ def select_kernels(
 
     if device == "cuda" and not torch.cuda.is_available():
         raise SetupError(f"device is cuda, but torch {torch.__version__} finds no GPU; use --device cpu")
+    if device == "cuda":
+        # cuDNN's attention builds a plan for each new sequence length, which takes far longer than a step.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     if device == "cuda" and name in ("auto", "triton"):
         if (problem := _triton_problem()) is None:
             from kvrelay.kernels.gpu.layers import TritonKernels

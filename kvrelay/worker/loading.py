@@ -24,6 +24,7 @@ from kvrelay.models.select import load_model
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.settings import Settings
 from kvrelay.transport.agent import identity_of
+from kvrelay.worker.gpu_memory import default_pool_bytes, step_peak_bytes
 from kvrelay.worker.resources import ResourceShare
 
 DEFAULT_CPU_POOL_TOKENS = 32_768
@@ -116,7 +117,9 @@ def _pool_sizes(model: Model, settings: Settings, share: ResourceShare) -> tuple
     if not token_bytes:
         default = slots * wanted // MIN_SNAPSHOT_SLOTS  # With no attention layers, blocks cost only bookkeeping.
     elif share.device == "cuda" and not model.immovable:
-        default = int(0.8 * spare) // token_bytes
+        weights = torch.cuda.memory_allocated()
+        default = default_pool_bytes(spare, step_peak_bytes(model), weights, model.replayable) // token_bytes
+        torch.cuda.empty_cache()
     else:
         default = min(wanted, spare // 2 // token_bytes)
     tokens = settings.pool_tokens or max(default, 2)

@@ -1,0 +1,38 @@
+"""Decides how much of a GPU's free memory the KV cache gets."""
+
+import torch
+
+from kvrelay.cache.keys import blocks_for
+from kvrelay.kernels.batch import Span
+from kvrelay.kernels.sampling import SamplingState
+from kvrelay.models.model import Model
+from kvrelay.routing.chunks import MAX_ADMITTED
+from kvrelay.routing.costs import GPU_CHUNK_TOKENS
+
+OUTSIDE_STEPS_BYTES = 1 << 30
+"""Links' buffers, compiled kernels, NCCL and the graphs themselves take up to about this much."""
+UNMEASURED_SHARE = 0.15
+"""Attention in plain torch takes memory that grows with the context, so those models leave this share free too."""
+
+
+def step_peak_bytes(model: Model) -> int:
+    """Run the largest step on this rank alone, and return the memory that it took at its peak, sampling included."""
+    chunk = min(GPU_CHUNK_TOKENS, model.spec.max_positions)
+    # The general back end runs one sequence at a time, so only their logits add up.
+    streams = MAX_ADMITTED - 1 if model.backend == "tuned" else 0
+    pages = model.new_store(model.states, blocks_for(chunk)).layers + model.new_store(model.snapshot_states, 1).layers
+    spans = [Span(range(blocks_for(chunk)), 0, chunk), *[Span([0], 0, 1)] * streams]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    state = SamplingState(MAX_ADMITTED, model.spec.vocab_size, model.kernels.device)
+    model.without_ranks().forward([0] * (chunk + streams), spans, pages, range(len(spans)))
+    slots = torch.arange(MAX_ADMITTED, dtype=torch.int32, device=model.kernels.device)
+    model.kernels.sample(torch.zeros_like(state.biases), slots, slots, state)
+    return int(torch.cuda.max_memory_allocated() - before)
+
+
+def default_pool_bytes(spare: int, step_peak: int, weights: int, replayable: bool) -> int:
+    """Leave room for a step, and for a second copy of the weights during an update if that takes at most a third."""
+    # Graphs keep a memory pool of their own, beside that of eager steps.
+    usable = spare - OUTSIDE_STEPS_BYTES - step_peak - (step_peak if replayable else int(UNMEASURED_SHARE * spare))
+    return usable - weights if 3 * weights <= usable else usable
