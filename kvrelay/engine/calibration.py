@@ -64,5 +64,7 @@ def _projection_s(model: Decoder, store: PageStore, prompt: list[int], blocks: l
         model.project(prompt, spans, store.layers, [hidden] * (len(store.layers) - 1))
         return store.layers[-1][0].cpu()
 
+    # A GPU has other kernels for a single row, and they must be compiled now too.
+    model.project(prompt[:1], [Span(blocks, 0, 1)], store.layers, [hidden[:1]] * (len(store.layers) - 1))
     project()  # The first call is slow.
     return _best_s(project)

@@ -15,7 +15,7 @@ WINDOWED_QWEN = SMALL | {"model_type": "qwen3", "num_attention_heads": 7, "num_k
 WINDOWED_QWEN |= {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1, "hidden_act": "relu"}
 NEOX = SMALL | {"model_type": "gpt_neox", "num_attention_heads": 1}
 GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 160, "n_head": 2, "tie_word_embeddings": False}
-KERNELS = {"_normalize", "_activate", "_store", "_prefill", "_decode", "_sample", "_copy"}
+KERNELS = {"_single_row", "_normalize", "_activate", "_store", "_prefill", "_decode", "_sample", "_copy"}
 SMALLEST_SHARED_MEMORY = 99 << 10
 
 

@@ -16,11 +16,12 @@ STATES = [LayerState(2, 2, 8, torch.bfloat16), LayerState(3, 2, 50, torch.float3
 
 @pytest.mark.parametrize("activation", ["none", "silu", "gelu", "gelu_tanh", "relu"])
 @pytest.mark.parametrize(("gated", "centered"), [(False, True), (True, False), (False, False)])
-def test_norm_bias_activation_gate_and_residual(kernels, activation, gated, centered):
-    dtype, outputs = kernels.dtype, 2100
-    spec = random_linear(70, outputs, dtype, activation=activation, gated=gated, norm=random_norm(70, dtype, centered))
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(3, 70, 2100), (1, 2100, 18)])
+def test_norm_bias_activation_gate_and_residual(kernels, activation, gated, centered, rows, inputs, outputs):
+    dtype, norm = kernels.dtype, random_norm(inputs, kernels.dtype, centered)
+    spec = random_linear(inputs, outputs, dtype, activation=activation, gated=gated, norm=norm)
     spec = replace(spec, bias=torch.randn(outputs).to(dtype) if gated or centered else None)
-    x, residual = (torch.randn(3, 70) + 1).to(dtype), torch.randn(3, outputs // (2 if gated else 1)).to(dtype)
+    x, residual = (torch.randn(rows, inputs) + 1).to(dtype), torch.randn(rows, outputs // (2 if gated else 1)).to(dtype)
     expected = EXACT.linear(widened(spec))(x.float(), residual.float())
     assert_close(kernels.linear(moved(spec, DEVICE))(x.to(DEVICE), residual.to(DEVICE)) / 2, expected / 2, dtype)
 

@@ -1,15 +1,15 @@
-"""The GPU's kernel set: cuBLAS for the matrix products, and Triton for everything around them."""
+"""The GPU's kernel set: cuBLAS for the products of several rows, and Triton for everything else."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.kernels.batch import Batch
-from kvrelay.kernels.gpu import attention, kv_store, norm_activation, sampler
+from kvrelay.kernels.gpu import attention, kv_store, norm_activation, sampler, single_row
 from kvrelay.kernels.gpu.device import Gpu
 from kvrelay.kernels.gpu.packing import DeviceCopier
 from kvrelay.kernels.gpu.recorder import CudaRecorder
@@ -20,18 +20,26 @@ from kvrelay.kernels.sampling import SamplingState
 ARRIVAL_COUNTERS = 1 << 16
 
 
+@dataclass(frozen=True)
 class TritonLinear(ReferenceLinear):
+    gpu: Gpu
+
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        spec = self.spec
-        if spec.norm:
-            x = norm_activation.normalize(x.contiguous(), spec.norm)
+        spec, norm, x = self.spec, self.spec.norm, x.contiguous()
+        if norm and (len(x) > 1 or norm.centered or norm.bias is not None):
+            x, norm = norm_activation.normalize(x, norm, self.gpu), None
+        if len(x) == 1:
+            return single_row.linear(x, spec, norm, None if residual is None else residual.contiguous(), self.gpu)
         activated = spec.gated or spec.activation != "none"
-        if residual is not None and spec.bias is None and not activated:
+        is_plain = spec.bias is None and not activated
+        if is_plain and residual is not None:
             y = torch.addmm(residual, x, spec.weight.T)
+        elif is_plain and spec.float_output and x.is_cuda:
+            y = torch.mm(x, spec.weight.T, out_dtype=torch.float32)
         else:
             y = functional.linear(x, spec.weight, spec.bias)
             if activated:
-                y = norm_activation.activate(y, spec.activation, spec.gated)
+                y = norm_activation.activate(y, spec.activation, spec.gated, self.gpu)
             if residual is not None:
                 y += residual
         return y.float() if spec.float_output else y
@@ -70,7 +78,7 @@ class TritonKernels(Kernels):
         self._stream = torch.get_device_module(device).Stream(priority=-1)
 
     def linear(self, spec: LinearSpec) -> TritonLinear:
-        return TritonLinear(spec)
+        return TritonLinear(replace(spec, weight=spec.weight.contiguous()), self._gpu)
 
     def attention(self, spec: AttentionSpec) -> TritonAttention:
         return TritonAttention(spec, self._arrivals, self._gpu)

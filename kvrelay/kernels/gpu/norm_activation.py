@@ -5,25 +5,30 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from kvrelay.kernels.gpu.device import Gpu, await_previous_kernel
 from kvrelay.kernels.interface import Activation, Norm
 
 COLUMNS_PER_PROGRAM = 1024
 
 
-def normalize(x: Tensor, norm: Norm) -> Tensor:
+def normalize(x: Tensor, norm: Norm, gpu: Gpu) -> Tensor:
     rows, width = x.shape
     y = torch.empty_like(x)
     padded = triton.next_power_of_2(width)
     warps = 8 if padded > 2048 else 4
-    _normalize[(rows,)](x, y, norm.weight, norm.bias, norm.eps, norm.centered, width, padded, num_warps=warps)
+    _normalize[(rows,)](
+        x, y, norm.weight, norm.bias, norm.eps, norm.centered, width, padded, num_warps=warps, **gpu.launch
+    )
     return y
 
 
-def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+def activate(x: Tensor, activation: Activation, gated: bool, gpu: Gpu) -> Tensor:
     """When `gated`, the first half of each row is activated, and multiplies the second."""
     rows, width = len(x), x.shape[1] // (2 if gated else 1)
     y = x.new_empty(rows, width)
-    _activate[rows, triton.cdiv(width, COLUMNS_PER_PROGRAM)](x, y, activation, gated, width, COLUMNS_PER_PROGRAM)
+    _activate[rows, triton.cdiv(width, COLUMNS_PER_PROGRAM)](
+        x, y, activation, gated, width, COLUMNS_PER_PROGRAM, **gpu.launch
+    )
     return y
 
 
@@ -37,7 +42,9 @@ def _normalize(
     CENTERED: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_previous_kernel(EARLY)
     column = tl.arange(0, PADDED)
     offset, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
     row = tl.load(x + offset, inside, 0.0).to(tl.float32)
@@ -57,11 +64,20 @@ def _activate(
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
+    await_previous_kernel(EARLY)
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < WIDTH
     x += row * (2 * WIDTH if GATED else WIDTH) + column
-    value = tl.load(x, inside, 0.0).to(tl.float32)
+    value = activated(tl.load(x, inside, 0.0).to(tl.float32), ACTIVATION)
+    if GATED:
+        value *= tl.load(x + WIDTH, inside, 0.0).to(tl.float32)
+    tl.store(y + row * WIDTH + column, value, inside)
+
+
+@triton.jit
+def activated(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "silu":
         value *= tl.sigmoid(value)
     elif ACTIVATION == "gelu":
@@ -70,6 +86,4 @@ def _activate(
         value *= tl.sigmoid(1.595769122 * (value + 0.044715 * value * value * value))
     elif ACTIVATION == "relu":
         value = tl.where(value < 0, 0.0, value)
-    if GATED:
-        value *= tl.load(x + WIDTH, inside, 0.0).to(tl.float32)
-    tl.store(y + row * WIDTH + column, value, inside)
+    return value
