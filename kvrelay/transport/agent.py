@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import secrets
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ from kvrelay.errors import LinkError
 from kvrelay.kernels.interface import Kernels
 from kvrelay.models.model import Model
 from kvrelay.results import Requirement
+from kvrelay.timing import best_s
 from kvrelay.transport.buffers import Buffer, DeviceBuffer, HostBuffer
 from kvrelay.transport.channel import Channel, Listener, connect
 from kvrelay.transport.handshake import HANDSHAKE_S
@@ -32,6 +34,9 @@ UCX_TRIAL_S = 5.0
 """The time that UCX has to carry a new link's first message."""
 DIRECT_BYTES = 1 << 20
 """A probe of this size goes directly from GPU to GPU. UCX copies smaller messages through the host."""
+STAGING_WINS_BELOW = 0.8
+"""Staging must take under this share of the direct path's time. In a tie, the direct path spares the host's work."""
+TIMED_TRIES = 3
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +64,8 @@ class TransferAgent:
     ) -> None:
         """`probe_buffer` is for speed tests. Without it, each link has a buffer of MAX_PAYLOAD_BYTES for its probes.
 
-        With `device`, payloads stay in GPU memory on every link that supports it. Each end decides that on its own,
-        because UCX can transfer between any two kinds of memory.
+        With `device`, payloads stay in GPU memory on every link that supports it, unless staging them is faster.
+        The two ends may differ, because UCX can transfer between any two kinds of memory.
         """
         self.links: dict[Peer, InboundLink] = {}
         self.files: dict[str, Path] = {}
@@ -115,13 +120,39 @@ class TransferAgent:
         if self._ucx and (public := public_address(self.host, peer.host)):
             raise _UcxFailure(f"UCX does not encrypt, and {public} is a public address; start Ray on private ones")
         try:
-            return await self._connect(peer, self._ucx)
+            link = await self._connect(peer, self._ucx)
         except _UcxFailure as error:
             if not error.on_device:
                 raise
             link = await self._connect(peer, self._ucx, staged=True)
             log.warning("KV cache from %s will be staged through host memory: %s", peer.worker, error)
             return link
+        return await self._staged_if_faster(peer, link) if isinstance(link.buffer, DeviceBuffer) else link
+
+    async def _staged_if_faster(self, peer: Peer, direct: InboundLink) -> InboundLink:
+        """Open a staged link too, and keep the faster. Without GPUDirect, UCX copies GPU memory in small parts."""
+        size = direct.piece_bytes
+        with ExitStack() as close_direct, ExitStack() as close_staged:
+            close_direct.callback(direct.close)
+            direct_s = await _best_probe_s(direct, size)
+            try:
+                staged = await self._connect(peer, self._ucx, staged=True)
+                close_staged.callback(staged.close)
+                # The receiver copies each piece to the GPU before it takes the next. The source's copy overlaps both.
+                copy_s = best_s(lambda: direct.buffer.put(0, staged.buffer.get(0, size)), TIMED_TRIES)
+                staged_s = await _best_probe_s(staged, size) + copy_s
+            except LinkError:
+                staged_s = math.inf
+            if staged_s >= STAGING_WINS_BELOW * direct_s:
+                close_direct.pop_all()
+                return direct
+            close_staged.pop_all()
+        log.warning(
+            "KV cache from %s will be staged through host memory, which is %.1f times as fast as UCX on GPU memory",
+            peer.worker,
+            direct_s / staged_s,
+        )
+        return staged
 
     async def _connect(self, peer: Peer, ucx: Ucx | None, staged: bool = False) -> InboundLink:
         with ExitStack() as on_failure:
@@ -211,6 +242,10 @@ def agent_for(
 
 def identity_of(model: Model) -> Identity:
     return Identity(version=VERSION, **asdict(model.fingerprint))
+
+
+async def _best_probe_s(link: InboundLink, size: int) -> float:
+    return min([await link.probe(size) for _ in range(TIMED_TRIES)])
 
 
 def _new_buffer(device: Kernels | None, size: int) -> Buffer:

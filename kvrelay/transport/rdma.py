@@ -6,6 +6,8 @@ from pathlib import Path
 from kvrelay.results import Requirement
 
 ADAPTERS = Path("/sys/class/infiniband")
+GPUS = Path("/proc/driver/nvidia/gpus")
+MOST_RAILS = 4
 INSTALL_ADVICE = (
     "The UCX in the ucxx wheel has no InfiniBand or RoCE modules. `deploy/node.sh install-ucx` installs one that has; "
     "see docs/deployment.md"
@@ -15,6 +17,15 @@ INSTALL_ADVICE = (
 def adapter_ports() -> list[str]:
     """Return the RDMA adapters' ports as UCX names them, such as mlx5_0:1."""
     return sorted(f"{port.parent.parent.name}:{port.name}" for port in ADAPTERS.glob("*/ports/*"))
+
+
+def rails_per_transfer() -> int:
+    """Return how many adapter ports UCX may stripe a transfer over: as many as there are for each GPU.
+
+    A further port would be another GPU's. That one is busy during the same hand-off, and too far away for GPUDirect.
+    """
+    gpus = max(1, len(list(GPUS.glob("*"))))
+    return min(max(1, len(adapter_ports()) // gpus), MOST_RAILS)
 
 
 def loaded_library(name: str) -> Path | None:

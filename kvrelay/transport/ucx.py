@@ -13,7 +13,7 @@ from torch import Tensor
 from kvrelay.errors import LinkError, SetupError
 from kvrelay.results import Requirement
 from kvrelay.transport.interfaces import interface_of
-from kvrelay.transport.rdma import INSTALL_ADVICE, adapter_ports, is_rdma, loaded_library
+from kvrelay.transport.rdma import INSTALL_ADVICE, adapter_ports, is_rdma, loaded_library, rails_per_transfer
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +48,8 @@ class Ucx:
         # System V segments get mode 660, which lets the whole group read the KV cache. POSIX segments get 600.
         # When RDMA is required, workers on one machine must not go around the adapter through shared memory.
         os.environ.setdefault("UCX_TLS", "^sm" if required == "rdma" else "^sysv")
+        # Importing ucxx would otherwise set this to 1, however many adapters there are.
+        os.environ.setdefault("UCX_MAX_RNDV_RAILS", str(rails_per_transfer()))
 
         import ucxx
 

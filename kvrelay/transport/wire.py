@@ -78,7 +78,7 @@ class Hello(Message, frozen=True):
     ucx_address: bytes | None
     ucx_tag: Count
     staged: bool = False
-    """Whether the source must stage payloads in host memory, because UCX failed with GPU memory."""
+    """Whether the source must stage payloads in host memory, because UCX fails or is slower with GPU memory."""
 
 
 class Fetch(Message, frozen=True):

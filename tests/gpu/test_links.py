@@ -1,6 +1,7 @@
 """Pages from one device's pool to another's, over a real UCX. That is set up once in a process, hence the children."""
 
 import asyncio
+import math
 import os
 import subprocess
 import sys
@@ -24,11 +25,15 @@ def test_ucx_is_handed_the_devices_memory_where_that_works(allowed, buffer):
     environment = os.environ | {"UCX_TLS": allowed + ",cuda" * (DEVICE.type == "cuda")}
     command = [sys.executable, "-m", "tests.gpu.test_links"]
     child = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert (child.returncode, child.stdout.split()) == (0, [buffer, *["HostBuffer"] * 3]), child.stdout + child.stderr
+    assert (child.returncode, child.stdout.split()) == (0, [buffer, *["HostBuffer"] * 4]), child.stdout + child.stderr
 
 
 def full_device():
-    return patch("kvrelay.transport.agent.DeviceBuffer", side_effect=torch.OutOfMemoryError)
+    return patch("kvrelay.transport.buffers.DeviceBuffer.__init__", side_effect=torch.OutOfMemoryError)
+
+
+def staging_wins(wins):
+    return patch("kvrelay.transport.agent.STAGING_WINS_BELOW", math.inf if wins else 0)
 
 
 def no_direct_path():
@@ -66,10 +71,11 @@ async def move_pages():
         layer.uniform_(-1, 1)
     ports = [
         TransferAgent(Identity("", "", "", ""), b"secret", lambda _: Source(), RateLimiter(), device=device)
-        for device in (kernels, kernels, None, kernels, kernels)
+        for device in (kernels, kernels, None, kernels, kernels, kernels)
     ]
     peer, *_ = [await port.start("worker", "127.0.0.1", ucx) for port in ports]
-    for receiver, fault in zip(ports[1:], (nullcontext(), nullcontext(), full_device(), no_direct_path()), strict=True):
+    faults = (staging_wins(False), nullcontext(), full_device(), no_direct_path(), staging_wins(True))
+    for receiver, fault in zip(ports[1:], faults, strict=True):
         with fault:
             link, ended = await receiver.link_to(peer), asyncio.Queue()
         assert link.transport.startswith("ucx")
