@@ -90,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", nargs="+", type=Path)
     traces = parser.parse_args().traces
-    with running_server(SMALL_MODEL) as server:
+    with running_server(SMALL_MODEL, ["--prefill=1"]) as server:
         asyncio.run(compare(server.address, traces))
 
 

@@ -50,7 +50,11 @@ class Settings(BaseSettings):
     )
 
     model: str = Field(min_length=1, description="A model's name on the Hugging Face hub, or its folder.")
-    prefill: int = Field(1, ge=0, description="Prefill workers. With 0, decode workers compute their own prompts.")
+    prefill: int = Field(
+        1,
+        ge=0,
+        description="Prefill workers. With 0, the default on one GPU, decode workers compute their own prompts.",
+    )
     decode: int = Field(1, ge=1, description="Decode workers.")
     prefill_tp: int = Field(1, ge=1, description="Tensor-parallel ranks of each prefill worker, one per device.")
     decode_tp: int = Field(1, ge=1, description="Tensor-parallel ranks of each decode worker, one per device.")

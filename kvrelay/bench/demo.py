@@ -10,8 +10,8 @@ QUESTION = "Why is the sky blue? Answer in three sentences."
 
 
 def main() -> None:
-    print(f"$ kvrelay serve {SMALL_MODEL}", flush=True)
-    with running_server(SMALL_MODEL) as server:
+    print(f"$ kvrelay serve {SMALL_MODEL} --prefill=1", flush=True)
+    with running_server(SMALL_MODEL, ["--prefill=1"]) as server:
         for arguments in (
             ["generate", "--chat", QUESTION, "--route=remote", "--temperature=0", "--max-tokens=120"],
             ["status"],

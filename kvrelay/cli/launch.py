@@ -57,18 +57,24 @@ def _run(requested: Settings, progress: _Progress, stop: StopRequest) -> None:
     if requested.revision:
         progress(f"Using commit {requested.revision}")
     settings = _with_resolved_paths(requested)
+    # A degree that does not fit the model must not start its ranks, and a detached service would outlive a refusal.
+    reads_first = settings.detach or max(settings.prefill_tp, settings.decode_tp) > 1
+    tokenizer = _read_model(requested) if reads_first else None
 
     stop.check()
     progress(f"Joining Ray at {settings.ray_address}" if settings.ray_address else "Starting Ray")
     with ports, ray_runtime(settings.ray_address, settings.detach) as environment:
         from kvrelay.cluster.controller import detach
+        from kvrelay.cluster.layout import with_default_workers
         from kvrelay.cluster.supervisor import WorkerSupervisor
 
         stop.check()
         if not settings.allow_plaintext:
             check_ray_is_encrypted()
+        settings = with_default_workers(settings)
+        if settings.prefill != requested.prefill:
+            progress("There is one GPU, so one worker does both prefill and decode; --prefill 1 would run two on it")
         if settings.detach:
-            _read_model(requested)
             from kvrelay.api.server import host_gateway
 
             ports.close()
@@ -80,7 +86,7 @@ def _run(requested: Settings, progress: _Progress, stop: StopRequest) -> None:
         supervisor = WorkerSupervisor(settings, secret, environment)
         try:
             supervisor.create_actors()
-            tokenizer = _read_model(requested)
+            tokenizer = tokenizer or _read_model(requested)
             progress(f"Loading the model on {settings.prefill} prefill and {settings.decode} decode workers")
             supervisor.start(stop, on_ready=lambda worker: progress(_describe(worker)))
             supervisor.start_reconciling()

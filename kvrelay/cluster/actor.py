@@ -30,17 +30,27 @@ class WorkerActor:
         self._name = name
         node_id = ray.get_runtime_context().get_node_id()
         has_cuda = torch.cuda.is_available()
-        self._node_info = NodeInfo(node_id, usable_cores(), gpu_fraction, has_cuda, processors=usable_processors())
+        gpu_id = next(map(str, ray.get_gpu_ids()), None)
+        self._node_info = NodeInfo(
+            node_id, usable_cores(), gpu_fraction, has_cuda, processors=usable_processors(), gpu_id=gpu_id
+        )
 
     def report(self) -> NodeInfo:
         is_started_leader = self._node_info.share and not self._node_info.address
         return replace(self._node_info, info=self._worker.info) if is_started_leader else self._node_info
 
     def start(
-        self, role: Role, settings: Settings, share: ResourceShare, secret: bytes, addresses: list[RankAddress]
+        self,
+        role: Role,
+        settings: Settings,
+        share: ResourceShare,
+        gpus: list[str],
+        secret: bytes,
+        addresses: list[RankAddress],
     ) -> NodeInfo:
         from kvrelay.worker.process import drain_and_exit, start_worker
 
+        _show_gpus(gpus)
         host = ray.util.get_node_ip_address()
         self._worker = start_worker(self._name, role, settings, share, host, secret, addresses)
         signal.signal(signal.SIGTERM, lambda *_: drain_and_exit(self._worker))
@@ -48,11 +58,19 @@ class WorkerActor:
         return self.report()
 
     def follow(
-        self, worker: str, rank: int, degree: int, settings: Settings, share: ResourceShare, secret: bytes
+        self,
+        worker: str,
+        rank: int,
+        degree: int,
+        settings: Settings,
+        share: ResourceShare,
+        gpus: list[str],
+        secret: bytes,
     ) -> NodeInfo:
         from kvrelay.models.tensor_parallel import TensorParallelGroup
         from kvrelay.worker.process import start_follower
 
+        _show_gpus(gpus)
         host = ray.util.get_node_ip_address()
         address, request_drain = start_follower(
             worker, TensorParallelGroup(rank, degree), settings, share, host, secret
@@ -60,3 +78,9 @@ class WorkerActor:
         signal.signal(signal.SIGTERM, lambda *_: request_drain())
         self._node_info = replace(self._node_info, share=share, address=address)
         return self._node_info
+
+
+def _show_gpus(gpus: list[str]) -> None:
+    """Call this before anything initializes CUDA. Ray sets the variable only when it creates the actor."""
+    if gpus:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)

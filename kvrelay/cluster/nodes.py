@@ -35,6 +35,18 @@ class NodeInfo:
     """Set on a follower once it listens for its leader."""
     processors: int = 0
     """The number of logical processors, which is above that of `cores` where a core runs two threads."""
+    gpu_id: str | None = None
+    """The GPU that Ray gave the rank, as CUDA_VISIBLE_DEVICES names it."""
+
+
+def visible_gpus(rank: NodeInfo, ranks: Sequence[NodeInfo]) -> list[str]:
+    """Return the GPUs of a worker's ranks on this rank's node, with its own first.
+
+    Ray shows an actor only its own GPU, and NCCL is reported to hang on NVSwitch hosts when it cannot see its peers'.
+    Each thread has its own current device, which starts as the first. With this order no thread has to set it.
+    """
+    on_node = (other.gpu_id for other in (rank, *ranks) if other.node_id == rank.node_id)
+    return list(dict.fromkeys(filter(None, on_node)))
 
 
 def assign_resources(

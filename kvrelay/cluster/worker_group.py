@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from kvrelay.cluster.actor import WorkerActor
 from kvrelay.cluster.actor_monitor import ActorMonitor
-from kvrelay.cluster.nodes import NodeInfo, role_resource
+from kvrelay.cluster.nodes import NodeInfo, role_resource, visible_gpus
 from kvrelay.protocol.messages import WorkerInfo
 from kvrelay.results import Role
 from kvrelay.settings import Settings
@@ -19,6 +19,8 @@ from kvrelay.worker.resources import ResourceShare
 
 PLACEHOLDER_CPU = 0.01
 """A placement group's bundle cannot be empty."""
+CUDA_UNINITIALIZED = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+"""CUDA reads its visible devices once. With this, asking torch for a GPU does not fix them before the rank starts."""
 RankMonitor = ActorMonitor[NodeInfo]
 
 
@@ -29,10 +31,10 @@ class WorkerGroup:
         self.role = role
         """The role that the worker last reported. It restarts in this role."""
         self._settings = settings
-        self._environment = environment
         self._gpus = gpus
         self._resources = {role_resource(role): 1.0} if settings.by_role else {}
         degree = settings.degree(role)
+        self._environment = environment | CUDA_UNINITIALIZED if degree > 1 else environment
         self._group = self._placement_group(degree) if degree > 1 else None
         names = [name, *(f"{name}-rank-{rank}" for rank in range(1, degree))]
         self.monitors = [RankMonitor(actor, partial(self._actor, actor, rank)) for rank, actor in enumerate(names)]
@@ -72,11 +74,12 @@ class WorkerGroup:
     def start(self, monitor: RankMonitor, share: ResourceShare, secret: bytes) -> None:
         assert monitor.report
         monitor.report = replace(monitor.report, share=share)
+        gpus = visible_gpus(monitor.report, [other.report for other in self.monitors if other.report])
         if rank := self.monitors.index(monitor):
-            monitor.submit("follow", self.name, rank, len(self.monitors), self._settings, share, secret)
+            monitor.submit("follow", self.name, rank, len(self.monitors), self._settings, share, gpus, secret)
         else:
             addresses = [other.report and other.report.address for other in self.monitors[1:]]
-            monitor.submit("start", self.role, self._settings, share, secret, addresses)
+            monitor.submit("start", self.role, self._settings, share, gpus, secret, addresses)
 
     def _placement_group(self, degree: int) -> PlacementGroup:
         bundle = (self._resources or {"CPU": PLACEHOLDER_CPU}) | ({"GPU": self._gpus} if self._gpus else {})
