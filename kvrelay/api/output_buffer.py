@@ -57,7 +57,8 @@ class OutputBuffer:
             waiting.extend([*map(msgspec.msgpack.encode, latest[:-1]), latest[-1]])
         else:
             self._waiting[chunk.index] = deque([chunk])
-        self._wake_reader()
+        if chunk.logprobs or not self.reader_keeps_all:  # A reader that gathers plain text can wait for the end.
+            self._wake_reader()
 
     def end(self, end: tuple[Usage, Report] | KvrelayError) -> None:
         """End the stream, unless it has ended. Usage and report go on the last chunk, which must still be queued."""
