@@ -21,7 +21,8 @@ class WriteThrottle:
     def __init__(self) -> None:
         self._turns: dict[str, deque[asyncio.Future[None]]] = {}
         """The waiting turns of each request. A request has one place in the queue, however many choices it has."""
-        self._iterations_to_wait = 0
+        self._iterations_since_burst = ITERATIONS_PER_BURST
+        self._grpc_writes_since_burst = 0
         self._running = False
 
     def enqueue(self, request: str, turn: asyncio.Future[None]) -> None:
@@ -38,17 +39,18 @@ class WriteThrottle:
 
     def count_grpc_write(self) -> None:
         """Put off the next burst, so that gRPC has read this write's signal by then."""
-        if self._running:
-            self._iterations_to_wait += ITERATIONS_PER_GRPC_WRITE
+        self._grpc_writes_since_burst += 1
 
     def _on_iteration(self, loop: asyncio.AbstractEventLoop) -> None:
-        if not self._iterations_to_wait:
+        # Clients that catch up on a backlog write without taking turns. The cap keeps them from starving the rest.
+        writes = min(self._grpc_writes_since_burst, BURST)
+        if self._iterations_since_burst >= ITERATIONS_PER_BURST + writes * ITERATIONS_PER_GRPC_WRITE:
             if not self._turns:
                 self._running = False
                 return
             self._serve_burst()
-            self._iterations_to_wait = ITERATIONS_PER_BURST
-        self._iterations_to_wait -= 1
+            self._iterations_since_burst = self._grpc_writes_since_burst = 0
+        self._iterations_since_burst += 1
         loop.call_soon(self._on_iteration, loop)
 
     def _serve_burst(self) -> None:
