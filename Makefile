@@ -11,8 +11,8 @@ PYTEST := $(BIN)/python -m pytest --numprocesses $(TEST_PROCESSES) --dist loadgr
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lint proto test test-all test-chaos test-soak test-lower-bounds test-ray-up
-.PHONY: bench bench-caches bench-faults bench-gateway bench-gpu bench-isolation bench-margins bench-ranks
-.PHONY: bench-scheduler bench-shaped bench-simulator bench-updates
+.PHONY: bench bench-caches bench-faults bench-gateway bench-gpu bench-host bench-isolation bench-margins
+.PHONY: bench-ranks bench-scheduler bench-shaped bench-simulator bench-updates
 
 install: $(VENV)/installed
 
@@ -62,6 +62,9 @@ bench-margins: $(VENV)/installed
 
 bench-updates: $(VENV)/installed
 	$(BIN)/python -m benchmarks.weight_updates
+
+bench-host: $(VENV)/installed
+	$(BIN)/python -m benchmarks.host_time
 
 bench-gpu: $(VENV)/installed
 	$(BIN)/python -m kvrelay.bench.gpu

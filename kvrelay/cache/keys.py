@@ -57,8 +57,9 @@ class TokenChain:
 
     def extend(self, tokens: Iterable[int]) -> None:
         self._tokens += tokens
-        self.length = len(self._tokens)
-        while (start := len(self.keys) * BLOCK_TOKENS) + BLOCK_TOKENS <= self.length:
+        self.length = length = len(self._tokens)
+        while len(self.keys) < length // BLOCK_TOKENS:
+            start = len(self.keys) * BLOCK_TOKENS
             self.keys.append(self.key_for(len(self.keys), self._tokens[start : start + BLOCK_TOKENS]))
 
     def slice(self, start: int, end: int) -> tuple[int, ...]:

@@ -22,12 +22,22 @@ def plan_batch(
 ) -> Iterator[tuple[Sequence, ScheduledSequence]]:
     """Yield what the next step does for each sequence. `ready` are the admitted ones that can be given work."""
     skipping = _over_allowance(ready, costs)
-    in_line, decoding = [], State.DECODING
+    in_line = []
+    has_only_kv = not (cache.recurrent or cache.tiers)
     for sequence in ready:
-        ahead = sequence.scheduled
-        if ahead.samples if ahead else sequence.state is decoding:
-            if sequence not in skipping:
-                yield sequence, _schedule_stream(sequence, cache)
+        if sequence.has_sampler or sequence.state is State.DECODING:
+            if sequence in skipping:
+                continue
+            ahead = sequence.scheduled
+            start = ahead.end if ahead else sequence.computed
+            if sequence.has_sampler and has_only_kv:  # Nearly every token takes this branch, so it is kept short.
+                tokens = () if ahead else sequence.tokens.slice(start, start + 1)
+                yield (
+                    sequence,
+                    ScheduledSequence(sequence.job.id, start, start + 1, tokens, sequence.stream_blocks, True),
+                )
+            else:
+                yield sequence, _schedule_tokens(sequence, start + 1, cache)
         elif sequence.has_work:
             in_line.append(sequence)
     if not in_line:
@@ -92,15 +102,6 @@ def _over_allowance(ready: list[Sequence], costs: ComputeCosts) -> set[Sequence]
             skipping.add(sequence)
         spent_s[sequence.job.tenant] += costs.stream_s + costs.context_s * sequence.computed
     return skipping
-
-
-def _schedule_stream(sequence: Sequence, cache: KVCacheManager) -> ScheduledSequence:
-    """Schedule one token. This runs for every stream in every step, so it skips what only a first token needs."""
-    start = sequence.next_position
-    if not sequence.has_sampler or cache.recurrent or cache.tiers:
-        return _schedule_tokens(sequence, start + 1, cache)
-    tokens = () if sequence.scheduled else sequence.tokens.slice(start, start + 1)
-    return ScheduledSequence(sequence.job.id, start, start + 1, tokens, sequence.block_ids, True)
 
 
 def _schedule_tokens(sequence: Sequence, end: int, cache: KVCacheManager) -> ScheduledSequence:

@@ -16,7 +16,7 @@ from kvrelay.cache.keys import CacheNamespace, TokenChain, blocks_for
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.tiers import Tier
 from kvrelay.engine.calibration import calibrate
-from kvrelay.engine.events import Ended, Event, Generated, IORequest
+from kvrelay.engine.events import Ended, Generated, IORequest
 from kvrelay.engine.executor import Executor
 from kvrelay.engine.launched import LaunchedStep
 from kvrelay.engine.scheduler import Scheduler, SchedulerConfig
@@ -260,18 +260,21 @@ class Engine:
             return
         self._delivering = True
         try:
-            while self.scheduler.events:
-                self._deliver(self.scheduler.events.popleft())
+            events, listeners = self.scheduler.events, self._listeners
+            while events:
+                event = events.popleft()
+                if isinstance(event, Generated):
+                    stats = event.stats
+                    for sampled in event.tokens:
+                        listeners[event.job](Token(event.job, sampled, stats))
+                        stats = None
+                else:
+                    self._deliver(event)
         finally:
             self._delivering = False
 
-    def _deliver(self, event: Event) -> None:
-        if isinstance(event, Generated):
-            stats = event.stats
-            for sampled in event.tokens:
-                self._listeners[event.job](Token(event.job, sampled, stats))
-                stats = None
-        elif isinstance(event, JobEvent):
+    def _deliver(self, event: JobEvent | IORequest) -> None:
+        if isinstance(event, JobEvent):
             self._listeners[event.job](event)
         else:
             if isinstance(event, Ended):

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -129,7 +130,7 @@ class Executor:
                 progress.queued(layer)
 
         pairs = zip(sequences, entries, strict=True)
-        spans = [Span(entry.block_table, s.start, s.end, *s.blocks.snapshot) for s, entry in pairs]
+        spans = [Span(entry.block_table, s.start, s.end, entry.snapshot_slot) for s, entry in pairs]
         watcher = on_layer if progress or kept or captures else None
         logits = model.forward(self._tokens(sequences, entries), spans, self.pages, sampling, watcher)
         if progress:
@@ -143,6 +144,9 @@ class Executor:
 
     def _tokens(self, sequences: list[ScheduledSequence], entries: list[BatchEntry]) -> list[int] | Tensor:
         """Return the step's tokens. The sampler has left on the device those that the host has not seen yet."""
+        if not any(map(attrgetter("tokens"), sequences)):
+            every_slot = np.array([entry.slot for entry in entries], np.int32)
+            return self._batch.sampling.last_tokens.index_select(0, upload(every_slot, self._device))
         tokens: list[int] = []
         rows, slots = [], []
         for sequence, entry in zip(sequences, entries, strict=True):
@@ -159,7 +163,7 @@ class Executor:
 
     def _hidden_to_keep(self, sequences: list[ScheduledSequence]) -> tuple[Tensor, Tensor] | None:
         """Return the batch's rows that go to the hidden-state store, and the slot of each."""
-        if not any(sequence.start < sequence.hidden_end for sequence in sequences):
+        if not any(map(attrgetter("hidden_end"), sequences)):
             return None
         rows, slots, first_row = [], [], 0
         for sequence in sequences:
@@ -168,4 +172,6 @@ class Executor:
                 rows.append(first_row + position - sequence.start)
                 slots.append(sequence.blocks.hidden[block] * BLOCK_TOKENS + offset)
             first_row += sequence.end - sequence.start
+        if not rows:
+            return None
         return upload(np.array(rows), self._device), upload(np.array(slots), self._storage.hidden.device)

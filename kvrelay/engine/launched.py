@@ -1,9 +1,9 @@
 """A step that the device has been given, and the reading of its results."""
 
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,24 +62,28 @@ class LaunchedStep:
         seconds = self._events[0].elapsed_time(self._events[1]) / 1000 if self._events else self._seconds
         if self.error is not None:
             return StepResult((SequenceResult(error=self.error),) * len(sequences), seconds)
-        sampled = _read(self.samples) if self.samples else iter(())
-        return StepResult(tuple([next(sampled) if sequence.samples else NO_TOKEN for sequence in sequences]), seconds)
+        results = _read(self.samples) if self.samples else []
+        if len(results) < len(sequences):
+            sampled = iter(results)
+            results = [next(sampled) if sequence.samples else NO_TOKEN for sequence in sequences]
+        return StepResult(tuple(results), seconds)
 
 
-def _read(samples: Samples) -> Iterator[SequenceResult]:
+def _read(samples: Samples) -> list[SequenceResult]:
     rows = samples.results.numpy().view(RESULT)[:, 0]
-    columns = rows["token"].tolist(), rows["is_valid"].tolist(), samples.entries, samples.positions
-    for index, (token, is_valid, entry, position) in enumerate(zip(*columns, strict=True)):
+    results: list[SequenceResult] = []
+    for token, entry, position in zip(rows["token"].tolist(), samples.entries, samples.positions, strict=True):
         finish: FinishReason | None = None
         if token in entry.stop_tokens:
             finish = "stop"
         elif position >= entry.last_position:
             finish = "length"
-        if not is_valid:
-            yield BAD_LOGITS
-        elif entry.top_logprobs is None:
-            yield SequenceResult((Sampled(token, finish),))
+        if entry.top_logprobs is None:
+            results.append(SequenceResult((Sampled(token, finish),)))
         else:
-            row, count = rows[index], entry.top_logprobs
+            row, count = rows[len(results)], entry.top_logprobs
             top = zip(row["top_tokens"][:count].tolist(), row["top_logprobs"][:count].tolist(), strict=True)
-            yield SequenceResult((Sampled(token, finish, float(row["logprob"]), tuple(top)),))
+            results.append(SequenceResult((Sampled(token, finish, float(row["logprob"]), tuple(top)),)))
+    for index in np.flatnonzero(rows["is_valid"] == 0):
+        results[index] = BAD_LOGITS
+    return results

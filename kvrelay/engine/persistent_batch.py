@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvrelay.engine.step import SamplerSetup, Step
+from kvrelay.engine.step import BlockIds, SamplerSetup, Step
 from kvrelay.kernels.batch import upload
 from kvrelay.kernels.sampling import MAX_TOP_LOGPROBS, SETTINGS, SamplingState, noise_key
 
@@ -20,9 +20,10 @@ GREEDY_BELOW = 1e-6
 class BatchEntry:
     slot: int
     """The job's row in the sampler's state."""
-    block_ids: tuple[int, ...] = ()
+    blocks: BlockIds | None = None
     block_table: "array[int]" = field(default_factory=lambda: array("i"))
-    """This holds `block_ids` as the kernels read them. It is replaced, and never changed in place."""
+    """This holds `blocks.kv` as the kernels read it. It is replaced, and never changed in place."""
+    snapshot_slot: int = 0
     stop_tokens: frozenset[int] = frozenset()
     last_position: int = 0
     """The answer ends with the token at this position, if not before."""
@@ -49,10 +50,11 @@ class PersistentBatch:
             entry = known.get(sequence.job)
             if entry is None:
                 entry = known[sequence.job] = BatchEntry(self._free_slots.pop())
-            # The scheduler makes a new tuple only when a block table changes.
-            if sequence.blocks.kv is not entry.block_ids:
-                entry.block_ids = sequence.blocks.kv
-                entry.block_table = array("i", entry.block_ids)
+            # A stream is sent the same object again until its block table grows.
+            if sequence.blocks is not entry.blocks:
+                entry.blocks = blocks = sequence.blocks
+                entry.block_table = array("i", blocks.kv)
+                entry.snapshot_slot = blocks.snapshot[0] if blocks.snapshot else 0
             if sequence.sampler_setup:
                 self._set_up_sampling(entry, sequence.sampler_setup)
             entries.append(entry)

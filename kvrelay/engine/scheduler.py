@@ -45,9 +45,11 @@ from kvrelay.engine.step import (
     StepResult,
     step_work,
 )
-from kvrelay.protocol.job import Failed, Job, Offered, Progress, Reserved, Settled
+from kvrelay.protocol.job import Failed, Job, Offered, Progress, Reserved, Sampled, Settled
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import ComputeCosts, StateSizes
+
+TOKEN_ID = attrgetter("token")
 
 
 class SchedulerConfig(NamedTuple):
@@ -187,11 +189,16 @@ class Scheduler:
         queued_s = self.running_step.queued_s if self.running_step else None
         self.running_step = None if queued_s is None else RunningStep(self._clock(), queued_s)
         ended = []
+        decoding = State.DECODING
         for scheduled, outcome in zip(step.sequences, result.sequences, strict=True):
             sequence = self._sequences[scheduled.job]
             if sequence.scheduled is scheduled:
                 sequence.scheduled = None
-            if not self._advance(sequence, scheduled.end, outcome):
+            if sequence.state is decoding and outcome.tokens and not scheduled.sampler_setup:
+                goes_on = self._advance_stream(sequence, outcome.tokens)
+            else:
+                goes_on = self._advance(sequence, scheduled.end, outcome)
+            if not goes_on:
                 ended.append(sequence)
         for sequence in ended:
             self._end(sequence)
@@ -227,6 +234,17 @@ class Scheduler:
                 sequence.priority = Priority.NORMAL
         self._yielding = [sequence for sequence in self._yielding if sequence.priority is Priority.YIELDING]
 
+    def _advance_stream(self, sequence: Sequence, tokens: tuple[Sampled, ...]) -> bool:
+        """Do what `_advance` does for a stream's later tokens, which concern the caches only once they fill a block."""
+        chain, block_tokens = sequence.tokens, self.cache.block_tokens
+        chain.extend(map(TOKEN_ID, tokens))
+        before, sequence.computed = sequence.computed, chain.length - 1
+        if sequence.computed // block_tokens > before // block_tokens:
+            self.cache.finish_step(sequence.allocation, sequence.computed)
+            self._offload(sequence)
+        self._emit(events.Generated(sequence.job.id, tokens, None))
+        return tokens[-1].finish is None
+
     def _advance(self, sequence: Sequence, end: int, outcome: SequenceResult) -> bool:
         """Apply one sequence's result, and return whether the sequence goes on."""
         job = sequence.job
@@ -239,7 +257,7 @@ class Scheduler:
             sequence.restore.finish_work(self._clock())
             return True
         if outcome.tokens:
-            sequence.tokens.extend([sampled.token for sampled in outcome.tokens])
+            sequence.tokens.extend(map(TOKEN_ID, outcome.tokens))
             end = sequence.tokens.length - 1
         sequence.computed = end
         self.cache.finish_step(sequence.allocation, end)
@@ -257,6 +275,7 @@ class Scheduler:
                 sequence.priority = Priority.NORMAL
             if sequence.purpose is Purpose.OFFER:
                 sequence.state = State.HOLDING
+                self._leave_batch(sequence)
                 self._emit(events.ExportComplete(job.id))
             else:
                 self.cache.free_hidden(sequence.allocation)
@@ -271,9 +290,9 @@ class Scheduler:
         A sequence in flight cannot be preempted. If one has to be, it gets no further step until it has been.
         """
         left_out: set[Sequence] = set()
-        for sequence in self._ready():
-            length = sequence.scheduled.end + 1 if sequence.scheduled else sequence.tokens.length
-            while sequence.state in RUNNING and not self.cache.grow(sequence.allocation, length):
+        full = [s for s in self.admitted if (s.scheduled.end if s.scheduled else s.computed) >= s.capacity]
+        for sequence in self._ready(full):
+            while sequence.state in RUNNING and not self._grow(sequence):
                 victim = next(preemption_order(self.admitted))  # This may be the sequence itself.
                 if victim.scheduled:
                     left_out |= {sequence, victim}
@@ -289,24 +308,28 @@ class Scheduler:
             self._preempt(youngest)
         if blocked and any(map(awaits_prefill_worker, self.admitted)):
             self._refuse_waiting_offers()
-        return [sequence for sequence in self._ready() if sequence not in left_out]
+        return self._ready([s for s in self.admitted if s not in left_out] if left_out else self.admitted)
 
-    def _ready(self) -> list[Sequence]:
-        """Return the admitted sequences that are in no step, or that can follow their step in flight."""
-        overlap = self.config.overlap
-        return [
-            sequence
-            for sequence in self.admitted
-            if sequence.scheduled is None
-            or (overlap and sequence.scheduled.end < sequence.max_length and sequence.state in RUNNING)
-        ]
+    def _ready(self, sequences: list[Sequence]) -> list[Sequence]:
+        """Return those that are in no step, or that can follow their step in flight."""
+        if self.config.overlap:
+            return [s for s in sequences if not s.scheduled or (s.scheduled.end < s.max_length and not s.restore)]
+        return [s for s in sequences if not s.scheduled]
+
+    def _grow(self, sequence: Sequence) -> bool:
+        """Make room for all of a sequence's tokens, and for one that a step in flight is sampling."""
+        if not self.cache.grow(sequence.allocation, max(sequence.tokens.length, sequence.next_position + 1)):
+            return False
+        sequence.stream_blocks = sequence.block_ids
+        sequence.capacity = len(sequence.stream_blocks.kv) * self.cache.block_tokens
+        return True
 
     def _preempt(self, victim: Sequence) -> None:
         """Free the victim's blocks. It later recomputes whatever the prefix cache no longer has."""
         self.admitted.remove(victim)
         self._cancel_restore(victim)
         self._free(victim)
-        victim.state, victim.computed = State.WAITING, 0
+        victim.state, victim.computed, victim.capacity = State.WAITING, 0, 0
         victim.stats.loads.clear()
         self._leave_batch(victim)
         self.waiting.put_back(victim)

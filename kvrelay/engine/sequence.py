@@ -13,6 +13,8 @@ from kvrelay.engine.step import BlockIds, ScheduledSequence
 from kvrelay.protocol.job import Job
 from kvrelay.routing.chunks import PATIENCE
 
+NO_BLOCKS = BlockIds((), (), ())
+
 
 class Purpose(Enum):
     GENERATE = auto()
@@ -86,7 +88,11 @@ class Sequence:
     scheduled: ScheduledSequence | None = None
     """This is its part of the latest step in flight. Its blocks are not freed until that step's result is in."""
     has_sampler: bool = False
-    """Whether the executor has been sent its sampling settings."""
+    """Whether the executor has been sent its sampling settings. Each later step then decodes one token."""
+    capacity: int = 0
+    """A running sequence's blocks have room for this many tokens."""
+    stream_blocks: BlockIds = NO_BLOCKS
+    """These are `block_ids` as they were when `capacity` was set, which spares a stream building them in each step."""
     last_step: int = 0
     awaited: SharedPrefix | None = None
     restore: RestoreState | None = None

@@ -64,7 +64,7 @@ class Step(Struct, frozen=True):
     sequences: tuple[ScheduledSequence, ...]
     work: StepWork
     ended: tuple[str, ...]
-    """These jobs have ended or been preempted since the previous step, so the executor drops their state."""
+    """The executor drops its state of these jobs. They have ended, been preempted, or sampled a hand-off's token."""
 
 
 class SequenceResult(Struct, frozen=True, array_like=True, gc=False):

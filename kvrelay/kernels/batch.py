@@ -62,15 +62,16 @@ class BatchTables:
     """The tables that describe a batch's spans, on the host. The rows of a batch are its spans' tokens in order."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
-        table, blocks, rows = array("i"), array("i"), 0
+        table: list[int] = []
+        blocks, rows = array("i"), 0
         for span in spans:
-            table.extend((rows, span.start, span.end, len(blocks)))
+            table += (rows, span.start, span.end, len(blocks))
             blocks.extend(span.blocks)
             rows += span.end - span.start
         self.rows = rows
         self.blocks: Table = np.asarray(blocks)
         """The spans' block tables, concatenated."""
-        self.spans: Table = np.asarray(table).reshape(-1, 4)
+        self.spans: Table = np.asarray(array("i", table)).reshape(-1, 4)
         """A row for each span: its first batch row, `start`, `end`, and the offset of its block table in `blocks`."""
         self._lengths = self.spans[:, 2] - self.spans[:, 1]
 
