@@ -134,7 +134,6 @@ class Follower:
                 [model] = self.versions.values()
                 self._store = model.new_pool(blocks)
                 self._store.compile_copies()
-                self._copy_stream = model.kernels.copy_stream
                 self.offers = MirroredOffers(self._store)
                 assert self.agent
                 self._links = Links(self.agent, self._store, Followers(), self._ranks.rank, self._ranks.degree)
@@ -150,8 +149,7 @@ class Follower:
             case messages.WriteBlock(block, content):
                 self._store.write_block(block, np.frombuffer(content, np.uint8).copy())
             case messages.CopyBlock(source, target):
-                with self._copy_stream():  # Behind a step, the copy could land after the target's next use.
-                    self._store.copy_block(source, target)
+                self._submit(self._store.copy_block, source, target)
             case messages.OpenLink(query):
                 self._reply_later(query, self._open_link(command))
             case FetchHeads():

@@ -55,7 +55,7 @@ def _frequencies_on(frequencies: tuple[float, ...], device: torch.device) -> Ten
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     """Return the values on the device. A copy from pinned memory does not wait for the work that is queued there."""
     tensor = torch.from_numpy(values)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 class BatchTables:

@@ -63,9 +63,7 @@ class KVConnector:
                 if completed and isinstance(receiver.link, TierReader):
                     self.offloader.promote(receiver.link.tier, receiver.link.blocks_read(), receiver.link.tokens)
             case events.CopyBlocks(copies):
-                # A copy that waited behind a step could find its blocks given to another hand-off.
-                with self._engine.model.kernels.copy_stream():
-                    self._engine.storage.copy_blocks(copies)
+                self._engine.storage.copy_blocks(copies)
             case events.Offload():
                 self.offloader.submit(request)
             case events.Ended(job):

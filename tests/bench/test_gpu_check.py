@@ -14,7 +14,7 @@ import pytest
 import torch
 
 import kvrelay
-from kvrelay.bench.gpu import checks, supervisor, tokens
+from kvrelay.bench.gpu import checks, launches, supervisor, tokens
 from kvrelay.bench.gpu.supervisor import STAGES, Stage, run_stages
 from kvrelay.bench.gpu.workload import Workload
 from kvrelay.kernels.batch import BatchTables
@@ -67,6 +67,7 @@ def test_a_dry_run_passes_in_a_bare_checkout_without_ray_or_ucxx(tmp_path):
     assert all("no GPU" in rows["device"]["model"] for rows in figures.values())
     moved = figures["hand-off"]["restore by kv"]
     assert moved["transport"] == "tcp" and moved["wire_bytes"] and moved["same_tokens"] == moved["tokens"]
+    assert [row.get("graph_replays") for row in figures["launches"].values()] == [None, 1, 1, 1, 1, 0]
     for count in (1, 64, 256):
         speed = figures["server-speed"][f"{count} streams"]
         assert speed["tpot_ms"] > 0 and speed["memory_floor_ms"] > 0
@@ -137,3 +138,16 @@ def test_the_tokens_stage_notices_attention_that_sees_no_context(tmp_path):
             return StoresNothing(torch.device("cpu"), torch.float16)
 
     assert len(wrong_rows(tokens.check_tokens, tmp_path, Faulty)) == 3
+
+
+@needs_triton
+@pytest.mark.slow
+def test_the_launches_stage_notices_a_wait_for_the_device(tmp_path):
+    class Faulty(Workload):
+        def kernels(self):
+            kernels = super().kernels()
+            sample = kernels.sample
+            kernels.sample = lambda logits, *rest: sample(logits.cpu(), *rest)
+            return kernels
+
+    assert len(wrong_rows(launches.count_launches, tmp_path, Faulty)) == 5

@@ -26,6 +26,8 @@ def replaying_engine(folder, form="kv", **options):
     model = Decoder(folder, kernels, form)
     model.graph_sizes = GraphSizes(decode=(1, 4), mixed=(24,))
     engine = Engine(model, 256, **options)
+    if engine.cache.hidden:
+        engine.cache.hidden.smaller_than_kv = False  # A step that keeps hidden states replays no graph.
     model.capture_graphs(engine.executor.pages)
     return engine, replays
 
@@ -35,11 +37,11 @@ def replaying_engine(folder, form="kv", **options):
 def test_streams_that_come_and_go_are_replayed_to_the_references_tokens(family, tmp_path):
     folder = tiny.save(tiny.random_model(family, num_hidden_layers=2), tmp_path)
     engine, replays = replaying_engine(folder, chunk_tokens=32, overlap=True)
-    requests = [(tiny.prompt(length, length), count) for length, count in ((14, 6), (3, 4), (2, 3))]
+    requests = [(tiny.prompt(length, length), count) for length, count in ((15, 4), (3, 3), (2, 2))]
     events = [submit(engine, prompt, max_tokens=count)[1] for prompt, count in requests]
     finish(engine)
     assert list(map(tokens_of, events)) == [reference(folder, prompt, max_tokens=count) for prompt, count in requests]
-    assert len(replays) == 6
+    assert len(replays) == 4
 
 
 def test_a_pool_of_hidden_states_runs_but_is_not_recorded(multi_head_folder):

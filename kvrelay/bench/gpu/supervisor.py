@@ -33,8 +33,9 @@ STAGES = (
     Stage("kernels", "kvrelay.bench.gpu.checks:check_kernels", 110),
     Stage("tokens", "kvrelay.bench.gpu.tokens:check_tokens", 70),
     Stage("graphs", "kvrelay.bench.gpu.checks:check_graphs", 50),
+    Stage("launches", "kvrelay.bench.gpu.launches:count_launches", 30),
     Stage("hand-off", "kvrelay.bench.gpu.serving:check_hand_off", 100),
-    Stage("server-speed", "kvrelay.bench.gpu.serving:time_server", 170),
+    Stage("server-speed", "kvrelay.bench.gpu.serving:time_server", 150),
     Stage("device-speed", "kvrelay.bench.gpu.speeds:time_device", 70),
 )
 DRY_RUN_SLOWDOWN = 4

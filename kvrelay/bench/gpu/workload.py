@@ -59,7 +59,7 @@ class Workload:
         return cls(
             scratch,
             device="cpu",
-            grouped_query={**TINY, "num_key_value_heads": 1},
+            grouped_query={**TINY, "num_attention_heads": 4, "num_key_value_heads": 1},
             multi_head={**TINY, "num_key_value_heads": 2},
             checked_layers=2,
             context_tokens=12,
