@@ -77,7 +77,7 @@ class Service:
         self._answers: set[Answer] = set()
         self.choice_limit = FairLimit(settings.max_requests, "answers under way (--max-requests)", self._retry_after_s)
         self.answer_bytes = FairLimit(MAX_HELD_ANSWER_BYTES, "bytes of answers that a gateway holds at once")
-        self.write_throttle = WriteThrottle()
+        self._write_throttle = WriteThrottle()
         self._closed = False
         self._testing_links = asyncio.Lock()
         self._updating = asyncio.Lock()
@@ -251,7 +251,7 @@ class Service:
         prepared = await self.inputs.run(tenant, size, partial(self._prepare, request, context, admission, arrived_at))
         self._check_open()
         reservation = self.answer_bytes.hold(tenant, exempt=SMALL_BYTES)
-        answer = Answer(prepared, self.gateway, self._tokenizer, self.history, reservation, self.write_throttle)
+        answer = Answer(prepared, self.gateway, self._tokenizer, self.history, reservation, self._write_throttle)
         self._answers.add(answer)
         answer.finished.add_done_callback(lambda _: self._answers.discard(answer))
         return answer

@@ -6,12 +6,11 @@ from itertools import islice
 
 BURST = 16
 """This many streams write together, which costs less than taking each through the event loop alone."""
-ITERATIONS_PER_BURST = 4
-"""A burst reaches the sockets in two iterations of the event loop. The others let new requests advance."""
-ITERATIONS_PER_GRPC_WRITE = 2
+ITERATIONS_PER_TURN = 2
 """gRPC signals each finished operation with a byte on a socket, and reads one such byte per iteration of the loop.
 
-If that socket fills, new calls starve, and gRPC cancels those that have waited 30 s. So writes take half of the bytes.
+If that socket fills, new calls starve, and gRPC cancels those that have waited 30 s. A turn leads to at most one
+write, so this leaves half of the bytes for other operations.
 """
 
 
@@ -21,8 +20,7 @@ class WriteThrottle:
     def __init__(self) -> None:
         self._turns: dict[str, deque[asyncio.Future[None]]] = {}
         """The waiting turns of each request. A request has one place in the queue, however many choices it has."""
-        self._iterations_since_burst = ITERATIONS_PER_BURST
-        self._grpc_writes_since_burst = 0
+        self._iterations_to_wait = 0
         self._running = False
 
     def enqueue(self, request: str, turn: asyncio.Future[None]) -> None:
@@ -37,26 +35,22 @@ class WriteThrottle:
         self.enqueue(request, turn)
         await turn
 
-    def count_grpc_write(self) -> None:
-        """Put off the next burst, so that gRPC has read this write's signal by then."""
-        self._grpc_writes_since_burst += 1
-
     def _on_iteration(self, loop: asyncio.AbstractEventLoop) -> None:
-        # Clients that catch up on a backlog write without taking turns. The cap keeps them from starving the rest.
-        writes = min(self._grpc_writes_since_burst, BURST)
-        if self._iterations_since_burst >= ITERATIONS_PER_BURST + writes * ITERATIONS_PER_GRPC_WRITE:
+        if not self._iterations_to_wait:
             if not self._turns:
                 self._running = False
                 return
-            self._serve_burst()
-            self._iterations_since_burst = self._grpc_writes_since_burst = 0
-        self._iterations_since_burst += 1
+            self._iterations_to_wait = self._serve_burst() * ITERATIONS_PER_TURN
+        self._iterations_to_wait -= 1
         loop.call_soon(self._on_iteration, loop)
 
-    def _serve_burst(self) -> None:
-        for request in list(islice(self._turns, BURST)):
+    def _serve_burst(self) -> int:
+        """Give one turn to each of the first requests, and return how many requests that was."""
+        requests = list(islice(self._turns, BURST))
+        for request in requests:
             turns = self._turns.pop(request)
             if not (turn := turns.popleft()).cancelled():
                 turn.set_result(None)
             if turns:
                 self._turns[request] = turns
+        return len(requests)

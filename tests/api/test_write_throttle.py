@@ -11,7 +11,6 @@ async def test_streams_pass_in_order_and_slower_than_grpc_reads_its_events_even_
     async def stream(number):
         await throttle.wait_for_turn(str(number))
         passed[number] = iteration
-        throttle.count_grpc_write()
 
     streams = [asyncio.create_task(stream(number)) for number in range(3 * BURST)]
     await asyncio.sleep(0)
@@ -23,17 +22,7 @@ async def test_streams_pass_in_order_and_slower_than_grpc_reads_its_events_even_
     assert list(passed) == [number for number, task in enumerate(streams) if not task.cancelled()]
     bursts = Counter(passed.values())
     assert max(bursts.values()) == BURST
-    assert all(later - earlier >= 2 * bursts[earlier] for earlier, later in pairwise(bursts))
-
-
-async def test_writes_that_take_no_turn_do_not_starve_the_streams_that_do():
-    throttle = WriteThrottle()
-    await throttle.wait_for_turn("stream")
-    waiting = asyncio.create_task(throttle.wait_for_turn("stream"))
-    for _ in range(4 * BURST):
-        throttle.count_grpc_write()
-        await asyncio.sleep(0)
-    assert waiting.done()
+    assert [later - earlier for earlier, later in pairwise(bursts)] == [2 * BURST] * 2
 
 
 async def test_a_requests_choices_hold_one_place_in_the_queue():

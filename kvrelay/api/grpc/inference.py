@@ -45,7 +45,6 @@ class Inference(rpc.InferenceServiceServicer):
         # Chunks are written, not yielded, so that a cancelled call unwinds this frame without a garbage collection.
         async with self._answer(request, call) as answer:
             async for chunk in answer:
-                self._service.write_throttle.count_grpc_write()
                 await call.write(chunk_to_message(chunk))
 
     async def Ask(self, request: pb.AskRequest, call: Call) -> None:  # type: ignore[override]
@@ -57,7 +56,6 @@ class Inference(rpc.InferenceServiceServicer):
         async with aclosing(self._service.ask(question, options, caller, call.time_remaining())) as events:
             async for event in events:
                 message = to_message({"chunk" if isinstance(event, Chunk) else "note": event}, pb.AskResponse)
-                self._service.write_throttle.count_grpc_write()
                 await write_in_time(call, message)
 
     async def GenerateBatch(self, requests: AsyncIterator[pb.GenerateBatchRequest], call: Call) -> None:  # type: ignore[override]
