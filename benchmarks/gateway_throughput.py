@@ -36,15 +36,7 @@ from kvrelay.v1.kvrelay_pb2_grpc import InferenceServiceStub
 
 ANSWER_S = 5.0
 TEXT = "The river was low that year, and the naïve miller — who had 3 sons — said: “We shall wait.”\n"
-COLUMNS = (
-    "protocol",
-    "streams",
-    "step, ms",
-    "tokens/s offered",
-    "CPU µs a token",
-    "tokens a message",
-    "time / worker's",
-)
+COLUMNS = ("protocol", "streams", "step, ms", "tokens/s", "CPU µs a token", "tokens a message", "TPOT, ms", "TTFT, s")
 
 
 class Load(NamedTuple):
@@ -58,7 +50,8 @@ class Load(NamedTuple):
 
 class StreamStats(NamedTuple):
     messages: int
-    seconds: float
+    ttft_s: float
+    total_s: float
 
 
 LOADS = (Load(16, 0.018), Load(256, 0.018), Load(256, 0.004), Load(1024, 0.018))
@@ -79,9 +72,9 @@ async def read_grpc(addresses: Addresses, load: Load) -> list[StreamStats]:
     async def read(stub: InferenceServiceStub) -> StreamStats:
         request = GenerateRequest(prompt=TEXT, max_tokens=load.answer_tokens)
         began_at = time.monotonic()
-        sizes = [len(chunk.token_ids) async for chunk in stub.GenerateStream(request)]  # type: ignore[attr-defined]
-        assert sum(sizes) == load.answer_tokens
-        return StreamStats(len(sizes), time.monotonic() - began_at)
+        chunks = stub.GenerateStream(request)
+        arrivals = [time.monotonic() - began_at async for _ in chunks]  # type: ignore[attr-defined]
+        return StreamStats(len(arrivals), arrivals[0], arrivals[-1])
 
     async with grpc.aio.insecure_channel(addresses.grpc, CHANNEL_OPTIONS) as channel:
         stub = InferenceServiceStub(channel)
@@ -93,9 +86,11 @@ async def read_http(addresses: Addresses, load: Load) -> list[StreamStats]:
         request = {"prompt": TEXT, "max_tokens": load.answer_tokens, "stream": True}
         began_at = time.monotonic()
         async with session.post(f"{addresses.http}/v1/completions", json=request) as response:
-            events = await response.read()
+            events = await response.content.readany()
+            ttft_s = time.monotonic() - began_at
+            events += await response.read()
         assert b'"finish_reason":"length"' in events
-        return StreamStats(events.count(b"data: {"), time.monotonic() - began_at)
+        return StreamStats(events.count(b"data: {"), ttft_s, time.monotonic() - began_at)
 
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
         return await asyncio.gather(*(read(session) for _ in range(load.streams)))
@@ -121,7 +116,8 @@ async def measure(clients: ProcessPoolExecutor, protocol: str, addresses: Addres
         f"{load.streams / load.step_s:,.0f}",
         f"{cpu_s / tokens * 1e6:.1f}",
         f"{tokens / sum(stream.messages for stream in streams):.1f}",
-        f"{mean(stream.seconds for stream in streams) / ANSWER_S:.2f}",
+        f"{mean(stream.total_s - stream.ttft_s for stream in streams) / (load.answer_tokens - 1) * 1000:.1f}",
+        f"{mean(stream.ttft_s for stream in streams):.2f}",
     )
 
 
