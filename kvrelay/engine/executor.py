@@ -36,23 +36,31 @@ class Executor:
         self._device = storage.kv.device
         self._batch = PersistentBatch(max_sequences, model.spec.vocab_size, self._device)
         self._failed_steps = 0
+        self._failed_jobs: list[str] = []
 
     def launch(self, step: Step, on_layer_written: Callable[[int], None] | None = None) -> LaunchedStep:
         """A failed step gives each of its sequences an error. This raises only if the worker must be restarted."""
         launched = LaunchedStep(step, self._device)
+        # A step that was planned on top of a failed one says nothing more about the worker, however it ends.
+        failed_jobs, self._failed_jobs = self._failed_jobs, []
+        is_evidence = not (failed_jobs and any(sequence.job in failed_jobs for sequence in step.sequences))
         try:
             self._run(launched, on_layer_written)
         except RanksError:
             raise
         except Exception as error:
-            log.exception("A step failed, for requests %s", ", ".join(sequence.job for sequence in step.sequences))
-            self._failed_steps += 1
+            jobs = [sequence.job for sequence in step.sequences]
+            log.exception("A step failed, for requests %s", ", ".join(jobs))
+            if is_evidence:
+                self._failed_steps += 1
+                self._failed_jobs = jobs
             if self._failed_steps >= MAX_FAILED_STEPS:
                 raise
             self.check_device(step.version)
             launched.error = f"the model's forward pass failed: {error}"
         else:
-            self._failed_steps = 0
+            if is_evidence:
+                self._failed_steps = 0
         launched.end_launch()
         return launched
 

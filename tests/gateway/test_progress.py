@@ -35,7 +35,7 @@ def fail_forward(worker, when):
     forward = model.forward
 
     def failing(step_tokens, *rest):
-        if when(step_tokens):
+        if when([int(token) for token in step_tokens]):
             raise RuntimeError("illegal memory access")
         return forward(step_tokens, *rest)
 
@@ -122,20 +122,24 @@ async def test_the_requests_of_a_broken_worker_move_and_it_ends_so_as_to_be_rest
         assert (await states(cluster.client))["decode-1"] == "dead"
 
 
-async def test_a_worker_that_passes_its_own_check_but_fails_every_step_ends_too(tiny_folder, monkeypatch):
+@pytest.mark.parametrize(("overlap", "length"), [(False, B), (True, B), (True, 40 * B)])
+async def test_a_worker_that_passes_its_own_check_but_fails_every_step_ends_too(
+    tiny_folder, monkeypatch, overlap, length
+):
     monkeypatch.setattr(runner, "MAX_FAILED_STEPS", 3)
-    async with local_cluster(tiny_folder) as cluster:
+    async with local_cluster(tiny_folder, overlap=overlap) as cluster:
         fail_forward(broken := cluster.workers["decode-0"], lambda step_tokens: len(step_tokens) > 1)
         for seed in range(3):
             assert not broken.stepping.done()
-            answer = await cluster.client.generate(tiny.prompt(B, seed), max_tokens=2, route="local", **GREEDY)
+            answer = await cluster.client.generate(tiny.prompt(length, seed), max_tokens=2, route="local", **GREEDY)
             assert (answer.report.recoveries, answer.report.decode_worker) == (1, "prefill-0")
         assert "illegal memory access" in repr(broken.stepping.exception())
 
 
-async def test_a_request_that_fails_every_step_is_refused_and_harms_no_neighbour_or_worker(tiny_folder):
+@pytest.mark.parametrize("overlap", [False, True])
+async def test_a_request_that_fails_every_step_is_refused_and_harms_no_neighbour_or_worker(tiny_folder, overlap):
     poison = [tiny.VOCAB_SIZE - 1] * 3
-    async with local_cluster(tiny_folder, prefill=0) as cluster:
+    async with local_cluster(tiny_folder, prefill=0, overlap=overlap) as cluster:
         worker = cluster.workers["decode-0"]
         fail_forward(worker, lambda step_tokens: step_tokens.count(poison[0]) >= len(poison))
         brake = Brake(worker, steps=5)
