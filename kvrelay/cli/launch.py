@@ -63,7 +63,7 @@ def _run(requested: Settings, progress: _Progress, stop: StopRequest) -> None:
 
     stop.check()
     progress(f"Joining Ray at {settings.ray_address}" if settings.ray_address else "Starting Ray")
-    with ports, ray_runtime(settings.ray_address, settings.detach) as environment:
+    with ports, ray_runtime(settings.ray_address, settings.detach, _import_torch) as environment:
         from kvrelay.cluster.controller import detach
         from kvrelay.cluster.layout import with_default_workers
         from kvrelay.cluster.supervisor import WorkerSupervisor
@@ -106,6 +106,12 @@ def _with_resolved_paths(settings: Settings) -> Settings:
     if not settings.ray_address or (settings.state_dir and not str(settings.state_dir).startswith("~")):
         resolved["state_dir"] = settings.state_folder.resolve()
     return settings.model_copy(update=resolved)
+
+
+def _import_torch() -> None:
+    """Do the first third of `_read_model`'s work. What remains then takes as long as the workers' imports."""
+    with collector_paused():
+        import torch  # noqa: F401
 
 
 def _read_model(settings: Settings) -> "Tokenizer":

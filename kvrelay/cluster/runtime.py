@@ -7,13 +7,13 @@ import secrets
 import signal
 import site
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from unittest import mock
 
 import psutil
 
 from kvrelay.cluster.orphan_cleanup import cleanup_on_crash, descendants_of, kill_processes
+from kvrelay.cluster.ray_start import shortened_start
 from kvrelay.cluster.stopping import stop_signals
 from kvrelay.errors import SetupError
 from kvrelay.transport.interfaces import is_loopback
@@ -32,8 +32,6 @@ PRIVATE_CLUSTER = {
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
 }
-UNUSED_SERVICES = ("ray._private.node.Node.start_monitor", "ray._private.node.Node.start_api_server")
-"""These start Ray's autoscaler and its dashboard's process, which runs even with the dashboard off."""
 DETACHED_NAMESPACE = "kvrelay"
 SMALLEST_OBJECT_STORE_BYTES = 80 << 20
 LONGEST_TMPDIR_BYTES = 20
@@ -41,10 +39,12 @@ LONGEST_TMPDIR_BYTES = 20
 
 
 @contextlib.contextmanager
-def ray_runtime(address: str | None, detached: bool = False) -> Iterator[dict[str, str]]:
+def ray_runtime(
+    address: str | None, detached: bool = False, meanwhile: Callable[[], object] = lambda: None
+) -> Iterator[dict[str, str]]:
     """Join the cluster at `address`, or run a private one. Yield the environment variables that actors must set.
 
-    Call this on the main thread, before anything imports Ray.
+    Call this on the main thread, before anything imports Ray. `meanwhile` may be called while a private cluster starts.
     """
     os.environ.update(NO_REPORTS if address else NO_REPORTS | PRIVATE_CLUSTER)
     os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # Otherwise a late call would start Ray without these settings.
@@ -56,7 +56,7 @@ def ray_runtime(address: str | None, detached: bool = False) -> Iterator[dict[st
         stack.callback(_shut_down, inherited)
         with _sigterm_as_interrupt():
             if folder:
-                _start_private(folder)
+                _start_private(folder, meanwhile)
             else:
                 _join(address, detached)
         yield {} if address else {"HOME": str(Path.home())}
@@ -115,7 +115,7 @@ def _join(address: str | None, detached: bool) -> None:
         raise SetupError(f"cannot join the Ray cluster at {address}: {error}") from error
 
 
-def _start_private(home: Path) -> None:
+def _start_private(home: Path, meanwhile: Callable[[], object]) -> None:
     import ray
 
     # Ray asks the clouds' metadata addresses where it is running, unless this file is in its home.
@@ -126,7 +126,7 @@ def _start_private(home: Path) -> None:
     os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
     os.environ["HOME"] = str(home)
     try:
-        with _without_unused_services():
+        with shortened_start(meanwhile):
             ray.init(
                 address="local",
                 _temp_dir=str(home / "r"),  # Ray makes this folder's mode 777, so it cannot be the private one itself.
@@ -136,19 +136,6 @@ def _start_private(home: Path) -> None:
             )
     finally:
         os.environ["HOME"] = real_home
-
-
-@contextlib.contextmanager
-def _without_unused_services() -> Iterator[None]:
-    """Keep `ray.init` from starting the parts of Ray that a private cluster does not use, and waiting for them.
-
-    Ray has no option for this, so these are private names. If one is gone, that part starts as usual.
-    """
-    with contextlib.ExitStack() as patches:
-        for name in UNUSED_SERVICES:
-            with contextlib.suppress(AttributeError, ImportError):
-                patches.enter_context(mock.patch(name))
-        yield
 
 
 def _shut_down(inherited: list[int]) -> None:

@@ -306,10 +306,18 @@ class Weights:
     def _column_parallel(self, modules: list[tuple[Tensor, ...]], shards: list[slice]) -> tuple[Tensor, Tensor | None]:
         """Fuse this rank's shard of each module's outputs into one weight and one bias."""
         weight, *bias = (
-            torch.cat([self._copy(tensor[shard]) for tensor, shard in zip(tensors, shards, strict=True)])
+            self._concatenated([tensor[shard] for tensor, shard in zip(tensors, shards, strict=True)])
             for tensors in zip(*modules, strict=True)
         )
         return weight, bias[0] if bias else None
+
+    def _concatenated(self, stored: list[Tensor]) -> Tensor:
+        """Copy each tensor straight to its place. `torch.cat` would need a converted copy of each first."""
+        rows = [len(tensor) for tensor in stored]
+        joined = torch.empty(sum(rows), *stored[0].shape[1:], dtype=self._dtype, device=self._device)
+        for place, tensor in zip(joined.split(rows), stored, strict=True):
+            place.copy_(tensor)
+        return joined
 
     def _row_parallel(self, name: str, count: int, width: int, biased: bool) -> LinearSpec:
         """Shard a module's inputs, which are `count` groups of `width`. The caller all-reduces the outputs."""
