@@ -2,11 +2,29 @@
 
 import platform
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 SOURCES = Path("kvrelay/kernels/csrc")
+
+
+class ParallelBuild(build_ext):
+    """Compiles the instruction sets side by side. setuptools runs only separate extensions in parallel."""
+
+    def build_extension(self, ext: Extension) -> None:
+        compile_serially = self.compiler.compile
+
+        def compile_each(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor() as pool:
+                return list(pool.map(lambda source: compile_serially([source], **options)[0], sources))
+
+        self.compiler.compile = compile_each
+        super().build_extension(ext)
+
 
 vector_kernels = Extension(
     "kvrelay.kernels._vector",
@@ -25,5 +43,6 @@ vector_kernels = Extension(
 
 setup(
     ext_modules=[vector_kernels] if sys.platform == "linux" and platform.machine() == "x86_64" else [],
+    cmdclass={"build_ext": ParallelBuild},
     options={"bdist_wheel": {"py_limited_api": "cp311"}},
 )

@@ -81,7 +81,7 @@ class Settings(BaseSettings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="auto is the fastest type that holds every weight exactly."
     )
-    kernels: Literal["auto", "avx512-bf16", "avx2", "triton", "reference"] = Field(
+    kernels: Literal["auto", "avx512-bf16", "amx", "avx512", "avx2", "triton", "reference"] = Field(
         "auto", description="auto is the fastest set that runs on each worker."
     )
     transport: Literal["auto", "tcp"] = Field("auto", description="auto is UCX, or TCP where UCX is missing.")

@@ -9,7 +9,7 @@ from torch import Tensor
 try:
     from kvrelay.kernels import _vector
 
-    native_copy = _vector.copy if _vector.widest_lanes() else None
+    native_copy = _vector.copy if _vector.supported() else None
 except ImportError:
     native_copy = None
 

@@ -13,8 +13,7 @@ log = logging.getLogger(__name__)
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 VECTOR_NEEDS = (
-    "the vector kernels need bfloat16 or float32, an x86-64 processor with AVX2 or AVX-512 bf16, and g++ 10 "
-    "or newer when kvrelay is installed"
+    "the vector kernels need x86-64 Linux with AVX2 or AVX-512, and g++ 10 or newer when kvrelay is installed"
 )
 
 
@@ -45,7 +44,7 @@ def select_kernels(
         log.warning("Running on the slower reference kernels: %s", problem)
     elif name == "triton":
         raise SetupError(f"kernels triton need device cuda, and this worker's is {device}")
-    candidates = vector_sets() if device == "cpu" and dtype != "float16" else []
+    candidates = vector_sets() if device == "cpu" else []
     if name == "auto":
         name = candidates[0] if candidates else "reference"
         if device == "cpu" and not candidates:
@@ -53,7 +52,8 @@ def select_kernels(
     if name == "reference":
         return ReferenceKernels(torch.device(device), choose(_fast_torch_dtypes(device)))
     if name not in candidates:
-        raise SetupError(f"kernels {name} cannot run here with device {device} and dtype {dtype}: {VECTOR_NEEDS}")
+        reason = f"this processor runs {', '.join(candidates)}" if candidates else VECTOR_NEEDS
+        raise SetupError(f"kernels {name} cannot run here with device {device}: {reason}")
 
     from kvrelay.kernels.vector import VectorKernels
 
@@ -62,7 +62,7 @@ def select_kernels(
 
 
 def vector_sets() -> list[str]:
-    """Return the names of the compiled CPU kernel sets that can run here, fastest first."""
+    """Return the names of the compiled CPU kernel sets that can run here, in order of preference."""
     try:
         from kvrelay.kernels.vector import runnable
     except ImportError:

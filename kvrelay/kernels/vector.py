@@ -20,20 +20,23 @@ from kvrelay.kernels.interface import Activation, AttentionSpec, Kernels, LayerP
 from kvrelay.kernels.memory import HugePageArena
 from kvrelay.kernels.sampling import RESULT_WORDS, SETTINGS, SamplingState
 
-LANES = {"avx512-bf16": 16, "avx2": 8}
+LANES = {"avx512-bf16": 16, "amx": 16, "avx512": 16, "avx2": 8}
+"""The kernel sets in order of preference. `amx` is not first, because it has run only under emulation."""
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 ACTIVATIONS = get_args(Activation)
 MAX_HEAD_DIM = 512
 
 
 class Target(NamedTuple):
+    instruction_set: int
     lanes: int
-    bf16: bool
+    dtype: int
     threads: int
 
 
 def runnable() -> list[str]:
-    """Return the names of the kernel sets that this processor can run, fastest first."""
-    return [name for name, lanes in LANES.items() if lanes <= _vector.widest_lanes()]
+    """Return the names of the kernel sets that this processor can run, in order of preference."""
+    return [name for index, name in enumerate(LANES) if _vector.supported() >> index & 1]
 
 
 @dataclass(frozen=True)
@@ -69,10 +72,11 @@ class VectorLinear:
         outputs = array("q", indices.tolist())
         if outputs and not 0 <= min(outputs) <= max(outputs) < self.outputs:
             raise IndexError(f"rows {min(outputs)} to {max(outputs)} are not all among a layer's {self.outputs}")
-        rows = torch.empty(len(outputs), self.inputs + _input_padding(self.inputs, self.dtype), dtype=self.dtype)
+        dtype = _packed_from(self.dtype)
+        rows = torch.empty(len(outputs), self.inputs + _input_padding(self.inputs, dtype), dtype=dtype)
         row_bytes = rows.stride(0) * rows.itemsize
         _vector.weight_rows(self.target, self.fields, *outputs.buffer_info(), rows.data_ptr(), row_bytes)
-        return rows[:, : self.inputs].contiguous()
+        return rows[:, : self.inputs].to(self.dtype).contiguous()
 
     @cached_property
     def fields(self) -> tuple[object, ...]:
@@ -156,12 +160,13 @@ class VectorKernels(Kernels):
         self.name = name
         self.device = torch.device("cpu")
         self.dtype = dtype
-        self._target = Target(LANES[name], dtype == torch.bfloat16, threads)
+        self._target = Target(list(LANES).index(name), LANES[name], DTYPES.index(dtype), threads)
         self._arena = HugePageArena()
 
     def linear(self, spec: LinearSpec) -> VectorLinear:
         outputs, inputs = spec.weight.shape
-        padded = _padded(spec.weight.to(self.dtype), _input_padding(inputs, self.dtype), axis=1)
+        weight = spec.weight.to(self.dtype).to(_packed_from(self.dtype))
+        padded = _padded(weight, _input_padding(inputs, weight.dtype), axis=1)
         words = self._in_panel_order(padded, spec.gated).contiguous().view(torch.int32).transpose(1, 2)
         bias = None if spec.bias is None else self._in_panel_order(spec.bias[:, None].float(), spec.gated).flatten()
         return VectorLinear(
@@ -219,6 +224,11 @@ class VectorKernels(Kernels):
             for part in weight.chunk(2 if gated else 1)
         ]
         return torch.cat(parts, dim=1) if gated else parts[0]
+
+
+def _packed_from(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype that panels are packed from. The packing itself narrows float32 to float16 where it can."""
+    return dtype if dtype == torch.bfloat16 else torch.float32
 
 
 def _input_padding(inputs: int, dtype: torch.dtype) -> int:

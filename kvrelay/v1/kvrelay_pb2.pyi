@@ -1286,7 +1286,7 @@ class WorkerStatus(_message.Message):
     device: _builtins.str
     dtype: _builtins.str
     kernels: _builtins.str
-    """"avx512-bf16", "avx2", "triton" or "reference"."""
+    """"avx512-bf16", "amx", "avx512", "avx2", "triton" or "reference"."""
     requests: _builtins.int
     blocks_held: _builtins.int
     """The blocks of KV cache that requests or transfers are using, as opposed to those that are only cached."""

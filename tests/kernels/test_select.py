@@ -21,8 +21,8 @@ def test_without_the_extension_the_reference_runs_and_says_so(monkeypatch, caplo
         select_kernels(name="avx2")
 
 
-def test_float16_runs_on_the_reference():
-    assert select_kernels(dtype="float16").name == "reference"
+def test_float16_runs_on_the_same_set_as_the_other_dtypes():
+    assert select_kernels(dtype="float16").name == select_kernels().name
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

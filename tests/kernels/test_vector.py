@@ -18,8 +18,15 @@ from kvrelay.kernels.interface import AttentionSpec, LinearSpec
 from kvrelay.kernels.select import select_kernels, vector_sets
 from tests.support.kernels import CPU, EXACT, assert_close, random_linear, random_norm, widened
 
+CASES = [
+    (name, dtype, threads)
+    for name in vector_sets()
+    for dtype, threads in [("bfloat16", 1), ("bfloat16", 3), ("float32", 3), ("float16", 1)]
+    if dtype == "bfloat16" or name in ("avx2", "avx512")  # The other sets use avx512's code for the other dtypes.
+]
 
-@pytest.fixture(params=itertools.product(vector_sets(), ["float32", "bfloat16"], [1, 3]), ids=str)
+
+@pytest.fixture(params=CASES, ids=str)
 def kernels(request):
     torch.manual_seed(0)
     name, dtype, threads = request.param
@@ -32,7 +39,7 @@ def kernels(request):
 def test_the_extension_is_built_wherever_it_can_be():
     from kvrelay.kernels import _vector
 
-    assert _vector.widest_lanes() in (0, 8, 16)
+    assert _vector.supported() >= 0
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(1, 1), (7, 33), (64, 32), (577, 100), (4100, 17)])
@@ -41,6 +48,15 @@ def test_products_of_any_shape(kernels, inputs, outputs):
     for rows in (*range(1, 14), 25, 205):
         x = torch.randn(rows, inputs).to(kernels.dtype)
         assert_close(kernels.linear(spec)(x), EXACT.linear(widened(spec))(x.float()), kernels.dtype)
+
+
+def test_a_row_of_a_product_has_the_same_bits_in_any_batch(kernels):
+    dtype = kernels.dtype
+    layer = kernels.linear(random_linear(1100, 330, dtype, norm=random_norm(1100, dtype, False), float_output=True))
+    x = torch.randn(300, 1100).to(dtype)
+    together = layer(x)
+    for rows in (0, 1, 2, 3, 4, 5, 12, 16, 17, 33):
+        assert torch.equal(layer(x[7 : 7 + rows]), together[7 : 7 + rows])
 
 
 @pytest.mark.parametrize("activation", ["none", "silu", "gelu", "gelu_tanh", "relu"])
@@ -57,7 +73,8 @@ def test_fused_norm_bias_activation_gate_and_residual(kernels, activation, gated
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])
 def test_activations_far_from_zero(kernels, activation):
     spec = LinearSpec(torch.ones(1, 1, dtype=kernels.dtype), activation=activation)
-    x = torch.tensor([-1e9, -3e4, -200, -88, -9, 0, 9, 88, 200, 3e4, 1e9]).to(kernels.dtype)[:, None]
+    x = torch.tensor([-1e9, -3e4, -200, -88, -9, 0, 9, 88, 200, 3e4, 1e9])[:, None]
+    x = x.clamp(torch.finfo(kernels.dtype).min, torch.finfo(kernels.dtype).max).to(kernels.dtype)
     assert_close(kernels.linear(spec)(x), EXACT.linear(widened(spec))(x.float()), kernels.dtype)
 
 
@@ -148,6 +165,17 @@ def test_paged_attention_equals_the_reference(kernels, heads, kv_heads, head_dim
         assert_close(vector.attend(qkv, batch, pages), exact.attend(qkv.float(), batch, pages.float()), dtype)
 
 
+@pytest.mark.parametrize(("heads", "head_dim"), [(1, 64), (2, 128), (3, 64), (4, 128)])
+def test_decoding_a_token_gives_the_bits_of_prefilling_it(kernels, heads, head_dim):
+    attention, blocks = kernels.attention(AttentionSpec(heads, 1, head_dim, 0.1)), range(9)
+    pages = torch.randn(9, 1, 2, 16, head_dim).to(kernels.dtype)
+    qkv = torch.randn(140, (heads + 2) * head_dim).to(kernels.dtype)
+    prefilled = attention.attend(qkv, Batch([Span(blocks, 0, 140)], Rotary(), CPU), pages)
+    for at in (0, 1, 16, 70, 127, 128, 139):
+        decoded = attention.attend(qkv[at : at + 1], Batch([Span(blocks, at, at + 1)], Rotary(), CPU), pages)
+        assert torch.equal(decoded[0], prefilled[at])
+
+
 @pytest.mark.parametrize("window", [None, 200])
 def test_decoding_on_a_shared_prefix_is_bit_identical_to_decoding_alone(kernels, window):
     attention, pages = kernels.attention(AttentionSpec(6, 2, 64, 0.125, window)), torch.randn(400, 2, 2, 16, 64)
@@ -175,7 +203,7 @@ def test_decoding_on_a_shared_prefix_is_bit_identical_to_decoding_alone(kernels,
 def test_a_tensor_of_the_wrong_kind_never_reaches_the_compiled_code(kernels):
     layer = kernels.linear(random_linear(8, 8, kernels.dtype))
     good = torch.zeros(8, 8, dtype=kernels.dtype)
-    for bad in (good.T, good[:, :4].contiguous(), good.half(), good.to("meta")):
+    for bad in (good.T, good[:, :4].contiguous(), good.double(), good.to("meta")):
         with pytest.raises(ValueError, match="expected a contiguous"):
             layer(bad)
 

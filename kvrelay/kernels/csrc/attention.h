@@ -3,24 +3,13 @@
 // Keys are processed in tiles at fixed positions with an online softmax. No full score matrix is materialized, and a
 // token's result does not depend on how its prefill was chunked.
 #pragma once
-#include "groups.h"
-#include "multiply.h"
-
-constexpr long kMaxHeadDim = 512;
-
-// Returns one head's key at `position`. Its value is block_tokens * head_dim elements further on.
-template <class T>
-inline T* key_at(const AttentionCall& call, const Span& span, long kv_head, long position) {
-  long block = call.blocks[span.first_block + position / call.block_tokens];
-  long slot = (block * call.kv_heads + kv_head) * 2 * call.block_tokens + position % call.block_tokens;
-  return (T*)call.pages + slot * call.head_dim;
-}
+#include "kv_tile.h"
 
 // Applies the norm to a query or key head, and then the RoPE of the batch's `row`.
-template <class T>
-inline void place_head(const AttentionCall& call, const Norm& norm, long row, const T* from, T* to) {
+template <class From, class To>
+inline void place_head(const AttentionCall& call, const Norm& norm, long row, const From* from, To* to) {
   alignas(64) float head[kMaxHeadDim];
-  normalize(norm, from, head, call.head_dim);
+  NormalizedRow(norm, from, call.head_dim).write(0, call.head_dim, head);
   const long pairs = call.rotary_pairs;
   for (long i = 0; i < pairs; i += kLanes) {
     long count = pairs - i;
@@ -52,36 +41,19 @@ void store_state(const AttentionCall& call, Team& team) {
   team.wait();
 }
 
-inline void transpose(Vec (&square)[kLanes]) {
-#pragma GCC unroll 4
-  for (long round = 1; round < kLanes; round *= 2) {
-    Vec zipped[kLanes];
-#pragma GCC unroll 8
-    for (long i = 0; i < kLanes / 2; ++i) {
-      zipped[2 * i] = zip_low(square[i], square[i + kLanes / 2]);
-      zipped[2 * i + 1] = zip_high(square[i], square[i + kLanes / 2]);
-    }
-#pragma GCC unroll 16
-    for (long i = 0; i < kLanes; ++i) square[i] = zipped[i];
-  }
-}
-
-// Computes one query group's attention to one KV head. A row is one query head of one token. `Dim` is the head size, or
-// 0 to read it at run time. A constant size removes the bounds checks from the loops.
+// Computes one query group's attention to one KV head. A row is one query head of one token.
 template <class T, long Dim>
 class GroupAttention {
  public:
   GroupAttention(const AttentionCall& call, const QueryGroup& group, long kv_head)
-      : call_(call), group_(group), kv_head_(kv_head), sharing_(call.heads / call.kv_heads) {
+      : call_(call), group_(group), kv_head_(kv_head), sharing_(call.heads / call.kv_heads), tile_(call) {
     for (const Queries& member : group.members) rows_ += rows_of(member);
     static thread_local Scratch row_scratch, scratch;
     row_table_ = row_scratch.take<Row>(rows_);
-    keys_ = scratch.take<float>(2 * kKeyTile * width() + 2 * rows_ * (width() + kLanes));
-    values_ = keys_ + kKeyTile * width();
-    outputs_ = values_ + kKeyTile * width();
+    outputs_ = scratch.take<float>(rows_ * (width() + 2 * kLanes + kQueryStride));
     totals_ = (Vec*)(outputs_ + rows_ * width());
     peaks_ = totals_ + rows_;
-    queries_ = (T*)(peaks_ + rows_);
+    queries_ = (X*)(peaks_ + rows_);
   }
 
   void run() {
@@ -97,15 +69,15 @@ class GroupAttention {
   }
 
  private:
-  static constexpr long kRows = kTileRows<T>, kTileWords = kKeyTile / kPerWord<T>;
+  using X = Operand<T>;
+  static constexpr long kQueryStride = KvTile<T, Dim>::kQueryStride;
 
   struct Row {
     long position, batch_row, column;
   };
 
-  long dim() const { return Dim ? Dim : call_.head_dim; }
-  long width() const { return round_up(dim(), kPanel); }
-  long words() const { return dim() / kPerWord<T>; }
+  long dim() const { return tile_.dim(); }
+  long width() const { return tile_.width(); }
   long rows_of(const Queries& member) const { return (member.last - member.first) * sharing_; }
   long position(long row) const { return row_table_[row].position; }
   long batch_row(long row) const { return row_table_[row].batch_row; }
@@ -121,7 +93,7 @@ class GroupAttention {
     std::memset(outputs_, 0, rows_ * width() * sizeof(float));
     for (long row = 0; row < rows_; ++row) {
       const T* query = (const T*)call_.qkv + batch_row(row) * call_.qkv_width + column(row);
-      place_head(call_, call_.query_norm, batch_row(row), query, queries_ + row * width());
+      place_head(call_, call_.query_norm, batch_row(row), query, queries_ + row * kQueryStride);
       totals_[row] = Vec{};
       peaks_[row] = splat(-1e30f);
     }
@@ -138,59 +110,10 @@ class GroupAttention {
 
   void attend_to_keys(const Span& span, long first, long last, long first_row, long last_row) {
     for (long tile = first; tile < last; tile += kKeyTile) {
-      arrange_tile(span, tile, last);
-      for (long row = first_row; row < last_row; row += kRows)
-        attend_to_tile(tile, row, std::min(kRows, last_row - row));
-    }
-  }
-
-  // Repacks a tile of keys and values as panels, in runs of kLanes tokens. A page holds a whole number of runs.
-  void arrange_tile(const Span& span, long tile, long last) {
-    const long count = std::min(kKeyTile, last - tile), values = call_.block_tokens * dim();
-    for (long token = 0; token < count; token += kLanes) {
-      const T *keys = key_at<T>(call_, span, kv_head_, tile + token), *next = next_run(span, tile + token, last);
-      next_values_[token / kLanes] = (const float*)(next + values);
-      arrange_keys((const float*)keys, (const float*)next, keys_ + token / kPanel * words() * kPanel + token % kPanel);
-      arrange_values(keys + values, std::min(kLanes, count - token), values_ + token / kPerWord<T> * kPanel);
-    }
-  }
-
-  // Returns the keys to prefetch: those one tile after `position`, or past the end, the next head's first keys.
-  const T* next_run(const Span& span, long position, long last) const {
-    const long next = position + kKeyTile, end = round_up(last, kLanes);
-    if (next < end) return key_at<T>(call_, span, kv_head_, next);
-    return key_at<T>(call_, span, std::min(kv_head_ + 1, call_.kv_heads - 1), next % end);
-  }
-
-  // Slots past the sequence's end may hold anything, but they affect only scores that the mask replaces.
-  void arrange_keys(const float* keys, const float* next, float* panel) const {
-    const long words = this->words();
-    for (long word = 0; word < words; word += kLanes) {
-      Vec square[kLanes];
-#pragma GCC unroll 16
-      for (long i = 0; i < kLanes; ++i) {
-        prefetch(next + (word + i) * kLanes);
-        square[i] = load(keys + i * words + word, words - word);
-      }
-      transpose(square);
-#pragma GCC unroll 16
-      for (long i = 0; i < kLanes; ++i)
-        if (word + i < words) store(panel + (word + i) * kPanel, square[i]);
-    }
-  }
-
-  void arrange_values(const T* values, long count, float* panels) const {
-    const long dim = this->dim(), width = this->width();
-    for (long token = 0; token < count; token += kPerWord<T>, panels += kPanel, values += kPerWord<T> * dim) {
-      for (long i = 0; i < width; i += kPanel) {
-        float* const to = panels + i * kTileWords;
-        if constexpr (kPerWord<T> == 2) {
-          auto pairs = [&](const T* row) { return load((const float*)(row + i), (dim - i) / 2); };
-          const Vec even = pairs(values), odd = token + 1 < count ? pairs(values + dim) : Vec{};
-          store(to, zip_halves_low(even, odd)), store(to + kLanes, zip_halves_high(even, odd));
-        } else {
-          store(to, load(values + i, dim - i)), store(to + kLanes, load(values + i + kLanes, dim - i - kLanes));
-        }
+      tile_.seek(span, kv_head_, tile, last, last_row - first_row);
+      for (long row = first_row, rows; row < last_row; row += rows) {
+        rows = next_tile_rows(last_row - row);
+        attend_to_tile(tile, row, rows);
       }
     }
   }
@@ -198,23 +121,15 @@ class GroupAttention {
   void attend_to_tile(long tile, long first_row, long rows) {
     const long count = std::min(kKeyTile, position(first_row + rows - 1) + 1 - tile);
     if (count <= 0) return;
-    alignas(64) float scores[kRows * kKeyTile];
-    alignas(64) T weights[kRows * kKeyTile];
-    for (long key = 0; key < count; key += kPanel) {
-      auto fetch_values = [first = next_values_[key / kLanes], second = next_values_[key / kLanes + 1]](long word) {
-        prefetch(first + word * kLanes), prefetch(second + word * kLanes);
-      };
-      multiply_tile<T, false>(rows, queries_ + first_row * width(), width(), keys_ + key * words(), words(),
-                              scores + key, kKeyTile, fetch_values);
-    }
+    alignas(64) float scores[kTileRows * kKeyTile];
+    alignas(64) X weights[kTileRows * kKeyTile];
+    tile_.score(rows, queries_ + first_row * kQueryStride, count, scores);
     for (long i = 0; i < rows; ++i) weigh(tile, count, first_row + i, scores + i * kKeyTile, weights + i * kKeyTile);
-    for (long i = 0; i < width(); i += kPanel)
-      multiply_tile<T, true>(rows, weights, kKeyTile, values_ + i * kTileWords, ceil_div(count, kPerWord<T>),
-                             outputs_ + first_row * width() + i, width(), [](long) {});
+    tile_.add_values(rows, weights, count, outputs_ + first_row * width());
   }
 
   // Does one step of the online softmax: computes these scores' weights, and rescales earlier sums to the new maximum.
-  void weigh(long tile, long count, long row, float* scores, T* weights) {
+  void weigh(long tile, long count, long row, float* scores, X* weights) {
     const long at = position(row), oldest = std::max(0L, oldest_key(at) - tile), end = std::max(0L, at + 1 - tile);
     const Vec scale = splat(call_.scale * kLog2E);
     Vec peak = peaks_[row];
@@ -243,24 +158,31 @@ class GroupAttention {
   const AttentionCall& call_;
   const QueryGroup& group_;
   const long kv_head_, sharing_;
+  KvTile<T, Dim> tile_;
   long rows_ = 0;
-  const float* next_values_[kKeyTile / kLanes] = {};  // The values to prefetch, for each run of the next tile.
   Row* row_table_;
-  float *keys_, *values_, *outputs_;
+  float* outputs_;
   Vec *totals_, *peaks_;
-  T* queries_;
+  X* queries_;
 };
 
 template <class T>
 void attend(const AttentionCall& call, Team& team) {
   const std::vector<QueryGroup> groups = group_queries(call, team.size());
-  team.deal(groups.size() * call.kv_heads, [&](long task) {
-    const QueryGroup& group = groups[task / call.kv_heads];
-    const long head = task % call.kv_heads;
-    switch (call.head_dim) {
-      case 64: return GroupAttention<T, 64>(call, group, head).run();
-      case 128: return GroupAttention<T, 128>(call, group, head).run();
-      default: return GroupAttention<T, 0>(call, group, head).run();
-    }
+  // In decode, a task is a run of heads, so that a thread reads what it prefetched. A prefill's tasks are long enough.
+  const Span& last = call.spans[call.span_count - 1];
+  const bool is_decode = last.first_row + last.end - last.start == call.span_count;
+  const long count = groups.size(), tasks_wanted = kTasksPerThread * team.size();
+  const long runs = is_decode ? std::min(call.kv_heads, ceil_div(tasks_wanted, count)) : call.kv_heads;
+  team.deal(count * runs, [&](long task) {
+    const QueryGroup& group = groups[task / runs];
+    const long run = task % runs;
+    for (long head = call.kv_heads * run / runs; head < call.kv_heads * (run + 1) / runs; ++head)
+      if (call.head_dim == 64)
+        GroupAttention<T, 64>(call, group, head).run();
+      else if (call.head_dim == 128)
+        GroupAttention<T, 128>(call, group, head).run();
+      else
+        GroupAttention<T, 0>(call, group, head).run();
   });
 }

@@ -7,8 +7,11 @@
 namespace {
 
 constexpr long kLanes = 8;
-template <class T>
-constexpr int kTileRows = sizeof(T) == 2 ? 4 : 6;  // Converting bf16 leaves fewer registers for accumulators.
+constexpr bool kHasBf16Dot = false;
+constexpr int kTileRows = 6;        // 12 of the 16 registers are accumulators.
+constexpr int kDecodingRows = 4;    // Decoding stored weights leaves fewer registers for accumulators.
+constexpr long kChunkWords = 288;   // A decoded chunk of a panel takes about half of a 32 KiB L1 cache.
+constexpr long kGroupRows = 130;    // Two chunks of this many rows, and their sums, stay in a 512 KiB L2 cache.
 
 using Vec = float __attribute__((vector_size(32)));
 using Bits = uint32_t __attribute__((vector_size(32)));
@@ -41,36 +44,29 @@ inline void store(Bf16* p, Vec x) {
 inline Vec load(const Fp16* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
 inline void store(Fp16* p, Vec x) { _mm_storeu_si128((__m128i*)p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
-inline Vec dot_pairs(Vec a, Vec b, Vec sum) {
-  sum = fma((Vec)((Bits)a << 16), (Vec)((Bits)b << 16), sum);
-  return fma((Vec)((Bits)a & 0xffff0000), (Vec)((Bits)b & 0xffff0000), sum);
+// This form keeps each sum in its register. With the intrinsic, g++ moves them around when registers are scarce.
+inline Vec multiply_add(float, Vec a, Vec b, Vec sum) {
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
 }
 
-inline Vec zip_low(Vec a, Vec b) { return __builtin_shuffle(a, b, Bits{0, 8, 1, 9, 2, 10, 3, 11}); }
-inline Vec zip_high(Vec a, Vec b) { return __builtin_shuffle(a, b, Bits{4, 12, 5, 13, 6, 14, 7, 15}); }
+// Returns a vector whose i-th 16-byte run is the four words at `p + i * stride`.
+inline Vec load_runs(const float* p, long stride) { return _mm256_loadu2_m128(p + stride, p); }
+inline Vec load_runs(const Fp16* p, long stride) {
+  return _mm256_cvtph_ps(_mm_set_epi64x(*(const int64_t*)(p + stride), *(const int64_t*)p));
+}
 
-// These three functions work within each 16-byte run of a vector.
+// These functions work within each 16-byte run of a vector.
+inline Vec zip_words_low(Vec a, Vec b) { return _mm256_unpacklo_ps(a, b); }
+inline Vec zip_words_high(Vec a, Vec b) { return _mm256_unpackhi_ps(a, b); }
 inline Bits look_up_bytes(Bits table, Bits at) { return (Bits)_mm256_shuffle_epi8((__m256i)table, (__m256i)at); }
 inline Bits zip_bytes_low(Bits a, Bits b) { return (Bits)_mm256_unpacklo_epi8((__m256i)a, (__m256i)b); }
 inline Bits zip_bytes_high(Bits a, Bits b) { return (Bits)_mm256_unpackhi_epi8((__m256i)a, (__m256i)b); }
 
 constexpr Bits kLaneIndex = {0, 1, 2, 3, 4, 5, 6, 7};
 
-// These interleave like zip_low and zip_high, but on 16-bit elements.
-template <int Runs>
-inline Vec zip_halves(__m256i a, __m256i b) {
-  return (Vec)_mm256_permute2x128_si256(_mm256_unpacklo_epi16(a, b), _mm256_unpackhi_epi16(a, b), Runs);
-}
-inline Vec zip_halves_low(Vec a, Vec b) { return zip_halves<0x20>((__m256i)a, (__m256i)b); }
-inline Vec zip_halves_high(Vec a, Vec b) { return zip_halves<0x31>((__m256i)a, (__m256i)b); }
-
-#include "attention.h"
-#include "linear.h"
-#include "sample.h"
-
-template <class T>
-constexpr KernelSet kKernels = {linear<T>, store_state<T>, attend<T>, pack<T>, weight_row<T>, sample};
+#include "kernel_set.h"
 
 }  // namespace
 
-const KernelSet kAvx2Kernels[2] = {kKernels<float>, kKernels<Bf16>};
+const KernelSet kAvx2Kernels[] = {kKernels<float>, kKernels<Bf16>, kKernels<Fp16>};

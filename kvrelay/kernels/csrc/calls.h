@@ -7,9 +7,16 @@
 #include <cstdint>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 #include <vector>
 
 #include "team.h"
+
+#define ALWAYS_INLINE __attribute__((always_inline))
+#define NO_INLINE __attribute__((noinline))
+
+// g++ 11 is the first to know the AMX instructions.
+#define BUILDS_AMX (__GNUC__ >= 11)
 
 struct Bf16 {
   uint16_t bits;
@@ -90,12 +97,10 @@ struct SampleCall {
   long rows, vocabulary;
 };
 
-// Returns the size of the buffer that a team's threads share while they run a linear layer.
-inline long common_bytes(const LinearCall& call) { return call.rows * (call.inputs * 4 + 128); }
-
 // The kernels that take a team return only when all of the team's threads have finished.
 struct KernelSet {
   void (*linear)(const LinearCall&, Team&);
+  long (*common_bytes)(const LinearCall&);  // The size of the team's common buffer for `linear`.
   void (*store)(const AttentionCall&, Team&);
   void (*attend)(const AttentionCall&, Team&);
   long (*pack)(const void* panel, long words, uint8_t* to);
@@ -103,5 +108,8 @@ struct KernelSet {
   void (*sample)(const SampleCall&, Team&);
 };
 
-// Index 0 has the float kernels, and index 1 the bf16 kernels.
-extern const KernelSet kAvx512Kernels[2], kAvx2Kernels[2];
+// The order must match DTYPES in vector.py.
+enum Dtype : long { kFloat32, kBfloat16, kFloat16, kDtypeCount };
+
+extern const KernelSet kAvx2Kernels[kDtypeCount], kAvx512Kernels[kDtypeCount];
+extern const KernelSet kAvx512Bf16Kernels, kAmxKernels;

@@ -3,6 +3,7 @@
 #include <Python.h>
 
 #include <immintrin.h>
+#include <sys/syscall.h>
 
 #include <new>
 
@@ -12,12 +13,43 @@ namespace {
 
 static_assert(sizeof(void*) == sizeof(long), "addresses are parsed as longs");
 
-struct Target {
-  long lanes;
-  int bf16;
-  long threads;
+bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
-  const KernelSet& kernels() const { return (lanes == 16 ? kAvx512Kernels : kAvx2Kernels)[bf16]; }
+bool has_avx512() {
+  return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
+}
+
+bool has_avx512_bf16() { return has_avx512() && __builtin_cpu_supports("avx512bf16"); }
+
+// Linux lets a process use the tiles only after it has asked to.
+bool has_amx() {
+#if BUILDS_AMX
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  return has_avx512_bf16() && __builtin_cpu_supports("amx-tile") && __builtin_cpu_supports("amx-bf16") &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
+#endif
+}
+
+struct InstructionSet {
+  bool (*is_supported)();
+  const KernelSet* kernels[kDtypeCount];
+};
+
+// The order must match LANES in vector.py.
+const InstructionSet kInstructionSets[] = {
+    {has_avx512_bf16, {kAvx512Kernels + kFloat32, &kAvx512Bf16Kernels, kAvx512Kernels + kFloat16}},
+    {has_amx, {kAvx512Kernels + kFloat32, &kAmxKernels, kAvx512Kernels + kFloat16}},
+    {has_avx512, {kAvx512Kernels + kFloat32, kAvx512Kernels + kBfloat16, kAvx512Kernels + kFloat16}},
+    {has_avx2, {kAvx2Kernels + kFloat32, kAvx2Kernels + kBfloat16, kAvx2Kernels + kFloat16}},
+};
+
+struct Target {
+  long instruction_set, lanes, dtype, threads;
+
+  const KernelSet& kernels() const { return *kInstructionSets[instruction_set].kernels[dtype]; }
 };
 
 template <class Work>
@@ -38,8 +70,8 @@ PyObject* run_in_team(const Target& target, long common_bytes, Work work) {
   return run_without_gil([&] { Team::run(target.threads, common_bytes, work); });
 }
 
-#define TARGET_FORMAT "(lpl)"
-#define TARGET_FIELDS(t) &t.lanes, &t.bf16, &t.threads
+#define TARGET_FORMAT "(llll)"
+#define TARGET_FIELDS(t) &t.instruction_set, &t.lanes, &t.dtype, &t.threads
 #define NORM_FORMAT "(llfl)"
 #define NORM_FIELDS(norm) &norm.weight, &norm.bias, &norm.eps, &norm.centered
 #define LINEAR_FORMAT "(lllllll" NORM_FORMAT ")"
@@ -57,7 +89,7 @@ PyObject* linear(PyObject*, PyObject* args) {
   if (!PyArg_ParseTuple(args, TARGET_FORMAT LINEAR_FORMAT "llll", TARGET_FIELDS(target), LINEAR_FIELDS(c), &c.x,
                         &c.residual, &c.y, &c.rows))
     return nullptr;
-  return run_in_team(target, common_bytes(c), [&](Team& team) { target.kernels().linear(c, team); });
+  return run_in_team(target, target.kernels().common_bytes(c), [&](Team& team) { target.kernels().linear(c, team); });
 }
 
 // Writes each panel's packed size to `sizes`. If `places` is not null, also packs each panel at its address there.
@@ -165,7 +197,7 @@ PyObject* stack(PyObject*, PyObject* args) {
     layer.attention.pages = pages[i];
     for (LinearCall* part : {&layer.qkv, &layer.out, &layer.up, &layer.down}) {
       part->rows = c.rows;
-      common = std::max(common, common_bytes(*part));
+      common = std::max(common, target.kernels().common_bytes(*part));
     }
     c.layers.push_back(layer);
   }
@@ -217,11 +249,11 @@ PyObject* copy(PyObject*, PyObject* args) {
   return run_without_gil([&] { copy_pages(c); });
 }
 
-PyObject* widest_lanes(PyObject*, PyObject*) {
-  bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  bool avx512 = __builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") &&
-                __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq");
-  return PyLong_FromLong(avx512 ? 16 : avx2 ? 8 : 0);
+// Returns a bit for each instruction set that this processor has.
+PyObject* supported(PyObject*, PyObject*) {
+  long bits = 0;
+  for (size_t i = 0; i < std::size(kInstructionSets); ++i) bits |= kInstructionSets[i].is_supported() << i;
+  return PyLong_FromLong(bits);
 }
 
 PyMethodDef methods[] = {{"linear", linear, METH_VARARGS, nullptr},
@@ -232,7 +264,7 @@ PyMethodDef methods[] = {{"linear", linear, METH_VARARGS, nullptr},
                          {"stack", stack, METH_VARARGS, nullptr},
                          {"sample", sample, METH_VARARGS, nullptr},
                          {"copy", copy, METH_VARARGS, nullptr},
-                         {"widest_lanes", widest_lanes, METH_NOARGS, nullptr},
+                         {"supported", supported, METH_NOARGS, nullptr},
                          {}};
 
 PyModuleDef module = {PyModuleDef_HEAD_INIT, "_vector", nullptr, 0, methods};

@@ -29,9 +29,30 @@ inline long narrow_panel(const float* panel, long words, uint8_t* to) {
   return kFloatHeaderBytes + count * (fp16 ? sizeof(Fp16) : sizeof(float));
 }
 
-// Calls `use` with a pointer to a stored panel's weights, of the type that they are stored in.
-template <class Use>
-inline void with_weights(const uint8_t* stored, Use use) {
-  const uint8_t* const weights = stored + kFloatHeaderBytes;
-  stored[0] ? use((const Fp16*)weights) : use((const float*)weights);
-}
+// See Reader in stored_product.h.
+class NarrowReader {
+ public:
+  static constexpr long kWords = 2, kBytes = kWords * kPanel * sizeof(float);
+
+  NarrowReader() = default;
+  explicit NarrowReader(const uint8_t* panel) : from_(panel + kFloatHeaderBytes), is_fp16_(panel[0]) {}
+
+  const uint8_t* position() const { return from_; }
+
+  template <class Take>
+  ALWAYS_INLINE void read(Take take) {
+    is_fp16_ ? read_as<Fp16>(take) : read_as<float>(take);
+  }
+
+ private:
+  template <class Weight, class Take>
+  ALWAYS_INLINE void read_as(Take take) {
+    const Weight* const weights = (const Weight*)from_;
+    take(0, load(weights), load(weights + kLanes));
+    take(1, load(weights + kPanel), load(weights + kPanel + kLanes));
+    from_ += kWords * kPanel * sizeof(Weight);
+  }
+
+  const uint8_t* from_;
+  bool is_fp16_;
+};

@@ -1,4 +1,4 @@
-// Arithmetic on vectors and rows, written over the primitives that avx512.cpp and avx2.cpp define.
+// Arithmetic on vectors and rows, written over the primitives that each instruction set's file defines.
 #pragma once
 
 constexpr float kLog2E = 1.4426950408889634f;
@@ -62,22 +62,39 @@ inline Vec exp2(Vec x) {
   return times_power_of_two(y, whole);
 }
 
-// Applies RMSNorm, or LayerNorm if `norm.centered`. `x` and `y` may be the same row.
-template <class From, class To>
-inline void normalize(const Norm& norm, const From* x, To* y, long count) {
-  if (!norm.weight) return convert(x, y, count);
-  Vec mean = {}, squares = {};
-  if (norm.centered) {
-    for (long i = 0; i < count; i += kLanes) mean += load(x + i, count - i);
-    mean = sum_of_lanes(mean) / (float)count;
+// Applies RMSNorm, or LayerNorm if `norm.centered`, to a row of `count` elements. A norm without a weight only copies.
+template <class From>
+class NormalizedRow {
+ public:
+  NormalizedRow(const Norm& norm, const From* x, long count) : norm_(norm), x_(x) {
+    if (!norm.weight) return;
+    Vec mean = {}, squares = {};
+    if (norm.centered) {
+      for (long i = 0; i < count; i += kLanes) mean += load(x + i, count - i);
+      mean = sum_of_lanes(mean) / (float)count;
+    }
+    for (long i = 0; i < count; i += kLanes) {
+      Vec deviation = kLaneIndex < (uint32_t)(count - i) ? load(x + i, count - i) - mean : Vec{};
+      squares = fma(deviation, deviation, squares);
+    }
+    mean_ = mean[0];
+    scale_ = 1 / std::sqrt(sum_of_lanes(squares)[0] / count + norm.eps);
   }
-  for (long i = 0; i < count; i += kLanes) {
-    Vec deviation = kLaneIndex < (uint32_t)(count - i) ? load(x + i, count - i) - mean : Vec{};
-    squares = fma(deviation, deviation, squares);
+
+  // Writes `count` elements, starting with element `first`, to the start of `y`.
+  template <class To>
+  void write(long first, long count, To* y) const {
+    const From* const x = x_ + first;
+    if (!norm_.weight) return convert(x, y, count);
+    const float *const weight = norm_.weight + first, *const bias = norm_.bias, mean = mean_, scale = scale_;
+    for (long i = 0; i < count; i += kLanes) {
+      Vec scaled = (load(x + i, count - i) - mean) * scale * load(weight + i, count - i);
+      store(y + i, bias ? scaled + load(bias + first + i, count - i) : scaled, count - i);
+    }
   }
-  float scale = 1 / std::sqrt(sum_of_lanes(squares)[0] / count + norm.eps);
-  for (long i = 0; i < count; i += kLanes) {
-    Vec scaled = (load(x + i, count - i) - mean) * scale * load(norm.weight + i, count - i);
-    store(y + i, norm.bias ? scaled + load(norm.bias + i, count - i) : scaled, count - i);
-  }
-}
+
+ private:
+  const Norm& norm_;
+  const From* const x_;
+  float mean_ = 0, scale_ = 1;
+};

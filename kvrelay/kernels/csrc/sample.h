@@ -1,7 +1,7 @@
 // The batched sampler. kernels/sampling.py defines its semantics.
 //
-// Nothing is sorted. Top-k finds its lowest score by bisection. Top-p tests only the winner of a draw, and if that token
-// is outside the nucleus, draws again among the higher scores with the same noise.
+// Nothing is sorted. Top-k finds its lowest score by bisection. Top-p tests only the winner of a draw, and if that
+// token is outside the nucleus, draws again among the higher scores with the same noise.
 #pragma once
 #include "rows.h"
 
@@ -57,6 +57,7 @@ class ScoreRow {
     return !true_lanes(is_nan) && std::isfinite(highest_);
   }
 
+  long vocabulary() const { return vocabulary_; }
   float highest() const { return highest_; }
 
   long first_highest() const {
@@ -202,8 +203,10 @@ inline long choose_token(ScoreRow& row, const SamplingSettings& settings, uint32
   const NoiseHash hash(settings, position);
   const float floor = settings.top_k > 0 ? row.kth_highest(settings.top_k) : -INFINITY;
   const float total = row.weigh(settings.temperature, floor), min_p = std::min(settings.min_p, 1.f);
-  if (settings.top_p < 1) return row.draw_in_nucleus(hash, floor, min_p, settings.top_p * total);
-  return row.draw(hash, floor, min_p);
+  if (!(settings.top_p < 1)) return row.draw(hash, floor, min_p);
+  // Tokens this light add up to less than the weight that top-p drops, so they need no noise.
+  const float negligible = std::min(1.f, (1 - settings.top_p) * total / (2 * row.vocabulary()));
+  return row.draw_in_nucleus(hash, floor, std::max(min_p, negligible), settings.top_p * total);
 }
 
 // `row` must hold the logits themselves.

@@ -4,14 +4,13 @@
 // weights fall in eight adjacent classes, so a four-bit code can replace that byte. A group is two words of a panel. It
 // is stored as one vector of codes and two of low bytes, or uncompressed if any weight is outside those classes.
 //
-// A squeezed panel's header has its lowest class in one byte, and then a bit per group that marks it as uncompressed.
+// A squeezed panel starts with a header of 32-bit numbers: its lowest class, the byte offset of its first group, the
+// offset of each uncompressed group, and 0.
 #pragma once
 #include "multiply.h"
 
 constexpr long kVectorBytes = 4 * kLanes, kGroupWeights = 4 * kPanel;
 constexpr int kClasses = 8;
-
-inline long header_bytes(long groups) { return round_up(1 + ceil_div(groups, 8), 64); }
 
 struct ClassRange {
   int lowest, highest;
@@ -55,13 +54,15 @@ inline long squeeze_panel(const uint16_t* panel, long groups, uint8_t* to) {
   std::vector<ClassRange> ranges(groups);
   for (long group = 0; group < groups; ++group) ranges[group] = classes_of(panel + group * kGroupWeights);
   const int base = best_base(ranges);
-  long size = header_bytes(groups);
-  if (to) to[0] = base;
+  const long misfits = std::count_if(ranges.begin(), ranges.end(), [=](auto range) { return !range.within(base); });
+  long size = round_up((3 + misfits) * sizeof(uint32_t), 64);
+  uint32_t* header = (uint32_t*)to;
+  if (to) *header++ = base, *header++ = size;
   for (long group = 0; group < groups; ++group, panel += kGroupWeights) {
     const bool fits = ranges[group].within(base);
     if (to && fits) squeeze_group(panel, base, to + size);
     if (to && !fits) {
-      to[1 + group / 8] |= 1 << group % 8;
+      *header++ = size;
       std::memcpy(to + size, panel, 4 * kVectorBytes);
     }
     size += (fits ? 3 : 4) * kVectorBytes;
@@ -69,40 +70,54 @@ inline long squeeze_panel(const uint16_t* panel, long groups, uint8_t* to) {
   return size;
 }
 
-// Calls `take(word, first columns, last columns)` for each word of a squeezed panel, in order.
-template <class Take>
-__attribute__((always_inline)) inline void expand(const uint8_t* panel, long words, Take take) {
-  const Bits run = kLaneIndex % 4;  // The lookup table repeats every 16 bytes.
-  const Bits high_bytes = 0x03020100 + 0x04040404 * (run % 2) + 0x80808080 * (run / 2) + 0x01010101u * panel[0];
-  const float* from = (const float*)(panel + header_bytes(words / 2));
-  for (long word = 0; word < words; word += 2) {
-    for (long line = 0; line < 3 * kLanes; line += 16) prefetch(from + kPrefetchWords + line);
-    if (__builtin_expect(panel[1 + word / 16] >> word / 2 % 8 & 1, 0)) {
-      take(word, load(from), load(from + kLanes));
-      take(word + 1, load(from + 2 * kLanes), load(from + 3 * kLanes));
-      from += 4 * kLanes;
-      continue;
+// See Reader in stored_product.h.
+class SqueezedReader {
+ public:
+  static constexpr long kWords = 4 / kPerWord<Operand<Bf16>>, kBytes = 3 * kVectorBytes;
+
+  SqueezedReader() = default;
+  explicit SqueezedReader(const uint8_t* panel) : panel_(panel) {
+    const uint32_t* const header = (const uint32_t*)panel;
+    const Bits run = kLaneIndex % 4;  // The lookup table repeats every 16 bytes.
+    high_bytes_ = 0x03020100 + 0x04040404 * (run % 2) + 0x80808080 * (run / 2) + 0x01010101u * header[0];
+    from_ = panel + header[1];
+    offsets_ = header + 2;
+    uncompressed_ = panel + *offsets_;
+  }
+
+  const uint8_t* position() const { return from_; }
+
+  template <class Take>
+  ALWAYS_INLINE void read(Take take) {
+    read_pairs([&](long word, Vec first, Vec last) ALWAYS_INLINE {
+      if constexpr (kHasBf16Dot) return take(word, first, last);
+      take(2 * word, widen_even(first), widen_even(last));
+      take(2 * word + 1, widen_odd(first), widen_odd(last));
+    });
+  }
+
+  // Reads one group as two words of bf16 pairs, whatever the operand type is.
+  template <class Take>
+  ALWAYS_INLINE void read_pairs(Take take) {
+    const float* const from = (const float*)from_;
+    if (__builtin_expect(from_ == uncompressed_, 0)) {
+      take(0, load(from), load(from + kLanes));
+      take(1, load(from + 2 * kLanes), load(from + 3 * kLanes));
+      from_ += 4 * kVectorBytes;
+      uncompressed_ = panel_ + *++offsets_;
+      return;
     }
 #pragma GCC unroll 2
-    for (long i = 0; i < 2; ++i) {
-      const Bits high = look_up_bytes(high_bytes, (Bits)load(from) >> 4 * i & 0x0f0f0f0f);
-      const Bits low = (Bits)load(from + (1 + i) * kLanes);
-      take(word + i, (Vec)zip_bytes_low(low, high), (Vec)zip_bytes_high(low, high));
+    for (long word = 0; word < 2; ++word) {
+      const Bits high = look_up_bytes(high_bytes_, (Bits)load(from) >> 4 * word & 0x0f0f0f0f);
+      const Bits low = (Bits)load(from + (1 + word) * kLanes);
+      take(word, (Vec)zip_bytes_low(low, high), (Vec)zip_bytes_high(low, high));
     }
-    from += 3 * kLanes;
+    from_ += kBytes;
   }
-}
 
-// Multiplies like multiply_tile, on a squeezed panel. With `Keep`, leaves the expanded panel in `kept` for later rows.
-template <bool Keep, int Rows = kTileRows<Bf16>>
-void multiply_squeezed(long rows, const Bf16* x, long stride, const uint8_t* panel, long words, float* y, float* kept) {
-  if constexpr (Rows > 1 && !Keep)
-    if (rows < Rows) return multiply_squeezed<Keep, Rows - 1>(rows, x, stride, panel, words, y, kept);
-  Vec sums[Rows][2] = {};
-  expand(panel, words, [&](long word, Vec first, Vec last) __attribute__((always_inline)) {
-    if constexpr (Keep) store(kept + word * kPanel, first), store(kept + word * kPanel + kLanes, last);
-    add_word<Bf16, Rows>(x + 2 * word, stride, first, last, sums);
-  });
-#pragma GCC unroll 24
-  for (int i = 0; i < 2 * Rows; ++i) store(y + i * kLanes, sums[i / 2][i % 2]);
-}
+ private:
+  Bits high_bytes_;
+  const uint8_t *panel_, *from_, *uncompressed_;
+  const uint32_t* offsets_;
+};

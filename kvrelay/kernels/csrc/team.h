@@ -24,6 +24,9 @@ class Scratch {
   std::vector<char> bytes_;
 };
 
+// With fewer tasks of uneven cost than this, threads would wait long for the last one.
+constexpr long kTasksPerThread = 8;
+
 struct Part {
   long first, last;
 };

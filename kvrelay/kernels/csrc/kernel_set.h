@@ -1,0 +1,9 @@
+// Instantiates the kernels over the primitives of the instruction set that includes this file.
+#pragma once
+#include "attention.h"
+#include "linear.h"
+#include "sample.h"
+
+template <class T, class Product = VectorProduct>
+constexpr KernelSet kKernels = {
+    linear<T, Product>, input_bytes<T, Product>, store_state<T>, attend<T>, pack<T>, weight_row<T>, sample};
