@@ -169,7 +169,8 @@ class Follower:
         self.agent = self._new_agent(model, find_source=lambda name: self.offers.find(name))
         peer = await self.agent.start(self._worker, self._host, self._ucx)
         device = model.kernels.device.type
-        return QueryReply(query, loaded=ShardInfo(peer, os.getpid(), self.agent.identity, device, pool_tokens))
+        shard = ShardInfo(peer, os.getpid(), self.agent.identity, device, pool_tokens, model.replayable)
+        return QueryReply(query, loaded=shard)
 
     async def _load_version(self, command: messages.LoadVersion) -> QueryReply:
         async def load(folder: Path) -> Decoder:

@@ -19,6 +19,7 @@ class ShardInfo(Struct, frozen=True):
     identity: Identity
     device: str
     pool_tokens: int
+    replayable: bool
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):

@@ -94,7 +94,7 @@ def _first_busy_priority(prefills: list[Sequence], chunk_tokens: int) -> int:
     """Return the first priority at which a newcomer would have a whole chunk of other prompts ahead of it."""
     tokens_ahead = 0
     for prefill in sorted(prefills, key=attrgetter("priority")):
-        tokens_ahead += prefill.tokens.length - prefill.computed
+        tokens_ahead += max(prefill.tokens.length - prefill.next_position, 0)
         if tokens_ahead >= chunk_tokens:
             return prefill.priority
     return Priority.BACKGROUND + 1

@@ -28,10 +28,10 @@ def plan_batch(
         if sequence.has_sampler or sequence.state is State.DECODING:
             if sequence in skipping:
                 continue
-            ahead = sequence.scheduled
-            start = ahead.end if ahead else sequence.computed
+            in_flight = sequence.scheduled
+            start = in_flight.end if in_flight else sequence.computed
             if sequence.has_sampler and has_only_kv:  # Nearly every token takes this branch, so it is kept short.
-                tokens = () if ahead else sequence.tokens.slice(start, start + 1)
+                tokens = () if in_flight else sequence.tokens.slice(start, start + 1)
                 yield (
                     sequence,
                     ScheduledSequence(sequence.job.id, start, start + 1, tokens, sequence.stream_blocks, True),

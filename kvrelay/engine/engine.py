@@ -193,7 +193,7 @@ class Engine:
 
     @asynccontextmanager
     async def _paused(self) -> AsyncIterator[None]:
-        """Let the steps in flight end, and launch no other until the body has run."""
+        """Let the steps that are planned or in flight end, and launch no other until the body has run."""
         self._pauses += 1
         try:
             async with self._stepping:
@@ -210,7 +210,7 @@ class Engine:
         free_since = time.monotonic()
         while True:
             self._changed.clear()
-            while len(in_flight) < depth and not self._pauses:
+            while len(in_flight) < depth and (scheduler.has_planned_steps or not self._pauses):
                 step = scheduler.schedule()
                 self._deliver_events()
                 if step is None:

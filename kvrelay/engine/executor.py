@@ -65,7 +65,7 @@ class Executor:
         return launched
 
     def check_device(self, version: str) -> None:
-        """Compute and sample a token that no request chose. If that raises, as after a CUDA error, all steps would."""
+        """Run a dummy step in the scratch block. If that raises, as after a CUDA error, every step would."""
         model = self.versions[version]
         scratch = Span([self._storage.blocks], 0, 1, self._storage.snapshot_slots)
         logits = model.forward([0], [scratch], self.pages, [0])

@@ -43,9 +43,9 @@ class PersistentBatch:
     def update(self, step: Step) -> list[BatchEntry]:
         """Apply a step's changes, and return the entry of each of its sequences."""
         known, entries = self._entries, []
-        for job in step.ended:
-            if ended := known.pop(job, None):
-                self._free_slots.append(ended.slot)
+        for job in step.removed:
+            if removed := known.pop(job, None):
+                self._free_slots.append(removed.slot)
         for sequence in step.sequences:
             entry = known.get(sequence.job)
             if entry is None:

@@ -86,12 +86,17 @@ class Scheduler:
         """A sequence that has ended stays here until its step in flight has ended too."""
         self._yielding: list[Sequence] = []
         self._planned: deque[Step] = deque()
-        self._ended_jobs: list[str] = []
+        self._removed_jobs: list[str] = []
         self._step_count = 0
 
     @property
     def sequences(self) -> list[Sequence]:
         return list(self._sequences.values())
+
+    @property
+    def has_planned_steps(self) -> bool:
+        """Whether the last batch has steps for other versions of the weights, which `schedule` has yet to return."""
+        return bool(self._planned)
 
     @property
     def slots(self) -> int:
@@ -224,8 +229,8 @@ class Scheduler:
         if self._yielding:
             self._use_up_patience(passing_tokens)
         for version, sequences in by_version.items():
-            self._planned.append(Step(version, tuple(sequences), step_work(sequences), tuple(self._ended_jobs)))
-            self._ended_jobs.clear()
+            self._planned.append(Step(version, tuple(sequences), step_work(sequences), tuple(self._removed_jobs)))
+            self._removed_jobs.clear()
 
     def _use_up_patience(self, passing_tokens: int) -> None:
         for sequence in self._yielding:
@@ -287,7 +292,7 @@ class Scheduler:
     def _make_room(self) -> list[Sequence]:
         """Find blocks for the running sequences, and then for waiting ones. Return those that a step can take.
 
-        A sequence in flight cannot be preempted. If one has to be, it gets no further step until it has been.
+        A sequence in flight cannot be preempted. It is left out of the next step, and preempted once it is in none.
         """
         left_out: set[Sequence] = set()
         full = [s for s in self.admitted if (s.scheduled.end if s.scheduled else s.computed) >= s.capacity]
@@ -303,7 +308,7 @@ class Scheduler:
             if youngest is None or not youngest.job.background:
                 break
             if youngest.scheduled:
-                left_out.add(youngest)
+                left_out.update(s for s in preemption_order(self.admitted) if s.job.background)
                 break
             self._preempt(youngest)
         if blocked and any(map(awaits_prefill_worker, self.admitted)):
@@ -421,7 +426,7 @@ class Scheduler:
     def _leave_batch(self, sequence: Sequence) -> None:
         sequence.has_sampler = False
         if sequence.last_step:
-            self._ended_jobs.append(sequence.job.id)
+            self._removed_jobs.append(sequence.job.id)
 
     def _free(self, sequence: Sequence) -> None:
         self.cache.free(sequence.allocation)

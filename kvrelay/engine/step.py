@@ -24,7 +24,7 @@ class Projection(Struct, frozen=True, array_like=True):
 
 
 class SamplerSetup(Struct, frozen=True, array_like=True):
-    """What the executor needs to sample a sequence's tokens. It is kept until the job is among `Step.ended`."""
+    """What the executor needs to sample a sequence's tokens. It is kept until the job is among `Step.removed`."""
 
     sampling: Sampling
     answer_start: int
@@ -63,7 +63,7 @@ class Step(Struct, frozen=True):
     version: str
     sequences: tuple[ScheduledSequence, ...]
     work: StepWork
-    ended: tuple[str, ...]
+    removed: tuple[str, ...]
     """The executor drops its state of these jobs. They have ended, been preempted, or sampled a hand-off's token."""
 
 

@@ -19,7 +19,7 @@ class FixedBatch(Batch):
     """
 
     def __init__(self, rows: int, streams: int, tiles: int, rotary: Rotary, memory: Tensor, scratch_block: int) -> None:
-        """The batch has room for `rows` tokens, of which `streams` are single, and the rest fill `tiles` tiles."""
+        """The batch holds at most `rows` tokens, at most `streams` single-token spans, and at most `tiles` tiles."""
         self.rows, self.device = rows, memory.device
         self._rotary, self._memory, self._scratch_block = rotary, memory, scratch_block
         sizes = (rows, rows, 4 * tiles, 6 * (streams + KEY_RANGES))

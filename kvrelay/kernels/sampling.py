@@ -6,8 +6,9 @@ no random generator whose state would have to follow a sequence from worker to w
 1. A token's score is its logit after the repetition penalty, the presence and frequency penalties, and the bias.
 2. With a temperature of 0, the first token with the highest score wins. Otherwise its weight is
    `exp((score - highest score) / temperature)`.
-3. Top-k keeps the tokens that have fewer than k higher scores. Of those, top-p keeps the best, and any whose betters
-   weigh less than p of what top-k kept. Min-p keeps the weights of at least `min_p`. Equal scores stay or go together.
+3. Top-k keeps the tokens that have fewer than k higher scores. Of those, top-p keeps the highest, and any for which
+   the higher scores hold less than p of the kept weight. Min-p keeps the weights of at least `min_p`. Equal scores stay
+   or go together.
 4. The kept token with the highest `weight / noise` wins. That is the Gumbel-max draw from the softmax. Unlike a look-up
    in a cumulative sum, it seldom changes when logits differ in their last bits.
 

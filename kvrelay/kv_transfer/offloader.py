@@ -123,5 +123,6 @@ class Offloader:
     def _copy(self, block: int, rows: list[Tensor]) -> tuple[Form, BlockBytes]:
         yield_cpu()
         if sum(part.shape[1] for part in rows) == BLOCK_TOKENS:
-            return "hidden", torch.cat(rows, dim=1).cpu().flatten().view(torch.uint8).numpy()
+            with self._engine.model.kernels.copy_stream():  # The steps' stream would make it wait for those in flight.
+                return "hidden", torch.cat(rows, dim=1).cpu().flatten().view(torch.uint8).numpy()
         return "kv", self._storage.kv.read_block(block)

@@ -22,7 +22,7 @@ class GraphSizes(NamedTuple):
     decode: Sequence[int] = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256)
     """The row counts of the graphs for steps that have one token for each sequence."""
     mixed: Sequence[int] = (32, 64, 128, 192, 256, 320, 384, 448, 512, 640, 768)
-    """The row counts of the graphs for steps with prefill chunks. A larger step outlasts its own launches."""
+    """The row counts of the graphs for steps with prefill chunks. Larger steps are GPU-bound, and run eagerly."""
 
 
 class _Graph(NamedTuple):
@@ -40,9 +40,11 @@ class StepGraphs:
         recorder: Recorder,
         sizes: GraphSizes,
     ) -> None:
-        """Capture `layers`, which maps tokens to rows like those of `hidden`. This overwrites the last block."""
+        """Capture `layers`, which maps tokens to rows like those of `hidden`. This overwrites the last block.
+
+        `layers` is not kept. It refers to the model, and a reference cycle would keep replaced weights in memory.
+        """
         self.pages = pages
-        self._layers = layers
         rows, streams = max(*sizes.decode, *sizes.mixed), max(sizes.decode)
         self._tokens = hidden.new_zeros(rows, dtype=torch.int32)
         self._hidden = hidden.new_empty(rows, hidden.shape[1])
@@ -51,7 +53,7 @@ class StepGraphs:
         def capture(rows: int, tiles: int) -> _Graph:
             batch = FixedBatch(rows, min(rows, streams), tiles, rotary, memory, len(pages[0]) - 1)
             batch.refill(BatchTables([]))
-            return _Graph(batch, recorder(partial(self._run, batch)))
+            return _Graph(batch, recorder(partial(self._run, layers, batch)))
 
         # The largest graph is captured first, so that the others fit in its memory.
         self._mixed = [capture(rows, rows // TILE_TOKENS + SPARE_TILES) for rows in reversed(sizes.mixed)][::-1]
@@ -67,6 +69,6 @@ class StepGraphs:
         graphs[index].replay()
         return self._hidden[: tables.rows]
 
-    def _run(self, batch: FixedBatch) -> None:
+    def _run(self, layers: Callable[[Tensor, Batch], Tensor], batch: FixedBatch) -> None:
         batch.compute_rope()
-        self._hidden[: batch.rows] = self._layers(self._tokens[: batch.rows], batch)
+        self._hidden[: batch.rows] = layers(self._tokens[: batch.rows], batch)

@@ -11,7 +11,7 @@ from kvrelay.routing.costs import GPU_CHUNK_TOKENS
 
 OUTSIDE_STEPS_BYTES = 1 << 30
 """Links' buffers, compiled kernels, NCCL and the graphs themselves take up to about this much."""
-UNMEASURED_SHARE = 0.15
+TORCH_ATTENTION_SHARE = 0.15
 """Attention in plain torch takes memory that grows with the context, so those models leave this share free too."""
 
 
@@ -34,5 +34,5 @@ def step_peak_bytes(model: Model) -> int:
 def default_pool_bytes(spare: int, step_peak: int, weights: int, replayable: bool) -> int:
     """Leave room for a step, and for a second copy of the weights during an update if that takes at most a third."""
     # Graphs keep a memory pool of their own, beside that of eager steps.
-    usable = spare - OUTSIDE_STEPS_BYTES - step_peak - (step_peak if replayable else int(UNMEASURED_SHARE * spare))
+    usable = spare - OUTSIDE_STEPS_BYTES - step_peak - (step_peak if replayable else int(TORCH_ATTENTION_SHARE * spare))
     return usable - weights if 3 * weights <= usable else usable

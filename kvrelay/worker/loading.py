@@ -50,6 +50,8 @@ def load_engine(name: str, settings: Settings, share: ResourceShare, followers: 
             raise SetupError(f"ranks 0 and {rank} do not have the same model: {difference}")
         if other.device != share.device:
             raise SetupError(f"rank 0 is on {share.device}, and rank {rank} on {other.device}; set --device")
+        if other.replayable != model.replayable:
+            raise SetupError(f"only one of ranks 0 and {rank} can run Triton; see its log, or use --kernels reference")
         pool_tokens = min(pool_tokens, other.pool_tokens)
     engine = Engine(model, pool_tokens, tpot_s=settings.tpot_slo, tiers=tiers, snapshot_slots=slots)
     for tier in tiers:

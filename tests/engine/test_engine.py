@@ -13,10 +13,11 @@ import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine.engine import Engine
-from kvrelay.protocol.job import Failed
+from kvrelay.engine.sequence import Purpose
+from kvrelay.protocol.job import Failed, Job, Sampling
 from tests.support import tiny
 from tests.support.clusters import eventually
-from tests.support.engines import load, reference, run, submit, tokens_of
+from tests.support.engines import load, reference, run, step, submit, tokens_of
 from tests.support.traffic import MODELS, RECORDING, new_engine, run_traffic, summary
 
 RECORDED = json.loads(RECORDING.read_text())
@@ -97,6 +98,22 @@ async def test_weights_whose_last_job_was_cancelled_in_a_step_are_dropped_when_t
         await asyncio.sleep(0)
         may_end.set()
         assert await dropping == [old]
+        running.cancel()
+
+
+async def test_dropping_weights_does_not_hold_up_the_planned_step_that_it_waits_for(tiny_folder, later):
+    engine = Engine(load(tiny_folder), 8 * B)
+    old, new = engine.model.fingerprint.weights, load(later[0])
+    engine.executor.versions[new.fingerprint.weights] = new
+    _, events = submit(engine, [1], max_tokens=9)
+    engine.submit(Job("old", [2], Sampling(9), version=old), Purpose.GENERATE, lambda _: None)
+    step(engine)
+    engine.cancel("old")
+    with ThreadPoolExecutor(1) as compute:
+        dropping = asyncio.create_task(engine.drop_versions(lambda version: version != old))
+        running = asyncio.create_task(engine.run(compute))
+        assert await asyncio.wait_for(dropping, 30) == [old]
+        await eventually(lambda: len(events) == 9, "the other stream went on")
         running.cancel()
 
 

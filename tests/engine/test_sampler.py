@@ -16,10 +16,10 @@ PROMPT = [1, 2]
 CPU = torch.device("cpu")
 
 
-def sample(batch, logits, position, setups, ended=()):
+def sample(batch, logits, position, setups, removed=()):
     """Return the result of each job. `setups` has the jobs' settings, or None for those that the batch has."""
     parts = [ScheduledSequence(job, 0, position, (), BlockIds((), (), ()), True, setups[job]) for job in setups]
-    launched = LaunchedStep(Step("", tuple(parts), step_work(parts), ended), CPU)
+    launched = LaunchedStep(Step("", tuple(parts), step_work(parts), removed), CPU)
     entries, positions = batch.update(launched.step), [position] * len(parts)
     rows = torch.tensor([[entry.slot for entry in entries], positions], dtype=torch.int32)
     results = select_kernels().sample(torch.tensor(logits).repeat(len(parts), 1), *rows, batch.sampling)
@@ -125,5 +125,5 @@ def test_a_sampler_that_counts_its_own_tokens_chooses_as_one_that_is_given_them_
 def test_a_slot_keeps_nothing_of_its_previous_job(later):
     batch = PersistentBatch(1, len(LOGITS), CPU)
     sample(batch, LOGITS, 3, {"old": setup_of([1], logit_bias={6: 100.0}, presence_penalty=2.0, logprobs=2)})
-    [result] = sample(batch, LOGITS, 2, {"new": setup_of(**later)}, ended=("old",))
+    [result] = sample(batch, LOGITS, 2, {"new": setup_of(**later)}, removed=("old",))
     assert result == result_of(**later) and result.tokens[0].token == 1

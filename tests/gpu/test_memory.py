@@ -1,16 +1,19 @@
 """The default size of a GPU's KV cache."""
 
+import weakref
+
 import pytest
 import torch
 
 from kvrelay.cache.keys import blocks_for
 from kvrelay.kernels.batch import Span
+from kvrelay.models.decoder import Decoder
 from kvrelay.routing.costs import GPU_CHUNK_TOKENS
 from kvrelay.settings import Settings
 from kvrelay.worker.gpu_memory import default_pool_bytes
 from kvrelay.worker.loading import load_engine, spare_bytes
 from kvrelay.worker.resources import ResourceShare
-from tests.gpu.conftest import DEVICE
+from tests.gpu.conftest import DEVICE, triton_kernels
 from tests.support import tiny
 
 GIB = 1 << 30
@@ -37,3 +40,14 @@ def test_the_largest_step_runs_within_the_workers_share_beside_the_default_pool(
     allowed = share.gpu_fraction * torch.cuda.mem_get_info()[1]
     assert allowed / 2 < torch.cuda.memory_reserved() < allowed
     assert spare_bytes(settings, share) > 0
+
+
+def test_replaced_weights_are_freed_with_their_graphs_and_need_no_garbage_collection(tiny_folder):
+    kernels = triton_kernels(torch.float32)
+    if DEVICE.type == "cpu":
+        kernels.new_recorder = lambda: lambda _: lambda: None  # Like a CUDA graph, it does not keep its action.
+    model = Decoder(tiny_folder, kernels)
+    model.capture_graphs(model.new_pool(1).layers)
+    alive = weakref.ref(model)
+    del model
+    assert alive() is None

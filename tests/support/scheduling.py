@@ -184,7 +184,7 @@ class FakeWorker:
 
     def _update_batch(self, step):
         """The executor has a slot for only so many jobs, and can sample only those whose settings it has."""
-        for job in step.ended:
+        for job in step.removed:
             self._has_sampler.pop(job, None)
         for part in step.sequences:
             self._has_sampler[part.job] = self._has_sampler.get(part.job) or bool(part.sampler_setup)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 from unittest.mock import patch
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -63,6 +64,17 @@ class Counts:
             yield
 
 
+@contextmanager
+def _failing_on_synchronization(workload: Workload) -> Iterator[None]:
+    """On a GPU, torch knows of more ways to wait than `READS`."""
+    set_mode = torch.cuda.set_sync_debug_mode if workload.on_gpu else lambda _: None
+    set_mode("error")
+    try:
+        yield
+    finally:
+        set_mode("default")
+
+
 def count_launches(workload: Workload, report: Report) -> None:
     """A step passes if the host never waits for the device in it, since the next step could then not be queued."""
     kernels, counts = workload.kernels(), Counts()
@@ -83,7 +95,7 @@ def count_launches(workload: Workload, report: Report) -> None:
             engine.submit(Job(name, [length % 99] * length, sampling), Purpose.GENERATE, lambda _: None)
         step = engine.scheduler.schedule()
         assert step
-        with counts.counting():
+        with counts.counting(), _failing_on_synchronization(workload):
             queued = engine.executor.launch(step)
         report(name, ok=not (queued.error or counts.of["waits"]), layers=len(model.states), **counts.of)
         if running:

@@ -121,10 +121,10 @@ def _prefill(
     GROUP: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """A tile has `GROUP` queries for each of its tokens, and a program takes `QUERIES` of them."""
-    await_previous_kernel(EARLY)
+    await_previous_kernel(USE_PDL)
     kv_head, first_query, tile = tl.program_id(0), tl.program_id(1) * QUERIES, tiles + 4 * tl.program_id(2)
     first_row, start, end = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     first_position = start + first_query // GROUP
@@ -188,10 +188,10 @@ def _decode(
     KEYS: tl.constexpr,
     HEADS: tl.constexpr,
     MERGED: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """A context with several ranges has each one's result in `partials`, and its base-2 log-sum-exp in `lse`."""
-    await_previous_kernel(EARLY)
+    await_previous_kernel(USE_PDL)
     kv_head, index = tl.program_id(0), tl.program_id(1)
     entry = ranges + 6 * index
     row, end, first_block = tl.load(entry).to(tl.int64), tl.load(entry + 2), tl.load(entry + 3)

@@ -16,7 +16,7 @@ class Gpu(NamedTuple):
     shared_bytes: int = SMALLEST_SHARED_BYTES
     """The most shared memory that one program may use."""
     has_dependent_launch: bool = False
-    """From Hopper on, a kernel's programs can start while the previous kernel ends, which hides a launch's latency."""
+    """From Hopper on, programmatic dependent launch (PDL) lets a kernel start while the previous one ends."""
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
@@ -28,12 +28,12 @@ class Gpu(NamedTuple):
     @property
     def launch(self) -> dict[str, object]:
         """The launch options of a kernel that calls `await_previous_kernel`."""
-        return {"EARLY": True, "launch_pdl": True} if self.has_dependent_launch else {"EARLY": False}
+        return {"USE_PDL": True, "launch_pdl": True} if self.has_dependent_launch else {"USE_PDL": False}
 
 
 @triton.jit
-def await_previous_kernel(EARLY: tl.constexpr) -> None:
-    """A kernel that was launched early must call this before it touches memory that any other kernel writes."""
-    if EARLY:
+def await_previous_kernel(USE_PDL: tl.constexpr) -> None:
+    """A kernel that was launched with PDL must call this before it touches memory that any other kernel writes."""
+    if USE_PDL:
         gdc_wait()
         gdc_launch_dependents()

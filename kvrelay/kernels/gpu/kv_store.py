@@ -110,9 +110,9 @@ def _store(
     PADDED_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
     HEADS_PER_PROGRAM: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_previous_kernel(EARLY)
+    await_previous_kernel(USE_PDL)
     row = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEADS_PER_PROGRAM + tl.arange(0, HEADS_PER_PROGRAM)
     live, column = head < KV_HEADS, tl.arange(0, PADDED_DIM)[None, :]

@@ -42,9 +42,9 @@ def _normalize(
     CENTERED: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_previous_kernel(EARLY)
+    await_previous_kernel(USE_PDL)
     column = tl.arange(0, PADDED)
     offset, inside = tl.program_id(0).to(tl.int64) * WIDTH + column, column < WIDTH
     row = tl.load(x + offset, inside, 0.0).to(tl.float32)
@@ -64,9 +64,9 @@ def _activate(
     GATED: tl.constexpr,
     WIDTH: tl.constexpr,
     COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    await_previous_kernel(EARLY)
+    await_previous_kernel(USE_PDL)
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     inside = column < WIDTH
     x += row * (2 * WIDTH if GATED else WIDTH) + column

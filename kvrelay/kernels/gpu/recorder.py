@@ -9,6 +9,7 @@ class CudaRecorder:
     """Its graphs share one memory pool, so two of them must never run at once."""
 
     def __init__(self) -> None:
+        torch.cuda.empty_cache()  # During a capture, torch cannot give back cached memory to make room.
         self._memory = torch.cuda.graph_pool_handle()
         self._stream = torch.cuda.Stream()
 

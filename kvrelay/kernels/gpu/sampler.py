@@ -152,13 +152,13 @@ def _draw(
 
         own = tl.load(scores + winner)
         if (top_p < 1) & (own < highest):
-            total, betters = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+            total, higher = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
             for first in range(0, VOCAB, BLOCK):
                 token = first + tl.arange(0, BLOCK)
                 score = tl.load(scores + token, token < VOCAB, -INFINITY)
                 weight = tl.where(score >= lowest, tl.exp((score - highest) / temperature), 0.0)
-                total, betters = total + weight, betters + tl.where(score > own, weight, 0.0)
-            if tl.sum(betters) >= top_p * tl.sum(total):
+                total, higher = total + weight, higher + tl.where(score > own, weight, 0.0)
+            if tl.sum(higher) >= top_p * tl.sum(total):
                 winner, rejected = -1, own
     return winner
 

@@ -54,13 +54,13 @@ def _single_row(
     INPUTS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     output = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
     weight_rows = tl.minimum(output, OUTPUTS - 1).to(tl.int64)[:, None]
     acc, gated_acc = tl.zeros((ROWS, COLUMNS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
     squares = tl.zeros((1, COLUMNS), tl.float32)
-    await_previous_kernel(EARLY)
+    await_previous_kernel(USE_PDL)
     for first in range(0, INPUTS, COLUMNS):
         column = first + tl.arange(0, COLUMNS)[None, :]
         inside = column < INPUTS

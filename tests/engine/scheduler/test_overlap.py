@@ -71,3 +71,20 @@ def test_a_new_prompt_is_expected_to_wait_for_both_steps():
     worker.schedule()
     worker.submit("b", PROMPT[::-1], purpose=Purpose.OFFER)
     assert worker.events[-1].ready_in_s == pytest.approx(3 * worker.scheduler.costs.step_s, rel=0.02)
+
+
+def test_one_drained_step_preempts_all_the_background_streams_that_a_prompt_needs():
+    worker = overlapping(blocks=12)
+    for name in "abcdef":
+        worker.submit(name, prompt(2, name), max_tokens=B // 2, background=True)
+    worker.step()
+    worker.schedule()
+    worker.submit("prompt", prompt(10 * B, 0))
+    assert "prompt" in {job for job, *_ in finish(worker)[0]}
+
+
+def test_prompts_that_fill_a_step_do_not_keep_the_next_ones_from_being_planned():
+    worker = overlapping()
+    for name in "abcd":
+        worker.submit(name, prompt(B, name))
+    assert [[part.job for part in worker.schedule().sequences] for _ in range(2)] == [["a", "b"], ["c", "d"]]
