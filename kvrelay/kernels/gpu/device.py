@@ -1,29 +1,22 @@
 """What the kernels' launches depend on besides their shapes."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-SMALLEST_SHARED_BYTES = 99 << 10
-
 
 class Gpu(NamedTuple):
-    """The defaults describe the least that a supported GPU has, and suit Triton's interpreter too."""
+    """The default suits every supported GPU, and Triton's interpreter too."""
 
-    shared_bytes: int = SMALLEST_SHARED_BYTES
-    """The most shared memory that one program may use."""
     has_dependent_launch: bool = False
     """From Hopper on, programmatic dependent launch (PDL) lets a kernel start while the previous one ends."""
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
-        if device.type != "cuda":
-            return cls()
-        properties: Any = torch.cuda.get_device_properties(device)
-        return cls(properties.shared_memory_per_block_optin, properties.major >= 9)
+        return cls(device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0))
 
     @property
     def launch(self) -> dict[str, object]:

@@ -18,6 +18,7 @@ from kvrelay.kernels.reference import ReferenceLinear
 from kvrelay.kernels.sampling import SamplingState
 
 ARRIVAL_COUNTERS = 1 << 16
+"""Decode attention needs one for each KV head of each key range. This covers 256 streams of 128 KV heads."""
 
 
 @dataclass(frozen=True)
