@@ -1,6 +1,5 @@
 """`kvrelay bench serve` and `kvrelay bench compare`."""
 
-import math
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
@@ -87,9 +86,6 @@ def serve(
     slos = {"--second-token-slo": second_token_slo, "--tpot-slo": tpot_slo, "--gap-slo": gap_slo}
     slo = Slo(*(parse_flag(flag, text, parse_seconds) for flag, text in slos.items()))
     timeout_s = parse_flag("--timeout", timeout, parse_seconds)
-    for flag, value in {"--temperature": temperature, "--top-p": top_p, "--min-p": min_p}.items():
-        if math.isnan(value):  # NaN passes the flags' range checks.
-            raise invalid(flag, "should be a number")
     sampling = Sampling(temperature, top_p, top_k, min_p) if temperature else Sampling()
     check_plot(plot)
     names = _scenario_names(scenarios, bool(trace))

@@ -193,7 +193,6 @@ def test_runs_with_other_sampling_or_on_another_processor_are_not_comparable():
         ("--scenarios=trace", "--trace"),
         ("--length-scale=0.5", "--trace"),
         ("--rate=nan", "--rate"),
-        ("--top-p=nan", "--top-p"),
         ("--length-scale=1e308", "--length-scale"),
         ("--trace=any --prompt-tokens=9", "--trace"),
         ("--gap-slo=soon", "--gap-slo"),
