@@ -21,6 +21,7 @@ from kvrelay.units import format_rate
 if TYPE_CHECKING:
     from kvrelay.api.tokenization.tokenizer import Tokenizer
     from kvrelay.gateway.directory import Directory
+    from kvrelay.models.spec import ModelSpec
     from kvrelay.protocol.messages import WorkerInfo
 
 
@@ -88,7 +89,9 @@ def _run(requested: Settings, progress: _Progress, stop: StopRequest) -> None:
             supervisor.create_actors()
             tokenizer = tokenizer or _read_model(requested)
             progress(f"Loading the model on {settings.prefill} prefill and {settings.decode} decode workers")
-            supervisor.start(stop, on_ready=lambda worker: progress(_describe(worker)))
+            supervisor.start(
+                stop, _spec_for_workers(settings, tokenizer), on_ready=lambda worker: progress(_describe(worker))
+            )
             supervisor.start_reconciling()
             asyncio.run(_serve(settings, tokenizer, secret, supervisor, progress, stop, ports))
         finally:
@@ -129,6 +132,13 @@ def _read_model(settings: Settings) -> "Tokenizer":
     if not settings.ray_address:
         locate(settings.model, settings.revision, code=settings.trust_remote_code)
     return tokenizer
+
+
+def _spec_for_workers(settings: Settings, tokenizer: "Tokenizer") -> "ModelSpec | None":
+    """Return the tuned model's spec, unless workers on other machines must each read their own copy of its config."""
+    from kvrelay.models.spec import ModelSpec
+
+    return tokenizer.spec if isinstance(tokenizer.spec, ModelSpec) and not settings.ray_address else None
 
 
 async def _serve(

@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import ray
 
@@ -14,6 +15,9 @@ from kvrelay.results import Role
 from kvrelay.settings import Settings
 from kvrelay.worker.cores import usable_cores, usable_processors
 from kvrelay.worker.resources import ResourceShare
+
+if TYPE_CHECKING:
+    from kvrelay.models.spec import ModelSpec
 
 
 class WorkerActor:
@@ -47,12 +51,13 @@ class WorkerActor:
         gpus: list[str],
         secret: bytes,
         addresses: list[RankAddress],
+        spec: "ModelSpec | None",
     ) -> NodeInfo:
         from kvrelay.worker.process import drain_and_exit, start_worker
 
         _show_gpus(gpus)
         host = ray.util.get_node_ip_address()
-        self._worker = start_worker(self._name, role, settings, share, host, secret, addresses)
+        self._worker = start_worker(self._name, role, settings, share, host, secret, addresses, spec)
         signal.signal(signal.SIGTERM, lambda *_: drain_and_exit(self._worker))
         self._node_info = replace(self._node_info, share=share)
         return self.report()

@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import ray
 
@@ -19,6 +19,9 @@ from kvrelay.gateway.directory import Result, Roster
 from kvrelay.protocol.messages import WorkerInfo
 from kvrelay.results import ROLES, Role
 from kvrelay.settings import Settings
+
+if TYPE_CHECKING:
+    from kvrelay.models.spec import ModelSpec
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +41,7 @@ class WorkerSupervisor:
         self._settings = settings
         self._secret = secret
         self._environment = environment
+        self._spec: ModelSpec | None = None
         self._wanted: dict[Role, int] = {"prefill": settings.prefill, "decode": settings.decode}
         self._groups: dict[str, WorkerGroup] = {}
         self._placed_once = settings.by_role
@@ -57,8 +61,12 @@ class WorkerSupervisor:
         for monitor in self._monitors():
             monitor.poll()
 
-    def start(self, stop: StopRequest, on_ready: Callable[[WorkerInfo], None]) -> None:
-        """Wait until every worker is up. Raise SetupError on the first failure, without a retry."""
+    def start(self, stop: StopRequest, spec: "ModelSpec | None", on_ready: Callable[[WorkerInfo], None]) -> None:
+        """Wait until every worker is up. Raise SetupError on the first failure, without a retry.
+
+        Workers that are handed the model's `spec` start sooner, now and whenever they restart.
+        """
+        self._spec = spec
         deadline = time.monotonic() + PLACEMENT_TIMEOUT_S
         seen = set()
         while self._roster.missing:
@@ -118,7 +126,7 @@ class WorkerSupervisor:
                     others = [other.report for other in self._monitors() if other is not monitor and other.report]
                     neighbours = [other for other in others if other.node_id == report.node_id]
                     share = assign_resources(report, nodes[report.node_id], neighbours, self._settings.device)
-                    group.start(monitor, share, self._secret)
+                    group.start(monitor, share, self._secret, self._spec)
         for monitor in self._monitors():
             monitor.poll()
         self._roster = self._build_roster()

@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import ray
 from ray.util.placement_group import PlacementGroup
@@ -16,6 +16,9 @@ from kvrelay.protocol.messages import WorkerInfo
 from kvrelay.results import Role
 from kvrelay.settings import Settings
 from kvrelay.worker.resources import ResourceShare
+
+if TYPE_CHECKING:
+    from kvrelay.models.spec import ModelSpec
 
 PLACEHOLDER_CPU = 0.01
 """A placement group's bundle cannot be empty."""
@@ -71,7 +74,7 @@ class WorkerGroup:
         idle = [monitor for monitor in due if monitor.pending_call is None and not _has_started(monitor)]
         return idle if self.placed else []
 
-    def start(self, monitor: RankMonitor, share: ResourceShare, secret: bytes) -> None:
+    def start(self, monitor: RankMonitor, share: ResourceShare, secret: bytes, spec: "ModelSpec | None") -> None:
         assert monitor.report
         monitor.report = replace(monitor.report, share=share)
         gpus = visible_gpus(monitor.report, [other.report for other in self.monitors if other.report])
@@ -79,7 +82,7 @@ class WorkerGroup:
             monitor.submit("follow", self.name, rank, len(self.monitors), self._settings, share, gpus, secret)
         else:
             addresses = [other.report and other.report.address for other in self.monitors[1:]]
-            monitor.submit("start", self.role, self._settings, share, gpus, secret, addresses)
+            monitor.submit("start", self.role, self._settings, share, gpus, secret, addresses, spec)
 
     def _placement_group(self, degree: int) -> PlacementGroup:
         bundle = (self._resources or {"CPU": PLACEHOLDER_CPU}) | ({"GPU": self._gpus} if self._gpus else {})

@@ -1,4 +1,7 @@
-"""Reads config.json into a ModelSpec, and refuses by name any setting that the tuned decoder does not implement."""
+"""Reads config.json into a ModelSpec, and refuses by name any setting that the tuned decoder does not implement.
+
+transformers is imported on use. It takes seconds, and a worker that is handed its spec does not need it.
+"""
 
 import math
 from dataclasses import replace
@@ -7,9 +10,6 @@ from typing import Any, Literal
 
 import msgspec
 import torch
-from transformers import AutoConfig
-from transformers.activations import ACT2CLS
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from kvrelay.errors import ModelError
 from kvrelay.kernels.batch import Rotary
@@ -72,6 +72,8 @@ class NotTunedError(ModelError):
 
 
 def read_spec(folder: Path) -> ModelSpec:
+    from transformers import AutoConfig
+
     path = folder / "config.json"
     raw_config = read_config(folder)
     try:
@@ -239,6 +241,8 @@ def _experts(config: Any) -> MoESpec:
 
 
 def _activation(config: Any, key: str) -> Activation:
+    from transformers.activations import ACT2CLS
+
     if (name := getattr(config, key)) not in ACT2CLS:
         raise ModelError(f"config.json has {key} = {name!r}, which is no activation that transformers knows")
     if name not in ACTIVATIONS:
@@ -258,6 +262,8 @@ def _windows(config: Any) -> list[int | None]:
 
 
 def _rotary(config: Any, head_dim: int) -> Rotary:
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
     rope = config.rope_parameters
     if (kind := rope["rope_type"]) not in ROPE_TYPES:
         raise _not_one_of("rope_type", kind, ROPE_TYPES)

@@ -71,9 +71,10 @@ class Decoder(Model):
         form: PoolForm = "kv",
         tensors: Tensors | None = None,
         ranks: TensorParallelGroup | None = None,
+        spec: ModelSpec | None = None,
     ) -> None:
         """Load `tensors` if given, and otherwise the folder's checkpoint. With `ranks`, load one rank's shard."""
-        self.spec = spec = read_spec(folder)
+        self.spec = spec = spec or read_spec(folder)
         self.kernels = kernels
         self.ranks = ranks = ranks or TensorParallelGroup()
         self.slices = min(ranks.degree, cached_heads(spec))

@@ -39,12 +39,19 @@ def check_tp_degree(setting: str, degree: int, spec: ModelSpec | GeneralSpec, fo
 
 
 def load_model(
-    folder: Path, kernels: Callable[[str | None], Kernels], form: PoolForm = "kv", trust_code: bool = False
+    folder: Path,
+    kernels: Callable[[str | None], Kernels],
+    form: PoolForm = "kv",
+    trust_code: bool = False,
+    spec: ModelSpec | GeneralSpec | None = None,
 ) -> Model:
-    """Load the model. `kernels(name)` returns the named kernel set, and `kernels(None)` the configured one."""
-    spec = select_spec(folder, trust_code)
+    """Load the model. `kernels(name)` returns the named kernel set, and `kernels(None)` the configured one.
+
+    `spec` is the folder's, if the caller has it already.
+    """
+    spec = spec or select_spec(folder, trust_code)
     if isinstance(spec, ModelSpec):
-        return Decoder(folder, kernels(None), form)
+        return Decoder(folder, kernels(None), form, spec=spec)
     if form != "kv":
         raise SetupError(f"pool_form {form} needs the tuned back end, and {spec.why}")
 

@@ -21,6 +21,7 @@ from kvrelay.models.hub import locate
 from kvrelay.models.model import Model
 from kvrelay.models.precision import is_lossless
 from kvrelay.models.select import load_model
+from kvrelay.models.spec import ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.settings import Settings
 from kvrelay.transport.agent import identity_of
@@ -31,7 +32,13 @@ DEFAULT_CPU_POOL_TOKENS = 32_768
 MIN_SNAPSHOT_SLOTS = 4
 
 
-def load_engine(name: str, settings: Settings, share: ResourceShare, followers: Followers | None = None) -> Engine:
+def load_engine(
+    name: str,
+    settings: Settings,
+    share: ResourceShare,
+    followers: Followers | None = None,
+    spec: ModelSpec | None = None,
+) -> Engine:
     followers = followers or Followers()
     _check_devices(share, 1 + len(followers))
     tiers, trusted = open_tiers(name, settings), settings.trust_remote_code
@@ -40,7 +47,7 @@ def load_engine(name: str, settings: Settings, share: ResourceShare, followers: 
     if followers:
         model: Model = LeaderDecoder(folder, kernels(None), followers)
     else:
-        model = load_model(folder, kernels, settings.pool_form, trusted)
+        model = load_model(folder, kernels, settings.pool_form, trusted, spec)
     if tiers and (model.snapshot_states or model.immovable):
         kind = "cannot be moved" if model.immovable else "is in part of a fixed size"
         raise SetupError(f"{tiers[0].name}_cache keeps blocks of tokens, and this model's state {kind}; leave it out")

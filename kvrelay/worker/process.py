@@ -14,6 +14,7 @@ from kvrelay.distributed.follower import Follower
 from kvrelay.distributed.followers import Followers
 from kvrelay.engine.engine import Engine
 from kvrelay.models.decoder import Decoder
+from kvrelay.models.spec import ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.results import Role
 from kvrelay.settings import Settings
@@ -38,13 +39,15 @@ def start_worker(
     host: str,
     secret: bytes,
     addresses: Sequence[RankAddress] = (),
+    spec: ModelSpec | None = None,
 ) -> Worker:
+    """Without the model's `spec`, the worker imports transformers to read it."""
     pin(share.cores)
     required = settings.require_transport
 
     def load(followers: Followers) -> Engine:
         use_threads(share.threads)
-        return load_engine(name, settings, share, followers)
+        return load_engine(name, settings, share, followers, spec)
 
     async def start() -> Worker:
         # UCX opens first, so that an unmet --require-transport fails before the model has to load.

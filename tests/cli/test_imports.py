@@ -1,9 +1,12 @@
 """A command starts fast because it imports only what it needs."""
 
+import pickle
 import subprocess
 import sys
 
 import pytest
+
+from kvrelay.models.config import read_spec
 
 SERVER_LIBRARIES = {"torch", "transformers", "ray", "numpy", "fastapi", "huggingface_hub", "pydantic_settings", "yaml"}
 RUN_COMMAND = "import sys; from kvrelay.cli.app import main; sys.argv[1:] = {!r}; main()"
@@ -30,3 +33,17 @@ def test_a_client_command_imports_nothing_of_the_server():
 def test_serve_starts_ray_and_its_actors_before_it_imports_the_model_libraries():
     code = "import kvrelay.cli.launch, kvrelay.cluster.controller"
     assert not imported_by(code) & {"torch", "transformers", "fastapi"}
+
+
+@pytest.mark.slow
+def test_a_worker_that_is_handed_its_spec_imports_no_transformers(tiny_folder):
+    code = f"""
+import pickle
+from kvrelay.settings import Settings
+from kvrelay.worker.process import start_worker
+from kvrelay.worker.resources import ResourceShare
+settings = Settings(model={str(tiny_folder)!r}, pool_tokens=64, transport="tcp")
+spec = pickle.loads({pickle.dumps(read_spec(tiny_folder))!r})
+start_worker("decode-0", "decode", settings, ResourceShare("cpu", (), 16 << 30, 0), "127.0.0.1", b"secret", spec=spec)
+"""
+    assert "transformers" not in imported_by(code)

@@ -70,5 +70,5 @@ def test_a_rank_sees_its_own_gpu_first_and_then_its_workers_others_on_that_node(
         actor._node_info = monitor.report = NodeInfo(node, [0], 1.0, True, gpu_id=gpu)
         monitor.submit = lambda method, *arguments, actor=actor: getattr(actor, method)(*arguments)
     for monitor in group.monitors:
-        group.start(monitor, ResourceShare("cuda", (), 1, 1.0), b"")
+        group.start(monitor, ResourceShare("cuda", (), 1, 1.0), b"", None)
     assert seen == ["5,2,7", "2,5,7", "0", "7,5,2"]

@@ -6,9 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
 from kvrelay.errors import ModelError
 from kvrelay.models.config import max_rope_positions, refuse_unservable
 from kvrelay.models.config_file import read_config
@@ -30,6 +27,9 @@ class GeneralSpec:
 
 
 def read_general_spec(folder: Path, trust_code: bool, why: str) -> GeneralSpec:
+    from transformers import AutoConfig
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
     raw_config = read_config(folder)
     path = folder / "config.json"
     if trust_code and raw_config != read_json(path):
@@ -57,6 +57,8 @@ def read_general_spec(folder: Path, trust_code: bool, why: str) -> GeneralSpec:
 
 def _build(raw_config: dict[str, Any]) -> Any:
     """Build the config through a file, because transformers decodes its notation for infinities only from files."""
+    from transformers import AutoConfig
+
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(raw_config))
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
