@@ -18,7 +18,7 @@ from kvrelay.client.connection import (
     message_of,
 )
 from kvrelay.client.upload import Upload, Weights
-from kvrelay.protobuf import from_message
+from kvrelay.protobuf import chunk_from_message, from_message
 from kvrelay.results import (
     BatchResult,
     Check,
@@ -51,7 +51,7 @@ class Client(Connection):
         """Yield the answer in chunks. The request is sent when iteration starts. Closing the generator cancels it."""
         with self._streaming(self._inference.GenerateStream, generate_request(prompt, options), timeout) as call:
             for message in call:
-                yield from_message(message, Chunk)
+                yield chunk_from_message(message)
 
     def ask(
         self,

@@ -89,7 +89,7 @@ def _gpu_direct(engine: Engine, ucx: Ucx | None) -> tuple[str, str]:
         return staged, "It needs the triton kernels"
     if not (ucx and ucx.reaches_gpu):
         return staged, "It needs a UCX that is built with CUDA, and `cuda` in UCX_TLS if that is set"
-    finding = "UCX is handed the GPU's memory on every link but TCP; nvidia_peermem is"
+    finding = "UCX is handed the GPU's memory on every link but TCP, unless staging is faster; nvidia_peermem is"
     if PEER_MEMORY_DRIVER.exists():
         return f"{finding} loaded", ""
     return f"{finding} not loaded", "Without it or dma-buf, UCX stages that memory for RDMA: `modprobe nvidia_peermem`"
