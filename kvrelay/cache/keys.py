@@ -57,10 +57,16 @@ class TokenChain:
 
     def extend(self, tokens: Iterable[int]) -> None:
         self._tokens += tokens
-        self.length = length = len(self._tokens)
-        while len(self.keys) < length // BLOCK_TOKENS:
-            start = len(self.keys) * BLOCK_TOKENS
-            self.keys.append(self.key_for(len(self.keys), self._tokens[start : start + BLOCK_TOKENS]))
+        self.length = len(self._tokens)
+        for block in range(len(self.keys), self.length // BLOCK_TOKENS):
+            start = block * BLOCK_TOKENS
+            self.keys.append(self.key_for(block, self._tokens[start : start + BLOCK_TOKENS]))
+
+    def append(self, token: int) -> None:
+        self._tokens.append(token)
+        self.length += 1
+        if not self.length % BLOCK_TOKENS:
+            self.keys.append(self.key_for(len(self.keys), self._tokens[-BLOCK_TOKENS:]))
 
     def slice(self, start: int, end: int) -> tuple[int, ...]:
         return tuple(self._tokens[start:end])

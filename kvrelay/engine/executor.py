@@ -86,9 +86,10 @@ class Executor:
         sampling = [index for index, sequence in enumerate(sequences) if sequence.samples]
         logits = self._forward(model, sequences, entries, sampling, on_layer_written)
         storage.copy_blocks([copy for sequence in sequences for copy in sequence.copies_after])
+        if len(sampling) < len(sequences):
+            sequences, entries = [sequences[index] for index in sampling], [entries[index] for index in sampling]
         if sampling:
-            positions = [sequences[index].end for index in sampling]
-            launched.samples = self._sample(model, logits, [entries[index] for index in sampling], positions)
+            launched.samples = self._sample(model, logits, entries, [sequence.end for sequence in sequences])
 
     def _sample(self, model: Model, logits: Tensor, entries: list[BatchEntry], positions: list[int]) -> Samples:
         rows = upload(np.array(([entry.slot for entry in entries], positions), np.int32), self._device)

@@ -49,8 +49,6 @@ from kvrelay.protocol.job import Failed, Job, Offered, Progress, Reserved, Sampl
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import ComputeCosts, StateSizes
 
-TOKEN_ID = attrgetter("token")
-
 
 class SchedulerConfig(NamedTuple):
     tpot_s: float | None = None
@@ -199,7 +197,7 @@ class Scheduler:
             sequence = self._sequences[scheduled.job]
             if sequence.scheduled is scheduled:
                 sequence.scheduled = None
-            if sequence.state is decoding and outcome.tokens and not scheduled.sampler_setup:
+            if sequence.state is decoding and len(outcome.tokens) == 1 and not scheduled.sampler_setup:
                 goes_on = self._advance_stream(sequence, outcome.tokens)
             else:
                 goes_on = self._advance(sequence, scheduled.end, outcome)
@@ -240,15 +238,15 @@ class Scheduler:
         self._yielding = [sequence for sequence in self._yielding if sequence.priority is Priority.YIELDING]
 
     def _advance_stream(self, sequence: Sequence, tokens: tuple[Sampled, ...]) -> bool:
-        """Do what `_advance` does for a stream's later tokens, which concern the caches only once they fill a block."""
-        chain, block_tokens = sequence.tokens, self.cache.block_tokens
-        chain.extend(map(TOKEN_ID, tokens))
-        before, sequence.computed = sequence.computed, chain.length - 1
-        if sequence.computed // block_tokens > before // block_tokens:
+        """Do what `_advance` does for one later token of a stream. The caches hear of it only if a block is full."""
+        [sampled] = tokens
+        sequence.tokens.append(sampled.token)
+        sequence.computed += 1
+        if not sequence.computed % self.cache.block_tokens:
             self.cache.finish_step(sequence.allocation, sequence.computed)
             self._offload(sequence)
         self._emit(events.Generated(sequence.job.id, tokens, None))
-        return tokens[-1].finish is None
+        return sampled.finish is None
 
     def _advance(self, sequence: Sequence, end: int, outcome: SequenceResult) -> bool:
         """Apply one sequence's result, and return whether the sequence goes on."""
@@ -262,7 +260,7 @@ class Scheduler:
             sequence.restore.finish_work(self._clock())
             return True
         if outcome.tokens:
-            sequence.tokens.extend(map(TOKEN_ID, outcome.tokens))
+            sequence.tokens.extend([sampled.token for sampled in outcome.tokens])
             end = sequence.tokens.length - 1
         sequence.computed = end
         self.cache.finish_step(sequence.allocation, end)

@@ -62,18 +62,20 @@ class BatchTables:
     """The tables that describe a batch's spans, on the host. The rows of a batch are its spans' tokens in order."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
-        table: list[int] = []
-        blocks, rows = array("i"), 0
+        blocks = array("i")
+        table = np.empty((len(spans), 4), np.int32)
+        table[:, 1], table[:, 2] = [span.start for span in spans], [span.end for span in spans]
+        offsets = []
         for span in spans:
-            table += (rows, span.start, span.end, len(blocks))
+            offsets.append(len(blocks))
             blocks.extend(span.blocks)
-            rows += span.end - span.start
-        self.rows = rows
+        self._lengths = table[:, 2] - table[:, 1]
+        table[:, 0], table[:, 3] = self._lengths.cumsum() - self._lengths, offsets
+        self.rows = int(self._lengths.sum())
         self.blocks: Table = np.asarray(blocks)
         """The spans' block tables, concatenated."""
-        self.spans: Table = np.asarray(array("i", table)).reshape(-1, 4)
+        self.spans: Table = table
         """A row for each span: its first batch row, `start`, `end`, and the offset of its block table in `blocks`."""
-        self._lengths = self.spans[:, 2] - self.spans[:, 1]
 
     def positions(self) -> Table:
         return np.arange(self.rows, dtype=np.int32) + (self.spans[:, 1] - self.spans[:, 0]).repeat(self._lengths)
@@ -83,6 +85,8 @@ class BatchTables:
 
     def prefill_tiles(self) -> Table:
         """Cut the multi-token spans into tiles, with the columns of `spans`. The longest context comes first."""
+        if self.rows == len(self.spans):
+            return self.spans[:0]
         tiles = [
             (row + first - start, first, min(first + TILE_TOKENS, end), block)
             for row, start, end, block in self.spans[self._lengths > 1].tolist()
@@ -96,10 +100,12 @@ class BatchTables:
 
         A range has the columns of `spans`, then its index among its span's ranges, and then the number of those.
         """
-        spans = self.spans[self._lengths == 1]
+        spans = self.spans if self.rows == len(self.spans) else self.spans[self._lengths == 1]
         keys = max(MIN_RANGE_KEYS, -(-int(spans[:, 2].sum()) // KEY_RANGES))
         counts = -(-spans[:, 2] // keys)
-        ranges = np.column_stack((spans, counts - counts.cumsum(dtype=np.int32), counts)).repeat(counts, axis=0)
+        ranges = np.empty((len(spans), 6), np.int32)
+        ranges[:, :4], ranges[:, 4], ranges[:, 5] = spans, counts - counts.cumsum(), counts
+        ranges = ranges.repeat(counts, axis=0)
         ranges[:, 4] += np.arange(len(ranges), dtype=np.int32)
         return ranges
 

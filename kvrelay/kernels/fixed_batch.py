@@ -2,7 +2,6 @@
 
 from itertools import accumulate
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -32,8 +31,8 @@ class FixedBatch(Batch):
     def refill(self, tables: BatchTables) -> bool:
         """Copy a step's tables to the device at once, and return whether they fit."""
         tiles, ranges = tables.prefill_tiles(), tables.key_ranges()
-        fits_attention = len(tiles) <= len(self.prefill_tiles) and len(ranges) <= len(self.key_ranges)
-        if not (fits_attention and tables.rows <= self.rows and len(tables.blocks) < len(self.blocks)):
+        fits_attention = len(tiles) <= self.prefill_tiles.shape[0] and len(ranges) <= self.key_ranges.shape[0]
+        if not (fits_attention and tables.rows <= self.rows and len(tables.blocks) < self.blocks.shape[0]):
             return False
         words = self._starts[-1] + len(tables.blocks) + 1
         pinned = torch.empty(words, dtype=torch.int32, pin_memory=self.device.type == "cuda")
@@ -43,6 +42,6 @@ class FixedBatch(Batch):
         staged[-1] = self._scratch_block
         parts = (tables.positions(), tables.first_block_of_row(), tiles, ranges, tables.blocks)
         for start, part in zip(self._starts, parts, strict=True):
-            staged[start : start + part.size] = np.ravel(part)
+            staged[start : start + part.size] = part.ravel()
         self._memory[:words].copy_(pinned, non_blocking=True)
         return True
