@@ -3,12 +3,14 @@
 import torch
 
 from kvrelay.cache.keys import blocks_for
+from kvrelay.errors import SetupError
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.sampling import SamplingState
 from kvrelay.models.model import Model
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import GPU_CHUNK_TOKENS
 
+LEAST_POOL_BYTES = 64 << 20
 OUTSIDE_STEPS_BYTES = 1 << 30
 """Links' buffers, compiled kernels, NCCL and the graphs themselves take up to about this much."""
 TORCH_ATTENTION_SHARE = 0.15
@@ -31,8 +33,16 @@ def step_peak_bytes(model: Model) -> int:
     return int(torch.cuda.max_memory_allocated() - before)
 
 
-def default_pool_bytes(spare: int, step_peak: int, weights: int, replayable: bool) -> int:
+def default_pool_bytes(spare_bytes: int, peak_bytes: int, weight_bytes: int, replayable: bool) -> int:
     """Leave room for a step, and for a second copy of the weights during an update if that takes at most a third."""
     # Graphs keep a memory pool of their own, beside that of eager steps.
-    usable = spare - OUTSIDE_STEPS_BYTES - step_peak - (step_peak if replayable else int(TORCH_ATTENTION_SHARE * spare))
-    return usable - weights if 3 * weights <= usable else usable
+    graphs_or_attention = peak_bytes if replayable else int(TORCH_ATTENTION_SHARE * spare_bytes)
+    reserved = OUTSIDE_STEPS_BYTES + peak_bytes + graphs_or_attention
+    usable = spare_bytes - reserved
+    if usable < LEAST_POOL_BYTES:
+        raise SetupError(
+            f"each worker has {max(spare_bytes, 0) >> 20} MiB of GPU memory beside the model, and its steps may need "
+            f"{reserved >> 20} MiB, which leaves no room for a KV cache; use tensor parallelism or fewer workers, or "
+            "choose the size yourself with --pool-tokens"
+        )
+    return usable - weight_bytes if 3 * weight_bytes <= usable else usable

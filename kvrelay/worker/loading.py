@@ -125,7 +125,7 @@ def _pool_sizes(model: Model, settings: Settings, share: ResourceShare) -> tuple
     wanted = max(DEFAULT_CPU_POOL_TOKENS, settings.max_model_len or model.spec.max_positions)
     if not token_bytes:
         default = slots * wanted // MIN_SNAPSHOT_SLOTS  # With no attention layers, blocks cost only bookkeeping.
-    elif share.device == "cuda" and not model.immovable:
+    elif share.device == "cuda" and not (model.immovable or settings.pool_tokens):
         weights = torch.cuda.memory_allocated()
         default = default_pool_bytes(spare, step_peak_bytes(model), weights, model.replayable) // token_bytes
         torch.cuda.empty_cache()

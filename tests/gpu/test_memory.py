@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from kvrelay.cache.keys import blocks_for
+from kvrelay.errors import SetupError
 from kvrelay.kernels.batch import Span
 from kvrelay.models.decoder import Decoder
 from kvrelay.routing.costs import GPU_CHUNK_TOKENS
@@ -26,6 +27,11 @@ GIB = 1 << 30
 )
 def test_the_pool_leaves_room_for_steps_and_for_an_update_that_is_cheap(spare, weights, replayable, pool):
     assert default_pool_bytes(spare * GIB, GIB, weights * GIB, replayable) == pool * GIB
+
+
+def test_a_gpu_with_no_room_for_a_kv_cache_is_refused_with_the_figures():
+    with pytest.raises(SetupError, match=r"has 2048 MiB of GPU memory .* may need 3072 MiB.*--pool-tokens"):
+        default_pool_bytes(2 * GIB, GIB, 14 * GIB, replayable=True)
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
