@@ -53,7 +53,7 @@ class Settings(BaseSettings):
     prefill: int = Field(
         1,
         ge=0,
-        description="Prefill workers. With 0, the default on one GPU, decode workers compute their own prompts.",
+        description="Prefill workers. 0 colocates, and is the default on a single GPU unless --decode is given.",
     )
     decode: int = Field(1, ge=1, description="Decode workers.")
     prefill_tp: int = Field(1, ge=1, description="Tensor-parallel ranks of each prefill worker, one per device.")

@@ -19,7 +19,9 @@ from kvrelay.worker.resources import ResourceShare
     ("gpus", "cuda_build", "flags", "prefill"),
     [
         (1, True, {}, 0),
-        (1, False, {"ray_address": "auto"}, 0),
+        (1, True, {"ray_address": "auto"}, 1),
+        (1, True, {"prefill_tp": 2}, 1),
+        (1, True, {"link_limit": "1Gbit"}, 1),
         (1, False, {}, 1),
         (0, True, {}, 1),
         (2, True, {}, 1),
@@ -38,7 +40,8 @@ def test_a_single_gpu_gets_one_colocated_worker_by_default(monkeypatch, gpus, cu
 
 def test_a_count_from_a_variable_or_a_file_is_kept_on_a_single_gpu(monkeypatch, tmp_path):
     monkeypatch.setattr(ray, "cluster_resources", lambda: {"GPU": 1.0})
-    flags = {"model": "m", "ray_address": "auto"}
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    flags = {"model": "m"}
     (tmp_path / "serve.yaml").write_text("prefill: 1")
     assert with_default_workers(load_settings(flags, tmp_path / "serve.yaml")).prefill == 1
     monkeypatch.setenv("KVRELAY_PREFILL", "1")
