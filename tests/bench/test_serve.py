@@ -165,6 +165,11 @@ async def test_a_peer_is_told_every_sampling_option_and_its_settings_are_recorde
     assert saved["reported_settings"] == {"owned_by": "llamacpp", "total_slots": "16", "n_ctx": "768"}
 
 
+@pytest.mark.parametrize(("owner", "off"), [("vllm", -1), ("sglang", -1), ("llamacpp", 0)])
+def test_each_peer_is_told_that_top_k_is_off_in_the_way_that_it_accepts(owner, off):
+    assert Sampling(temperature=0.7).openai_fields(owner)["top_k"] == off
+
+
 @pytest.mark.parametrize("owner", ["vllm", "llamacpp"])
 async def test_a_peer_that_does_not_report_its_settings_can_still_be_measured(owner):
     async with other_server(str, owner=owner) as url, openai_target(url, None, None, None, None) as target:
