@@ -136,12 +136,13 @@ class TransferAgent:
             close_direct.callback(direct.close)
             direct_s = await _best_probe_s(direct, size)
             try:
-                staged = await self._connect(peer, self._ucx, staged=True)
-                close_staged.callback(staged.close)
-                # The receiver copies each piece to the GPU before it takes the next. The source's copy overlaps both.
-                copy_s = best_s(lambda: direct.buffer.put(0, staged.buffer.get(0, size)), TIMED_TRIES)
-                staged_s = await _best_probe_s(staged, size) + copy_s
-            except LinkError:
+                async with asyncio.timeout(UCX_TRIAL_S):  # A slow trial must not use up the working link's deadline.
+                    staged = await self._connect(peer, self._ucx, staged=True)
+                    close_staged.callback(staged.close)
+                    # The receiver copies each piece to the GPU before it takes the next. The source's copy overlaps.
+                    copy_s = best_s(lambda: direct.buffer.put(0, staged.buffer.get(0, size)), TIMED_TRIES)
+                    staged_s = await _best_probe_s(staged, size) + copy_s
+            except (LinkError, TimeoutError):
                 staged_s = math.inf
             if staged_s >= STAGING_WINS_BELOW * direct_s:
                 close_direct.pop_all()
