@@ -9,8 +9,8 @@ BURST = 16
 ITERATIONS_PER_TURN = 2
 """gRPC signals each finished operation with a byte on a socket, and reads one such byte per iteration of the loop.
 
-If that socket fills, new calls starve, and gRPC cancels those that have waited 30 s. A turn leads to at most one
-write, so this leaves half of the bytes for other operations.
+If that socket fills, new calls starve, and gRPC cancels those that have waited 30 s. A turn lets a stream write one
+chunk, so writes take at most half of the completion signals that the loop reads.
 """
 
 

@@ -112,7 +112,7 @@ def _with_resolved_paths(settings: Settings) -> Settings:
 
 
 def _import_torch() -> None:
-    """Do the first third of `_read_model`'s work. What remains then takes as long as the workers' imports."""
+    """Import torch while Ray starts. The rest of `_read_model`'s imports then overlap with the workers'."""
     with collector_paused():
         import torch  # noqa: F401
 

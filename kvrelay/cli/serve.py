@@ -16,7 +16,7 @@ QUANTITIES = ("link_limit", "ttft_slo", "tpot_slo", "host_cache", "disk_cache")
 
 
 def command(with_settings: bool) -> Callable[..., None]:
-    """Return the command. Without the settings' flags, which are slow to import, it is only fit to be listed."""
+    """Without the settings' flags, which are slow to import, the command can only appear in `kvrelay --help`."""
 
     def serve(
         config: Annotated[

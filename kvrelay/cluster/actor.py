@@ -55,7 +55,7 @@ class WorkerActor:
     ) -> NodeInfo:
         from kvrelay.worker.process import drain_and_exit, start_worker
 
-        _show_gpus(gpus)
+        _set_visible_gpus(gpus)
         host = ray.util.get_node_ip_address()
         self._worker = start_worker(self._name, role, settings, share, host, secret, addresses, spec)
         signal.signal(signal.SIGTERM, lambda *_: drain_and_exit(self._worker))
@@ -75,7 +75,7 @@ class WorkerActor:
         from kvrelay.models.tensor_parallel import TensorParallelGroup
         from kvrelay.worker.process import start_follower
 
-        _show_gpus(gpus)
+        _set_visible_gpus(gpus)
         host = ray.util.get_node_ip_address()
         address, request_drain = start_follower(
             worker, TensorParallelGroup(rank, degree), settings, share, host, secret
@@ -85,7 +85,7 @@ class WorkerActor:
         return self._node_info
 
 
-def _show_gpus(gpus: list[str]) -> None:
+def _set_visible_gpus(gpus: list[str]) -> None:
     """Call this before anything initializes CUDA. Ray sets the variable only when it creates the actor."""
     if gpus:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 PLACEHOLDER_CPU = 0.01
 """A placement group's bundle cannot be empty."""
 CUDA_UNINITIALIZED = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
-"""CUDA reads its visible devices once. With this, asking torch for a GPU does not fix them before the rank starts."""
+"""With this, `torch.cuda.is_available` does not initialize CUDA, so a rank can still change its visible devices."""
 RankMonitor = ActorMonitor[NodeInfo]
 
 

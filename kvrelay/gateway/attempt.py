@@ -71,7 +71,7 @@ class Attempt:
             self._link_load.add(job.id, plan.link_s)
 
     async def run(self, deliver: Deliver, throttle: Throttle | None = None) -> None:
-        """Deliver the job's tokens. Those after each worker's first wait for `throttle`, and then go together."""
+        """Deliver the job's tokens. A worker's first goes at once. Later ones wait for `throttle`, and are batched."""
         if copy := self.stats.placement.prefill.copy:
             await copy_prefix(self._job, self._keys, copy, self._workers[copy.source], self._prefill, self.stats)
         if self._prefill is self._decode:
