@@ -34,6 +34,9 @@ class TraceTokens(TokenChain):
     def extend(self, tokens: Iterable[int]) -> None:
         self.length += len(list(tokens))
 
+    def append(self, token: int) -> None:
+        self.length += 1
+
     def slice(self, start: int, end: int) -> tuple[int, ...]:
         return ()
 
