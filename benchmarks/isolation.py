@@ -5,6 +5,7 @@ The other tenant runs in its own process. Arguments select the inputs whose name
 """
 
 import asyncio
+import gc
 import io
 import multiprocessing
 import sys
@@ -115,6 +116,7 @@ def main(words: list[str]) -> None:
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as scratch, ProcessPoolExecutor(1, spawn) as sender:
         started = sender.submit(send, None, "", "")
         save_model(model := Path(scratch, "model"))
+        gc.freeze()  # A full collection of transformers' objects here would look like a pause of the server's.
         flags = ["--device=cpu", f"--pool-tokens={3 * POSITIONS}", f"--state-dir={scratch}/state"]
         flags += [f"--api-key=reader:{READER_KEY}", f"--api-key=sender:{SENDER_KEY}"]
         with running_server(str(model), flags) as server, Client(server.address, api_key=READER_KEY) as client:
