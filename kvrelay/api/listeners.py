@@ -64,7 +64,7 @@ def reserve_ports(settings: Settings) -> ExitStack:
 @asynccontextmanager
 async def listen(service: "Service") -> AsyncIterator[Addresses]:
     """Serve both protocols until the block exits. Running requests then get a grace period to finish."""
-    # These import transformers, and `serve` reserves its ports and starts Ray before it waits for that.
+    # The two servers import transformers. Importing them late lets `serve` reserve its ports and start Ray first.
     from kvrelay.api.grpc.server import serve_grpc
     from kvrelay.api.http.app import http_app
 

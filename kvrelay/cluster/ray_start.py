@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 UNUSED_SERVICES = ("start_monitor", "start_api_server")
-"""These start Ray's autoscaler and its dashboard's process, which runs even with the dashboard off."""
+"""Ray's `Node` starts the autoscaler and the dashboard's process with these methods, even with the dashboard off."""
 
 
 @contextmanager

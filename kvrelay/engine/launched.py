@@ -35,7 +35,7 @@ class LaunchedStep:
         self.error: str | None = None
         """The whole step failed, for this reason."""
         self.inputs: list[object] = []
-        """These were allocated on the copy stream, which could reuse them if they were freed before the step ends."""
+        """The step keeps its received hidden states alive, or the copy stream could reuse their memory too soon."""
         self._began_at = time.monotonic()
         self._seconds = 0.0
         self._events = [torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2) if device.type == "cuda"]

@@ -92,7 +92,7 @@ class Sequence:
     capacity: int = 0
     """A running sequence's blocks have room for this many tokens."""
     stream_blocks: BlockIds = NO_BLOCKS
-    """These are `block_ids` as they were when `capacity` was set, which spares a stream building them in each step."""
+    """The scheduler caches `block_ids` here whenever it sets `capacity`, so that decode steps need not build them."""
     last_step: int = 0
     awaited: SharedPrefix | None = None
     restore: RestoreState | None = None

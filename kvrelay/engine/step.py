@@ -40,7 +40,7 @@ class ScheduledSequence(Struct, frozen=True, array_like=True, gc=False):
     start: int
     end: int
     tokens: tuple[int, ...]
-    """These are left out if there is one position, and its token is the one that the previous step samples."""
+    """An overlapped decode step has no tokens here. The executor reads the last sampled token on the device."""
     blocks: BlockIds
     samples: bool = False
     """Whether the last position needs logits, from which the next token is sampled."""

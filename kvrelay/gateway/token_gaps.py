@@ -10,7 +10,7 @@ from prometheus_client.utils import INF, floatToGoString
 
 
 class TokenGaps(Collector):
-    """Only the event loop's thread may use it."""
+    """The histogram has no lock, so only the event loop's thread may use it."""
 
     def __init__(self, name: str, meaning: str, bounds_s: Sequence[float]) -> None:
         self._name = name

@@ -12,7 +12,7 @@ ALIGNED_WORDS = 4
 
 
 class FixedBatch(Batch):
-    """Its tables are views of `memory`, which other fixed batches may share. It has no `spans`.
+    """A fixed batch's tables are views of `memory`, which other fixed batches may share. It has no `spans`.
 
     Rows beyond a step's own are padding. They write to the scratch block, and attend to nothing.
     """

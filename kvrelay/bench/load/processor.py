@@ -7,7 +7,7 @@ from pathlib import Path
 
 CPUINFO = Path("/proc/cpuinfo")
 MATRIX_FEATURES = ("avx2", "avx512f", "avx512_bf16", "amx_bf16", "asimd", "sve", "bf16")
-"""These instruction sets of x86 and ARM decide the speed of a matrix product. The names are Linux's."""
+"""A result records the x86 and ARM instruction sets that speed up matrix products, by their /proc/cpuinfo names."""
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ class Sampling:
         fields = self.options()
         if owner == "llamacpp":
             # llama.cpp applies the temperature last by default, so top-p would keep other tokens than elsewhere.
-            # It runs only the samplers that are listed, which also turns off its penalties.
+            # llama.cpp runs only the samplers that are listed, which also turns off its penalties.
             fields["samplers"] = ["temperature", "top_k", "top_p", "min_p"]
         if owner in ("sglang", "vllm"):
             fields["top_k"] = self.top_k or -1  # SGLang and older releases of vLLM refuse 0.

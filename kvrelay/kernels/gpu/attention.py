@@ -23,7 +23,7 @@ from kvrelay.kernels.interface import AttentionSpec
 # These sizes keep a program within the 99 KiB of shared memory that the smallest supported GPUs have.
 QUERY_TILE_BYTES, KEY_TILE_BYTES = 32 << 10, 16 << 10
 MERGED_HEADS_AT_ONCE = 64
-# These launch options have not been tuned on a GPU.
+# The two kernels' warp and stage counts have not been tuned on a GPU.
 PREFILL: dict[str, int] = {"num_warps": 8, "num_stages": 2}
 DECODE: dict[str, int] = {"num_warps": 4, "num_stages": 3}
 

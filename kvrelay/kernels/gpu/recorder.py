@@ -6,7 +6,7 @@ from kvrelay.kernels.interface import Action
 
 
 class CudaRecorder:
-    """Its graphs share one memory pool, so two of them must never run at once."""
+    """One recorder's graphs share one memory pool, so two of them must never run at once."""
 
     def __init__(self) -> None:
         torch.cuda.empty_cache()  # During a capture, torch cannot give back cached memory to make room.
