@@ -31,11 +31,18 @@ struct ByteRange {
 class Prefetcher {
  public:
   Prefetcher(ByteRange range, long steps)
-      : next_((const char*)range.first), step_bytes_(std::min(64L, ceil_div(range.size, std::max(1L, steps)))) {}
+      : next_((const char*)range.first),
+        step_bytes_(std::min(64 * kLines, ceil_div(range.size, std::max(1L, steps)))) {}
 
-  void operator()() { prefetch(next_), next_ += step_bytes_; }
+  void operator()() {
+    for (long line = 0; line < kLines; ++line) prefetch(next_ + 64 * line);
+    next_ += step_bytes_;
+  }
 
  private:
+  // A step prefetches this many cache lines. A bf16 dot product goes through the same weights in half the steps.
+  static constexpr long kLines = kHasBf16Dot ? 2 : 1;
+
   const char* next_;
   long step_bytes_;
 };
