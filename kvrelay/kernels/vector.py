@@ -1,6 +1,6 @@
 """The Python side of the compiled CPU kernels. It packs weights, and checks each tensor before passing its address.
 
-Block ids are not checked, because they come only from the block pool.
+Spans and their block tables are not checked, because they come only from the scheduler. A batch must have a span.
 """
 
 from array import array
@@ -100,13 +100,13 @@ class VectorAttention:
 
     def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
         tensors = self._tensors(qkv, 2 * self._spec.kv_heads, batch, pages)
-        _vector.store(self._target, self.fields, batch.addresses, *tensors, 0)
+        _vector.store(self._target, self.fields, self.tables_of(batch), *tensors, 0)
 
     def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
         spec = self._spec
         y = torch.empty(batch.rows, spec.heads * spec.head_dim, dtype=self._dtype)
         tensors = self._tensors(qkv, spec.heads, batch, pages)
-        _vector.attend(self._target, self.fields, batch.addresses, *tensors, y.data_ptr())
+        _vector.attend(self._target, self.fields, self.tables_of(batch), *tensors, y.data_ptr())
         return y
 
     def _tensors(self, qkv: Tensor, heads_read: int, batch: Batch, pages: Tensor) -> tuple[int, int, int, int]:
@@ -117,6 +117,11 @@ class VectorAttention:
             self.address_of(pages, pages.shape[3]),
             pages.shape[3],
         )
+
+    def tables_of(self, batch: Batch) -> tuple[int, ...]:
+        if (rotated := 2 * batch.cos.shape[1]) > self._spec.head_dim:
+            raise ValueError(f"RoPE cannot rotate {rotated} values in a head of {self._spec.head_dim}")
+        return batch.addresses
 
     def address_of(self, pages: Tensor, block_tokens: int) -> int:
         spec, lanes = self._spec, self._target.lanes
@@ -151,7 +156,8 @@ class VectorStack:
         layers = zip(self._attentions, pages, strict=False)
         addresses = array("q", [attention.address_of(layer, block_tokens) for attention, layer in layers])
         model = (self._target, self._fields[: len(addresses)], self._parallel_residual)
-        _vector.stack(*model, batch.addresses, addresses.buffer_info()[0], block_tokens, buffers, batch.rows)
+        tables = self._attentions[0].tables_of(batch)  # Every layer has the same head size.
+        _vector.stack(*model, tables, addresses.buffer_info()[0], block_tokens, buffers, batch.rows)
         return hidden
 
 

@@ -270,6 +270,8 @@ def _rotary(config: Any, head_dim: int) -> Rotary:
     if unknown := {key for key, value in rope.items() if value is not None} - ROPE_KEYS:
         raise NotTunedError(f"config.json sets the RoPE parameter {min(unknown)}, which the tuned decoder lacks")
     rotary_fraction = rope.get("partial_rotary_factor", 1.0)
+    if not 0 <= rotary_fraction <= 1:
+        raise ModelError(f"config.json has partial_rotary_factor or rotary_pct = {rotary_fraction}; it must be 0 to 1")
     if rotary_fraction != 1 and config.model_type != "gpt_neox":
         raise _not_one_of("partial_rotary_factor", rotary_fraction, [1])
     if kind == "default":

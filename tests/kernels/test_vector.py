@@ -244,6 +244,14 @@ def test_fewer_threads_than_were_asked_for_give_the_same_bits():
     assert in_a_child(code, OMP_THREAD_LIMIT="2") == ["True", "True"]
 
 
+def test_rope_that_is_wider_than_the_head_never_reaches_the_compiled_code(kernels):
+    attention = kernels.attention(AttentionSpec(1, 1, 64, 1.0))
+    qkv, pages = torch.zeros(1, 3 * 64, dtype=kernels.dtype), torch.zeros(1, 1, 2, 16, 64, dtype=kernels.dtype)
+    for call in (attention.store, attention.attend):
+        with pytest.raises(ValueError, match="cannot rotate 1600 values in a head of 64"):
+            call(qkv, Batch([Span([0], 0, 1)], Rotary((1.0,) * 800), CPU), pages)
+
+
 def test_an_odd_head_size_is_sent_to_the_reference(kernels):
     with pytest.raises(SetupError, match="--kernels reference"):
         kernels.attention(AttentionSpec(1, 1, 7, 1.0))

@@ -49,6 +49,7 @@ def test_the_fingerprint_follows_weights_config_and_dtype(folder):
         ({"hidden_act": "SILU"}, "hidden_act = 'SILU', which is no activation"),
         ({"rope_parameters": {"rope_type": "proportional", "rope_theta": 1e4}}, "rope_type = proportional"),
         ({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_parameters": {"rope_theta": 1e4, "partial_rotary_factor": 25}}, "rotary_pct = 25; it must be 0 to 1"),
         ({"rope_parameters": {"rope_theta": 1e4, "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"attn_logit_softcapping": 50}, "attn_logit_softcapping"),
