@@ -22,7 +22,7 @@ Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
 
 @dataclass(frozen=True)
 class Norm:
-    """RMSNorm, or LayerNorm when `centered`."""
+    """RMSNorm, or LayerNorm when `centered`. Only LayerNorm may have a bias."""
 
     weight: Tensor
     bias: Tensor | None

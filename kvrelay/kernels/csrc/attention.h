@@ -1,7 +1,8 @@
 // Paged causal attention, for both prefill and decode.
 //
 // Keys are processed in tiles at fixed positions with an online softmax. No full score matrix is materialized, and a
-// token's result does not depend on how its prefill was chunked.
+// token's result does not depend on how its prefill was chunked. That holds for finite values only: a masked value
+// is multiplied by zero, so an infinite one makes NaN of the few tokens before it.
 #pragma once
 #include "kv_tile.h"
 

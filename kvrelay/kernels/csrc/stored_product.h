@@ -4,7 +4,7 @@
 #include "squeeze.h"
 
 // A reader decodes one stored panel from front to back. Each call of `read(take)` makes kWords calls of
-// `take(word, first columns, last columns)`, and advances `position()` by about kBytes.
+// `take(word, first columns, last columns)`, and advances `position()` by about kBytes, or half of that in float16.
 template <class T>
 using Reader = std::conditional_t<kIsBf16<T>, SqueezedReader, NarrowReader>;
 
