@@ -5,6 +5,8 @@ The `reference` rows are torch's own products, which use oneDNN or MKL. The laye
 
 import os
 from functools import partial
+from statistics import median
+from timeit import timeit
 
 import torch
 from torch import Tensor
@@ -12,13 +14,12 @@ from torch import Tensor
 from benchmarks.machine_limits import on_cores
 from kvrelay.kernels.interface import Linear, LinearSpec
 from kvrelay.kernels.select import DTYPES, select_kernels, vector_sets
-from kvrelay.timing import best_s
 
 HIDDEN, INNER = 2048, 8192
 MLP_WEIGHTS = 3 * HIDDEN * INNER
 MLPS = 4  # Together they are too large for a processor's caches.
 ROWS = (1, 4, 16, 512)
-ROUNDS = 3
+ROUNDS = 9
 
 Mlp = tuple[Linear, Linear]
 
@@ -45,17 +46,17 @@ def mlp_s(mlps: list[Mlp], rows: int, dtype: str) -> float:
     """Return the time of one MLP. A prefill is compute-bound, so it needs only one."""
     used = mlps[:1] if rows == ROWS[-1] else mlps
     work = partial(apply, used, torch.randn(rows, HIDDEN).to(DTYPES[dtype]))
-    return best_s(work, tries=5, patience_s=0.5) / len(used)
+    return timeit(work, number=1) / len(used)
 
 
 def main() -> None:
     cases = [(name, "bfloat16") for name in (*vector_sets(), "reference")] + [("reference", "float32")]
     models = {case: mlps_of(*case) for case in cases}
-    times = {(case, rows): float("inf") for case in cases for rows in ROWS}
+    runs = [(case, rows) for case in cases for rows in ROWS]
     with on_cores([min(os.sched_getaffinity(0))]):
-        for _ in range(ROUNDS):  # The cases take turns, so that a noisy host slows them alike.
-            for case, rows in times:
-                times[case, rows] = min(times[case, rows], mlp_s(models[case], rows, case[1]))
+        # The cases take turns, so that a noisy host slows them alike.
+        rounds = [[mlp_s(models[case], rows, case[1]) for case, rows in runs] for _ in range(ROUNDS)]
+    times = dict(zip(runs, map(median, zip(*rounds, strict=True)), strict=True))
     print("| Kernels |", " | ".join(f"Batch of {rows}, ms" for rows in ROWS), f"| GFLOP/s at {ROWS[-1]} |")
     print("|---" * (len(ROWS) + 2) + "|")
     for case in cases:
