@@ -293,7 +293,7 @@ class Scheduler:
         A sequence in flight cannot be preempted. It is left out of the next step, and preempted once it is in none.
         """
         left_out: set[Sequence] = set()
-        full = [s for s in self.admitted if (s.scheduled.end if s.scheduled else s.computed) >= s.capacity]
+        full = [s for s in self.admitted if s.next_position >= s.capacity]
         for sequence in self._ready(full):
             while sequence.state in RUNNING and not self._grow(sequence):
                 victim = next(preemption_order(self.admitted))  # This may be the sequence itself.
