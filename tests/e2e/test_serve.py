@@ -1,5 +1,6 @@
 """How `kvrelay serve` starts, detaches and stops."""
 
+import asyncio
 import ipaddress
 import json
 import os
@@ -14,10 +15,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from kvrelay import Client, UnavailableError
+from kvrelay import AsyncClient, Client, UnavailableError
 from kvrelay.bench.server import running_server
 from tests.support import tiny
-from tests.support.clusters import GREEDY, SPLIT
+from tests.support.clusters import GREEDY, SPLIT, eventually, until_ready
 from tests.support.engines import reference
 
 pytestmark = pytest.mark.xdist_group("shared_server")
@@ -30,6 +31,12 @@ def serve(*arguments):
 def survivors(processes):
     _, alive = psutil.wait_procs(processes, timeout=0)
     return [process.name() for process in alive if process.status() != psutil.STATUS_ZOMBIE]
+
+
+async def freeze(process):
+    """Suspend a process and wait for it to stop. Its other threads run on until one is scheduled to take the signal."""
+    process.suspend()
+    await eventually(lambda: process.status() == psutil.STATUS_STOPPED, "the process had stopped")
 
 
 def test_every_socket_of_every_process_is_on_loopback(server):
@@ -50,21 +57,24 @@ def test_a_private_cluster_has_no_autoscaler_dashboard_or_idle_worker(server):
 
 
 @pytest.mark.slow
-def test_ctrl_c_ends_running_requests_and_leaves_no_process(tiny_folder):
+async def test_ctrl_c_ends_running_requests_and_leaves_no_process(tiny_folder):
     with running_server(str(tiny_folder), ["--prefill=0"], start_new_session=True) as server:
         family = server.processes()
-        with Client(server.address) as client:
-            os.kill(client.status().workers[0].pid, signal.SIGSTOP)
-            assert client.status().workers[0].state == "unresponsive"
-            os.kill(client.status().workers[0].pid, signal.SIGCONT)
+        async with AsyncClient(server.address) as client:
+            worker = psutil.Process((await client.status()).workers[0].pid)
+            await freeze(worker)
+            assert (await client.status()).workers[0].state == "unresponsive"
+            worker.resume()
+            await until_ready(client)  # On a slow host the gateway has dropped the worker by now, and must reattach.
             chunks = client.stream("hi", n=128, logprobs=20, ignore_eos=True)
-            next(chunks)
-            os.kill(client.status().workers[0].pid, signal.SIGSTOP)
+            await anext(chunks)
+            await freeze(worker)
             for _ in range(2):
                 os.killpg(server.process.pid, signal.SIGINT)
-                time.sleep(0.5)
+                await asyncio.sleep(0.5)
             with pytest.raises(UnavailableError):
-                list(chunks)
+                async for _ in chunks:
+                    pass
         assert server.process.wait(60) == 0
     assert survivors(family) == []
 
