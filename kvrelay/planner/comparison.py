@@ -1,22 +1,17 @@
 """Simulates each routing policy at its own best prefill-to-decode ratio, and decides whether disaggregation pays."""
 
-import os
-import signal
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from multiprocessing import get_context
 from typing import get_args
 
+from kvrelay.planner.processes import run_searches
 from kvrelay.planner.simulator.cluster import Cluster, Policy
 from kvrelay.planner.simulator.search import Result, best_result
 from kvrelay.planner.simulator.traffic import Traffic
 
 MIN_GAIN = 1.05
 """Disaggregation must beat colocation by this factor. A smaller gain is within the simulation's error."""
-MIN_REQUESTS_FOR_PROCESSES = 500
-"""A shorter trace is not worth starting a process for each policy."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,13 +45,13 @@ def compare(
 ) -> Comparison:
     """Search each policy over `prefill_counts` prefill workers. If that range is empty, only `colocated` runs."""
     policies = [policy for policy in get_args(Policy) if prefill_counts or policy == "colocated"]
-    searches = []
+    searches = {}
     for policy in policies:
         counts = range(1) if policy == "colocated" else prefill_counts
-        searches.append(partial(best_result, traffic, replace(cluster, policy=policy), counts, time_scale))
+        searches[policy] = partial(best_result, traffic, replace(cluster, policy=policy), counts, time_scale)
     results: dict[Policy, Result] = {}
-    for result in _run_searches(searches, in_parallel=len(traffic.arrivals) >= MIN_REQUESTS_FOR_PROCESSES):
-        results[result.policy] = result
+    for policy, result in run_searches(searches, len(traffic.arrivals)):
+        results[policy] = result
         on_result(result)
     return recommend(traffic, cluster, {policy: results[policy] for policy in policies})
 
@@ -88,14 +83,3 @@ def _disaggregation_pays(disaggregated: Result | None, colocated: Result) -> boo
     if disaggregated is None or disaggregated.merit <= MIN_GAIN * colocated.merit:
         return False
     return True if disaggregated.spread[0] > colocated.spread[1] else None
-
-
-def _run_searches(searches: list["partial[Result]"], in_parallel: bool) -> Iterator[Result]:
-    if not in_parallel:
-        yield from (search() for search in searches)
-        return
-    # With the default handler, Ctrl-C ends the child processes at once and without a traceback.
-    default_sigint = (signal.SIGINT, signal.SIG_DFL)
-    processes = min(len(searches), os.cpu_count() or 1)
-    with ProcessPoolExecutor(processes, get_context("spawn"), signal.signal, default_sigint) as pool:
-        yield from (future.result() for future in as_completed([pool.submit(search) for search in searches]))

@@ -3,10 +3,14 @@
 from kvrelay.bench.load.metrics import Percentiles
 from kvrelay.planner.comparison import Comparison
 from kvrelay.planner.estimate import Estimate
+from kvrelay.planner.link_comparison import Difference, LinkComparison, LinkResult
 from kvrelay.planner.simulator.search import Result
+from kvrelay.planner.topology import LinkOwner
 from kvrelay.results import RestoreMethod
 from kvrelay.tables import print_table
-from kvrelay.units import format_bytes, format_seconds
+from kvrelay.units import format_bytes, format_rate, format_seconds
+
+OWNERS: dict[LinkOwner, str] = {"worker": "worker", "gpu": "GPU", "host": "host"}
 
 
 def print_estimate(estimate: Estimate) -> None:
@@ -38,6 +42,14 @@ def print_comparison(comparison: Comparison) -> None:
     print_table(heading + figures, (_row(result, comparison) for result in comparison.policies))
 
 
+def print_links(comparison: LinkComparison) -> None:
+    fastest = comparison.links[-1]
+    merit = "within SLOs" if fastest.result.goodput is None else "goodput, requests/s"
+    heading = (f"link per {OWNERS[comparison.link_per]} (simulated)", "prefill", "decode", merit)
+    figures = (f"against {format_rate(fastest.bytes_per_s)}", "utilization: mean, busiest", "TTFT p50, p90, p99")
+    print_table(heading + figures, map(_link_row, comparison.links))
+
+
 def policy_name(result: Result, comparison: Comparison) -> str:
     return f"threshold of {comparison.threshold_tokens:,}" if result.policy == "threshold" else result.policy
 
@@ -49,6 +61,11 @@ def format_merit(result: Result) -> str:
         for value in (result.merit, *result.spread)
     )
     return f"at least {merit}" if result.at_least else f"{merit} ({low} to {high})"
+
+
+def format_change(difference: Difference) -> str:
+    low, high = difference.spread
+    return f"{difference.change:+.1%} ({low:+.1%} to {high:+.1%})"
 
 
 def _row(result: Result, comparison: Comparison) -> tuple[str, ...]:
@@ -65,6 +82,20 @@ def _row(result: Result, comparison: Comparison) -> tuple[str, ...]:
         _percentiles(outcome.gap_ms),
         f"{outcome.cached_share:.1%}",
         ", ".join(f"{route} {count / routed:.0%}" for route, count in outcome.routes.items()),
+    )
+
+
+def _link_row(link: LinkResult) -> tuple[str, ...]:
+    result, difference = link.result, link.difference
+    used = result.outcome.link_utilization
+    return (
+        format_rate(link.bytes_per_s),
+        str(result.prefill),
+        str(result.decode),
+        format_merit(result),
+        format_change(difference) if difference else "",
+        f"{used.mean:.1%}, {used.busiest:.1%}",
+        _percentiles(result.outcome.first_token_ms),
     )
 
 

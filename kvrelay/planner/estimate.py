@@ -41,7 +41,7 @@ def estimate(profile: WorkerProfile, tokens: int) -> Estimate:
     recompute_s = _restore_seconds(prices, tokens, 1.0, 1.0)["recompute"]
     lossy = sizes.wire_ratio(lossy=True, link=prices.link, streams=0)
     projects_in_time = sizes.hidden and tokens * prices.compute.project_s < recompute_s
-    links = {link.name: link for link in (*LINKS.values(), profile.link)}
+    links = {link.name: link for link in (*LINKS.values(), *profile.links)}
     slowest_first = sorted(links.values(), key=lambda link: link.bytes_per_s)
     return Estimate(
         prompt_tokens=tokens,

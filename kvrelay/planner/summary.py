@@ -8,6 +8,7 @@ from kvrelay.planner.display import format_merit
 from kvrelay.planner.estimate import Estimate
 from kvrelay.planner.simulator.search import Result
 from kvrelay.planner.worker_profile import WorkerProfile
+from kvrelay.results import RestoreMethod
 from kvrelay.units import format_bytes, format_rate, format_seconds
 
 
@@ -31,16 +32,19 @@ def summarize_estimate(estimate: Estimate, profile: WorkerProfile) -> Iterator[s
     elif hidden_share >= 1:
         yield f"Hidden states are {hidden_share:.2g}x that size, so they are never worth shipping."
 
-    seconds = next(link.seconds for link in estimate.links if link.name == profile.link.name)
-    gain = seconds["recompute"] / seconds["auto"]
-    if gain >= 1.05:
-        decimals = 1 if gain < 10 else 0
-        verdict = f"a cached prompt is ready {gain:,.{decimals}f}x sooner than a recomputed one"
-    else:
-        verdict = "fetching a cached prompt gains next to nothing"
-    yield f"Over {profile.link.name}, {verdict}."
+    seconds = {link.name: link.seconds for link in estimate.links}
+    for link in profile.links:
+        yield f"Over {link.name}, {_gain_of_fetching(seconds[link.name])}."
     requests = _requests(estimate.requests_in_memory)
     yield f"A worker's KV cache holds {estimate.pool_tokens:,} tokens: {requests} of {tokens}."
+
+
+def _gain_of_fetching(seconds: dict[RestoreMethod, float]) -> str:
+    gain = seconds["recompute"] / seconds["auto"]
+    if gain < 1.05:
+        return "fetching a cached prompt gains next to nothing"
+    decimals = 1 if gain < 10 else 0
+    return f"a cached prompt is ready {gain:,.{decimals}f}x sooner than a recomputed one"
 
 
 def summarize_comparison(comparison: Comparison, profile: WorkerProfile) -> Iterator[str]:
@@ -49,7 +53,7 @@ def summarize_comparison(comparison: Comparison, profile: WorkerProfile) -> Iter
     assert colocated
     best = disaggregated if disaggregated and comparison.splitting_pays else colocated
     if not best.merit:
-        yield f"In simulation, {_why_slos_are_missed(best)}"
+        yield f"In simulation, {why_slos_are_missed(best)}"
         return
     if colocated.at_least:
         yield "In simulation, the SLOs held however fast the requests came, so the trace is too short to tell."
@@ -73,6 +77,8 @@ def summarize_comparison(comparison: Comparison, profile: WorkerProfile) -> Iter
     ttft = best.outcome.first_token_ms
     if ttft and ttft.p99 / 1000 > (comparison.ttft_slo_s or inf):
         yield f"The slowest 1% of requests then have a TTFT of {format_seconds(ttft.p99 / 1000)} or more."
+    if (used := best.outcome.link_utilization).busiest:
+        yield f"The links are busy {used.mean:.1%} of the time on average, and the busiest {used.busiest:.1%}."
     workers = {"--prefill": best.prefill, "--decode": best.decode}
     slos = {"--ttft-slo": comparison.ttft_slo_s, "--tpot-slo": comparison.tpot_slo_s}
     flags = [f"{flag} {count}" for flag, count in workers.items()]
@@ -86,7 +92,7 @@ def summarize_comparison(comparison: Comparison, profile: WorkerProfile) -> Iter
     yield _summarize_caching(comparison.reusable_share, best.outcome.cached_share, bool(profile.prices.tiers))
 
 
-def _why_slos_are_missed(result: Result) -> str:
+def why_slos_are_missed(result: Result) -> str:
     if result.outcome.refused:
         return f"the SLOs are not met: {_requests(result.outcome.refused)} would not fit in a worker's KV cache."
     when = "at this load" if result.goodput is None else "even by a nearly idle cluster"

@@ -1,14 +1,15 @@
 """One worker's costs and capacities, from hardware presets or a running cluster. Every plan starts from these."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
 
 from kvrelay.errors import UnavailableError, invalid
 from kvrelay.models.shape import Shape
 from kvrelay.planner import hardware
 from kvrelay.planner.hardware import BANDWIDTH_SHARE, FLOPS_SHARE, GPUS, LINKS, VALUE_BYTES, Devices, Link
-from kvrelay.planner.simulator.cluster import TierPrices, WorkerPrices
+from kvrelay.planner.simulator.cluster import HostPrices, TierPrices, WorkerPrices
+from kvrelay.planner.topology import LinkOwner, Topology, topology_of
 from kvrelay.results import Calibration, ClusterStatus, TierName, WorkerStatus
 from kvrelay.routing.costs import ComputeCosts, LinkCosts
 from kvrelay.units import format_bytes, format_rate
@@ -29,7 +30,10 @@ class HardwareOptions:
     memory_bytes_per_s: float | None = None
     memory_bytes: int | None = None
     pool_tokens: int | None = None
-    link: Link | None = None
+    adapters: tuple[Link, ...] = ()
+    """The links to compare, slowest first."""
+    link_per: LinkOwner = "worker"
+    devices_per_host: int | None = None
     host_cache: int | None = None
     disk_cache: int | None = None
 
@@ -37,11 +41,23 @@ class HardwareOptions:
 @dataclass(frozen=True, kw_only=True)
 class WorkerProfile:
     prices: WorkerPrices
+    """These hold for the first of `adapters`."""
     devices: int
-    link: Link
+    adapters: tuple[Link, ...]
+    """The links to compare, slowest first. Each has the rate of one adapter."""
+    topology: Topology
     measured: bool
     description: tuple[str, ...]
     """Sentences that give each figure and its source."""
+
+    @property
+    def links(self) -> list[Link]:
+        """The link that a worker has with each of `adapters`."""
+        return [self.topology.worker_link(adapter) for adapter in self.adapters]
+
+    def prices_over(self, adapter: Link) -> WorkerPrices:
+        byte_s = self.prices.kv_copies / self.topology.worker_link(adapter).bytes_per_s
+        return replace(self.prices, link=self.prices.link._replace(byte_s=byte_s))
 
 
 def from_presets(shape: Shape, options: HardwareOptions, prompt_tokens: int) -> WorkerProfile:
@@ -64,19 +80,25 @@ def from_presets(shape: Shape, options: HardwareOptions, prompt_tokens: int) -> 
 
     flops_origin = "as given" if options.flops_per_s else f"an assumed {FLOPS_SHARE:.0%} of the peak"
     bandwidth_origin = "as given" if options.memory_bytes_per_s else f"an assumed {BANDWIDTH_SHARE:.0%} of the peak"
-    link = options.link or LINKS[DEFAULT_LINK]
-    host_rate = count * LINKS[gpu.host_link].bytes_per_s
+    adapters = options.adapters or (LINKS[DEFAULT_LINK],)
+    topology = topology_of(options.link_per, count, options.devices_per_host)
+    pcie = LINKS[gpu.host_link]
+    host_rate = count * pcie.bytes_per_s
+    local_link = pcie._replace(bytes_per_s=host_rate).costs(devices.kv_copies)
+    host = HostPrices(topology.workers_per_host, topology.link_per == "host", local_link)
     return WorkerProfile(
         prices=WorkerPrices(
             compute=hardware.compute_costs(shape, sizes, devices),
             sizes=sizes,
             pool_tokens=options.pool_tokens or hardware.pool_tokens(shape, sizes, devices, prompt_tokens),
-            link=link.costs(devices.kv_copies),
+            link=topology.worker_link(adapters[0]).costs(devices.kv_copies),
+            host=host if host.workers > 1 else None,
             kv_copies=devices.kv_copies,
             tiers=_tiers(options, {"host": (0, host_rate), "disk": (0, LINKS["nvme"].bytes_per_s)}),
         ),
         devices=count,
-        link=link,
+        adapters=adapters,
+        topology=topology,
         measured=False,
         description=(
             f"A worker is {count} x {gpu.name} with {format_bytes(devices.memory_bytes)}, "
@@ -84,6 +106,7 @@ def from_presets(shape: Shape, options: HardwareOptions, prompt_tokens: int) -> 
             f"It sustains {devices.flops_per_s / 1e12:,.5g} TFLOP/s ({flops_origin}) "
             f"and reads {format_bytes(devices.bytes_per_s)}/s ({bandwidth_origin}).",
             f"The preset is from {hardware.NVIDIA}.",
+            *topology.describe(pcie),
         ),
     )
 
@@ -95,11 +118,13 @@ def from_cluster(shape: Shape, status: ClusterStatus, options: HardwareOptions) 
         raise UnavailableError("no worker of that cluster answers, so there is no calibration")
     first = workers[0]
     link_costs = LINKS[DEFAULT_LINK].costs()
-    link = options.link or LINKS[DEFAULT_LINK]
+    link = LINKS[DEFAULT_LINK]
     if links := status.links:
         rate = fmean(each.bytes_per_s for each in links)
-        link = options.link or Link(f"the cluster's {links[0].transport}", rate, "measured")
+        link = Link(f"the cluster's {links[0].transport}", rate, "measured")
         link_costs = LinkCosts(fmean(x.latency_s for x in links), 0.0, fmean(x.receiving_byte_s for x in links))
+    adapters = options.adapters or (link,)
+    rates = " or ".join(f"{format_rate(adapter.bytes_per_s)} ({adapter.source})" for adapter in adapters)
     defaults = {"host": (0, LINKS["pcie4"].bytes_per_s), "disk": (0, LINKS["nvme"].bytes_per_s)}
     compute, factors = _measured_costs(workers)
     return WorkerProfile(
@@ -108,17 +133,18 @@ def from_cluster(shape: Shape, status: ClusterStatus, options: HardwareOptions) 
             batch_factors=factors,
             sizes=hardware.state_sizes(shape, VALUE_BYTES[first.dtype]),
             pool_tokens=options.pool_tokens or min(worker.blocks_total for worker in workers) * status.block_tokens,
-            link=link_costs._replace(byte_s=1 / link.bytes_per_s),
+            link=link_costs._replace(byte_s=1 / adapters[0].bytes_per_s),
             tiers=_tiers(options, defaults | {t.name: (t.capacity_bytes, t.bytes_per_s) for t in first.tiers}),
         ),
         devices=1,
-        link=link,
+        adapters=adapters,
+        topology=Topology(),
         measured=True,
         description=(
             f"The workers are those that serve {status.model} on {first.device} in {first.dtype}.",
             f"It measures {1000 * factors[0] * compute.decode_s(1, 0):.3g} ms for a decode step of one request, and "
             f"{1000 * compute.prefill_s(0, 1000):,.0f} ms to prefill 1,000 tokens.",
-            f"Its link carries {format_rate(link.bytes_per_s)} ({link.source}).",
+            f"Its link carries {rates}.",
         ),
     )
 

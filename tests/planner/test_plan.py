@@ -135,6 +135,7 @@ def test_it_imports_no_torch_even_to_simulate_and_draw(trace, tmp_path):
     script = (
         "import sys; from kvrelay.cli.app import build_app\n"
         f"build_app()({arguments}, standalone_mode=False)\n"
+        f"build_app()({[*arguments, '--link=1Gbit,2Gbit', '--requests=5']}, standalone_mode=False)\n"
         "sys.exit(sorted({'torch', 'transformers', 'ray'} & sys.modules.keys()) or 0)"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -157,9 +158,9 @@ def test_a_simulation_compares_four_policies_on_whole_workers(trace):
 
 @pytest.mark.slow
 def test_searches_in_processes_of_their_own_find_the_same(trace, monkeypatch):
-    arguments = ("llama-3-8b", f"--trace={trace}", "--devices=2", "--ttft-slo=200ms", "--json")
+    arguments = ("llama-3-8b", f"--trace={trace}", "--devices=2", "--ttft-slo=200ms", "--requests=20", "--json")
     alone = plan(*arguments)
-    monkeypatch.setattr("kvrelay.planner.comparison.MIN_REQUESTS_FOR_PROCESSES", 0)
+    monkeypatch.setattr("kvrelay.planner.processes.MIN_REQUESTS_FOR_PROCESSES", 0)
     assert plan(*arguments) == alone
 
 
@@ -183,6 +184,12 @@ def test_an_answer_that_is_no_plain_ratio_says_why(trace, flags, words):
         (["--tflops=nan"], "--tflops: should be"),
         (["--link=100"], "--link: '100' should be a rate"),
         (["--link=0Gbit"], "--link: '0Gbit' is too small"),
+        (["--link=100Gbit,"], "--link: '' should be a rate"),
+        (["--link=100Gbit", "--link=12.5GB/s"], "--link: names 100 Gbit/s twice"),
+        (["--link=" + ",".join(f"{n}Gbit" for n in range(1, 8))], "--link: takes at most 6 rates"),
+        (["--devices-per-host=8"], "--devices-per-host: needs --link-per"),
+        (["--link-per=host", "--devices-per-host=6"], "6 should be a multiple or a divisor of a worker's 4"),
+        (["--trace=TRACE", "--devices=8", "--link=1Gbit,2Gbit", "--link-per=gpu"], "a cluster of one host"),
         (["--memory=80GB"], "--memory: the weights take 141 GB, and a worker has 80 GB"),
         (["--devices-per-worker=1"], "--devices-per-worker: the weights take"),
         (["--devices=8"], "--devices: needs --trace"),

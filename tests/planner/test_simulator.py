@@ -173,12 +173,8 @@ def test_every_request_ends_and_nothing_stays_held(
     assert len(attempts) == 30 and all(0 < attempt.ttft_s <= attempt.seconds for attempt in attempts)
     for name, worker in gateway.workers.items():
         assert worker.view([], True) == WorkerView(name, name.split("-")[0], COSTS, free_tokens=pool_tokens)
-        assert not (
-            worker.scheduler.cache.pool.held
-            or worker.scheduler.sequences
-            or worker.sending.payloads
-            or gateway.inflight
-        )
+        assert not (worker.scheduler.cache.pool.held or worker.scheduler.sequences or gateway.inflight)
+    assert not any(link.sending.payloads or link.receiving.payloads for link in gateway.network.links)
 
 
 def test_a_full_pool_preempts_a_stream_which_then_waits_for_the_other_to_end():
@@ -217,8 +213,10 @@ def test_the_search_ends_when_every_rate_fails_or_passes(ttft_s, goodput, at_lea
     assert (bool(result.goodput), result.at_least) == (goodput, at_least)
 
 
-@pytest.mark.parametrize(("merits", "start"), [((6, 4, 5, 7, 3), 2), ((8, 4, 5, 7, 3), 2), ((8, 9, 1, 2, 3), 4)])
-def test_the_search_finds_the_higher_of_two_peaks(merits, start):
+@pytest.mark.parametrize(
+    ("merits", "start"), [((6, 4, 5, 7, 3), 2), ((8, 4, 5, 7, 3), 2), ((8, 9, 1, 2, 3), 4), ((1, 9, 1, 2, 3), 4)]
+)
+def test_the_search_finds_the_highest_peak(merits, start):
     seen = [merits[start]]
 
     def improves(split):
@@ -230,10 +228,11 @@ def test_the_search_finds_the_higher_of_two_peaks(merits, start):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("link", "gap_s", "pays"), [("10gbit", 0.05, False), ("400gbit", 0.009, True)])
-def test_kvrelay_keeps_up_with_the_best_fixed_policy_and_splits_only_where_that_pays(link, gap_s, pays):
+def test_kvrelay_keeps_up_with_the_best_fixed_policy_and_splits_only_where_that_pays(link, gap_s, pays, monkeypatch):
+    monkeypatch.setattr("kvrelay.planner.simulator.search.REORDERINGS", 2)
     draw = random.Random(0)
     requests = [Request(draw.randint(500, 6000), draw.randint(20, 200)) for _ in range(400)]
-    prices = from_presets(find_shape("llama-3-8b"), HardwareOptions(link=LINKS[link]), 8192).prices
+    prices = from_presets(find_shape("llama-3-8b"), HardwareOptions(adapters=(LINKS[link],)), 8192).prices
     simulated = Cluster(worker=prices, workers=6, prefill=0, slos=SLOs(0.7, gap_s), threshold_tokens=1000)
     comparison = compare(paged(poisson(requests, 1, 0)), simulated, range(1, 6), None, lambda _: None)
     kvrelay, *others = (result.goodput for result in comparison.policies)

@@ -125,7 +125,7 @@ class SimulatedAttempt:
         if offer := (yield from self._expect(prefix.id, Offered, unless=TimedOut)):
             self._submit(receiver, prefix, Purpose.RECEIVE, copy.tokens + 1)
             if (yield from self._expect(prefix.id, Reserved, unless=TimedOut)):
-                receiver.restore(source, offer)
+                receiver.restore(source, offer, self._gateway.network.path(source.name, receiver.name))
                 receiver.settle(prefix.id)
                 yield from self._expect(prefix.id, Fetched)
                 source.free(prefix.id)
@@ -138,7 +138,8 @@ class SimulatedAttempt:
         self._submit(decode, job, Purpose.RECEIVE, self.arrival.prompt_tokens, link_load)
         self.cached_tokens = (yield from self._expect(job.id, Reserved)).resident
         self._submit(prefill, job, Purpose.OFFER, self.arrival.prompt_tokens)
-        decode.restore(prefill, (yield from self._expect(job.id, Offered)))
+        offer = yield from self._expect(job.id, Offered)
+        decode.restore(prefill, offer, self._gateway.network.path(prefill.name, decode.name))
 
     def _submit(
         self, worker: SimulatedWorker, job: Job, purpose: Purpose, length: int, link_load: LinkLoad | None = None

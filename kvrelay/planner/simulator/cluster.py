@@ -16,6 +16,14 @@ class TierPrices(NamedTuple):
     costs: LinkCosts
 
 
+class HostPrices(NamedTuple):
+    workers: int
+    shares_link: bool
+    """Whether the host's workers share one link to the other hosts. Otherwise each has its own."""
+    local_link: LinkCosts
+    """Each worker reaches the others of its host over one such link, and not over the network."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class WorkerPrices:
     compute: ComputeCosts
@@ -25,6 +33,8 @@ class WorkerPrices:
     pool_tokens: int
     link: LinkCosts
     """All that a worker sends shares one such link, and all that it receives shares another."""
+    host: HostPrices | None = None
+    """None if every transfer between workers crosses `link`."""
     tiers: Mapping[TierName, TierPrices] = field(default_factory=dict)
     """The fastest tier is first."""
     kv_copies: float = 1.0

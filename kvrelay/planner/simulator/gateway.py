@@ -6,6 +6,7 @@ from typing import get_args
 from kvrelay.planner.simulator.clock import Action, Clock
 from kvrelay.planner.simulator.cluster import Cluster
 from kvrelay.planner.simulator.executor import Latencies
+from kvrelay.planner.simulator.network import Network
 from kvrelay.planner.simulator.traffic import Arrival, Traffic
 from kvrelay.planner.simulator.worker import SimulatedWorker
 from kvrelay.results import Role, Route
@@ -40,6 +41,7 @@ class SimulatedGateway:
             for role, count in counts
             for name in (f"{role}-{number}" for number in range(count))
         }
+        self.network = Network(list(self.workers), cluster.worker)
 
     def max_tokens(self, arrival: Arrival) -> int:
         """A request that does not know its answer's length allows the longest of the trace, if the pool does."""
@@ -103,5 +105,6 @@ class SimulatedGateway:
         return ClusterView(views, self._link, self.cluster.worker.sizes, self.cluster.slos)
 
     def _link(self, source: str, receiver: str) -> LinkView:
+        """The server tracks a link's backlog by worker, so its router does not see others on a shared adapter."""
         link_load = LinkLoad(self.workers[source].load_tracker, self.workers[receiver].load_tracker)
-        return LinkView(self.cluster.worker.link, link_load.backlog_s)
+        return LinkView(self.network.path(source, receiver).costs, link_load.backlog_s)

@@ -15,7 +15,7 @@ FETCHES = 8
 
 @dataclass(slots=True)
 class Port:
-    """One direction of a worker's link, or a tier. Payloads cross it in turn."""
+    """One direction of a link, or a tier. Payloads cross it in turn."""
 
     free_at: float = 0.0
     payloads: int = 0

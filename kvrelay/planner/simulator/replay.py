@@ -14,6 +14,7 @@ from kvrelay.planner.simulator.clock import Clock
 from kvrelay.planner.simulator.cluster import Cluster
 from kvrelay.planner.simulator.executor import Latencies
 from kvrelay.planner.simulator.gateway import SimulatedGateway
+from kvrelay.planner.simulator.network import Utilization
 from kvrelay.planner.simulator.traffic import Arrival, Traffic
 
 
@@ -27,6 +28,7 @@ class Outcome:
     """This share of the prompts' tokens was not computed, including prefixes that requests waited for."""
     routes: dict[str, int]
     wire_bytes: int
+    link_utilization: Utilization
     refused: int
     """These requests were longer than a worker's pool. They count as missing the SLOs."""
 
@@ -69,7 +71,8 @@ class _Replay:
     def outcome(self) -> Outcome:
         ended, requests = self._ended, len(self._arrivals)
         assert len(ended) + self._refused == requests, "the simulated cluster deadlocked"
-        carried_bytes = sum(worker.sending.carried_bytes for worker in self._gateway.workers.values())
+        network = self._gateway.network
+        carried_bytes = sum(link.sending.carried_bytes for link in network.links)
         return Outcome(
             slo_share=1 - (len(self._missed) + self._refused) / requests,
             first_token_ms=_percentiles([(attempt.ttft_s or 0, 1) for attempt in ended]),
@@ -77,6 +80,7 @@ class _Replay:
             cached_share=sum(attempt.cached_tokens for attempt in ended) / sum(a.prompt_tokens for a in self._arrivals),
             routes=dict(Counter(attempt.route for attempt in ended).most_common()),
             wire_bytes=round(carried_bytes * self._cluster.worker.kv_copies),
+            link_utilization=network.utilization(self._arrivals[-1].at_s * self._time_scale),
             refused=self._refused,
         )
 

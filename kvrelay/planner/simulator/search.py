@@ -1,9 +1,9 @@
 """Searches for the number of prefill workers at which a policy does best, and for its goodput there."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import inf, sqrt
-from statistics import fmean
+from statistics import fmean, median
 
 from kvrelay.planner.simulator.cluster import Cluster, Policy
 from kvrelay.planner.simulator.replay import Outcome, replay, replay_if_met
@@ -39,6 +39,14 @@ class Result:
 
 
 def best_result(traffic: Traffic, cluster: Cluster, splits: range, time_scale: float | None) -> Result:
+    """Find the best split, and return its median result over the trace and its reorderings."""
+    found = best_split(traffic, cluster, splits, time_scale)
+    if found.goodput == 0 or found.at_least:
+        return found
+    return median_result(on_every_ordering(traffic, cluster, found, time_scale))
+
+
+def best_split(traffic: Traffic, cluster: Cluster, splits: range, time_scale: float | None) -> Result:
     """`splits` are the numbers of prefill workers to choose from. With `time_scale`, the load is that and no other."""
     prefill_s, decode_s = _work_s(traffic, cluster)
     prefill = min(max(round(cluster.workers * prefill_s / (prefill_s + decode_s)), splits[0]), splits[-1])
@@ -49,15 +57,43 @@ def best_result(traffic: Traffic, cluster: Cluster, splits: range, time_scale: f
     search = _RateSearch(traffic, full_rate(traffic, cluster))
     search.settle(cluster, 0.75 * full_rate(traffic, cluster), 1.15)
     climb(prefill, splits, lambda count: search.improve(replace(cluster, prefill=count)))
-    found = search.result(cluster)
-    if not found.goodput or found.at_least:
-        return found
-    results, best = [found], replace(cluster, prefill=found.prefill)
-    for seed in range(REORDERINGS):
-        search = _RateSearch(traffic.reordered(seed), full_rate(traffic, cluster))
-        search.settle(best, found.goodput, PRECISION**2)
-        results.append(search.result(best))
-    return _median(results, resolution=PRECISION)
+    return search.result(cluster)
+
+
+def on_every_ordering(
+    traffic: Traffic, cluster: Cluster, found: Result, time_scale: float | None, other_splits: Iterable[int] = ()
+) -> list[Result]:
+    """Return the result on the trace and on each reordering, at the split that `best_split` found.
+
+    If one of `other_splits` has a better median, its results are returned instead.
+    """
+    orderings = [traffic, *(traffic.reordered(seed) for seed in range(REORDERINGS))]
+
+    def result_on(ordering: Traffic, split: Cluster, first_per_s: float) -> Result:
+        if time_scale is not None:
+            return _result(split, found.requests_per_s, None, replay(ordering, split, time_scale))
+        search = _RateSearch(ordering, full_rate(traffic, split))
+        search.settle(split, first_per_s, PRECISION**2)
+        return search.result(split)
+
+    own = replace(cluster, prefill=found.prefill)
+    best = [found, *(result_on(ordering, own, found.requests_per_s) for ordering in orderings[1:])]
+    for prefill in other_splits:
+        other, per_s = replace(cluster, prefill=prefill), median(result.requests_per_s for result in best) * PRECISION
+        if time_scale is not None or _most_pass(orderings, other, per_s):
+            results = [result_on(ordering, other, per_s) for ordering in orderings]
+            best = max(best, results, key=lambda each: median_result(each).merit)
+    return best
+
+
+def _most_pass(orderings: Sequence[Traffic], cluster: Cluster, per_s: float) -> bool:
+    failures = 0
+    for ordering in orderings:
+        if not replay_if_met(ordering, cluster, ordering.per_s / per_s, GOOD_SHARE):
+            failures += 1
+        if failures > len(orderings) / 2:
+            return False
+    return True
 
 
 def full_rate(traffic: Traffic, cluster: Cluster) -> float:
@@ -78,23 +114,25 @@ def _at_one_load(traffic: Traffic, cluster: Cluster, splits: range, time_scale: 
 
     improves(cluster.prefill)
     best = replace(cluster, prefill=climb(cluster.prefill, splits, improves))
-    reordered = [replay(traffic.reordered(seed), best, time_scale) for seed in range(REORDERINGS)]
-    per_s = traffic.per_s / time_scale
-    return _median([_result(best, per_s, None, outcome) for outcome in (outcomes[best.prefill], *reordered)])
+    return _result(best, traffic.per_s / time_scale, None, outcomes[best.prefill])
 
 
-def _median(results: list[Result], resolution: float = 1.0) -> Result:
-    """A search finds a rate that passes, so the true limit may be higher by the factor `resolution`."""
+def median_result(results: Sequence[Result]) -> Result:
     ranked = sorted(results, key=lambda result: result.merit)
+    # A search finds a rate that passes, so the true limit may be higher by the search's precision.
+    resolution = 1.0 if ranked[0].goodput is None else PRECISION
     return replace(ranked[len(ranked) // 2], spread=(ranked[0].merit, ranked[-1].merit * resolution))
 
 
 def climb(start: int, splits: range, improves: Callable[[int], bool]) -> int:
-    """Find the best split. There may be two peaks: near the balanced split, and at the fewest prefill workers."""
+    """Find the best split. There may be peaks near the balanced split, at the fewest prefill workers, and at none."""
     tried = {start}
     best = _to_peak(start, splits, improves, tried)
-    if splits[0] not in tried and improves(splits[0]):
-        return _to_peak(splits[0], splits, improves, tried | {splits[0]})
+    for fewest in (max(splits[0], 1), 0):
+        if fewest in splits and fewest not in tried:
+            tried.add(fewest)
+            if improves(fewest):
+                best = _to_peak(fewest, splits, improves, tried)
     return best
 
 

@@ -14,9 +14,9 @@ from kvrelay.planner.simulator.clock import Clock
 from kvrelay.planner.simulator.cluster import Cluster
 from kvrelay.planner.simulator.executor import Answer, Latencies, SimulatedExecutor
 from kvrelay.planner.simulator.links import Port, SimulatedReceiver, Source
+from kvrelay.planner.simulator.network import Path
 from kvrelay.protocol.job import Job, JobEvent, Offered
 from kvrelay.results import Role
-from kvrelay.routing.costs import LinkCosts
 from kvrelay.routing.load_tracker import LoadTracker
 from kvrelay.routing.prefixes import Level, PrefixIndex
 from kvrelay.routing.views import WorkerView
@@ -54,7 +54,6 @@ class SimulatedWorker:
     ) -> None:
         self.name = name
         self.load_tracker = LoadTracker(clock.read, cluster.worker.pool_tokens, block_tokens)
-        self.sending, self.receiving = Port(), Port()
         self._role: Role = role
         self._clock = clock
         self._prices = prices = cluster.worker
@@ -92,8 +91,8 @@ class SimulatedWorker:
         self.scheduler.submit(job, purpose, tokens)
         self._after_command()
 
-    def restore(self, sender: "SimulatedWorker", offer: Offered) -> None:
-        self._open_receiver(offer.job, sender._exports[offer.job], (sender.sending, self.receiving), self._prices.link)
+    def restore(self, sender: "SimulatedWorker", offer: Offered, path: Path) -> None:
+        self._open_receiver(offer.job, sender._exports[offer.job], path)
         self.scheduler.restore(offer)
         self._after_command()
 
@@ -149,14 +148,14 @@ class SimulatedWorker:
             case events.OpenTier(job, tier, keys):
                 tokens = len(keys) * self.scheduler.cache.block_tokens
                 source = Source(tokens, tokens, tokens)
-                self._open_receiver(job, source, (self._tier_ports[tier],), self._prices.tiers[tier].costs)
+                self._open_receiver(job, source, Path((self._tier_ports[tier],), self._prices.tiers[tier].costs))
             case events.Offload():
                 self._offload(request)
 
-    def _open_receiver(self, job: str, source: Source, ports: tuple[Port, ...], costs: LinkCosts) -> None:
+    def _open_receiver(self, job: str, source: Source, path: Path) -> None:
         on_progress = partial(self._on_restore_progress, job)
         self._receivers[job] = SimulatedReceiver(
-            self._clock, source, ports, costs, self._prices.sizes, on_progress, self._steal_cpu
+            self._clock, source, path.ports, path.costs, self._prices.sizes, on_progress, self._steal_cpu
         )
 
     def _on_restore_progress(self, job: str, progress: events.RestoreProgress) -> None:
