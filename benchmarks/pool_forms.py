@@ -13,14 +13,13 @@ from kvrelay.models.hub import locate
 from kvrelay.results import PoolForm
 from kvrelay.tables import print_table
 from kvrelay.timing import best_s
-from kvrelay.worker.cores import pin, usable_cores
-from kvrelay.worker.worker import use_threads
+from kvrelay.worker.cores import pin, usable_cores, use_threads
 
 LENGTHS = (128, 512, 2048)
 
 
 def measure(name: str, form: PoolForm) -> tuple[str, ...]:
-    model = Decoder(locate(name), select_kernels("cpu", "bfloat16", "auto", threads=1), form)
+    model = Decoder(locate(name), select_kernels("cpu", "bfloat16", "auto"), form)
     store = PageStore(model.states, blocks_for(max(LENGTHS)), model.kernels.device)
     times = []
     for length in (min(length, model.spec.max_positions) for length in LENGTHS):

@@ -82,6 +82,13 @@ def _free_clusters():
 
 
 @pytest.fixture
+def use_threads():
+    """Yield a function that sets how many threads the CPU kernels run on, for this test alone."""
+    yield torch.set_num_threads
+    torch.set_num_threads(1)
+
+
+@pytest.fixture
 def uncompressed(monkeypatch):
     """A busy machine can make loopback measure slow enough for compression, which changes the bytes on the wire."""
     monkeypatch.setattr(Compression, "pays", lambda *_: False)

@@ -44,6 +44,7 @@ def link_end(
     cores: list[int],
     sizes: list[int],
     use_ucx: bool,
+    shares_pool: bool,
     required: Requirement | None,
     source: dict[str, Any] | None,
 ) -> object:
@@ -51,15 +52,14 @@ def link_end(
     pin(cores)
 
     async def run() -> SpeedTest:
-        test = SpeedTest(SMALL_PAGES, max(sizes), RateLimiter(), secret)
+        test = SpeedTest(SMALL_PAGES, max(sizes), RateLimiter(), secret, shares_pool)
         ucx = open_ucx(host, required) if use_ucx else None
         if source is None:
             _print_json(await test.offer("source", host, ucx))
             return test
         await test.connect("receiver", host, ucx, msgspec.convert(source, Peer))
         for size in sizes:
-            for result in await test.measure(size):
-                _print_json(result)
+            _print_json({"results": await test.measure(size)})
         return test
 
     return run_on_background_loop(run())

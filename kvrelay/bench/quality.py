@@ -59,7 +59,7 @@ def compare(name: str, text: str) -> list[tuple[str, ...]]:
     tokens = Tokenizer(folder).encode(Prompt("FILE", text), limit=sys.maxsize)
     if len(tokens) < PASSAGES * length:
         sys.exit(f"The text has {len(tokens)} tokens, and {PASSAGES * length} are needed.")
-    exact_model, model = (Decoder(folder, select_kernels("cpu", dtype, threads=2)) for dtype in ("float32", "bfloat16"))
+    exact_model, model = (Decoder(folder, select_kernels("cpu", dtype)) for dtype in ("float32", "bfloat16"))
     scores: dict[tuple[str, Encoding], list[Tensor]] = {(f, e): [] for f in ("kv", "hidden") for e in ENCODINGS}
     for number in range(PASSAGES):
         start = number * (len(tokens) // PASSAGES)

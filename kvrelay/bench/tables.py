@@ -26,7 +26,7 @@ def print_transfers(results: Sequence[TransferResult]) -> None:
                 f"{r.bytes_per_s / 1e9:.3f}",
                 f"{r.memcpy_bytes_per_s / 1e9:.1f}",
             )
-            for r in sorted(rows, key=lambda r: (r.source, r.target, r.transport == "tcp", r.layout))
+            for r in sorted(rows, key=lambda r: (r.source, r.target, r.transport == "tcp", r.transport, r.layout))
         ),
     )
 

@@ -10,20 +10,18 @@ from kvrelay.transport.handshake import new_secret
 from kvrelay.transport.rdma import unmet_requirement
 from kvrelay.transport.wire import Peer
 
-RESULTS_PER_SIZE = 2  # One is contiguous and one is paged.
-
 
 def measure_transfers(
     source: Host, receiver: Host, sizes: Sequence[int], required: Requirement | None = None
 ) -> Iterator[TransferResult]:
     secret = new_secret()
-    for use_ucx in (True, False) if required or find_spec("ucxx") else (False,):
-        options = {"sizes": sizes, "use_ucx": use_ucx, "required": required}
+    for index, use_ucx in enumerate((True, False) if required or find_spec("ucxx") else (False,)):
+        options = {"sizes": sizes, "use_ucx": use_ucx, "shares_pool": index == 0 and not required, "required": required}
         with child(source, secret, "link_end", source=None, **options) as sending:
             peer = sending.read(Peer)
             with child(receiver, secret, "link_end", source=peer, **options) as receiving:
-                for _ in range(RESULTS_PER_SIZE * len(sizes)):
-                    yield receiving.read(TransferResult)
+                for _ in sizes:
+                    yield from receiving.read(dict[str, list[TransferResult]])["results"]
 
 
 def check_requirement(results: Sequence[TransferResult], required: Requirement | None) -> None:

@@ -1,6 +1,7 @@
 """The paged tensors behind a pool's blocks, and their packing into plain bytes."""
 
 import copy
+import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,9 +11,10 @@ from torch import Tensor
 
 from kvrelay.cache.files import BlockBytes
 from kvrelay.cache.keys import BLOCK_TOKENS
-from kvrelay.kernels.copying import PageCopier
+from kvrelay.kernels.copying import PageCopier, Region
 from kvrelay.kernels.interface import Copier
-from kvrelay.kernels.memory import HugePageArena
+from kvrelay.kernels.memory import huge_page_bytes
+from kvrelay.kernels.shared_memory import CAN_SHARE, SharedMemory
 
 
 @dataclass(frozen=True)
@@ -49,27 +51,33 @@ class PageStore:
         touch: bool = True,
         copier: Callable[[Sequence[Tensor]], Copier] = PageCopier,
         slices: int = 1,
+        shared: bool = False,
     ) -> None:
-        """Without `touch`, the pages are uninitialized, and take host memory only as they are used."""
+        """Without `touch`, the pages are uninitialized, and take host memory only as they are used.
+
+        With `shared`, pages in host memory can be mapped by the user's other processes.
+        """
         self.device = device
         self.slices = slices
         """The store has one of this many slices of the KV heads. Other tensor-parallel ranks have the rest."""
         self._new_copier = copier
-        arena, layers = HugePageArena(), []
-        for state in states:
-            shape = (blocks, state.heads, state.parts, BLOCK_TOKENS, state.width)
-            if not touch:
-                layers.append(torch.empty(shape, dtype=state.dtype, device=device))
-            elif device.type == "cpu":
-                # The pages are touched now. Otherwise one step would fault in a huge page for every layer, and stall.
-                layers.append(arena.zeros(shape, state.dtype).zero_())
-            else:
-                layers.append(torch.zeros(shape, dtype=state.dtype, device=device))
-        self._hold(states, layers)
+        self.shared: SharedMemory | None = None
+        shapes = [(blocks, state.heads, state.parts, BLOCK_TOKENS, state.width) for state in states]
+        sizes = [blocks * BLOCK_TOKENS * state.bytes_per_token for state in states]
+        # The layers lie end to end in one allocation, so that a peer can map them all with one handle.
+        parts = self._allocate(sum(sizes), touch, shared).split(sizes)
+        self._hold(
+            states, [part.view(s.dtype).view(shape) for part, s, shape in zip(parts, states, shapes, strict=True)]
+        )
 
     @property
     def whole_bytes_per_token(self) -> int:
         return self.bytes_per_token * self.slices
+
+    @property
+    def is_mappable(self) -> bool:
+        """Whether `copy_from_pool` works. On a GPU it needs the Triton kernels."""
+        return self.bytes_per_token > 0 and (self.device.type == "cpu" or not isinstance(self._copier, PageCopier))
 
     def cut(self, slices: int) -> "PageStore":
         """Return a view in which each block is `slices` neighbouring blocks, each with a slice of its heads."""
@@ -92,6 +100,10 @@ class PageStore:
         """Fill the pages from bytes that `read` made."""
         self._copy(pages, buffer, unpack=True)
 
+    def copy_from_pool(self, source: Sequence[Region], source_blocks: Sequence[int], blocks: Sequence[int]) -> None:
+        """Fill whole blocks from the layers of another pool on the same kind of device."""
+        self._copier.copy_from_pool(source, source_blocks, blocks)
+
     def read_block(self, block: int) -> BlockBytes:
         """Return a full block's bytes, as the host and disk tiers keep them."""
         content = np.empty(self.bytes_per_token * BLOCK_TOKENS, np.uint8)
@@ -106,6 +118,8 @@ class PageStore:
         token, packed = Pages(range(len(self.layers)), [0], 1), torch.empty(self.bytes_per_token, dtype=torch.uint8)
         self.read(token, packed)
         self.write(token, packed)
+        if self.device.type == "cuda" and self.is_mappable:
+            self.copy_from_pool([Region(layer.data_ptr(), layer.nbytes) for layer in self.layers], [0], [0])
 
     def copy_block(self, source: int, target: int) -> None:
         for layer in self.layers:
@@ -113,6 +127,18 @@ class PageStore:
 
     async def blocks_written(self) -> None:
         """Wait until every rank has its slices of what `write_block` was given."""
+
+    def _allocate(self, size: int, touch: bool, shared: bool) -> Tensor:
+        if not (touch and size):
+            return torch.empty(size, dtype=torch.uint8, device=self.device)
+        if self.device.type != "cpu":
+            return torch.zeros(size, dtype=torch.uint8, device=self.device)
+        # The pages are touched now. Otherwise one step would fault in a huge page for every layer, and stall.
+        if not (shared and CAN_SHARE):
+            return huge_page_bytes(size).zero_()
+        self.shared = SharedMemory.create(f"kvrelay-pool-{secrets.token_hex(16)}", size)
+        self.shared.commit(0, size)
+        return self.shared.bytes.zero_()
 
     def _hold(self, states: Sequence[LayerState], layers: list[Tensor]) -> None:
         self.states = states

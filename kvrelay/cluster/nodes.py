@@ -65,7 +65,6 @@ def assign_resources(
         # Ray also counts GPUs that this torch cannot use, such as Apple's.
         device = "cuda" if node.gpu_fraction and node.has_cuda else "cpu"
     memory_bytes = int(resources["memory"]) // ranks
-    if cpus < max(node.processors, len(node.cores)):
-        return ResourceShare(device, (), memory_bytes, node.gpu_fraction, unpinned_threads=max(1, len(groups[-1])))
     cores = min(groups, key=lambda group: len(taken.intersection(group)))
-    return ResourceShare(device, cores, memory_bytes, node.gpu_fraction)
+    pinned = cpus >= max(node.processors, len(node.cores))
+    return ResourceShare(device, cores, memory_bytes, node.gpu_fraction, pinned, has_neighbours=ranks > 1)

@@ -74,8 +74,8 @@ class Follower:
         self._spans: list[Span] = []
         self._tasks: set[asyncio.Task[None]] = set()
 
-    async def start(self, host: str, ucx: Ucx | None) -> RankAddress:
-        self._host, self._ucx = host, ucx
+    async def start(self, host: str, ucx: Ucx | None, shares_pool: bool = False) -> RankAddress:
+        self._host, self._ucx, self._shares_pool = host, ucx, shares_pool
         await self._checkpoint_transfer.start(self._worker, host, ucx)
         return RankAddress(host, await self._listener.start(host))
 
@@ -136,6 +136,8 @@ class Follower:
                 self._store.compile_copies()
                 self.offers = MirroredOffers(self._store)
                 assert self.agent
+                if self._shares_pool:
+                    self.agent.share_pool(self._store)
                 self._links = Links(self.agent, self._store, Followers(), self._ranks.rank, self._ranks.degree)
                 self._submit(init_process_group, self._ranks, self._rendezvous, self._store.device, self._host)
             case StoreEntry():

@@ -83,7 +83,8 @@ class _LeaderPageStore(PageStore):
     """Gathers and scatters whole blocks. Host and disk tiers store all heads, so they survive a change of degree."""
 
     def __init__(self, model: Decoder, blocks: int, followers: Followers) -> None:
-        super().__init__(model.states, blocks, model.kernels.device, copier=model.kernels.copier, slices=model.slices)
+        kernels = model.kernels
+        super().__init__(model.states, blocks, kernels.device, True, kernels.copier, model.slices, shared=True)
         self._followers = followers
         self._ranks_per_slice = model.ranks.degree // self.slices
 

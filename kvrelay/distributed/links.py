@@ -110,6 +110,9 @@ class SlicedLink(KVFetcher):
     def wire_bytes(self) -> int:
         return self._followers_bytes + sum(link.wire_bytes for link in self._links.values())
 
+    def blocks_per_fetch(self, store: PageStore) -> int:
+        return self._first.blocks_per_fetch(store)
+
     def processor_s(self) -> float:
         return sum(link.processor_s() for link in self._links.values())
 

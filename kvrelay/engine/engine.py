@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import partial
+from operator import mul
 from typing import Protocol, TypeVar
 
 from msgspec.structs import replace as replace_fields
@@ -16,6 +17,7 @@ from kvrelay.cache.keys import CacheNamespace, TokenChain, blocks_for
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.tiers import Tier
 from kvrelay.engine.calibration import calibrate
+from kvrelay.engine.cores import OWN_CORES, Cores
 from kvrelay.engine.events import Ended, Generated, IORequest
 from kvrelay.engine.executor import Executor
 from kvrelay.engine.launched import LaunchedStep
@@ -61,14 +63,16 @@ class Engine:
         snapshot_slots: int = DEFAULT_SNAPSHOT_SLOTS,
         max_sequences: int = MAX_ADMITTED,
         overlap: bool | None = None,
+        cores: Cores = OWN_CORES,
     ) -> None:
         """By default steps overlap on a GPU. On a CPU, planning would take its time from the running step's cores."""
         chunk_tokens = chunk_tokens or (CHUNK_TOKENS if model.kernels.device.type == "cpu" else GPU_CHUNK_TOKENS)
         if model.immovable:  # Each step computes the whole sequence, so a chunked prefill would only take longer.
             chunk_tokens, tpot_s = model.spec.max_positions, None
+        self.cores = cores
         self.tiers = list(tiers)
         self.storage = storage = CacheStorage(model, blocks_for(pool_tokens), snapshot_slots)
-        self.executor = Executor(model, storage, max_sequences)
+        self.executor = Executor(model, storage, max_sequences, cores)
         self.cache = KVCacheManager(
             storage.blocks,
             hidden_blocks=storage.hidden_blocks,
@@ -157,7 +161,8 @@ class Engine:
         async with self._paused():
             running = asyncio.get_running_loop().run_in_executor(compute, action)
             try:
-                return await asyncio.shield(running)
+                with self.cores.busy():
+                    return await asyncio.shield(running)
             finally:
                 await asyncio.wait([running])
 
@@ -186,7 +191,8 @@ class Engine:
         try:
             while True:
                 async with self._stepping:
-                    await self._run_steps(compute, waiter)
+                    with self.cores.busy():
+                        await self._run_steps(compute, waiter)
                 await self._changed.wait()
         finally:
             waiter.shutdown(wait=False)
@@ -230,13 +236,14 @@ class Engine:
 
     def _finish_step(self, launched: LaunchedStep, elapsed_s: float, receiving_s: float) -> None:
         scheduler, step, result = self.scheduler, launched.step, launched.result()
-        assert scheduler.running_step
         if launched.error is None:  # A step that fails early would make the worker look fast.
             # Restore plans charge for receiving by the byte, so a step's price leaves that out. The floor is for
             # links that are busy at once, each of which counts the threads that they share.
             stolen_s = min(receiving_s, 0.75 * result.seconds)
-            scheduler.costs = corrected(scheduler.costs, step.work, result.seconds - stolen_s, self.cost_memory_s)
-            self._fit.add(step.work, scheduler.running_step.predicted_s, elapsed_s - stolen_s)
+            work = step.work.on_cores(launched.core_factor)
+            predicted_s = sum(map(mul, scheduler.costs, work))
+            scheduler.costs = corrected(scheduler.costs, work, result.seconds - stolen_s, self.cost_memory_s)
+            self._fit.add(step.work, predicted_s, elapsed_s - stolen_s, launched.core_factor)
             self.record_progress()
         scheduler.update(step, result)
         self._deliver_events()

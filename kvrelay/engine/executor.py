@@ -3,12 +3,14 @@
 import logging
 from collections.abc import Callable
 from operator import attrgetter
+from statistics import harmonic_mean
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.engine.cores import OWN_CORES, Cores
 from kvrelay.engine.launched import LaunchedStep, Samples
 from kvrelay.engine.persistent_batch import BatchEntry, PersistentBatch
 from kvrelay.engine.progress import LayerProgress
@@ -29,10 +31,13 @@ MAX_FAILED_STEPS = 16
 class Executor:
     """An executor knows only what the steps say, so it can run on a thread of its own, or replay a recording."""
 
-    def __init__(self, model: Model, storage: CacheStorage, max_sequences: int = MAX_ADMITTED) -> None:
+    def __init__(
+        self, model: Model, storage: CacheStorage, max_sequences: int = MAX_ADMITTED, cores: Cores = OWN_CORES
+    ) -> None:
         self.pages = storage.kv.layers + storage.snapshots.layers
         self.versions = {model.fingerprint.weights: model}
         self._storage = storage
+        self._cores = cores
         self._device = storage.kv.device
         self._batch = PersistentBatch(max_sequences, model.spec.vocab_size, self._device)
         self._failed_steps = 0
@@ -74,6 +79,7 @@ class Executor:
 
     def _run(self, launched: LaunchedStep, on_layer_written: Callable[[int], None] | None) -> None:
         step, storage = launched.step, self._storage
+        launched.core_factor = self._cores.adjust()
         entries = self._batch.update(step)
         model, sequences = self.versions[step.version], list(step.sequences)
         storage.copy_blocks([copy for sequence in sequences for copy in sequence.copies_before])
@@ -84,7 +90,7 @@ class Executor:
         if not sequences:
             return
         sampling = [index for index, sequence in enumerate(sequences) if sequence.samples]
-        logits = self._forward(model, sequences, entries, sampling, on_layer_written)
+        logits = self._forward(model, launched, sequences, entries, sampling, on_layer_written)
         storage.copy_blocks([copy for sequence in sequences for copy in sequence.copies_after])
         if len(sampling) < len(sequences):
             sequences, entries = [sequences[index] for index in sampling], [entries[index] for index in sampling]
@@ -116,6 +122,7 @@ class Executor:
     def _forward(
         self,
         model: Model,
+        launched: LaunchedStep,
         sequences: list[ScheduledSequence],
         entries: list[BatchEntry],
         sampling: list[int],
@@ -126,6 +133,9 @@ class Executor:
         captures = storage.captures_hidden and any(sequence.offloads for sequence in sequences)
         captured: list[Tensor] = []
         progress = LayerProgress(self._device, on_layer_written) if on_layer_written else None
+        # A prefill chunk takes long, so it borrows and returns cores after each layer.
+        adjusts_cores = self._cores is not OWN_CORES and launched.step.work.tokens > 0
+        core_factors = [launched.core_factor]
 
         def on_layer(layer: int, hidden: Tensor) -> None:
             # The first layer's input is the token's embedding, so it is neither kept nor sent.
@@ -137,11 +147,14 @@ class Executor:
                 pages.index_copy_(0, slots, hidden[rows].to(storage.hidden.device))
             if progress:
                 progress.queued(layer)
+            if adjusts_cores:
+                core_factors.append(self._cores.adjust())
 
         pairs = zip(sequences, entries, strict=True)
         spans = [Span(entry.block_table, s.start, s.end, entry.snapshot_slot) for s, entry in pairs]
-        watcher = on_layer if progress or kept or captures else None
+        watcher = on_layer if progress or kept or captures or adjusts_cores else None
         logits = model.forward(self._tokens(sequences, entries), spans, self.pages, sampling, watcher)
+        launched.core_factor = harmonic_mean(core_factors) if adjusts_cores else launched.core_factor
         if progress:
             progress.catch_up()
         if captured:

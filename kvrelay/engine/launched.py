@@ -36,6 +36,8 @@ class LaunchedStep:
         """The whole step failed, for this reason."""
         self.inputs: list[object] = []
         """The step keeps its received hidden states alive, or the copy stream could reuse their memory too soon."""
+        self.core_factor = 1.0
+        """On average, the step ran on this many times the worker's own cores."""
         self._began_at = time.monotonic()
         self._seconds = 0.0
         self._events = [torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2) if device.type == "cuda"]

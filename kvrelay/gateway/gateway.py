@@ -103,12 +103,19 @@ class Gateway:
         return await self._set_state(self._worker_named(name), role=role)
 
     async def test_links(self, sizes: Sequence[int]) -> AsyncGenerator[TransferResult, None]:
-        """Measure each pair of healthy workers in turn, over UCX if both have it, and then over TCP."""
+        """Measure each pair of healthy workers in turn, on every transport that it has, fastest first."""
         for source, receiver in itertools.combinations([w for w in self.workers.values() if w.healthy], 2):
-            for use_ucx in (True, False) if source.info.has_ucx and receiver.info.has_ucx else (False,):
+            has_ucx = source.info.has_ucx and receiver.info.has_ucx
+            for use_ucx in (True, False) if has_ucx else (False,):
                 test = secrets.token_hex(8)
                 try:
-                    opening = partial(messages.OpenSpeedTest, test=test, largest=max(sizes), use_ucx=use_ucx)
+                    opening = partial(
+                        messages.OpenSpeedTest,
+                        test=test,
+                        largest=max(sizes),
+                        use_ucx=use_ucx,
+                        times_pool=use_ucx == has_ucx,
+                    )
                     offered = await source.call(partial(opening, source=None), SPEED_TEST_TIMEOUT_S)
                     await receiver.call(partial(opening, source=offered.peer), SPEED_TEST_TIMEOUT_S)
                     for size in sizes:

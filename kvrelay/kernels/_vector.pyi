@@ -2,7 +2,14 @@ _Target = tuple[int, int, int, int]
 _Fields = tuple[object, ...]
 
 def copy(
-    layers: int, page_bytes: int, layer_count: int, blocks: int, block_count: int, packed: int, unpack: bool, /
+    from_layers: int,
+    from_blocks: int,
+    to_layers: int,
+    to_blocks: int,
+    page_bytes: int,
+    layer_count: int,
+    block_count: int,
+    /,
 ) -> None: ...
 def supported() -> int: ...
 def linear(target: _Target, layer: _Fields, x: int, residual: int, y: int, rows: int, /) -> None: ...

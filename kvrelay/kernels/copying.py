@@ -1,7 +1,10 @@
-"""Gathers scattered KV cache pages into one contiguous host buffer, and scatters them back."""
+"""Copies scattered KV cache pages: to and from one contiguous buffer, or straight from another pool."""
 
+import ctypes
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,12 +17,28 @@ except ImportError:
     native_copy = None
 
 
+class Region(NamedTuple):
+    """The memory of one layer of a pool, which may be another process's."""
+
+    address: int
+    size: int
+
+
 def check_copy(layers: Sequence[Tensor], blocks: Sequence[int], tokens: int, token_bytes: int, packed: Tensor) -> None:
     """Check a copy's bounds. The compiled copies take raw addresses, so a mistake could touch any memory."""
     count, _, _, block_tokens, _ = layers[0].shape
     in_range = min(blocks) >= 0 and max(blocks) < count and tokens <= len(blocks) * block_tokens
     if not (in_range and packed.is_contiguous() and packed.nbytes == token_bytes * tokens):
         raise ValueError(f"{packed.nbytes} bytes are not {tokens} tokens in blocks {blocks} of {len(layers)} layers")
+
+
+def check_pool_copy(
+    source: Sequence[Region], source_blocks: Sequence[int], layers: Sequence[Tensor], blocks: Sequence[int]
+) -> None:
+    count = min(region.size * len(layer) // layer.nbytes for region, layer in zip(source, layers, strict=True))
+    in_range = min(*source_blocks, *blocks) >= 0 and max(source_blocks) < count and max(blocks) < len(layers[0])
+    if not (in_range and len(source_blocks) == len(blocks)):
+        raise ValueError(f"blocks {source_blocks} of {count} cannot be copied to blocks {blocks} of {len(layers[0])}")
 
 
 class PageCopier:
@@ -51,13 +70,19 @@ class PageCopier:
                 part.copy_(used)
             offset += used.nbytes
 
+    def copy_from_pool(self, source: Sequence[Region], source_blocks: Sequence[int], blocks: Sequence[int]) -> None:
+        """Both pools must be in host memory."""
+        check_pool_copy(source, source_blocks, self._layers, blocks)
+        _copy_pages((region.address for region in source), source_blocks, self._addresses, blocks, self._page_bytes)
+
     def _copy_full(self, chosen: slice, blocks: Sequence[int], packed: Tensor, unpack: bool) -> None:
         page_bytes, tensors = self._page_bytes[chosen], self._layers[chosen]
         if native_copy and tensors[0].is_cpu:
-            addresses = self._addresses[chosen]
-            block_ids = array("q", blocks)
-            sizes = page_bytes.buffer_info()
-            native_copy(addresses.buffer_info()[0], *sizes, *block_ids.buffer_info(), packed.data_ptr(), unpack)
+            starts = accumulate((size * len(blocks) for size in page_bytes), initial=packed.data_ptr())
+            if unpack:
+                _copy_pages(starts, range(len(blocks)), self._addresses[chosen], blocks, page_bytes)
+            else:
+                _copy_pages(self._addresses[chosen], blocks, starts, range(len(blocks)), page_bytes)
             return
         index = torch.tensor(blocks, device=tensors[0].device)
         for layer, part in zip(tensors, packed.split([size * len(blocks) for size in page_bytes]), strict=True):
@@ -66,3 +91,21 @@ class PageCopier:
                 layer.index_copy_(0, index, pages.to(layer.device))
             else:
                 pages.copy_(layer.index_select(0, index))
+
+
+def _copy_pages(
+    source_layers: Iterable[int],
+    source_blocks: Sequence[int],
+    layers: Iterable[int],
+    blocks: Sequence[int],
+    page_bytes: Sequence[int],
+) -> None:
+    """Copy whole pages in host memory. Each layer is given by its address."""
+    if native_copy:
+        tables = [array("q", table) for table in (source_layers, source_blocks, layers, blocks, page_bytes)]
+        arguments = [*(table.buffer_info()[0] for table in tables), len(page_bytes), len(blocks)]
+        native_copy(*arguments)
+        return
+    for source_layer, layer, size in zip(source_layers, layers, page_bytes, strict=False):
+        for source_block, block in zip(source_blocks, blocks, strict=True):
+            ctypes.memmove(layer + block * size, source_layer + source_block * size, size)

@@ -4,8 +4,8 @@ A set receives each layer's weights once, and may repack them. The paged KV cach
 [block, KV head, key or value, token, head_dim], so that any two workers can exchange pages.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -14,8 +14,9 @@ from torch import Tensor
 
 from kvrelay.kernels import reference_sampler
 from kvrelay.kernels.batch import Batch
-from kvrelay.kernels.copying import PageCopier
+from kvrelay.kernels.copying import PageCopier, Region
 from kvrelay.kernels.sampling import SamplingState
+from kvrelay.kernels.shared_weights import SharedWeights
 
 Activation = Literal["none", "silu", "gelu", "gelu_tanh", "relu"]
 
@@ -85,18 +86,21 @@ class LayerParts(NamedTuple):
     down: Linear
 
 
-Stack = Callable[[Tensor, Batch, Sequence[Tensor]], Tensor]
-"""Runs the first `len(pages)` layers in one call, writes their KV cache, and returns the last one's output."""
+Stack = Callable[[Tensor, Batch, Sequence[Tensor], range], Tensor]
+"""Runs a range of layers in one call, writes their KV cache, and returns the last one's output."""
 
 
 class Copier(Protocol):
-    """Copies KV cache between a store's layers, each a contiguous tensor of pages, and a buffer of bytes."""
+    """Copies KV cache to and from a store's layers, each of which is a contiguous tensor of pages."""
 
     def copy(self, layers: range, blocks: Sequence[int], tokens: int, packed: Tensor, unpack: bool) -> None:
         """Copy the first `tokens` tokens in `blocks` to `packed`, or from it if `unpack`. The copy is synchronous.
 
         `packed` holds every layer's full pages, and then the used slots of every layer's partial last page.
         """
+
+    def copy_from_pool(self, source: Sequence[Region], source_blocks: Sequence[int], blocks: Sequence[int]) -> None:
+        """Copy whole blocks from the layers of another pool, whose pages are of the same size. This is synchronous."""
 
 
 Action = Callable[[], object]
@@ -110,6 +114,21 @@ class Kernels(Protocol):
     dtype: torch.dtype
     new_recorder: Callable[[], Recorder] | None = None
     """Kernels have this if they read a FixedBatch only through its tensors, so that a CUDA graph can capture them."""
+    shared_weights: SharedWeights | None = None
+    """On a CPU, a worker with neighbours sets this before it loads a model."""
+
+    def keep(self, weight: Tensor) -> Tensor:
+        """Return the tensor that a model should hold in place of `weight`, which is shared if it can be."""
+        return self.shared_weights.share(weight) if self.shared_weights else weight
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """The body loads one version of the weights."""
+        try:
+            yield
+        finally:
+            if self.shared_weights:
+                self.shared_weights.end_load()
 
     def linear(self, spec: LinearSpec) -> Linear: ...
 

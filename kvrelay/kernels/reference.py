@@ -83,7 +83,7 @@ class ReferenceKernels(Kernels):
         self.dtype = dtype
 
     def linear(self, spec: LinearSpec) -> ReferenceLinear:
-        return ReferenceLinear(spec)
+        return ReferenceLinear(replace(spec, weight=self.keep(spec.weight)))
 
     def attention(self, spec: AttentionSpec) -> ReferenceAttention:
         return ReferenceAttention(spec)

@@ -21,7 +21,6 @@ def select_kernels(
     device: str = "cpu",
     dtype: str = "auto",
     name: str = "auto",
-    threads: int = 1,
     is_lossless: Callable[[torch.dtype], bool] = lambda _: True,
 ) -> Kernels:
     """Return the kernel set. `dtype` auto is the first fast 16-bit type that `is_lossless`, or else float32."""
@@ -58,7 +57,7 @@ def select_kernels(
     from kvrelay.kernels.vector import VectorKernels
 
     # Decode is memory-bound, so bfloat16 is faster even on processors that must convert it to float32.
-    return VectorKernels(name, choose([torch.bfloat16]), threads)
+    return VectorKernels(name, choose([torch.bfloat16]))
 
 
 def vector_sets() -> list[str]:

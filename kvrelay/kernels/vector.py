@@ -17,7 +17,7 @@ from kvrelay.errors import SetupError
 from kvrelay.kernels import _vector
 from kvrelay.kernels.batch import Batch
 from kvrelay.kernels.interface import Activation, AttentionSpec, Kernels, LayerParts, LinearSpec, Norm
-from kvrelay.kernels.memory import HugePageArena
+from kvrelay.kernels.memory import HugePageArena, huge_page_bytes
 from kvrelay.kernels.sampling import RESULT_WORDS, SETTINGS, SamplingState
 
 LANES = {"avx512-bf16": 16, "amx": 16, "avx512": 16, "avx2": 8}
@@ -31,7 +31,11 @@ class Target(NamedTuple):
     instruction_set: int
     lanes: int
     dtype: int
-    threads: int
+
+    @property
+    def fields(self) -> tuple[int, int, int, int]:
+        """A call runs on as many threads as torch's own operations would on the calling thread."""
+        return (*self, torch.get_num_threads())
 
 
 def runnable() -> list[str]:
@@ -59,7 +63,9 @@ class VectorLinear:
         rows, dtype = x.shape[0], self.dtype
         y = torch.empty(rows, self.outputs, dtype=self.result_dtype)
         added = 0 if residual is None else _address(residual, (rows, self.outputs), dtype)
-        _vector.linear(self.target, self.fields, _address(x, (rows, self.inputs), dtype), added, y.data_ptr(), rows)
+        _vector.linear(
+            self.target.fields, self.fields, _address(x, (rows, self.inputs), dtype), added, y.data_ptr(), rows
+        )
         return y
 
     def last_outputs(self, outputs: int) -> "VectorLinear":
@@ -75,7 +81,7 @@ class VectorLinear:
         dtype = _packed_from(self.dtype)
         rows = torch.empty(len(outputs), self.inputs + _input_padding(self.inputs, dtype), dtype=dtype)
         row_bytes = rows.stride(0) * rows.itemsize
-        _vector.weight_rows(self.target, self.fields, *outputs.buffer_info(), rows.data_ptr(), row_bytes)
+        _vector.weight_rows(self.target.fields, self.fields, *outputs.buffer_info(), rows.data_ptr(), row_bytes)
         return rows[:, : self.inputs].to(self.dtype).contiguous()
 
     @cached_property
@@ -100,13 +106,13 @@ class VectorAttention:
 
     def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
         tensors = self._tensors(qkv, 2 * self._spec.kv_heads, batch, pages)
-        _vector.store(self._target, self.fields, self.tables_of(batch), *tensors, 0)
+        _vector.store(self._target.fields, self.fields, self.tables_of(batch), *tensors, 0)
 
     def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
         spec = self._spec
         y = torch.empty(batch.rows, spec.heads * spec.head_dim, dtype=self._dtype)
         tensors = self._tensors(qkv, spec.heads, batch, pages)
-        _vector.attend(self._target, self.fields, self.tables_of(batch), *tensors, y.data_ptr())
+        _vector.attend(self._target.fields, self.fields, self.tables_of(batch), *tensors, y.data_ptr())
         return y
 
     def _tensors(self, qkv: Tensor, heads_read: int, batch: Batch, pages: Tensor) -> tuple[int, int, int, int]:
@@ -145,28 +151,27 @@ class VectorStack:
         widths = [(qkv.outputs, out.inputs, out.outputs, up.outputs) for qkv, out, up, _ in self._linears]
         self._widths = [max(column) for column in zip(*widths, strict=True)]
 
-    def __call__(self, x: Tensor, batch: Batch, pages: Sequence[Tensor]) -> Tensor:
-        if not pages:
+    def __call__(self, x: Tensor, batch: Batch, pages: Sequence[Tensor], layers: range) -> Tensor:
+        if not layers:
             return x
         first = self._linears[0][0]
         hidden = x.clone()
         block_tokens = pages[0].shape[3]
         scratch = [hidden.new_empty(batch.rows, width) for width in self._widths]
         buffers = (_address(hidden, (batch.rows, first.inputs), first.dtype), *(b.data_ptr() for b in scratch))
-        layers = zip(self._attentions, pages, strict=False)
-        addresses = array("q", [attention.address_of(layer, block_tokens) for attention, layer in layers])
-        model = (self._target, self._fields[: len(addresses)], self._parallel_residual)
+        addresses = array("q", [self._attentions[index].address_of(pages[index], block_tokens) for index in layers])
+        model = (self._target.fields, self._fields[layers.start : layers.stop], self._parallel_residual)
         tables = self._attentions[0].tables_of(batch)  # Every layer has the same head size.
         _vector.stack(*model, tables, addresses.buffer_info()[0], block_tokens, buffers, batch.rows)
         return hidden
 
 
 class VectorKernels(Kernels):
-    def __init__(self, name: str, dtype: torch.dtype, threads: int) -> None:
+    def __init__(self, name: str, dtype: torch.dtype) -> None:
         self.name = name
         self.device = torch.device("cpu")
         self.dtype = dtype
-        self._target = Target(list(LANES).index(name), LANES[name], DTYPES.index(dtype), threads)
+        self._target = Target(list(LANES).index(name), LANES[name], DTYPES.index(dtype))
         self._arena = HugePageArena()
 
     def linear(self, spec: LinearSpec) -> VectorLinear:
@@ -208,19 +213,21 @@ class VectorKernels(Kernels):
             _address(state.counts, (slot_count, vocabulary), torch.int32),
             _address(state.biases, (slot_count, vocabulary), torch.float32),
         )
-        _vector.sample(self._target, *inputs, tables, results.data_ptr(), rows, vocabulary, slot_count)
+        _vector.sample(self._target.fields, *inputs, tables, results.data_ptr(), rows, vocabulary, slot_count)
         return results
 
     def _pack(self, words: Tensor) -> tuple[Tensor, Tensor]:
         """Pack [panel, word, column] in the kernels' stored format. Return the bytes and each panel's address."""
         plain = words.contiguous()
         sizes = torch.empty(len(words), dtype=torch.int64)
-        panels = (self._target, plain.data_ptr(), len(plain), plain.shape[1])
+        panels = (self._target.fields, plain.data_ptr(), len(plain), plain.shape[1])
         _vector.pack(*panels, 0, sizes.data_ptr())
-        weights = self._arena.zeros((int(sizes.sum()),), torch.uint8)
-        addresses = weights.data_ptr() + sizes.cumsum(0) - sizes
+        size, offsets = int(sizes.sum()), sizes.cumsum(0) - sizes
+        packed = huge_page_bytes(size) if self.shared_weights else self._arena.zeros((size,), torch.uint8)
+        addresses = packed.data_ptr() + offsets
         _vector.pack(*panels, addresses.data_ptr(), sizes.data_ptr())
-        return weights, addresses
+        weights = self.keep(packed)
+        return weights, weights.data_ptr() + offsets
 
     def _in_panel_order(self, weight: Tensor, gated: bool) -> Tensor:
         """Reshape [outputs, inputs] to [panel, column, inputs], with each gate in the same panel as its value."""

@@ -82,11 +82,13 @@ class Decoder(Model):
         self._uses_only_kernels = form == "kv" and not isinstance(spec, DeepSeekSpec)
         self.replayable = self._uses_only_kernels and kernels.new_recorder is not None
         _check_pool_form(spec, form, kernels.dtype)
-        self._load_weights(folder, tensors)
+        with kernels.loading():
+            self._load_weights(folder, tensors)
 
     def with_weights(self, folder: Path) -> Self:
         updated = copy.copy(self)
-        updated._load_weights(folder)
+        with self.kernels.loading():
+            updated._load_weights(folder)
         return updated
 
     def without_ranks(self) -> "Decoder":
@@ -102,7 +104,7 @@ class Decoder(Model):
         head, tied = weights.head()
         self._head = kernels.linear(head)
         del head  # The kernels may have packed a copy of their own.
-        self._embedding = None if tied else weights.embedding()
+        self._embedding = None if tied else kernels.keep(weights.embedding())
         self._positions = None if spec.rotary else weights.learned_positions()
         rope = RopeTable(spec.rotary or Rotary(), kernels.device)
         self._layers = [DecoderLayer(weights, index, kernels, form, rope) for index in range(len(spec.layers))]
@@ -180,9 +182,14 @@ class Decoder(Model):
         ranks = self.ranks
         drops_rows = len(predict) < batch.rows
         stacked = 0
-        if self._stack and not watcher:
+        if self._stack:
             stacked = len(pages) - 1 if drops_rows else len(pages)
-            hidden = self._stack(hidden, batch, pages[:stacked])
+            if watcher:
+                for index in range(stacked):
+                    layer_input, hidden = hidden, self._stack(hidden, batch, pages, range(index, index + 1))
+                    watcher(index, layer_input)
+            else:
+                hidden = self._stack(hidden, batch, pages, range(stacked))
         for index in range(stacked, len(self._layers)):
             layer, layer_pages = self._layers[index], pages[index]
             qkv = layer.qkv(hidden)

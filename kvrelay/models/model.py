@@ -93,8 +93,10 @@ class Model(ABC):
         return self
 
     def new_pool(self, blocks: int) -> PageStore:
-        return self.new_store(self.states, blocks, slices=self.slices)
+        kernels = self.kernels
+        with kernels.copy_stream():
+            return PageStore(self.states, blocks, kernels.device, True, kernels.copier, self.slices, shared=True)
 
-    def new_store(self, states: Sequence[LayerState], blocks: int, touch: bool = True, slices: int = 1) -> PageStore:
+    def new_store(self, states: Sequence[LayerState], blocks: int, touch: bool = True) -> PageStore:
         with self.kernels.copy_stream():
-            return PageStore(states, blocks, self.kernels.device, touch, self.kernels.copier, slices)
+            return PageStore(states, blocks, self.kernels.device, touch, self.kernels.copier)

@@ -192,6 +192,8 @@ class OpenSpeedTest(Query, frozen=True):
     largest: int
     use_ucx: bool
     source: Peer | None
+    times_pool: bool = False
+    """Whether to time the copy from pool to pool too, if the two workers hand off that way."""
 
 
 class RunSpeedTest(Query, frozen=True):

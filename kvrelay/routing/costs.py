@@ -24,6 +24,14 @@ class StepWork(NamedTuple):
     context: float = 0
     projected: float = 0
 
+    def on_cores(self, factor: float) -> "StepWork":
+        """Return the work that takes as long on a worker's own cores as this does on `factor` times as many.
+
+        Prices are for a worker's own cores, because borrowed ones may be taken back at any time. More cores divide the
+        arithmetic. The pass over the weights is bound by memory, which they share.
+        """
+        return self if factor == 1 else StepWork(self.steps, *(amount / factor for amount in self[1:]))
+
 
 class ComputeCosts(NamedTuple):
     """A worker's prices: the seconds that each unit of work adds to a step."""

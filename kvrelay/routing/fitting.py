@@ -23,8 +23,8 @@ class PriceFit:
         self._moments = np.zeros((PRICES + 1, PRICES + 1))  # second moments of the amounts and the time
         self._decode_totals = np.zeros((BATCH_CLASSES, PRICES + 1))  # the same amounts and time, summed by batch size
 
-    def add(self, work: StepWork, predicted_s: float, took_s: float) -> None:
-        row = np.array([*work, min(took_s, FREAK * predicted_s)], float)
+    def add(self, work: StepWork, predicted_s: float, took_s: float, core_factor: float = 1.0) -> None:
+        row = np.array([*work.on_cores(core_factor), min(took_s, FREAK * predicted_s)], float)
         decay = max(0.0, 1 - predicted_s / MEMORY_S)
         self._moments *= decay
         self._moments += np.outer(row, row / predicted_s)

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from kvrelay.cache.pages import PageStore
 from kvrelay.errors import LinkError
 from kvrelay.kernels.interface import Kernels
 from kvrelay.models.model import Model
@@ -23,11 +24,22 @@ from kvrelay.transport.channel import Channel, Listener, connect
 from kvrelay.transport.handshake import HANDSHAKE_S
 from kvrelay.transport.inbound import InboundLink
 from kvrelay.transport.interfaces import public_address
+from kvrelay.transport.mapping import MappedPool, export_pool
 from kvrelay.transport.outbound import KVSource, OutboundLink, RateLimiter
 from kvrelay.transport.pipe import Pipe, StampedPipe, TcpPipe
 from kvrelay.transport.rdma import unmet_requirement
 from kvrelay.transport.ucx import Ucx
-from kvrelay.transport.wire import MAX_PAYLOAD_BYTES, FromReceiver, FromSource, Hello, Identity, Peer, Refusal, Welcome
+from kvrelay.transport.wire import (
+    MAX_PAYLOAD_BYTES,
+    FromReceiver,
+    FromSource,
+    Hello,
+    Identity,
+    Peer,
+    PoolHandle,
+    Refusal,
+    Welcome,
+)
 from kvrelay.version import VERSION
 
 UCX_TRIAL_S = 5.0
@@ -50,6 +62,7 @@ class TransferAgent:
     """Opens and accepts links. Payloads go over UCX if both ends have it and it works, and over TCP otherwise.
 
     UCX does not encrypt, so between two hosts it is used only if both addresses are private.
+    On one host, the receiver also maps the source's `pool`, and plain KV cache needs no payloads.
     """
 
     def __init__(
@@ -71,6 +84,7 @@ class TransferAgent:
         self.files: dict[str, Path] = {}
         """The files that peers may read, by the name that they ask for."""
         self.identity = identity
+        self._pool: PageStore | None = None
         self._secret = secret
         self._required = required
         self._device = device
@@ -86,6 +100,11 @@ class TransferAgent:
         self.host = host
         self._ucx = ucx
         return Peer(worker, self._boot_id, host, await self._listener.start(host))
+
+    def share_pool(self, pool: PageStore) -> None:
+        """Let peers on this host map the pool that all KV cache is offered from, and map theirs to fill it."""
+        if pool.is_mappable:
+            self._pool = pool
 
     async def link_to(self, peer: Peer) -> InboundLink:
         """Return the open link to a peer. Connect first if there is none or it has failed."""
@@ -112,7 +131,7 @@ class TransferAgent:
             if self._required:
                 raise
             link = await self._connect(peer, None)
-            link.fallback = str(error)
+            link.fallback = "; ".join(filter(None, [link.fallback, str(error)]))
             log.warning("KV cache from %s will travel over TCP: %s", peer.worker, error)
             return link
 
@@ -127,7 +146,9 @@ class TransferAgent:
             link = await self._connect(peer, self._ucx, staged=True)
             log.warning("KV cache from %s will be staged through host memory: %s", peer.worker, error)
             return link
-        return await self._staged_if_faster(peer, link) if isinstance(link.buffer, DeviceBuffer) else link
+        if isinstance(link.buffer, DeviceBuffer) and not link.mapped:
+            return await self._staged_if_faster(peer, link)
+        return link
 
     async def _staged_if_faster(self, peer: Peer, direct: InboundLink) -> InboundLink:
         """Open a staged link too, and keep the faster. Without GPUDirect, UCX copies GPU memory in small parts."""
@@ -160,7 +181,8 @@ class TransferAgent:
             channel: Channel[FromSource] = await connect(peer.host, peer.port, FromSource, self._secret)
             on_failure.callback(channel.close)
             tag = secrets.randbits(63)
-            channel.send(Hello(peer.boot_id, self.identity, ucx.address if ucx else None, tag, staged))
+            maps_pool = self._pool is not None and peer.host == self.host
+            channel.send(Hello(peer.boot_id, self.identity, ucx.address if ucx else None, tag, staged, maps_pool))
             answer = await channel.receive()
             if not isinstance(answer, Welcome):
                 reason = answer.reason if isinstance(answer, Refusal) else f"it sent {answer}"
@@ -173,6 +195,8 @@ class TransferAgent:
             if problem := unmet_requirement(link.transport, self._required):
                 raise LinkError(problem)
             await link.calibrate()
+            if self._pool and answer.pool is not None:
+                _map_pool(link, answer.pool, self._pool.device)
             on_failure.pop_all()
         return link
 
@@ -207,7 +231,7 @@ class TransferAgent:
                 if reason := self._refusal_reason(hello):
                     channel.send(Refusal(reason))
                     return
-                channel.send(Welcome(self._ucx.address if self._ucx else None))
+                channel.send(Welcome(self._ucx.address if self._ucx else None, self._pool_for(hello)))
                 pipe: Pipe = TcpPipe(channel)
                 if self._ucx and hello.ucx_address:
                     pipe = await self._ucx.pipe(hello.ucx_address, hello.ucx_tag)
@@ -223,6 +247,12 @@ class TransferAgent:
 
     def _device_for(self, pipe: Pipe, staged: bool) -> Kernels | None:
         return self._device if pipe.takes_device_memory and not staged else None
+
+    def _pool_for(self, hello: Hello) -> PoolHandle | str | None:
+        try:
+            return export_pool(self._pool) if self._pool and hello.maps_pool else None
+        except LinkError as error:
+            return str(error)
 
     def _refusal_reason(self, hello: Hello) -> str | None:
         if not secrets.compare_digest(hello.boot_id.encode(), self._boot_id.encode()):
@@ -243,6 +273,16 @@ def agent_for(
 
 def identity_of(model: Model) -> Identity:
     return Identity(version=VERSION, **asdict(model.fingerprint))
+
+
+def _map_pool(link: InboundLink, offered: PoolHandle | str, device: torch.device) -> None:
+    try:
+        if isinstance(offered, str):
+            raise LinkError(offered)
+        link.use_pool(MappedPool(offered, device))
+    except LinkError as error:
+        link.fallback = f"the two pools are on one host, but {error}"
+        log.warning("KV cache will be packed and sent over %s: %s", link.transport, link.fallback)
 
 
 async def _best_probe_s(link: InboundLink, size: int) -> float:

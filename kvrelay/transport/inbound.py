@@ -7,7 +7,8 @@ from collections.abc import Callable
 
 import torch
 
-from kvrelay.cache.pages import Pages
+from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cache.pages import Pages, PageStore
 from kvrelay.errors import LinkError
 from kvrelay.routing.costs import LinkCosts
 from kvrelay.transport.buffers import Buffer
@@ -15,9 +16,22 @@ from kvrelay.transport.channel import Channel
 from kvrelay.transport.codecs import CodecThread, decode
 from kvrelay.transport.deadlines import payload_deadline
 from kvrelay.transport.fetcher import SMALLEST_PIECE_BYTES, KVFetcher, Transfer
+from kvrelay.transport.mapping import MappedPool
 from kvrelay.transport.meter import LinkMeter
 from kvrelay.transport.pipe import StampedPipe
-from kvrelay.transport.wire import MAX_PIECE_BYTES, Abandoned, Fetch, FromSource, Piece, Probe, ReadFile, Withdraw
+from kvrelay.transport.wire import (
+    MAX_PIECE_BYTES,
+    Abandoned,
+    Copied,
+    Fetch,
+    FromSource,
+    Intact,
+    Located,
+    Piece,
+    Probe,
+    ReadFile,
+    Withdraw,
+)
 
 REFRESH_AFTER_S = 0.25
 
@@ -26,7 +40,8 @@ class InboundLink(KVFetcher):
     def __init__(self, channel: Channel[FromSource], pipe: StampedPipe, buffer: Buffer) -> None:
         super().__init__(pipe.name, LinkMeter())
         self.fallback: str | None = None
-        """The reason why the link uses TCP although both ends have UCX."""
+        """The reason why the link does not use the fastest transport that both ends have."""
+        self.mapped: MappedPool | None = None
         self.wire_bytes = 0
         self.on_closed: Callable[[str], None] = lambda _: None
         self._channel = channel
@@ -38,12 +53,25 @@ class InboundLink(KVFetcher):
         self._cpu_s_before_piece: float | None = None
         self._reader = asyncio.create_task(self._read())
 
+    def use_pool(self, pool: MappedPool | None) -> None:
+        """Copy plain KV cache from this pool from now on, or with None, have it sent through the pipe."""
+        self.mapped = pool
+        self.transport = pool.transport if pool else self._pipe.name
+
+    def blocks_per_fetch(self, store: PageStore) -> int:
+        """A fetch from a mapped pool is one copy on the event loop, so it is sized to take about a millisecond."""
+        count = super().blocks_per_fetch(store)
+        if self.mapped and store.device.type == "cpu":
+            return max(1, min(count, MAX_PIECE_BYTES // max(store.bytes_per_token, 1) // BLOCK_TOKENS))
+        return count
+
     def fetch(self, transfer: Transfer) -> None:
         t = transfer
         t.number = next(self._numbers)
         self._transfers[t.number] = t
         piece_bytes = int(self.piece_bytes / t.contention)
-        self._channel.send(Fetch(t.number, t.offer, t.form, t.start, t.end, t.encoding, piece_bytes, t.heads))
+        mapped = self.mapped is not None and t.form == "kv" and t.encoding == "plain"
+        self._channel.send(Fetch(t.number, t.offer, t.form, t.start, t.end, t.encoding, piece_bytes, t.heads, mapped))
 
     def withdraw(self, transfer: Transfer) -> None:
         if self._transfers.pop(transfer.number, None):
@@ -109,6 +137,8 @@ class InboundLink(KVFetcher):
             self._channel.close()
             self._pipe.close()
             self._codec.close()
+            if self.mapped:
+                self.mapped.close()
             for number in [*self._transfers, *self._reads]:
                 self._end(number, reason)
             for probe in self._probes.values():
@@ -131,12 +161,37 @@ class InboundLink(KVFetcher):
                         await self._receive(piece)
                         self._worked_s = self.processor_s()
                         self._cpu_s_before_piece = None
+                    case Located() as located if self.mapped:
+                        self._copy(located, self.mapped)
+                        await asyncio.sleep(0)  # More may be waiting, and reading those would never yield.
+                    case Intact(number):
+                        if (transfer := self._transfers.get(number)) and not transfer.wire_bytes:
+                            raise LinkError("the peer confirmed a copy that was not made")
+                        self._end(number, None)
                     case Abandoned(number, reason):
                         self._end(number, reason)
                     case unexpected:
                         raise LinkError(f"the peer sent {unexpected} on an open link")
         except Exception as error:  # Any error must end the transfers, or they would wait forever.
             self.close(str(error) if isinstance(error, LinkError) else f"internal error: {error!r}")
+
+    def _copy(self, located: Located, pool: MappedPool) -> None:
+        """Copy a fetch's blocks. They count as arrived only once the source has answered `Intact`."""
+        self.meter.record_announcement(located.ready_at)
+        if not (transfer := self._transfers.get(located.number)):
+            return
+        store, began_s = transfer.store, time.thread_time()
+        store.copy_from_pool(pool.layers, located.blocks, transfer.blocks)
+        self._channel.send(Copied(located.number))
+        size = store.bytes_per_token * (transfer.end - transfer.start)
+        link_bytes = round(size * transfer.contention)
+        self.meter.record_arrival(link_bytes, located.ready_at)
+        self.wire_bytes += size
+        transfer.record_arrival(0, size)
+        if store.device.type == "cpu":
+            copying_s = time.thread_time() - began_s
+            self._worked_s += copying_s
+            self.meter.record_cpu_time(link_bytes, copying_s)
 
     async def _receive(self, piece: Piece) -> None:
         self.meter.record_announcement(piece.ready_at)

@@ -1,4 +1,8 @@
-"""The sending end of a link. It answers each fetch with KV cache, layer by layer as prefill writes it."""
+"""The sending end of a link. It answers each fetch with KV cache, layer by layer as prefill writes it.
+
+A receiver that has mapped the pool is only told where the blocks are, and copies them itself. It never holds them, so
+a receiver that freezes costs the source nothing. Instead it asks afterwards whether they were held throughout.
+"""
 
 import asyncio
 import time
@@ -23,8 +27,11 @@ from kvrelay.transport.wire import (
     MAX_PAYLOAD_BYTES,
     MAX_PIECE_BYTES,
     Abandoned,
+    Copied,
     Fetch,
     FromReceiver,
+    Intact,
+    Located,
     Piece,
     Probe,
     ReadFile,
@@ -100,8 +107,11 @@ class OutboundLink:
         self._probe_buffer = probe_buffer
         self._new_buffer = new_buffer
         self._pending: dict[int, _PendingFetch] = {}
+        self._being_copied: dict[int, KVSource] = {}
         self._changed = asyncio.Event()
-        self._send_queue: asyncio.Queue[tuple[Piece, Buffer] | Abandoned | ReadFile] = asyncio.Queue()
+        self._send_queue: asyncio.Queue[tuple[Piece, Buffer] | Located | Intact | Abandoned | ReadFile] = (
+            asyncio.Queue()
+        )
         self._free_buffers = asyncio.Semaphore(2)
         self._codec = CodecThread()
 
@@ -127,12 +137,18 @@ class OutboundLink:
                     self._changed.set()
                 else:
                     self._abandon(number)
+            case Copied(number):
+                if (source := self._being_copied.pop(number, None)) and source.offered_blocks("kv"):
+                    self._send_queue.put_nowait(Intact(number))
+                else:
+                    self._abandon(number)
             case Probe(number, size) if size <= self._probe_buffer.size:
                 self._send_queue.put_nowait((Piece(number, 0, size, time.monotonic()), self._probe_buffer))
             case ReadFile() if isinstance(self._probe_buffer, HostBuffer):
                 self._send_queue.put_nowait(message)
             case Withdraw(number):
                 self._pending.pop(number, None)
+                self._being_copied.pop(number, None)
             case _:
                 raise LinkError(f"the peer sent {message} on an open link")
 
@@ -151,7 +167,7 @@ class OutboundLink:
             if isinstance(item, ReadFile):
                 async with payload_deadline(item.size):
                     item = await asyncio.to_thread(self._read_file, item)
-            if isinstance(item, Abandoned):
+            if not isinstance(item, tuple):
                 self._channel.send(item)
                 continue
             piece, buffer = item
@@ -178,6 +194,11 @@ class OutboundLink:
             offered = pending.source.offered_blocks(fetch.form)
             if offered is None or not _can_serve(offered, fetch):
                 self._abandon(fetch.number)
+            # A benchmark may limit a link that is already open, and only the pipe can be paced.
+            elif fetch.mapped and not (self._rate_limiter.bytes_per_s or pending.layers_packed):
+                if min(offered.written) >= fetch.end:
+                    self._being_copied[fetch.number] = self._pending.pop(fetch.number).source
+                    self._send_queue.put_nowait(Located(fetch.number, _blocks_of(offered, fetch), time.monotonic()))
             elif layers := _next_layers(offered, fetch, pending.layers_packed):
                 pending.layers_packed = layers.stop
                 if layers.stop == len(offered.written):
@@ -189,8 +210,7 @@ class OutboundLink:
         """Copy one piece on the event loop, where the blocks cannot change owner meanwhile, and then encode it."""
         store = offered.store.cut(fetch.heads.count)
         ready_at = time.monotonic()
-        blocks = fetch.heads.block_indices(offered.blocks[fetch.start // BLOCK_TOKENS : blocks_for(fetch.end)])
-        pages = Pages(layers, blocks, fetch.end - fetch.start)
+        pages = Pages(layers, _blocks_of(offered, fetch), fetch.end - fetch.start)
         size = store.bytes_of(layers, pages.tokens)
         store.read(pages, buffer.bytes)
         if fetch.encoding != "plain":
@@ -201,6 +221,10 @@ class OutboundLink:
     def _abandon(self, number: int) -> None:
         self._pending.pop(number, None)
         self._send_queue.put_nowait(Abandoned(number, "the source no longer holds the KV cache"))
+
+
+def _blocks_of(offered: OfferedBlocks, fetch: Fetch) -> list[int]:
+    return list(fetch.heads.block_indices(offered.blocks[fetch.start // BLOCK_TOKENS : blocks_for(fetch.end)]))
 
 
 def _can_serve(offered: OfferedBlocks, fetch: Fetch) -> bool:

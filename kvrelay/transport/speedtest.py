@@ -31,7 +31,14 @@ MAX_TRIES = 15
 class SpeedTest:
     """One end of a test. Both ends generate the same random pattern, so the receiver knows what must arrive."""
 
-    def __init__(self, states: Sequence[LayerState], largest: int, rate_limiter: RateLimiter, secret: bytes) -> None:
+    def __init__(
+        self,
+        states: Sequence[LayerState],
+        largest: int,
+        rate_limiter: RateLimiter,
+        secret: bytes,
+        shares_pool: bool = False,
+    ) -> None:
         """This may fill gigabytes, so call it off the event loop."""
         self.watchers: set[Callable[[], None]] = set()
         self._block_bytes = BLOCK_TOKENS * sum(state.bytes_per_token for state in states)
@@ -41,8 +48,10 @@ class SpeedTest:
         self._pattern = rng.bit_generator.random_raw(size // 8 + 1).view(np.uint8)[:size]
         self._source_blocks, self._receiver_blocks = (rng.permutation(blocks).tolist() for _ in range(2))
         self._buffer = HostBuffer(size)
-        self._store = PageStore(states, blocks, torch.device("cpu"))
+        self._store = PageStore(states, blocks, torch.device("cpu"), shared=shares_pool)
         self._agent = TransferAgent(IDENTITY, secret, lambda _: self, rate_limiter, self._buffer)
+        if shares_pool:
+            self._agent.share_pool(self._store)
 
     async def offer(self, name: str, host: str, ucx: Ucx | None) -> Peer:
         await asyncio.to_thread(self._fill)
@@ -59,40 +68,52 @@ class SpeedTest:
         self._link = await self._agent.link_to(source)
 
     async def measure(self, size: int) -> list[TransferResult]:
-        """Time a contiguous transfer of `size` bytes, and a paged one rounded up to whole blocks."""
-        link = self._link
-        blocks = -(-size // self._block_bytes)
-        received = self._buffer.get(0, size)
-        expected = self._pattern[:size]
-        copy_s = await asyncio.to_thread(best_s, lambda: np.copyto(received, expected), tries=5)
-        await asyncio.to_thread(received.fill, 0)
-        contiguous_s = await _median_s(lambda: link.probe(size))
-        intact = await asyncio.to_thread(np.array_equal, received, expected)
-
-        await asyncio.to_thread(lambda: [layer.zero_() for layer in self._store.layers])
-        paged_s = await _median_s(lambda: self._fetch(link, blocks))
-        intact &= await asyncio.to_thread(self._pages_intact, blocks)
-        if not intact:
-            raise LinkError(f"{size} bytes over {link.transport} did not arrive as they were sent")
-        return [
-            TransferResult(
-                source=self._source_name,
-                target=self._name,
-                transport=link.transport,
-                layout=layout,
-                bytes=count,
-                seconds=seconds,
-                bytes_per_s=count / seconds,
-                memcpy_bytes_per_s=size / copy_s,
-            )
-            for layout, count, seconds in (
-                ("contiguous", size, contiguous_s),
-                ("paged", blocks * self._block_bytes, paged_s),
-            )
-        ]
+        """Time `size` bytes from the mapped pool if there is one, and then through the pipe in both layouts."""
+        link, pool = self._link, self._link.mapped
+        copy_s = await asyncio.to_thread(self._memcpy_s, size)
+        results = [await self._time_paged(size, copy_s)] if pool else []
+        link.use_pool(None)
+        try:
+            return [*results, await self._time_contiguous(size, copy_s), await self._time_paged(size, copy_s)]
+        finally:
+            link.use_pool(pool)
 
     def cancel(self) -> None:
         self._agent.close()
+
+    def _memcpy_s(self, size: int) -> float:
+        return best_s(lambda: np.copyto(self._buffer.get(0, size), self._pattern[:size]), tries=5)
+
+    async def _time_contiguous(self, size: int, copy_s: float) -> TransferResult:
+        received = self._buffer.get(0, size)
+        await asyncio.to_thread(received.fill, 0)
+        seconds = await _median_s(lambda: self._link.probe(size))
+        intact = await asyncio.to_thread(np.array_equal, received, self._pattern[:size])
+        return self._result("contiguous", size, seconds, size / copy_s, intact)
+
+    async def _time_paged(self, size: int, copy_s: float) -> TransferResult:
+        """The size is rounded up to whole blocks."""
+        blocks = -(-size // self._block_bytes)
+        await asyncio.to_thread(lambda: [layer.zero_() for layer in self._store.layers])
+        seconds = await _median_s(lambda: self._fetch(self._link, blocks))
+        intact = await asyncio.to_thread(self._pages_intact, blocks)
+        return self._result("paged", blocks * self._block_bytes, seconds, size / copy_s, intact)
+
+    def _result(
+        self, layout: str, size: int, seconds: float, memcpy_bytes_per_s: float, intact: bool
+    ) -> TransferResult:
+        if not intact:
+            raise LinkError(f"{size} bytes over {self._link.transport} did not arrive as they were sent")
+        return TransferResult(
+            source=self._source_name,
+            target=self._name,
+            transport=self._link.transport,
+            layout=layout,
+            bytes=size,
+            seconds=seconds,
+            bytes_per_s=size / seconds,
+            memcpy_bytes_per_s=memcpy_bytes_per_s,
+        )
 
     async def _fetch(self, link: InboundLink, blocks: int) -> None:
         """Fetch the first `blocks` blocks in runs, as a restore does."""

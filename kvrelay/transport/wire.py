@@ -8,6 +8,7 @@ from msgspec import Meta, Struct
 from kvrelay.cache.keys import Encoding, Form
 
 Count = Annotated[int, Meta(ge=0)]
+Timestamp = Annotated[float, Meta(ge=-1e10, le=1e10)]  # An infinity or a NaN would corrupt the measured rate.
 
 MAX_PIECE_BYTES = 8 << 20
 MAX_PAYLOAD_BYTES = 2 * MAX_PIECE_BYTES - 64
@@ -67,6 +68,26 @@ class HeadSlice(Struct, frozen=True, array_like=True):
 ALL_HEADS = HeadSlice(0, 1)
 
 
+class SharedPool(Struct, frozen=True, tag=True):
+    """A pool in shared host memory. Its layers, of these sizes, lie end to end."""
+
+    layer_bytes: list[Count]
+    name: str
+    pid: Count
+    descriptor: Count
+
+
+class CudaPool(Struct, frozen=True, tag=True):
+    """A pool on a GPU. Its layers lie end to end, from `offset` in the allocation that the CUDA IPC handle names."""
+
+    layer_bytes: list[Count]
+    handle: Annotated[bytes, Meta(min_length=64, max_length=64)]
+    offset: Count
+
+
+PoolHandle = SharedPool | CudaPool
+
+
 class Message(Struct, frozen=True, tag=True):
     pass
 
@@ -79,6 +100,8 @@ class Hello(Message, frozen=True):
     ucx_tag: Count
     staged: bool = False
     """Whether the source must stage payloads in host memory, because UCX fails or is slower with GPU memory."""
+    maps_pool: bool = False
+    """Whether the receiver is on the source's host, and would map its pool."""
 
 
 class Fetch(Message, frozen=True):
@@ -93,6 +116,14 @@ class Fetch(Message, frozen=True):
     piece_bytes: Annotated[int, Meta(gt=0, le=MAX_PIECE_BYTES)]
     """The piece size that suits this link, before encoding."""
     heads: HeadSlice = ALL_HEADS
+    mapped: bool = False
+    """Whether the receiver has mapped the source's pool. The source may then answer with `Located` and no pieces."""
+
+
+class Copied(Message, frozen=True):
+    """The receiver has copied the `Located` blocks. The source answers `Intact`, or else `Abandoned`."""
+
+    number: int
 
 
 class Probe(Message, frozen=True):
@@ -117,6 +148,8 @@ class Withdraw(Message, frozen=True):
 
 class Welcome(Message, frozen=True):
     ucx_address: bytes | None
+    pool: PoolHandle | str | None = None
+    """For a receiver that would map the pool, this is its handle, or the reason why it cannot be mapped."""
 
 
 class Refusal(Message, frozen=True):
@@ -129,8 +162,22 @@ class Piece(Message, frozen=True):
     number: int
     layers: Count
     size: Count
-    ready_at: Annotated[float, Meta(ge=-1e10, le=1e10)]  # An infinity or a NaN would corrupt the measured rate.
+    ready_at: Timestamp
     """When the payload was ready, on the source's clock. It lets the receiver tell a slow link from an idle source."""
+
+
+class Located(Message, frozen=True):
+    """Tells the receiver to copy a fetch from these blocks of the mapped pool, in which every layer is written."""
+
+    number: int
+    blocks: list[Count]
+    ready_at: Timestamp
+
+
+class Intact(Message, frozen=True):
+    """The source held a fetch's blocks until after they were copied, so no other sequence can have written them."""
+
+    number: int
 
 
 class Abandoned(Message, frozen=True):
@@ -140,5 +187,5 @@ class Abandoned(Message, frozen=True):
     reason: str
 
 
-FromReceiver = Hello | Fetch | Probe | ReadFile | Withdraw
-FromSource = Welcome | Refusal | Piece | Abandoned
+FromReceiver = Hello | Fetch | Copied | Probe | ReadFile | Withdraw
+FromSource = Welcome | Refusal | Piece | Located | Intact | Abandoned

@@ -157,7 +157,10 @@ class GatewayConnection:
         context, storage = self._context, self._context.engine.storage
         ucx = context.ucx if command.use_ucx else None
         store = storage.kv if storage.kv.bytes_per_token else storage.snapshots
-        test = await asyncio.to_thread(SpeedTest, store.states, command.largest, context.rate_limiter, context.secret)
+        shares_pool = command.times_pool and context.shares_pool
+        test = await asyncio.to_thread(
+            SpeedTest, store.states, command.largest, context.rate_limiter, context.secret, shares_pool
+        )
         self._speed_tests[command.test] = test
         if command.source is None:
             return QueryResult(command.query, peer=await test.offer(context.peer.worker, context.peer.host, ucx))

@@ -30,6 +30,7 @@ class WorkerContext:
     links: Links
     rate_limiter: RateLimiter
     ucx: Ucx | None
+    shares_pool: bool
     secret: bytes
     weight_loader: WeightLoader
     state: WorkerState

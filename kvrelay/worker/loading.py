@@ -12,10 +12,12 @@ from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cache.tiers import DiskTier, HostTier, Tier
 from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.leader import LeaderDecoder
+from kvrelay.engine.cores import OWN_CORES, Cores
 from kvrelay.engine.engine import DEFAULT_SNAPSHOT_SLOTS, Engine
 from kvrelay.errors import SetupError
 from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.select import select_kernels
+from kvrelay.kernels.shared_weights import SharedWeights
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.hub import locate
 from kvrelay.models.model import Model
@@ -38,12 +40,14 @@ def load_engine(
     share: ResourceShare,
     followers: Followers | None = None,
     spec: ModelSpec | None = None,
+    shared_weights: SharedWeights | None = None,
+    cores: Cores = OWN_CORES,
 ) -> Engine:
     followers = followers or Followers()
     _check_devices(share, 1 + len(followers))
     tiers, trusted = open_tiers(name, settings), settings.trust_remote_code
     folder, followers_loaded = locate(settings.model, settings.revision, code=trusted), followers.load()
-    kernels = partial(_kernels, settings, share, folder)
+    kernels = partial(_kernels, settings, share, folder, shared_weights)
     if followers:
         model: Model = LeaderDecoder(folder, kernels(None), followers)
     else:
@@ -60,7 +64,7 @@ def load_engine(
         if other.replayable != model.replayable:
             raise SetupError(f"only one of ranks 0 and {rank} can run Triton; see its log, or use --kernels reference")
         pool_tokens = min(pool_tokens, other.pool_tokens)
-    engine = Engine(model, pool_tokens, tpot_s=settings.tpot_slo, tiers=tiers, snapshot_slots=slots)
+    engine = Engine(model, pool_tokens, tpot_s=settings.tpot_slo, tiers=tiers, snapshot_slots=slots, cores=cores)
     for tier in tiers:
         if tier.tree.capacity < (least := size_on_disk(engine.storage.smallest_block_bytes)):
             raise SetupError(
@@ -69,10 +73,12 @@ def load_engine(
     return engine
 
 
-def load_shard(settings: Settings, share: ResourceShare, ranks: TensorParallelGroup) -> tuple[Decoder, int]:
+def load_shard(
+    settings: Settings, share: ResourceShare, ranks: TensorParallelGroup, shared_weights: SharedWeights | None = None
+) -> tuple[Decoder, int]:
     """Return a follower's shard of the model, and the tokens that it has room for. Only the leader has tiers."""
     folder = locate(settings.model, settings.revision)
-    model = Decoder(folder, _kernels(settings, share, folder, None), ranks=ranks)
+    model = Decoder(folder, _kernels(settings, share, folder, shared_weights, None), ranks=ranks)
     return model, _pool_sizes(model, settings.model_copy(update={"host_cache": 0}), share)[0]
 
 
@@ -93,7 +99,9 @@ def spare_bytes(settings: Settings, share: ResourceShare, tiers: Iterable[Tier] 
 
 
 def _host_spare(share: ResourceShare) -> int:
-    return int(share.memory_bytes - psutil.Process().memory_info().rss)
+    """Memory that several workers have mapped counts in equal parts against each."""
+    used = psutil.Process().memory_full_info()
+    return int(share.memory_bytes - getattr(used, "pss", used.rss))
 
 
 def _check_devices(share: ResourceShare, degree: int) -> None:
@@ -103,9 +111,12 @@ def _check_devices(share: ResourceShare, degree: int) -> None:
         raise SetupError("tensor parallelism needs a GPU for each rank of every worker, and Ray finds fewer")
 
 
-def _kernels(settings: Settings, share: ResourceShare, folder: Path, name: str | None) -> Kernels:
-    lossless = partial(is_lossless, folder)
-    return select_kernels(share.device, settings.dtype, name or settings.kernels, share.threads, lossless)
+def _kernels(
+    settings: Settings, share: ResourceShare, folder: Path, shared_weights: SharedWeights | None, name: str | None
+) -> Kernels:
+    kernels = select_kernels(share.device, settings.dtype, name or settings.kernels, partial(is_lossless, folder))
+    kernels.shared_weights = shared_weights
+    return kernels
 
 
 def _pool_sizes(model: Model, settings: Settings, share: ResourceShare) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import hmac
 import logging
 import os
 import threading
@@ -12,17 +13,21 @@ from typing import Any, TypeVar
 from kvrelay.distributed.address import RankAddress
 from kvrelay.distributed.follower import Follower
 from kvrelay.distributed.followers import Followers
+from kvrelay.engine.cores import OWN_CORES
 from kvrelay.engine.engine import Engine
+from kvrelay.kernels.shared_memory import CAN_SHARE
+from kvrelay.kernels.shared_weights import SharedWeights
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.results import Role
 from kvrelay.settings import Settings
 from kvrelay.transport.ucx import open_ucx
-from kvrelay.worker.cores import pin
+from kvrelay.worker.core_lending import CoreLender
+from kvrelay.worker.cores import pin, use_threads
 from kvrelay.worker.loading import load_engine, load_shard, spare_bytes
 from kvrelay.worker.resources import ResourceShare
-from kvrelay.worker.worker import Worker, compute_thread, use_threads
+from kvrelay.worker.worker import Worker, compute_thread
 
 Result = TypeVar("Result")
 
@@ -42,12 +47,16 @@ def start_worker(
     spec: ModelSpec | None = None,
 ) -> Worker:
     """Without the model's `spec`, the worker imports transformers to read it."""
-    pin(share.cores)
-    required = settings.require_transport
+    pin(share.pinned_cores)
+    required, group = settings.require_transport, _host_group(share, host, secret)
+    # Tensor-parallel ranks wait for each other in every layer, so more cores for one of them would gain nothing.
+    lender = CoreLender.on_host(group, share) if group and share.cores and not addresses else None
 
     def load(followers: Followers) -> Engine:
         use_threads(share.threads)
-        return load_engine(name, settings, share, followers, spec)
+        return load_engine(
+            name, settings, share, followers, spec, SharedWeights(group) if group else None, lender or OWN_CORES
+        )
 
     async def start() -> Worker:
         # UCX opens first, so that an unmet --require-transport fails before the model has to load.
@@ -61,20 +70,22 @@ def start_worker(
             engine,
             secret,
             state,
-            share.cores,
+            share.pinned_cores,
             settings.link_limit,
             required,
             followers,
             spare,
             share.threads,
         )
-        await worker.start(host, ucx)
+        await worker.start(host, ucx, _shares_pool(settings))
         followers.on_drain_request = partial(drain_and_exit, worker)
         worker.stepping.add_done_callback(_exit_with_engine)
         worker.watching.add_done_callback(_exit_with_engine)
         return worker
 
     worker = run_on_background_loop(start())
+    if lender:
+        lender.finish_start()
     gc.freeze()  # Otherwise each full collection walks all of torch and transformers, and stalls the streams.
     return worker
 
@@ -83,11 +94,11 @@ def start_follower(
     worker: str, ranks: TensorParallelGroup, settings: Settings, share: ResourceShare, host: str, secret: bytes
 ) -> tuple[RankAddress, Callable[[], object]]:
     """Return the follower's address and a thread-safe function that drains its worker. The leader starts the load."""
-    pin(share.cores)
-    required = settings.require_transport
+    pin(share.pinned_cores)
+    required, group = settings.require_transport, _host_group(share, host, secret)
 
     def load() -> tuple[Decoder, int]:
-        loaded = load_shard(settings, share, ranks)
+        loaded = load_shard(settings, share, ranks, SharedWeights(group) if group else None)
         gc.freeze()
         return loaded
 
@@ -95,7 +106,7 @@ def start_follower(
         ucx = open_ucx(host, required) if settings.transport == "auto" else None
         follower = Follower(worker, ranks, load, compute_thread(share.threads), secret, settings.link_limit, required)
         follower.ended.add_done_callback(lambda _: os._exit(1))
-        address = await follower.start(host, ucx)
+        address = await follower.start(host, ucx, _shares_pool(settings))
         return address, partial(asyncio.get_running_loop().call_soon_threadsafe, follower.request_drain)
 
     return run_on_background_loop(start())
@@ -118,6 +129,18 @@ def run_on_background_loop(work: Coroutine[Any, Any, Result]) -> Result:
 
     threading.Thread(target=run, name="worker", daemon=True).start()
     return asyncio.run_coroutine_threadsafe(work, loop).result()
+
+
+def _host_group(share: ResourceShare, host: str, secret: bytes) -> str | None:
+    """Return the name under which this cluster's CPU workers on a host share weights and cores, if they can."""
+    if not (CAN_SHARE and share.has_neighbours and share.device == "cpu"):
+        return None
+    return hmac.digest(secret, b"host group " + host.encode(), "sha256").hex()[:16]
+
+
+def _shares_pool(settings: Settings) -> bool:
+    """A transport that is named, required or limited carries the KV cache even between two workers on one host."""
+    return settings.transport == "auto" and not (settings.require_transport or settings.link_limit)
 
 
 def _exit_with_engine(task: "asyncio.Task[None]") -> None:

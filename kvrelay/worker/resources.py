@@ -7,11 +7,17 @@ from dataclasses import dataclass
 class ResourceShare:
     device: str
     cores: tuple[int, ...]
-    """The cores that the process is pinned to. It is empty if the process is not pinned."""
+    """The rank's own cores. It has none on a host with more ranks than cores."""
     memory_bytes: int
     gpu_fraction: float
-    unpinned_threads: int = 1
+    pinned: bool = True
+    """Under a CPU quota the rank is not pinned, and `cores` only stand for its part of the quota."""
+    has_neighbours: bool = False
+
+    @property
+    def pinned_cores(self) -> tuple[int, ...]:
+        return self.cores if self.pinned else ()
 
     @property
     def threads(self) -> int:
-        return len(self.cores) or self.unpinned_threads
+        return max(1, len(self.cores))

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
-import torch
 from msgspec.structs import replace
 
 from kvrelay.distributed.followers import Followers
@@ -31,17 +30,12 @@ from kvrelay.transport.outbound import RateLimiter
 from kvrelay.transport.ucx import Ucx
 from kvrelay.worker.connection import GatewayConnection
 from kvrelay.worker.context import WorkerContext
+from kvrelay.worker.cores import use_threads
 from kvrelay.worker.weights.loader import WeightLoader
 from kvrelay.worker.weights.store import CheckpointStore
 
 DRAIN_POLL_S = 0.25
 RESTART_AFTER_STUCK_S = 60.0
-
-
-def use_threads(count: int) -> None:
-    """Set the number of threads for torch's operations on the calling thread."""
-    torch.get_num_threads()  # This makes torch set the thread up now. Done later, that would undo the next line.
-    torch.set_num_threads(count)
 
 
 def compute_thread(threads: int) -> ThreadPoolExecutor:
@@ -98,13 +92,16 @@ class Worker:
             spare_bytes,
         )
 
-    async def start(self, host: str, ucx: Ucx | None) -> None:
+    async def start(self, host: str, ucx: Ucx | None, shares_pool: bool = False) -> None:
+        """With `shares_pool`, KV cache goes straight from pool to pool between this worker and others on its host."""
         engine, followers, loop = self.engine, self.followers, asyncio.get_running_loop()
         await loop.run_in_executor(self.compute, engine.calibrate)
         compression = measure_compression(engine.storage.kv)  # Calibrating has left real KV cache in the first blocks.
         engine.scheduler.sizes = dataclasses.replace(engine.scheduler.sizes, compression=compression)
         watchdog = Watchdog(engine.scheduler, await loop.run_in_executor(self.compute, threading.current_thread))
         await self._checkpoint_transfer.start(self.name, host, ucx)
+        if shares_pool:
+            self.agent.share_pool(engine.storage.kv)
         peer = await self.agent.start(self.name, host, ucx)
         self.context = context = WorkerContext(
             peer=replace(peer, followers=tuple(follower.peer for follower in followers.loaded)),
@@ -113,6 +110,7 @@ class Worker:
             links=Links(self.agent, engine.storage.kv, followers, degree=1 + len(followers)),
             rate_limiter=self.rate_limiter,
             ucx=ucx,
+            shares_pool=shares_pool,
             secret=self._secret,
             weight_loader=self.weight_loader,
             state=WorkerState(self._first_role, self.weight_loader.weight_versions),

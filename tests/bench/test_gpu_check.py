@@ -66,7 +66,7 @@ def test_a_dry_run_passes_in_a_bare_checkout_without_ray_or_ucxx(tmp_path):
     figures = {stage["name"]: {row["name"]: row for row in stage["figures"]} for stage in results["stages"]}
     assert all("no GPU" in rows["device"]["model"] for rows in figures.values())
     moved = figures["hand-off"]["restore by kv"]
-    assert moved["transport"] == "tcp" and moved["wire_bytes"] and moved["same_tokens"] == moved["tokens"]
+    assert moved["transport"] == "shm" and moved["wire_bytes"] and moved["same_tokens"] == moved["tokens"]
     assert [row.get("graph_replays") for row in figures["launches"].values()] == [None, 1, 1, 1, 1, 0]
     for count in (1, 64, 256):
         speed = figures["server-speed"][f"{count} streams"]

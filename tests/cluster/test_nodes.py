@@ -7,4 +7,4 @@ from kvrelay.cluster.nodes import NodeInfo, assign_resources
 def test_ranks_under_a_quota_divide_it_and_are_not_pinned(cpus, cores, threads):
     node_info = NodeInfo("node", list(range(8)), 0.0, False, processors=16)
     share = assign_resources(node_info, {"CPU": cpus, "memory": 1 << 30}, [node_info], "cpu")
-    assert (share.cores, share.threads) == (cores, threads)
+    assert (share.pinned_cores, share.threads) == (cores, threads)

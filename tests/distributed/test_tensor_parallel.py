@@ -62,7 +62,8 @@ async def generate_and_check(cluster, folder, prompt, count=6, **options):
 @pytest.mark.parametrize(("name", "prefill_tp", "decode_tp"), PAIRS)
 async def test_every_restore_method_matches_the_reference_between_any_two_degrees(folders, name, prefill_tp, decode_tp):
     folder = folders[name]
-    async with local_cluster(folder, prefill_tp=prefill_tp, decode_tp=decode_tp) as cluster:
+    shares_pools = PAIRS.index((name, prefill_tp, decode_tp)) % 2 == 1
+    async with local_cluster(folder, prefill_tp=prefill_tp, decode_tp=decode_tp, shares_pools=shares_pools) as cluster:
         assert [len(worker.ranks) for worker in (await cluster.client.status()).workers] == [prefill_tp, decode_tp]
         for method, cached_on in itertools.product(("kv", "hidden", "recompute", "auto"), (None, "stay")):
             prompt = tiny.prompt(LENGTH, (method, cached_on))

@@ -35,7 +35,7 @@ def test_with_the_wheels_ucx_the_infiniband_modules_are_missing(server):
     found = findings(kvrelay("doctor", "--json", f"--address={server.address}"))
     modules = found["InfiniBand modules"]
     assert (modules["level"], modules["finding"]) == ("warning", "missing") and "install-ucx" in modules["advice"]
-    assert found["hand-off"]["finding"].startswith("works over ucx/") and "RDMA is not" in found["hand-off"]["finding"]
+    assert found["hand-off"]["finding"].startswith("works over shm") and "RDMA is not" in found["hand-off"]["finding"]
     assert found.keys() >= {"model", "memory", "kernels", "GPU-direct"}
 
 
@@ -47,7 +47,7 @@ def test_with_the_deploy_files_ucx_they_are_loaded_and_a_hand_off_works(tmp_path
     as_on_a_node = ["bash", "-c", f'source "{DEPLOY}/environment.sh" && exec "$@"', "bash"]
     found = findings(kvrelay("doctor", "--json", wrapper=as_on_a_node, HOME=str(tmp_path)))
     assert found["InfiniBand modules"]["finding"].startswith(f"loaded, from {tmp_path}")
-    assert str(tmp_path) in found["UCX"]["finding"] and found["hand-off"]["finding"].startswith("works over ucx/")
+    assert str(tmp_path) in found["UCX"]["finding"] and found["hand-off"]["finding"].startswith("works over shm")
 
 
 @pytest.mark.slow

@@ -1,7 +1,6 @@
 import asyncio
 import random
 from contextlib import suppress
-from importlib.util import find_spec
 
 import grpc
 import pytest
@@ -54,7 +53,7 @@ async def test_prompts_around_block_and_chunk_edges(client, tiny_folder, length,
     # Measurements decide whether the prefill worker first copies the decode worker's prefix, and whether to compress.
     if "cached tokens from" not in report.reason and "lossless" not in report.reason:
         assert report.wire_bytes == (length - resident) * TOKEN_BYTES
-    assert report.transport.startswith("ucx/" if find_spec("ucxx") else "tcp")
+    assert report.transport == "shm"
 
 
 @pytest.mark.parametrize("route", ROUTES)

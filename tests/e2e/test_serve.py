@@ -96,7 +96,8 @@ def test_a_killed_prefill_worker_is_survived_and_a_closed_terminal_leaves_no_pro
         assert client.status().links[0].bytes_per_s < 2 * 10e6
         if prefill.cores and sys.platform == "linux":
             threads = psutil.Process(prefill.pid).threads()
-            assert {frozenset(os.sched_getaffinity(thread.id)) for thread in threads} == {frozenset(prefill.cores)}
+            [borrowing] = {frozenset(os.sched_getaffinity(thread.id)) for thread in threads}
+            assert borrowing >= set(prefill.cores)
         os.kill(prefill.pid, signal.SIGKILL)
         answer = client.generate([1, 2], max_tokens=9, **GREEDY)
         assert answer.choices[0].token_ids == reference(tiny_folder, [1, 2], max_tokens=9)

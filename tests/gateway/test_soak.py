@@ -112,7 +112,7 @@ class Soak:
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_every_request_is_answered_exactly_or_clearly_refused_and_no_block_is_left_held(tiny_folder, seed):
     rng = random.Random(seed)
-    shape = {"decode": rng.choice([1, 1, 2]), "host_cache": rng.choice([0, "1MiB"])}
+    shape = {"decode": rng.choice([1, 1, 2]), "host_cache": rng.choice([0, "1MiB"]), "shares_pools": seed % 3 != 1}
     async with local_cluster(tiny_folder, pool_tokens=POOL_TOKENS, overlap=seed % 2 == 0, **shape) as cluster:
         soak = Soak(cluster, [cluster.client, (await cluster.add_gateway()).client])
         async with asyncio.TaskGroup() as tasks:

@@ -7,6 +7,7 @@ import torch
 
 from kvrelay.cache.pages import LayerState, Pages, PageStore
 from kvrelay.kernels.batch import Batch, Rotary, Span
+from kvrelay.kernels.copying import Region
 from kvrelay.kernels.interface import AttentionSpec
 from tests.gpu.conftest import DEVICE, triton_kernels
 from tests.support.kernels import CPU, EXACT, assert_close, moved, random_linear, random_norm, widened
@@ -80,6 +81,16 @@ def test_the_device_copier_packs_like_the_hosts_and_writes_only_the_target_block
     host.write(target, packed[0])
     device.write(target, packed[1])
     assert all(torch.equal(here, there.cpu()) for here, there in zip(host.layers, device.layers, strict=True))
+
+
+@pytest.mark.parametrize("states", [STATES, [*STATES[:2], STATES[0]]], ids=["bytes", "words"])
+def test_blocks_are_copied_from_a_larger_pool_and_no_others_are_written(states):
+    source, target = (PageStore(states, size, DEVICE, copier=triton_kernels(torch.float32).copier) for size in (8, 4))
+    regions = [Region(layer.random_(1, 200).data_ptr(), layer.nbytes) for layer in source.layers]
+    torch.get_device_module(DEVICE).synchronize()
+    target.copy_from_pool(regions, [7, 0], [1, 3])
+    for here, there in zip(target.layers, source.layers, strict=True):
+        assert torch.equal(here[[1, 3]], there[[7, 0]]) and not here[[0, 2]].any()
 
 
 @pytest.mark.parametrize(("blocks", "tokens"), [([8], 16), ([-1], 16), ([0], 17)])

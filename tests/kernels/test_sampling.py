@@ -26,11 +26,12 @@ DRAWS = 4000
 
 
 @pytest.fixture(params=KERNEL_SETS, ids=lambda param: param[1])
-def kernels(request):
+def kernels(request, use_threads):
     device, name = request.param
     if name == "triton":
         return triton_kernels(torch.float32)
-    return select_kernels(device, "float32", name, threads=2)
+    use_threads(2)
+    return select_kernels(device, "float32", name)
 
 
 def skip_in_the_interpreter(kernels):

@@ -27,10 +27,11 @@ CASES = [
 
 
 @pytest.fixture(params=CASES, ids=str)
-def kernels(request):
+def kernels(request, use_threads):
     torch.manual_seed(0)
     name, dtype, threads = request.param
-    return select_kernels("cpu", dtype, name, threads)
+    use_threads(threads)
+    return select_kernels("cpu", dtype, name)
 
 
 @pytest.mark.skipif(
@@ -100,7 +101,7 @@ def awkward_weights(kind):
 @pytest.mark.parametrize("kind", ["plain", "huge", "tiny", "outliers and zeros", "every bit pattern"])
 def test_squeezed_weights_lose_no_bit(name, kind):
     weights = awkward_weights(kind)
-    layer = select_kernels("cpu", "bfloat16", name, 2).linear(LinearSpec(weights))
+    layer = select_kernels("cpu", "bfloat16", name).linear(LinearSpec(weights))
     assert torch.equal(layer.weight_rows(torch.arange(len(weights))).view(torch.int16), weights.view(torch.int16))
 
 
@@ -130,7 +131,7 @@ def test_float32_panels_lose_no_bit_whether_or_not_float16_holds_them(name, rows
     every_float16 = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).view(256, 256)
     weights = every_float16.float().nan_to_num(0, 0, 0)
     weights[40, 255], weights[80, 0], weights[130, 7] = 1 + 2**-11, 65536, 2**-25
-    layer = select_kernels("cpu", "float32", name, 2).linear(LinearSpec(weights))
+    layer = select_kernels("cpu", "float32", name).linear(LinearSpec(weights))
     assert torch.equal(layer.weight_rows(torch.arange(256)).view(torch.int32), weights.view(torch.int32))
     assert torch.equal(torch.cat([layer(x) for x in torch.eye(256).split(rows)]), weights.T)
 
@@ -220,7 +221,8 @@ def in_a_child(code, **environment):
 def test_running_out_of_memory_among_the_threads_is_an_error_that_they_survive():
     code = """
         import psutil, resource
-        kernels, x = select_kernels("cpu", "float32", "auto", 3), torch.ones(1, 1 << 20)
+        torch.set_num_threads(3)
+        kernels, x = select_kernels("cpu", "float32"), torch.ones(1, 1 << 20)
         layer = kernels.linear(random_linear(1 << 20, 1, torch.float32))
         limits = resource.getrlimit(resource.RLIMIT_AS)
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (16 << 20), limits[1]))
@@ -238,8 +240,10 @@ def test_running_out_of_memory_among_the_threads_is_an_error_that_they_survive()
 def test_fewer_threads_than_were_asked_for_give_the_same_bits():
     code = """
         spec, x = random_linear(577, 100, torch.float32), torch.randn(60, 577)
-        one, five = (select_kernels("cpu", "float32", "auto", threads).linear(spec) for threads in (1, 5))
-        print(torch.equal(one(x), five(x)), torch.equal(one(x[:1]), five(x[:1])))
+        layer = select_kernels("cpu", "float32").linear(spec)
+        expected = layer(x), layer(x[:1])
+        torch.set_num_threads(5)
+        print(*map(torch.equal, expected, (layer(x), layer(x[:1]))))
     """
     assert in_a_child(code, OMP_THREAD_LIMIT="2") == ["True", "True"]
 

@@ -52,11 +52,29 @@ def _a_piece_for_each_layer(monkeypatch, uncompressed):
     monkeypatch.setattr(InboundLink, "blocks_per_fetch", lambda *_: CHUNK_TOKENS // B)
 
 
-async def test_transferred_bf16_pages_are_bit_identical(tiny_folder):
-    async with local_cluster(tiny_folder, dtype="bfloat16") as cluster:
+@pytest.mark.parametrize("transport", ["tcp", "shm"])
+async def test_transferred_bf16_pages_are_bit_identical(tiny_folder, transport):
+    async with local_cluster(tiny_folder, dtype="bfloat16", shares_pools=transport == "shm") as cluster:
         report = (await cluster.client.generate(PROMPT, max_tokens=2, **SPLIT)).report
-        assert (report.transport, report.wire_bytes) == ("tcp", len(PROMPT) * TOKEN_BYTES // 2)
+        assert (report.transport, report.wire_bytes) == (transport, len(PROMPT) * TOKEN_BYTES // 2)
         assert pages_of(cluster.workers["decode-0"], PROMPT) == pages_of(cluster.workers["prefill-0"], PROMPT)
+
+
+async def test_blocks_copied_from_a_source_that_then_freezes_are_recomputed(tiny_folder, valve, monkeypatch, expected):
+    monkeypatch.setattr(restore, "STALL_S", 0.2)
+    async with local_cluster(tiny_folder, valve=valve, shares_pools=True) as cluster:
+        pool = cluster.workers["decode-0"].engine.storage.kv
+
+        def copy_damaged(source, source_blocks, blocks):
+            valve.allow(0)
+            for layer in pool.layers:
+                layer[list(blocks)] = torch.nan
+
+        monkeypatch.setattr(pool, "copy_from_pool", copy_damaged)
+        answer = await cluster.client.generate(PROMPT, max_tokens=12, **SPLIT)
+        assert (answer.choices[0].token_ids, answer.report.tokens.kv) == (expected, 0) and answer.report.wire_bytes
+        valve.open()
+        await assert_clean(cluster.client)
 
 
 async def test_a_layer_crosses_the_link_before_the_next_is_computed(cluster, tiny_folder, monkeypatch, expected):

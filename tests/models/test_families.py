@@ -1,5 +1,7 @@
 """The tuned back end's families, except DeepSeek, against transformers, on tiny random weights."""
 
+import copy
+
 import pytest
 import torch
 
@@ -95,13 +97,16 @@ def test_vector_kernels_give_the_same_bits_however_a_prefill_is_chunked(variant,
 
 
 @pytest.mark.parametrize("kernels", vector_sets())
-def test_all_layers_in_one_call_give_the_bits_of_one_call_each(variant, kernels):
-    model, results = Decoder(variant[1], select_kernels("cpu", "bfloat16", kernels, threads=2)), []
-    for watcher in (None, lambda *_: None):
+def test_all_layers_in_one_call_give_the_bits_of_one_call_each(variant, kernels, use_threads):
+    use_threads(2)
+    stacked, results = Decoder(variant[1], select_kernels("cpu", "bfloat16", kernels)), []
+    unstacked = copy.copy(stacked)
+    unstacked._stack = None
+    for model, watcher in [(stacked, None), (stacked, lambda *_: None), (unstacked, None)]:
         pages = PageStore(model.states, 4, torch.device("cpu")).layers
         model.forward(PROMPT[:20], [Span([2, 0], 0, 20)], pages, [])
         results.append([model.forward([5, 6], [Span([2, 0], 20, 21), Span([1], 0, 1)], pages, [0, 1], watcher), *pages])
-    assert all(map(torch.equal, *results))
+    assert all(all(map(torch.equal, results[0], other)) for other in results[1:])
 
 
 def test_no_tensor_is_left_on_the_host_when_the_model_is_not(variant):

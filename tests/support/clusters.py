@@ -54,7 +54,7 @@ class LocalCluster:
     def __init__(self, stack, folder, pool_tokens, dtype, valve, ucx, link_limit, settings):
         self.workers = {}
         self.followers = {}
-        self.overlap = False
+        self.overlap = self.shares_pools = False
         self._infos = {}
         self._stack, self._folder, self._valve, self._ucx = stack, folder, valve, ucx
         self.state = settings.get("state_dir") or Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -80,7 +80,7 @@ class LocalCluster:
         self.workers[name] = worker
         if self.overlap:
             worker.engine.scheduler.config = worker.engine.scheduler.config._replace(overlap=True)
-        await worker.start("127.0.0.1", self._ucx)
+        await worker.start("127.0.0.1", self._ucx, self.shares_pools)
         self._stack.callback(worker.compute.shutdown)
         self._stack.callback(worker.close)
         info = worker.info
@@ -101,7 +101,7 @@ class LocalCluster:
             follower.ended.add_done_callback(lambda _, r=ranks, c=compute: c.submit(setattr, r, "process_group", None))
             self._stack.callback(follower.close)
             self.followers[name].append(follower)
-            addresses.append(await follower.start("127.0.0.1", self._ucx))
+            addresses.append(await follower.start("127.0.0.1", self._ucx, self.shares_pools))
         followers = await Followers.connect(addresses, "127.0.0.1", SECRET)
         engine = await asyncio.to_thread(load_engine, name, settings, share, followers)
         return Worker(name, role, engine, SECRET, self.state, (), settings.link_limit, followers=followers)
@@ -138,6 +138,7 @@ async def local_cluster(
     ucx=None,
     link_limit=None,
     overlap=False,
+    shares_pools=False,
     **settings,
 ):
     async with AsyncExitStack() as stack:
@@ -151,7 +152,7 @@ async def local_cluster(
             link_limit,
             {name: value for name, value in settings.items() if name != "client_options"},
         )
-        cluster.overlap = overlap
+        cluster.overlap, cluster.shares_pools = overlap, shares_pools
         for role, count in (("prefill", prefill), ("decode", decode)):
             for index in range(count):
                 await cluster.start(f"{role}-{index}")

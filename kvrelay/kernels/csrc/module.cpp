@@ -204,15 +204,16 @@ PyObject* stack(PyObject*, PyObject* args) {
   return run_in_team(target, common, [&](Team& team) { run_stack(target.kernels(), c, team); });
 }
 
-// A copy between scattered pages and one buffer, `packed`, in which they lie end to end.
-struct CopyCall {
+// One end of a copy: the address of each layer, and the indices of the pages within a layer.
+struct PageTable {
   char* const* layers;
-  const long* page_bytes;
-  long layer_count;
   const long* blocks;
-  long block_count;
-  char* packed;
-  int unpack;
+};
+
+struct CopyCall {
+  PageTable from, to;
+  const long* page_bytes;
+  long layer_count, block_count;
 };
 
 // Copies with non-temporal stores, so that the destination is not read first, and prefetches the `next` source.
@@ -227,24 +228,21 @@ __attribute__((target("avx"))) void copy_page(char* to, const char* from, long s
 }
 
 void copy_pages(const CopyCall& call) {
-  char* packed = call.packed;
   for (long layer = 0; layer < call.layer_count; layer++) {
-    long size = call.page_bytes[layer];
-    auto page = [&](long i) { return call.layers[layer] + size * call.blocks[std::min(i, call.block_count - 1)]; };
-    for (long i = 0; i < call.block_count; i++, packed += size) {
-      if (call.unpack)
-        copy_page(page(i), packed, size, packed + size);
-      else
-        copy_page(packed, page(i), size, page(i + 1));
-    }
+    const long size = call.page_bytes[layer];
+    auto page = [&](const PageTable& table, long i) {
+      return table.layers[layer] + size * table.blocks[std::min(i, call.block_count - 1)];
+    };
+    for (long i = 0; i < call.block_count; i++)
+      copy_page(page(call.to, i), page(call.from, i), size, page(call.from, i + 1));
   }
   _mm_sfence();
 }
 
 PyObject* copy(PyObject*, PyObject* args) {
   CopyCall c;
-  if (!PyArg_ParseTuple(args, "llllllp", &c.layers, &c.page_bytes, &c.layer_count, &c.blocks, &c.block_count, &c.packed,
-                        &c.unpack))
+  if (!PyArg_ParseTuple(args, "lllllll", &c.from.layers, &c.from.blocks, &c.to.layers, &c.to.blocks, &c.page_bytes,
+                        &c.layer_count, &c.block_count))
     return nullptr;
   return run_without_gil([&] { copy_pages(c); });
 }

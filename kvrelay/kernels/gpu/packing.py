@@ -1,4 +1,4 @@
-"""Gathers or scatters a GPU's KV cache pages with one kernel and at most one host transfer, on the copy stream."""
+"""Copies a GPU's KV cache pages with one kernel and at most one host transfer, on the copy stream."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from kvrelay.kernels.copying import check_copy
+from kvrelay.kernels.copying import Region, check_copy, check_pool_copy
 
 WORDS_PER_PROGRAM = 1024
 
@@ -43,6 +43,31 @@ class DeviceCopier:
             )
             if not (unpack or direct):
                 packed.copy_(staged, non_blocking=True)
+
+    def copy_from_pool(self, source: Sequence[Region], source_blocks: Sequence[int], blocks: Sequence[int]) -> None:
+        layers, word_bytes = self._layers, self._word.itemsize
+        check_pool_copy(source, source_blocks, layers, blocks)
+        page_words = [layer.stride(0) * layer.itemsize // word_bytes for layer in layers]
+        table = []
+        for region, layer, words in zip(source, layers, page_words, strict=True):
+            table += [region.address, layer.data_ptr(), words]
+        with self._copy_stream():
+            device_table = torch.tensor([*table, *source_blocks, *blocks], device=layers[0].device)
+            _copy_from_pool[len(blocks), len(layers), triton.cdiv(max(page_words), WORDS_PER_PROGRAM)](
+                device_table, tl.int64 if word_bytes == 8 else tl.uint8, WORDS_PER_PROGRAM
+            )
+
+
+@triton.jit
+def _copy_from_pool(table: tl.tensor, WORD: tl.constexpr, WORDS: tl.constexpr) -> None:
+    """Copy a part of one page. `table` has an entry of three numbers for each layer, and then both pools' block ids."""
+    entry = table + 3 * tl.program_id(1)
+    block_ids = table + 3 * tl.num_programs(1) + tl.program_id(0)
+    page_words = tl.load(entry + 2)
+    source = tl.load(entry).to(tl.pointer_type(WORD)) + tl.load(block_ids) * page_words
+    target = tl.load(entry + 1).to(tl.pointer_type(WORD)) + tl.load(block_ids + tl.num_programs(0)) * page_words
+    word = tl.program_id(2) * WORDS + tl.arange(0, WORDS)
+    tl.store(target + word, tl.load(source + word, word < page_words), word < page_words)
 
 
 @triton.jit(do_not_specialize=["tokens", "all_token_words"])

@@ -285,7 +285,8 @@ class WeightLoader:
             self._spawn(asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True))
 
     async def _off_loop(self, action: Callable[[], Result]) -> Result:
-        return await asyncio.wrap_future(self._loading.submit(action))
+        with self._engine.cores.busy():
+            return await asyncio.wrap_future(self._loading.submit(action))
 
     def _spawn(self, work: Coroutine[Any, Any, object]) -> None:
         task = asyncio.create_task(work)
