@@ -23,6 +23,7 @@ from kvrelay.bench.directory import BareDirectory
 from kvrelay.bench.hosts import two_hosts
 from kvrelay.bench.pair import two_workers
 from kvrelay.bench.server import SMALL_MODEL
+from kvrelay.cache.files import aligned_bytes
 from kvrelay.cli.reading import read_text
 from kvrelay.client import AsyncClient
 from kvrelay.gateway.gateway import Gateway
@@ -36,6 +37,8 @@ from kvrelay.units import format_rate
 DOCUMENT_TOKENS = 3000
 ROUNDS = 5
 SLOW_ROUNDS = 3  # Cases that compute much of the document get fewer rounds.
+DISK_ROUNDS = 9
+SEQUENTIAL_READ_BYTES = 8 << 20
 CONCURRENT_QUESTIONS = 100
 SLOW_LINK_BYTES_PER_S = 2_500_000
 QUESTION_NUMBERS = itertools.count(1)
@@ -50,6 +53,7 @@ class Asker:
         self.client = client
         self.context = context
         self._workers = gateway.workers
+        self.kv_bytes_per_token = gateway.workers["decode-0"].info.sizes.kv
 
     async def reset(self, worker: str, evict: bool = True, link_bytes_per_s: float | None = None) -> None:
         await asyncio.sleep(0.3)  # The last request's blocks must be freed first.
@@ -91,6 +95,38 @@ def drop_from_page_cache(folder: Path) -> None:
     for path in folder.glob("cache/*/??/*"):
         with path.open("rb") as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def sequential_bytes_per_s(file: Path) -> float:
+    """Return the disk's rate on one large file, in a read past the page cache or through it, whichever is faster."""
+    buffer, size = aligned_bytes(SEQUENTIAL_READ_BYTES), file.stat().st_size
+    buffer.fill(0)
+
+    def read_s(flags: int) -> float:
+        with open(os.open(file, flags), "rb", buffering=0) as opened:  # noqa: PTH123
+            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            started = time.perf_counter()
+            while opened.readinto(buffer.data) == len(buffer):
+                pass
+            return time.perf_counter() - started
+
+    return size / min(read_s(os.O_RDONLY), read_s(os.O_RDONLY | os.O_DIRECT))
+
+
+async def disk_rates(asker: Asker, state_dir: Path) -> None:
+    """Take turns between a restore from the cold disk, and a sequential read of as many bytes."""
+    file = state_dir / "sequential"
+    file.write_bytes(b"".join(path.read_bytes() for path in state_dir.glob("cache/*/??/*")))
+    rates = []
+    for _ in range(DISK_ROUNDS):
+        await asker.reset("decode-0")
+        drop_from_page_cache(state_dir)
+        sequential = sequential_bytes_per_s(file)
+        report = (await asker.ask())[1].report
+        rates.append((report.loaded.disk * asker.kv_bytes_per_token / (report.ms.queue / 1000), sequential))
+    restore, sequential = (median(column) / 1e9 for column in zip(*rates, strict=True))
+    share = median(restore / sequential for restore, sequential in rates)
+    print(f"A restore from the cold disk: {restore:.2f} GB/s, {share:.0%} of its sequential {sequential:.2f} GB/s")
 
 
 async def many_questions(asker: Asker, cold_s: float) -> None:
@@ -135,6 +171,7 @@ async def main(book: Path, state_dir: Path) -> None:
         drop = partial(drop_from_page_cache, state_dir)
         results["disk, first after a restart"] = await asker.median_ttft(1, evict=True, before=drop)
         results["disk, later"] = await asker.median_ttft(ROUNDS, evict=True, before=drop)
+        await disk_rates(asker, state_dir)
     rows = [
         (name, f"{ttft_s * 1000:,.0f}", f"{cold_s / ttft_s:.2f}", str(answer.report.tokens.computed))
         for name, (ttft_s, answer) in results.items()

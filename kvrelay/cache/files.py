@@ -1,14 +1,16 @@
 """The disk cache's files, one for each block of KV cache or hidden states. docs/caching.md describes the format."""
 
 import contextlib
+import ctypes
 import errno
 import fcntl
+import mmap
 import os
 import re
 import shutil
 import struct
-import zlib
-from collections.abc import Iterable, Iterator
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -18,6 +20,7 @@ from numpy.typing import NDArray
 from kvrelay.cache.keys import Form
 from kvrelay.cache.private import make_private_folder, open_private, restrict
 from kvrelay.errors import SetupError
+from kvrelay.kernels.libc import libc
 
 BlockBytes = NDArray[np.uint8]
 
@@ -40,6 +43,11 @@ class BlockLabel(NamedTuple):
 
 def size_on_disk(content_bytes: int) -> int:
     return -(-(HEADER.size + content_bytes) // DISK_BLOCK_BYTES) * DISK_BLOCK_BYTES
+
+
+def aligned_bytes(size: int) -> BlockBytes:
+    """Return memory that starts at a page, as a direct read needs."""
+    return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
 
 
 class BlockFiles:
@@ -95,24 +103,23 @@ class BlockFiles:
             partial.unlink(missing_ok=True)
             raise
 
-    def prefetch(self, labels: Iterable[BlockLabel]) -> None:
-        """Ask the kernel to start reading all these files, because a disk is much faster with many reads in flight."""
-        for label in labels if hasattr(os, "posix_fadvise") else ():
-            with contextlib.suppress(OSError), self._path(label).open("rb", buffering=0) as file:
-                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
-
-    def read(self, label: BlockLabel, size: int) -> BlockBytes:
-        raw = np.empty(HEADER.size + size, np.uint8)
-        with self._path(label).open("rb", buffering=0) as file:
-            count = file.readinto(raw.data)
-        content = raw[HEADER.size :]
-        if count != len(raw) or raw[: HEADER.size].tobytes() != _header(label, content):
+    def read(self, label: BlockLabel, size: int, buffer: BlockBytes) -> BlockBytes:
+        """Return the block as a view of `buffer`, which must come from `aligned_bytes(size_on_disk(size))`."""
+        descriptor = os.open(self._path(label), os.O_RDONLY)
+        try:
+            _bypass_page_cache_if_cold(descriptor)
+            count = os.readv(descriptor, [buffer.data])
+        finally:
+            os.close(descriptor)
+        content = buffer[HEADER.size : HEADER.size + size]
+        if count != HEADER.size + size or buffer[: HEADER.size].tobytes() != _header(label, content):
             raise OSError(f"{self._path(label)} is damaged, or of another version")
         return content
 
     def is_intact(self, label: BlockLabel) -> bool:
         try:
-            self.read(label, max(0, self._path(label).stat().st_size - HEADER.size))
+            size = max(0, self._path(label).stat().st_size - HEADER.size)
+            self.read(label, size, aligned_bytes(size_on_disk(size)))
         except OSError:
             return False
         return True
@@ -129,10 +136,29 @@ class BlockFiles:
         return self.folder / name[:2] / f"{name}-{label.parent.hex()}.{label.form}"
 
 
+def _bypass_page_cache_if_cold(descriptor: int) -> None:
+    """A direct read from a fast disk is several times as quick, since the kernel has no pages to allocate and copy."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # Some file systems have no direct reads.
+            if not _is_cached(descriptor):
+                fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+
+
+def _is_cached(descriptor: int) -> bool:
+    """Return whether the page cache has the file's first page. Asking with a read would start to fetch it."""
+    address = libc.mmap(0, 1, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
+    resident = ctypes.c_ubyte()
+    libc.mincore(address, 1, ctypes.byref(resident))
+    libc.munmap(address, 1)
+    return bool(resident.value & 1)
+
+
 def _remove(path: Path) -> None:
     with contextlib.suppress(OSError):
         path.unlink()
 
 
 def _header(label: BlockLabel, content: BlockBytes) -> bytes:
-    return HEADER.pack(MAGIC, VERSION, FORMS.index(label.form), label.key, len(content), zlib.crc32(content.data))
+    from zlib_ng.zlib_ng import crc32  # The standard library's is slower than a fast disk.
+
+    return HEADER.pack(MAGIC, VERSION, FORMS.index(label.form), label.key, len(content), crc32(content.data))

@@ -7,18 +7,21 @@ import os
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
 from itertools import filterfalse
 from pathlib import Path
 
-from kvrelay.cache.files import BlockBytes, BlockFiles, BlockLabel, size_on_disk
+from kvrelay.cache.files import BlockBytes, BlockFiles, BlockLabel, aligned_bytes, size_on_disk
 from kvrelay.cache.tree import BlockTree, TreeNode
 from kvrelay.results import TierName
 
 log = logging.getLogger(__name__)
 
 MAX_UNWRITTEN_BYTES = 512 << 20
+READ_BYTES = 2 << 20
+"""A read takes at most this much, or one block. The first must end early, so that copying overlaps the rest."""
 STEPS_PER_TURN = 256
 """A purge or a shrink lets the event loop run after this many blocks."""
 SPACE_CHECK_EVERY_S = 0.5
@@ -43,6 +46,8 @@ async def _run_cooperatively(steps: Iterable[None]) -> None:
 
 class Tier(ABC):
     name: TierName
+    reads_in_flight = 1
+    """A reader should keep this many reads going at once."""
 
     def __init__(self, capacity: int) -> None:
         self.tree = BlockTree(capacity, self._changed)
@@ -56,8 +61,8 @@ class Tier(ABC):
         """Store a block if the tree admits it. `cost` is its chain's recompute cost per byte; a first block's is 1."""
 
     @abstractmethod
-    async def read(self, labels: Sequence[BlockLabel], size: int) -> list[BlockBytes]:
-        """Return these blocks, each of `size` bytes. Raise OSError if one is missing or damaged."""
+    def read(self, labels: Sequence[BlockLabel], size: int) -> AbstractAsyncContextManager[list[BlockBytes]]:
+        """Yield these blocks, each of `size` bytes, for the body alone. Raise OSError if one is missing or damaged."""
 
     def touch(self, key: bytes, cost: float) -> None:
         self.tree.touch(key, cost)
@@ -92,22 +97,26 @@ class HostTier(Tier):
         if self.tree.add(*label, len(content), cost):
             self.contents[label.key] = content
 
-    async def read(self, labels: Sequence[BlockLabel], size: int) -> list[BlockBytes]:
+    @contextlib.asynccontextmanager
+    async def read(self, labels: Sequence[BlockLabel], size: int) -> AsyncIterator[list[BlockBytes]]:
         if any(self.label(label.key) != label for label in labels):
             raise OSError("it was evicted meanwhile")
-        return [self.contents[label.key] for label in labels]
+        yield [self.contents[label.key] for label in labels]
 
 
 class DiskTier(Tier):
     """One thread does all writes and deletes in order, so space is freed before it is reused and the cap holds."""
 
     name = "disk"
+    reads_in_flight = 8
 
     def __init__(self, folder: Path, capacity: int) -> None:
         super().__init__(capacity)
         self.files = BlockFiles(folder)
         self._writer = background_thread("disk writer")
-        self._reader = ThreadPoolExecutor(1, "disk reader")
+        self._reader = ThreadPoolExecutor(self.reads_in_flight, "disk reader")
+        self._buffers: list[BlockBytes] = []
+        """Reads reuse their buffers, because faulting in new memory takes longer than reading into it."""
         self._unwritten_bytes = 0
         self._shortage: str | None = None
         self._quiet_until = 0.0
@@ -135,14 +144,16 @@ class DiskTier(Tier):
 
         asyncio.wrap_future(self._writer.submit(write)).add_done_callback(written)
 
-    async def read(self, labels: Sequence[BlockLabel], size: int) -> list[BlockBytes]:
+    @contextlib.asynccontextmanager
+    async def read(self, labels: Sequence[BlockLabel], size: int) -> AsyncIterator[list[BlockBytes]]:
         found = {label: self.contents[label.key] for label in labels if self._is_unwritten(label)}
         unread = [label for label in labels if label not in found]
+        stride = size_on_disk(size)
+        buffer = self._take_buffer(stride * len(labels))
 
         def read_files() -> None:
-            self.files.prefetch(unread)
-            for label in unread:
-                found[label] = self.files.read(label, size)
+            for index, label in enumerate(unread):
+                found[label] = self.files.read(label, size, buffer[index * stride : (index + 1) * stride])
 
         try:
             await asyncio.wrap_future(self._reader.submit(read_files))
@@ -152,7 +163,9 @@ class DiskTier(Tier):
                 self._report_problem(f"a block was dropped: {error}")
                 await self._drop_from_first_damage(bad)
             raise
-        return [found[label] for label in labels]
+        yield [found[label] for label in labels]
+        if len(self._buffers) < self.reads_in_flight:
+            self._buffers.append(buffer)
 
     def touch(self, key: bytes, cost: float) -> None:
         super().touch(key, cost)
@@ -188,6 +201,11 @@ class DiskTier(Tier):
         self._reader.shutdown(wait=False)
         self._writer.shutdown()
         self.files.close()
+
+    def _take_buffer(self, size: int) -> BlockBytes:
+        if self._buffers and len(buffer := self._buffers.pop()) >= size:
+            return buffer
+        return aligned_bytes(max(size, READ_BYTES))
 
     async def _drop_from_first_damage(self, bad: BlockLabel) -> None:
         """Cut the chain at its first damaged file. Damage comes in groups, and each bad file fails a whole load."""

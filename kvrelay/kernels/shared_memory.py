@@ -19,19 +19,14 @@ from typing import Literal, Self
 import torch
 from torch import Tensor
 
+from kvrelay.kernels.libc import libc
+
 CAN_SHARE = sys.platform == "linux"
 HUGE_PAGE_BYTES = 2 << 20
 LOCK_WAIT_S, LOCK_POLL_S = 10.0, 0.002
 MAP_FIXED, MAP_NORESERVE, MADV_COLLAPSE = 0x10, 0x4000, 25
 
 Access = Literal["write", "copy-on-write"]
-
-# Python's mmap cannot choose an address, and shared memory gets huge pages only at an aligned one.
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_long
-_libc.mmap.argtypes = (ctypes.c_long, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long)
-_libc.munmap.argtypes = (ctypes.c_long, ctypes.c_size_t)
-_libc.madvise.argtypes = (ctypes.c_long, ctypes.c_size_t, ctypes.c_int)
 
 
 class SharedMemory:
@@ -45,14 +40,14 @@ class SharedMemory:
         with contextlib.ExitStack() as cleanup:
             cleanup.callback(os.close, descriptor)
             reserved = _map(0, size + HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
-            cleanup.callback(_libc.munmap, reserved, size + HUGE_PAGE_BYTES)
+            cleanup.callback(libc.munmap, reserved, size + HUGE_PAGE_BYTES)
             flags = MAP_FIXED | (mmap.MAP_SHARED if access == "write" else mmap.MAP_PRIVATE | MAP_NORESERVE)
-            aligned = reserved + -reserved % HUGE_PAGE_BYTES
+            aligned = reserved + -reserved % HUGE_PAGE_BYTES  # Only an aligned mapping gets huge pages.
             self._address = _map(aligned, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor)
             buffer = (ctypes.c_char * size).from_address(self._address)
             weakref.finalize(buffer, cleanup.pop_all().close).atexit = False
-        _libc.madvise(self._address, size, mmap.MADV_HUGEPAGE)
-        _libc.madvise(self._address, size, mmap.MADV_DONTDUMP)  # A core dump would fill in every unused page.
+        libc.madvise(self._address, size, mmap.MADV_HUGEPAGE)
+        libc.madvise(self._address, size, mmap.MADV_DONTDUMP)  # A core dump would fill in every unused page.
         self.bytes: Tensor = torch.frombuffer(buffer, dtype=torch.uint8)
 
     @classmethod
@@ -93,7 +88,7 @@ class SharedMemory:
         first = start - start % HUGE_PAGE_BYTES
         last = min(end + -end % HUGE_PAGE_BYTES, len(self.bytes))
         # From Linux 6.1 on, this works even though huge pages for shared memory are off by default.
-        _libc.madvise(self._address + first, last - first, MADV_COLLAPSE)
+        libc.madvise(self._address + first, last - first, MADV_COLLAPSE)
 
     def write(self, start: int, content: Tensor) -> None:
         """Write bytes for every process to see, whatever the mapping's access."""
@@ -134,7 +129,7 @@ def _is_named(path: Path, name: str) -> bool:
 
 
 def _map(address: int, size: int, protection: int, flags: int, descriptor: int) -> int:
-    mapped: int = _libc.mmap(address, size, protection, flags, descriptor, 0)
+    mapped: int = libc.mmap(address, size, protection, flags, descriptor, 0)
     if mapped == -1:
         raise OSError(ctypes.get_errno(), f"cannot map {size} bytes: {os.strerror(ctypes.get_errno())}")
     return mapped

@@ -2,12 +2,25 @@
 
 import asyncio
 import time
+from collections import deque
+from typing import NamedTuple
 
-from kvrelay.cache.files import BlockBytes, BlockLabel
+import numpy as np
+
+from kvrelay.cache.files import BlockBytes, BlockLabel, size_on_disk
 from kvrelay.cache.keys import BLOCK_TOKENS
-from kvrelay.cache.tiers import Tier
+from kvrelay.cache.tiers import READ_BYTES, Tier
 from kvrelay.transport.fetcher import KVFetcher, Transfer
 from kvrelay.transport.meter import LinkMeter
+
+
+class _Read(NamedTuple):
+    """A transfer's blocks `first` to `end - 1`."""
+
+    transfer: Transfer
+    first: int
+    end: int
+    asked_at: float
 
 
 class TierReader(KVFetcher):
@@ -20,7 +33,8 @@ class TierReader(KVFetcher):
         self.tokens = len(keys) * BLOCK_TOKENS
         self._labels = [label for key in keys if (label := tier.label(key))]
         self._contents: dict[BlockLabel, BlockBytes] | None = {} if keeps_contents else None
-        self._reading: asyncio.Task[None] | None = None
+        self._reads: deque[_Read] = deque()
+        self._readers: list[asyncio.Task[None]] = []
 
     def blocks_read(self) -> list[tuple[BlockLabel, BlockBytes]]:
         """Return the blocks that have been read and kept, in the chain's order."""
@@ -30,8 +44,16 @@ class TierReader(KVFetcher):
     def fetch(self, transfer: Transfer) -> None:
         transfer.number = next(self._numbers)
         self._transfers[transfer.number] = transfer
-        if self._reading is None or self._reading.done():
-            self._reading = asyncio.create_task(self._read_all())
+        count = max(1, READ_BYTES // size_on_disk(transfer.store.whole_bytes_per_token * BLOCK_TOKENS))
+        began_at = time.monotonic()
+        self.meter.record_announcement(began_at)
+        self._reads += (
+            _Read(transfer, first, min(first + count, len(transfer.blocks)), began_at)
+            for first in range(0, len(transfer.blocks), count)
+        )
+        self._readers = [reader for reader in self._readers if not reader.done()]
+        while len(self._readers) < self.tier.reads_in_flight:
+            self._readers.append(asyncio.create_task(self._read_all()))
 
     def withdraw(self, transfer: Transfer) -> None:
         self._transfers.pop(transfer.number, None)
@@ -43,28 +65,30 @@ class TierReader(KVFetcher):
 
     async def _read_all(self) -> None:
         try:
-            while self._transfers:
-                await self._read(next(iter(self._transfers.values())))
-                await asyncio.sleep(0)  # A read from host memory never yields, and would hold up the running streams.
+            while self._reads:
+                if (read := self._reads.popleft()).transfer.number in self._transfers:
+                    await self._read(read)
+                    await asyncio.sleep(0)  # A read from host memory never yields, and would hold up the streams.
         except Exception as error:  # Whatever the error is, the restore must hear of it.
             self.close(f"the {self.transport} cache failed: {error}")
 
-    async def _read(self, transfer: Transfer) -> None:
-        store, began_at = transfer.store, time.monotonic()
-        labels = self._labels[transfer.start // BLOCK_TOKENS : transfer.end // BLOCK_TOKENS]
-        block_bytes = store.whole_bytes_per_token * BLOCK_TOKENS
-        self.meter.record_announcement(began_at)
-        contents = await self.tier.read(labels, block_bytes)
-        copying_at = time.monotonic()
-        if transfer.number in self._transfers:
-            for block, content in zip(transfer.blocks, contents, strict=True):
+    async def _read(self, read: _Read) -> None:
+        transfer, store = read.transfer, read.transfer.store
+        offset, block_bytes = transfer.start // BLOCK_TOKENS, store.whole_bytes_per_token * BLOCK_TOKENS
+        labels = self._labels[offset + read.first : offset + read.end]
+        async with self.tier.read(labels, block_bytes) as contents:
+            if transfer.number not in self._transfers:
+                return
+            copying_at = time.monotonic()
+            for block, content in zip(transfer.blocks[read.first : read.end], contents, strict=True):
                 store.write_block(block, content)
             if self._contents is not None:
-                self._contents.update(zip(labels, contents, strict=True))
-            copying_s = time.monotonic() - copying_at
-            self.meter.record_cpu_time(block_bytes * len(labels), copying_s)
-            self._worked_s += copying_s
-            await store.blocks_written()
-        self.meter.record_arrival(block_bytes * len(labels), began_at)
-        transfer.wire_bytes = block_bytes * len(labels)
-        self._end(transfer.number, None)
+                self._contents.update(zip(labels, map(np.copy, contents), strict=True))
+        copying_s = time.monotonic() - copying_at
+        self.meter.record_cpu_time(block_bytes * len(labels), copying_s)
+        self._worked_s += copying_s
+        await store.blocks_written()
+        transfer.wire_bytes += block_bytes * len(labels)
+        if transfer.wire_bytes == block_bytes * len(transfer.blocks):
+            self.meter.record_arrival(transfer.wire_bytes, read.asked_at)
+            self._end(transfer.number, None)

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import shutil
 import threading
+from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
@@ -197,10 +198,14 @@ async def test_a_damaged_file_is_a_miss_and_is_written_again(multi_head_folder, 
 
 
 async def test_a_disk_that_hangs_is_overtaken_by_recomputing(tiny_folder, monkeypatch):
+    @asynccontextmanager
+    async def never(*_):
+        yield await asyncio.sleep(3600)
+
     async with local_cluster(tiny_folder, **DISK) as cluster:
         await checked(cluster.client, tiny_folder)
         await empty_pools(cluster)
-        monkeypatch.setattr(DiskTier, "read", lambda *_: asyncio.sleep(3600))
+        monkeypatch.setattr(DiskTier, "read", never)
         report = (await checked(cluster.client, tiny_folder, restore="auto")).report
         assert report.tokens.computed == len(PROMPT) and "nothing arrived" not in report.reason
         await assert_clean(cluster.client)
@@ -214,11 +219,12 @@ async def test_a_request_cancelled_while_it_loads_writes_nothing_into_its_succes
         monkeypatch.setattr(BlockFiles, "read", lambda *a: reading.append(1) or (go.wait(60) and read(*a)))
         doomed = asyncio.create_task(checked(cluster.client, tiny_folder))
         await eventually(lambda: reading, "the load began")
+        readers = [task for task in asyncio.all_tasks() if "TierReader" in repr(task)]
         doomed.cancel()
         other = tiny.prompt(200, "other")
         await checked(cluster.client, tiny_folder, other)
         go.set()
-        await cluster.workers["decode-0"].engine.tiers[0].read([], 0)  # Reads are served in order.
+        await eventually(lambda: readers and all(task.done() for task in readers), "the load had ended")
         assert (await checked(cluster.client, tiny_folder, other)).report.tokens.resident == CACHED
 
 
