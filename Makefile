@@ -78,8 +78,9 @@ bench-isolation: $(VENV)/installed
 
 # The `exit` keeps the shell as the script's parent, whose mount namespace the script compares with its own.
 bench-shaped: $(VENV)/installed
-	folder=$$($(BIN)/python -c 'from kvrelay.models.hub import locate; print(locate("openai-community/gpt2"))') && \
-		unshare --net --mount $(BIN)/python -m benchmarks.shaped_link "$$folder"; exit $$?
+	locate() { $(BIN)/python -c "from kvrelay.models.hub import locate; print(locate('$$1'))"; } && \
+		restored=$$(locate openai-community/gpt2) && pipelined=$$(locate HuggingFaceTB/SmolLM2-135M-Instruct) && \
+		unshare --net --mount $(BIN)/python -m benchmarks.shaped_link "$$restored" "$$pipelined"; exit $$?
 
 # proto/release.binpb describes the API of the last release, which clients in use were built against.
 # At a release, renew it with `buf build proto --exclude-source-info --output proto/release.binpb`.

@@ -1,15 +1,17 @@
-"""Measures transfers and restores over a real link that tc shapes, between two network namespaces.
+"""Measures transfers, restores and a pipelined prefill over a real link that tc shapes, between two network namespaces.
 
 Run it as root under `unshare --net --mount`, as `make bench-shaped` does, to leave the machine's network alone.
-Its argument is a model's folder, because the hub is out of reach in_source.
+Its arguments are the folders of a model to restore and of one to pipeline, because the hub is out of reach there.
 """
 
 import asyncio
 import os
+import random
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,11 +19,16 @@ import psutil
 
 from kvrelay.bench import transfer
 from kvrelay.bench.hosts import Host, two_hosts
-from kvrelay.bench.pair import running_pair
+from kvrelay.bench.pair import running_pair, two_workers
 from kvrelay.bench.restore import sweep
 from kvrelay.bench.tables import format_link_rate, print_restores, print_transfers
+from kvrelay.models.config import read_spec
+from kvrelay.protocol.job import Job, Sampled, Sampling
+from kvrelay.results import Report, Route
+from kvrelay.tables import print_table
 
 GIGABIT = 125e6
+PIPELINED_TOKENS, ANSWER_TOKENS, PIPELINE_ROUNDS = 4096, 16, 3
 SOURCE, RECEIVER = "192.0.2.1", "192.0.2.2"
 
 
@@ -67,6 +74,35 @@ async def restores(model: str, source: Host, receiver: Host) -> None:
         )
 
 
+async def pipelined_prefill(model: str, source: Host, receiver: Host) -> None:
+    """Take turns between new prompts on the decode worker alone and on the router's choice, and compare one answer."""
+    vocab_size, rng = read_spec(Path(model)).vocab_size, random.Random(0)
+    async with two_workers((source, receiver), {"model": model, "dtype": "float32", "pool_tokens": 8192}) as gateway:
+
+        async def ask(name: str, prompt: list[int], route: Route | None) -> tuple[float, list[int], Report]:
+            job, tokens = Job(name, prompt, Sampling(ANSWER_TOKENS), tenant=name), list[int]()
+
+            def deliver(samples: list[Sampled]) -> bool:
+                tokens.extend(sampled.token for sampled in samples)
+                return True
+
+            started = time.monotonic()
+            with closing(gateway.router.place(job, gateway.router.keys(job), route)) as attempt:
+                await attempt.run(deliver)
+            return attempt.stats.first_token_at - started, tokens, attempt.stats.report()
+
+        rows = []
+        for number in range(PIPELINE_ROUNDS):
+            prompt = rng.choices(range(vocab_size), k=PIPELINED_TOKENS)
+            alone_s, expected, _ = await ask(f"alone-{number}", prompt, "local")
+            seconds, tokens, report = await ask(f"routed-{number}", prompt, None)
+            times = (alone_s, seconds, report.predicted_ms.prefill / 1000, alone_s / seconds)
+            rows.append(
+                (*(f"{each:.2f}" for each in times), ", ".join(report.prefill_workers), str(tokens == expected))
+            )
+        print_table(("alone, s", "routed, s", "predicted, s", "speed-up", "prefill workers", "same tokens"), rows)
+
+
 def _has_own_mounts() -> bool:
     return Path("/proc/self/ns/mnt").readlink() != Path(f"/proc/{os.getppid()}/ns/mnt").readlink()
 
@@ -78,7 +114,9 @@ def main() -> None:
     os.environ |= {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "link0"}
     with linked_hosts() as (source, receiver):
         shape(source, GIGABIT)
-        print_transfers(list(transfer.measure_transfers(source, receiver, [64 << 20])))
+        results = transfer.measure_transfers(source, receiver, [64 << 20])
+        print_transfers([replace(result, link_bytes_per_s=GIGABIT) for result in results])  # A veth reports 10 Gbit/s.
+        asyncio.run(pipelined_prefill(sys.argv[2], source, receiver))
         asyncio.run(restores(sys.argv[1], source, receiver))
 
 

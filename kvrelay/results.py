@@ -73,6 +73,8 @@ class Report:
     loaded: TierTokens = TierTokens()
     weights_version: str = ""
     """The one version that every token of every choice came from."""
+    prefill_workers: tuple[str, ...] = ()
+    """The workers that computed the prompt, in the order of their layers. The last is `prefill_worker`."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -254,7 +256,7 @@ class LinkStatus:
     latency_s: float = 0.0
     """This and `bytes_per_s` are the receiver's recent measurements."""
     fallback: str | None = None
-    """Why the link runs over plain TCP although both ends have UCX."""
+    """Why the link does not use the fastest transport that both ends have."""
     receiving_byte_s: float = 0.0
     """The compute time that the receiver loses for each byte received."""
 
@@ -273,6 +275,8 @@ class TransferResult:
     bytes_per_s: float
     memcpy_bytes_per_s: float
     """The rate at which the receiver copies as many bytes within its own memory, which is the upper bound."""
+    link_bytes_per_s: float | None = None
+    """Between hosts, the rate that the receiver's network interface or RDMA ports report, if they do."""
 
 
 @dataclass(frozen=True, kw_only=True)

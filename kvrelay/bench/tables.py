@@ -15,7 +15,7 @@ def print_transfers(results: Sequence[TransferResult]) -> None:
     """Print one row for each link, layout and size. Paged sizes that round up to the same blocks share a row."""
     rows = {(r.source, r.target, r.transport, r.layout, r.bytes): r for r in results}.values()
     print_table(
-        ("link", "transport", "layout", "size", "ms", "GB/s", "memcpy GB/s"),
+        ("link", "transport", "layout", "size", "ms", "GB/s", "share of the limit"),
         (
             (
                 f"{r.source} to {r.target}",
@@ -24,10 +24,18 @@ def print_transfers(results: Sequence[TransferResult]) -> None:
                 format_size(r.bytes),
                 f"{r.seconds * 1000:.2f}",
                 f"{r.bytes_per_s / 1e9:.3f}",
-                f"{r.memcpy_bytes_per_s / 1e9:.1f}",
+                _share_of_limit(r),
             )
             for r in sorted(rows, key=lambda r: (r.source, r.target, r.transport == "tcp", r.transport, r.layout))
         ),
+    )
+
+
+def _share_of_limit(result: TransferResult) -> str:
+    if link := result.link_bytes_per_s:
+        return f"{result.bytes_per_s / link:.0%} of the link's {format_rate(link)}"
+    return (
+        f"{result.bytes_per_s / result.memcpy_bytes_per_s:.0%} of memcpy's {result.memcpy_bytes_per_s / 1e9:.1f} GB/s"
     )
 
 

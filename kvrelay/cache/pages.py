@@ -89,6 +89,11 @@ class PageStore:
             )
         return self._cuts.get(slices, self)
 
+    def first_layers(self, count: int) -> "PageStore":
+        view = copy.copy(self)
+        view._hold(self.states[:count], self.layers[:count])
+        return view
+
     def bytes_of(self, layers: range, tokens: int) -> int:
         return tokens * sum(self.layer_bytes[layers.start : layers.stop])
 

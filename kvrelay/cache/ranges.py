@@ -26,7 +26,7 @@ class BlockRanges:
         return index > 0 and block in self.runs[index - 1]
 
     def add(self, blocks: range) -> None:
-        """Add blocks that are not in the set."""
+        self.remove(blocks)
         joined: list[range] = []
         for run in sorted([*self.runs, blocks], key=attrgetter("start")):
             if joined and joined[-1].stop == run.start:

@@ -119,10 +119,10 @@ def show_chunk(chunk: Chunk) -> None:
 
 def _describe(report: Report, usage: Usage) -> str:
     tokens, ms, expected = report.tokens, report.ms, report.predicted_ms
+    path = dict.fromkeys(filter(None, (*report.prefill_workers, report.decode_worker)))
     lines = {
         "route": f"{report.route}: {report.reason}",
-        "transfer": report.transport
-        and f"{report.wire_bytes:,} bytes over {report.transport}, {report.prefill_worker} to {report.decode_worker}",
+        "transfer": report.transport and f"{report.wire_bytes:,} bytes over {report.transport}, {' to '.join(path)}",
         "tokens": f"{usage.prompt_tokens} in ({tokens.resident} resident, {tokens.kv} as KV cache, "
         f"{tokens.hidden} as hidden states, {tokens.computed} computed), {usage.completion_tokens} out",
         "loaded": ", ".join(f"{count} tokens from {tier}" for tier, count in vars(report.loaded).items() if count),

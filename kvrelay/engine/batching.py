@@ -7,7 +7,7 @@ from operator import attrgetter
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.engine.restore import RestoreWork
 from kvrelay.engine.sequence import RUNNING, Purpose, Sequence, State
-from kvrelay.engine.step import Projection, SamplerSetup, ScheduledSequence
+from kvrelay.engine.step import Projection, SamplerSetup, ScheduledSequence, StageChunk
 from kvrelay.routing.chunks import chunk_within, streams_go_first, tenant_allowance_s
 from kvrelay.routing.costs import ComputeCosts
 
@@ -129,6 +129,9 @@ def _schedule_tokens(sequence: Sequence, end: int, cache: KVCacheManager) -> Sch
 
 def _schedule_restore(sequence: Sequence, work: RestoreWork, cache: KVCacheManager) -> ScheduledSequence:
     tokens, start, end = sequence.tokens, work.recompute.start, work.recompute.stop
+    if layers := work.layers:
+        chunk = StageChunk(start, end, tokens.slice(start, end), layers.start, layers.stop, work.share)
+        return ScheduledSequence(sequence.job.id, 0, 0, (), sequence.block_ids, stage=chunk)
     return ScheduledSequence(
         job=sequence.job.id,
         start=start,

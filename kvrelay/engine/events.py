@@ -47,12 +47,28 @@ class Export(NamedTuple):
     written: int
     tokens: int
     hidden_end: int
+    stage_layers: int = 0
+    """A stage exports the KV cache of this many layers, and as hidden states only the output of the last of them."""
 
 
 class ExportComplete(NamedTuple):
     """An exported prompt is computed to its end, so its recurrent state may be read too."""
 
     job: str
+
+
+class OpenStage(NamedTuple):
+    """A stage of a pipelined prefill has its blocks, and needs room for the hidden states of `tokens` tokens."""
+
+    job: str
+    tokens: int
+
+
+class ExportProgress(NamedTuple):
+    """An exported stage has computed its layers for this many tokens."""
+
+    job: str
+    tokens: int
 
 
 class CopyBlocks(NamedTuple):
@@ -91,6 +107,8 @@ class Fetch:
     blocks: BlockIds
     encoding: Encoding
     wire_ratio: float
+    stage_layers: int = 0
+    """This is `Export.stage_layers` of the source."""
 
 
 class Withdraw(NamedTuple):
@@ -121,7 +139,7 @@ class CloseLink(NamedTuple):
 
 
 RestoreRequest = OpenTier | Fetch | Withdraw | Poll | CloseRestore | CloseLink
-IORequest = Ended | Freed | Export | ExportComplete | CopyBlocks | Offload | RestoreRequest
+IORequest = Ended | Freed | Export | ExportComplete | OpenStage | ExportProgress | CopyBlocks | Offload | RestoreRequest
 Event = JobEvent | Generated | IORequest
 
 

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from operator import attrgetter
-from statistics import harmonic_mean
 
 import numpy as np
 import torch
@@ -14,7 +13,7 @@ from kvrelay.engine.cores import OWN_CORES, Cores
 from kvrelay.engine.launched import LaunchedStep, Samples
 from kvrelay.engine.persistent_batch import BatchEntry, PersistentBatch
 from kvrelay.engine.progress import LayerProgress
-from kvrelay.engine.step import ScheduledSequence, Step
+from kvrelay.engine.step import ScheduledSequence, StageChunk, Step
 from kvrelay.engine.storage import CacheStorage
 from kvrelay.errors import RanksError
 from kvrelay.kernels.batch import Span, upload
@@ -79,12 +78,17 @@ class Executor:
 
     def _run(self, launched: LaunchedStep, on_layer_written: Callable[[int], None] | None) -> None:
         step, storage = launched.step, self._storage
-        launched.core_factor = self._cores.adjust()
+        self._adjust_cores(launched)
         entries = self._batch.update(step)
         model, sequences = self.versions[step.version], list(step.sequences)
         storage.copy_blocks([copy for sequence in sequences for copy in sequence.copies_before])
-        if projecting := [sequence for sequence in sequences if sequence.projections]:
-            self._project(model, projecting, launched)
+        if restoring := [sequence for sequence in sequences if sequence.projections or sequence.stage]:
+            assert isinstance(model, Decoder)  # No other back end has hidden states.
+            if projecting := [sequence for sequence in restoring if sequence.projections]:
+                self._project(model, projecting, launched)
+            for sequence in restoring:
+                if sequence.stage:
+                    self._run_stage(model, sequence, sequence.stage, launched)
             entries = [entry for entry, s in zip(entries, sequences, strict=True) if s.end > s.start]
             sequences = [sequence for sequence in sequences if sequence.end > sequence.start]
         if not sequences:
@@ -102,8 +106,24 @@ class Executor:
         results = model.kernels.sample(logits.contiguous(), rows[0], rows[1], self._batch.sampling)
         return Samples(results.to("cpu", non_blocking=True), entries, positions)
 
-    def _project(self, model: Model, sequences: list[ScheduledSequence], launched: LaunchedStep) -> None:
-        assert isinstance(model, Decoder)  # No other back end has hidden states.
+    def _adjust_cores(self, launched: LaunchedStep) -> None:
+        launched.core_factors.append(self._cores.adjust())
+
+    def _run_stage(
+        self, model: Decoder, sequence: ScheduledSequence, chunk: StageChunk, launched: LaunchedStep
+    ) -> None:
+        hidden = self._storage.stage_hidden[sequence.job].layers[0].flatten(0, 3)[chunk.start : chunk.end]
+        output = model.forward_stage(
+            hidden if chunk.first_layer else chunk.tokens,
+            Span(sequence.blocks.kv, chunk.start, chunk.end),
+            self.pages,
+            range(chunk.first_layer, chunk.end_layer),
+            lambda *_: self._adjust_cores(launched),
+        )
+        if len(output):
+            hidden.copy_(output)
+
+    def _project(self, model: Decoder, sequences: list[ScheduledSequence], launched: LaunchedStep) -> None:
         tokens: list[int] = []
         spans, received = [], []
         for sequence in sequences:
@@ -135,7 +155,6 @@ class Executor:
         progress = LayerProgress(self._device, on_layer_written) if on_layer_written else None
         # A prefill chunk takes long, so it borrows and returns cores after each layer.
         adjusts_cores = self._cores is not OWN_CORES and launched.step.work.tokens > 0
-        core_factors = [launched.core_factor]
 
         def on_layer(layer: int, hidden: Tensor) -> None:
             # The first layer's input is the token's embedding, so it is neither kept nor sent.
@@ -148,13 +167,12 @@ class Executor:
             if progress:
                 progress.queued(layer)
             if adjusts_cores:
-                core_factors.append(self._cores.adjust())
+                self._adjust_cores(launched)
 
         pairs = zip(sequences, entries, strict=True)
         spans = [Span(entry.block_table, s.start, s.end, entry.snapshot_slot) for s, entry in pairs]
         watcher = on_layer if progress or kept or captures or adjusts_cores else None
         logits = model.forward(self._tokens(sequences, entries), spans, self.pages, sampling, watcher)
-        launched.core_factor = harmonic_mean(core_factors) if adjusts_cores else launched.core_factor
         if progress:
             progress.catch_up()
         if captured:

@@ -36,13 +36,18 @@ class LaunchedStep:
         """The whole step failed, for this reason."""
         self.inputs: list[object] = []
         """The step keeps its received hidden states alive, or the copy stream could reuse their memory too soon."""
-        self.core_factor = 1.0
-        """On average, the step ran on this many times the worker's own cores."""
+        self.core_factors: list[float] = []
+        """The cores that the step had at its start and after some layers, as multiples of the worker's own."""
         self._began_at = time.monotonic()
         self._seconds = 0.0
         self._events = [torch.cuda.Event(enable_timing=True, blocking=True) for _ in range(2) if device.type == "cuda"]
         if self._events:
             self._events[0].record()
+
+    @property
+    def core_factor(self) -> float:
+        """A layer takes longer on fewer cores, so the mean over time is the harmonic one."""
+        return len(self.core_factors) / sum(1 / factor for factor in self.core_factors) if self.core_factors else 1.0
 
     def end_launch(self) -> None:
         self._seconds = time.monotonic() - self._began_at

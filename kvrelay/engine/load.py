@@ -8,6 +8,7 @@ from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.admission import awaits_prefix
 from kvrelay.engine.restore import ReceiverLoad
 from kvrelay.engine.sequence import COMPUTES, DECODES, Priority, Sequence, State
+from kvrelay.engine.stage_restore import StageRestoreState
 from kvrelay.routing.costs import ComputeCosts
 from kvrelay.routing.prefixes import PromptSet
 from kvrelay.routing.views import WorkerLoad
@@ -25,12 +26,14 @@ def wait_s(
 ) -> float:
     """Return how long it is until a step could take up this sequence's work. The prefills ahead of it go first."""
     prefilling = State.PREFILLING
-    in_line = [other for other in admitted if other.state is prefilling or other is sequence]
+    in_line = [other for other in admitted if other.state is prefilling or other.job.stage or other is sequence]
     in_line.sort(key=attrgetter("priority"))
     running_s = now - step.began_at if step else 0.0
     prefills_s = 0.0
     for other in in_line[: in_line.index(sequence)]:
-        prefills_s += costs.prefill_s(other.computed, other.tokens.length)
+        prefills_s += (
+            _stage_s(other, costs) if other.job.stage else costs.prefill_s(other.computed, other.tokens.length)
+        )
         prefills_s -= running_s if other.scheduled else 0.0
     return max(prefills_s, step.predicted_s + (step.queued_s or 0.0) - running_s if step else 0.0, 0.0)
 
@@ -74,8 +77,13 @@ def worker_load(
         other_shared_tokens=held.shared_blocks * BLOCK_TOKENS,
         other_streams=len(streams),
         other_context_tokens=sum(sequence.tokens.length for sequence in streams),
-        other_backlog_s=sum(costs.prefill_s(max(s.computed, s.stats.cached), s.tokens.length) for s in prompts),
+        other_backlog_s=sum(costs.prefill_s(max(s.computed, s.stats.cached), s.tokens.length) for s in prompts)
+        + sum(_stage_s(sequence, costs) for sequence in others),
     )
+
+
+def _stage_s(sequence: Sequence, costs: ComputeCosts) -> float:
+    return sequence.restore.left_s(costs) if isinstance(sequence.restore, StageRestoreState) else 0.0
 
 
 def _will_decode(sequence: Sequence) -> bool:

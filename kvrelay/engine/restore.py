@@ -65,6 +65,9 @@ class RestoreWork(NamedTuple):
 
     recompute: range
     projections: list[range]
+    layers: range | None = None
+    """A stage of a pipelined prefill computes only these layers, which are `share` of the model's."""
+    share: float = 1.0
 
 
 @dataclass(slots=True)
@@ -196,7 +199,7 @@ class RestoreState:
         else:
             self.complete = True
             self._emit(CloseRestore(self._job.id, completed=True))
-        if self._source_released or (self._needs_source and self._method != "recompute"):
+        if self._source_released or self._holds_source:
             return None
         self._source_released = True
         return self._summary()
@@ -205,6 +208,11 @@ class RestoreState:
     def _needs_source(self) -> bool:
         """Whether anything is left that the source could send."""
         return bool(self._unclaimed or self._fetches)
+
+    @property
+    def _holds_source(self) -> bool:
+        """Whether it is too early for the summary, at which the gateway frees the source."""
+        return self._needs_source and self._method != "recompute"
 
     def _poll_now(self) -> None:
         if not self.complete:

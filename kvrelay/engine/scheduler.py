@@ -23,6 +23,7 @@ from msgspec.structs import replace
 from kvrelay.cache.keys import TokenChain
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.pool import BlockTable
+from kvrelay.cache.ranges import BlockRanges
 from kvrelay.engine import events
 from kvrelay.engine.admission import (
     Admit,
@@ -38,6 +39,7 @@ from kvrelay.engine.queue import WaitingQueue
 from kvrelay.engine.restore import RestoreSource, RestoreState
 from kvrelay.engine.sequence import COMPUTES, RUNNING, Priority, Purpose, Resumption, Sequence, State, new_sequence
 from kvrelay.engine.snapshot_restore import SnapshotRestoreState
+from kvrelay.engine.stage_restore import StageRestoreState
 from kvrelay.engine.step import (
     ScheduledSequence,
     SequenceResult,
@@ -45,7 +47,7 @@ from kvrelay.engine.step import (
     StepResult,
     step_work,
 )
-from kvrelay.protocol.job import Failed, Job, Offered, Progress, Reserved, Sampled, Settled
+from kvrelay.protocol.job import Failed, Job, LayerRange, Offered, Progress, Reserved, Sampled, Settled
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import ComputeCosts, StateSizes
 
@@ -391,6 +393,8 @@ class Scheduler:
             if copies := cache.take_copies(allocation):
                 self._emit(events.CopyBlocks(copies))
             self._emit(Reserved(job.id, written))
+            if job.stage:
+                self._open_stage(sequence, job.stage)
         elif sequence.purpose is Purpose.LEND:
             self._emit(events.Export(job.id, sequence.block_ids, written, written, allocation.hidden_end))
             self._emit(events.ExportComplete(job.id))
@@ -447,6 +451,16 @@ class Scheduler:
         is_reserved = sequence and sequence.purpose is Purpose.RECEIVE and sequence.state is State.HOLDING
         return sequence if is_reserved else None
 
+    def _open_stage(self, sequence: Sequence, stage: LayerRange) -> None:
+        """The first stage starts at once. Each later one starts when it is told of its source."""
+        job, tokens, written = sequence.job.id, sequence.tokens.length - 1, sequence.computed
+        self._emit(events.OpenStage(job, tokens))
+        if stage.end_layer < self.sizes.layers:
+            self.cache.stop_sharing(sequence.allocation)  # Its blocks will never hold the later layers.
+            self._emit(events.Export(job, sequence.block_ids, written, tokens, 0, stage.end_layer))
+        if not stage.first_layer:
+            self._begin_restore(sequence, RestoreSource(tokens, 0, 0.0, BlockRanges()))
+
     def _load_from_tier(self, sequence: Sequence) -> bool:
         """Start a restore from the fastest tier that has the next block, and return whether there is one."""
         keys = self.cache.reusable_keys(sequence.allocation)[: len(sequence.block_ids.kv)]
@@ -460,8 +474,8 @@ class Scheduler:
         return False
 
     def _begin_restore(self, sequence: Sequence, source: RestoreSource) -> None:
-        kind = SnapshotRestoreState if self.cache.recurrent else RestoreState
         job, activities = sequence.job, sequence.stats.activities
+        kind = StageRestoreState if job.stage else SnapshotRestoreState if self.cache.recurrent else RestoreState
         sequence.restore = kind(
             job, sequence.block_ids, sequence.computed, source, self.sizes, activities, self._emit, self._clock()
         )

@@ -23,6 +23,18 @@ class Projection(Struct, frozen=True, array_like=True):
     tokens: tuple[int, ...]
 
 
+class StageChunk(Struct, frozen=True, array_like=True):
+    """Tokens that go through some of the layers. A later first layer takes its input from the stage before."""
+
+    start: int
+    end: int
+    tokens: tuple[int, ...]
+    first_layer: int
+    end_layer: int
+    share: float
+    """The layers are this share of the model's."""
+
+
 class SamplerSetup(Struct, frozen=True, array_like=True):
     """What the executor needs to sample a sequence's tokens. It is kept until the job is among `Step.removed`."""
 
@@ -55,6 +67,8 @@ class ScheduledSequence(Struct, frozen=True, array_like=True, gc=False):
     """Whether the hidden states are captured for the host and disk tiers."""
     signals_layers: bool = False
     """Whether a peer is waiting to hear of each layer as it is written."""
+    stage: StageChunk | None = None
+    """This has a forward pass of its own, since the other sequences go through every layer."""
 
 
 class Step(Struct, frozen=True):
@@ -82,7 +96,7 @@ class StepResult(Struct, frozen=True):
 def step_work(sequences: list[ScheduledSequence]) -> StepWork:
     """Count a step's work as the cost model does."""
     streams = context = tokens = projected = 0
-    pairs = 0.0
+    pairs = stage_passes = stage_tokens = 0.0
     for scheduled in sequences:
         start, end = scheduled.start, scheduled.end
         if end - start == 1:
@@ -93,4 +107,9 @@ def step_work(sequences: list[ScheduledSequence]) -> StepWork:
             pairs += (end * end - start * start) / 2
         for projection in scheduled.projections:
             projected += projection.end - projection.start
-    return StepWork(1 if streams or tokens else 0, tokens, pairs, streams, context, projected)
+        if chunk := scheduled.stage:
+            stage_passes += chunk.share
+            stage_tokens += chunk.share * (chunk.end - chunk.start)
+            pairs += chunk.share * (chunk.end**2 - chunk.start**2) / 2
+    passes = 1 if streams or tokens else 0
+    return StepWork(passes + stage_passes, tokens + stage_tokens, pairs, streams, context, projected)

@@ -38,6 +38,8 @@ class CacheStorage:
 
         self.received_hidden: dict[str, dict[int, PageStore]] = {}
         """The connector leaves fetched hidden states here, by job and first position, for a step to project."""
+        self.stage_hidden: dict[str, PageStore] = {}
+        """Each stage of a pipelined prefill has a hidden state for each token. A step replaces input with output."""
         self.captured_hidden: dict[str, HiddenRows] = {}
         """A step leaves hidden states here, by job, for the connector to offload."""
         self.captures_hidden = False
@@ -49,6 +51,10 @@ class CacheStorage:
     @property
     def smallest_block_bytes(self) -> int:
         return self.block_bytes("hidden" if self.hidden_is_smaller else "kv")
+
+    def open_stage(self, job: str, tokens: int) -> None:
+        """The hidden states are in host memory, because a GPU's spare memory has no room for many long prompts."""
+        self.stage_hidden[job] = PageStore(self.hidden.states[:1], blocks_for(tokens), torch.device("cpu"), touch=False)
 
     def copy_blocks(self, copies: Iterable[BlockCopy]) -> None:
         for group, source, target in copies:

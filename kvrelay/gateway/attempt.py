@@ -16,6 +16,7 @@ from collections.abc import Callable, Mapping
 from kvrelay.errors import KvrelayError
 from kvrelay.gateway.attempt_stats import AttemptStats, WorkerPrefill
 from kvrelay.gateway.inbox import Inbox, Throttle
+from kvrelay.gateway.pipeline import PipelinedPrefill
 from kvrelay.gateway.prefix_copy import copy_prefix
 from kvrelay.gateway.worker_client import Lost, WorkerClient
 from kvrelay.protocol import messages
@@ -69,11 +70,15 @@ class Attempt:
         if plan := placement.hand_off:
             self._decode.add_backlog(job, plan.processor_s)
             self._link_load.add(job.id, plan.link_s)
+        stages = placement.prefill.pipeline
+        self._pipeline = PipelinedPrefill(job, keys, stages, workers, self.stats) if stages else None
 
     async def run(self, deliver: Deliver, throttle: Throttle | None = None) -> None:
         """Deliver the job's tokens. A worker's first goes at once. Later ones wait for `throttle`, and are batched."""
         if copy := self.stats.placement.prefill.copy:
             await copy_prefix(self._job, self._keys, copy, self._workers[copy.source], self._prefill, self.stats)
+        if self._pipeline:
+            await self._pipeline.run(self.on_progress)
         if self._prefill is self._decode:
             self._generate_on(self._decode)
         else:
@@ -93,6 +98,8 @@ class Attempt:
         """Stop all work on the job and free its blocks. This is safe at any time, and more than once."""
         self._prefill.free(self._job)
         self._decode.free(self._job)
+        if self._pipeline:
+            self._pipeline.close()
         self._timeline.end()
 
     def _generate_on(self, worker: WorkerClient) -> None:

@@ -2,6 +2,8 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import NamedTuple
 
 from kvrelay.gateway.timeline import Timeline
 from kvrelay.gateway.worker_client import LossCause
@@ -12,8 +14,7 @@ from kvrelay.routing.routes import Placement
 NOTHING_FETCHED = Fetched("")
 
 
-@dataclass(frozen=True)
-class WorkerPrefill:
+class WorkerPrefill(NamedTuple):
     worker: str
     stats: PrefillStats
 
@@ -29,6 +30,11 @@ class AttemptStats:
     copied_tokens: int = 0
     """The tokens that the prefix copy added to the prefill worker's cache, whether fetched or recomputed."""
     copy_s: float = 0.0
+    stages: dict[str, Fetched] = field(default_factory=dict)
+    """The summary of each stage of a pipelined prefill. Its `hidden` counts the tokens that its source supplied."""
+    pipelined_tokens: int = 0
+    pipeline_s: float = 0.0
+    pipeline_problem: str | None = None
     waited_s: float = 0.0  # for another request to compute a shared prefix
     handed_off: Fetched = NOTHING_FETCHED
     problem: str | None = None  # the first failure of the prefill worker or the link
@@ -42,9 +48,26 @@ class AttemptStats:
 
     @property
     def cached_tokens(self) -> int:
-        by_worker = [prefill.stats for prefill in self.prefills]
-        most = max(stats.cached + sum(load.kv + load.hidden for load in stats.loads) for stats in by_worker)
-        return min(self.prompt_tokens - 1, most)
+        most = max(
+            stats.cached + sum(load.kv + load.hidden for load in stats.loads) - self._pipelined_on(worker)
+            for worker, stats in self.prefills
+        )
+        return min(self.prompt_tokens - 1, max(most, 0))
+
+    @property
+    def prefill_workers(self) -> tuple[str, ...]:
+        """The workers that computed the prompt, in the order of their layers. Until it is done, they are the plan's."""
+        prefill = self.placement.prefill
+        planned = [stage.worker for stage in prefill.pipeline.stages] if prefill.pipeline else [prefill.worker.id]
+        if not self.prefills:
+            return tuple(planned)
+        workers = [self.prefills[0].worker]
+        if self.pipelined_tokens and planned[-1] in workers:
+            for source, receiver in reversed(list(pairwise(planned))):
+                if receiver in self.stages and not self.stages[receiver].hidden:
+                    break
+                workers.insert(0, source)
+        return tuple(workers)
 
     def prediction(self) -> Prediction:
         placement = self.placement
@@ -61,6 +84,8 @@ class AttemptStats:
         only_prefilled = placement.route == "remote" and decoded_where_computed
         # The worker counts a copied prefix as resident, but the report counts it as transferred.
         resident = max(0, last.stats.resident - (self.copied_tokens if decoded_where_computed else 0))
+        resident = max(0, resident - self._pipelined_on(last.worker))
+        transfers = [self.handed_off, self.copied, *self.stages.values()]
         fetched = self.copied if decoded_where_computed else self.handed_off
         kv = min(fetched.kv, last.stats.resident) if decoded_where_computed else fetched.kv
         hidden = min(fetched.hidden, last.stats.resident - kv) if decoded_where_computed else fetched.hidden
@@ -79,9 +104,11 @@ class AttemptStats:
             loaded[load.transport] += load.kv + load.hidden
             if load.problem:
                 reason += f"; {first.worker} recomputed instead, because {load.problem}"
+        if self.pipeline_problem:
+            reason += f"; the pipeline did not run as planned, because {self.pipeline_problem}"
         if self.waited_s:
             reason += "; it first waited for another request to bring in their shared prefix"
-        if self.copied.compressed or self.handed_off.compressed:
+        if any(fetched.compressed for fetched in transfers):
             reason += "; the link was slow enough for lossless compression to pay"
 
         # If one worker both sampled the first token and decoded, its whole wait counts as prefill.
@@ -91,18 +118,23 @@ class AttemptStats:
             reason=reason,
             prefill_worker=first.worker,
             decode_worker=None if only_prefilled else last.worker,
-            transport=self.handed_off.transport or self.copied.transport or None,
-            wire_bytes=self.handed_off.wire_bytes + self.copied.wire_bytes,
+            transport=next((fetched.transport for fetched in transfers if fetched.transport), None),
+            wire_bytes=sum(fetched.wire_bytes for fetched in transfers),
             tokens=TokenSources(resident=resident, kv=kv, hidden=hidden, computed=computed),
             ms=Timings(
                 queue=to_ms(self.waited_s + self.copy_s + sum(prefill.stats.queue_s for prefill in self.prefills)),
-                prefill=to_ms(first.stats.restore_s + first.stats.compute_s),
+                prefill=to_ms(self.pipeline_s + first.stats.restore_s + first.stats.compute_s),
                 restore=to_ms(restore_s),
                 decode=to_ms(max(0.0, self.last_token_at - self.first_token_at - restore_s)),
             ),
             predicted_ms=self.prediction(),
             loaded=TierTokens(host=loaded["host"], disk=loaded["disk"]),
+            prefill_workers=self.prefill_workers,
         )
+
+    def _pipelined_on(self, worker: str) -> int:
+        """The last stage's worker finds the pipeline's tokens in its prefix cache, but they count as computed."""
+        return self.pipelined_tokens if worker == self.placement.prefill.worker.id else 0
 
 
 def to_ms(seconds: float) -> float:

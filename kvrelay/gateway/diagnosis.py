@@ -16,10 +16,16 @@ from kvrelay.protocol import messages
 from kvrelay.protocol.job import Job, Sampling
 from kvrelay.results import Check
 from kvrelay.transport.rdma import is_rdma
+from kvrelay.transport.wire import MAPPED_TRANSPORTS
 from kvrelay.units import format_rate
 
 TIMEOUT_S = 60.0
 PROMPT_TOKENS = 40
+TCP_ADVICE = "TCP is the slowest transport; see both workers' UCX and RDMA lines"
+UNMAPPED_ADVICE = (
+    "On one host a copy from pool to pool is faster. --transport tcp, --require-transport and --link-limit turn it "
+    "off, and on a GPU it needs the triton kernels"
+)
 
 
 async def diagnose(gateway: Gateway) -> AsyncGenerator[Check, None]:
@@ -59,9 +65,10 @@ async def _check_hand_off(gateway: Gateway, source: WorkerClient, receiver: Work
         return check(level="failure", finding=f"no KV cache arrived: {attempt.stats.problem}")
     rate = format_rate(1 / receiver.link_costs[source.id].byte_s)
     finding = f"works over {transport} at {rate}; RDMA is {'in use' if is_rdma(transport) else 'not in use'}"
-    if is_rdma(transport) or (source.info.peer.host == receiver.info.peer.host and "tcp" not in transport):
+    on_one_host = source.info.peer.host == receiver.info.peer.host
+    if is_rdma(transport) or transport in MAPPED_TRANSPORTS:
         return check(level="ok", finding=finding)
     status = await receiver.query(messages.GetStatus, TIMEOUT_S)
     reasons = [link.fallback for link in (status.links if status else ()) if link.source == source.id]
-    advice = next(filter(None, reasons), "TCP is the slowest transport; see both workers' UCX and RDMA lines")
+    advice = next(filter(None, reasons), UNMAPPED_ADVICE if on_one_host else TCP_ADVICE)
     return check(level="warning", finding=finding, advice=advice)

@@ -56,7 +56,7 @@ class Metrics:
 
     def count_attempt(self, stats: AttemptStats) -> None:
         self._routes.labels(stats.placement.route).inc()
-        for fetched in (stats.copied, stats.handed_off):
+        for fetched in (stats.copied, stats.handed_off, *stats.stages.values()):
             self._state_bytes.labels("kv").inc(fetched.wire_bytes - fetched.hidden_bytes)
             self._state_bytes.labels("hidden").inc(fetched.hidden_bytes)
         if not stats.prefills:

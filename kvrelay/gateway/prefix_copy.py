@@ -23,23 +23,28 @@ class _CopyFailed(Exception):
     """A worker that the copy still needs has failed."""
 
 
+def prefix_job(job: Job, tokens: int) -> Job:
+    """Return the job that puts the first `tokens` tokens of a job's prompt in a worker's prefix cache."""
+    # The prompt has one extra token, because a prompt's last token is never looked up in the cache.
+    # The codec is exact, because other requests may reuse this KV cache.
+    return replace(
+        job,
+        id=f"{job.id}-prefix",
+        prompt=job.prompt[: tokens + 1],
+        sampling=Sampling(1),
+        codec="exact",
+        answered=0,
+        reports_progress=False,
+    )
+
+
 async def copy_prefix(
     job: Job, keys: list[bytes], copy: PrefixCopy, source: WorkerClient, receiver: WorkerClient, stats: AttemptStats
 ) -> None:
     """Copy as much as possible. A failure raises nothing, because the job computes whatever did not arrive."""
     started = time.monotonic()
     inbox = Inbox[WorkerClient]()
-    # The prompt has one extra token, because a prompt's last token is never looked up in the cache.
-    # The codec is exact, because other requests may reuse this KV cache.
-    prefix = replace(
-        job,
-        id=f"{job.id}-prefix",
-        prompt=job.prompt[: copy.tokens + 1],
-        sampling=Sampling(1),
-        codec="exact",
-        answered=0,
-        reports_progress=False,
-    )
+    prefix = prefix_job(job, copy.tokens)
 
     async def expect(kind: type[Event]) -> Event:
         while True:

@@ -102,6 +102,7 @@ class Router:
             route=route,
             restore_method=job.restore_method,
             lossy=job.codec != "exact",
+            may_pipeline=route is None and job.restore_method == "auto" and not (job.background or job.yields),
         )
         return place(request, ClusterView(views, self._link, sizes, self._slos))
 

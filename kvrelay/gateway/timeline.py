@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, get_args
 from kvrelay.protocol.job import Activity, Fetched, PrefillStats, TimedActivity
 from kvrelay.results import TierName
 
-Lane = Literal["queue", "prefill", Activity, "decode"]
+Lane = Literal["queue", Activity, "decode"]
 
 
 class Bar(NamedTuple):
@@ -51,6 +51,13 @@ class Timeline:
             Bar(span.activity, worker, now - span.began_ago_s, now - span.ended_ago_s, span.tokens, self._source(span))
             for span in spans
         )
+
+    def record_stage(self, worker: str, source: str, spans: Iterable[TimedActivity], is_last: bool) -> None:
+        """Record what a stage of a pipelined prefill did. The last stage's report replaces the pending bar."""
+        self._peer = source
+        self.record_spans(worker, spans)
+        if is_last:
+            self._pending.pop("prefill", None)
 
     def record_first_token(self, worker: str, stats: PrefillStats, decodes: bool) -> None:
         """Record a worker's first token: the answer's first, or the first that it decodes after a hand-off."""

@@ -151,7 +151,8 @@ class WorkerClient:
         return "ready" if self.has_loaded(self.weight_versions.release.version) else "updating"
 
     def view(self, keys: list[bytes], background: bool = False) -> WorkerView:
-        return self.load_tracker.view(self.id, self.role, self.costs, keys, yields=background)
+        view = self.load_tracker.view(self.id, self.role, self.costs, keys, yields=background)
+        return view._replace(processor=self.info.processor) if self.info.sizes.layers else view
 
     def add_backlog(self, job: Job, seconds: float) -> None:
         self.load_tracker.expect(job.id, seconds, yields=job.background or job.yields)

@@ -77,7 +77,7 @@ class PageCopier:
 
     def _copy_full(self, chosen: slice, blocks: Sequence[int], packed: Tensor, unpack: bool) -> None:
         page_bytes, tensors = self._page_bytes[chosen], self._layers[chosen]
-        if native_copy and tensors[0].is_cpu:
+        if native_copy and tensors[0].is_cpu and packed.is_cpu:
             starts = accumulate((size * len(blocks) for size in page_bytes), initial=packed.data_ptr())
             if unpack:
                 _copy_pages(starts, range(len(blocks)), self._addresses[chosen], blocks, page_bytes)

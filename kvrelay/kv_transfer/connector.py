@@ -44,6 +44,11 @@ class KVConnector:
                 self.senders[request.job] = KVSender(request, self._engine.storage, self._followers)
             case events.ExportComplete(job):
                 self.senders[job].complete()
+            case events.OpenStage(job, tokens):
+                self.open_receiver(job)  # The first stage has no link, but its restore is polled all the same.
+                self._engine.storage.open_stage(job, tokens)
+            case events.ExportProgress(job, tokens):
+                self.senders[job].on_layers_written(tokens)
             case events.OpenTier(job, name, keys):
                 tier, meter = self._tiers[name], self._tier_meters[name]
                 promotes = tier is not self._engine.tiers[0]
@@ -73,6 +78,7 @@ class KVConnector:
             case events.Freed(job):
                 self._engine.storage.received_hidden.pop(job, None)
                 self._engine.storage.captured_hidden.pop(job, None)
+                self._engine.storage.stage_hidden.pop(job, None)
 
     def on_layer_written(self, job: str, layer: int, tokens: int) -> None:
         if sender := self.senders.get(job):

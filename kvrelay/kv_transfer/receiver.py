@@ -24,7 +24,10 @@ class KVReceiver:
         storage, model = self._engine.storage, self._engine.model
         match fetch.form:
             case "kv":
-                store, blocks = storage.kv, fetch.blocks.kv[first:end]
+                store = storage.kv.first_layers(fetch.stage_layers) if fetch.stage_layers else storage.kv
+                blocks = fetch.blocks.kv[first:end]
+            case "hidden" if fetch.stage_layers:
+                store, blocks = storage.stage_hidden[self._job], tuple(range(first, end))
             case "snapshot":
                 store, blocks = storage.snapshots, fetch.blocks.snapshot
             case "hidden":  # Hidden states wait in a buffer of their own until a step projects them.
@@ -82,7 +85,7 @@ class KVReceiver:
         if problem:
             self.report(problem=problem)
             return
-        if fetch.form == "hidden":
+        if fetch.form == "hidden" and not fetch.stage_layers:
             self._engine.storage.received_hidden.setdefault(self._job, {})[fetch.start] = transfer.store
         self.report(arrived=fetch)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kvrelay.cache.keys import BLOCK_TOKENS, Form
+from kvrelay.cache.keys import BLOCK_TOKENS, Form, blocks_for
 from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.messages import AddOffer, RemoveOffer
 from kvrelay.engine.events import Export
@@ -19,8 +19,9 @@ class KVSender:
         self._export = export
         self._storage = storage
         self._followers = followers
-        self._written = [export.written] * len(storage.kv.layers)
+        self._written = [export.written] * (export.stage_layers or len(storage.kv.layers))
         self._snapshot_written = [0] * len(storage.snapshots.layers)
+        self._kv = storage.kv.first_layers(export.stage_layers) if export.stage_layers else storage.kv
         self._closed = False
         followers.broadcast(AddOffer(export.job, list(export.blocks.kv), export.written, export.tokens))
 
@@ -30,8 +31,11 @@ class KVSender:
             return None
         export, store = self._export, self._storage.stores[form]
         match form:
+            case "hidden" if export.stage_layers:
+                store = self._storage.stage_hidden[export.job]
+                return OfferedBlocks(store, range(blocks_for(export.tokens)), self._written[:1], export.tokens)
             case "kv":
-                return OfferedBlocks(store, export.blocks.kv, self._written, export.tokens)
+                return OfferedBlocks(self._kv, export.blocks.kv, self._written, export.tokens)
             case "hidden":
                 return OfferedBlocks(store, export.blocks.hidden, self._written[1:], export.hidden_end)
             case "snapshot":
@@ -41,6 +45,10 @@ class KVSender:
 
     def on_layer_written(self, layer: int, tokens: int) -> None:
         self._written[layer] = tokens
+        self._notify()
+
+    def on_layers_written(self, tokens: int) -> None:
+        self._written = [tokens] * len(self._written)
         self._notify()
 
     def complete(self) -> None:

@@ -81,6 +81,7 @@ class Decoder(Model):
         self._form = form
         self._uses_only_kernels = form == "kv" and not isinstance(spec, DeepSeekSpec)
         self.replayable = self._uses_only_kernels and kernels.new_recorder is not None
+        self.runs_stages = form == "kv" and ranks.degree == 1 and len(spec.layers) > 1
         _check_pool_form(spec, form, kernels.dtype)
         with kernels.loading():
             self._load_weights(folder, tensors)
@@ -170,6 +171,18 @@ class Decoder(Model):
             return torch.empty(0, self.spec.vocab_size)
         return self.ranks.gather(self._head(hidden), self.spec.vocab_size)
 
+    @torch.inference_mode()
+    def forward_stage(
+        self, inputs: Sequence[int] | Tensor, span: Span, pages: Sequence[Tensor], layers: range, watcher: LayerWatcher
+    ) -> Tensor:
+        """Write these layers' KV cache, and return their output, which has no rows if they include the last layer.
+
+        `inputs` are the span's tokens if the layers include the first, and otherwise its hidden states.
+        """
+        batch = self.batch([span])
+        hidden = inputs.to(batch.device) if isinstance(inputs, Tensor) else self.embed(inputs, batch)
+        return self._through_layers(hidden, batch, pages, (), watcher, layers)
+
     def _through_layers(
         self,
         hidden: Tensor,
@@ -177,20 +190,21 @@ class Decoder(Model):
         pages: Sequence[Tensor],
         predict: Sequence[int],
         watcher: LayerWatcher | None = None,
+        layers: range | None = None,
     ) -> Tensor:
-        """Write every layer's KV cache, and return the last layer's output for the spans in `predict`."""
-        ranks = self.ranks
-        drops_rows = len(predict) < batch.rows
-        stacked = 0
+        """Write the layers' KV cache, and return their output. The last layer's is only for the spans in `predict`."""
+        ranks, layers = self.ranks, layers or range(len(self._layers))
+        drops_rows = len(predict) < batch.rows and layers.stop == len(self._layers)
+        stacked = range(0)
         if self._stack:
-            stacked = len(pages) - 1 if drops_rows else len(pages)
+            stacked = layers[:-1] if drops_rows else layers
             if watcher:
-                for index in range(stacked):
+                for index in stacked:
                     layer_input, hidden = hidden, self._stack(hidden, batch, pages, range(index, index + 1))
                     watcher(index, layer_input)
             else:
-                hidden = self._stack(hidden, batch, pages, range(stacked))
-        for index in range(stacked, len(self._layers)):
+                hidden = self._stack(hidden, batch, pages, stacked)
+        for index in layers[len(stacked) :]:
             layer, layer_pages = self._layers[index], pages[index]
             qkv = layer.qkv(hidden)
             layer.attention.store(qkv, batch, layer_pages)

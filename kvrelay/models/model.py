@@ -62,6 +62,8 @@ class Model(ABC):
     """The reason why the model's cache can be neither reused nor transferred, or None if it can."""
     loads_beside_steps: bool = True
     """Whether `with_weights` may run while another thread is in `forward`."""
+    runs_stages: bool = False
+    """Whether the model can compute a range of its layers, as a stage of a pipelined prefill."""
     replayable: bool = False
     """Whether `capture_graphs` does anything."""
 

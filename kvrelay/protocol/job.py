@@ -7,7 +7,7 @@ from msgspec import Struct, field
 from kvrelay.results import Codec, RestoreMethod
 
 FinishReason = Literal["stop", "length"]
-Activity = Literal["transfer", "projection", "recompute"]
+Activity = Literal["transfer", "projection", "recompute", "prefill"]
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -43,6 +43,11 @@ class Fork(Struct, frozen=True, omit_defaults=True):
     """A later prompt will part from this one inside this block."""
 
 
+class LayerRange(Struct, frozen=True, array_like=True):
+    first_layer: int
+    end_layer: int
+
+
 class Job(Struct, frozen=True):
     """One answer of a request, as one worker sees it. A worker takes no two jobs with the same id at once."""
 
@@ -62,6 +67,8 @@ class Job(Struct, frozen=True):
     version: str = ""
     """This names the version of the weights. Empty means the version that the worker loaded last."""
     fork: Fork = Fork()
+    stage: LayerRange | None = None
+    """A reservation with this is a stage of a pipelined prefill, and computes these layers of its prompt."""
 
     @property
     def tokens_left(self) -> int:

@@ -47,6 +47,8 @@ class WorkerInfo:
     backend: Backend = "tuned"
     immovable: str | None = None  # why this model's KV cache cannot be transferred, if it cannot
     followers: tuple[Rank, ...] = ()
+    processor: str = ""
+    """This names the worker's GPU, or for a CPU worker its host, whose workers lend each other their cores."""
     saved_update: str | None = None
     """The folder, on the worker's node, of the last weight update of an earlier service on this model."""
 

@@ -4,6 +4,7 @@ from bisect import insort
 from collections.abc import Iterator
 from operator import itemgetter
 
+from kvrelay.routing.pipeline import MAX_STAGES
 from kvrelay.routing.prediction import Candidate, Predictor, Prefill
 from kvrelay.routing.score import Scorer
 from kvrelay.routing.views import ClusterView, RoutingRequest, WorkerView
@@ -53,11 +54,35 @@ class Shortlist:
                 yield Candidate("stay", prefill, self._predictor.decode(prefill.worker), alternative)
 
     def _prefills(self, workers: list[WorkerView], decode_costs: dict[str, float]) -> list[Prefill]:
-        """Return the best prefills that use a worker's own cache, and one that copies a longer prefix first."""
+        """Return the best prefills that use a worker's own cache, one that copies a prefix, and one in a pipeline."""
+        if not workers:
+            return []
         prefills = [self._prefill(workers[0])] if len(workers) == 1 else self._best_prefills(workers, decode_costs)
-        if after_copy := self._prefill_after_copy(workers, decode_costs):
-            prefills.append(after_copy)
-        return prefills
+        others = (self._prefill_after_copy(workers, decode_costs), self._prefill_in_stages(prefills[0]))
+        return [*prefills, *filter(None, others)]
+
+    def _prefill_in_stages(self, alone: Prefill) -> Prefill | None:
+        """Return the best pipeline that ends on this prefill's worker. Its other stages are idle prefill workers."""
+        worker, cached = alone.worker, self._request.cached_tokens
+        start = cached.get(worker.id, 0)
+        is_long = self._request.prompt_tokens - start > worker.compute.chunk_tokens
+        if not (self._request.may_pipeline and worker.processor and is_long) or alone.tier_hit:
+            return None
+        # A helper makes no hidden states for tokens that it has cached, so it must have no more than the worker.
+        helpers = {
+            other.processor: other
+            for other in self._workers
+            if other.role == "prefill"
+            and other.processor not in ("", worker.processor)
+            and not (other.backlog_s or other.decoding or self._predictor.admission_wait_s(other))
+            and cached.get(other.id, 0) <= start
+        }
+        best_first = sorted(
+            helpers.values(), key=lambda other: (-cached.get(other.id, 0), other.compute.token_s, other.id)
+        )
+        counts = range(1, min(len(helpers) + 1, MAX_STAGES))
+        pipelines = (self._predictor.prefill_in_stages(best_first[:count], worker) for count in counts)
+        return min(filter(None, pipelines), key=self._scorer.prefill_cost_s, default=None)
 
     def _best_prefills(self, workers: list[WorkerView], decode_costs: dict[str, float]) -> list[Prefill]:
         """Predict workers in the order of a lower bound on their cost, until none of the rest can make the list."""

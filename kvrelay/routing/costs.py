@@ -114,6 +114,12 @@ class StateSizes:
     compression: Compression
     snapshot: int = 0
     """A sequence has this many bytes of fixed-size state. If it has any, its state moves whole or not at all."""
+    layers: int = 0
+    """A prefill can be cut into stages of this many layers in all. It is 0 if the worker cannot run a stage."""
+
+    @property
+    def hidden_layer(self) -> int:
+        return self.hidden // (self.layers - 1)
 
     @property
     def hidden_is_smaller(self) -> bool:

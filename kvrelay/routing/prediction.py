@@ -6,8 +6,10 @@ Nothing here is weighted, so each figure can be checked against a measurement. T
 from math import ceil
 from typing import NamedTuple
 
+from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.results import Route
 from kvrelay.routing.chunks import chunk_within
+from kvrelay.routing.pipeline import Pipeline, plan_pipeline
 from kvrelay.routing.restore import RestoreInputs, RestorePlan, plan_restore
 from kvrelay.routing.views import ClusterView, LinkView, RoutingRequest, TierHit, WorkerView
 
@@ -40,11 +42,15 @@ class Prefill(NamedTuple):
     delay_s: float
     """The worker's streams are stalled for this long in total."""
     restore_compute_s: float = 0.0
-    """The worker computes for this long to restore a prefix from a lower tier or from another worker."""
+    """The worker computes for this long to restore a prefix from a lower tier or from another worker.
+
+    In a pipeline, this is what the other stages compute.
+    """
     restore_delay_s: float = 0.0
     """That computing stalls the worker's streams for this long in total."""
     copy: PrefixCopy | None = None
     tier_hit: TierHit | None = None
+    pipeline: Pipeline | None = None
 
     @property
     def ttft_s(self) -> float:
@@ -150,6 +156,23 @@ class Predictor:
         copy = PrefixCopy(source, tokens, plan, loading_s)
         return self._prefill_after(plan, worker, tokens, worker.decoding, copy=copy)
 
+    def prefill_in_stages(self, helpers: list[WorkerView], worker: WorkerView) -> Prefill | None:
+        """Predict a prefill whose first layers run on idle helpers, or return None if it has too few layers."""
+        cached, tokens = self._request.cached_tokens, (self._request.prompt_tokens - 1) // BLOCK_TOKENS * BLOCK_TOKENS
+        start = cached.get(worker.id, 0)
+        alone = self.prefill(worker, start)
+        alone_s = [helper.compute.prefill_s(cached.get(helper.id, 0), tokens) for helper in helpers]
+        pipeline = plan_pipeline([*helpers, worker], [*alone_s, alone.compute_s], start, tokens, self._cluster)
+        if pipeline is None:
+            return None
+        *earlier, own = pipeline.stages
+        seconds = pipeline.seconds + self.prefill(worker, tokens).compute_s
+        delay_s = alone.delay_s * len(own.layers) / self._cluster.sizes.layers
+        helpers_s = sum(stage.compute_s for stage in earlier)
+        return Prefill(
+            worker, alone.queue_s, seconds, min(seconds, alone.alone_s), delay_s, helpers_s, pipeline=pipeline
+        )
+
     def rough_restore_s(self, prefill: Prefill, receiver: WorkerView) -> float:
         """Estimate a hand-off's `restore_s` without a plan, as if all that the receiver lacks were sent as KV cache."""
         link = self._cluster.link(prefill.worker.id, receiver.id)
@@ -178,7 +201,8 @@ class Predictor:
         if reserving_s := self.admission_wait_s(receiver):
             prefill = prefill._replace(queue_s=prefill.queue_s + reserving_s)
         link, ttft_s = self._cluster.link(prefill.worker.id, receiver.id), prefill.ttft_s
-        plan = self._transfer_plan(link, receiver, request.prompt_tokens, prefill.queue_s, ttft_s, request.lossy)
+        begins_s = ttft_s if prefill.pipeline else prefill.queue_s  # A job is offered only once its pipeline has ended.
+        plan = self._transfer_plan(link, receiver, request.prompt_tokens, begins_s, ttft_s, request.lossy)
         # The transfer overlaps the prefill, except for its last payload and the message with the first token.
         restore_s = plan.seconds - ttft_s + link.costs.message_s
         step_s, tpot_slo_s = decode.step_s, self._cluster.slos.tpot_s

@@ -22,7 +22,10 @@ def explain(placements: Sequence[Placement], forced: bool) -> str:
 def _describe(placement: Placement) -> str:
     prefill, worker = placement.prefill, placement.prefill.worker
     parts = [f"first token from {worker.id} in {_ms(prefill.ttft_s)}"]
-    if prefill.copy:
+    if prefill.pipeline:
+        stages = (f"{len(stage.layers)} on {stage.worker}" for stage in prefill.pipeline.stages)
+        parts.append(f"with its layers pipelined ({', '.join(stages)})")
+    elif prefill.copy:
         parts.append(f"after taking {prefill.copy.tokens} cached tokens from {prefill.copy.source}")
     elif prefill.tier_hit:
         parts.append(f"with {prefill.tier_hit.tokens} tokens in its {prefill.tier_hit.tier} cache")

@@ -45,6 +45,8 @@ class WorkerView(NamedTuple):
     shared_tokens: int = 0
     """These tokens of the worker's jobs take no room, because they are in blocks that another job holds."""
     first_end_steps: int = 0
+    processor: str = ""
+    """This names its GPU, or the host whose cores it shares. It is empty if the worker cannot be in a pipeline."""
 
     @property
     def held_tokens(self) -> int:
@@ -100,3 +102,4 @@ class RoutingRequest:
     """A caller may force the route. With None, the router chooses."""
     restore_method: RestoreMethod = "auto"
     lossy: bool = False
+    may_pipeline: bool = False

@@ -181,7 +181,7 @@ class InboundLink(KVFetcher):
         if not (transfer := self._transfers.get(located.number)):
             return
         store, began_s = transfer.store, time.thread_time()
-        store.copy_from_pool(pool.layers, located.blocks, transfer.blocks)
+        store.copy_from_pool(pool.layers[: len(store.layers)], located.blocks, transfer.blocks)
         self._channel.send(Copied(located.number))
         size = store.bytes_per_token * (transfer.end - transfer.start)
         link_bytes = round(size * transfer.contention)

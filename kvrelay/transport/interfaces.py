@@ -19,6 +19,12 @@ def public_address(*hosts: str) -> str | None:
     return next((host for host in hosts if ipaddress.ip_address(host).is_global), None)
 
 
+def interface_rate(host: str) -> float | None:
+    """Return the bytes a second of the interface that has this address. A virtual one often reports none."""
+    stats = psutil.net_if_stats().get(interface_of(host) or "")
+    return stats.speed * 1e6 / 8 if stats and stats.speed else None
+
+
 def interface_of(host: str) -> str | None:
     """Return the name of the network interface that has this address."""
     loopback = is_loopback(host)

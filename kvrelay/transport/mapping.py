@@ -15,7 +15,7 @@ from kvrelay.cache.pages import PageStore
 from kvrelay.errors import LinkError
 from kvrelay.kernels.copying import Region
 from kvrelay.kernels.shared_memory import SharedMemory
-from kvrelay.transport.wire import CudaPool, PoolHandle, SharedPool
+from kvrelay.transport.wire import CUDA_IPC, SHARED_MEMORY, CudaPool, PoolHandle, SharedPool
 
 
 def export_pool(pool: PageStore) -> PoolHandle:
@@ -41,7 +41,7 @@ class MappedPool:
         if isinstance(handle, CudaPool) != (device.type == "cuda"):
             raise LinkError("one pool is on a GPU, and the other in host memory")
         self._mapping = ExitStack()
-        self.transport = "cuda-ipc" if isinstance(handle, CudaPool) else "shm"
+        self.transport = CUDA_IPC if isinstance(handle, CudaPool) else SHARED_MEMORY
         address = self._map_cuda(handle) if isinstance(handle, CudaPool) else self._map_shared(handle)
         self.layers = list(map(Region, accumulate(handle.layer_bytes, initial=address), handle.layer_bytes))
 

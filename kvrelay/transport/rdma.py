@@ -28,6 +28,13 @@ def rails_per_transfer() -> int:
     return min(max(1, len(adapter_ports()) // gpus), MOST_RAILS)
 
 
+def rails_rate() -> float | None:
+    """Return the bytes a second of the fastest ports that one transfer may use."""
+    # A port's file reads like "400 Gb/sec (4X NDR)".
+    rates = sorted((float(path.read_text().split()[0]) for path in ADAPTERS.glob("*/ports/*/rate")), reverse=True)
+    return sum(rates[: rails_per_transfer()]) * 1e9 / 8 or None
+
+
 def loaded_library(name: str) -> Path | None:
     """Return the path of a shared library if this process has loaded it."""
     found = re.search(rf"/.*/{name}\.so[.\d]*$", Path("/proc/self/maps").read_text(), re.MULTILINE)

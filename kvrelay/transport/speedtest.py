@@ -19,7 +19,9 @@ from kvrelay.transport.buffers import HostBuffer
 from kvrelay.transport.deadlines import payload_deadline
 from kvrelay.transport.fetcher import Transfer
 from kvrelay.transport.inbound import InboundLink
+from kvrelay.transport.interfaces import interface_rate
 from kvrelay.transport.outbound import OfferedBlocks, RateLimiter
+from kvrelay.transport.rdma import is_rdma, rails_rate
 from kvrelay.transport.ucx import Ucx
 from kvrelay.transport.wire import MAX_PAYLOAD_BYTES, Identity, Peer
 
@@ -65,6 +67,7 @@ class SpeedTest:
         await self._agent.start(name, host, ucx)
         self._source_name = source.worker
         self._name = name
+        self._between_hosts = source.host != host
         self._link = await self._agent.link_to(source)
 
     async def measure(self, size: int) -> list[TransferResult]:
@@ -113,7 +116,13 @@ class SpeedTest:
             seconds=seconds,
             bytes_per_s=size / seconds,
             memcpy_bytes_per_s=memcpy_bytes_per_s,
+            link_bytes_per_s=self._link_rate(),
         )
+
+    def _link_rate(self) -> float | None:
+        if is_rdma(self._link.transport):
+            return rails_rate()
+        return interface_rate(self._agent.host) if self._between_hosts else None
 
     async def _fetch(self, link: InboundLink, blocks: int) -> None:
         """Fetch the first `blocks` blocks in runs, as a restore does."""

@@ -86,6 +86,7 @@ class CudaPool(Struct, frozen=True, tag=True):
 
 
 PoolHandle = SharedPool | CudaPool
+MAPPED_TRANSPORTS = (SHARED_MEMORY, CUDA_IPC) = ("shm", "cuda-ipc")
 
 
 class Message(Struct, frozen=True, tag=True):

@@ -1004,6 +1004,7 @@ class Report(_message.Message):
     RECOVERIES_FIELD_NUMBER: _builtins.int
     LOADED_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    PREFILL_WORKERS_FIELD_NUMBER: _builtins.int
     route: _builtins.str
     """The route taken: "local", "remote" or "stay"."""
     reason: _builtins.str
@@ -1013,7 +1014,7 @@ class Report(_message.Message):
     decode_worker: _builtins.str
     """The worker that generated the later tokens. It is unset if the first token ended a remote answer."""
     transport: _builtins.str
-    """The transport that carried the KV cache, such as "ucx/posix" or "tcp"."""
+    """The transport that carried the KV cache, such as "shm", "ucx/rc_mlx5" or "tcp"."""
     wire_bytes: _builtins.int
     """The bytes of KV cache and hidden states that were sent between workers, after encoding."""
     request_id: _builtins.str
@@ -1030,6 +1031,12 @@ class Report(_message.Message):
     def predicted_ms(self) -> Global___Prediction: ...
     @_builtins.property
     def loaded(self) -> Global___TierTokens: ...
+    @_builtins.property
+    def prefill_workers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The workers that computed the prompt, in the order of their layers. There are several if it was pipelined.
+        The last is prefill_worker.
+        """
+
     def __init__(
         self,
         *,
@@ -1046,10 +1053,11 @@ class Report(_message.Message):
         recoveries: _builtins.int = ...,
         loaded: Global___TierTokens | None = ...,
         weights_version: _builtins.str = ...,
+        prefill_workers: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "loaded", b"loaded", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "tokens", b"tokens", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "loaded", b"loaded", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "reason", b"reason", "recoveries", b"recoveries", "request_id", b"request_id", "route", b"route", "tokens", b"tokens", "transport", b"transport", "weights_version", b"weights_version", "wire_bytes", b"wire_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "loaded", b"loaded", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "prefill_workers", b"prefill_workers", "reason", b"reason", "recoveries", b"recoveries", "request_id", b"request_id", "route", b"route", "tokens", b"tokens", "transport", b"transport", "weights_version", b"weights_version", "wire_bytes", b"wire_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__decode_worker: _TypeAlias = _typing.Literal["decode_worker"]  # noqa: Y015
     _WhichOneofArgType__decode_worker: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker"]  # noqa: Y015
@@ -1552,6 +1560,7 @@ class TestLinksResponse(_message.Message):
     SECONDS_FIELD_NUMBER: _builtins.int
     BYTES_PER_S_FIELD_NUMBER: _builtins.int
     MEMCPY_BYTES_PER_S_FIELD_NUMBER: _builtins.int
+    LINK_BYTES_PER_S_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     target: _builtins.str
     transport: _builtins.str
@@ -1562,6 +1571,8 @@ class TestLinksResponse(_message.Message):
     bytes_per_s: _builtins.float
     memcpy_bytes_per_s: _builtins.float
     """The rate at which the receiver copies the same size within its own memory, for comparison."""
+    link_bytes_per_s: _builtins.float
+    """Between hosts, the rate that the receiver's network interface or RDMA ports report, if they do."""
     def __init__(
         self,
         *,
@@ -1573,12 +1584,15 @@ class TestLinksResponse(_message.Message):
         seconds: _builtins.float = ...,
         bytes_per_s: _builtins.float = ...,
         memcpy_bytes_per_s: _builtins.float = ...,
+        link_bytes_per_s: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_link_bytes_per_s", b"_link_bytes_per_s", "link_bytes_per_s", b"link_bytes_per_s"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["bytes", b"bytes", "bytes_per_s", b"bytes_per_s", "layout", b"layout", "memcpy_bytes_per_s", b"memcpy_bytes_per_s", "seconds", b"seconds", "source", b"source", "target", b"target", "transport", b"transport"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_link_bytes_per_s", b"_link_bytes_per_s", "bytes", b"bytes", "bytes_per_s", b"bytes_per_s", "layout", b"layout", "link_bytes_per_s", b"link_bytes_per_s", "memcpy_bytes_per_s", b"memcpy_bytes_per_s", "seconds", b"seconds", "source", b"source", "target", b"target", "transport", b"transport"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__link_bytes_per_s: _TypeAlias = _typing.Literal["link_bytes_per_s"]  # noqa: Y015
+    _WhichOneofArgType__link_bytes_per_s: _TypeAlias = _typing.Literal["_link_bytes_per_s", b"_link_bytes_per_s"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__link_bytes_per_s) -> _WhichOneofReturnType__link_bytes_per_s | None: ...
 
 Global___TestLinksResponse: _TypeAlias = TestLinksResponse  # noqa: Y015
 

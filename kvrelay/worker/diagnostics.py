@@ -3,6 +3,7 @@
 Each check returns a finding and advice. Non-empty advice makes the finding a warning.
 """
 
+import re
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,12 +12,14 @@ import psutil
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.engine import Engine
+from kvrelay.kernels.shared_memory import HUGE_PAGE_BYTES
 from kvrelay.protocol.messages import short_version
 from kvrelay.results import Check
 from kvrelay.transport import rdma
 from kvrelay.transport.ucx import Ucx
 
 LOW_MEMORY_BYTES = 512 << 20
+SHARED_HUGE_PAGES = "/sys/kernel/mm/transparent_hugepage/shmem_enabled"
 PEER_MEMORY_DRIVER = Path("/sys/module/nvidia_peermem")
 
 
@@ -25,6 +28,7 @@ def run_checks(name: str, engine: Engine, ucx: Ucx | None) -> Iterator[Check]:
         "model": _model(engine),
         "memory": _memory(engine),
         "kernels": _kernels(engine),
+        **_huge_pages(engine),
         **_network(ucx),
         "GPU-direct": _gpu_direct(engine, ucx),
     }.items():
@@ -58,6 +62,16 @@ def _kernels(engine: Engine) -> tuple[str, str]:
     }
     could_be_faster = kernels.name == "reference" and engine.model.backend == "tuned"
     return finding, f"The fast kernels need {needs[kernels.device.type]}" if could_be_faster else ""
+
+
+def _huge_pages(engine: Engine) -> dict[str, tuple[str, str]]:
+    """The pool's pages stand for the weights' too, which are allocated in the same way."""
+    if not (pool := engine.storage.kv.shared) or len(pool.bytes) < HUGE_PAGE_BYTES:
+        return {}
+    if re.search(r"ShmemPmdMapped: +[1-9]", Path("/proc/self/smaps").read_text()):
+        return {"huge pages": ("in use for shared memory", "")}
+    advice = "Steps are slower without them. Use Linux 6.1 or later, or write `advise` to " + SHARED_HUGE_PAGES
+    return {"huge pages": ("not in use for shared memory", advice)}
 
 
 def _network(ucx: Ucx | None) -> dict[str, tuple[str, str]]:

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
+import torch
 from msgspec.structs import replace
 
 from kvrelay.distributed.followers import Followers
@@ -126,6 +127,8 @@ class Worker:
         self.watching = asyncio.create_task(self._watch(watchdog))
         for task in (self.stepping, self.watching):
             task.add_done_callback(lambda _: self._close_connections())
+        on_gpu = engine.storage.kv.device.type == "cuda"
+        self._processor = str(torch.cuda.get_device_properties().uuid) if on_gpu else host
         self._control_port = await self._listener.start(host)
 
     @property
@@ -148,6 +151,7 @@ class Worker:
             backend=engine.model.backend,
             immovable=engine.model.immovable,
             followers=tuple(Rank(node=other.peer.host, pid=other.pid) for other in self.followers.loaded),
+            processor=self._processor,
             saved_update=self.weight_loader.saved_update,
         )
 

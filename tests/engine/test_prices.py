@@ -16,14 +16,19 @@ COSTS = ComputeCosts(step_s=1.0, token_s=1e-3, pair_s=1e-12, stream_s=1e-3, cont
 
 
 @pytest.mark.parametrize(("receiving_s", "priced_s"), [(0, 8), (3, 5), (9, 2)])
-async def test_what_receiving_takes_from_a_step_is_not_priced_as_computing(tiny_folder, receiving_s, priced_s):
+@pytest.mark.parametrize("cores", [1, 2])
+async def test_what_receiving_takes_from_a_step_is_not_priced_as_computing(tiny_folder, receiving_s, priced_s, cores):
     engine = Engine(load(tiny_folder), 1024)
     engine.scheduler.costs, launch = COSTS, engine.executor.launch
 
     def slow_launch(*arguments):
         launched = launch(*arguments)
         return Mock(
-            wraps=launched, step=launched.step, error=None, result=lambda: replace(launched.result(), seconds=8)
+            wraps=launched,
+            step=launched.step,
+            error=None,
+            core_factor=cores,
+            result=lambda: replace(launched.result(), seconds=8),
         )
 
     engine.executor.launch = slow_launch
@@ -33,7 +38,7 @@ async def test_what_receiving_takes_from_a_step_is_not_priced_as_computing(tiny_
         running = asyncio.create_task(engine.run(compute))
         await eventually(lambda: events, "a step had run")
         running.cancel()
-    work = StepWork(steps=1, streams=1, context=1)
+    work = StepWork(steps=1, streams=1 / cores, context=1 / cores)
     assert engine.scheduler.costs == corrected(COSTS, work, priced_s, engine.cost_memory_s)
 
 

@@ -9,7 +9,7 @@ import pytest
 from kvrelay import NotFoundError
 from tests.support import tiny
 from tests.support.clusters import assert_clean, eventually, local_cluster, own_model, until_ready
-from tests.support.engines import reference
+from tests.support.engines import fix_costs, reference
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))]
 POOL_TOKENS, CALLERS, CALLS_PER_OPERATION = 512, 8, 6
@@ -112,8 +112,16 @@ class Soak:
 @pytest.mark.parametrize("seed", SEEDS)
 async def test_every_request_is_answered_exactly_or_clearly_refused_and_no_block_is_left_held(tiny_folder, seed):
     rng = random.Random(seed)
-    shape = {"decode": rng.choice([1, 1, 2]), "host_cache": rng.choice([0, "1MiB"]), "shares_pools": seed % 3 != 1}
+    shape = {
+        "decode": rng.choice([1, 1, 2]),
+        "host_cache": rng.choice([0, "1MiB"]),
+        "shares_pools": seed % 3 != 1,
+        "pipelines": seed % 4 < 2,
+    }
     async with local_cluster(tiny_folder, pool_tokens=POOL_TOKENS, overlap=seed % 2 == 0, **shape) as cluster:
+        if shape["pipelines"]:  # At its own prices, a tiny model is never worth a pipeline.
+            for worker in cluster.workers.values():
+                fix_costs(worker.engine, token_s=1e-3)
         soak = Soak(cluster, [cluster.client, (await cluster.add_gateway()).client])
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(soak.operate(rng))

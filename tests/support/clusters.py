@@ -54,7 +54,7 @@ class LocalCluster:
     def __init__(self, stack, folder, pool_tokens, dtype, valve, ucx, link_limit, settings):
         self.workers = {}
         self.followers = {}
-        self.overlap = self.shares_pools = False
+        self.overlap = self.shares_pools = self.pipelines = False
         self._infos = {}
         self._stack, self._folder, self._valve, self._ucx = stack, folder, valve, ucx
         self.state = settings.get("state_dir") or Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -83,7 +83,7 @@ class LocalCluster:
         await worker.start("127.0.0.1", self._ucx, self.shares_pools)
         self._stack.callback(worker.compute.shutdown)
         self._stack.callback(worker.close)
-        info = worker.info
+        info = replace(worker.info, processor=name) if self.pipelines else worker.info
         if self._valve and info.role == "prefill":
             port = await self._stack.enter_async_context(self._valve.in_front_of(info.peer.port))
             info = replace(info, peer=replace_fields(info.peer, port=port))
@@ -139,6 +139,7 @@ async def local_cluster(
     link_limit=None,
     overlap=False,
     shares_pools=False,
+    pipelines=False,
     **settings,
 ):
     async with AsyncExitStack() as stack:
@@ -152,7 +153,7 @@ async def local_cluster(
             link_limit,
             {name: value for name, value in settings.items() if name != "client_options"},
         )
-        cluster.overlap, cluster.shares_pools = overlap, shares_pools
+        cluster.overlap, cluster.shares_pools, cluster.pipelines = overlap, shares_pools, pipelines
         for role, count in (("prefill", prefill), ("decode", decode)):
             for index in range(count):
                 await cluster.start(f"{role}-{index}")

@@ -28,7 +28,7 @@ class AttemptView(Struct, frozen=True):
 
     route: Route
     reason: str
-    prefill_worker: str
+    prefill_workers: tuple[str, ...]
     decode_worker: str | None
     predicted_ms: Prediction
     predicted_decoding_ms: float
@@ -116,7 +116,7 @@ def _attempt_view(trace: Trace, stats: AttemptStats) -> AttemptView:
     return AttemptView(
         route=placement.route,
         reason=report.reason if report else "; ".join(filter(None, (stats.reason, stats.problem))),
-        prefill_worker=stats.prefills[0].worker if stats.prefills else placement.prefill.worker.id,
+        prefill_workers=stats.prefill_workers,
         decode_worker=report.decode_worker if report else placement.decode.id,
         predicted_ms=stats.prediction(),
         predicted_decoding_ms=_offset_ms(trace, timeline.began_at + predicted_s),

@@ -13,7 +13,7 @@ export const sumMs = (times) => PARTS.reduce((sum, part) => sum + times[part], 0
 export const isComplete = (attempt) => PARTS.every((part) => part in attempt.actual_ms);
 
 export function workersOf(attempt) {
-  return [...new Set([attempt.prefill_worker, attempt.decode_worker].filter(Boolean))].join(" → ");
+  return [...new Set([...attempt.prefill_workers, attempt.decode_worker].filter(Boolean))].join(" → ");
 }
 
 export function decisions(request) {

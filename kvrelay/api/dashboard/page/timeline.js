@@ -21,11 +21,11 @@ export function strip(request, extent) {
 }
 
 export function lanes(request, extent) {
-  const lane = (name) => {
-    const bars = request.bars.filter((bar) => bar.lane === name);
+  const lane = ([name, worker]) => {
+    const bars = request.bars.filter((bar) => bar.lane === name && (!worker || bar.worker === worker));
     return element(
       "div",
-      { class: "lane", "data-key": name },
+      { class: "lane", "data-key": worker ? `${name} ${worker}` : name },
       element("span", {}, name),
       element("span", { class: "track" }, bars.map((bar) => drawBar(bar, extent)), marks(request, extent)),
       element("span", { class: "total" }, duration(bars.reduce((sum, bar) => sum + bar.end_ms - bar.start_ms, 0))),
@@ -34,7 +34,14 @@ export function lanes(request, extent) {
   };
   const ticks = [0, 0.5, 1].map((share) => element("span", {}, share ? duration(share * extent) : "0"));
   const axis = element("div", { class: "lane", "data-key": "axis" }, element("span", { class: "axis quiet" }, ticks));
-  return element("div", { class: "lanes" }, usedLanes(request).map(lane), axis);
+  const rows = usedLanes(request).flatMap((name) => workersWithRows(request, name).map((worker) => [name, worker]));
+  return element("div", { class: "lanes" }, rows.map(lane), axis);
+}
+
+// The stages of a pipelined prefill overlap in time, so each worker gets a row of its own.
+function workersWithRows(request, name) {
+  const isPipelined = name === "prefill" && request.attempts.some((attempt) => attempt.prefill_workers.length > 1);
+  return isPipelined ? [...new Set(request.bars.filter((bar) => bar.lane === name).map((bar) => bar.worker))] : [""];
 }
 
 function usedLanes(request) {

@@ -1,0 +1,109 @@
+"""The restore of one stage of a pipelined prefill, which computes a range of layers for the whole prompt.
+
+A stage fetches two things for each chunk from the stage before it: the KV cache of all earlier layers, and the hidden
+states that enter its own first layer. So each stage needs only one source, and the last ends with the whole KV cache.
+A stage can also take over at any chunk, because it then has all that it needs to compute the earlier layers itself.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
+from kvrelay.engine.events import ExportProgress, Fetch, LinkState
+from kvrelay.engine.restore import ReceiverLoad, RestoreState, RestoreWork
+from kvrelay.protocol.job import Progress
+from kvrelay.routing.costs import ComputeCosts
+from kvrelay.transport.wire import MAX_PIECE_BYTES
+
+PATIENCE_CHUNKS = 2
+"""A stage waits for its source for as long as it would take to compute this many chunks alone."""
+MIN_PATIENCE_S = 0.25
+
+
+class StageRestoreState(RestoreState):
+    """Chunks are computed in order. A chunk that is unclaimed has no source, and is computed from the first layer."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        assert self._job.stage
+        self._layers = range(self._job.stage.first_layer, self._job.stage.end_layer)
+        self._computed = self._step_end = self._start
+        self._requested = False
+        self._fed_at = self._now
+        """When the stage asked its source, or last finished a chunk that the source had supplied."""
+        self._step_was_fed = False
+        if not self._layers.start:
+            self._method = "recompute"
+
+    @property
+    def has_work(self) -> bool:
+        has_decided = self._requested or self._method == "recompute"
+        return has_decided and self._computed < self.end and not self._awaited()
+
+    def left_s(self, costs: ComputeCosts) -> float:
+        return costs.prefill_s(self._computed, self.end) * len(self._layers) / self._sizes.layers
+
+    def take_work(self, budget: int, now: float) -> RestoreWork | None:
+        start = self._computed
+        edges = [edge * BLOCK_TOKENS for edge in self._unclaimed.edges] + [fetch.start for fetch in self._fetches]
+        end = min(start + budget // BLOCK_TOKENS * BLOCK_TOKENS, self.end, *(edge for edge in edges if edge > start))
+        if end <= start:
+            return None
+        self._step_was_fed = start // BLOCK_TOKENS not in self._unclaimed
+        self._unclaimed.remove(range(start // BLOCK_TOKENS, blocks_for(end)))
+        self._in_step, self._step_began_at, self._step_end = {"prefill": end - start}, now, end
+        layers = self._layers if self._step_was_fed else range(self._layers.stop)
+        return RestoreWork(range(start, end), [], layers, len(layers) / self._sizes.layers)
+
+    def finish_work(self, now: float) -> None:
+        if self._step_was_fed:
+            self._fed_at = now
+            self._received_tokens["hidden"] += self._step_end - self._computed
+        self._computed = self._step_end
+        if self._layers.stop < self._sizes.layers:
+            self._emit(ExportProgress(self._job.id, self._computed))
+        elif self._job.reports_progress:
+            self._emit(Progress(self._job.id, self._computed))
+        super().finish_work(now)
+
+    @property
+    def _needs_source(self) -> bool:
+        return self._computed < self.end
+
+    @property
+    def _holds_source(self) -> bool:
+        return not self.complete
+
+    def _awaited(self) -> list[Fetch]:
+        """Return the fetches of the next chunk that have yet to arrive."""
+        return [fetch for fetch in self._fetches if fetch.start == self._computed]
+
+    def _on_arrival(self, fetch: Fetch) -> None:
+        self._close_fetch(fetch, arrived_tokens=fetch.end - fetch.start if fetch.form == "kv" else 0)
+        self._compressed |= fetch.encoding == "lossless"
+
+    def _recompute_while_dialling(self, load: ReceiverLoad) -> None:
+        """The source needs time for its first chunk anyway."""
+
+    def _divide(self, link: LinkState, load: Callable[[], ReceiverLoad]) -> None:
+        if not self._requested:
+            self._request_all(link, load())
+        elif awaited := self._awaited():
+            start, costs = self._computed, load().costs
+            patience_s = max(MIN_PATIENCE_S, PATIENCE_CHUNKS * costs.prefill_s(start, start + costs.chunk_tokens))
+            if self._now - max(self._fed_at, self.source.ready_at) > patience_s:
+                for fetch in awaited:
+                    self._withdraw(fetch)
+
+    def _request_all(self, link: LinkState, load: ReceiverLoad) -> None:
+        """The source has no hidden states for the tokens that it found in its prefix cache, so those stay unclaimed."""
+        self._requested, self._fed_at = True, self._now
+        sizes, (encoding, ratio) = self._sizes, self._encoding(link, load)
+        layer_tokens = MAX_PIECE_BYTES // max(sizes.kv // sizes.layers, sizes.hidden_layer)
+        tokens = max(1, min(load.costs.chunk_tokens, layer_tokens) // BLOCK_TOKENS) * BLOCK_TOKENS
+        for start in range(max(self._start, self.source.ready), self.end, tokens):
+            end = min(start + tokens, self.end)
+            self._unclaimed.remove(range(start // BLOCK_TOKENS, blocks_for(end)))
+            for form in ("kv", "hidden"):
+                fetch = Fetch(self._job.id, form, start, end, self._blocks, encoding, ratio, self._layers.start)
+                self._fetch(fetch, 0.0)
