@@ -9,7 +9,6 @@ import os
 import re
 import shutil
 import struct
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -21,6 +20,7 @@ from kvrelay.cache.keys import Form
 from kvrelay.cache.private import make_private_folder, open_private, restrict
 from kvrelay.errors import SetupError
 from kvrelay.kernels.libc import libc
+from kvrelay.kernels.memory import HUGE_PAGE_BYTES, huge_page_bytes
 
 BlockBytes = NDArray[np.uint8]
 
@@ -46,8 +46,8 @@ def size_on_disk(content_bytes: int) -> int:
 
 
 def aligned_bytes(size: int) -> BlockBytes:
-    """Return memory that starts at a page, as a direct read needs."""
-    return np.frombuffer(mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE), np.uint8)
+    """Return memory for direct reads. They need it aligned, and on huge pages a disk fills it in far fewer parts."""
+    return huge_page_bytes(size + -size % HUGE_PAGE_BYTES).numpy()
 
 
 class BlockFiles:
@@ -67,6 +67,7 @@ class BlockFiles:
             raise SetupError(f"another worker is using {folder}; give each server its own --state-dir") from error
         restrict(folder)
         restrict(folder / "lock")
+        self._direct_flag = _direct_flag(folder / "lock")
 
     def close(self) -> None:
         self._lock.close()
@@ -103,11 +104,21 @@ class BlockFiles:
             partial.unlink(missing_ok=True)
             raise
 
-    def read(self, label: BlockLabel, size: int, buffer: BlockBytes) -> BlockBytes:
-        """Return the block as a view of `buffer`, which must come from `aligned_bytes(size_on_disk(size))`."""
-        descriptor = os.open(self._path(label), os.O_RDONLY)
+    def is_cold(self, label: BlockLabel) -> bool:
+        """Return whether the page cache lacks the file's first page. Asking with a read would start to fetch it."""
+        with self._path(label).open("rb", buffering=0) as file:
+            address, resident = libc.mmap(0, 1, mmap.PROT_READ, mmap.MAP_SHARED, file.fileno(), 0), ctypes.c_ubyte()
+        libc.mincore(address, 1, ctypes.byref(resident))
+        libc.munmap(address, 1)
+        return not resident.value & 1
+
+    def read(self, label: BlockLabel, size: int, buffer: BlockBytes, direct: bool = False) -> BlockBytes:
+        """Return the block as a view of `buffer`, which has `size_on_disk(size)` bytes and starts at a page.
+
+        A `direct` read bypasses the page cache. From a fast disk it is several times as quick as one that fills it.
+        """
+        descriptor = os.open(self._name(label), os.O_RDONLY | (self._direct_flag if direct else 0))
         try:
-            _bypass_page_cache_if_cold(descriptor)
             count = os.readv(descriptor, [buffer.data])
         finally:
             os.close(descriptor)
@@ -119,7 +130,7 @@ class BlockFiles:
     def is_intact(self, label: BlockLabel) -> bool:
         try:
             size = max(0, self._path(label).stat().st_size - HEADER.size)
-            self.read(label, size, aligned_bytes(size_on_disk(size)))
+            self.read(label, size, np.empty(size_on_disk(size), np.uint8))
         except OSError:
             return False
         return True
@@ -132,25 +143,20 @@ class BlockFiles:
         _remove(self._path(label))
 
     def _path(self, label: BlockLabel) -> Path:
-        name = label.key.hex()
-        return self.folder / name[:2] / f"{name}-{label.parent.hex()}.{label.form}"
+        return Path(self._name(label))
+
+    def _name(self, label: BlockLabel) -> str:
+        key = label.key.hex()
+        return f"{self.folder}/{key[:2]}/{key}-{label.parent.hex()}.{label.form}"
 
 
-def _bypass_page_cache_if_cold(descriptor: int) -> None:
-    """A direct read from a fast disk is several times as quick, since the kernel has no pages to allocate and copy."""
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):  # Some file systems have no direct reads.
-            if not _is_cached(descriptor):
-                fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
-
-
-def _is_cached(descriptor: int) -> bool:
-    """Return whether the page cache has the file's first page. Asking with a read would start to fetch it."""
-    address = libc.mmap(0, 1, mmap.PROT_READ, mmap.MAP_SHARED, descriptor, 0)
-    resident = ctypes.c_ubyte()
-    libc.mincore(address, 1, ctypes.byref(resident))
-    libc.munmap(address, 1)
-    return bool(resident.value & 1)
+def _direct_flag(file: Path) -> int:
+    """Return the flag for direct reads, or 0 if the system or the file's file system has none."""
+    try:
+        os.close(os.open(file, os.O_RDONLY | os.O_DIRECT))
+    except (AttributeError, OSError):
+        return 0
+    return os.O_DIRECT
 
 
 def _remove(path: Path) -> None:

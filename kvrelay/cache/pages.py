@@ -118,6 +118,14 @@ class PageStore:
     def write_block(self, block: int, content: BlockBytes) -> None:
         self.write(Pages(range(len(self.layers)), [block], BLOCK_TOKENS), torch.from_numpy(content))
 
+    def write_blocks(self, blocks: Sequence[int], contents: Sequence[BlockBytes]) -> None:
+        """Do what `write_block` does for each. On a CPU, a call for each would take longer than the copying."""
+        if isinstance(self._copier, PageCopier) and self.device.type == "cpu":
+            self._copier.write_blocks(blocks, contents)
+        else:
+            for block, content in zip(blocks, contents, strict=True):
+                self.write_block(block, content)
+
     def compile_copies(self) -> None:
         """Copy one token out and back in, so that no transfer has to wait for a GPU's copy kernels to compile."""
         token, packed = Pages(range(len(self.layers)), [0], 1), torch.empty(self.bytes_per_token, dtype=torch.uint8)

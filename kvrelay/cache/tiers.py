@@ -20,7 +20,7 @@ from kvrelay.results import TierName
 log = logging.getLogger(__name__)
 
 MAX_UNWRITTEN_BYTES = 512 << 20
-READ_BYTES = 2 << 20
+READ_BYTES = 4 << 20
 """A read takes at most this much, or one block. The first must end early, so that copying overlaps the rest."""
 STEPS_PER_TURN = 256
 """A purge or a shrink lets the event loop run after this many blocks."""
@@ -152,8 +152,9 @@ class DiskTier(Tier):
         buffer = self._take_buffer(stride * len(labels))
 
         def read_files() -> None:
+            is_cold = bool(unread) and self.files.is_cold(unread[0])  # Neighbouring blocks come and go together.
             for index, label in enumerate(unread):
-                found[label] = self.files.read(label, size, buffer[index * stride : (index + 1) * stride])
+                found[label] = self.files.read(label, size, buffer[index * stride : (index + 1) * stride], is_cold)
 
         try:
             await asyncio.wrap_future(self._reader.submit(read_files))
@@ -205,7 +206,7 @@ class DiskTier(Tier):
     def _take_buffer(self, size: int) -> BlockBytes:
         if self._buffers and len(buffer := self._buffers.pop()) >= size:
             return buffer
-        return aligned_bytes(max(size, READ_BYTES))
+        return aligned_bytes(size)
 
     async def _drop_from_first_damage(self, bad: BlockLabel) -> None:
         """Cut the chain at its first damaged file. Damage comes in groups, and each bad file fails a whole load."""

@@ -9,6 +9,7 @@ def copy(
     page_bytes: int,
     layer_count: int,
     block_count: int,
+    from_in_bytes: bool,
     /,
 ) -> None: ...
 def supported() -> int: ...

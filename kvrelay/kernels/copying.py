@@ -6,7 +6,9 @@ from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 try:
@@ -75,6 +77,15 @@ class PageCopier:
         check_pool_copy(source, source_blocks, self._layers, blocks)
         _copy_pages((region.address for region in source), source_blocks, self._addresses, blocks, self._page_bytes)
 
+    def write_blocks(self, blocks: Sequence[int], contents: Sequence[NDArray[np.uint8]]) -> None:
+        """Fill blocks in host memory, each from one packed buffer, in a single call."""
+        size = sum(self._page_bytes)
+        in_range = min(blocks) >= 0 and max(blocks) < len(self._layers[0]) and len(blocks) == len(contents)
+        if not (in_range and all(content.nbytes == size and content.flags.c_contiguous for content in contents)):
+            raise ValueError(f"these buffers are not blocks {blocks}, of {size} bytes each")
+        offsets, addresses = accumulate(self._page_bytes, initial=0), [content.ctypes.data for content in contents]
+        _copy_pages(offsets, addresses, self._addresses, blocks, self._page_bytes, in_bytes=True)
+
     def _copy_full(self, chosen: slice, blocks: Sequence[int], packed: Tensor, unpack: bool) -> None:
         page_bytes, tensors = self._page_bytes[chosen], self._layers[chosen]
         if native_copy and tensors[0].is_cpu and packed.is_cpu:
@@ -99,13 +110,14 @@ def _copy_pages(
     layers: Iterable[int],
     blocks: Sequence[int],
     page_bytes: Sequence[int],
+    in_bytes: bool = False,
 ) -> None:
-    """Copy whole pages in host memory. Each layer is given by its address."""
+    """Copy whole pages in host memory. Each layer is given by its address, and `in_bytes` a source block by its own."""
     if native_copy:
         tables = [array("q", table) for table in (source_layers, source_blocks, layers, blocks, page_bytes)]
-        arguments = [*(table.buffer_info()[0] for table in tables), len(page_bytes), len(blocks)]
-        native_copy(*arguments)
+        from_layers, from_blocks, to_layers, to_blocks, sizes = (table.buffer_info()[0] for table in tables)
+        native_copy(from_layers, from_blocks, to_layers, to_blocks, sizes, len(page_bytes), len(blocks), in_bytes)
         return
     for source_layer, layer, size in zip(source_layers, layers, page_bytes, strict=False):
         for source_block, block in zip(source_blocks, blocks, strict=True):
-            ctypes.memmove(layer + block * size, source_layer + source_block * size, size)
+            ctypes.memmove(layer + block * size, source_layer + source_block * (1 if in_bytes else size), size)

@@ -9,6 +9,7 @@ import threading
 import torch
 from torch import Tensor
 
+HUGE_PAGE_BYTES = 2 << 20
 SLAB_BYTES = 256 << 20
 ALIGNMENT = 4096
 

@@ -20,9 +20,9 @@ import torch
 from torch import Tensor
 
 from kvrelay.kernels.libc import libc
+from kvrelay.kernels.memory import HUGE_PAGE_BYTES
 
 CAN_SHARE = sys.platform == "linux"
-HUGE_PAGE_BYTES = 2 << 20
 LOCK_WAIT_S, LOCK_POLL_S = 10.0, 0.002
 MAP_FIXED, MAP_NORESERVE, MADV_COLLAPSE = 0x10, 0x4000, 25
 

@@ -80,8 +80,7 @@ class TierReader(KVFetcher):
             if transfer.number not in self._transfers:
                 return
             copying_at = time.monotonic()
-            for block, content in zip(transfer.blocks[read.first : read.end], contents, strict=True):
-                store.write_block(block, content)
+            store.write_blocks(transfer.blocks[read.first : read.end], contents)
             if self._contents is not None:
                 self._contents.update(zip(labels, map(np.copy, contents), strict=True))
         copying_s = time.monotonic() - copying_at

@@ -12,7 +12,7 @@ import psutil
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.engine import Engine
-from kvrelay.kernels.shared_memory import HUGE_PAGE_BYTES
+from kvrelay.kernels.memory import HUGE_PAGE_BYTES
 from kvrelay.protocol.messages import short_version
 from kvrelay.results import Check
 from kvrelay.transport import rdma

@@ -208,6 +208,7 @@ PyObject* stack(PyObject*, PyObject* args) {
 struct PageTable {
   char* const* layers;
   const long* blocks;
+  int in_bytes;  // Whether `blocks` are offsets in bytes, as for blocks that each lie in one piece.
 };
 
 struct CopyCall {
@@ -231,7 +232,7 @@ void copy_pages(const CopyCall& call) {
   for (long layer = 0; layer < call.layer_count; layer++) {
     const long size = call.page_bytes[layer];
     auto page = [&](const PageTable& table, long i) {
-      return table.layers[layer] + size * table.blocks[std::min(i, call.block_count - 1)];
+      return table.layers[layer] + (table.in_bytes ? 1 : size) * table.blocks[std::min(i, call.block_count - 1)];
     };
     for (long i = 0; i < call.block_count; i++)
       copy_page(page(call.to, i), page(call.from, i), size, page(call.from, i + 1));
@@ -240,9 +241,9 @@ void copy_pages(const CopyCall& call) {
 }
 
 PyObject* copy(PyObject*, PyObject* args) {
-  CopyCall c;
-  if (!PyArg_ParseTuple(args, "lllllll", &c.from.layers, &c.from.blocks, &c.to.layers, &c.to.blocks, &c.page_bytes,
-                        &c.layer_count, &c.block_count))
+  CopyCall c{};
+  if (!PyArg_ParseTuple(args, "lllllllp", &c.from.layers, &c.from.blocks, &c.to.layers, &c.to.blocks, &c.page_bytes,
+                        &c.layer_count, &c.block_count, &c.from.in_bytes))
     return nullptr;
   return run_without_gil([&] { copy_pages(c); });
 }
