@@ -28,9 +28,12 @@ SMALL_PAGES = [LayerState(heads=3, parts=2, width=64, dtype=torch.bfloat16)] * 3
 """These are SmolLM2-135M's pages, of 12 KiB each. Small pages are the hard case for a paged transfer."""
 
 
-def worker(secret: bytes, host: str, cores: list[int], role: Role, settings: dict[str, Any]) -> object:
+def worker(secret: bytes, host: str, cores: list[int], role: Role, settings: dict[str, Any], one_host: bool) -> object:
+    """Unless it is on `one_host` with the other, a worker stands for a host of its own, and shares nothing."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    resources = ResourceShare(device, tuple(cores), psutil.virtual_memory().total // 2, gpu_fraction=0.5)
+    resources = ResourceShare(
+        device, tuple(cores), psutil.virtual_memory().total // 2, gpu_fraction=0.5, has_neighbours=one_host
+    )
     if folder := settings.get("state_dir"):
         settings["state_dir"] = Path(folder)
     running = start_worker(f"{role}-0", role, Settings.model_construct(**settings), resources, host, secret)

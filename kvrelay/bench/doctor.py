@@ -15,7 +15,7 @@ async def diagnose_this_machine(model: str | None) -> list[Check]:
     with tempfile.TemporaryDirectory(prefix="kvrelay-") as scratch:
         try:
             folder = locate(model) if model else save_tiny_model(Path(scratch))
-            async with two_workers(two_hosts(), {"model": str(folder)}) as gateway:
+            async with two_workers(two_hosts(), {"model": str(folder)}, one_host=True) as gateway:
                 return [check async for check in diagnose(gateway)]
         except KvrelayError as error:
             return [Check(subject="this machine", topic="start-up", level="failure", finding=str(error))]

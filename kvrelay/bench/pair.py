@@ -89,12 +89,22 @@ async def running_pair(
 
 @asynccontextmanager
 async def two_workers(
-    hosts: tuple[Host, Host], settings: Mapping[str, object], decode_settings: Mapping[str, object] | None = None
+    hosts: tuple[Host, Host],
+    settings: Mapping[str, object],
+    decode_settings: Mapping[str, object] | None = None,
+    one_host: bool = False,
 ) -> AsyncIterator[Gateway]:
     secret = new_secret()
     with (
-        child(hosts[0], secret, "worker", role="prefill", settings=settings) as prefill,
-        child(hosts[1], secret, "worker", role="decode", settings={**settings, **(decode_settings or {})}) as decode,
+        child(hosts[0], secret, "worker", role="prefill", settings=settings, one_host=one_host) as prefill,
+        child(
+            hosts[1],
+            secret,
+            "worker",
+            role="decode",
+            settings={**settings, **(decode_settings or {})},
+            one_host=one_host,
+        ) as decode,
         closing(Gateway(secret)) as gateway,
     ):
         await gateway.connect([prefill.read(WorkerInfo), decode.read(WorkerInfo)])

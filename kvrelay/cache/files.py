@@ -67,7 +67,7 @@ class BlockFiles:
             raise SetupError(f"another worker is using {folder}; give each server its own --state-dir") from error
         restrict(folder)
         restrict(folder / "lock")
-        self._direct_flag = _direct_flag(folder / "lock")
+        self._direct_flag = getattr(os, "O_DIRECT", 0)
 
     def close(self) -> None:
         self._lock.close()
@@ -117,11 +117,15 @@ class BlockFiles:
 
         A `direct` read bypasses the page cache. From a fast disk it is several times as quick as one that fills it.
         """
-        descriptor = os.open(self._name(label), os.O_RDONLY | (self._direct_flag if direct else 0))
+        flag = self._direct_flag if direct else 0
         try:
-            count = os.readv(descriptor, [buffer.data])
-        finally:
-            os.close(descriptor)
+            with open(self._name(label), "rb", 0, opener=lambda name, flags: os.open(name, flags | flag)) as file:
+                count = file.readinto(buffer.data)
+        except OSError as error:
+            if not (flag and error.errno == errno.EINVAL):
+                raise
+            self._direct_flag = 0  # The file system has no direct reads, or none at this alignment.
+            return self.read(label, size, buffer)
         content = buffer[HEADER.size : HEADER.size + size]
         if count != HEADER.size + size or buffer[: HEADER.size].tobytes() != _header(label, content):
             raise OSError(f"{self._path(label)} is damaged, or of another version")
@@ -148,15 +152,6 @@ class BlockFiles:
     def _name(self, label: BlockLabel) -> str:
         key = label.key.hex()
         return f"{self.folder}/{key[:2]}/{key}-{label.parent.hex()}.{label.form}"
-
-
-def _direct_flag(file: Path) -> int:
-    """Return the flag for direct reads, or 0 if the system or the file's file system has none."""
-    try:
-        os.close(os.open(file, os.O_RDONLY | os.O_DIRECT))
-    except (AttributeError, OSError):
-        return 0
-    return os.O_DIRECT
 
 
 def _remove(path: Path) -> None:

@@ -1,6 +1,7 @@
 """The paged tensors behind a pool's blocks, and their packing into plain bytes."""
 
 import copy
+import logging
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -15,6 +16,8 @@ from kvrelay.kernels.copying import PageCopier, Region
 from kvrelay.kernels.interface import Copier
 from kvrelay.kernels.memory import huge_page_bytes
 from kvrelay.kernels.shared_memory import CAN_SHARE, SharedMemory
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -147,11 +150,14 @@ class PageStore:
         if self.device.type != "cpu":
             return torch.zeros(size, dtype=torch.uint8, device=self.device)
         # The pages are touched now. Otherwise one step would fault in a huge page for every layer, and stall.
-        if not (shared and CAN_SHARE):
-            return huge_page_bytes(size).zero_()
-        self.shared = SharedMemory.create(f"kvrelay-pool-{secrets.token_hex(16)}", size)
-        self.shared.commit(0, size)
-        return self.shared.bytes.zero_()
+        if shared and CAN_SHARE:
+            try:
+                memory = SharedMemory.create(f"kvrelay-pool-{secrets.token_hex(16)}", size)
+                memory.commit(0, size)
+                self.shared = memory
+            except OSError as error:
+                log.warning("Other workers cannot map this worker's pool: %s", error)
+        return (self.shared.bytes if self.shared else huge_page_bytes(size)).zero_()
 
     def _hold(self, states: Sequence[LayerState], layers: list[Tensor]) -> None:
         self.states = states

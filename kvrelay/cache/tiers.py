@@ -117,6 +117,7 @@ class DiskTier(Tier):
         self._reader = ThreadPoolExecutor(self.reads_in_flight, "disk reader")
         self._buffers: list[BlockBytes] = []
         """Reads reuse their buffers, because faulting in new memory takes longer than reading into it."""
+        self._dropping = asyncio.Lock()
         self._unwritten_bytes = 0
         self._shortage: str | None = None
         self._quiet_until = 0.0
@@ -160,9 +161,10 @@ class DiskTier(Tier):
             await asyncio.wrap_future(self._reader.submit(read_files))
         except OSError as error:
             bad = next(label for label in unread if label not in found)
-            if self.label(bad.key) == bad:
-                self._report_problem(f"a block was dropped: {error}")
-                await self._drop_from_first_damage(bad)
+            async with self._dropping:  # One scan drops the blocks of the other reads that failed with this one.
+                if self.label(bad.key) == bad:
+                    self._report_problem(f"a block was dropped: {error}")
+                    await self._drop_from_first_damage(bad)
             raise
         yield [found[label] for label in labels]
         if len(self._buffers) < self.reads_in_flight:

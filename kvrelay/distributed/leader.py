@@ -84,7 +84,7 @@ class _LeaderPageStore(PageStore):
 
     def __init__(self, model: Decoder, blocks: int, followers: Followers) -> None:
         kernels = model.kernels
-        super().__init__(model.states, blocks, kernels.device, True, kernels.copier, model.slices, shared=True)
+        super().__init__(model.states, blocks, kernels.device, True, kernels.copier, model.slices, kernels.shares_pool)
         self._followers = followers
         self._ranks_per_slice = model.ranks.degree // self.slices
 

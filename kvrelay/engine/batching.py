@@ -7,6 +7,7 @@ from operator import attrgetter
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.engine.restore import RestoreWork
 from kvrelay.engine.sequence import RUNNING, Purpose, Sequence, State
+from kvrelay.engine.stage_restore import StageRestoreState
 from kvrelay.engine.step import Projection, SamplerSetup, ScheduledSequence, StageChunk
 from kvrelay.routing.chunks import chunk_within, streams_go_first, tenant_allowance_s
 from kvrelay.routing.costs import ComputeCosts
@@ -73,7 +74,8 @@ def _token_budget(admitted: list[Sequence], prompt: Sequence | None, costs: Comp
         remaining = range(prompt.next_position, prompt.tokens.length)
         if streams_go_first(costs, len(streams), context, steps_left, remaining):
             return 0
-    return chunk_within(tpot_s, costs, len(streams), context, prompt.next_position if prompt else 0)
+    stages = [s.restore.computed for s in admitted if isinstance(s.restore, StageRestoreState)]
+    return chunk_within(tpot_s, costs, len(streams), context, max([prompt.next_position if prompt else 0, *stages]))
 
 
 def _chunk_end(prompt: Sequence, budget: int) -> int:

@@ -27,7 +27,7 @@ class StageRestoreState(RestoreState):
         super().__init__(*arguments)
         assert self._job.stage
         self._layers = range(self._job.stage.first_layer, self._job.stage.end_layer)
-        self._computed = self._step_end = self._start
+        self.computed = self._step_end = self._start
         self._requested = False
         self._fed_at = self._now
         """When the stage asked its source, or last finished a chunk that the source had supplied."""
@@ -38,13 +38,13 @@ class StageRestoreState(RestoreState):
     @property
     def has_work(self) -> bool:
         has_decided = self._requested or self._method == "recompute"
-        return has_decided and self._computed < self.end and not self._awaited()
+        return has_decided and self.computed < self.end and not self._awaited()
 
     def left_s(self, costs: ComputeCosts) -> float:
-        return costs.prefill_s(self._computed, self.end) * len(self._layers) / self._sizes.layers
+        return costs.prefill_s(self.computed, self.end) * len(self._layers) / self._sizes.layers
 
     def take_work(self, budget: int, now: float) -> RestoreWork | None:
-        start = self._computed
+        start = self.computed
         edges = [edge * BLOCK_TOKENS for edge in self._unclaimed.edges] + [fetch.start for fetch in self._fetches]
         end = min(start + budget // BLOCK_TOKENS * BLOCK_TOKENS, self.end, *(edge for edge in edges if edge > start))
         if end <= start:
@@ -58,17 +58,17 @@ class StageRestoreState(RestoreState):
     def finish_work(self, now: float) -> None:
         if self._step_was_fed:
             self._fed_at = now
-            self._received_tokens["hidden"] += self._step_end - self._computed
-        self._computed = self._step_end
+            self._received_tokens["hidden"] += self._step_end - self.computed
+        self.computed = self._step_end
         if self._layers.stop < self._sizes.layers:
-            self._emit(ExportProgress(self._job.id, self._computed))
+            self._emit(ExportProgress(self._job.id, self.computed))
         elif self._job.reports_progress:
-            self._emit(Progress(self._job.id, self._computed))
+            self._emit(Progress(self._job.id, self.computed))
         super().finish_work(now)
 
     @property
     def _needs_source(self) -> bool:
-        return self._computed < self.end
+        return self.computed < self.end
 
     @property
     def _holds_source(self) -> bool:
@@ -76,7 +76,7 @@ class StageRestoreState(RestoreState):
 
     def _awaited(self) -> list[Fetch]:
         """Return the fetches of the next chunk that have yet to arrive."""
-        return [fetch for fetch in self._fetches if fetch.start == self._computed]
+        return [fetch for fetch in self._fetches if fetch.start == self.computed]
 
     def _on_arrival(self, fetch: Fetch) -> None:
         self._close_fetch(fetch, arrived_tokens=fetch.end - fetch.start if fetch.form == "kv" else 0)
@@ -89,9 +89,10 @@ class StageRestoreState(RestoreState):
         if not self._requested:
             self._request_all(link, load())
         elif awaited := self._awaited():
-            start, costs = self._computed, load().costs
+            start, costs = self.computed, load().costs
             patience_s = max(MIN_PATIENCE_S, PATIENCE_CHUNKS * costs.prefill_s(start, start + costs.chunk_tokens))
             if self._now - max(self._fed_at, self.source.ready_at) > patience_s:
+                self._problem = self._problem or "a stage was late"
                 for fetch in awaited:
                     self._withdraw(fetch)
 

@@ -106,8 +106,8 @@ class PipelinedPrefill:
         match event:
             case Fetched():
                 stats.timeline.record_stage(worker.id, self._workers[index - 1].id, event.spans, is_last)
-            case Lost(cause="drained") if not is_last:
-                pass  # A draining worker finishes what it has.
+            case Lost(cause="drained") if worker.id != stats.placement.decode.id:
+                pass  # A draining worker finishes a prefill, unless the job must leave it anyway.
             case Failed() | Lost():
                 problem = (
                     event.describe(worker.id) if isinstance(event, Lost) else f"{worker.id} failed: {event.reason}"

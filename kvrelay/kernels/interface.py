@@ -7,6 +7,7 @@ A set receives each layer's weights once, and may repack them. The paged KV cach
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
 import torch
@@ -116,14 +117,18 @@ class Kernels(Protocol):
     """Kernels have this if they read a FixedBatch only through its tensors, so that a CUDA graph can capture them."""
     shared_weights: SharedWeights | None = None
     """On a CPU, a worker with neighbours sets this before it loads a model."""
+    shares_pool: bool = True
+    """Whether a pool in host memory is shared memory, which an old Linux keeps on small pages."""
 
     def keep(self, weight: Tensor) -> Tensor:
         """Return the tensor that a model should hold in place of `weight`, which is shared if it can be."""
         return self.shared_weights.share(weight) if self.shared_weights else weight
 
     @contextmanager
-    def loading(self) -> Iterator[None]:
-        """The body loads one version of the weights."""
+    def loading(self, folder: Path) -> Iterator[None]:
+        """The body loads one version of the weights from this folder."""
+        if self.shared_weights:
+            self.shared_weights.begin_load(folder)
         try:
             yield
         finally:

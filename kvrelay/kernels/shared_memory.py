@@ -6,8 +6,10 @@ that happens. Another process opens it through /proc, which the kernel allows on
 
 import contextlib
 import ctypes
+import errno
 import mmap
 import os
+import re
 import socket
 import sys
 import time
@@ -22,28 +24,30 @@ from torch import Tensor
 from kvrelay.kernels.libc import libc
 from kvrelay.kernels.memory import HUGE_PAGE_BYTES
 
-CAN_SHARE = sys.platform == "linux"
+CAN_SHARE = sys.platform == "linux" and hasattr(libc, "memfd_create")
 LOCK_WAIT_S, LOCK_POLL_S = 10.0, 0.002
-MAP_FIXED, MAP_NORESERVE, MADV_COLLAPSE = 0x10, 0x4000, 25
+MAP_FIXED, MAP_NORESERVE, MADV_COLLAPSE, MFD_CLOEXEC = 0x10, 0x4000, 25, 1
 
-Access = Literal["write", "copy-on-write"]
+Access = Literal["read", "write", "copy-on-write"]
 
 
 class SharedMemory:
-    """A mapped memfd. The file stays open and mapped while this object or any view of `bytes` lives."""
+    """A mapped memfd. It stays mapped while this object or any view of `bytes` lives."""
 
     def __init__(self, name: str, descriptor: int, access: Access) -> None:
-        """This takes over `descriptor`. Writes to a `copy-on-write` mapping reach no other process."""
+        """Writes to a `copy-on-write` mapping reach no other process. A `read` mapping keeps no descriptor."""
         self.name = name
-        self.descriptor = descriptor
         size = os.fstat(descriptor).st_size
         with contextlib.ExitStack() as cleanup:
-            cleanup.callback(os.close, descriptor)
+            if access != "read":
+                self.descriptor = os.dup(descriptor)
+                cleanup.callback(os.close, self.descriptor)
             reserved = _map(0, size + HUGE_PAGE_BYTES, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
             cleanup.callback(libc.munmap, reserved, size + HUGE_PAGE_BYTES)
-            flags = MAP_FIXED | (mmap.MAP_SHARED if access == "write" else mmap.MAP_PRIVATE | MAP_NORESERVE)
+            flags = MAP_FIXED | (mmap.MAP_PRIVATE | MAP_NORESERVE if access == "copy-on-write" else mmap.MAP_SHARED)
+            protection = mmap.PROT_READ if access == "read" else mmap.PROT_READ | mmap.PROT_WRITE
             aligned = reserved + -reserved % HUGE_PAGE_BYTES  # Only an aligned mapping gets huge pages.
-            self._address = _map(aligned, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, descriptor)
+            self._address = _map(aligned, size, protection, flags, descriptor)
             buffer = (ctypes.c_char * size).from_address(self._address)
             weakref.finalize(buffer, cleanup.pop_all().close).atexit = False
         libc.madvise(self._address, size, mmap.MADV_HUGEPAGE)
@@ -53,10 +57,13 @@ class SharedMemory:
     @classmethod
     def create(cls, name: str, size: int, access: Access = "write") -> Self:
         """Make `size` zeroed bytes. The system commits their memory when it is first written."""
-        descriptor = os.memfd_create(name)
-        os.fchmod(descriptor, 0o600)
-        os.ftruncate(descriptor, size)
-        return cls(name, descriptor, access)
+        # Many builds of Python lack os.memfd_create, because they were made with an old C library.
+        if (descriptor := libc.memfd_create(name.encode(), MFD_CLOEXEC)) == -1:
+            raise OSError(ctypes.get_errno(), f"cannot create shared memory: {os.strerror(ctypes.get_errno())}")
+        with open(descriptor, "r+b", buffering=0) as file:  # noqa: PTH123
+            os.fchmod(descriptor, 0o600)
+            file.truncate(size)
+            return cls(name, descriptor, access)
 
     @classmethod
     def open(cls, name: str, pid: int, descriptor: int, access: Access) -> Self:
@@ -68,7 +75,7 @@ class SharedMemory:
             status = os.fstat(file.fileno())
             if status.st_uid != os.geteuid() or not _is_named(Path(f"/proc/self/fd/{file.fileno()}"), name):
                 raise OSError(f"{path} belongs to another user")
-            return cls(name, os.dup(file.fileno()), access)
+            return cls(name, file.fileno(), access)
 
     @classmethod
     def find_or_create(cls, name: str, size: int, access: Access) -> Self:
@@ -107,11 +114,29 @@ def host_lock(name: str) -> Iterator[None]:
             try:
                 lock.bind(f"\0{name}")
                 break
-            except OSError:
+            except OSError as error:
+                if error.errno != errno.EADDRINUSE:
+                    raise
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"another process has held the lock {name} for {LOCK_WAIT_S:g} s") from None
                 time.sleep(LOCK_POLL_S)
         yield
+
+
+def charged_bytes(resident: int) -> int:
+    """Return the memory that this process answers for, given its resident size.
+
+    Shared memory counts in equal parts against the processes that have it open, so a peer's pool counts for nothing.
+    """
+    if mapped := re.search(r"RssShmem:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+        resident -= int(mapped[1]) << 10
+    for path in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if name := re.fullmatch(r"/memfd:(kvrelay-\S+) \(deleted\)", str(path.readlink())):
+                status = path.stat()
+                holders = sum(inode == status.st_ino for _, _, inode in _holders(name[1], "[0-9]*"))
+                resident += status.st_blocks * 512 // max(holders, 1)
+    return resident
 
 
 def _holders(name: str, pids: str) -> Iterator[tuple[int, int, int]]:

@@ -5,10 +5,12 @@ segment of shared memory, and the others compare theirs with it. So a worker use
 and no worker has to wait for another to finish loading.
 """
 
+import contextlib
 import hashlib
 import logging
 import mmap
 import os
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -20,7 +22,7 @@ log = logging.getLogger(__name__)
 
 HEADER_BYTES = mmap.PAGESIZE
 """A segment starts with the offset at which its written tensors end."""
-NAMING_BYTES = 1 << 20
+NAMING_BYTES, SAMPLES = 1 << 20, 256
 COMPARED_BYTES = 4 << 20
 
 
@@ -31,8 +33,18 @@ class SharedWeights:
         """The processes that give the same `group` share their weights."""
         self._group = group
         self._segment: SharedMemory | None = None
+        self._checkpoint = b""
         self._offset = 0
         self._gave_up = False
+
+    def begin_load(self, folder: Path) -> None:
+        """Sample the checkpoint, so that two versions get two segments. One segment would keep both in memory."""
+        digest = hashlib.sha256()
+        for path in sorted(folder.glob("*.safetensors")):
+            with contextlib.suppress(OSError), path.open("rb") as file:  # The load itself reports a bad file.
+                for offset in range(0, size := path.stat().st_size, size // SAMPLES + 1):
+                    digest.update(os.pread(file.fileno(), mmap.PAGESIZE, offset))
+        self._checkpoint = digest.digest()
 
     def end_load(self) -> None:
         """Put later tensors in a new segment, so that these are freed once no worker has this version."""
@@ -55,8 +67,8 @@ class SharedWeights:
         return shared.view(tensor.dtype).view(tensor.shape)
 
     def _open_segment(self, first: Tensor) -> SharedMemory:
-        """A segment is named after its first tensor. It has room for any model, and takes memory only as it fills."""
-        digest = hashlib.sha256(first[:NAMING_BYTES].numpy().data).hexdigest()[:16]
+        """A segment is named after its checkpoint and first tensor. It takes memory only as it fills."""
+        digest = hashlib.sha256(self._checkpoint + first[:NAMING_BYTES].numpy().tobytes()).hexdigest()[:16]
         size = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE
         return SharedMemory.find_or_create(f"kvrelay-weights-{self._group}-{digest}", size, "copy-on-write")
 

@@ -83,12 +83,12 @@ class Decoder(Model):
         self.replayable = self._uses_only_kernels and kernels.new_recorder is not None
         self.runs_stages = form == "kv" and ranks.degree == 1 and len(spec.layers) > 1
         _check_pool_form(spec, form, kernels.dtype)
-        with kernels.loading():
+        with kernels.loading(folder):
             self._load_weights(folder, tensors)
 
     def with_weights(self, folder: Path) -> Self:
         updated = copy.copy(self)
-        with self.kernels.loading():
+        with self.kernels.loading(folder):
             updated._load_weights(folder)
         return updated
 

@@ -97,7 +97,9 @@ class Model(ABC):
     def new_pool(self, blocks: int) -> PageStore:
         kernels = self.kernels
         with kernels.copy_stream():
-            return PageStore(self.states, blocks, kernels.device, True, kernels.copier, self.slices, shared=True)
+            return PageStore(
+                self.states, blocks, kernels.device, True, kernels.copier, self.slices, kernels.shares_pool
+            )
 
     def new_store(self, states: Sequence[LayerState], blocks: int, touch: bool = True) -> PageStore:
         with self.kernels.copy_stream():

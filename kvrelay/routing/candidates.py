@@ -17,6 +17,7 @@ class Shortlist:
     def __init__(self, request: RoutingRequest, cluster: ClusterView, predictor: Predictor, scorer: Scorer) -> None:
         self._request = request
         self._workers = cluster.workers
+        self._may_pipeline = request.may_pipeline and cluster.sizes.layers > 0
         self._predictor = predictor
         self._scorer = scorer
         cached = request.cached_tokens
@@ -66,7 +67,9 @@ class Shortlist:
         worker, cached = alone.worker, self._request.cached_tokens
         start = cached.get(worker.id, 0)
         is_long = self._request.prompt_tokens - start > worker.compute.chunk_tokens
-        if not (self._request.may_pipeline and worker.processor and is_long) or alone.tier_hit:
+        if not (self._may_pipeline and worker.processor and is_long) or alone.tier_hit:
+            return None
+        if self._predictor.admission_wait_s(worker):  # The other stages would hold their blocks while it waited.
             return None
         # A helper makes no hidden states for tokens that it has cached, so it must have no more than the worker.
         helpers = {

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from math import ceil
 from typing import NamedTuple
 
 from kvrelay.routing.views import ClusterView, WorkerView
@@ -48,5 +47,5 @@ def plan_pipeline(
         busy_s += [size * link.costs.byte_s, receiver.compute_s + size * link.costs.receiving_byte_s]
         waits_s += link.backlog_s + link.costs.message_s + SETUP_S
     # The slowest stage or link is busy throughout. Each of the others adds its time for one chunk.
-    chunks = ceil((tokens - start) / max(worker.compute.chunk_tokens for worker in workers))
+    chunks = max(1.0, (tokens - start) / max(worker.compute.chunk_tokens for worker in workers))
     return Pipeline(tuple(stages), tokens, waits_s + max(busy_s) + (sum(busy_s) - max(busy_s)) / chunks)

@@ -202,7 +202,9 @@ class Predictor:
             prefill = prefill._replace(queue_s=prefill.queue_s + reserving_s)
         link, ttft_s = self._cluster.link(prefill.worker.id, receiver.id), prefill.ttft_s
         begins_s = ttft_s if prefill.pipeline else prefill.queue_s  # A job is offered only once its pipeline has ended.
-        plan = self._transfer_plan(link, receiver, request.prompt_tokens, begins_s, ttft_s, request.lossy)
+        plan = self._transfer_plan(
+            link, receiver, request.prompt_tokens, begins_s, ttft_s, request.lossy, not prefill.pipeline
+        )
         # The transfer overlaps the prefill, except for its last payload and the message with the first token.
         restore_s = plan.seconds - ttft_s + link.costs.message_s
         step_s, tpot_slo_s = decode.step_s, self._cluster.slos.tpot_s
@@ -267,11 +269,19 @@ class Predictor:
         return plan_restore(inputs.as_stored(hidden_share), self._request.restore_method)
 
     def _transfer_plan(
-        self, link: LinkView, receiver: WorkerView, end: int, begins_s: float, ready_s: float, lossy: bool
+        self,
+        link: LinkView,
+        receiver: WorkerView,
+        end: int,
+        begins_s: float,
+        ready_s: float,
+        lossy: bool,
+        keeps_hidden: bool = True,
     ) -> RestorePlan:
         """Plan a restore up to `end`. Its source can start sending at `begins_s` and has it all at `ready_s`."""
         request, sizes = self._request, self._cluster.sizes
         start = request.cached_tokens.get(receiver.id, 0)
+        has_hidden = keeps_hidden and (sizes.hidden_is_smaller or request.restore_method == "hidden")
         byte_s = link.costs.byte_s * sizes.wire_ratio(lossy, link.costs, receiver.streams)
         inputs = RestoreInputs(
             start=start,
@@ -279,7 +289,7 @@ class Predictor:
             compute=receiver.compute,
             kv_token_s=sizes.kv * link.costs.kv_share * byte_s,
             hidden_token_s=sizes.hidden * byte_s,
-            hidden_tokens=end - start if sizes.hidden_is_smaller or request.restore_method == "hidden" else 0,
+            hidden_tokens=end - start if has_hidden else 0,
             link_wait_s=max(link.backlog_s, begins_s) + link.costs.message_s,
             processor_wait_s=max(receiver.backlog_s, ready_s if sizes.snapshot else begins_s),
             source_wait_s=ready_s,

@@ -102,7 +102,10 @@ class TransferAgent:
         return Peer(worker, self._boot_id, host, await self._listener.start(host))
 
     def share_pool(self, pool: PageStore) -> None:
-        """Let peers on this host map the pool that all KV cache is offered from, and map theirs to fill it."""
+        """Let peers on this host map the pool that all KV cache is offered from, and map theirs to fill it.
+
+        The pool's last block must be scratch.
+        """
         if pool.is_mappable:
             self._pool = pool
 
@@ -196,7 +199,7 @@ class TransferAgent:
                 raise LinkError(problem)
             await link.calibrate()
             if self._pool and answer.pool is not None:
-                _map_pool(link, answer.pool, self._pool.device)
+                _map_pool(link, answer.pool, self._pool)
             on_failure.pop_all()
         return link
 
@@ -275,11 +278,12 @@ def identity_of(model: Model) -> Identity:
     return Identity(version=VERSION, **asdict(model.fingerprint))
 
 
-def _map_pool(link: InboundLink, offered: PoolHandle | str, device: torch.device) -> None:
+def _map_pool(link: InboundLink, offered: PoolHandle | str, pool: PageStore) -> None:
     try:
         if isinstance(offered, str):
             raise LinkError(offered)
-        link.use_pool(MappedPool(offered, device))
+        link.use_pool(MappedPool(offered, pool.device))
+        link.calibrate_pool(pool)
     except LinkError as error:
         link.fallback = f"the two pools are on one host, but {error}"
         log.warning("KV cache will be packed and sent over %s: %s", link.transport, link.fallback)

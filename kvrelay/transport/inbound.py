@@ -11,6 +11,7 @@ from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cache.pages import Pages, PageStore
 from kvrelay.errors import LinkError
 from kvrelay.routing.costs import LinkCosts
+from kvrelay.timing import best_s
 from kvrelay.transport.buffers import Buffer
 from kvrelay.transport.channel import Channel
 from kvrelay.transport.codecs import CodecThread, decode
@@ -57,6 +58,15 @@ class InboundLink(KVFetcher):
         """Copy plain KV cache from this pool from now on, or with None, have it sent through the pipe."""
         self.mapped = pool
         self.transport = pool.transport if pool else self._pipe.name
+
+    def calibrate_pool(self, store: PageStore) -> None:
+        """Time copies into the store's scratch block. From now on the link's rate is the pool's, not the pipe's."""
+        assert self.mapped
+        layers, count = self.mapped.layers, -(-MAX_PIECE_BYTES // (store.bytes_per_token * BLOCK_TOKENS))
+        if layers[0].size >= store.layers[0][0].nbytes:  # A tiny pool of another degree may hold less than one page.
+            scratch = [len(store.layers[0]) - 1] * count
+            took_s = best_s(lambda: store.copy_from_pool(layers, [0] * count, scratch), tries=2)
+            self.meter.costs = self.meter.costs._replace(byte_s=took_s / (count * store.bytes_per_token * BLOCK_TOKENS))
 
     def blocks_per_fetch(self, store: PageStore) -> int:
         """A fetch from a mapped pool is one copy on the event loop, so it is sized to take about a millisecond."""
@@ -120,7 +130,7 @@ class InboundLink(KVFetcher):
 
     async def refresh(self) -> None:
         """Probe an idle link. Restores avoid a slow link, so no other traffic would show that it has recovered."""
-        if self._probes or time.monotonic() - self.meter.last_arrival_at < REFRESH_AFTER_S:
+        if self.mapped or self._probes or time.monotonic() - self.meter.last_arrival_at < REFRESH_AFTER_S:
             return
         with contextlib.suppress(LinkError):
             if not self._transfers:
@@ -199,7 +209,7 @@ class InboundLink(KVFetcher):
         link_bytes = round(piece.size * asked.contention) if asked else piece.size
         async with payload_deadline(piece.size):
             await self._pipe.receive(self.buffer, piece.size)
-        self.meter.record_arrival(link_bytes, piece.ready_at)
+        self.meter.record_arrival(0 if self.mapped else link_bytes, piece.ready_at)
         if probe := self._probes.pop(piece.number, None):
             probe.set()
             return

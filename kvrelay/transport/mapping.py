@@ -3,6 +3,7 @@
 A pool in host memory is mapped as shared memory, and one on a GPU through CUDA IPC.
 """
 
+import ctypes
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -15,7 +16,7 @@ from kvrelay.cache.pages import PageStore
 from kvrelay.errors import LinkError
 from kvrelay.kernels.copying import Region
 from kvrelay.kernels.shared_memory import SharedMemory
-from kvrelay.transport.wire import CUDA_IPC, SHARED_MEMORY, CudaPool, PoolHandle, SharedPool
+from kvrelay.transport.wire import CUDA_HANDLE_BYTES, CUDA_IPC, SHARED_MEMORY, CudaPool, PoolHandle, SharedPool
 
 
 def export_pool(pool: PageStore) -> PoolHandle:
@@ -24,13 +25,13 @@ def export_pool(pool: PageStore) -> PoolHandle:
     if pool.shared:
         return SharedPool(layer_bytes, pool.shared.name, os.getpid(), pool.shared.descriptor)
     if pool.device.type != "cuda":
-        raise LinkError("the source's pool is not in shared memory, which needs Linux")
+        raise LinkError("the source's pool is not in shared memory; see its log")
     driver, runtime = _cuda()
     address = pool.layers[0].data_ptr()
     # torch may have cut the pool from a larger allocation, and a handle stands for a whole one.
     base, _ = _call(driver.cuMemGetAddressRange, address)
     [handle] = _call(runtime.cudaIpcGetMemHandle, int(base))
-    return CudaPool(layer_bytes, bytes(handle.reserved), address - int(base))
+    return CudaPool(layer_bytes, ctypes.string_at(handle.getPtr(), CUDA_HANDLE_BYTES), address - int(base))
 
 
 class MappedPool:
@@ -51,7 +52,7 @@ class MappedPool:
 
     def _map_shared(self, handle: SharedPool) -> int:
         try:
-            memory = SharedMemory.open(handle.name, handle.pid, handle.descriptor, "copy-on-write")
+            memory = SharedMemory.open(handle.name, handle.pid, handle.descriptor, "read")
         except OSError as error:
             raise LinkError(f"the source's shared memory cannot be opened: {error}") from error
         if sum(handle.layer_bytes) > len(memory.bytes):
@@ -62,7 +63,7 @@ class MappedPool:
     def _map_cuda(self, handle: CudaPool) -> int:
         _, runtime = _cuda()
         opaque = runtime.cudaIpcMemHandle_t()
-        opaque.reserved = handle.handle
+        ctypes.memmove(opaque.getPtr(), handle.handle, CUDA_HANDLE_BYTES)
         [base] = _call(runtime.cudaIpcOpenMemHandle, opaque, runtime.cudaIpcMemLazyEnablePeerAccess)
         self._mapping.callback(runtime.cudaIpcCloseMemHandle, base)
         return int(base) + handle.offset
@@ -79,7 +80,10 @@ def _cuda() -> tuple[Any, Any]:
 
 
 def _call(function: Callable[..., Any], *arguments: object) -> list[Any]:
-    status, *results = function(*arguments)
+    try:
+        status, *results = function(*arguments)
+    except RuntimeError as error:  # The driver may be missing, or older than the bindings.
+        raise LinkError(f"{function.__name__} failed: {error}") from error
     if status.value:
         raise LinkError(f"{function.__name__} failed with {status.name}")
     return list(results)

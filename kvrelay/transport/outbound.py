@@ -194,8 +194,7 @@ class OutboundLink:
             offered = pending.source.offered_blocks(fetch.form)
             if offered is None or not _can_serve(offered, fetch):
                 self._abandon(fetch.number)
-            # A benchmark may limit a link that is already open, and only the pipe can be paced.
-            elif fetch.mapped and not (self._rate_limiter.bytes_per_s or pending.layers_packed):
+            elif fetch.mapped:
                 if min(offered.written) >= fetch.end:
                     self._being_copied[fetch.number] = self._pending.pop(fetch.number).source
                     self._send_queue.put_nowait(Located(fetch.number, _blocks_of(offered, fetch), time.monotonic()))

@@ -45,12 +45,12 @@ class SpeedTest:
         self.watchers: set[Callable[[], None]] = set()
         self._block_bytes = BLOCK_TOKENS * sum(state.bytes_per_token for state in states)
         blocks = -(-largest // self._block_bytes)
-        size = max(blocks * self._block_bytes, MAX_PAYLOAD_BYTES)
+        size = max((blocks + 1) * self._block_bytes, MAX_PAYLOAD_BYTES)
         rng = np.random.default_rng(0)
         self._pattern = rng.bit_generator.random_raw(size // 8 + 1).view(np.uint8)[:size]
         self._source_blocks, self._receiver_blocks = (rng.permutation(blocks).tolist() for _ in range(2))
         self._buffer = HostBuffer(size)
-        self._store = PageStore(states, blocks, torch.device("cpu"), shared=shares_pool)
+        self._store = PageStore(states, blocks + 1, torch.device("cpu"), shared=shares_pool)
         self._agent = TransferAgent(IDENTITY, secret, lambda _: self, rate_limiter, self._buffer)
         if shares_pool:
             self._agent.share_pool(self._store)

@@ -10,6 +10,7 @@ from kvrelay.cache.keys import Encoding, Form
 Count = Annotated[int, Meta(ge=0)]
 Timestamp = Annotated[float, Meta(ge=-1e10, le=1e10)]  # An infinity or a NaN would corrupt the measured rate.
 
+CUDA_HANDLE_BYTES = 64
 MAX_PIECE_BYTES = 8 << 20
 MAX_PAYLOAD_BYTES = 2 * MAX_PIECE_BYTES - 64
 """Encoding can enlarge a piece. With its stamp, a payload must fit the power of two that pinned memory rounds to."""
@@ -81,7 +82,7 @@ class CudaPool(Struct, frozen=True, tag=True):
     """A pool on a GPU. Its layers lie end to end, from `offset` in the allocation that the CUDA IPC handle names."""
 
     layer_bytes: list[Count]
-    handle: Annotated[bytes, Meta(min_length=64, max_length=64)]
+    handle: Annotated[bytes, Meta(min_length=CUDA_HANDLE_BYTES, max_length=CUDA_HANDLE_BYTES)]
     offset: Count
 
 
@@ -118,7 +119,7 @@ class Fetch(Message, frozen=True):
     """The piece size that suits this link, before encoding."""
     heads: HeadSlice = ALL_HEADS
     mapped: bool = False
-    """Whether the receiver has mapped the source's pool. The source may then answer with `Located` and no pieces."""
+    """Whether the receiver has mapped the source's pool. The source then answers with `Located` and no pieces."""
 
 
 class Copied(Message, frozen=True):

@@ -17,6 +17,7 @@ from kvrelay.engine.engine import DEFAULT_SNAPSHOT_SLOTS, Engine
 from kvrelay.errors import SetupError
 from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.select import select_kernels
+from kvrelay.kernels.shared_memory import CAN_SHARE, charged_bytes
 from kvrelay.kernels.shared_weights import SharedWeights
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.hub import locate
@@ -89,6 +90,15 @@ def open_tiers(name: str, settings: Settings) -> list[Tier]:
     return tiers
 
 
+def shares_pool(settings: Settings, share: ResourceShare) -> bool:
+    """A transport that is named, required or limited carries the KV cache even between two workers on one host."""
+    return (
+        share.has_neighbours
+        and settings.transport == "auto"
+        and not (settings.require_transport or settings.link_limit)
+    )
+
+
 def spare_bytes(settings: Settings, share: ResourceShare, tiers: Iterable[Tier] = ()) -> int:
     """Return the device's free memory. The part of the host cache that is still empty does not count as free."""
     if share.device == "cuda":
@@ -99,9 +109,8 @@ def spare_bytes(settings: Settings, share: ResourceShare, tiers: Iterable[Tier] 
 
 
 def _host_spare(share: ResourceShare) -> int:
-    """Memory that several workers have mapped counts in equal parts against each."""
-    used = psutil.Process().memory_full_info()
-    return int(share.memory_bytes - getattr(used, "pss", used.rss))
+    resident: int = psutil.Process().memory_info().rss
+    return share.memory_bytes - (charged_bytes(resident) if CAN_SHARE else resident)
 
 
 def _check_devices(share: ResourceShare, degree: int) -> None:
@@ -115,7 +124,7 @@ def _kernels(
     settings: Settings, share: ResourceShare, folder: Path, shared_weights: SharedWeights | None, name: str | None
 ) -> Kernels:
     kernels = select_kernels(share.device, settings.dtype, name or settings.kernels, partial(is_lossless, folder))
-    kernels.shared_weights = shared_weights
+    kernels.shared_weights, kernels.shares_pool = shared_weights, shares_pool(settings, share)
     return kernels
 
 

@@ -25,7 +25,7 @@ from kvrelay.settings import Settings
 from kvrelay.transport.ucx import open_ucx
 from kvrelay.worker.core_lending import CoreLender
 from kvrelay.worker.cores import pin, use_threads
-from kvrelay.worker.loading import load_engine, load_shard, spare_bytes
+from kvrelay.worker.loading import load_engine, load_shard, shares_pool, spare_bytes
 from kvrelay.worker.resources import ResourceShare
 from kvrelay.worker.worker import Worker, compute_thread
 
@@ -50,7 +50,7 @@ def start_worker(
     pin(share.pinned_cores)
     required, group = settings.require_transport, _host_group(share, host, secret)
     # Tensor-parallel ranks wait for each other in every layer, so more cores for one of them would gain nothing.
-    lender = CoreLender.on_host(group, share) if group and share.cores and not addresses else None
+    lender = _open_lender(group, share) if group and share.cores and not addresses else None
 
     def load(followers: Followers) -> Engine:
         use_threads(share.threads)
@@ -77,7 +77,7 @@ def start_worker(
             spare,
             share.threads,
         )
-        await worker.start(host, ucx, _shares_pool(settings))
+        await worker.start(host, ucx, shares_pool(settings, share))
         followers.on_drain_request = partial(drain_and_exit, worker)
         worker.stepping.add_done_callback(_exit_with_engine)
         worker.watching.add_done_callback(_exit_with_engine)
@@ -106,7 +106,7 @@ def start_follower(
         ucx = open_ucx(host, required) if settings.transport == "auto" else None
         follower = Follower(worker, ranks, load, compute_thread(share.threads), secret, settings.link_limit, required)
         follower.ended.add_done_callback(lambda _: os._exit(1))
-        address = await follower.start(host, ucx, _shares_pool(settings))
+        address = await follower.start(host, ucx, shares_pool(settings, share))
         return address, partial(asyncio.get_running_loop().call_soon_threadsafe, follower.request_drain)
 
     return run_on_background_loop(start())
@@ -138,9 +138,12 @@ def _host_group(share: ResourceShare, host: str, secret: bytes) -> str | None:
     return hmac.digest(secret, b"host group " + host.encode(), "sha256").hex()[:16]
 
 
-def _shares_pool(settings: Settings) -> bool:
-    """A transport that is named, required or limited carries the KV cache even between two workers on one host."""
-    return settings.transport == "auto" and not (settings.require_transport or settings.link_limit)
+def _open_lender(group: str, share: ResourceShare) -> CoreLender | None:
+    try:
+        return CoreLender.on_host(group, share)
+    except OSError as error:
+        log.warning("This worker neither lends nor borrows cores: %s", error)
+        return None
 
 
 def _exit_with_engine(task: "asyncio.Task[None]") -> None:

@@ -1,8 +1,10 @@
 """The disk tier must not block its event loop, fill its disk, or let other users read its files."""
 
 import asyncio
+import errno
 import os
 import shutil
+from contextlib import closing
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -10,7 +12,7 @@ import numpy as np
 import pytest
 
 from kvrelay.cache import tiers
-from kvrelay.cache.files import BlockLabel
+from kvrelay.cache.files import BlockFiles, BlockLabel, aligned_bytes
 from kvrelay.cache.private import restrict_state_folder
 from kvrelay.cache.tiers import DiskTier, HostTier
 from kvrelay.cache.tree import NO_PARENT
@@ -106,3 +108,18 @@ def test_a_state_folder_that_holds_other_files_keeps_its_mode(tmp_path):
         folder.chmod(0o755)
     restrict_state_folder(tmp_path)
     assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("", "photos", "cache")] == [0o755, 0o755, 0o700]
+
+
+def test_a_file_system_that_refuses_direct_reads_is_read_through_the_page_cache(tmp_path, monkeypatch):
+    label, content, real_open = BlockLabel(bytes(32), bytes(32), "kv"), np.arange(100, dtype=np.uint8), os.open
+
+    def refuse_direct(name, flags, *mode):
+        if flags & getattr(os, "O_DIRECT", 0):
+            raise OSError(errno.EINVAL, "Invalid argument")
+        return real_open(name, flags, *mode)
+
+    with closing(BlockFiles(tmp_path)) as files:
+        files.write(label, content)
+        assert np.array_equal(files.read(label, 100, aligned_bytes(4096), direct=True), content)
+        monkeypatch.setattr(os, "open", refuse_direct)
+        assert np.array_equal(files.read(label, 100, aligned_bytes(4096), direct=True), content)

@@ -89,7 +89,7 @@ async def test_the_next_stage_takes_over_from_one_that_fails_and_keeps_its_chunk
         brake.release()
         assert report.prefill_workers == ("prefill-0", "prefill-1", "decode-0")
         assert computed == [(stage + 1, stage + 2)] + [(0, stage + 2)] * 3
-        assert report.recoveries == 0 and ("did not run as planned" in report.reason) == (fault == "dies")
+        assert report.recoveries == 0 and "did not run as planned" in report.reason
 
 
 async def test_the_answer_moves_if_the_last_stage_dies(tiny_folder):

@@ -92,6 +92,18 @@ def test_each_version_has_a_segment_that_is_freed_with_it(group):
     assert len(segments(group)) == 1
 
 
+def test_a_version_with_the_same_head_does_not_keep_a_neighbours_older_one(group, tmp_path):
+    def load(content):
+        (tmp_path / "model.safetensors").write_bytes(content)
+        weights = SharedWeights(group)
+        weights.begin_load(tmp_path)
+        return weights.share(HEAD)
+
+    with neighbour(group, lambda: load(b"older")) as held:
+        head = load(b"newer")
+        assert torch.equal(head, HEAD) and held.isdisjoint(segments(group).values())
+
+
 def test_a_neighbour_that_froze_with_the_lock_does_not_stop_a_load(group, monkeypatch, caplog):
     monkeypatch.setattr(shared_memory, "LOCK_WAIT_S", 0.01)
     weights = SharedWeights(group)

@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -192,3 +194,38 @@ def test_with_no_slo_a_chunk_beside_streams_shrinks_only_deep_in_a_long_prompt()
     assert COSTS.prefill_s(30_000, 30_000 + chunk) == pytest.approx(
         2 * COSTS.prefill_s(0, COSTS.chunk_tokens), rel=0.05
     )
+
+
+STAGED_SIZES = dataclasses.replace(SIZES, layers=30)
+
+
+def stages(workers, prompt=4096, link=FAST, sizes=STAGED_SIZES, **request):
+    views = [view if view.processor else view._replace(processor=view.id) for view in workers]
+    best = place(RoutingRequest(prompt, 64, may_pipeline=True, **request), ClusterView(views, lambda *_: link, sizes))[
+        0
+    ]
+    return (
+        [(stage.worker, len(stage.layers)) for stage in best.prefill.pipeline.stages] if best.prefill.pipeline else []
+    )
+
+
+def test_a_long_prompts_layers_are_divided_by_speed_among_idle_workers():
+    slow = worker("p1")._replace(compute=COSTS._replace(token_s=2e-3, pair_s=8e-7))
+    assert stages([worker("p0"), slow, worker("d")]) == [("p0", 12), ("p1", 6), ("d", 12)]
+    assert stages([worker("p0"), worker("p1"), worker("d", **STREAMING)]) == [("p1", 15), ("p0", 15)]
+
+
+@pytest.mark.parametrize(
+    ("helper", "last", "options"),
+    [
+        ({}, {}, {"prompt": 300}),
+        ({}, {}, {"link": LinkView(LinkCosts(5e-4, 1 / 1e6))}),
+        ({}, {}, {"sizes": SIZES}),
+        ({}, {}, {"cached_tokens": {"d": 3900}}),
+        ({"backlog_s": 1.0}, {}, {}),
+        ({"processor": "d"}, {}, {}),
+        ({}, {"free_tokens": 100, **STREAMING}, {}),
+    ],
+)
+def test_there_is_no_pipeline_where_it_would_not_gain(helper, last, options):
+    assert stages([worker("p", **helper), worker("d", **last)], **options) == []

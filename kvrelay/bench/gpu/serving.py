@@ -39,7 +39,9 @@ def check_hand_off(workload: Workload, report: Report) -> None:
     write_checkpoint(config, folder, torch.device(workload.device))
     pool_tokens = 2 * (workload.prompt_tokens + workload.checked_tokens + BLOCK_TOKENS)
     settings = {"model": folder.as_posix(), "state_dir": workload.scratch.as_posix(), "pool_tokens": pool_tokens}
-    start = partial(child, secret=secret, part="worker", settings={**settings, **workload.worker_settings})
+    start = partial(
+        child, secret=secret, part="worker", one_host=True, settings={**settings, **workload.worker_settings}
+    )
 
     async def hand_off(workers: list[WorkerInfo], checker: TransformersChecker) -> None:
         async with _gateway(folder, workers, secret) as address, AsyncClient(address) as client:

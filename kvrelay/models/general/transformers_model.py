@@ -70,7 +70,7 @@ def _load(folder: Path, spec: GeneralSpec, kernels: Kernels, like: Any) -> Any:
         raise ModelError(f"the checkpoint in {folder} lacks the tensor {missing[0]}")
     if extra := sorted(name for name in loading_info["unexpected_keys"] if not OTHER_HEADS.fullmatch(name)):
         raise ModelError(f"the checkpoint has {len(extra)} tensors that its config has no use for, such as {extra[0]}")
-    with kernels.loading():
+    with kernels.loading(folder):
         for tensor in (*module.parameters(), *module.buffers()):
             # Always copy, since a view of the file would change under a running model if the file were overwritten.
             tensor.data = kernels.keep(tensor.data.to(kernels.device, copy=True))
