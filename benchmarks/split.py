@@ -41,12 +41,13 @@ class Benchmark:
         self._random = random.Random(0)
         self._parameters = sum(tensor.numel() for tensor in load_file(folder / SINGLE_FILE).values())
         self._weight_bytes = 2 * self._parameters
+        self._cores = usable_cores()  # A worker that runs alone borrows the other's core.
         self._limits = CoreLimits(self._weight_bytes)
         self._prefill_worker, self._decode_worker = client.status().workers
 
     def decode(self) -> None:
         length = DECODE_CONTEXT - DECODE_TOKENS // 2
-        with on_cores(self._decode_worker.cores):
+        with on_cores(self._cores):
             read_s = self._limits.read_weights_s()
         times, _ = self._token_times(length, DECODE_TOKENS)
         step_s = (times[-1] - times[1]) / (len(times) - 2)
@@ -55,7 +56,7 @@ class Benchmark:
         self.record("TPOT / reading the weights", step_s / read_s)
 
     def prefill(self) -> None:
-        with on_cores(self._prefill_worker.cores):
+        with on_cores(self._cores):
             matrix_rate = self._limits.flops_per_s()
         times, report = self._token_times(LONG_PROMPT, 18)
         rate = self._prefill_flops(LONG_PROMPT) / times[0]

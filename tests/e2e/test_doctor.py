@@ -48,6 +48,10 @@ def test_with_the_deploy_files_ucx_they_are_loaded_and_a_hand_off_works(tmp_path
     found = findings(kvrelay("doctor", "--json", wrapper=as_on_a_node, HOME=str(tmp_path)))
     assert found["InfiniBand modules"]["finding"].startswith(f"loaded, from {tmp_path}")
     assert str(tmp_path) in found["UCX"]["finding"] and found["hand-off"]["finding"].startswith("works over shm")
+    timed = kvrelay(
+        "bench", "transfer", "--sizes=1kB", "--require-transport=ucx", wrapper=as_on_a_node, HOME=str(tmp_path)
+    )
+    assert timed.returncode == 0 and "ucx/" in timed.stdout, timed.stderr
 
 
 @pytest.mark.slow
