@@ -54,7 +54,7 @@ async def test_a_lost_rank_loses_no_token_and_its_whole_worker_restarts(client, 
         prompt = tiny.prompt(20, (method, name, number))
         answer = await client.generate(prompt, max_tokens=4, **SPLIT | {"restore": method})
         assert answer.choices[0].token_ids == reference(multi_head_folder, prompt, max_tokens=4)
-        assert getattr(answer.report.tokens, method) == 20 and answer.report.transport == "shm"
+        assert getattr(answer.report.tokens, method) == 20 and answer.report.transport.startswith("ucx/")
 
 
 @pytest.fixture
