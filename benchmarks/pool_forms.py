@@ -8,12 +8,13 @@ from kvrelay.cache.keys import blocks_for
 from kvrelay.cache.pages import PageStore
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.select import select_kernels
+from kvrelay.kernels.threads import use_threads
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.hub import locate
 from kvrelay.results import PoolForm
 from kvrelay.tables import print_table
 from kvrelay.timing import best_s
-from kvrelay.worker.cores import pin, usable_cores, use_threads
+from kvrelay.worker.cores import pin, usable_cores
 
 LENGTHS = (128, 512, 2048)
 

@@ -91,7 +91,7 @@ class StageRestoreState(RestoreState):
         elif awaited := self._awaited():
             start, costs = self.computed, load().costs
             patience_s = max(MIN_PATIENCE_S, PATIENCE_CHUNKS * costs.prefill_s(start, start + costs.chunk_tokens))
-            if self._now - max(self._fed_at, self.source.ready_at) > patience_s:
+            if self._now - self._fed_at > patience_s:
                 self._problem = self._problem or "a stage was late"
                 for fetch in awaited:
                     self._withdraw(fetch)

@@ -83,8 +83,8 @@ class AttemptStats:
         decoded_where_computed = last.worker == placement.prefill.worker.id
         only_prefilled = placement.route == "remote" and decoded_where_computed
         # The worker counts a copied prefix as resident, but the report counts it as transferred.
-        resident = max(0, last.stats.resident - (self.copied_tokens if decoded_where_computed else 0))
-        resident = max(0, resident - self._pipelined_on(last.worker))
+        copied_tokens = self.copied_tokens if decoded_where_computed else 0
+        resident = max(0, last.stats.resident - copied_tokens - self._pipelined_on(last.worker))
         transfers = [self.handed_off, self.copied, *self.stages.values()]
         fetched = self.copied if decoded_where_computed else self.handed_off
         kv = min(fetched.kv, last.stats.resident) if decoded_where_computed else fetched.kv

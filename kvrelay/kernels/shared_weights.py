@@ -27,7 +27,7 @@ COMPARED_BYTES = 4 << 20
 
 
 class SharedWeights:
-    """One thread at a time may load through this."""
+    """A worker passes each weight tensor through this object as it loads a model. It is not thread-safe."""
 
     def __init__(self, group: str) -> None:
         """The processes that give the same `group` share their weights."""

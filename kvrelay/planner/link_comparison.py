@@ -78,7 +78,8 @@ def compare_links(
         found[link] = result
         on_progress(link, "searched the ratios")
 
-    # One noisy ordering chose each ratio. A link and the fastest try each other's, so that luck is no difference.
+    # Each link's prefill-to-decode ratio was chosen on one noisy ordering of the trace. So each link also tries the
+    # fastest link's ratio, and the fastest tries all of theirs. Otherwise a lucky choice could pass for a faster link.
     repeats = {}
     for link in clusters:
         rivals = clusters if link == fastest else [fastest]

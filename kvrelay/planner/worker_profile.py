@@ -41,7 +41,7 @@ class HardwareOptions:
 @dataclass(frozen=True, kw_only=True)
 class WorkerProfile:
     prices: WorkerPrices
-    """These hold for the first of `adapters`."""
+    """The prices assume the slowest of `adapters`. `prices_over` gives those for another."""
     devices: int
     adapters: tuple[Link, ...]
     """The links to compare, slowest first. Each has the rate of one adapter."""

@@ -84,7 +84,7 @@ class Shortlist:
             helpers.values(), key=lambda other: (-cached.get(other.id, 0), other.compute.token_s, other.id)
         )
         counts = range(1, min(len(helpers) + 1, MAX_STAGES))
-        pipelines = (self._predictor.prefill_in_stages(best_first[:count], worker) for count in counts)
+        pipelines = (self._predictor.prefill_in_stages(best_first[:count], alone) for count in counts)
         return min(filter(None, pipelines), key=self._scorer.prefill_cost_s, default=None)
 
     def _best_prefills(self, workers: list[WorkerView], decode_costs: dict[str, float]) -> list[Prefill]:

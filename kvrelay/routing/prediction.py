@@ -156,11 +156,11 @@ class Predictor:
         copy = PrefixCopy(source, tokens, plan, loading_s)
         return self._prefill_after(plan, worker, tokens, worker.decoding, copy=copy)
 
-    def prefill_in_stages(self, helpers: list[WorkerView], worker: WorkerView) -> Prefill | None:
-        """Predict a prefill whose first layers run on idle helpers, or return None if it has too few layers."""
+    def prefill_in_stages(self, helpers: list[WorkerView], alone: Prefill) -> Prefill | None:
+        """Predict `alone` with its first layers on idle helpers, or return None if it has too few layers."""
+        worker = alone.worker
         cached, tokens = self._request.cached_tokens, (self._request.prompt_tokens - 1) // BLOCK_TOKENS * BLOCK_TOKENS
         start = cached.get(worker.id, 0)
-        alone = self.prefill(worker, start)
         alone_s = [helper.compute.prefill_s(cached.get(helper.id, 0), tokens) for helper in helpers]
         pipeline = plan_pipeline([*helpers, worker], [*alone_s, alone.compute_s], start, tokens, self._cluster)
         if pipeline is None:

@@ -15,6 +15,7 @@ from torch import Tensor
 from kvrelay.cache.keys import BLOCK_TOKENS, Encoding
 from kvrelay.cache.pages import LayerState, Pages, PageStore
 from kvrelay.errors import LinkError
+from kvrelay.kernels.threads import use_threads
 from kvrelay.routing.costs import Compression
 from kvrelay.timing import best_s
 
@@ -37,7 +38,8 @@ class CodecThread:
 
     def __init__(self) -> None:
         self.processor_s = 0.0
-        self._executor = ThreadPoolExecutor(1, "codec", _use_one_thread)
+        # A torch thread pool on this thread would compete with the model's.
+        self._executor = ThreadPoolExecutor(1, "codec", use_threads, (1,))
 
     async def run(self, work: Callable[[], Result]) -> Result:
         return await asyncio.get_running_loop().run_in_executor(self._executor, self._timed, work)
@@ -50,12 +52,6 @@ class CodecThread:
         result = work()
         self.processor_s += time.thread_time() - began_s
         return result
-
-
-def _use_one_thread() -> None:
-    """Keep torch from starting a thread pool here, which would compete with the model's."""
-    torch.get_num_threads()  # torch initializes a thread on first use, which would undo the next line.
-    torch.set_num_threads(1)
 
 
 def encode(encoding: Encoding, plain: Tensor, states: Sequence[LayerState]) -> Tensor:

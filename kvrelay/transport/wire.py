@@ -151,7 +151,7 @@ class Withdraw(Message, frozen=True):
 class Welcome(Message, frozen=True):
     ucx_address: bytes | None
     pool: PoolHandle | str | None = None
-    """For a receiver that would map the pool, this is its handle, or the reason why it cannot be mapped."""
+    """The source answers `Hello.maps_pool` with its pool's handle, or with the reason why it cannot be mapped."""
 
 
 class Refusal(Message, frozen=True):

@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from typing import Self
 
 from kvrelay.kernels.shared_memory import SharedMemory
-from kvrelay.worker.cores import pin, use_threads
+from kvrelay.kernels.threads import use_threads
+from kvrelay.worker.cores import pin
 from kvrelay.worker.resources import ResourceShare
 
 MAX_CORES = 8192

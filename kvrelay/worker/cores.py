@@ -37,14 +37,6 @@ def split_cores(cores: Sequence[int], workers: int) -> list[tuple[int, ...]]:
     return [tuple(cores[edges[index] : edges[index + 1]]) for index in range(workers)]
 
 
-def use_threads(count: int) -> None:
-    """Set the number of threads for the calling thread's kernels and torch operations."""
-    import torch  # The controller imports this module too, and never needs torch.
-
-    torch.get_num_threads()  # This makes torch set the thread up now. Done later, that would undo the next line.
-    torch.set_num_threads(count)
-
-
 def pin(cores: Sequence[int]) -> None:
     """Keep every thread of this process, and those that they start, on these cores."""
     if cores and sys.platform == "linux":

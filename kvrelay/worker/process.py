@@ -17,6 +17,7 @@ from kvrelay.engine.cores import OWN_CORES
 from kvrelay.engine.engine import Engine
 from kvrelay.kernels.shared_memory import CAN_SHARE
 from kvrelay.kernels.shared_weights import SharedWeights
+from kvrelay.kernels.threads import use_threads
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup
@@ -24,7 +25,7 @@ from kvrelay.results import Role
 from kvrelay.settings import Settings
 from kvrelay.transport.ucx import open_ucx
 from kvrelay.worker.core_lending import CoreLender
-from kvrelay.worker.cores import pin, use_threads
+from kvrelay.worker.cores import pin
 from kvrelay.worker.loading import load_engine, load_shard, shares_pool, spare_bytes
 from kvrelay.worker.resources import ResourceShare
 from kvrelay.worker.worker import Worker, compute_thread

@@ -18,6 +18,7 @@ from kvrelay.distributed.links import Links
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.watchdog import TICK_S, Watchdog
 from kvrelay.errors import RanksError
+from kvrelay.kernels.threads import use_threads
 from kvrelay.kv_transfer.connector import KVConnector
 from kvrelay.protocol import messages
 from kvrelay.protocol.messages import ToWorker, WorkerInfo, WorkerState
@@ -31,7 +32,6 @@ from kvrelay.transport.outbound import RateLimiter
 from kvrelay.transport.ucx import Ucx
 from kvrelay.worker.connection import GatewayConnection
 from kvrelay.worker.context import WorkerContext
-from kvrelay.worker.cores import use_threads
 from kvrelay.worker.weights.loader import WeightLoader
 from kvrelay.worker.weights.store import CheckpointStore
 

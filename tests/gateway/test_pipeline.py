@@ -1,4 +1,4 @@
-"""One prompt pipelined over several workers. Each worker passes for one with a processor of its own."""
+"""These tests pipeline one prompt over several workers, which the router is told are on separate hosts."""
 
 import asyncio
 from contextlib import asynccontextmanager

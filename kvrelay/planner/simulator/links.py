@@ -15,7 +15,7 @@ FETCHES = 8
 
 @dataclass(slots=True)
 class Port:
-    """One direction of a link, or a tier. Payloads cross it in turn."""
+    """A port is one direction of a link, or a cache tier. It carries one payload at a time."""
 
     free_at: float = 0.0
     payloads: int = 0
