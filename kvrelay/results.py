@@ -269,7 +269,7 @@ class TransferResult:
     target: str
     transport: str
     layout: str
-    """`contiguous` is one buffer into another; `paged` is one pool's scattered pages into another's."""
+    """`contiguous` is one buffer into another; `paged` and `runs` are a pool's scattered or consecutive blocks."""
     bytes: int
     seconds: float
     bytes_per_s: float

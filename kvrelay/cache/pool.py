@@ -80,9 +80,19 @@ class BlockPool:
         needed = count - len(table.blocks)
         if needed > self.available:
             return False
-        new = [self._empty.pop() if self._empty else self._unused_block() for _ in range(needed)]
+        # Ascending order keeps neighbouring blocks in runs, which a link sends without packing.
+        new = sorted([self._empty.pop() if self._empty else self._unused_block() for _ in range(needed)])
         self._references.update(dict.fromkeys(new, 1))
         table.blocks += tuple(new)
+        return True
+
+    def replace(self, table: BlockTable, indices: range) -> bool:
+        """Exchange some unsealed blocks of a table for new ones. If those do not fit, return False."""
+        new, old = BlockTable(), BlockTable(table.blocks[indices.start : indices.stop])
+        if not self.grow(new, len(indices)):
+            return False
+        table.blocks = table.blocks[: indices.start] + new.blocks + table.blocks[indices.stop :]
+        self.release(old)
         return True
 
     def seal(self, table: BlockTable, keys: Iterable[bytes]) -> None:

@@ -2,6 +2,7 @@
 
 An event is news for a job's gateway, or a request for I/O that the KV connector carries out. Events must be handled
 in order, and before the next step runs: a block is given to its next owner only after its transfer is withdrawn.
+A write that cannot be stopped pins its blocks instead, so they have no next owner until it has ended.
 """
 
 from collections.abc import Mapping
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from kvrelay.cache.groups import BlockCopy
-from kvrelay.cache.keys import Encoding, Form
+from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form, blocks_for
 from kvrelay.cache.pool import BlockTable
 from kvrelay.engine.step import BlockIds
 from kvrelay.protocol.job import JobEvent, PrefillStats, Sampled
@@ -110,9 +111,14 @@ class Fetch:
     stage_layers: int = 0
     """This is `Export.stage_layers` of the source."""
 
+    @property
+    def indices(self) -> range:
+        """The places of its blocks in the block table."""
+        return range(self.start // BLOCK_TOKENS, blocks_for(self.end))
+
 
 class Withdraw(NamedTuple):
-    """Stop a fetch. It must write no block after this."""
+    """Stop a fetch. It must write no block after this, except those that it has pinned."""
 
     fetch: Fetch
 
@@ -158,6 +164,8 @@ class LinkState(NamedTuple):
 class FetchProgress(NamedTuple):
     pending_bytes: float
     wire_bytes: int
+    is_writing: bool = False
+    """Whether its blocks are being written in a way that a withdrawal cannot stop."""
 
 
 class RestoreProgress(NamedTuple):

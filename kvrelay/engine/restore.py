@@ -58,6 +58,8 @@ class ReceiverLoad(NamedTuple):
     streams: int
     delayed: int
     """This many streams and prompts would wait for whatever the restore computes."""
+    spare_blocks: int
+    """The pool has this many to replace the blocks of a fetch that is withdrawn while they are being written."""
 
 
 class RestoreWork(NamedTuple):
@@ -76,6 +78,7 @@ class _FetchState:
     """When it was requested, or was last seen waiting for the source to compute its first layer."""
     pending_bytes: float
     wire_bytes: int = 0
+    is_writing: bool = False
 
 
 class RestoreState:
@@ -101,8 +104,10 @@ class RestoreState:
         """Once the restore is complete, the blocks hold this many tokens."""
         self.complete = False
         self.lossy = False
+        self.blocks = blocks
+        self.to_replace: list[range] = []
+        """Withdrawn fetches may still write these parts of the block table, so the scheduler must replace them."""
         self._job = job
-        self._blocks = blocks
         self._start = start
         self._sizes = sizes
         self._activities = activities
@@ -175,7 +180,7 @@ class RestoreState:
         self._now, self._link = now, progress.link
         for fetch, state in self._fetches.items():
             if reported := progress.fetches.get(fetch):
-                state.pending_bytes, state.wire_bytes = reported
+                state.pending_bytes, state.wire_bytes, state.is_writing = reported
             if not (state.wire_bytes or self._is_ready(fetch)):
                 state.began_at = now
         if progress.arrived in self._fetches:
@@ -292,23 +297,26 @@ class RestoreState:
         blocks_left = sum(len(run) for _, run in runs)
         for form, run in runs:
             is_ready = run[0] < blocks_for(self.source.ready)
-            for blocks in self._cut(form, run, link, blocks_left):
+            most = link.blocks_per_fetch[form]
+            if not is_ready:  # A fetch starts only when the source has begun its last chunk.
+                most = min(most, blocks_for(load.costs.chunk_tokens))
+            for blocks in self._cut(form, run, most, blocks_left):
                 if is_ready and room_bytes <= 0:
                     break
                 tokens = self._tokens_of(blocks)
                 token_bytes = self._sizes.kv * link.costs.kv_share if form == "kv" else self._sizes.hidden
                 size = len(tokens) * token_bytes * ratio
-                self._fetch(Fetch(self._job.id, form, tokens.start, tokens.stop, self._blocks, encoding, ratio), size)
+                self._fetch(Fetch(self._job.id, form, tokens.start, tokens.stop, self.blocks, encoding, ratio), size)
                 self._unclaimed.remove(blocks)
                 room_bytes -= size
                 if form == "hidden":
                     self._hidden_blocks_requested += len(blocks)
             blocks_left -= len(run)
 
-    def _cut(self, form: Form, run: range, link: LinkState, blocks_left: int) -> Iterator[range]:
+    def _cut(self, form: Form, run: range, most: int, blocks_left: int) -> Iterator[range]:
         """Cut a run into fetches in its own direction. The blocks of each fetch are in ascending order."""
         while run:
-            count = link.blocks_per_fetch[form]
+            count = most
             if form == "hidden":
                 # Projecting cannot start before the first fetch arrives, nor end before the last, so both are short.
                 count = min(count, 1 + self._hidden_blocks_requested, 1 + blocks_left // 3)
@@ -340,14 +348,22 @@ class RestoreState:
         if plan.recompute and plan.cost_s < 0.9 * plan_restore(outstanding, "kv").cost_s:
             chunk_blocks = blocks_for(load.costs.chunk_tokens)
             self._blocks_to_recompute = min(_next_chunk_blocks(plan.recompute, load.costs), chunk_blocks)
-            while fetches and len(self._unclaimed) < self._blocks_to_recompute:
-                self._withdraw(fetches.pop(0))
+            spare_blocks = load.spare_blocks
+            for fetch in fetches:
+                if self._fetches[fetch].is_writing:
+                    spare_blocks -= len(fetch.indices)
+                if spare_blocks < 0 or len(self._unclaimed) >= self._blocks_to_recompute:
+                    break
+                self._withdraw(fetch)
+            self._blocks_to_recompute = min(self._blocks_to_recompute, len(self._unclaimed))
 
     def _withdraw(self, fetch: Fetch) -> None:
         self._emit(Withdraw(fetch))
+        if self._fetches[fetch].is_writing:
+            self.to_replace.append(fetch.indices)
         self._close_fetch(fetch, arrived_tokens=0)
         if fetch.form != "snapshot":
-            self._unclaimed.add(range(fetch.start // BLOCK_TOKENS, blocks_for(fetch.end)))
+            self._unclaimed.add(fetch.indices)
 
     def _close_fetch(self, fetch: Fetch, arrived_tokens: int) -> None:
         assert self._link

@@ -154,8 +154,17 @@ class Scheduler:
         if not (sequence and sequence.restore) or sequence.restore.complete:
             return
         restore, now = sequence.restore, self._clock()
-        load = partial(receiver_load, sequence, self.admitted, self.waiting, self.costs, self.running_step, now)
+        pool = self.cache.pool
+        load = partial(
+            receiver_load, sequence, self.admitted, self.waiting, self.costs, self.running_step, pool.available, now
+        )
         summary = restore.on_progress(progress, load, now)
+        while restore.to_replace:
+            if not pool.replace(sequence.allocation.tables["kv"], restore.to_replace.pop()):
+                self._emit(Failed(job, "no blocks could replace those that a stalled transfer holds", retriable=True))
+                self.cancel(job)
+                return
+            restore.blocks = sequence.block_ids
         if restore.lossy:
             self.cache.stop_sharing(sequence.allocation)
         if summary and restore.source.is_tier:
@@ -163,6 +172,9 @@ class Scheduler:
         elif summary:
             self._emit(replace(summary, spans=sequence.stats.activities.take(now)))
         self._continue_if_restored(sequence)
+
+    def pin(self, blocks: tuple[int, ...]) -> BlockTable:
+        return self.cache.pool.pin(BlockTable(blocks, sealed=len(blocks)))
 
     def unpin(self, pinned: BlockTable) -> None:
         self.cache.pool.release(pinned)
@@ -256,7 +268,7 @@ class Scheduler:
         if sequence.state is State.DONE:
             return False
         if outcome.error is not None:
-            self._emit(Failed(job.id, outcome.error, in_step=True))
+            self._emit(Failed(job.id, outcome.error, retriable=True))
             return False
         if sequence.restore:
             sequence.restore.finish_work(self._clock())

@@ -56,7 +56,7 @@ class SnapshotRestoreState(RestoreState):
             self._unclaimed = BlockRanges()
         if not (self._unclaimed or self._snapshot_requested) and self.source.ready >= self.end:
             self._snapshot_requested = True
-            snapshot = Fetch(self._job.id, "snapshot", 0, BLOCK_TOKENS, self._blocks, "plain", 1.0)
+            snapshot = Fetch(self._job.id, "snapshot", 0, BLOCK_TOKENS, self.blocks, "plain", 1.0)
             self._fetch(snapshot, self._sizes.snapshot)
 
     def _runs_in_order(self) -> list[tuple[Form, range]]:

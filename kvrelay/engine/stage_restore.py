@@ -106,5 +106,5 @@ class StageRestoreState(RestoreState):
             end = min(start + tokens, self.end)
             self._unclaimed.remove(range(start // BLOCK_TOKENS, blocks_for(end)))
             for form in ("kv", "hidden"):
-                fetch = Fetch(self._job.id, form, start, end, self._blocks, encoding, ratio, self._layers.start)
+                fetch = Fetch(self._job.id, form, start, end, self.blocks, encoding, ratio, self._layers.start)
                 self._fetch(fetch, 0.0)

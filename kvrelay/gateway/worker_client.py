@@ -271,7 +271,7 @@ class WorkerClient:
         elif isinstance(event, Reply):
             self._resolve(event.query, event)
         elif assignment := self._jobs.get(event.job):
-            if isinstance(event, Failed) and event.in_step:  # The job may succeed on another worker.
+            if isinstance(event, Failed) and event.retriable:
                 assignment.inbox.put(self, Lost(event.job, "failed", self._has_new_job(event.job), event.reason))
             else:
                 assignment.inbox.put(self, event)

@@ -2,8 +2,8 @@
 
 import asyncio
 from functools import partial
+from typing import Any
 
-from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.events import Fetch, FetchProgress, LinkState, RestoreProgress
 from kvrelay.transport.fetcher import KVFetcher, Transfer
@@ -15,12 +15,13 @@ class KVReceiver:
         self._engine = engine
         self._job = job
         self._transfers: dict[Fetch, Transfer] = {}
+        self._writes: dict[asyncio.Future[Any], Fetch] = {}
         self._timer: asyncio.Handle | None = None
         self._closed = False
 
     def start(self, fetch: Fetch) -> None:
         assert self.link
-        first, end = fetch.start // BLOCK_TOKENS, blocks_for(fetch.end)
+        first, end = fetch.indices.start, fetch.indices.stop
         storage, model = self._engine.storage, self._engine.model
         match fetch.form:
             case "kv":
@@ -37,6 +38,9 @@ class KVReceiver:
         self._transfers[fetch] = transfer = Transfer(
             self._job, fetch.form, fetch.start, fetch.end, store, blocks, on_end, fetch.encoding, fetch.wire_ratio
         )
+        # A stage's blocks cannot be replaced, because the next stage reads them.
+        if fetch.form == "kv" and not fetch.stage_layers:
+            transfer.on_write = partial(self._on_write, fetch, blocks)
         self.link.fetch(transfer)
 
     def withdraw(self, fetch: Fetch) -> None:
@@ -60,7 +64,8 @@ class KVReceiver:
         if self._closed:
             return
         link = self.link
-        fetches = {fetch: FetchProgress(t.pending_bytes, t.wire_bytes) for fetch, t in self._transfers.items()}
+        written = set(self._writes.values())
+        fetches = {f: FetchProgress(t.pending_bytes, t.wire_bytes, f in written) for f, t in self._transfers.items()}
         if link:
             progress = RestoreProgress(self._link_state(link), fetches, arrived, problem or link.problem)
         else:
@@ -80,6 +85,18 @@ class KVReceiver:
             piece_bytes=link.piece_bytes,
             blocks_per_fetch={"kv": link.blocks_per_fetch(storage.kv), "hidden": link.blocks_per_fetch(storage.hidden)},
         )
+
+    def _on_write(self, fetch: Fetch, blocks: tuple[int, ...], write: asyncio.Future[Any]) -> None:
+        """Keep the blocks out of the pool until the write has ended, whatever becomes of the job."""
+        self._writes[write] = fetch
+        pinned = self._engine.scheduler.pin(blocks)
+
+        def release(_: object) -> None:
+            del self._writes[write]
+            with self._engine.commands() as scheduler:
+                scheduler.unpin(pinned)
+
+        write.add_done_callback(release)
 
     def _on_end(self, fetch: Fetch, transfer: Transfer, problem: str | None) -> None:
         if problem:

@@ -166,5 +166,5 @@ class Token(JobEvent, frozen=True, gc=False):
 
 class Failed(JobEvent, frozen=True):
     reason: str
-    in_step: bool = False
-    """A step failed. The worker or another job may be the cause, so this job may succeed elsewhere."""
+    retriable: bool = False
+    """The worker or another job may be the cause, as when a step fails, so this job may succeed elsewhere."""

@@ -1,13 +1,15 @@
 """The interface through which a restore fetches KV cache, from a link or from a host or disk tier."""
 
+import asyncio
 import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form
 from kvrelay.cache.pages import PageStore
-from kvrelay.routing.costs import CHUNK_TOKENS, PIECE_S, LinkCosts
+from kvrelay.routing.costs import PIECE_S, LinkCosts
 from kvrelay.transport.meter import LinkMeter
 from kvrelay.transport.wire import ALL_HEADS, MAX_PIECE_BYTES, HeadSlice
 
@@ -37,9 +39,18 @@ class Transfer:
     """The fraction of the transfer's bytes that the busiest rank moves."""
     contention: float = 1.0
     """The bytes through the link's busier end for each byte of this transfer, counting other ranks' slices."""
+    on_write: Callable[[asyncio.Future[Any]], None] | None = None
+    """With this, a fetcher may write the blocks in a way that a withdrawal cannot stop.
+
+    It then passes a future that ends with the write, and the blocks must have no other use until then.
+    """
     number: int = 0
     layers_written: int = 0
     wire_bytes: int = 0
+
+    @property
+    def plain_bytes(self) -> int:
+        return self.store.bytes_per_token * (self.end - self.start)
 
     @property
     def pending_bytes(self) -> float:
@@ -93,9 +104,8 @@ class KVFetcher(ABC):
         """Return how many blocks to ask for at once: about as many as the link carries in PIECE_S."""
         token_bytes = max(store.bytes_per_token, 1)
         link_tokens = int(PIECE_S / self.meter.costs.byte_s / token_bytes)
-        chunk_tokens = max(CHUNK_TOKENS, MAX_PIECE_BYTES // token_bytes)  # A prefill chunk, unless a piece holds more.
         layer_tokens = MAX_PIECE_BYTES // max([*store.layer_bytes, 1])  # Each layer must fit in one piece.
-        return max(1, min(link_tokens, chunk_tokens, layer_tokens) // BLOCK_TOKENS)
+        return max(1, min(link_tokens, layer_tokens) // BLOCK_TOKENS)
 
     @abstractmethod
     def fetch(self, transfer: Transfer) -> None:

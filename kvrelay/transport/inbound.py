@@ -20,7 +20,9 @@ from kvrelay.transport.fetcher import SMALLEST_PIECE_BYTES, KVFetcher, Transfer
 from kvrelay.transport.mapping import MappedPool
 from kvrelay.transport.meter import LinkMeter
 from kvrelay.transport.pipe import StampedPipe
+from kvrelay.transport.runs import announced_messages, goes_direct, run_starts
 from kvrelay.transport.wire import (
+    MAX_DIRECT_PIECE_BYTES,
     MAX_PIECE_BYTES,
     Abandoned,
     Copied,
@@ -35,6 +37,8 @@ from kvrelay.transport.wire import (
 )
 
 REFRESH_AFTER_S = 0.25
+DIRECT_PIECE_S = 0.02
+"""An unpacked piece may grow past `piece_bytes` to this much link time. A restore would take a longer one for late."""
 
 
 class InboundLink(KVFetcher):
@@ -79,9 +83,17 @@ class InboundLink(KVFetcher):
         t = transfer
         t.number = next(self._numbers)
         self._transfers[t.number] = t
-        piece_bytes = int(self.piece_bytes / t.contention)
-        mapped = self.mapped is not None and t.form == "kv" and t.encoding == "plain"
-        self._channel.send(Fetch(t.number, t.offer, t.form, t.start, t.end, t.encoding, piece_bytes, t.heads, mapped))
+        is_plain_kv = t.form == "kv" and t.encoding == "plain"
+        mapped = is_plain_kv and self.mapped is not None
+        piece_bytes, starts = self.piece_bytes, run_starts(t.blocks)
+        if is_plain_kv and t.on_write and not mapped and goes_direct(t.store, len(t.blocks), len(starts), self.buffer):
+            piece_bytes = max(piece_bytes, min(int(DIRECT_PIECE_S / self.costs.byte_s), MAX_DIRECT_PIECE_BYTES))
+        else:
+            starts = []
+        piece_bytes = int(piece_bytes / t.contention)
+        self._channel.send(
+            Fetch(t.number, t.offer, t.form, t.start, t.end, t.encoding, piece_bytes, t.heads, mapped, starts)
+        )
 
     def withdraw(self, transfer: Transfer) -> None:
         if self._transfers.pop(transfer.number, None):
@@ -168,14 +180,14 @@ class InboundLink(KVFetcher):
                 match await self._channel.receive():
                     case Piece() as piece:
                         self._cpu_s_before_piece = self._threads_cpu_s()
-                        await self._receive(piece)
+                        await (self._receive_direct(piece) if piece.messages else self._receive(piece))
                         self._worked_s = self.processor_s()
                         self._cpu_s_before_piece = None
                     case Located() as located if self.mapped:
                         self._copy(located, self.mapped)
                         await asyncio.sleep(0)  # More may be waiting, and reading those would never yield.
                     case Intact(number):
-                        if (transfer := self._transfers.get(number)) and not transfer.wire_bytes:
+                        if (transfer := self._transfers.get(number)) and transfer.wire_bytes < transfer.plain_bytes:
                             raise LinkError("the peer confirmed a copy that was not made")
                         self._end(number, None)
                     case Abandoned(number, reason):
@@ -193,7 +205,7 @@ class InboundLink(KVFetcher):
         store, began_s = transfer.store, time.thread_time()
         store.copy_from_pool(pool.layers[: len(store.layers)], located.blocks, transfer.blocks)
         self._channel.send(Copied(located.number))
-        size = store.bytes_per_token * (transfer.end - transfer.start)
+        size = transfer.plain_bytes
         link_bytes = round(size * transfer.contention)
         self.meter.record_arrival(link_bytes, located.ready_at)
         self.wire_bytes += size
@@ -223,12 +235,37 @@ class InboundLink(KVFetcher):
             if transfer.store.device.type == "cpu":
                 self.meter.record_cpu_time(link_bytes, self.processor_s() - self._worked_s)
 
+    async def _receive_direct(self, piece: Piece) -> None:
+        """Receive a piece straight into the pool. Its blocks count as arrived only once the source says `Intact`."""
+        self.meter.record_announcement(piece.ready_at)
+        transfer = self._transfers.get(piece.number)
+        if transfer is None:  # The fetch was withdrawn after the source had sent this.
+            async with payload_deadline(piece.size):
+                await self._pipe.receive_all([self.buffer.bytes[:size] for size in piece.messages])
+            self.meter.record_arrival(piece.size, piece.ready_at)
+            return
+        if not transfer.on_write:
+            raise LinkError("the peer sent an unpacked piece that was not asked for")
+        store, layers = transfer.store, _layers_of(piece, transfer)
+        messages = announced_messages(store, layers, transfer.blocks, piece.messages)
+        write = asyncio.create_task(self._pipe.receive_all(messages))
+        transfer.on_write(write)
+        async with payload_deadline(piece.size):
+            await asyncio.shield(write)
+        size, link_bytes = (
+            store.bytes_of(layers, transfer.end - transfer.start),
+            round(piece.size * transfer.contention),
+        )
+        self.meter.record_arrival(link_bytes, piece.ready_at)
+        self.wire_bytes += size
+        transfer.record_arrival(layers.stop, size)
+        if store.device.type == "cpu":
+            self.meter.record_cpu_time(link_bytes, self.processor_s() - self._worked_s)
+
     async def _write(self, transfer: Transfer, piece: Piece) -> None:
         store = transfer.store
         tokens = transfer.end - transfer.start
-        layers = range(transfer.layers_written, transfer.layers_written + piece.layers)
-        if not layers or layers.stop > len(store.layers):
-            raise LinkError(f"the peer sent {piece.layers} layers after {layers.start} of {len(store.layers)}")
+        layers = _layers_of(piece, transfer)
         size = store.bytes_of(layers, tokens)
         if transfer.encoding == "plain":
             plain = decode("plain", self.buffer.bytes[: piece.size], store.states, size)
@@ -239,3 +276,10 @@ class InboundLink(KVFetcher):
                 return  # The transfer was withdrawn meanwhile, so its blocks may be another sequence's.
         store.write(Pages(layers, transfer.blocks, tokens), plain)
         transfer.record_arrival(layers.stop, piece.size)
+
+
+def _layers_of(piece: Piece, transfer: Transfer) -> range:
+    layers, count = range(transfer.layers_written, transfer.layers_written + piece.layers), len(transfer.store.layers)
+    if not layers or layers.stop > count:
+        raise LinkError(f"the peer sent {piece.layers} layers after {layers.start} of {count}")
+    return layers

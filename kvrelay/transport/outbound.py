@@ -1,7 +1,8 @@
 """The sending end of a link. It answers each fetch with KV cache, layer by layer as prefill writes it.
 
-A receiver that has mapped the pool is only told where the blocks are, and copies them itself. It never holds them, so
-a receiver that freezes costs the source nothing. Instead it asks afterwards whether they were held throughout.
+Long runs of blocks are sent straight from the pool, and a receiver that has mapped the pool copies them itself. Neither
+way holds the blocks, so a receiver that freezes costs the source nothing. Instead the source says afterwards whether it
+held them throughout.
 """
 
 import asyncio
@@ -11,9 +12,10 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import cycle
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
+from torch import Tensor
 
 from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form, blocks_for
 from kvrelay.cache.pages import LayerState, Pages, PageStore
@@ -23,6 +25,7 @@ from kvrelay.transport.channel import Channel
 from kvrelay.transport.codecs import CodecThread, encode
 from kvrelay.transport.deadlines import payload_deadline
 from kvrelay.transport.pipe import StampedPipe
+from kvrelay.transport.runs import goes_direct, messages_of, run_starts
 from kvrelay.transport.wire import (
     MAX_PAYLOAD_BYTES,
     MAX_PIECE_BYTES,
@@ -40,6 +43,7 @@ from kvrelay.transport.wire import (
 
 LARGEST_TAIL_BYTES = 1 << 20
 """During a prefill, this many bytes are always worth sending. A larger last piece would delay decoding."""
+RELEASED = "the source no longer holds the KV cache"
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,14 @@ class _PendingFetch:
     layers_packed: int = 0
 
 
+class _Payload(NamedTuple):
+    piece: Piece
+    content: Buffer | list[Tensor]
+    """This is the buffer that holds the piece, or the parts of the pool that do."""
+    confirms: KVSource | None = None
+    """After the last unpacked piece of a fetch, the receiver is told whether this source still holds its blocks."""
+
+
 class OutboundLink:
     """Serves one peer's fetches, oldest ready fetch first. It packs one piece while it sends another."""
 
@@ -109,9 +121,7 @@ class OutboundLink:
         self._pending: dict[int, _PendingFetch] = {}
         self._being_copied: dict[int, KVSource] = {}
         self._changed = asyncio.Event()
-        self._send_queue: asyncio.Queue[tuple[Piece, Buffer] | Located | Intact | Abandoned | ReadFile] = (
-            asyncio.Queue()
-        )
+        self._send_queue: asyncio.Queue[_Payload | Located | Intact | Abandoned | ReadFile] = asyncio.Queue()
         self._free_buffers = asyncio.Semaphore(2)
         self._codec = CodecThread()
 
@@ -138,12 +148,9 @@ class OutboundLink:
                 else:
                     self._abandon(number)
             case Copied(number):
-                if (source := self._being_copied.pop(number, None)) and source.offered_blocks("kv"):
-                    self._send_queue.put_nowait(Intact(number))
-                else:
-                    self._abandon(number)
+                self._send_queue.put_nowait(_verdict(number, self._being_copied.pop(number, None)))
             case Probe(number, size) if size <= self._probe_buffer.size:
-                self._send_queue.put_nowait((Piece(number, 0, size, time.monotonic()), self._probe_buffer))
+                self._send_queue.put_nowait(_Payload(Piece(number, 0, size, time.monotonic()), self._probe_buffer))
             case ReadFile() if isinstance(self._probe_buffer, HostBuffer):
                 self._send_queue.put_nowait(message)
             case Withdraw(number):
@@ -155,10 +162,10 @@ class OutboundLink:
     async def _pack(self) -> None:
         for buffer in cycle([self._new_buffer(MAX_PAYLOAD_BYTES) for _ in range(2)]):
             await self._free_buffers.acquire()
-            while not (piece := await self._pack_next(buffer)):
+            while not (payload := await self._pack_next(buffer)):
                 self._changed.clear()
                 await self._changed.wait()
-            self._send_queue.put_nowait((piece, buffer))
+            self._send_queue.put_nowait(payload)
             await asyncio.sleep(0)  # Let this piece start sending before the next is packed.
 
     async def _send(self) -> None:
@@ -167,27 +174,32 @@ class OutboundLink:
             if isinstance(item, ReadFile):
                 async with payload_deadline(item.size):
                     item = await asyncio.to_thread(self._read_file, item)
-            if not isinstance(item, tuple):
+            if not isinstance(item, _Payload):
                 self._channel.send(item)
                 continue
-            piece, buffer = item
+            piece, content, confirms = item
             self._channel.send(piece)
             await self._rate_limiter.acquire(piece.size, piece.ready_at)
             async with payload_deadline(piece.size):
-                await self._pipe.send(buffer, piece.size)
-            if buffer is not self._probe_buffer:
+                if isinstance(content, list):
+                    await self._pipe.send_all(content)
+                else:
+                    await self._pipe.send(content, piece.size)
+            if confirms:
+                self._channel.send(_verdict(piece.number, confirms))
+            if content is not self._probe_buffer:
                 self._free_buffers.release()
 
-    def _read_file(self, read: ReadFile) -> tuple[Piece, Buffer] | Abandoned:
+    def _read_file(self, read: ReadFile) -> _Payload | Abandoned:
         try:
             with self._files[read.file].open("rb") as file:
                 file.seek(read.start)
                 size = file.readinto(self._probe_buffer.get(0, read.size).data)
         except (KeyError, OSError) as error:
             return Abandoned(read.number, f"the source no longer has the file: {error}")
-        return Piece(read.number, 0, size, time.monotonic()), self._probe_buffer
+        return _Payload(Piece(read.number, 0, size, time.monotonic()), self._probe_buffer)
 
-    async def _pack_next(self, buffer: Buffer) -> Piece | None:
+    async def _pack_next(self, buffer: Buffer) -> _Payload | None:
         """Pack the next ready piece. If there is none, return None without yielding, so that no wake-up is missed."""
         for pending in list(self._pending.values()):
             fetch = pending.fetch
@@ -198,28 +210,48 @@ class OutboundLink:
                 if min(offered.written) >= fetch.end:
                     self._being_copied[fetch.number] = self._pending.pop(fetch.number).source
                     self._send_queue.put_nowait(Located(fetch.number, _blocks_of(offered, fetch), time.monotonic()))
-            elif layers := _next_layers(offered, fetch, pending.layers_packed):
-                pending.layers_packed = layers.stop
-                if layers.stop == len(offered.written):
-                    del self._pending[fetch.number]
-                return await self._pack_layers(offered, fetch, layers, buffer)
+            elif payload := await self._next_payload(pending, offered, buffer):
+                return payload
         return None
 
-    async def _pack_layers(self, offered: OfferedBlocks, fetch: Fetch, layers: range, buffer: Buffer) -> Piece:
+    async def _next_payload(self, pending: _PendingFetch, offered: OfferedBlocks, buffer: Buffer) -> _Payload | None:
+        fetch = pending.fetch
+        if offered.written[pending.layers_packed] < fetch.end:
+            return None
+        store, blocks = offered.store.cut(fetch.heads.count), _blocks_of(offered, fetch)
+        starts = sorted({*fetch.run_starts, *run_starts(blocks)})
+        is_direct = fetch.run_starts and goes_direct(store, len(blocks), len(starts), buffer)
+        piece_bytes = fetch.piece_bytes if is_direct else min(fetch.piece_bytes, MAX_PIECE_BYTES)
+        if not (layers := _next_layers(offered, fetch, pending.layers_packed, piece_bytes)):
+            return None
+        pending.layers_packed = layers.stop
+        if is_last := layers.stop == len(offered.written):
+            del self._pending[fetch.number]
+        if not is_direct:
+            pages = Pages(layers, blocks, fetch.end - fetch.start)
+            return _Payload(await self._pack_pages(fetch, store, pages, buffer), buffer)
+        messages = messages_of(store, layers, blocks, starts)
+        sizes = list(map(len, messages))
+        piece = Piece(fetch.number, len(layers), sum(sizes), time.monotonic(), sizes)
+        return _Payload(piece, messages, pending.source if is_last else None)
+
+    async def _pack_pages(self, fetch: Fetch, store: PageStore, pages: Pages, buffer: Buffer) -> Piece:
         """Copy one piece on the event loop, where the blocks cannot change owner meanwhile, and then encode it."""
-        store = offered.store.cut(fetch.heads.count)
         ready_at = time.monotonic()
-        pages = Pages(layers, _blocks_of(offered, fetch), fetch.end - fetch.start)
-        size = store.bytes_of(layers, pages.tokens)
+        size = store.bytes_of(pages.layers, pages.tokens)
         store.read(pages, buffer.bytes)
         if fetch.encoding != "plain":
             size = await self._codec.run(partial(_encode_in_place, fetch.encoding, buffer, size, store.states))
             ready_at = time.monotonic()  # Encoding is left out of the link's time, or the link would seem slower.
-        return Piece(fetch.number, len(layers), size, ready_at)
+        return Piece(fetch.number, len(pages.layers), size, ready_at)
 
     def _abandon(self, number: int) -> None:
         self._pending.pop(number, None)
-        self._send_queue.put_nowait(Abandoned(number, "the source no longer holds the KV cache"))
+        self._send_queue.put_nowait(Abandoned(number, RELEASED))
+
+
+def _verdict(number: int, source: KVSource | None) -> Intact | Abandoned:
+    return Intact(number) if source and source.offered_blocks("kv") else Abandoned(number, RELEASED)
 
 
 def _blocks_of(offered: OfferedBlocks, fetch: Fetch) -> list[int]:
@@ -231,18 +263,20 @@ def _can_serve(offered: OfferedBlocks, fetch: Fetch) -> bool:
     in_range = fetch.start % BLOCK_TOKENS == 0 and fetch.start < fetch.end <= offered.tokens
     heads = fetch.heads
     has_heads = heads.index < heads.count and all(state.heads % heads.count == 0 for state in offered.store.states)
-    return in_range and has_heads and 0 < (fetch.end - fetch.start) * widest // heads.count <= MAX_PIECE_BYTES
+    blocks = blocks_for(fetch.end - fetch.start)
+    has_runs = all(start < blocks for start in fetch.run_starts)
+    return in_range and has_heads and has_runs and 0 < blocks * BLOCK_TOKENS * widest // heads.count <= MAX_PIECE_BYTES
 
 
-def _next_layers(offered: OfferedBlocks, fetch: Fetch, first: int) -> range | None:
+def _next_layers(offered: OfferedBlocks, fetch: Fetch, first: int, piece_bytes: int) -> range | None:
     """Return the written layers from `first` on that fit in a piece, or None if they are too few to send yet."""
     size = 0
     for layer in range(first, len(offered.written)):
         if offered.written[layer] < fetch.end:
-            worthwhile = size >= min(fetch.piece_bytes / 4, LARGEST_TAIL_BYTES)
+            worthwhile = size >= min(piece_bytes / 4, LARGEST_TAIL_BYTES)
             return range(first, layer) if worthwhile else None
         size += offered.store.layer_bytes[layer] // fetch.heads.count * (fetch.end - fetch.start)
-        if size > fetch.piece_bytes:
+        if size > piece_bytes:
             return range(first, max(layer, first + 1))
     return range(first, len(offered.written))
 

@@ -1,6 +1,7 @@
 """Pipes carry a link's payloads, over TCP or UCX. The link's messages always go over its TCP channel."""
 
 import time
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,6 +21,11 @@ class Pipe(Protocol):
     async def send(self, buffer: Tensor) -> None: ...
 
     async def receive(self, buffer: Tensor) -> None: ...
+
+    async def send_all(self, messages: Sequence[Tensor]) -> None: ...
+
+    async def receive_all(self, messages: Sequence[Tensor]) -> None:
+        """Fill each buffer exactly. Unless it is cancelled, this ends only once none can be written any more."""
 
     def close(self) -> None: ...
 
@@ -43,20 +49,26 @@ class TcpPipe:
     async def receive(self, buffer: Tensor) -> None:
         await self._channel.stream.read_into(buffer.numpy().data)
 
+    async def send_all(self, messages: Sequence[Tensor]) -> None:
+        for message in messages:
+            await self.send(message)
+
+    async def receive_all(self, messages: Sequence[Tensor]) -> None:
+        for message in messages:
+            await self.receive(message)
+
     def close(self) -> None:
         self._channel.close()
 
 
 class StampedPipe:
-    """Ends each payload with a stamp, its serial number, because UCX lets a short message complete a longer receive.
-
-    A pipe touches only payload buffers, never the block pool. So a UCX receive, which cannot be cancelled, does no
-    harm if it completes after its request has ended.
-    """
+    """Ends each packed payload with its serial number, because UCX lets a short message complete a longer receive."""
 
     def __init__(self, pipe: Pipe) -> None:
         self.name = pipe.name
         self.close = pipe.close
+        self.send_all = pipe.send_all
+        self.receive_all = pipe.receive_all
         self.processor_s = pipe.processor_s
         self._pipe = pipe
         self._payloads = 0

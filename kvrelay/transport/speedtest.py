@@ -30,6 +30,19 @@ TIME_BUDGET_S = 1.0
 MAX_TRIES = 15
 
 
+class _Layout:
+    """The blocks that a test moves, at each end. It is the `KVSource` of the offer that has the layout's name."""
+
+    def __init__(self, store: PageStore, source_blocks: list[int], receiver_blocks: list[int]) -> None:
+        self.watchers: set[Callable[[], None]] = set()
+        self.source_blocks, self.receiver_blocks = source_blocks, receiver_blocks
+        self._store = store
+
+    def offered_blocks(self, form: Form) -> OfferedBlocks:
+        tokens = len(self.source_blocks) * BLOCK_TOKENS
+        return OfferedBlocks(self._store, self.source_blocks, [tokens] * len(self._store.layers), tokens)
+
+
 class SpeedTest:
     """One end of a test. Both ends generate the same random pattern, so the receiver knows what must arrive."""
 
@@ -42,26 +55,24 @@ class SpeedTest:
         shares_pool: bool = False,
     ) -> None:
         """This may fill gigabytes, so call it off the event loop."""
-        self.watchers: set[Callable[[], None]] = set()
         self._block_bytes = BLOCK_TOKENS * sum(state.bytes_per_token for state in states)
         blocks = -(-largest // self._block_bytes)
         size = max((blocks + 1) * self._block_bytes, MAX_PAYLOAD_BYTES)
         rng = np.random.default_rng(0)
         self._pattern = rng.bit_generator.random_raw(size // 8 + 1).view(np.uint8)[:size]
-        self._source_blocks, self._receiver_blocks = (rng.permutation(blocks).tolist() for _ in range(2))
         self._buffer = HostBuffer(size)
         self._store = PageStore(states, blocks + 1, torch.device("cpu"), shared=shares_pool)
-        self._agent = TransferAgent(IDENTITY, secret, lambda _: self, rate_limiter, self._buffer)
+        self._layouts = {
+            "paged": _Layout(self._store, rng.permutation(blocks).tolist(), rng.permutation(blocks).tolist()),
+            "runs": _Layout(self._store, list(range(blocks)), list(range(blocks))),
+        }
+        self._agent = TransferAgent(IDENTITY, secret, self._layouts.get, rate_limiter, self._buffer)
         if shares_pool:
             self._agent.share_pool(self._store)
 
     async def offer(self, name: str, host: str, ucx: Ucx | None) -> Peer:
         await asyncio.to_thread(self._fill)
         return await self._agent.start(name, host, ucx)
-
-    def offered_blocks(self, form: Form) -> OfferedBlocks:
-        tokens = len(self._source_blocks) * BLOCK_TOKENS
-        return OfferedBlocks(self._store, self._source_blocks, [tokens] * len(self._store.layers), tokens)
 
     async def connect(self, name: str, host: str, ucx: Ucx | None, source: Peer) -> None:
         await self._agent.start(name, host, ucx)
@@ -71,13 +82,14 @@ class SpeedTest:
         self._link = await self._agent.link_to(source)
 
     async def measure(self, size: int) -> list[TransferResult]:
-        """Time `size` bytes from the mapped pool if there is one, and then through the pipe in both layouts."""
+        """Time `size` bytes from the mapped pool if there is one, and then through the pipe in every layout."""
         link, pool = self._link, self._link.mapped
         copy_s = await asyncio.to_thread(self._memcpy_s, size)
-        results = [await self._time_paged(size, copy_s)] if pool else []
+        results = [await self._time_blocks("paged", size, copy_s)] if pool else []
         link.use_pool(None)
         try:
-            return [*results, await self._time_contiguous(size, copy_s), await self._time_paged(size, copy_s)]
+            results.append(await self._time_contiguous(size, copy_s))
+            return results + [await self._time_blocks(layout, size, copy_s) for layout in self._layouts]
         finally:
             link.use_pool(pool)
 
@@ -94,13 +106,13 @@ class SpeedTest:
         intact = await asyncio.to_thread(np.array_equal, received, self._pattern[:size])
         return self._result("contiguous", size, seconds, size / copy_s, intact)
 
-    async def _time_paged(self, size: int, copy_s: float) -> TransferResult:
+    async def _time_blocks(self, layout: str, size: int, copy_s: float) -> TransferResult:
         """The size is rounded up to whole blocks."""
         blocks = -(-size // self._block_bytes)
         await asyncio.to_thread(lambda: [layer.zero_() for layer in self._store.layers])
-        seconds = await _median_s(lambda: self._fetch(self._link, blocks))
-        intact = await asyncio.to_thread(self._pages_intact, blocks)
-        return self._result("paged", blocks * self._block_bytes, seconds, size / copy_s, intact)
+        seconds = await _median_s(lambda: self._fetch(self._link, layout, blocks))
+        intact = await asyncio.to_thread(self._pages_intact, self._layouts[layout], blocks)
+        return self._result(layout, blocks * self._block_bytes, seconds, size / copy_s, intact)
 
     def _result(
         self, layout: str, size: int, seconds: float, memcpy_bytes_per_s: float, intact: bool
@@ -124,18 +136,18 @@ class SpeedTest:
             return rails_rate()
         return interface_rate(self._agent.host) if self._between_hosts else None
 
-    async def _fetch(self, link: InboundLink, blocks: int) -> None:
-        """Fetch the first `blocks` blocks in runs, as a restore does."""
+    async def _fetch(self, link: InboundLink, layout: str, blocks: int) -> None:
+        """Fetch the first `blocks` blocks in parts, as a restore does."""
         problems: asyncio.Queue[str | None] = asyncio.Queue()
-        run = link.blocks_per_fetch(self._store)
-        for first in range(0, blocks, run):
-            run_blocks = self._receiver_blocks[first : min(first + run, blocks)]
-            tokens = (first * BLOCK_TOKENS, (first + len(run_blocks)) * BLOCK_TOKENS)
-            link.fetch(
-                Transfer("", "kv", *tokens, self._store, run_blocks, lambda _, problem: problems.put_nowait(problem))
-            )
-        for _ in range(0, blocks, run):
-            async with payload_deadline(run * self._block_bytes, link.close):
+        count = link.blocks_per_fetch(self._store)
+        for first in range(0, blocks, count):
+            part = self._layouts[layout].receiver_blocks[first : min(first + count, blocks)]
+            tokens = (first * BLOCK_TOKENS, (first + len(part)) * BLOCK_TOKENS)
+            transfer = Transfer(layout, "kv", *tokens, self._store, part, lambda _, why: problems.put_nowait(why))
+            transfer.on_write = lambda _: None  # The test's blocks have no other use.
+            link.fetch(transfer)
+        for _ in range(0, blocks, count):
+            async with payload_deadline(count * self._block_bytes, link.close):
                 problem = await problems.get()
             if problem:
                 raise LinkError(problem)
@@ -145,9 +157,10 @@ class SpeedTest:
         for layer, pattern in zip(self._store.layers, self._patterned_layers(), strict=True):
             layer.view(torch.uint8).copy_(pattern)
 
-    def _pages_intact(self, blocks: int) -> bool:
+    def _pages_intact(self, layout: _Layout, blocks: int) -> bool:
+        received, sent = layout.receiver_blocks[:blocks], layout.source_blocks[:blocks]
         return all(
-            torch.equal(layer.view(torch.uint8)[self._receiver_blocks[:blocks]], pattern[self._source_blocks[:blocks]])
+            torch.equal(layer.view(torch.uint8)[received], pattern[sent])
             for layer, pattern in zip(self._store.layers, self._patterned_layers(), strict=True)
         )
 

@@ -1,10 +1,12 @@
 """Sends and receives payloads over UCX, through the ucxx library."""
 
+import asyncio
 import ctypes
 import logging
 import os
 import threading
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +71,14 @@ class Ucx:
     def reaches_gpu(self) -> bool:
         return "cuda_copy" in self.transports
 
+    def register(self, address: int, size: int) -> None:
+        """Register memory with the adapters for good, so that no transfer has to wait for a part to be registered."""
+        address_and_length = 0b11
+        parameters, handle = _MapParameters(address_and_length, address, size), ctypes.c_void_p()
+        context = ctypes.c_void_p(self._ucxx.core._get_ctx().context.handle)
+        if ctypes.CDLL("libucp.so.0").ucp_mem_map(context, ctypes.byref(parameters), ctypes.byref(handle)):
+            log.warning("UCX cannot register the KV cache pool, which slows RDMA. Is `ulimit -l` unlimited?")
+
     async def pipe(self, address: bytes, tag: int) -> "UcxPipe":
         """Open a pipe. Both ends call this with the same tag, because a UCX listener would bind every interface."""
         errors = self._ucxx.exceptions.UCXError
@@ -108,13 +118,24 @@ class UcxPipe:
         self.takes_device_memory = gpu and (lanes[0] != "tcp" or "cuda_ipc" in lanes)
 
     async def send(self, buffer: Tensor) -> None:
-        await self._transfer(self._endpoint.send, buffer)
+        await self._transfer(self._endpoint.send, buffer, self._tag)
 
     async def receive(self, buffer: Tensor) -> None:
-        await self._transfer(self._endpoint.recv, buffer)
+        await self._transfer(self._endpoint.recv, buffer, self._tag)
+
+    async def send_all(self, messages: Sequence[Tensor]) -> None:
+        await self._transfer_all(self._endpoint.send, messages)
+
+    async def receive_all(self, messages: Sequence[Tensor]) -> None:
+        await self._transfer_all(self._endpoint.recv, messages)
 
     def close(self) -> None:
-        """Abort the endpoint. Only this stops a transfer in progress: cancelling the task that awaits it does not."""
+        """Abort the endpoint.
+
+        Cancelling a task does not stop the receive that it awaits, and even this may not. Where two workers have
+        several links, UCX may carry one's messages on another's endpoint. Such a receive ends only when its sender
+        finishes or dies.
+        """
         self._endpoint.abort()
 
     def processor_s(self) -> float:
@@ -123,17 +144,29 @@ class UcxPipe:
         except OSError:  # Some sandboxes let a thread read only its own clock.
             return time.thread_time()
 
-    async def _transfer(self, operation: Any, buffer: Tensor) -> None:
+    async def _transfer_all(self, operation: Any, messages: Sequence[Tensor]) -> None:
+        """A pool has no room for a stamp, so each message's size is in its tag. A short one then matches no receive."""
+        transfers = [self._transfer(operation, message, self._tag ^ len(message)) for message in messages]
+        if error := next(filter(None, await asyncio.gather(*transfers, return_exceptions=True)), None):
+            raise error
+
+    async def _transfer(self, operation: Any, buffer: Tensor, tag: int) -> None:
         if self._endpoint.closed:
             raise LinkError("the UCX endpoint is closed")
         try:
-            await operation(buffer.numpy() if buffer.is_cpu else buffer, tag=self._tag, force_tag=True)
+            await operation(buffer.numpy() if buffer.is_cpu else buffer, tag=tag, force_tag=True)
         except self._errors as error:
             raise LinkError(f"UCX failed: {error}") from error
 
 
 def _thread_ids() -> set[int]:
     return {int(thread.name) for thread in Path("/proc/self/task").iterdir()}
+
+
+class _MapParameters(ctypes.Structure):
+    """The start of UCX's `ucp_mem_map_params_t`. UCX reads only the fields that the mask names."""
+
+    _fields_ = (("field_mask", ctypes.c_uint64), ("address", ctypes.c_void_p), ("length", ctypes.c_size_t))
 
 
 class _Lane(ctypes.Structure):

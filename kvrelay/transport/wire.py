@@ -14,6 +14,8 @@ CUDA_HANDLE_BYTES = 64
 MAX_PIECE_BYTES = 8 << 20
 MAX_PAYLOAD_BYTES = 2 * MAX_PIECE_BYTES - 64
 """Encoding can enlarge a piece. With its stamp, a payload must fit the power of two that pinned memory rounds to."""
+MAX_DIRECT_PIECE_BYTES = 64 << 20
+"""A piece that goes from pool to pool needs no buffer, and all of its messages are in flight at once."""
 
 
 class Identity(Struct, frozen=True):
@@ -115,11 +117,13 @@ class Fetch(Message, frozen=True):
     start: Count
     end: Count
     encoding: Encoding
-    piece_bytes: Annotated[int, Meta(gt=0, le=MAX_PIECE_BYTES)]
-    """The piece size that suits this link, before encoding."""
+    piece_bytes: Annotated[int, Meta(gt=0, le=MAX_DIRECT_PIECE_BYTES)]
+    """The piece size that suits this link, before encoding. A packed piece also stays within MAX_PIECE_BYTES."""
     heads: HeadSlice = ALL_HEADS
     mapped: bool = False
     """Whether the receiver has mapped the source's pool. The source then answers with `Located` and no pieces."""
+    run_starts: list[Count] = []
+    """With these, the source may send the blocks unpacked. The receiver's consecutive blocks start at each index."""
 
 
 class Copied(Message, frozen=True):
@@ -166,6 +170,8 @@ class Piece(Message, frozen=True):
     size: Count
     ready_at: Timestamp
     """When the payload was ready, on the source's clock. It lets the receiver tell a slow link from an idle source."""
+    messages: list[Annotated[int, Meta(gt=0, le=MAX_PIECE_BYTES)]] = []
+    """An unpacked piece comes as messages of these sizes, one for each layer of each run. `Intact` follows the last."""
 
 
 class Located(Message, frozen=True):
@@ -177,7 +183,7 @@ class Located(Message, frozen=True):
 
 
 class Intact(Message, frozen=True):
-    """The source held a fetch's blocks until after they were copied, so no other sequence can have written them."""
+    """The source held a fetch's blocks until after they were read, so no other sequence can have written them."""
 
     number: int
 

@@ -1565,7 +1565,9 @@ class TestLinksResponse(_message.Message):
     target: _builtins.str
     transport: _builtins.str
     layout: _builtins.str
-    """"contiguous" copies one buffer into another. "paged" copies scattered blocks from one block pool to another."""
+    """"contiguous" copies one buffer into another. "paged" copies scattered blocks from one block pool to another,
+    and "runs" copies consecutive ones.
+    """
     bytes: _builtins.int
     seconds: _builtins.float
     bytes_per_s: _builtins.float

@@ -29,6 +29,7 @@ from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
 from kvrelay.transport.codecs import measure_compression
 from kvrelay.transport.handshake import HANDSHAKE_S
 from kvrelay.transport.outbound import RateLimiter
+from kvrelay.transport.runs import register_pool
 from kvrelay.transport.ucx import Ucx
 from kvrelay.worker.connection import GatewayConnection
 from kvrelay.worker.context import WorkerContext
@@ -103,6 +104,8 @@ class Worker:
         await self._checkpoint_transfer.start(self.name, host, ucx)
         if shares_pool:
             self.agent.share_pool(engine.storage.kv)
+        if ucx:
+            register_pool(ucx, engine.storage.kv)
         peer = await self.agent.start(self.name, host, ucx)
         self.context = context = WorkerContext(
             peer=replace(peer, followers=tuple(follower.peer for follower in followers.loaded)),

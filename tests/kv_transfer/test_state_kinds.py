@@ -84,7 +84,7 @@ async def test_a_recurrent_models_transfer_does_not_grow_with_the_prompt(tmp_pat
     assert [(report.wire_bytes, report.tokens.kv) for report in reports] == [
         (3 * 104 * (4 + 8) * 4, n) for n in (64, 1024)
     ]
-    assert {result.layout for result in tested} == {"contiguous", "paged"}
+    assert {result.layout for result in tested} == {"contiguous", "paged", "runs"}
 
 
 @pytest.mark.parametrize(("name", "allowed"), [("mamba", 5000), ("qwen3_next", 5000), ("qwen3_next", 21_000)])

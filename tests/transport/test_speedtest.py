@@ -48,7 +48,7 @@ async def test_one_wrong_bit_fails_the_test(layout):
     )
     ucx = FaultyUcx()
     await receiver.connect("receiver", "127.0.0.1", ucx, await source.offer("source", "127.0.0.1", ucx))
-    assert [result.layout for result in await receiver.measure(SIZE)] == ["contiguous", "paged"]
+    assert [result.layout for result in await receiver.measure(SIZE)] == ["contiguous", "paged", "runs"]
     ucx.faulty_layout = layout
     with pytest.raises(LinkError, match="did not arrive as they were sent"):
         await receiver.measure(SIZE)
