@@ -64,8 +64,9 @@ async def test_a_block_of_version_1(tmp_path):
     (tmp_path / "00" / f"{key.hex()}-{'0' * 64}.hidden").write_bytes(header + content)
     with closing(DiskTier(tmp_path, 1 << 20)) as tier:
         assert tier.label(key) == BlockLabel(key, bytes(32), "hidden")
-        async with tier.read([tier.label(key)], len(content)) as [found]:
-            assert found.tobytes() == content
+        found = []
+        await tier.read([tier.label(key)], len(content), lambda _, block: found.append(block.tobytes()))
+        assert found == [content]
 
 
 def test_the_names_that_both_are_found_by(tiny_folder):

@@ -119,8 +119,11 @@ class BlockFiles:
         """
         flag = self._direct_flag if direct else 0
         try:
-            with open(self._name(label), "rb", 0, opener=lambda name, flags: os.open(name, flags | flag)) as file:
-                count = file.readinto(buffer.data)
+            descriptor = os.open(self._name(label), os.O_RDONLY | flag)
+            try:
+                count = os.readv(descriptor, [buffer.data])
+            finally:
+                os.close(descriptor)
         except OSError as error:
             if not (flag and error.errno == errno.EINVAL):
                 raise

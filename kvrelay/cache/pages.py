@@ -80,7 +80,7 @@ class PageStore:
     @property
     def is_mappable(self) -> bool:
         """Whether `copy_from_pool` works. On a GPU it needs the Triton kernels."""
-        return self.bytes_per_token > 0 and (self.device.type == "cpu" or not isinstance(self._copier, PageCopier))
+        return self.bytes_per_token > 0 and self._copier.copies_from_pools
 
     def cut(self, slices: int) -> "PageStore":
         """Return a view in which each block is `slices` neighbouring blocks, each with a slice of its heads."""
@@ -119,15 +119,8 @@ class PageStore:
         return content
 
     def write_block(self, block: int, content: BlockBytes) -> None:
-        self.write(Pages(range(len(self.layers)), [block], BLOCK_TOKENS), torch.from_numpy(content))
-
-    def write_blocks(self, blocks: Sequence[int], contents: Sequence[BlockBytes]) -> None:
-        """Do what `write_block` does for each. On a CPU, a call for each would take longer than the copying."""
-        if isinstance(self._copier, PageCopier) and self.device.type == "cpu":
-            self._copier.write_blocks(blocks, contents)
-        else:
-            for block, content in zip(blocks, contents, strict=True):
-                self.write_block(block, content)
+        """Any thread may call this."""
+        self._copier.write_block(block, content)
 
     def compile_copies(self) -> None:
         """Copy one token out and back in, so that no transfer has to wait for a GPU's copy kernels to compile."""

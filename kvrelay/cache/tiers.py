@@ -5,13 +5,15 @@ import contextlib
 import logging
 import os
 import sys
+import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractAsyncContextManager
 from itertools import filterfalse
 from pathlib import Path
+
+import numpy as np
 
 from kvrelay.cache.files import BlockBytes, BlockFiles, BlockLabel, aligned_bytes, size_on_disk
 from kvrelay.cache.tree import BlockTree, TreeNode
@@ -20,12 +22,15 @@ from kvrelay.results import TierName
 log = logging.getLogger(__name__)
 
 MAX_UNWRITTEN_BYTES = 512 << 20
-READ_BYTES = 4 << 20
-"""A read takes at most this much, or one block. The first must end early, so that copying overlaps the rest."""
+HOST_READ_BYTES = 4 << 20
+"""A read from host memory runs on the event loop, so it takes at most this much, or one block."""
 STEPS_PER_TURN = 256
 """A purge or a shrink lets the event loop run after this many blocks."""
 SPACE_CHECK_EVERY_S = 0.5
 WARN_EVERY_S = 60.0
+
+OnBlock = Callable[[int, BlockBytes], bool]
+"""This is given each block's index and bytes, which last only for the call. It returns whether to go on."""
 
 
 def background_thread(name: str) -> ThreadPoolExecutor:
@@ -61,8 +66,12 @@ class Tier(ABC):
         """Store a block if the tree admits it. `cost` is its chain's recompute cost per byte; a first block's is 1."""
 
     @abstractmethod
-    def read(self, labels: Sequence[BlockLabel], size: int) -> AbstractAsyncContextManager[list[BlockBytes]]:
-        """Yield these blocks, each of `size` bytes, for the body alone. Raise OSError if one is missing or damaged."""
+    def blocks_per_read(self, count: int, size: int) -> int:
+        """Return how many of `count` blocks, each of `size` bytes, one read should take."""
+
+    @abstractmethod
+    async def read(self, labels: Sequence[BlockLabel], size: int, on_block: OnBlock) -> None:
+        """Pass these blocks to `on_block`, perhaps on another thread. Raise OSError if one is missing or damaged."""
 
     def touch(self, key: bytes, cost: float) -> None:
         self.tree.touch(key, cost)
@@ -97,11 +106,15 @@ class HostTier(Tier):
         if self.tree.add(*label, len(content), cost):
             self.contents[label.key] = content
 
-    @contextlib.asynccontextmanager
-    async def read(self, labels: Sequence[BlockLabel], size: int) -> AsyncIterator[list[BlockBytes]]:
+    def blocks_per_read(self, count: int, size: int) -> int:
+        return max(1, HOST_READ_BYTES // size)
+
+    async def read(self, labels: Sequence[BlockLabel], size: int, on_block: OnBlock) -> None:
         if any(self.label(label.key) != label for label in labels):
             raise OSError("it was evicted meanwhile")
-        yield [self.contents[label.key] for label in labels]
+        for index, label in enumerate(labels):
+            if not on_block(index, self.contents[label.key]):
+                return
 
 
 class DiskTier(Tier):
@@ -115,8 +128,8 @@ class DiskTier(Tier):
         self.files = BlockFiles(folder)
         self._writer = background_thread("disk writer")
         self._reader = ThreadPoolExecutor(self.reads_in_flight, "disk reader")
-        self._buffers: list[BlockBytes] = []
-        """Reads reuse their buffers, because faulting in new memory takes longer than reading into it."""
+        self._buffers = threading.local()
+        """Each reading thread reuses its buffer, because faulting in new memory takes longer than reading into it."""
         self._dropping = asyncio.Lock()
         self._unwritten_bytes = 0
         self._shortage: str | None = None
@@ -145,30 +158,33 @@ class DiskTier(Tier):
 
         asyncio.wrap_future(self._writer.submit(write)).add_done_callback(written)
 
-    @contextlib.asynccontextmanager
-    async def read(self, labels: Sequence[BlockLabel], size: int) -> AsyncIterator[list[BlockBytes]]:
-        found = {label: self.contents[label.key] for label in labels if self._is_unwritten(label)}
-        unread = [label for label in labels if label not in found]
-        stride = size_on_disk(size)
-        buffer = self._take_buffer(stride * len(labels))
+    def blocks_per_read(self, count: int, size: int) -> int:
+        return -(-count // self.reads_in_flight)
+
+    async def read(self, labels: Sequence[BlockLabel], size: int, on_block: OnBlock) -> None:
+        """One thread reads a block, checks it and passes it on, so the block stays in that core's cache throughout."""
+        unwritten = {label: self.contents[label.key] for label in labels if self._is_unwritten(label)}
+        reading = labels[0]
 
         def read_files() -> None:
-            is_cold = bool(unread) and self.files.is_cold(unread[0])  # Neighbouring blocks come and go together.
-            for index, label in enumerate(unread):
-                found[label] = self.files.read(label, size, buffer[index * stride : (index + 1) * stride], is_cold)
+            nonlocal reading
+            buffer, is_cold = self._own_buffer(size_on_disk(size)), None
+            for index, reading in enumerate(labels):
+                if (content := unwritten.get(reading)) is None:
+                    if is_cold is None:  # Neighbouring blocks come and go together.
+                        is_cold = self.files.is_cold(reading)
+                    content = self.files.read(reading, size, buffer, is_cold)
+                if not on_block(index, content):
+                    return
 
         try:
             await asyncio.wrap_future(self._reader.submit(read_files))
         except OSError as error:
-            bad = next(label for label in unread if label not in found)
             async with self._dropping:  # One scan drops the blocks of the other reads that failed with this one.
-                if self.label(bad.key) == bad:
+                if self.label(reading.key) == reading:
                     self._report_problem(f"a block was dropped: {error}")
-                    await self._drop_from_first_damage(bad)
+                    await self._drop_from_first_damage(reading)
             raise
-        yield [found[label] for label in labels]
-        if len(self._buffers) < self.reads_in_flight:
-            self._buffers.append(buffer)
 
     def touch(self, key: bytes, cost: float) -> None:
         super().touch(key, cost)
@@ -205,10 +221,10 @@ class DiskTier(Tier):
         self._writer.shutdown()
         self.files.close()
 
-    def _take_buffer(self, size: int) -> BlockBytes:
-        if self._buffers and len(buffer := self._buffers.pop()) >= size:
-            return buffer
-        return aligned_bytes(size)
+    def _own_buffer(self, size: int) -> BlockBytes:
+        if len(buffer := getattr(self._buffers, "bytes", np.empty(0, np.uint8))) < size:
+            buffer = self._buffers.bytes = aligned_bytes(size)
+        return buffer[:size]
 
     async def _drop_from_first_damage(self, bad: BlockLabel) -> None:
         """Cut the chain at its first damaged file. Damage comes in groups, and each bad file fails a whole load."""

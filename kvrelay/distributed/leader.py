@@ -106,10 +106,6 @@ class _LeaderPageStore(PageStore):
         )
         super().write_block(block, slices[:, 0].flatten())
 
-    def write_blocks(self, blocks: Sequence[int], contents: Sequence[BlockBytes]) -> None:
-        for block, content in zip(blocks, contents, strict=True):
-            self.write_block(block, content)
-
     def copy_block(self, source: int, target: int) -> None:
         self._followers.broadcast(CopyBlock(source, target))
         super().copy_block(source, target)

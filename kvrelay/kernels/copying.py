@@ -50,6 +50,9 @@ class PageCopier:
         self._layers = layers
         self._addresses = array("q", (layer.data_ptr() for layer in layers))
         self._page_bytes = array("q", (layer.stride(0) * layer.itemsize for layer in layers))
+        self._offsets = array("q", accumulate(self._page_bytes, initial=0))
+        self._blocks = min(map(len, layers), default=0)
+        self.copies_from_pools = all(layer.is_cpu for layer in layers)
 
     def copy(self, layers: range, blocks: Sequence[int], tokens: int, packed: Tensor, unpack: bool) -> None:
         chosen = slice(layers.start, layers.stop)
@@ -73,18 +76,26 @@ class PageCopier:
             offset += used.nbytes
 
     def copy_from_pool(self, source: Sequence[Region], source_blocks: Sequence[int], blocks: Sequence[int]) -> None:
-        """Both pools must be in host memory."""
         check_pool_copy(source, source_blocks, self._layers, blocks)
         _copy_pages((region.address for region in source), source_blocks, self._addresses, blocks, self._page_bytes)
 
-    def write_blocks(self, blocks: Sequence[int], contents: Sequence[NDArray[np.uint8]]) -> None:
-        """Fill blocks in host memory, each from one packed buffer, in a single call."""
-        size = sum(self._page_bytes)
-        in_range = min(blocks) >= 0 and max(blocks) < len(self._layers[0]) and len(blocks) == len(contents)
-        if not (in_range and all(content.nbytes == size and content.flags.c_contiguous for content in contents)):
-            raise ValueError(f"these buffers are not blocks {blocks}, of {size} bytes each")
-        offsets, addresses = accumulate(self._page_bytes, initial=0), [content.ctypes.data for content in contents]
-        _copy_pages(offsets, addresses, self._addresses, blocks, self._page_bytes, in_bytes=True)
+    def write_block(self, block: int, content: NDArray[np.uint8]) -> None:
+        layers = self._layers
+        if not (native_copy and layers[0].is_cpu):
+            self.copy(range(len(layers)), [block], layers[0].shape[3], torch.from_numpy(content), unpack=True)
+            return
+        # This skips the tables that `copy` builds, which take longer than copying a small block.
+        if not (0 <= block < self._blocks and content.nbytes == self._offsets[-1] and content.flags.c_contiguous):
+            raise ValueError(f"{content.nbytes} bytes are not block {block} of {self._blocks}")
+        tables = (
+            self._offsets,
+            array("q", [content.ctypes.data]),
+            self._addresses,
+            array("q", [block]),
+            self._page_bytes,
+        )
+        offsets, source, addresses, target, sizes = (table.buffer_info()[0] for table in tables)
+        native_copy(offsets, source, addresses, target, sizes, len(layers), 1, True)
 
     def _copy_full(self, chosen: slice, blocks: Sequence[int], packed: Tensor, unpack: bool) -> None:
         page_bytes, tensors = self._page_bytes[chosen], self._layers[chosen]
@@ -110,14 +121,13 @@ def _copy_pages(
     layers: Iterable[int],
     blocks: Sequence[int],
     page_bytes: Sequence[int],
-    in_bytes: bool = False,
 ) -> None:
-    """Copy whole pages in host memory. Each layer is given by its address, and `in_bytes` a source block by its own."""
+    """Copy whole pages in host memory. Each layer is given by its address."""
     if native_copy:
         tables = [array("q", table) for table in (source_layers, source_blocks, layers, blocks, page_bytes)]
         from_layers, from_blocks, to_layers, to_blocks, sizes = (table.buffer_info()[0] for table in tables)
-        native_copy(from_layers, from_blocks, to_layers, to_blocks, sizes, len(page_bytes), len(blocks), in_bytes)
+        native_copy(from_layers, from_blocks, to_layers, to_blocks, sizes, len(page_bytes), len(blocks), False)
         return
     for source_layer, layer, size in zip(source_layers, layers, page_bytes, strict=False):
         for source_block, block in zip(source_blocks, blocks, strict=True):
-            ctypes.memmove(layer + block * size, source_layer + source_block * (1 if in_bytes else size), size)
+            ctypes.memmove(layer + block * size, source_layer + source_block * size, size)

@@ -10,7 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple, Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.kernels import reference_sampler
@@ -94,11 +96,17 @@ Stack = Callable[[Tensor, Batch, Sequence[Tensor], range], Tensor]
 class Copier(Protocol):
     """Copies KV cache to and from a store's layers, each of which is a contiguous tensor of pages."""
 
+    copies_from_pools: bool
+    """Whether `copy_from_pool` works."""
+
     def copy(self, layers: range, blocks: Sequence[int], tokens: int, packed: Tensor, unpack: bool) -> None:
         """Copy the first `tokens` tokens in `blocks` to `packed`, or from it if `unpack`. The copy is synchronous.
 
         `packed` holds every layer's full pages, and then the used slots of every layer's partial last page.
         """
+
+    def write_block(self, block: int, content: NDArray[np.uint8]) -> None:
+        """Unpack every layer of one full block from host memory."""
 
     def copy_from_pool(self, source: Sequence[Region], source_blocks: Sequence[int], blocks: Sequence[int]) -> None:
         """Copy whole blocks from the layers of another pool, whose pages are of the same size. This is synchronous."""

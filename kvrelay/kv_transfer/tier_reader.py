@@ -1,15 +1,14 @@
 """Reads blocks from the host or disk tier, behind the same interface as a link to a peer."""
 
 import asyncio
+import threading
 import time
 from collections import deque
 from typing import NamedTuple
 
-import numpy as np
-
-from kvrelay.cache.files import BlockBytes, BlockLabel, size_on_disk
+from kvrelay.cache.files import BlockBytes, BlockLabel
 from kvrelay.cache.keys import BLOCK_TOKENS
-from kvrelay.cache.tiers import READ_BYTES, Tier
+from kvrelay.cache.tiers import Tier
 from kvrelay.transport.fetcher import KVFetcher, Transfer
 from kvrelay.transport.meter import LinkMeter
 
@@ -24,7 +23,7 @@ class _Read(NamedTuple):
 
 
 class TierReader(KVFetcher):
-    """Reads one chain of blocks. Each lands in a buffer first, so a read that is withdrawn writes no page."""
+    """Reads one chain of blocks. The tier's threads write the pages, each block only once it has been checked."""
 
     def __init__(self, tier: Tier, meter: LinkMeter, keys: list[bytes], keeps_contents: bool) -> None:
         """With `keeps_contents`, the reader keeps what it reads, for promotion to a faster tier."""
@@ -34,6 +33,8 @@ class TierReader(KVFetcher):
         self._labels = [label for key in keys if (label := tier.label(key))]
         self._contents: dict[BlockLabel, BlockBytes] | None = {} if keeps_contents else None
         self._reads: deque[_Read] = deque()
+        self._writing: set[threading.Lock] = set()
+        """Each read in flight has a lock, which it holds while it writes a block."""
         self._readers: list[asyncio.Task[None]] = []
 
     def blocks_read(self) -> list[tuple[BlockLabel, BlockBytes]]:
@@ -44,7 +45,7 @@ class TierReader(KVFetcher):
     def fetch(self, transfer: Transfer) -> None:
         transfer.number = next(self._numbers)
         self._transfers[transfer.number] = transfer
-        count = max(1, READ_BYTES // size_on_disk(transfer.store.whole_bytes_per_token * BLOCK_TOKENS))
+        count = self.tier.blocks_per_read(len(transfer.blocks), transfer.store.whole_bytes_per_token * BLOCK_TOKENS)
         began_at = time.monotonic()
         self.meter.record_announcement(began_at)
         self._reads += (
@@ -56,12 +57,18 @@ class TierReader(KVFetcher):
             self._readers.append(asyncio.create_task(self._read_all()))
 
     def withdraw(self, transfer: Transfer) -> None:
+        """Wait for the blocks that are being copied right now. Later writes see that the transfer is gone."""
         self._transfers.pop(transfer.number, None)
+        for lock in self._writing:
+            with lock:
+                pass
 
     def close(self, reason: str) -> None:
         self.problem = reason
-        for number in list(self._transfers):
-            self._end(number, reason)
+        for transfer in list(self._transfers.values()):
+            if transfer.number in self._transfers:
+                self.withdraw(transfer)
+                transfer.on_end(transfer, reason)
 
     async def _read_all(self) -> None:
         try:
@@ -76,14 +83,27 @@ class TierReader(KVFetcher):
         transfer, store = read.transfer, read.transfer.store
         offset, block_bytes = transfer.start // BLOCK_TOKENS, store.whole_bytes_per_token * BLOCK_TOKENS
         labels = self._labels[offset + read.first : offset + read.end]
-        async with self.tier.read(labels, block_bytes) as contents:
-            if transfer.number not in self._transfers:
-                return
-            copying_at = time.monotonic()
-            store.write_blocks(transfer.blocks[read.first : read.end], contents)
+        lock, copying_s = threading.Lock(), 0.0
+
+        def write(index: int, content: BlockBytes) -> bool:
+            nonlocal copying_s
+            began_s = time.thread_time()
+            with lock:
+                if transfer.number not in self._transfers:
+                    return False
+                store.write_block(transfer.blocks[read.first + index], content)
             if self._contents is not None:
-                self._contents.update(zip(labels, map(np.copy, contents), strict=True))
-        copying_s = time.monotonic() - copying_at
+                self._contents[labels[index]] = content.copy()
+            copying_s += time.thread_time() - began_s
+            return True
+
+        self._writing.add(lock)
+        try:
+            await self.tier.read(labels, block_bytes, write)
+        finally:
+            self._writing.remove(lock)
+        if transfer.number not in self._transfers:
+            return
         self.meter.record_cpu_time(block_bytes * len(labels), copying_s)
         self._worked_s += copying_s
         await store.blocks_written()

@@ -241,14 +241,14 @@ class InboundLink(KVFetcher):
         transfer = self._transfers.get(piece.number)
         if transfer is None:  # The fetch was withdrawn after the source had sent this.
             async with payload_deadline(piece.size):
-                await self._pipe.receive_all([self.buffer.bytes[:size] for size in piece.messages])
+                await self._pipe.unstamped.receive_all([self.buffer.bytes[:size] for size in piece.messages])
             self.meter.record_arrival(piece.size, piece.ready_at)
             return
         if not transfer.on_write:
             raise LinkError("the peer sent an unpacked piece that was not asked for")
         store, layers = transfer.store, _layers_of(piece, transfer)
         messages = announced_messages(store, layers, transfer.blocks, piece.messages)
-        write = asyncio.create_task(self._pipe.receive_all(messages))
+        write = asyncio.create_task(self._pipe.unstamped.receive_all(messages))
         transfer.on_write(write)
         async with payload_deadline(piece.size):
             await asyncio.shield(write)

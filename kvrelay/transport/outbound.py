@@ -182,7 +182,7 @@ class OutboundLink:
             await self._rate_limiter.acquire(piece.size, piece.ready_at)
             async with payload_deadline(piece.size):
                 if isinstance(content, list):
-                    await self._pipe.send_all(content)
+                    await self._pipe.unstamped.send_all(content)
                 else:
                     await self._pipe.send(content, piece.size)
             if confirms:

@@ -67,23 +67,21 @@ class StampedPipe:
     def __init__(self, pipe: Pipe) -> None:
         self.name = pipe.name
         self.close = pipe.close
-        self.send_all = pipe.send_all
-        self.receive_all = pipe.receive_all
         self.processor_s = pipe.processor_s
-        self._pipe = pipe
+        self.unstamped = pipe
         self._payloads = 0
 
     async def send(self, buffer: Buffer, size: int) -> None:
         overwritten = buffer.get(size, STAMP_BYTES).copy()
         buffer.put(size, self._next_stamp())
-        await self._pipe.send(buffer.bytes[: size + STAMP_BYTES])
+        await self.unstamped.send(buffer.bytes[: size + STAMP_BYTES])
         buffer.put(size, overwritten)
 
     async def receive(self, buffer: Buffer, size: int) -> None:
         if size > buffer.size:
             raise LinkError(f"the peer announced a payload of {size} bytes; the limit is {buffer.size}")
         buffer.put(size, np.zeros(STAMP_BYTES, np.uint8))
-        await self._pipe.receive(buffer.bytes[: size + STAMP_BYTES])
+        await self.unstamped.receive(buffer.bytes[: size + STAMP_BYTES])
         if buffer.get(size, STAMP_BYTES).tobytes() != self._next_stamp().tobytes():
             raise LinkError(f"a payload of {size} bytes arrived short or out of order")
 

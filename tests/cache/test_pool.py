@@ -140,3 +140,11 @@ def test_a_purge_removes_every_continuation_and_touches_no_other_key():
     pool.purge(b"ab")
     assert touched <= {b"a", b"ab", b"abc", b"abd"}
     assert sorted(pool.cached_keys()) == [b"a", b"ax", b"x", b"xy", b"xyz"]
+
+
+def test_evicted_blocks_are_handed_out_in_ascending_order():
+    pool = BlockPool(4)
+    table = pool.allocate([], 4)
+    pool.seal(table, [b"a", b"b", b"c", b"d"])
+    pool.release(table)
+    assert pool.allocate([], 3).blocks == (1, 2, 3)

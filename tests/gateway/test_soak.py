@@ -7,23 +7,26 @@ from contextlib import aclosing, suppress
 import pytest
 
 from kvrelay import NotFoundError
+from kvrelay.engine import restore
 from tests.support import tiny
 from tests.support.clusters import assert_clean, eventually, local_cluster, own_model, until_ready
 from tests.support.engines import fix_costs, reference
+from tests.support.writes import FrozenWrites
 
 SEEDS = [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 20))]
 POOL_TOKENS, CALLERS, CALLS_PER_OPERATION = 512, 8, 6
-OPERATIONS = ["swap_roles"] * 4 + ["drain"] * 2 + ["fail_one_step"] * 2 + ["break_worker"]
+OPERATIONS = ["swap_roles"] * 4 + ["drain"] * 2 + ["fail_one_step"] * 2 + ["break_worker", "freeze_a_write"]
 DEADLINE_S = 90
 DOCUMENTS = [tiny.prompt(length, length) for length in (40, 150, 300)]
 
 
 class Soak:
-    def __init__(self, cluster, clients):
+    def __init__(self, cluster, clients, writes):
         self.cluster = cluster
+        self.writes = writes
         self.clients = clients
         self.answers = []
-        self.calls = 0
+        self.calls = self.pipelined = 0
         self.done = False
 
     async def call_until_done(self, rng):
@@ -47,6 +50,7 @@ class Soak:
             **sampling,
         )
         assert all(len(choice.token_ids) == sampling["max_tokens"] for choice in answer.choices)
+        self.pipelined += len(answer.report.prefill_workers) > 1
         self.answers.append(((context[1] if context else document) + question, sampling, answer.choices[0].token_ids))
 
     async def hang_up(self, rng, client):
@@ -85,6 +89,12 @@ class Soak:
         await self.cluster.client.drain(name)
         await self.cluster.client.drain(name, undo=True)
 
+    async def freeze_a_write(self, _):
+        """Only workers that do not share their pools write to each other's."""
+        self.writes.freeze_next()
+        await asyncio.sleep(0.5)
+        await self.writes.thaw()
+
     async def fail_one_step(self, name):
         self.fail_forward_passes(name, iter([True]))
 
@@ -110,19 +120,22 @@ class Soak:
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-async def test_every_request_is_answered_exactly_or_clearly_refused_and_no_block_is_left_held(tiny_folder, seed):
+async def test_every_request_is_answered_exactly_or_clearly_refused_and_no_block_is_left_held(
+    tiny_folder, monkeypatch, seed
+):
+    monkeypatch.setattr(restore, "STALL_S", 0.3)
     rng = random.Random(seed)
     shape = {
         "decode": rng.choice([1, 1, 2]),
         "host_cache": rng.choice([0, "1MiB"]),
-        "shares_pools": seed % 3 != 1,
+        "shares_pools": seed % 3 == 1,
         "pipelines": seed % 4 < 2,
     }
     async with local_cluster(tiny_folder, pool_tokens=POOL_TOKENS, overlap=seed % 2 == 0, **shape) as cluster:
         if shape["pipelines"]:  # At its own prices, a tiny model is never worth a pipeline.
             for worker in cluster.workers.values():
                 fix_costs(worker.engine, token_s=1e-3)
-        soak = Soak(cluster, [cluster.client, (await cluster.add_gateway()).client])
+        soak = Soak(cluster, [cluster.client, (await cluster.add_gateway()).client], FrozenWrites(monkeypatch))
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(soak.operate(rng))
             for caller in range(CALLERS):
@@ -133,6 +146,7 @@ async def test_every_request_is_answered_exactly_or_clearly_refused_and_no_block
         await eventually(
             lambda: not any(g.pool.held for e in engines for g in e.cache.groups.values()), "no block was held"
         )
+    print(f"{len(soak.answers)} answers, {soak.pipelined} pipelined, {soak.writes.frozen} frozen writes")
     assert len(soak.answers) > len(OPERATIONS)
     for prompt, sampling, tokens in soak.answers:
         assert tokens == reference(tiny_folder, prompt, **sampling)

@@ -4,7 +4,6 @@ import asyncio
 import errno
 import shutil
 import threading
-from contextlib import asynccontextmanager
 from pathlib import Path
 
 import pytest
@@ -198,9 +197,8 @@ async def test_a_damaged_file_is_a_miss_and_is_written_again(multi_head_folder, 
 
 
 async def test_a_disk_that_hangs_is_overtaken_by_recomputing(tiny_folder, monkeypatch):
-    @asynccontextmanager
     async def never(*_):
-        yield await asyncio.sleep(3600)
+        await asyncio.sleep(3600)
 
     async with local_cluster(tiny_folder, **DISK) as cluster:
         await checked(cluster.client, tiny_folder)

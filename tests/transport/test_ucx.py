@@ -18,6 +18,7 @@ from tests.support import tiny
 from tests.support.clusters import SPLIT, local_cluster, pages_of
 from tests.support.daemons import run_on_daemon_thread
 from tests.support.updates import assert_updates_spread
+from tests.support.writes import never_pack
 
 
 @pytest.mark.skipif(not find_spec("ucxx"), reason="ucxx is for Linux only")
@@ -29,7 +30,7 @@ def test_ucx_carries_kv_cache_and_weights_names_its_transport_and_lets_the_proce
     command = [sys.executable, "-m", "tests.transport.test_ucx", tiny_folder, *later]
     variables = os.environ | ({"UCX_TLS": allowed} if allowed else {})
     child = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
-    assert (child.returncode, child.stdout.strip()) == (0, chosen), child.stderr
+    assert (child.returncode, child.stdout.split()) == (0, [chosen] * 2), child.stderr
 
 
 def test_ucx_refuses_a_thread_on_which_it_would_keep_the_process_alive():
@@ -53,7 +54,8 @@ async def check_faults(ucx):
         await receiver.receive(HostBuffer(100_000), 100_000)
     await short
 
-    unanswered = asyncio.create_task(receiver.receive(HostBuffer(100_000), 100_000))
+    await sender.send_all([torch.ones(50, dtype=torch.uint8)])
+    unanswered = asyncio.create_task(receiver.unstamped.receive_all([torch.zeros(100, dtype=torch.uint8)]))
     await asyncio.sleep(0.05)
     receiver.close()
     with pytest.raises(LinkError):
@@ -71,6 +73,9 @@ def check_shared_memory_is_private():
 async def check_all(folder, *later):
     ucx = Ucx("127.0.0.1")
     await check_hand_off(ucx, folder)
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        never_pack(monkeypatch)
+        await check_hand_off(ucx, folder)
     await assert_updates_spread(folder, later, ucx)
     check_shared_memory_is_private()
     await check_faults(ucx)

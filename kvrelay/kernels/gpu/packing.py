@@ -4,9 +4,11 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import accumulate
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.kernels.copying import Region, check_copy, check_pool_copy
@@ -16,6 +18,8 @@ WORDS_PER_PROGRAM = 1024
 
 class DeviceCopier:
     """A Copier that does not wait for the running step, so pages must be completely written before it reads them."""
+
+    copies_from_pools = True
 
     def __init__(self, layers: Sequence[Tensor], copy_stream: Callable[[], AbstractContextManager[None]]) -> None:
         self._layers = layers
@@ -43,6 +47,9 @@ class DeviceCopier:
             )
             if not (unpack or direct):
                 packed.copy_(staged, non_blocking=True)
+
+    def write_block(self, block: int, content: NDArray[np.uint8]) -> None:
+        self.copy(range(len(self._layers)), [block], self._layers[0].shape[3], torch.from_numpy(content), unpack=True)
 
     def copy_from_pool(self, source: Sequence[Region], source_blocks: Sequence[int], blocks: Sequence[int]) -> None:
         layers, word_bytes = self._layers, self._word.itemsize
