@@ -69,11 +69,16 @@ class BlockPool:
 
     def pin(self, table: BlockTable) -> BlockTable:
         """Return another hold on a table's sealed blocks, which keeps them until it is released too."""
-        blocks = table.blocks[: table.sealed]
+        pinned = self.hold(table.blocks[: table.sealed])
+        pinned.sealed, pinned.last_key = table.sealed, table.last_key
+        return pinned
+
+    def hold(self, blocks: tuple[int, ...]) -> BlockTable:
+        """Return a new table of blocks that are held or cached already."""
         for block in blocks:
             self._references[block] = self._references.get(block, 0) + 1
             self._idle.pop(block, None)
-        return BlockTable(blocks, table.sealed, table.last_key)
+        return BlockTable(blocks)
 
     def grow(self, table: BlockTable, count: int) -> bool:
         """Extend a table to `count` blocks, evicting as needed. If they do not fit, change nothing and return False."""
@@ -86,9 +91,11 @@ class BlockPool:
         table.blocks += tuple(new)
         return True
 
-    def replace(self, table: BlockTable, indices: range) -> bool:
-        """Exchange some unsealed blocks of a table for new ones. If those do not fit, return False."""
+    def unshare(self, table: BlockTable, indices: range) -> bool:
+        """Exchange some unsealed blocks for empty ones if another table holds them too. Return False without room."""
         new, old = BlockTable(), BlockTable(table.blocks[indices.start : indices.stop])
+        if all(self._references[block] == 1 for block in old.blocks):
+            return True
         if not self.grow(new, len(indices)):
             return False
         table.blocks = table.blocks[: indices.start] + new.blocks + table.blocks[indices.stop :]

@@ -10,6 +10,7 @@ from functools import partial
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
+from kvrelay.cache.keys import Form
 from kvrelay.cache.pages import PageStore
 from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.messages import CancelFetch, CloseLink, FetchHeads, OpenLink, QueryReply
@@ -110,8 +111,8 @@ class SlicedLink(KVFetcher):
     def wire_bytes(self) -> int:
         return self._followers_bytes + sum(link.wire_bytes for link in self._links.values())
 
-    def blocks_per_fetch(self, store: PageStore) -> int:
-        return self._first.blocks_per_fetch(store)
+    def blocks_per_fetch(self, store: PageStore, form: Form) -> int:
+        return self._first.blocks_per_fetch(store, form)
 
     def processor_s(self) -> float:
         return sum(link.processor_s() for link in self._links.values())
@@ -126,6 +127,7 @@ class SlicedLink(KVFetcher):
         t.number = next(self._numbers)
         t.link_share = self._kv_share if sliced else 1.0
         t.contention = self._contention if sliced else 1.0
+        t.on_write = None  # Only the leader could pin blocks, and the transfer ends with its slowest rank.
         self._transfers[t.number] = t
         pending = self._pending[t] = _PendingTransfer()
         for source_rank, in_source, in_receiver in self._slices if sliced else [RankSlice(0, ALL_HEADS, ALL_HEADS)]:

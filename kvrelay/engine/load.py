@@ -44,7 +44,6 @@ def receiver_load(
     waiting: Iterable[Sequence],
     costs: ComputeCosts,
     step: RunningStep | None,
-    spare_blocks: int,
     now: float,
 ) -> ReceiverLoad:
     """Every stream waits for whatever a restore computes, and so do the prompts behind it."""
@@ -52,11 +51,11 @@ def receiver_load(
     streams = states.count(State.DECODING)
     # With no prefill under way, waiting prompts wait for blocks, which they get sooner if the restore ends sooner.
     if State.PREFILLING not in states:
-        return ReceiverLoad(costs, wait_s(receiver, [receiver], costs, step, now), streams, streams, spare_blocks)
+        return ReceiverLoad(costs, wait_s(receiver, [receiver], costs, step, now), streams, streams)
     behind = [other for other in admitted[admitted.index(receiver) + 1 :] if other.state is State.PREFILLING]
     behind += (other for other in waiting if other.purpose in COMPUTES and not awaits_prefix(other))
     prompts = sum(1 for other in behind if receiver.job.background or not other.job.background)
-    return ReceiverLoad(costs, wait_s(receiver, admitted, costs, step, now), streams, streams + prompts, spare_blocks)
+    return ReceiverLoad(costs, wait_s(receiver, admitted, costs, step, now), streams, streams + prompts)
 
 
 def worker_load(

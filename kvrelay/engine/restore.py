@@ -1,6 +1,6 @@
 """The state of one restore, which fills a sequence's blocks from a link and by recomputing, both at once.
 
-The worker recomputes from the front while the link fetches from the back, a short run of blocks at a time. The
+The worker recomputes from the front while the link fetches from the back, a few blocks at a time. The
 division is planned again at every progress report, so the two meet in the right place however wrong the first plan
 was. This module does no I/O: it asks for fetches through events.
 """
@@ -23,6 +23,8 @@ from kvrelay.routing.restore import RestoreInputs, RestorePlan, assign_blocks, p
 POLL_S = 0.025
 STALL_S = 5.0
 """A link is given up when it has been silent for this long about blocks that its source has ready."""
+WITHDRAWN_WRITE_S = 1.0
+"""A link is closed when the restore has waited this long for a withdrawn fetch to stop writing."""
 
 
 class RestoreSource(NamedTuple):
@@ -58,8 +60,6 @@ class ReceiverLoad(NamedTuple):
     streams: int
     delayed: int
     """This many streams and prompts would wait for whatever the restore computes."""
-    spare_blocks: int
-    """The pool has this many to replace the blocks of a fetch that is withdrawn while they are being written."""
 
 
 class RestoreWork(NamedTuple):
@@ -106,7 +106,8 @@ class RestoreState:
         self.lossy = False
         self.blocks = blocks
         self.to_replace: list[range] = []
-        """Withdrawn fetches may still write these parts of the block table, so the scheduler must replace them."""
+        """Withdrawn fetches may still write these parts of the block table. The restore waits while any are listed."""
+        self.withdrawn_at = now
         self._job = job
         self._start = start
         self._sizes = sizes
@@ -133,7 +134,7 @@ class RestoreState:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._blocks_to_recompute or self._to_project)
+        return bool(self._blocks_to_recompute or self._to_project) and not self.to_replace
 
     def source_finished(self, now: float) -> None:
         if not self._overdue():
@@ -192,14 +193,17 @@ class RestoreState:
             self._give_up_source(problem)
             self._emit(CloseLink(self._job.id, problem))
 
-        if self._method == "recompute":
+        if self.to_replace:
+            if now - self.withdrawn_at > WITHDRAWN_WRITE_S:
+                self._emit(CloseLink(self._job.id, "a write stalled"))
+        elif self._method == "recompute":
             self._recompute_rest()
         elif self._link:
             self._divide(self._link, load)
         elif self._method == "auto":
             self._recompute_while_dialling(load())
 
-        if self._needs_source or self._to_project or self._in_step:
+        if self._needs_source or self._to_project or self._in_step or self.to_replace:
             self._emit(Poll(self._job.id, POLL_S))
         else:
             self.complete = True
@@ -298,7 +302,7 @@ class RestoreState:
         for form, run in runs:
             is_ready = run[0] < blocks_for(self.source.ready)
             most = link.blocks_per_fetch[form]
-            if not is_ready:  # A fetch starts only when the source has begun its last chunk.
+            if not is_ready:  # A fetch that spans several prefill chunks could not start before the last of them.
                 most = min(most, blocks_for(load.costs.chunk_tokens))
             for blocks in self._cut(form, run, most, blocks_left):
                 if is_ready and room_bytes <= 0:
@@ -348,19 +352,14 @@ class RestoreState:
         if plan.recompute and plan.cost_s < 0.9 * plan_restore(outstanding, "kv").cost_s:
             chunk_blocks = blocks_for(load.costs.chunk_tokens)
             self._blocks_to_recompute = min(_next_chunk_blocks(plan.recompute, load.costs), chunk_blocks)
-            spare_blocks = load.spare_blocks
-            for fetch in fetches:
-                if self._fetches[fetch].is_writing:
-                    spare_blocks -= len(fetch.indices)
-                if spare_blocks < 0 or len(self._unclaimed) >= self._blocks_to_recompute:
-                    break
-                self._withdraw(fetch)
-            self._blocks_to_recompute = min(self._blocks_to_recompute, len(self._unclaimed))
+            while fetches and len(self._unclaimed) < self._blocks_to_recompute:
+                self._withdraw(fetches.pop(0))
 
     def _withdraw(self, fetch: Fetch) -> None:
         self._emit(Withdraw(fetch))
         if self._fetches[fetch].is_writing:
             self.to_replace.append(fetch.indices)
+            self.withdrawn_at = self._now
         self._close_fetch(fetch, arrived_tokens=0)
         if fetch.form != "snapshot":
             self._unclaimed.add(fetch.indices)

@@ -51,6 +51,9 @@ from kvrelay.protocol.job import Failed, Job, LayerRange, Offered, Progress, Res
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import ComputeCosts, StateSizes
 
+REPLACE_S = 3.0
+"""A restore waits this long for blocks to replace those that a stalled transfer may still write."""
+
 
 class SchedulerConfig(NamedTuple):
     tpot_s: float | None = None
@@ -154,17 +157,16 @@ class Scheduler:
         if not (sequence and sequence.restore) or sequence.restore.complete:
             return
         restore, now = sequence.restore, self._clock()
-        pool = self.cache.pool
-        load = partial(
-            receiver_load, sequence, self.admitted, self.waiting, self.costs, self.running_step, pool.available, now
-        )
+        load = partial(receiver_load, sequence, self.admitted, self.waiting, self.costs, self.running_step, now)
         summary = restore.on_progress(progress, load, now)
-        while restore.to_replace:
-            if not pool.replace(sequence.allocation.tables["kv"], restore.to_replace.pop()):
-                self._emit(Failed(job, "no blocks could replace those that a stalled transfer holds", retriable=True))
-                self.cancel(job)
-                return
+        if restore.to_replace:
+            table = sequence.allocation.tables["kv"]
+            restore.to_replace = [part for part in restore.to_replace if not self.cache.pool.unshare(table, part)]
             restore.blocks = sequence.block_ids
+        if restore.to_replace and now - restore.withdrawn_at > REPLACE_S:
+            self._emit(Failed(job, "no blocks could replace those that a stalled transfer holds", retriable=True))
+            self.cancel(job)
+            return
         if restore.lossy:
             self.cache.stop_sharing(sequence.allocation)
         if summary and restore.source.is_tier:
@@ -174,7 +176,8 @@ class Scheduler:
         self._continue_if_restored(sequence)
 
     def pin(self, blocks: tuple[int, ...]) -> BlockTable:
-        return self.cache.pool.pin(BlockTable(blocks, sealed=len(blocks)))
+        """Keep blocks that a transfer writes from any next owner, until `unpin`."""
+        return self.cache.pool.hold(blocks)
 
     def unpin(self, pinned: BlockTable) -> None:
         self.cache.pool.release(pinned)

@@ -106,7 +106,7 @@ class Copier(Protocol):
         """
 
     def write_block(self, block: int, content: NDArray[np.uint8]) -> None:
-        """Unpack every layer of one full block from host memory."""
+        """Unpack every layer of one full block from host memory. This is synchronous and thread-safe."""
 
     def copy_from_pool(self, source: Sequence[Region], source_blocks: Sequence[int], blocks: Sequence[int]) -> None:
         """Copy whole blocks from the layers of another pool, whose pages are of the same size. This is synchronous."""

@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 from typing import Any
 
+from kvrelay.cache.keys import Form
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.events import Fetch, FetchProgress, LinkState, RestoreProgress
 from kvrelay.transport.fetcher import KVFetcher, Transfer
@@ -76,14 +77,15 @@ class KVReceiver:
             scheduler.on_restore_progress(self._job, progress)
 
     def _link_state(self, link: KVFetcher) -> LinkState:
-        storage = self._engine.storage
+        stores = self._engine.storage.stores
+        forms: tuple[Form, ...] = ("kv", "hidden")
         return LinkState(
             transport=link.transport,
             costs=link.costs,
             last_arrival_at=link.last_arrival_at,
             pending_bytes=link.pending_bytes,
             piece_bytes=link.piece_bytes,
-            blocks_per_fetch={"kv": link.blocks_per_fetch(storage.kv), "hidden": link.blocks_per_fetch(storage.hidden)},
+            blocks_per_fetch={form: link.blocks_per_fetch(stores[form], form) for form in forms},
         )
 
     def _on_write(self, fetch: Fetch, blocks: tuple[int, ...], write: asyncio.Future[Any]) -> None:

@@ -8,9 +8,13 @@ from typing import NamedTuple
 
 from kvrelay.cache.files import BlockBytes, BlockLabel
 from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cache.pages import PageStore
 from kvrelay.cache.tiers import Tier
 from kvrelay.transport.fetcher import KVFetcher, Transfer
 from kvrelay.transport.meter import LinkMeter
+
+KV_FETCH_BYTES = 32 << 20
+"""A fetch is shared out among the reads in flight, and each read needs several blocks to be worth its thread."""
 
 
 class _Read(NamedTuple):
@@ -35,7 +39,12 @@ class TierReader(KVFetcher):
         self._reads: deque[_Read] = deque()
         self._writing: set[threading.Lock] = set()
         """Each read in flight has a lock, which it holds while it writes a block."""
+        self._last_block_at = 0.0
         self._readers: list[asyncio.Task[None]] = []
+
+    @property
+    def last_arrival_at(self) -> float:
+        return max(self._last_block_at, self.meter.last_arrival_at)
 
     def blocks_read(self) -> list[tuple[BlockLabel, BlockBytes]]:
         """Return the blocks that have been read and kept, in the chain's order."""
@@ -70,6 +79,9 @@ class TierReader(KVFetcher):
                 self.withdraw(transfer)
                 transfer.on_end(transfer, reason)
 
+    def _kv_fetch_bytes(self, store: PageStore) -> int:
+        return KV_FETCH_BYTES
+
     async def _read_all(self) -> None:
         try:
             while self._reads:
@@ -95,6 +107,7 @@ class TierReader(KVFetcher):
             if self._contents is not None:
                 self._contents[labels[index]] = content.copy()
             copying_s += time.thread_time() - began_s
+            self._last_block_at = time.monotonic()
             return True
 
         self._writing.add(lock)

@@ -9,7 +9,7 @@ from typing import Any
 
 from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form
 from kvrelay.cache.pages import PageStore
-from kvrelay.routing.costs import PIECE_S, LinkCosts
+from kvrelay.routing.costs import CHUNK_TOKENS, PIECE_S, LinkCosts
 from kvrelay.transport.meter import LinkMeter
 from kvrelay.transport.wire import ALL_HEADS, MAX_PIECE_BYTES, HeadSlice
 
@@ -54,15 +54,16 @@ class Transfer:
 
     @property
     def pending_bytes(self) -> float:
+        """One layer counts as pending until the transfer ends, since it may await other slices or a confirmation."""
         layers = len(self.store.layers)
-        share = (layers - self.layers_written) / layers
+        share = max(1, layers - self.layers_written) / layers
         return share * (self.end - self.start) * self.store.whole_bytes_per_token * self.wire_ratio * self.link_share
 
     def record_arrival(self, layers_written: int, wire_bytes: int) -> None:
         self.layers_written = layers_written
         self.wire_bytes += wire_bytes
-        if self.parent:  # The parent keeps a layer pending, because its other slices may not be complete.
-            self.parent.record_arrival(min(layers_written, len(self.store.layers) - 1), wire_bytes)
+        if self.parent:
+            self.parent.record_arrival(layers_written, wire_bytes)
 
 
 class KVFetcher(ABC):
@@ -100,12 +101,14 @@ class KVFetcher(ABC):
         """Return the CPU time that receiving has taken from computing so far."""
         return self._worked_s
 
-    def blocks_per_fetch(self, store: PageStore) -> int:
+    def blocks_per_fetch(self, store: PageStore, form: Form) -> int:
         """Return how many blocks to ask for at once: about as many as the link carries in PIECE_S."""
         token_bytes = max(store.bytes_per_token, 1)
         link_tokens = int(PIECE_S / self.meter.costs.byte_s / token_bytes)
+        fetch_bytes = self._kv_fetch_bytes(store) if form == "kv" else MAX_PIECE_BYTES
+        wanted_tokens = max(CHUNK_TOKENS, fetch_bytes // token_bytes)
         layer_tokens = MAX_PIECE_BYTES // max([*store.layer_bytes, 1])  # Each layer must fit in one piece.
-        return max(1, min(link_tokens, layer_tokens) // BLOCK_TOKENS)
+        return max(1, min(link_tokens, wanted_tokens, layer_tokens) // BLOCK_TOKENS)
 
     @abstractmethod
     def fetch(self, transfer: Transfer) -> None:
@@ -116,6 +119,10 @@ class KVFetcher(ABC):
 
     @abstractmethod
     def close(self, reason: str) -> None: ...
+
+    def _kv_fetch_bytes(self, store: PageStore) -> int:
+        """Return the size past which a larger fetch of KV cache gains nothing."""
+        return MAX_PIECE_BYTES
 
     def _end(self, number: int, problem: str | None) -> None:
         if transfer := self._transfers.pop(number, None):

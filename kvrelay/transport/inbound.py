@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import torch
 
-from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cache.keys import BLOCK_TOKENS, Form
 from kvrelay.cache.pages import Pages, PageStore
 from kvrelay.errors import LinkError
-from kvrelay.routing.costs import LinkCosts
+from kvrelay.routing.costs import PIECE_S, LinkCosts
 from kvrelay.timing import best_s
 from kvrelay.transport.buffers import Buffer
 from kvrelay.transport.channel import Channel
@@ -20,7 +20,7 @@ from kvrelay.transport.fetcher import SMALLEST_PIECE_BYTES, KVFetcher, Transfer
 from kvrelay.transport.mapping import MappedPool
 from kvrelay.transport.meter import LinkMeter
 from kvrelay.transport.pipe import StampedPipe
-from kvrelay.transport.runs import announced_messages, goes_direct, run_starts
+from kvrelay.transport.runs import SHORTEST_MESSAGE_BYTES, announced_messages, goes_direct, run_starts
 from kvrelay.transport.wire import (
     MAX_DIRECT_PIECE_BYTES,
     MAX_PIECE_BYTES,
@@ -38,7 +38,7 @@ from kvrelay.transport.wire import (
 
 REFRESH_AFTER_S = 0.25
 DIRECT_PIECE_S = 0.02
-"""An unpacked piece may grow past `piece_bytes` to this much link time. A restore would take a longer one for late."""
+"""An unpacked piece may grow past `piece_bytes` to this much link time. A restore treats a longer piece as late."""
 
 
 class InboundLink(KVFetcher):
@@ -72,9 +72,9 @@ class InboundLink(KVFetcher):
             took_s = best_s(lambda: store.copy_from_pool(layers, [0] * count, scratch), tries=2)
             self.meter.costs = self.meter.costs._replace(byte_s=took_s / (count * store.bytes_per_token * BLOCK_TOKENS))
 
-    def blocks_per_fetch(self, store: PageStore) -> int:
+    def blocks_per_fetch(self, store: PageStore, form: Form) -> int:
         """A fetch from a mapped pool is one copy on the event loop, so it is sized to take about a millisecond."""
-        count = super().blocks_per_fetch(store)
+        count = super().blocks_per_fetch(store, form)
         if self.mapped and store.device.type == "cpu":
             return max(1, min(count, MAX_PIECE_BYTES // max(store.bytes_per_token, 1) // BLOCK_TOKENS))
         return count
@@ -166,6 +166,12 @@ class InboundLink(KVFetcher):
             for probe in self._probes.values():
                 probe.set()
 
+    def _kv_fetch_bytes(self, store: PageStore) -> int:
+        """On a link that is fast enough, a fetch is long enough to go unpacked even if it lies in two runs."""
+        least_bytes = SHORTEST_MESSAGE_BYTES[store.device.type] * len(store.layers)
+        is_worthwhile = not self.mapped and least_bytes * self.costs.byte_s <= PIECE_S
+        return max(MAX_PIECE_BYTES, 2 * least_bytes) if is_worthwhile else MAX_PIECE_BYTES
+
     def _threads_cpu_s(self) -> float:
         return self._pipe.processor_s() + self._codec.processor_s
 
@@ -249,13 +255,12 @@ class InboundLink(KVFetcher):
         store, layers = transfer.store, _layers_of(piece, transfer)
         messages = announced_messages(store, layers, transfer.blocks, piece.messages)
         write = asyncio.create_task(self._pipe.unstamped.receive_all(messages))
+        write.add_done_callback(lambda _: write.cancelled() or write.exception())  # It may outlive this call.
         transfer.on_write(write)
         async with payload_deadline(piece.size):
             await asyncio.shield(write)
-        size, link_bytes = (
-            store.bytes_of(layers, transfer.end - transfer.start),
-            round(piece.size * transfer.contention),
-        )
+        size = store.bytes_of(layers, transfer.end - transfer.start)
+        link_bytes = round(piece.size * transfer.contention)
         self.meter.record_arrival(link_bytes, piece.ready_at)
         self.wire_bytes += size
         transfer.record_arrival(layers.stop, size)

@@ -88,6 +88,8 @@ class _PendingFetch:
     fetch: Fetch
     source: KVSource
     layers_packed: int = 0
+    run_starts: Sequence[int] = ()
+    """The runs that both ends have in common, if the fetch goes unpacked. The first piece decides for all."""
 
 
 class _Payload(NamedTuple):
@@ -219,8 +221,10 @@ class OutboundLink:
         if offered.written[pending.layers_packed] < fetch.end:
             return None
         store, blocks = offered.store.cut(fetch.heads.count), _blocks_of(offered, fetch)
-        starts = sorted({*fetch.run_starts, *run_starts(blocks)})
-        is_direct = fetch.run_starts and goes_direct(store, len(blocks), len(starts), buffer)
+        if fetch.run_starts and not pending.layers_packed:
+            starts = sorted({*fetch.run_starts, *run_starts(blocks)})
+            pending.run_starts = starts if goes_direct(store, len(blocks), len(starts), buffer) else ()
+        is_direct = bool(pending.run_starts)
         piece_bytes = fetch.piece_bytes if is_direct else min(fetch.piece_bytes, MAX_PIECE_BYTES)
         if not (layers := _next_layers(offered, fetch, pending.layers_packed, piece_bytes)):
             return None
@@ -230,7 +234,7 @@ class OutboundLink:
         if not is_direct:
             pages = Pages(layers, blocks, fetch.end - fetch.start)
             return _Payload(await self._pack_pages(fetch, store, pages, buffer), buffer)
-        messages = messages_of(store, layers, blocks, starts)
+        messages = messages_of(store, layers, blocks, pending.run_starts)
         sizes = list(map(len, messages))
         piece = Piece(fetch.number, len(layers), sum(sizes), time.monotonic(), sizes)
         return _Payload(piece, messages, pending.source if is_last else None)

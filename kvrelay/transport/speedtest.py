@@ -139,7 +139,7 @@ class SpeedTest:
     async def _fetch(self, link: InboundLink, layout: str, blocks: int) -> None:
         """Fetch the first `blocks` blocks in parts, as a restore does."""
         problems: asyncio.Queue[str | None] = asyncio.Queue()
-        count = link.blocks_per_fetch(self._store)
+        count = link.blocks_per_fetch(self._store, "kv")
         for first in range(0, blocks, count):
             part = self._layouts[layout].receiver_blocks[first : min(first + count, blocks)]
             tokens = (first * BLOCK_TOKENS, (first + len(part)) * BLOCK_TOKENS)

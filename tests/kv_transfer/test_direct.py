@@ -6,7 +6,7 @@ import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.cache.pages import PageStore
-from kvrelay.engine import restore
+from kvrelay.engine import restore, scheduler
 from tests.support import tiny
 from tests.support.clusters import SPLIT, Brake, assert_clean, eventually, local_cluster, pages_of, tokens
 from tests.support.engines import fix_costs, reference
@@ -62,7 +62,10 @@ async def test_a_restore_moves_to_other_blocks_than_a_frozen_sender_writes(
         request = asyncio.create_task(tokens(cluster.client, PROMPT, max_tokens=12, **SPLIT | {"restore": method}))
         await eventually(lambda: writes.frozen, "the sender froze")
         fix_costs(receiver.engine, step_s=1e-6, token_s=1e-6, pair_s=1e-9)
-        assert await request == expected and receiver.engine.cache.pool.held
+        assert await request == expected
+        pool = receiver.engine.cache.pool
+        await eventually(lambda: pool.idle == (len(PROMPT) + 11) // B, "no pinned block was in the prefix cache")
+        assert pool.held
         await writes.thaw()
         await assert_clean(cluster.client)
         again = await cluster.client.generate(PROMPT, max_tokens=12, **SPLIT | {"route": "local"})
@@ -86,10 +89,26 @@ async def test_a_cancelled_requests_blocks_get_no_next_owner_while_they_may_be_w
         await assert_clean(cluster.client)
 
 
+async def test_with_no_other_blocks_a_restore_recomputes_in_place_once_the_write_has_ended(
+    tiny_folder, monkeypatch, writes, expected
+):
+    monkeypatch.setattr(restore, "STALL_S", 0.3)
+    monkeypatch.setattr(scheduler, "REPLACE_S", 600)
+    async with local_cluster(tiny_folder, pool_tokens=21 * B) as cluster:
+        request = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=12, **SPLIT))
+        admitted = cluster.workers["decode-0"].engine.scheduler.admitted
+        await eventually(lambda: any(s.restore and s.restore.to_replace for s in admitted), "the fetch was withdrawn")
+        await asyncio.sleep(0.2)
+        await writes.thaw()
+        answer = await request
+        assert (answer.choices[0].token_ids, answer.report.recoveries) == (expected, 0)
+
+
 async def test_a_request_whose_pool_has_no_other_blocks_moves_to_another_worker(
     tiny_folder, monkeypatch, writes, expected
 ):
     monkeypatch.setattr(restore, "STALL_S", 0.3)
+    monkeypatch.setattr(scheduler, "REPLACE_S", 0.3)
     async with local_cluster(tiny_folder, pool_tokens=21 * B, decode=2) as cluster:
         answer = await cluster.client.generate(PROMPT, max_tokens=12, **SPLIT)
         assert (answer.choices[0].token_ids, answer.report.recoveries) == (expected, 1)

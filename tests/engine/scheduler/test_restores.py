@@ -152,7 +152,7 @@ def test_a_restore_leaves_its_spare_budget_to_a_long_prompt_and_waits_for_one_th
 
 def delayed_by(worker, name):
     scheduler = worker.scheduler
-    return receiver_load(worker.sequence(name), scheduler.admitted, scheduler.waiting, COSTS, None, 0, 0.0).delayed
+    return receiver_load(worker.sequence(name), scheduler.admitted, scheduler.waiting, COSTS, None, 0.0).delayed
 
 
 def test_streams_and_later_prompts_are_delayed_by_a_restore_but_background_jobs_do_not_count():
