@@ -18,12 +18,9 @@ from functools import partial
 from operator import attrgetter, mul
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from kvrelay.cache.keys import TokenChain
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.pool import BlockTable
-from kvrelay.cache.ranges import BlockRanges
 from kvrelay.engine import events
 from kvrelay.engine.admission import (
     Admit,
@@ -36,10 +33,8 @@ from kvrelay.engine.admission import (
 from kvrelay.engine.batching import plan_batch
 from kvrelay.engine.load import RunningStep, receiver_load, wait_s
 from kvrelay.engine.queue import WaitingQueue
-from kvrelay.engine.restore import RestoreSource, RestoreState
+from kvrelay.engine.restorer import Restorer
 from kvrelay.engine.sequence import COMPUTES, RUNNING, Priority, Purpose, Resumption, Sequence, State, new_sequence
-from kvrelay.engine.snapshot_restore import SnapshotRestoreState
-from kvrelay.engine.stage_restore import StageRestoreState
 from kvrelay.engine.step import (
     ScheduledSequence,
     SequenceResult,
@@ -47,12 +42,9 @@ from kvrelay.engine.step import (
     StepResult,
     step_work,
 )
-from kvrelay.protocol.job import Failed, Job, LayerRange, Offered, Progress, Reserved, Sampled, Settled
+from kvrelay.protocol.job import Failed, Job, Offered, Progress, Reserved, Sampled, Settled
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import ComputeCosts, StateSizes
-
-REPLACE_S = 3.0
-"""A restore waits this long for blocks to replace those that a stalled transfer may still write."""
 
 
 class SchedulerConfig(NamedTuple):
@@ -85,6 +77,7 @@ class Scheduler:
         self.running_step: RunningStep | None = None
         self._clock = clock
         self._emit = self.events.append
+        self._restorer = Restorer(cache, lambda: self.sizes, clock, self._emit)
         self._sequences: dict[str, Sequence] = {}
         """A sequence that has ended stays here until its step in flight has ended too."""
         self._yielding: list[Sequence] = []
@@ -132,8 +125,7 @@ class Scheduler:
     def restore(self, offer: Offered) -> None:
         """Start to fill a reservation's blocks from the peer that made this offer."""
         if sequence := self._reservation(offer.job):
-            wants_hidden = self.sizes.hidden_is_smaller or sequence.job.restore_method == "hidden"
-            self._begin_restore(sequence, RestoreSource.from_offer(offer, wants_hidden, self._clock()))
+            self._restorer.begin_from_peer(sequence, offer)
 
     def resume(self, job: str, first_token: int | None) -> None:
         """Start to decode a reservation once it is restored. With no first token, its source has failed."""
@@ -156,24 +148,14 @@ class Scheduler:
         sequence = self._live(job)
         if not (sequence and sequence.restore) or sequence.restore.complete:
             return
-        restore, now = sequence.restore, self._clock()
-        load = partial(receiver_load, sequence, self.admitted, self.waiting, self.costs, self.running_step, now)
-        summary = restore.on_progress(progress, load, now)
-        if restore.to_replace:
-            table = sequence.allocation.tables["kv"]
-            restore.to_replace = [part for part in restore.to_replace if not self.cache.pool.unshare(table, part)]
-            restore.blocks = sequence.block_ids
-        if restore.to_replace and now - restore.withdrawn_at > REPLACE_S:
+        load = partial(
+            receiver_load, sequence, self.admitted, self.waiting, self.costs, self.running_step, self._clock()
+        )
+        if self._restorer.on_progress(sequence, progress, load):
+            self._continue_if_restored(sequence)
+        else:
             self._emit(Failed(job, "no blocks could replace those that a stalled transfer holds", retriable=True))
             self.cancel(job)
-            return
-        if restore.lossy:
-            self.cache.stop_sharing(sequence.allocation)
-        if summary and restore.source.is_tier:
-            sequence.stats.loads.append(summary)
-        elif summary:
-            self._emit(replace(summary, spans=sequence.stats.activities.take(now)))
-        self._continue_if_restored(sequence)
 
     def pin(self, blocks: tuple[int, ...]) -> BlockTable:
         """Keep blocks that a transfer writes from any next owner, until `unpin`."""
@@ -347,7 +329,7 @@ class Scheduler:
     def _preempt(self, victim: Sequence) -> None:
         """Free the victim's blocks. It later recomputes whatever the prefix cache no longer has."""
         self.admitted.remove(victim)
-        self._cancel_restore(victim)
+        self._restorer.cancel(victim)
         self._free(victim)
         victim.state, victim.computed, victim.capacity = State.WAITING, 0, 0
         victim.stats.loads.clear()
@@ -388,7 +370,7 @@ class Scheduler:
         sequence.state, sequence.awaited = State.HOLDING, None
         sequence.computed = len(decision.hit) * self.cache.block_tokens
         sequence.stats.record_admission(sequence.computed)
-        if not (decision.loads_from_tier and self._load_from_tier(sequence)):
+        if not (decision.loads_from_tier and self._restorer.begin_from_tier(sequence)):
             self._start(sequence)
 
     def _start(self, sequence: Sequence) -> None:
@@ -409,7 +391,7 @@ class Scheduler:
                 self._emit(events.CopyBlocks(copies))
             self._emit(Reserved(job.id, written))
             if job.stage:
-                self._open_stage(sequence, job.stage)
+                self._restorer.open_stage(sequence, job.stage)
         elif sequence.purpose is Purpose.LEND:
             self._emit(events.Export(job.id, sequence.block_ids, written, written, allocation.hidden_end))
             self._emit(events.ExportComplete(job.id))
@@ -433,7 +415,7 @@ class Scheduler:
                 self.admitted.remove(sequence)
             sequence.state = State.DONE
             self.waiting.forget(sequence)
-            self._cancel_restore(sequence)
+            self._restorer.cancel(sequence)
             self._leave_batch(sequence)
             self._emit(events.Ended(sequence.job.id))
         if sequence.scheduled is None:
@@ -459,47 +441,10 @@ class Scheduler:
         sequence = self._sequences.get(job)
         return sequence if sequence and sequence.state is not State.DONE else None
 
-    # Restores
-
     def _reservation(self, job: str) -> Sequence | None:
         sequence = self._sequences.get(job)
         is_reserved = sequence and sequence.purpose is Purpose.RECEIVE and sequence.state is State.HOLDING
         return sequence if is_reserved else None
-
-    def _open_stage(self, sequence: Sequence, stage: LayerRange) -> None:
-        """The first stage starts at once. Each later one starts when it is told of its source."""
-        job, tokens, written = sequence.job.id, sequence.tokens.length - 1, sequence.computed
-        self._emit(events.OpenStage(job, tokens))
-        if stage.end_layer < self.sizes.layers:
-            self.cache.stop_sharing(sequence.allocation)  # Its blocks will never hold the later layers.
-            self._emit(events.Export(job, sequence.block_ids, written, tokens, 0, stage.end_layer))
-        if not stage.first_layer:
-            self._begin_restore(sequence, RestoreSource(tokens, 0, 0.0, BlockRanges()))
-
-    def _load_from_tier(self, sequence: Sequence) -> bool:
-        """Start a restore from the fastest tier that has the next block, and return whether there is one."""
-        keys = self.cache.reusable_keys(sequence.allocation)[: len(sequence.block_ids.kv)]
-        for name, tree in self.cache.tiers.items():
-            stored = keys[: tree.matched_blocks(keys)]
-            if len(stored) * self.cache.block_tokens > sequence.computed:
-                self._emit(events.OpenTier(sequence.job.id, name, stored))
-                forms = [tree.entries[key].form for key in stored]
-                self._begin_restore(sequence, RestoreSource.from_tier(forms, self.cache.block_tokens))
-                return True
-        return False
-
-    def _begin_restore(self, sequence: Sequence, source: RestoreSource) -> None:
-        job, activities = sequence.job, sequence.stats.activities
-        kind = StageRestoreState if job.stage else SnapshotRestoreState if self.cache.recurrent else RestoreState
-        sequence.restore = kind(
-            job, sequence.block_ids, sequence.computed, source, self.sizes, activities, self._emit, self._clock()
-        )
-        self._emit(events.Poll(job.id, 0.0))
-
-    def _cancel_restore(self, sequence: Sequence) -> None:
-        if sequence.restore:
-            sequence.restore.cancel()
-            sequence.restore = None
 
     def _continue_if_restored(self, sequence: Sequence) -> None:
         restore, resumption = sequence.restore, sequence.resumption
@@ -507,7 +452,7 @@ class Scheduler:
             return
         if restore and restore.source.is_tier:
             self._accept_restored(sequence)
-            if not self._load_from_tier(sequence):
+            if not self._restorer.begin_from_tier(sequence):
                 self._start(sequence)
         elif resumption and resumption.decodes:
             if resumption.first_token is not None:
@@ -523,12 +468,5 @@ class Scheduler:
         self._admit()  # Waiting sequences may share the prefix that has just been restored.
 
     def _accept_restored(self, sequence: Sequence) -> None:
-        restored = sequence.restore.end if sequence.restore else 0
-        sequence.restore = None
-        # The last token must be computed, for its logits. Recurrent state cannot be wound back by that one token.
-        if restored >= sequence.tokens.length:
-            restored = 0 if self.cache.recurrent else sequence.tokens.length - 1
-        if restored > sequence.computed:
-            sequence.computed = restored
-            self.cache.finish_restore(sequence.allocation, restored)
+        if self._restorer.accept(sequence):
             self._offload(sequence)

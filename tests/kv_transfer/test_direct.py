@@ -6,7 +6,7 @@ import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.cache.pages import PageStore
-from kvrelay.engine import restore, scheduler
+from kvrelay.engine import restore, restorer
 from tests.support import tiny
 from tests.support.clusters import SPLIT, Brake, assert_clean, eventually, local_cluster, pages_of, tokens
 from tests.support.engines import fix_costs, reference
@@ -93,7 +93,7 @@ async def test_with_no_other_blocks_a_restore_recomputes_in_place_once_the_write
     tiny_folder, monkeypatch, writes, expected
 ):
     monkeypatch.setattr(restore, "STALL_S", 0.3)
-    monkeypatch.setattr(scheduler, "REPLACE_S", 600)
+    monkeypatch.setattr(restorer, "REPLACE_S", 600)
     async with local_cluster(tiny_folder, pool_tokens=21 * B) as cluster:
         request = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=12, **SPLIT))
         admitted = cluster.workers["decode-0"].engine.scheduler.admitted
@@ -108,7 +108,7 @@ async def test_a_request_whose_pool_has_no_other_blocks_moves_to_another_worker(
     tiny_folder, monkeypatch, writes, expected
 ):
     monkeypatch.setattr(restore, "STALL_S", 0.3)
-    monkeypatch.setattr(scheduler, "REPLACE_S", 0.3)
+    monkeypatch.setattr(restorer, "REPLACE_S", 0.3)
     async with local_cluster(tiny_folder, pool_tokens=21 * B, decode=2) as cluster:
         answer = await cluster.client.generate(PROMPT, max_tokens=12, **SPLIT)
         assert (answer.choices[0].token_ids, answer.report.recoveries) == (expected, 1)
