@@ -12,6 +12,7 @@ from kvrelay.api.dashboard.history import ENDED_KEPT
 from tests.support import tiny
 from tests.support.browser import chromium, visit
 from tests.support.clusters import GREEDY, SPLIT, Brake, assert_clean, fail_steps, local_cluster
+from tests.support.engines import fix_costs
 from tests.support.http import fetch
 
 pytestmark = [pytest.mark.slow, pytest.mark.asyncio(loop_scope="module")]
@@ -89,6 +90,20 @@ async def test_a_prompt_is_drawn_as_it_runs_with_the_workers_and_the_link_that_i
         await expect(details.locator("tbody tr")).to_have_text([re.compile(r"[a-z]+([\d.]+ m?s){2}")] * 3)
         await expect(details.get_by_text("queue", exact=True)).to_have_count(1)
         await expect(page.locator('#latency [data-key="ttft"]')).to_contain_text("median")
+
+
+async def test_a_pipelined_prompt_is_drawn_with_a_row_for_each_stage(browser, tiny_folder, monkeypatch):
+    monkeypatch.setattr("kvrelay.engine.stage_restore.MIN_PATIENCE_S", 60)
+    monkeypatch.setattr("kvrelay.gateway.pipeline.COPY_RESERVE_TIMEOUT_S", 60)
+    async with local_cluster(tiny_folder, pipelines=True) as cluster, visit(browser, cluster.url) as page:
+        for name, each in cluster.workers.items():
+            fix_costs(each.engine, step_s=1e-3, token_s=1e-3, pair_s=1e-9)
+            cluster.service.gateway.workers[name].costs = each.engine.scheduler.costs
+        await send(page, "a long prompt " * 60)
+        await expect(rows(page)).to_contain_text(["finished"])
+        await expect(page.locator("#details")).to_contain_text("pipelined")
+        for name in cluster.workers:
+            await expect(page.locator(f'#details .lane[data-key="prefill {name}"]')).to_contain_text(f"on {name}")
 
 
 async def test_markup_in_a_prompt_an_answer_an_error_and_the_models_name_stays_text(browser, hostile_folder):

@@ -134,11 +134,11 @@ async def test_every_request_is_answered_exactly_or_clearly_refused_and_no_block
     async with local_cluster(tiny_folder, pool_tokens=POOL_TOKENS, overlap=seed % 2 == 0, **shape) as cluster:
         if shape["pipelines"]:  # At its own prices, a tiny model is never worth a pipeline.
             for worker in cluster.workers.values():
-                fix_costs(worker.engine, token_s=1e-3)
+                fix_costs(worker.engine, token_s=1e-3, chunk_tokens=32)
         soak = Soak(cluster, [cluster.client, (await cluster.add_gateway()).client], FrozenWrites(monkeypatch))
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(soak.operate(rng))
-            for caller in range(CALLERS):
+            for caller in range(2 if shape["pipelines"] else CALLERS):  # Only an idle worker takes a stage.
                 tasks.create_task(soak.call_until_done(random.Random(f"{seed} {caller}")))
         for client in soak.clients:
             await assert_clean(client)
