@@ -22,7 +22,6 @@ from kvrelay.transport.meter import LinkMeter
 from kvrelay.transport.pipe import StampedPipe
 from kvrelay.transport.runs import SHORTEST_MESSAGE_BYTES, announced_messages, goes_direct, run_starts
 from kvrelay.transport.wire import (
-    MAX_DIRECT_PIECE_BYTES,
     MAX_PIECE_BYTES,
     Abandoned,
     Copied,
@@ -39,6 +38,8 @@ from kvrelay.transport.wire import (
 REFRESH_AFTER_S = 0.25
 DIRECT_PIECE_S = 0.02
 """An unpacked piece may grow past `piece_bytes` to this much link time. A restore treats a longer piece as late."""
+MESSAGES_IN_FLIGHT = 8
+"""An unpacked piece grows to hold this many of the shortest messages. More would clog a link that suddenly slows."""
 
 
 class InboundLink(KVFetcher):
@@ -87,7 +88,8 @@ class InboundLink(KVFetcher):
         mapped = is_plain_kv and self.mapped is not None
         piece_bytes, starts = self.piece_bytes, run_starts(t.blocks)
         if is_plain_kv and t.on_write and not mapped and goes_direct(t.store, len(t.blocks), len(starts), self.buffer):
-            piece_bytes = max(piece_bytes, min(int(DIRECT_PIECE_S / self.costs.byte_s), MAX_DIRECT_PIECE_BYTES))
+            enough_bytes = MESSAGES_IN_FLIGHT * SHORTEST_MESSAGE_BYTES[t.store.device.type]
+            piece_bytes = max(piece_bytes, min(int(DIRECT_PIECE_S / self.costs.byte_s), enough_bytes))
         else:
             starts = []
         piece_bytes = int(piece_bytes / t.contention)

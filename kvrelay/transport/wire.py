@@ -14,7 +14,7 @@ CUDA_HANDLE_BYTES = 64
 MAX_PIECE_BYTES = 8 << 20
 MAX_PAYLOAD_BYTES = 2 * MAX_PIECE_BYTES - 64
 """Encoding can enlarge a piece. With its stamp, a payload must fit the power of two that pinned memory rounds to."""
-MAX_DIRECT_PIECE_BYTES = 64 << 20
+MAX_DIRECT_PIECE_BYTES = 32 << 20
 """A piece that goes from pool to pool needs no buffer, and all of its messages are in flight at once."""
 
 
