@@ -5,6 +5,7 @@ in order, and before the next step runs: a block is given to its next owner only
 A write that cannot be stopped pins its blocks instead, so they have no next owner until it has ended.
 """
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -159,6 +160,8 @@ class LinkState(NamedTuple):
     """The bytes that all of its fetches have yet to receive."""
     piece_bytes: int
     blocks_per_fetch: Mapping[Form, int]
+    most_unready_blocks: int = sys.maxsize
+    """A real link starts a fetch only in the prefill chunk that ends it, so one for unready blocks must be short."""
 
 
 class FetchProgress(NamedTuple):

@@ -302,8 +302,8 @@ class RestoreState:
         for form, run in runs:
             is_ready = run[0] < blocks_for(self.source.ready)
             most = link.blocks_per_fetch[form]
-            if not is_ready:  # A fetch that spans several prefill chunks could not start before the last of them.
-                most = min(most, blocks_for(load.costs.chunk_tokens))
+            if not is_ready:
+                most = min(most, link.most_unready_blocks)
             for blocks in self._cut(form, run, most, blocks_left):
                 if is_ready and room_bytes <= 0:
                     break

@@ -4,7 +4,7 @@ import asyncio
 from functools import partial
 from typing import Any
 
-from kvrelay.cache.keys import Form
+from kvrelay.cache.keys import Form, blocks_for
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.events import Fetch, FetchProgress, LinkState, RestoreProgress
 from kvrelay.transport.fetcher import KVFetcher, Transfer
@@ -86,6 +86,7 @@ class KVReceiver:
             pending_bytes=link.pending_bytes,
             piece_bytes=link.piece_bytes,
             blocks_per_fetch={form: link.blocks_per_fetch(stores[form], form) for form in forms},
+            most_unready_blocks=blocks_for(self._engine.scheduler.costs.chunk_tokens),
         )
 
     def _on_write(self, fetch: Fetch, blocks: tuple[int, ...], write: asyncio.Future[Any]) -> None:
