@@ -25,7 +25,7 @@ def test_transfer_covers_each_transport_layout_and_size(request, in_cluster):
     done = bench("transfer", "--sizes=1kB,1MiB", "--json", *where)
     results = json.loads(done.stdout)["results"]
     kinds = {(r["source"], r["target"], r["transport"].split("/")[0], r["layout"], r["bytes"]) for r in results}
-    assert len(kinds) == len(results) == len(TRANSPORTS) * 2 * 2 + 2
+    assert len(kinds) == len(results) == len(TRANSPORTS) * 3 * 2 + 2
     assert {kind[2] for kind in kinds} == {"shm", *TRANSPORTS} and all(r["bytes_per_s"] > 0 for r in results)
     assert "Did 1 MiB" in done.stderr
 

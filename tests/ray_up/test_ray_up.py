@@ -159,7 +159,7 @@ def test_other_users_of_a_host_can_read_no_secret_and_no_log(hosts):
 
 def test_bench_transfer_and_doctor_show_the_real_transport(kvrelay):
     results = json.loads(kvrelay("bench transfer --sizes 4KiB,16MiB --json").stdout)["results"]
-    assert {result["transport"] for result in results} == {"ucx/tcp", "tcp"} and len(results) == 8
+    assert {result["transport"] for result in results} == {"ucx/tcp", "tcp"} and len(results) == 12
     assert "works over ucx/tcp" in kvrelay("doctor").stdout
     refused = kvrelay("bench transfer --sizes 4KiB --require-transport rdma", check=False)
     assert refused.returncode == 1 and "runs over ucx/tcp" in refused.stderr
