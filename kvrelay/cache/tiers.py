@@ -162,7 +162,7 @@ class DiskTier(Tier):
         return -(-count // self.reads_in_flight)
 
     async def read(self, labels: Sequence[BlockLabel], size: int, on_block: OnBlock) -> None:
-        """One thread reads a block, checks it and passes it on, so the block stays in that core's cache throughout."""
+        """Call `on_block` on the thread that read and checked the block, while the block is still in the CPU cache."""
         unwritten = {label: self.contents[label.key] for label in labels if self._is_unwritten(label)}
         reading = labels[0]
 

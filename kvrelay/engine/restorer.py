@@ -19,7 +19,7 @@ REPLACE_S = 3.0
 
 
 class Restorer:
-    """It writes a sequence's `restore`, `computed` and blocks. The scheduler decides what the sequence does next."""
+    """The restorer writes a sequence's `restore`, `computed` and block table. The scheduler changes its state."""
 
     def __init__(
         self,

@@ -54,7 +54,10 @@ class Transfer:
 
     @property
     def pending_bytes(self) -> float:
-        """One layer counts as pending until the transfer ends, since it may await other slices or a confirmation."""
+        """Return the bytes still to come, and at least one layer's, so that a restore can take a stalled transfer over.
+
+        A transfer that has every layer may still wait for another rank's slice, or for the source's `Intact`.
+        """
         layers = len(self.store.layers)
         share = max(1, layers - self.layers_written) / layers
         return share * (self.end - self.start) * self.store.whole_bytes_per_token * self.wire_ratio * self.link_share

@@ -90,7 +90,7 @@ class Soak:
         await self.cluster.client.drain(name, undo=True)
 
     async def freeze_a_write(self, _):
-        """Only workers that do not share their pools write to each other's."""
+        """Freeze the next write from a link into a pool. Seeds whose workers map their pools have no such writes."""
         self.writes.freeze_next()
         await asyncio.sleep(0.5)
         await self.writes.thaw()
