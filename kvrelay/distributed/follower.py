@@ -16,8 +16,9 @@ import torch
 
 from kvrelay.distributed import messages
 from kvrelay.distributed.address import RankAddress
+from kvrelay.distributed.fetches import FollowerFetches
 from kvrelay.distributed.followers import Followers
-from kvrelay.distributed.links import Link, Links
+from kvrelay.distributed.links import Links
 from kvrelay.distributed.messages import FetchHeads, Forward, Project, QueryReply, ShardInfo, StoreEntry, ToFollower
 from kvrelay.distributed.offers import MirroredOffer, MirroredOffers
 from kvrelay.distributed.process_group import RendezvousStore, init_process_group
@@ -30,8 +31,8 @@ from kvrelay.results import Requirement
 from kvrelay.transport.agent import TransferAgent, agent_for
 from kvrelay.transport.channel import Channel, Listener
 from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
-from kvrelay.transport.fetcher import Transfer
 from kvrelay.transport.outbound import RateLimiter
+from kvrelay.transport.runs import register_pool
 from kvrelay.transport.ucx import Ucx
 
 log = logging.getLogger(__name__)
@@ -70,7 +71,6 @@ class Follower:
         self._leader: Channel[ToFollower] | None = None
         self.agent: TransferAgent | None = None
         self._rendezvous = RendezvousStore(lambda entry: self._loop.call_soon_threadsafe(self._send, entry))
-        self._fetches: dict[int, tuple[Link, Transfer]] = {}
         self._spans: list[Span] = []
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -131,15 +131,7 @@ class Follower:
                 self._adopting.discard(version)
                 self._submit(self.versions.pop, version, None)
             case messages.InitRank(blocks):
-                [model] = self.versions.values()
-                self._store = model.new_pool(blocks)
-                self._store.compile_copies()
-                self.offers = MirroredOffers(self._store)
-                assert self.agent
-                if self._shares_pool:
-                    self.agent.share_pool(self._store)
-                self._links = Links(self.agent, self._store, Followers(), self._ranks.rank, self._ranks.degree)
-                self._submit(init_process_group, self._ranks, self._rendezvous, self._store.device, self._host)
+                self._init_rank(blocks)
             case StoreEntry():
                 self._rendezvous.receive(command)
             case messages.AddOffer():
@@ -155,15 +147,27 @@ class Follower:
             case messages.OpenLink(query):
                 self._reply_later(query, self._open_link(command))
             case FetchHeads():
-                self._fetch_heads(command)
-            case messages.CancelFetch(query) if query in self._fetches:
-                link, transfer = self._fetches[query]
-                link.withdraw(transfer)
-                self._on_fetch_end(query, transfer, None)
+                self._fetches.start(command)
+            case messages.CancelFetch(query):
+                self._fetches.cancel(query)
             case messages.CloseLink(source):
                 self._links.close_link(source)
             case messages.Sync(query):
                 self._send(QueryReply(query))
+
+    def _init_rank(self, blocks: int) -> None:
+        [model] = self.versions.values()
+        self._store = model.new_pool(blocks)
+        self._store.compile_copies()
+        self.offers = MirroredOffers(self._store)
+        assert self.agent
+        if self._shares_pool:
+            self.agent.share_pool(self._store)
+        if self._ucx:
+            register_pool(self._ucx, self._store)
+        self._links = Links(self.agent, self._store, Followers(), self._ranks.rank, self._ranks.degree)
+        self._fetches = FollowerFetches(self._links, self._store, self._send)
+        self._submit(init_process_group, self._ranks, self._rendezvous, self._store.device, self._host)
 
     async def _load_shard(self, query: int) -> QueryReply:
         model, pool_tokens = await self._loop.run_in_executor(self._compute, self._load)
@@ -226,22 +230,6 @@ class Follower:
         link = await self._links.link_to(command.source)
         link.on_closed = lambda _: self._send(messages.CloseLink(command.source))
         return QueryReply(command.query)
-
-    def _fetch_heads(self, command: FetchHeads) -> None:
-        link = self._links.by_source.get(command.source)
-        if link is None or link.problem:
-            self._send(QueryReply(command.query, link.problem if link else "the link was closed", link_broken=True))
-            return
-        on_end = partial(self._on_fetch_end, command.query)
-        transfer = Transfer(
-            command.offer, "kv", command.start, command.end, self._store, command.blocks, on_end, command.encoding
-        )
-        self._fetches[command.query] = link, transfer
-        link.fetch(transfer)
-
-    def _on_fetch_end(self, query: int, transfer: Transfer, problem: str | None) -> None:
-        link, _ = self._fetches.pop(query)
-        self._send(QueryReply(query, link.problem or problem, not link.alive, transfer.wire_bytes))
 
     def _reply_later(self, query: int, work: Coroutine[Any, Any, QueryReply]) -> None:
         async def reply() -> None:

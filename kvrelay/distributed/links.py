@@ -127,7 +127,6 @@ class SlicedLink(KVFetcher):
         t.number = next(self._numbers)
         t.link_share = self._kv_share if sliced else 1.0
         t.contention = self._contention if sliced else 1.0
-        t.on_write = None  # Only the leader could pin blocks, and the transfer ends with its slowest rank.
         self._transfers[t.number] = t
         pending = self._pending[t] = _PendingTransfer()
         for source_rank, in_source, in_receiver in self._slices if sliced else [RankSlice(0, ALL_HEADS, ALL_HEADS)]:
@@ -139,7 +138,10 @@ class SlicedLink(KVFetcher):
         if sliced and self._followers:
             pending.query = self._followers.new_query()
             query = FetchHeads(pending.query, self._source, t.offer, t.start, t.end, list(t.blocks), t.encoding)
-            self._followers.call(query).add_done_callback(partial(self._on_replies, t))
+            replies = self._followers.call(query)
+            if t.on_write:  # A follower may write the blocks until it replies, and only the leader can pin them.
+                t.on_write(asyncio.wrap_future(replies))
+            replies.add_done_callback(partial(self._on_replies, t))
 
     def withdraw(self, transfer: Transfer) -> None:
         self._transfers.pop(transfer.number, None)

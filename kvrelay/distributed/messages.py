@@ -1,7 +1,8 @@
 """The messages between a leader and a follower.
 
-They travel in order on one channel. A follower therefore stops sending from a block, or receiving into it, before it
-learns of the block's next use, and the leader never has to wait for an acknowledgement.
+They travel in order on one channel. A follower therefore learns that an offer or a fetch has ended before it learns of
+the blocks' next use. A write from a link cannot always be stopped, so the leader also pins a fetch's blocks until every
+follower has replied to it.
 """
 
 from msgspec import Struct

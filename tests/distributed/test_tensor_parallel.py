@@ -8,6 +8,7 @@ import time
 import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
+from kvrelay.cache.pages import PageStore
 from kvrelay.distributed.links import shares, slices_for
 from kvrelay.errors import SetupError
 from kvrelay.models.select import check_tp_degree, select_spec
@@ -25,6 +26,7 @@ from tests.support.clusters import (
     tokens,
 )
 from tests.support.engines import reference
+from tests.support.writes import FrozenWrites, never_pack
 
 BIASED = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
 MODELS = {
@@ -87,6 +89,35 @@ async def test_each_rank_takes_only_its_heads_and_hidden_states_cross_once(folde
     assert link.wire_bytes == kv.wire_bytes + hidden.wire_bytes
 
 
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize(("prefill_tp", "decode_tp"), [(2, 2), (1, 2), (2, 1)])
+async def test_every_rank_receives_long_runs_unpacked(folders, monkeypatch, uncompressed, prefill_tp, decode_tp):
+    """Between unequal degrees a run is one page, which only a very large page makes long enough."""
+    never_pack(monkeypatch)
+    async with local_cluster(folders["multi-head"], prefill_tp=prefill_tp, decode_tp=decode_tp) as cluster:
+        monkeypatch.delattr(PageStore, "read")
+        report = await generate_and_check(cluster, folders["multi-head"], tiny.prompt(LENGTH, "runs"), restore="kv")
+        assert report.tokens.kv == LENGTH
+        await assert_clean(cluster.client)
+
+
+async def test_blocks_that_a_followers_frozen_sender_writes_are_replaced_and_stay_pinned(
+    folders, monkeypatch, uncompressed
+):
+    monkeypatch.setattr("kvrelay.engine.restore.STALL_S", 0.5)
+    folder, prompt, writes = folders["multi-head"], tiny.prompt(LENGTH, "frozen"), FrozenWrites(monkeypatch)
+    async with local_cluster(folder, prefill_tp=2, decode_tp=2) as cluster:
+        writes.freeze_next(cluster.followers["decode-0"][0]._store)
+        assert (await generate_and_check(cluster, folder, prompt, restore="kv")).tokens.computed
+        engine = cluster.workers["decode-0"].engine
+        await eventually(lambda: not engine.scheduler.sequences, "the request ended")
+        assert writes.frozen and engine.cache.pool.held
+        await writes.thaw()
+        await assert_clean(cluster.client)
+        again = await generate_and_check(cluster, folder, prompt, route="local")
+        assert again.tokens.resident == LENGTH // B * B
+
+
 @pytest.mark.parametrize("heads", [1, 2, 6, 8, 12])
 def test_the_slices_that_a_rank_takes_are_its_own_heads(heads):
     def held(rank, degree):
@@ -106,8 +137,14 @@ def test_the_slices_that_a_rank_takes_are_its_own_heads(heads):
             assert list(itertools.chain(*sent)) == held(rank, degree)
 
 
-async def test_requests_that_overlap_and_are_cancelled_on_a_slow_link_leave_nothing_wrong(folders):
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("packs", [False, True])
+async def test_requests_that_overlap_and_are_cancelled_on_a_slow_link_leave_nothing_wrong(
+    folders, monkeypatch, uncompressed, packs
+):
     folder, rng = folders["multi-head"], random.Random(0)
+    if not packs:
+        never_pack(monkeypatch)
     async with local_cluster(folder, prefill_tp=2, decode_tp=2, pool_tokens=1024, link_limit=3e6) as cluster:
 
         async def ask(index):

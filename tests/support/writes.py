@@ -20,7 +20,7 @@ class FrozenWrites:
         receive_all = TcpPipe.receive_all
 
         async def receive_or_freeze(pipe, messages):
-            if self._to_freeze:
+            if self._to_freeze and self._is_target(messages[0]):
                 self._to_freeze -= 1
                 self.frozen += 1
                 await self._thawed.wait()
@@ -30,11 +30,15 @@ class FrozenWrites:
 
         monkeypatch.setattr(TcpPipe, "receive_all", receive_or_freeze)
 
-    def freeze_next(self):
-        self._to_freeze = 1
+    def freeze_next(self, pool=None):
+        """Freeze the next write into this PageStore, or into any."""
+        self._to_freeze, self._pool = 1, pool
         self._thawed.clear()
 
     async def thaw(self):
         self._to_freeze = 0
         self._thawed.set()
         await asyncio.sleep(0)
+
+    def _is_target(self, message):
+        return not self._pool or message.untyped_storage() is self._pool.layers[0].untyped_storage()
