@@ -71,6 +71,8 @@ class ExportProgress(NamedTuple):
 
     job: str
     tokens: int
+    blocks: BlockIds
+    """These differ from the exported blocks where the stage has replaced some that a stalled transfer may write."""
 
 
 class CopyBlocks(NamedTuple):

@@ -38,7 +38,7 @@ class StageRestoreState(RestoreState):
     @property
     def has_work(self) -> bool:
         has_decided = self._requested or self._method == "recompute"
-        return has_decided and self.computed < self.end and not self._awaited()
+        return has_decided and self.computed < self.end and not self._awaited() and not self.to_replace
 
     def left_s(self, costs: ComputeCosts) -> float:
         return costs.prefill_s(self.computed, self.end) * len(self._layers) / self._sizes.layers
@@ -61,7 +61,7 @@ class StageRestoreState(RestoreState):
             self._received_tokens["hidden"] += self._step_end - self.computed
         self.computed = self._step_end
         if self._layers.stop < self._sizes.layers:
-            self._emit(ExportProgress(self._job.id, self.computed))
+            self._emit(ExportProgress(self._job.id, self.computed, self.blocks))
         elif self._job.reports_progress:
             self._emit(Progress(self._job.id, self.computed))
         super().finish_work(now)

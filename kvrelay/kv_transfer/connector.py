@@ -47,8 +47,8 @@ class KVConnector:
             case events.OpenStage(job, tokens):
                 self.open_receiver(job)  # The first stage has no link, but its restore is polled all the same.
                 self._engine.storage.open_stage(job, tokens)
-            case events.ExportProgress(job, tokens):
-                self.senders[job].on_layers_written(tokens)
+            case events.ExportProgress(job, tokens, blocks):
+                self.senders[job].on_layers_written(tokens, blocks)
             case events.OpenTier(job, name, keys):
                 tier, meter = self._tiers[name], self._tier_meters[name]
                 promotes = tier is not self._engine.tiers[0]

@@ -39,8 +39,7 @@ class KVReceiver:
         self._transfers[fetch] = transfer = Transfer(
             self._job, fetch.form, fetch.start, fetch.end, store, blocks, on_end, fetch.encoding, fetch.wire_ratio
         )
-        # A stage's blocks cannot be replaced, because the next stage reads them.
-        if fetch.form == "kv" and not fetch.stage_layers:
+        if fetch.form == "kv":
             transfer.on_write = partial(self._on_write, fetch, blocks)
         self.link.fetch(transfer)
 

@@ -6,6 +6,7 @@ from kvrelay.cache.keys import BLOCK_TOKENS, Form, blocks_for
 from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.messages import AddOffer, RemoveOffer
 from kvrelay.engine.events import Export
+from kvrelay.engine.step import BlockIds
 from kvrelay.engine.storage import CacheStorage
 from kvrelay.transport.outbound import OfferedBlocks
 
@@ -47,7 +48,8 @@ class KVSender:
         self._written[layer] = tokens
         self._notify()
 
-    def on_layers_written(self, tokens: int) -> None:
+    def on_layers_written(self, tokens: int, blocks: BlockIds) -> None:
+        self._export = self._export._replace(blocks=blocks)
         self._written = [tokens] * len(self._written)
         self._notify()
 

@@ -11,6 +11,7 @@ from kvrelay.routing.costs import CHUNK_TOKENS
 from tests.support import tiny
 from tests.support.clusters import GREEDY, Brake, assert_clean, eventually, local_cluster, pages_of, watch_steps
 from tests.support.engines import fix_costs, reference
+from tests.support.writes import FrozenWrites
 
 PROMPT = tiny.prompt(3 * CHUNK_TOKENS + 100, "pipeline")
 PRICES = {"step_s": 1e-3, "token_s": 1e-3, "pair_s": 1e-9}
@@ -90,6 +91,32 @@ async def test_the_next_stage_takes_over_from_one_that_fails_and_keeps_its_chunk
         assert report.prefill_workers == ("prefill-0", "prefill-1", "decode-0")
         assert computed == [(stage + 1, stage + 2)] + [(0, stage + 2)] * 3
         assert report.recoveries == 0 and "did not run as planned" in report.reason
+
+
+@pytest.mark.parametrize("pool_tokens", [4096, len(PROMPT) + 4 * BLOCK_TOKENS], ids=["other blocks", "in place"])
+async def test_a_stage_passes_on_no_block_that_its_frozen_source_may_write(
+    tiny_folder, monkeypatch, uncompressed, pool_tokens
+):
+    """The write thaws once the middle stage has computed the chunk itself, or is waiting for blocks to do so."""
+    monkeypatch.setattr("kvrelay.engine.restorer.REPLACE_S", 600)
+    writes = FrozenWrites(monkeypatch)
+    async with pipelining(tiny_folder, 2, pool_tokens=pool_tokens) as cluster:
+        middle = cluster.workers["prefill-1"]
+        writes.freeze_next(middle.engine.storage.kv)
+        computed, last_computed = layers_computed(middle), layers_computed(cluster.workers["decode-0"])
+        request = asyncio.create_task(checked(cluster, tiny_folder))
+        await eventually(lambda: writes.frozen, "the first stage froze")
+        [sequence] = middle.engine.scheduler.admitted
+        sequence.restore.source_failed("it froze")
+        if pool_tokens < 4096:
+            await eventually(lambda: sequence.restore.to_replace, "the fetch was withdrawn")
+            await asyncio.sleep(0.2)
+            assert not computed
+        else:
+            await eventually(lambda: len(computed) > 1, "the middle stage took over")
+        await writes.thaw()
+        await request
+        assert set(computed) == {(0, 2)} and set(last_computed) == {(2, 3)}
 
 
 async def test_the_answer_moves_if_the_last_stage_dies(tiny_folder):
