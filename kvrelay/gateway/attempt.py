@@ -37,7 +37,7 @@ def deadline_s(predicted_s: float) -> float:
 
 
 class Interrupted(Exception):
-    """The job's decode worker died, hung, failed a step or was drained, so the job needs another attempt."""
+    """The job's decode worker died, hung, failed it or was drained, so the job needs another attempt."""
 
     def __init__(self, worker: str, lost: Lost) -> None:
         super().__init__(lost.describe(worker))

@@ -187,7 +187,7 @@ class RequestRunner:
             )
 
     def _record_failure(self, interruption: Interrupted) -> None:
-        # A worker that only failed a step is still in service, so the router could pick it again.
+        # A worker that only failed this job is still in service, so the router could pick it again.
         self._worker_to_avoid = interruption.worker if interruption.lost.cause == "failed" else ""
         self._failures.append(f"{interruption} after {len(self._answer)} tokens")
         self.attempts[-1].interruption = self._failures[-1]

@@ -45,7 +45,7 @@ LOSS_DESCRIPTIONS: dict[LossCause, str] = {
     "lost": "was lost",  # Its connection closed, as when its process dies.
     "silent": "stopped answering",  # It left too many pings unanswered.
     "stuck": "stopped making progress",  # Its watchdog reports that a step hangs.
-    "failed": "failed a step",
+    "failed": "failed",  # A step raised an error, or a restore found no blocks.
     "drained": "was drained",
 }
 
