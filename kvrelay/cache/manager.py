@@ -147,7 +147,7 @@ class KVCacheManager:
         if not (self.offloads(allocation) and table.sealed > first):
             return None
         allocation.offloaded_blocks = table.sealed
-        return first, self.pool.pin(table)
+        return first, self.pool.pin(table.blocks[: table.sealed])
 
     def offloads(self, allocation: Allocation) -> bool:
         return bool(self.tiers) and allocation.shareable and allocation.access != "receive"

@@ -62,19 +62,14 @@ class BlockPool:
     def allocate(self, keys: Sequence[bytes], count: int) -> BlockTable:
         """Return a table of `count` blocks that starts with the cached prefix of `keys`. The blocks must fit."""
         found = self.find(keys)
-        table = self.pin(BlockTable(tuple(found), len(found), keys[len(found) - 1] if found else None))
+        table = self.pin(tuple(found))
+        table.sealed, table.last_key = len(found), keys[len(found) - 1] if found else None
         fitted = self.grow(table, count)
         assert fitted
         return table
 
-    def pin(self, table: BlockTable) -> BlockTable:
-        """Return another hold on a table's sealed blocks, which keeps them until it is released too."""
-        pinned = self.hold(table.blocks[: table.sealed])
-        pinned.sealed, pinned.last_key = table.sealed, table.last_key
-        return pinned
-
-    def hold(self, blocks: tuple[int, ...]) -> BlockTable:
-        """Return a new table of blocks that are held or cached already."""
+    def pin(self, blocks: tuple[int, ...]) -> BlockTable:
+        """Return a new table of blocks that are held or cached already, which keeps them until it is released."""
         for block in blocks:
             self._references[block] = self._references.get(block, 0) + 1
             self._idle.pop(block, None)

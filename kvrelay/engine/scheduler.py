@@ -159,7 +159,7 @@ class Scheduler:
 
     def pin(self, blocks: tuple[int, ...]) -> BlockTable:
         """Keep blocks that a transfer writes from any next owner, until `unpin`."""
-        return self.cache.pool.hold(blocks)
+        return self.cache.pool.pin(blocks)
 
     def unpin(self, pinned: BlockTable) -> None:
         self.cache.pool.release(pinned)
@@ -435,7 +435,8 @@ class Scheduler:
         if self.cache.tiers and (new := self.cache.pin_for_offload(sequence.allocation)):
             first, pinned = new
             cost = self.costs.relative_cost(sequence.tokens.length)
-            self._emit(events.Offload(sequence.job.id, sequence.tokens.keys[: pinned.sealed], first, pinned, cost))
+            keys = sequence.tokens.keys[: len(pinned.blocks)]
+            self._emit(events.Offload(sequence.job.id, keys, first, pinned, cost))
 
     def _live(self, job: str) -> Sequence | None:
         sequence = self._sequences.get(job)

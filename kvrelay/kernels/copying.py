@@ -87,15 +87,8 @@ class PageCopier:
         # This skips the tables that `copy` builds, which take longer than copying a small block.
         if not (0 <= block < self._blocks and content.nbytes == self._offsets[-1] and content.flags.c_contiguous):
             raise ValueError(f"{content.nbytes} bytes are not block {block} of {self._blocks}")
-        tables = (
-            self._offsets,
-            array("q", [content.ctypes.data]),
-            self._addresses,
-            array("q", [block]),
-            self._page_bytes,
-        )
-        offsets, source, addresses, target, sizes = (table.buffer_info()[0] for table in tables)
-        native_copy(offsets, source, addresses, target, sizes, len(layers), 1, True)
+        source, target = array("q", [content.ctypes.data]), array("q", [block])
+        _copy_natively(self._offsets, source, self._addresses, target, self._page_bytes, source_in_bytes=True)
 
     def _copy_full(self, chosen: slice, blocks: Sequence[int], packed: Tensor, unpack: bool) -> None:
         page_bytes, tensors = self._page_bytes[chosen], self._layers[chosen]
@@ -124,10 +117,17 @@ def _copy_pages(
 ) -> None:
     """Copy whole pages in host memory. Each layer is given by its address."""
     if native_copy:
-        tables = [array("q", table) for table in (source_layers, source_blocks, layers, blocks, page_bytes)]
-        from_layers, from_blocks, to_layers, to_blocks, sizes = (table.buffer_info()[0] for table in tables)
-        native_copy(from_layers, from_blocks, to_layers, to_blocks, sizes, len(page_bytes), len(blocks), False)
+        tables = (source_layers, source_blocks, layers, blocks, page_bytes)
+        _copy_natively(*(array("q", table) for table in tables))
         return
     for source_layer, layer, size in zip(source_layers, layers, page_bytes, strict=False):
         for source_block, block in zip(source_blocks, blocks, strict=True):
             ctypes.memmove(layer + block * size, source_layer + source_block * size, size)
+
+
+def _copy_natively(*tables: "array[int]", source_in_bytes: bool = False) -> None:
+    """The tables are `_copy_pages`' arguments. With `source_in_bytes`, each source block is a byte offset."""
+    assert native_copy
+    *_, blocks, page_bytes = tables
+    from_layers, from_blocks, to_layers, to_blocks, sizes = (table.buffer_info()[0] for table in tables)
+    native_copy(from_layers, from_blocks, to_layers, to_blocks, sizes, len(page_bytes), len(blocks), source_in_bytes)

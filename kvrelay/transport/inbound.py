@@ -22,6 +22,7 @@ from kvrelay.transport.meter import LinkMeter
 from kvrelay.transport.pipe import StampedPipe
 from kvrelay.transport.runs import SHORTEST_MESSAGE_BYTES, announced_messages, goes_direct, run_starts
 from kvrelay.transport.wire import (
+    MAX_DIRECT_PIECE_BYTES,
     MAX_PIECE_BYTES,
     Abandoned,
     Copied,
@@ -88,7 +89,7 @@ class InboundLink(KVFetcher):
         mapped = is_plain_kv and self.mapped is not None
         piece_bytes, starts = self.piece_bytes, run_starts(t.blocks)
         if is_plain_kv and t.on_write and not mapped and goes_direct(t.store, len(t.blocks), len(starts), self.buffer):
-            enough_bytes = MESSAGES_IN_FLIGHT * SHORTEST_MESSAGE_BYTES[t.store.device.type]
+            enough_bytes = min(MESSAGES_IN_FLIGHT * SHORTEST_MESSAGE_BYTES[t.store.device.type], MAX_DIRECT_PIECE_BYTES)
             piece_bytes = max(piece_bytes, min(int(DIRECT_PIECE_S / self.costs.byte_s), enough_bytes))
         else:
             starts = []
@@ -213,15 +214,10 @@ class InboundLink(KVFetcher):
         store, began_s = transfer.store, time.thread_time()
         store.copy_from_pool(pool.layers[: len(store.layers)], located.blocks, transfer.blocks)
         self._channel.send(Copied(located.number))
-        size = transfer.plain_bytes
-        link_bytes = round(size * transfer.contention)
-        self.meter.record_arrival(link_bytes, located.ready_at)
-        self.wire_bytes += size
-        transfer.record_arrival(0, size)
+        copying_s = time.thread_time() - began_s
+        self._record_unpacked(transfer, 0, transfer.plain_bytes, located.ready_at, copying_s)
         if store.device.type == "cpu":
-            copying_s = time.thread_time() - began_s
             self._worked_s += copying_s
-            self.meter.record_cpu_time(link_bytes, copying_s)
 
     async def _receive(self, piece: Piece) -> None:
         self.meter.record_announcement(piece.ready_at)
@@ -262,12 +258,16 @@ class InboundLink(KVFetcher):
         async with payload_deadline(piece.size):
             await asyncio.shield(write)
         size = store.bytes_of(layers, transfer.end - transfer.start)
-        link_bytes = round(piece.size * transfer.contention)
-        self.meter.record_arrival(link_bytes, piece.ready_at)
+        self._record_unpacked(transfer, layers.stop, size, piece.ready_at, self.processor_s() - self._worked_s)
+
+    def _record_unpacked(self, transfer: Transfer, layers: int, size: int, ready_at: float, cpu_s: float) -> None:
+        """Count `size` bytes that have gone from pool to pool, after which the transfer has `layers` layers."""
+        link_bytes = round(size * transfer.contention)
+        self.meter.record_arrival(link_bytes, ready_at)
         self.wire_bytes += size
-        transfer.record_arrival(layers.stop, size)
-        if store.device.type == "cpu":
-            self.meter.record_cpu_time(link_bytes, self.processor_s() - self._worked_s)
+        transfer.record_arrival(layers, size)
+        if transfer.store.device.type == "cpu":
+            self.meter.record_cpu_time(link_bytes, cpu_s)
 
     async def _write(self, transfer: Transfer, piece: Piece) -> None:
         store = transfer.store

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
+from kvrelay.cache.pool import BlockTable
 from kvrelay.engine.scheduler import SchedulerConfig
 from kvrelay.engine.sequence import Purpose, State
 from kvrelay.protocol.job import Fork
@@ -145,7 +146,8 @@ class RandomEvents(RuleBasedStateMachine):
         cache.purge_orphan_snapshots()
 
     def tables(self, form):
-        tables = [offload.pinned for offload in self.worker.offloads if form == "kv"]
+        pins = [offload.pinned.blocks for offload in self.worker.offloads if form == "kv"]
+        tables = [BlockTable(blocks, sealed=len(blocks)) for blocks in pins]
         for sequence in self.worker.scheduler.sequences:
             allocation = sequence.allocation
             tables.append(allocation.tables[form])
