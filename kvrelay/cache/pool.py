@@ -86,11 +86,13 @@ class BlockPool:
         table.blocks += tuple(new)
         return True
 
-    def unshare(self, table: BlockTable, indices: range) -> bool:
-        """Exchange some unsealed blocks for empty ones if another table holds them too. Return False without room."""
+    def is_shared(self, table: BlockTable, indices: range) -> bool:
+        """Return whether another table holds any of these blocks too."""
+        return any(self._references[table.blocks[index]] > 1 for index in indices)
+
+    def replace(self, table: BlockTable, indices: range) -> bool:
+        """Exchange some unsealed blocks for empty ones. If the pool has no room, change nothing and return False."""
         new, old = BlockTable(), BlockTable(table.blocks[indices.start : indices.stop])
-        if all(self._references[block] == 1 for block in old.blocks):
-            return True
         if not self.grow(new, len(indices)):
             return False
         table.blocks = table.blocks[: indices.start] + new.blocks + table.blocks[indices.stop :]

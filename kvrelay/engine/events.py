@@ -170,7 +170,7 @@ class FetchProgress(NamedTuple):
     pending_bytes: float
     wire_bytes: int
     is_writing: bool = False
-    """Whether its blocks are being written in a way that a withdrawal cannot stop."""
+    """Whether its blocks may still be written after a withdrawal: by a link, or by a follower that has not replied."""
 
 
 class RestoreProgress(NamedTuple):

@@ -14,6 +14,8 @@ from kvrelay.engine.stage_restore import StageRestoreState
 from kvrelay.protocol.job import LayerRange, Offered
 from kvrelay.routing.costs import StateSizes
 
+WRITE_END_S = 0.02
+"""A withdrawn fetch has this long to stop writing before its blocks are replaced, which may evict cached ones."""
 REPLACE_S = 3.0
 """A restore waits this long for blocks to replace those that a stalled transfer may still write."""
 
@@ -74,9 +76,11 @@ class Restorer:
         elif summary:
             self._emit(replace(summary, spans=sequence.stats.activities.take(now)))
         if restore.to_replace:
-            table = sequence.allocation.tables["kv"]
-            restore.to_replace = [part for part in restore.to_replace if not self._cache.pool.unshare(table, part)]
-            restore.blocks = sequence.block_ids
+            pool, table = self._cache.pool, sequence.allocation.tables["kv"]
+            restore.to_replace = [part for part in restore.to_replace if pool.is_shared(table, part)]
+            if now - restore.withdrawn_at >= WRITE_END_S:
+                restore.to_replace = [part for part in restore.to_replace if not pool.replace(table, part)]
+                restore.blocks = sequence.block_ids
         return not restore.to_replace or now - restore.withdrawn_at <= REPLACE_S
 
     def accept(self, sequence: Sequence) -> bool:

@@ -48,6 +48,9 @@ class KVReceiver:
         if transfer := self._transfers.get(fetch):
             self.link.withdraw(transfer)
             self._forget(fetch)
+            for write, written in self._writes.items():
+                if written is fetch:  # The restore can recompute in these blocks as soon as they are unpinned.
+                    write.add_done_callback(lambda _: self.report())
 
     def poll(self, after_s: float) -> None:
         self._cancel_timer()

@@ -92,7 +92,7 @@ async def test_each_rank_takes_only_its_heads_and_hidden_states_cross_once(folde
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("prefill_tp", "decode_tp"), [(2, 2), (1, 2), (2, 1)])
 async def test_every_rank_receives_long_runs_unpacked(folders, monkeypatch, uncompressed, prefill_tp, decode_tp):
-    """Between unequal degrees a run is one page, which only a very large page makes long enough."""
+    """Unequal degrees cut these pages into slices, which go unpacked only because the test has no shortest message."""
     never_pack(monkeypatch)
     async with local_cluster(folders["multi-head"], prefill_tp=prefill_tp, decode_tp=decode_tp) as cluster:
         monkeypatch.delattr(PageStore, "read")
@@ -116,6 +116,22 @@ async def test_blocks_that_a_followers_frozen_sender_writes_are_replaced_and_sta
         await assert_clean(cluster.client)
         again = await generate_and_check(cluster, folder, prompt, route="local")
         assert again.tokens.resident == LENGTH // B * B
+
+
+async def test_fetches_that_no_rank_is_writing_are_recomputed_in_place_and_evict_nothing(folders, monkeypatch):
+    monkeypatch.setattr("kvrelay.engine.restorer.WRITE_END_S", 600)
+    folder = folders["multi-head"]
+    async with local_cluster(folder, decode_tp=2, pool_tokens=42 * B) as cluster:
+        engine = cluster.workers["decode-0"].engine
+        await tokens(cluster.client, tiny.prompt(LENGTH, "cached"), max_tokens=1, route="local")
+        cached, brake = set(engine.cache.pool.cached_keys()), Brake(cluster.workers["prefill-0"])
+        answer = asyncio.create_task(generate_and_check(cluster, folder, tiny.prompt(LENGTH, "new"), restore="kv"))
+        [link] = cluster.workers["decode-0"].context.links.by_source.values()
+        await eventually(lambda: link.pending_bytes, "the fetches were sent")
+        cluster.workers["prefill-0"].close()
+        assert (await answer).tokens.computed == LENGTH
+        brake.release()
+        assert cached <= set(engine.cache.pool.cached_keys())
 
 
 @pytest.mark.parametrize("heads", [1, 2, 6, 8, 12])
