@@ -15,7 +15,7 @@ class _RunningFetch(NamedTuple):
     link: Link
     transfer: Transfer
     writes: list[asyncio.Future[Any]]
-    """These writes go straight into the pool, and may outlast the transfer."""
+    """The link adds a future for each receive into the pool. A receive may go on after the transfer has ended."""
 
 
 class FollowerFetches:

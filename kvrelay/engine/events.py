@@ -72,7 +72,7 @@ class ExportProgress(NamedTuple):
     job: str
     tokens: int
     blocks: BlockIds
-    """These differ from the exported blocks where the stage has replaced some that a stalled transfer may write."""
+    """The stage's block table may have changed since `Export`, because it replaces blocks that a stalled link holds."""
 
 
 class CopyBlocks(NamedTuple):

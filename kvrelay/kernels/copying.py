@@ -117,17 +117,24 @@ def _copy_pages(
 ) -> None:
     """Copy whole pages in host memory. Each layer is given by its address."""
     if native_copy:
-        tables = (source_layers, source_blocks, layers, blocks, page_bytes)
-        _copy_natively(*(array("q", table) for table in tables))
+        source = array("q", source_layers), array("q", source_blocks)
+        _copy_natively(*source, array("q", layers), array("q", blocks), array("q", page_bytes), source_in_bytes=False)
         return
     for source_layer, layer, size in zip(source_layers, layers, page_bytes, strict=False):
         for source_block, block in zip(source_blocks, blocks, strict=True):
             ctypes.memmove(layer + block * size, source_layer + source_block * size, size)
 
 
-def _copy_natively(*tables: "array[int]", source_in_bytes: bool = False) -> None:
-    """The tables are `_copy_pages`' arguments. With `source_in_bytes`, each source block is a byte offset."""
+def _copy_natively(
+    source_layers: "array[int]",
+    source_blocks: "array[int]",
+    layers: "array[int]",
+    blocks: "array[int]",
+    page_bytes: "array[int]",
+    source_in_bytes: bool,
+) -> None:
+    """With `source_in_bytes`, each source block is a byte offset and not an index."""
     assert native_copy
-    *_, blocks, page_bytes = tables
+    tables = (source_layers, source_blocks, layers, blocks, page_bytes)
     from_layers, from_blocks, to_layers, to_blocks, sizes = (table.buffer_info()[0] for table in tables)
     native_copy(from_layers, from_blocks, to_layers, to_blocks, sizes, len(page_bytes), len(blocks), source_in_bytes)
