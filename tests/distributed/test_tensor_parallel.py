@@ -156,10 +156,11 @@ def test_the_slices_that_a_rank_takes_are_its_own_heads(heads):
 @pytest.mark.slow_after(1)
 @pytest.mark.parametrize("packs", [False, True])
 async def test_requests_that_overlap_and_are_cancelled_on_a_slow_link_leave_nothing_wrong(
-    folders, monkeypatch, uncompressed, packs
+    folders, monkeypatch, request, packs
 ):
     folder, rng = folders["multi-head"], random.Random(0)
     if not packs:
+        request.getfixturevalue("uncompressed")
         never_pack(monkeypatch)
     async with local_cluster(folder, prefill_tp=2, decode_tp=2, pool_tokens=1024, link_limit=3e6) as cluster:
 

@@ -148,7 +148,7 @@ async def test_a_request_that_fails_every_step_is_refused_and_harms_no_neighbour
         refused = asyncio.create_task(cluster.client.generate(poison, max_tokens=5))
         await eventually(lambda: len(worker.engine.scheduler.admitted) == 2, "both were in the batch")
         brake.release()
-        with pytest.raises(KvrelayError, match=r"decode-0 failed .*illegal memory access.*it may be the cause"):
+        with pytest.raises(KvrelayError, match=r"decode-0 failed \(.*illegal memory access.*it may be the cause"):
             await refused
         answer = await neighbour
         assert answer.choices[0].token_ids == reference(tiny_folder, PROMPT, max_tokens=60)
