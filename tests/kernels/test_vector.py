@@ -225,7 +225,7 @@ def test_running_out_of_memory_among_the_threads_is_an_error_that_they_survive()
         kernels, x = select_kernels("cpu", "float32"), torch.ones(1, 1 << 20)
         layer = kernels.linear(random_linear(1 << 20, 1, torch.float32))
         limits = resource.getrlimit(resource.RLIMIT_AS)
-        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (16 << 20), limits[1]))
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (10 << 20), limits[1]))
         try:
             layer(x)
         except MemoryError:
@@ -233,7 +233,9 @@ def test_running_out_of_memory_among_the_threads_is_an_error_that_they_survive()
         resource.setrlimit(resource.RLIMIT_AS, limits)
         print(layer(x).numel())
     """
-    assert in_a_child(code) == ["refused", "1"]
+    # The team and each of its threads take 4 MiB, so the limit is first reached inside the parallel region.
+    # A thread with a malloc arena of its own would escape the limit, because an arena reserves 64 MiB in advance.
+    assert in_a_child(code, MALLOC_ARENA_MAX="1") == ["refused", "1"]
 
 
 @pytest.mark.skipif(not vector_sets(), reason="needs the compiled kernels")
