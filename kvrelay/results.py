@@ -99,6 +99,18 @@ class Logprob:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    """A call that the model made. In a stream, the parts with one `index` join up to give the call."""
+
+    index: int = 0
+    id: str = ""
+    name: str = ""
+    """Only a call's first part has this and `id`."""
+    arguments: str = ""
+    """A JSON object, as text."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Choice:
     """One of a request's `n` answers."""
 
@@ -107,7 +119,16 @@ class Choice:
     token_ids: tuple[int, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
     finish_reason: str | None = None
-    """Either `stop` or `length`."""
+    """One of `stop`, `length` and `tool_calls`."""
+    stop_string: str | None = None
+    """The stop string that ended the choice, if one did."""
+    reasoning: str = ""
+    """What a reasoning model wrote before its answer. It is not part of `text`."""
+    tool_calls: tuple[ToolCall, ...] = ()
+    prompt_token_ids: tuple[int, ...] = ()
+    """The prompt's tokens, if the request set `return_token_ids`."""
+    prompt_logprobs: tuple[Logprob, ...] = ()
+    """One for each prompt token after the first, which nothing predicts."""
 
 
 @dataclass(frozen=True, kw_only=True)

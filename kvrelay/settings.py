@@ -68,11 +68,15 @@ class Settings(BaseSettings):
     allowed_hosts: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_listed)] = Field(
         (), description="A DNS name of this server, which callers without a key may use. May be repeated."
     )
+    allowed_origins: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_listed)] = Field(
+        (), description="An origin whose web pages may call this server, such as https://app.example. May be repeated."
+    )
     tls_cert: Path | None = Field(None, description="A PEM certificate chain, to serve both protocols over TLS.")
     tls_key: Path | None = Field(None, description="The certificate's private key, if it is in a separate file.")
     allow_plaintext: bool = Field(False, description="Serve without TLS, or use a Ray without it, beyond loopback.")
     max_requests: int = Field(1024, ge=1, description="Concurrent completions per gateway, before it refuses more.")
     log_requests: bool = Field(False, description="Log a line for each request, with no text in it.")
+    otlp_traces_endpoint: str | None = Field(None, description="The URL to which OpenTelemetry traces are sent.")
     ray_address: str | None = Field(None, description="Run the workers on this Ray cluster, not on a private one.")
     detach: bool = Field(False, description="Leave the service running on that cluster, until `kvrelay stop`.")
     gateways: int = Field(1, ge=1, description="With --detach, how many nodes run a gateway, this one first.")
@@ -99,6 +103,11 @@ class Settings(BaseSettings):
     ttft_slo: Seconds | None = Field(None, description="The SLO for time to first token (TTFT), such as 2s.")
     tpot_slo: Seconds | None = Field(None, description="The SLO for time per output token (TPOT), such as 50ms.")
     revision: str | None = Field(None, min_length=1, description="The branch, tag or commit of a model on the hub.")
+    tokenizer: str | None = Field(None, min_length=1, description="A tokenizer's name or folder, if not the model's.")
+    chat_template: str | None = Field(None, min_length=1, description="A Jinja chat template's file, or its text.")
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] = Field(
+        "raw_logprobs", description="Whether logprobs are the model's own, or those of the distribution sampled."
+    )
     generation_config: Literal["auto", "none"] = Field(
         "auto", description="auto takes sampling defaults from the model's generation_config.json."
     )

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 
@@ -47,6 +47,7 @@ class PreparedRequest:
     timeout_s: float | None
     request_id: str | None
     """The id that the caller gave, if any."""
+    trace_headers: Mapping[str, str]
 
 
 class Answer:
@@ -73,7 +74,9 @@ class Answer:
         self._write_throttle = write_throttle
         self._unfinished = len(request.prompts) * request.n
         self._history = history
-        self._trace = Trace(self.id, request.tenant, request.arrived_at, self.prompt_tokens, choices=self._unfinished)
+        self._trace = Trace(
+            self.id, request.tenant, request.arrived_at, self.prompt_tokens, self._unfinished, request.trace_headers
+        )
         history.begin(self._trace)
         self._first_choices: list[RequestRunner] = []
         self.finished = asyncio.create_task(self._run())

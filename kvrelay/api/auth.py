@@ -1,7 +1,7 @@
 """Identifies a caller by its API key, and checks what it may do."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 
 from kvrelay.api.cross_site import CrossSiteCheck
@@ -12,6 +12,7 @@ from kvrelay.settings import Settings, split_key
 ANONYMOUS_TENANT, OPERATOR_TENANT = "anonymous", "operator"
 METRICS_TENANT = "(metrics)"
 """No tenant in the settings can have this name."""
+TRACE_HEADERS = ("traceparent", "tracestate")
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Caller:
     is_operator: bool = False
     request_id: str | None = None
     """The id that the caller gave to the present call, if it gave one."""
+    trace_headers: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The call's W3C trace context."""
 
     @property
     def is_read_only(self) -> bool:
@@ -56,7 +59,8 @@ class Authenticator:
             self._check_cross_site(headers)
         if caller.is_read_only and not read_only:
             raise PermissionDeniedError("a --metrics-key may only read the metrics, the status and the dashboard")
-        return replace(caller, request_id=callers_request_id(headers))
+        trace_headers = {name: headers[name] for name in TRACE_HEADERS if name in headers}
+        return replace(caller, request_id=callers_request_id(headers), trace_headers=trace_headers)
 
     def identify(self, authorization: str | None) -> Caller:
         """Return the owner of the key in an Authorization header, without checking what it may do."""

@@ -23,6 +23,7 @@ MAX_PARTS = 32_768
 """The most content parts in all of a request's messages."""
 MAX_NAME = 256
 """The most characters in a message's name."""
+MAX_TOOLS = 512
 NO_FORK = Fork()
 
 
@@ -30,10 +31,56 @@ class StrictModel(BaseModel):
     model_config = ConfigDict(strict=True, extra="forbid", allow_inf_nan=False, frozen=True)
 
 
+Name = Annotated[str, Field(min_length=1, max_length=MAX_NAME)]
+Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]
+JsonObject = dict[str, Any]
+
+
+class PastToolCall(StrictModel):
+    """A call that the assistant made in an earlier turn."""
+
+    id: str = Field("", max_length=MAX_NAME)
+    name: Name
+    arguments: str = "{}"
+
+
 class Message(StrictModel):
-    role: Literal["system", "user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
     content: str
     name: str | None = Field(None, max_length=MAX_NAME)
+    reasoning: str | None = None
+    tool_calls: list[PastToolCall] | None = Field(None, max_length=MAX_TOOLS)
+    tool_call_id: str | None = Field(None, max_length=MAX_NAME)
+    """In a tool's message, the id of the call that it answers."""
+
+
+class Tool(StrictModel):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")
+    description: str | None = None
+    parameters: JsonObject | None = None
+    """The JSON schema of the arguments."""
+    strict: bool = False
+    """Whether a grammar holds the arguments to the schema even when the model may choose not to call."""
+
+
+class ToolChoice(StrictModel):
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: list[Name] = Field([], max_length=MAX_TOOLS)
+    """Only these tools may be called, though the prompt lists all. Empty allows every tool."""
+
+
+class StructuredOutputs(StrictModel):
+    """What the answer's text must match. Exactly one of the first five fields is set."""
+
+    json_schema: JsonObject | bool | None = None
+    json_object: bool = False
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1, max_length=MAX_ITEMS)
+    grammar: str | None = None
+    """A Lark or GBNF grammar."""
+    whitespace_pattern: str | None = Field(None, max_length=MAX_NAME)
+    """A regex for the whitespace that JSON may have between its tokens."""
+    disable_any_whitespace: bool = False
 
 
 class Options(StrictModel):
@@ -44,7 +91,7 @@ class Options(StrictModel):
     top_k: int = Field(0, ge=-1, lt=2**31)
     top_p: float = Field(1.0, ge=0, le=1)
     min_p: float = Field(0.0, ge=0, le=1)
-    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    seed: Seed | None = None
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
@@ -58,6 +105,22 @@ class Options(StrictModel):
     restore: RestoreMethod = "auto"
     codec: Codec = "exact"
     context: str | None = Field(None, min_length=1, max_length=128)
+    min_tokens: int = Field(0, ge=0, lt=2**31)
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    echo: bool = False
+    prompt_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    return_token_ids: bool = False
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
+    structured_outputs: StructuredOutputs | None = None
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = ToolChoice()
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: JsonObject = Field({}, max_length=64)
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    """Whether the answer continues the last message. If so, `add_generation_prompt` has no effect."""
 
 
 class Lifetime(StrictModel):
@@ -98,6 +161,14 @@ class Prompt:
 
 
 @dataclass(frozen=True)
+class WarmPrefix:
+    """The KV cache of the tools and the first `messages` messages should stay in the pool for `seconds`."""
+
+    messages: int
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Request:
     """A validated request. The answers to prompt `p` are choices `p * n` to `p * n + n - 1`."""
 
@@ -110,6 +181,9 @@ class Request:
     fork: Fork = NO_FORK
     templated: bool = False
     """Whether the prompts are token ids that already hold the chat template."""
+    seeds: list[int] | None = None
+    """A seed for each prompt, in place of `options.seed`."""
+    warm_prefix: WarmPrefix | None = None
 
 
 def check_count(field: str, items: object, limit: int) -> None:

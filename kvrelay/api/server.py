@@ -9,12 +9,11 @@ from collections.abc import Callable
 
 from kvrelay.api.listeners import Addresses, listen
 from kvrelay.api.service import Service
-from kvrelay.api.tokenization.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tokenizer import Tokenizer, read_tokenizer
 from kvrelay.errors import UnavailableError
 from kvrelay.gateway.directory import Directory
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.weights.deployed import ResumingDirectory
-from kvrelay.models.hub import locate
 from kvrelay.routing.views import SLOs
 from kvrelay.settings import Settings
 
@@ -26,11 +25,6 @@ GIL_SWITCH_S = 0.0005
 def configure_logging(settings: Settings) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s: %(message)s")
     logging.getLogger("kvrelay.requests").setLevel(logging.INFO if settings.log_requests else logging.WARNING)
-
-
-def read_tokenizer(settings: Settings) -> Tokenizer:
-    trusted = settings.trust_remote_code
-    return Tokenizer(locate(settings.model, settings.revision, weights=False, code=trusted), trusted)
 
 
 def new_service(settings: Settings, tokenizer: Tokenizer, secret: bytes, directory: Directory) -> Service:

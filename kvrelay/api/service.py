@@ -27,6 +27,7 @@ from kvrelay.api.request import (
     Question,
     Request,
     check_choices,
+    check_count,
     check_test_sizes,
 )
 from kvrelay.api.tokenization.detokenizer import TextRules
@@ -48,6 +49,7 @@ GRACE_S = 3.0
 NO_WORKER_S = 300.0
 """How long a request with no deadline of its own waits when there is no worker at all."""
 LONGEST_RETRY_S = 30
+MAX_TOKENIZED = 1 << 20
 BYTES_PER_TOKEN = 4
 MESSAGE_BYTES = 64
 
@@ -158,6 +160,18 @@ class Service:
                 yield ContextProgress(tokens, len(content.tokens))
             await answer.whole()
         yield await self.contexts.add(content, options, prompt.field, caller.tenant, answer.version)
+
+    async def tokenize(self, prompt: Prompt, options: Options, caller: Caller, add_bos: bool = True) -> list[int]:
+        """Return the tokens that a request with this prompt would send to the model."""
+        encode = partial(self._tokenizer.encode, prompt, MAX_TOKENIZED, add_bos, options)
+        return await self.inputs.run(caller.tenant, _size(prompt), encode)
+
+    async def detokenize(self, tokens: list[int], caller: Caller) -> str:
+        """Return the text of these tokens, with special tokens spelled out."""
+        check_count("tokens", tokens, MAX_TOKENIZED)
+        self._tokenizer.check_tokens("tokens", tokens)
+        size = len(tokens) * BYTES_PER_TOKEN
+        return await self.inputs.run(caller.tenant, size, partial(self._tokenizer.decode, tokens))
 
     async def status(self) -> ClusterStatus:
         workers, links = await self.gateway.inspect()
@@ -286,6 +300,7 @@ class Service:
             patience_s=NO_WORKER_S if timeout_s is None else timeout_s + 1,
             timeout_s=timeout_s,
             request_id=caller.request_id,
+            trace_headers=caller.trace_headers,
         )
 
 

@@ -120,7 +120,8 @@ def _import_torch() -> None:
 def _read_model(settings: Settings) -> "Tokenizer":
     """Check the model against the settings, and only then download its weights for a private cluster's workers."""
     with collector_paused():
-        from kvrelay.api.server import configure_logging, read_tokenizer
+        from kvrelay.api.server import configure_logging
+        from kvrelay.api.tokenization.tokenizer import read_tokenizer
         from kvrelay.models.select import check_tp_degree
 
         configure_logging(settings)

@@ -40,7 +40,9 @@ def command(with_settings: bool) -> Callable[..., None]:
 def _setting_flags() -> dict[str, Any]:
     from kvrelay.settings import KEY_SETTINGS, Settings
 
-    kinds = dict.fromkeys(QUANTITIES, str) | dict.fromkeys((*KEY_SETTINGS, "allowed_hosts"), list[str])
+    kinds = dict.fromkeys(QUANTITIES, str) | dict.fromkeys(
+        (*KEY_SETTINGS, "allowed_hosts", "allowed_origins"), list[str]
+    )
     return {
         name: _flag(name, field, kinds.get(name, field.annotation)) for name, field in Settings.model_fields.items()
     }

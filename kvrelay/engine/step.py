@@ -45,6 +45,13 @@ class SamplerSetup(Struct, frozen=True, array_like=True):
     """The sequence's tokens so far if it has penalties, and otherwise none."""
 
 
+class Scoring(Struct, frozen=True, array_like=True):
+    """Prompt tokens that need logprobs. The logits at position `start + i` score `targets[i]`."""
+
+    targets: tuple[int, ...]
+    top_logprobs: int
+
+
 class ScheduledSequence(Struct, frozen=True, array_like=True, gc=False):
     """One sequence's part of a step: the positions `start` to `end - 1`, which hold `tokens`."""
 
@@ -69,6 +76,7 @@ class ScheduledSequence(Struct, frozen=True, array_like=True, gc=False):
     """Whether a peer is waiting to hear of each layer as it is written."""
     stage: StageChunk | None = None
     """This has a forward pass of its own, since the other sequences go through every layer."""
+    scoring: Scoring | None = None
 
 
 class Step(Struct, frozen=True):
@@ -85,6 +93,8 @@ class SequenceResult(Struct, frozen=True, array_like=True, gc=False):
     tokens: tuple[Sampled, ...] = ()
     """The tokens that follow the scheduled ones. The KV cache of all but the last is in the sequence's blocks."""
     error: str | None = None
+    prompt_logprobs: tuple[Sampled, ...] = ()
+    """There is one for each of the sequence's `Scoring.targets`."""
 
 
 class StepResult(Struct, frozen=True):

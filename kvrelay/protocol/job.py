@@ -26,6 +26,12 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     stop_tokens: frozenset[int] = frozenset()
     logprobs: int | None = None
     """This many top logprobs are listed beside the chosen token's. None turns logprobs off."""
+    processed_logprobs: bool = False
+    """Whether logprobs describe the distribution that was sampled, and not the model's own."""
+    min_tokens: int = 0
+    """No stop token is sampled until the answer has this many tokens."""
+    grammar: str | None = None
+    """The answer must match this llguidance grammar."""
 
     @property
     def has_penalty(self) -> bool:
@@ -41,6 +47,21 @@ class Fork(Struct, frozen=True, omit_defaults=True):
     """The earlier prompt has these tokens in that block."""
     next_block: int = 0
     """A later prompt will part from this one inside this block."""
+
+
+class CacheSalt(Struct, frozen=True, array_like=True):
+    """Only prompts with the same salt share the KV cache from `first_block` on."""
+
+    salt: str
+    first_block: int = 0
+    """The blocks before this one belong to a named context, whose KV cache all of its tenant's requests share."""
+
+
+class KeepWarm(Struct, frozen=True, array_like=True):
+    """The KV cache of a prompt's first `tokens` tokens is evicted after any other, for `seconds`."""
+
+    tokens: int
+    seconds: float
 
 
 class LayerRange(Struct, frozen=True, array_like=True):
@@ -69,6 +90,12 @@ class Job(Struct, frozen=True):
     fork: Fork = Fork()
     stage: LayerRange | None = None
     """A reservation with this is a stage of a pipelined prefill, and computes these layers of its prompt."""
+    priority: int = 0
+    """Among one tenant's jobs, a lower number goes first."""
+    cache_salt: CacheSalt | None = None
+    keep_warm: KeepWarm | None = None
+    prompt_logprobs: int | None = None
+    """Each prompt token after the first gets its logprob, and this many top logprobs. None turns that off."""
 
     @property
     def tokens_left(self) -> int:

@@ -12,7 +12,7 @@ from unittest.mock import Mock
 import huggingface_hub.constants
 import pytest
 
-from kvrelay.api.server import read_tokenizer
+from kvrelay.api.tokenization.tokenizer import read_tokenizer
 from kvrelay.cli import launch, serve
 from kvrelay.errors import ModelError
 from kvrelay.models.hub import locate, resolve_commit, weight_files

@@ -1,6 +1,7 @@
 """What the dashboard keeps of one request: times and counts, and none of its text or tokens."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -16,6 +17,8 @@ class Trace:
     arrived_at: float
     prompt_tokens: int
     choices: int
+    trace_headers: Mapping[str, str] = field(default_factory=dict)
+    """The caller's W3C trace context."""
     attempts: list[AttemptStats] = field(default_factory=list)
     """The attempts of the first choice, which is also the one that the report describes."""
     output_tokens: int = 0

@@ -30,6 +30,7 @@ class ChatTemplate:
         # transformers lets no function into a template, so each call for the date becomes a variable.
         self._date_formats = [date_format for _, date_format in DATE_CALL.findall(source)]
         self._source = DATE_CALL.sub(lambda call: f"kvrelay_dates[{self._date_formats.index(call[2])}]", source)
+        self.source: str = source
         self.exists = bool(source)
         self._roles_with_parts: set[str] = set()
         self._find_content_forms()

@@ -4,11 +4,12 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from kvrelay.api.request import Prompt
+from kvrelay.api.request import Options, Prompt
 from kvrelay.api.tokenization.chat_template import PROBE, ChatTemplate, Conversation
 from kvrelay.api.tokenization.encoding import (
     LiteralEncoder,
@@ -20,7 +21,17 @@ from kvrelay.api.tokenization.encoding import (
 from kvrelay.errors import ContextLengthError, InvalidRequestError, invalid
 from kvrelay.gateway.contexts.store import Content
 from kvrelay.models.config import read_end_tokens
+from kvrelay.models.hub import locate
 from kvrelay.models.select import select_spec
+from kvrelay.protocol.vocabulary import Vocabulary
+from kvrelay.settings import Settings
+
+DEFAULT_OPTIONS = Options()
+
+
+def read_tokenizer(settings: Settings) -> "Tokenizer":
+    trusted = settings.trust_remote_code
+    return Tokenizer(locate(settings.model, settings.revision, weights=False, code=trusted), trusted)
 
 
 class Tokenizer:
@@ -35,6 +46,7 @@ class Tokenizer:
         self._backend = getattr(self._hf_tokenizer, "backend_tokenizer", None)
         self._template = ChatTemplate(self._hf_tokenizer)
         self.has_chat_template = self._template.exists
+        self.chat_template_source = self._template.source
         self.control_tokens = self._template.control_tokens
         self._literal = LiteralEncoder(self._hf_tokenizer, self.control_tokens)
         # A chat fine-tune may name its end of turn in the tokenizer alone.
@@ -54,7 +66,14 @@ class Tokenizer:
         self.adds_word_end_space = spelt.endswith(b" ")
         """Some older tokenizers instead end every word with a space, the last one included."""
 
-    def encode(self, prompt: Prompt, limit: int, add_bos: bool = True) -> list[int]:
+    @cached_property
+    def vocabulary(self) -> Vocabulary | None:
+        """The vocabulary for grammars. A tokenizer that is written in Python has none."""
+        if not self._backend:
+            return None
+        return Vocabulary(self._backend.to_str(), self.size, sorted(self.end_tokens))
+
+    def encode(self, prompt: Prompt, limit: int, add_bos: bool = True, options: Options = DEFAULT_OPTIONS) -> list[int]:
         """Return the prompt's tokens, which must be fewer than `limit`. Without `add_bos`, they have no BOS."""
         content: Any = prompt.content
         if not content:
@@ -79,7 +98,9 @@ class Tokenizer:
                 return content._replace(chat_tokens=self.conversation_prefix(self._as_system(content), limit, now))
         return content
 
-    def encode_after(self, context: Content, prompt: Prompt, limit: int) -> list[int]:
+    def encode_after(
+        self, context: Content, prompt: Prompt, limit: int, options: Options = DEFAULT_OPTIONS
+    ) -> list[int]:
         """Return the tokens of a prompt that follows a context.
 
         Messages continue its conversation, or take its text as their system message. Other prompts follow its tokens.

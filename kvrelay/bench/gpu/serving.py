@@ -12,7 +12,8 @@ import torch
 
 from kvrelay import AsyncClient
 from kvrelay.api.listeners import listen
-from kvrelay.api.server import new_service, read_tokenizer
+from kvrelay.api.server import new_service
+from kvrelay.api.tokenization.tokenizer import read_tokenizer
 from kvrelay.bench.directory import BareDirectory
 from kvrelay.bench.gpu.checkpoints import write_checkpoint, write_without_weights
 from kvrelay.bench.gpu.harness import RESTORE_METHODS
