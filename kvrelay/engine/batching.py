@@ -111,7 +111,7 @@ def _schedule_tokens(sequence: Sequence, end: int, cache: KVCacheManager) -> Sch
     samples = end >= sequence.tokens.length
     setup = None
     if samples and not sequence.has_sampler:
-        history = sequence.tokens.slice(0, end) if job.sampling.has_penalty else ()
+        history = sequence.tokens.slice(0, end) if job.sampling.needs_history else ()
         setup = SamplerSetup(job.sampling, allocation.prompt_length - job.answered, history)
     return ScheduledSequence(
         job=job.id,

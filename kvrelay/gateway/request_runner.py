@@ -49,6 +49,8 @@ class RequestRunner:
         """The worker that ends up with the prompt's KV cache, or None if the answer ended during a hand-off."""
         self.on_progress: Callable[[int], None] = lambda tokens: None
         self.attempts: list[AttemptStats] = []
+        self.prompt_logprobs: list[Sampled] = []
+        """If the job asks for them, each prompt token after the first has one before any token is delivered."""
         self._gateway = gateway
         self._job = job
         self._keys = keys

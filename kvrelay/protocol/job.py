@@ -37,6 +37,11 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     def has_penalty(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
+    @property
+    def needs_history(self) -> bool:
+        """Whether the sampler's state is built from the sequence's earlier tokens."""
+        return self.has_penalty or self.grammar is not None
+
 
 class Fork(Struct, frozen=True, omit_defaults=True):
     """A hint about where related prompts part from this one. It can save work, and changes no token."""
