@@ -72,7 +72,9 @@ class ToolChoice(StrictModel):
 class StructuredOutputs(StrictModel):
     """What the answer's text must match. Exactly one of the first five fields is set."""
 
-    json_schema: JsonObject | bool | None = None
+    model_config = ConfigDict(validate_by_name=True)
+
+    json_schema: JsonObject | bool | None = Field(None, validation_alias="json")
     json_object: bool = False
     regex: str | None = None
     choice: list[str] | None = Field(None, min_length=1, max_length=MAX_ITEMS)

@@ -1,7 +1,13 @@
 """A model's vocabulary, in the form that llguidance needs to compile grammars and to compute token masks."""
 
+import json
+from typing import Any, Self
+
 from llguidance import LLTokenizer
 from msgspec import Struct
+
+LONGEST_TOKEN_BYTES = 1000
+"""llguidance's trie cannot hold a token that is much longer than this."""
 
 
 class Vocabulary(Struct, frozen=True):
@@ -10,6 +16,19 @@ class Vocabulary(Struct, frozen=True):
     size: int
     """The model's number of logits, which may exceed the tokenizer's number of tokens."""
     end_tokens: list[int]
+
+    @classmethod
+    def of(cls, backend: Any, size: int, end_tokens: list[int]) -> Self:
+        """Describe a `tokenizers.Tokenizer`. An overlong added token becomes a special one, which no text matches."""
+        described: str = backend.to_str()
+        added = backend.get_added_tokens_decoder()
+        if overlong := {index for index, token in added.items() if len(token.content.encode()) > LONGEST_TOKEN_BYTES}:
+            edited = json.loads(described)
+            for token in edited["added_tokens"]:
+                if token["id"] in overlong:
+                    token |= {"content": f"<overlong-{token['id']}>", "special": True}
+            described = json.dumps(edited)
+        return cls(described, size, end_tokens)
 
     def load(self) -> LLTokenizer:
         """Build llguidance's token trie. That takes about a second for a large vocabulary."""

@@ -71,7 +71,7 @@ class Tokenizer:
         """The vocabulary for grammars. A tokenizer that is written in Python has none."""
         if not self._backend:
             return None
-        return Vocabulary(self._backend.to_str(), self.size, sorted(self.end_tokens))
+        return Vocabulary.of(self._backend, self.size, sorted(self.end_tokens))
 
     def encode(self, prompt: Prompt, limit: int, add_bos: bool = True, options: Options = DEFAULT_OPTIONS) -> list[int]:
         """Return the prompt's tokens, which must be fewer than `limit`. Without `add_bos`, they have no BOS."""
