@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from concurrent.futures import Future
 from operator import attrgetter
 
 import numpy as np
@@ -10,7 +11,9 @@ from torch import Tensor
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.cores import OWN_CORES, Cores
+from kvrelay.engine.grammars import Grammars
 from kvrelay.engine.launched import LaunchedStep, Samples
+from kvrelay.engine.masks import Masks, MaskThread, PendingToken
 from kvrelay.engine.persistent_batch import BatchEntry, PersistentBatch
 from kvrelay.engine.progress import LayerProgress
 from kvrelay.engine.step import ScheduledSequence, StageChunk, Step
@@ -35,10 +38,12 @@ class Executor:
     ) -> None:
         self.pages = storage.kv.layers + storage.snapshots.layers
         self.versions = {model.fingerprint.weights: model}
+        self.grammars = Grammars()
         self._storage = storage
         self._cores = cores
         self._device = storage.kv.device
         self._batch = PersistentBatch(max_sequences, model.spec.vocab_size, self._device)
+        self._mask_thread = MaskThread(self.grammars)
         self._failed_steps = 0
         self._failed_jobs: list[str] = []
 
@@ -94,12 +99,36 @@ class Executor:
         if not sequences:
             return
         sampling = [index for index, sequence in enumerate(sequences) if sequence.samples]
+        masks = self._start_masks(sequences, entries)
         logits = self._forward(model, launched, sequences, entries, sampling, on_layer_written)
         storage.copy_blocks([copy for sequence in sequences for copy in sequence.copies_after])
         if len(sampling) < len(sequences):
             sequences, entries = [sequences[index] for index in sampling], [entries[index] for index in sampling]
-        if sampling:
-            launched.samples = self._sample(model, logits, entries, [sequence.end for sequence in sequences])
+        positions = [sequence.end for sequence in sequences]
+        if masks:
+            launched.samples = self._sample_with_masks(model, logits, entries, positions, masks.result())
+        elif sampling:
+            launched.samples = self._sample(model, logits, entries, positions)
+
+    def _start_masks(self, sequences: list[ScheduledSequence], entries: list[BatchEntry]) -> Future[Masks] | None:
+        if not any(map(attrgetter("constraint"), entries)):
+            return None
+        pairs = zip(sequences, entries, strict=True)
+        wanted = [(entry.constraint, s.end) for s, entry in pairs if entry.constraint and s.samples]
+        return self._mask_thread.submit(wanted) if wanted else None
+
+    def _sample_with_masks(
+        self, model: Model, logits: Tensor, entries: list[BatchEntry], positions: list[int], masks: Masks
+    ) -> Samples:
+        self._batch.apply_masks([entry for entry in entries if entry.constraint], masks.allowed)
+        samples = self._sample(model, logits, entries, positions)
+        copied = torch.cuda.Event(blocking=True) if self._device.type == "cuda" else None
+        if copied:
+            copied.record()
+        for row, entry in enumerate(entries):
+            if entry.constraint:
+                entry.constraint.pending = PendingToken(samples.results, row, copied)
+        return samples._replace(masks=masks)
 
     def _sample(self, model: Model, logits: Tensor, entries: list[BatchEntry], positions: list[int]) -> Samples:
         rows = upload(np.array(([entry.slot for entry in entries], positions), np.int32), self._device)

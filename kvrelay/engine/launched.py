@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.engine.masks import Masks
 from kvrelay.engine.persistent_batch import BatchEntry
 from kvrelay.engine.step import SequenceResult, Step, StepResult
 from kvrelay.kernels.sampling import RESULT
@@ -24,6 +25,8 @@ class Samples(NamedTuple):
     results: Tensor
     entries: list[BatchEntry]
     positions: list[int]
+    masks: Masks | None = None
+    """The masks belong to the entries that have a constraint, in order."""
 
 
 class LaunchedStep:
@@ -79,9 +82,10 @@ class LaunchedStep:
 def _read(samples: Samples) -> list[SequenceResult]:
     rows = samples.results.numpy().view(RESULT)[:, 0]
     results: list[SequenceResult] = []
+    ending_tokens = iter(samples.masks.ending_tokens if samples.masks else ())
     for token, entry, position in zip(rows["token"].tolist(), samples.entries, samples.positions, strict=True):
         finish: FinishReason | None = None
-        if token in entry.stop_tokens:
+        if token in (next(ending_tokens) if entry.constraint else entry.stop_tokens):
             finish = "stop"
         elif position >= entry.last_position:
             finish = "length"
@@ -93,4 +97,9 @@ def _read(samples: Samples) -> list[SequenceResult]:
             results.append(SequenceResult((Sampled(token, finish, float(row["logprob"]), tuple(top)),)))
     for index in np.flatnonzero(rows["is_valid"] == 0):
         results[index] = BAD_LOGITS
+    if samples.masks and any(samples.masks.errors):
+        constrained = [index for index, entry in enumerate(samples.entries) if entry.constraint]
+        for index, error in zip(constrained, samples.masks.errors, strict=True):
+            if error:
+                results[index] = SequenceResult(error=error, retriable=False)
     return results

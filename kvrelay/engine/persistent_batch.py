@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.engine.masks import Bits, Constraint
 from kvrelay.engine.step import BlockIds, SamplerSetup, Step
 from kvrelay.kernels.batch import upload
 from kvrelay.kernels.sampling import MAX_TOP_LOGPROBS, SETTINGS, SamplingState, noise_key
 
 GREEDY_BELOW = 1e-6
 """Below this temperature, float32 logits have too few digits for a draw to differ from the highest score."""
+BYTE_BIASES = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 0, -np.inf).astype(np.float32)
+"""For each value of a mask's byte, this has the biases of that byte's eight tokens."""
 
 
 @dataclass(slots=True)
@@ -28,6 +31,12 @@ class BatchEntry:
     last_position: int = 0
     """The answer ends with the token at this position, if not before."""
     top_logprobs: int | None = None
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    first_stop_position: int = 0
+    """The job's biases rule out its stop tokens before this position. It is 0 if they do not."""
+    constraint: Constraint | None = None
+    bias_on_device: tuple[Tensor, Tensor] | None = None
+    """A job with a constraint keeps the tokens and values of `logit_bias` here, since each mask overwrites them."""
 
 
 class PersistentBatch:
@@ -37,6 +46,7 @@ class PersistentBatch:
         """This entry belongs to no job."""
         self._vocab_size = vocab_size
         self._device = device
+        self._byte_biases = upload(BYTE_BIASES, device)
         self._entries: dict[str, BatchEntry] = {}
         self._free_slots = list(reversed(range(slots)))
 
@@ -57,8 +67,21 @@ class PersistentBatch:
                 entry.snapshot_slot = blocks.snapshot[0] if blocks.snapshot else 0
             if sequence.sampler_setup:
                 self._set_up_sampling(entry, sequence.sampler_setup)
+            if entry.first_stop_position and sequence.end >= entry.first_stop_position:
+                entry.first_stop_position = 0
+                self._scatter(self.sampling.biases[entry.slot], entry.logit_bias, np.float32)
             entries.append(entry)
         return entries
+
+    def apply_masks(self, entries: list[BatchEntry], allowed: Bits) -> None:
+        """Give every token that a job's mask rules out a bias of -inf, which no `logit_bias` can outweigh."""
+        biases = self.sampling.biases
+        expanded = self._byte_biases.index_select(0, upload(allowed, self._device).flatten().int())
+        slots = upload(np.array([entry.slot for entry in entries]), self._device)
+        biases.index_copy_(0, slots, expanded.view(len(entries), -1)[:, : self._vocab_size])
+        for entry in entries:
+            if entry.bias_on_device:
+                biases[entry.slot].index_add_(0, *entry.bias_on_device)
 
     def _set_up_sampling(self, entry: BatchEntry, setup: SamplerSetup) -> None:
         sampling, state = setup.sampling, self.sampling
@@ -66,6 +89,7 @@ class PersistentBatch:
         entry.last_position = setup.answer_start + sampling.max_tokens - 1
         if sampling.logprobs is not None:
             entry.top_logprobs = min(sampling.logprobs, MAX_TOP_LOGPROBS, self._vocab_size)
+        has_bias = self._set_up_biases(entry, setup)
         values = {
             "key": noise_key(sampling.seed, sampling.choice),
             "temperature": sampling.temperature if sampling.temperature >= GREEDY_BELOW else 0,
@@ -76,7 +100,7 @@ class PersistentBatch:
             "repetition_penalty": sampling.repetition_penalty,
             "presence_penalty": sampling.presence_penalty,
             "frequency_penalty": sampling.frequency_penalty,
-            "has_bias": bool(sampling.logit_bias),
+            "has_bias": has_bias,
             "has_logprobs": entry.top_logprobs is not None,
             "top_logprobs": entry.top_logprobs or 0,
         }
@@ -87,9 +111,27 @@ class PersistentBatch:
             for token, count in Counter(setup.history[setup.answer_start :]).items():
                 counts[token] = counts.get(token, 0) + 2 * count
             self._scatter(state.counts[entry.slot], counts, np.int32)
-        if sampling.logit_bias:
-            self._scatter(state.biases[entry.slot], sampling.logit_bias, np.float32)
+
+    def _set_up_biases(self, entry: BatchEntry, setup: SamplerSetup) -> bool:
+        """Return whether the sampler must read the job's biases."""
+        sampling = setup.sampling
+        entry.logit_bias = biases = sampling.logit_bias
+        if sampling.grammar is not None:
+            entry.constraint = Constraint(sampling.grammar, setup, self._vocab_size)
+            entry.bias_on_device = self._upload(biases, np.float32) if biases else None
+            return True
+        if sampling.min_tokens:
+            stops = [token for token in sampling.stop_tokens if token < self._vocab_size]
+            if 0 < len(stops) < self._vocab_size:
+                entry.first_stop_position = setup.answer_start + sampling.min_tokens
+                biases = biases | dict.fromkeys(stops, -np.inf)
+        if biases:
+            self._scatter(self.sampling.biases[entry.slot], biases, np.float32)
+        return bool(biases)
 
     def _scatter(self, row: Tensor, by_token: dict[int, int] | dict[int, float], dtype: type[np.number]) -> None:
+        row.zero_().index_copy_(0, *self._upload(by_token, dtype))
+
+    def _upload(self, by_token: dict[int, int] | dict[int, float], dtype: type[np.number]) -> tuple[Tensor, Tensor]:
         tokens, values = np.fromiter(by_token, np.int64), np.fromiter(by_token.values(), dtype)
-        row.zero_().index_copy_(0, upload(tokens, self._device), upload(values, self._device))
+        return upload(tokens, self._device), upload(values, self._device)

@@ -42,7 +42,7 @@ class SamplerSetup(Struct, frozen=True, array_like=True):
     answer_start: int
     """The position of the answer's first token."""
     history: tuple[int, ...]
-    """The sequence's tokens so far if it has penalties, and otherwise none."""
+    """The sequence's tokens so far if `Sampling.needs_history`, and otherwise none."""
 
 
 class Scoring(Struct, frozen=True, array_like=True):
@@ -95,6 +95,8 @@ class SequenceResult(Struct, frozen=True, array_like=True, gc=False):
     error: str | None = None
     prompt_logprobs: tuple[Sampled, ...] = ()
     """There is one for each of the sequence's `Scoring.targets`."""
+    retriable: bool = True
+    """Whether another attempt could avoid `error`. One that the request's own grammar causes would come again."""
 
 
 class StepResult(Struct, frozen=True):

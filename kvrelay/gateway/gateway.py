@@ -20,6 +20,7 @@ from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Job
 from kvrelay.protocol.messages import StatusReply, WorkerInfo, short_version
+from kvrelay.protocol.vocabulary import Vocabulary
 from kvrelay.results import LinkStatus, Rank, Role, TransferResult, WorkerStatus
 from kvrelay.routing.views import SLOs
 
@@ -31,7 +32,9 @@ STALLED_S = 30.0
 
 class Gateway:
     def __init__(self, secret: bytes, slos: SLOs | None = None) -> None:
-        self.registry = WorkerRegistry(secret)
+        self.vocabulary: Vocabulary | None = None
+        """Workers compile grammars for this vocabulary. It must be set before any job with a grammar is run."""
+        self.registry = WorkerRegistry(secret, lambda: self.vocabulary)
         self.workers = self.registry.workers
         self.router = Router(self.registry, slos or SLOs())
         self.versions = VersionDistributor(self.registry)

@@ -13,6 +13,7 @@ from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.models.model import Fingerprint
 from kvrelay.protocol import messages
 from kvrelay.protocol.messages import WeightsRelease, WorkerInfo, short_version
+from kvrelay.protocol.vocabulary import Vocabulary
 from kvrelay.results import ROLES
 from kvrelay.routing.prefixes import Level, PrefixIndex
 from kvrelay.transport.handshake import HANDSHAKE_S
@@ -24,7 +25,7 @@ RELINK_DELAY_S = 5.0
 
 
 class WorkerRegistry:
-    def __init__(self, secret: bytes) -> None:
+    def __init__(self, secret: bytes, vocabulary: Callable[[], Vocabulary | None] = lambda: None) -> None:
         self.workers: dict[str, WorkerClient] = {}
         """The latest connection to each worker, which may be dead, in name order: prefill-0, decode-0, decode-1."""
         self.prefixes: dict[Level, PrefixIndex] = {level: PrefixIndex() for level in get_args(Level)}
@@ -35,6 +36,7 @@ class WorkerRegistry:
         self.problems: dict[object, str] = {}
         """Why a connection failed, by worker id, or by (source id, receiver id) for a link."""
         self._secret = secret
+        self._vocabulary = vocabulary
         self._listed: dict[str, WorkerInfo] = {}
         self._missing: dict[str, str] = {}
         self._linked: set[tuple[WorkerClient, WorkerClient]] = set()
@@ -134,7 +136,7 @@ class WorkerRegistry:
             wanted = self.first.identity.without_weights() if self.release.number else self.first.identity
             if difference := wanted.difference(info.identity):
                 raise LinkError(f"it and {self.first.id} cannot serve together: {difference}")
-            worker = await WorkerClient.attach(info, self._secret, self.prefixes, self.notify)
+            worker = await WorkerClient.attach(info, self._secret, self.prefixes, self.notify, self._vocabulary)
         except LinkError as error:
             self.problems[info.id] = f"{info.id} on {info.peer.host}: {error}"
             self.notify()

@@ -27,6 +27,7 @@ from kvrelay.protocol.messages import (
     WorkerState,
     WorkerUpdate,
 )
+from kvrelay.protocol.vocabulary import Vocabulary
 from kvrelay.results import Role, TierName
 from kvrelay.routing.costs import LinkCosts
 from kvrelay.routing.load_tracker import LoadTracker
@@ -78,6 +79,7 @@ class WorkerClient:
         channel: Channel[list[FromWorker]],
         prefixes: Mapping[Level, PrefixIndex],
         on_change: Callable[[], None],
+        vocabulary: Callable[[], Vocabulary | None],
     ) -> None:
         self.id = info.id
         self.info = info
@@ -92,13 +94,20 @@ class WorkerClient:
         self._jobs: dict[str, _Assignment] = {}
         self._queries: dict[str, asyncio.Future[Any]] = {}
         self._on_change = on_change
+        self._vocabulary = vocabulary
+        self._has_vocabulary = False
         self._loss_cause: LossCause | None = None
         self._unanswered_pings = 0
         self._tasks: list[asyncio.Task[None]] = []
 
     @classmethod
     async def attach(
-        cls, info: WorkerInfo, secret: bytes, prefixes: Mapping[Level, PrefixIndex], on_change: Callable[[], None]
+        cls,
+        info: WorkerInfo,
+        secret: bytes,
+        prefixes: Mapping[Level, PrefixIndex],
+        on_change: Callable[[], None],
+        vocabulary: Callable[[], Vocabulary | None],
     ) -> "WorkerClient":
         """Connect to a worker. `on_change` is called when the worker is lost, and when its WorkerState changes."""
         timeout_s = PING_EVERY_S * MAX_UNANSWERED_PINGS * 2
@@ -112,7 +121,7 @@ class WorkerClient:
             except TimeoutError:
                 raise LinkError(f"no answer in {timeout_s:g} s") from None
             on_failure.pop_all()
-        worker = cls(info, channel, prefixes, on_change)
+        worker = cls(info, channel, prefixes, on_change, vocabulary)
         for event in first_events:
             worker._handle(event)
         worker._tasks = [asyncio.create_task(worker._read_loop()), asyncio.create_task(worker._ping_loop())]
@@ -180,6 +189,10 @@ class WorkerClient:
             self.send(messages.Free(job.id))
 
     def send(self, command: ToWorker) -> None:
+        has_grammar = isinstance(command, messages.StartJob) and command.job.sampling.grammar is not None
+        if has_grammar and not self._has_vocabulary and (vocabulary := self._vocabulary()):
+            self._channel.send(messages.SetVocabulary(vocabulary))
+            self._has_vocabulary = True
         self._channel.send(command)
 
     async def query(self, make_query: Callable[[str], ToWorker], timeout_s: float) -> Any:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from kvrelay.protocol.job import Failed, Fetched, Job, Offered, Progress, Reserved, Settled, Token
+from kvrelay.protocol.vocabulary import Vocabulary
 from kvrelay.results import Backend, Calibration, Check, LinkStatus, Rank, Role, TierName, TierStatus, TransferResult
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
 from kvrelay.routing.prefixes import Level
@@ -86,6 +87,12 @@ class Attach(Command, frozen=True):
 
 class Ping(Command, frozen=True):
     """The worker replies with a WorkerUpdate. Each side treats the other as dead when this exchange stops."""
+
+
+class SetVocabulary(Command, frozen=True):
+    """This comes before a connection's first job with a grammar, so that workers need not load a tokenizer."""
+
+    vocabulary: Vocabulary
 
 
 class Generate(Command, frozen=True):
@@ -287,10 +294,11 @@ class WorkerUpdate(Struct, frozen=True, tag=True, array_like=True):
     evicted: dict[Level, list[bytes]]
 
 
-JobCommand = Generate | Reserve | Prefill | Lend | Restore | Resume | Settle | Free
+StartJob = Generate | Reserve | Prefill | Lend
+JobCommand = StartJob | Restore | Resume | Settle | Free
 AnyQuery = GetStatus | OpenLink | SetState | RunChecks | Purge | Reset | OpenSpeedTest | RunSpeedTest
 WeightsQuery = PutWeights | LoadUpload | LendWeights | FetchWeights | LoadWeights | EraseWeights
-ToWorker = Attach | Ping | JobCommand | MeasureLink | KeepVersions | AnyQuery | WeightsQuery
+ToWorker = Attach | Ping | SetVocabulary | JobCommand | MeasureLink | KeepVersions | AnyQuery | WeightsQuery
 FromWorker = (
     Reserved | Offered | Fetched | Settled | Progress | Token | Failed | QueryResult | StatusReply | WorkerUpdate
 )

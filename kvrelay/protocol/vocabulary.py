@@ -14,7 +14,7 @@ class Vocabulary(Struct, frozen=True):
     tokenizer_json: str
     """The tokenizer, in the format of a tokenizer.json file."""
     size: int
-    """The model's number of logits, which may exceed the tokenizer's number of tokens."""
+    """The larger of the model's number of logits and the tokenizer's number of tokens."""
     end_tokens: list[int]
 
     @classmethod
@@ -28,8 +28,8 @@ class Vocabulary(Struct, frozen=True):
                 if token["id"] in overlong:
                     token |= {"content": f"<overlong-{token['id']}>", "special": True}
             described = json.dumps(edited)
-        return cls(described, size, end_tokens)
+        return cls(described, max(size, backend.get_vocab_size()), end_tokens)
 
     def load(self) -> LLTokenizer:
-        """Build llguidance's token trie. That takes about a second for a large vocabulary."""
-        return LLTokenizer(self.tokenizer_json, n_vocab=self.size, eos_token=self.end_tokens)
+        """Build llguidance's token trie. That holds the GIL, for up to a second with a large vocabulary."""
+        return LLTokenizer(self.tokenizer_json, n_vocab=self.size, eos_token=self.end_tokens or None)

@@ -6,14 +6,17 @@ from collections.abc import Coroutine
 from typing import Any
 
 from kvrelay.decode_worker.reservation import Reservation
+from kvrelay.engine.grammars import CompiledGrammar
 from kvrelay.engine.sequence import Purpose
 from kvrelay.errors import LinkError
 from kvrelay.prefill_worker.offer import Offer
 from kvrelay.protocol import messages
+from kvrelay.protocol.job import Failed
 from kvrelay.protocol.messages import QueryResult, ToWorker
 from kvrelay.transport.channel import Channel
 from kvrelay.transport.speedtest import SpeedTest
 from kvrelay.transport.wire import Peer
+from kvrelay.worker.compiler import GrammarCompiler
 from kvrelay.worker.context import WorkerContext
 from kvrelay.worker.diagnostics import run_checks
 from kvrelay.worker.outbox import Outbox
@@ -36,8 +39,11 @@ class GatewayConnection:
         self._speed_tests: dict[str, SpeedTest] = {}
         self._uploads: set[str] = set()
         self._setup_tasks: dict[str, asyncio.Task[None]] = {}
-        """Each task prepares a speed test or an upload, and is cancelled if that is freed first."""
+        """Each task prepares a speed test, an upload or a job's grammar, and is cancelled if that is freed first."""
         self._tasks: set[asyncio.Task[None]] = set()
+        self._compiler = GrammarCompiler(context.engine.executor.grammars)
+        self._grammars: dict[str, CompiledGrammar] = {}
+        """These references keep each job's grammar compiled for as long as a step may need to copy it."""
         self._commands_paid_at = 0.0
         self._outbox = Outbox(context, channel, self._jobs.__contains__)
 
@@ -52,6 +58,7 @@ class GatewayConnection:
                 await self._leave_time_for_steps(time.thread_time() - began_s)
         finally:
             self._outbox.close()
+            self._compiler.close()
             for task in self._tasks:
                 task.cancel()
             for name in [*self._jobs, *self._speed_tests, *self._uploads]:
@@ -73,7 +80,9 @@ class GatewayConnection:
             case messages.Ping():
                 self._outbox.send_update()
             case messages.Generate() | messages.Reserve() | messages.Prefill() | messages.Lend():
-                self._start_job(command)
+                self._accept_job(command)
+            case messages.SetVocabulary(vocabulary):
+                self._compiler.set_vocabulary(vocabulary)
             case messages.Restore(source, offer):
                 self._reservations[offer.job].restore(context.links, source, offer)
             case messages.Resume(job, first_token):
@@ -113,7 +122,28 @@ class GatewayConnection:
             case messages.LendWeights() | messages.FetchWeights() | messages.LoadWeights() | messages.EraseWeights():
                 self._reply_later(command.query, context.weight_loader.handle(command))
 
-    def _start_job(self, command: messages.Generate | messages.Reserve | messages.Prefill | messages.Lend) -> None:
+    def _accept_job(self, command: messages.StartJob) -> None:
+        """A job waits here for its grammar. Until the job's first event, a gateway sends nothing for it but Free."""
+        job, grammar = command.job, command.job.sampling.grammar
+        if grammar is None:
+            self._start_job(command)
+        elif compiled := self._compiler.find(grammar):
+            self._grammars[job.id] = compiled
+            self._start_job(command)
+        else:
+            self._setup_tasks[job.id] = self._run_task(self._compile_and_start(command, grammar))
+
+    async def _compile_and_start(self, command: messages.StartJob, grammar: str) -> None:
+        job = command.job
+        try:
+            self._grammars[job.id] = await self._compiler.compile(grammar)
+            self._start_job(command)
+        except LinkError as error:
+            self._outbox.send(Failed(job.id, str(error), retriable=True))
+        except ValueError as error:
+            self._outbox.send(Failed(job.id, f"its grammar cannot be compiled: {error}"))
+
+    def _start_job(self, command: messages.StartJob) -> None:
         job, send = command.job, self._outbox.send
         engine, connector = self._context.engine, self._context.connector
         if job.version and job.version not in engine.executor.versions:
@@ -133,6 +163,7 @@ class GatewayConnection:
         for owned in (self._reservations, self._offers, self._setup_tasks, self._speed_tests):
             if name in owned:
                 owned.pop(name).cancel()
+        self._grammars.pop(name, None)
         if name in self._jobs:
             self._jobs.remove(name)
             self._context.engine.cancel(name)
@@ -177,7 +208,10 @@ class GatewayConnection:
             except LinkError as error:
                 self._outbox.send(QueryResult(query, problem=str(error)))
 
-        task = asyncio.create_task(reply())
+        return self._run_task(reply())
+
+    def _run_task(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
