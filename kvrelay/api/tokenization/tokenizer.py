@@ -4,13 +4,16 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from kvrelay.api.request import Options, Prompt
-from kvrelay.api.tokenization.chat_template import PROBE, ChatTemplate, Conversation
+from kvrelay.api.tokenization.chat import Chat, Conversation, check_messages, count_leading_system, is_tool_message
+from kvrelay.api.tokenization.chat_template import ChatTemplate
+from kvrelay.api.tokenization.control_tokens import ControlTokens
 from kvrelay.api.tokenization.encoding import (
     LiteralEncoder,
     TokenBytes,
@@ -18,7 +21,9 @@ from kvrelay.api.tokenization.encoding import (
     load_tokenizer,
     spelling_pattern,
 )
-from kvrelay.errors import ContextLengthError, InvalidRequestError, invalid
+from kvrelay.api.tokenization.probing import BARE_TOOL, PROBE, as_probes, numbered
+from kvrelay.api.tokenization.template_file import read_templates
+from kvrelay.errors import ContextLengthError, InvalidRequestError, ModelError, invalid
 from kvrelay.gateway.contexts.store import Content
 from kvrelay.models.config import read_end_tokens
 from kvrelay.models.hub import locate
@@ -31,23 +36,48 @@ DEFAULT_OPTIONS = Options()
 
 def read_tokenizer(settings: Settings) -> "Tokenizer":
     trusted = settings.trust_remote_code
-    return Tokenizer(locate(settings.model, settings.revision, weights=False, code=trusted), trusted)
+    templates = read_templates(settings.chat_template) if settings.chat_template else None
+    folder = locate(settings.model, settings.revision, weights=False, code=trusted)
+    if not settings.tokenizer or settings.tokenizer == settings.model:
+        return Tokenizer(folder, trusted, templates=templates)
+    try:
+        tokenizer_folder = locate(settings.tokenizer, weights=False, code=trusted)
+    except ModelError as error:
+        raise ModelError(f"--tokenizer {error}") from error
+    return Tokenizer(folder, trusted, tokenizer_folder, templates)
 
 
 class Tokenizer:
     """The model's tokenizer, chat template and length limit. It is safe to use from several threads."""
 
-    def __init__(self, folder: Path, trust_code: bool = False) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        trust_code: bool = False,
+        tokenizer_folder: Path | None = None,
+        templates: dict[str, str] | None = None,
+    ) -> None:
+        """`tokenizer_folder` and `templates`, which are by name, replace those in the model's `folder`."""
         self.folder = folder
+        self.tokenizer_folder = tokenizer_folder or folder
+        self.given_templates = templates
         self.spec = spec = select_spec(folder, trust_code)
         self.size = spec.vocab_size
         self.max_positions = spec.max_positions
-        self._hf_tokenizer = load_tokenizer(folder, trust_code)
+        self._hf_tokenizer = load_tokenizer(self.tokenizer_folder, trust_code)
+        if tokenizer_folder:
+            self._check_fits_model()
         self._backend = getattr(self._hf_tokenizer, "backend_tokenizer", None)
-        self._template = ChatTemplate(self._hf_tokenizer)
+        self._template, self._tool_template = _load_templates(self._hf_tokenizer, templates)
         self.has_chat_template = self._template.exists
-        self.chat_template_source = self._template.source
-        self.control_tokens = self._template.control_tokens
+        self.chat_template_source = self._tool_template.source
+        """The template that a request with tools gets. Most models have only one."""
+        self.shows_tools = self._tool_template.traits.shows_tools
+        """Whether the template lists the tools. If not, kvrelay lists them in the system message."""
+        self.shows_tool_calls = self._tool_template.traits.shows_calls
+        """Whether the template has a syntax for calls. If not, the model is shown the general form."""
+        self._controls = ControlTokens(self._hf_tokenizer, [*dict.fromkeys([self._template, self._tool_template])])
+        self.control_tokens = self._controls.by_id
         self._literal = LiteralEncoder(self._hf_tokenizer, self.control_tokens)
         # A chat fine-tune may name its end of turn in the tokenizer alone.
         self.end_tokens = read_end_tokens(folder) | ({self._hf_tokenizer.eos_token_id} - {None})
@@ -81,7 +111,7 @@ class Tokenizer:
         if isinstance(content, str):
             tokens = self._encode_text(content, prompt.field, limit, add_bos)
         elif messages := _messages(prompt):
-            tokens = self._encode_chat(messages, limit)
+            tokens = self._encode_chat(Chat(messages).with_options(options), limit)
             tokens = tokens if add_bos else self._without_bos(tokens)
         else:
             tokens = content
@@ -105,17 +135,47 @@ class Tokenizer:
 
         Messages continue its conversation, or take its text as their system message. Other prompts follow its tokens.
         """
+        prefix = list(context.chat_tokens or context.tokens)
         if (messages := _messages(prompt)) and (context.messages or context.chat_tokens):
-            conversation = self._template.with_system_first(
-                [*(context.messages or self._as_system(context)), *messages]
-            )
-            return self._encode_chat(conversation, limit, now=context.created_at)
-        tokens = self.encode(prompt, limit, add_bos=False)
+            conversation = [*(context.messages or self._as_system(context)), *messages]
+            plain = Chat(self._template.with_system_first(conversation), now=context.created_at)
+            chat = plain.with_options(options)
+            tokens = self._encode_chat(chat, limit)
+            if (chat != plain or _may_be_rewritten(conversation)) and tokens[: len(prefix)] != prefix:
+                raise self._prefix_error(chat, prefix, limit)
+            return tokens
+        tokens = self.encode(prompt, limit, add_bos=False, options=options)
         rendered = self._encode_alone(context.messages, limit, context.created_at) if context.messages else []
+        if _may_be_rewritten(context.messages or ()) and rendered[: len(prefix)] != prefix:
+            rendered = prefix
         before = rendered or context.tokens
         if (total := len(before) + len(tokens)) >= limit:
             raise _too_long(prompt.field, f"with the context, it has {total}", limit)
         return before + tokens
+
+    def prefix_length(self, prompt: Prompt, options: Options, messages: int, tokens: list[int], limit: int) -> int:
+        """Return how many of the prompt's `tokens` cover the tools and its first `messages` messages.
+
+        The count ends where the next message's own text starts. Tools that a template puts after that, in a later
+        turn, are not covered.
+        """
+        conversation = _messages(prompt)
+        if not conversation or not (messages or options.tools):
+            return 0
+        if messages >= len(conversation):
+            return len(tokens)
+        # The later messages keep their shape, because a template may render a turn by what follows it.
+        chat = Chat(conversation).with_options(options)
+        systems = count_leading_system(conversation)
+        if chat.tools and messages < systems:  # Most templates list the tools after the system message.
+            changed = [_probed_from(chat, messages), replace(_probed_from(chat, systems), tools=_one_more(chat))]
+        else:
+            changed = [_probed_from(chat, messages)]
+        length = 0
+        for other in changed:
+            with suppress(InvalidRequestError):
+                length = max(length, _shared_length(tokens, self._tokenize_chat(other, limit)))
+        return length
 
     def encode_literally(self, text: str) -> list[int]:
         """Tokenize part of a message, in which whatever spells a control token is only text."""
@@ -126,7 +186,8 @@ class Tokenizer:
         if not self.has_chat_template:
             first = self._encode("a", special=True)[:1]
             return first if first == [self._hf_tokenizer.bos_token_id] else [], []
-        rendered = self._template.render([{"role": "user", "content": PROBE.format(0)}], enable_thinking=False)
+        question = Chat(numbered(["user"]), variables={"enable_thinking": False})
+        rendered = self._template.render(self._template.lay_out(question))
         before, shown, after = rendered.partition(PROBE.format(0))
         if not shown:
             raise invalid("document", "the model's chat template leaves out the user's message")
@@ -159,43 +220,72 @@ class Tokenizer:
         Rendering them alone is not enough. A template may hold a system message back until a user speaks, refuse a
         conversation with no question, or render the last turn differently.
         """
-        roles = ["assistant", "user"] if messages[-1]["role"] == "user" else ["user"]
+        last = messages[-1]
+        results = ["tool"] * len(last.get("tool_calls", ()))
+        roles = [*results, "assistant", "user"] if last["role"] == "user" or is_tool_message(last) else ["user"]
+        continued = ([*messages, *({"role": role, "content": text} for role in roles)] for text in ("A", "1"))
         one, other = (
-            self._encode_chat(
-                self._template.with_system_first([*messages, *({"role": role, "content": text} for role in roles)]),
-                limit,
-                now=now,
-            )
-            for text in ("A", "1")
+            self._encode_chat(Chat(self._template.with_system_first(conversation), now=now), limit)
+            for conversation in continued
         )
-        shared = one[: next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(one))]
+        shared = one[: _shared_length(one, other)]
         alone = self._encode_alone(messages, limit, now)
         return self._checked(alone if alone and alone == shared[: len(alone)] else shared, "messages", limit)
 
     def _encode_alone(self, messages: Conversation, limit: int, now: int) -> list[int]:
         """Tokenize messages with no generation prompt. Return nothing if the template refuses or drops any of them."""
         try:
-            return self._encode_chat(messages, limit, generation_prompt=False, now=now)
+            return self._encode_chat(Chat(messages, generation_prompt=False, now=now), limit)
         except InvalidRequestError:
             return []
 
     def _as_system(self, context: Content) -> Conversation:
         return [{"role": "system", "content": self.decode(self._without_bos(context.tokens))}]
 
-    def _encode_chat(
-        self, messages: Conversation, limit: int, generation_prompt: bool = True, now: float = 0
-    ) -> list[int]:
+    def _prefix_error(self, chat: Chat, prefix: list[int], limit: int) -> InvalidRequestError:
+        """Name the field that changes a context's own tokens. Their KV cache would be neither reused nor purged."""
+        field = "messages"
+        for name, is_set, without in (
+            ("tools", chat.tools, replace(chat, tools=())),
+            ("chat_template_kwargs", chat.variables, replace(chat, tools=(), variables={})),
+        ):
+            with suppress(InvalidRequestError):
+                if is_set and self._tokenize_chat(without, limit)[: len(prefix)] == prefix:
+                    field = name
+                    break
+        problem = "cannot be sent with this context, because the model's chat template would then render the context"
+        return invalid(field, f"{problem} differently; send the context's messages in the request instead")
+
+    def _encode_chat(self, chat: Chat, limit: int) -> list[int]:
+        check_messages(chat.messages)
+        tokens = self._tokenize_chat(chat, limit)
+        self._template_for(chat).check_none_dropped(chat)
+        return self._checked(tokens, "messages", limit)
+
+    def _tokenize_chat(self, chat: Chat, limit: int) -> list[int]:
         """Tokenize a conversation. Only the template adds special tokens, BOS included."""
-        template = self._template
-        now = now or time.time()
-        rendered = template.render(messages, generation_prompt, now)
+        template = self._template_for(chat)
+        chat = chat if chat.now else replace(chat, now=time.time())
+        given = template.lay_out(chat)
+        rendered = template.render(given)
         self.check_length(rendered, "messages", limit, self._encode)
-        template.check_none_dropped(messages, generation_prompt)
-        parts = template.split_if_forged(rendered, messages, generation_prompt, now)
+        parts = self._controls.split_if_forged(template, chat, given, rendered)
         if parts is None:
-            return self._checked(self._encode(rendered), "messages", limit)
+            return self._encode(rendered)
         self.check_length("".join(parts[::2]), "messages", limit, self.encode_literally)
-        return self._checked(self._literal.encode(parts), "messages", limit)
+        return self._literal.encode(parts)
+
+    def _template_for(self, chat: Chat) -> ChatTemplate:
+        return self._tool_template if chat.tools else self._template
+
+    def _check_fits_model(self) -> None:
+        """Refuse a tokenizer with ids that the model lacks. Added tokens may be beyond it, as in many models' own."""
+        optional = self._hf_tokenizer.added_tokens_decoder.keys() - {self._hf_tokenizer.eos_token_id}
+        if (highest := max(set(self._hf_tokenizer.get_vocab().values()) - optional, default=0)) >= self.size:
+            raise ModelError(
+                f"the tokenizer in {self.tokenizer_folder} has token ids up to {highest}, and the model's vocabulary "
+                f"ends at {self.size - 1}; --tokenizer should name the one that the model was trained with"
+            )
 
     def _encode_text(self, text: str, field: str, limit: int, add_bos: bool) -> list[int]:
         self.check_length(text, field, limit, self._encode)
@@ -222,9 +312,39 @@ class Tokenizer:
         return tokens
 
 
-def _messages(prompt: Prompt) -> list[dict[str, str]]:
+def _load_templates(tokenizer: Any, given: dict[str, str] | None) -> tuple[ChatTemplate, ChatTemplate]:
+    """Return the templates for requests without tools and with them."""
+    stated = given or tokenizer.chat_template or ""
+    sources = stated if isinstance(stated, dict) else {"default": stated}
+    default = ChatTemplate(tokenizer, sources.get("default", ""))
+    for_tools = ChatTemplate(tokenizer, sources["tool_use"]) if sources.get("tool_use") else default
+    if given:
+        default.check_usable("--chat-template")
+        for_tools.check_usable("the tool_use template of --chat-template")
+    return default, for_tools
+
+
+def _messages(prompt: Prompt) -> list[dict[str, Any]]:
     content: Any = prompt.content
     return [message.model_dump(exclude_none=True) for message in content] if prompt.is_chat else []
+
+
+def _may_be_rewritten(messages: Conversation) -> bool:
+    """Whether any message is of a kind that templates render by what follows it."""
+    return any(is_tool_message(message) or message.get("reasoning") for message in messages)
+
+
+def _probed_from(chat: Chat, start: int) -> Chat:
+    return replace(chat, messages=[*chat.messages[:start], *as_probes(chat.messages[start:])[0]])
+
+
+def _one_more(chat: Chat) -> list[dict[str, Any]]:
+    return [*chat.tools, BARE_TOOL]
+
+
+def _shared_length(one: Sequence[int], other: Sequence[int]) -> int:
+    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
 
 
 def _too_long(field: str, has_count: str, limit: int) -> ContextLengthError:

@@ -1,0 +1,52 @@
+"""Reads the value of --chat-template. This module imports neither torch nor transformers."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from kvrelay.errors import ModelError
+
+JINJA_START = re.compile(r"\{[{%#]")
+JSON_START = re.compile(r'\s*\{\s*["}]')
+
+
+def template_text(value: str) -> str:
+    """Return the content of the file that `value` names, or `value` if it is a template itself.
+
+    The result is again a value for --chat-template, and means the same on every machine.
+    """
+    path = os.path.expanduser(value)
+    if JINJA_START.search(value) and not os.path.exists(path):
+        return value
+    try:
+        content = Path(path).read_bytes()
+        text = content.decode(json.detect_encoding(content))
+    except OSError as error:
+        problem = f"is not a Jinja template, nor a file that can be read ({error.strerror})"
+        raise ModelError(f"--chat-template {value:.200} {problem}") from error
+    except ValueError as error:
+        raise ModelError(f"--chat-template {value:.200} is not text in UTF-8: {error}") from error
+    if not JINJA_START.search(text):
+        raise ModelError(f"--chat-template {value:.200} holds no Jinja template")
+    return text
+
+
+def read_templates(value: str) -> dict[str, str]:
+    """Return templates by name. A JSON file, such as tokenizer_config.json, may have several in `chat_template`."""
+    text = template_text(value)
+    if not JSON_START.match(text):
+        return {"default": text}
+    try:
+        stated = json.loads(text, strict=False).get("chat_template")
+    except ValueError as error:
+        raise ModelError(f"--chat-template starts as JSON does, but is not valid JSON: {error}") from error
+    if isinstance(stated, list) and all(isinstance(entry, dict) for entry in stated):
+        stated = {str(entry.get("name")): entry.get("template") for entry in stated}
+    templates = stated if isinstance(stated, dict) else {"default": stated}
+    if not templates.get("default") or not all(isinstance(source, str) for source in templates.values()):
+        raise ModelError(
+            '--chat-template is JSON, so its "chat_template" should be a template, or a list of objects with a '
+            '"name" and a "template", one of them named "default"'
+        )
+    return templates
