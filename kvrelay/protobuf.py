@@ -45,15 +45,20 @@ def from_message(message: Message, kind: type[Result]) -> Result:
 
 def chunk_to_message(chunk: Chunk) -> GenerateStreamResponse:
     """Convert a chunk. Most have only text and tokens, and skip the general conversion, which is slower."""
-    if chunk.logprobs or chunk.finish_reason or chunk.usage:
+    if chunk.usage or _has_more_than_text(chunk):
         return to_message(chunk, GenerateStreamResponse)
     return GenerateStreamResponse(index=chunk.index, text=chunk.text, token_ids=chunk.token_ids)
 
 
 def chunk_from_message(message: GenerateStreamResponse) -> Chunk:
-    if message.logprobs or message.finish_reason or message.HasField("usage"):
+    if message.HasField("usage") or _has_more_than_text(message):
         return from_message(message, Chunk)
     return Chunk(index=message.index, text=message.text, token_ids=tuple(message.token_ids[:]))
+
+
+def _has_more_than_text(chunk: Chunk | GenerateStreamResponse) -> bool:
+    of_answer = chunk.logprobs or chunk.finish_reason or chunk.reasoning or chunk.tool_calls
+    return bool(of_answer or chunk.prompt_token_ids or chunk.prompt_logprobs)
 
 
 def to_plain(value: Any) -> Any:

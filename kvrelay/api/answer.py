@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
@@ -10,18 +11,20 @@ from msgspec.structs import replace as replace_fields
 
 from kvrelay.api.dashboard.history import History
 from kvrelay.api.dashboard.trace import Outcome, Trace
+from kvrelay.api.jobs import PreparedPrompt
 from kvrelay.api.limits.fair_limit import Reservation
 from kvrelay.api.output_buffer import OutputBuffer, append_chunk, join_chunks
+from kvrelay.api.prompt_output import PromptOutput
 from kvrelay.api.request_log import new_request_id, request_log
-from kvrelay.api.tokenization.detokenizer import Detokenizer, TextRules
+from kvrelay.api.tokenization.detokenizer import Detokenizer
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.api.write_throttle import WriteThrottle
 from kvrelay.errors import KvrelayError
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.request_runner import RequestRunner
 from kvrelay.gateway.worker_client import WorkerClient
-from kvrelay.protocol.job import Job, Sampled
-from kvrelay.results import Choice, Chunk, Completion, Route, Usage
+from kvrelay.protocol.job import Sampled
+from kvrelay.results import Choice, Chunk, Completion, Logprob, Route, Usage
 
 log = logging.getLogger(__name__)
 
@@ -34,10 +37,10 @@ DEADLINE_SLACK_S = 0.05
 class PreparedRequest:
     """A request that has been validated and tokenized."""
 
-    prompts: Sequence[tuple[Job, list[bytes]]]
-    """Each prompt has a job, which lacks only its id and choice, and the cache keys of its blocks."""
+    prompts: Sequence[PreparedPrompt]
     n: int
-    text_rules: TextRules
+    generates: bool
+    """This is false if the request asks only about its prompts, with `max_tokens` 0."""
     route: Route | None
     tenant: str
     arrived_at: float
@@ -65,8 +68,8 @@ class Answer:
         # Callers may repeat an id, so job ids add a unique suffix to it.
         self.id = f"{request.request_id}-{new_request_id()}" if request.request_id else new_request_id()
         self.request_id = request.request_id or self.id
-        self.prompt_tokens = sum(len(job.prompt) for job, _ in request.prompts)
-        self.version = request.prompts[0][0].version
+        self.prompt_tokens = sum(len(prompt.job.prompt) for prompt in request.prompts)
+        self.version = request.prompts[0].job.version
         self._request = request
         self._gateway = gateway
         self._tokenizer = tokenizer
@@ -78,20 +81,22 @@ class Answer:
             self.id, request.tenant, request.arrived_at, self.prompt_tokens, self._unfinished, request.trace_headers
         )
         history.begin(self._trace)
-        self._first_choices: list[RequestRunner] = []
+        self._first_choices: dict[int, RequestRunner] = {}
+        """The runner of each prompt's first choice, by the prompt's number."""
+        self._prefilled = defaultdict[int, asyncio.Event](asyncio.Event)
         self.finished = asyncio.create_task(self._run())
 
     def __aiter__(self) -> AsyncIterator[Chunk]:
         return aiter(self._output)
 
     async def whole(self, take_logprobs: Callable[[Chunk], object] | None = None) -> Completion:
-        """Return the whole answer. If `take_logprobs` is given, it gets the logprobs instead, a chunk at a time."""
+        """Return the whole answer. `take_logprobs` gets the logprobs instead, in each chunk that may have some."""
         self._output.reader_keeps_all = True
         parts: list[list[Chunk]] = [[] for _ in range(len(self._request.prompts) * self._request.n)]
         async for chunk in self:
-            if take_logprobs and chunk.logprobs:
+            if take_logprobs and (chunk.logprobs or chunk.prompt_logprobs or chunk.prompt_token_ids):
                 take_logprobs(chunk)
-                chunk = replace(chunk, logprobs=())
+                chunk = replace(chunk, logprobs=(), prompt_logprobs=())
             append_chunk(parts[chunk.index], chunk)
         assert chunk.usage and chunk.report
         choices = []
@@ -99,6 +104,11 @@ class Answer:
             choices.append(Choice(**{field.name: getattr(whole, field.name) for field in fields(Choice)}))
             await asyncio.sleep(0)
         return Completion(choices=tuple(choices), usage=chunk.usage, report=chunk.report)
+
+    def describe_token(self, token: int) -> Logprob:
+        """Return a token's text and bytes, with no real logprob."""
+        data = self._tokenizer.token_bytes[token]
+        return Logprob(token_id=token, text=data.decode(errors="replace"), logprob=0.0, token_bytes=data)
 
     def close(self, error: KvrelayError | None = None) -> None:
         """Stop all work. Any reader that remains gets `error`."""
@@ -118,9 +128,9 @@ class Answer:
 
     async def _run(self) -> None:
         try:
-            async with asyncio.TaskGroup() as choices:
+            async with asyncio.TaskGroup() as self._tasks:
                 for number in range(len(self._request.prompts)):
-                    choices.create_task(self._first_choice(number, choices))
+                    self._tasks.create_task(self._first_choice(number))
         except ExceptionGroup as errors:
             error = errors.exceptions[0]
             if not isinstance(error, KvrelayError):
@@ -131,16 +141,16 @@ class Answer:
             error.request_id = self.request_id
             self._output.end(error)
 
-    async def _first_choice(self, number: int, choices: asyncio.TaskGroup) -> None:
+    async def _first_choice(self, number: int) -> None:
         if number:
             # Routing and sending many long prompts at once would pause other streams.
             await self._write_throttle.wait_for_turn(self.id)
         runner = self._new_runner(number, 0)
         runner.on_progress = self._request.on_progress or runner.on_progress
-        self._first_choices.append(runner)
+        self._first_choices[number] = runner
         self._trace.attempts = self._first_choices[0].attempts
         for choice in range(1, self._request.n):
-            choices.create_task(self._later_choice(number, choice, runner))
+            self._tasks.create_task(self._later_choice(number, choice, runner))
         await self._run_choice(runner, number, 0)
 
     async def _later_choice(self, number: int, choice: int, first: RequestRunner) -> None:
@@ -150,38 +160,69 @@ class Answer:
         await self._run_choice(self._new_runner(number, choice), number, choice, holder)
 
     def _new_runner(self, number: int, choice: int) -> RequestRunner:
-        job, keys = self._request.prompts[number]
-        sampling = replace_fields(job.sampling, choice=choice)
-        job = replace_fields(job, id=f"{self.id}-{number}-{choice}", sampling=sampling)
+        prompt = self._request.prompts[number]
+        job = replace_fields(
+            prompt.job,
+            id=f"{self.id}-{number}-{choice}",
+            sampling=replace_fields(prompt.job.sampling, choice=choice),
+            prompt_logprobs=None if choice else prompt.job.prompt_logprobs,
+        )
         throttle = partial(self._write_throttle.enqueue, self.id)
-        return RequestRunner(self._gateway, job, keys, self._request.route, self._request.patience_s, throttle)
+        return RequestRunner(self._gateway, job, prompt.keys, self._request.route, self._request.patience_s, throttle)
 
     async def _run_choice(
         self, runner: RequestRunner, number: int, choice: int, beside: WorkerClient | None = None
     ) -> None:
         request, trace = self._request, self._trace
-        text = Detokenizer(number * request.n + choice, self._tokenizer, request.text_rules)
+        prompt, index = request.prompts[number], number * request.n + choice
+        text = Detokenizer(index, self._tokenizer, prompt.text_rules, len(prompt.output.echo) if prompt.output else 0)
+        parser = prompt.new_parser() if prompt.new_parser else None
+        held: list[Chunk] | None = [] if prompt.output else None  # The answer waits here while the prompt is sent.
 
         def deliver(samples: list[Sampled]) -> bool:
             if trace.ttft_s is None:
                 self._gateway.metrics.first_token.observe(trace.age_s)
                 self._history.note_first_token(trace)
-            chunk, taken = text.push_all(samples)
+            if held is not None and not choice:
+                self._prefilled[number].set()
+            chunk, taken = (
+                text.push_all(samples) if request.generates else (Chunk(index=index, finish_reason="length"), 0)
+            )
             trace.output_tokens += taken
             if chunk is None:
                 return True
-            self._output.put(chunk)
-            if chunk.finish_reason:
-                self._finish_choice()
+            if parser:
+                chunk = parser.push(chunk)
+            if held is None:
+                self._send(chunk)
+            else:
+                append_chunk(held, chunk)
             return not chunk.finish_reason
 
+        async def send_prompt(output: PromptOutput) -> None:
+            nonlocal held
+            await self._prefilled[number].wait()
+            for chunk in output.chunks(index, self._first_choices[number].prompt_logprobs):
+                self._output.put(chunk)
+                await self._write_throttle.wait_for_turn(self.id)
+            waiting, held = held or [], None
+            for chunk in waiting:
+                self._send(chunk)
+
+        if prompt.output:
+            self._tasks.create_task(send_prompt(prompt.output))
         await runner.run(deliver, beside)
+
+    def _send(self, chunk: Chunk) -> None:
+        self._output.put(chunk)
+        if chunk.finish_reason:
+            self._finish_choice()
 
     def _finish_choice(self) -> None:
         self._unfinished -= 1
         if self._unfinished:
             return
-        cached = sum(runner.cached_tokens for runner in self._first_choices)
+        cached = sum(runner.cached_tokens for runner in self._first_choices.values())
         usage = Usage(
             prompt_tokens=self.prompt_tokens, completion_tokens=self._trace.output_tokens, cached_tokens=cached
         )

@@ -1,15 +1,25 @@
 """Turns a validated request into the jobs that workers run: prompt tokens and sampling parameters."""
 
 import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import repeat, takewhile
+from operator import eq
 from pathlib import Path
 from typing import Any
 
-from kvrelay.api.request import OPTIONS, Options, Request, check
+from kvrelay.api.formats.plan import AnswerPlan, AnswerPlanner, Parser
+from kvrelay.api.output_buffer import LOGPROB_BYTES, MAX_ANSWER_BYTES
+from kvrelay.api.prompt_output import PromptOutput, prompt_output
+from kvrelay.api.request import Options, Prompt, Request, check_chat_options, check_options
+from kvrelay.api.tokenization.detokenizer import TextRules
 from kvrelay.api.tokenization.tokenizer import Tokenizer
-from kvrelay.errors import ContextLengthError, InvalidRequestError, ModelError
+from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.errors import ContextLengthError, InvalidRequestError, ModelError, invalid
 from kvrelay.gateway.contexts.store import Content
+from kvrelay.gateway.gateway import Gateway
 from kvrelay.models.hub import read_json
-from kvrelay.protocol.job import Job, Sampling
+from kvrelay.protocol.job import CacheSalt, Job, KeepWarm, Sampling
 from kvrelay.settings import Settings
 
 MODEL_OPTIONS = (
@@ -31,33 +41,56 @@ def read_model_defaults(folder: Path) -> dict[str, Any]:
     if stated.get("do_sample") is False:
         defaults["temperature"] = 0.0
     try:
-        options = check(OPTIONS, {name: value for name, value in defaults.items() if value is not None})
+        options = check_options({name: value for name, value in defaults.items() if value is not None})
     except InvalidRequestError as error:
         raise ModelError(f"{path} has a bad default, {error}; --generation-config none ignores it") from None
     return options.model_dump(exclude_unset=True)
 
 
-class JobBuilder:
-    """Builds a request's jobs. Tokenizing takes time, so call `build` off the event loop."""
+@dataclass(frozen=True)
+class PreparedPrompt:
+    """One prompt of a request, with all that is needed to run its choices and to turn their tokens into chunks."""
 
-    def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
+    job: Job
+    """The job lacks only its id and its choice."""
+    keys: list[bytes]
+    """These are the cache keys of the prompt's blocks."""
+    text_rules: TextRules
+    new_parser: Callable[[], Parser] | None
+    output: PromptOutput | None
+
+
+class JobBuilder:
+    """Builds a request's jobs. Tokenizing and compiling take time, so call its methods off the event loop."""
+
+    def __init__(self, settings: Settings, tokenizer: Tokenizer, gateway: Gateway) -> None:
         self._tokenizer = tokenizer
+        self._gateway = gateway
+        self._planner = AnswerPlanner(tokenizer)
+        self._processed_logprobs = settings.logprobs_mode == "processed_logprobs"
         self._defaults = read_model_defaults(tokenizer.folder) if settings.generation_config == "auto" else {}
         self._default_max_tokens: int | None = self._defaults.pop("max_tokens", None)
 
-    def build(self, request: Request, context: Content | None, tenant: str, version: str, limit: int) -> list[Job]:
-        """Return a job for each prompt, with no id yet. `limit` bounds a prompt and its answer together."""
-        options = request.options
-        self.check_tokens(options)
-        prompts = (
-            self._tokenizer.encode_after(context, prompt, limit) if context else self._tokenizer.encode(prompt, limit)
-            for prompt in request.prompts
-        )
-        return [
-            Job(
+    def build(
+        self, request: Request, context: Content | None, tenant: str, version: str, limit: int
+    ) -> list[PreparedPrompt]:
+        """Prepare each prompt. `limit` bounds a prompt and its answer together."""
+        options, tokenizer = request.options, self._tokenizer
+        self._check_options(options, request.prompts[0].is_chat)
+        prepared = []
+        for prompt, seed in zip(request.prompts, request.seeds or repeat(options.seed), strict=False):
+            if context:
+                tokens = tokenizer.encode_after(context, prompt, limit, options)
+            else:
+                tokens = tokenizer.encode(prompt, limit, options=options)
+            is_chat = request.templated or prompt.is_chat
+            plan = self._planner.plan(options, tokens, is_chat)
+            if plan.grammar:
+                self._gateway.vocabulary = tokenizer.vocabulary
+            job = Job(
                 id="",
                 prompt=tokens,
-                sampling=self._sampling(request, len(tokens), limit),
+                sampling=self._sampling(request, plan, seed, self._max_tokens(request, len(tokens), limit)),
                 tenant=tenant,
                 restore_method=options.restore,
                 codec=options.codec,
@@ -65,31 +98,66 @@ class JobBuilder:
                 reports_progress=request.on_progress is not None,
                 version=version,
                 fork=request.fork,
+                priority=options.priority,
+                cache_salt=_cache_salt(options, context, tokens),
+                keep_warm=self._keep_warm(request, prompt, tokens, limit),
+                prompt_logprobs=_prompt_logprobs(options, prompt),
             )
-            for tokens in prompts
-        ]
+            rules = TextRules(
+                tokenizer,
+                options.stop,
+                is_chat and not options.continue_final_message,
+                shown_tokens=plan.shown_tokens if options.skip_special_tokens else tokenizer.special_tokens.keys(),
+                includes_stop=options.include_stop_str_in_output,
+                min_tokens=options.min_tokens,
+            )
+            output = prompt_output(tokenizer, prompt, tokens, options)
+            prepared.append(PreparedPrompt(job, self._gateway.router.keys(job), rules, plan.new_parser, output))
+        _check_prompt_logprobs_fit([prompt.job for prompt in prepared], options.n)
+        return prepared
 
-    def check_tokens(self, options: Options) -> None:
+    def check_for_document(self, options: Options) -> None:
+        """Refuse the options of a question on a document, before any of its notes is written."""
+        if options.context:
+            raise invalid("context", "cannot come before a document")
+        self._check_options(options, is_chat=False)
+        self._planner.plan(options, [], is_chat=False)
+
+    def _check_options(self, options: Options, is_chat: bool) -> None:
+        check_chat_options(options, is_chat)
         self._tokenizer.check_tokens("stop_token_ids", options.stop_token_ids)
         self._tokenizer.check_tokens("logit_bias", list(options.logit_bias))
 
-    def _sampling(self, request: Request, prompt_tokens: int, limit: int) -> Sampling:
+    def _keep_warm(self, request: Request, prompt: Prompt, tokens: list[int], limit: int) -> KeepWarm | None:
+        if not (warm := request.warm_prefix):
+            return None
+        if not prompt.is_chat or warm.messages > len(prompt.content):
+            raise invalid("warm_prefix", f"covers {warm.messages} messages, which the prompt does not have")
+        length = self._tokenizer.prefix_length(prompt, request.options, warm.messages, tokens, limit)
+        return KeepWarm(length, warm.seconds)
+
+    def _max_tokens(self, request: Request, prompt_tokens: int, limit: int) -> int:
+        options, room = request.options, limit - prompt_tokens
+        for name, wanted in (("max_tokens", options.max_tokens or 0), ("min_tokens", options.min_tokens)):
+            if wanted > room:
+                raise ContextLengthError(
+                    f"{name}: {wanted} after a prompt of {prompt_tokens} tokens exceeds the limit of "
+                    f"{limit} for both together; at most {room} fit",
+                    name,
+                )
+        if options.max_tokens is not None:
+            return max(options.max_tokens, 1)  # A prefill always samples a token. `Answer` drops one that is unwanted.
+        return max(options.min_tokens, min(room, request.default_max_tokens or room, self._default_max_tokens or room))
+
+    def _sampling(self, request: Request, plan: AnswerPlan, seed: int | None, max_tokens: int) -> Sampling:
         left_out = {
             name: value for name, value in self._defaults.items() if name not in request.options.model_fields_set
         }
         options = request.options.model_copy(update=left_out)
-        room = limit - prompt_tokens
-        if options.max_tokens and options.max_tokens > room:
-            raise ContextLengthError(
-                f"max_tokens: {options.max_tokens} after a prompt of {prompt_tokens} tokens exceeds the limit of "
-                f"{limit} for both together; at most {room} fit",
-                "max_tokens",
-            )
-        end_tokens = frozenset() if options.ignore_eos else self._tokenizer.end_tokens
+        end_tokens = frozenset() if options.ignore_eos else self._tokenizer.end_tokens | plan.stop_tokens
         return Sampling(
-            max_tokens=options.max_tokens
-            or min(room, request.default_max_tokens or room, self._default_max_tokens or room),
-            seed=secrets.randbits(64) if options.seed is None else options.seed % 2**64,
+            max_tokens=max_tokens,
+            seed=secrets.randbits(64) if seed is None else seed % 2**64,
             temperature=options.temperature,
             top_k=options.top_k,
             top_p=options.top_p,
@@ -100,4 +168,27 @@ class JobBuilder:
             logit_bias=options.logit_bias,
             stop_tokens=end_tokens.union(options.stop_token_ids, self._tokenizer.special_among(options.stop)),
             logprobs=options.logprobs,
+            processed_logprobs=self._processed_logprobs and options.logprobs is not None,
+            min_tokens=options.min_tokens,
+            grammar=plan.grammar,
         )
+
+
+def _cache_salt(options: Options, context: Content | None, tokens: list[int]) -> CacheSalt | None:
+    if options.cache_salt is None:
+        return None
+    forms = (context.tokens, context.chat_tokens or []) if context else ([],)
+    shared = max(sum(takewhile(bool, map(eq, tokens, form))) for form in forms)
+    return CacheSalt(options.cache_salt, shared // BLOCK_TOKENS)
+
+
+def _prompt_logprobs(options: Options, prompt: Prompt) -> int | None:
+    """Return the top logprobs that each prompt token needs. An echoed prompt has logprobs if the answer has."""
+    echoed = options.logprobs if options.echo and not prompt.is_chat else None
+    return max((count for count in (options.prompt_logprobs, echoed) if count is not None), default=None)
+
+
+def _check_prompt_logprobs_fit(jobs: list[Job], n: int) -> None:
+    count = n * sum(len(job.prompt) * (1 + job.prompt_logprobs) for job in jobs if job.prompt_logprobs is not None)
+    if count > (most := MAX_ANSWER_BYTES // LOGPROB_BYTES):
+        raise invalid("prompt_logprobs", f"would give {count} logprobs, top ones included, and the limit is {most}")

@@ -4,14 +4,14 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncIterator
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, groupby
 from typing import cast
 
 import msgspec
 
 from kvrelay.api.limits.fair_limit import Reservation
 from kvrelay.errors import InvalidRequestError, KvrelayError
-from kvrelay.results import Chunk, Report, Usage
+from kvrelay.results import Chunk, Report, ToolCall, Usage
 
 UNREAD_S = 60.0
 """The rest of a finished answer is dropped once its client has read nothing for this long."""
@@ -57,7 +57,8 @@ class OutputBuffer:
             waiting.extend([*map(msgspec.msgpack.encode, latest[:-1]), latest[-1]])
         else:
             self._waiting[chunk.index] = deque([chunk])
-        if chunk.logprobs or not self.reader_keeps_all:  # A reader that gathers plain text can wait for the end.
+        # A reader that gathers plain text can wait for the end.
+        if chunk.logprobs or chunk.prompt_logprobs or not self.reader_keeps_all:
             self._wake_reader()
 
     def end(self, end: tuple[Usage, Report] | KvrelayError) -> None:
@@ -136,8 +137,10 @@ def append_chunk(chunks: list[Chunk], chunk: Chunk) -> None:
 
 
 def _size(chunk: Chunk) -> int:
-    per_token = 1 + len(chunk.logprobs[0].top) if chunk.logprobs else 0
-    return len(chunk.token_ids) * TOKEN_BYTES + len(chunk.logprobs) * per_token * LOGPROB_BYTES
+    size = (len(chunk.token_ids) + len(chunk.prompt_token_ids)) * TOKEN_BYTES
+    for logprob in chunk.logprobs + chunk.prompt_logprobs:
+        size += (1 + len(logprob.top)) * LOGPROB_BYTES
+    return size
 
 
 def join_chunks(chunks: list[Chunk]) -> Chunk:
@@ -149,4 +152,14 @@ def join_chunks(chunks: list[Chunk]) -> Chunk:
         token_ids=tuple(chain.from_iterable([chunk.token_ids for chunk in chunks])),
         logprobs=tuple(chain.from_iterable([chunk.logprobs for chunk in chunks])),
         finish_reason=chunks[-1].finish_reason,
+        stop_string=chunks[-1].stop_string,
+        reasoning="".join([chunk.reasoning for chunk in chunks]),
+        tool_calls=_join_calls([call for chunk in chunks for call in chunk.tool_calls]),
+        prompt_token_ids=chunks[0].prompt_token_ids,
+        prompt_logprobs=tuple(chain.from_iterable([chunk.prompt_logprobs for chunk in chunks])),
     )
+
+
+def _join_calls(parts: list[ToolCall]) -> tuple[ToolCall, ...]:
+    calls = [list(same) for _, same in groupby(parts, key=lambda part: part.index)]
+    return tuple([replace(call[0], arguments="".join([part.arguments for part in call])) for call in calls])

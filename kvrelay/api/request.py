@@ -24,6 +24,7 @@ MAX_PARTS = 32_768
 MAX_NAME = 256
 """The most characters in a message's name."""
 MAX_TOOLS = 512
+CHAT_OPTIONS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
 NO_FORK = Fork()
 
 
@@ -88,7 +89,7 @@ class StructuredOutputs(StrictModel):
 class Options(StrictModel):
     """A request's options. An omitted sampling option takes the model's default if it has one, or else this one."""
 
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=0)
     temperature: float = Field(1.0, ge=0, le=100)
     top_k: int = Field(0, ge=-1, lt=2**31)
     top_p: float = Field(1.0, ge=0, le=1)
@@ -145,6 +146,7 @@ OPTIONS = TypeAdapter(Options)
 QUESTION = TypeAdapter(Question)
 LIFETIME = TypeAdapter(Lifetime)
 CONTEXT_OPTIONS = TypeAdapter(ContextOptions)
+JSON_OBJECT: TypeAdapter[JsonObject] = TypeAdapter(Annotated[JsonObject, Strict()])
 TEXT: TypeAdapter[str] = TypeAdapter(Annotated[str, Strict()])
 ROLE: TypeAdapter[Role] = TypeAdapter(Role)
 TOKEN_IDS: TypeAdapter[list[int]] = TypeAdapter(Annotated[list[Annotated[int, Strict()]], Field(fail_fast=True)])
@@ -166,8 +168,11 @@ class Prompt:
 class WarmPrefix:
     """The KV cache of the tools and the first `messages` messages should stay in the pool for `seconds`."""
 
-    messages: int
-    seconds: float
+    messages: Annotated[int, Field(ge=0)]
+    seconds: Annotated[float, Field(gt=0, le=3600)]
+
+
+WARM_PREFIX = TypeAdapter(WarmPrefix)
 
 
 @dataclass(frozen=True)
@@ -218,7 +223,39 @@ def check_test_sizes(sizes: list[int]) -> None:
 def check_options(fields: dict[str, Any]) -> Options:
     for name, value in fields.items():
         check_count(name, value, MAX_ITEMS)
-    return check(OPTIONS, fields)
+    options = check(OPTIONS, fields)
+    if options.max_tokens == 0 and not options.echo and options.prompt_logprobs is None:
+        raise invalid("max_tokens", "should be at least 1, unless echo or prompt_logprobs asks about the prompt")
+    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+        raise invalid("min_tokens", f"{options.min_tokens} is more than max_tokens, which is {options.max_tokens}")
+    if structured := options.structured_outputs:
+        kinds = (structured.json_schema, structured.json_object or None, structured.regex, structured.choice)
+        if sum(kind is not None for kind in (*kinds, structured.grammar)) != 1:
+            raise invalid(
+                "structured_outputs", "should have exactly one of json, json_object, regex, choice and grammar"
+            )
+    _check_tools(options)
+    return options
+
+
+def check_chat_options(options: Options, is_chat: bool) -> None:
+    """Refuse the options that only a chat template can honour, if the prompt is not messages."""
+    for name in () if is_chat else CHAT_OPTIONS:
+        if getattr(options, name) != Options.model_fields[name].default:
+            raise invalid(name, "applies only to a prompt of messages")
+
+
+def _check_tools(options: Options) -> None:
+    names: set[str] = set()
+    for index, tool in enumerate(options.tools):
+        if tool.name in names:
+            raise invalid(f"tools[{index}].name", f"{tool.name} is the name of an earlier tool too")
+        names.add(tool.name)
+    for name in options.tool_choice.names:
+        if name not in names:
+            raise invalid("tool_choice", f"names {name!r}, which is not among the tools")
+    if options.tool_choice.mode == "required" and not names:
+        raise invalid("tool_choice", "requires a call, and there are no tools")
 
 
 def check(schema: TypeAdapter[Parsed], value: object, field: str = "") -> Parsed:

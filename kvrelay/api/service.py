@@ -9,6 +9,8 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import msgspec
+
 from kvrelay.api.answer import Answer, PreparedRequest
 from kvrelay.api.auth import Authenticator, Caller
 from kvrelay.api.contexts import ContextProgress, Contexts
@@ -26,11 +28,11 @@ from kvrelay.api.request import (
     Prompt,
     Question,
     Request,
+    check_chat_options,
     check_choices,
     check_count,
     check_test_sizes,
 )
-from kvrelay.api.tokenization.detokenizer import TextRules
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.api.update_check import UpdateCheck
 from kvrelay.api.write_throttle import WriteThrottle
@@ -75,7 +77,7 @@ class Service:
         self.has_chat_template = tokenizer.has_chat_template
         self.stopped = asyncio.Event()
         self._tokenizer = tokenizer
-        self._jobs = JobBuilder(settings, tokenizer)
+        self._jobs = JobBuilder(settings, tokenizer, gateway)
         self._answers: set[Answer] = set()
         self.choice_limit = FairLimit(settings.max_requests, "answers under way (--max-requests)", self._retry_after_s)
         self.answer_bytes = FairLimit(MAX_HELD_ANSWER_BYTES, "bytes of answers that a gateway holds at once")
@@ -124,10 +126,9 @@ class Service:
     ) -> AsyncGenerator[MarginNote | Chunk, None]:
         """Yield margin notes, then the answer. The whole call is admitted once, so it is never refused halfway."""
         tokenizer = self._tokenizer
-        if options.context:
-            raise invalid("context", "cannot come before a document")
-        self._jobs.check_tokens(options)
         with self._admit(options, max(options.n, NOTES_AT_ONCE), caller, timeout_s) as admission:
+            check = partial(self._jobs.check_for_document, options)
+            await self.inputs.run(caller.tenant, _options_size(options), check, _may_compile(options))
             sizes = (self.max_model_len, options.max_tokens or 1)
             size = len(question.document) + len(question.question)
             prompts = await self.inputs.run(caller.tenant, size, partial(Prompts, tokenizer, question, *sizes))
@@ -163,8 +164,11 @@ class Service:
 
     async def tokenize(self, prompt: Prompt, options: Options, caller: Caller, add_bos: bool = True) -> list[int]:
         """Return the tokens that a request with this prompt would send to the model."""
+        check_chat_options(options, prompt.is_chat)
+        if options.context:
+            raise invalid("context", "is not tokenized; its own count is in its description")
         encode = partial(self._tokenizer.encode, prompt, MAX_TOKENIZED, add_bos, options)
-        return await self.inputs.run(caller.tenant, _size(prompt), encode)
+        return await self.inputs.run(caller.tenant, _size(prompt) + _options_size(options), encode)
 
     async def detokenize(self, tokens: list[int], caller: Caller) -> str:
         """Return the text of these tokens, with special tokens spelled out."""
@@ -261,8 +265,9 @@ class Service:
         tenant = admission.caller.tenant
         context = await self.contexts.read(name, tenant, admission.version) if name else None
         context_size = len(context.tokens) * BYTES_PER_TOKEN if context else 0
-        size = sum(context_size + _size(prompt) for prompt in request.prompts) + sum(map(len, request.options.stop))
-        prepared = await self.inputs.run(tenant, size, partial(self._prepare, request, context, admission, arrived_at))
+        size = sum(context_size + _size(prompt) for prompt in request.prompts) + _options_size(request.options)
+        prepare = partial(self._prepare, request, context, admission, arrived_at)
+        prepared = await self.inputs.run(tenant, size, prepare, _may_compile(request.options))
         self._check_open()
         reservation = self.answer_bytes.hold(tenant, exempt=SMALL_BYTES)
         answer = Answer(prepared, self.gateway, self._tokenizer, self.history, reservation, self._write_throttle)
@@ -287,11 +292,10 @@ class Service:
         options = request.options
         caller, version, deadline_at = admission
         timeout_s = None if deadline_at is None else deadline_at - arrived_at
-        jobs = self._jobs.build(request, context, caller.tenant, version, self.max_model_len)
         return PreparedRequest(
-            prompts=[(job, self.gateway.router.keys(job)) for job in jobs],
+            prompts=self._jobs.build(request, context, caller.tenant, version, self.max_model_len),
             n=options.n,
-            text_rules=TextRules(self._tokenizer, options.stop, chat=request.templated or request.prompts[0].is_chat),
+            generates=options.max_tokens != 0,
             route=None if options.route == "auto" else options.route,
             tenant=caller.tenant,
             arrived_at=arrived_at,
@@ -310,5 +314,19 @@ def _size(prompt: Prompt) -> int:
     if isinstance(content, str):
         return len(content)
     if prompt.is_chat:
-        return sum(len(message.content) + MESSAGE_BYTES for message in content if isinstance(message, Message))
+        return sum(_message_size(message) for message in content if isinstance(message, Message))
     return len(content) * BYTES_PER_TOKEN
+
+
+def _message_size(message: Message) -> int:
+    calls = sum(len(call.arguments) + MESSAGE_BYTES for call in message.tool_calls or ())
+    return len(message.content) + len(message.reasoning or "") + calls + MESSAGE_BYTES
+
+
+def _options_size(options: Options) -> int:
+    rendered = (options.chat_template_kwargs, [(tool.description, tool.parameters) for tool in options.tools])
+    return sum(map(len, options.stop)) + len(msgspec.json.encode(rendered))
+
+
+def _may_compile(options: Options) -> bool:
+    return bool(options.structured_outputs or options.tools)

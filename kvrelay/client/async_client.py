@@ -4,15 +4,12 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay.client.connection import (
-    Connection,
-    OnProgress,
+from kvrelay.client.connection import Connection, OnProgress, ask_event, batch_result
+from kvrelay.client.requests import (
     Options,
     Prompt,
-    ask_event,
     ask_request,
     batch_requests,
-    batch_result,
     context_request,
     generate_request,
     message_of,
@@ -75,6 +72,16 @@ class AsyncClient(Connection):
         with self._streaming(self._inference.GenerateBatch, batch_requests(prompts, options)) as call:
             async for message in call:
                 yield batch_result(message)
+
+    async def tokenize(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> list[int]:
+        request = pb.TokenizeRequest(request=generate_request(prompt, options))
+        answer = await self._call(self._inference.Tokenize, request, timeout)
+        return list(answer.token_ids)
+
+    async def detokenize(self, tokens: Sequence[int], *, timeout: float | None = None) -> str:
+        request = message_of(pb.DetokenizeRequest, token_ids=tokens)
+        answer = await self._call(self._inference.Detokenize, request, timeout)
+        return str(answer.text)
 
     async def create_context(
         self,

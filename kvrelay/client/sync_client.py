@@ -4,15 +4,12 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from kvrelay.client.connection import (
-    Connection,
-    OnProgress,
+from kvrelay.client.connection import Connection, OnProgress, ask_event, batch_result
+from kvrelay.client.requests import (
     Options,
     Prompt,
-    ask_event,
     ask_request,
     batch_requests,
-    batch_result,
     context_request,
     generate_request,
     message_of,
@@ -80,6 +77,17 @@ class Client(Connection):
     def _batch(self, requests: Iterable[pb.GenerateBatchRequest]) -> Generator[pb.GenerateBatchResponse, None, None]:
         with self._streaming(self._inference.GenerateBatch, iter(requests)) as call:
             yield from call
+
+    def tokenize(self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]) -> list[int]:
+        """Return the tokens that `generate` would give the model for this prompt."""
+        request = pb.TokenizeRequest(request=generate_request(prompt, options))
+        answer = self._call(self._inference.Tokenize, request, timeout)
+        return list(answer.token_ids)
+
+    def detokenize(self, tokens: Sequence[int], *, timeout: float | None = None) -> str:
+        request = message_of(pb.DetokenizeRequest, token_ids=tokens)
+        answer = self._call(self._inference.Detokenize, request, timeout)
+        return str(answer.text)
 
     def create_context(
         self,

@@ -58,6 +58,16 @@ class InferenceServiceStub:
                 request_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.AskRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.AskResponse.FromString,
                 _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/Tokenize',
+                request_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/kvrelay.v1.InferenceService/Detokenize',
+                request_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer:
@@ -96,6 +106,20 @@ class InferenceServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Tokenize(self, request, context):
+        """Returns the tokens that a request's prompt would give the model.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Returns the text of some tokens, with special tokens spelled out.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -118,6 +142,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Ask,
                     request_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.AskRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.AskResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.TokenizeRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.DetokenizeRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.DetokenizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -232,6 +266,60 @@ class InferenceService:
             '/kvrelay.v1.InferenceService/Ask',
             kvrelay_dot_v1_dot_kvrelay__pb2.AskRequest.SerializeToString,
             kvrelay_dot_v1_dot_kvrelay__pb2.AskResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/Tokenize',
+            kvrelay_dot_v1_dot_kvrelay__pb2.TokenizeRequest.SerializeToString,
+            kvrelay_dot_v1_dot_kvrelay__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.InferenceService/Detokenize',
+            kvrelay_dot_v1_dot_kvrelay__pb2.DetokenizeRequest.SerializeToString,
+            kvrelay_dot_v1_dot_kvrelay__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

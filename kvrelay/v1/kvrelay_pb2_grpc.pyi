@@ -47,6 +47,10 @@ class InferenceServiceStub:
     """
     Ask: _grpc.UnaryStreamMultiCallable[_kvrelay_pb2.AskRequest, _kvrelay_pb2.AskResponse]
     """Answers a question about a long document. It streams a note after each segment, and then the answer."""
+    Tokenize: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.TokenizeRequest, _kvrelay_pb2.TokenizeResponse]
+    """Returns the tokens that a request's prompt would give the model."""
+    Detokenize: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.DetokenizeRequest, _kvrelay_pb2.DetokenizeResponse]
+    """Returns the text of some tokens, with special tokens spelled out."""
 
 @_typing.type_check_only
 class InferenceServiceAsyncStub(InferenceServiceStub):
@@ -67,6 +71,10 @@ class InferenceServiceAsyncStub(InferenceServiceStub):
     """
     Ask: _aio.UnaryStreamMultiCallable[_kvrelay_pb2.AskRequest, _kvrelay_pb2.AskResponse]  # type: ignore[assignment]
     """Answers a question about a long document. It streams a note after each segment, and then the answer."""
+    Tokenize: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.TokenizeRequest, _kvrelay_pb2.TokenizeResponse]  # type: ignore[assignment]
+    """Returns the tokens that a request's prompt would give the model."""
+    Detokenize: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.DetokenizeRequest, _kvrelay_pb2.DetokenizeResponse]  # type: ignore[assignment]
+    """Returns the text of some tokens, with special tokens spelled out."""
 
 class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
     """Generates text. Cancelling a call, or missing its deadline, stops its work on the cluster.
@@ -108,6 +116,22 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_kvrelay_pb2.AskResponse], _abc.AsyncIterator[_kvrelay_pb2.AskResponse]]:
         """Answers a question about a long document. It streams a note after each segment, and then the answer."""
+
+    @_abc_1.abstractmethod
+    def Tokenize(
+        self,
+        request: _kvrelay_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kvrelay_pb2.TokenizeResponse, _abc.Awaitable[_kvrelay_pb2.TokenizeResponse]]:
+        """Returns the tokens that a request's prompt would give the model."""
+
+    @_abc_1.abstractmethod
+    def Detokenize(
+        self,
+        request: _kvrelay_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kvrelay_pb2.DetokenizeResponse, _abc.Awaitable[_kvrelay_pb2.DetokenizeResponse]]:
+        """Returns the text of some tokens, with special tokens spelled out."""
 
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 

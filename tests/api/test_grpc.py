@@ -14,7 +14,7 @@ from tests.support.clusters import GREEDY, SPLIT, Valve, assert_clean, eventuall
 
 
 def test_every_front_end_knows_the_validators_options():
-    options = set(request.Options.model_fields)
+    options = {*request.Options.model_fields, "warm_prefix"}
     assert set(Options.__annotations__) == options
     assert set(kvrelay_pb2.GenerateRequest.DESCRIPTOR.fields_by_name) == options | {"prompt", "token_ids", "messages"}
     assert set(REQUEST_FLAGS) - {"timeout"} <= options

@@ -13,6 +13,7 @@ from tests.support.http import fetch
 
 HELLO = 259
 MESSAGES = [{"role": "user", "content": "hi"}]
+TOOL = {"type": "function", "function": {"name": "f"}}
 NOTHING_ASKED = {
     "add_generation_prompt": True,
     "bad_words": [],
@@ -43,10 +44,26 @@ def test_fields_that_ask_for_nothing_are_accepted():
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"add_generation_prompt": False}, "add_generation_prompt"),
+        ({"bad_words": ["no"]}, "bad_words"),
         ({"add_special_tokens": True}, "add_special_tokens"),
-        ({"min_tokens": 5}, "min_tokens"),
-        ({"skip_special_tokens": False}, "skip_special_tokens"),
+        ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"seed": [1, 2]}, "seed"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "tools[0].type"),
+        ({"tools": [TOOL, {"function": {"name": "a b"}}]}, "tools[1].function.name"),
+        ({"tools": [TOOL, TOOL]}, "tools[1].function.name"),
+        ({"tools": [TOOL] * 513}, "tools"),
+        ({"tool_choice": "required"}, "tool_choice"),
+        ({"tool_choice": "any", "tools": [TOOL]}, "tool_choice"),
+        ({"tool_choice": {"type": "function", "function": {"name": "g"}}, "tools": [TOOL]}, "tool_choice"),
+        ({"response_format": {"type": "structural_tag"}}, "response_format"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"response_format": {"type": "json_object"}, "structured_outputs": {"regex": "a"}}, "response_format"),
+        ({"structured_outputs": {"regex": "a", "choice": ["a"]}}, "structured_outputs"),
+        ({"structured_outputs": {"json": "{"}}, "structured_outputs.json"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "messages[0].tool_calls[0].function"),
         ({"model": "m" * 1025}, "model"),
         ({"messages": [MESSAGES[0] | {"name": "n" * 257}]}, "messages[0].name"),
         ({"messages": [dict.fromkeys(map(str, range(33)))]}, "messages[0]"),

@@ -1,4 +1,4 @@
-"""Helpers that the gRPC services share: they identify a caller, read a prompt, and write with a deadline."""
+"""Helpers that the gRPC services share: they identify a caller, and write with a deadline."""
 
 import asyncio
 from typing import Any
@@ -8,11 +8,8 @@ from google.protobuf.message import Message
 
 from kvrelay.api.auth import Caller
 from kvrelay.api.output_buffer import UNREAD_S
-from kvrelay.api.request import MAX_ITEMS, MESSAGES, Prompt, check, check_count, only_prompt
 from kvrelay.api.service import Service
 from kvrelay.errors import KvrelayError
-from kvrelay.protobuf import to_plain
-from kvrelay.v1 import kvrelay_pb2 as pb
 
 Call = grpc.aio.ServicerContext[Any, Any]
 
@@ -41,12 +38,3 @@ def headers_of(call: Call) -> dict[str, Any]:
 
 def caller_of(service: Service, call: Call, read_only: bool = False) -> Caller:
     return service.auth.caller(headers_of(call), read_only)
-
-
-def prompt_in(message: pb.GenerateRequest | pb.CreateContextRequest, text_field: str) -> tuple[Prompt, dict[str, Any]]:
-    """Return the message's prompt, and its other fields that are set."""
-    check_count("messages", message.messages, MAX_ITEMS)
-    fields = to_plain(message)
-    given = {text_field: fields.pop(text_field, None), "token_ids": fields.pop("token_ids")}
-    prompt = only_prompt(given | {"messages": check(MESSAGES, fields.pop("messages"), "messages")})
-    return prompt, {name: value for name, value in fields.items() if value != ""}

@@ -4,7 +4,8 @@ from contextlib import aclosing
 from functools import partial
 
 from kvrelay.api.contexts import in_parts
-from kvrelay.api.grpc.calls import Call, caller_of, prompt_in
+from kvrelay.api.grpc.calls import Call, caller_of
+from kvrelay.api.grpc.requests import prompt_in
 from kvrelay.api.request import CONTEXT_OPTIONS, LIFETIME, check
 from kvrelay.api.service import Service
 from kvrelay.protobuf import to_message

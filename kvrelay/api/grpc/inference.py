@@ -1,4 +1,4 @@
-"""The gRPC InferenceService: Generate, GenerateStream, GenerateBatch and Ask."""
+"""The gRPC InferenceService: Generate, GenerateStream, GenerateBatch, Ask, Tokenize and Detokenize."""
 
 import asyncio
 import itertools
@@ -9,24 +9,25 @@ from functools import partial
 from typing import TypeVar
 
 import msgspec
+from google.protobuf.message import Message
 
 from kvrelay.api.answer import Answer
 from kvrelay.api.auth import Caller
-from kvrelay.api.grpc.calls import Call, UnreadError, caller_of, headers_of, prompt_in, write_in_time
+from kvrelay.api.grpc.calls import Call, UnreadError, caller_of, headers_of, write_in_time
+from kvrelay.api.grpc.requests import parse_question, parse_request
 from kvrelay.api.grpc.serialization import as_field, serialize_whole
 from kvrelay.api.limits.inputs import SMALL_BYTES
 from kvrelay.api.openai.endpoints import start_answer
-from kvrelay.api.request import MAX_ITEMS, QUESTION, Options, Question, Request, check, check_count, check_options
 from kvrelay.api.request_log import new_request_id, record_refusal
 from kvrelay.api.service import Service
-from kvrelay.errors import InvalidRequestError, KvrelayError, UnavailableError, invalid, status_of
+from kvrelay.errors import InvalidRequestError, KvrelayError, UnavailableError, status_of
 from kvrelay.protobuf import REQUEST_ID_HEADER, chunk_to_message, to_message, to_plain
 from kvrelay.results import Chunk
 from kvrelay.v1 import kvrelay_pb2 as pb
 from kvrelay.v1 import kvrelay_pb2_grpc as rpc
 
 Parsed = TypeVar("Parsed")
-Asked = TypeVar("Asked", pb.GenerateRequest, pb.AskRequest)
+Asked = TypeVar("Asked", bound=Message)
 
 BATCH_WINDOW = 32
 """How many of a batch's requests run at once."""
@@ -51,12 +52,22 @@ class Inference(rpc.InferenceServiceServicer):
         caller = caller_of(self._service, call)
         request_id = caller.request_id or new_request_id()
         caller = replace(caller, request_id=request_id)  # The notes and the answer are all logged under this id.
-        question, options = await self._parse(_parse_question, request, caller)
+        question, options = await self._parse(parse_question, request, caller)
         await call.send_initial_metadata(((REQUEST_ID_HEADER, request_id),))
         async with aclosing(self._service.ask(question, options, caller, call.time_remaining())) as events:
             async for event in events:
                 message = to_message({"chunk" if isinstance(event, Chunk) else "note": event}, pb.AskResponse)
                 await write_in_time(call, message)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, call: Call) -> pb.TokenizeResponse:
+        caller = caller_of(self._service, call)
+        parsed = await self._parse(parse_request, request.request, caller)
+        return pb.TokenizeResponse(token_ids=await self._service.tokenize(parsed.prompts[0], parsed.options, caller))
+
+    async def Detokenize(self, request: pb.DetokenizeRequest, call: Call) -> pb.DetokenizeResponse:
+        caller = caller_of(self._service, call)
+        fields = await self._parse(to_plain, request, caller)
+        return pb.DetokenizeResponse(text=await self._service.detokenize(fields["token_ids"], caller))
 
     async def GenerateBatch(self, requests: AsyncIterator[pb.GenerateBatchRequest], call: Call) -> None:  # type: ignore[override]
         caller = caller_of(self._service, call)
@@ -102,7 +113,7 @@ class Inference(rpc.InferenceServiceServicer):
                 return as_field(
                     pb.GenerateBatchResponse.OPENAI_BODY_FIELD_NUMBER, [msgspec.json.encode(await response.whole())]
                 )
-            request = replace(await self._parse(_parse_request, item.request, caller), background=True)
+            request = replace(await self._parse(parse_request, item.request, caller), background=True)
             answer = held.enter_context(closing(await service.answer(request, caller)))
             return as_field(pb.GenerateBatchResponse.RESPONSE_FIELD_NUMBER, await serialize_whole(answer))
         except UnavailableError:
@@ -116,7 +127,7 @@ class Inference(rpc.InferenceServiceServicer):
     @asynccontextmanager
     async def _answer(self, request: pb.GenerateRequest, call: Call) -> AsyncIterator[Answer]:
         caller = caller_of(self._service, call)
-        parsed = await self._parse(_parse_request, request, caller)
+        parsed = await self._parse(parse_request, request, caller)
         with closing(await self._service.answer(parsed, caller, call.time_remaining())) as answer:
             # The id is sent at once, because a call that times out never gets the report or the trailers.
             await call.send_initial_metadata(((REQUEST_ID_HEADER, answer.request_id),))
@@ -129,19 +140,3 @@ class Inference(rpc.InferenceServiceServicer):
 async def _join(parts: list[bytes]) -> bytes:
     """Concatenate the parts. A large join runs on a thread, where it releases the GIL and frees the event loop."""
     return await asyncio.to_thread(b"".join, parts) if sum(map(len, parts)) > SMALL_BYTES else b"".join(parts)
-
-
-def _parse_request(message: pb.GenerateRequest) -> Request:
-    check_count("logit_bias", message.logit_bias, MAX_ITEMS)
-    prompt, fields = prompt_in(message, "prompt")
-    return Request([prompt], check_options(fields))
-
-
-def _parse_question(message: pb.AskRequest) -> tuple[Question, Options]:
-    check_count("logit_bias", message.options.logit_bias, MAX_ITEMS)
-    for field, _ in message.options.ListFields():
-        if field.name in ("prompt", "token_ids", "messages"):
-            raise invalid(field.name, "cannot be sent together with a document")
-    fields = to_plain(message)
-    options = {name: value for name, value in fields.pop("options", {}).items() if value not in ("", [])}
-    return check(QUESTION, fields), check_options(options)

@@ -8,17 +8,19 @@ from collections import defaultdict
 
 from kvrelay.api.answer import Answer
 from kvrelay.protobuf import to_message
+from kvrelay.results import Chunk
 from kvrelay.v1 import kvrelay_pb2 as pb
 
 
 async def serialize_whole(answer: Answer) -> list[bytes]:
     """Return the parts of a serialized GenerateResponse."""
     logprobs: defaultdict[int, list[bytes]] = defaultdict(list)
-    completion = await answer.whole(
-        lambda chunk: logprobs[chunk.index].append(
-            to_message({"logprobs": chunk.logprobs}, pb.Choice).SerializeToString()
-        )
-    )
+
+    def serialize_logprobs(chunk: Chunk) -> None:
+        part = to_message({"logprobs": chunk.logprobs, "prompt_logprobs": chunk.prompt_logprobs}, pb.Choice)
+        logprobs[chunk.index].append(part.SerializeToString())
+
+    completion = await answer.whole(serialize_logprobs)
     parts = []
     for choice in completion.choices:
         of_choice = [to_message(choice, pb.Choice).SerializeToString(), *logprobs[choice.index]]

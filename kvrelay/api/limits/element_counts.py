@@ -24,7 +24,7 @@ _VARINT_CONTINUES = bytes(range(128, 256))
 _VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
 
 
-def check_json(body: bytes | bytearray) -> None:
+def check_json(body: bytes | bytearray, field: str = "body") -> None:
     """Refuse a body that is past a limit. Whether it is valid JSON is left to the parser."""
     depth = containers = quotes = values = 0
     for step in _without_escapes(body):
@@ -39,10 +39,10 @@ def check_json(body: bytes | bytearray) -> None:
         quotes += len(parts) - 1
         containers += opened
         values += len(structure) - len(brackets) + opened
-        _check("body", max(depths), MAX_DEPTH, "levels of nesting")
-        _check("body", containers, MAX_CONTAINERS, "lists and objects")
-        _check("body", quotes // 2, MAX_STRINGS, "strings")
-        _check("body", values, MAX_VALUES, "values")
+        _check(field, max(depths), MAX_DEPTH, "levels of nesting")
+        _check(field, containers, MAX_CONTAINERS, "lists and objects")
+        _check(field, quotes // 2, MAX_STRINGS, "strings")
+        _check(field, values, MAX_VALUES, "values")
 
 
 def check_protobuf(encoded: bytes, descriptor: Any) -> None:

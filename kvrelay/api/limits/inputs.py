@@ -19,6 +19,8 @@ BODY_S = 60.0
 SMALL_THREADS = 2
 LARGE_THREADS = min(8, max(1, (os.cpu_count() or 1) // 4))
 """Parsing holds the GIL, so each further thread lengthens the event loop's wait for it."""
+COMPILE_THREADS = 4 * LARGE_THREADS
+"""These threads mostly wait for the process that compiles grammars. One tenant may have a quarter of them."""
 
 
 class InputLimiter:
@@ -28,16 +30,17 @@ class InputLimiter:
         self.bytes = FairLimit(MAX_HELD_REQUEST_BYTES, "bytes of requests that a gateway holds at once")
         self._small = ThreadPoolExecutor(SMALL_THREADS, "small-inputs")
         self._large = ThreadPoolExecutor(LARGE_THREADS, "large-inputs")
-        self._turns: defaultdict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(LARGE_THREADS))
+        self._compiling = ThreadPoolExecutor(COMPILE_THREADS, "grammars")
+        self._turns = defaultdict[tuple[str, bool], asyncio.Semaphore](lambda: asyncio.Semaphore(LARGE_THREADS))
 
     def hold(self, tenant: str, size: int = 0) -> Reservation:
         return self.bytes.hold(tenant, size, exempt=SMALL_BYTES)
 
-    async def run(self, tenant: str, size: int, work: Callable[[], Result]) -> Result:
-        """Run `work`, whose cost grows with an input of `size` bytes, off the event loop."""
+    async def run(self, tenant: str, size: int, work: Callable[[], Result], compiles: bool = False) -> Result:
+        """Run `work` off the event loop. Its cost grows with an input of `size` bytes, and it may compile grammars."""
         loop = asyncio.get_running_loop()
-        if size <= SMALL_BYTES:
+        if size <= SMALL_BYTES and not compiles:
             return await loop.run_in_executor(self._small, work)
         # A tenant's large inputs queue behind its own, so another tenant waits for one round of them at most.
-        async with self._turns[tenant]:
-            return await loop.run_in_executor(self._large, work)
+        async with self._turns[tenant, compiles]:
+            return await loop.run_in_executor(self._compiling if compiles else self._large, work)

@@ -31,10 +31,12 @@ class MarginsRunner:
         self._options = options
         self._special_tokens = special_tokens
         self._begin = begin
-        routing = options.model_dump(include={"route", "restore", "codec"})
+        routing = options.model_dump(include={"route", "restore", "codec", "cache_salt", "priority"})
         self._for_note = Options(max_tokens=note_tokens, temperature=0.0, **routing)
         either = {prompts.yes: 100.0, prompts.no: 100.0}
-        self._for_verdict = Options(max_tokens=1, temperature=0.0, repetition_penalty=1.0, logit_bias=either)
+        self._for_verdict = Options(
+            max_tokens=1, temperature=0.0, repetition_penalty=1.0, logit_bias=either, cache_salt=options.cache_salt
+        )
 
     async def run(self) -> AsyncGenerator[MarginNote | Chunk, None]:
         """Yield each note in order, and then the answer. Closing the generator stops all work."""

@@ -1,24 +1,26 @@
 """Translates the bodies of OpenAI requests into validated `Request`s."""
 
 from dataclasses import dataclass
-from typing import Any
+from itertools import product
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, TypeAdapter
+from pydantic import Field, Strict, TypeAdapter
 
+from kvrelay.api.json_text import parse_json
+from kvrelay.api.openai.fields import chat_messages, response_format, tool_choice, tools, without_nulls
 from kvrelay.api.request import (
     CONTEXT_OPTIONS,
+    JSON_OBJECT,
     LIFETIME,
     MAX_ITEMS,
     MAX_LOGPROBS,
-    MAX_PARTS,
-    MESSAGES,
     TEXT,
     TOKEN_IDS,
     ContextOptions,
     Lifetime,
-    Message,
     Prompt,
     Request,
+    Seed,
     StrictModel,
     check,
     check_choices,
@@ -29,12 +31,9 @@ from kvrelay.api.request import (
 from kvrelay.errors import InvalidRequestError, invalid
 
 COMPLETION_MAX_TOKENS = 16
-MAX_MESSAGE_FIELDS = 32
 KVRELAY_OPTIONS = ("route", "restore", "codec", "context")
 WITHOUT_EFFECT = {
-    "include_reasoning",
     "metadata",
-    "parallel_tool_calls",
     "prediction",
     "prompt_cache_key",
     "prompt_cache_options",
@@ -51,46 +50,32 @@ WITHOUT_EFFECT = {
 }
 # kvrelay lacks these features, so it accepts each field only at a value that turns the feature off.
 NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
-    "add_generation_prompt": (True,),
     "bad_words": ([],),
     "best_of": (1,),
-    "chat_template_kwargs": ({},),
-    "continue_final_message": (False,),
     "documents": ([],),
     "early_stopping": (False,),
     "ec_transfer_params": ({},),
-    "echo": (False,),
     "function_call": ("none", "auto"),
     "functions": ([],),
-    "include_stop_str_in_output": (False,),
     "kv_transfer_params": ({},),
     "length_penalty": (1,),
     "logits_processors": ([],),
     "media_io_kwargs": ({},),
-    "min_tokens": (0,),
     "mm_processor_kwargs": ({},),
     "modalities": (["text"],),
-    "priority": (0,),
-    "response_format": ({"type": "text"},),
     "return_prompt_text": (False,),
-    "return_token_ids": (False,),
     "return_token_offsets": (False,),
-    "return_tokens_as_token_ids": (False,),
     "routed_experts_prompt_start": (0,),
-    "skip_special_tokens": (True,),
-    "spaces_between_special_tokens": (True, False),  # Special tokens are never shown.
+    "spaces_between_special_tokens": (True, False),  # Neither value adds spaces, as in vLLM with a fast tokenizer.
     "structured_outputs": ({},),
     "suffix": ("",),
     "thinking_token_budget": (-1,),
-    "tool_choice": ("none", "auto"),
     "tools": ([],),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
     "vllm_xargs": ({},),
     "watermarking": (False,),
 }
-EMPTY_MESSAGE_FIELDS = ("name", "reasoning", "reasoning_content", "refusal")
-"""Clients send these as empty strings when they mean nothing by them."""
 
 
 class StreamOptions(StrictModel):
@@ -103,6 +88,8 @@ class Delivery(StrictModel):
     model: str | None = Field(None, max_length=1024)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    include_reasoning: bool = True
+    return_tokens_as_token_ids: bool = False
 
 
 class ChatLogprobs(StrictModel):
@@ -112,6 +99,8 @@ class ChatLogprobs(StrictModel):
 
 DELIVERY = TypeAdapter(Delivery)
 CHAT_LOGPROBS = TypeAdapter(ChatLogprobs)
+SEEDS = TypeAdapter(list[Annotated[Seed, Strict()]])
+REASONING_EFFORT: TypeAdapter[str] = TypeAdapter(Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"])
 
 
 @dataclass(frozen=True)
@@ -134,12 +123,16 @@ def parse_chat(body: dict[str, Any]) -> OpenAIRequest:
     fields = _effective_fields(body)
     if fields.get("add_special_tokens") is False:  # The chat template writes them.
         del fields["add_special_tokens"]
-    messages = _messages(fields.pop("messages", []))
+    messages = chat_messages(fields.pop("messages", []))
     wanted = check(CHAT_LOGPROBS, _take(fields, ChatLogprobs))
     if wanted.logprobs:
         fields["logprobs"] = wanted.top_logprobs
     elif wanted.top_logprobs:
         raise invalid("top_logprobs", "needs logprobs to be true")
+    if "reasoning_effort" in fields:
+        effort = check(REASONING_EFFORT, fields.pop("reasoning_effort"), "reasoning_effort")
+        variables = check(JSON_OBJECT, fields.get("chat_template_kwargs", {}), "chat_template_kwargs")
+        fields["chat_template_kwargs"] = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
     return _finish([Prompt("messages", messages)], fields)
 
 
@@ -151,7 +144,7 @@ def parse_context(body: dict[str, Any]) -> tuple[Prompt, ContextOptions, bool]:
         {
             "text": None if text is None else check(TEXT, text, "text"),
             "tokens": None if tokens is None else check(TOKEN_IDS, tokens, "tokens"),
-            "messages": _messages(fields.pop("messages", [])),
+            "messages": chat_messages(fields.pop("messages", [])),
         }
     )
     streamed = check(DELIVERY, {"stream": fields.pop("stream", False)}).stream
@@ -178,14 +171,40 @@ def _finish(prompts: list[Prompt], fields: dict[str, Any], default_max_tokens: i
     if isinstance(fields.get("stop"), str):
         fields["stop"] = [fields["stop"]] if fields["stop"] else []
     if isinstance(fields.get("stream_options"), dict):
-        fields["stream_options"] = _without_nulls(fields["stream_options"])
+        fields["stream_options"] = without_nulls(fields["stream_options"])
     delivery = check(DELIVERY, _take(fields, Delivery))
     own = _own_options(fields)
+    seeds = check(SEEDS, fields.pop("seed"), "seed") if isinstance(fields.get("seed"), list) else None
+    if seeds is not None and len(seeds) != len(prompts):
+        raise invalid("seed", f"has {len(seeds)} seeds for {len(prompts)} prompts")
+    field_names |= _translate_constraints(fields)
     try:
         options = check_options(fields | own)
     except InvalidRequestError as error:
         raise with_callers_field_name(error, field_names) from None
-    return OpenAIRequest(Request(prompts, options, default_max_tokens), delivery, field_names)
+    return OpenAIRequest(Request(prompts, options, default_max_tokens, seeds=seeds), delivery, field_names)
+
+
+def _translate_constraints(fields: dict[str, Any]) -> dict[str, str]:
+    """Put the tools and the output's format in the validator's form, and return the field names that this changes."""
+    field_names = {}
+    if "tools" in fields:
+        fields["tools"] = tools(fields["tools"])
+        for index, name in product(range(len(fields["tools"])), ("name", "parameters")):
+            field_names[f"tools[{index}].{name}"] = f"tools[{index}].function.{name}"
+    if "tool_choice" in fields:
+        fields["tool_choice"] = tool_choice(fields["tool_choice"])
+    if isinstance(fields.get("structured_outputs"), dict):
+        fields["structured_outputs"] = structured = without_nulls(fields["structured_outputs"])
+        if isinstance(structured.get("json"), str):
+            structured["json"] = parse_json(structured["json"].encode(), "structured_outputs.json")
+    if formatted := response_format(fields.pop("response_format", {"type": "text"})):
+        if "structured_outputs" in fields:
+            raise invalid("response_format", "cannot be sent together with structured_outputs")
+        fields["structured_outputs"] = formatted
+        field_names |= dict.fromkeys(("structured_outputs", "structured_outputs.json_object"), "response_format")
+        field_names["structured_outputs.json"] = "response_format.json_schema.schema"
+    return field_names
 
 
 def _own_options(fields: dict[str, Any]) -> dict[str, Any]:
@@ -195,7 +214,7 @@ def _own_options(fields: dict[str, Any]) -> dict[str, Any]:
     for name in KVRELAY_OPTIONS:
         if name in fields:
             raise invalid(name, "belongs inside the kvrelay object")
-    own = _without_nulls(own)
+    own = without_nulls(own)
     for name in own.keys() - KVRELAY_OPTIONS:
         raise invalid(f"kvrelay.{name[:64]}", "is not supported")
     return own
@@ -208,7 +227,7 @@ def _effective_fields(body: dict[str, Any]) -> dict[str, Any]:
         check_count(name[:64], body[name], MAX_ITEMS)
     return {
         name: value
-        for name, value in _without_nulls(body).items()
+        for name, value in without_nulls(body).items()
         if name not in WITHOUT_EFFECT and value not in NEUTRAL_VALUES.get(name, ())
     }
 
@@ -226,37 +245,5 @@ def _prompt(content: object, field: str) -> Prompt:
     return Prompt(field, content if isinstance(content, str) else check(TOKEN_IDS, content, field))
 
 
-def _messages(messages: object) -> list[Message]:
-    if isinstance(messages, list):
-        contents = (message.get("content") for message in messages if isinstance(message, dict))
-        if (parts := sum(len(content) for content in contents if isinstance(content, list))) > MAX_PARTS:
-            raise invalid("messages", f"have {parts} content parts, and the limit is {MAX_PARTS}")
-        messages = [_plain_message(message, f"messages[{index}]") for index, message in enumerate(messages)]
-    return check(MESSAGES, messages, "messages")
-
-
-def _plain_message(message: object, field: str) -> object:
-    if not isinstance(message, dict):
-        return message
-    check_count(field, message, MAX_MESSAGE_FIELDS)
-    # A client that sends an answer back as history includes its empty tool calls, annotations and so on.
-    plain = {name: value for name, value in message.items() if value not in (None, [], {})}
-    for name in EMPTY_MESSAGE_FIELDS:
-        if plain.get(name) == "":
-            del plain[name]
-    if plain.get("role") == "developer":
-        plain["role"] = "system"
-    if isinstance(parts := plain.get("content"), list):
-        for index, part in enumerate(parts):
-            if not (isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-                raise invalid(f"{field}.content[{index}]", "only parts of type text are supported")
-        plain["content"] = "\n".join(part["text"] for part in parts)
-    return plain
-
-
 def _take(fields: dict[str, Any], schema: type[StrictModel]) -> dict[str, Any]:
     return {name: fields.pop(name) for name in schema.model_fields if name in fields}
-
-
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if value is not None}

@@ -3,16 +3,17 @@
 import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any, ClassVar
 
 import msgspec
 
 from kvrelay.api.answer import Answer
-from kvrelay.api.openai.requests import StreamOptions
-from kvrelay.results import Choice, Chunk, Logprob, Usage
+from kvrelay.api.openai.requests import OpenAIRequest, StreamOptions
+from kvrelay.results import Choice, Chunk, Logprob, ToolCall, Usage
 
 Json = dict[str, Any]
+PROMPT_LOGPROBS = "prompt_logprobs"
 
 
 class Response(ABC):
@@ -20,8 +21,10 @@ class Response(ABC):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, answer: Answer, model: str) -> None:
+    def __init__(self, answer: Answer, model: str, parsed: OpenAIRequest) -> None:
         self._answer = answer
+        self._options = parsed.request.options
+        self._delivery = parsed.delivery
         self._heading = {"id": f"{self.id_prefix}-{answer.id}", "created": int(time.time()), "model": model}
 
     async def whole(self) -> Json:
@@ -29,8 +32,9 @@ class Response(ABC):
         encoded: dict[int, dict[str, bytearray]] = defaultdict(lambda: defaultdict(lambda: bytearray(b"[")))
 
         def encode_logprobs(chunk: Chunk) -> None:
-            for name, items in self._logprobs(chunk).items():
-                encoded[chunk.index][name] += msgspec.json.encode(items)[1:-1] + b","
+            for name, items in (self._logprobs(chunk) | {PROMPT_LOGPROBS: self._prompt_logprobs(chunk)}).items():
+                if items:
+                    encoded[chunk.index][name] += msgspec.json.encode(items)[1:-1] + b","
 
         completion = await self._answer.whole(encode_logprobs)
         choices = []
@@ -38,19 +42,21 @@ class Response(ABC):
             for listed in encoded[choice.index].values():
                 listed[-1:] = b"]"  # This edits in place, since copying a large answer takes long.
             logprobs = {name: msgspec.Raw(listed) for name, listed in encoded[choice.index].items()}
-            choices.append(self._choice(choice, streamed=False) | {"logprobs": logprobs or None})
-        return self._heading | {
-            "object": self.whole_object,
-            "choices": choices,
-            "usage": _usage(completion.usage),
-            "kvrelay": completion.report,
-        }
+            of_prompt = logprobs.pop(PROMPT_LOGPROBS, None)
+            choices.append(self._choice(choice, logprobs, of_prompt, streamed=False))
+        body = {"object": self.whole_object, "choices": choices, "usage": _usage(completion.usage)}
+        return self._placed(self._heading | body | {"kvrelay": completion.report})
 
     async def events(self, options: StreamOptions) -> AsyncIterator[Json]:
         heading = self._heading | {"object": self.chunk_object}
         sent_tokens = 0
         async for chunk in self._answer:
-            event: Json = heading | {"choices": [self._choice(chunk, streamed=True)]}
+            of_prompt = chunk.prompt_token_ids or chunk.prompt_logprobs
+            logprobs = self._logprobs(chunk) if chunk.logprobs or of_prompt else {}
+            choice = self._choice(chunk, logprobs, of_prompt and self._prompt_logprobs(chunk), streamed=True)
+            event: Json = heading | {"choices": [choice]}
+            if of_prompt:
+                event = self._placed(event)
             sent_tokens += len(chunk.token_ids)
             if options.continuous_usage_stats:
                 so_far = Usage(prompt_tokens=self._answer.prompt_tokens, completion_tokens=sent_tokens)
@@ -60,10 +66,46 @@ class Response(ABC):
                 event = heading | {"choices": [], "usage": _usage(chunk.usage)}
             yield event | {"kvrelay": chunk.report} if chunk.report else event
 
-    def _choice(self, choice: Choice, streamed: bool) -> Json:
-        logprobs = self._logprobs(choice) if choice.logprobs else None
+    def _choice(self, choice: Choice, logprobs: Json, prompt_logprobs: object, streamed: bool) -> Json:
         field, text = self._text(choice, streamed)
-        return {"index": choice.index, "logprobs": logprobs, "finish_reason": choice.finish_reason, field: text}
+        shown: Json = {"index": choice.index, "finish_reason": choice.finish_reason, field: text}
+        shown["logprobs"] = logprobs if any(logprobs.values()) else None
+        if choice.stop_string:
+            shown["stop_reason"] = choice.stop_string
+        if prompt_logprobs:
+            shown[PROMPT_LOGPROBS] = prompt_logprobs
+        if self._options.return_token_ids:
+            shown["token_ids"] = choice.token_ids
+            if choice.prompt_token_ids:
+                shown["prompt_token_ids"] = choice.prompt_token_ids
+        return shown
+
+    def _prompt_logprobs(self, chunk: Choice) -> list[Json | None]:
+        """Return vLLM's form: null for the first token, and then a map by token id for each position."""
+        if (count := self._options.prompt_logprobs) is None:
+            return []
+        positions: list[Json | None] = [None] if chunk.prompt_token_ids else []
+        for actual in chunk.prompt_logprobs:
+            ranked: Iterator[tuple[int | None, Logprob]] = enumerate(actual.top[:count], 1)
+            positions.append(
+                {
+                    str(token.token_id): {"logprob": token.logprob, "rank": rank, "decoded_token": token.text}
+                    for rank, token in [(None, actual), *ranked]
+                }
+            )
+        return positions
+
+    def _spelling(self, logprob: Logprob, prefix: str = "") -> str:
+        """Return the token's text, or its bytes as escapes if they are not whole characters, so no two look alike."""
+        if self._delivery.return_tokens_as_token_ids:
+            return f"token_id:{logprob.token_id}"
+        if logprob.text.encode() == logprob.token_bytes:
+            return logprob.text
+        return prefix + "".join(f"\\x{byte:02x}" for byte in logprob.token_bytes)
+
+    def _placed(self, body: Json) -> Json:
+        """Move the choices' fields about the prompt to where vLLM has them on this route."""
+        return body
 
     @abstractmethod
     def _text(self, choice: Choice, streamed: bool) -> tuple[str, object]:
@@ -81,12 +123,24 @@ class TextResponse(Response):
         return "text", choice.text
 
     def _logprobs(self, choice: Choice) -> Json:
+        echoes = self._options.echo and self._options.logprobs is not None
+        scored = choice.prompt_logprobs + choice.logprobs if echoes else choice.logprobs
+        # Nothing predicts an echoed prompt's first token, so it has null in place of its logprobs.
+        first = [self._answer.describe_token(token) for token in choice.prompt_token_ids[:1] if echoes]
+        nulls: Sequence[object] = [None] * len(first)
         return {
-            "tokens": [_spelling(logprob, "bytes:") for logprob in choice.logprobs],
-            "token_logprobs": [logprob.logprob for logprob in choice.logprobs],
-            "top_logprobs": list(map(_top_by_spelling, choice.logprobs)),
-            "text_offset": [logprob.text_offset for logprob in choice.logprobs],
+            "tokens": [self._spelling(logprob, "bytes:") for logprob in (*first, *scored)],
+            "token_logprobs": [*nulls, *(logprob.logprob for logprob in scored)],
+            "top_logprobs": [*nulls, *map(self._top_by_spelling, scored)],
+            "text_offset": [logprob.text_offset for logprob in (*first, *scored)],
         }
+
+    def _top_by_spelling(self, chosen: Logprob) -> dict[str, float]:
+        """Return the top logprobs by token text. Among tokens with equal bytes, the chosen or the likeliest wins."""
+        top: dict[str, float] = {}
+        for other in chosen.top[: self._options.logprobs]:
+            top.setdefault(self._spelling(other, "bytes:"), other.logprob)
+        return top | {self._spelling(chosen, "bytes:"): chosen.logprob}
 
 
 class ChatResponse(Response):
@@ -94,42 +148,47 @@ class ChatResponse(Response):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, answer: Answer, model: str) -> None:
-        super().__init__(answer, model)
+    def __init__(self, answer: Answer, model: str, parsed: OpenAIRequest) -> None:
+        super().__init__(answer, model, parsed)
         self._begun: set[int] = set()
 
     def _text(self, choice: Choice, streamed: bool) -> tuple[str, object]:
-        field = "delta" if streamed else "message"
-        if choice.index in self._begun:
-            return field, {"content": choice.text}
-        self._begun.add(choice.index)
-        return field, {"role": "assistant", "content": choice.text}
+        message: Json = {"content": choice.text}
+        if choice.index not in self._begun:
+            self._begun.add(choice.index)
+            message["role"] = "assistant"
+        if choice.reasoning and self._delivery.include_reasoning:
+            # vLLM renamed the field, and each name has clients that read only it.
+            message["reasoning"] = message["reasoning_content"] = choice.reasoning
+        if choice.tool_calls:
+            message["tool_calls"] = [_tool_call(call, streamed) for call in choice.tool_calls]
+            message["content"] = choice.text or None
+        return "delta" if streamed else "message", message
 
     def _logprobs(self, choice: Choice) -> Json:
         return {
             "content": [
-                _token(logprob) | {"top_logprobs": list(map(_token, logprob.top))} for logprob in choice.logprobs
+                self._token(logprob) | {"top_logprobs": list(map(self._token, logprob.top))}
+                for logprob in choice.logprobs
             ]
         }
 
+    def _token(self, logprob: Logprob) -> Json:
+        return {"token": self._spelling(logprob), "logprob": logprob.logprob, "bytes": list(logprob.token_bytes)}
 
-def _token(logprob: Logprob) -> Json:
-    return {"token": _spelling(logprob), "logprob": logprob.logprob, "bytes": list(logprob.token_bytes)}
+    def _placed(self, body: Json) -> Json:
+        for choice in body["choices"]:
+            of_prompt = {name: choice.pop(name) for name in ("prompt_token_ids", PROMPT_LOGPROBS) if name in choice}
+            if choice["index"] == 0:
+                body |= of_prompt
+        return body
 
 
-def _spelling(logprob: Logprob, prefix: str = "") -> str:
-    """Return the token's text, or its bytes as escapes if they are not whole characters, so that no two look alike."""
-    if logprob.text.encode() == logprob.token_bytes:
-        return logprob.text
-    return prefix + "".join(f"\\x{byte:02x}" for byte in logprob.token_bytes)
-
-
-def _top_by_spelling(chosen: Logprob) -> dict[str, float]:
-    """Return the top logprobs by token text. Among tokens with equal bytes, the chosen or else the likeliest wins."""
-    top: dict[str, float] = {}
-    for other in chosen.top:
-        top.setdefault(_spelling(other, "bytes:"), other.logprob)
-    return top | {_spelling(chosen, "bytes:"): chosen.logprob}
+def _tool_call(call: ToolCall, streamed: bool) -> Json:
+    position: Json = {"index": call.index} if streamed else {}
+    if not call.id:
+        return position | {"function": {"arguments": call.arguments}}
+    return position | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
 def _usage(usage: Usage) -> Json:

@@ -4,7 +4,8 @@ import codecs
 import re
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
+from dataclasses import replace
 from typing import NamedTuple
 
 from kvrelay.api.tokenization.tokenizer import Tokenizer
@@ -19,9 +20,23 @@ Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 
 class TextRules:
-    """A request's stop strings, and whether its answers drop their leading space. All of its choices share it."""
+    """A request's stop strings, and what its answers' text leaves out. All choices of a prompt share it."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), chat: bool = False) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        chat: bool = False,
+        *,
+        shown_tokens: Set[int] = frozenset(),
+        includes_stop: bool = False,
+        min_tokens: int = 0,
+    ) -> None:
+        """`shown_tokens` are the special tokens to spell out. No stop string ends the first `min_tokens` tokens."""
+        self.includes_stop = includes_stop
+        self.min_tokens = min_tokens
+        special = tokenizer.special_tokens
+        self.hidden_tokens = special.keys() - shown_tokens if shown_tokens else special.keys()
         self.strips_first_space = chat and tokenizer.adds_word_start_space
         spellings = tokenizer.special_spellings
         # A stop that is exactly one special token is a stop token, which the worker finds.
@@ -30,23 +45,26 @@ class TextRules:
         if len(named) > len(PLACEHOLDERS):
             raise invalid("stop", f"has {len(named)} different special tokens, and the limit is {len(PLACEHOLDERS)}")
         by_spelling = dict(zip(named, map(chr, PLACEHOLDERS), strict=False))
+        by_spelling |= {special[token]: special[token] for token in shown_tokens if token in special}
         self.placeholders = {
-            token: by_spelling[text] for token, text in tokenizer.special_tokens.items() if text in named
+            token: by_spelling[text] for token, text in special.items() if text in named and token not in shown_tokens
         }
-        stops = set(stop)
+        self.given_stops = {text: text for text in stop}
+        """This maps each form in which a stop string is matched to the string that the caller gave."""
         # SentencePiece may start the word after a special token with a space.
         for space in ("", " ") if tokenizer.adds_word_start_space else ("",):
             for text in mixed:
                 first, *rest = spellings.split(text)
                 pairs = zip(rest[::2], rest[1::2], strict=True)
-                stops.add(first + "".join(by_spelling[name] + (after and space + after) for name, after in pairs))
-        self.stops = sorted(stops)
-        self._longest_stop = max(map(len, stops), default=0)
+                matched = first + "".join(by_spelling[name] + (after and space + after) for name, after in pairs)
+                self.given_stops[matched] = text
+        self.stops = sorted(self.given_stops)
+        self._longest_stop = max(map(len, self.stops), default=0)
 
-    def first_stop(self, text: str, searched: int) -> int | None:
-        """Return where the first stop starts. The first `searched` characters are known to hold no whole one."""
-        starts = (text.find(stop, max(0, searched - len(stop) + 1)) for stop in self.stops)
-        return min((at for at in starts if at >= 0), default=None)
+    def first_stop(self, text: str, searched: int) -> tuple[int, str] | None:
+        """Return the start and the text of the first stop that ends after the first `searched` characters."""
+        starts = ((text.find(stop, max(0, searched - len(stop) + 1)), stop) for stop in self.stops)
+        return min((found for found in starts if found[0] >= 0), default=None)
 
     def safe_length(self, text: str) -> int:
         """Return how much of the text can be sent: all but the longest suffix that could start a stop string."""
@@ -70,7 +88,8 @@ class HeldToken(NamedTuple):
 class Detokenizer:
     """Emits whole characters. It holds back text that may start a stop string, along with that text's tokens."""
 
-    def __init__(self, index: int, tokenizer: Tokenizer, rules: TextRules) -> None:
+    def __init__(self, index: int, tokenizer: Tokenizer, rules: TextRules, text_offset: int = 0) -> None:
+        """`text_offset` is the length of the text that the choice has before its first token."""
         self._index = index
         self._tokenizer = tokenizer
         self._rules = rules
@@ -80,7 +99,9 @@ class Detokenizer:
         self._held = ""
         self._tokens: deque[HeldToken] = deque()
         self._released = 0
-        self._placeholders_seen = 0
+        self._offset_shift = text_offset
+        """This turns a position in the matched text, which has placeholders, into one in the choice's text."""
+        self._token_count = 0
 
     def push_all(self, samples: Sequence[Sampled]) -> tuple[Chunk | None, int]:
         """Return the chunk that can now be sent, and how many samples were used. Those after a stop string are not.
@@ -93,8 +114,13 @@ class Detokenizer:
         for taken, sampled in enumerate(samples, 1):
             searched = len(self._held)
             self._append(sampled)
-            if rules.stops and (at := rules.first_stop(self._held, searched)) is not None:
-                return self._release(at, "stop", every_token=False), taken
+            may_stop = rules.stops and self._token_count > rules.min_tokens
+            if may_stop and (found := rules.first_stop(self._held, searched)):
+                at, stop = found
+                end = at + len(stop) if rules.includes_stop else at
+                return replace(
+                    self._release(end, "stop", every_token=False), stop_string=rules.given_stops[stop]
+                ), taken
             if sampled.finish:
                 return self._release(len(self._held), sampled.finish, every_token=True), taken
         if not rules.stops:
@@ -108,25 +134,26 @@ class Detokenizer:
         return not (self._rules.stops or edits_spaces or last.finish) and last.logprob is None
 
     def _plain_chunk(self, samples: Sequence[Sampled]) -> Chunk:
-        token_bytes, special = self._tokenizer.token_bytes, self._tokenizer.special_tokens
+        token_bytes, hidden = self._tokenizer.token_bytes, self._rules.hidden_tokens
         tokens = tuple([sampled.token for sampled in samples])
-        data = b"".join([token_bytes[token] for token in tokens if token not in special])
+        data = b"".join([token_bytes[token] for token in tokens if token not in hidden])
         return Chunk(index=self._index, text=self._utf8.decode(data), token_ids=tokens)
 
     def _append(self, sampled: Sampled) -> None:
         token = sampled.token
         opens_chat = self._opens_chat
         placeholder = self._rules.placeholders.get(token, "")
-        hidden = sampled.finish == "stop" or token in self._tokenizer.special_tokens
+        self._token_count += 1
+        hidden = (sampled.finish == "stop" and not self._rules.includes_stop) or token in self._rules.hidden_tokens
         data = b"" if hidden else self._next_bytes(token)
         if data and self._utf8.getstate()[0] and not 0x80 <= data[0] < 0xC0:
             self._end_character()  # The unfinished character is broken, so this token starts after its U+FFFD.
         if placeholder or (sampled.finish and not data):
             self._end_character()
         position = self._released + len(self._held)
-        self._tokens.append(HeldToken(sampled, position, position - self._placeholders_seen, opens_chat))
+        self._tokens.append(HeldToken(sampled, position, position + self._offset_shift, opens_chat))
         self._held += self._utf8.decode(data, final=bool(sampled.finish)) + placeholder
-        self._placeholders_seen += len(placeholder)
+        self._offset_shift -= len(placeholder)
 
     def _next_bytes(self, token: int) -> bytes:
         data = self._tokenizer.token_bytes[token]
