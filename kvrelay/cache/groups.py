@@ -28,6 +28,8 @@ class Allocation:
     hidden_need: HiddenNeed
     shareable: bool
     """False keeps its new blocks out of the prefix cache and the tiers."""
+    first_unscored: int | None = None
+    """Prompt logprobs still need the logits from this position on, so no cache may supply those positions."""
     tables: dict[Form, BlockTable] = field(default_factory=lambda: {form: BlockTable() for form in get_args(Form)})
     full_blocks: int = -1
     """The groups have been asked to seal this many blocks."""

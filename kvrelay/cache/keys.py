@@ -35,6 +35,9 @@ class CacheNamespace(NamedTuple):
     model: str
     """The model's `Fingerprint.cache_name`, which covers its dtype, config and weights."""
     tenant: str
+    salt: str | None = None
+    first_salted_block: int = 0
+    """The salt enters this block's key, and through it every later key. Earlier blocks are shared across salts."""
 
     @property
     def root_key(self) -> bytes:
@@ -52,6 +55,8 @@ class TokenChain:
         self.length = 0
         self.keys: list[bytes] = []
         self._root_key = namespace.root_key
+        self._first_salted_block = namespace.first_salted_block
+        self._salt_digest = b"" if namespace.salt is None else sha256(namespace.salt.encode()).digest()
         self._tokens: list[int] = []
         self.extend(tokens)
 
@@ -74,4 +79,6 @@ class TokenChain:
     def key_for(self, block: int, content: Sequence[int]) -> bytes:
         """Return the key that a block has if it holds `content`, after this chain's earlier blocks."""
         parent = self.keys[block - 1] if block else self._root_key
-        return sha256(parent + array("I", content).tobytes()).digest()
+        # A salted block's input is longer than any unsalted one, so no choice of salt can give another block's key.
+        salt = self._salt_digest if block == self._first_salted_block else b""
+        return sha256(parent + array("I", content).tobytes() + salt).digest()

@@ -48,12 +48,19 @@ class KVCacheManager:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_tokens)
 
-    def new_allocation(self, tokens: TokenChain, access: Access, hidden_need: HiddenNeed) -> Allocation:
-        return Allocation(tokens, tokens.length, access, hidden_need, shareable=self._prefix_caching)
+    def new_allocation(self, tokens: TokenChain, access: Access, hidden_need: HiddenNeed, scores: bool) -> Allocation:
+        """`scores` is whether the sequence needs the logits at every position of its prompt."""
+        first_unscored = 0 if scores and tokens.length > 1 else None
+        return Allocation(tokens, tokens.length, access, hidden_need, self._prefix_caching, first_unscored)
+
+    def record_scored(self, allocation: Allocation, end: int) -> None:
+        """Record that the positions before `end` have given their prompt logprobs. The last position gives none."""
+        allocation.first_unscored = end if end < allocation.prompt_length - 1 else None
 
     def reusable_keys(self, allocation: Allocation) -> list[bytes]:
         """Return the keys to look up. The last token is always computed, because logits are not cached."""
-        return allocation.tokens.keys[: (allocation.tokens.length - 1) // self.block_tokens]
+        end = allocation.tokens.length - 1 if allocation.first_unscored is None else allocation.first_unscored
+        return allocation.tokens.keys[: end // self.block_tokens]
 
     def prefix_hit(self, allocation: Allocation) -> list[bytes]:
         """Return the keys of the longest prefix that every group can reuse. The look-up has no side effects."""
@@ -75,7 +82,7 @@ class KVCacheManager:
         if self.recurrent:
             self.recurrent.allocate(allocation, hit)
             # Later prompts may reuse this one up to where it diverges from the cache, a named fork, or its end.
-            keys = self.reusable_keys(allocation)
+            keys = allocation.tokens.keys[: (allocation.tokens.length - 1) // self.block_tokens]
             ends = (len(self.pool.find(keys)), next_fork_block, len(keys))
             allocation.snapshot_points = tuple(end * self.block_tokens for end in ends)
 
@@ -95,7 +102,7 @@ class KVCacheManager:
         The prefix cache shares only whole blocks, so this is how two prompts share the start of the block where
         they diverge.
         """
-        if self.recurrent or len(sibling) < self.block_tokens:
+        if self.recurrent or allocation.first_unscored is not None or len(sibling) < self.block_tokens:
             return 0
         start = block * self.block_tokens
         own = allocation.tokens.slice(start, min(start + self.block_tokens, allocation.tokens.length - 1))

@@ -8,7 +8,7 @@ from kvrelay.cache.manager import KVCacheManager
 from kvrelay.engine.restore import RestoreWork
 from kvrelay.engine.sequence import RUNNING, Purpose, Sequence, State
 from kvrelay.engine.stage_restore import StageRestoreState
-from kvrelay.engine.step import Projection, SamplerSetup, ScheduledSequence, StageChunk
+from kvrelay.engine.step import Projection, SamplerSetup, ScheduledSequence, Scoring, StageChunk
 from kvrelay.routing.chunks import chunk_within, streams_go_first, tenant_allowance_s
 from kvrelay.routing.costs import ComputeCosts
 
@@ -126,7 +126,17 @@ def _schedule_tokens(sequence: Sequence, end: int, cache: KVCacheManager) -> Sch
         hidden_end=allocation.hidden_end,
         offloads=cache.offloads(allocation),
         signals_layers=sequence.purpose is Purpose.OFFER,
+        scoring=_scoring(sequence, start, end),
     )
+
+
+def _scoring(sequence: Sequence, start: int, end: int) -> Scoring | None:
+    """Return the prompt tokens that these positions predict, unless all of them have been scored."""
+    first_unscored, top_logprobs = sequence.allocation.first_unscored, sequence.job.prompt_logprobs
+    end = min(end, sequence.allocation.prompt_length - 1)
+    if first_unscored is None or top_logprobs is None or end <= max(start, first_unscored):
+        return None
+    return Scoring(sequence.tokens.slice(start + 1, end + 1), top_logprobs)
 
 
 def _schedule_restore(sequence: Sequence, work: RestoreWork, cache: KVCacheManager) -> ScheduledSequence:

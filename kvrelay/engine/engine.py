@@ -13,7 +13,7 @@ from typing import Protocol, TypeVar
 
 from msgspec.structs import replace as replace_fields
 
-from kvrelay.cache.keys import CacheNamespace, TokenChain, blocks_for
+from kvrelay.cache.keys import TokenChain, blocks_for
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.tiers import Tier
 from kvrelay.engine.calibration import calibrate
@@ -139,7 +139,7 @@ class Engine:
 
     def submit(self, job: Job, purpose: Purpose, listener: Callable[[JobEvent], None]) -> None:
         fingerprint = replace(self.model.fingerprint, weights=job.version or self.model.fingerprint.weights)
-        tokens = TokenChain(CacheNamespace(fingerprint.cache_name, job.tenant), job.prompt)
+        tokens = TokenChain(job.cache_namespace(fingerprint.cache_name), job.prompt)
         with self.commands() as scheduler:
             scheduler.submit(replace_fields(job, version=fingerprint.weights), purpose, tokens)
             self._listeners[job.id] = listener

@@ -199,7 +199,7 @@ class Scheduler:
             if sequence.state is decoding and len(outcome.tokens) == 1 and not scheduled.sampler_setup:
                 goes_on = self._advance_stream(sequence, outcome.tokens)
             else:
-                goes_on = self._advance(sequence, scheduled.end, outcome)
+                goes_on = self._advance(sequence, scheduled, outcome)
             if not goes_on:
                 ended.append(sequence)
         for sequence in ended:
@@ -247,9 +247,9 @@ class Scheduler:
         self._emit(events.Generated(sequence.job.id, tokens, None))
         return sampled.finish is None
 
-    def _advance(self, sequence: Sequence, end: int, outcome: SequenceResult) -> bool:
+    def _advance(self, sequence: Sequence, scheduled: ScheduledSequence, outcome: SequenceResult) -> bool:
         """Apply one sequence's result, and return whether the sequence goes on."""
-        job = sequence.job
+        job, end = sequence.job, scheduled.end
         if sequence.state is State.DONE:
             return False
         if outcome.error is not None:
@@ -258,6 +258,9 @@ class Scheduler:
         if sequence.restore:
             sequence.restore.finish_work(self._clock())
             return True
+        if scheduled.scoring:
+            self.cache.record_scored(sequence.allocation, end)
+            self.events.extend(Progress.with_logprobs(job.id, scheduled.start, outcome.prompt_logprobs))
         if outcome.tokens:
             sequence.tokens.extend([sampled.token for sampled in outcome.tokens])
             end = sequence.tokens.length - 1
@@ -266,7 +269,7 @@ class Scheduler:
         self._offload(sequence)
         self._run(sequence)
         if not outcome.tokens:
-            if job.reports_progress:
+            if job.reports_progress and not scheduled.scoring:
                 self._emit(Progress(job.id, end))
             return True
 

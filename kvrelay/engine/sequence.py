@@ -125,7 +125,7 @@ def new_sequence(job: Job, purpose: Purpose, tokens: TokenChain, cache: KVCacheM
     hidden_need: HiddenNeed = "if smaller"
     if job.restore_method == "hidden":
         hidden_need = "required" if purpose is Purpose.OFFER else "wanted"
-    allocation = cache.new_allocation(tokens, access, hidden_need)
+    allocation = cache.new_allocation(tokens, access, hidden_need, scores=job.scores_prompt and purpose in COMPUTES)
     cached = len(cache.pool.find(cache.reusable_keys(allocation))) * cache.block_tokens
     max_length = tokens.length + (job.tokens_left - 1 if purpose in DECODES else 0)
     priority = Priority.YIELDING if job.yields and purpose in COMPUTES else Priority.NORMAL

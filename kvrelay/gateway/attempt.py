@@ -6,6 +6,7 @@
 4. It relays the prefill worker's first Token as Resume, and the decode worker generates the rest.
 
 If the prefill worker dies, fails or is late, Resume has no token, and the decode worker computes what it lacks.
+A job with prompt logprobs starts again on the decode worker instead, because restored KV cache gives no logits.
 If the decode worker dies, `run` raises Interrupted, and RequestRunner starts another attempt.
 """
 
@@ -13,8 +14,10 @@ import asyncio
 import time
 from collections.abc import Callable, Mapping
 
+from msgspec.structs import replace
+
 from kvrelay.errors import KvrelayError
-from kvrelay.gateway.attempt_stats import AttemptStats, WorkerPrefill
+from kvrelay.gateway.attempt_stats import NOTHING_FETCHED, AttemptStats, WorkerPrefill
 from kvrelay.gateway.inbox import Inbox, Throttle
 from kvrelay.gateway.pipeline import PipelinedPrefill
 from kvrelay.gateway.prefix_copy import copy_prefix
@@ -54,6 +57,8 @@ class Attempt:
         self.stats = AttemptStats(placement, reason, len(job.prompt))
         self.on_progress: Callable[[int], None] = lambda tokens: None
         self.holder: asyncio.Future[WorkerClient | None] | None = None  # See RequestRunner.holder.
+        self.prompt_logprobs: list[Sampled] = []
+        """The attempt appends those that the list lacks. An earlier attempt may have left some in it."""
         self._job = job
         self._keys = keys
         self._workers = workers
@@ -63,7 +68,8 @@ class Attempt:
         self._inbox = Inbox[WorkerClient]()
         self._timeline = self.stats.timeline
 
-        self._prefill.assign(job, keys, self._inbox, computes=True, decodes=self._prefill is self._decode)
+        shared_keys = [] if job.scores_prompt else keys
+        self._prefill.assign(job, shared_keys, self._inbox, computes=True, decodes=self._prefill is self._decode)
         self._prefill.add_backlog(job, placement.prefill.compute_s)
         if self._decode is not self._prefill:
             self._decode.assign(job, keys, self._inbox, decodes=True)
@@ -132,9 +138,22 @@ class Attempt:
         except TimeoutError:
             self.stats.problem = f"{self._prefill.id} took far longer than predicted"
         self._prefill.free(self._job)
-        self._decode.send(messages.Resume(self._job.id, None))
-        self._timeline.start_prefill(self._decode.id)
+        if self._job.scores_prompt and len(self.prompt_logprobs) < len(self._job.prompt) - 1:
+            self._restart_on_decode_worker()
+        else:
+            self._decode.send(messages.Resume(self._job.id, None))
+            self._timeline.start_prefill(self._decode.id)
         return None
+
+    def _restart_on_decode_worker(self) -> None:
+        """Replace the reservation by a whole job. It has a new id, since the reservation may still be in a step."""
+        self._decode.free(self._job)
+        self._timeline.abandon_pending()
+        self.stats.handed_off = NOTHING_FETCHED
+        self._job = job = replace(self._job, id=f"{self._job.id}-restarted")
+        self._decode.assign(job, [], self._inbox, computes=True, decodes=True)
+        self._decode.add_backlog(job, self._decode.costs.prefill_s(0, len(job.prompt)))
+        self._generate_on(self._decode)
 
     async def _relay_prefill(self, deadline: asyncio.Timeout) -> Token | None:
         """Relay the prefill worker's offer and first token to the decode worker. Return None if the hand-off fails."""
@@ -179,7 +198,10 @@ class Attempt:
                 stats.problem = stats.problem or event.describe(worker.id)
             case Progress(tokens=tokens):
                 self.on_progress(tokens)
-            case Fetched():
+                if event.packed_logprobs:
+                    self.prompt_logprobs += event.logprobs_from(len(self.prompt_logprobs))
+                    await asyncio.sleep(0)  # A long prompt's events may all be queued, and other requests must run.
+            case Fetched() if event.job == self._job.id:
                 stats.handed_off = event
                 stats.problem = stats.problem or event.problem
                 self._link_load.remove(self._job.id)

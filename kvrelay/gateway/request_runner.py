@@ -65,7 +65,8 @@ class RequestRunner:
         self._trial_tokens = FIRST_TRIAL_TOKENS
         self._trial_end: int | None = None  # the answer length that passes the trial, while one is under way
         self._last_token_at = 0.0
-        self._cached_on_arrival = len(job.prompt)  # an upper bound, lowered if the request waits for a shared prefix
+        # This is an upper bound, which is lowered if the request waits for a shared prefix.
+        self._cached_on_arrival = 0 if job.scores_prompt else len(job.prompt)
 
     @property
     def cached_tokens(self) -> int:
@@ -107,7 +108,7 @@ class RequestRunner:
         router = self._gateway.router
         if preferred and self._can_run_on(preferred):
             return router.place_on(self._job, self._keys, preferred)
-        waited_s = await self._wait_for_shared_prefix()
+        waited_s = 0.0 if self._job.scores_prompt else await self._wait_for_shared_prefix()
         attempt = router.place(self._job, self._keys, self._route)
         attempt.stats.waited_s = waited_s
         prefill = attempt.stats.placement.prefill
@@ -116,12 +117,14 @@ class RequestRunner:
         return attempt
 
     def _place_retry(self) -> Attempt:
+        is_scored = len(self.prompt_logprobs) == len(self._job.prompt) - 1
         job = replace_fields(
             self._job,
             id=f"{self._job.id}-again-{len(self._failures)}",
             prompt=self._job.prompt + self._answer,
             answered=len(self._answer),
             restore_method="auto",
+            prompt_logprobs=None if is_scored else self._job.prompt_logprobs,
         )
         return self._gateway.router.place(job, self._gateway.router.keys(job), None, avoid=self._worker_to_avoid)
 
@@ -153,6 +156,7 @@ class RequestRunner:
         self.attempts.append(attempt.stats)
         attempt.on_progress = self.on_progress
         attempt.holder = self.holder
+        attempt.prompt_logprobs = self.prompt_logprobs
         try:
             await attempt.run(deliver, self._throttle)
         finally:

@@ -7,7 +7,6 @@ from typing import get_args
 
 from msgspec.structs import replace
 
-from kvrelay.cache.keys import CacheNamespace
 from kvrelay.gateway.attempt import Attempt
 from kvrelay.gateway.registry import WorkerRegistry
 from kvrelay.gateway.worker_client import WorkerClient
@@ -37,7 +36,7 @@ class Router:
 
     def keys(self, job: Job) -> list[bytes]:
         """Return the block keys by which `place` looks up the prompt. Any thread may call this."""
-        namespace = CacheNamespace(self._registry.cache_name(self._version(job)), job.tenant)
+        namespace = job.cache_namespace(self._registry.cache_name(self._version(job)))
         return namespace.block_keys(job.prompt[:-1])
 
     def cached_blocks(self, keys: list[bytes], levels: Iterable[Level]) -> int:
@@ -48,7 +47,8 @@ class Router:
         """Place a job. It goes to the worker named by `avoid` only if no other is in service."""
         serving = self._registry.serving(self._version(job))
         serving = [worker for worker in serving if worker.id != avoid] or serving
-        views = _views(serving, keys, job.background)
+        shared_keys = [] if job.scores_prompt else keys  # A prompt that is scored needs blocks of its own.
+        views = _views(serving, shared_keys, job.background)
         roles = {view.role for view in views}
         preface = ""
         if route and (missing := ROLES_NEEDED[route] - roles):
@@ -63,7 +63,7 @@ class Router:
         if not (job.background or job.answered) and cannot_meet_ttft_slo(placements, self._slos):
             job = replace(job, yields=True)
             preface += "it cannot meet --ttft-slo, so others go first; "
-            placements = self._placements(job, keys, route, _views(serving, keys, background=True))
+            placements = self._placements(job, keys, route, _views(serving, shared_keys, background=True))
         self._probe_avoided_link(placements)
         return Attempt(job, keys, placements[0], preface + explain(placements, forced=forced), self._workers)
 
@@ -103,6 +103,7 @@ class Router:
             restore_method=job.restore_method,
             lossy=job.codec != "exact",
             may_pipeline=route is None and job.restore_method == "auto" and not (job.background or job.yields),
+            scores_prompt=job.scores_prompt,
         )
         return place(request, ClusterView(views, self._link, sizes, self._slos))
 

@@ -2,12 +2,16 @@
 
 from typing import Literal
 
-from msgspec import Struct, field
+from msgspec import Struct, field, msgpack
 
+from kvrelay.cache.keys import CacheNamespace
 from kvrelay.results import Codec, RestoreMethod
 
 FinishReason = Literal["stop", "length"]
 Activity = Literal["transfer", "projection", "recompute", "prefill"]
+
+LOGPROBS_PER_EVENT = 256
+"""One event has the logprobs of at most this many prompt tokens."""
 
 
 class Sampling(Struct, frozen=True, omit_defaults=True):
@@ -106,6 +110,16 @@ class Job(Struct, frozen=True):
     def tokens_left(self) -> int:
         return self.sampling.max_tokens - self.answered
 
+    @property
+    def scores_prompt(self) -> bool:
+        """Whether the worker that prefills must compute every position, since no cache holds logits."""
+        return self.prompt_logprobs is not None
+
+    def cache_namespace(self, model: str) -> CacheNamespace:
+        if self.cache_salt is None:
+            return CacheNamespace(model, self.tenant)
+        return CacheNamespace(model, self.tenant, self.cache_salt.salt, self.cache_salt.first_block)
+
 
 class Sampled(Struct, frozen=True, array_like=True, gc=False):
     token: int
@@ -171,6 +185,24 @@ class Progress(JobEvent, frozen=True):
     """This many of the prompt's tokens have been prefilled."""
 
     tokens: int
+    packed_logprobs: bytes = b""
+    """These are the prompt logprobs that the last of those positions gave.
+
+    They stay packed while the message is decoded, so that a gateway can unpack one event at a time.
+    """
+
+    @classmethod
+    def with_logprobs(cls, job: str, start: int, logprobs: tuple[Sampled, ...]) -> list["Progress"]:
+        """Return the events that carry the logprobs from the positions `start` on."""
+        parts = {i: logprobs[i : i + LOGPROBS_PER_EVENT] for i in range(0, len(logprobs), LOGPROBS_PER_EVENT)}
+        return [cls(job, start + offset + len(part), msgpack.encode(part)) for offset, part in parts.items()]
+
+    def logprobs_from(self, position: int) -> list[Sampled]:
+        """Unpack the logprobs, leaving out those that positions before this one gave."""
+        logprobs = msgpack.decode(self.packed_logprobs, type=list[Sampled])
+        start = self.tokens - len(logprobs)
+        assert start <= position
+        return logprobs[position - start :]
 
 
 class PrefillStats(Struct, frozen=True):

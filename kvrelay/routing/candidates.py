@@ -17,11 +17,13 @@ class Shortlist:
     def __init__(self, request: RoutingRequest, cluster: ClusterView, predictor: Predictor, scorer: Scorer) -> None:
         self._request = request
         self._workers = cluster.workers
-        self._may_pipeline = request.may_pipeline and cluster.sizes.layers > 0
+        self._may_pipeline = request.may_pipeline and cluster.sizes.layers > 0 and not request.scores_prompt
         self._predictor = predictor
         self._scorer = scorer
-        cached = request.cached_tokens
-        self._tier_hits = {name: hit for name, hit in request.tier_hits.items() if hit.tokens > cached.get(name, 0)}
+        cached, tier_hits = ({}, {}) if request.scores_prompt else (request.cached_tokens, request.tier_hits)
+        self._reusable_tokens = cached
+        """A prefill on each worker can take this much of the prompt from its pool."""
+        self._tier_hits = {name: hit for name, hit in tier_hits.items() if hit.tokens > cached.get(name, 0)}
         self._prefix_tokens = {**cached, **{name: hit.tokens for name, hit in self._tier_hits.items()}}
         """Each worker holds this much of the prompt, in its pool or in a lower tier."""
         self._copy_source = max(
@@ -64,7 +66,7 @@ class Shortlist:
 
     def _prefill_in_stages(self, alone: Prefill) -> Prefill | None:
         """Return the best pipeline that ends on this prefill's worker. Its other stages are idle prefill workers."""
-        worker, cached = alone.worker, self._request.cached_tokens
+        worker, cached = alone.worker, self._reusable_tokens
         start = cached.get(worker.id, 0)
         is_long = self._request.prompt_tokens - start > worker.compute.chunk_tokens
         if not (self._may_pipeline and worker.processor and is_long) or alone.tier_hit:
@@ -103,7 +105,7 @@ class Shortlist:
     def _prefill(self, worker: WorkerView) -> Prefill:
         if hit := self._tier_hits.get(worker.id):
             return self._predictor.prefill_after_load(worker, hit)
-        return self._predictor.prefill(worker, self._request.cached_tokens.get(worker.id, 0))
+        return self._predictor.prefill(worker, self._reusable_tokens.get(worker.id, 0))
 
     def _min_prefill_cost_s(self, worker: WorkerView) -> float:
         """Return a lower bound on `Scorer.prefill_cost_s`, which is quicker to find than a prediction."""
@@ -113,7 +115,7 @@ class Shortlist:
 
     def _prefill_after_copy(self, workers: list[WorkerView], decode_costs: dict[str, float]) -> Prefill | None:
         """Try copying the longest cached prefix to the least loaded worker that lacks it."""
-        source, cached = self._copy_source, self._request.cached_tokens
+        source, cached = self._copy_source, self._reusable_tokens
         if not source:
             return None
         tokens = self._prefix_tokens[source]

@@ -103,3 +103,5 @@ class RoutingRequest:
     restore_method: RestoreMethod = "auto"
     lossy: bool = False
     may_pipeline: bool = False
+    scores_prompt: bool = False
+    """Whether one worker must compute the whole prompt, for its logprobs. A hand-off's receiver still has its cache."""

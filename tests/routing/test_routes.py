@@ -9,7 +9,7 @@ from kvrelay.routing.chunks import chunk_within
 from kvrelay.routing.costs import Compression, ComputeCosts, LinkCosts, StateSizes
 from kvrelay.routing.reasons import explain
 from kvrelay.routing.routes import cannot_meet_ttft_slo, place
-from kvrelay.routing.views import ClusterView, LinkView, RoutingRequest, SLOs, WorkerView
+from kvrelay.routing.views import ClusterView, LinkView, RoutingRequest, SLOs, TierHit, WorkerView
 
 COSTS = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=7e-5)
 SIZES = StateSizes(kv=23_040, hidden=33_408, value_bytes=2, compression=Compression(0.7, 3e-9))
@@ -52,6 +52,14 @@ def test_a_decode_worker_with_time_to_spare_takes_prompts_from_a_backed_up_pool(
 def test_a_prefill_worker_decodes_when_moving_the_kv_cache_costs_more_than_it_gains():
     workers = [worker("p"), worker("d", **STREAMING)]
     assert [choice(workers, output=output, link=SLOW)[0] for output in (16, 2000)] == ["stay", "remote"]
+
+
+def test_a_prompt_that_is_scored_is_priced_as_uncached_but_its_hand_off_is_not():
+    workers, hit = [worker("p"), worker("d")], TierHit("host", 2032, FAST.costs)
+    cached = {"cached_tokens": {"d": 1024}, "tier_hits": {"p": hit}}
+    scored = {placement.route: placement for placement in placements(workers, scores_prompt=True, **cached)}
+    assert {route: p.prefill for route, p in scored.items()} == {p.route: p.prefill for p in placements(workers)}
+    assert scored["remote"].hand_off.kv == 1024
 
 
 def test_transfers_that_share_a_link_count():

@@ -10,14 +10,14 @@ from collections import defaultdict
 from itertools import accumulate
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
-from kvrelay.cache.keys import CacheNamespace, TokenChain
+from kvrelay.cache.keys import TokenChain
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.tree import NO_PARENT, BlockTree
 from kvrelay.engine import events
 from kvrelay.engine.scheduler import Scheduler, SchedulerConfig
 from kvrelay.engine.sequence import Purpose
 from kvrelay.engine.step import SequenceResult, StepResult
-from kvrelay.protocol.job import Job, JobEvent, Offered, Sampled, Sampling
+from kvrelay.protocol.job import Job, JobEvent, Offered, Progress, Sampled, Sampling
 from kvrelay.routing.costs import Compression, ComputeCosts, LinkCosts, StateSizes
 
 # A pass over the weights dominates, so prompts never wait for streams to end unless a test changes the prices.
@@ -43,6 +43,11 @@ def answer(tokens, count):
     return tokens[len(tokens) - count :]
 
 
+def scores(tokens):
+    """Return the fake model's prompt logprobs, each of which depends on every token before its own."""
+    return [Sampled(token, logprob=-float(digest)) for token, digest in zip(tokens[1:], digests(tokens), strict=False)]
+
+
 class FakeWorker:
     def __init__(self, blocks=40, chunk_tokens=2 * B, costs=COSTS, sizes=SIZES, tier=False, config=None, **groups):
         self.now = 0.0
@@ -52,6 +57,7 @@ class FakeWorker:
         costs = costs._replace(chunk_tokens=chunk_tokens)
         self.scheduler = Scheduler(self.cache, costs, sizes, lambda: self.now, config or SchedulerConfig())
         self.answers = defaultdict(list)
+        self.prompt_logprobs = defaultdict(list)
         self.stats = {}
         self.events = []
         self.in_flight = []
@@ -70,7 +76,7 @@ class FakeWorker:
     def submit(self, name, tokens, max_tokens=1, purpose=Purpose.GENERATE, stop_tokens=frozenset(), **fields):
         self._jobs[name] = job = Job(name, tokens, Sampling(max_tokens, stop_tokens=stop_tokens), **fields)
         self._tokens[name] = list(tokens)
-        self.command("submit", job, purpose, TokenChain(CacheNamespace("model", job.tenant), tokens))
+        self.command("submit", job, purpose, TokenChain(job.cache_namespace("model"), tokens))
 
     def reserve(self, name, tokens, max_tokens=2, **fields):
         self.submit(name, tokens, max_tokens, Purpose.RECEIVE, **fields)
@@ -158,6 +164,8 @@ class FakeWorker:
             case events.Generated(job, tokens, stats):
                 self.answers[job] += [sampled.token for sampled in tokens]
                 self.stats.setdefault(job, stats)
+            case Progress(job, _, packed) if packed:
+                self.prompt_logprobs[job] += event.logprobs_from(len(self.prompt_logprobs[job]))
             case events.Fetch():
                 self.fetches.append(event)
             case events.Withdraw(fetch):
@@ -207,15 +215,17 @@ class FakeWorker:
                 self._check_snapshot(part.job, slot, part.start)
                 self._memory["snapshot", slot] = {0: digests(tokens)[part.end - 1]}
         self._copy(part.copies_after)
+        targets = part.scoring.targets if part.scoring else ()
+        scored = tuple(scores([*tokens[: part.start + 1], *targets])[part.start :]) if targets else ()
         if not part.samples:
-            return SequenceResult()
+            return SequenceResult(prompt_logprobs=scored)
         tokens += answer(tokens, 1)
         job = self._jobs[part.job]
         if tokens[-1] in job.sampling.stop_tokens:
-            return SequenceResult((Sampled(tokens[-1], "stop"),))
+            return SequenceResult((Sampled(tokens[-1], "stop"),), prompt_logprobs=scored)
         assert len(tokens) - len(job.prompt) <= job.sampling.max_tokens
         is_last = len(tokens) - len(job.prompt) == job.sampling.max_tokens
-        return SequenceResult((Sampled(tokens[-1], "length" if is_last else None),))
+        return SequenceResult((Sampled(tokens[-1], "length" if is_last else None),), prompt_logprobs=scored)
 
     def _copy(self, copies):
         for group, source, target in copies:

@@ -5,7 +5,7 @@ import pytest
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine.scheduler import SchedulerConfig
 from kvrelay.engine.sequence import Purpose, State
-from kvrelay.protocol.job import Failed, Fork, Reserved
+from kvrelay.protocol.job import CacheSalt, Failed, Fork, Reserved
 from tests.support.scheduling import FakeWorker, answer, prompt
 
 
@@ -39,6 +39,17 @@ def test_a_fork_copies_the_block_where_two_prompts_part_and_pins_it_until_then()
     assert worker.cache.pool.held == 3
     assert worker.step() == {"fork": 2}
     assert (worker.stats["fork"].resident, worker.cache.pool.held) == (B + 5, 0)
+
+
+@pytest.mark.parametrize(("salt", "resident"), [("a", B + 5), ("b", B), (None, B)])
+def test_a_fork_copies_a_salted_block_only_under_the_same_salt(salt, resident):
+    worker, earlier = FakeWorker(), prompt(2 * B + 1, 0)
+    worker.submit("earlier", earlier, cache_salt=CacheSalt("a", 1))
+    worker.finish()
+    fields = {"fork": Fork(1, earlier[B : 2 * B]), "cache_salt": salt and CacheSalt(salt, 1)}
+    worker.submit("fork", [*earlier[: B + 5], 1, 2], **fields)
+    worker.finish()
+    assert worker.stats["fork"].resident == resident
 
 
 def test_blocks_in_a_step_are_not_given_away_by_a_cancellation():

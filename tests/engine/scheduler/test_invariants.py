@@ -11,10 +11,10 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.cache.pool import BlockTable
 from kvrelay.engine.scheduler import SchedulerConfig
-from kvrelay.engine.sequence import Purpose, State
-from kvrelay.protocol.job import Fork
+from kvrelay.engine.sequence import COMPUTES, Purpose, State
+from kvrelay.protocol.job import CacheSalt, Fork
 from kvrelay.routing.costs import LinkCosts
-from tests.support.scheduling import COSTS, SIZES, FakeWorker, answer, prompt
+from tests.support.scheduling import COSTS, SIZES, FakeWorker, answer, prompt, scores
 
 WORKERS = {
     "attention": {},
@@ -36,6 +36,7 @@ class RandomEvents(RuleBasedStateMachine):
         config = SchedulerConfig(max_sequences=5, overlap=overlap)
         self.worker = FakeWorker(9, 24, COSTS._replace(step_s=1e-3), config=config, **options)
         self.prompts = {}
+        self.scored = set()
 
     def live(self):
         return [sequence for sequence in self.worker.scheduler.sequences if sequence.state is not State.DONE]
@@ -60,6 +61,8 @@ class RandomEvents(RuleBasedStateMachine):
                 "yields": st.just(True),
                 "stop_tokens": st.just(frozenset(range(32))),
                 "codec": st.just("int8"),
+                "prompt_logprobs": st.just(0),
+                "cache_salt": st.just(CacheSalt("salt", 1)),
             },
         ),
     )
@@ -68,6 +71,8 @@ class RandomEvents(RuleBasedStateMachine):
         if forks and length > B + 7:
             tokens, fork = tokens[: B + 7] + prompt(length - B - 7, name), Fork(1, prompt(2 * B, family)[B:])
         self.prompts[name] = tokens
+        if "prompt_logprobs" in fields and purpose in COMPUTES:
+            self.scored.add(name)
         self.worker.submit(name, tokens, max_tokens, purpose, fork=fork, **fields)
 
     @precondition(live)
@@ -178,6 +183,11 @@ class RandomEvents(RuleBasedStateMachine):
         for name, tokens in self.worker.answers.items():
             assert tokens == answer(self.prompts[name], len(tokens))
 
+    @invariant()
+    def a_scored_prompt_has_all_its_logprobs_by_its_first_token(self):
+        for name in self.worker.answers:
+            assert self.worker.prompt_logprobs[name] == (scores(self.prompts[name]) if name in self.scored else [])
+
     def teardown(self):
         """With every transfer called off, the remaining jobs finish, and nothing stays held."""
         worker = self.worker
@@ -186,7 +196,8 @@ class RandomEvents(RuleBasedStateMachine):
         for sequence in self.live():
             if sequence.purpose is not Purpose.GENERATE:
                 worker.command("cancel", sequence.job.id)
-        while worker.step() or worker.fetches or worker.offloads:
+        # A load from a tier that one plan admits gets its first work only after that plan.
+        while worker.step() or worker.fetches or worker.offloads or worker.step():
             worker.deliver_all()
             self.finish_offloads()
         assert not (worker.scheduler.sequences or worker.restoring)
