@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, get_args
 
 from kvrelay.cache.keys import Form, TokenChain
 from kvrelay.cache.pool import BlockPool, BlockTable
+from kvrelay.cache.warm import WarmOwner
 
 Access = Literal["compute", "receive", "read"]
 """How a sequence first uses its blocks: it computes a prompt, receives one from a peer, or reads a cached prefix."""
@@ -64,6 +65,9 @@ class LayerGroup:
         """Put what the sequence has computed in the prefix cache."""
         table = allocation.tables[self.form]
         self.pool.seal(table, allocation.tokens.keys[table.sealed : computed // self._block_tokens])
+
+    def keep_warm(self, keys: list[bytes], marked: int, seconds: float, owner: WarmOwner, now: float) -> None:
+        self.pool.keep_warm(keys, marked, seconds, owner, now)
 
 
 class HiddenStateGroup(LayerGroup):
@@ -138,6 +142,12 @@ class RecurrentGroup(LayerGroup):
     def seal(self, allocation: Allocation, computed: int) -> None:
         if allocation.new_snapshot:
             self.pool.seal(allocation.new_snapshot, [self._key_at(allocation, computed)])
+
+    def keep_warm(self, keys: list[bytes], marked: int, seconds: float, owner: WarmOwner, now: float) -> None:
+        """A prefix needs only its last snapshot, so earlier ones are left to expire."""
+        marked_keys = [key for key in keys[:marked] if self.pool.find([key])][-1:]
+        used_keys = [key for key in keys[marked:] if key in self.pool.warm.keys][-1:]
+        self.pool.keep_warm(marked_keys + used_keys, len(marked_keys), seconds, owner, now)
 
     def accept_snapshot(self, allocation: Allocation, computed: int) -> None:
         """Cache the snapshot that a peer wrote to the slot, and give the sequence a new slot that starts from it."""

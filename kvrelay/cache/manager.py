@@ -15,6 +15,7 @@ from kvrelay.cache.groups import (
 from kvrelay.cache.keys import BLOCK_TOKENS, Form, TokenChain
 from kvrelay.cache.pool import BlockTable
 from kvrelay.cache.tree import BlockTree
+from kvrelay.cache.warm import WarmOwner
 from kvrelay.results import TierName
 
 
@@ -76,14 +77,17 @@ class KVCacheManager:
     def fits(self, hit: list[bytes], blocks: int) -> bool:
         return self.pool.fits(hit, blocks) and (self.recurrent is None or self.recurrent.has_room)
 
-    def allocate(self, allocation: Allocation, hit: list[bytes], blocks: int, next_fork_block: int) -> None:
-        """Give a sequence `blocks` blocks, starting with those of its prefix hit. They must fit."""
+    def allocate(self, allocation: Allocation, hit: list[bytes], blocks: int, reuse_ends: tuple[int, ...]) -> None:
+        """Give a sequence `blocks` blocks, starting with those of its prefix hit. They must fit.
+
+        `reuse_ends` are the lengths, in blocks, of the prefixes that later prompts are known to want.
+        """
         allocation.tables["kv"] = self.pool.allocate(hit, blocks)
         if self.recurrent:
             self.recurrent.allocate(allocation, hit)
-            # Later prompts may reuse this one up to where it diverges from the cache, a named fork, or its end.
+            # Later prompts may reuse this one up to where it diverges from the cache, a named point, or its end.
             keys = allocation.tokens.keys[: (allocation.tokens.length - 1) // self.block_tokens]
-            ends = (len(self.pool.find(keys)), next_fork_block, len(keys))
+            ends = (len(self.pool.find(keys)), *reuse_ends, len(keys))
             allocation.snapshot_points = tuple(end * self.block_tokens for end in ends)
 
     def allocate_hidden(self, allocation: Allocation, computed: int) -> None:
@@ -158,6 +162,26 @@ class KVCacheManager:
 
     def offloads(self, allocation: Allocation) -> bool:
         return bool(self.tiers) and allocation.shareable and allocation.access != "receive"
+
+    @property
+    def has_warm_blocks(self) -> bool:
+        return any(group.pool.warm.keys for group in self.groups.values())
+
+    def keep_warm(self, allocation: Allocation, marked: int, seconds: float, owner: WarmOwner, now: float) -> None:
+        """Keep the first `marked` of a sequence's cached blocks warm, and refresh the others that are warm already."""
+        keys = allocation.tokens.keys[: allocation.tables["kv"].sealed]
+        for group in self.groups.values():
+            group.keep_warm(keys, marked, seconds, owner, now)
+
+    def cool(self, now: float) -> None:
+        for group in self.groups.values():
+            group.pool.cool(now)
+
+    def purge_warm(self, version: str) -> None:
+        """Forget the warm blocks of weights that are gone, which would otherwise outlast blocks that can be used."""
+        for group in self.groups.values():
+            for key in group.pool.warm.of_version(version):
+                group.pool.purge(key)
 
     def stop_sharing(self, allocation: Allocation) -> None:
         allocation.shareable = False

@@ -4,6 +4,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from kvrelay.cache.warm import WarmKeys, WarmOwner
+
+WARM_SHARE = 0.5
+"""At most this share of a pool's blocks is warm."""
+
 
 @dataclass(eq=False, slots=True)
 class BlockTable:
@@ -15,16 +20,22 @@ class BlockTable:
 
 
 class BlockPool:
-    """Each block is empty, held by block tables, or idle. An idle block is unheld but cached, until it is evicted."""
+    """Each block is empty, held by block tables, or idle. An idle block is unheld but cached, until it is evicted.
+
+    A warm block is evicted only when no other block is idle. It counts as available like any idle block.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
         self.on_change: Callable[[bytes, bool], None] = lambda key, cached: None
         """The pool calls this when a key enters or leaves the prefix cache."""
+        self.warm = WarmKeys(int(size * WARM_SHARE))
+        """Only the pool changes this."""
         self._empty: list[int] = []
         self._first_unused = 0
         self._references: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # The least recently used block is first.
+        self._idle_warm: OrderedDict[int, None] = OrderedDict()
         self._block_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._parent_of: dict[bytes, bytes | None] = {}
@@ -36,7 +47,7 @@ class BlockPool:
 
     @property
     def idle(self) -> int:
-        return len(self._idle)
+        return len(self._idle) + len(self._idle_warm)
 
     @property
     def available(self) -> int:
@@ -73,6 +84,9 @@ class BlockPool:
         for block in blocks:
             self._references[block] = self._references.get(block, 0) + 1
             self._idle.pop(block, None)
+        if self._idle_warm:
+            for block in blocks:
+                self._idle_warm.pop(block, None)
         return BlockTable(blocks)
 
     def grow(self, table: BlockTable, count: int) -> bool:
@@ -120,19 +134,38 @@ class BlockPool:
     def release(self, table: BlockTable) -> None:
         """Give a table's blocks back. Releasing it again does nothing."""
         # The last block becomes idle first, so that a prefix is evicted after the blocks that depend on it.
+        warm = self.warm.keys
         for block in reversed(table.blocks):
             if others := self._references.pop(block) - 1:
                 self._references[block] = others
             elif block in self._key_of:
-                self._idle[block] = None
+                idle = self._idle_warm if self._key_of[block] in warm else self._idle
+                idle[block] = None
             else:
                 self._empty.append(block)
         table.blocks, table.sealed, table.last_key = (), 0, None
+
+    def keep_warm(self, keys: Sequence[bytes], marked: int, seconds: float, owner: WarmOwner, now: float) -> None:
+        """Record a use of a chain. Its first `marked` blocks are warm for `seconds`, and warm ones start anew."""
+        self.cool(now)
+        for index in reversed(range(len(keys))):
+            key = keys[index]
+            if key in self._block_of and (index < marked or key in self.warm.keys):
+                self.warm.refresh(key, owner, seconds if index < marked else 0.0, now)
+                self._requeue(key, self._idle_warm)
+        for key in self.warm.pop_excess():
+            self._requeue(key, self._idle)
+
+    def cool(self, now: float) -> None:
+        """Return the warm blocks whose time has passed to the ordinary eviction order, as if they were just used."""
+        for key in self.warm.pop_expired(now):
+            self._requeue(key, self._idle)
 
     def forget(self, key: bytes) -> None:
         """Take one key out of the prefix cache, if it is there. A held block is emptied when it is released."""
         if key in self._block_of:
             self._unindex(key)
+            self.warm.discard(key)
             self.on_change(key, False)
 
     def purge(self, key: bytes) -> None:
@@ -143,7 +176,7 @@ class BlockPool:
             self.forget(found)
 
     def evict_idle(self) -> None:
-        while self._idle:
+        while self.idle:
             self._empty.append(self._evict())
 
     def _unused_block(self) -> int:
@@ -153,7 +186,7 @@ class BlockPool:
         return self._first_unused - 1
 
     def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
+        block, _ = (self._idle or self._idle_warm).popitem(last=False)
         self.forget(self._key_of[block])
         return block
 
@@ -164,6 +197,21 @@ class BlockPool:
         self._children_of[parent].remove(key)
         if not self._children_of[parent]:
             del self._children_of[parent]
+        if self._take_idle(block):
+            self._empty.append(block)
+
+    def _requeue(self, key: bytes, idle: OrderedDict[int, None]) -> None:
+        """If the key's block is idle, make it the most recently used of these."""
+        block = self._block_of[key]
+        if self._take_idle(block):
+            idle[block] = None
+
+    def _take_idle(self, block: int) -> bool:
+        """Take a block out of the eviction order, and return whether it was there."""
         if block in self._idle:
             del self._idle[block]
-            self._empty.append(block)
+        elif block in self._idle_warm:
+            del self._idle_warm[block]
+        else:
+            return False
+        return True

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from kvrelay.cache.keys import shared_blocks
 from kvrelay.cache.manager import KVCacheManager
-from kvrelay.engine.sequence import COMPUTES, DECODES, Priority, Purpose, Sequence, SharedPrefix, State
+from kvrelay.engine.queue import WaitingQueue
+from kvrelay.engine.sequence import COMPUTES, DECODES, Precedence, Purpose, Sequence, SharedPrefix, State
 from kvrelay.routing.chunks import PREFETCHED
 
 
@@ -33,19 +34,27 @@ class Blocked(NamedTuple):
 
 
 def decide_admissions(
-    waiting: list[Sequence], admitted: list[Sequence], cache: KVCacheManager, chunk_tokens: int, max_sequences: int
+    waiting: WaitingQueue, admitted: list[Sequence], cache: KVCacheManager, chunk_tokens: int, max_sequences: int
 ) -> Iterator[Admit | AwaitPrefix | Blocked]:
     """Go through the queue in order. The caller must carry out each decision before it asks for the next."""
     prefilling = State.PREFILLING
     prefills = [sequence for sequence in admitted if sequence.state is prefilling]
-    busy_from = _first_busy_priority(prefills, chunk_tokens)
+    busy_from = _first_busy_precedence(prefills, chunk_tokens)
     skipped: list[Sequence] = []
-    for place, sequence in enumerate(waiting):
+    has_priorities = waiting.has_priorities
+    delayed_tenants: set[str] = set()
+    for place, sequence in enumerate(list(waiting)):
         if sequence.awaited and awaits_prefix(sequence):
             continue
         # A prompt takes no blocks until its prefill can start, since more of it may be cached by then.
         # The exception is a prompt near the front that can load from a tier while it waits.
-        must_wait = sequence.priority >= busy_from and sequence.purpose in COMPUTES
+        must_wait = sequence.precedence >= busy_from and sequence.purpose in COMPUTES
+        if must_wait and has_priorities:
+            # A prompt may pass prefills that it outranks, but never while another tenant's prompt waits before it.
+            is_first = delayed_tenants <= {sequence.job.tenant}
+            must_wait = not (is_first and _can_pass(sequence, prefills, chunk_tokens))
+            if must_wait:
+                delayed_tenants.add(sequence.job.tenant)
         may_load = cache.tiers and not (must_wait and place >= PREFETCHED)
         stored = _blocks_in_tiers(sequence, cache) if may_load else 0
         if must_wait and not stored:
@@ -67,7 +76,7 @@ def decide_admissions(
             yield Admit(sequence, hit, blocks, loads_from_tier=stored > len(hit))
             if sequence.state is prefilling:
                 prefills.append(sequence)
-                busy_from = _first_busy_priority(prefills, chunk_tokens)
+                busy_from = _first_busy_precedence(prefills, chunk_tokens)
         elif not must_wait:
             yield Blocked(sequence)
             return
@@ -76,6 +85,7 @@ def decide_admissions(
 def preemption_order(admitted: list[Sequence]) -> Iterator[Sequence]:
     """Yield the sequences that may be preempted: background jobs first, and the youngest of each kind first.
 
+    A job counts as younger than any that outranks it, because `admitted` is kept in that order.
     Blocks that a peer reads or writes cannot be taken back, so offers and reservations are never preempted.
     """
     return (sequence for sequence in reversed(admitted) if sequence.purpose is Purpose.GENERATE)
@@ -90,14 +100,28 @@ def awaits_prefill_worker(sequence: Sequence) -> bool:
     return sequence.purpose is Purpose.RECEIVE and sequence.restore is None and sequence.job.tokens_left > 1
 
 
-def _first_busy_priority(prefills: list[Sequence], chunk_tokens: int) -> int:
-    """Return the first priority at which a newcomer would have a whole chunk of other prompts ahead of it."""
+def _first_busy_precedence(prefills: list[Sequence], chunk_tokens: int) -> int:
+    """Return the first precedence at which a newcomer would have a whole chunk of other prompts ahead of it."""
     tokens_ahead = 0
-    for prefill in sorted(prefills, key=attrgetter("priority")):
+    for prefill in sorted(prefills, key=attrgetter("precedence")):
         tokens_ahead += max(prefill.tokens.length - prefill.next_position, 0)
         if tokens_ahead >= chunk_tokens:
-            return prefill.priority
-    return Priority.BACKGROUND + 1
+            return prefill.precedence
+    return Precedence.BACKGROUND + 1
+
+
+def _can_pass(newcomer: Sequence, prefills: list[Sequence], chunk_tokens: int) -> bool:
+    """Return whether a prompt could start now if the prefills of its tenant's last priority gave way.
+
+    Only one priority gives way, or a tenant could have any number of prefills ahead of the next tenant's prompt.
+    """
+    outranked = [prefill for prefill in prefills if newcomer.job.outranks(prefill.job)]
+    if not outranked:
+        return False
+    last = max(prefill.job.priority for prefill in outranked)
+    giving_way = {prefill for prefill in outranked if prefill.job.priority == last}
+    ahead = [prefill for prefill in prefills if prefill not in giving_way]
+    return newcomer.precedence < _first_busy_precedence(ahead, chunk_tokens)
 
 
 def _blocks_in_tiers(sequence: Sequence, cache: KVCacheManager) -> int:
@@ -167,6 +191,8 @@ def _is_filling(sequence: Sequence, tokens: int) -> bool:
 
 def _may_await(waiter: Sequence, owner: Sequence) -> bool:
     if (owner.job.background and not waiter.job.background) or owner.job.codec != "exact":
+        return False
+    if waiter.job.outranks(owner.job):
         return False
     # A reservation with no source yet waits for another worker, which could in turn be waiting for this one.
     has_no_source = owner.purpose is Purpose.RECEIVE and owner.restore is None

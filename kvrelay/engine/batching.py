@@ -44,7 +44,7 @@ def plan_batch(
     if not in_line:
         return
 
-    in_line.sort(key=attrgetter("priority"))
+    in_line.sort(key=attrgetter("precedence"))
     first_prompt = next((sequence for sequence in in_line if sequence.state is State.PREFILLING), None)
     budget = _token_budget(admitted, first_prompt, costs, tpot_s)
     # When a step finishes a prefill, no partial chunks are added after it, which protects that request's TTFT.

@@ -183,6 +183,7 @@ class Engine:
         for version in list(versions):
             if len(versions) > 1 and not (is_wanted(version) or version in in_use):
                 del versions[version]
+                self.cache.purge_warm(version)
                 dropped.append(version)
         return dropped
 

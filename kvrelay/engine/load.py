@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.admission import awaits_prefix
 from kvrelay.engine.restore import ReceiverLoad
-from kvrelay.engine.sequence import COMPUTES, DECODES, Priority, Sequence, State
+from kvrelay.engine.sequence import COMPUTES, DECODES, Precedence, Sequence, State
 from kvrelay.engine.stage_restore import StageRestoreState
 from kvrelay.routing.costs import ComputeCosts
 from kvrelay.routing.prefixes import PromptSet
@@ -27,7 +27,7 @@ def wait_s(
     """Return how long it is until a step could take up this sequence's work. The prefills ahead of it go first."""
     prefilling = State.PREFILLING
     in_line = [other for other in admitted if other.state is prefilling or other.job.stage or other is sequence]
-    in_line.sort(key=attrgetter("priority"))
+    in_line.sort(key=attrgetter("precedence"))
     running_s = now - step.began_at if step else 0.0
     prefills_s = 0.0
     for other in in_line[: in_line.index(sequence)]:
@@ -64,7 +64,7 @@ def worker_load(
     """`is_own` tells the ids of the gateway's own jobs, which it counts itself from the moment that it places them."""
     others = [sequence for sequence in sequences if not is_own(sequence.job.id)]
     streams = [sequence for sequence in others if _will_decode(sequence)]
-    prompts = [sequence for sequence in others if sequence.has_prompt_left and sequence.priority is Priority.NORMAL]
+    prompts = [sequence for sequence in others if sequence.has_prompt_left and sequence.precedence is Precedence.NORMAL]
     held = PromptSet()
     for sequence in others:
         held.add(sequence.tokens.keys)

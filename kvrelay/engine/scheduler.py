@@ -21,6 +21,7 @@ from typing import NamedTuple
 from kvrelay.cache.keys import TokenChain
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.pool import BlockTable
+from kvrelay.cache.warm import WarmOwner
 from kvrelay.engine import events
 from kvrelay.engine.admission import (
     Admit,
@@ -34,7 +35,7 @@ from kvrelay.engine.batching import plan_batch
 from kvrelay.engine.load import RunningStep, receiver_load, wait_s
 from kvrelay.engine.queue import WaitingQueue
 from kvrelay.engine.restorer import Restorer
-from kvrelay.engine.sequence import COMPUTES, RUNNING, Priority, Purpose, Resumption, Sequence, State, new_sequence
+from kvrelay.engine.sequence import COMPUTES, RUNNING, Precedence, Purpose, Resumption, Sequence, State, new_sequence
 from kvrelay.engine.step import (
     ScheduledSequence,
     SequenceResult,
@@ -73,7 +74,10 @@ class Scheduler:
         self.events: deque[events.Event] = deque()
         self.waiting = WaitingQueue()
         self.admitted: list[Sequence] = []
-        """The admitted sequences hold blocks. The oldest is first, and background jobs are after all others."""
+        """The admitted sequences hold blocks. The oldest is first, and background jobs are after all others.
+
+        A job moves behind a newcomer that outranks it. This order decides who prefills first and is preempted last.
+        """
         self.running_step: RunningStep | None = None
         self._clock = clock
         self._emit = self.events.append
@@ -112,7 +116,7 @@ class Scheduler:
             self._emit(events.Ended(job.id))
             return
         self._sequences[job.id] = sequence
-        if sequence.priority is Priority.YIELDING:
+        if sequence.precedence is Precedence.YIELDING:
             self._yielding.append(sequence)
         self.waiting.add(sequence)
         self._admit()
@@ -221,7 +225,7 @@ class Scheduler:
             sequence.has_sampler = scheduled.samples
             if sequence.state in RUNNING and not sequence.stats.reported:
                 sequence.stats.record_step(now, scheduled.start)
-            if sequence.state is not State.DECODING and sequence.priority is Priority.NORMAL:
+            if sequence.state is not State.DECODING and sequence.precedence is Precedence.NORMAL:
                 passing_tokens += scheduled.end - scheduled.start
         if self._yielding:
             self._use_up_patience(passing_tokens)
@@ -233,8 +237,8 @@ class Scheduler:
         for sequence in self._yielding:
             sequence.patience -= passing_tokens
             if sequence.patience <= 0 or sequence.state is State.DONE:
-                sequence.priority = Priority.NORMAL
-        self._yielding = [sequence for sequence in self._yielding if sequence.priority is Priority.YIELDING]
+                sequence.precedence = Precedence.NORMAL
+        self._yielding = [sequence for sequence in self._yielding if sequence.precedence is Precedence.YIELDING]
 
     def _advance_stream(self, sequence: Sequence, tokens: tuple[Sampled, ...]) -> bool:
         """Do what `_advance` does for one later token of a stream. The caches hear of it only if a block is full."""
@@ -276,8 +280,8 @@ class Scheduler:
         stats = None
         if not sequence.stats.reported:
             stats = sequence.stats.report(self._clock())
-            if sequence.priority is Priority.YIELDING:
-                sequence.priority = Priority.NORMAL
+            if sequence.precedence is Precedence.YIELDING:
+                sequence.precedence = Precedence.NORMAL
             if sequence.purpose is Purpose.OFFER:
                 sequence.state = State.HOLDING
                 self._leave_batch(sequence)
@@ -323,6 +327,7 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence) -> bool:
         """Make room for all of a sequence's tokens, and for one that a step in flight is sampling."""
+        self._cool()
         if not self.cache.grow(sequence.allocation, max(sequence.tokens.length, sequence.next_position + 1)):
             return False
         sequence.stream_blocks = sequence.block_ids
@@ -355,7 +360,7 @@ class Scheduler:
         if not self.waiting:
             return None
         limits = self.costs.chunk_tokens, self.config.max_sequences
-        for decision in decide_admissions(list(self.waiting), self.admitted, self.cache, *limits):
+        for decision in decide_admissions(self.waiting, self.admitted, self.cache, *limits):
             match decision:
                 case Admit():
                     self._allocate(decision)
@@ -367,9 +372,15 @@ class Scheduler:
 
     def _allocate(self, decision: Admit) -> None:
         sequence = decision.sequence
-        self.cache.allocate(sequence.allocation, decision.hit, decision.blocks, sequence.job.fork.next_block)
+        reuse_ends = sequence.job.fork.next_block, self._warm_blocks(sequence.job)
+        self._cool()
+        self.cache.allocate(sequence.allocation, decision.hit, decision.blocks, reuse_ends)
+        self._keep_warm(sequence)
         self.waiting.admit(sequence)
         insort(self.admitted, sequence, key=attrgetter("job.background"))
+        if self.waiting.has_priorities:
+            # The outranked jobs move back. If the newcomer moved up instead, it would pass other tenants' jobs.
+            self.admitted.sort(key=lambda other: (other.job.background, sequence.job.outranks(other.job)))
         sequence.state, sequence.awaited = State.HOLDING, None
         sequence.computed = len(decision.hit) * self.cache.block_tokens
         sequence.stats.record_admission(sequence.computed)
@@ -431,8 +442,25 @@ class Scheduler:
             self._removed_jobs.append(sequence.job.id)
 
     def _free(self, sequence: Sequence) -> None:
+        self._keep_warm(sequence)
         self.cache.free(sequence.allocation)
         self._emit(events.Freed(sequence.job.id))
+
+    def _keep_warm(self, sequence: Sequence) -> None:
+        """A use counts when a sequence takes its blocks, and again when it gives them up."""
+        job = sequence.job
+        if job.keep_warm or self.cache.has_warm_blocks:
+            seconds = job.keep_warm.seconds if job.keep_warm else 0.0
+            owner = WarmOwner(job.tenant, job.version)
+            self.cache.keep_warm(sequence.allocation, self._warm_blocks(job), seconds, owner, self._clock())
+
+    def _cool(self) -> None:
+        """Let warm blocks expire. This comes before anything that may evict, so it needs no timer."""
+        if self.cache.has_warm_blocks:
+            self.cache.cool(self._clock())
+
+    def _warm_blocks(self, job: Job) -> int:
+        return job.keep_warm.tokens // self.cache.block_tokens if job.keep_warm else 0
 
     def _offload(self, sequence: Sequence) -> None:
         if self.cache.tiers and (new := self.cache.pin_for_offload(sequence.allocation)):

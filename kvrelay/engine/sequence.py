@@ -44,8 +44,8 @@ class State(Enum):
 RUNNING = (State.PREFILLING, State.DECODING)
 
 
-class Priority(IntEnum):
-    """A step's token budget goes to the lowest value first."""
+class Precedence(IntEnum):
+    """A step's token budget goes to the lowest value first. `Job.priority` orders a tenant's jobs within each value."""
 
     NORMAL = 0
     YIELDING = 1
@@ -79,9 +79,9 @@ class Sequence:
     max_blocks: int
     allocation: Allocation
     stats: StatsRecorder
-    priority: Priority
+    precedence: Precedence
     patience: int
-    """A yielding sequence gets normal priority once this many tokens of other prompts have gone before it."""
+    """A yielding sequence gets normal precedence once this many tokens of other prompts have gone before it."""
     state: State = State.WAITING
     computed: int = 0
     """The sequence's blocks hold the KV cache of this many tokens."""
@@ -128,7 +128,7 @@ def new_sequence(job: Job, purpose: Purpose, tokens: TokenChain, cache: KVCacheM
     allocation = cache.new_allocation(tokens, access, hidden_need, scores=job.scores_prompt and purpose in COMPUTES)
     cached = len(cache.pool.find(cache.reusable_keys(allocation))) * cache.block_tokens
     max_length = tokens.length + (job.tokens_left - 1 if purpose in DECODES else 0)
-    priority = Priority.YIELDING if job.yields and purpose in COMPUTES else Priority.NORMAL
+    precedence = Precedence.YIELDING if job.yields and purpose in COMPUTES else Precedence.NORMAL
     return Sequence(
         job=job,
         purpose=purpose,
@@ -137,6 +137,6 @@ def new_sequence(job: Job, purpose: Purpose, tokens: TokenChain, cache: KVCacheM
         max_blocks=cache.blocks_for(max_length),
         allocation=allocation,
         stats=StatsRecorder(now, cached),
-        priority=Priority.BACKGROUND if job.background else priority,
+        precedence=Precedence.BACKGROUND if job.background else precedence,
         patience=PATIENCE * tokens.length,
     )

@@ -11,7 +11,7 @@ from kvrelay.routing.prefixes import worth_following
 class InflightPrefix:
     keys: list[bytes]
     pooled: int
-    background: bool
+    job: Job
     expiry: asyncio.TimerHandle
     done: asyncio.Event = field(default_factory=asyncio.Event)
     succeeded: bool = False
@@ -24,10 +24,10 @@ class InflightPrefixes:
         self._prefixes: dict[str, InflightPrefix] = {}
 
     def find(self, job: Job, keys: list[bytes], pooled: int) -> InflightPrefix | None:
-        """Return a prompt that the job should wait for. An interactive job never waits for a background job."""
+        """Return a prompt that the job should wait for. It never waits for one that it would go before."""
         for prefix in self._prefixes.values():
             shares = worth_following(keys, pooled, prefix.keys, prefix.pooled, patient=job.background)
-            if shares and (job.background or not prefix.background):
+            if shares and (job.background or not prefix.job.background) and not job.outranks(prefix.job):
                 return prefix
         return None
 
@@ -35,7 +35,7 @@ class InflightPrefixes:
         """Let other jobs wait for this one until its first token, or for `deadline_s` at most."""
         if pooled < len(keys):
             expiry = asyncio.get_running_loop().call_later(deadline_s, lambda: self.remove(job, succeeded=False))
-            self._prefixes[job.id] = InflightPrefix(keys, pooled, job.background, expiry)
+            self._prefixes[job.id] = InflightPrefix(keys, pooled, job, expiry)
 
     def remove(self, job: Job, *, succeeded: bool) -> None:
         if prefix := self._prefixes.pop(job.id, None):

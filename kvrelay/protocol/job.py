@@ -115,6 +115,10 @@ class Job(Struct, frozen=True):
         """Whether the worker that prefills must compute every position, since no cache holds logits."""
         return self.prompt_logprobs is not None
 
+    def outranks(self, other: "Job") -> bool:
+        """Return whether `priority` puts this job first. It compares no two tenants, nor a background job to others."""
+        return self.priority < other.priority and self.tenant == other.tenant and self.background == other.background
+
     def cache_namespace(self, model: str) -> CacheNamespace:
         if self.cache_salt is None:
             return CacheNamespace(model, self.tenant)

@@ -14,7 +14,7 @@ import pytest
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Purpose
-from kvrelay.protocol.job import Failed, Job, Sampling
+from kvrelay.protocol.job import Failed, Job, KeepWarm, Sampling
 from tests.support import tiny
 from tests.support.clusters import eventually
 from tests.support.engines import load, reference, run, step, submit, tokens_of
@@ -115,6 +115,20 @@ async def test_dropping_weights_does_not_hold_up_the_planned_step_that_it_waits_
         assert await asyncio.wait_for(dropping, 30) == [old]
         await eventually(lambda: len(events) == 9, "the other stream went on")
         running.cancel()
+
+
+async def test_warm_blocks_are_dropped_with_their_weights(tiny_folder, later):
+    engine = Engine(load(tiny_folder), 16 * B)
+    old, new = engine.model.fingerprint.weights, load(later[0])
+    engine.executor.versions[new.fingerprint.weights] = new
+    for version, blocks in [(old, 3), (new.fingerprint.weights, 2)]:
+        job = Job(version, [1] * (blocks * B + 1), Sampling(1), version=version, keep_warm=KeepWarm(2 * B, 3600))
+        engine.submit(job, Purpose.GENERATE, lambda _: None)
+    while step(engine):
+        pass
+    assert engine.cache.pool.idle == 5
+    await engine.drop_versions(lambda version: version != old)
+    assert engine.cache.pool.idle == 2
 
 
 def test_a_failed_step_fails_its_jobs_and_the_engine_goes_on(tiny_folder):

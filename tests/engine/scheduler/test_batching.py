@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine.scheduler import SchedulerConfig
-from kvrelay.engine.sequence import Priority, Purpose
+from kvrelay.engine.sequence import Precedence, Purpose
 from kvrelay.routing.chunks import TENANT_PAUSE_S
 from kvrelay.routing.costs import ComputeCosts
 from tests.support.scheduling import COSTS, FakeWorker, answer, prompt
@@ -46,7 +46,7 @@ def test_a_prompt_yields_nothing_to_streams_or_background_jobs_and_nothing_after
     worker.submit("yielding", prompt(4 * B, 0), 50, yields=True)
     worker.step()
     worker.step()
-    assert (len(worker.answers["yielding"]), worker.sequence("yielding").priority) == (1, Priority.NORMAL)
+    assert (len(worker.answers["yielding"]), worker.sequence("yielding").precedence) == (1, Precedence.NORMAL)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from itertools import combinations
 
 import pytest
 from hypothesis import Phase, seed, settings
@@ -12,7 +13,7 @@ from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.cache.pool import BlockTable
 from kvrelay.engine.scheduler import SchedulerConfig
 from kvrelay.engine.sequence import COMPUTES, Purpose, State
-from kvrelay.protocol.job import CacheSalt, Fork
+from kvrelay.protocol.job import CacheSalt, Fork, KeepWarm
 from kvrelay.routing.costs import LinkCosts
 from tests.support.scheduling import COSTS, SIZES, FakeWorker, answer, prompt, scores
 
@@ -63,6 +64,8 @@ class RandomEvents(RuleBasedStateMachine):
                 "codec": st.just("int8"),
                 "prompt_logprobs": st.just(0),
                 "cache_salt": st.just(CacheSalt("salt", 1)),
+                "priority": st.integers(-1, 1),
+                "keep_warm": st.builds(KeepWarm, st.sampled_from([B, 4 * B]), st.sampled_from([1.0, 300.0])),
             },
         ),
     )
@@ -182,6 +185,16 @@ class RandomEvents(RuleBasedStateMachine):
     def answers_depend_only_on_their_prompts(self):
         for name, tokens in self.worker.answers.items():
             assert tokens == answer(self.prompts[name], len(tokens))
+
+    @invariant()
+    def no_job_is_behind_one_that_it_outranks(self):
+        for line in (self.worker.scheduler.waiting, self.worker.scheduler.admitted):
+            assert not any(later.job.outranks(earlier.job) for earlier, later in combinations(line, 2))
+
+    @invariant()
+    def warm_blocks_are_cached_and_take_half_of_a_pool_at_most(self):
+        for pool in (group.pool for group in self.worker.cache.groups.values()):
+            assert set(pool.warm.keys) <= set(pool.cached_keys()) and len(pool.warm.keys) <= pool.size // 2
 
     @invariant()
     def a_scored_prompt_has_all_its_logprobs_by_its_first_token(self):
