@@ -26,6 +26,7 @@ from kvrelay.engine.progress import LayerProgress
 from kvrelay.errors import KvrelayError, LinkError, ModelError
 from kvrelay.kernels.batch import Span
 from kvrelay.models.decoder import Decoder
+from kvrelay.models.model import ScoredRows
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.results import Requirement
 from kvrelay.transport.agent import TransferAgent, agent_for
@@ -216,7 +217,8 @@ class Follower:
         progress = LayerProgress(self._store.device, on_layer_written)
         watcher = (lambda layer, _: progress.queued(layer) if offers else None) if command.watched else None
         tokens = torch.empty(sum(span.end - span.start for span in spans), dtype=torch.int32, device=self._store.device)
-        self.versions[command.version].forward(tokens, spans, self._store.layers, command.predict, watcher)
+        scored = ScoredRows(command.scored, lambda *_: None) if command.scored else None
+        self.versions[command.version].forward(tokens, spans, self._store.layers, command.predict, watcher, scored)
         progress.catch_up()
 
     def _project(self, command: Project) -> None:

@@ -26,7 +26,7 @@ from kvrelay.errors import RanksError
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.interface import Kernels
 from kvrelay.models.decoder import Decoder
-from kvrelay.models.model import LayerWatcher
+from kvrelay.models.model import LayerWatcher, ScoredRows
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 
 
@@ -57,12 +57,14 @@ class LeaderDecoder(Decoder):
         pages: Sequence[Tensor],
         predict: Sequence[int],
         watcher: LayerWatcher | None = None,
+        scored: ScoredRows | None = None,
     ) -> Tensor:
         sent = {id(span.blocks): index for index, span in enumerate(self._sent_spans)}
         changes = [(sent[id(s.blocks)] if id(s.blocks) in sent else list(s.blocks), s.start, s.end) for s in spans]
         self._sent_spans[:] = spans
-        with self._on_all_ranks(Forward(self.fingerprint.weights, changes, list(predict), watcher is not None)):
-            return super().forward(tokens, spans, pages, predict, watcher)
+        counts = list(scored.counts) if scored else []
+        with self._on_all_ranks(Forward(self.fingerprint.weights, changes, list(predict), watcher is not None, counts)):
+            return super().forward(tokens, spans, pages, predict, watcher, scored)
 
     def project(
         self, tokens: Sequence[int], spans: Sequence[Span], pages: Sequence[Tensor], inputs: Iterable[Tensor]

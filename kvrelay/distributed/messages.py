@@ -53,6 +53,8 @@ class Forward(Message, frozen=True):
     predict: list[int]
     watched: bool
     """Whether the leader watches each layer. No rank may then replay a graph, whose collectives have other sizes."""
+    scored: list[int]
+    """This is `ScoredRows.counts`, or empty. Each rank computes its share of those logits for the leader."""
 
 
 class Project(Message, frozen=True):

@@ -16,6 +16,7 @@ from kvrelay.engine.launched import LaunchedStep, Samples
 from kvrelay.engine.masks import Masks, MaskThread, PendingToken
 from kvrelay.engine.persistent_batch import BatchEntry, PersistentBatch
 from kvrelay.engine.progress import LayerProgress
+from kvrelay.engine.scoring import PromptScorer
 from kvrelay.engine.step import ScheduledSequence, StageChunk, Step
 from kvrelay.engine.storage import CacheStorage
 from kvrelay.errors import RanksError
@@ -201,7 +202,11 @@ class Executor:
         pairs = zip(sequences, entries, strict=True)
         spans = [Span(entry.block_table, s.start, s.end, entry.snapshot_slot) for s, entry in pairs]
         watcher = on_layer if progress or kept or captures or adjusts_cores else None
-        logits = model.forward(self._tokens(sequences, entries), spans, self.pages, sampling, watcher)
+        scored = None
+        if any(map(attrgetter("scoring"), sequences)):
+            scorer = PromptScorer(model.kernels, self._batch, sequences)
+            scored, launched.scores = scorer.rows, scorer.scores
+        logits = model.forward(self._tokens(sequences, entries), spans, self.pages, sampling, watcher, scored)
         if progress:
             progress.catch_up()
         if captured:

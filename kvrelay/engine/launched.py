@@ -1,18 +1,23 @@
 """A step that the device has been given, and the reading of its results."""
 
+import math
 import time
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from kvrelay.engine.masks import Masks
 from kvrelay.engine.persistent_batch import BatchEntry
+from kvrelay.engine.scoring import Scores
 from kvrelay.engine.step import SequenceResult, Step, StepResult
 from kvrelay.kernels.sampling import RESULT
 from kvrelay.protocol.job import FinishReason, Sampled
 
+LOWEST_LOGPROB = -9999.0
+"""A prompt token that the model rules out gets this logprob, as in vLLM, since JSON has no infinity."""
 NO_TOKEN = SequenceResult()
 BAD_LOGITS = SequenceResult(
     error="sampling failed: the model gave a logit that is NaN or infinite; its weights or dtype cannot be used"
@@ -35,6 +40,8 @@ class LaunchedStep:
     def __init__(self, step: Step, device: torch.device) -> None:
         self.step = step
         self.samples: Samples | None = None
+        self.scores: dict[str, list[Scores]] = {}
+        """The prompt logprobs of each job that wants them."""
         self.error: str | None = None
         """The whole step failed, for this reason."""
         self.inputs: list[object] = []
@@ -76,7 +83,28 @@ class LaunchedStep:
         if len(results) < len(sequences):
             sampled = iter(results)
             results = [next(sampled) if sequence.samples else NO_TOKEN for sequence in sequences]
+        if self.scores:
+            pairs = zip(sequences, results, strict=True)
+            results = [_with_scores(result, self.scores.get(sequence.job, [])) for sequence, result in pairs]
         return StepResult(tuple(results), seconds)
+
+
+def _with_scores(result: SequenceResult, scores: list[Scores]) -> SequenceResult:
+    scored: list[Sampled] = []
+    for part in scores:
+        rows = part.likeliest.numpy().view(RESULT)[:, 0]
+        if not rows["is_valid"].all():
+            return BAD_LOGITS
+        logprobs = np.maximum(rows["logprob"] - part.shortfalls.numpy(), LOWEST_LOGPROB).tolist()
+        for target, logprob, row in zip(part.targets, logprobs, rows, strict=True):
+            scored.append(Sampled(target, None, logprob, _likeliest(row, part.top_logprobs)))
+    return replace(result, prompt_logprobs=tuple(scored))
+
+
+def _likeliest(row: np.void, count: int) -> tuple[tuple[int, float], ...]:
+    """Return a result's top logprobs, without the tokens that are impossible."""
+    top = zip(row["top_tokens"][:count].tolist(), row["top_logprobs"][:count].tolist(), strict=True)
+    return tuple(pair for pair in top if pair[1] > -math.inf)
 
 
 def _read(samples: Samples) -> list[SequenceResult]:
@@ -92,9 +120,9 @@ def _read(samples: Samples) -> list[SequenceResult]:
         if entry.top_logprobs is None:
             results.append(SequenceResult((Sampled(token, finish),)))
         else:
-            row, count = rows[len(results)], entry.top_logprobs
-            top = zip(row["top_tokens"][:count].tolist(), row["top_logprobs"][:count].tolist(), strict=True)
-            results.append(SequenceResult((Sampled(token, finish, float(row["logprob"]), tuple(top)),)))
+            row = rows[len(results)]
+            top = _likeliest(row, entry.top_logprobs)
+            results.append(SequenceResult((Sampled(token, finish, float(row["logprob"]), top),)))
     for index in np.flatnonzero(rows["is_valid"] == 0):
         results[index] = BAD_LOGITS
     if samples.masks and any(samples.masks.errors):

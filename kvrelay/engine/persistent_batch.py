@@ -11,7 +11,8 @@ from torch import Tensor
 from kvrelay.engine.masks import Bits, Constraint
 from kvrelay.engine.step import BlockIds, SamplerSetup, Step
 from kvrelay.kernels.batch import upload
-from kvrelay.kernels.sampling import MAX_TOP_LOGPROBS, SETTINGS, SamplingState, noise_key
+from kvrelay.kernels.sampling import MAX_TOP_LOGPROBS, SETTINGS, LogprobsMode, SamplingState, noise_key
+from kvrelay.protocol.job import Sampling
 
 GREEDY_BELOW = 1e-6
 """Below this temperature, float32 logits have too few digits for a draw to differ from the highest score."""
@@ -83,11 +84,18 @@ class PersistentBatch:
             if entry.bias_on_device:
                 biases[entry.slot].index_add_(0, *entry.bias_on_device)
 
+    def set_up_scoring(self, top_logprobs: int) -> int:
+        """Make the scratch slot sample greedily, with raw logprobs. Return the number of top logprobs that it lists."""
+        self._set_up_sampling(self.scratch, SamplerSetup(Sampling(1, logprobs=top_logprobs), 0, ()))
+        return self.scratch.top_logprobs or 0
+
     def _set_up_sampling(self, entry: BatchEntry, setup: SamplerSetup) -> None:
         sampling, state = setup.sampling, self.sampling
         entry.stop_tokens = sampling.stop_tokens
         entry.last_position = setup.answer_start + sampling.max_tokens - 1
+        logprobs_mode = LogprobsMode.NONE
         if sampling.logprobs is not None:
+            logprobs_mode = LogprobsMode.PROCESSED if sampling.processed_logprobs else LogprobsMode.RAW
             entry.top_logprobs = min(sampling.logprobs, MAX_TOP_LOGPROBS, self._vocab_size)
         has_bias = self._set_up_biases(entry, setup)
         values = {
@@ -101,7 +109,7 @@ class PersistentBatch:
             "presence_penalty": sampling.presence_penalty,
             "frequency_penalty": sampling.frequency_penalty,
             "has_bias": has_bias,
-            "has_logprobs": entry.top_logprobs is not None,
+            "logprobs_mode": logprobs_mode,
             "top_logprobs": entry.top_logprobs or 0,
         }
         settings = np.array([tuple(values[name] for name in SETTINGS.names or ())], SETTINGS)

@@ -15,6 +15,7 @@ from kvrelay.kernels.sampling import (
     RESULT,
     RESULT_WORDS,
     SETTINGS,
+    LogprobsMode,
     SamplingState,
 )
 
@@ -37,17 +38,21 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingStat
 
     highest, tokens = scores.max(dim=1, keepdim=True)
     if (rows := _rows_with(options["temperature"])) is not None:
-        drawn = _draw(scores[rows], highest[rows], positions[rows, None], _select(options, rows))
-        tokens[rows] = drawn.where(options["temperature"][rows] > 0, tokens[rows])
+        drawing = _select(options, rows)
+        tempered = _tempered_and_filtered(scores[rows], highest[rows], drawing)
+        ratios = tempered.exp().div_(_noise(drawing["key"], positions[rows, None], scores.shape[1]))
+        tokens[rows] = ratios.argmax(dim=1, keepdim=True).where(drawing["temperature"] > 0, tokens[rows])
+        scores[rows] = tempered.where(drawing["temperature"] > 0, scores[rows])
     is_valid = highest.isfinite()  # The maximum of a row with a NaN is NaN.
     tokens = tokens.where(is_valid, 0)
     result["token"].copy_(tokens)
     result["is_valid"].copy_(is_valid)
 
-    wants_logprobs = is_valid & (options["has_logprobs"] != 0)
+    wants_logprobs = is_valid & (options["logprobs_mode"] != LogprobsMode.NONE)
     if (rows := _rows_with(wants_logprobs)) is not None:
-        logprobs = logits[rows].log_softmax(dim=1)
-        top_tokens = _top_tokens(logits[rows])
+        described = scores[rows].where(options["logprobs_mode"][rows] == LogprobsMode.PROCESSED, logits[rows])
+        logprobs = described.log_softmax(dim=1)
+        top_tokens = _top_tokens(described)
         width = top_tokens.shape[1]
         is_asked = wants_logprobs[rows] & (torch.arange(width, device=logits.device) < options["top_logprobs"][rows])
         result["logprob"][rows] = logprobs.gather(1, tokens[rows]).where(wants_logprobs[rows], 0)
@@ -89,12 +94,15 @@ def _penalized(logits: Tensor, counts: Tensor, options: Columns) -> Tensor:
     return scores - (options["presence_penalty"] + options["frequency_penalty"] * in_answer).where(in_answer > 0, 0)
 
 
-def _draw(scores: Tensor, highest: Tensor, positions: Tensor, options: Columns) -> Tensor:
-    weights = ((scores - highest) / options["temperature"]).exp_()
+def _tempered_and_filtered(scores: Tensor, highest: Tensor, options: Columns) -> Tensor:
+    """Return the logarithm of each token's weight, or -inf if top-k, top-p or min-p drops the token."""
+    tempered = (scores - highest) / options["temperature"]
+    is_dropped = torch.zeros_like(scores, dtype=torch.bool)
+    if (rows := _rows_with(options["min_p"])) is not None:
+        is_dropped[rows] = tempered[rows].exp() < options["min_p"][rows]
     if (rows := _rows_with((options["top_k"] > 0) | (options["top_p"] < 1))) is not None:
-        weights[rows] *= scores[rows] >= _lowest_kept_score(scores[rows], _select(options, rows))
-    weights *= weights >= options["min_p"]
-    return weights.div_(_noise(options["key"], positions, scores.shape[1])).argmax(dim=1, keepdim=True)
+        is_dropped[rows] |= scores[rows] < _lowest_kept_score(scores[rows], _select(options, rows))
+    return tempered.masked_fill_(is_dropped, -torch.inf)
 
 
 def _lowest_kept_score(scores: Tensor, options: Columns) -> Tensor:

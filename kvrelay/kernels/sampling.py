@@ -12,6 +12,9 @@ no random generator whose state would have to follow a sequence from worker to w
 4. The kept token with the highest `weight / noise` wins. That is the Gumbel-max draw from the softmax. Unlike a look-up
    in a cumulative sum, it seldom changes when logits differ in their last bits.
 
+Raw logprobs are the log-softmax of the logits. Processed logprobs are those of the kept tokens' weights, and -inf for
+any other token. With a temperature of 0, they are the log-softmax of the scores, as in vLLM.
+
 The noise is exponentially distributed, and comes from a hash. With 32-bit unsigned arithmetic:
 
     mix(x):  x ^= x >> 16;  x *= MIX_FIRST;  x ^= x >> 15;  x *= MIX_SECOND;  x ^= x >> 16
@@ -19,6 +22,7 @@ The noise is exponentially distributed, and comes from a hash. With 32-bit unsig
     noise  = -log(1 - min((bits + 0.5) / 2**32, 1 - 2**-24))
 """
 
+from enum import IntEnum
 from hashlib import sha256
 
 import numpy as np
@@ -28,6 +32,13 @@ from torch import Tensor
 MIX_FIRST, MIX_SECOND = 0x7FEB352D, 0x846CA68B
 """These are the multipliers of lowbias32, a public-domain hash that Chris Wellons found."""
 MAX_TOP_LOGPROBS = 20
+
+
+class LogprobsMode(IntEnum):
+    NONE = 0
+    RAW = 1
+    PROCESSED = 2
+
 
 SETTINGS = np.dtype(
     [
@@ -41,7 +52,7 @@ SETTINGS = np.dtype(
         ("presence_penalty", np.float32),
         ("frequency_penalty", np.float32),
         ("has_bias", np.int32),
-        ("has_logprobs", np.int32),
+        ("logprobs_mode", np.int32),
         ("top_logprobs", np.int32),  # This is at most the size of the vocabulary.
     ]
 )
@@ -56,7 +67,7 @@ RESULT = np.dtype(
         ("top_logprobs", np.float32, MAX_TOP_LOGPROBS),
     ]
 )
-"""The layout of a row of results. Logprobs are those of the logits themselves, and are written only if asked for.
+"""The layout of a row of results. Logprobs are written only if asked for.
 
 The top tokens are in descending order, and the lower token id goes first in a tie.
 """

@@ -19,7 +19,7 @@ from kvrelay.models.graphs import GraphSizes, StepGraphs
 from kvrelay.models.hidden_attention import HiddenAttention, RopeTable
 from kvrelay.models.mla import MLAAttention
 from kvrelay.models.mlp import Mlp, MoE
-from kvrelay.models.model import Fingerprint, LayerWatcher, Model
+from kvrelay.models.model import SCORED_AT_ONCE, Fingerprint, LayerWatcher, Model, ScoredRows
 from kvrelay.models.serialization import tuned_config_hash
 from kvrelay.models.spec import DeepSeekSpec, ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup, cached_heads
@@ -155,21 +155,36 @@ class Decoder(Model):
         pages: Sequence[Tensor],
         predict: Sequence[int],
         watcher: LayerWatcher | None = None,
+        scored: ScoredRows | None = None,
     ) -> Tensor:
         """Every rank computes the leader's tokens. Either all ranks have a watcher, or none has."""
         ids = self.ranks.broadcast(self._on_device(tokens))
         hidden = None
         if self._graphs and self._graphs.pages is pages and not watcher:
             tables = BatchTables(spans)
-            hidden = self._graphs.replay(ids, tables)
-            if hidden is not None and len(predict) < tables.rows:
-                hidden = hidden[upload(_last_rows(tables.spans, predict), hidden.device)]
+            hidden, span_table = self._graphs.replay(ids, tables), tables.spans
         if hidden is None:
             batch = self.batch(spans)
-            hidden = self._through_layers(self.embed(ids, batch), batch, pages, predict, watcher)
+            wanted, span_table = range(batch.rows) if scored else predict, batch.span_table
+            hidden = self._through_layers(self.embed(ids, batch), batch, pages, wanted, watcher)
+        if scored:
+            self._score(hidden, span_table, scored)
         if not predict:
             return torch.empty(0, self.spec.vocab_size)
+        if len(predict) < len(hidden):
+            hidden = hidden[upload(_last_rows(span_table, predict), hidden.device)]
+        return self._logits(hidden)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
         return self.ranks.gather(self._head(hidden), self.spec.vocab_size)
+
+    def _score(self, hidden: Tensor, span_table: Table, scored: ScoredRows) -> None:
+        """`hidden` is the last layer's output for every row of the batch."""
+        for span, (first_row, count) in enumerate(zip(span_table[:, 0].tolist(), scored.counts, strict=True)):
+            rows = hidden[first_row : first_row + count]
+            for done in range(0, count, SCORED_AT_ONCE):
+                # The copy is aligned as any other input is, so Triton need not compile a kernel for it.
+                scored.on_logits(span, done, self._logits(rows[done : done + SCORED_AT_ONCE].clone()))
 
     @torch.inference_mode()
     def forward_stage(

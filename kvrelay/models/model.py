@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 from torch import Tensor
 
@@ -16,6 +16,17 @@ from kvrelay.results import Backend
 
 LayerWatcher = Callable[[int, Tensor], None]
 """A callback that gets a layer's index and input [rows, hidden_size] once that layer's KV cache is written."""
+SCORED_AT_ONCE = 128
+"""A prompt's logits are computed for this many rows at a time, which bounds their memory."""
+
+
+class ScoredRows(NamedTuple):
+    """The rows of a batch whose logits are wanted for prompt logprobs."""
+
+    counts: Sequence[int]
+    """For each span, this many of its first rows are wanted."""
+    on_logits: Callable[[int, int, Tensor], None]
+    """This gets a span's index, a row of that span, and float32 logits from that row on. It gets the rows in order."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +90,7 @@ class Model(ABC):
         pages: Sequence[Tensor],
         predict: Sequence[int],
         watcher: LayerWatcher | None = None,
+        scored: ScoredRows | None = None,
     ) -> Tensor:
         """Write the spans' KV cache, and return float32 next-token logits for the spans whose indices are in `predict`.
 

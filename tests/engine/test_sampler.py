@@ -98,6 +98,14 @@ def test_logprobs_are_the_models_own_whatever_the_bias():
     assert sampled.likeliest == ((1, pytest.approx(expected[1])), (3, pytest.approx(expected[3])))
 
 
+def test_processed_logprobs_list_only_the_tokens_that_could_be_sampled():
+    options = {"temperature": 0.5, "top_k": 2, "min_tokens": 1, "stop_tokens": frozenset([1]), "logprobs": 5}
+    sampled = pick(processed_logprobs=True, **options)
+    expected = (torch.tensor(LOGITS[[3, 5]]) / 0.5).log_softmax(-1).tolist()
+    assert sampled.likeliest == ((3, pytest.approx(expected[0])), (5, pytest.approx(expected[1])))
+    assert (sampled.token, sampled.logprob) in sampled.likeliest and sampled.token == pick(**options).token
+
+
 def test_a_stop_token_is_the_reason_even_at_the_length_limit():
     assert pick(max_tokens=2).finish is None
     assert pick(max_tokens=2, generated=[0]).finish == "length"

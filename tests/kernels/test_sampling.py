@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvrelay.kernels.sampling import MIX_FIRST, MIX_SECOND, RESULT, SETTINGS, SamplingState, noise_key
+from kvrelay.kernels.sampling import MIX_FIRST, MIX_SECOND, RESULT, SETTINGS, LogprobsMode, SamplingState, noise_key
 from kvrelay.kernels.select import select_kernels, vector_sets
 from tests.gpu.conftest import triton_kernels
 
@@ -156,7 +156,7 @@ def mixed_batch(rows=24, vocabulary=5003):
         "counts": choose([0, 0, 0, 1, 2, 7], logits.shape),
         "has_bias": choose(2, rows),
         "biases": choose([0, 0, 0, 2, -100], logits.shape),
-        "has_logprobs": choose(2, rows),
+        "logprobs_mode": choose(list(LogprobsMode), rows),
         "top_logprobs": choose([0, 3, 20], rows),
     }
 
@@ -212,7 +212,7 @@ def test_logprobs_are_those_of_the_logits_with_ties_in_order_of_id(kernels, voca
     logits = random_logits(4, vocabulary).round()
     logits[1, 2:], logits[2] = -np.inf, np.minimum(logits[2], 0)
     options = {"has_bias": [1, 0, 0, 1], "biases": random_logits(vocabulary), "temperature": 0.5, "top_p": 0.9}
-    results = sample(kernels, logits, has_logprobs=1, top_logprobs=count, **options)
+    results = sample(kernels, logits, logprobs_mode=1, top_logprobs=count, **options)
     for result, row in zip(results, logits, strict=True):
         logprobs, top = torch.tensor(row).double().log_softmax(0).numpy(), np.argsort(-row, kind="stable")[:count]
         assert result["top_tokens"][:count].tolist() == top.tolist()
@@ -220,7 +220,23 @@ def test_logprobs_are_those_of_the_logits_with_ties_in_order_of_id(kernels, voca
         assert result["logprob"] == pytest.approx(logprobs[result["token"]], abs=1e-5)
 
 
-@pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 3, "top_p": 0.5, "has_logprobs": 1}], ids=str)
+@pytest.mark.parametrize("options", [*FILTERS, {"top_p": 0}, {"top_k": 30, "top_p": 0.99}, {"temperature": 0}], ids=str)
+def test_processed_logprobs_are_those_of_the_distribution_that_was_sampled(kernels, options):
+    logits, biases = random_logits(6, 150), np.zeros((6, 150))
+    logits[3:] = logits[3:].round()
+    biases[1::3, 5:], biases[2::3, ::2] = -np.inf, 3
+    common = {"has_bias": 1, "biases": biases, "top_logprobs": 20} | options
+    raw, results = (sample(kernels, logits, logprobs_mode=mode, **common) for mode in list(LogprobsMode)[1:])
+    assert results["token"].tolist() == raw["token"].tolist()
+    for result, scores in zip(results, logits + biases, strict=True):
+        distribution = exact_distribution(scores, **options if options.get("temperature", 1) else {})
+        top = np.argsort(-distribution, kind="stable")[:20]
+        assert result["top_tokens"].tolist() == top.tolist()
+        np.testing.assert_allclose(np.exp(result["top_logprobs"]), distribution[top], rtol=1e-4)
+        assert np.exp(result["logprob"]) == pytest.approx(distribution[result["token"]], rel=1e-4)
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {}, {"top_k": 3, "top_p": 0.5, "logprobs_mode": 1}], ids=str)
 def test_a_row_with_nan_or_no_finite_highest_score_is_invalid_and_harms_no_other(kernels, options):
     logits = random_logits(6, 67)
     logits[0, 3], logits[1, 66], logits[2, 40], logits[3], logits[4, :66] = np.nan, np.nan, np.inf, -np.inf, -np.inf

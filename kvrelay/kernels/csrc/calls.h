@@ -68,6 +68,9 @@ struct AttentionCall {
 
 constexpr long kMaxTopLogprobs = 20;
 
+// The values must match LogprobsMode in sampling.py.
+enum LogprobsMode : int32_t { kNoLogprobs, kRawLogprobs, kProcessedLogprobs };
+
 // These two layouts must match SETTINGS and RESULT in sampling.py.
 struct SamplingSettings {
   uint32_t key[2];
@@ -76,7 +79,7 @@ struct SamplingSettings {
   float top_p, min_p;
   int32_t has_penalty;
   float repetition_penalty, presence_penalty, frequency_penalty;
-  int32_t has_bias, has_logprobs, top_logprobs;
+  int32_t has_bias, logprobs_mode, top_logprobs;
 };
 
 struct SampleResult {

@@ -59,6 +59,7 @@ class ScoreRow {
 
   long vocabulary() const { return vocabulary_; }
   float highest() const { return highest_; }
+  float score(long token) const { return scores_[token]; }
 
   long first_highest() const {
     for (long token = 0;; token += kLanes)
@@ -97,6 +98,25 @@ class ScoreRow {
       const float score = scores_[winner];
       if (score == highest_ || weight_above(score) < nucleus) return winner;
       floor = std::nextafter(score, highest_);
+    }
+  }
+
+  // Returns the lowest score that top-p keeps, by bisection between `floor` and a score `kept` that it is known to keep.
+  float lowest_in_nucleus(float floor, float kept, float nucleus) const {
+    float low = split_at(std::max(floor, std::numeric_limits<float>::lowest())).lowest_above, high = kept;
+    while (low < high) {
+      const float pivot = std::clamp(low / 2 + high / 2, std::nextafter(low, high), high);
+      const Split split = split_at(pivot);
+      weight_above(split.highest_below) < nucleus ? high = split.highest_below : low = split.lowest_above;
+    }
+    return high;
+  }
+
+  // Sets a token's score to -inf unless its score and its weight are at least these.
+  void keep_only(float floor, float min_p) {
+    for (long token = 0; token < size_; token += kLanes) {
+      const Vec score = load(scores_ + token);
+      store(scores_ + token, (score >= floor) & (load(weights_ + token) >= min_p) ? score : splat(-INFINITY));
     }
   }
 
@@ -209,10 +229,19 @@ inline long choose_token(ScoreRow& row, const SamplingSettings& settings, uint32
   return row.draw_in_nucleus(hash, floor, std::max(min_p, negligible), settings.top_p * total);
 }
 
-// `row` must hold the logits themselves.
-inline void write_logprobs(ScoreRow& row, const float* logits, long count, SampleResult& result) {
-  const float log_total = std::log(row.weigh(1, -INFINITY));
-  auto logprob = [&](long token) { return logits[token] - row.highest() - log_total; };
+// Leaves in `row` only the tokens that the draw of `winner` chose among.
+inline void apply_filters(ScoreRow& row, const SamplingSettings& settings, long winner) {
+  if (!(settings.top_k > 0 || settings.top_p < 1 || settings.min_p > 0)) return;
+  float floor = settings.top_k > 0 ? row.kth_highest(settings.top_k) : -INFINITY;
+  const float total = row.weigh(settings.temperature, floor);
+  if (settings.top_p < 1) floor = row.lowest_in_nucleus(floor, row.score(winner), settings.top_p * total);
+  row.keep_only(floor, std::min(settings.min_p, 1.f));
+}
+
+// Writes the logprobs of the softmax of `row` at this temperature.
+inline void write_logprobs(ScoreRow& row, float temperature, long count, SampleResult& result) {
+  const float log_total = std::log(row.weigh(temperature, -INFINITY));
+  auto logprob = [&](long token) { return (row.score(token) - row.highest()) / temperature - log_total; };
   result.logprob = logprob(result.token);
   if (count > 0) row.top_tokens(count, result.top_tokens);
   for (long i = 0; i < count; ++i) result.top_logprobs[i] = logprob(result.top_tokens[i]);
@@ -235,8 +264,14 @@ inline void sample_row(const SampleCall& call, long index) {
   const bool changes_logits = settings.has_penalty || settings.has_bias;
   result.is_valid = changes_logits ? row.fill(score) : row.fill(logit);
   if (result.is_valid) result.token = choose_token(row, settings, call.positions[index]);
-  if (result.is_valid && settings.has_logprobs && (!changes_logits || row.fill(logit)))
-    write_logprobs(row, logits, std::min({(long)settings.top_logprobs, kMaxTopLogprobs, vocabulary}), result);
+  const long top_count = std::min({(long)settings.top_logprobs, kMaxTopLogprobs, vocabulary});
+  if (result.is_valid && settings.logprobs_mode == kProcessedLogprobs) {
+    const bool drew = settings.temperature > 0;
+    if (drew) apply_filters(row, settings, result.token);
+    write_logprobs(row, drew ? settings.temperature : 1, top_count, result);
+  } else if (result.is_valid && settings.logprobs_mode == kRawLogprobs && (!changes_logits || row.fill(logit))) {
+    write_logprobs(row, 1, top_count, result);
+  }
   call.last_tokens[slot] = result.token;
   if (settings.has_penalty) counts[result.token] += 2;
 }

@@ -11,11 +11,12 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels import sampling
-from kvrelay.kernels.sampling import RESULT, RESULT_WORDS, SETTINGS, SamplingState
+from kvrelay.kernels.sampling import RESULT, RESULT_WORDS, SETTINGS, LogprobsMode, SamplingState
 
 TOKENS_AT_ONCE = 8192
 MIX_FIRST, MIX_SECOND = tl.constexpr(sampling.MIX_FIRST), tl.constexpr(sampling.MIX_SECOND)
 INFINITY = tl.constexpr(float("inf"))
+RAW, PROCESSED = tl.constexpr(LogprobsMode.RAW.value), tl.constexpr(LogprobsMode.PROCESSED.value)
 
 
 def _words(layout: np.dtype[np.void], *names: str) -> list[tl.constexpr]:
@@ -26,8 +27,8 @@ def _words(layout: np.dtype[np.void], *names: str) -> list[tl.constexpr]:
 
 KEY, TEMPERATURE, TOP_K, TOP_P, MIN_P = _words(SETTINGS, "key", "temperature", "top_k", "top_p", "min_p")
 REPETITION, PRESENCE, FREQUENCY = _words(SETTINGS, "repetition_penalty", "presence_penalty", "frequency_penalty")
-HAS_PENALTY, HAS_BIAS, HAS_LOGPROBS, TOP_COUNT = _words(
-    SETTINGS, "has_penalty", "has_bias", "has_logprobs", "top_logprobs"
+HAS_PENALTY, HAS_BIAS, LOGPROBS_MODE, TOP_COUNT = _words(
+    SETTINGS, "has_penalty", "has_bias", "logprobs_mode", "top_logprobs"
 )
 TOKEN, IS_VALID, LOGPROB, TOP_TOKENS, TOP_LOGPROBS = _words(
     RESULT, "token", "is_valid", "logprob", "top_tokens", "top_logprobs"
@@ -67,11 +68,19 @@ def _sample(
 
     highest, token = _write_scores(logits, scores, settings, counts, biases, VOCAB, BLOCK)
     if tl.abs(highest) < INFINITY:
+        mode = tl.load(settings + LOGPROBS_MODE)
+        tl.debug_barrier()  # The scores must be written before any thread reads them.
         if _setting(settings, TEMPERATURE) > 0:
-            tl.debug_barrier()  # The scores must be written before any thread reads them.
-            token = _draw(scores, highest, settings, tl.load(positions + row), VOCAB, BLOCK)
-        if tl.load(settings + HAS_LOGPROBS) != 0:
+            lowest = -INFINITY
+            if tl.load(settings + TOP_K) > 0:
+                lowest = _kth_highest(scores, highest, tl.load(settings + TOP_K), VOCAB, BLOCK)
+            token = _draw(scores, highest, lowest, settings, tl.load(positions + row), VOCAB, BLOCK)
+            if mode == PROCESSED:
+                _temper_and_filter(scores, highest, lowest, token, settings, VOCAB, BLOCK)
+        if mode == RAW:
             _write_logprobs(logits, token, results, tl.load(settings + TOP_COUNT), VOCAB, BLOCK)
+        if mode == PROCESSED:
+            _write_logprobs(scores, token, results, tl.load(settings + TOP_COUNT), VOCAB, BLOCK)
         tl.store(results + TOKEN, token)
         tl.store(results + IS_VALID, 1)
     else:
@@ -126,17 +135,16 @@ def _write_scores(
 def _draw(
     scores: tl.tensor,
     highest: tl.tensor,
+    lowest: tl.tensor,
     settings: tl.tensor,
     position: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
+    """`lowest` is the lowest score that top-k keeps."""
     temperature, top_p, min_p = _setting(settings, TEMPERATURE), _setting(settings, TOP_P), _setting(settings, MIN_P)
     first_key = _mix(tl.load(settings + KEY).to(tl.uint32, bitcast=True) + position.to(tl.uint32))
     second_key = _mix((tl.load(settings + KEY + 1) ^ position).to(tl.uint32, bitcast=True))
-    lowest = -INFINITY
-    if tl.load(settings + TOP_K) > 0:
-        lowest = _kth_highest(scores, highest, tl.load(settings + TOP_K), VOCAB, BLOCK)
 
     winner, rejected = -1, -INFINITY
     while winner < 0:
@@ -161,6 +169,61 @@ def _draw(
             if tl.sum(higher) >= top_p * tl.sum(total):
                 winner, rejected = -1, own
     return winner
+
+
+@triton.jit
+def _temper_and_filter(
+    scores: tl.tensor,
+    highest: tl.tensor,
+    lowest: tl.tensor,
+    winner: tl.tensor,
+    settings: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Replace each score with the logarithm of its weight, or with -inf if the draw did not choose among it."""
+    temperature, top_p, min_p = _setting(settings, TEMPERATURE), _setting(settings, TOP_P), _setting(settings, MIN_P)
+    if top_p < 1:
+        lowest = _lowest_in_nucleus(scores, highest, lowest, tl.load(scores + winner), temperature, top_p, VOCAB, BLOCK)
+    tl.debug_barrier()  # Every thread must have read the scores before any overwrites them.
+    for first in range(0, VOCAB, BLOCK):
+        token = first + tl.arange(0, BLOCK)
+        score = tl.load(scores + token, token < VOCAB, -INFINITY)
+        tempered = (score - highest) / temperature
+        is_kept = (score >= lowest) & (tl.exp(tempered) >= min_p)
+        tl.store(scores + token, tl.where(is_kept, tempered, -INFINITY), token < VOCAB)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _lowest_in_nucleus(
+    scores: tl.tensor,
+    highest: tl.tensor,
+    lowest: tl.tensor,
+    kept: tl.tensor,
+    temperature: tl.tensor,
+    top_p: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> tl.tensor:
+    """Bisect between the lowest score that top-k keeps and a score that top-p is known to keep."""
+    low, high = tl.maximum(lowest, -3e38), kept
+    while low < high:
+        middle = tl.where(low / 2 + high / 2 > low, low / 2 + high / 2, high)
+        total, higher = tl.zeros((BLOCK,), tl.float32), tl.zeros((BLOCK,), tl.float32)
+        above, below = tl.full((BLOCK,), INFINITY, tl.float32), tl.full((BLOCK,), -INFINITY, tl.float32)
+        for first in range(0, VOCAB, BLOCK):
+            token = first + tl.arange(0, BLOCK)
+            score = tl.load(scores + token, token < VOCAB, -INFINITY)
+            weight = tl.where(score >= lowest, tl.exp((score - highest) / temperature), 0.0)
+            total, higher = total + weight, higher + tl.where(score >= middle, weight, 0.0)
+            above = tl.where(score >= middle, tl.minimum(above, score), above)
+            below = tl.where(score >= middle, below, tl.maximum(below, score))
+        if tl.sum(higher) < top_p * tl.sum(total):
+            high = tl.max(below)
+        else:
+            low = tl.min(above)
+    return high
 
 
 @triton.jit

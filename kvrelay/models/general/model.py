@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Self
@@ -21,8 +22,8 @@ from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.interface import Kernels
 from kvrelay.models.general.cache_layout import CacheLayout, ImmovableError, probe_tokens
 from kvrelay.models.general.config import GeneralSpec
-from kvrelay.models.general.transformers_model import TransformersModel
-from kvrelay.models.model import Fingerprint, LayerWatcher, Model
+from kvrelay.models.general.transformers_model import TransformersModel, WantedLogits
+from kvrelay.models.model import Fingerprint, LayerWatcher, Model, ScoredRows
 from kvrelay.models.serialization import general_config_hash
 
 log = logging.getLogger(__name__)
@@ -84,19 +85,27 @@ class GeneralModel(Model):
         pages: Sequence[Tensor],
         predict: Sequence[int],
         watcher: LayerWatcher | None = None,
+        scored: ScoredRows | None = None,
     ) -> Tensor:
         advance = self._advance if self.layout else self._recompute
         ids = torch.as_tensor(tokens).tolist()
         logits = []
         row = 0
-        for span in spans:
+        for index, span in enumerate(spans):
             next_row = row + span.end - span.start
-            logits.append(advance(ids[row:next_row], span, pages)[: self.spec.vocab_size])
+            wanted = None
+            if scored and scored.counts[index]:
+                positions = range(span.start, span.start + scored.counts[index])
+                wanted = WantedLogits(positions, partial(self._pass_on, scored, index, span))
+            logits.append(advance(ids[row:next_row], span, pages, wanted)[: self.spec.vocab_size])
             row = next_row
         if watcher:
             for layer in range(len(self.states)):
                 watcher(layer, torch.empty(0))
         return torch.stack(logits)[list(predict)]
+
+    def _pass_on(self, scored: ScoredRows, index: int, span: Span, position: int, logits: Tensor) -> None:
+        scored.on_logits(index, position - span.start, logits[:, : self.spec.vocab_size])
 
     def _set_layout(self, layout: CacheLayout | None) -> None:
         self.layout = layout
@@ -111,7 +120,9 @@ class GeneralModel(Model):
         width = -(-layout.fixed_bytes // (BLOCK_TOKENS * max(layers, 1)))
         self.snapshot_states = [LayerState(1, 1, width, torch.uint8)] * layers
 
-    def _advance(self, tokens: Sequence[int], span: Span, pages: Sequence[Tensor]) -> Tensor:
+    def _advance(
+        self, tokens: Sequence[int], span: Span, pages: Sequence[Tensor], wanted: WantedLogits | None = None
+    ) -> Tensor:
         layout = self.layout
         assert layout
         per_token = pages[: len(layout.per_token)]
@@ -123,7 +134,7 @@ class GeneralModel(Model):
             cache = layout.assemble(span.start, rows, torch.stack(snapshot).flatten() if snapshot else None)
         stride = len(tokens) if self._supports_chunked_prefill or not span.start else 1
         for done in range(0, len(tokens), stride):
-            logits, cache = self._model.run(tokens[done : done + stride], span.start + done, cache)
+            logits, cache = self._model.run(tokens[done : done + stride], span.start + done, cache, wanted=wanted)
 
         batch = self._batch(span)
         for layer, new in zip(per_token, layout.new_rows(cache, span.start, span.end), strict=True):
@@ -135,11 +146,13 @@ class GeneralModel(Model):
                 page.view(-1).copy_(part)
         return logits
 
-    def _recompute(self, tokens: Sequence[int], span: Span, pages: Sequence[Tensor]) -> Tensor:
+    def _recompute(
+        self, tokens: Sequence[int], span: Span, pages: Sequence[Tensor], wanted: WantedLogits | None = None
+    ) -> Tensor:
         batch = self._batch(span)
         batch.write_rows(pages[0], pages[0].new_tensor(tokens)[:, None])
         [(*_, history)] = batch.read_rows(pages[0])
-        return self._model.run(history.flatten().tolist(), use_cache=False)[0]
+        return self._model.run(history.flatten().tolist(), use_cache=False, wanted=wanted)[0]
 
     def _batch(self, span: Span) -> Batch:
         return Batch([span], Rotary(), self.kernels.device)

@@ -1,10 +1,12 @@
 """Loads a transformers model strictly, and calls it through one signature whatever its family."""
 
 import inspect
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from hashlib import sha256
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,9 +17,16 @@ from kvrelay.errors import ModelError
 from kvrelay.kernels.interface import Kernels
 from kvrelay.models.checkpoint import WRAPPER_PREFIXES, Checkpoint
 from kvrelay.models.general.config import GeneralSpec
+from kvrelay.models.model import SCORED_AT_ONCE
 from kvrelay.models.weights import OTHER_HEADS
 
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params", "state")
+
+
+class WantedLogits(NamedTuple):
+    positions: range
+    on_logits: Callable[[int, Tensor], None]
+    """This gets a position, and the float32 logits of at most SCORED_AT_ONCE positions from that one on."""
 
 
 class TransformersModel:
@@ -33,18 +42,65 @@ class TransformersModel:
         self.digest = self._digest()
 
     def run(
-        self, tokens: Sequence[int], start: int = 0, cache: Any = None, use_cache: bool = True
+        self,
+        tokens: Sequence[int],
+        start: int = 0,
+        cache: Any = None,
+        use_cache: bool = True,
+        wanted: WantedLogits | None = None,
     ) -> tuple[Tensor, Any]:
         """Return the next-token logits and, with `use_cache`, the updated cache."""
+        if wanted is None:
+            logits, cache = self._call(tokens, start, cache, use_cache)
+            return logits[-1].float(), cache
+
+        head_inputs: list[Tensor] = []
+
+        def keep_last_row(hidden: Tensor) -> Tensor:
+            if len(tokens) == 1 or hidden.shape[:-1] != (1, len(tokens)):
+                return hidden
+            head_inputs.append(hidden)
+            return hidden[:, -1:]
+
+        with self._replacing_head_input(keep_last_row):
+            logits, cache = self._call(tokens, start, cache, use_cache, logits_to_keep=0)
+        rows = range(max(wanted.positions.start - start, 0), min(wanted.positions.stop - start, len(tokens)))
+        for first in rows[::SCORED_AT_ONCE]:
+            part = slice(first, min(first + SCORED_AT_ONCE, rows.stop))
+            # If no input was kept, the call has given every row's logits.
+            part_logits = self._head_logits(head_inputs[0][:, part]) if head_inputs else logits[part]
+            wanted.on_logits(start + first, part_logits.float())
+        return logits[-1].float(), cache
+
+    def _head_logits(self, hidden: Tensor) -> Tensor:
+        """Many families scale or cap logits after the LM head. So run a dummy token, and give the head `hidden`."""
+        with self._replacing_head_input(lambda _: hidden):
+            return self._call([0], 0, None, use_cache=False)[0]
+
+    @contextmanager
+    def _replacing_head_input(self, replace: Callable[[Tensor], Tensor]) -> Iterator[None]:
+        """Replace the LM head's input in this thread's calls."""
+        thread = threading.get_ident()
+
+        def hook(_: torch.nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+            return (replace(inputs[0]), *inputs[1:]) if inputs and threading.get_ident() == thread else inputs
+
+        head = self._module.get_output_embeddings()
+        with nullcontext() if head is None else head.register_forward_pre_hook(hook):
+            yield
+
+    def _call(
+        self, tokens: Sequence[int], start: int, cache: Any, use_cache: bool, logits_to_keep: int = 1
+    ) -> tuple[Tensor, Any]:
         candidates = {
             "position_ids": torch.arange(start, start + len(tokens), device=self._device)[None],
-            "logits_to_keep": 1,
+            "logits_to_keep": logits_to_keep,
             "use_cache": use_cache,
             self._cache_argument: cache,
         }
         arguments = {name: value for name, value in candidates.items() if name in self._arguments}
         output = self._module(input_ids=torch.tensor([tokens], device=self._device), **arguments)
-        return output.logits[0, -1].float(), output.get(self._cache_argument)
+        return output.logits[0], output.get(self._cache_argument)
 
     def _digest(self) -> str:
         digest = sha256()
