@@ -34,6 +34,7 @@ from kvrelay.results import (
     TierTokens,
     Timings,
     TokenSources,
+    ToolCall,
     TransferResult,
     Usage,
     WeightsUpdate,
@@ -41,7 +42,7 @@ from kvrelay.results import (
 )
 
 if TYPE_CHECKING:
-    from kvrelay.client import AsyncClient, Client, Options
+    from kvrelay.client import LLM, AsyncClient, BatchError, Client, Options
 else:
 
     def __getattr__(name: str) -> object:
@@ -55,8 +56,10 @@ else:
 
 
 __all__ = [
+    "LLM",
     "AsyncClient",
     "AuthenticationError",
+    "BatchError",
     "BatchResult",
     "Calibration",
     "Check",
@@ -85,6 +88,7 @@ __all__ = [
     "TierTokens",
     "Timings",
     "TokenSources",
+    "ToolCall",
     "TransferResult",
     "UnavailableError",
     "Usage",

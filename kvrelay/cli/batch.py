@@ -12,9 +12,9 @@ from kvrelay.cli.batch_lines import PLAIN_MAX_TOKENS, Batch, Json, Line, LineDef
 from kvrelay.cli.batch_results import open_results
 from kvrelay.cli.flags import Server, with_flags, with_server
 from kvrelay.cli.generate import REQUEST_FLAGS, System, request_flag
-from kvrelay.cli.progress import say, showing_progress
 from kvrelay.cli.reading import read_text
 from kvrelay.errors import invalid
+from kvrelay.progress import say, showing_progress
 
 if TYPE_CHECKING:
     from kvrelay.client import Client

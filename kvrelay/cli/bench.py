@@ -9,8 +9,8 @@ from kvrelay.bench.server import SMALL_MODEL
 from kvrelay.bench.tables import format_link_rate, print_restores, print_transfers
 from kvrelay.cli import bench_serve
 from kvrelay.cli.flags import AsJson, Server, check_plot, parse_flag, print_json, with_server
-from kvrelay.cli.progress import say
 from kvrelay.errors import invalid
+from kvrelay.progress import say
 from kvrelay.results import Codec, Requirement, TransferResult
 from kvrelay.units import format_size, parse_size
 

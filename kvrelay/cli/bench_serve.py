@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvrelay.cli.flags import AsJson, Plot, Server, check_plot, check_scales, parse_flag, print_json, with_server
-from kvrelay.cli.progress import say, showing_progress
 from kvrelay.cli.reading import read_lines, read_text
 from kvrelay.connecting import DEFAULT_ADDRESS
 from kvrelay.errors import KvrelayError, invalid
+from kvrelay.progress import say, showing_progress
 from kvrelay.results import RouteOption
 from kvrelay.units import parse_seconds
 

@@ -9,9 +9,9 @@ import typer
 
 from kvrelay import terminal
 from kvrelay.cli.flags import AsJson, Server, parse_flag, print_json, with_server
-from kvrelay.cli.progress import showing_progress
 from kvrelay.cli.reading import read_text
 from kvrelay.errors import InvalidRequestError
+from kvrelay.progress import showing_progress
 from kvrelay.results import Context
 from kvrelay.tables import print_table
 from kvrelay.units import parse_seconds

@@ -5,8 +5,8 @@ from typing import Annotated
 import typer
 
 from kvrelay.cli.flags import AsJson, Server, print_json, with_server
-from kvrelay.cli.progress import say
 from kvrelay.errors import invalid
+from kvrelay.progress import say
 from kvrelay.results import Check
 from kvrelay.terminal import escape_controls, show
 

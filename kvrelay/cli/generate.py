@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from kvrelay.cli.flags import AsJson, Server, print_json, with_flags, with_server
-from kvrelay.cli.progress import say
 from kvrelay.cli.reading import read_text
 from kvrelay.errors import InvalidRequestError
+from kvrelay.progress import say
 from kvrelay.results import Chunk, Codec, Report, RestoreMethod, RouteOption, Usage
 from kvrelay.terminal import show
 

@@ -1,19 +1,20 @@
-"""Starts Ray, the workers and the gateway for `kvrelay serve`, and stops them."""
+"""Starts Ray, the workers and the gateway for `kvrelay serve` or an `LLM`, and stops them."""
 
 import asyncio
 import signal
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvrelay.api.listeners import Addresses, reserve_ports
-from kvrelay.cli.progress import say
 from kvrelay.cluster.runtime import check_ray_is_encrypted, ray_runtime
 from kvrelay.cluster.stopping import StopRequest, stop_signals
 from kvrelay.collector import collector_paused
 from kvrelay.errors import SetupError
 from kvrelay.models.hub import locate, resolve_commit
+from kvrelay.progress import say
 from kvrelay.settings import Settings
 from kvrelay.transport.handshake import new_secret
 from kvrelay.units import format_rate
@@ -26,31 +27,36 @@ if TYPE_CHECKING:
 
 
 def launch(settings: Settings, key_variables: list[str]) -> None:
-    progress = _Progress()
+    progress = Progress()
     for variable in key_variables:
         progress(f"Taking keys from {variable} in the environment")
     try:
-        _run(settings, progress, StopRequest())
+        run_server(settings, progress, _print_addresses)
     except KeyboardInterrupt:
         progress("Interrupted")
     if not settings.detach:
         progress("Stopped")
 
 
-class _Progress:
-    def __init__(self) -> None:
+class Progress:
+    def __init__(self, is_shown: bool = True) -> None:
+        self.is_shown = is_shown
         self._started = time.monotonic()
 
     def __call__(self, message: str) -> None:
+        if not self.is_shown:
+            return
         with suppress(OSError):  # Shutdown must continue even if the terminal has closed.
             say(f"[{time.monotonic() - self._started:5.1f} s] {message}")
 
 
-def _run(requested: Settings, progress: _Progress, stop: StopRequest) -> None:
-    """Start Ray and the workers' processes first, so that their imports overlap with this process's own.
+def run_server(requested: Settings, progress: Progress, on_ready: Callable[[Addresses], None]) -> None:
+    """Serve until a stop signal arrives. One that arrives during start-up raises KeyboardInterrupt.
 
+    Ray and the workers' processes start first, so that their imports overlap with this process's own.
     The imports are local for that reason, and because Ray must be configured before it is imported.
     """
+    stop = StopRequest()
     progress(f"Reading {requested.model}")
     ports = reserve_ports(requested)
     # The tokenizer, every worker and every restart read this one commit, however the repository changes later.
@@ -93,7 +99,7 @@ def _run(requested: Settings, progress: _Progress, stop: StopRequest) -> None:
                 stop, _spec_for_workers(settings, tokenizer), on_ready=lambda worker: progress(_describe(worker))
             )
             supervisor.start_reconciling()
-            asyncio.run(_serve(settings, tokenizer, secret, supervisor, progress, stop, ports))
+            asyncio.run(_serve(settings, tokenizer, secret, supervisor, progress, stop, ports, on_ready))
         finally:
             supervisor.stop_reconciling()
 
@@ -147,9 +153,10 @@ async def _serve(
     tokenizer: "Tokenizer",
     secret: bytes,
     supervisor: "Directory",
-    progress: _Progress,
+    progress: Progress,
     stop: StopRequest,
     ports: ExitStack,
+    on_ready: Callable[[Addresses], None],
 ) -> None:
     from kvrelay.api.server import new_service, serve_until_stopped
     from kvrelay.worker.weights.saved import describe_saved_update
@@ -170,7 +177,7 @@ async def _serve(
         signal.signal(number, lambda *_: loop.is_closed() or loop.call_soon_threadsafe(service.stopped.set))
     stop.check()
     ports.close()
-    await serve_until_stopped(service, _print_addresses)
+    await serve_until_stopped(service, on_ready)
     progress("Stopping")
 
 

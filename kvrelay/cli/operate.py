@@ -7,8 +7,8 @@ import typer
 
 from kvrelay import terminal
 from kvrelay.cli.flags import AsJson, Server, print_json, with_server
-from kvrelay.cli.progress import showing_progress
 from kvrelay.errors import SetupError
+from kvrelay.progress import showing_progress
 from kvrelay.results import Role
 from kvrelay.units import format_rate, format_size
 

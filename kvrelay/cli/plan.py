@@ -7,10 +7,10 @@ import msgspec
 import typer
 
 from kvrelay.cli.flags import AsJson, Plot, Server, check_plot, check_scales, parse_flag, print_json, with_server
-from kvrelay.cli.progress import say
 from kvrelay.cli.reading import read_lines
 from kvrelay.cli.status import TIMEOUT_S
 from kvrelay.errors import invalid
+from kvrelay.progress import say
 from kvrelay.results import ClusterStatus
 from kvrelay.terminal import show
 from kvrelay.units import format_rate, parse_rate, parse_seconds, parse_size

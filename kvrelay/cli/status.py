@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvrelay.cli.flags import AsJson, Server, print_json, with_server
-from kvrelay.cli.progress import say
 from kvrelay.errors import DeadlineExceededError, UnavailableError
+from kvrelay.progress import say
 from kvrelay.results import ClusterStatus, LinkStatus, TierStatus, WorkerStatus
 from kvrelay.tables import print_table
 from kvrelay.terminal import show

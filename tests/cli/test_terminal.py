@@ -12,8 +12,8 @@ import pytest
 from kvrelay.cli import app, ask
 from kvrelay.cli.flags import print_json
 from kvrelay.cli.generate import show_chunk
-from kvrelay.cli.progress import say, showing_progress
 from kvrelay.cli.reading import read_text
+from kvrelay.progress import say, showing_progress
 from kvrelay.results import Chunk, MarginNote
 from kvrelay.tables import print_table
 
