@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvrelay.api.auth import Caller
 from kvrelay.api.limits.inputs import InputLimiter
@@ -86,7 +86,7 @@ class Contexts:
         if not content.messages or identifier in self._rendered:
             return content
         limit = self._tokenizer.max_positions
-        size = sum(len(message["content"]) for message in content.messages)
+        size = sum(map(_characters, content.messages))
         render = partial(self._tokenizer.conversation_prefix, content.messages, limit, content.created_at)
         with contextlib.suppress(InvalidRequestError):  # The question itself is then refused.
             tokens = await self._inputs.run(tenant, size, render)
@@ -107,6 +107,11 @@ class Contexts:
     def _managing_owner(self, caller: Caller) -> Owner:
         """Return the owner for listing, extending and deleting. Only there does an operator reach other tenants."""
         return Owner(caller.tenant, self._tokenizer.fingerprint, caller.is_operator)
+
+
+def _characters(message: dict[str, Any]) -> int:
+    arguments = sum(len(call["arguments"]) for call in message.get("tool_calls", ()))
+    return len(message["content"]) + len(message.get("reasoning", "")) + arguments
 
 
 async def in_parts(contexts: list[Context]) -> AsyncIterator[list[Context]]:

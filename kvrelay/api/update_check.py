@@ -12,7 +12,7 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
-from kvrelay.api.tokenization.encoding import load_tokenizer
+from kvrelay.api.tokenization.encoding import TOKENIZER_FILES, load_tokenizer
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import ModelError, UnavailableError, invalid
 from kvrelay.models.config import read_end_tokens
@@ -57,12 +57,16 @@ class UpdateCheck:
             raise UnavailableError(f"the gateway cannot keep the checkpoint's tokenizer: {error}") from error
 
     def _check(self, folder: Path) -> None:
-        served = self._tokenizer.folder
+        tokenizer = self._tokenizer
         hashes = _tokenizer_hashes(folder)
-        if hashes != self._accepted and not hashes.items() <= _tokenizer_hashes(served).items():
-            _check_tokenizer(served, folder, self._tokenizer.end_tokens)
+        # With --tokenizer, a trainer may have saved either that one or the one in the model's own folder.
+        served = [*dict.fromkeys([tokenizer.tokenizer_folder, tokenizer.folder])]
+        if hashes != self._accepted and not any(hashes.items() <= _tokenizer_hashes(one).items() for one in served):
+            difference = _tokenizer_difference(served[0], folder, tokenizer)
+            if difference and not any(_is_saved_again(own, folder, tokenizer) for own in served[1:]):
+                raise ModelError(f"the checkpoint has another tokenizer than the running model: {difference}")
             self._accepted = hashes
-        _check_end_tokens(served, folder, self._tokenizer.end_tokens)
+        _check_end_tokens(tokenizer.folder, folder, tokenizer.end_tokens)
 
 
 def _append(folder: Path, chunk: CheckpointChunk, size: int) -> None:
@@ -97,7 +101,12 @@ def _end_tokens_in(file: Path) -> frozenset[int]:
     return frozenset(tokens)
 
 
-def _check_tokenizer(served: Path, folder: Path, end_tokens: frozenset[int]) -> None:
+def _is_saved_again(own: Path, folder: Path, running: Tokenizer) -> bool:
+    has_tokenizer = any((own / name).exists() for name in TOKENIZER_FILES)
+    return has_tokenizer and not _tokenizer_difference(own, folder, running)
+
+
+def _tokenizer_difference(served: Path, folder: Path, running: Tokenizer) -> str | None:
     """Compare the tokenizers as loaded, since transformers saves one in many forms. No remote code is run."""
     try:
         old = load_tokenizer(served, trust_code=False)
@@ -105,11 +114,8 @@ def _check_tokenizer(served: Path, folder: Path, end_tokens: frozenset[int]) -> 
         # The tokenizer needs its repository's code, so only the files can be compared.
         old_hashes, hashes = _tokenizer_hashes(served), _tokenizer_hashes(folder)
         changed = (name for name in VOCABULARY_FILES if name in hashes and hashes[name] != old_hashes.get(name))
-        difference = next((f"its {name} differs" for name in changed), None)
-    else:
-        difference = _difference(old, _load_completed(served, folder), end_tokens)
-    if difference:
-        raise ModelError(f"the checkpoint has another tokenizer than the running model: {difference}")
+        return next((f"its {name} differs" for name in changed), None)
+    return _difference(old, _load_completed(served, folder), running)
 
 
 def _load_completed(served: Path, folder: Path) -> Any:
@@ -127,17 +133,20 @@ def _load_completed(served: Path, folder: Path) -> Any:
             raise ModelError(str(error).replace(completed, "the checkpoint")) from error
 
 
-def _difference(old: Any, new: Any, end_tokens: frozenset[int]) -> str | None:
+def _difference(old: Any, new: Any, running: Tokenizer) -> str | None:
     old_texts, texts = ({token: text for text, token in one.get_vocab().items()} for one in (old, new))
     if changed := texts.items() ^ old_texts.items():
         token = min(changed)[0]
         shown = [f"{one[token]!r:.80}" if token in one else "missing" for one in (texts, old_texts)]
         return f"its token {token} is {shown[0]}, and the running one's is {shown[1]}"
-    if new.eos_token_id not in {old.eos_token_id, None, *end_tokens}:
+    if new.eos_token_id not in {old.eos_token_id, None, *running.end_tokens}:
         return f"its eos_token is {new.eos_token!r:.80}, and the running one's is {old.eos_token!r:.80}"
     if _splitting(new) != _splitting(old):
         return "it splits text into other tokens"
-    if new.chat_template and old.chat_template and _sample_chat(new) != _sample_chat(old):
+    # With --chat-template, a trainer may have saved either that one or the tokenizer's own.
+    known = [template for template in (old.chat_template, running.given_templates) if template]
+    samples = [_sample_chat(old, template) for template in known]
+    if new.chat_template and known and _sample_chat(new, new.chat_template) not in samples:
         return "its chat template renders a conversation differently"
     return None
 
@@ -148,9 +157,10 @@ def _splitting(tokenizer: Any) -> tuple[list[int], object]:
     return tokenizer.encode(SAMPLE_TEXT, add_special_tokens=False), merges
 
 
-def _sample_chat(tokenizer: Any) -> str | None:
+def _sample_chat(tokenizer: Any, templates: str | dict[str, str]) -> str | None:
     try:
+        source = templates if isinstance(templates, str) else templates["default"]
         options = {"tokenize": False, "add_generation_prompt": True, "strftime_now": lambda _: "today"}
-        return str(tokenizer.apply_chat_template(SAMPLE_CHAT, **options))
+        return str(tokenizer.apply_chat_template(SAMPLE_CHAT, chat_template=source, **options))
     except Exception:  # A template is a program, and may fail in any way.
         return None

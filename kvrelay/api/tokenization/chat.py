@@ -29,7 +29,7 @@ class Chat:
             raise invalid("continue_final_message", "cannot continue a tool's result or a message with tool calls")
         return replace(
             self,
-            tools=list(map(_described, options.tools)),
+            tools=tuple(map(_described, options.tools)),
             variables=options.chat_template_kwargs,
             generation_prompt=options.add_generation_prompt and not options.continue_final_message,
             continues=options.continue_final_message,

@@ -8,18 +8,24 @@ from typing import Any
 
 from jinja2 import TemplateSyntaxError
 from jinja2.defaults import DEFAULT_NAMESPACE
+from transformers import PreTrainedTokenizerBase
 
 from kvrelay.api.tokenization.chat import Chat, Conversation
 from kvrelay.api.tokenization.escaping import NO_ESCAPES, Escaper
 from kvrelay.api.tokenization.general_form import RESULT_END
 from kvrelay.api.tokenization.layout import Traits, lay_out, with_system_first
 from kvrelay.api.tokenization.probing import PROBE, PROBES, TOOL, WHOLE_TOOL, as_probes, learn_traits, numbered
-from kvrelay.errors import InvalidRequestError, ModelError, invalid
+from kvrelay.errors import ModelError, invalid
 
 DATE_CALL = re.compile(r"""\bstrftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 DATES = "kvrelay_dates"
-TEMPLATE_NAMES = {"self", "messages", "conversations", "raise_exception", "strftime_now", DATES, *DEFAULT_NAMESPACE}
-"""Jinja, transformers or kvrelay gives each of these names a meaning in every template."""
+RESERVED_NAMES = {
+    *("self", "messages", "conversations", "raise_exception", "strftime_now", DATES),
+    *DEFAULT_NAMESPACE,
+    *PreTrainedTokenizerBase.SPECIAL_TOKENS_ATTRIBUTES,
+    *inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters,
+} - {"documents"}
+"""Jinja, transformers or kvrelay gives these names a meaning. `documents` reaches a template as any variable does."""
 
 
 class ChatTemplate:
@@ -32,10 +38,7 @@ class ChatTemplate:
         # transformers lets no function into a template, so each call for the date becomes a variable.
         self._date_formats = [date_format for _, date_format in DATE_CALL.findall(source)]
         self._source = DATE_CALL.sub(lambda call: f"{DATES}[{self._date_formats.index(call[2])}]", source)
-        # transformers hands `documents` to the template as it is, so that one is an ordinary variable.
-        arguments = inspect.signature(tokenizer.apply_chat_template).parameters.keys() - {"documents"}
-        self._reserved = {*TEMPLATE_NAMES, *arguments, *tokenizer.SPECIAL_TOKENS_ATTRIBUTES}
-        self._reserved |= tokenizer.special_tokens_map.keys()
+        self._reserved = RESERVED_NAMES | tokenizer.special_tokens_map.keys()
         traits = learn_traits(self.sample)
         self.traits = replace(
             traits,
@@ -79,12 +82,10 @@ class ChatTemplate:
 
     def check_usable(self, name: str) -> None:
         """Stop the start if the template that the operator knows as `name` can show no question."""
-        question = lay_out(Chat(numbered(["user"]), [WHOLE_TOOL] * self.traits.shows_tools), self.traits, NO_ESCAPES)
-        with_system = Chat(numbered(["system", "user"]))
-        if PROBE.format(1) in self.sample(with_system):
+        if PROBE.format(1) in self.sample(Chat(numbered(["system", "user"]))):
             return
         try:
-            rendered = self._apply(question)
+            rendered = self._apply(self._question(with_tool=self.traits.shows_tools))
         except TemplateSyntaxError as error:
             raise ModelError(f"{name} has a syntax error on line {error.lineno}: {error.message}") from error
         except Exception as error:  # A template is a program, and may fail in any way.
@@ -98,9 +99,7 @@ class ChatTemplate:
 
     def _blame(self, laid_out: Chat) -> str:
         """Return the field that makes the template fail. Only a short conversation is rendered to find it."""
-        question = Chat(lay_out(Chat(numbered(["user"])), self.traits, NO_ESCAPES).messages)
-        if laid_out.tools:
-            question = replace(question, tools=self.lay_out(Chat(numbered(["user"]), [WHOLE_TOOL])).tools)
+        question = self._question(with_tool=bool(laid_out.tools))
         if not self._try(question):
             return "messages"
         if laid_out.tools and not self._try(replace(question, tools=laid_out.tools)):
@@ -108,6 +107,9 @@ class ChatTemplate:
         if laid_out.variables and not self._try(replace(question, variables=laid_out.variables)):
             return "chat_template_kwargs"
         return "messages"
+
+    def _question(self, with_tool: bool) -> Chat:
+        return self.lay_out(Chat(numbered(["user"]), [WHOLE_TOOL] if with_tool else ()))
 
     def _try(self, laid_out: Chat) -> str:
         try:
@@ -128,3 +130,15 @@ class ChatTemplate:
             **{DATES: [moment.strftime(date_format) for date_format in self._date_formats]},
         )
         return rendered
+
+
+def load_templates(tokenizer: Any, given: dict[str, str] | None) -> tuple[ChatTemplate, ChatTemplate]:
+    """Return the templates for requests without tools and with them. `given` replaces the tokenizer's own."""
+    stated = given or tokenizer.chat_template or ""
+    sources = stated if isinstance(stated, dict) else {"default": stated}
+    default = ChatTemplate(tokenizer, sources.get("default", ""))
+    for_tools = ChatTemplate(tokenizer, sources["tool_use"]) if sources.get("tool_use") else default
+    if given:
+        default.check_usable("--chat-template")
+        for_tools.check_usable("the tool_use template of --chat-template")
+    return default, for_tools

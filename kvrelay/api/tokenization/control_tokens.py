@@ -43,18 +43,18 @@ class ControlTokens:
         ]
         self._escaper = Escaper(self.by_id.values(), answer_tags, written + "".join(self.by_id.values()))
 
-    def split_if_forged(self, template: ChatTemplate, chat: Chat, given: Chat, rendered: str) -> list[str] | None:
-        """Guard against control tokens that a caller spells. `given` is the chat's layout, and `rendered` its text.
+    def render_escaped(self, template: ChatTemplate, chat: Chat, given: Chat) -> list[str] | None:
+        """Return parts for `LiteralEncoder` whose control tokens are all the template's own.
 
-        Return None if the template wrote them all. Otherwise return parts for `LiteralEncoder` that keep only its own.
+        `given` is the chat's layout. The result is None if nothing in it could start a control token.
         """
         escaped = template.lay_out(chat, self._escaper)
         if escaped == given:
             return None
-        parts = self._spellings.split(template.render(escaped))
-        if parts[1::2] == self._spellings.findall(rendered):
-            return None
-        return list(map(self._escaper.undo, parts))
+        return list(map(self._escaper.undo, self._spellings.split(template.render(escaped))))
+
+    def spelled_in(self, text: str) -> list[str]:
+        return self._spellings.findall(text)
 
 
 def _between(text: str, start: str, end: str) -> str:

@@ -74,6 +74,10 @@ def spelling_pattern(spellings: Collection[str]) -> re.Pattern[str]:
     return re.compile(f"({branches(sorted(set(spellings))) if spellings else '(?!)'})")
 
 
+def shared_start(one: list[int], other: list[int]) -> list[int]:
+    return one[: next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))]
+
+
 def count_at_least(text: str, encode: Callable[[str], list[int]], limit: int, longest_token: int) -> int:
     """Return a lower bound on the text's tokens, and stop counting once it reaches `limit`.
 

@@ -31,7 +31,7 @@ def numbered(roles: Iterable[str]) -> list[dict[str, Any]]:
 
 def tool_round(calls: Iterable[str] = (CALL,), **fields: str) -> Chat:
     """Return a question, an answer that has these calls and fields, and the calls' results."""
-    made = [{"id": f"id_{name}", "name": name, "arguments": f'{{"key": "{ARGUMENT}"}}'} for name in calls]
+    made = [{"id": f"id_{name}", "name": name, "arguments": _arguments(ARGUMENT)} for name in calls]
     answer = {"role": "assistant", "content": "", "tool_calls": made} | fields
     results = ({"role": "tool", "content": RESULT, "tool_call_id": call["id"]} for call in made)
     return Chat([*numbered(["user"]), answer, *results], [WHOLE_TOOL])
@@ -56,8 +56,10 @@ def as_probes(messages: Conversation) -> tuple[Conversation, dict[int, str]]:
             changed["reasoning"] = OPTIONAL
         if calls := message.get("tool_calls"):
             changed["content"] = content and OPTIONAL
+            # The number is in the arguments, because a template may show the name with the result instead.
+            keys = (probe(f"the call of {call['name'][:40]!r}") for call in calls)
             changed["tool_calls"] = [
-                call | {"name": probe(f"the call of {call['name'][:40]!r}"), "arguments": "{}"} for call in calls
+                call | {"name": OPTIONAL, "arguments": _arguments(key)} for call, key in zip(calls, keys, strict=True)
             ]
         elif content.strip():
             changed["content"] = probe(f"the {message['role']} message that starts {content[:40]!r}")
@@ -72,6 +74,10 @@ def learn_traits(sample: Sampler) -> Traits:
     traits = _learn_system(sample, traits)
     traits = _learn_tools(sample, traits)
     return _learn_calls(sample, traits)
+
+
+def _arguments(value: str) -> str:
+    return f'{{"key": "{value}"}}'
 
 
 def _learn_content_forms(sample: Sampler, traits: Traits) -> Traits:

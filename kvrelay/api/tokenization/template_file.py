@@ -1,7 +1,6 @@
 """Reads the value of --chat-template. This module imports neither torch nor transformers."""
 
 import json
-import os
 import re
 from pathlib import Path
 
@@ -16,15 +15,13 @@ def template_text(value: str) -> str:
 
     The result is again a value for --chat-template, and means the same on every machine.
     """
-    path = os.path.expanduser(value)
-    if JINJA_START.search(value) and not os.path.exists(path):
+    if JINJA_START.search(value):
         return value
     try:
-        content = Path(path).read_bytes()
+        content = Path(value).expanduser().read_bytes()
         text = content.decode(json.detect_encoding(content))
-    except OSError as error:
-        problem = f"is not a Jinja template, nor a file that can be read ({error.strerror})"
-        raise ModelError(f"--chat-template {value:.200} {problem}") from error
+    except (OSError, RuntimeError) as error:  # The second is for the home folder of an unknown user.
+        raise ModelError(f"--chat-template is not a Jinja template, nor a readable file: {error!s:.300}") from error
     except ValueError as error:
         raise ModelError(f"--chat-template {value:.200} is not text in UTF-8: {error}") from error
     if not JINJA_START.search(text):

@@ -5,20 +5,22 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 from kvrelay.api.request import Options, Prompt
-from kvrelay.api.tokenization.chat import Chat, Conversation, check_messages, count_leading_system, is_tool_message
-from kvrelay.api.tokenization.chat_template import ChatTemplate
+from kvrelay.api.tokenization.chat import Chat, Conversation, check_messages, count_leading_system
+from kvrelay.api.tokenization.chat_template import ChatTemplate, load_templates
+from kvrelay.api.tokenization.context_prefix import ContextChat
 from kvrelay.api.tokenization.control_tokens import ControlTokens
 from kvrelay.api.tokenization.encoding import (
     LiteralEncoder,
     TokenBytes,
     count_at_least,
     load_tokenizer,
+    shared_start,
     spelling_pattern,
 )
 from kvrelay.api.tokenization.probing import BARE_TOOL, PROBE, as_probes, numbered
@@ -68,7 +70,7 @@ class Tokenizer:
         if tokenizer_folder:
             self._check_fits_model()
         self._backend = getattr(self._hf_tokenizer, "backend_tokenizer", None)
-        self._template, self._tool_template = _load_templates(self._hf_tokenizer, templates)
+        self._template, self._tool_template = load_templates(self._hf_tokenizer, templates)
         self.has_chat_template = self._template.exists
         self.chat_template_source = self._tool_template.source
         """The template that a request with tools gets. Most models have only one."""
@@ -135,20 +137,14 @@ class Tokenizer:
 
         Messages continue its conversation, or take its text as their system message. Other prompts follow its tokens.
         """
-        prefix = list(context.chat_tokens or context.tokens)
+        prefix = context.chat_tokens or context.tokens
         if (messages := _messages(prompt)) and (context.messages or context.chat_tokens):
-            conversation = [*(context.messages or self._as_system(context)), *messages]
-            plain = Chat(self._template.with_system_first(conversation), now=context.created_at)
-            chat = plain.with_options(options)
-            tokens = self._encode_chat(chat, limit)
-            if (chat != plain or _may_be_rewritten(conversation)) and tokens[: len(prefix)] != prefix:
-                raise self._prefix_error(chat, prefix, limit)
-            return tokens
+            stored = self._context_chat(context.messages or self._as_system(context), limit, context.created_at)
+            return stored.with_question(messages, options, prefix)
         tokens = self.encode(prompt, limit, add_bos=False, options=options)
-        rendered = self._encode_alone(context.messages, limit, context.created_at) if context.messages else []
-        if _may_be_rewritten(context.messages or ()) and rendered[: len(prefix)] != prefix:
-            rendered = prefix
-        before = rendered or context.tokens
+        before = context.tokens
+        if context.messages:
+            before = self._context_chat(context.messages, limit, context.created_at).before_text(prefix) or before
         if (total := len(before) + len(tokens)) >= limit:
             raise _too_long(prompt.field, f"with the context, it has {total}", limit)
         return before + tokens
@@ -167,14 +163,13 @@ class Tokenizer:
         # The later messages keep their shape, because a template may render a turn by what follows it.
         chat = Chat(conversation).with_options(options)
         systems = count_leading_system(conversation)
+        changed = [_probed_from(chat, messages)]
         if chat.tools and messages < systems:  # Most templates list the tools after the system message.
-            changed = [_probed_from(chat, messages), replace(_probed_from(chat, systems), tools=_one_more(chat))]
-        else:
-            changed = [_probed_from(chat, messages)]
+            changed.append(replace(_probed_from(chat, systems), tools=[*chat.tools, BARE_TOOL]))
         length = 0
         for other in changed:
             with suppress(InvalidRequestError):
-                length = max(length, _shared_length(tokens, self._tokenize_chat(other, limit)))
+                length = max(length, len(shared_start(tokens, self._tokenize_chat(other, limit))))
         return length
 
     def encode_literally(self, text: str) -> list[int]:
@@ -215,46 +210,14 @@ class Tokenizer:
         return text
 
     def conversation_prefix(self, messages: Conversation, limit: int, now: int) -> list[int]:
-        """Return the tokens that every continuation of these messages starts with.
+        """Return the tokens that every continuation of these messages starts with."""
+        return self._checked(self._context_chat(messages, limit, now).prefix(), "messages", limit)
 
-        Rendering them alone is not enough. A template may hold a system message back until a user speaks, refuse a
-        conversation with no question, or render the last turn differently.
-        """
-        last = messages[-1]
-        results = ["tool"] * len(last.get("tool_calls", ()))
-        roles = [*results, "assistant", "user"] if last["role"] == "user" or is_tool_message(last) else ["user"]
-        continued = ([*messages, *({"role": role, "content": text} for role in roles)] for text in ("A", "1"))
-        one, other = (
-            self._encode_chat(Chat(self._template.with_system_first(conversation), now=now), limit)
-            for conversation in continued
-        )
-        shared = one[: _shared_length(one, other)]
-        alone = self._encode_alone(messages, limit, now)
-        return self._checked(alone if alone and alone == shared[: len(alone)] else shared, "messages", limit)
-
-    def _encode_alone(self, messages: Conversation, limit: int, now: int) -> list[int]:
-        """Tokenize messages with no generation prompt. Return nothing if the template refuses or drops any of them."""
-        try:
-            return self._encode_chat(Chat(messages, generation_prompt=False, now=now), limit)
-        except InvalidRequestError:
-            return []
+    def _context_chat(self, messages: Conversation, limit: int, now: int) -> ContextChat:
+        return ContextChat(messages, now, partial(self._encode_chat, limit=limit), self._template.with_system_first)
 
     def _as_system(self, context: Content) -> Conversation:
         return [{"role": "system", "content": self.decode(self._without_bos(context.tokens))}]
-
-    def _prefix_error(self, chat: Chat, prefix: list[int], limit: int) -> InvalidRequestError:
-        """Name the field that changes a context's own tokens. Their KV cache would be neither reused nor purged."""
-        field = "messages"
-        for name, is_set, without in (
-            ("tools", chat.tools, replace(chat, tools=())),
-            ("chat_template_kwargs", chat.variables, replace(chat, tools=(), variables={})),
-        ):
-            with suppress(InvalidRequestError):
-                if is_set and self._tokenize_chat(without, limit)[: len(prefix)] == prefix:
-                    field = name
-                    break
-        problem = "cannot be sent with this context, because the model's chat template would then render the context"
-        return invalid(field, f"{problem} differently; send the context's messages in the request instead")
 
     def _encode_chat(self, chat: Chat, limit: int) -> list[int]:
         check_messages(chat.messages)
@@ -267,11 +230,21 @@ class Tokenizer:
         template = self._template_for(chat)
         chat = chat if chat.now else replace(chat, now=time.time())
         given = template.lay_out(chat)
-        rendered = template.render(given)
+        try:
+            rendered = template.render(given)
+        except InvalidRequestError:
+            # A template may refuse a message because it spells a control token, as gpt-oss's does.
+            with suppress(InvalidRequestError):
+                if parts := self._controls.render_escaped(template, chat, given):
+                    return self._encode_parts(parts, limit)
+            raise
         self.check_length(rendered, "messages", limit, self._encode)
-        parts = self._controls.split_if_forged(template, chat, given, rendered)
-        if parts is None:
+        parts = self._controls.render_escaped(template, chat, given)
+        if parts is None or parts[1::2] == self._controls.spelled_in(rendered):
             return self._encode(rendered)
+        return self._encode_parts(parts, limit)
+
+    def _encode_parts(self, parts: list[str], limit: int) -> list[int]:
         self.check_length("".join(parts[::2]), "messages", limit, self.encode_literally)
         return self._literal.encode(parts)
 
@@ -312,39 +285,13 @@ class Tokenizer:
         return tokens
 
 
-def _load_templates(tokenizer: Any, given: dict[str, str] | None) -> tuple[ChatTemplate, ChatTemplate]:
-    """Return the templates for requests without tools and with them."""
-    stated = given or tokenizer.chat_template or ""
-    sources = stated if isinstance(stated, dict) else {"default": stated}
-    default = ChatTemplate(tokenizer, sources.get("default", ""))
-    for_tools = ChatTemplate(tokenizer, sources["tool_use"]) if sources.get("tool_use") else default
-    if given:
-        default.check_usable("--chat-template")
-        for_tools.check_usable("the tool_use template of --chat-template")
-    return default, for_tools
-
-
 def _messages(prompt: Prompt) -> list[dict[str, Any]]:
     content: Any = prompt.content
     return [message.model_dump(exclude_none=True) for message in content] if prompt.is_chat else []
 
 
-def _may_be_rewritten(messages: Conversation) -> bool:
-    """Whether any message is of a kind that templates render by what follows it."""
-    return any(is_tool_message(message) or message.get("reasoning") for message in messages)
-
-
 def _probed_from(chat: Chat, start: int) -> Chat:
     return replace(chat, messages=[*chat.messages[:start], *as_probes(chat.messages[start:])[0]])
-
-
-def _one_more(chat: Chat) -> list[dict[str, Any]]:
-    return [*chat.tools, BARE_TOOL]
-
-
-def _shared_length(one: Sequence[int], other: Sequence[int]) -> int:
-    differing = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differing, min(len(one), len(other)))
 
 
 def _too_long(field: str, has_count: str, limit: int) -> ContextLengthError:
