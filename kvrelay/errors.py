@@ -22,6 +22,10 @@ class NotFoundError(InvalidRequestError):
     """The context does not exist, has expired, or is another tenant's."""
 
 
+class UnknownResponseError(NotFoundError):
+    """The stored response does not exist, has expired, or is another tenant's."""
+
+
 class ContextLengthError(InvalidRequestError):
     """The prompt and its answer together would have more tokens than the model may take."""
 
@@ -92,6 +96,7 @@ STATUSES: dict[type[Exception], Status] = {
     UnknownModelError: Status("INVALID_ARGUMENT", 404, "model_not_found", "invalid"),
     BodyTooLargeError: Status("INVALID_ARGUMENT", 413, None, "invalid"),
     NotFoundError: Status("NOT_FOUND", 404, "context_not_found", "invalid"),
+    UnknownResponseError: Status("NOT_FOUND", 404, "response_not_found", "invalid"),
     QuotaExceededError: Status("RESOURCE_EXHAUSTED", 429, "insufficient_quota", "over_quota"),
     OverloadedError: Status("RESOURCE_EXHAUSTED", 429, "rate_limit_exceeded", "overloaded"),
     AuthenticationError: Status("UNAUTHENTICATED", 401, "invalid_api_key", "unauthenticated"),

@@ -54,7 +54,7 @@ class Authenticator:
 
     def caller(self, headers: Mapping[str, str], read_only: bool = False) -> Caller:
         """Identify the sender of HTTP headers or gRPC metadata. A metrics key may make only `read_only` calls."""
-        caller = self.identify(headers.get("authorization"))
+        caller = self.identify(headers.get("authorization"), headers.get("x-api-key"))
         if caller is self._anonymous:
             self._check_cross_site(headers)
         if caller.is_read_only and not read_only:
@@ -62,13 +62,14 @@ class Authenticator:
         trace_headers = {name: headers[name] for name in TRACE_HEADERS if name in headers}
         return replace(caller, request_id=callers_request_id(headers), trace_headers=trace_headers)
 
-    def identify(self, authorization: str | None) -> Caller:
-        """Return the owner of the key in an Authorization header, without checking what it may do."""
-        scheme, _, key = (authorization or "").partition(" ")
-        if scheme.lower() == "bearer" and (caller := self._callers.get(_digest(key.strip()))):
-            return caller
-        # OpenAI's clients insist on sending some key, even to a server that has none.
-        if authorization and self._checks_keys:
+    def identify(self, authorization: str | None, api_key: str | None = None) -> Caller:
+        """Return the owner of the key in an Authorization or x-api-key header, without checking what it may do."""
+        scheme, _, bearer = (authorization or "").partition(" ")
+        for key in (bearer if scheme.lower() == "bearer" else None, api_key):
+            if key and (caller := self._callers.get(_digest(key.strip()))):
+                return caller
+        # OpenAI's and Anthropic's clients insist on sending some key, even to a server that has none.
+        if (authorization or api_key) and self._checks_keys:
             raise AuthenticationError("the API key is not one that this server knows")
         if self._anonymous is None:
             raise AuthenticationError("this server needs an API key, sent as `Authorization: Bearer KEY`")

@@ -18,6 +18,7 @@ PRIVATE_SUFFIXES = (".localhost", ".local", ".internal")
 class CrossSiteCheck:
     def __init__(self, settings: Settings) -> None:
         self._allowed = {name.lower() for name in settings.allowed_hosts}
+        self._allowed_origins = {origin.lower() for origin in settings.allowed_origins}
         self._own_names = {settings.host.lower(), socket.gethostname().lower(), *self._allowed}
         self._has_certificate = settings.tls_cert is not None
         self._is_private = settings.is_private
@@ -32,6 +33,8 @@ class CrossSiteCheck:
                 "a caller without a key must reach this server by its address or its own name; "
                 "if the name in the Host header is yours, start the server with it in --allowed-hosts"
             )
+        if origin in self._allowed_origins or "*" in self._allowed_origins:
+            return
         origin_host = origin.partition("://")[2]
         if site := headers.get("sec-fetch-site"):
             is_navigation = not origin and headers.get("sec-fetch-mode") == "navigate"
@@ -39,7 +42,10 @@ class CrossSiteCheck:
         else:
             from_another_site = bool(origin) and origin_host != host
         if from_another_site and _name_in(origin_host) not in self._allowed:
-            raise PermissionDeniedError("a web page from another origin may not use this server without an API key")
+            raise PermissionDeniedError(
+                "a web page from another origin may not use this server without an API key, "
+                "unless the server is started with that origin in --allowed-origins"
+            )
 
     def _is_own(self, name: str) -> bool:
         if name in self._own_names or "." not in name or name.endswith(PRIVATE_SUFFIXES):

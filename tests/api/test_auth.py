@@ -59,10 +59,11 @@ async def test_every_call_and_route_but_health_and_the_dashboards_files_refuses_
         body = b" " * (4 << 20) if method in ("POST", "PATCH") else None
         status, headers, text = await exchange(cluster.url + path.replace("{name}", "main.js"), body, key, method)
         assert status == (200 if path in ("/health", "/", "/dashboard/page/{name}") else 401), path
-        assert status == 200 or (headers["www-authenticate"], json.loads(text)["error"]["code"]) == (
-            "Bearer",
-            "invalid_api_key",
-        )
+        if status == 401:
+            error = json.loads(text)["error"]
+            assert headers["www-authenticate"] == "Bearer"
+            is_anthropic = path.startswith("/v1/messages")
+            assert error["type"] == "authentication_error" if is_anthropic else error["code"] == "invalid_api_key"
     async with grpc.aio.insecure_channel(cluster.address) as channel:
         health = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
     assert health.status == health_pb2.HealthCheckResponse.SERVING

@@ -12,6 +12,7 @@ BROWSER = {"user-agent": "Mozilla/5.0"}
 LOCAL = {"host": "127.0.0.1:8000"}
 OPEN = {"host": "0.0.0.0", "allow_anonymous": True, "allow_plaintext": True}
 ALLOWED = {"allowed_hosts": "LLM.example.com,other.example.com"}
+APP = {"allowed_origins": "https://app.example"}
 
 
 @pytest.mark.parametrize(
@@ -25,6 +26,8 @@ ALLOWED = {"allowed_hosts": "LLM.example.com,other.example.com"}
         ({}, LOCAL | {"origin": "https://proxy.example.com", "sec-fetch-site": "same-origin"}),
         (ALLOWED, {"host": "llm.example.com", "origin": "https://llm.example.com"}),
         (ALLOWED, LOCAL | {"origin": "http://llm.example.com"}),
+        (APP, LOCAL | {"origin": "https://app.example", "sec-fetch-site": "cross-site"}),
+        ({"allowed_origins": "*"}, LOCAL | {"origin": "https://page.example"}),
         (OPEN, {"host": "kvrelay.default.svc:8000", "user-agent": "curl/8"}),
         (OPEN, BROWSER | {"host": "10.1.2.3:8000", "origin": "http://10.1.2.3:8000"}),
         ({"api_key": "k"}, {"host": "a.example", "origin": "https://b.example", "authorization": "Bearer k"}),
@@ -46,6 +49,10 @@ def test_programs_the_dashboard_and_callers_with_a_key_get_in(settings, headers)
         ({}, {"host": "page.example:8000"}),
         ({}, {"host": "localhost.page.example"}),
         (ALLOWED, {"host": "page.example"}),
+        (APP, LOCAL | {"origin": "http://app.example"}),
+        (APP, LOCAL | {"origin": "https://app.example:8443"}),
+        (APP, LOCAL | {"sec-fetch-site": "cross-site", "sec-fetch-mode": "no-cors"}),
+        (APP, {"host": "page.example", "origin": "https://app.example"}),
         (OPEN, BROWSER | {"host": "page.example:8000"}),
         (OPEN, {"host": "page.example:8000", "origin": "http://page.example:8000"}),
     ],
@@ -66,3 +73,24 @@ async def test_a_page_can_neither_act_nor_read(tiny_folder):
                 assert response.status == 403
         async with session.post("/v1/contexts", data=b'{"text": "hi"}') as response:
             assert response.status == 200
+
+
+async def test_an_allowed_origin_may_read_answers_and_errors_and_no_other_may(tiny_folder, monkeypatch):
+    page = {"origin": "https://app.example"}
+    preflight = {"access-control-request-method": "POST", "access-control-request-headers": "x-api-key"}
+
+    async def allowed(front, method, path, headers):
+        async with aiohttp.request(method, front.url + path, headers=headers) as response:
+            return response.status, response.headers.get("access-control-allow-origin")
+
+    async with local_cluster(tiny_folder, prefill=0, api_key="k", **APP) as cluster:
+        keyed = page | {"x-api-key": "k"}
+        assert await allowed(cluster, "OPTIONS", "/v1/messages", page | preflight) == (200, page["origin"])
+        assert await allowed(cluster, "GET", "/v1/models", keyed) == (200, page["origin"])
+        assert await allowed(cluster, "GET", "/v1/models", page) == (401, page["origin"])
+        assert await allowed(cluster, "GET", "/v1/models", keyed | {"origin": "https://page.example"}) == (200, None)
+        monkeypatch.setattr(cluster.service, "status_for", None)
+        assert await allowed(cluster, "GET", "/v1/cluster", keyed) == (500, page["origin"])
+
+        by_default = await cluster.add_gateway(prefill=0)
+        assert await allowed(by_default, "OPTIONS", "/v1/messages", page | preflight) == (405, None)

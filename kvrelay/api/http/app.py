@@ -1,6 +1,5 @@
 """The FastAPI app, with the routes for completions, models, status, metrics and health."""
 
-import asyncio
 import time
 from functools import partial
 
@@ -8,10 +7,12 @@ from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from kvrelay.api.answer import Answer
+from kvrelay.api.anthropic.routes import add_anthropic_routes
 from kvrelay.api.auth import Caller
 from kvrelay.api.dashboard.routes import add_dashboard_routes
 from kvrelay.api.http.contexts import add_context_routes
+from kvrelay.api.http.cors import CorsApp
+from kvrelay.api.http.delivery import Deliveries
 from kvrelay.api.http.messages import (
     EventStream,
     ResponseMiddleware,
@@ -19,20 +20,26 @@ from kvrelay.api.http.messages import (
     error_response,
     json_response,
     read_body,
+    server_sent,
 )
+from kvrelay.api.http.tokens import add_token_routes
 from kvrelay.api.openai.endpoints import CALLS, check_model, start_answer
 from kvrelay.api.openai.responses import Json
+from kvrelay.api.responses.routes import add_responses_routes
 from kvrelay.api.service import Service
 from kvrelay.errors import KvrelayError
-from kvrelay.protobuf import REQUEST_ID_HEADER
 
 
 def http_app(service: Service) -> FastAPI:
-    routes = _Routes(service)
-    app = FastAPI(openapi_url=None)
+    deliveries = Deliveries()
+    routes = _Routes(service, deliveries)
+    app = CorsApp(service.settings.allowed_origins)
     keyed = APIRouter(dependencies=[Depends(routes.caller)])
     for url in CALLS:
         keyed.post(url)(routes.generate)
+    add_responses_routes(keyed, service, deliveries)
+    add_anthropic_routes(keyed, service, deliveries)
+    add_token_routes(keyed, service)
     add_context_routes(keyed, service)
     app.include_router(keyed)
     read_only = APIRouter(dependencies=[Depends(routes.reader)])
@@ -50,9 +57,9 @@ def http_app(service: Service) -> FastAPI:
 
 
 class _Routes:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, deliveries: Deliveries) -> None:
         self._service = service
-        self._watchers: set[asyncio.Task[None]] = set()
+        self._deliveries = deliveries
         self._started_at = int(time.time())
 
     async def caller(self, request: Request) -> Caller:
@@ -88,24 +95,11 @@ class _Routes:
         service.check_capacity(caller)
         body = await read_body(service, request)
         answer, response, delivery = await start_answer(service, request.scope["route"].path, body, caller)
-        watcher = asyncio.create_task(_close_when_caller_leaves(request, answer))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
-
-        headers = {REQUEST_ID_HEADER: answer.request_id, "cache-control": "no-cache"}
+        headers = self._deliveries.begin(request, answer)
         if not delivery.stream:
             return json_response(await response.whole(), headers=headers)
-        return EventStream(response.events(delivery.stream_options), headers)
+        return EventStream(server_sent(response.events(delivery.stream_options)), headers)
 
     def _model(self) -> Json:
         described = {"id": self._service.name, "object": "model", "created": self._started_at, "owned_by": "kvrelay"}
         return described | {"max_model_len": self._service.max_model_len}
-
-
-async def _close_when_caller_leaves(request: Request, answer: Answer) -> None:
-    """Close the answer on `http.disconnect`. uvicorn also sends that after a complete response, so this always ends."""
-    try:
-        while (await request.receive())["type"] != "http.disconnect":
-            pass
-    finally:
-        answer.close()

@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kvrelay.api.anthropic import errors as anthropic
 from kvrelay.api.auth import Caller
 from kvrelay.api.limits.inputs import BODY_S
 from kvrelay.api.openai.endpoints import json_object
@@ -49,8 +50,8 @@ class ResponseMiddleware:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_in_parts(message: Message) -> None:
-            if message["type"] == "http.response.start" and (request_id := callers_request_id(Headers(scope=scope))):
-                MutableHeaders(scope=message)[REQUEST_ID_HEADER] = request_id
+            if message["type"] == "http.response.start":
+                _add_request_id(scope, MutableHeaders(scope=message))
             if len(body := message.get("body", b"")) > SEND_BYTES:
                 for start in range(0, len(body), SEND_BYTES):
                     await send({**message, "body": body[start : start + SEND_BYTES], "more_body": True})
@@ -60,6 +61,13 @@ class ResponseMiddleware:
 
         with contextlib.ExitStack() as scope.setdefault("state", {})["held"]:
             await self._app(scope, receive, send_in_parts)
+
+
+def _add_request_id(scope: Scope, headers: MutableHeaders) -> None:
+    if request_id := callers_request_id(Headers(scope=scope)):
+        headers[REQUEST_ID_HEADER] = request_id
+    if anthropic.is_anthropic_path(scope["path"]) and REQUEST_ID_HEADER in headers:
+        headers[anthropic.REQUEST_ID_HEADER] = headers[REQUEST_ID_HEADER]
 
 
 def caller_of(service: Service, request: Request, read_only: bool = False) -> Caller:
@@ -86,7 +94,7 @@ async def read_body(service: Service, request: Request) -> bytearray:
         if isinstance(error, TimeoutError):
             raise DeadlineExceededError(f"the body took longer than the limit of {BODY_S:g} s to arrive") from None
         raise
-    request.state.body_read = True
+    request.state.body_bytes = len(body)
     return body
 
 
@@ -100,7 +108,7 @@ class EventStream(Response):
 
     media_type = "text/event-stream"
 
-    def __init__(self, events: AsyncIterator[Json], headers: dict[str, str]) -> None:
+    def __init__(self, events: AsyncIterator[bytes], headers: dict[str, str]) -> None:
         self._events = events
         self.status_code = 200
         self.background = None
@@ -108,7 +116,7 @@ class EventStream(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        async for event in server_sent(self._events):
+        async for event in self._events:
             await send({"type": "http.response.body", "body": event, "more_body": True})
         await send({"type": "http.response.body"})
 
@@ -118,8 +126,14 @@ async def server_sent(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
         async for event in events:
             yield b"data: %b\n\n" % _json_line(event)
     except KvrelayError as error:
-        yield b"data: %b\n\n" % _json_line(_error(error)[1])
+        yield b"data: %b\n\n" % _json_line(openai_error(error))
     yield b"data: [DONE]\n\n"
+
+
+async def named_events(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
+    """Encode events that are each named by their `type`. Their source reports an error as an event of its own."""
+    async for event in events:
+        yield b"event: %b\ndata: %b\n\n" % (event["type"].encode(), _json_line(event))
 
 
 def _json_line(content: object) -> bytes:
@@ -131,7 +145,7 @@ def _json_line(content: object) -> bytes:
 
 
 async def error_response(service: Service, request: Request, error: Exception) -> Response:
-    status, body = _error(error)
+    status, message = _status_and_message(error)
     headers = {"www-authenticate": "Bearer"} if isinstance(error, AuthenticationError) else {}
     # Unknown routes and abandoned uploads are not counted as refused requests.
     if not isinstance(error, HTTPException | ClientDisconnect):
@@ -139,36 +153,43 @@ async def error_response(service: Service, request: Request, error: Exception) -
         headers[REQUEST_ID_HEADER] = record_refusal(service.gateway.metrics, error, request.headers, tenant)
     if status == 408:
         headers["connection"] = "close"
-    else:
+    elif isinstance(error, KvrelayError | HTTPException):  # Starlette lets no other error's handler read the body.
         await _skip_body(request)
     if isinstance(error, OverloadedError):
         headers["retry-after"] = f"{error.retry_after_s:.0f}"
     if status == 500:  # OpenAI's clients would otherwise retry, twice, a request that may crash workers.
         headers["x-should-retry"] = "false"
+    if anthropic.is_anthropic_path(request.scope["path"]):
+        body = anthropic.error_body(error, status, message, headers.get(REQUEST_ID_HEADER))
+    else:
+        body = openai_error(error)
     return json_response(body, status, headers)
 
 
 async def _skip_body(request: Request) -> None:
     """Drain the body. Closing while the caller still sends would reset the connection and lose the error."""
     closes = request.headers.get("connection", "").lower() == "close" or request.scope["http_version"] == "1.0"
-    if closes and "expect" not in request.headers and not getattr(request.state, "body_read", False):
+    if closes and "expect" not in request.headers and not hasattr(request.state, "body_bytes"):
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(SKIP_BODY_S):
                 while (await request.receive()).get("more_body"):
                     pass
 
 
-def _error(error: Exception) -> tuple[int, Json]:
-    _, status, code, _ = status_of(error)
-    message = str(error)
+def _status_and_message(error: Exception) -> tuple[int, str]:
     if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    return status, {
+        return error.status_code, error.detail
+    return status_of(error).http, str(error)
+
+
+def openai_error(error: Exception) -> Json:
+    status, message = _status_and_message(error)
+    return {
         "error": {
             "message": message,
             "type": "invalid_request_error" if status < 500 else "server_error",
             "param": error.field if isinstance(error, InvalidRequestError) else None,
-            "code": code,
+            "code": status_of(error).openai_code,
         }
     }
 

@@ -1,0 +1,1 @@
+"""Anthropic's Messages API, as a translation to and from kvrelay's own request and answer."""

@@ -1,0 +1,1 @@
+"""What OpenAI's Responses and Anthropic's Messages share. Both APIs describe a turn as a list of typed blocks."""
