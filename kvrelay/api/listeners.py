@@ -1,6 +1,7 @@
 """Binds the ports, and runs the gRPC and HTTP servers on one event loop."""
 
 import asyncio
+import os
 import resource
 import socket
 import ssl
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING
 import uvicorn
 
 from kvrelay.api.http.connections import IDLE_S, MAX_HEADER_BYTES, SPARE_CONNECTIONS, Connections
+from kvrelay.api.tracing.endpoint import parse_endpoint
 from kvrelay.errors import SetupError
 from kvrelay.settings import Settings
 
@@ -49,6 +51,8 @@ def reserve_ports(settings: Settings) -> ExitStack:
     Nothing listens on them meanwhile, so callers and probes are refused while the model loads.
     """
     check_listening(settings)
+    if settings.otlp_traces_endpoint:
+        parse_endpoint(settings.otlp_traces_endpoint, os.environ)
     with ExitStack() as reserved:
         for port, flag in ((settings.grpc_port, "--grpc-port"), (settings.http_port, "--http-port")):
             with _bind(settings.host, port, flag) as probe:
@@ -107,6 +111,8 @@ async def listen(service: "Service") -> AsyncIterator[Addresses]:
                 await service.close()
                 http.should_exit = True
                 await serving
+                if exporter := service.history.exporter:
+                    await asyncio.to_thread(exporter.close)
 
 
 class _HttpServer(uvicorn.Server):

@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import sys
 from collections.abc import Callable
 
 from kvrelay.api.listeners import Addresses, listen
 from kvrelay.api.service import Service
 from kvrelay.api.tokenization.tokenizer import Tokenizer, read_tokenizer
+from kvrelay.api.tracing.endpoint import parse_endpoint
 from kvrelay.errors import UnavailableError
 from kvrelay.gateway.directory import Directory
 from kvrelay.gateway.gateway import Gateway
@@ -28,7 +30,14 @@ def configure_logging(settings: Settings) -> None:
 
 
 def new_service(settings: Settings, tokenizer: Tokenizer, secret: bytes, directory: Directory) -> Service:
-    return Service(settings, tokenizer, Gateway(secret, SLOs(settings.ttft_slo, settings.tpot_slo)), directory)
+    service = Service(settings, tokenizer, Gateway(secret, SLOs(settings.ttft_slo, settings.tpot_slo)), directory)
+    if settings.otlp_traces_endpoint:
+        from kvrelay.api.tracing.exporter import TraceExporter  # A server without traces does not load the SDK.
+
+        service.history.exporter = TraceExporter(
+            parse_endpoint(settings.otlp_traces_endpoint, os.environ), service.name
+        )
+    return service
 
 
 async def serve_until_stopped(service: Service, on_listening: Callable[[Addresses], None]) -> None:

@@ -5,7 +5,7 @@ from collections import defaultdict, deque
 from collections.abc import Collection, Iterable, Reversible
 from itertools import chain, zip_longest
 from operator import attrgetter
-from typing import Literal, get_args
+from typing import Literal, Protocol, get_args
 
 from kvrelay.api.auth import Caller
 from kvrelay.api.dashboard.latency import Latency, LatencyView
@@ -19,6 +19,14 @@ LONGEST_PROBLEM = 500
 Measure = Literal["ttft", "tpot", "request"]
 
 
+class Exporter(Protocol):
+    def submit(self, trace: Trace) -> None:
+        """Take an ended request, on the event loop."""
+
+    def close(self) -> None:
+        """Block briefly, until the requests taken so far have been sent or dropped."""
+
+
 class _Tenant:
     def __init__(self) -> None:
         self.running: dict[str, Trace] = {}
@@ -28,6 +36,7 @@ class _Tenant:
 
 class History:
     def __init__(self) -> None:
+        self.exporter: Exporter | None = None
         self._tenants: defaultdict[str, _Tenant] = defaultdict(_Tenant)
         self._everyones_latencies = _new_latencies()
 
@@ -51,6 +60,8 @@ class History:
             self._observe(trace, "tpot", tpot_s)
         if outcome == "finished":
             self._observe(trace, "request", trace.age_s)
+        if self.exporter:
+            self.exporter.submit(trace)
 
     def running(self, caller: Caller) -> int:
         return sum(len(tenant.running) for tenant in self._seen_by(caller))

@@ -67,12 +67,7 @@ def encoded(trace: Trace) -> Raw:
 
 def _view(trace: Trace) -> RequestView:
     now = trace.ended_at or time.monotonic()
-    bars = []
-    for bar in _bars(trace, now):
-        start_ms = _offset_ms(trace, bar.began_at)
-        end_ms = _offset_ms(trace, min(bar.ended_at, now))
-        if start_ms <= end_ms:
-            bars.append(BarView(bar.lane, bar.worker, start_ms, end_ms, bar.tokens, bar.source, bar.measured))
+    first_shown = len(trace.attempts) - ATTEMPTS_SHOWN
     return RequestView(
         id=trace.id,
         tenant=trace.tenant,
@@ -87,20 +82,14 @@ def _view(trace: Trace) -> RequestView:
         duration_ms=to_ms(now - trace.arrived_at),
         moves=sum(stats.interruption is not None for stats in trace.attempts),
         attempts=[_attempt_view(trace, stats) for stats in trace.attempts[-ATTEMPTS_SHOWN:]],
-        bars=bars,
+        bars=[_bar_view(trace, bar) for number, bar in trace.bars(now) if number >= first_shown],
     )
 
 
-def _bars(trace: Trace, now: float) -> list[Bar]:
-    """Return the timeline. Time before an attempt (tokenizing, or waiting for a worker or a prefix) is queueing."""
-    bars: list[list[Bar]] = []
-    unplaced_since: float | None = trace.arrived_at
-    for stats in trace.attempts:
-        queue, *rest = stats.timeline.bars(now, stats.last_token_at)
-        bars.append([queue._replace(began_at=unplaced_since or queue.began_at), *rest])
-        unplaced_since = stats.timeline.ended_at if stats.interruption else None
-    waiting = [Bar("queue", "", unplaced_since, now)] if unplaced_since else []
-    return [bar for attempt in bars[-ATTEMPTS_SHOWN:] for bar in attempt] + waiting
+def _bar_view(trace: Trace, bar: Bar) -> BarView:
+    start_ms = _offset_ms(trace, bar.began_at)
+    end_ms = _offset_ms(trace, bar.ended_at)
+    return BarView(bar.lane, bar.worker, start_ms, end_ms, bar.tokens, bar.source, bar.measured)
 
 
 def _attempt_view(trace: Trace, stats: AttemptStats) -> AttemptView:
