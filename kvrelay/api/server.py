@@ -31,6 +31,7 @@ def configure_logging(settings: Settings) -> None:
 
 def new_service(settings: Settings, tokenizer: Tokenizer, secret: bytes, directory: Directory) -> Service:
     service = Service(settings, tokenizer, Gateway(secret, SLOs(settings.ttft_slo, settings.tpot_slo)), directory)
+    service.gateway.metrics.ready.set_function(lambda: not service.missing())
     if settings.otlp_traces_endpoint:
         from kvrelay.api.tracing.exporter import TraceExporter  # A server without traces does not load the SDK.
 

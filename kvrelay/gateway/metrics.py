@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
+from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.errors import STATUSES
 from kvrelay.gateway.attempt_stats import AttemptStats
 from kvrelay.gateway.token_gaps import TokenGaps
@@ -44,6 +45,7 @@ class Metrics:
         self._restore = histogram("restore_seconds", "Waiting for KV cache after the prefill has ended")
         self._error = histogram("prediction_error_ratio", "|predicted/actual - 1| of queue+prefill+restore", RATIOS)
         self.in_flight = Gauge("kvrelay_requests_in_flight", "Requests being answered", registry=registry)
+        self.ready = Gauge("kvrelay_ready", "1 if every worker, gateway and link is ready", registry=registry)
         self.requests = counter("requests", "Requests, by how they ended", "outcome", OUTCOMES)
         self.recoveries = counter("recoveries", "Answers that moved to another worker", "cause", get_args(LossCause))
         self._routes = counter("routes", "Placements", "route", get_args(Route))
@@ -95,8 +97,21 @@ class _WorkerCollector(Collector):
     def collect(self) -> Iterator[GaugeMetricFamily]:
         states = GaugeMetricFamily("kvrelay_worker", "1 for each worker", labels=("worker", "role", "state"))
         rates = GaugeMetricFamily("kvrelay_link_bytes_per_second", "Recent link rate", labels=("source", "target"))
+        demand = GaugeMetricFamily(
+            "kvrelay_kv_cache_demand_ratio",
+            "The tokens of a worker's running and waiting requests, over the size of its KV cache",
+            labels=("worker", "role"),
+        )
+        backlog = GaugeMetricFamily(
+            "kvrelay_backlog_seconds", "The predicted time of a worker's queued prefills", labels=("worker", "role")
+        )
         for worker in self._workers.values():
             states.add_metric((worker.id, worker.role, worker.state), 1)
-            for source, costs in worker.link_costs.items() if worker.alive else ():
+            if not worker.alive:
+                continue
+            for source, costs in worker.link_costs.items():
                 rates.add_metric((source, worker.id), 1 / costs.byte_s)
-        yield from (states, rates)
+            load = worker.view([])
+            demand.add_metric((worker.id, worker.role), 1 - load.free_tokens / (worker.info.blocks * BLOCK_TOKENS))
+            backlog.add_metric((worker.id, worker.role), load.backlog_s)
+        yield from (states, rates, demand, backlog)

@@ -3,7 +3,7 @@ import asyncio
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import tiny
-from tests.support.clusters import SPLIT, Brake, assert_clean, local_cluster
+from tests.support.clusters import SPLIT, Brake, assert_clean, eventually, local_cluster
 from tests.support.http import exchange
 
 HISTOGRAMS = ("first_token", "token_gap", "queue", "prefill", "restore")
@@ -30,14 +30,33 @@ async def test_metrics_agree_with_the_reports(tiny_folder):
         for way in ("resident", "kv", "hidden", "computed"):
             assert seen["state_tokens_total", way] == sum(getattr(a.report.tokens, way) for a in (first, second))
         assert [seen["tokens_total", "anonymous", kind] for kind in ("prompt", "cached", "completion")] == [195, 64, 20]
+        assert seen["kv_cache_demand_ratio", "decode", "decode-0"] == 0
 
         brake = Brake(cluster.workers["decode-0"], 2)
         request = asyncio.create_task(cluster.client.generate(prompt, max_tokens=10, **SPLIT))
         await brake.held()
-        assert (await scrape(cluster))["requests_in_flight",] == 1
+        seen = await scrape(cluster)
+        assert seen["requests_in_flight",] == seen["ready",] == 1
+        assert len(prompt) <= seen["kv_cache_demand_ratio", "decode", "decode-0"] * 4096 < len(prompt) + 10
         cluster.workers["decode-0"].close()
         brake.release()
         await request
         await assert_clean(cluster.client)
         seen = await scrape(cluster)
         assert seen["recoveries_total", "lost"] == seen["worker", "dead", "decode", "decode-0"] == 1
+        assert seen["ready",] == 0 and ("kv_cache_demand_ratio", "decode", "decode-0") not in seen
+
+
+async def test_the_backlog_counts_the_prompts_that_wait_on_a_worker(tiny_folder):
+    async with local_cluster(tiny_folder) as cluster:
+        brake = Brake(cluster.workers["prefill-0"])
+        prompts = [tiny.prompt(200, seed) for seed in range(2)]
+        answers = asyncio.gather(*(cluster.client.generate(prompt, max_tokens=2, **SPLIT) for prompt in prompts))
+
+        async def has_backlog():
+            return (await scrape(cluster))["backlog_seconds", "prefill", "prefill-0"] > 0
+
+        await eventually(has_backlog, "the second prompt was waiting")
+        brake.release()
+        await answers
+        assert (await scrape(cluster))["backlog_seconds", "prefill", "prefill-0"] == 0
