@@ -214,8 +214,7 @@ def test_blocks_become_chat_messages():
         Message(role="assistant", content="so", reasoning="hm", tool_calls=past),
         Message(role="tool", content="Error: no\nfile", tool_call_id="a"),
         Message(role="tool", content="", tool_call_id="b"),
-        Message(role="user", content="go on"),
-        Message(role="system", content="hurry"),
+        Message(role="user", content="go on\nhurry"),
     ]
     assert not request.options.continue_final_message and request.warm_prefix is None
 

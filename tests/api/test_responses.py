@@ -219,6 +219,7 @@ async def test_a_hang_up_cancels_and_a_failure_in_mid_stream_ends_with_its_event
 def test_items_become_chat_messages():
     items = [
         {"role": "developer", "content": "rules"},
+        {"role": "system", "content": "more"},
         {"type": "message", "role": "user", "content": [{"type": "input_text", "text": word} for word in "ab"]},
         {"type": "reasoning", "id": "rs", "summary": [], "content": [{"type": "reasoning_text", "text": "hm"}]},
         {"role": "assistant", "content": [{"type": "output_text", "text": "so", "annotations": []}]},
@@ -229,7 +230,7 @@ def test_items_become_chat_messages():
     [prompt] = parse_response_request({"input": items, "instructions": "first"}).after([]).prompts
     past = [PastToolCall(id=name, name="f") for name in "ab"]
     assert prompt.content == [
-        Message(role="system", content="first\n\nrules"),
+        Message(role="system", content="first\n\nrules\nmore"),
         Message(role="user", content="a\nb"),
         Message(role="assistant", content="so", reasoning="hm", tool_calls=past),
         Message(role="tool", content="1", tool_call_id="a"),

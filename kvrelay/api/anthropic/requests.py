@@ -15,6 +15,7 @@ from kvrelay.api.translation.bodies import (
     parse,
     parse_by_type,
     take_options,
+    thinking_switches,
 )
 from kvrelay.api.translation.conversation import Conversation
 from kvrelay.errors import invalid
@@ -58,7 +59,7 @@ def parse_messages(fields: JsonObject) -> MessagesRequest:
         "structured_outputs": {"json_schema": output_format.json_schema} if output_format else None,
         "continue_final_message": messages[-1].role == "assistant",
     }
-    template_kwargs: JsonObject = {"enable_thinking": body.thinking.type != "disabled"}
+    template_kwargs = thinking_switches(body.thinking.type != "disabled")
     if body.output_config.effort:
         template_kwargs["reasoning_effort"] = body.output_config.effort
     field_names = _field_names(body)
@@ -105,10 +106,12 @@ class _PromptReader:
         return messages
 
     def _read_turn(self, turn: shapes.Turn, content_field: str) -> None:
+        # Many chat templates refuse a later system message, or move it to the top, which would defeat the cache.
+        role = "user" if turn.role == "system" and self._conversation.has_dialogue else turn.role
         for value, field in as_blocks(turn.content, content_field, "text"):
             block = parse_by_type(BLOCKS[turn.role], value, field)
             if isinstance(block, shapes.TextBlock):
-                self._conversation.add_text(turn.role, block.text)
+                self._conversation.add_text(role, block.text)
             elif isinstance(block, shapes.ThinkingBlock):
                 self._conversation.add_reasoning(block.thinking)
             elif isinstance(block, shapes.ToolUseBlock):

@@ -16,6 +16,7 @@ from kvrelay.api.translation.bodies import (
     parse,
     parse_by_type,
     take_options,
+    thinking_switches,
 )
 from kvrelay.api.translation.conversation import Conversation, Speaker
 from kvrelay.errors import invalid
@@ -103,8 +104,8 @@ def _messages(items: object) -> list[Message]:
         item = parse_by_type(ITEMS, value, field, default="message")
         if isinstance(item, shapes.MessageItem):
             role: Speaker = "system" if item.role == "developer" else item.role
-            # An assistant's message belongs to the same turn as the reasoning and the calls beside it.
-            if role != "assistant" or not isinstance(previous, shapes.ReasoningItem | shapes.FunctionCallItem):
+            # An assistant's text joins the reasoning and the calls before it. Neighbouring system messages join too.
+            if role == "user" or (role == "assistant" and isinstance(previous, shapes.MessageItem)):
                 conversation.begin(role)
             _add_text(conversation, role, item.content, f"{field}.content")
         elif isinstance(item, shapes.ReasoningItem):
@@ -155,7 +156,7 @@ def _structured_outputs(text: shapes.Text) -> JsonObject | None:
 def _template_kwargs(reasoning: shapes.Reasoning) -> JsonObject:
     if reasoning.effort is None:
         return {}
-    return {"reasoning_effort": reasoning.effort, "enable_thinking": reasoning.effort != "none"}
+    return {"reasoning_effort": reasoning.effort} | thinking_switches(reasoning.effort != "none")
 
 
 def _echoed(body: shapes.Body, passed: JsonObject) -> JsonObject:

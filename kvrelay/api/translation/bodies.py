@@ -109,6 +109,11 @@ def take_options(body: JsonObject) -> JsonObject:
     return options
 
 
+def thinking_switches(is_on: bool) -> JsonObject:
+    """Return the chat template variables that turn reasoning on or off. DeepSeek's templates read `thinking`."""
+    return {"enable_thinking": is_on, "thinking": is_on}
+
+
 def build_options(fields: JsonObject, template_kwargs: JsonObject) -> Options:
     """Validate the options that are not None. The caller's own `chat_template_kwargs` override `template_kwargs`."""
     options = check_options({name: value for name, value in fields.items() if value is not None})

@@ -40,6 +40,11 @@ class Conversation:
     def __len__(self) -> int:
         return len(self._drafts)
 
+    @property
+    def has_dialogue(self) -> bool:
+        """Whether the last message is not a system message."""
+        return bool(self._drafts) and self._drafts[-1].role != "system"
+
     def begin(self, role: Speaker, tool_call_id: str | None = None) -> None:
         """Begin a new message, even if the last one has this role."""
         if len(self._drafts) >= MAX_ITEMS:
