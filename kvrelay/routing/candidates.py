@@ -114,7 +114,10 @@ class Shortlist:
         return worker.backlog_s + work_s * (1 + self._scorer.min_stream_weight * worker.streams)
 
     def _prefill_after_copy(self, workers: list[WorkerView], decode_costs: dict[str, float]) -> Prefill | None:
-        """Try copying the longest cached prefix to the least loaded worker that lacks it."""
+        """Return the better copy of the longest cached prefix: to the least loaded worker, or to the one lacking least.
+
+        The worker that prefilled a conversation's last turn lacks only the answer, which a decode worker has.
+        """
         source, cached = self._copy_source, self._reusable_tokens
         if not source:
             return None
@@ -122,8 +125,16 @@ class Shortlist:
         lacking = [worker for worker in workers if cached.get(worker.id, 0) < tokens and worker.id != source]
         if not lacking:
             return None
-        receiver = min(lacking, key=lambda worker: decode_costs.get(worker.id, 0.0) + worker.backlog_s)
-        return self._predictor.prefill_after_copy(receiver, source, tokens, self._tier_hits.get(source))
+        lacking.sort(key=lambda worker: decode_costs.get(worker.id, 0.0) + worker.backlog_s)
+        least_loaded, most_cached = lacking[0], max(lacking, key=lambda worker: cached.get(worker.id, 0))
+        receivers = [least_loaded] if most_cached is least_loaded else [least_loaded, most_cached]
+        hit = self._tier_hits.get(source)
+        copies = (self._predictor.prefill_after_copy(receiver, source, tokens, hit) for receiver in receivers)
+        return min(
+            filter(None, copies),
+            key=lambda prefill: decode_costs.get(prefill.worker.id, 0.0) + self._scorer.prefill_cost_s(prefill),
+            default=None,
+        )
 
     def _receivers(self, workers: list[WorkerView], decode_costs: dict[str, float]) -> list[WorkerView]:
         """Return the least loaded decode workers, best first, and the one that has the most of the prompt cached."""

@@ -76,6 +76,14 @@ def test_a_hand_off_expects_earlier_ones_to_be_streaming_and_so_recomputes_less(
     assert recomputed(0) > recomputed(4) == 0
 
 
+@pytest.mark.parametrize("route", [None, "remote"])
+def test_the_worker_that_prefilled_the_last_turn_copies_only_its_answer(route):
+    workers = [worker("p0"), worker("p1"), worker("d", streams=40, decoding=40)]
+    link, cached = LinkView(LinkCosts(5e-4, 1 / 1e8)), {"p1": 8000, "d": 8400}
+    prefill = placements(workers, 8500, link=link, cached_tokens=cached, route=route)[0].prefill
+    assert (prefill.worker.id, prefill.copy.source, prefill.copy.plan.kv > 300) == ("p1", "d", True)
+
+
 def test_a_popular_prefix_spreads_once_waiting_costs_more_than_copying():
     def best(wait_s):
         workers = [worker("d0", backlog_s=wait_s), worker("d1"), worker("d2", backlog_s=9)]
