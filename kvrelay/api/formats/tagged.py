@@ -1,0 +1,145 @@
+"""The layout of most models' answers: reasoning between two tags, then text, then calls."""
+
+import re
+from collections.abc import Set
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from kvrelay.api.formats.calls import CallFormat
+from kvrelay.api.formats.lark import LarkWriter, one_of, quoted
+from kvrelay.api.formats.layout import Turn
+from kvrelay.api.formats.parser import Parts, Trimmer
+from kvrelay.api.formats.reader import Markers, Reader, Reading, Sink
+from kvrelay.api.tokenization.encoding import spelling_pattern
+
+NEWLINES = re.compile(r"\n*")
+
+
+@dataclass(frozen=True)
+class ReasoningTags:
+    open: str
+    close: str
+    gap: str
+    """What separates the closing tag from the answer. If that is line breaks, they pad the reasoning too."""
+
+
+REASONING_TAGS = (ReasoningTags("<think>", "</think>", "\n\n"), ReasoningTags("[THINK]", "[/THINK]", ""))
+
+
+class Start(Enum):
+    """Where the prompt leaves off."""
+
+    BEFORE_REASONING = auto()
+    AT_REASONING = auto()
+    WITHIN_REASONING = auto()
+    AFTER_REASONING = auto()
+
+
+def find_start(tags: ReasoningTags | None, turn: Turn) -> Start:
+    if not tags:
+        return Start.AFTER_REASONING
+    ending = turn.text.rstrip()
+    if ending.endswith(tags.open):
+        return Start.AT_REASONING
+    if ending.endswith(tags.close) or (turn.is_continued and tags.close in ending):
+        return Start.AFTER_REASONING
+    return Start.WITHIN_REASONING if turn.is_continued and tags.open in ending else Start.BEFORE_REASONING
+
+
+class TaggedLayout:
+    def __init__(
+        self, tags: ReasoningTags | None, start: Start, calls: CallFormat | None, structured: bool, special: Set[str]
+    ) -> None:
+        """`special` has the spellings of the special tokens. Such a marker is dropped where it is out of place."""
+        self._tags = None if start is Start.AFTER_REASONING else tags
+        self._start = start
+        self._format = calls
+        self._calls = calls if calls and calls.use.allowed else None
+        self._structured = structured
+        tag_markers = (self._tags.open, self._tags.close) if self._tags else ()
+        self.markers: Markers = tag_markers + (self._calls.markers if self._calls else ())
+        self.stop_markers: Markers = calls.stop_markers if calls else ()
+        self._openers = self._calls.openers if self._calls else ()
+        self._hidden = tuple([marker for marker in self.markers if marker in special])
+        self._hidden_pattern = spelling_pattern(self._hidden)
+
+    def read(self, reader: Reader, parts: Parts) -> Reading[None]:
+        if self._tags:
+            yield from self._read_reasoning(self._tags, reader, parts)
+        if self._structured and not (yield from reader.peek(*self._openers)) and not self._requires_call:
+            # The text matches the caller's grammar, so whatever looks like a marker in it is text.
+            parts.text(reader.release())
+            yield from reader.until((), parts.text)
+            return
+        if self._calls:
+            yield from self._calls.read_unmarked(reader, parts)
+        while True:
+            parts.text(self._hidden_pattern.sub("", reader.release()))
+            opener = yield from self._until(self._openers, reader, parts.text)
+            if not opener or not self._calls:
+                return
+            yield from reader.take(opener)
+            yield from self._calls.read(opener, reader, parts)
+
+    def rule(self, lark: LarkWriter, outputs: str | None) -> str:
+        tags = self._tags
+        answer = lark.rule(self._answer(lark, outputs))
+        if not tags:
+            return answer
+        reasoning = lark.text_then(lark.text([tags.close]), tags.close)
+        if self._requires_call:
+            reasoning += r" /\n{1,2}/?"
+        elif outputs and tags.gap:
+            reasoning += f" {quoted(tags.gap)}"
+        if self._start is Start.BEFORE_REASONING:
+            return f"({lark.marker(tags.open)} {reasoning})? {answer}"
+        return f"{reasoning} {answer}"
+
+    @property
+    def _requires_call(self) -> bool:
+        return self._calls is not None and self._calls.use.required
+
+    def _answer(self, lark: LarkWriter, outputs: str | None) -> str:
+        calls = self._calls
+        after_opener = calls.rules(lark) if calls else {}
+        marked = [f"{lark.marker(opener)} {rest}" for opener, rest in after_opener.items()]
+        unmarked = self._format.unmarked_start() if self._format else None
+        unmarked_calls = list(after_opener.values())[:1] if unmarked else []
+        if self._requires_call:
+            return one_of(marked[:1] + unmarked_calls)
+        if outputs:
+            # A call without an opener could not be told from an answer in JSON.
+            return one_of([outputs, *marked[:1]])
+        not_starting = [unmarked] if unmarked else []
+        if self._tags and self._start is Start.BEFORE_REASONING:
+            not_starting.append(rf"/\n*/ {quoted(self._tags.open)}")
+        text = lark.text(self._format.openers if self._format else (), not_starting)
+        after_text = [f"{lark.text_then(text, opener)} {rest}" for opener, rest in after_opener.items()]
+        return one_of([text, *after_text, *unmarked_calls])
+
+    def _read_reasoning(self, tags: ReasoningTags, reader: Reader, parts: Parts) -> Reading[None]:
+        if self._start is not Start.WITHIN_REASONING:
+            if not self._structured or self._start is Start.AT_REASONING:
+                yield from reader.take_run(NEWLINES)
+            if not (yield from reader.take(tags.open)) and self._start is Start.BEFORE_REASONING:
+                return
+            if tags.gap:
+                yield from reader.take_run(NEWLINES)
+            reader.drop()
+        reasoning = Trimmer(parts.reasoning, tags.gap)
+        if not (yield from self._until((tags.close,), reader, reasoning.write)):
+            reasoning.flush()
+            return
+        reader.skip(tags.close)
+        if self._structured and not self._requires_call:
+            yield from reader.take(tags.gap)
+        elif tags.gap:
+            yield from reader.take_run(NEWLINES)
+        reader.drop()
+
+    def _until(self, markers: Markers, reader: Reader, sink: Sink) -> Reading[str]:
+        """Do as `Reader.until` does, and drop the special tokens on the way."""
+        stops = markers + self._hidden
+        while (found := (yield from reader.until(stops, sink))) and found not in markers:
+            reader.skip(found)
+        return found
