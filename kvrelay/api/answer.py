@@ -10,7 +10,7 @@ from functools import partial
 from msgspec.structs import replace as replace_fields
 
 from kvrelay.api.dashboard.history import History
-from kvrelay.api.dashboard.trace import Outcome, Trace
+from kvrelay.api.dashboard.trace import Outcome, RequestedSampling, Trace
 from kvrelay.api.jobs import PreparedPrompt
 from kvrelay.api.limits.fair_limit import Reservation
 from kvrelay.api.output_buffer import OutputBuffer, append_chunk, join_chunks
@@ -77,8 +77,15 @@ class Answer:
         self._write_throttle = write_throttle
         self._unfinished = len(request.prompts) * request.n
         self._history = history
+        sampling = request.prompts[0].job.sampling
         self._trace = Trace(
-            self.id, request.tenant, request.arrived_at, self.prompt_tokens, self._unfinished, request.trace_headers
+            self.id,
+            request.tenant,
+            request.arrived_at,
+            self.prompt_tokens,
+            choices=self._unfinished,
+            trace_headers=request.trace_headers,
+            sampling=RequestedSampling(sampling.max_tokens, sampling.temperature, sampling.top_p, request.n),
         )
         history.begin(self._trace)
         self._first_choices: dict[int, RequestRunner] = {}

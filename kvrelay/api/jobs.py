@@ -1,7 +1,7 @@
 """Turns a validated request into the jobs that workers run: prompt tokens and sampling parameters."""
 
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import repeat, takewhile
 from operator import eq
@@ -113,7 +113,8 @@ class JobBuilder:
             )
             output = prompt_output(tokenizer, prompt, tokens, options)
             prepared.append(PreparedPrompt(job, self._gateway.router.keys(job), rules, plan.new_parser, output))
-        _check_prompt_logprobs_fit([prompt.job for prompt in prepared], options.n)
+        if (count := options.n * count_prompt_logprobs(prepared)) > (most := MAX_ANSWER_BYTES // LOGPROB_BYTES):
+            raise invalid("prompt_logprobs", f"would give {count} logprobs, top ones included, and the limit is {most}")
         return prepared
 
     def check_for_document(self, options: Options) -> None:
@@ -188,7 +189,7 @@ def _prompt_logprobs(options: Options, prompt: Prompt) -> int | None:
     return max((count for count in (options.prompt_logprobs, echoed) if count is not None), default=None)
 
 
-def _check_prompt_logprobs_fit(jobs: list[Job], n: int) -> None:
-    count = n * sum(len(job.prompt) * (1 + job.prompt_logprobs) for job in jobs if job.prompt_logprobs is not None)
-    if count > (most := MAX_ANSWER_BYTES // LOGPROB_BYTES):
-        raise invalid("prompt_logprobs", f"would give {count} logprobs, top ones included, and the limit is {most}")
+def count_prompt_logprobs(prompts: Sequence[PreparedPrompt]) -> int:
+    """Count the logprobs that the workers send for these prompts, top ones included."""
+    jobs = (prompt.job for prompt in prompts)
+    return sum(len(job.prompt) * (1 + job.prompt_logprobs) for job in jobs if job.prompt_logprobs is not None)

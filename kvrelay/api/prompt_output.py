@@ -19,6 +19,8 @@ class PromptOutput:
     rules: TextRules
     tokens: tuple[int, ...]
     echo: str
+    has_added_bos: bool
+    """Whether the tokenizer put the first token before the caller's text. The echo leaves it out."""
 
     def chunks(self, index: int, logprobs: Sequence[Sampled]) -> Iterator[Chunk]:
         """Yield choice `index`'s first chunks. `logprobs` is empty, or has each token after the first."""
@@ -26,7 +28,8 @@ class PromptOutput:
         if not logprobs:
             return
         text = Detokenizer(index, self.tokenizer, self.rules)
-        text.push_all([Sampled(self.tokens[0], logprob=0.0)])
+        if not self.has_added_bos:
+            text.push_all([Sampled(self.tokens[0], logprob=0.0)])
         count = JOINED_BYTES // (LOGPROB_BYTES * (1 + len(logprobs[0].likeliest)))
         for start in range(0, len(logprobs), count):
             described, _ = text.push_all(logprobs[start : start + count])
@@ -38,18 +41,16 @@ def prompt_output(tokenizer: Tokenizer, prompt: Prompt, tokens: list[int], optio
     """Return None unless the options ask about the prompt. Call this off the event loop."""
     if not (options.echo or options.return_token_ids or options.prompt_logprobs is not None):
         return None
-    shown = set(tokenizer.special_tokens)
-    if is_text := isinstance(prompt.content, str):
-        # The echo leaves out the special tokens that the tokenizer added, such as BOS.
-        shown = set(tokenizer.special_among(tokenizer.special_spellings.findall(prompt.content)))
-    rules = TextRules(tokenizer, chat=is_text, shown_tokens=shown)
-    last, echo = prompt.content[-1], ""
-    if options.echo and isinstance(last, Message):
+    content, echo = prompt.content, ""
+    rules = TextRules(tokenizer, chat=isinstance(content, str), shown_tokens=tokenizer.special_tokens.keys())
+    first_spelling = tokenizer.special_tokens.get(tokens[0], "")
+    has_added_bos = isinstance(content, str) and not content.startswith(first_spelling)
+    if options.echo and isinstance(last := content[-1], Message):
         echo = last.content if options.continue_final_message else ""
     elif options.echo:
-        whole, _ = Detokenizer(0, tokenizer, rules).push_all(
-            [*map(Sampled, tokens[:-1]), Sampled(tokens[-1], "length")]
-        )
+        text = Detokenizer(0, tokenizer, rules)
+        samples = [*map(Sampled, tokens[1 if has_added_bos else 0 : -1]), Sampled(tokens[-1], "length")]
+        whole, _ = text.push_all(samples)
         assert whole
         echo = whole.text
-    return PromptOutput(tokenizer, rules, tuple(tokens), echo)
+    return PromptOutput(tokenizer, rules, tuple(tokens), echo, has_added_bos)

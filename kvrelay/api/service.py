@@ -15,12 +15,12 @@ from kvrelay.api.answer import Answer, PreparedRequest
 from kvrelay.api.auth import Authenticator, Caller
 from kvrelay.api.contexts import ContextProgress, Contexts
 from kvrelay.api.dashboard.history import History
-from kvrelay.api.jobs import JobBuilder
+from kvrelay.api.jobs import JobBuilder, count_prompt_logprobs
 from kvrelay.api.limits.fair_limit import FairLimit
 from kvrelay.api.limits.inputs import SMALL_BYTES, InputLimiter
 from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.margins.runner import NOTES_AT_ONCE, MarginsRunner
-from kvrelay.api.output_buffer import MAX_HELD_ANSWER_BYTES
+from kvrelay.api.output_buffer import LOGPROB_BYTES, MAX_HELD_ANSWER_BYTES
 from kvrelay.api.request import (
     ContextOptions,
     Message,
@@ -269,10 +269,13 @@ class Service:
         prepare = partial(self._prepare, request, context, admission, arrived_at)
         prepared = await self.inputs.run(tenant, size, prepare, _may_compile(request.options))
         self._check_open()
+        # The gateway gathers a prompt's logprobs during its prefill, before any of them enters the answer's buffer.
+        gathered = self.answer_bytes.hold(tenant, count_prompt_logprobs(prepared.prompts) * LOGPROB_BYTES, SMALL_BYTES)
         reservation = self.answer_bytes.hold(tenant, exempt=SMALL_BYTES)
         answer = Answer(prepared, self.gateway, self._tokenizer, self.history, reservation, self._write_throttle)
         self._answers.add(answer)
         answer.finished.add_done_callback(lambda _: self._answers.discard(answer))
+        answer.finished.add_done_callback(lambda _: gathered.close())
         return answer
 
     def _check_open(self) -> None:

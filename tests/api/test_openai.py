@@ -101,8 +101,8 @@ async def test_a_character_that_spans_the_hand_off_comes_whole(api, route):
 
 async def test_each_bad_field_is_refused_under_the_name_it_was_sent_by(api):
     cases = [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
-        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"tools": [{"type": "function"}]}, "tools[0].function"),
+        ({"response_format": {"type": "yaml"}}, "response_format"),
         ({"temprature": 1}, "temprature"),
         ({"temperature": "hot"}, "temperature"),
         ({"max_tokens": True}, "max_tokens"),
@@ -127,12 +127,13 @@ async def test_each_bad_field_is_refused_under_the_name_it_was_sent_by(api):
         ({"messages": "hi"}, "messages"),
         ({"messages": ["hi"]}, "messages[0]"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
-        ({"messages": [{"role": "tool", "content": "4"}]}, "messages[0].role"),
+        ({"messages": [{"role": "function", "content": "4"}]}, "messages[0].role"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),
         ({"messages": [{"role": "user", "content": "unspeakable"}]}, "messages"),
     ]
     text_cases = [
-        ({"echo": True}, "echo"),
+        ({"suffix": "end"}, "suffix"),
+        ({"tools": [{"function": {"name": "f"}}]}, "tools"),
         ({"prompt": [[None]] * 129}, "prompt"),
         ({"prompt": [1, 2.5]}, "prompt[1]"),
         ({"prompt": ["a", ""]}, "prompt[1]"),

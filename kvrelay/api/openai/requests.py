@@ -43,6 +43,7 @@ WITHOUT_EFFECT = {
     "safety_identifier",
     "service_tier",
     "session_id",
+    "spaces_between_special_tokens",
     "store",
     "stream_interval",
     "truncation_side",
@@ -66,11 +67,8 @@ NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
     "return_prompt_text": (False,),
     "return_token_offsets": (False,),
     "routed_experts_prompt_start": (0,),
-    "spaces_between_special_tokens": (True, False),  # Neither value adds spaces, as in vLLM with a fast tokenizer.
-    "structured_outputs": ({},),
     "suffix": ("",),
     "thinking_token_budget": (-1,),
-    "tools": ([],),
     "use_beam_search": (False,),
     "verbosity": ("medium",),
     "vllm_xargs": ({},),
@@ -195,9 +193,11 @@ def _translate_constraints(fields: dict[str, Any]) -> dict[str, str]:
     if "tool_choice" in fields:
         fields["tool_choice"] = tool_choice(fields["tool_choice"])
     if isinstance(fields.get("structured_outputs"), dict):
-        fields["structured_outputs"] = structured = without_nulls(fields["structured_outputs"])
+        structured = without_nulls(fields.pop("structured_outputs"))
         if isinstance(structured.get("json"), str):
             structured["json"] = parse_json(structured["json"].encode(), "structured_outputs.json")
+        if structured:
+            fields["structured_outputs"] = structured
     if formatted := response_format(fields.pop("response_format", {"type": "text"})):
         if "structured_outputs" in fields:
             raise invalid("response_format", "cannot be sent together with structured_outputs")
