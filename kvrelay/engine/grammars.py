@@ -1,23 +1,26 @@
-"""A worker's compiled grammars. A job gets a copy of one, which then follows that job's answer."""
+"""A worker's compiled grammars. A job gets a copy of one, which then follows that job's answer.
+
+The engine imports llguidance only once it meets a grammar, because the GPU check must run on machines without it.
+"""
 
 import threading
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
-
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvrelay.protocol.vocabulary import Vocabulary
 
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
 KEPT_GRAMMARS = 64
 """This many of the latest grammars stay compiled after their jobs have ended."""
-LIMITS = LLParserLimits(verbose_errors=False)
-"""These are llguidance's default limits. A verbose error would quote the grammar and the answer."""
 
 
 @dataclass(frozen=True, eq=False)
 class CompiledGrammar:
-    tokenizer: LLTokenizer
-    matcher: LLMatcher
+    tokenizer: "LLTokenizer"
+    matcher: "LLMatcher"
     """This stays at the start of the grammar. If the grammar did not compile, it is in an error state."""
 
 
@@ -47,11 +50,14 @@ class Grammars:
             return compiled
 
     def compile(self, grammar: str) -> CompiledGrammar:
+        from llguidance import LLMatcher, LLParserLimits
+
         if compiled := self.find(grammar):
             return compiled
         if self._tokenizer is None:
             raise ValueError("the worker has been sent no vocabulary")
-        compiled = CompiledGrammar(self._tokenizer, LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS))
+        limits = LLParserLimits(verbose_errors=False)  # A verbose error would quote the grammar and the answer.
+        compiled = CompiledGrammar(self._tokenizer, LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits))
         with self._lock:
             self._in_use[grammar] = compiled
             self._keep(grammar, compiled)

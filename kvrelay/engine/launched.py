@@ -127,7 +127,7 @@ def _read(samples: Samples) -> list[SequenceResult]:
         results[index] = BAD_LOGITS
     if samples.masks and any(samples.masks.errors):
         constrained = [index for index, entry in enumerate(samples.entries) if entry.constraint]
-        for index, error in zip(constrained, samples.masks.errors, strict=True):
+        for row_index, error in zip(constrained, samples.masks.errors, strict=True):
             if error:
-                results[index] = SequenceResult(error=error, retriable=False)
+                results[row_index] = SequenceResult(error=error, retriable=False)
     return results

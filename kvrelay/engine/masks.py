@@ -12,18 +12,19 @@ The tokens that can end an answer are its stop tokens and the model's end tokens
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
-from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.engine.grammars import CompiledGrammar, Grammars
 from kvrelay.engine.step import SamplerSetup
 from kvrelay.kernels.sampling import RESULT
+
+if TYPE_CHECKING:
+    from llguidance import LLExecutor, LLMatcher
 
 REPLAYED_AT_ONCE = 256
 """llguidance holds the GIL while it consumes tokens, so a long answer is replayed in parts."""
@@ -61,7 +62,7 @@ class Constraint:
     """One answer's place in its grammar. Only the mask thread uses its matcher."""
 
     compiled: CompiledGrammar
-    matcher: LLMatcher
+    matcher: "LLMatcher"
 
     def __init__(self, grammar: str, setup: SamplerSetup, vocab_size: int) -> None:
         self.pending: PendingToken | None = None
@@ -132,11 +133,15 @@ class MaskThread:
         return self._thread.submit(self._compute, wanted)
 
     @cached_property
-    def _pool(self) -> LLExecutor:
+    def _pool(self) -> "LLExecutor":
         """A call to the pool covers a whole batch, so it waits for the GIL once and not for each row."""
+        from llguidance import LLExecutor
+
         return LLExecutor()
 
     def _compute(self, wanted: Sequence[tuple[Constraint, int]]) -> Masks:
+        from llguidance.numpy import fill_next_token_bitmask_par
+
         constraints = [constraint for constraint, _ in wanted]
         for constraint in constraints:
             if constraint.pending is None:

@@ -1,10 +1,12 @@
 """A model's vocabulary, in the form that llguidance needs to compile grammars and to compute token masks."""
 
 import json
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
-from llguidance import LLTokenizer
 from msgspec import Struct
+
+if TYPE_CHECKING:
+    from llguidance import LLTokenizer
 
 LONGEST_TOKEN_BYTES = 1000
 """llguidance's trie cannot hold a token that is much longer than this."""
@@ -30,6 +32,8 @@ class Vocabulary(Struct, frozen=True):
             described = json.dumps(edited)
         return cls(described, max(size, backend.get_vocab_size()), end_tokens)
 
-    def load(self) -> LLTokenizer:
+    def load(self) -> "LLTokenizer":
         """Build llguidance's token trie. That holds the GIL, for up to a second with a large vocabulary."""
+        from llguidance import LLTokenizer
+
         return LLTokenizer(self.tokenizer_json, n_vocab=self.size, eos_token=self.end_tokens or None)

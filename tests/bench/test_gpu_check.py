@@ -137,7 +137,15 @@ def test_the_tokens_stage_notices_attention_that_sees_no_context(tmp_path):
         def kernels(self):
             return StoresNothing(torch.device("cpu"), torch.float16)
 
-    assert len(wrong_rows(tokens.check_tokens, tmp_path, Faulty)) == 3
+    prompts = [f"prompt of {length} tokens" for length in (3, 12, 21)]
+    assert wrong_rows(tokens.check_tokens, tmp_path, Faulty) == [*prompts, "prompt logprobs"]
+
+
+@pytest.mark.slow
+def test_the_stages_without_a_server_need_no_llguidance():
+    modules = ", ".join(f"kvrelay.bench.gpu.{name}" for name in ("checks", "tokens", "launches", "speeds"))
+    command = [sys.executable, "-c", f"import sys; sys.modules['llguidance'] = None; import {modules}"]
+    assert subprocess.run(command).returncode == 0
 
 
 @needs_triton

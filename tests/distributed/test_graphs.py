@@ -2,6 +2,7 @@
 
 import asyncio
 
+import pytest
 import torch
 
 from kvrelay.kernels.batch import Batch, Rotary, Span
@@ -13,6 +14,8 @@ from kvrelay.worker import loading
 from tests.support import tiny
 from tests.support.clusters import GREEDY, SPLIT, assert_clean, local_cluster, tokens
 from tests.support.engines import reference
+
+SCORED = [tiny.prompt(length, "scored") for length in (30, 150)]
 
 
 class TableAttention(ReferenceAttention):
@@ -50,6 +53,12 @@ async def test_every_rank_replays_the_same_graphs_to_the_references_tokens(tiny_
     ]
     async with local_cluster(tiny_folder, prefill_tp=2, decode_tp=2, overlap=True) as cluster:
         answers = await asyncio.gather(*(tokens(cluster.client, p, max_tokens=20, **route) for p, route in requests))
+        # The first prompt is replayed from a graph, and the second is too long for one.
+        scored = [await cluster.client.generate(prompt, max_tokens=1, prompt_logprobs=0) for prompt in SCORED]
         await assert_clean(cluster.client)
+    for prompt, result in zip(SCORED, scored, strict=True):
+        expected = tiny.random_model()(torch.tensor([prompt])).logits[0].log_softmax(-1)
+        found = [each.logprob for each in result.choices[0].prompt_logprobs[-len(prompt) + 1 :]]
+        assert found == pytest.approx(expected[range(len(prompt) - 1), prompt[1:]].tolist(), abs=1e-3)
     assert answers == [reference(tiny_folder, prompt, max_tokens=20) for prompt, _ in requests]
     assert len(kernels) == 4 and all(len(each.replays) >= 19 for each in kernels)

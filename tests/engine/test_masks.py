@@ -2,7 +2,9 @@
 
 import json
 import re
+from functools import partial
 
+import llguidance
 import pytest
 from llguidance import LLMatcher, LLParserLimits
 
@@ -140,7 +142,7 @@ def test_min_tokens_holds_back_stop_tokens_and_keeps_the_bias(new_engine, count)
     ids=["a dead end", "a limit"],
 )
 def test_a_matchers_error_fails_its_own_request_for_good(new_engine, monkeypatch, grammar, reason):
-    monkeypatch.setattr(grammars, "LIMITS", LLParserLimits(max_items_in_row=20, verbose_errors=False))
+    monkeypatch.setattr(llguidance, "LLParserLimits", partial(LLParserLimits, max_items_in_row=20))
     engine, errors = new_engine(), []
     failing, _ = submit(engine, PROMPT, max_tokens=60, grammar=grammar)
     _, neighbour = submit(engine, PROMPT, max_tokens=60, grammar=regex("[a-z]+"))

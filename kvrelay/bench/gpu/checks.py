@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,9 +30,12 @@ SAMPLINGS = {
     "top-k and top-p": Sampling(1, temperature=1.0, top_k=50, top_p=0.95),
     "20 logprobs": Sampling(1, temperature=1.0, logprobs=20),
     "penalties": Sampling(1, temperature=1.5, min_p=0.05, repetition_penalty=1.3, logit_bias={3: 5.0}),
+    "processed logprobs": Sampling(1, temperature=0.7, top_k=50, top_p=0.9, logprobs=20, processed_logprobs=True),
+    "a mask": Sampling(1, temperature=1.0, top_p=0.9, logit_bias={3: 5.0}, grammar="a random mask stands for it"),
 }
 SAMPLED_AGREEMENT = 0.99
 """Two samplers round differently, which can flip a near tie."""
+LOGPROB_TOLERANCE = 1e-3
 
 
 def check_kernels(workload: Workload, report: Report) -> None:
@@ -49,6 +53,7 @@ def check_kernels(workload: Workload, report: Report) -> None:
         )
         found, expected = (sample().cpu().numpy().view(RESULT)[:, 0] for sample in (tested, reference))
         same = (found["token"] == expected["token"]) & (found["top_tokens"] == expected["top_tokens"]).all(1)
+        same &= np.isclose(found["logprob"], expected["logprob"], atol=LOGPROB_TOLERANCE)
         ms = 1000 * median_s(workload, tested)
         report(f"sampler, {name}", ok=bool(same.mean() >= SAMPLED_AGREEMENT), rows=rows, same=int(same.sum()), ms=ms)
 
@@ -60,6 +65,8 @@ def _sampler(kernels: Kernels, logits: Tensor, sampling: Sampling) -> Callable[[
     sequences = [ScheduledSequence(str(row), 0, 1, (0,), blocks, True, setup) for row in range(rows)]
     batch = PersistentBatch(rows, vocab_size, logits.device)
     entries = batch.update(Step("", tuple(sequences), step_work(sequences), ()))
+    if sampling.grammar:
+        batch.apply_masks(entries, np.random.default_rng(0).integers(256, size=(rows, vocab_size // 8), dtype=np.uint8))
     slots = torch.tensor([entry.slot for entry in entries], dtype=torch.int32, device=logits.device)
     return partial(kernels.sample, logits, slots, slots, batch.sampling)
 

@@ -1,12 +1,16 @@
-"""The stage that compares the engine's greedy tokens with transformers' logits."""
+"""The stage that compares the engine's greedy tokens and prompt logprobs with transformers' logits."""
 
 import asyncio
 import random
+import re
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
+from tokenizers import Tokenizer
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
@@ -17,11 +21,14 @@ from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Purpose
 from kvrelay.errors import KvrelayError
 from kvrelay.models.decoder import Decoder
-from kvrelay.protocol.job import Failed, Job, JobEvent, Sampling, Token
+from kvrelay.protocol.job import Failed, Job, JobEvent, Progress, Sampled, Sampling, Token
+from kvrelay.protocol.vocabulary import Vocabulary
 
 ROUNDING_ERRORS = 8
 """A chosen token's logit may trail the best by this many times the rms error of transformers in the same dtype."""
 MIN_TOLERANCE = 1e-3
+PATTERN = "([a-h][0-4])+"
+"""Each token of this pattern has another mask than the last, so a mask that is a step late shows."""
 
 
 class TransformersChecker:
@@ -42,7 +49,7 @@ class TransformersChecker:
         chosen: Tensor = exact[range(len(answer)), list(answer)]
         shortfalls = exact.amax(1) - chosen
         worst = float(shortfalls.max())
-        allowed = max(ROUNDING_ERRORS * float((rounded - exact).square().mean().sqrt()), MIN_TOLERANCE)
+        allowed = _allowed_error(exact, rounded)
         return {
             "ok": worst <= allowed,
             "tokens": len(answer),
@@ -50,6 +57,19 @@ class TransformersChecker:
             "worst_logit_shortfall": worst,
             "allowed": allowed,
         }
+
+    @torch.inference_mode()
+    def scoring_figures(self, prompt: Sequence[int], scored: Sequence[Sampled]) -> dict[str, float]:
+        ids = torch.tensor([prompt], device=self._device)
+        exact, rounded = (model(ids).logits[0, :-1].float().log_softmax(1) for model in self._models)
+        expected = exact[range(len(prompt) - 1), list(prompt[1:])].cpu()
+        worst = float((torch.tensor([each.logprob for each in scored]) - expected).abs().max())
+        allowed = _allowed_error(exact, rounded)
+        return {"ok": worst <= allowed, "tokens": len(scored), "worst_error": worst, "allowed": allowed}
+
+
+def _allowed_error(exact: Tensor, rounded: Tensor) -> float:
+    return max(ROUNDING_ERRORS * float((rounded - exact).square().mean().sqrt()), MIN_TOLERANCE)
 
 
 def _load(folder: Path, device: str, dtype: torch.dtype) -> torch.nn.Module:
@@ -71,29 +91,51 @@ def check_tokens(workload: Workload, report: Report) -> None:
     model.graph_sizes = workload.graph_sizes
     lengths = (3, workload.context_tokens, workload.prompt_tokens)
     prompts = [random_prompt(length, model.spec.vocab_size) for length in lengths]
-    answers = asyncio.run(_generate(model, prompts, workload.checked_tokens))
+    sampling = Sampling(workload.checked_tokens)
+    free = [Job(f"prompt of {len(prompt)} tokens", prompt, sampling) for prompt in prompts]
+    scored = Job("prompt logprobs", prompts[1][::-1], Sampling(1), prompt_logprobs=1)
+    constrained = Job("grammar", prompts[0], Sampling(sampling.max_tokens, grammar=f"start: /{PATTERN}/"))
+    jobs = [*free, scored]
+    pool_tokens = 2 * sum(len(job.prompt) + sampling.max_tokens + 16 for job in (*jobs, constrained))
+    engine, tokenizer = Engine(model, pool_tokens, overlap=True), Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if has_llguidance := find_spec("llguidance") is not None:
+        engine.executor.grammars.set_vocabulary(Vocabulary.of(tokenizer, model.spec.vocab_size, []))
+        jobs.append(constrained)
+    answers, prompt_logprobs = asyncio.run(_generate(engine, jobs))
+
     checker = TransformersChecker(folder, workload.device, kernels.dtype)
-    for prompt, answer in zip(prompts, answers, strict=True):
-        report(f"prompt of {len(prompt)} tokens", **checker.figures(prompt, answer))
+    for job in free:
+        report(job.id, **checker.figures(job.prompt, answers[job.id]))
+    report(scored.id, **checker.scoring_figures(scored.prompt, prompt_logprobs))
+    if has_llguidance:
+        text = tokenizer.decode(answers[constrained.id])
+        report(constrained.id, ok=re.fullmatch(PATTERN, text) is not None, text=text)
+    else:
+        report(constrained.id, skipped="llguidance is not installed")
 
 
-async def _generate(model: Decoder, prompts: list[list[int]], count: int) -> list[list[int]]:
-    engine = Engine(model, pool_tokens=2 * sum(len(prompt) + count + 16 for prompt in prompts), overlap=True)
+async def _generate(engine: Engine, jobs: list[Job]) -> tuple[dict[str, list[int]], list[Sampled]]:
+    """Return each job's answer, and the prompt logprobs of the one job that asks for them."""
     events: asyncio.Queue[JobEvent] = asyncio.Queue()
-    answers: list[list[int]] = [[] for _ in prompts]
+    answers: defaultdict[str, list[int]] = defaultdict(list)
+    prompt_logprobs: list[Sampled] = []
+    unfinished = len(jobs)
     with ThreadPoolExecutor(1) as compute:
         await asyncio.get_running_loop().run_in_executor(compute, engine.calibrate)
-        for index, prompt in enumerate(prompts):
-            job = Job(str(index), prompt, Sampling(max_tokens=count))
+        for job in jobs:
             engine.submit(job, Purpose.GENERATE, events.put_nowait)
         async with asyncio.TaskGroup() as tasks:
             stepping = tasks.create_task(engine.run(compute))
-            while any(len(answer) < count for answer in answers):
+            while unfinished:
                 if isinstance(event := await events.get(), Failed):
                     break
-                if isinstance(event, Token):
-                    answers[int(event.job)].append(event.sampled.token)
+                if isinstance(event, Progress):
+                    prompt_logprobs += event.logprobs_from(len(prompt_logprobs))
+                elif isinstance(event, Token):
+                    answers[event.job].append(event.sampled.token)
+                    if event.sampled.finish:
+                        unfinished -= 1
             stepping.cancel()
     if isinstance(event, Failed):
         raise KvrelayError(event.reason)
-    return answers
+    return answers, prompt_logprobs
