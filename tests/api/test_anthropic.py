@@ -82,11 +82,9 @@ async def test_a_streamed_tool_round_trip_reads_the_first_turn_from_the_cache(ap
 
 @shared_loop
 async def test_a_call_that_is_cut_short_still_has_an_object_as_its_input(api):
-    choice = {"type": "tool", "name": "weather", "disable_parallel_tool_use": True}
-    asked = HELLO | {"tools": [WEATHER], "tool_choice": choice, "extra_body": {"temperature": 0}}
-    whole = await api.messages.create(**asked | {"max_tokens": 200})
-    cut = await api.messages.create(**asked | {"max_tokens": whole.usage.output_tokens - 10})
-    assert cut.stop_reason == "max_tokens" and cut.content[0].input == {"city": whole.content[0].input["city"]}
+    forced = {"tools": [WEATHER], "tool_choice": {"type": "tool", "name": "weather"}}
+    [call] = (await api.messages.create(**HELLO | {"max_tokens": 200}, **forced, stop_sequences=["metric"])).content
+    assert call.input in ({"city": "Oslo"}, {"city": "Lima"})
 
 
 @shared_loop

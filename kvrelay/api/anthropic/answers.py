@@ -103,7 +103,7 @@ def _block(first: Delta, text: str, signature: str) -> JsonObject:
 
 
 def _tool_input(arguments: str) -> JsonObject:
-    """Return the arguments as an object. A call that `max_tokens` cut short keeps the fields that it finished."""
+    """Return the arguments as an object. A call that was cut short keeps the fields that it finished."""
     try:
         parsed = pydantic_core.from_json(arguments, allow_inf_nan=False, allow_partial=True)
     except ValueError:

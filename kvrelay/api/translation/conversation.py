@@ -42,7 +42,7 @@ class Conversation:
 
     @property
     def has_dialogue(self) -> bool:
-        """Whether the last message is not a system message."""
+        """Whether the conversation has moved on from its opening system message."""
         return bool(self._drafts) and self._drafts[-1].role != "system"
 
     def begin(self, role: Speaker, tool_call_id: str | None = None) -> None:
