@@ -8,7 +8,8 @@ import pytest
 from transformers import AutoTokenizer
 
 from kvrelay import InvalidRequestError
-from kvrelay.api.request import MAX_ITEMS, Message, Options, PastToolCall, Prompt, Tool
+from kvrelay.api.request import Message, Options, PastToolCall, Prompt, Tool
+from kvrelay.api.tokenization.chat import MAX_PAST_CALLS
 from kvrelay.api.tokenization.chat_template import ChatTemplate
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from tests.support import real_templates
@@ -243,7 +244,7 @@ REFUSED = {
     "chat_template_kwargs: the model's chat template": (ROUND, {"chat_template_kwargs": {"reasoning_effort": 1}}),
     "messages: the model's chat template refused": ([QUESTION, result()], {"tools": [WEATHER]}),
     "messages: a user message has tool_calls": ([said("user", "a", tool_calls=[call()])], {}),
-    "messages: have 8704 tool calls": ([calling(*[call()] * 512)] * (MAX_ITEMS // 512 + 1), {}),
+    "messages: have 2560 tool calls": ([calling(*[call()] * 512)] * (MAX_PAST_CALLS // 512 + 1), {}),
     "continue_final_message: cannot continue": (ROUND[:2], {"continue_final_message": True}),
 }
 

@@ -4,8 +4,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from kvrelay.api.request import MAX_ITEMS, Options, Tool
+from kvrelay.api.request import Options, Tool
 from kvrelay.errors import invalid
+
+MAX_PAST_CALLS = 2048
+"""The most tool calls in a conversation. gpt-oss's template takes time that grows with the square of their number."""
 
 Conversation = Sequence[dict[str, Any]]
 """Each message has the fields of a `Message` that are set. Contexts are stored in this form."""
@@ -45,13 +48,13 @@ def count_leading_system(messages: Conversation) -> int:
 
 
 def check_messages(messages: Conversation) -> None:
-    """Refuse fields that a template would ignore on that role, and more calls than a request may have messages."""
+    """Refuse fields that a template would ignore on that role, and too many calls."""
     for message in messages:
         for name, role in (("tool_calls", "assistant"), ("reasoning", "assistant"), ("tool_call_id", "tool")):
             if message.get(name) and message["role"] != role:
                 raise invalid("messages", f"a {message['role']} message has {name}, which only the role {role} may")
-    if (calls := sum(len(message.get("tool_calls", ())) for message in messages)) > MAX_ITEMS:
-        raise invalid("messages", f"have {calls} tool calls, and the limit is {MAX_ITEMS}")
+    if (calls := sum(len(message.get("tool_calls", ())) for message in messages)) > MAX_PAST_CALLS:
+        raise invalid("messages", f"have {calls} tool calls, and the limit is {MAX_PAST_CALLS}")
 
 
 def _described(tool: Tool) -> dict[str, Any]:

@@ -30,7 +30,8 @@ BYTES_PER_TOKEN = 4
 def load_tokenizer(folder: Path, trust_code: bool) -> Any:
     # Given no files, transformers builds an empty tokenizer rather than failing.
     if not trust_code and not any((folder / name).exists() for name in TOKENIZER_FILES):
-        raise ModelError(f"{folder} has no tokenizer: expected one of {', '.join(TOKENIZER_FILES)}")
+        expected = ", ".join(TOKENIZER_FILES)
+        raise ModelError(f"{folder} has no tokenizer: expected one of {expected}; --tokenizer may name another folder")
     try:
         # Where mistral-common is installed, transformers would pick its tokenizer, which has no chat template.
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code, mistral_format=False)

@@ -3,11 +3,13 @@
 import json
 import re
 from pathlib import Path
+from typing import Any
 
 from kvrelay.errors import ModelError
 
 JINJA_START = re.compile(r"\{[{%#]")
-JSON_START = re.compile(r'\s*\{\s*["}]')
+JSON_SIGN = re.compile(r'\A\s*\{\s*"|"chat_template"\s*:')
+"""JSON with a comment before it must be refused, or all of it would be rendered into every prompt."""
 
 
 def template_text(value: str) -> str:
@@ -32,15 +34,16 @@ def template_text(value: str) -> str:
 def read_templates(value: str) -> dict[str, str]:
     """Return templates by name. A JSON file, such as tokenizer_config.json, may have several in `chat_template`."""
     text = template_text(value)
-    if not JSON_START.match(text):
+    if not JSON_SIGN.search(text):
         return {"default": text}
     try:
-        stated = json.loads(text, strict=False).get("chat_template")
+        content = json.loads(text, strict=False)
     except ValueError as error:
-        raise ModelError(f"--chat-template starts as JSON does, but is not valid JSON: {error}") from error
+        raise ModelError(f"--chat-template looks like JSON, but is not valid JSON: {error}") from error
+    stated = content.get("chat_template") if isinstance(content, dict) else None
     if isinstance(stated, list) and all(isinstance(entry, dict) for entry in stated):
         stated = {str(entry.get("name")): entry.get("template") for entry in stated}
-    templates = stated if isinstance(stated, dict) else {"default": stated}
+    templates: dict[str, Any] = stated if isinstance(stated, dict) else {"default": stated}
     if not templates.get("default") or not all(isinstance(source, str) for source in templates.values()):
         raise ModelError(
             '--chat-template is JSON, so its "chat_template" should be a template, or a list of objects with a '
