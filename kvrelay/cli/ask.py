@@ -6,14 +6,15 @@ import msgspec
 import typer
 
 from kvrelay.cli.flags import Server, with_flags, with_server
-from kvrelay.cli.generate import REQUEST_FLAGS, show_chunk
+from kvrelay.cli.generate import request_flags_except
+from kvrelay.cli.printer import AnswerPrinter
 from kvrelay.cli.reading import read_text
 from kvrelay.results import Chunk, MarginNote
 from kvrelay.terminal import show
 
 
 @with_server
-@with_flags({name: flag for name, flag in REQUEST_FLAGS.items() if name != "context"})
+@with_flags(request_flags_except("context", "tools", "tool_choice", "chat_template_kwargs"))
 def ask(
     server: Server,
     file: Annotated[Path, typer.Argument(help="The document, or - to read it from standard input.")],
@@ -25,6 +26,7 @@ def ask(
 ) -> None:
     """Answer QUESTION about FILE, and print notes to standard error while FILE is read. Ctrl-C stops it."""
     document = read_text(file).strip()
+    printer = AnswerPrinter()
     with server.client() as client:
         events = client.ask(document, question, segment_tokens=segment_tokens, note_tokens=note_tokens, **options)
         with closing(events):
@@ -32,7 +34,7 @@ def ask(
                 if as_json:
                     show(msgspec.json.encode({"chunk" if isinstance(event, Chunk) else "note": event}).decode())
                 elif isinstance(event, Chunk):
-                    show_chunk(event)
+                    printer.print(event)
                 else:
                     show_note(event)
 

@@ -11,7 +11,7 @@ import typer
 from kvrelay.cli.batch_lines import PLAIN_MAX_TOKENS, Batch, Json, Line, LineDefaults, open_batch
 from kvrelay.cli.batch_results import open_results
 from kvrelay.cli.flags import Server, with_flags, with_server
-from kvrelay.cli.generate import REQUEST_FLAGS, System, request_flag
+from kvrelay.cli.generate import System, request_flag, request_flags_except
 from kvrelay.cli.reading import read_text
 from kvrelay.errors import invalid
 from kvrelay.progress import say, showing_progress
@@ -19,7 +19,7 @@ from kvrelay.progress import say, showing_progress
 if TYPE_CHECKING:
     from kvrelay.client import Client
 
-FLAGS = {name: flag for name, flag in REQUEST_FLAGS.items() if name != "timeout"} | {
+FLAGS = request_flags_except("timeout") | {
     "max_tokens": request_flag(int, f"The most tokens to generate. Default for plain lines: {PLAIN_MAX_TOKENS}.")
 }
 

@@ -33,12 +33,7 @@ class Results:
             self.check_weights(body["kvrelay"]["weights_version"])  # An update may come in the middle of a run.
             self._count(body)
         if line.prompt is not None and body:
-            choice = body["choices"][0]
-            row |= {
-                "prompt": line.prompt,
-                "text": choice["message"]["content"] if "message" in choice else choice["text"],
-                "finish_reason": choice["finish_reason"],
-            }
+            row |= {"prompt": line.prompt} | _summary(body["choices"][0])
         response = body and {"status_code": 200, "request_id": body["kvrelay"]["request_id"], "body": body}
         self._write(json.dumps(row | {"response": response, "error": error}, ensure_ascii=False))
         self._file.flush()
@@ -109,6 +104,13 @@ def open_results(path: Path, batch: Batch, weights_version: str, allow_mixed_wei
         raise InvalidRequestError(
             f"cannot write {path}: {error.strerror}; what it holds is kept for the next run"
         ) from None
+
+
+def _summary(choice: Json) -> Json:
+    """Return the fields that a plain line's row has beside the whole response."""
+    message = choice.get("message") or {"content": choice["text"]}
+    extras = {name: message[name] for name in ("reasoning", "tool_calls") if message.get(name)}
+    return {"text": message["content"] or "", **extras, "finish_reason": choice["finish_reason"]}
 
 
 def _lock(file: IO[bytes], path: Path) -> None:

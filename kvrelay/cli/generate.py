@@ -1,19 +1,20 @@
 """`kvrelay generate` and `kvrelay chat`."""
 
+import json
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
 from kvrelay.cli.flags import AsJson, Server, print_json, with_flags, with_server
+from kvrelay.cli.printer import AnswerPrinter
 from kvrelay.cli.reading import read_text
-from kvrelay.errors import InvalidRequestError
+from kvrelay.errors import InvalidRequestError, invalid
 from kvrelay.progress import say
-from kvrelay.results import Chunk, Codec, Report, RestoreMethod, RouteOption, Usage
-from kvrelay.terminal import show
+from kvrelay.results import Chunk, Codec, RestoreMethod, RouteOption
 
 if TYPE_CHECKING:
     from kvrelay.client import Client, Prompt
@@ -25,8 +26,23 @@ def request_flag(kind: Any, help_text: str, *names: str) -> Any:
     return Annotated[kind | None, typer.Option(*names, help=help_text, rich_help_panel="Request")]
 
 
+def _json_flag(flag: str, kind: type[list[Any] | dict[str, Any]], help_text: str) -> Any:
+    def parse(given: str) -> object:
+        try:
+            value = json.loads(read_text(Path(given[1:])) if given.startswith("@") else given)
+        except (ValueError, RecursionError) as error:
+            raise invalid(flag, f"should be JSON, or @FILE for a file that holds JSON: {error}") from None
+        if not isinstance(value, kind):
+            raise invalid(flag, f"should be a JSON {'list' if kind is list else 'object'}")
+        return value
+
+    option = typer.Option(flag, help=help_text, parser=parse, metavar="JSON|@FILE", rich_help_panel="Request")
+    return Annotated[object | None, option]
+
+
 REQUEST_FLAGS = {
     "max_tokens": request_flag(int, "The most tokens to generate. Default: the model's, or the rest of the context."),
+    "min_tokens": request_flag(int, "The fewest tokens to generate."),
     "temperature": request_flag(float, "The sampling temperature; 0 is greedy. Default: the model's, or 1."),
     "top_k": request_flag(int, "Sample from this many of the likeliest tokens."),
     "top_p": request_flag(float, "Sample from the likeliest tokens with this much probability."),
@@ -37,12 +53,26 @@ REQUEST_FLAGS = {
     "frequency_penalty": request_flag(float, "Subtracted from a token's logit for each time it is in the answer."),
     "stop": request_flag(list[str], "Text that ends the answer. May be repeated."),
     "ignore_eos": request_flag(bool, "Keep generating after the EOS token.", "--ignore-eos"),
+    "structured_outputs": _json_flag(
+        "--structured-outputs", dict, 'What the answer must match, such as {"choice": ["yes", "no"]}.'
+    ),
+    "tools": _json_flag("--tools", list, "The tools that the model may call, in OpenAI's form."),
+    "tool_choice": request_flag(Literal["auto", "none", "required"], "Whether the model must call a tool."),
+    "chat_template_kwargs": _json_flag(
+        "--chat-template-kwargs", dict, 'Variables for the chat template, such as {"enable_thinking": false}.'
+    ),
+    "cache_salt": request_flag(str, "Only requests with the same salt share KV cache."),
+    "priority": request_flag(int, "Among a tenant's requests, a lower number goes first."),
     "route": request_flag(RouteOption, "Which workers run the prefill and the decode."),
     "restore": request_flag(RestoreMethod, "How the decode worker gets the KV cache that it lacks."),
     "codec": request_flag(Codec, "How the KV cache is encoded on the link. int8 and fp8 are lossy."),
     "context": request_flag(str, "The id of a context that comes before the prompt."),
     "timeout": request_flag(float, "Seconds to allow for the whole answer."),
 }
+
+
+def request_flags_except(*names: str) -> dict[str, Any]:
+    return {name: flag for name, flag in REQUEST_FLAGS.items() if name not in names}
 
 
 @with_server
@@ -55,7 +85,7 @@ def generate(
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
-    """Stream an answer to PROMPT. Its report goes to standard error."""
+    """Stream an answer to PROMPT. Its reasoning and its report go to standard error."""
     text = read_text(Path(prompt)) if prompt == "-" else prompt
     request_prompt: Prompt = [*_system_messages(system), {"role": "user", "content": text}] if chat or system else text
     with server.client() as client:
@@ -67,7 +97,7 @@ def generate(
 
 
 @with_server
-@with_flags(REQUEST_FLAGS)
+@with_flags(request_flags_except("tools", "tool_choice"))
 def chat(server: Server, system: System = None, **options: Any) -> None:
     """Talk with the model, a line at a time. Ctrl-C cuts an answer short, and Ctrl-D leaves."""
     history = _system_messages(system)
@@ -75,10 +105,11 @@ def chat(server: Server, system: System = None, **options: Any) -> None:
         client.status(timeout=10)  # This reports a wrong address before anything is typed.
         for line in _lines():
             question = {"role": "user", "content": line}
-            texts = []
+            answer = {"role": "assistant", "content": "", "reasoning": ""}
             try:
-                for text in _show_answer(client, [*history, question], options):
-                    texts.append(text)
+                for chunk in _show_answer(client, [*history, question], options):
+                    answer["content"] += chunk.text
+                    answer["reasoning"] += chunk.reasoning
             except KeyboardInterrupt:
                 print()
             except InvalidRequestError as error:
@@ -86,7 +117,7 @@ def chat(server: Server, system: System = None, **options: Any) -> None:
                     raise
                 say(f"kvrelay: {error}")
                 continue
-            history += [question, {"role": "assistant", "content": "".join(texts)}]
+            history += [question, answer]
 
 
 def _system_messages(system: str | None) -> list[dict[str, str]]:
@@ -102,32 +133,9 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _show_answer(client: "Client", prompt: "Prompt", options: dict[str, Any]) -> Iterator[str]:
+def _show_answer(client: "Client", prompt: "Prompt", options: dict[str, Any]) -> Iterator[Chunk]:
+    printer = AnswerPrinter()
     with closing(client.stream(prompt, **options)) as chunks:
         for chunk in chunks:
-            show_chunk(chunk)
-            yield chunk.text
-
-
-def show_chunk(chunk: Chunk) -> None:
-    show(chunk.text, end="\n" if chunk.report else "")
-    if chunk.finish_reason == "length":
-        show("The answer was cut short at its length limit, which --max-tokens sets within the context.", err=True)
-    if chunk.report and chunk.usage:
-        show(_describe(chunk.report, chunk.usage), dim=True, err=True)
-
-
-def _describe(report: Report, usage: Usage) -> str:
-    tokens, ms, expected = report.tokens, report.ms, report.predicted_ms
-    path = dict.fromkeys(filter(None, (*report.prefill_workers, report.decode_worker)))
-    lines = {
-        "route": f"{report.route}: {report.reason}",
-        "transfer": report.transport and f"{report.wire_bytes:,} bytes over {report.transport}, {' to '.join(path)}",
-        "tokens": f"{usage.prompt_tokens} in ({tokens.resident} resident, {tokens.kv} as KV cache, "
-        f"{tokens.hidden} as hidden states, {tokens.computed} computed), {usage.completion_tokens} out",
-        "loaded": ", ".join(f"{count} tokens from {tier}" for tier, count in vars(report.loaded).items() if count),
-        "ms": f"queue {ms.queue:.1f}, prefill {ms.prefill:.1f}, restore {ms.restore:.1f}, decode {ms.decode:.1f}",
-        "weights": report.weights_version,
-        "expected": f"queue {expected.queue:.1f}, prefill {expected.prefill:.1f}, restore {expected.restore:.1f}",
-    }
-    return "\n" + "\n".join(f"  {name:<9}{line}" for name, line in lines.items() if line)
+            printer.print(chunk)
+            yield chunk

@@ -11,7 +11,7 @@ import pytest
 
 from kvrelay.cli import app, ask
 from kvrelay.cli.flags import print_json
-from kvrelay.cli.generate import show_chunk
+from kvrelay.cli.printer import AnswerPrinter
 from kvrelay.cli.reading import read_text
 from kvrelay.progress import say, showing_progress
 from kvrelay.results import Chunk, MarginNote
@@ -34,7 +34,11 @@ def printed(stream, write):
 
 def answer():
     for character in TEXT:
-        show_chunk(Chunk(text=character))
+        AnswerPrinter().print(Chunk(text=character))
+
+
+def reasoning():
+    AnswerPrinter().print(Chunk(reasoning=TEXT))
 
 
 def note():
@@ -51,7 +55,7 @@ def message_under_a_progress_bar():
         say(TEXT)
 
 
-@pytest.mark.parametrize("write", [answer, note, table, message_under_a_progress_bar])
+@pytest.mark.parametrize("write", [answer, reasoning, note, table, message_under_a_progress_bar])
 def test_controls_are_escaped_on_a_terminal_and_kept_in_a_pipe(write):
     shown = printed(Terminal(), write)
     assert ESCAPED in shown and "\x1b[2J" not in shown
@@ -59,7 +63,7 @@ def test_controls_are_escaped_on_a_terminal_and_kept_in_a_pipe(write):
 
 
 def test_an_answer_keeps_its_lines_but_cannot_overwrite_one():
-    assert printed(Terminal(), lambda: show_chunk(Chunk(text="a\n\tb\r\nc\rd"))) == "a\n\tb\r\nc\\u000dd"
+    assert printed(Terminal(), lambda: AnswerPrinter().print(Chunk(text="a\n\tb\r\nc\rd"))) == "a\n\tb\r\nc\\u000dd"
 
 
 def test_a_cell_cannot_add_a_row():
