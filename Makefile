@@ -5,12 +5,12 @@ PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml setup.py constraints.txt kvrelay/version.py $(wildcard kvrelay/kernels/csrc/*)
 PROTO_OUT ?= .
 TEST_PROCESSES ?= 2
-PYTEST := $(BIN)/python -m pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup
+PYTEST := $(BIN)/python -m pytest --numprocesses $(TEST_PROCESSES) --dist loadgroup $(TEST_FLAGS)
 
 # The tests start hundreds of Python processes. Without cached bytecode, each would compile kvrelay again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo lint proto test test-all test-chaos test-soak test-lower-bounds test-ray-up
+.PHONY: install demo lint proto test test-all test-chaos test-soak test-lower-bounds test-ray-up test-wheel
 .PHONY: bench bench-caches bench-faults bench-gateway bench-gpu bench-host bench-isolation bench-margins
 .PHONY: bench-ranks bench-scheduler bench-shaped bench-simulator bench-updates
 
@@ -36,6 +36,12 @@ test-lower-bounds: $(VENV)/installed-dev
 
 test-ray-up: $(VENV)/installed-dev
 	tests/ray_up/run $(abspath $(BIN))/python
+
+# The demo, from a wheel of the committed files alone, run away from the checkout.
+test-wheel: $(VENV)/installed-dev
+	scratch=$$(mktemp -d) && trap 'rm -rf "$$scratch"' EXIT && \
+		$(BIN)/python -m pip install --quiet --no-deps --target "$$scratch/site" "git+file://$(CURDIR)" && \
+		cd "$$scratch" && PYTHONPATH="$$scratch/site" "$(abspath $(BIN))/python" -m kvrelay.bench.demo
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.split

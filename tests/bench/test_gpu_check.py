@@ -94,6 +94,12 @@ def test_a_stage_that_fails_in_any_way_does_not_stop_the_rest(tmp_path, monkeypa
     assert set(psutil.Process().children()) <= set(before)
 
 
+@pytest.fixture
+def untimed(monkeypatch):
+    """Skip a stage's timing runs, which the dry run covers. In Triton's interpreter they are half of its work."""
+    monkeypatch.setattr(checks, "median_s", lambda *_: 0.0)
+
+
 def wrong_rows(stage, scratch, workload=Workload):
     rows = {}
     stage(workload.of(True, scratch), lambda name, ok=True, **_: rows.update({name: ok}))
@@ -102,7 +108,7 @@ def wrong_rows(stage, scratch, workload=Workload):
 
 @needs_triton
 @pytest.mark.slow
-def test_the_kernels_stage_notices_lost_pages(tmp_path):
+def test_the_kernels_stage_notices_lost_pages(tmp_path, untimed):
     from kvrelay.kernels.gpu.layers import TritonKernels
 
     class CopiesNothing(TritonKernels):
@@ -123,7 +129,7 @@ def test_the_kernels_stage_notices_lost_pages(tmp_path):
 
 @needs_triton
 @pytest.mark.slow
-def test_the_graphs_stage_notices_stale_block_tables(tmp_path, monkeypatch):
+def test_the_graphs_stage_notices_stale_block_tables(tmp_path, monkeypatch, untimed):
     monkeypatch.setattr(FixedBatch, "refill", lambda batch, _, refill=FixedBatch.refill: refill(batch, BatchTables([])))
     assert wrong_rows(checks.check_graphs, tmp_path) == ["1 streams", "3 streams", "a mixed step"]
 

@@ -50,7 +50,7 @@ def edit(name, change):
 @pytest.fixture(scope="module")
 def hosts(request):
     make_network()
-    ignored = shutil.ignore_patterns(".*", "build", "*.egg-info", "secrets.env", "authority")
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "build", "*.egg-info", "secrets.env", "authority")
     shutil.copytree(CHECKOUT, COPY, ignore=ignored)
     edit(CLUSTER_FILE, lambda cluster: cluster.update(auth={"ssh_user": "root", "ssh_private_key": str(KEY)}))
     shared_folder = {"model": os.environ["RAY_UP_MODEL"], "pool_tokens": 2048, "device": "cpu", "gateways": 2}
