@@ -22,12 +22,17 @@ PLUGINS = ["--disable-plugin-autoload", "-p", "asyncio", "-p", "timeout"]
 SMOKE_TESTS = [
     "tests/test_help.py",
     "tests/test_settings.py",
+    "tests/api/test_grammars.py",
     "tests/api/test_metrics.py",
     "tests/api/test_openai.py",
     "tests/api/test_tokenizer.py",
+    "tests/api/test_tracing.py::test_a_hand_off_is_traced_under_the_callers_span_with_no_text",
     "tests/bench/test_serve.py::test_both_protocols_are_measured_saved_and_compared",
+    "tests/cli/test_answers.py",
+    "tests/engine/test_masks.py",
     "tests/transport/test_codecs.py",
     "tests/e2e/test_clients.py",
+    "tests/e2e/test_llm.py::test_a_bad_setting_is_named_before_anything_starts",
 ]
 
 
