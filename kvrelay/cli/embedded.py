@@ -7,13 +7,14 @@ import signal
 import sys
 import threading
 import time
+import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from kvrelay.api.listeners import Addresses
 from kvrelay.cli.launch import Progress, run_server
 from kvrelay.client.server_process import STOP_TIMEOUT_S, Ready, Start
-from kvrelay.errors import KvrelayError
+from kvrelay.errors import KvrelayError, SetupError
 
 PARENT_POLL_S = 0.5
 
@@ -23,11 +24,10 @@ def main(descriptor: int) -> None:
     channel = Connection(descriptor)
     try:
         start: Start | None = channel.recv()
-    except EOFError:
+    except (EOFError, OSError):
         return
     if start is None:
         return
-    threading.Thread(target=_stop_with_parent, args=[channel, start], daemon=True).start()
     progress = Progress(is_shown=start.progress)
 
     def reply(outcome: Ready | KvrelayError) -> None:
@@ -40,14 +40,21 @@ def main(descriptor: int) -> None:
         reply(Ready(addresses.grpc, addresses.http))
 
     try:
-        with suppress(KeyboardInterrupt):
+        try:
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # The parent may already have gone.
+            threading.Thread(target=_stop_with_parent, args=[channel, start], daemon=True).start()
             run_server(start.settings, progress, on_ready)
+        finally:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The parent answers an error by stopping the server.
+    except KeyboardInterrupt:
+        pass
     except KvrelayError as error:
         reply(error)
-    finally:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        shutil.rmtree(start.temporary_folder, ignore_errors=True)
-        gc.freeze()  # The interpreter would otherwise walk every imported object several times as it exits.
+    except Exception as error:
+        traceback.print_exc()
+        reply(SetupError(f"the server failed with {type(error).__name__}: {error}"))
+    shutil.rmtree(start.temporary_folder, ignore_errors=True)
+    gc.freeze()  # The interpreter would otherwise walk every imported object several times as it exits.
 
 
 def _stop_with_parent(channel: Connection, start: Start) -> None:

@@ -68,7 +68,10 @@ from kvrelay.api.listeners import Addresses
 from kvrelay.cli import embedded
 
 def run_server(settings, progress, on_ready):
-    signal.signal(signal.SIGTERM, signal.SIG_IGN if settings.model == "hangs" else signal.default_int_handler)
+    if settings.model == "raises":
+        raise OSError("no space left")
+    if settings.model == "hangs":
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     child = subprocess.Popen(["sleep", "300"])
     if settings.model == "crashes":
         print(child.pid, flush=True)
@@ -339,6 +342,13 @@ def test_garbage_collection_ends_the_server_even_if_it_hangs(stand_in, monkeypat
     family = descendants() - before
     del llm
     assert len(family) == 2 and not running(family, after_s=5) and not list(stand_in.iterdir())
+
+
+@slow
+def test_an_unexpected_error_at_start_up_is_raised_and_its_traceback_is_shown(stand_in, capsys):
+    with pytest.raises(KvrelayError, match="OSError: no space left"):
+        LLM("raises")
+    assert "Traceback" in capsys.readouterr().err
 
 
 @slow
