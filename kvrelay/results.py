@@ -83,6 +83,8 @@ class Usage:
     completion_tokens: int = 0
     cached_tokens: int = 0
     """Prompt tokens that were prefix cache hits: their KV cache existed before the request arrived."""
+    reasoning_tokens: int = 0
+    """The part of `completion_tokens` that was reasoning."""
 
 
 @dataclass(frozen=True, kw_only=True)

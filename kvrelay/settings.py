@@ -1,6 +1,7 @@
 """The settings of `kvrelay serve`. Each is defined once here, as a flag, a YAML key and a variable."""
 
 import ipaddress
+import json
 import os
 import re
 from collections import Counter
@@ -18,6 +19,7 @@ from kvrelay.units import parse_rate, parse_seconds, parse_size
 
 DEFAULT_TENANT = "default"
 TENANT = re.compile(r"[\w.-]{1,64}", re.ASCII)
+ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^\s/?#@*]+")
 KEY_SETTINGS = ("api_key", "operator_key", "metrics_key")
 SLOWEST_LINK_BYTES_PER_S = 125_000
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
@@ -33,6 +35,19 @@ def link_rate(text: object) -> float:
 def _listed(value: object) -> object:
     """Split a comma-separated string, which is how a variable or a single YAML value gives a list."""
     return [part.strip() for part in str(value).split(",")] if isinstance(value, str | int) else value
+
+
+def _origins(value: Any) -> list[str]:
+    """Read origins that are repeated, separated by commas, or in a JSON list as vLLM takes them."""
+    origins = []
+    for entry in value if isinstance(value, list | tuple) else [value]:
+        text = str(entry).strip()
+        listed = json.loads(text) if text.startswith("[") else text.split(",")
+        origins += [str(origin).strip().lower().removesuffix("/") for origin in listed]
+    for origin in origins:
+        if not ORIGIN.fullmatch(origin):
+            raise ValueError(f"{origin!r} should be * or a scheme and a host with no path, such as https://app.example")
+    return origins
 
 
 def split_key(entry: SecretStr) -> tuple[str, str]:
@@ -68,7 +83,7 @@ class Settings(BaseSettings):
     allowed_hosts: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_listed)] = Field(
         (), description="A DNS name of this server, which callers without a key may use. May be repeated."
     )
-    allowed_origins: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_listed)] = Field(
+    allowed_origins: Annotated[tuple[str, ...], NoDecode, BeforeValidator(_origins)] = Field(
         (), description="An origin whose web pages may call this server, such as https://app.example. May be repeated."
     )
     tls_cert: Path | None = Field(None, description="A PEM certificate chain, to serve both protocols over TLS.")

@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace as replace_fields
 
+from kvrelay.api.choice_output import ChoiceOutput
 from kvrelay.api.dashboard.history import History
 from kvrelay.api.dashboard.trace import Outcome, RequestedSampling, Trace
 from kvrelay.api.jobs import PreparedPrompt
@@ -16,7 +17,6 @@ from kvrelay.api.limits.fair_limit import Reservation
 from kvrelay.api.output_buffer import OutputBuffer, append_chunk, join_chunks
 from kvrelay.api.prompt_output import PromptOutput
 from kvrelay.api.request_log import new_request_id, request_log
-from kvrelay.api.tokenization.detokenizer import Detokenizer
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.api.write_throttle import WriteThrottle
 from kvrelay.errors import KvrelayError
@@ -38,6 +38,8 @@ class PreparedRequest:
     """A request that has been validated and tokenized."""
 
     prompts: Sequence[PreparedPrompt]
+    keys: Sequence[list[bytes]]
+    """These are the cache keys of each prompt's blocks."""
     n: int
     generates: bool
     """This is false if the request asks only about its prompts, with `max_tokens` 0."""
@@ -90,6 +92,7 @@ class Answer:
         history.begin(self._trace)
         self._first_choices: dict[int, RequestRunner] = {}
         """The runner of each prompt's first choice, by the prompt's number."""
+        self._choice_outputs: list[ChoiceOutput] = []
         self._prefilled = defaultdict[int, asyncio.Event](asyncio.Event)
         self.finished = asyncio.create_task(self._run())
 
@@ -175,15 +178,17 @@ class Answer:
             prompt_logprobs=None if choice else prompt.job.prompt_logprobs,
         )
         throttle = partial(self._write_throttle.enqueue, self.id)
-        return RequestRunner(self._gateway, job, prompt.keys, self._request.route, self._request.patience_s, throttle)
+        return RequestRunner(
+            self._gateway, job, self._request.keys[number], self._request.route, self._request.patience_s, throttle
+        )
 
     async def _run_choice(
         self, runner: RequestRunner, number: int, choice: int, beside: WorkerClient | None = None
     ) -> None:
         request, trace = self._request, self._trace
         prompt, index = request.prompts[number], number * request.n + choice
-        text = Detokenizer(index, self._tokenizer, prompt.text_rules, len(prompt.output.echo) if prompt.output else 0)
-        parser = prompt.new_parser() if prompt.new_parser else None
+        output = ChoiceOutput(index, prompt, self._tokenizer)
+        self._choice_outputs.append(output)
         held: list[Chunk] | None = [] if prompt.output else None  # The answer waits here while the prompt is sent.
 
         def deliver(samples: list[Sampled]) -> bool:
@@ -193,23 +198,21 @@ class Answer:
             if held is not None and not choice:
                 self._prefilled[number].set()
             chunk, taken = (
-                text.push_all(samples) if request.generates else (Chunk(index=index, finish_reason="length"), 0)
+                output.push(samples) if request.generates else (Chunk(index=index, finish_reason="length"), 0)
             )
             trace.output_tokens += taken
             if chunk is None:
                 return True
-            if parser:
-                chunk = parser.push(chunk)
             if held is None:
                 self._send(chunk)
             else:
                 append_chunk(held, chunk)
             return not chunk.finish_reason
 
-        async def send_prompt(output: PromptOutput) -> None:
+        async def send_prompt(described: PromptOutput) -> None:
             nonlocal held
             await self._prefilled[number].wait()
-            for chunk in output.chunks(index, self._first_choices[number].prompt_logprobs):
+            for chunk in described.chunks(index, self._first_choices[number].prompt_logprobs):
                 self._output.put(chunk)
                 await self._write_throttle.wait_for_turn(self.id)
             waiting, held = held or [], None
@@ -231,7 +234,10 @@ class Answer:
             return
         cached = sum(runner.cached_tokens for runner in self._first_choices.values())
         usage = Usage(
-            prompt_tokens=self.prompt_tokens, completion_tokens=self._trace.output_tokens, cached_tokens=cached
+            prompt_tokens=self.prompt_tokens,
+            completion_tokens=self._trace.output_tokens,
+            cached_tokens=cached,
+            reasoning_tokens=sum(output.reasoning_tokens for output in self._choice_outputs),
         )
         report = replace(self._first_choices[0].report(), request_id=self.request_id)
         self._output.end((usage, report))

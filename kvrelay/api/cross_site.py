@@ -18,7 +18,7 @@ PRIVATE_SUFFIXES = (".localhost", ".local", ".internal")
 class CrossSiteCheck:
     def __init__(self, settings: Settings) -> None:
         self._allowed = {name.lower() for name in settings.allowed_hosts}
-        self._allowed_origins = {origin.lower() for origin in settings.allowed_origins}
+        self._allowed_origins = settings.allowed_origins
         self._own_names = {settings.host.lower(), socket.gethostname().lower(), *self._allowed}
         self._has_certificate = settings.tls_cert is not None
         self._is_private = settings.is_private

@@ -17,7 +17,6 @@ from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.errors import ContextLengthError, InvalidRequestError, ModelError, invalid
 from kvrelay.gateway.contexts.store import Content
-from kvrelay.gateway.gateway import Gateway
 from kvrelay.models.hub import read_json
 from kvrelay.protocol.job import CacheSalt, Job, KeepWarm, Sampling
 from kvrelay.settings import Settings
@@ -53,8 +52,6 @@ class PreparedPrompt:
 
     job: Job
     """The job lacks only its id and its choice."""
-    keys: list[bytes]
-    """These are the cache keys of the prompt's blocks."""
     text_rules: TextRules
     new_parser: Callable[[], Parser] | None
     output: PromptOutput | None
@@ -63,9 +60,8 @@ class PreparedPrompt:
 class JobBuilder:
     """Builds a request's jobs. Tokenizing and compiling take time, so call its methods off the event loop."""
 
-    def __init__(self, settings: Settings, tokenizer: Tokenizer, gateway: Gateway) -> None:
+    def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._gateway = gateway
         self._planner = AnswerPlanner(tokenizer)
         self._processed_logprobs = settings.logprobs_mode == "processed_logprobs"
         self._defaults = read_model_defaults(tokenizer.folder) if settings.generation_config == "auto" else {}
@@ -85,8 +81,6 @@ class JobBuilder:
                 tokens = tokenizer.encode(prompt, limit, options=options)
             is_chat = request.templated or prompt.is_chat
             plan = self._planner.plan(options, tokens, is_chat)
-            if plan.grammar:
-                self._gateway.vocabulary = tokenizer.vocabulary
             job = Job(
                 id="",
                 prompt=tokens,
@@ -112,7 +106,7 @@ class JobBuilder:
                 min_tokens=options.min_tokens,
             )
             output = prompt_output(tokenizer, prompt, tokens, options)
-            prepared.append(PreparedPrompt(job, self._gateway.router.keys(job), rules, plan.new_parser, output))
+            prepared.append(PreparedPrompt(job, rules, plan.new_parser, output))
         if (count := options.n * count_prompt_logprobs(prepared)) > (most := MAX_ANSWER_BYTES // LOGPROB_BYTES):
             raise invalid("prompt_logprobs", f"would give {count} logprobs, top ones included, and the limit is {most}")
         return prepared
@@ -148,7 +142,8 @@ class JobBuilder:
                 )
         if options.max_tokens is not None:
             return max(options.max_tokens, 1)  # A prefill always samples a token. `Answer` drops one that is unwanted.
-        return max(options.min_tokens, min(room, request.default_max_tokens or room, self._default_max_tokens or room))
+        default = min(request.default_max_tokens or room, self._default_max_tokens or room)
+        return max(options.min_tokens, min(room, request.fitted_max_tokens or default))
 
     def _sampling(self, request: Request, plan: AnswerPlan, seed: int | None, max_tokens: int) -> Sampling:
         left_out = {

@@ -191,6 +191,8 @@ class Request:
     seeds: list[int] | None = None
     """A seed for each prompt, in place of `options.seed`."""
     warm_prefix: WarmPrefix | None = None
+    fitted_max_tokens: int | None = None
+    """This is like `options.max_tokens`, but shrinks to the room that the prompt leaves and is never refused."""
 
 
 def check_count(field: str, items: object, limit: int) -> None:

@@ -77,7 +77,7 @@ class Service:
         self.has_chat_template = tokenizer.has_chat_template
         self.stopped = asyncio.Event()
         self._tokenizer = tokenizer
-        self._jobs = JobBuilder(settings, tokenizer, gateway)
+        self._jobs = JobBuilder(settings, tokenizer)
         self._answers: set[Answer] = set()
         self.choice_limit = FairLimit(settings.max_requests, "answers under way (--max-requests)", self._retry_after_s)
         self.answer_bytes = FairLimit(MAX_HELD_ANSWER_BYTES, "bytes of answers that a gateway holds at once")
@@ -176,6 +176,10 @@ class Service:
         self._tokenizer.check_tokens("tokens", tokens)
         size = len(tokens) * BYTES_PER_TOKEN
         return await self.inputs.run(caller.tenant, size, partial(self._tokenizer.decode, tokens))
+
+    async def token_pieces(self, tokens: list[int], caller: Caller) -> list[str]:
+        size = len(tokens) * BYTES_PER_TOKEN
+        return await self.inputs.run(caller.tenant, size, partial(self._tokenizer.pieces, tokens))
 
     async def status(self) -> ClusterStatus:
         workers, links = await self.gateway.inspect()
@@ -295,8 +299,12 @@ class Service:
         options = request.options
         caller, version, deadline_at = admission
         timeout_s = None if deadline_at is None else deadline_at - arrived_at
+        prompts = self._jobs.build(request, context, caller.tenant, version, self.max_model_len)
+        if any(prompt.job.sampling.grammar for prompt in prompts):
+            self.gateway.vocabulary = self._tokenizer.vocabulary
         return PreparedRequest(
-            prompts=self._jobs.build(request, context, caller.tenant, version, self.max_model_len),
+            prompts=prompts,
+            keys=[self.gateway.router.keys(prompt.job) for prompt in prompts],
             n=options.n,
             generates=options.max_tokens != 0,
             route=None if options.route == "auto" else options.route,

@@ -117,6 +117,26 @@ async def test_the_python_client_sends_back_the_calls_that_it_was_given(cluster)
     assert own == openais and json.loads(call.arguments)["city"] in await cluster.client.detokenize(own)
 
 
+async def test_reasoning_comes_apart_and_the_grammar_starts_after_it(tmp_path):
+    opening, closing = real_templates.tokenizer("qwen3").convert_tokens_to_ids(["<think>", "</think>"])
+    model = tiny.scripted_model([*b"\n", opening, *b"Hm.", closing, *b"no", tiny.EOS])
+    async with (
+        local_cluster(real_templates.save("qwen3", tmp_path, model), prefill=0) as cluster,
+        openai.AsyncOpenAI(base_url=f"{cluster.url}/v1", api_key="unused", max_retries=0) as api,
+    ):
+        request = {"model": "tiny", "messages": [QUESTION], "temperature": 0}
+        whole = await api.chat.completions.create(**request, extra_body={"structured_outputs": {"choice": ["yes"]}})
+        deltas = [chunk.choices[0].delta async for chunk in await api.chat.completions.create(**request, stream=True)]
+        hidden = await api.chat.completions.create(**request, extra_body={"include_reasoning": False})
+        over_grpc = join_chunks([chunk async for chunk in cluster.client.stream([QUESTION], temperature=0)])
+    message = whole.choices[0].message
+    assert (message.reasoning, message.reasoning_content, message.content) == ("Hm.", "Hm.", "yes")
+    assert whole.usage.completion_tokens_details.reasoning_tokens == 4
+    assert "".join(getattr(delta, "reasoning", "") for delta in deltas) == over_grpc.reasoning == "Hm."
+    assert "".join(delta.content for delta in deltas) == over_grpc.text == hidden.choices[0].message.content == "no"
+    assert not hasattr(hidden.choices[0].message, "reasoning")
+
+
 async def test_killing_the_decode_worker_in_the_middle_of_a_call_changes_no_byte_of_it(cluster):
     options = {"tools": [WEATHER], "tool_choice": FORCED, "parallel_tool_calls": False, "seed": 5, "route": "remote"}
     [expected] = (await cluster.client.generate([QUESTION], **options)).choices

@@ -16,7 +16,7 @@ from kvrelay.api.grpc import interceptor
 from kvrelay.api.grpc import server as grpc_server
 from kvrelay.api.http import connections as http_connections
 from kvrelay.api.http import messages as http_messages
-from kvrelay.client import connection
+from kvrelay.client import connection, requests
 from kvrelay.errors import SetupError
 from kvrelay.settings import Settings
 from kvrelay.v1.kvrelay_pb2_grpc import InferenceServiceStub
@@ -194,7 +194,7 @@ async def test_an_unstreamed_answer_that_is_never_read_is_dropped(tiny_folder, m
 
 async def test_a_batch_whose_client_stops_reading_lets_go_of_its_answers_and_its_place(tiny_folder, monkeypatch):
     monkeypatch.setattr(interceptor, "MAX_STREAMING_CALLS", 1)
-    items = connection.batch_requests(["hi"] * 16, {"max_tokens": 40, "logprobs": 20, "ignore_eos": True})
+    items = requests.batch_requests(["hi"] * 16, {"max_tokens": 40, "logprobs": 20, "ignore_eos": True})
     small_window = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
     async with (
         local_cluster(tiny_folder, prefill=0) as cluster,
@@ -217,7 +217,7 @@ async def test_a_batch_whose_client_stops_reading_lets_go_of_its_answers_and_its
 @pytest.mark.slow
 async def test_a_client_may_ping_all_through_a_long_call(tiny_folder):
     pings = [("grpc.keepalive_time_ms", 100), ("grpc.http2.max_pings_without_data", 0)]
-    request = connection.generate_request("hi", {"max_tokens": 1}).SerializeToString()
+    request = requests.generate_request("hi", {"max_tokens": 1}).SerializeToString()
     async with local_cluster(tiny_folder, prefill=0) as cluster:
         brake = Brake(cluster.workers["decode-0"])
         async with grpc.aio.insecure_channel(cluster.address, pings) as channel:

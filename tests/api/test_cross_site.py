@@ -5,7 +5,8 @@ import pytest
 
 from kvrelay import PermissionDeniedError
 from kvrelay.api.auth import Authenticator
-from kvrelay.settings import Settings
+from kvrelay.errors import SetupError
+from kvrelay.settings import Settings, load_settings
 from tests.support.clusters import local_cluster
 
 BROWSER = {"user-agent": "Mozilla/5.0"}
@@ -60,6 +61,14 @@ def test_programs_the_dashboard_and_callers_with_a_key_get_in(settings, headers)
 def test_another_origin_or_a_rebound_name_is_refused(settings, headers):
     with pytest.raises(PermissionDeniedError):
         Authenticator(Settings(model="m", **settings)).caller(headers)
+
+
+def test_origins_may_be_a_json_list_and_must_be_origins():
+    listed = load_settings({"model": "m", "allowed_origins": ['["*", "HTTPS://App.example/"]', "http://a:1"]})
+    assert listed.allowed_origins == ("*", "https://app.example", "http://a:1")
+    for wrong in ("app.example", "https://app.example/chat", "https://*.example", "null", "[*]"):
+        with pytest.raises(SetupError, match=r"allowed.origins"):
+            load_settings({"model": "m", "allowed_origins": wrong})
 
 
 async def test_a_page_can_neither_act_nor_read(tiny_folder):

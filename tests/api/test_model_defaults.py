@@ -18,7 +18,7 @@ def sampling(folder, stated, setting="auto", **options):
     tiny.save(tiny.config_for("llama"), folder)
     (folder / "generation_config.json").write_text(json.dumps(stated))
     builder = JobBuilder(Settings(model="tiny", generation_config=setting), Tokenizer(folder))
-    return builder.build(Request([Prompt("prompt", [1])], Options(**options)), None, "", "", 100)[0].sampling
+    return builder.build(Request([Prompt("prompt", [1])], Options(**options)), None, "", "", 100)[0].job.sampling
 
 
 def test_a_request_overrides_only_what_it_states(tmp_path):

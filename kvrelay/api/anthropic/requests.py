@@ -66,7 +66,9 @@ def parse_messages(fields: JsonObject) -> MessagesRequest:
     with callers_names(field_names):
         options = build_options(passed | translated, template_kwargs)
     # As a default, max_tokens shrinks to the room that the prompt leaves. Anthropic's clients rely on that.
-    request = Request([Prompt("messages", messages)], options, body.max_tokens, warm_prefix=reader.warm_prefix)
+    request = Request(
+        [Prompt("messages", messages)], options, fitted_max_tokens=body.max_tokens, warm_prefix=reader.warm_prefix
+    )
     return MessagesRequest(request, body.model, body.stream, field_names)
 
 

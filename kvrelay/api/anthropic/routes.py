@@ -22,7 +22,7 @@ def add_anthropic_routes(router: APIRouter, service: Service, deliveries: Delive
         service.check_capacity(caller)
         parsed = await read_json(service, request, parse_messages)
         check_model(service, parsed.model)
-        max_tokens = parsed.request.default_max_tokens
+        max_tokens = parsed.request.fitted_max_tokens
         if max_tokens is None:
             raise invalid("max_tokens", "is required")
         with callers_names(parsed.field_names):

@@ -23,8 +23,8 @@ from kvrelay.api.http.messages import (
     server_sent,
 )
 from kvrelay.api.http.tokens import add_token_routes
+from kvrelay.api.openai.answers import Json
 from kvrelay.api.openai.endpoints import CALLS, check_model, start_answer
-from kvrelay.api.openai.responses import Json
 from kvrelay.api.responses.routes import add_responses_routes
 from kvrelay.api.service import Service
 from kvrelay.errors import KvrelayError

@@ -8,8 +8,8 @@ from fastapi.responses import StreamingResponse
 
 from kvrelay.api.contexts import ContextProgress, in_parts
 from kvrelay.api.http.messages import json_response, read_json, server_sent
+from kvrelay.api.openai.answers import Json
 from kvrelay.api.openai.requests import parse_context, parse_lifetime
-from kvrelay.api.openai.responses import Json
 from kvrelay.api.service import Service
 from kvrelay.results import Context
 

@@ -16,7 +16,7 @@ class CorsApp(FastAPI):
     """An app with CORS outside all else. `add_middleware` would leave the response to an internal error without it."""
 
     def __init__(self, origins: Collection[str]) -> None:
-        self._origins = [origin.lower() for origin in origins]
+        self._origins = origins
         super().__init__(openapi_url=None)
 
     def build_middleware_stack(self) -> ASGIApp:

@@ -15,8 +15,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from kvrelay.api.anthropic import errors as anthropic
 from kvrelay.api.auth import Caller
 from kvrelay.api.limits.inputs import BODY_S
+from kvrelay.api.openai.answers import Json
 from kvrelay.api.openai.endpoints import json_object
-from kvrelay.api.openai.responses import Json
 from kvrelay.api.request import MAX_REQUEST_BYTES
 from kvrelay.api.request_log import callers_request_id, record_refusal
 from kvrelay.api.service import Service

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
-from kvrelay.api.auth import Caller
 from kvrelay.api.http.messages import json_response, read_json
 from kvrelay.api.openai.endpoints import check_model
 from kvrelay.api.openai.fields import chat_messages, tools
@@ -45,7 +44,7 @@ def add_token_routes(router: APIRouter, service: Service) -> None:
         # A chat template writes its own special tokens, whatever `add_special_tokens` says.
         add_bos = prompt.is_chat or body.add_special_tokens is not False
         tokens = await service.tokenize(prompt, options, caller, add_bos) if prompt.content else []
-        spelt = await _token_strs(service, tokens, caller) if body.return_token_strs else None
+        spelt = await service.token_pieces(tokens, caller) if body.return_token_strs else None
         return json_response(
             {"count": len(tokens), "max_model_len": service.max_model_len, "tokens": tokens, "token_strs": spelt}
         )
@@ -74,8 +73,3 @@ def _parse_tokenize(fields: JsonObject) -> tuple[TokenizeBody, Prompt, Options]:
 def _parse_detokenize(fields: JsonObject) -> tuple[str | None, list[int]]:
     body = parse(DetokenizeBody, fields)
     return body.model, check(TOKEN_IDS, body.tokens, "tokens")
-
-
-async def _token_strs(service: Service, tokens: list[int], caller: Caller) -> list[str]:
-    texts = {token: await service.detokenize([token], caller) for token in set(tokens)}
-    return [texts[token] for token in tokens]

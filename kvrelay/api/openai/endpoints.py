@@ -6,8 +6,8 @@ from dataclasses import replace
 from kvrelay.api.answer import Answer
 from kvrelay.api.auth import Caller
 from kvrelay.api.json_text import parse_json
+from kvrelay.api.openai.answers import ChatResponse, Json, Response, TextResponse
 from kvrelay.api.openai.requests import Delivery, OpenAIRequest, parse_chat, parse_completion, with_callers_field_name
-from kvrelay.api.openai.responses import ChatResponse, Json, Response, TextResponse
 from kvrelay.api.service import Service
 from kvrelay.errors import InvalidRequestError, UnknownModelError, invalid
 

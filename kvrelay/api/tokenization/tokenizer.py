@@ -203,6 +203,11 @@ class Tokenizer:
         wanted = set(texts)
         return [token for token, text in self.special_tokens.items() if text in wanted]
 
+    def pieces(self, tokens: list[int]) -> list[str]:
+        """Return each token as the vocabulary spells it."""
+        pieces: list[str] = self._hf_tokenizer.convert_ids_to_tokens(tokens)
+        return pieces
+
     def decode(self, tokens: Sequence[int]) -> str:
         if self._backend:  # The backend gives the same text in a fifth of the time.
             return str(self._backend.decode(tokens, skip_special_tokens=False))

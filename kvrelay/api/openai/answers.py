@@ -192,7 +192,8 @@ def _tool_call(call: ToolCall, streamed: bool) -> Json:
 
 
 def _usage(usage: Usage) -> Json:
-    return {
+    reasoned = {"completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens}}
+    return (reasoned if usage.reasoning_tokens else {}) | {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
