@@ -9,6 +9,7 @@ The tokens that can end an answer are its stop tokens and the model's end tokens
 4. If the grammar can go no further, all are allowed and end the answer, whatever `min_tokens` and `ignore_eos` say.
 """
 
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property
@@ -31,6 +32,14 @@ REPLAYED_AT_ONCE = 256
 SPECIAL_TOKEN_MARK = b"\xff"
 """llguidance puts this byte, which no UTF-8 text has, before a special token."""
 MAX_ERROR_CHARACTERS = 300
+SLOW_STEP_S = 0.1
+"""If a step's masks take longer than this together, those of the next step are timed one by one."""
+SLOW_MASK_S = 0.025
+MAX_SLOW_MASKS = 2
+"""A request fails once this many of its timed masks in a row have each taken SLOW_MASK_S of processor time.
+
+Within llguidance's own limits, an ambiguous grammar can take ten times that, and every stream in the step would wait.
+"""
 
 Bits = NDArray[np.uint8]
 """Token `t` is allowed if bit `t % 8` of byte `t // 8` is set."""
@@ -59,7 +68,7 @@ class Masks(NamedTuple):
 
 
 class Constraint:
-    """One answer's place in its grammar. Only the mask thread uses its matcher."""
+    """One answer's place in its grammar. Only `MaskThread` uses its matcher."""
 
     compiled: CompiledGrammar
     matcher: "LLMatcher"
@@ -67,11 +76,22 @@ class Constraint:
     def __init__(self, grammar: str, setup: SamplerSetup, vocab_size: int) -> None:
         self.pending: PendingToken | None = None
         """The token that was sampled under the last mask. It is None before the first mask."""
+        self._slow_masks = 0
         self._grammar = grammar
         self._answer = setup.history[setup.answer_start :]
         self._vocab_size = vocab_size
         self._stop_tokens = frozenset(token for token in setup.sampling.stop_tokens if token < vocab_size)
         self._first_stop_position = setup.answer_start + setup.sampling.min_tokens
+
+    @property
+    def error(self) -> str | None:
+        if self.matcher.is_error():
+            problem = self.matcher.get_error().partition("\n")[0][:MAX_ERROR_CHARACTERS]
+        elif self._slow_masks >= MAX_SLOW_MASKS:
+            problem = f"each token's mask takes over {1000 * SLOW_MASK_S:g} ms"
+        else:
+            return None
+        return f"its grammar cannot be followed any further ({problem}); simplify the schema or the grammar"
 
     def start(self, grammars: Grammars) -> None:
         """Make a matcher, and bring it to the end of the answer so far."""
@@ -83,6 +103,12 @@ class Constraint:
         self._stop_bytes, self._stop_bits = _bits_of(self._stop_tokens)
         for first in range(0, len(self._answer), REPLAYED_AT_ONCE):
             self.matcher.consume_tokens(list(self._answer[first : first + REPLAYED_AT_ONCE]))
+
+    def fill_timed(self, words: NDArray[np.int32]) -> None:
+        """Write the matcher's mask to `words`, and note whether that was slow."""
+        began_s = time.thread_time()
+        self.matcher.unsafe_compute_mask_ptr(words.ctypes.data, words.nbytes)
+        self._slow_masks = self._slow_masks + 1 if time.thread_time() - began_s > SLOW_MASK_S else 0
 
     def complete(self, allowed: Bits, position: int) -> frozenset[int]:
         """Apply this module's rules to the matcher's mask. Return the tokens that end the answer at this position."""
@@ -127,6 +153,8 @@ class MaskThread:
     def __init__(self, grammars: Grammars) -> None:
         self._grammars = grammars
         self._thread = ThreadPoolExecutor(1, "masks")
+        self._timing_threads = ThreadPoolExecutor(thread_name_prefix="timed masks")
+        self._was_slow = False
 
     def submit(self, wanted: Sequence[tuple[Constraint, int]]) -> Future[Masks]:
         """Start to compute each constraint's mask for the token at its position."""
@@ -140,22 +168,30 @@ class MaskThread:
         return LLExecutor()
 
     def _compute(self, wanted: Sequence[tuple[Constraint, int]]) -> Masks:
-        from llguidance.numpy import fill_next_token_bitmask_par
-
         constraints = [constraint for constraint, _ in wanted]
         for constraint in constraints:
             if constraint.pending is None:
                 constraint.start(self._grammars)
         if sampled := [(each.matcher, each.pending.wait()) for each in constraints if each.pending]:
             self._pool.consume_token_par(sampled)
-        words = np.zeros((len(constraints), -(-constraints[0].compiled.tokenizer.vocab_size // 32)), np.int32)
-        fill_next_token_bitmask_par(self._pool, [(each.matcher, row) for row, each in enumerate(constraints)], words)
-        masks = Masks(words.view(np.uint8), [], [])
+        masks = Masks(self._matchers_masks(constraints), [], [])
         for (constraint, position), allowed in zip(wanted, masks.allowed, strict=True):
-            matcher = constraint.matcher
-            masks.ending_tokens.append(frozenset() if matcher.is_error() else constraint.complete(allowed, position))
-            masks.errors.append(_describe(matcher.get_error()) if matcher.is_error() else None)
+            masks.ending_tokens.append(frozenset() if constraint.error else constraint.complete(allowed, position))
+            masks.errors.append(constraint.error)
         return masks
+
+    def _matchers_masks(self, constraints: Sequence[Constraint]) -> Bits:
+        from llguidance.numpy import fill_next_token_bitmask_par
+
+        words = np.zeros((len(constraints), -(-constraints[0].compiled.tokenizer.vocab_size // 32)), np.int32)
+        began_at = time.monotonic()
+        if self._was_slow:
+            list(self._timing_threads.map(Constraint.fill_timed, constraints, words))
+        else:
+            matchers = [(constraint.matcher, row) for row, constraint in enumerate(constraints)]
+            fill_next_token_bitmask_par(self._pool, matchers, words)
+        self._was_slow = time.monotonic() - began_at > SLOW_STEP_S
+        return words.view(np.uint8)
 
 
 def _bits_of(tokens: frozenset[int]) -> tuple[NDArray[np.intp], Bits]:
@@ -164,8 +200,3 @@ def _bits_of(tokens: frozenset[int]) -> tuple[NDArray[np.intp], Bits]:
     for token in tokens:
         bits[token // 8] = bits.get(token // 8, 0) | 1 << token % 8
     return np.fromiter(bits, np.intp), np.fromiter(bits.values(), np.uint8)
-
-
-def _describe(error: str) -> str:
-    first_line = error.partition("\n")[0][:MAX_ERROR_CHARACTERS]
-    return f"its grammar cannot be followed any further ({first_line}); simplify the schema or the grammar"

@@ -2,14 +2,16 @@
 
 import json
 import re
+import threading
 from functools import partial
+from types import SimpleNamespace
 
 import llguidance
 import pytest
 from llguidance import LLMatcher, LLParserLimits
 
 from kvrelay.api.tokenization.tokenizer import Tokenizer
-from kvrelay.engine import grammars
+from kvrelay.engine import grammars, masks
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.grammars import Grammars
 from kvrelay.engine.sequence import Purpose
@@ -133,6 +135,12 @@ def test_min_tokens_holds_back_stop_tokens_and_keeps_the_bias(new_engine, count)
     assert tokens_of(run(new_engine(), PROMPT, max_tokens=9, **options)) == (ord("y"),) * count + (EOS,)
 
 
+def test_min_tokens_changes_nothing_in_an_answer_that_is_long_enough(new_engine):
+    options = {"max_tokens": 12, "temperature": 1.0, "stop_tokens": STOP}
+    with_minimum, without = (tokens_of(run(new_engine(), PROMPT, min_tokens=count, **options)) for count in (4, 0))
+    assert with_minimum == without and len(without) == 12
+
+
 @pytest.mark.parametrize(
     ("grammar", "reason"),
     [
@@ -141,7 +149,9 @@ def test_min_tokens_holds_back_stop_tokens_and_keeps_the_bias(new_engine, count)
     ],
     ids=["a dead end", "a limit"],
 )
-def test_a_matchers_error_fails_its_own_request_for_good(new_engine, monkeypatch, grammar, reason):
+@pytest.mark.parametrize("slow_step_s", [-1, 1e9], ids=["timed", "batched"])
+def test_a_matchers_error_fails_its_own_request_for_good(new_engine, monkeypatch, grammar, reason, slow_step_s):
+    monkeypatch.setattr(masks, "SLOW_STEP_S", slow_step_s)
     monkeypatch.setattr(llguidance, "LLParserLimits", partial(LLParserLimits, max_items_in_row=20))
     engine, errors = new_engine(), []
     failing, _ = submit(engine, PROMPT, max_tokens=60, grammar=grammar)
@@ -154,6 +164,24 @@ def test_a_matchers_error_fails_its_own_request_for_good(new_engine, monkeypatch
     [(job, outcome)] = errors
     assert job == failing and not outcome.retriable and re.search(f"its grammar cannot.*{reason}", outcome.error)
     assert len(tokens_of(neighbour)) == 60
+
+
+def test_only_the_request_whose_masks_slow_the_steps_down_fails(new_engine, monkeypatch):
+    expected = tokens_of(run(new_engine(), PROMPT, max_tokens=9, grammar=JSON))
+    clock, compute_mask = threading.local(), LLMatcher.unsafe_compute_mask_ptr
+
+    def slow_once_it_accepts(matcher, *arguments):
+        clock.now = getattr(clock, "now", 0) + (1 if matcher.is_accepting() else 0)
+        compute_mask(matcher, *arguments)
+
+    monkeypatch.setattr(LLMatcher, "unsafe_compute_mask_ptr", slow_once_it_accepts)
+    monkeypatch.setattr(masks, "time", SimpleNamespace(monotonic=float, thread_time=lambda: getattr(clock, "now", 0)))
+    monkeypatch.setattr(masks, "SLOW_STEP_S", -1)
+    engine = new_engine()
+    slow, neighbour = (submit(engine, PROMPT, max_tokens=9, grammar=each)[1] for each in (regex("a{4,}"), JSON))
+    finish(engine)
+    assert len(tokens_of(slow[:-1])) == 3 + masks.MAX_SLOW_MASKS and "mask takes over 25 ms" in slow[-1].reason
+    assert tokens_of(neighbour) == expected
 
 
 def test_grammars_stay_compiled_while_they_are_recent_or_in_use(vocabulary, monkeypatch):

@@ -101,7 +101,7 @@ class ScoreRow {
     }
   }
 
-  // Returns the lowest score that top-p keeps, by bisection between `floor` and a score `kept` that it is known to keep.
+  // Returns the lowest score that top-p keeps, by bisection between `floor` and a score that it is known to keep.
   float lowest_in_nucleus(float floor, float kept, float nucleus) const {
     float low = split_at(std::max(floor, std::numeric_limits<float>::lowest())).lowest_above, high = kept;
     while (low < high) {
