@@ -12,7 +12,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lint proto test test-all test-chaos test-soak test-lower-bounds test-ray-up test-wheel
 .PHONY: bench bench-caches bench-faults bench-gateway bench-gpu bench-host bench-isolation bench-margins
-.PHONY: bench-ranks bench-scheduler bench-shaped bench-simulator bench-updates
+.PHONY: bench-ranks bench-scheduler bench-shaped bench-simulator bench-structured bench-updates
 
 install: $(VENV)/installed
 
@@ -59,6 +59,9 @@ bench-caches: $(VENV)/installed
 
 bench-simulator: $(VENV)/installed
 	$(BIN)/python -m benchmarks.simulator_accuracy $${TRACES:?name some traces, as in TRACES="a.jsonl b.csv"}
+
+bench-structured: $(VENV)/installed
+	$(BIN)/python -m benchmarks.structured_output
 
 bench-ranks: $(VENV)/installed
 	$(BIN)/python -m benchmarks.tensor_parallel_memory

@@ -71,7 +71,8 @@ def run_server(requested: Settings, progress: Progress, on_ready: Callable[[Addr
     stop.check()
     progress(f"Joining Ray at {settings.ray_address}" if settings.ray_address else "Starting Ray")
     with ports, ray_runtime(settings.ray_address, settings.detach, _import_torch) as environment:
-        from kvrelay.cluster.controller import detach
+        from kvrelay.api.tokenization.template_file import template_text
+from kvrelay.cluster.controller import detach
         from kvrelay.cluster.layout import with_default_workers
         from kvrelay.cluster.supervisor import WorkerSupervisor
 
@@ -111,6 +112,12 @@ def _with_resolved_paths(settings: Settings) -> Settings:
     if not settings.ray_address or Path(settings.model).expanduser().is_dir():
         folder = locate(settings.model, settings.revision, weights=False, code=settings.trust_remote_code)
         resolved["model"] = str(folder)
+    if settings.chat_template:
+        resolved["chat_template"] = template_text(settings.chat_template)
+    if settings.tokenizer == settings.model:
+        resolved["tokenizer"] = None
+    elif settings.tokenizer and (tokenizer_folder := Path(settings.tokenizer).expanduser()).is_dir():
+        resolved["tokenizer"] = str(tokenizer_folder.resolve())
     resolved |= {name: file.resolve() for name in ("tls_cert", "tls_key") if (file := getattr(settings, name))}
     if not settings.ray_address or (settings.state_dir and not str(settings.state_dir).startswith("~")):
         resolved["state_dir"] = settings.state_folder.resolve()

@@ -257,7 +257,7 @@ class Scheduler:
         if sequence.state is State.DONE:
             return False
         if outcome.error is not None:
-            self._emit(Failed(job.id, outcome.error, retriable=True))
+            self._emit(Failed(job.id, outcome.error, retriable=outcome.retriable))
             return False
         if sequence.restore:
             sequence.restore.finish_work(self._clock())

@@ -45,10 +45,12 @@ def locate_config(model: str) -> Path:
 
 
 def _download(model: str, patterns: list[str], revision: str | None = None) -> Path:
+    # Only chat templates are taken from subfolders. A tokenizer keeps its `tool_use` template in one.
+    in_subfolders = [f"*/{pattern}" for pattern in patterns if pattern != "*.jinja"]
     try:
         return Path(
             huggingface_hub.snapshot_download(
-                model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+                model, revision=revision, allow_patterns=patterns, ignore_patterns=in_subfolders
             )
         )
     except HFValidationError as error:

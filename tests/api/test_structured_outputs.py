@@ -8,7 +8,8 @@ import re
 import jsonschema
 import pytest
 
-from kvrelay import InvalidRequestError
+from kvrelay import InvalidRequestError, KvrelayError
+from kvrelay.engine import masks
 from tests.support import tiny
 from tests.support.clusters import assert_clean, local_cluster
 from tests.support.http import fetch
@@ -89,6 +90,14 @@ async def test_each_kind_of_constraint_gives_the_same_valid_answer_on_every_rout
         local, remote = [await cluster.client.generate("?", route=route, **options) for route in ("local", "remote")]
         assert local.choices == remote.choices
         assert all(re.fullmatch(pattern, choice.text) and choice.finish_reason == "stop" for choice in local.choices)
+
+
+async def test_a_grammar_that_a_worker_gives_up_on_fails_its_request_without_a_retry(cluster, monkeypatch, caplog):
+    monkeypatch.setattr(masks, "MAX_SLOW_MASKS", 0)
+    with pytest.raises(KvrelayError, match="its grammar cannot be followed any further"):
+        await cluster.client.generate("?", structured_outputs={"regex": "a+"})
+    assert "moves after" not in caplog.text
+    await assert_clean(cluster.client)
 
 
 async def test_a_schema_that_cannot_be_enforced_is_refused_under_the_callers_field_name(cluster):

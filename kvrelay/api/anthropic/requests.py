@@ -65,7 +65,7 @@ def parse_messages(fields: JsonObject) -> MessagesRequest:
     field_names = _field_names(body)
     with callers_names(field_names):
         options = build_options(passed | translated, template_kwargs)
-    # As a default, max_tokens shrinks to the room that the prompt leaves. Anthropic's clients rely on that.
+    # Anthropic's clients rely on max_tokens shrinking to the room that the prompt leaves.
     request = Request(
         [Prompt("messages", messages)], options, fitted_max_tokens=body.max_tokens, warm_prefix=reader.warm_prefix
     )
