@@ -54,8 +54,9 @@ class ModelFormats:
     def call_format(self) -> type[CallFormat] | None:
         """The format in which the model is shown its calls, which is the general form if its template has none."""
         tokenizer = self._tokenizer
+        # Where the template cannot write a call, only the prompt's instructions say how the model should.
+        prompt = Prompt("messages", SAMPLE_MESSAGES if tokenizer.shows_tool_calls else SAMPLE_MESSAGES[:1])
         try:
-            prompt = Prompt("messages", SAMPLE_MESSAGES)
             sample = tokenizer.decode(tokenizer.encode(prompt, SAMPLE_LIMIT, options=Options(tools=[SAMPLE_TOOL])))
         except InvalidRequestError:
             return None
