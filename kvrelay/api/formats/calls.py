@@ -42,8 +42,12 @@ class CallFormat(ABC):
         yield from ()
 
     def unmarked_start(self) -> str | None:
-        """Return a terminal for the text that starts such a call. The call is what may follow the first opener."""
+        """Return a terminal for the text that every such call starts with, though an answer may start with it too."""
         return None
+
+    def after_unmarked_start(self, lark: LarkWriter) -> list[str]:
+        """Return expressions for what may follow `unmarked_start`: the rest of a call, or of an answer in text."""
+        return []
 
     def repeated(self, call: str, separator: str) -> str:
         return f"{call} ({separator} {call})*" if self.use.parallel else call

@@ -134,7 +134,7 @@ def _read_header(reader: Reader) -> Reading[str]:
 
 
 def _call(lark: LarkWriter, tool: OfferedTool) -> str:
-    """The model names the recipient after the channel, and its template before."""
+    """Return an expression for a call. The model names the recipient after the channel, and its template before it."""
     channel, constrain = lark.marker(CHANNEL), lark.marker(CONSTRAIN)
     recipient = quoted(f" to=functions.{tool.name}")
     header = f'({channel} "commentary" {recipient} | {recipient} {channel} "commentary")'

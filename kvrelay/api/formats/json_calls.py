@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterable
 from functools import partial
 
 from kvrelay.api.formats.calls import NAME_RUN, CallFormat, drop_markup, is_name, read_arguments
@@ -28,8 +29,8 @@ class Hermes(CallFormat):
             yield from drop_markup(reader, self.CLOSE)
 
     def rules(self, lark: LarkWriter) -> dict[str, str]:
-        objects = one_of(_object_start(lark, tool, "arguments") for tool in self.use.allowed)
-        call = lark.rule(f"{objects} {lark.terminal(_spaced('}') + ' ' + SPACE)} {lark.marker(self.CLOSE)}")
+        start = _object_start(lark, self.use.allowed, "arguments")
+        call = lark.rule(" ".join([start, lark.terminal(f"{_spaced('}')} {SPACE}"), lark.marker(self.CLOSE)]))
         return {self.OPEN: self.repeated(call, rf"/\n{{1,2}}/? {lark.marker(self.OPEN)}")}
 
 
@@ -53,14 +54,18 @@ class Llama(CallFormat):
 
     def rules(self, lark: LarkWriter) -> dict[str, str]:
         # Llama's templates refuse a turn with several calls, so the grammar allows one.
-        kind = f"({_spaced(*self.KIND)})?"
-        objects = one_of(_object_start(lark, tool, "parameters", kind) for tool in self.use.allowed)
-        return {self.OPEN: lark.rule(f"{objects} {lark.terminal(_spaced('}'))}")}
+        start = _object_start(lark, self.use.allowed, "parameters", f"({_spaced(*self.KIND)})?")
+        return {self.OPEN: lark.rule(f"{start} {lark.terminal(_spaced('}'))}")}
 
     def unmarked_start(self) -> str:
         spaced = partial(_spaced, space=r"/[ \t\r\n]*/")
-        names = one_of(spaced(f'"{tool.name}"') for tool in self.use.offered)
-        return " ".join([spaced("{"), f"({spaced(*self.KIND)})?", spaced('"name"', ":"), names])
+        return " ".join([spaced("{"), f"({spaced(*self.KIND)})?", spaced('"name"', ":", '"')])
+
+    def after_unmarked_start(self, lark: LarkWriter) -> list[str]:
+        names = {tool.name: quoted(f'{tool.name}"') for tool in self.use.offered}
+        end = lark.terminal(_spaced("}"))
+        calls = [f"{names[tool.name]} {_after_name(lark, tool, 'parameters')} {end}" for tool in self.use.allowed]
+        return [lark.text(self.openers, not_starting=names.values()), *calls]
 
     def _read_known_call(self, reader: Reader, parts: Parts) -> Reading[bool]:
         """Read a call that has no opener. JSON that does not start with a tool's name and arguments is an answer."""
@@ -125,11 +130,11 @@ class MistralList(Mistral):
     signature = re.compile(r"\[TOOL_CALLS\] ?\[\{")
 
     def rules(self, lark: LarkWriter) -> dict[str, str]:
-        objects = one_of(_object_start(lark, tool, "arguments") for tool in self.use.allowed)
+        start = _object_start(lark, self.use.allowed, "arguments")
         quote = quoted('"')
         call_id = _spaced(",", '"id"', ":", '"') + f" {MISTRAL_ID} {quote}"
         end = lark.terminal(f"({call_id})? {_spaced('}')}")
-        calls = self.repeated(lark.rule(f"{objects} {end}"), lark.terminal(_spaced(",")))
+        calls = self.repeated(lark.rule(f"{start} {end}"), lark.terminal(_spaced(",")))
         return {self.OPEN: f"{lark.terminal(_spaced('['))} {calls} {lark.terminal(_spaced(']'))}"}
 
 
@@ -190,11 +195,18 @@ def _spaced(*words: str, space: str = SPACE) -> str:
     return " ".join(f"{space} {quoted(word)}" for word in words)
 
 
-def _object_start(lark: LarkWriter, tool: OfferedTool, key: str, before_name: str = "") -> str:
-    """Return an expression for a call's JSON object, up to the end of its arguments."""
-    members = _spaced('"name"', ":", f'"{tool.name}"', ",", f'"{key}"', ":")
-    head = lark.terminal(" ".join([_spaced("{"), before_name, members, SPACE]))
-    return f"{head} {_arguments(lark, tool)}"
+def _object_start(lark: LarkWriter, tools: Iterable[OfferedTool], key: str, before_name: str = "") -> str:
+    """Return an expression for a call's JSON object, up to the end of its arguments.
+
+    The tools share the terminals that have whitespace. One for each of hundreds of tools would exhaust the lexer.
+    """
+    head = lark.terminal(" ".join([_spaced("{"), before_name, _spaced('"name"', ":"), SPACE]))
+    return f"{head} " + one_of(quoted(f'"{tool.name}"') + " " + _after_name(lark, tool, key) for tool in tools)
+
+
+def _after_name(lark: LarkWriter, tool: OfferedTool, key: str) -> str:
+    before_arguments = _spaced(",", f'"{key}"', ":") + f" {SPACE}"
+    return f"{lark.terminal(before_arguments)} {_arguments(lark, tool)}"
 
 
 def _take_all(reader: Reader, *words: str) -> Reading[bool]:

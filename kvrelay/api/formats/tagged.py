@@ -104,9 +104,8 @@ class TaggedLayout:
         after_opener = calls.rules(lark) if calls else {}
         marked = [f"{lark.marker(opener)} {rest}" for opener, rest in after_opener.items()]
         unmarked = self._format.unmarked_start() if self._format else None
-        unmarked_calls = list(after_opener.values())[:1] if unmarked else []
         if self._requires_call:
-            return one_of(marked[:1] + unmarked_calls)
+            return one_of(marked[:1] + (list(after_opener.values())[:1] if unmarked else []))
         if outputs:
             # A call without an opener could not be told from an answer in JSON.
             return one_of([outputs, *marked[:1]])
@@ -115,7 +114,10 @@ class TaggedLayout:
             not_starting.append(rf"/\n*/ {quoted(self._tags.open)}")
         text = lark.text(self._format.openers if self._format else (), not_starting)
         after_text = [f"{lark.text_then(text, opener)} {rest}" for opener, rest in after_opener.items()]
-        return one_of([text, *after_text, *unmarked_calls])
+        answers = [text, *after_text]
+        if self._format and unmarked:
+            answers.append(f"{lark.terminal(unmarked)} {one_of(self._format.after_unmarked_start(lark))}")
+        return one_of(answers)
 
     def _read_reasoning(self, tags: ReasoningTags, reader: Reader, parts: Parts) -> Reading[None]:
         if self._start is not Start.WITHIN_REASONING:

@@ -112,7 +112,7 @@ def standalone(schema: Any, root: JsonObject) -> Any:
             return list(map(copy, value))
         if not isinstance(value, dict):
             return value
-        copied = {}
+        copied: JsonObject = {}
         for key, item in value.items():
             if key == "$ref" and (target := _resolve(item, root)) is not None:
                 if numbers.setdefault(item, len(targets)) == len(targets):
