@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvrelay.api.listeners import Addresses, reserve_ports
+from kvrelay.api.tokenization.template_file import template_text
 from kvrelay.cluster.runtime import check_ray_is_encrypted, ray_runtime
 from kvrelay.cluster.stopping import StopRequest, stop_signals
 from kvrelay.collector import collector_paused
@@ -71,8 +72,7 @@ def run_server(requested: Settings, progress: Progress, on_ready: Callable[[Addr
     stop.check()
     progress(f"Joining Ray at {settings.ray_address}" if settings.ray_address else "Starting Ray")
     with ports, ray_runtime(settings.ray_address, settings.detach, _import_torch) as environment:
-        from kvrelay.api.tokenization.template_file import template_text
-from kvrelay.cluster.controller import detach
+        from kvrelay.cluster.controller import detach
         from kvrelay.cluster.layout import with_default_workers
         from kvrelay.cluster.supervisor import WorkerSupervisor
 
