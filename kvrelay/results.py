@@ -128,7 +128,7 @@ class Choice:
     """What a reasoning model wrote before its answer. It is not part of `text`."""
     tool_calls: tuple[ToolCall, ...] = ()
     prompt_token_ids: tuple[int, ...] = ()
-    """The prompt's tokens, if the request set `return_token_ids`."""
+    """The prompt's tokens, if the request set `return_token_ids`, `echo` or `prompt_logprobs`."""
     prompt_logprobs: tuple[Logprob, ...] = ()
     """One for each prompt token after the first, which nothing predicts."""
 

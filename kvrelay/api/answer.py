@@ -93,6 +93,8 @@ class Answer:
         self._first_choices: dict[int, RequestRunner] = {}
         """The runner of each prompt's first choice, by the prompt's number."""
         self._choice_outputs: list[ChoiceOutput] = []
+        self._waiting_for_prompt: dict[int, list[Chunk]] = {}
+        """The chunks of each choice whose prompt has yet to be sent, by the choice's index."""
         self._prefilled = defaultdict[int, asyncio.Event](asyncio.Event)
         self.finished = asyncio.create_task(self._run())
 
@@ -187,41 +189,38 @@ class Answer:
     ) -> None:
         request, trace = self._request, self._trace
         prompt, index = request.prompts[number], number * request.n + choice
-        output = ChoiceOutput(index, prompt, self._tokenizer)
+        output = ChoiceOutput(index, prompt, self._tokenizer, request.generates)
         self._choice_outputs.append(output)
-        held: list[Chunk] | None = [] if prompt.output else None  # The answer waits here while the prompt is sent.
 
         def deliver(samples: list[Sampled]) -> bool:
             if trace.ttft_s is None:
                 self._gateway.metrics.first_token.observe(trace.age_s)
                 self._history.note_first_token(trace)
-            if held is not None and not choice:
+            if prompt.output and not choice:
                 self._prefilled[number].set()
-            chunk, taken = (
-                output.push(samples) if request.generates else (Chunk(index=index, finish_reason="length"), 0)
-            )
+            chunk, taken = output.push(samples)
             trace.output_tokens += taken
             if chunk is None:
                 return True
-            if held is None:
-                self._send(chunk)
+            if index in self._waiting_for_prompt:
+                append_chunk(self._waiting_for_prompt[index], chunk)
             else:
-                append_chunk(held, chunk)
+                self._send(chunk)
             return not chunk.finish_reason
 
-        async def send_prompt(described: PromptOutput) -> None:
-            nonlocal held
-            await self._prefilled[number].wait()
-            for chunk in described.chunks(index, self._first_choices[number].prompt_logprobs):
-                self._output.put(chunk)
-                await self._write_throttle.wait_for_turn(self.id)
-            waiting, held = held or [], None
-            for chunk in waiting:
-                self._send(chunk)
-
         if prompt.output:
-            self._tasks.create_task(send_prompt(prompt.output))
+            self._waiting_for_prompt[index] = []
+            self._tasks.create_task(self._send_prompt(prompt.output, number, index))
         await runner.run(deliver, beside)
+
+    async def _send_prompt(self, output: PromptOutput, number: int, index: int) -> None:
+        """Send what describes prompt `number` a part at a time, and then what choice `index` has generated so far."""
+        await self._prefilled[number].wait()
+        for chunk in output.chunks(index, self._first_choices[number].prompt_logprobs):
+            self._output.put(chunk)
+            await self._write_throttle.wait_for_turn(self.id)
+        for chunk in self._waiting_for_prompt.pop(index):
+            self._send(chunk)
 
     def _send(self, chunk: Chunk) -> None:
         self._output.put(chunk)

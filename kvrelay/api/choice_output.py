@@ -9,7 +9,10 @@ from kvrelay.results import Chunk
 
 
 class ChoiceOutput:
-    def __init__(self, index: int, prompt: PreparedPrompt, tokenizer: Tokenizer) -> None:
+    def __init__(self, index: int, prompt: PreparedPrompt, tokenizer: Tokenizer, generates: bool) -> None:
+        """Unless `generates` is set, the choice drops the one token that its prefill samples."""
+        self._index = index
+        self._generates = generates
         self.reasoning_tokens = 0
         """The count of tokens up to the last one that added to the reasoning."""
         self._token_count = 0
@@ -18,6 +21,8 @@ class ChoiceOutput:
 
     def push(self, samples: list[Sampled]) -> tuple[Chunk | None, int]:
         """Return the chunk that can now be sent, and how many samples were used. Those after a stop string are not."""
+        if not self._generates:
+            return Chunk(index=self._index, finish_reason="length"), 0
         if not self._parser:
             return self._text.push_all(samples)
         chunks, taken = [], 0

@@ -16,6 +16,7 @@ import weakref
 import msgspec
 import psutil
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
 
 from kvrelay.errors import UnavailableError
 from kvrelay.protocol.vocabulary import Vocabulary
@@ -26,11 +27,22 @@ MAX_COMPILE_BYTES = 512 << 20
 STACK_BYTES = 1 << 20
 """A worker's threads have larger stacks, so a grammar that compiles here cannot overflow theirs."""
 STARTED = b"+"
-FINISHED = b"."
 TOO_COMPLEX = (
     f"is too complex or too deeply nested to compile within the limits of {MAX_COMPILE_S} s "
     f"and {MAX_COMPILE_BYTES >> 20} MiB"
 )
+
+
+class Task(msgspec.Struct):
+    grammar: str
+    converts: bool = False
+    """Whether to convert the grammar from GBNF to Lark, and not to compile it."""
+
+
+class Outcome(msgspec.Struct):
+    problem: str = ""
+    """Why the grammar cannot be used. It is empty if the grammar can."""
+    lark: str = ""
 
 
 class GrammarProcess:
@@ -41,21 +53,23 @@ class GrammarProcess:
         self._lock = threading.Lock()
         self._helper: tuple[subprocess.Popen[bytes], socket.socket] | None = None
 
-    def problem_with(self, grammar: str) -> str:
-        """Return why the grammar cannot be used, or an empty string if it can."""
+    def run(self, task: Task) -> Outcome:
         ours, theirs = socket.socketpair()
         with ours, ours.makefile("rb") as replies:
             try:
                 with theirs, self._lock:
                     socket.send_fds(self._control(), [b"\0"], [theirs.fileno()])
-                ours.sendall(grammar.encode())
+                ours.sendall(msgspec.msgpack.encode(task))
                 ours.shutdown(socket.SHUT_WR)
                 reply = replies.read()
             except OSError:
                 reply = b""
         if not reply.startswith(STARTED):
             raise UnavailableError("the process that compiles grammars has failed; the next request restarts it")
-        return reply[1:-1].decode() if reply.endswith(FINISHED) else TOO_COMPLEX
+        try:
+            return msgspec.msgpack.decode(reply[len(STARTED) :], type=Outcome)
+        except msgspec.DecodeError:  # The child has crashed, or has been killed at a limit.
+            return Outcome(TOO_COMPLEX)
 
     def _control(self) -> socket.socket:
         if not self._helper or self._helper[0].poll() is not None:
@@ -110,16 +124,28 @@ def _limit_this_process() -> None:
 
 
 def _reply(connection: socket.socket, tokenizer: LLTokenizer | str) -> None:
-    grammar = connection.makefile("rb").read().decode()
+    task = msgspec.msgpack.decode(connection.makefile("rb").read(), type=Task)
     connection.sendall(STARTED)
-    problem = tokenizer if isinstance(tokenizer, str) else _compile(grammar, tokenizer)
-    connection.sendall(problem.encode() + FINISHED)
+    outcome = _convert(task.grammar) if task.converts else _compile(task.grammar, tokenizer)
+    connection.sendall(msgspec.msgpack.encode(outcome))
 
 
-def _compile(grammar: str, tokenizer: LLTokenizer) -> str:
+def _convert(grammar: str) -> Outcome:
+    try:
+        return Outcome(lark=any_to_lark(grammar))
+    except RecursionError:
+        return Outcome(TOO_COMPLEX)
+    except Exception as error:  # The converter raises plain Exceptions.
+        return Outcome(f"is neither Lark nor GBNF: {error}")
+
+
+def _compile(grammar: str, tokenizer: LLTokenizer | str) -> Outcome:
+    """`tokenizer` is a string if the vocabulary could not be loaded, and says why."""
+    if isinstance(tokenizer, str):
+        return Outcome(tokenizer)
     matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
     matcher.compute_bitmask()
-    return matcher.get_error()
+    return Outcome(matcher.get_error())
 
 
 if __name__ == "__main__":

@@ -7,10 +7,10 @@ from hashlib import sha256
 from typing import Any
 
 from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import any_to_lark
 
-from kvrelay.api.grammar_process import GrammarProcess
+from kvrelay.api.grammar_process import GrammarProcess, Outcome, Task
 from kvrelay.api.request import JsonObject, StructuredOutputs
+from kvrelay.api.schema_numbers import with_exact_numbers
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import invalid
 
@@ -45,12 +45,16 @@ class Grammars:
         if structured.json_schema is not None:
             return "start: " + self.json_rule(structured.json_schema, "structured_outputs.json", structured)
         if structured.choice:
-            field, lark = "structured_outputs.choice", "start: " + " | ".join(map(_literal, structured.choice))
+            field, lark = "structured_outputs.choice", "start: " + " | ".join(map(quoted, structured.choice))
         elif structured.regex is not None:
             field, lark = "structured_outputs.regex", _from_regex(structured.regex)
         else:
             assert structured.grammar is not None
-            field, lark = "structured_outputs.grammar", _from_gbnf_or_lark(structured.grammar)
+            field = "structured_outputs.grammar"
+            converted = self._run(Task(structured.grammar, converts=True), field)
+            if converted.problem:
+                raise invalid(field, _one_line(converted.problem))
+            lark = converted.lark
         self.check(lark, field)
         return lark
 
@@ -64,7 +68,8 @@ class Grammars:
         elif structured and structured.whitespace_pattern:
             self.check(_from_regex(structured.whitespace_pattern), "structured_outputs.whitespace_pattern")
         # The caller's own x-guidance is replaced, because it can make llguidance skip keywords.
-        rule = "%json " + json.dumps(({} if schema is True else schema) | {"x-guidance": options}, ensure_ascii=False)
+        exact = {} if schema is True else with_exact_numbers(schema, field)
+        rule = "%json " + json.dumps(exact | {"x-guidance": options}, ensure_ascii=False)
         if problem := self._problem_with(f"start: {rule}", field):
             for pattern, wording in SCHEMA_PROBLEMS.items():
                 problem = re.sub(pattern, wording, problem, flags=re.DOTALL)
@@ -77,16 +82,19 @@ class Grammars:
             raise invalid(field, _one_line(problem))
 
     def _problem_with(self, grammar: str, field: str) -> str:
-        _check_size(grammar, field)
         digest = sha256(grammar.encode()).digest()
         if (problem := self._problems.get(digest)) is None:
-            if self._process is None:
-                raise invalid(field, "needs a tokenizer of the tokenizers library, and this model's is in Python")
-            problem = POSITION.sub("", SOURCE_EXCERPT.sub("", self._process.problem_with(grammar)))[-1000:]
+            problem = POSITION.sub("", SOURCE_EXCERPT.sub("", self._run(Task(grammar), field).problem))[-1000:]
             if len(self._problems) >= VERDICTS_KEPT:
                 self._problems.clear()
             self._problems[digest] = problem
         return problem
+
+    def _run(self, task: Task, field: str) -> Outcome:
+        _check_size(task.grammar, field)
+        if self._process is None:
+            raise invalid(field, "needs a tokenizer of the tokenizers library, and this model's is in Python")
+        return self._process.run(task)
 
     @cached_property
     def _process(self) -> GrammarProcess | None:
@@ -105,16 +113,8 @@ def _from_regex(regex: str) -> str:
     return lark
 
 
-def _from_gbnf_or_lark(grammar: str) -> str:
-    _check_size(grammar, "structured_outputs.grammar")
-    try:
-        return any_to_lark(grammar)
-    except Exception as error:  # The converter raises plain Exceptions, and RecursionError.
-        raise invalid("structured_outputs.grammar", f"is neither Lark nor GBNF: {_one_line(str(error))}") from None
-
-
-def _literal(text: str) -> str:
-    # Lark reads JSON's escapes, but its lexer refuses a raw DEL.
+def quoted(text: str) -> str:
+    """Return Lark's literal for a text. Lark reads JSON's escapes, but its lexer refuses a raw DEL."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 

@@ -73,14 +73,15 @@ class JobBuilder:
         """Prepare each prompt. `limit` bounds a prompt and its answer together."""
         options, tokenizer = request.options, self._tokenizer
         self._check_options(options, request.prompts[0].is_chat)
-        prepared = []
+        prepared, plan = [], None
         for prompt, seed in zip(request.prompts, request.seeds or repeat(options.seed), strict=False):
             if context:
                 tokens = tokenizer.encode_after(context, prompt, limit, options)
             else:
                 tokens = tokenizer.encode(prompt, limit, options=options)
             is_chat = request.templated or prompt.is_chat
-            plan = self._planner.plan(options, tokens, is_chat)
+            if is_chat or plan is None:  # Only a chat's plan depends on its prompt.
+                plan = self._planner.plan(options, tokens, is_chat)
             job = Job(
                 id="",
                 prompt=tokens,
@@ -140,6 +141,8 @@ class JobBuilder:
                     f"{limit} for both together; at most {room} fit",
                     name,
                 )
+        if (most := request.fitted_max_tokens or options.max_tokens) is not None and options.min_tokens > most:
+            raise invalid("min_tokens", f"{options.min_tokens} is more than max_tokens, which is {most}")
         if options.max_tokens is not None:
             return max(options.max_tokens, 1)  # A prefill always samples a token. `Answer` drops one that is unwanted.
         default = min(request.default_max_tokens or room, self._default_max_tokens or room)

@@ -44,7 +44,7 @@ def prompt_output(tokenizer: Tokenizer, prompt: Prompt, tokens: list[int], optio
     content, echo = prompt.content, ""
     rules = TextRules(tokenizer, chat=isinstance(content, str), shown_tokens=tokenizer.special_tokens.keys())
     first_spelling = tokenizer.special_tokens.get(tokens[0], "")
-    has_added_bos = isinstance(content, str) and not content.startswith(first_spelling)
+    has_added_bos = isinstance(content, str) and not options.context and not content.startswith(first_spelling)
     if options.echo and isinstance(last := content[-1], Message):
         echo = last.content if options.continue_final_message else ""
     elif options.echo:

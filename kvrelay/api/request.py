@@ -25,6 +25,8 @@ MAX_NAME = 256
 """The most characters in a message's name."""
 MAX_TOOLS = 512
 CHAT_OPTIONS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
+INTERNAL_STEPS = ("[key]", "dict[str,any]")
+"""pydantic adds these to an error's path, and they are no fields."""
 NO_FORK = Fork()
 
 
@@ -227,9 +229,7 @@ def check_options(fields: dict[str, Any]) -> Options:
         check_count(name, value, MAX_ITEMS)
     options = check(OPTIONS, fields)
     if options.max_tokens == 0 and not options.echo and options.prompt_logprobs is None:
-        raise invalid("max_tokens", "should be at least 1, unless echo or prompt_logprobs asks about the prompt")
-    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
-        raise invalid("min_tokens", f"{options.min_tokens} is more than max_tokens, which is {options.max_tokens}")
+        raise invalid("max_tokens", "should be at least 1, unless the request asks about its prompt")
     if structured := options.structured_outputs:
         kinds = (structured.json_schema, structured.json_object or None, structured.regex, structured.choice)
         if sum(kind is not None for kind in (*kinds, structured.grammar)) != 1:
@@ -269,7 +269,11 @@ def check(schema: TypeAdapter[Parsed], value: object, field: str = "") -> Parsed
 
 
 def _first_problem(problem: Mapping[str, Any], field: str) -> InvalidRequestError:
-    steps = (f"[{step}]" if isinstance(step, int) else f".{step[:64]}" for step in problem["loc"] if step != "[key]")
+    steps = (
+        f"[{step}]" if isinstance(step, int) else f".{step[:64]}"
+        for step in problem["loc"]
+        if step not in INTERNAL_STEPS
+    )
     path = (field + "".join(steps)).removeprefix(".")
     if problem["type"] == "extra_forbidden":
         return invalid(path, "is not supported")

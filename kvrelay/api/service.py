@@ -15,6 +15,7 @@ from kvrelay.api.answer import Answer, PreparedRequest
 from kvrelay.api.auth import Authenticator, Caller
 from kvrelay.api.contexts import ContextProgress, Contexts
 from kvrelay.api.dashboard.history import History
+from kvrelay.api.formats.tools import constrains_calls
 from kvrelay.api.jobs import JobBuilder, count_prompt_logprobs
 from kvrelay.api.limits.fair_limit import FairLimit
 from kvrelay.api.limits.inputs import SMALL_BYTES, InputLimiter
@@ -272,9 +273,12 @@ class Service:
         size = sum(context_size + _size(prompt) for prompt in request.prompts) + _options_size(request.options)
         prepare = partial(self._prepare, request, context, admission, arrived_at)
         prepared = await self.inputs.run(tenant, size, prepare, _may_compile(request.options))
-        self._check_open()
         # The gateway gathers a prompt's logprobs during its prefill, before any of them enters the answer's buffer.
-        gathered = self.answer_bytes.hold(tenant, count_prompt_logprobs(prepared.prompts) * LOGPROB_BYTES, SMALL_BYTES)
+        gathered_bytes = count_prompt_logprobs(prepared.prompts) * LOGPROB_BYTES
+        if request.background and gathered_bytes:
+            await self.answer_bytes.wait_for_half(tenant, gathered_bytes)
+        self._check_open()
+        gathered = self.answer_bytes.hold(tenant, gathered_bytes, SMALL_BYTES)
         reservation = self.answer_bytes.hold(tenant, exempt=SMALL_BYTES)
         answer = Answer(prepared, self.gateway, self._tokenizer, self.history, reservation, self._write_throttle)
         self._answers.add(answer)
@@ -340,4 +344,4 @@ def _options_size(options: Options) -> int:
 
 
 def _may_compile(options: Options) -> bool:
-    return bool(options.structured_outputs or options.tools)
+    return options.structured_outputs is not None or constrains_calls(options)

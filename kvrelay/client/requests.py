@@ -119,9 +119,20 @@ def message_of(kind: type[Request], **fields: Any) -> Request:
 
 
 def _message(message: Mapping[str, Any]) -> Mapping[str, Any]:
-    if calls := message.get("tool_calls"):
-        return {**message, "tool_calls": [_past_call(call) for call in calls]}
-    return message
+    fields = {name: value for name, value in message.items() if value not in (None, [])}
+    if "reasoning_content" in fields:
+        fields.setdefault("reasoning", fields.pop("reasoning_content"))
+    if fields.get("role") == "developer":
+        fields["role"] = "system"
+    if isinstance(parts := fields.get("content"), list):
+        fields["content"] = "\n".join(part["text"] for part in parts)
+    return fields | {"tool_calls": [_past_call(call) for call in fields.get("tool_calls", ())]}
+
+
+def _structured_outputs(structured: Mapping[str, Any]) -> Mapping[str, Any]:
+    if isinstance(structured.get("choice"), str):
+        raise ValueError("choice should be a list of texts, not one text")
+    return _with_json(structured, "json")
 
 
 def _past_call(call: ToolCall | Mapping[str, Any]) -> dict[str, Any]:
@@ -155,7 +166,7 @@ def _as_json(value: object) -> str | None:
 CONVERSIONS: dict[str, Callable[[Any], object]] = {
     "messages": lambda messages: [_message(message) for message in messages],
     "stop": lambda stop: [stop] if isinstance(stop, str) else stop,
-    "structured_outputs": lambda structured: _with_json(structured, "json"),
+    "structured_outputs": _structured_outputs,
     "tools": lambda tools: [_with_json(_flattened(tool), "parameters") for tool in tools],
     "tool_choice": _tool_choice,
     "chat_template_kwargs": _as_json,

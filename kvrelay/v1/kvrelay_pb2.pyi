@@ -1210,7 +1210,7 @@ class Choice(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]: ...
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The prompt's tokens, if the request set return_token_ids."""
+        """The prompt's tokens, with return_token_ids, echo or prompt_logprobs."""
 
     @_builtins.property
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprob]:
@@ -1288,7 +1288,7 @@ class GenerateStreamResponse(_message.Message):
     def tool_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___ToolCall]: ...
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The prompt's tokens, if the request set return_token_ids. They come before the answer."""
+        """The prompt's tokens, with return_token_ids, echo or prompt_logprobs. They come before the answer."""
 
     @_builtins.property
     def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Logprob]:
@@ -1360,7 +1360,9 @@ Global___ToolCall: _TypeAlias = ToolCall  # noqa: Y015
 
 @_typing.final
 class Logprob(_message.Message):
-    """A token's log probability under the model, before penalties, bias and temperature."""
+    """A token's log probability under the model, before penalties, bias and temperature.
+    With --logprobs-mode processed_logprobs, an answer's are those of the distribution that was sampled.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -53,7 +53,7 @@ async def test_the_openai_sdk_parses_typed_output(api):
 
 async def test_the_openai_sdk_streams_a_call_and_sends_back_its_result(api):
     request = {"model": "tiny", "tools": [WEATHER], "seed": 1}
-    forced = request | {"messages": [QUESTION], "tool_choice": FORCED, "parallel_tool_calls": False}
+    forced = request | {"messages": [QUESTION], "tool_choice": FORCED}
     async with api.chat.completions.stream(**forced) as stream:
         parts = [e.arguments_delta async for e in stream if e.type == "tool_calls.function.arguments.delta"]
         [choice] = (await stream.get_final_completion()).choices
@@ -114,6 +114,8 @@ async def test_the_python_client_sends_back_the_calls_that_it_was_given(cluster)
         await cluster.client.tokenize([QUESTION, {"role": "assistant", "tool_calls": [past]}, result], tools=[WEATHER])
         for past in (call, {"id": call.id, "type": "function", "function": function})
     ]
+    parts = {"role": "user", "content": [{"type": "text", "text": QUESTION["content"]}], "refusal": None}
+    assert await cluster.client.tokenize([parts]) == await cluster.client.tokenize([QUESTION])
     assert own == openais and json.loads(call.arguments)["city"] in await cluster.client.detokenize(own)
 
 

@@ -61,6 +61,23 @@ async def test_large_inputs_delay_no_small_one_and_tenants_take_turns():
     assert started.index("blue") < 2 * LARGE_THREADS
 
 
+async def test_a_cancelled_request_keeps_its_turn_until_its_thread_is_free():
+    inputs, release, started = InputLimiter(), threading.Event(), []
+
+    def compile_slowly():
+        started.append(None)
+        release.wait()
+
+    try:
+        for _ in range(4 * LARGE_THREADS):
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(inputs.run("red", 1, compile_slowly, compiles=True), 0.01)
+        assert await asyncio.wait_for(inputs.run("blue", 1, lambda: "done", compiles=True), 30) == "done"
+        assert len(started) <= LARGE_THREADS
+    finally:
+        release.set()
+
+
 async def test_a_request_needs_no_thread_of_the_shared_pool(tiny_folder):
     async with local_cluster(tiny_folder, prefill=0) as cluster:
         loop, release = asyncio.get_running_loop(), threading.Event()

@@ -111,6 +111,7 @@ async def test_each_bad_field_is_refused_under_the_name_it_was_sent_by(api):
         ({"logit_bias": dict.fromkeys(range(9000), "x")}, "logit_bias"),
         ({"messages": [{}] * 9000}, "messages"),
         ({"n": 129}, "n"),
+        ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
         ({"seed": 2**64}, "seed"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"logprobs": 3}, "logprobs"),

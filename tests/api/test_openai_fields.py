@@ -46,7 +46,8 @@ def test_fields_that_ask_for_nothing_are_accepted():
     [
         ({"bad_words": ["no"]}, "bad_words"),
         ({"add_special_tokens": True}, "add_special_tokens"),
-        ({"min_tokens": 5, "max_tokens": 4}, "min_tokens"),
+        ({"response_format": {"type": "text", "json_schema": {}}}, "response_format"),
+        ({"structured_outputs": {"json": 1}}, "structured_outputs.json"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"seed": [1, 2]}, "seed"),
         ({"reasoning_effort": "some"}, "reasoning_effort"),

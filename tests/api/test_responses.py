@@ -275,3 +275,15 @@ def test_what_cannot_be_served_is_refused_by_its_own_name(changes, field):
     with pytest.raises(InvalidRequestError) as caught:
         parse_response_request(HELLO | changes)
     assert caught.value.field == field and str(caught.value).startswith(f"{field}: ")
+
+
+def test_a_later_developer_message_stays_in_place_as_the_users_text():
+    history = [
+        Message(role="system", content="S"),
+        Message(role="user", content="U"),
+        Message(role="assistant", content="A"),
+    ]
+    parsed = parse_response_request(
+        {"input": [{"role": "developer", "content": "D"}, {"role": "user", "content": "V"}]}
+    )
+    assert parsed.after(history).prompts[0].content == [*history, Message(role="user", content="D\nV")]

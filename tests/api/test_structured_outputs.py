@@ -9,6 +9,7 @@ import jsonschema
 import pytest
 
 from kvrelay import InvalidRequestError, KvrelayError
+from kvrelay.api.formats import lark
 from kvrelay.engine import masks
 from tests.support import tiny
 from tests.support.clusters import assert_clean, local_cluster
@@ -98,6 +99,12 @@ async def test_a_grammar_that_a_worker_gives_up_on_fails_its_request_without_a_r
         await cluster.client.generate("?", structured_outputs={"regex": "a+"})
     assert "moves after" not in caplog.text
     await assert_clean(cluster.client)
+
+
+async def test_one_request_has_a_limit_on_the_time_for_all_of_its_schemas(cluster, monkeypatch):
+    monkeypatch.setattr(lark, "MAX_SCHEMAS_S", -1)
+    with pytest.raises(InvalidRequestError, match="tools: have schemas that take longer than the limit"):
+        await cluster.client.generate(MESSAGES, tools=[{"name": "f"}], tool_choice="required")
 
 
 async def test_a_schema_that_cannot_be_enforced_is_refused_under_the_callers_field_name(cluster):

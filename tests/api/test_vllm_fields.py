@@ -93,6 +93,13 @@ async def test_too_many_prompt_logprobs_are_refused_before_any_is_computed(clust
         await cluster.client.generate(tiny.prompt(100, 0), prompt_logprobs=5, n=2)
 
 
+async def test_a_batch_waits_for_room_for_its_prompt_logprobs(cluster):
+    cluster.service.answer_bytes.limit = 4 << 20
+    prompts = [tiny.prompt(200, number) for number in range(12)]
+    results = [one async for one in cluster.client.generate_batch(prompts, prompt_logprobs=20, max_tokens=0)]
+    assert [result.error for result in results] == [None] * 12
+
+
 async def test_what_ends_an_answer_and_what_its_text_keeps(tmp_path):
     cases = [
         ({}, "abcd", None),
@@ -100,6 +107,7 @@ async def test_what_ends_an_answer_and_what_its_text_keeps(tmp_path):
         ({"skip_special_tokens": False, "include_stop_str_in_output": True}, "ab<s>cd</s>", None),
         ({"skip_special_tokens": False, "stop": "b<s>c"}, "a", "b<s>c"),
         ({"stop": "b<s>c", "include_stop_str_in_output": True}, "abc", "b<s>c"),
+        ({"stop": "<s>"}, "ab", "<s>"),
         ({"stop": ["d", "bc"]}, "a", "bc"),
         ({"stop": "bc", "include_stop_str_in_output": True}, "abc", "bc"),
         ({"stop_token_ids": [ord("c")], "include_stop_str_in_output": True}, "abc", None),

@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from kvrelay import InvalidRequestError
-from kvrelay.api.openai.requests import KVRELAY_OPTIONS, NEUTRAL_VALUES, WITHOUT_EFFECT, Delivery, parse_chat
+from kvrelay.api.openai.requests import NEUTRAL_VALUES, WITHOUT_EFFECT, Delivery, parse_chat
 from kvrelay.api.request import Options
+from kvrelay.api.translation.bodies import KVRELAY_OPTIONS
 from tests.support.clusters import local_cluster
 from tests.support.http import exchange
 

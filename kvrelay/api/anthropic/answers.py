@@ -40,7 +40,7 @@ class MessageFormatter:
     async def events(self) -> AsyncIterator[JsonObject]:
         # The cached tokens are not known yet. The usage in `message_delta` replaces this one.
         usage = _usage(Usage(prompt_tokens=self._answer.prompt_tokens))
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        empty: JsonObject = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": self._heading | empty}
         blocks = _BlockEvents()
         try:

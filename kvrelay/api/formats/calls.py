@@ -10,7 +10,7 @@ from kvrelay.api.formats.reader import WHITESPACE, Markers, Reader, Reading, rea
 from kvrelay.api.formats.tools import ToolUse
 
 NAME_RUN = re.compile(r"[A-Za-z0-9_.:/-]*")
-LONGEST_TOOL_NAME = 128
+MAX_TOOL_NAME = 128
 
 
 class CallFormat(ABC):
@@ -54,7 +54,7 @@ class CallFormat(ABC):
 
 
 def is_name(text: str) -> bool:
-    return 0 < len(text) <= LONGEST_TOOL_NAME and bool(NAME_RUN.fullmatch(text))
+    return 0 < len(text) <= MAX_TOOL_NAME and bool(NAME_RUN.fullmatch(text))
 
 
 def read_arguments(name: str, reader: Reader, parts: Parts, markers: Markers) -> Reading[bool]:

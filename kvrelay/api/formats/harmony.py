@@ -3,11 +3,12 @@
 import re
 
 from kvrelay.api.formats.calls import is_name, read_arguments
-from kvrelay.api.formats.lark import LarkWriter, one_of, quoted
+from kvrelay.api.formats.lark import LarkWriter, one_of
 from kvrelay.api.formats.layout import Turn
 from kvrelay.api.formats.parser import Parts
 from kvrelay.api.formats.reader import WHITESPACE, Reader, Reading, Sink
 from kvrelay.api.formats.tools import OfferedTool, ToolUse
+from kvrelay.api.grammars import quoted
 from kvrelay.api.tokenization.encoding import spelling_pattern
 
 START, CHANNEL, CONSTRAIN, MESSAGE, END = "<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"

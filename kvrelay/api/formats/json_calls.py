@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from functools import partial
 
 from kvrelay.api.formats.calls import NAME_RUN, CallFormat, drop_markup, is_name, read_arguments
-from kvrelay.api.formats.lark import SPACE, LarkWriter, one_of, quoted
+from kvrelay.api.formats.lark import SPACE, LarkWriter, one_of
 from kvrelay.api.formats.parser import Parts, mistral_id
 from kvrelay.api.formats.reader import WHITESPACE, Markers, Reader, Reading, read_object, read_string
 from kvrelay.api.formats.tools import OfferedTool
+from kvrelay.api.grammars import quoted
 
 ARGUMENT_KEYS = ('"arguments"', '"parameters"')
 CALL_KEYS = ('"name"', '"id"', '"type"', *ARGUMENT_KEYS)

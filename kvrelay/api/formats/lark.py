@@ -1,20 +1,17 @@
 """Writes grammars in llguidance's Lark."""
 
-import json
+import time
 from collections.abc import Iterable, Mapping
 
-from kvrelay.api.grammars import MAX_GRAMMAR_BYTES, Grammars
+from kvrelay.api.grammars import MAX_GRAMMAR_BYTES, Grammars, quoted
 from kvrelay.api.request import JsonObject, StructuredOutputs
 from kvrelay.errors import invalid
 
+MAX_SCHEMAS_S = 10
+"""The time for checking all of one request's schemas, each of which is compiled by itself."""
 ANY_TEXT = "/(?s:.*)/"
 SPACE = r"/[ \t\r\n]{0,16}/"
 """This terminal is the whitespace around a call's JSON punctuation. It is bounded, so a model cannot loop on it."""
-
-
-def quoted(text: str) -> str:
-    # Lark reads JSON's escapes, but its lexer refuses a raw DEL.
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def one_of(expressions: Iterable[str]) -> str:
@@ -37,6 +34,7 @@ class LarkWriter:
         self._names: dict[str, str] = {}
         self._definitions: list[str] = []
         self._size = 0
+        self._deadline_at = time.monotonic() + MAX_SCHEMAS_S
 
     def rule(self, expression: str) -> str:
         return self._define("rule", expression)
@@ -52,13 +50,13 @@ class LarkWriter:
         return f"<[{self._marker_tokens[marker]}]>" if self.is_token(marker) else quoted(marker)
 
     def json(self, schema: JsonObject | bool, field: str) -> str:
-        rule = self.rule(self._grammars.json_rule(schema, field, self._structured))
+        rule = self.rule(self._json_rule(schema, field))
         if self._size > MAX_GRAMMAR_BYTES:  # Each schema is compiled, so a grammar that is too large stops early.
             raise invalid("tools", f"give a grammar that is larger than the limit of {MAX_GRAMMAR_BYTES} bytes")
         return rule
 
     def check_schema(self, schema: JsonObject, field: str) -> None:
-        self._grammars.json_rule(schema, field)
+        self._json_rule(schema, field)
 
     def nested(self, grammar: str) -> str:
         return self.rule(f"%lark {{\n{grammar}\n}}")
@@ -75,6 +73,11 @@ class LarkWriter:
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._definitions])
+
+    def _json_rule(self, schema: JsonObject | bool, field: str) -> str:
+        if time.monotonic() > self._deadline_at:
+            raise invalid("tools", f"have schemas that take longer than the limit of {MAX_SCHEMAS_S} s to compile")
+        return self._grammars.json_rule(schema, field, self._structured)
 
     def _define(self, kind: str, expression: str) -> str:
         key = f"{kind}: {expression}"

@@ -12,7 +12,7 @@ from kvrelay.api.formats.parser import Parser as Parser
 from kvrelay.api.formats.parser import openai_id
 from kvrelay.api.formats.recognition import ModelFormats
 from kvrelay.api.formats.tagged import Start, TaggedLayout, find_start
-from kvrelay.api.formats.tools import ToolUse, tool_use
+from kvrelay.api.formats.tools import ToolUse, constrains_calls, tool_use
 from kvrelay.api.grammars import Grammars
 from kvrelay.api.request import Options, StructuredOutputs
 from kvrelay.api.tokenization.tokenizer import Tokenizer
@@ -54,7 +54,7 @@ class AnswerPlanner:
         stop_tokens = self._tokens(layout.stop_markers) - self._tokenizer.end_tokens
         grammar = None
         # Where no grammar can keep the model from calling, a call that it writes under "none" comes back as text.
-        if outputs or (use and use.needs_grammar and (use.allowed or self._tokenizer.vocabulary)):
+        if outputs or (use and constrains_calls(options) and (use.allowed or self._tokenizer.vocabulary)):
             grammar = self._grammar(layout, structured, outputs, stop_tokens)
             self._grammars.check(grammar, "tools" if use else "structured_outputs")
         new_parser = partial(Parser, layout.read, calls.new_id if calls else openai_id, bool(use and use.allowed))

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from kvrelay.api.formats.calls import CallFormat
-from kvrelay.api.formats.lark import LarkWriter, one_of, quoted
+from kvrelay.api.formats.lark import LarkWriter, one_of
 from kvrelay.api.formats.layout import Turn
 from kvrelay.api.formats.parser import Parts, Trimmer
 from kvrelay.api.formats.reader import Markers, Reader, Reading, Sink
+from kvrelay.api.grammars import quoted
 from kvrelay.api.tokenization.encoding import spelling_pattern
 
 NEWLINES = re.compile(r"\n*")

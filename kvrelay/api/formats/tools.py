@@ -31,10 +31,12 @@ class ToolUse:
     required: bool
     parallel: bool
 
-    @property
-    def needs_grammar(self) -> bool:
-        restricted = len(self.allowed) < len(self.offered) or not self.parallel
-        return restricted or any(tool.enforced for tool in self.allowed)
+
+def constrains_calls(options: Options) -> bool:
+    """Return whether the request's calls need a grammar."""
+    choice = options.tool_choice
+    is_restricted = choice.mode != "auto" or bool(choice.names) or not options.parallel_tool_calls
+    return any(is_restricted or tool.strict for tool in options.tools)
 
 
 def tool_use(options: Options) -> ToolUse | None:
@@ -42,15 +44,16 @@ def tool_use(options: Options) -> ToolUse | None:
     choice = options.tool_choice
     if not options.tools:
         return None
+    names = set() if choice.mode == "none" else set(choice.names or (tool.name for tool in options.tools))
     offered = []
     for index, tool in enumerate(options.tools):
         field = f"tools[{index}].parameters"
-        enforced = tool.strict or choice.mode == "required"
+        enforced = tool.name in names and (tool.strict or choice.mode == "required")
         schema = _of_object(tool.parameters, field) if enforced else tool.parameters or {}
         offered.append(OfferedTool(tool.name, field, schema, enforced))
-    names = set(choice.names)
-    allowed = [] if choice.mode == "none" else [tool for tool in offered if not names or tool.name in names]
-    return ToolUse(tuple(offered), tuple(allowed), choice.mode == "required", options.parallel_tool_calls)
+    allowed = tuple(tool for tool in offered if tool.name in names)
+    is_named = choice.mode == "required" and len(choice.names) == 1  # OpenAI calls a named function exactly once.
+    return ToolUse(tuple(offered), allowed, choice.mode == "required", options.parallel_tool_calls and not is_named)
 
 
 def _of_object(schema: JsonObject | None, field: str) -> JsonObject:

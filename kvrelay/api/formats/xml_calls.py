@@ -6,11 +6,12 @@ from typing import Any
 
 from kvrelay.api.formats import xml_parameters
 from kvrelay.api.formats.calls import NAME_RUN, CallFormat, drop_markup, is_name
-from kvrelay.api.formats.lark import LarkWriter, one_of, quoted
+from kvrelay.api.formats.lark import LarkWriter, one_of
 from kvrelay.api.formats.parser import Parts
 from kvrelay.api.formats.reader import Reader, Reading
 from kvrelay.api.formats.tools import OfferedTool, ToolUse
 from kvrelay.api.formats.xml_parameters import Parameter
+from kvrelay.api.grammars import quoted
 
 OPEN, CLOSE = "<tool_call>", "</tool_call>"
 OPEN_FUNCTION, CLOSE_FUNCTION = "<function=", "</function>"

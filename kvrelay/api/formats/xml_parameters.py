@@ -19,7 +19,7 @@ ALL_TYPES = frozenset({*TYPE_NAMES.values(), "null"})
 ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly", "$comment"}
 ROOT_ANNOTATIONS = ANNOTATIONS | {"$schema", "$defs", "definitions"}
 OBJECT_KEYWORDS = {"type", "properties", "required", "additionalProperties"}
-MOST_ALTERNATIVES = 64
+MAX_ALTERNATIVES = 64
 """A parameter with more alternatives and references than this is taken to allow every type."""
 
 
@@ -134,11 +134,11 @@ def _alternatives(schema: Any, root: JsonObject) -> list[JsonObject]:
     """Return schemas, without annotations, of which a value has to match one."""
     alternatives: list[JsonObject] = []
     waiting = [schema]
-    for _ in range(MOST_ALTERNATIVES):
+    for _ in range(MAX_ALTERNATIVES):
         one = waiting.pop()
         keywords = {key: value for key, value in one.items() if key not in ANNOTATIONS} if isinstance(one, dict) else {}
         if keywords.keys() == {"anyOf"} and isinstance(keywords["anyOf"], list):
-            waiting += keywords["anyOf"][:MOST_ALTERNATIVES]
+            waiting += keywords["anyOf"][:MAX_ALTERNATIVES]
         elif keywords.keys() == {"$ref"} and (target := _resolve(keywords["$ref"], root)) is not None:
             waiting.append(target)
         elif one is not False:

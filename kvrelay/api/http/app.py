@@ -23,8 +23,8 @@ from kvrelay.api.http.messages import (
     server_sent,
 )
 from kvrelay.api.http.tokens import add_token_routes
-from kvrelay.api.openai.answers import Json
 from kvrelay.api.openai.endpoints import CALLS, check_model, start_answer
+from kvrelay.api.request import JsonObject
 from kvrelay.api.responses.routes import add_responses_routes
 from kvrelay.api.service import Service
 from kvrelay.errors import KvrelayError
@@ -100,6 +100,6 @@ class _Routes:
             return json_response(await response.whole(), headers=headers)
         return EventStream(server_sent(response.events(delivery.stream_options)), headers)
 
-    def _model(self) -> Json:
+    def _model(self) -> JsonObject:
         described = {"id": self._service.name, "object": "model", "created": self._started_at, "owned_by": "kvrelay"}
         return described | {"max_model_len": self._service.max_model_len}

@@ -8,8 +8,8 @@ from fastapi.responses import StreamingResponse
 
 from kvrelay.api.contexts import ContextProgress, in_parts
 from kvrelay.api.http.messages import json_response, read_json, server_sent
-from kvrelay.api.openai.answers import Json
 from kvrelay.api.openai.requests import parse_context, parse_lifetime
+from kvrelay.api.request import JsonObject
 from kvrelay.api.service import Service
 from kvrelay.results import Context
 
@@ -61,14 +61,14 @@ def add_context_routes(router: APIRouter, service: Service) -> None:
 
 async def _events(
     first: ContextProgress | Context, rest: AsyncGenerator[ContextProgress | Context, None]
-) -> AsyncGenerator[Json, None]:
+) -> AsyncGenerator[JsonObject, None]:
     async with aclosing(rest):
         yield _shown(first)
         async for step in rest:
             yield _shown(step)
 
 
-def _shown(step: ContextProgress | Context) -> Json:
+def _shown(step: ContextProgress | Context) -> JsonObject:
     if isinstance(step, Context):
         return {"object": "context", **vars(step)}
     return {"object": "context.progress", **step._asdict()}

@@ -15,9 +15,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from kvrelay.api.anthropic import errors as anthropic
 from kvrelay.api.auth import Caller
 from kvrelay.api.limits.inputs import BODY_S
-from kvrelay.api.openai.answers import Json
 from kvrelay.api.openai.endpoints import json_object
-from kvrelay.api.request import MAX_REQUEST_BYTES
+from kvrelay.api.request import MAX_REQUEST_BYTES, JsonObject
 from kvrelay.api.request_log import callers_request_id, record_refusal
 from kvrelay.api.service import Service
 from kvrelay.errors import (
@@ -98,7 +97,7 @@ async def read_body(service: Service, request: Request) -> bytearray:
     return body
 
 
-async def read_json(service: Service, request: Request, parse: Callable[[Json], Parsed]) -> Parsed:
+async def read_json(service: Service, request: Request, parse: Callable[[JsonObject], Parsed]) -> Parsed:
     body = await read_body(service, request)
     return await service.inputs.run(request.state.caller.tenant, len(body), lambda: parse(json_object(body)))
 
@@ -121,7 +120,7 @@ class EventStream(Response):
         await send({"type": "http.response.body"})
 
 
-async def server_sent(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
+async def server_sent(events: AsyncIterator[JsonObject]) -> AsyncIterator[bytes]:
     try:
         async for event in events:
             yield b"data: %b\n\n" % _json_line(event)
@@ -130,7 +129,7 @@ async def server_sent(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
     yield b"data: [DONE]\n\n"
 
 
-async def named_events(events: AsyncIterator[Json]) -> AsyncIterator[bytes]:
+async def named_events(events: AsyncIterator[JsonObject]) -> AsyncIterator[bytes]:
     """Encode events that are each named by their `type`. Their source reports an error as an event of its own."""
     async for event in events:
         yield b"event: %b\ndata: %b\n\n" % (event["type"].encode(), _json_line(event))
@@ -182,7 +181,7 @@ def _status_and_message(error: Exception) -> tuple[int, str]:
     return status_of(error).http, str(error)
 
 
-def openai_error(error: Exception) -> Json:
+def openai_error(error: Exception) -> JsonObject:
     status, message = _status_and_message(error)
     return {
         "error": {

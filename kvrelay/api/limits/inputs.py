@@ -42,5 +42,9 @@ class InputLimiter:
         if size <= SMALL_BYTES and not compiles:
             return await loop.run_in_executor(self._small, work)
         # A tenant's large inputs queue behind its own, so another tenant waits for one round of them at most.
-        async with self._turns[tenant, compiles]:
-            return await loop.run_in_executor(self._compiling if compiles else self._large, work)
+        turns = self._turns[tenant, compiles]
+        await turns.acquire()
+        running = loop.run_in_executor(self._compiling if compiles else self._large, work)
+        # Cancelling a request does not stop its thread, so the turn lasts until the work has ended.
+        running.add_done_callback(lambda _: turns.release())
+        return await asyncio.shield(running)

@@ -4,15 +4,15 @@ import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterator, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import msgspec
 
 from kvrelay.api.answer import Answer
 from kvrelay.api.openai.requests import OpenAIRequest, StreamOptions
+from kvrelay.api.request import JsonObject
 from kvrelay.results import Choice, Chunk, Logprob, ToolCall, Usage
 
-Json = dict[str, Any]
 PROMPT_LOGPROBS = "prompt_logprobs"
 
 
@@ -27,7 +27,7 @@ class Response(ABC):
         self._delivery = parsed.delivery
         self._heading = {"id": f"{self.id_prefix}-{answer.id}", "created": int(time.time()), "model": model}
 
-    async def whole(self) -> Json:
+    async def whole(self) -> JsonObject:
         """Return an unstreamed response. Logprobs are encoded as they arrive, so that no other stream is paused."""
         encoded: dict[int, dict[str, bytearray]] = defaultdict(lambda: defaultdict(lambda: bytearray(b"[")))
 
@@ -47,14 +47,14 @@ class Response(ABC):
         body = {"object": self.whole_object, "choices": choices, "usage": _usage(completion.usage)}
         return self._placed(self._heading | body | {"kvrelay": completion.report})
 
-    async def events(self, options: StreamOptions) -> AsyncIterator[Json]:
+    async def events(self, options: StreamOptions) -> AsyncIterator[JsonObject]:
         heading = self._heading | {"object": self.chunk_object}
         sent_tokens = 0
         async for chunk in self._answer:
             of_prompt = chunk.prompt_token_ids or chunk.prompt_logprobs
             logprobs = self._logprobs(chunk) if chunk.logprobs or of_prompt else {}
             choice = self._choice(chunk, logprobs, of_prompt and self._prompt_logprobs(chunk), streamed=True)
-            event: Json = heading | {"choices": [choice]}
+            event: JsonObject = heading | {"choices": [choice]}
             if of_prompt:
                 event = self._placed(event)
             sent_tokens += len(chunk.token_ids)
@@ -66,9 +66,9 @@ class Response(ABC):
                 event = heading | {"choices": [], "usage": _usage(chunk.usage)}
             yield event | {"kvrelay": chunk.report} if chunk.report else event
 
-    def _choice(self, choice: Choice, logprobs: Json, prompt_logprobs: object, streamed: bool) -> Json:
+    def _choice(self, choice: Choice, logprobs: JsonObject, prompt_logprobs: object, streamed: bool) -> JsonObject:
         field, text = self._text(choice, streamed)
-        shown: Json = {"index": choice.index, "finish_reason": choice.finish_reason, field: text}
+        shown: JsonObject = {"index": choice.index, "finish_reason": choice.finish_reason, field: text}
         shown["logprobs"] = logprobs if any(logprobs.values()) else None
         if choice.stop_string:
             shown["stop_reason"] = choice.stop_string
@@ -80,11 +80,11 @@ class Response(ABC):
                 shown["prompt_token_ids"] = choice.prompt_token_ids
         return shown
 
-    def _prompt_logprobs(self, chunk: Choice) -> list[Json | None]:
+    def _prompt_logprobs(self, chunk: Choice) -> list[JsonObject | None]:
         """Return vLLM's form: null for the first token, and then a map by token id for each position."""
         if (count := self._options.prompt_logprobs) is None:
             return []
-        positions: list[Json | None] = [None] if chunk.prompt_token_ids else []
+        positions: list[JsonObject | None] = [None] if chunk.prompt_token_ids else []
         for actual in chunk.prompt_logprobs:
             ranked: Iterator[tuple[int | None, Logprob]] = enumerate(actual.top[:count], 1)
             positions.append(
@@ -103,7 +103,7 @@ class Response(ABC):
             return logprob.text
         return prefix + "".join(f"\\x{byte:02x}" for byte in logprob.token_bytes)
 
-    def _placed(self, body: Json) -> Json:
+    def _placed(self, body: JsonObject) -> JsonObject:
         """Move the choices' fields about the prompt to where vLLM has them on this route."""
         return body
 
@@ -112,7 +112,7 @@ class Response(ABC):
         """Return the name and the value of the field that holds the choice's text."""
 
     @abstractmethod
-    def _logprobs(self, choice: Choice) -> Json: ...
+    def _logprobs(self, choice: Choice) -> JsonObject: ...
 
 
 class TextResponse(Response):
@@ -122,7 +122,7 @@ class TextResponse(Response):
     def _text(self, choice: Choice, streamed: bool) -> tuple[str, object]:
         return "text", choice.text
 
-    def _logprobs(self, choice: Choice) -> Json:
+    def _logprobs(self, choice: Choice) -> JsonObject:
         echoes = self._options.echo and self._options.logprobs is not None
         scored = choice.prompt_logprobs + choice.logprobs if echoes else choice.logprobs
         # Nothing predicts an echoed prompt's first token, so it has null in place of its logprobs.
@@ -153,7 +153,7 @@ class ChatResponse(Response):
         self._begun: set[int] = set()
 
     def _text(self, choice: Choice, streamed: bool) -> tuple[str, object]:
-        message: Json = {"content": choice.text}
+        message: JsonObject = {"content": choice.text}
         if choice.index not in self._begun:
             self._begun.add(choice.index)
             message["role"] = "assistant"
@@ -165,7 +165,7 @@ class ChatResponse(Response):
             message["content"] = choice.text or None
         return "delta" if streamed else "message", message
 
-    def _logprobs(self, choice: Choice) -> Json:
+    def _logprobs(self, choice: Choice) -> JsonObject:
         return {
             "content": [
                 self._token(logprob) | {"top_logprobs": list(map(self._token, logprob.top))}
@@ -173,10 +173,10 @@ class ChatResponse(Response):
             ]
         }
 
-    def _token(self, logprob: Logprob) -> Json:
+    def _token(self, logprob: Logprob) -> JsonObject:
         return {"token": self._spelling(logprob), "logprob": logprob.logprob, "bytes": list(logprob.token_bytes)}
 
-    def _placed(self, body: Json) -> Json:
+    def _placed(self, body: JsonObject) -> JsonObject:
         for choice in body["choices"]:
             of_prompt = {name: choice.pop(name) for name in ("prompt_token_ids", PROMPT_LOGPROBS) if name in choice}
             if choice["index"] == 0:
@@ -184,14 +184,14 @@ class ChatResponse(Response):
         return body
 
 
-def _tool_call(call: ToolCall, streamed: bool) -> Json:
-    position: Json = {"index": call.index} if streamed else {}
+def _tool_call(call: ToolCall, streamed: bool) -> JsonObject:
+    position: JsonObject = {"index": call.index} if streamed else {}
     if not call.id:
         return position | {"function": {"arguments": call.arguments}}
     return position | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
 
 
-def _usage(usage: Usage) -> Json:
+def _usage(usage: Usage) -> JsonObject:
     reasoned = {"completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens}}
     return (reasoned if usage.reasoning_tokens else {}) | {
         "prompt_tokens": usage.prompt_tokens,

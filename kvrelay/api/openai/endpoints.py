@@ -6,12 +6,14 @@ from dataclasses import replace
 from kvrelay.api.answer import Answer
 from kvrelay.api.auth import Caller
 from kvrelay.api.json_text import parse_json
-from kvrelay.api.openai.answers import ChatResponse, Json, Response, TextResponse
-from kvrelay.api.openai.requests import Delivery, OpenAIRequest, parse_chat, parse_completion, with_callers_field_name
+from kvrelay.api.openai.answers import ChatResponse, Response, TextResponse
+from kvrelay.api.openai.requests import Delivery, OpenAIRequest, parse_chat, parse_completion
+from kvrelay.api.request import JsonObject
 from kvrelay.api.service import Service
-from kvrelay.errors import InvalidRequestError, UnknownModelError, invalid
+from kvrelay.api.translation.bodies import callers_names
+from kvrelay.errors import UnknownModelError, invalid
 
-CALLS: dict[str, tuple[Callable[[Json], OpenAIRequest], type[TextResponse | ChatResponse]]] = {
+CALLS: dict[str, tuple[Callable[[JsonObject], OpenAIRequest], type[TextResponse | ChatResponse]]] = {
     "/v1/completions": (parse_completion, TextResponse),
     "/v1/chat/completions": (parse_chat, ChatResponse),
 }
@@ -26,10 +28,8 @@ async def start_answer(
     parse, shape = CALLS[url]
     parsed = await service.inputs.run(caller.tenant, len(body), lambda: parse(json_object(body)))
     check_model(service, parsed.delivery.model)
-    try:
+    with callers_names(parsed.field_names):
         answer = await service.answer(replace(parsed.request, background=background), caller)
-    except InvalidRequestError as error:
-        raise with_callers_field_name(error, parsed.field_names) from None
     return answer, shape(answer, service.name, parsed), parsed.delivery
 
 
@@ -38,7 +38,7 @@ def check_model(service: Service, name: str | None) -> None:
         raise UnknownModelError(f"model: this server has {service.name}, not {name[:200]}", "model")
 
 
-def json_object(body: bytes | bytearray) -> Json:
+def json_object(body: bytes | bytearray) -> JsonObject:
     content = parse_json(body, "body")
     if not isinstance(content, dict):
         raise invalid("body", "should be a JSON object")

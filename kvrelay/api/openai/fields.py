@@ -24,8 +24,8 @@ from kvrelay.errors import invalid
 MAX_MESSAGE_FIELDS = 32
 EMPTY_MESSAGE_FIELDS = ("name", "reasoning", "reasoning_content", "refusal")
 """Clients send these as empty strings when they mean nothing by them."""
-CLIENT_SIDE_FIELDS = ("parsed", "parsed_arguments", "cache_control")
-"""OpenAI's SDK adds the first two to an answer, which a caller may send back. The last is only a hint."""
+CLIENT_SIDE_FIELDS = ("parsed", "parsed_arguments", "provider_specific_fields", "cache_control")
+"""OpenAI's SDK and LiteLLM add the first three to an answer, which a caller may send back. The last is only a hint."""
 
 
 class Function(StrictModel):
@@ -106,7 +106,7 @@ def tool_choice(given: Any) -> ToolChoice:
 
 def response_format(given: Any) -> StructuredOutputs | None:
     match given:
-        case {"type": "text"}:
+        case {"type": "text"} if without_nulls(given).keys() == {"type"}:
             return None
         case {"type": "json_object"} if without_nulls(given).keys() == {"type"}:
             return StructuredOutputs(json_object=True)

@@ -1,8 +1,7 @@
 """Translates the bodies of OpenAI requests into validated `Request`s."""
 
 from dataclasses import dataclass
-from itertools import product
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import Field, Strict, TypeAdapter
 
@@ -28,10 +27,21 @@ from kvrelay.api.request import (
     check_options,
     only_prompt,
 )
-from kvrelay.errors import InvalidRequestError, invalid
+from kvrelay.api.translation.bodies import (
+    KVRELAY_NAMES,
+    Effort,
+    FieldNames,
+    callers_names,
+    effort_variables,
+    take_kvrelay_options,
+)
+from kvrelay.errors import invalid
 
 COMPLETION_MAX_TOKENS = 16
-KVRELAY_OPTIONS = ("route", "restore", "codec", "context")
+RESPONSE_FORMAT_NAMES: FieldNames = {
+    r"structured_outputs\.json": "response_format.json_schema.schema",
+    "structured_outputs.*": "response_format",
+}
 WITHOUT_EFFECT = {
     "metadata",
     "prediction",
@@ -98,15 +108,14 @@ class ChatLogprobs(StrictModel):
 DELIVERY = TypeAdapter(Delivery)
 CHAT_LOGPROBS = TypeAdapter(ChatLogprobs)
 SEEDS = TypeAdapter(list[Annotated[Seed, Strict()]])
-REASONING_EFFORT: TypeAdapter[str] = TypeAdapter(Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"])
+REASONING_EFFORT: TypeAdapter[Effort] = TypeAdapter(Effort)
 
 
 @dataclass(frozen=True)
 class OpenAIRequest:
     request: Request
     delivery: Delivery
-    field_names: dict[str, str]
-    """This maps the validator's field names to the body's, where they differ."""
+    field_names: FieldNames
 
 
 def parse_completion(body: dict[str, Any]) -> OpenAIRequest:
@@ -130,7 +139,7 @@ def parse_chat(body: dict[str, Any]) -> OpenAIRequest:
     if "reasoning_effort" in fields:
         effort = check(REASONING_EFFORT, fields.pop("reasoning_effort"), "reasoning_effort")
         variables = check(JSON_OBJECT, fields.get("chat_template_kwargs", {}), "chat_template_kwargs")
-        fields["chat_template_kwargs"] = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
+        fields["chat_template_kwargs"] = effort_variables(effort) | variables
     return _finish([Prompt("messages", messages)], fields)
 
 
@@ -153,16 +162,8 @@ def parse_lifetime(body: dict[str, Any]) -> Lifetime:
     return check(LIFETIME, _effective_fields(body))
 
 
-def with_callers_field_name(error: InvalidRequestError, field_names: dict[str, str]) -> InvalidRequestError:
-    """Return the error with its field renamed to the name that the caller used."""
-    if error.field not in field_names:
-        return error
-    field = field_names[error.field]
-    return type(error)(f"{field}: {str(error).removeprefix(f'{error.field}: ')}", field)
-
-
 def _finish(prompts: list[Prompt], fields: dict[str, Any], default_max_tokens: int | None = None) -> OpenAIRequest:
-    field_names = {name: f"kvrelay.{name}" for name in KVRELAY_OPTIONS}
+    field_names = {**KVRELAY_NAMES, r"(tools\[\d+\])\.(name|parameters)": r"\1.function.\2"}
     if "max_completion_tokens" in fields:
         fields["max_tokens"] = fields.pop("max_completion_tokens")
         field_names["max_tokens"] = "max_completion_tokens"
@@ -171,29 +172,26 @@ def _finish(prompts: list[Prompt], fields: dict[str, Any], default_max_tokens: i
     if isinstance(fields.get("stream_options"), dict):
         fields["stream_options"] = without_nulls(fields["stream_options"])
     delivery = check(DELIVERY, _take(fields, Delivery))
-    own = _own_options(fields)
+    own = take_kvrelay_options(fields)
     seeds = check(SEEDS, fields.pop("seed"), "seed") if isinstance(fields.get("seed"), list) else None
     if seeds is not None and len(seeds) != len(prompts):
         raise invalid("seed", f"has {len(seeds)} seeds for {len(prompts)} prompts")
     field_names |= _translate_constraints(fields)
-    try:
+    with callers_names(field_names):
         options = check_options(fields | own)
-    except InvalidRequestError as error:
-        raise with_callers_field_name(error, field_names) from None
     return OpenAIRequest(Request(prompts, options, default_max_tokens, seeds=seeds), delivery, field_names)
 
 
-def _translate_constraints(fields: dict[str, Any]) -> dict[str, str]:
+def _translate_constraints(fields: dict[str, Any]) -> FieldNames:
     """Put the tools and the output's format in the validator's form, and return the field names that this changes."""
-    field_names = {}
     if "tools" in fields:
         fields["tools"] = tools(fields["tools"])
-        for index, name in product(range(len(fields["tools"])), ("name", "parameters")):
-            field_names[f"tools[{index}].{name}"] = f"tools[{index}].function.{name}"
     if "tool_choice" in fields:
         fields["tool_choice"] = tool_choice(fields["tool_choice"])
     if isinstance(fields.get("structured_outputs"), dict):
         structured = without_nulls(fields.pop("structured_outputs"))
+        if structured.get("disable_additional_properties") is False:
+            del structured["disable_additional_properties"]
         if isinstance(structured.get("json"), str):
             structured["json"] = parse_json(structured["json"].encode(), "structured_outputs.json")
         if structured:
@@ -202,22 +200,8 @@ def _translate_constraints(fields: dict[str, Any]) -> dict[str, str]:
         if "structured_outputs" in fields:
             raise invalid("response_format", "cannot be sent together with structured_outputs")
         fields["structured_outputs"] = formatted
-        field_names |= dict.fromkeys(("structured_outputs", "structured_outputs.json_object"), "response_format")
-        field_names["structured_outputs.json"] = "response_format.json_schema.schema"
-    return field_names
-
-
-def _own_options(fields: dict[str, Any]) -> dict[str, Any]:
-    own = fields.pop("kvrelay", {})
-    if not isinstance(own, dict):
-        raise invalid("kvrelay", "should be an object")
-    for name in KVRELAY_OPTIONS:
-        if name in fields:
-            raise invalid(name, "belongs inside the kvrelay object")
-    own = without_nulls(own)
-    for name in own.keys() - KVRELAY_OPTIONS:
-        raise invalid(f"kvrelay.{name[:64]}", "is not supported")
-    return own
+        return RESPONSE_FORMAT_NAMES
+    return {}
 
 
 def _effective_fields(body: dict[str, Any]) -> dict[str, Any]:

@@ -13,12 +13,12 @@ from kvrelay.api.translation.bodies import (
     as_blocks,
     build_options,
     callers_names,
+    effort_variables,
     parse,
     parse_by_type,
     take_options,
-    thinking_switches,
 )
-from kvrelay.api.translation.conversation import Conversation, Speaker
+from kvrelay.api.translation.conversation import Conversation, Speaker, with_later_system_as_user
 from kvrelay.errors import invalid
 
 INCLUDE_LOGPROBS = "message.output_text.logprobs"
@@ -61,7 +61,7 @@ class ResponsesRequest:
 
     def after(self, history: list[Message]) -> Request:
         """Return the request that continues `history`."""
-        messages = [*history, *self.messages]
+        messages = with_later_system_as_user([*history, *self.messages])
         if not messages:
             raise invalid("input", "is empty")
         check_count("input", messages, MAX_ITEMS)
@@ -82,7 +82,7 @@ def parse_response_request(fields: JsonObject) -> ResponsesRequest:
     ]
     translated = {
         "max_tokens": body.max_output_tokens,
-        "stop": [body.stop] if isinstance(body.stop, str) else body.stop,
+        "stop": [body.stop] if body.stop and isinstance(body.stop, str) else body.stop or None,
         "logprobs": body.top_logprobs if body.top_logprobs or INCLUDE_LOGPROBS in body.include else None,
         "tools": [dict(tool) | {"strict": tool.strict is not False} for tool in tools],
         "tool_choice": _tool_choice(body.tool_choice),
@@ -90,7 +90,7 @@ def parse_response_request(fields: JsonObject) -> ResponsesRequest:
         "structured_outputs": _structured_outputs(body.text),
     }
     with callers_names(FIELD_NAMES):
-        options = build_options(passed | translated, _template_kwargs(body.reasoning))
+        options = build_options(passed | translated, effort_variables(body.reasoning.effort))
     strict_by_default = frozenset(index for index, tool in enumerate(tools) if tool.strict is None)
     return ResponsesRequest(body, _messages(body.input), options, strict_by_default, _echoed(body, passed))
 
@@ -151,12 +151,6 @@ def _structured_outputs(text: shapes.Text) -> JsonObject | None:
     if isinstance(wanted, shapes.SchemaFormat):
         return {"json_schema": wanted.json_schema}
     return {"json_object": True} if isinstance(wanted, shapes.ObjectFormat) else None
-
-
-def _template_kwargs(reasoning: shapes.Reasoning) -> JsonObject:
-    if reasoning.effort is None:
-        return {}
-    return {"reasoning_effort": reasoning.effort} | thinking_switches(reasoning.effort != "none")
 
 
 def _echoed(body: shapes.Body, passed: JsonObject) -> JsonObject:

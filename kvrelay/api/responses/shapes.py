@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field
 
 from kvrelay.api.request import MAX_ITEMS, MAX_LOGPROBS, MAX_TOOLS, JsonObject, Name
-from kvrelay.api.translation.bodies import Items, NeutralValues, WireObject
+from kvrelay.api.translation.bodies import Effort, Items, NeutralValues, WireObject
 
 DIRECT_CALL: NeutralValues = {"async": (False,), "async_": (False,), "caller": ({"type": "direct"},)}
 
@@ -90,7 +90,7 @@ class Reasoning(WireObject):
     without_effect = ("generate_summary", "summary")
     neutral_values: ClassVar[NeutralValues] = {"context": ("auto",), "mode": ("standard",)}
 
-    effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    effort: Effort | None = None
 
 
 class Body(WireObject):

@@ -122,7 +122,10 @@ class Detokenizer:
                     self._release(end, "stop", every_token=False), stop_string=rules.given_stops[stop]
                 ), taken
             if sampled.finish:
-                return self._release(len(self._held), sampled.finish, every_token=True), taken
+                chunk = self._release(len(self._held), sampled.finish, every_token=True)
+                # The worker finds a stop string that is one special token.
+                spelling = self._tokenizer.special_tokens.get(sampled.token, "")
+                return replace(chunk, stop_string=rules.given_stops.get(spelling)), taken
         if not rules.stops:
             return self._release(len(self._held), None, every_token=True), len(samples)
         safe = rules.safe_length(self._held)

@@ -1,1 +1,1 @@
-"""What OpenAI's Responses and Anthropic's Messages share. Both APIs describe a turn as a list of typed blocks."""
+"""What the translations of Chat Completions, Responses and Messages to the one internal request share."""

@@ -4,12 +4,11 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, TypeAdapter, model_validator
 from pydantic_core import PydanticCustomError
 
-from kvrelay.api.openai.requests import KVRELAY_OPTIONS
 from kvrelay.api.request import MAX_ITEMS, JsonObject, Options, StrictModel, check, check_count, check_options
 from kvrelay.errors import InvalidRequestError, invalid
 
@@ -17,6 +16,7 @@ Shape = TypeVar("Shape", bound="WireObject")
 
 Items = Annotated[list[Any], Field(max_length=MAX_ITEMS)]
 """A list whose items are validated one at a time, each by its `type`."""
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 NeutralValues = Mapping[str, tuple[object, ...]]
 FieldNames = Mapping[str, str]
 """This maps a regex for the start of the validator's name for a field to its replacement in the caller's name."""
@@ -41,6 +41,7 @@ PASSED_OPTIONS = (
     "top_p",
 )
 """These fields have the same name and meaning as in Chat Completions."""
+KVRELAY_OPTIONS = ("route", "restore", "codec", "context")
 KVRELAY_NAMES: FieldNames = {name: f"kvrelay.{name}" for name in KVRELAY_OPTIONS}
 
 
@@ -98,20 +99,31 @@ def as_blocks(content: object, field: str, text_type: str) -> Iterator[tuple[obj
 def take_options(body: JsonObject) -> JsonObject:
     """Remove from the body the fields that need no translation, and return them under the validator's names."""
     check_count("body", body, MAX_ITEMS)
-    options = {name: body.pop(name, None) for name in PASSED_OPTIONS}
-    if (own := body.pop("kvrelay", None)) is not None:
-        if not isinstance(own, dict):
-            raise invalid("kvrelay", "should be an object")
-        check_count("kvrelay", own, MAX_ITEMS)
-        for name in own.keys() - KVRELAY_OPTIONS:
-            raise invalid(f"kvrelay.{name[:64]}", "is not supported")
-        options |= own
+    return {name: body.pop(name, None) for name in PASSED_OPTIONS} | take_kvrelay_options(body)
+
+
+def take_kvrelay_options(body: JsonObject) -> JsonObject:
+    """Remove the `kvrelay` object from the body, and return its options that are not null."""
+    own = body.pop("kvrelay", None)
+    if own is not None and not isinstance(own, dict):
+        raise invalid("kvrelay", "should be an object")
+    for name in KVRELAY_OPTIONS:
+        if body.get(name) is not None:
+            raise invalid(name, "belongs inside the kvrelay object")
+    check_count("kvrelay", own, MAX_ITEMS)
+    options = {name: value for name, value in (own or {}).items() if value is not None}
+    for name in options.keys() - KVRELAY_OPTIONS:
+        raise invalid(f"kvrelay.{name[:64]}", "is not supported")
     return options
 
 
 def thinking_switches(is_on: bool) -> JsonObject:
     """Return the chat template variables that turn reasoning on or off. DeepSeek's templates read `thinking`."""
     return {"enable_thinking": is_on, "thinking": is_on}
+
+
+def effort_variables(effort: Effort | None) -> JsonObject:
+    return {"reasoning_effort": effort} | thinking_switches(effort != "none") if effort else {}
 
 
 def build_options(fields: JsonObject, template_kwargs: JsonObject) -> Options:

@@ -1,6 +1,7 @@
 """Gathers a list of blocks into chat messages, in which one message holds a turn's reasoning, text and calls."""
 
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Literal
 
 from kvrelay.api.request import MAX_ITEMS, MAX_PARTS, MAX_TOOLS, Message, PastToolCall
@@ -73,3 +74,16 @@ class Conversation:
         if not self._drafts or self._drafts[-1].role != role:
             self.begin(role)
         return self._drafts[-1]
+
+
+def with_later_system_as_user(messages: list[Message]) -> list[Message]:
+    """Turn each system message after the first message into a user's, and join neighbouring users' messages.
+
+    Many chat templates refuse a later system message, or move it to the top, which would defeat the cache.
+    """
+    opening = messages[:1] if messages and messages[0].role == "system" else []
+    joined = []
+    for is_users, run in groupby(messages[len(opening) :], key=lambda message: message.role in ("system", "user")):
+        same = list(run)
+        joined += [Message(role="user", content="\n".join(one.content for one in same))] if is_users else same
+    return opening + joined
