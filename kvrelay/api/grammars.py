@@ -10,7 +10,7 @@ from llguidance import LLMatcher
 
 from kvrelay.api.grammar_process import GrammarProcess, Outcome, Task
 from kvrelay.api.request import JsonObject, StructuredOutputs
-from kvrelay.api.schema_numbers import with_exact_numbers
+from kvrelay.api.schemas import for_llguidance
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import invalid
 
@@ -68,7 +68,7 @@ class Grammars:
         elif structured and structured.whitespace_pattern:
             self.check(_from_regex(structured.whitespace_pattern), "structured_outputs.whitespace_pattern")
         # The caller's own x-guidance is replaced, because it can make llguidance skip keywords.
-        exact = {} if schema is True else with_exact_numbers(schema, field)
+        exact = {} if schema is True else for_llguidance(schema, field)
         rule = "%json " + json.dumps(exact | {"x-guidance": options}, ensure_ascii=False)
         if problem := self._problem_with(f"start: {rule}", field):
             for pattern, wording in SCHEMA_PROBLEMS.items():

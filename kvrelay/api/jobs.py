@@ -98,10 +98,11 @@ class JobBuilder:
                 keep_warm=self._keep_warm(request, prompt, tokens, limit),
                 prompt_logprobs=_prompt_logprobs(options, prompt),
             )
+            # A chat answer drops its leading space, unless a grammar or the message that it continues needs it.
             rules = TextRules(
                 tokenizer,
                 options.stop,
-                is_chat and not options.continue_final_message,
+                is_chat and not options.continue_final_message and not options.structured_outputs,
                 shown_tokens=plan.shown_tokens if options.skip_special_tokens else tokenizer.special_tokens.keys(),
                 includes_stop=options.include_stop_str_in_output,
                 min_tokens=options.min_tokens,

@@ -34,6 +34,7 @@ def grammars(tokenizer):
         ),
         ({"json": {"type": "number", "minimum": 0, "maximum": 1e308}}, ["0.5", "99"], ["-1"]),
         ({"json": {"properties": {"enum": {"maximum": 2**64, "default": 2**64}}}}, ['{"enum": 1}'], []),
+        ({"json": {"type": "object", "propertyNames": {"type": "string"}, "uniqueItems": False}}, ['{"a": 1}'], ["1"]),
         ({"json": True}, ["1", "null"], ["nul"]),
         ({"json": {"type": "array"}, "disable_any_whitespace": True}, ["[1,2]"], ["[1, 2]"]),
         ({"json": {"type": "array"}, "whitespace_pattern": "\t+"}, ["[1,\t\t2]"], ["[1, 2]"]),

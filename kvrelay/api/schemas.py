@@ -1,4 +1,4 @@
-"""Keeps a JSON schema's numbers exact. llguidance reads each as a float64, which rounds an integer beyond 2**53."""
+"""Prepares a JSON schema for llguidance, which refuses some harmless keywords and rounds integers beyond 2**53."""
 
 import math
 from typing import Any
@@ -9,23 +9,28 @@ LARGEST_EXACT = 2**53 - 1
 SCHEMA_MAPS = ("properties", "patternProperties", "$defs", "definitions")
 """The keys inside these keywords are names, and not keywords."""
 ANNOTATIONS = ("default", "examples")
+NEUTRAL_VALUES = {"uniqueItems": (False,), "propertyNames": ({"type": "string"}, {}, True)}
 LOWER_BOUNDS, UPPER_BOUNDS = ("minimum", "exclusiveMinimum"), ("maximum", "exclusiveMaximum")
 
 
-def with_exact_numbers(schema: Any, field: str) -> Any:
-    """Return the schema with its bounds narrowed to the exact range. Refuse any other number outside that range."""
+def for_llguidance(schema: Any, field: str) -> Any:
+    """Drop the keywords that assert nothing, narrow bounds to the exact range, and refuse other numbers outside it."""
     if isinstance(schema, list):
-        return [with_exact_numbers(item, field) for item in schema]
+        return [for_llguidance(item, field) for item in schema]
     if not isinstance(schema, dict):
         return schema
-    return {keyword: _exact(keyword, value, field) for keyword, value in schema.items() if keyword not in ANNOTATIONS}
+    return {
+        keyword: _exact(keyword, value, field)
+        for keyword, value in schema.items()
+        if keyword not in ANNOTATIONS and value not in NEUTRAL_VALUES.get(keyword, ())
+    }
 
 
 def _exact(keyword: str, value: Any, field: str) -> Any:
     if keyword in SCHEMA_MAPS and isinstance(value, dict):
-        return {name: with_exact_numbers(schema, field) for name, schema in value.items()}
+        return {name: for_llguidance(schema, field) for name, schema in value.items()}
     if keyword not in ("const", "enum") and not isinstance(value, int | float):
-        return with_exact_numbers(value, field)
+        return for_llguidance(value, field)
     if keyword in LOWER_BOUNDS and value < -LARGEST_EXACT:
         return -LARGEST_EXACT
     if keyword in UPPER_BOUNDS and value > LARGEST_EXACT:
