@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, fields, replace
 from functools import partial
 
@@ -19,7 +20,7 @@ from kvrelay.api.prompt_output import PromptOutput
 from kvrelay.api.request_log import new_request_id, request_log
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.api.write_throttle import WriteThrottle
-from kvrelay.errors import KvrelayError
+from kvrelay.errors import InvalidRequestError, KvrelayError
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.request_runner import RequestRunner
 from kvrelay.gateway.worker_client import WorkerClient
@@ -148,8 +149,11 @@ class Answer:
             if not isinstance(error, KvrelayError):
                 log.exception("Request %s failed", self.id)
                 error = KvrelayError(f"internal error: {error!r}")
-            self._record_outcome("failed", str(error))
-            error = type(error)(f"{error} (request {self.request_id})")
+            # A field that turns out to be wrong in mid-answer is the caller's fault, and should raise no alert.
+            is_callers = isinstance(error, InvalidRequestError) and error.field is not None
+            self._record_outcome("failed", str(error), counted_as="invalid" if is_callers else None)
+            error = copy(error)
+            error.args = (f"{error} (request {self.request_id})",)
             error.request_id = self.request_id
             self._output.end(error)
 
@@ -243,9 +247,9 @@ class Answer:
         self._gateway.metrics.count_usage(self._request.tenant, usage)
         self._record_outcome("finished", f"{report.route}, from {report.prefill_worker} to {report.decode_worker}")
 
-    def _record_outcome(self, outcome: Outcome, detail: str) -> None:
+    def _record_outcome(self, outcome: Outcome, detail: str, counted_as: str | None = None) -> None:
         self._history.end(self._trace, outcome, None if outcome == "finished" else detail)
-        self._gateway.metrics.requests.labels(outcome).inc()
+        self._gateway.metrics.requests.labels(counted_as or outcome).inc()
         request_log.log(
             logging.WARNING if outcome == "failed" else logging.INFO,
             "Request %s of %s %s after %.0f ms, with %d tokens in and %d out: %s",

@@ -15,11 +15,11 @@ import weakref
 
 import msgspec
 import psutil
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
 from kvrelay.errors import UnavailableError
-from kvrelay.protocol.vocabulary import Vocabulary
+from kvrelay.protocol.vocabulary import Vocabulary, new_matcher
 
 MAX_COMPILE_S = 2
 """The processor time for compiling a grammar and computing its first mask."""
@@ -143,9 +143,7 @@ def _compile(grammar: str, tokenizer: LLTokenizer | str) -> Outcome:
     """`tokenizer` is a string if the vocabulary could not be loaded, and says why."""
     if isinstance(tokenizer, str):
         return Outcome(tokenizer)
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    matcher.compute_bitmask()
-    return Outcome(matcher.get_error())
+    return Outcome(new_matcher(tokenizer, grammar).get_error())
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.cores import OWN_CORES, Cores
-from kvrelay.engine.grammars import Grammars
+from kvrelay.engine.grammars import JobGrammars
 from kvrelay.engine.launched import LaunchedStep, Samples
 from kvrelay.engine.masks import Masks, MaskThread, PendingToken
 from kvrelay.engine.persistent_batch import BatchEntry, PersistentBatch
@@ -39,7 +39,7 @@ class Executor:
     ) -> None:
         self.pages = storage.kv.layers + storage.snapshots.layers
         self.versions = {model.fingerprint.weights: model}
-        self.grammars = Grammars()
+        self.grammars = JobGrammars()
         self._storage = storage
         self._cores = cores
         self._device = storage.kv.device

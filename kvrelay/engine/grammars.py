@@ -1,20 +1,17 @@
-"""A worker's compiled grammars. A job gets a copy of one, which then follows that job's answer.
+"""The compiled grammars of a worker's jobs.
 
-The engine imports llguidance only once it meets a grammar, because the GPU check must run on machines without it.
+No two jobs share one. Copies of an llguidance matcher share its lexer, so one answer that exhausted the lexer's
+limits would fail every other answer that has the same grammar.
 """
 
-import threading
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
-from kvrelay.protocol.vocabulary import Vocabulary
+from kvrelay.protocol.vocabulary import Vocabulary, new_matcher
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
-
-KEPT_GRAMMARS = 64
-"""This many of the latest grammars stay compiled after their jobs have ended."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,47 +21,23 @@ class CompiledGrammar:
     """This stays at the start of the grammar. If the grammar did not compile, it is in an error state."""
 
 
-class Grammars:
-    """Any thread may call these methods. `compile` and `set_vocabulary` are too slow for an event loop."""
+class JobGrammars:
+    """Any thread may call these methods. They are too slow for an event loop."""
 
     def __init__(self) -> None:
         self._vocabulary: Vocabulary | None = None
         self._tokenizer: LLTokenizer | None = None
-        self._in_use: WeakValueDictionary[str, CompiledGrammar] = WeakValueDictionary()
-        self._latest: dict[str, CompiledGrammar] = {}
-        self._lock = threading.Lock()
+        self._compiled: WeakValueDictionary[str, CompiledGrammar] = WeakValueDictionary()
 
     def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         if vocabulary != self._vocabulary:
-            tokenizer = vocabulary.load()
-            with self._lock:
-                self._vocabulary, self._tokenizer = vocabulary, tokenizer
-                self._in_use.clear()
-                self._latest.clear()
+            self._tokenizer, self._vocabulary = vocabulary.load(), vocabulary
 
-    def find(self, grammar: str) -> CompiledGrammar | None:
-        """Return a grammar that is among the latest, or to which anything still holds a reference."""
-        with self._lock:
-            if compiled := self._in_use.get(grammar):
-                self._keep(grammar, compiled)
+    def compile(self, job: str, grammar: str) -> CompiledGrammar:
+        """Return a job's grammar. It is not compiled again while anything holds a reference to the result."""
+        if compiled := self._compiled.get(job):
             return compiled
-
-    def compile(self, grammar: str) -> CompiledGrammar:
-        from llguidance import LLMatcher, LLParserLimits
-
-        if compiled := self.find(grammar):
-            return compiled
-        if self._tokenizer is None:
+        if (tokenizer := self._tokenizer) is None:
             raise ValueError("the worker has been sent no vocabulary")
-        limits = LLParserLimits(verbose_errors=False)  # A verbose error would quote the grammar and the answer.
-        compiled = CompiledGrammar(self._tokenizer, LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits))
-        with self._lock:
-            self._in_use[grammar] = compiled
-            self._keep(grammar, compiled)
+        compiled = self._compiled[job] = CompiledGrammar(tokenizer, new_matcher(tokenizer, grammar))
         return compiled
-
-    def _keep(self, grammar: str, compiled: CompiledGrammar) -> None:
-        self._latest.pop(grammar, None)
-        self._latest[grammar] = compiled
-        if len(self._latest) > KEPT_GRAMMARS:
-            del self._latest[next(iter(self._latest))]

@@ -129,5 +129,5 @@ def _read(samples: Samples) -> list[SequenceResult]:
         constrained = [index for index, entry in enumerate(samples.entries) if entry.constraint]
         for row_index, error in zip(constrained, samples.masks.errors, strict=True):
             if error:
-                results[row_index] = SequenceResult(error=error, retriable=False)
+                results[row_index] = SequenceResult(error=error, is_grammar_error=True)
     return results

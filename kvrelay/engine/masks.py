@@ -20,7 +20,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvrelay.engine.grammars import CompiledGrammar, Grammars
+from kvrelay.engine.grammars import CompiledGrammar, JobGrammars
 from kvrelay.engine.step import SamplerSetup
 from kvrelay.kernels.sampling import RESULT
 
@@ -33,12 +33,13 @@ SPECIAL_TOKEN_MARK = b"\xff"
 """llguidance puts this byte, which no UTF-8 text has, before a special token."""
 MAX_ERROR_CHARACTERS = 300
 SLOW_STEP_S = 0.1
-"""If a step's masks take longer than this together, those of the next step are timed one by one."""
-SLOW_MASK_S = 0.025
-MAX_SLOW_MASKS = 2
-"""A request fails once this many of its timed masks in a row have each taken SLOW_MASK_S of processor time.
+TIMED_STEPS = 16
+"""If a step's masks take longer than SLOW_STEP_S together, those of this many later steps are timed one by one."""
+SLOW_MASK_S = 0.005
+MAX_EXCESS_S = 0.25
+"""A request fails once its timed masks have taken this much processor time beyond SLOW_MASK_S each.
 
-Within llguidance's own limits, an ambiguous grammar can take ten times that, and every stream in the step would wait.
+Within llguidance's own limits, one mask of an ambiguous grammar can take that long, and the whole step waits for it.
 """
 
 Bits = NDArray[np.uint8]
@@ -73,10 +74,12 @@ class Constraint:
     compiled: CompiledGrammar
     matcher: "LLMatcher"
 
-    def __init__(self, grammar: str, setup: SamplerSetup, vocab_size: int) -> None:
+    def __init__(self, job: str, grammar: str, setup: SamplerSetup, vocab_size: int) -> None:
         self.pending: PendingToken | None = None
         """The token that was sampled under the last mask. It is None before the first mask."""
-        self._slow_masks = 0
+        self._excess_s = 0.0
+        self._is_stuck = False
+        self._job = job
         self._grammar = grammar
         self._answer = setup.history[setup.answer_start :]
         self._vocab_size = vocab_size
@@ -87,15 +90,17 @@ class Constraint:
     def error(self) -> str | None:
         if self.matcher.is_error():
             problem = self.matcher.get_error().partition("\n")[0][:MAX_ERROR_CHARACTERS]
-        elif self._slow_masks >= MAX_SLOW_MASKS:
+        elif self._excess_s > MAX_EXCESS_S:
             problem = f"each token's mask takes over {1000 * SLOW_MASK_S:g} ms"
+        elif self._is_stuck:
+            problem = "the vocabulary has no token for the text that must follow"
         else:
             return None
-        return f"its grammar cannot be followed any further ({problem}); simplify the schema or the grammar"
+        return f"the grammar cannot be followed any further ({problem}); simplify the schema or the grammar"
 
-    def start(self, grammars: Grammars) -> None:
+    def start(self, grammars: JobGrammars) -> None:
         """Make a matcher, and bring it to the end of the answer so far."""
-        self.compiled = grammars.compile(self._grammar)
+        self.compiled = grammars.compile(self._job, self._grammar)
         self.matcher = self.compiled.matcher.deep_copy()
         self._end_tokens = frozenset(self.compiled.tokenizer.eos_tokens)
         self._closing_tokens = self._stop_tokens | self._end_tokens
@@ -108,7 +113,7 @@ class Constraint:
         """Write the matcher's mask to `words`, and note whether that was slow."""
         began_s = time.thread_time()
         self.matcher.unsafe_compute_mask_ptr(words.ctypes.data, words.nbytes)
-        self._slow_masks = self._slow_masks + 1 if time.thread_time() - began_s > SLOW_MASK_S else 0
+        self._excess_s = max(0.0, self._excess_s + time.thread_time() - began_s - SLOW_MASK_S)
 
     def complete(self, allowed: Bits, position: int) -> frozenset[int]:
         """Apply this module's rules to the matcher's mask. Return the tokens that end the answer at this position."""
@@ -129,6 +134,7 @@ class Constraint:
             if not np.count_nonzero(allowed):
                 allowed[self._closing_bytes] = self._closing_bits
                 return self._closing_tokens
+        self._is_stuck = not np.count_nonzero(allowed)
         return frozenset()
 
     def _mend_forced_token(self, allowed: Bits) -> None:
@@ -150,11 +156,11 @@ class Constraint:
 
 
 class MaskThread:
-    def __init__(self, grammars: Grammars) -> None:
+    def __init__(self, grammars: JobGrammars) -> None:
         self._grammars = grammars
         self._thread = ThreadPoolExecutor(1, "masks")
         self._timing_threads = ThreadPoolExecutor(thread_name_prefix="timed masks")
-        self._was_slow = False
+        self._steps_to_time = 0
 
     def submit(self, wanted: Sequence[tuple[Constraint, int]]) -> Future[Masks]:
         """Start to compute each constraint's mask for the token at its position."""
@@ -185,12 +191,13 @@ class MaskThread:
 
         words = np.zeros((len(constraints), -(-constraints[0].compiled.tokenizer.vocab_size // 32)), np.int32)
         began_at = time.monotonic()
-        if self._was_slow:
+        if self._steps_to_time:
             list(self._timing_threads.map(Constraint.fill_timed, constraints, words))
         else:
             matchers = [(constraint.matcher, row) for row, constraint in enumerate(constraints)]
             fill_next_token_bitmask_par(self._pool, matchers, words)
-        self._was_slow = time.monotonic() - began_at > SLOW_STEP_S
+        was_slow = time.monotonic() - began_at > SLOW_STEP_S
+        self._steps_to_time = TIMED_STEPS if was_slow else max(0, self._steps_to_time - 1)
         return words.view(np.uint8)
 
 

@@ -66,8 +66,10 @@ class PersistentBatch:
                 entry.blocks = blocks = sequence.blocks
                 entry.block_table = array("i", blocks.kv)
                 entry.snapshot_slot = blocks.snapshot[0] if blocks.snapshot else 0
-            if sequence.sampler_setup:
-                self._set_up_sampling(entry, sequence.sampler_setup)
+            if setup := sequence.sampler_setup:
+                if setup.sampling.grammar is not None:
+                    entry.constraint = Constraint(sequence.job, setup.sampling.grammar, setup, self._vocab_size)
+                self._set_up_sampling(entry, setup)
             if entry.first_stop_position and sequence.end >= entry.first_stop_position:
                 entry.first_stop_position = 0
                 self._scatter(self.sampling.biases[entry.slot], entry.logit_bias, np.float32)
@@ -125,7 +127,6 @@ class PersistentBatch:
         sampling = setup.sampling
         entry.logit_bias = biases = sampling.logit_bias
         if sampling.grammar is not None:
-            entry.constraint = Constraint(sampling.grammar, setup, self._vocab_size)
             entry.bias_on_device = self._upload(biases, np.float32) if biases else None
             return True
         if sampling.min_tokens:

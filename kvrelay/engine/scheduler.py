@@ -257,7 +257,8 @@ class Scheduler:
         if sequence.state is State.DONE:
             return False
         if outcome.error is not None:
-            self._emit(Failed(job.id, outcome.error, retriable=outcome.retriable))
+            is_own = outcome.is_grammar_error
+            self._emit(Failed(job.id, outcome.error, retriable=not is_own, is_grammar_error=is_own))
             return False
         if sequence.restore:
             sequence.restore.finish_work(self._clock())

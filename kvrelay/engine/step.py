@@ -95,8 +95,8 @@ class SequenceResult(Struct, frozen=True, array_like=True, gc=False):
     error: str | None = None
     prompt_logprobs: tuple[Sampled, ...] = ()
     """There is one for each of the sequence's `Scoring.targets`."""
-    retriable: bool = True
-    """Whether another attempt could avoid `error`. One that the request's own grammar causes would come again."""
+    is_grammar_error: bool = False
+    """The error is the request's own, so it would recur on any worker."""
 
 
 class StepResult(Struct, frozen=True):

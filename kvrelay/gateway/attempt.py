@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping
 
 from msgspec.structs import replace
 
-from kvrelay.errors import KvrelayError
+from kvrelay.errors import KvrelayError, invalid
 from kvrelay.gateway.attempt_stats import NOTHING_FETCHED, AttemptStats, WorkerPrefill
 from kvrelay.gateway.inbox import Inbox, Throttle
 from kvrelay.gateway.pipeline import PipelinedPrefill
@@ -186,6 +186,8 @@ class Attempt:
                 if event.stats and (from_decode or not stats.problem):
                     only_token = not stats.prefills and event.sampled.finish is not None
                     self._timeline.record_first_token(worker.id, event.stats, decodes=from_decode and not only_token)
+            case Failed(reason=reason, is_grammar_error=True):
+                raise invalid("structured_outputs", reason)
             case Failed(reason=reason) if from_decode:
                 raise KvrelayError(f"{worker.id} failed the request: {reason}")
             case Lost(cause=cause) if from_decode:

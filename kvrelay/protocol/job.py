@@ -236,3 +236,5 @@ class Failed(JobEvent, frozen=True):
     reason: str
     retriable: bool = False
     """The worker or another job may be the cause, as when a step fails, so this job may succeed elsewhere."""
+    is_grammar_error: bool = False
+    """The job's grammar cannot be enforced, which the caller must mend."""

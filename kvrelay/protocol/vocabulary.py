@@ -1,4 +1,7 @@
-"""A model's vocabulary, in the form that llguidance needs to compile grammars and to compute token masks."""
+"""A model's vocabulary, in the form that llguidance needs to compile grammars and to compute token masks.
+
+llguidance is imported only once there is a grammar, because the GPU check must run on machines without it.
+"""
 
 import json
 from typing import TYPE_CHECKING, Any, Self
@@ -6,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from msgspec import Struct
 
 if TYPE_CHECKING:
-    from llguidance import LLTokenizer
+    from llguidance import LLMatcher, LLTokenizer
 
 LONGEST_TOKEN_BYTES = 1000
 """llguidance's trie cannot hold a token that is much longer than this."""
@@ -37,3 +40,13 @@ class Vocabulary(Struct, frozen=True):
         from llguidance import LLTokenizer
 
         return LLTokenizer(self.tokenizer_json, n_vocab=self.size, eos_token=self.end_tokens or None)
+
+
+def new_matcher(tokenizer: "LLTokenizer", grammar: str) -> "LLMatcher":
+    """Compile a grammar, and compute its first mask, which can take as long. On failure the matcher has an error."""
+    from llguidance import LLMatcher, LLParserLimits
+
+    limits = LLParserLimits(verbose_errors=False)  # A verbose error would quote the grammar and the answer.
+    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
+    matcher.compute_bitmask()
+    return matcher

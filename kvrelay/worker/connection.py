@@ -127,21 +127,18 @@ class GatewayConnection:
         job, grammar = command.job, command.job.sampling.grammar
         if grammar is None:
             self._start_job(command)
-        elif compiled := self._compiler.find(grammar):
-            self._grammars[job.id] = compiled
-            self._start_job(command)
         else:
             self._setup_tasks[job.id] = self._run_task(self._compile_and_start(command, grammar))
 
     async def _compile_and_start(self, command: messages.StartJob, grammar: str) -> None:
         job = command.job
         try:
-            self._grammars[job.id] = await self._compiler.compile(grammar)
+            self._grammars[job.id] = await self._compiler.compile(job, grammar)
             self._start_job(command)
-        except LinkError as error:
-            self._outbox.send(Failed(job.id, str(error), retriable=True))
         except ValueError as error:
             self._outbox.send(Failed(job.id, f"its grammar cannot be compiled: {error}"))
+        except Exception as error:  # Nothing awaits this task, so the gateway would otherwise wait for ever.
+            self._outbox.send(Failed(job.id, f"it could not be started: {error!r}", retriable=True))
 
     def _start_job(self, command: messages.StartJob) -> None:
         job, send = command.job, self._outbox.send

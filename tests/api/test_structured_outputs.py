@@ -8,7 +8,7 @@ import re
 import jsonschema
 import pytest
 
-from kvrelay import InvalidRequestError, KvrelayError
+from kvrelay import InvalidRequestError
 from kvrelay.api.formats import lark
 from kvrelay.engine import masks
 from tests.support import tiny
@@ -94,9 +94,11 @@ async def test_each_kind_of_constraint_gives_the_same_valid_answer_on_every_rout
 
 
 async def test_a_grammar_that_a_worker_gives_up_on_fails_its_request_without_a_retry(cluster, monkeypatch, caplog):
-    monkeypatch.setattr(masks, "MAX_SLOW_MASKS", 0)
-    with pytest.raises(KvrelayError, match="its grammar cannot be followed any further"):
-        await cluster.client.generate("?", structured_outputs={"regex": "a+"})
+    monkeypatch.setattr(masks, "MAX_EXCESS_S", -1)
+    with pytest.raises(InvalidRequestError, match="the grammar cannot be followed any further") as refusal:
+        await cluster.client.generate("?", structured_outputs={"regex": "a+"}, route="remote")
+    assert refusal.value.field == "structured_outputs"
+    assert 'kvrelay_requests_total{outcome="invalid"} 1' in cluster.service.gateway.metrics.exposition(None).decode()
     assert "moves after" not in caplog.text
     await assert_clean(cluster.client)
 

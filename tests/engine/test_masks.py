@@ -9,11 +9,11 @@ from types import SimpleNamespace
 import llguidance
 import pytest
 from llguidance import LLMatcher, LLParserLimits
+from msgspec.structs import replace
 
 from kvrelay.api.tokenization.tokenizer import Tokenizer
-from kvrelay.engine import grammars, masks
+from kvrelay.engine import masks
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.grammars import Grammars
 from kvrelay.engine.sequence import Purpose
 from kvrelay.protocol.job import Job, Sampling
 from tests.support import tiny
@@ -162,7 +162,7 @@ def test_a_matchers_error_fails_its_own_request_for_good(new_engine, monkeypatch
         with engine.commands() as scheduler:
             scheduler.update(step, result)
     [(job, outcome)] = errors
-    assert job == failing and not outcome.retriable and re.search(f"its grammar cannot.*{reason}", outcome.error)
+    assert job == failing and outcome.is_grammar_error and re.search(f"the grammar cannot.*{reason}", outcome.error)
     assert len(tokens_of(neighbour)) == 60
 
 
@@ -171,7 +171,7 @@ def test_only_the_request_whose_masks_slow_the_steps_down_fails(new_engine, monk
     clock, compute_mask = threading.local(), LLMatcher.unsafe_compute_mask_ptr
 
     def slow_once_it_accepts(matcher, *arguments):
-        clock.now = getattr(clock, "now", 0) + (1 if matcher.is_accepting() else 0)
+        clock.now = getattr(clock, "now", 0) + (0.1 if matcher.is_accepting() else 0)
         compute_mask(matcher, *arguments)
 
     monkeypatch.setattr(LLMatcher, "unsafe_compute_mask_ptr", slow_once_it_accepts)
@@ -180,15 +180,24 @@ def test_only_the_request_whose_masks_slow_the_steps_down_fails(new_engine, monk
     engine = new_engine()
     slow, neighbour = (submit(engine, PROMPT, max_tokens=9, grammar=each)[1] for each in (regex("a{4,}"), JSON))
     finish(engine)
-    assert len(tokens_of(slow[:-1])) == 3 + masks.MAX_SLOW_MASKS and "mask takes over 25 ms" in slow[-1].reason
+    assert len(tokens_of(slow[:-1])) == 4 + 2 and "mask takes over 5 ms" in slow[-1].reason
     assert tokens_of(neighbour) == expected
 
 
-def test_grammars_stay_compiled_while_they_are_recent_or_in_use(vocabulary, monkeypatch):
-    monkeypatch.setattr(grammars, "KEPT_GRAMMARS", 2)
-    compiled = Grammars()
-    compiled.set_vocabulary(vocabulary)
-    held = compiled.compile(regex("a"))
-    for letter in "bcd":
-        compiled.compile(regex(letter))
-    assert compiled.find(regex("b")) is None and compiled.find(regex("c")) and compiled.find(regex("a")) is held
+def test_an_answer_that_exhausts_the_lexer_harms_no_other_answer_with_its_grammar(new_engine, monkeypatch):
+    monkeypatch.setattr(llguidance, "LLParserLimits", partial(LLParserLimits, max_lexer_states=2000))
+    engine, grammar = new_engine(), regex("y[a-z]{5}|n(ab){5000}")
+    kept = engine.executor.grammars.compile("another job", grammar)
+    assert (
+        "too many states" in run(engine, PROMPT, max_tokens=9, grammar=grammar, logit_bias={ord("n"): 100})[-1].reason
+    )
+    assert answer(engine, grammar=grammar, logit_bias={ord("y"): 100}) == ("yyyyyy", "stop")
+    assert not kept.matcher.is_error()
+
+
+def test_text_that_no_token_spells_is_the_grammars_error(new_engine, vocabulary):
+    engine, described = new_engine(), json.loads(vocabulary.tokenizer_json)
+    described["model"]["vocab"]["qq"] = described["model"]["vocab"].pop("q")
+    engine.executor.grammars.set_vocabulary(replace(vocabulary, tokenizer_json=json.dumps(described)))
+    failed = run(engine, PROMPT, max_tokens=9, grammar=regex("a(qb|qc)"))[-1]
+    assert failed.is_grammar_error and not failed.retriable

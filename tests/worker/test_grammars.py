@@ -55,7 +55,7 @@ async def test_other_requests_run_while_a_grammar_compiles_and_a_waiting_job_can
         cluster.service.gateway.vocabulary = Tokenizer(tiny_folder).vocabulary
         grammars, entered, released = cluster.workers["decode-0"].engine.executor.grammars, [], threading.Event()
         compile_now = grammars.compile
-        grammars.compile = lambda grammar: entered.append(grammar) or (released.wait(60) and compile_now(grammar))
+        grammars.compile = lambda *job: entered.append(job) or (released.wait(60) and compile_now(*job))
         cancelled, kept = (asyncio.create_task(constrained(cluster)) for _ in range(2))
         await eventually(lambda: entered, "compiling began")
         cancelled.cancel()
