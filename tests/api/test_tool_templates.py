@@ -2,9 +2,11 @@
 
 import json
 import re
+from enum import IntEnum
 from functools import cache
 
 import pytest
+from pydantic import BaseModel
 from transformers import AutoTokenizer
 
 from kvrelay import InvalidRequestError
@@ -12,6 +14,7 @@ from kvrelay.api.request import Message, Options, PastToolCall, Prompt, Tool
 from kvrelay.api.tokenization.chat import MAX_PAST_CALLS
 from kvrelay.api.tokenization.chat_template import ChatTemplate
 from kvrelay.api.tokenization.tokenizer import Tokenizer
+from kvrelay.api.tokenization.tool_schemas import MAX_INLINED_CHARACTERS, MAX_INLINED_DEPTH
 from tests.support import real_templates
 
 LIMIT = 50_000
@@ -83,7 +86,8 @@ def by_transformers(family, messages, tools=(), **options):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_template_is_known_by_what_it_shows(load, family):
-    assert (load(family).shows_tools, load(family).shows_tool_calls) == (family in LISTING, family != "smollm2")
+    assert ("You can call these tools." in text(load(family), [QUESTION])) == (family not in LISTING)
+    assert load(family).shows_tool_calls == (family != "smollm2")
 
 
 @pytest.mark.parametrize("family", FAMILIES[:-1])
@@ -152,6 +156,123 @@ def test_parallel_calls_and_a_system_message_all_reach_the_prompt(load, family):
         assert "Both.\n\nLet me see." in shown and re.search("functions.clock to=assistant[^.]*Noon", shown)
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3-coder", "mistral-3.5", "deepseek-v3", "smollm2"])
+@pytest.mark.parametrize(
+    ("called", "answered", "order"), [("abc", "cab", "120"), ("aba", "baa", "102"), ("abc", "cxa", "012")]
+)
+def test_results_take_their_calls_order_where_the_template_shows_no_ids(load, family, called, answered, order):
+    calls = calling(*(call(identifier=identifier) for identifier in called))
+    results = [result(f"Result {at}", identifier) for at, identifier in enumerate(answered)]
+    assert re.findall(r"Result (\d)", text(load(family), [QUESTION, *[calls, *results] * 2])) == list(order * 2)
+
+
+def test_results_keep_their_order_where_the_template_shows_ids(load):
+    messages = [QUESTION, calling(call(), call("Rome", "123456789")), result("Sun.", "123456789"), result()]
+    assert encode(load("mistral-v0.3"), messages) == by_transformers("mistral-v0.3", messages, [WEATHER])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_system_message_and_a_users_text_after_a_result_reach_the_prompt(load, family):
+    first, second, third, fourth = (said("system", f"Rule {at}.") for at in range(4))
+    messages = [first, second, QUESTION, said("assistant", "No."), third, *ROUND, fourth, said("user", "Hurry.")]
+    for sent in (messages, [*messages, said("assistant", "Yes."), QUESTION]):
+        shown = text(load(family), sent)
+        assert sorted(re.findall(r"Rule \d|Hurry", shown)) == ["Hurry", "Rule 0", "Rule 1", "Rule 2", "Rule 3"]
+
+
+@pytest.mark.parametrize("family", ["qwen3.5", "mistral-v0.3", "gpt-oss"])
+def test_system_messages_that_a_template_cannot_show_are_merged_or_become_the_users_text(load, family):
+    answer, later = said("assistant", "No."), said("system", "c")
+    sent = [said("system", "a"), said("system", "b"), QUESTION, said("system", ""), answer, later, said("user", "d")]
+    same = [said("system", "a\n\nb"), QUESTION, answer, said("user", "c\n\nd")]
+    assert encode(load(family), sent) == by_transformers(family, same, [WEATHER])
+
+
+@pytest.mark.parametrize("family", ["qwen3", "llama3.1", "mistral-3.5", "deepseek-v3", "smollm2"])
+def test_system_messages_that_a_template_shows_are_left_alone(load, family):
+    messages = [said("system", "a"), said("system", "b"), QUESTION, said("system", "c"), said("user", "d")]
+    assert encode(load(family), messages, Options()) == by_transformers(family, messages)
+
+
+def test_a_later_system_message_cannot_change_a_contexts_tokens(load):
+    tokenizer, later = load("gpt-oss"), [said("system", "Be brief."), QUESTION]
+    context = tokenizer.encode_context(Prompt("messages", [QUESTION, said("assistant", "No.")]), LIMIT)
+    assert tokenizer.encode_after(context, Prompt("messages", later), LIMIT)[: len(context.tokens)] == context.tokens
+    context = tokenizer.encode_context(Prompt("messages", [QUESTION]), LIMIT)
+    with pytest.raises(InvalidRequestError, match=r"^messages: cannot be sent with this context"):
+        tokenizer.encode_after(context, Prompt("messages", later), LIMIT)
+
+
+def test_a_users_text_joins_the_last_result_only_where_mistral_would_refuse_it(load):
+    family, hurry = "mistral-nemo", said("user", "Hurry.")
+    joined = [*ROUND[:2], result("Rain.\n\nHurry.\n\nHurry.")]
+    assert encode(load(family), [*ROUND, hurry, hurry]) == by_transformers(family, joined, [WEATHER])
+    alternating = [QUESTION, said("assistant", "Wait."), *ROUND[1:], hurry]
+    assert encode(load(family), alternating) == by_transformers(family, alternating, [WEATHER])
+
+
+def listed(tokenizer, *schemas):
+    return text(tokenizer, [QUESTION], Options(tools=[Tool(name="a", parameters=schema) for schema in schemas]))
+
+
+@pytest.mark.parametrize("default", [1, None, False, ["é"]])
+@pytest.mark.parametrize("choice", [{"enum": [1, 2]}, {"oneOf": [{"type": "integer"}]}, {"type": "integer"}])
+def test_gpt_oss_shows_a_default_that_is_no_string_as_json(load, choice, default):
+    schema = {"properties": {"size": choice | {"default": default}}}
+    assert f"// default: {json.dumps(default, ensure_ascii=False)},\n" in listed(load("gpt-oss"), schema)
+    assert json.dumps(schema, ensure_ascii=False) in listed(load("qwen3"), schema)
+
+
+class Size(IntEnum):
+    SMALL = 1
+    LARGE = 2
+
+
+class Address(BaseModel):
+    street: str
+
+
+class Order(BaseModel):
+    home: Address
+    stops: list[Address]
+    size: Size = Size.SMALL
+    parts: list["Order"]
+
+
+def test_references_are_inlined_only_where_the_template_drops_their_definitions(load):
+    schema = Order.model_json_schema()
+    shown = listed(load("gpt-oss"), schema)
+    assert shown.count("street") == 2 and "size?: number, // default: 1" in shown and "parts: any[]" in shown
+    assert schema == Order.model_json_schema()
+    tools = [Tool(name="a", parameters=schema)]
+    for family in ("qwen3", "qwen3-coder"):
+        assert encode(load(family), [QUESTION], Options(tools=tools)) == by_transformers(family, [QUESTION], tools)
+
+
+@pytest.mark.parametrize("reference", ["#/$defs/missing", "#/type/a", "#/properties/a", "other.json#/a", "#", 1, {}])
+def test_a_reference_that_cannot_be_inlined_is_left_to_the_template(load, reference):
+    assert "a?: any," in listed(load("gpt-oss"), {"type": "object", "properties": {"a": {"$ref": reference}}})
+
+
+def test_inlining_is_bounded_in_depth_and_in_size(load):
+    def nested(names):
+        levels = [{name: {"$ref": f"#/$defs/{at + 1}"} for name in names} for at in range(50)]
+        definitions = {str(at): {"type": "object", "properties": level} for at, level in enumerate(levels)}
+        return {"$ref": "#/$defs/0", "$defs": definitions}
+
+    assert listed(load("gpt-oss"), nested(["deeper"])).count("deeper") == MAX_INLINED_DEPTH
+    wide = nested([letter * 5 for letter in "abcdefghij"])
+    options = Options(tools=[Tool(name="a", parameters=wide)] * 8)
+    assert len(load("gpt-oss").encode(Prompt("messages", [QUESTION]), 10**6, options=options)) < MAX_INLINED_CHARACTERS
+
+
+@pytest.mark.parametrize("file", ["deepseekv3_v3", "deepseek_r1_distill"])
+def test_deepseeks_templates_that_show_calls_only_without_content_get_the_general_form(load, file):
+    tokenizer = load("deepseek-v3", real_templates.template(file))
+    shown = text(tokenizer, [said("system", "Be brief."), *ROUND, said("system", "Hurry.")])
+    assert all(word in shown for word in ("Be brief.", "Hurry.", '<tool_call>\n{"name": "weather"', "<tool_response>"))
+
+
 @pytest.mark.parametrize("identifiers", [("call_1", "toolu_01A"), ("", "")])
 def test_mistral_gets_ids_of_nine_characters_that_pair_calls_with_results(load, identifiers):
     calls = calling(*(call(identifier=identifier) for identifier in identifiers))
@@ -210,7 +331,7 @@ def test_a_request_with_tools_gets_the_tool_use_template(tmp_path):
     saved.chat_template = {"default": TURNS, "tool_use": saved.chat_template}
     saved.save_pretrained(tmp_path)
     tokenizer = Tokenizer(tmp_path)
-    assert tokenizer.shows_tools and encode(tokenizer, ROUND) == by_transformers("qwen3", ROUND, [WEATHER])
+    assert encode(tokenizer, ROUND) == by_transformers("qwen3", ROUND, [WEATHER])
     tokens = encode(tokenizer, [said("user", "<think>")], Options())
     assert tokenizer.decode(tokens) == "<|im_start|>user\n<think><|im_end|>" and len(markers(tokenizer, tokens)) == 2
 
@@ -238,9 +359,9 @@ def test_a_schema_that_is_nested_too_deeply_is_refused(load, family):
         encode(load(family), ROUND, Options(tools=[Tool(name="a", parameters=schema)]))
 
 
-ODD_DEFAULT = {"properties": {"size": {"type": "integer", "enum": [1, 2], "default": 1}}}
+ODD_DESCRIPTION = {"properties": {"size": {"type": "integer", "description": 1}}}
 REFUSED = {
-    "tools: the model's chat template refused": (ROUND, {"tools": [Tool(name="a", parameters=ODD_DEFAULT)]}),
+    "tools: the model's chat template refused": (ROUND, {"tools": [Tool(name="a", parameters=ODD_DESCRIPTION)]}),
     "chat_template_kwargs: the model's chat template": (ROUND, {"chat_template_kwargs": {"reasoning_effort": 1}}),
     "messages: the model's chat template refused": ([QUESTION, result()], {"tools": [WEATHER]}),
     "messages: a user message has tool_calls": ([said("user", "a", tool_calls=[call()])], {}),
@@ -309,7 +430,7 @@ def test_a_context_with_tool_messages_starts_every_question(load, family):
         (called, [result()]),
         (called, [result(), *answered]),
         ([*called, result()], answered),
-        ([*called, result()], answered if family == "mistral-v0.3" else answered[1:]),
+        ([*called, result()], answered[1:]),
         ([*called, result()], [calling(call("Rome")), result("Sun.")]),
         ([*called, result(), answered[0]], [answered[1], calling(call("Rome")), result("Sun.")]),
     ):

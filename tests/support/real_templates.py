@@ -69,7 +69,7 @@ def _deepseek(words):
 
 
 _DEEPSEEK = Family(
-    "deepseekv3_v2",
+    "deepseekv3_v4",
     _deepseek("begin of sentence"),
     _deepseek("end of sentence"),
     added=(
@@ -93,7 +93,7 @@ FAMILIES = {
     "mistral-nemo": replace(_MISTRAL, file="mistral_nemo"),
     "mistral-3.5": replace(_MISTRAL, file="mistral_medium_3_5", special=_MISTRAL.special + _MISTRAL_LATER),
     # DeepSeek's templates render calls and results but list no tools, and they want arguments as a string.
-    "deepseek-v3": _DEEPSEEK,
+    "deepseek-v3": _DEEPSEEK,  # This is the template of V3-0324.
     "deepseek-r1": replace(_DEEPSEEK, file="deepseekv3"),
     "deepseek-v3.1": replace(_DEEPSEEK, file="deepseekv3_v5"),
     "gpt-oss": Family("gptoss", "<|startoftext|>", "<|return|>", _HARMONY),

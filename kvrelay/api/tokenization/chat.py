@@ -47,6 +47,10 @@ def count_leading_system(messages: Conversation) -> int:
     return next((at for at, message in enumerate(messages) if message["role"] != "system"), len(messages))
 
 
+def has_later_system(messages: Conversation) -> bool:
+    return any(message["role"] == "system" for message in messages[count_leading_system(messages) :])
+
+
 def check_messages(messages: Conversation) -> None:
     """Refuse fields that a template would ignore on that role, and too many calls."""
     for message in messages:

@@ -10,10 +10,10 @@ from jinja2 import TemplateSyntaxError
 from jinja2.defaults import DEFAULT_NAMESPACE
 from transformers import PreTrainedTokenizerBase
 
-from kvrelay.api.tokenization.chat import Chat, Conversation
+from kvrelay.api.tokenization.chat import Chat, Conversation, has_later_system
 from kvrelay.api.tokenization.escaping import NO_ESCAPES, Escaper
+from kvrelay.api.tokenization.fitting import Traits, fit, with_system_first
 from kvrelay.api.tokenization.general_form import RESULT_END
-from kvrelay.api.tokenization.layout import Traits, lay_out, with_system_first
 from kvrelay.api.tokenization.probing import PROBE, PROBES, TOOL, WHOLE_TOOL, as_probes, learn_traits, numbered
 from kvrelay.errors import ModelError, invalid
 
@@ -42,41 +42,39 @@ class ChatTemplate:
         traits = learn_traits(self.sample)
         self.traits = replace(
             traits,
-            # A default that may hold the date would keep that of the start-up.
+            # The default system message was sampled just now. If it may hold the date, it would be stale tomorrow.
             default_system="" if self._date_formats else traits.default_system,
             result_tags_are_text=RESULT_END in source and RESULT_END not in tokenizer.get_added_vocab(),
         )
 
-    def lay_out(self, chat: Chat, escaper: Escaper = NO_ESCAPES) -> Chat:
+    def fit(self, chat: Chat, escaper: Escaper = NO_ESCAPES) -> Chat:
         """Return the chat in the form that `render` takes."""
-        for name in sorted(chat.variables.keys() & self._reserved):
-            raise invalid(f"chat_template_kwargs.{name}", "is not a variable that a request may set")
+        if reserved := chat.variables.keys() & self._reserved:
+            raise invalid(f"chat_template_kwargs.{min(reserved)}", "is not a variable that a request may set")
         try:
-            return lay_out(chat, self.traits, escaper)
+            return fit(chat, self._traits_for(chat), escaper)
         except RecursionError:
             raise invalid("tools" if chat.tools else "chat_template_kwargs", "is nested too deeply") from None
 
-    def render(self, laid_out: Chat) -> str:
+    def render(self, fitted: Chat) -> str:
         """Return what `apply_chat_template` gives."""
         if not self.exists:
             raise invalid("messages", "this model has no chat template; send a prompt instead")
         try:
-            return self._apply(laid_out)
+            return self._apply(fitted)
         except Exception as error:  # A template is a program, and may fail in any way.
-            raise invalid(self._blame(laid_out), f"the model's chat template refused them: {error!s:.500}") from error
+            raise invalid(self._blame(fitted), f"the model's chat template refused them: {error!s:.500}") from error
 
     def sample(self, chat: Chat, traits: Traits | None = None) -> str:
-        """Lay out and render a chat. The result is empty if the template refuses it."""
-        return self._try(lay_out(chat, traits or self.traits, NO_ESCAPES))
+        """Fit and render a chat. The result is empty if the template refuses it."""
+        return self._try(fit(chat, traits or self.traits, NO_ESCAPES))
 
     def check_none_dropped(self, chat: Chat) -> None:
-        probes, described = as_probes(chat.messages)
-        sample = self.sample(replace(chat, messages=probes, tools=[WHOLE_TOOL] if chat.tools else ()))
+        sample, dropped = self._probe(chat, self._traits_for(chat))
         if not sample:
             return
-        shown = set(map(int, PROBES.findall(sample)))
-        for number in sorted(described.keys() - shown):
-            raise invalid("messages", f"the model's chat template leaves out {described[number]}")
+        if dropped:
+            raise invalid("messages", f"the model's chat template leaves out {dropped[0]}")
         if chat.tools and TOOL not in sample:
             raise invalid("tools", "the model's chat template leaves them out of this conversation")
 
@@ -97,36 +95,50 @@ class ChatTemplate:
         """Keep a context's document at the start of every conversation, or its KV cache would never be reused."""
         return with_system_first(messages, self.traits)
 
-    def _blame(self, laid_out: Chat) -> str:
+    def _traits_for(self, chat: Chat) -> Traits:
+        """Probe whether this chat's later system messages are shown. In some templates that depends on their place."""
+        if not has_later_system(chat.messages):
+            return self.traits
+        sample, dropped = self._probe(chat, self.traits)
+        return replace(self.traits, keeps_later_system=bool(sample) and not dropped)
+
+    def _probe(self, chat: Chat, traits: Traits) -> tuple[str, list[str]]:
+        """Render probes in the chat's shape. Return the text, and a description of each message or call it lacks."""
+        probes, described = as_probes(chat.messages)
+        sample = self.sample(replace(chat, messages=probes, tools=[WHOLE_TOOL] if chat.tools else ()), traits)
+        shown = set(map(int, PROBES.findall(sample)))
+        return sample, [description for number, description in described.items() if number not in shown]
+
+    def _blame(self, fitted: Chat) -> str:
         """Return the field that makes the template fail. Only a short conversation is rendered to find it."""
-        question = self._question(with_tool=bool(laid_out.tools))
+        question = self._question(with_tool=bool(fitted.tools))
         if not self._try(question):
             return "messages"
-        if laid_out.tools and not self._try(replace(question, tools=laid_out.tools)):
+        if fitted.tools and not self._try(replace(question, tools=fitted.tools)):
             return "tools"
-        if laid_out.variables and not self._try(replace(question, variables=laid_out.variables)):
+        if fitted.variables and not self._try(replace(question, variables=fitted.variables)):
             return "chat_template_kwargs"
         return "messages"
 
     def _question(self, with_tool: bool) -> Chat:
-        return self.lay_out(Chat(numbered(["user"]), [WHOLE_TOOL] if with_tool else ()))
+        return self.fit(Chat(numbered(["user"]), [WHOLE_TOOL] if with_tool else ()))
 
-    def _try(self, laid_out: Chat) -> str:
+    def _try(self, fitted: Chat) -> str:
         try:
-            return self._apply(laid_out) if self.exists else ""
+            return self._apply(fitted) if self.exists else ""
         except Exception:  # A template is a program, and may fail in any way.
             return ""
 
-    def _apply(self, laid_out: Chat) -> str:
-        moment = datetime.fromtimestamp(laid_out.now) if laid_out.now else datetime.now()
+    def _apply(self, fitted: Chat) -> str:
+        moment = datetime.fromtimestamp(fitted.now) if fitted.now else datetime.now()
         rendered: str = self._hf_tokenizer.apply_chat_template(
-            list(laid_out.messages),
-            tools=list(laid_out.tools) or None,
+            list(fitted.messages),
+            tools=list(fitted.tools) or None,
             chat_template=self._source,
             tokenize=False,
-            add_generation_prompt=laid_out.generation_prompt,
-            continue_final_message=laid_out.continues,
-            **laid_out.variables,
+            add_generation_prompt=fitted.generation_prompt,
+            continue_final_message=fitted.continues,
+            **fitted.variables,
             **{DATES: [moment.strftime(date_format) for date_format in self._date_formats]},
         )
         return rendered

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from kvrelay.api.request import Options
-from kvrelay.api.tokenization.chat import Chat, Conversation, is_tool_message
+from kvrelay.api.tokenization.chat import Chat, Conversation, has_later_system, is_tool_message
 from kvrelay.api.tokenization.encoding import shared_start
 from kvrelay.errors import InvalidRequestError, invalid
 
@@ -100,8 +100,8 @@ def _as_earlier_turns(messages: Conversation) -> Iterator[Conversation]:
 
 
 def _may_be_rewritten(messages: Conversation) -> bool:
-    """Whether any message is of a kind that templates render by what follows it."""
-    return any(is_tool_message(message) or message.get("reasoning") for message in messages)
+    """Whether any message is of a kind whose rendering may depend on the messages around it."""
+    return has_later_system(messages) or any(is_tool_message(one) or one.get("reasoning") for one in messages)
 
 
 def _starts_with(tokens: list[int], prefix: Sequence[int]) -> bool:

@@ -46,9 +46,9 @@ class ControlTokens:
     def render_escaped(self, template: ChatTemplate, chat: Chat, given: Chat) -> list[str] | None:
         """Return parts for `LiteralEncoder` whose control tokens are all the template's own.
 
-        `given` is the chat's layout. The result is None if nothing in it could start a control token.
+        `given` is the chat as `fit` returned it. The result is None if nothing in it could start a control token.
         """
-        escaped = template.lay_out(chat, self._escaper)
+        escaped = template.fit(chat, self._escaper)
         if escaped == given:
             return None
         return list(map(self._escaper.undo, self._spellings.split(template.render(escaped))))

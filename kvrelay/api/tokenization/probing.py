@@ -7,8 +7,8 @@ from itertools import count, product
 from typing import Any
 
 from kvrelay.api.tokenization.chat import Chat, Conversation
+from kvrelay.api.tokenization.fitting import Traits
 from kvrelay.api.tokenization.general_form import EXAMPLE_ARGUMENTS, EXAMPLE_NAME
-from kvrelay.api.tokenization.layout import Traits
 
 Sampler = Callable[[Chat, Traits], str]
 """Renders a chat. The result is empty if the template refuses it."""
@@ -31,7 +31,7 @@ def numbered(roles: Iterable[str]) -> list[dict[str, Any]]:
 
 def tool_round(calls: Iterable[str] = (CALL,), **fields: str) -> Chat:
     """Return a question, an answer that has these calls and fields, and the calls' results."""
-    made = [{"id": f"id_{name}", "name": name, "arguments": _arguments(ARGUMENT)} for name in calls]
+    made = [{"id": f"id_{at}", "name": name, "arguments": _arguments(ARGUMENT)} for at, name in enumerate(calls)]
     answer = {"role": "assistant", "content": "", "tool_calls": made} | fields
     results = ({"role": "tool", "content": RESULT, "tool_call_id": call["id"]} for call in made)
     return Chat([*numbered(["user"]), answer, *results], [WHOLE_TOOL])
@@ -120,7 +120,19 @@ def _learn_tools(sample: Sampler, traits: Traits) -> Traits:
     listing, question = replace(traits, shows_tools=True), numbered(["user"])
     if TOOL not in sample(Chat(question, [WHOLE_TOOL]), listing):
         return traits
-    return replace(listing, needs_whole_tools=TOOL not in sample(Chat(question, [BARE_TOOL]), listing))
+
+    def listed(parameter: dict[str, Any]) -> str:
+        schema = {"type": "object", "properties": {"key": parameter}, "$defs": {"Inner": inner}}
+        return sample(Chat(question, [WHOLE_TOOL | {"parameters": schema}]), listing)
+
+    inner = {"type": "object", "properties": {ARGUMENT: {"type": "string"}}}
+    choice = {"type": "integer", "enum": [1]}
+    return replace(
+        listing,
+        needs_whole_tools=TOOL not in sample(Chat(question, [BARE_TOOL]), listing),
+        drops_definitions=ARGUMENT not in listed({"$ref": "#/$defs/Inner"}),
+        needs_text_defaults=not listed(choice | {"default": 1}) and bool(listed(choice | {"default": "1"})),
+    )
 
 
 def _learn_calls(sample: Sampler, traits: Traits) -> Traits:
@@ -153,7 +165,22 @@ def _find_call_form(sample: Sampler, traits: Traits) -> Traits | None:
 
 def _learn_results(sample: Sampler, traits: Traits) -> Traits:
     showing = _with_parts_if_needed(sample, replace(traits, shows_results=True), tool_round(), "tool", RESULT)
-    return showing if RESULT in sample(tool_round(), showing) else traits
+    chat = tool_round()
+    if RESULT not in sample(chat, showing):
+        return traits
+    interrupted = replace(chat, messages=[*chat.messages, {"role": "user", "content": OPTIONAL}])
+    return replace(
+        showing,
+        shows_result_ids=_shows_result_ids(sample, showing),
+        refuses_user_after_result=not sample(interrupted, showing),
+    )
+
+
+def _shows_result_ids(sample: Sampler, traits: Traits) -> bool:
+    """Whether swapping two results that differ only in their ids changes what the template writes."""
+    chat, unsorted = tool_round([CALL, CALL]), replace(traits, shows_result_ids=True)
+    question, answer, first, second = chat.messages
+    return sample(chat, unsorted) != sample(replace(chat, messages=[question, answer, second, first]), unsorted)
 
 
 def _example_call(sample: Sampler, traits: Traits) -> str:

@@ -74,8 +74,6 @@ class Tokenizer:
         self.has_chat_template = self._template.exists
         self.chat_template_source = self._tool_template.source
         """The template that a request with tools gets. Most models have only one."""
-        self.shows_tools = self._tool_template.traits.shows_tools
-        """Whether the template lists the tools. If not, kvrelay lists them in the system message."""
         self.shows_tool_calls = self._tool_template.traits.shows_calls
         """Whether the template has a syntax for calls. If not, the model is shown the general form."""
         self._controls = ControlTokens(self._hf_tokenizer, [*dict.fromkeys([self._template, self._tool_template])])
@@ -182,7 +180,7 @@ class Tokenizer:
             first = self._encode("a", special=True)[:1]
             return first if first == [self._hf_tokenizer.bos_token_id] else [], []
         question = Chat(numbered(["user"]), variables={"enable_thinking": False})
-        rendered = self._template.render(self._template.lay_out(question))
+        rendered = self._template.render(self._template.fit(question))
         before, shown, after = rendered.partition(PROBE.format(0))
         if not shown:
             raise invalid("document", "the model's chat template leaves out the user's message")
@@ -234,7 +232,7 @@ class Tokenizer:
         """Tokenize a conversation. Only the template adds special tokens, BOS included."""
         template = self._template_for(chat)
         chat = chat if chat.now else replace(chat, now=time.time())
-        given = template.lay_out(chat)
+        given = template.fit(chat)
         try:
             rendered = template.render(given)
         except InvalidRequestError:

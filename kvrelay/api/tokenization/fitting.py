@@ -1,10 +1,10 @@
-"""Lays out a conversation as one chat template wants it, given what that template can and cannot show."""
+"""Fits a conversation to one chat template, given what that template can and cannot show."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from hashlib import sha256
-from itertools import count
+from itertools import count, groupby
 from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
@@ -13,12 +13,13 @@ from kvrelay.api.request import JsonObject
 from kvrelay.api.tokenization import general_form
 from kvrelay.api.tokenization.chat import Chat, Conversation, count_leading_system, is_tool_message
 from kvrelay.api.tokenization.escaping import Escaper
+from kvrelay.api.tokenization.tool_schemas import ReferenceInliner, with_text_defaults
 
 ARGUMENTS = TypeAdapter(JsonObject)
 SHORT_ID_LENGTH = 9
 SHORT_ID = re.compile(f"[A-Za-z0-9]{{{SHORT_ID_LENGTH}}}")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
-TOOL_DEFAULTS = {"description": "", "parameters": {"type": "object", "properties": {}}}
+TOOL_DEFAULTS: JsonObject = {"description": "", "parameters": {"type": "object", "properties": {}}}
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ class Traits:
     """The template shows these roles' content only if it is a list of parts."""
     keeps_system: bool = True
     keeps_two_systems: bool = True
+    keeps_later_system: bool = True
+    """The template shows system messages after the leading ones. This is probed for each conversation that has any."""
     system_needs_question: bool = False
     """The template shows the system message only if a user's message comes last, as Mistral's does."""
     default_system: str = ""
@@ -36,6 +39,10 @@ class Traits:
     shows_tools: bool = False
     needs_whole_tools: bool = False
     """The template fails on a tool with no description or no parameters."""
+    drops_definitions: bool = False
+    """The template leaves out a schema's `$defs`, so a `$ref` tells the model nothing."""
+    needs_text_defaults: bool = False
+    """The template fails on a parameter that has an `enum` and a default that is not a string."""
     shows_calls: bool = False
     arguments_as_text: bool = False
     needs_short_ids: bool = False
@@ -45,23 +52,30 @@ class Traits:
     example_call: str = ""
     """A call in the syntax of a template that shows calls and lists no tools."""
     shows_results: bool = False
+    shows_result_ids: bool = False
+    """The template says which call a result answers. Otherwise the model can pair them only by their order."""
+    refuses_user_after_result: bool = False
+    """The template wants an answer between two users' messages, and does not count calls as one."""
     result_tags_are_text: bool = False
-    """The template puts a result between tags that are no tokens, so only rewriting keeps a result from ending."""
+    """The template's <tool_response> tags are ordinary text, so a result that spells one could close its own block."""
 
 
-def lay_out(chat: Chat, traits: Traits, escaper: Escaper) -> Chat:
+def fit(chat: Chat, traits: Traits, escaper: Escaper) -> Chat:
     """Return the chat with its messages, tools and variables as the template gets them.
 
     Every string of the caller's passes through `escaper`. The markup that is added here does not.
     """
-    messages = chat.messages
+    messages = _with_systems_shown(chat.messages, traits)
     if any(map(is_tool_message, messages)):
         messages = _with_ids(messages)
+        messages = messages if traits.shows_result_ids else _results_in_call_order(messages)
+        messages = _user_text_in_results(messages) if traits.refuses_user_after_result else messages
         messages = list(_one_call_a_turn(messages)) if traits.one_call_a_turn else messages
     messages = [_message(message, traits, escaper) for message in messages]
     if not traits.shows_results:
         messages = _results_in_user_turns(messages)
-    tools = [_tool(tool, traits) for tool in chat.tools]
+    inliner = ReferenceInliner()
+    tools = [_tool(tool, traits, inliner) for tool in chat.tools]
     if tools and not traits.shows_tools:
         lines = (escaper.text(general_form.as_json(tool["function"])) for tool in tools)
         messages = _with_instruction(messages, general_form.instruction(lines, traits.example_call), traits)
@@ -82,6 +96,26 @@ def with_system_first(messages: Conversation, traits: Traits) -> Conversation:
     if systems > 1 and not traits.keeps_two_systems:
         return [_merged(messages[:systems]), *messages[systems:]]
     return messages
+
+
+def _with_systems_shown(messages: Conversation, traits: Traits) -> Conversation:
+    """Merge leading system messages, and make later ones the user's text, where the template would not show them."""
+    systems = count_leading_system(messages)
+    leading, rest = messages[:systems], messages[systems:]
+    if systems > 1 and not traits.keeps_two_systems:
+        leading = [_merged([one for one in leading if one["content"]] or leading[:1])]
+    return [*leading, *(rest if traits.keeps_later_system else _systems_as_user_text(rest))]
+
+
+def _systems_as_user_text(messages: Conversation) -> Iterator[dict[str, Any]]:
+    """Make one user's turn of each system message and the user's messages next to it."""
+    kept = (message for message in messages if message["role"] != "system" or message["content"])
+    for _, group in groupby(kept, lambda message: message["role"] in ("system", "user")):
+        run = list(group)
+        if any(message["role"] == "system" for message in run):
+            yield _merged(run) | {"role": "user"}
+        else:
+            yield from run
 
 
 def _with_ids(messages: Conversation) -> Conversation:
@@ -107,6 +141,38 @@ def _with_ids(messages: Conversation) -> Conversation:
                 added["name"] = name
         completed.append(message | added)
     return completed
+
+
+def _results_in_call_order(messages: Conversation) -> Conversation:
+    """Sort each run of results by the calls before it. A run keeps its order if one of them answers no such call."""
+    ordered: list[dict[str, Any]] = []
+    places: dict[str, list[int]] = {}
+    for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
+        run = list(group)
+        if is_result:
+            # Calls may share an id. Their results then answer them in order.
+            by_place = {own.pop(0): result for result in run if (own := places.get(result["tool_call_id"]))}
+            run = [by_place[place] for place in sorted(by_place)] if len(by_place) == len(run) else run
+            places = {}
+        else:
+            for place, call in enumerate(call for message in run for call in message.get("tool_calls", ())):
+                places.setdefault(call["id"], []).append(place)
+        ordered += run
+    return ordered
+
+
+def _user_text_in_results(messages: Conversation) -> Conversation:
+    """Append a user's message to the result before it, if the previous question has had no answer but calls."""
+    turns: list[list[dict[str, Any]]] = []
+    awaits_answer = False
+    for message in messages:
+        if message["role"] == "user" and awaits_answer and turns[-1][0]["role"] == "tool":
+            turns[-1].append(message)
+        else:
+            turns.append([message])
+        if not is_tool_message(message):
+            awaits_answer = message["role"] == "user"
+    return [turn[0] | {"content": _merged(turn)["content"]} for turn in turns]
 
 
 def _one_call_a_turn(messages: Conversation) -> Iterator[dict[str, Any]]:
@@ -176,13 +242,16 @@ def _id(identifier: str, traits: Traits) -> str:
     return identifier
 
 
-def _tool(tool: dict[str, Any], traits: Traits) -> dict[str, Any]:
+def _tool(tool: dict[str, Any], traits: Traits, inliner: ReferenceInliner) -> dict[str, Any]:
     function = {"name": tool["name"]} | TOOL_DEFAULTS | tool if traits.needs_whole_tools else tool
+    if schema := function.get("parameters"):
+        schema = inliner.inline(schema, root=schema) if traits.drops_definitions else schema
+        function = function | {"parameters": with_text_defaults(schema) if traits.needs_text_defaults else schema}
     return {"type": "function", "function": function}
 
 
 def _results_in_user_turns(messages: Conversation) -> Conversation:
-    """Put a run of results, and a user's message after them, in one turn, since many templates need turns in turn."""
+    """Make one user's turn of a run of results and the question after it. Many templates need roles to alternate."""
     turns: list[list[dict[str, Any]]] = []
     follows_result = False
     for message in messages:
