@@ -3,11 +3,14 @@
 import json
 import re
 from dataclasses import replace
+from functools import partial
 
 import jsonschema
 import pytest
 
+from kvrelay.api.formats.json_calls import DeepSeek
 from kvrelay.api.formats.plan import AnswerPlan
+from kvrelay.api.formats.xml_parameters import MAX_MIN_LENGTH, describe
 from kvrelay.api.request import MAX_TOOLS, check_options
 from kvrelay.errors import InvalidRequestError
 from tests.support import real_templates
@@ -51,7 +54,17 @@ def with_property(schema, **root):
         ("qwen2.5", '<tool_call>{"name": "f", "arguments": {"a": 1</tool_call>', called(("f", '{"a": 1'))),
         ("qwen2.5", f"Before.\n{CALL}\nAfter.\n", called(text="Before.\nAfter.")),
         ("qwen2.5", "  Only text. <tool\n", Parsed("  Only text. <tool\n")),
-        ("qwen3", f"<think>\nMaybe {CALL}\n</think>\n\n  No.", Parsed("  No.", f"Maybe {CALL}")),
+        ("qwen2.5", '<tool_call>{"name": "g", "arguments": ""}</tool_call>', called(("g", "{}"))),
+        ("qwen3", "<think>\nA <tool_call> tag?\n</think>\n\n  No.", Parsed("  No.", "A <tool_call> tag?")),
+        ("qwen3", f"<think>\nHm.\n{CALL}\n</think>\n", called(reasoning="Hm.")),
+        ("qwen3.5", "Try <function=f>.\n</think>\n\nNo.", Parsed("No.", "Try <function=f>.")),
+        ("mistral-3.5", "[THINK]Hm.[TOOL_CALLS][/THINK]No.", Parsed("No.", "Hm.")),
+        ("llama3.1", r'{"name": "f", "parameters": "{\"a\": \"x\"}"}', called()),
+        ("llama3.1", '{"name": "f", "parameters": "many"}', Parsed('{"name": "f", "parameters": "many"}')),
+        ("gpt-oss", '<|channel|>commentary to=f <|constrain|>json<|message|>{"a": "x"}', called()),
+        ("gpt-oss", "<|channel|>commentary to=other<|message|>{}", Parsed("{}")),
+        ("gpt-oss", "<|channel|>analysis to=f<|message|>{}", Parsed(reasoning="{}")),
+        ("gpt-oss", '<|channel|>commentary to=functions.f {"a": "x"}', Parsed('f {"a": "x"}')),
         ("qwen3", "Use <think> and </think>.", Parsed("Use <think> and </think>.")),
         ("qwen3-coder", "<function=f>\n<parameter=a>x</parameter>\n</function>\n</tool_call>", called()),
         ("qwen3-coder", "Write <function=main> there.", Parsed("Write <function=main> there.")),
@@ -136,6 +149,82 @@ def test_call_ids_are_unique_and_of_a_form_that_the_template_takes(models, famil
     ids = {part.id for _ in range(2) for part in asked.stream([call * 2])[0].tool_calls}
 
     assert len(ids) == 4 and all(re.fullmatch(pattern, one) for one in ids)
+
+
+@pytest.mark.parametrize(
+    ("family", "start", "end"),
+    [
+        ("gpt-oss", "<|channel|>commentary to=functions.g<|message|>", "<|end|>"),
+        ("mistral-3.5", "[TOOL_CALLS]g[ARGS]", "\n"),
+        ("deepseek-v3.1", f"{DeepSeek.OPEN}{DeepSeek.OPEN_CALL}g{DeepSeek.SEPARATOR}", DeepSeek.CLOSE_CALL),
+    ],
+)
+def test_omitted_arguments_are_an_empty_object_unless_the_answer_was_cut_short(models, family, start, end):
+    asked = models[family].ask(tools=TOOLS)
+
+    assert asked.parse_any_cut(start) == asked.parse_any_cut(start + end) == called(("g", "{}"))
+    assert not asked.parse_any_cut(start, "length").calls
+
+
+@pytest.mark.parametrize(
+    ("family", "answer"),
+    [
+        ("qwen3", f"<think>\nHm.\n{CALL}"),
+        (replace(real_templates.FAMILIES["qwen3"], added=()), f"<think>\nHm.\n{CALL}"),
+        ("qwen3.5", "Hm.\n\n" + xml_call(a="x")),
+        ("mistral-3.5", '[THINK]Hm.[TOOL_CALLS]f[ARGS]{"a": "x"}'),
+    ],
+)
+def test_a_call_ends_the_reasoning_where_calls_are_allowed(models, family, answer):
+    ask = partial(models[family].ask, tools=TOOLS)
+
+    assert ask().parse_any_cut(answer) == called(reasoning="Hm.")
+    for asked in (ask(tool_choice=REQUIRED), ask(parallel_tool_calls=False), ask(structured_outputs=YES_OR_NO)):
+        assert asked.accepts(answer) and asked.parse_any_cut(answer) == called(reasoning="Hm.")
+    assert not ask(tool_choice={"names": ["g"]}).accepts(answer)
+    assert not ask(tool_choice={"mode": "none"}).parse_any_cut(answer).calls
+
+
+@pytest.mark.parametrize(
+    ("body", "arguments", "fits_grammar"),
+    [
+        ("<parameter=a>\nx\n<parameter=b>\n1\n</parameter>\n", {"a": "x", "b": 1}, True),
+        ("<parameter=b>\n1\n<parameter=a>\nx\n", {"b": 1, "a": "x"}, True),
+        ("<parameter=a>\n<parameter=b>1\n", {"a": "", "b": 1}, True),
+        ("<parameter=a>\nx</parameter><parameter=b>\n1</parameter>", {"a": "x", "b": 1}, False),
+        ("<parameter=a>\nx</parameter>\n  <parameter=b>1</parameter>\n", {"a": "x", "b": 1}, False),
+    ],
+)
+def test_a_missing_or_misplaced_closing_tag_still_ends_an_xml_value(models, body, arguments, fits_grammar):
+    bare = f"<function=f>\n{body}</function>"
+    asked = models["qwen3-coder"].ask(tools=with_property({"type": "string"}), parallel_tool_calls=False)
+
+    for answer in (f"<tool_call>\n{bare}\n</tool_call>", bare):
+        assert asked.parse_any_cut(answer) == called(("f", json.dumps(arguments)))
+        assert asked.accepts(answer) == fits_grammar
+
+
+def test_an_xml_file_is_one_value(models):
+    file = "<function>\n  <parameter>1</parameter><parameter>2</parameter>\n  <b/>\n</function>\n<a> <parameter=c>"
+
+    assert models["qwen3-coder"].ask(tools=TOOLS).parse_any_cut(xml_call(a=file)).decoded_calls == [("f", {"a": file})]
+
+
+def test_an_enforced_xml_string_ends_only_at_its_closing_tag(models):
+    text = "x\n<parameter=b>\n</function>\n"
+    asked = models["qwen3-coder"].ask(tools=TOOLS, tool_choice=REQUIRED)
+
+    assert asked.accepts(xml_call(a=text))
+    assert asked.parse_any_cut(xml_call(a=text)).decoded_calls == [("f", {"a": text})]
+
+
+def test_the_grammar_of_free_xml_parameters_allows_only_one_whole_call(models):
+    asked = models["qwen3-coder"].ask(tools=TOOLS, parallel_tool_calls=False)
+    start = "<tool_call>\n<function=f>\n<parameter=a>\nx\n</function>\n"
+
+    assert not asked.accepts(start + "<function=g>\n</parameter>\n</function>\n</tool_call>")
+    for answer in filter(None, map(asked.random_answer, range(6))):
+        assert len(asked.parse(answer).decoded_calls) <= 1
 
 
 def test_an_answer_with_nothing_to_parse_has_no_parser(models):
@@ -260,12 +349,58 @@ def test_llama_may_answer_in_json_beside_strict_tools(models):
         ({"$ref": "#/properties/a"}, "[1]", [1]),
         ({"type": [[]], "anyOf": 3}, "2", 2),
         ({"type": "array"}, '["</parameter>"]', ["</parameter>"]),
+        ({"type": "array"}, "['a', 'b']", ["a", "b"]),
+        (
+            {"type": "object"},
+            str({"None": [None, True, "it's", "\"'\\\x01"]}),
+            {"None": [None, True, "it's", "\"'\\\x01"]},
+        ),
+        ({"type": "array"}, "['a', b()]", "['a', b()]"),
+        ({"type": "array"}, "['a]", "['a]"),
+        ({"type": "string"}, "['a']", "['a']"),
+        ({"oneOf": [{"type": "string"}, {"type": "null"}]}, "123", "123"),
+        ({"allOf": [{"minLength": 1}, {"type": "string"}]}, "123", "123"),
+        ({"allOf": [{"type": ["string", "integer"]}, {"type": "string"}]}, "123", "123"),
+        ({"anyOf": [{"type": "string"}], "x-order": 1, "maxLength": 5}, "123", "123"),
+        ({"$ref": "#/properties/a/x/1", "x": [{}, {"type": "string"}]}, "123", "123"),
+        ({"$ref": "#/properties/a/x/2", "x": [{}, {"type": "string"}]}, "123", 123),
     ],
 )
 def test_an_xml_parameter_is_typed_by_its_schema(models, schema, text, value):
     parsed = models["qwen3-coder"].ask(tools=with_property(schema)).parse_any_cut(xml_call(a=text))
 
     assert parsed.decoded_calls == [("f", {"a": value})]
+
+
+@pytest.mark.parametrize(
+    ("schema", "refused"),
+    [
+        ({"type": "string", "nullable": True, "x-order": 1, "$schema": "http://json-schema.org/draft-07/schema#"}, []),
+        ({"oneOf": [{"type": "string"}, {"type": "null"}]}, []),
+        ({"type": "string", "minLength": 1}, ["", "a</parameter>b", "<</parameter>"]),
+        ({"type": "string", "minLength": MAX_MIN_LENGTH, "maxLength": 100_000}, ["x" * (MAX_MIN_LENGTH - 1)]),
+        ({"allOf": [{"type": "string"}, {"type": "string", "maxLength": 64}]}, ["é" * 65]),
+        ({"anyOf": [{"type": "string", "minLength": 5}, {"type": "null"}]}, ["four"]),
+    ],
+)
+def test_an_enforced_xml_string_needs_no_quotes_for_annotations_or_a_length(models, schema, refused):
+    text = "<</parameter </b>" + "é\n" * 23 + "<"
+    tools = with_property(schema, **{"$id": "tool", "strict": True, "propertyNames": {"type": "string"}})
+    asked = models["qwen3-coder"].ask(tools=tools, tool_choice=REQUIRED)
+
+    assert asked.accepts(xml_call(a=text)) and not any(asked.accepts(xml_call(a=one)) for one in refused)
+    assert asked.parse(xml_call(a=text)).decoded_calls == [("f", {"a": text})]
+
+
+def test_describing_a_parameter_walks_no_long_list():
+    class LongList(list):
+        def __iter__(self):
+            raise AssertionError("Each parameter that refers to this list would walk it.")
+
+    root = {"x": LongList([{"enum": LongList(["a"] * 2000)}, {"type": "string"}] * 1000)}
+
+    assert describe({"$ref": "#/x/1999"}, root, enforced=False).is_string
+    assert describe({"$ref": "#/x/0"}, root, enforced=True).is_json
 
 
 @pytest.mark.slow_after(3)
@@ -277,6 +412,8 @@ def test_an_xml_parameter_is_typed_by_its_schema(models, schema, text, value):
         with_property({"type": "string", "format": "date"}),
         with_property({"type": "string", "minLength": 2, "maxLength": 3}),
         with_property({"anyOf": [{"type": "string", "maxLength": 1}, {"type": "integer", "minimum": 5}]}),
+        with_property({"allOf": [{"type": "string", "maxLength": 2}, {"maxLength": 9}]}),
+        with_property({"oneOf": [{"const": "1"}, {"const": "long"}], "maxLength": 2}),
         with_property({"enum": ["None", "1", 2, None]}),
         with_property({"anyOf": [{"const": "None"}, {"type": "null"}]}),
         with_property({"anyOf": [{"$ref": "#"}, {"type": "boolean"}]}, additionalProperties=False),

@@ -8,7 +8,10 @@ from kvrelay.api.formats.lark import LarkWriter
 from kvrelay.api.formats.parser import Parts, openai_id
 from kvrelay.api.formats.reader import WHITESPACE, Markers, Reader, Reading, read_object
 from kvrelay.api.formats.tools import ToolUse
+from kvrelay.api.tokenization.general_form import call_block
 
+OPEN_TOOL_CALL, CLOSE_TOOL_CALL = call_block("").split()
+"""The general form's tags, which Hermes' format and Qwen's XML share."""
 NAME_RUN = re.compile(r"[A-Za-z0-9_.:/-]*")
 MAX_TOOL_NAME = 128
 
@@ -21,7 +24,7 @@ class CallFormat(ABC):
     openers: ClassVar[Markers]
     """The markers that start calls. A required call starts with the first."""
     markers: ClassVar[Markers]
-    """All of the format's markers that may be tokens, and its openers."""
+    """The openers, and every other marker of the format that a tokenizer may have a token for."""
     stop_markers: ClassVar[Markers] = ()
     """The tokens with which the model may end a turn that has calls."""
     new_id = staticmethod(openai_id)
@@ -31,7 +34,7 @@ class CallFormat(ABC):
 
     @abstractmethod
     def read(self, opener: str, reader: Reader, parts: Parts) -> Reading[None]:
-        """Read the calls after an opener, which the reader holds. What it still holds afterwards becomes text."""
+        """Read the calls after an opener. The reader holds the opener, and text that stays held is not a call."""
 
     @abstractmethod
     def rules(self, lark: LarkWriter) -> dict[str, str]:
@@ -42,11 +45,14 @@ class CallFormat(ABC):
         yield from ()
 
     def unmarked_start(self) -> str | None:
-        """Return a terminal for the text that every such call starts with, though an answer may start with it too."""
+        """Return a terminal for the prefix of a call that has no opener, or None if every call has one.
+
+        For Llama the prefix is `{"name": "`. An ordinary answer in JSON may start the same way.
+        """
         return None
 
     def after_unmarked_start(self, lark: LarkWriter) -> list[str]:
-        """Return expressions for what may follow `unmarked_start`: the rest of a call, or of an answer in text."""
+        """Return the alternatives after that prefix: the rest of each tool's call, or of an ordinary answer."""
         return []
 
     def repeated(self, call: str, separator: str) -> str:
@@ -65,6 +71,18 @@ def read_arguments(name: str, reader: Reader, parts: Parts, markers: Markers) ->
     reader.drop()
     parts.open_call(name)
     parts.ended_in_call = not (yield from read_object(reader, parts.arguments, markers))
+    return True
+
+
+def read_omitted_arguments(name: str, reader: Reader, parts: Parts, ends: Markers) -> Reading[bool]:
+    """Make a call with `{}` if one of `ends`, or the end of the model's turn, comes next. Return whether so."""
+    yield from reader.take_run(WHITESPACE)
+    is_omitted = (yield from reader.peek(*ends)) or not ((yield from reader.look_ahead(1)) or parts.is_cut_short)
+    if not is_name(name) or not is_omitted:
+        return False
+    reader.drop()
+    parts.open_call(name)
+    parts.arguments("{}")
     return True
 
 

@@ -2,7 +2,7 @@
 
 import re
 
-from kvrelay.api.formats.calls import is_name, read_arguments
+from kvrelay.api.formats.calls import is_name, read_arguments, read_omitted_arguments
 from kvrelay.api.formats.lark import LarkWriter, one_of
 from kvrelay.api.formats.layout import Turn
 from kvrelay.api.formats.parser import Parts
@@ -17,7 +17,7 @@ ENDS = (END, START, CALL, RETURN)
 MARKERS = (CHANNEL, CONSTRAIN, MESSAGE, *ENDS)
 ANY_MARKER = spelling_pattern(MARKERS)
 CHANNEL_NAME = re.compile(r"<\|channel\|>\s*(\w+)")
-RECIPIENT = re.compile(r"to=functions\.([A-Za-z0-9_.:/-]+)")
+RECIPIENT = re.compile(r"to=(functions\.)?([A-Za-z0-9_.:/-]+)")
 HEADER_STARTS = (CHANNEL, MESSAGE, "to=")
 HEADER_WORDS = re.compile(r"(?:(?:<\|(?:start|channel|constrain)\|>|to=|json)[\w.:/-]*|\s)*")
 PARAGRAPH = "\n\n"
@@ -89,8 +89,13 @@ class HarmonyLayout:
     def _read_call(self, header: str, reader: Reader, parts: Parts) -> Reading[str]:
         """Read a call's arguments if the header is addressed to a function, and return the function's name."""
         recipient = RECIPIENT.search(header)
-        if not recipient or not self._tools or not is_name(name := recipient[1]):
+        if not recipient or not self._tools or not is_name(name := recipient[2]):
             return ""
+        # The model sometimes leaves out "functions.". On the analysis channel, such a name is a built-in tool's.
+        if not recipient[1] and (_channel(header) == "analysis" or all(name != tool.name for tool in self._tools)):
+            return ""
+        if header.endswith(MESSAGE) and (yield from read_omitted_arguments(name, reader, parts, ENDS)):
+            return name
         if not (yield from read_arguments(name, reader, parts, MARKERS)):
             reader.hold(f"{name} {reader.release()}")
         return name
@@ -129,8 +134,8 @@ def _read_header(reader: Reader) -> Reading[str]:
     header = reader.release()
     if found == MESSAGE:
         reader.skip(found)
-    else:
-        reader.hold(HEADER_WORDS.sub("", header, count=1))
+        return header + MESSAGE
+    reader.hold(HEADER_WORDS.sub("", header, count=1))
     return header
 
 

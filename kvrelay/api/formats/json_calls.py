@@ -5,7 +5,16 @@ import re
 from collections.abc import Iterable
 from functools import partial
 
-from kvrelay.api.formats.calls import NAME_RUN, CallFormat, drop_markup, is_name, read_arguments
+from kvrelay.api.formats.calls import (
+    CLOSE_TOOL_CALL,
+    NAME_RUN,
+    OPEN_TOOL_CALL,
+    CallFormat,
+    drop_markup,
+    is_name,
+    read_arguments,
+    read_omitted_arguments,
+)
 from kvrelay.api.formats.lark import SPACE, LarkWriter, one_of
 from kvrelay.api.formats.parser import Parts, mistral_id
 from kvrelay.api.formats.reader import WHITESPACE, Markers, Reader, Reading, read_object, read_string
@@ -20,19 +29,18 @@ MISTRAL_ID = "/[A-Za-z0-9]{9}/"
 class Hermes(CallFormat):
     """`<tool_call>{"name": ..., "arguments": ...}</tool_call>`, which is the general form too."""
 
-    OPEN, CLOSE = "<tool_call>", "</tool_call>"
-    signature = re.compile(r"""<tool_call>\s*\{\s*["'](name|arguments)["']""")
-    openers = (OPEN,)
-    markers = (OPEN, CLOSE)
+    signature = re.compile(OPEN_TOOL_CALL + r"""\s*\{\s*["'](name|arguments)["']""")
+    openers = (OPEN_TOOL_CALL,)
+    markers = (OPEN_TOOL_CALL, CLOSE_TOOL_CALL)
 
     def read(self, opener: str, reader: Reader, parts: Parts) -> Reading[None]:
         if (yield from _read_call_object(reader, parts, self.markers)):
-            yield from drop_markup(reader, self.CLOSE)
+            yield from drop_markup(reader, CLOSE_TOOL_CALL)
 
     def rules(self, lark: LarkWriter) -> dict[str, str]:
         start = _object_start(lark, self.use.allowed, "arguments")
-        call = lark.rule(" ".join([start, lark.terminal(f"{_spaced('}')} {SPACE}"), lark.marker(self.CLOSE)]))
-        return {self.OPEN: self.repeated(call, rf"/\n{{1,2}}/? {lark.marker(self.OPEN)}")}
+        call = lark.rule(" ".join([start, lark.terminal(f"{_spaced('}')} {SPACE}"), lark.marker(CLOSE_TOOL_CALL)]))
+        return {OPEN_TOOL_CALL: self.repeated(call, rf"/\n{{1,2}}/? {lark.marker(OPEN_TOOL_CALL)}")}
 
 
 class Llama(CallFormat):
@@ -79,13 +87,12 @@ class Llama(CallFormat):
         name = yield from reader.take_run(NAME_RUN)
         if not (yield from reader.take('"')) or all(name != tool.name for tool in self.use.offered):
             return False
-        if not (yield from reader.take_spaced(",")) or not (yield from reader.take_spaced(*ARGUMENT_KEYS)):
+        if not (yield from reader.take_spaced(",")):
             return False
-        if not (yield from reader.take_spaced(":")) or not (
-            yield from read_arguments(name, reader, parts, self.markers)
-        ):
+        yield from reader.take_run(WHITESPACE)
+        if not (yield from reader.peek(*ARGUMENT_KEYS)):
             return False
-        return bool((yield from drop_markup(reader, "}")))
+        return (yield from _read_call_members(name, reader, parts, self.markers))
 
     def _read_further_calls(self, reader: Reader, parts: Parts) -> Reading[None]:
         while True:
@@ -115,7 +122,9 @@ class Mistral(CallFormat):
         name = yield from reader.take_run(NAME_RUN)
         if (yield from reader.take_spaced(self.ID)):
             yield from reader.take_run(NAME_RUN)
-        yield from reader.take(self.ARGUMENTS)
+        has_marker = yield from reader.take(self.ARGUMENTS)
+        if has_marker and (yield from read_omitted_arguments(name, reader, parts, self.openers)):
+            return
         yield from read_arguments(name, reader, parts, self.markers)
 
     def rules(self, lark: LarkWriter) -> dict[str, str]:
@@ -162,7 +171,10 @@ class DeepSeek(CallFormat):
             if name == "function":
                 name = (yield from reader.take_run(NAME_RUN)) or name
             yield from reader.take_spaced("```json")
-            if not (yield from read_arguments(name, reader, parts, ("```", *self.markers))):
+            is_omitted = yield from read_omitted_arguments(
+                name, reader, parts, (self.CLOSE_CALL, f"```{self.CLOSE_CALL}")
+            )
+            if not is_omitted and not (yield from read_arguments(name, reader, parts, ("```", *self.markers))):
                 return
             yield from drop_markup(reader, "```")
             yield from drop_markup(reader, self.CLOSE_CALL)
@@ -219,9 +231,14 @@ def _take_all(reader: Reader, *words: str) -> Reading[bool]:
 
 def _read_call_object(reader: Reader, parts: Parts, markers: Markers) -> Reading[bool]:
     """Read a JSON object with a call's name and arguments, in either order. Return whether it held a call."""
-    name, arguments, opened = "", "{}", False
     if not (yield from reader.take_spaced("{")):
         return False
+    return (yield from _read_call_members("", reader, parts, markers))
+
+
+def _read_call_members(name: str, reader: Reader, parts: Parts, markers: Markers) -> Reading[bool]:
+    """Read the rest of a call's object, from one of its keys. `name` is "" unless the name has been read."""
+    arguments, opened = "{}", False
     while (key := (yield from reader.take_spaced(*CALL_KEYS))) and (yield from reader.take_spaced(":")):
         if key in ARGUMENT_KEYS and opened:
             break
@@ -269,8 +286,8 @@ def _unquoted(value: str) -> str:
 
 
 def _as_arguments(value: str) -> str:
-    """Return the arguments that a value stands for, or "". Some models write them as null, or inside a string."""
-    if value == "null":
+    """Return the arguments that a value stands for, or "". Some models put them in a string, or leave them empty."""
+    if value in ("null", '""'):
         return "{}"
-    text = _unquoted(value) or value
+    text = _unquoted(value).strip() or value
     return text if text.startswith("{") else ""

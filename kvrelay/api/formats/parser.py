@@ -48,6 +48,8 @@ class Parts:
     def __init__(self, new_id: Callable[[], str], has_tools: bool) -> None:
         self.call_count = 0
         self.ended_in_call = False
+        self.is_cut_short = False
+        """Whether `max_tokens` or a stop string has ended the answer."""
         self._new_id = new_id
         self._text: list[str] = []
         self._reasoning: list[str] = []
@@ -104,5 +106,6 @@ class Parser:
         Text that may be the start of a marker comes with a later chunk, and at the latest with `finish_reason`.
         """
         self._reader.feed(chunk.text, last=chunk.finish_reason is not None)
+        self._parts.is_cut_short = chunk.finish_reason == "length" or chunk.stop_string is not None
         next(self._reading, None)
         return self._parts.move_into(chunk)

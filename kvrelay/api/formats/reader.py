@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 Reading = Generator[None, None, Result]
 Sink = Callable[[str], None]
 Markers = tuple[str, ...]
-"""No marker of a tuple is the start of another."""
+"""Within one tuple, no marker is a prefix of another."""
 
 WHITESPACE = re.compile(r"[ \t\r\n]*")
 
@@ -61,6 +61,12 @@ class Reader:
                 return ""
             yield
 
+    def look_ahead(self, count: int) -> Reading[str]:
+        """Return the next `count` characters, which stay unread, or all that the stream has left."""
+        while len(self._text) - self._at < count and not self._ended:
+            yield
+        return self._text[self._at : self._at + count]
+
     def take(self, *markers: str) -> Reading[str]:
         """Read and return the marker that comes next, or return "" if none does."""
         marker = yield from self.peek(*markers)
@@ -85,13 +91,13 @@ class Reader:
 
     def copy(self, count: int, sink: Sink) -> Reading[None]:
         """Pass the next `count` characters to `sink`, or all that the stream has left."""
-        while len(self._text) - self._at < count and not self._ended:
-            yield
-        sink(self._read_to(min(self._at + count, len(self._text))))
+        text = yield from self.look_ahead(count)
+        self.skip(text)
+        sink(text)
 
-    def skip(self, marker: str) -> None:
-        """Drop the marker that `until` or `peek` has just returned."""
-        self._at += len(marker)
+    def skip(self, text: str) -> None:
+        """Drop the unread text that `until`, `peek` or `look_ahead` has just returned."""
+        self._at += len(text)
 
     def hold(self, text: str) -> None:
         self._held.append(text)
