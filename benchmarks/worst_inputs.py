@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kvrelay.api.limits.element_counts import MAX_CONTAINERS, MAX_FIELDS, MAX_STRINGS, MAX_VALUES
-from kvrelay.api.request import MAX_CHOICES, MAX_ITEMS, MAX_LOGPROBS, MAX_PARTS, MAX_REQUEST_BYTES
+from kvrelay.api.request import MAX_CHOICES, MAX_ITEMS, MAX_LOGPROBS, MAX_PARTS, MAX_REQUEST_BYTES, MAX_TOOLS
 from kvrelay.v1 import kvrelay_pb2 as pb
 
 POSITIONS = 131_072
@@ -66,6 +66,18 @@ def _both(name: str, path: str, fields: Callable[[], dict[str, Any]], **options:
         Input(name, path, lambda: _json(**fields()), **options),
         Input(name, GENERATE, lambda: _generate(**fields()), **options),
     ]
+
+
+def _tools(count: int, parameters: int) -> list[dict[str, Any]]:
+    def schema(tool: int) -> dict[str, Any]:
+        return {"properties": {f"p{tool}_{number}": {"type": "string"} for number in range(parameters)}}
+
+    return [{"function": {"name": f"tool{tool}", "parameters": schema(tool)}} for tool in range(count)]
+
+
+def _constrained(name: str, outputs: dict[str, Any], n: int = 1) -> Input:
+    fields = {"prompt": "Hi", "structured_outputs": outputs, "n": n, "max_tokens": 200} | BESIDE_THE_STREAM
+    return Input(name, COMPLETIONS, lambda: _json(**fields), timeout_s=20)
 
 
 LONG = {"ignore_eos": True, "max_tokens": 1000}
@@ -135,6 +147,23 @@ INPUTS = [
         COMPLETIONS,
         lambda: _json(prompt=_tokens(LONGEST_PROMPT, 5), n=MAX_CHOICES, max_tokens=8, **BESIDE_THE_STREAM),
         timeout_s=600,
+    ),
+    Input("512 tools of 100 parameters", CHAT, lambda: _json(messages=_messages(1), tools=_tools(MAX_TOOLS, 100))),
+    Input(
+        "512 tools, a call required",
+        CHAT,
+        lambda: _json(messages=_messages(1), tools=_tools(MAX_TOOLS, 4), tool_choice="required", max_tokens=50),
+        timeout_s=60,
+    ),
+    _constrained("a grammar that is slow to convert", {"grammar": "\n" * 400_000 + 'root ::= "a"'}),
+    _constrained("a regex with a slow first mask, n=8", {"regex": "(ab){200000}"}, n=8),
+    _constrained("a JSON grammar, n=128", {"json_object": True}, n=MAX_CHOICES),
+    _constrained("an ambiguous grammar, n=128", {"grammar": "start: t\nt: t t | /[a-zA-Z ]/"}, n=MAX_CHOICES),
+    Input(
+        "a million prompt logprobs",
+        COMPLETIONS,
+        lambda: _json(prompt=_tokens(49_000, 6), prompt_logprobs=MAX_LOGPROBS, max_tokens=0),
+        timeout_s=120,
     ),
     Input("a context of 16 MiB", CONTEXTS, lambda: _json(text="word " * (FULL // 5))),
     Input("the longest context", CONTEXTS, lambda: _json(tokens=_tokens(LONGEST_PROMPT, 4))),
