@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay import InvalidRequestError
+from kvrelay.api import json_text
 from kvrelay.api.limits import element_counts
 from kvrelay.api.openai import endpoints
 from kvrelay.api.request import MAX_ITEMS, MAX_PARTS, MAX_REQUEST_BYTES
@@ -50,12 +51,12 @@ def test_what_is_inside_a_string_never_counts_wherever_a_step_ends(value, step_b
     ],
 )
 def test_a_body_past_a_limit_is_refused_by_name_and_never_parsed(item, count, limit, monkeypatch):
-    monkeypatch.delattr(endpoints, "pydantic_core")
+    monkeypatch.delattr(json_text, "pydantic_core")
     with pytest.raises(InvalidRequestError, match=limit):
         endpoints.json_object(b'{"user": [' + item * count + b"0]}")
 
 
-@pytest.mark.parametrize("padding", [0, endpoints.PARSED_AT_ONCE_BYTES])
+@pytest.mark.parametrize("padding", [0, json_text.PARSED_AT_ONCE_BYTES])
 def test_small_and_large_bodies_are_read_alike(padding):
     fields = {"a": [1, -2.5e3, 2**70, None, True, {"b": "\N{GRINNING FACE}\n"}]}
     for encoded in (json.dumps(fields).encode(), json.dumps(fields, ensure_ascii=False).encode("utf-8-sig")):
@@ -69,7 +70,7 @@ def test_parsing_a_large_body_keeps_returning_to_python_where_the_gil_can_change
     calls = Counter()
     sys.setprofile(lambda frame, event, argument: calls.update([event]))
     try:
-        endpoints.json_object(b'{"a": [%b0]}' % (b"1,1.5,{}," * 1000) + b" " * endpoints.PARSED_AT_ONCE_BYTES)
+        endpoints.json_object(b'{"a": [%b0]}' % (b"1,1.5,{}," * 1000) + b" " * json_text.PARSED_AT_ONCE_BYTES)
     finally:
         sys.setprofile(None)
     assert calls["call"] > 3000
