@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kvrelay.api.formats.json_calls import DeepSeek
 from kvrelay.api.request import check_options
 from tests.support import real_templates
-from tests.support.answers import QUESTION, Models
+from tests.support.answers import QUESTION
 
 FAMILIES = [name for name in real_templates.FAMILIES if name != "glm4"]
 ONE_OF_EACH_FORMAT = [
@@ -68,11 +68,6 @@ NOTES = st.fixed_dictionaries(
     },
 ).map(lambda note: {key: note[key] for key in NOTE["properties"] if key in note})
 CALLS = st.lists(st.tuples(st.just("note"), NOTES) | st.just(("note.clear", {})), max_size=3)
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return Models(tmp_path_factory.mktemp("formats"))
 
 
 def rendered(models, family, calls=(), text="", reasoning=""):
