@@ -11,6 +11,7 @@ from kvrelay.kernels.select import select_kernels
 from kvrelay.kernels.threads import use_threads
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.hub import locate
+from kvrelay.models.options import ModelOptions
 from kvrelay.results import PoolForm
 from kvrelay.tables import print_table
 from kvrelay.timing import best_s
@@ -20,7 +21,7 @@ LENGTHS = (128, 512, 2048)
 
 
 def measure(name: str, form: PoolForm) -> tuple[str, ...]:
-    model = Decoder(locate(name), select_kernels("cpu", "bfloat16", "auto"), form)
+    model = Decoder(locate(name), select_kernels("cpu", "bfloat16", "auto"), ModelOptions(form))
     store = PageStore(model.states, blocks_for(max(LENGTHS)), model.kernels.device)
     times = []
     for length in (min(length, model.spec.max_positions) for length in LENGTHS):

@@ -15,6 +15,8 @@ Backend = Literal["tuned", "general"]
 TierName = Literal["host", "disk"]
 Requirement = Literal["ucx", "rdma"]
 PoolForm = Literal["kv", "hidden", "hidden-fp8"]
+Quantization = Literal["int8", "int4", "fp8"]
+KVCacheDtype = Literal["auto", "fp8"]
 
 
 @dataclass(frozen=True, kw_only=True)

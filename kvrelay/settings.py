@@ -14,7 +14,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, Setting
 
 from kvrelay.connecting import DEFAULT_GRPC_PORT, DEFAULT_HOST, KEY
 from kvrelay.errors import SetupError
-from kvrelay.results import PoolForm, Requirement, Role
+from kvrelay.results import KVCacheDtype, PoolForm, Quantization, Requirement, Role
 from kvrelay.units import parse_rate, parse_seconds, parse_size
 
 DEFAULT_TENANT = "default"
@@ -100,6 +100,14 @@ class Settings(BaseSettings):
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = Field(
         "auto", description="auto is the fastest type that holds every weight exactly."
     )
+    quantization: Quantization | None = Field(
+        None, description="Quantize the weights as they load, which is lossy. A quantized checkpoint needs no flag."
+    )
+    kv_cache_dtype: KVCacheDtype = Field("auto", description="auto is the model's dtype. fp8 is smaller, and lossy.")
+    speculation: Literal["auto", "off"] = Field("auto", description="auto drafts tokens wherever that saves time.")
+    draft_model: str | None = Field(
+        None, min_length=1, description="A small model with the same tokenizer, to draft tokens for speculation."
+    )
     kernels: Literal["auto", "avx512-bf16", "amx", "avx512", "avx2", "triton", "reference"] = Field(
         "auto", description="auto is the fastest set that runs on each worker."
     )
@@ -166,6 +174,7 @@ class Settings(BaseSettings):
             (self.detach and not self.ray_address, "--detach needs --ray-address, such as `auto`"),
             (self.by_role and not self.ray_address, "--by-role needs --ray-address, such as `auto`"),
             (self.gateways > 1 and not self.detach, "more than one gateway needs --detach"),
+            (self.draft_model and self.speculation == "off", "--draft-model rules out --speculation off"),
             (self.require_transport and self.transport == "tcp", "--require-transport rules out --transport tcp"),
         ):
             if wrong:

@@ -27,14 +27,15 @@ from kvrelay.kernels.batch import Span
 from kvrelay.kernels.interface import Kernels
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.model import LayerWatcher, ScoredRows
+from kvrelay.models.options import ModelOptions
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 
 
 class LeaderDecoder(Decoder):
     """Rank 0's shard. It broadcasts each call to the followers, so that all ranks enter the same collectives."""
 
-    def __init__(self, folder: Path, kernels: Kernels, followers: Followers) -> None:
-        super().__init__(folder, kernels, ranks=TensorParallelGroup(0, 1 + len(followers)))
+    def __init__(self, folder: Path, kernels: Kernels, options: ModelOptions, followers: Followers) -> None:
+        super().__init__(folder, kernels, options, ranks=TensorParallelGroup(0, 1 + len(followers)))
         self._followers = followers
         self._sent_spans: list[Span] = []
         """The spans of the last Forward. All versions of the weights share this list."""

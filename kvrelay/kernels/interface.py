@@ -18,6 +18,7 @@ from torch import Tensor
 from kvrelay.kernels import reference_sampler
 from kvrelay.kernels.batch import Batch
 from kvrelay.kernels.copying import PageCopier, Region
+from kvrelay.kernels.quantized import QuantizedWeight
 from kvrelay.kernels.sampling import SamplingState
 from kvrelay.kernels.shared_weights import SharedWeights
 
@@ -41,7 +42,7 @@ class LinearSpec:
     When `gated`, only the first half of the outputs is activated, and it multiplies the second.
     """
 
-    weight: Tensor
+    weight: Tensor | QuantizedWeight
     bias: Tensor | None = None
     norm: Norm | None = None
     activation: Activation = "none"
@@ -58,6 +59,11 @@ class AttentionSpec:
     window: int | None = None
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    fp8_cache: bool = False
+    """Whether the pages are FP8 E4M3, with no scale. A value beyond that type's range is stored as its largest."""
+
+    def cache_dtype(self, model_dtype: torch.dtype) -> torch.dtype:
+        return torch.float8_e4m3fn if self.fp8_cache else model_dtype
 
 
 class Linear(Protocol):

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from kvrelay.kernels.batch import Batch
 from kvrelay.kernels.interface import Activation, AttentionSpec, Kernels, LinearSpec, Norm
+from kvrelay.kernels.quantized import QuantizedWeight
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -22,11 +23,14 @@ ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class ReferenceLinear:
+    """A quantized weight stays packed, and is dequantized for each call."""
+
     spec: LinearSpec
+    dtype: torch.dtype
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         spec = self.spec
-        y = functional.linear(normalize(x, spec.norm), spec.weight, spec.bias)
+        y = functional.linear(normalize(x, spec.norm), self._dense(spec.weight), spec.bias)
         if spec.gated:
             gate, value = y.chunk(2, dim=-1)
             y = ACTIVATIONS[spec.activation](gate) * value
@@ -41,7 +45,10 @@ class ReferenceLinear:
         return replace(self, spec=replace(self.spec, weight=self.spec.weight[-outputs:], bias=bias))
 
     def weight_rows(self, indices: Tensor) -> Tensor:
-        return self.spec.weight[indices]
+        return self._dense(self.spec.weight[indices])
+
+    def _dense(self, weight: Tensor | QuantizedWeight) -> Tensor:
+        return weight if isinstance(weight, Tensor) else weight.dequantized(self.dtype)
 
 
 @dataclass(frozen=True)
@@ -83,7 +90,9 @@ class ReferenceKernels(Kernels):
         self.dtype = dtype
 
     def linear(self, spec: LinearSpec) -> ReferenceLinear:
-        return ReferenceLinear(replace(spec, weight=self.keep(spec.weight)))
+        weight = spec.weight
+        kept = self.keep(weight) if isinstance(weight, Tensor) else replace(weight, values=self.keep(weight.values))
+        return ReferenceLinear(replace(spec, weight=kept), self.dtype)
 
     def attention(self, spec: AttentionSpec) -> ReferenceAttention:
         return ReferenceAttention(spec)

@@ -101,7 +101,7 @@ class VectorAttention:
         self._target = target
         self._dtype = dtype
         self._spec = spec = replace(spec, query_norm=_in_float32(spec.query_norm), key_norm=_in_float32(spec.key_norm))
-        shape = (spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.scale)
+        shape = (spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.fp8_cache, spec.scale)
         self.fields = (*shape, _norm_fields(spec.query_norm), _norm_fields(spec.key_norm))
 
     def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
@@ -133,7 +133,8 @@ class VectorAttention:
         spec, lanes = self._spec, self._target.lanes
         if block_tokens % lanes:
             raise ValueError(f"a page must hold a multiple of {lanes} tokens, not {block_tokens}")
-        return _address(pages, (pages.shape[0], spec.kv_heads, 2, block_tokens, spec.head_dim), self._dtype)
+        shape = (pages.shape[0], spec.kv_heads, 2, block_tokens, spec.head_dim)
+        return _address(pages, shape, spec.cache_dtype(self._dtype))
 
 
 class VectorStack:

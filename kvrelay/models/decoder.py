@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from typing import Self
@@ -20,6 +21,7 @@ from kvrelay.models.hidden_attention import HiddenAttention, RopeTable
 from kvrelay.models.mla import MLAAttention
 from kvrelay.models.mlp import Mlp, MoE
 from kvrelay.models.model import SCORED_AT_ONCE, Fingerprint, LayerWatcher, Model, ScoredRows
+from kvrelay.models.options import DEFAULT_OPTIONS, ModelOptions
 from kvrelay.models.serialization import tuned_config_hash
 from kvrelay.models.spec import DeepSeekSpec, ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup, cached_heads
@@ -32,8 +34,10 @@ class DecoderLayer:
     kv: Callable[[Tensor], Tensor]
     attention: Attention
 
-    def __init__(self, weights: Weights, index: int, kernels: Kernels, form: PoolForm, rope: RopeTable) -> None:
-        attention = weights.attention(index)
+    def __init__(self, weights: Weights, index: int, kernels: Kernels, options: ModelOptions, rope: RopeTable) -> None:
+        attention, form = weights.attention(index), options.pool_form
+        if options.kv_cache_dtype == "fp8":
+            attention = replace(attention, attention=replace(attention.attention, fp8_cache=True))
         if isinstance(attention, MLAWeights):
             self._use_torch_attention(MLAAttention(attention, kernels))
         elif form != "kv":
@@ -43,7 +47,7 @@ class DecoderLayer:
             self.qkv = qkv = kernels.linear(attention.qkv)
             self.kv = qkv.last_outputs(2 * spec.kv_heads * spec.head_dim)
             self.attention = kernels.attention(spec)
-            self.state = LayerState(spec.kv_heads, 2, spec.head_dim, kernels.dtype)
+            self.state = LayerState(spec.kv_heads, 2, spec.head_dim, spec.cache_dtype(kernels.dtype))
         self.out = kernels.linear(attention.out)
         mlp = weights.mlp(index)
         self.mlp = Mlp(mlp, kernels) if isinstance(mlp, MlpWeights) else MoE(mlp, kernels)
@@ -68,7 +72,7 @@ class Decoder(Model):
         self,
         folder: Path,
         kernels: Kernels,
-        form: PoolForm = "kv",
+        options: ModelOptions = DEFAULT_OPTIONS,
         tensors: Tensors | None = None,
         ranks: TensorParallelGroup | None = None,
         spec: ModelSpec | None = None,
@@ -78,7 +82,7 @@ class Decoder(Model):
         self.kernels = kernels
         self.ranks = ranks = ranks or TensorParallelGroup()
         self.slices = min(ranks.degree, cached_heads(spec))
-        self._form = form
+        self.options, form = options, options.pool_form
         self._uses_only_kernels = form == "kv" and not isinstance(spec, DeepSeekSpec)
         self.replayable = self._uses_only_kernels and kernels.new_recorder is not None
         self.runs_stages = form == "kv" and ranks.degree == 1 and len(spec.layers) > 1
@@ -99,7 +103,7 @@ class Decoder(Model):
 
     def _load_weights(self, folder: Path, tensors: Tensors | None = None) -> None:
         self.folder = folder
-        spec, kernels, form = self.spec, self.kernels, self._form
+        spec, kernels, options = self.spec, self.kernels, self.options
         weights = Weights(tensors or open_checkpoint(folder, spec), spec, kernels.device, kernels.dtype, self.ranks)
         # The LM head is the largest tensor. Loading it first keeps its temporary copies from raising peak memory.
         head, tied = weights.head()
@@ -108,17 +112,17 @@ class Decoder(Model):
         self._embedding = None if tied else kernels.keep(weights.embedding())
         self._positions = None if spec.rotary else weights.learned_positions()
         rope = RopeTable(spec.rotary or Rotary(), kernels.device)
-        self._layers = [DecoderLayer(weights, index, kernels, form, rope) for index in range(len(spec.layers))]
+        self._layers = [DecoderLayer(weights, index, kernels, options, rope) for index in range(len(spec.layers))]
         self._stack = None
         self._graphs: StepGraphs | None = None
         if self._uses_only_kernels and self.ranks.degree == 1:
             self._stack = kernels.stack([layer.parts() for layer in self._layers], spec.parallel_residual)
         self.states = [layer.state for layer in self._layers]
-        if form == "kv":  # The other pool forms are already no larger than hidden states.
+        if options.pool_form == "kv":  # The other pool forms are already no larger than hidden states.
             self.hidden_states = [LayerState(1, 1, spec.hidden_size, kernels.dtype)] * (len(spec.layers) - 1)
         self.fingerprint = Fingerprint(
             dtype=str(kernels.dtype).removeprefix("torch."),
-            config=tuned_config_hash(spec, form),
+            config=tuned_config_hash(spec, options),
             weights=weights.finish(),
         )
 

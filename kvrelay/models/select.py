@@ -1,6 +1,7 @@
 """Picks the back end: `tuned` if kvrelay's decoder implements the whole config, and otherwise `general`."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 
 from kvrelay.errors import SetupError
@@ -10,6 +11,7 @@ from kvrelay.models.decoder import Decoder
 from kvrelay.models.general.config import GeneralSpec, read_general_spec
 from kvrelay.models.hub import read_json
 from kvrelay.models.model import Model
+from kvrelay.models.options import DEFAULT_OPTIONS, ModelOptions
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.tensor_parallel import valid_degrees
 from kvrelay.results import PoolForm
@@ -41,7 +43,7 @@ def check_tp_degree(setting: str, degree: int, spec: ModelSpec | GeneralSpec, fo
 def load_model(
     folder: Path,
     kernels: Callable[[str | None], Kernels],
-    form: PoolForm = "kv",
+    options: ModelOptions = DEFAULT_OPTIONS,
     trust_code: bool = False,
     spec: ModelSpec | GeneralSpec | None = None,
 ) -> Model:
@@ -51,9 +53,10 @@ def load_model(
     """
     spec = spec or select_spec(folder, trust_code)
     if isinstance(spec, ModelSpec):
-        return Decoder(folder, kernels(None), form, spec=spec)
-    if form != "kv":
-        raise SetupError(f"pool_form {form} needs the tuned back end, and {spec.why}")
+        return Decoder(folder, kernels(None), options, spec=spec)
+    for setting, value in asdict(options).items():
+        if value != getattr(DEFAULT_OPTIONS, setting):
+            raise SetupError(f"{setting} {value} needs the tuned back end, and {spec.why}")
 
     from kvrelay.models.general.model import GeneralModel
 

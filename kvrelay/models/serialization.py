@@ -11,8 +11,8 @@ from hashlib import sha256
 from typing import Any
 
 from kvrelay.cache.pages import LayerState
+from kvrelay.models.options import ModelOptions
 from kvrelay.models.spec import DeepSeekSpec, MLASpec, ModelSpec, MoESpec
-from kvrelay.results import PoolForm
 
 
 class Record:
@@ -28,7 +28,7 @@ class Record:
         return self._text
 
 
-def tuned_config_hash(spec: ModelSpec, form: PoolForm) -> str:
+def tuned_config_hash(spec: ModelSpec, options: ModelOptions) -> str:
     fields = {
         "family": spec.family,
         "vocab_size": spec.vocab_size,
@@ -53,11 +53,15 @@ def tuned_config_hash(spec: ModelSpec, form: PoolForm) -> str:
         "query_key_norm": spec.query_key_norm,
         "parallel_residual": spec.parallel_residual,
     }
+    if options.quantization:
+        fields["quantized_on_load"] = options.quantization
+    if options.kv_cache_dtype != "auto":
+        fields["kv_cache_dtype"] = options.kv_cache_dtype
     if isinstance(spec, DeepSeekSpec):
         record = Record("DeepSeekSpec", **fields, latent=_latent(spec.latent), experts=_experts(spec.experts))
     else:
         record = Record("ModelSpec", **fields)
-    suffix = "" if form == "kv" else form
+    suffix = "" if options.pool_form == "kv" else options.pool_form
     return sha256(f"{record}{suffix}".encode()).hexdigest()
 
 

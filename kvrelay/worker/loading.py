@@ -22,6 +22,7 @@ from kvrelay.kernels.shared_weights import SharedWeights
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.hub import locate
 from kvrelay.models.model import Model
+from kvrelay.models.options import ModelOptions
 from kvrelay.models.precision import is_lossless
 from kvrelay.models.select import load_model
 from kvrelay.models.spec import ModelSpec
@@ -50,9 +51,9 @@ def load_engine(
     folder, followers_loaded = locate(settings.model, settings.revision, code=trusted), followers.load()
     kernels = partial(_kernels, settings, share, folder, shared_weights)
     if followers:
-        model: Model = LeaderDecoder(folder, kernels(None), followers)
+        model: Model = LeaderDecoder(folder, kernels(None), ModelOptions.of(settings), followers)
     else:
-        model = load_model(folder, kernels, settings.pool_form, trusted, spec)
+        model = load_model(folder, kernels, ModelOptions.of(settings), trusted, spec)
     if tiers and (model.snapshot_states or model.immovable):
         kind = "cannot be moved" if model.immovable else "is in part of a fixed size"
         raise SetupError(f"{tiers[0].name}_cache keeps blocks of tokens, and this model's state {kind}; leave it out")
@@ -79,7 +80,9 @@ def load_shard(
 ) -> tuple[Decoder, int]:
     """Return a follower's shard of the model, and the tokens that it has room for. Only the leader has tiers."""
     folder = locate(settings.model, settings.revision)
-    model = Decoder(folder, _kernels(settings, share, folder, shared_weights, None), ranks=ranks)
+    model = Decoder(
+        folder, _kernels(settings, share, folder, shared_weights, None), ModelOptions.of(settings), ranks=ranks
+    )
     return model, _pool_sizes(model, settings.model_copy(update={"host_cache": 0}), share)[0]
 
 

@@ -8,6 +8,7 @@ from kvrelay.engine.engine import Engine
 from kvrelay.engine.progress import LayerProgress
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.graphs import GraphSizes
+from kvrelay.models.options import ModelOptions
 from tests.gpu.conftest import triton_kernels
 from tests.support import tiny
 from tests.support.engines import finish, load, reference, run, submit, tokens_of
@@ -23,7 +24,7 @@ def replaying_engine(folder, form="kv", **options):
         return lambda: replays.append(replay())
 
     kernels.new_recorder = lambda: recorder
-    model = Decoder(folder, kernels, form)
+    model = Decoder(folder, kernels, ModelOptions(form))
     model.graph_sizes = GraphSizes(decode=(1, 4), mixed=(24,))
     engine = Engine(model, 256, **options)
     if engine.cache.hidden:

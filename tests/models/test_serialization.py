@@ -9,6 +9,7 @@ import torch
 from kvrelay.cache.pages import LayerState
 from kvrelay.models.config import read_spec
 from kvrelay.models.model import Fingerprint
+from kvrelay.models.options import ModelOptions
 from kvrelay.models.serialization import general_config_hash, tuned_config_hash
 from kvrelay.models.spec import ModelSpec
 from tests.support.families import EXPERTS, GROUPS, LATENT, YARN
@@ -47,7 +48,7 @@ def spec_of(folder, changes):
     ],
 )
 def test_a_tuned_config_has_the_hash_that_the_release_gave_it(tmp_path, released, form, changes):
-    assert tuned_config_hash(spec_of(tmp_path, changes), form)[:16] == released
+    assert tuned_config_hash(spec_of(tmp_path, changes), ModelOptions(form))[:16] == released
 
 
 def test_a_general_config_has_the_hash_that_the_release_gave_it():
@@ -64,7 +65,7 @@ def test_renaming_a_class_or_adding_a_field_changes_no_key(tmp_path):
     assert Renamed("float32", "c", "w").cache_name == "Fingerprint(dtype='float32', config='c', weights='w')"
     spec = spec_of(tmp_path, {})
     wider = make_dataclass("Wider", [("added", int, 0)], bases=(ModelSpec,), frozen=True, kw_only=True)
-    assert tuned_config_hash(wider(**vars(spec)), "kv") == tuned_config_hash(spec, "kv")
+    assert tuned_config_hash(wider(**vars(spec)), ModelOptions()) == tuned_config_hash(spec, ModelOptions())
 
 
 def with_one_field_changed(value):
@@ -82,6 +83,8 @@ def with_one_field_changed(value):
 
 def test_no_field_of_a_spec_is_left_out_of_the_key_by_accident(tmp_path):
     spec = spec_of(tmp_path, DEEPSEEK_V3)
-    key = tuned_config_hash(spec, "kv")
-    left_out = {name for name, changed in with_one_field_changed(spec) if tuned_config_hash(changed, "kv") == key}
+    key = tuned_config_hash(spec, ModelOptions())
+    left_out = {
+        name for name, changed in with_one_field_changed(spec) if tuned_config_hash(changed, ModelOptions()) == key
+    }
     assert left_out == {"rotary"}  # It follows from rotary_settings.

@@ -9,6 +9,7 @@ import torch
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Purpose
 from kvrelay.kernels.select import select_kernels, vector_sets
+from kvrelay.models.options import ModelOptions
 from kvrelay.models.select import load_model
 from kvrelay.protocol.job import Job, Sampling, Token
 
@@ -18,7 +19,7 @@ JOB_NUMBERS = itertools.count()
 
 @functools.lru_cache(maxsize=4)
 def load(folder, dtype="float32", kernels="auto", form="kv"):
-    return load_model(folder, lambda name: select_kernels("cpu", dtype, name or kernels), form)
+    return load_model(folder, lambda name: select_kernels("cpu", dtype, name or kernels), ModelOptions(form))
 
 
 def fix_costs(engine, **prices):

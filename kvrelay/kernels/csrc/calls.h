@@ -54,6 +54,7 @@ struct Span {
 
 struct AttentionCall {
   long heads, kv_heads, head_dim, window;  // window 0: attend to everything
+  long fp8_cache;                          // whether the pages are FP8 E4M3, and not of the model's dtype
   float scale;
   Norm query_norm, key_norm;
   const Span* spans;

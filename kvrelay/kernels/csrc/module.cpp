@@ -77,9 +77,10 @@ PyObject* run_in_team(const Target& target, long common_bytes, Work work) {
 #define LINEAR_FORMAT "(lllllll" NORM_FORMAT ")"
 #define LINEAR_FIELDS(c) \
   &c.panels, &c.bias, &c.inputs, &c.outputs, &c.activation, &c.gated, &c.float_output, NORM_FIELDS(c.norm)
-#define ATTENTION_FORMAT "(llllf" NORM_FORMAT NORM_FORMAT ")"
+#define ATTENTION_FORMAT "(lllllf" NORM_FORMAT NORM_FORMAT ")"
 #define ATTENTION_FIELDS(c) \
-  &c.heads, &c.kv_heads, &c.head_dim, &c.window, &c.scale, NORM_FIELDS(c.query_norm), NORM_FIELDS(c.key_norm)
+  &c.heads, &c.kv_heads, &c.head_dim, &c.window, &c.fp8_cache, &c.scale, \
+      NORM_FIELDS(c.query_norm), NORM_FIELDS(c.key_norm)
 #define BATCH_FORMAT "(llllll)"
 #define BATCH_FIELDS(c) &c.spans, &c.span_count, &c.blocks, &c.cos, &c.sin, &c.rotary_pairs
 

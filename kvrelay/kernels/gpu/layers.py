@@ -79,7 +79,7 @@ class TritonKernels(Kernels):
         self._stream = torch.get_device_module(device).Stream(priority=-1)
 
     def linear(self, spec: LinearSpec) -> TritonLinear:
-        return TritonLinear(replace(spec, weight=spec.weight.contiguous()), self._gpu)
+        return TritonLinear(replace(spec, weight=spec.weight.contiguous()), self.dtype, self._gpu)
 
     def attention(self, spec: AttentionSpec) -> TritonAttention:
         return TritonAttention(spec, self._arrivals, self._gpu)
