@@ -61,7 +61,7 @@ class ReferenceAttention:
         keys, values = kv.unflatten(1, (2, spec.kv_heads, spec.head_dim)).unbind(1)
         keys = rotate(normalize(keys, spec.key_norm), batch.cos, batch.sin)
         blocks = batch.blocks[batch.first_block_of_row + batch.positions // block_tokens]
-        pages[blocks, :, :, batch.positions % block_tokens] = torch.stack((keys, values), dim=2)
+        pages[blocks, :, :, batch.positions % block_tokens] = to_cache(torch.stack((keys, values), 2), pages)
 
     def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
         spec = self.spec
@@ -70,7 +70,7 @@ class ReferenceAttention:
         outputs = []
         for row, start, end, first_block in batch.span_table.tolist():
             blocks = batch.blocks[first_block : first_block + -(-end // pages.shape[3])]
-            keys, values = pages[blocks].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, :end]
+            keys, values = pages[blocks].to(qkv.dtype).permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, :end]
             attended = functional.scaled_dot_product_attention(
                 queries[None, :, row : row + end - start],
                 keys,
@@ -96,6 +96,14 @@ class ReferenceKernels(Kernels):
 
     def attention(self, spec: AttentionSpec) -> ReferenceAttention:
         return ReferenceAttention(spec)
+
+
+def to_cache(values: Tensor, pages: Tensor) -> Tensor:
+    """Round the values to the pages' dtype. FP8 saturates, where torch's own conversion may give NaN."""
+    if pages.dtype != torch.float8_e4m3fn:
+        return values
+    largest = torch.finfo(pages.dtype).max
+    return values.clamp(-largest, largest).to(pages.dtype)
 
 
 def normalize(x: Tensor, norm: Norm | None) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn import functional
 from kvrelay.cache.pages import LayerState
 from kvrelay.kernels.batch import Batch
 from kvrelay.kernels.interface import Kernels
-from kvrelay.kernels.reference import causal_mask, normalize, rotate
+from kvrelay.kernels.reference import causal_mask, normalize, rotate, to_cache
 from kvrelay.models.weights import MLAWeights
 
 
@@ -31,12 +31,12 @@ class MLAAttention:
         expanded = latent.nope_dim + latent.value_dim
         self._max_absorbed_queries = latent.kv_lora_rank * expanded // max(1, 2 * latent.kv_lora_rank - expanded)
         """Up to this many queries, absorption takes fewer FLOPs than expanding the keys and values."""
-        self.state = LayerState(1, 1, self._width, kernels.dtype)
+        self.state = LayerState(1, 1, self._width, self._spec.cache_dtype(kernels.dtype))
 
     def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
         latent, key = qkv[:, -self._width :].split([self._mla.kv_lora_rank, self._mla.rope_dim], 1)
         key = rotate(key[:, None], batch.cos, batch.sin)[:, 0]
-        batch.write_rows(pages, torch.cat((normalize(latent, self._norm), key), dim=1))
+        batch.write_rows(pages, to_cache(torch.cat((normalize(latent, self._norm), key), dim=1), pages))
 
     def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
         queries = qkv[:, : -self._width]
@@ -47,7 +47,8 @@ class MLAAttention:
         outputs = []
         for rows, start, end, cached in batch.read_rows(pages):
             attend = self._attend_absorbed if end - start <= self._max_absorbed_queries else self._attend_expanded
-            attended = attend(q_nope[:, rows], q_rope[:, rows], cached, causal_mask(self._spec, start, end, qkv.device))
+            mask = causal_mask(self._spec, start, end, qkv.device)
+            attended = attend(q_nope[:, rows], q_rope[:, rows], cached.to(qkv.dtype), mask)
             outputs.append(attended.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 

@@ -61,6 +61,7 @@ EMULATE(__m512, maskz_scalef_ps, (int mask, R a, R n), f32, mask >> i & 1 ? a.f3
 EMULATE(__m512, broadcast_f32x4, (R a), u32, a.u32[i % 4])
 EMULATE(__m512, mask_broadcast_f32x4, (R old, int mask, R a), u32, mask >> i & 1 ? a.u32[i % 4] : old.u32[i])
 EMULATE(__m512i, cvtepu16_epi32, (R a), u32, a.u16[i])
+EMULATE(__m512i, cvtepi8_epi16, (R a), u16, (int8_t)a.u8[i])
 EMULATE(__m256i, cvtepi32_epi16, (R a), u16, a.u32[i])
 EMULATE(__m256i, cvtneps_pbh, (R a), u16, to_bf16(a.f32[i]))
 EMULATE(__m512, cvtph_ps, (R a), f32, _cvtsh_ss(a.u16[i]))

@@ -22,6 +22,13 @@ inline void place_head(const AttentionCall& call, const Norm& norm, long row, co
   convert(head, to, call.head_dim);
 }
 
+// Writes one head's key and value to FP8 pages. They are rounded to the model's dtype first, as in the reference.
+template <class T>
+NO_INLINE void round_to_fp8(const AttentionCall& call, const T* key, const T* value, Fp8* to) {
+  convert(key, to, call.head_dim);
+  convert(value, to + call.block_tokens * call.head_dim, call.head_dim);
+}
+
 template <class T>
 void store_state(const AttentionCall& call, Team& team) {
   const long width = call.kv_heads * call.head_dim;
@@ -33,9 +40,13 @@ void store_state(const AttentionCall& call, Team& team) {
       const long position = span->start + row - span->first_row;
       const T* from = (const T*)call.qkv + (row + 1) * call.qkv_width - 2 * width;
       for (long head = 0; head < call.kv_heads; ++head, from += call.head_dim) {
-        T* key = key_at<T>(call, *span, head, position);
+        alignas(64) T unrounded[kMaxHeadDim];
+        T* key = call.fp8_cache ? unrounded : key_at<T>(call, *span, head, position);
         place_head(call, call.key_norm, row, from, key);
-        std::memcpy(key + call.block_tokens * call.head_dim, from + width, call.head_dim * sizeof(T));
+        if (call.fp8_cache)
+          round_to_fp8(call, key, from + width, key_at<Fp8>(call, *span, head, position));
+        else
+          std::memcpy(key + call.block_tokens * call.head_dim, from + width, call.head_dim * sizeof(T));
       }
     }
   }
@@ -43,7 +54,8 @@ void store_state(const AttentionCall& call, Team& team) {
 }
 
 // Computes one query group's attention to one KV head. A row is one query head of one token.
-template <class T, long Dim>
+// `T` is the model's dtype, and `Cached` that of the pages.
+template <class T, class Cached, long Dim>
 class GroupAttention {
  public:
   GroupAttention(const AttentionCall& call, const QueryGroup& group, long kv_head)
@@ -71,7 +83,8 @@ class GroupAttention {
 
  private:
   using X = Operand<T>;
-  static constexpr long kQueryStride = KvTile<T, Dim>::kQueryStride;
+  using Tile = KvTile<Cached, X, Dim>;
+  static constexpr long kQueryStride = Tile::kQueryStride;
 
   struct Row {
     long position, batch_row, column;
@@ -103,7 +116,7 @@ class GroupAttention {
   void finish_rows() {
     for (long row = 0; row < rows_; ++row) {
       T* y = (T*)call_.y + batch_row(row) * call_.heads * dim() + column(row);
-      Vec scale = 1 / sum_of_lanes(totals_[row]);
+      Vec scale = Tile::kScale / sum_of_lanes(totals_[row]);
       for (long i = 0; i < dim(); i += kLanes)
         store(y + i, load(outputs_ + row * width() + i) * scale, dim() - i);
     }
@@ -132,7 +145,7 @@ class GroupAttention {
   // Does one step of the online softmax: computes these scores' weights, and rescales earlier sums to the new maximum.
   void weigh(long tile, long count, long row, float* scores, X* weights) {
     const long at = position(row), oldest = std::max(0L, oldest_key(at) - tile), end = std::max(0L, at + 1 - tile);
-    const Vec scale = splat(call_.scale * kLog2E);
+    const Vec scale = splat(call_.scale * kLog2E * Tile::kScale);
     Vec peak = peaks_[row];
     for (long key = 0; key < count; key += kLanes) {
       Vec score = load(scores + key) * scale;
@@ -159,13 +172,23 @@ class GroupAttention {
   const AttentionCall& call_;
   const QueryGroup& group_;
   const long kv_head_, sharing_;
-  KvTile<T, Dim> tile_;
+  Tile tile_;
   long rows_ = 0;
   Row* row_table_;
   float* outputs_;
   Vec *totals_, *peaks_;
   X* queries_;
 };
+
+template <class T, class Cached>
+inline void attend_to_head(const AttentionCall& call, const QueryGroup& group, long kv_head) {
+  if (call.head_dim == 64)
+    GroupAttention<T, Cached, 64>(call, group, kv_head).run();
+  else if (call.head_dim == 128)
+    GroupAttention<T, Cached, 128>(call, group, kv_head).run();
+  else
+    GroupAttention<T, Cached, 0>(call, group, kv_head).run();
+}
 
 template <class T>
 void attend(const AttentionCall& call, Team& team) {
@@ -179,11 +202,6 @@ void attend(const AttentionCall& call, Team& team) {
     const QueryGroup& group = groups[task / runs];
     const long run = task % runs;
     for (long head = call.kv_heads * run / runs; head < call.kv_heads * (run + 1) / runs; ++head)
-      if (call.head_dim == 64)
-        GroupAttention<T, 64>(call, group, head).run();
-      else if (call.head_dim == 128)
-        GroupAttention<T, 128>(call, group, head).run();
-      else
-        GroupAttention<T, 0>(call, group, head).run();
+      call.fp8_cache ? attend_to_head<T, Fp8>(call, group, head) : attend_to_head<T, T>(call, group, head);
   });
 }

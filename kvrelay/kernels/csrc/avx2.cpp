@@ -44,6 +44,9 @@ inline void store(Bf16* p, Vec x) {
 inline Vec load(const Fp16* p) { return _mm256_cvtph_ps(_mm_loadu_si128((const __m128i*)p)); }
 inline void store(Fp16* p, Vec x) { _mm_storeu_si128((__m128i*)p, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
+// Loads 2 * kLanes bytes, and sign-extends each to 16 bits.
+inline Bits load_signed_bytes(const void* p) { return (Bits)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i*)p)); }
+
 // This form keeps each sum in its register. With the intrinsic, g++ moves them around when registers are scarce.
 inline Vec multiply_add(float, Vec a, Vec b, Vec sum) {
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));

@@ -31,6 +31,11 @@ inline Vec load(const Bf16* p) {
 inline Vec load(const Fp16* p) { return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i*)p)); }
 inline void store(Fp16* p, Vec x) { _mm256_storeu_si256((__m256i*)p, _mm512_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 
+// Loads 2 * kLanes bytes, and sign-extends each to 16 bits.
+inline Bits load_signed_bytes(const void* p) {
+  return (Bits)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i*)p));
+}
+
 inline Vec multiply_add(float, Vec a, Vec b, Vec sum) { return fma(a, b, sum); }
 
 // Returns a vector whose i-th 16-byte run is the four words at `p + i * stride`.

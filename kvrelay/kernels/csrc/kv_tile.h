@@ -3,6 +3,7 @@
 // Many rows share a repacking of the tile as panels. A few rows, as in decode, read the pages in place. Both ways sum
 // in the same order, so they give the same bits.
 #pragma once
+#include "fp8.h"
 #include "groups.h"
 #include "multiply.h"
 
@@ -29,11 +30,29 @@ ALWAYS_INLINE inline void load_transposed(const Word* rows, long stride, Vec (&w
   words[2] = zip_words_low(high_even, high_odd), words[3] = zip_words_high(high_even, high_odd);
 }
 
+// Converts the four FP8 values in each lane of `words` to floats, so that `values[i]` has the i-th of every lane.
+ALWAYS_INLINE inline void widen_fp8_words(Vec words, Vec (&values)[4]) {
+  constexpr uint32_t kRuns = kLanes / 4;
+  // Word i of each 16-byte run gets that run's i-th values. The words then go where the zips will put them in order.
+  const Bits by_index = look_up_bytes((Bits)words, 0x0c080400 + kLaneIndex % 4 * 0x01010101);
+  const Bits zipped_place = kLaneIndex % 4 / 2 * (kLanes / 2) + kLaneIndex / 4 * 2 + kLaneIndex % 2;
+  const Bits bytes = __builtin_shuffle(by_index, zipped_place % kRuns * 4 + zipped_place / kRuns);
+  widen_fp8((Shorts)zip_bytes_low(Bits{}, bytes) >> 1, values[0], values[1]);
+  widen_fp8((Shorts)zip_bytes_high(Bits{}, bytes) >> 1, values[2], values[3]);
+}
+
+// Makes a word of two bf16 from each lane of `even` and `odd`, which bf16 must hold exactly.
+inline Vec pair_exact(Vec even, Vec odd) { return (Vec)((Bits)even >> 16 | (Bits)odd); }
+
+// The pages hold `T`, and are multiplied as `X`.
 // `Dim` is the head size, or 0 to read it at run time. A constant size removes the bounds checks from the loops.
-template <class T, long Dim>
+template <class T, class X, long Dim>
 class KvTile {
+  static constexpr bool kIsFp8 = std::is_same_v<T, Fp8>;
+
  public:
-  using X = Operand<T>;
+  // Both products must be multiplied by this.
+  static constexpr float kScale = kIsFp8 ? kFp8Scale : 1;
 
   static constexpr long kQueryStride = Dim ? Dim : kMaxHeadDim;
 
@@ -90,9 +109,9 @@ class KvTile {
 
  private:
   static constexpr long kTileWords = kKeyTile / kPerWord<X>, kQueryWords = kQueryStride / kPerWord<X>;
-  // Keys are transposed four words at a time, and bf16 keys are widened only afterwards.
-  using KeyWord = std::conditional_t<kIsBf16<T>, float, T>;
-  static constexpr long kTransposed = kIsBf16<T> ? 8 : 4;
+  // Keys are transposed four words at a time, and bf16 and FP8 keys are widened only afterwards.
+  using KeyWord = std::conditional_t<kIsBf16<T> || kIsFp8, float, T>;
+  static constexpr long kTransposed = 4 * sizeof(KeyWord) / sizeof(T);
 
   long words() const { return dim() / kPerWord<X>; }
   const T* values_of(const T* keys) const { return keys + call_.block_tokens * dim(); }
@@ -104,7 +123,13 @@ class KvTile {
     load_transposed((const KeyWord*)keys, stride * 4 / kTransposed, words);
 #pragma GCC unroll 4
     for (long i = 0; i < 4; ++i)
-      if constexpr (kIsBf16<T> && !kIsBf16<X>)
+      if constexpr (kIsFp8) {
+        Vec wide[4];
+        widen_fp8_words(words[i], wide);
+#pragma GCC unroll 4
+        for (long j = 0; j < 4; j += kPerWord<X>)
+          take((4 * i + j) / kPerWord<X>, kIsBf16<X> ? pair_exact(wide[j], wide[j | 1]) : wide[j]);
+      } else if constexpr (kIsBf16<T> && !kIsBf16<X>)
         take(2 * i, widen_even(words[i])), take(2 * i + 1, widen_odd(words[i]));
       else
         take(i, words[i]);
@@ -133,7 +158,14 @@ class KvTile {
 
   // Reads one word of kPanel columns of values. With bf16 operands it holds the next token's too, if that `exists`.
   ALWAYS_INLINE static void read_values(const T* values, long stride, bool exists, Vec& first, Vec& last) {
-    if constexpr (kIsBf16<X>)
+    if constexpr (kIsFp8) {
+      load_fp8(values, first, last);
+      if constexpr (kIsBf16<X>) {
+        Vec next_first = {}, next_last = {};
+        if (exists) load_fp8(values + stride, next_first, next_last);
+        first = pair_exact(first, next_first), last = pair_exact(last, next_last);
+      }
+    } else if constexpr (kIsBf16<X>)
       pair_rows(values, exists ? values + stride : nullptr, first, last);
     else
       first = load(values), last = load(values + kLanes);
