@@ -175,6 +175,10 @@ class Settings(BaseSettings):
             (self.by_role and not self.ray_address, "--by-role needs --ray-address, such as `auto`"),
             (self.gateways > 1 and not self.detach, "more than one gateway needs --detach"),
             (self.draft_model and self.speculation == "off", "--draft-model rules out --speculation off"),
+            (
+                self.kv_cache_dtype == "fp8" and self.pool_form != "kv",
+                f"--kv-cache-dtype fp8 rules out --pool-form {self.pool_form}, whose pool holds no KV cache",
+            ),
             (self.require_transport and self.transport == "tcp", "--require-transport rules out --transport tcp"),
         ):
             if wrong:

@@ -88,6 +88,7 @@ class Engine:
             compression=Compression(ratio=1.0, byte_s=0.0),
             snapshot=storage.block_bytes("snapshot"),
             layers=len(model.states) if model.runs_stages else 0,
+            hidden_value_bytes=model.kernels.dtype.itemsize,
         )
         overlap = model.kernels.device.type != "cpu" if overlap is None else overlap
         config = SchedulerConfig(tpot_s, max_sequences, overlap and not model.snapshot_states)

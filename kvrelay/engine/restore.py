@@ -263,7 +263,8 @@ class RestoreState:
         sizes, costs = self._sizes, link.costs
         # A late piece shows that the link is no faster than this, before the piece has arrived.
         byte_s = max(costs.byte_s, (self._silence_s() - POLL_S) / link.piece_bytes)
-        encoded_byte_s = byte_s * self._encoding(link, load)[1]
+        _, kv_ratio = self._encoding("kv", link, load)
+        _, hidden_ratio = self._encoding("hidden", link, load)
         start = self._unclaimed.runs[0].start * BLOCK_TOKENS if self._unclaimed else 0
         tokens = min(len(self._unclaimed) * BLOCK_TOKENS, self.end - start)
         hidden_end = min(self.source.hidden.runs[-1].stop * BLOCK_TOKENS, self.end) if self.source.hidden else 0
@@ -274,8 +275,8 @@ class RestoreState:
             start=start,
             tokens=tokens,
             compute=load.costs,
-            kv_token_s=sizes.kv * costs.kv_share * encoded_byte_s,
-            hidden_token_s=sizes.hidden * encoded_byte_s,
+            kv_token_s=sizes.kv * costs.kv_share * byte_s * kv_ratio,
+            hidden_token_s=sizes.hidden * byte_s * hidden_ratio,
             hidden_tokens=max(0, min(tokens, hidden_end - start)),
             link_wait_s=link.pending_bytes * byte_s + costs.message_s,
             processor_wait_s=load.wait_s + committed_s,
@@ -295,11 +296,11 @@ class RestoreState:
 
     def _request(self, link: LinkState, load: ReceiverLoad, runs: list[tuple[Form, range]]) -> None:
         """Ask for enough ready blocks to keep the link busy, and for all that the source has yet to compute."""
-        encoding, ratio = self._encoding(link, load)
         busy_bytes = 2 * (PIECE_S + link.costs.message_s) / link.costs.byte_s
         room_bytes = busy_bytes - sum(self._fetches[fetch].pending_bytes for fetch in self._overdue())
         blocks_left = sum(len(run) for _, run in runs)
         for form, run in runs:
+            encoding, ratio = self._encoding(form, link, load)
             is_ready = run[0] < blocks_for(self.source.ready)
             most = link.blocks_per_fetch[form]
             if not is_ready:
@@ -385,12 +386,12 @@ class RestoreState:
             unfinished=tuple(activity for activity, count in waiting.items() if count or self._in_step.get(activity)),
         )
 
-    def _encoding(self, link: LinkState, load: ReceiverLoad) -> tuple[Encoding, float]:
+    def _encoding(self, form: Form, link: LinkState, load: ReceiverLoad) -> tuple[Encoding, float]:
         """Return the encoding to ask for, and the share of the bytes that it is expected to leave."""
         if self.source.is_tier:
             return "plain", 1.0
-        codec = self._job.codec if self._sizes.value_bytes > 1 else "exact"
-        ratio = self._sizes.wire_ratio(codec != "exact", link.costs, load.streams)
+        codec = self._job.codec if self._sizes.can_quantize(form) else "exact"
+        ratio = self._sizes.wire_ratio(form, codec != "exact", link.costs, load.streams)
         if codec != "exact":
             return codec, ratio
         return "lossless" if ratio < 1 else "plain", ratio

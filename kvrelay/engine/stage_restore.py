@@ -99,12 +99,13 @@ class StageRestoreState(RestoreState):
     def _request_all(self, link: LinkState, load: ReceiverLoad) -> None:
         """The source has no hidden states for the tokens that it found in its prefix cache, so those stay unclaimed."""
         self._requested, self._fed_at = True, self._now
-        sizes, (encoding, ratio) = self._sizes, self._encoding(link, load)
+        sizes = self._sizes
         layer_tokens = MAX_PIECE_BYTES // max(sizes.kv // sizes.layers, sizes.hidden_layer)
         tokens = max(1, min(load.costs.chunk_tokens, layer_tokens) // BLOCK_TOKENS) * BLOCK_TOKENS
         for start in range(max(self._start, self.source.ready), self.end, tokens):
             end = min(start + tokens, self.end)
             self._unclaimed.remove(range(start // BLOCK_TOKENS, blocks_for(end)))
             for form in ("kv", "hidden"):
+                encoding, ratio = self._encoding(form, link, load)
                 fetch = Fetch(self._job.id, form, start, end, self.blocks, encoding, ratio, self._layers.start)
                 self._fetch(fetch, 0.0)

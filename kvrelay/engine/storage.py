@@ -9,6 +9,7 @@ from kvrelay.cache.groups import BlockCopy
 from kvrelay.cache.keys import BLOCK_TOKENS, Form, blocks_for
 from kvrelay.cache.pages import PageStore
 from kvrelay.models.model import Model
+from kvrelay.routing.costs import hidden_is_smaller
 
 HiddenRows = dict[int, list[Tensor]]
 """For each block, its layers' inputs as [layer, token, hidden_size], in as many parts as it took steps."""
@@ -24,12 +25,13 @@ class CacheStorage:
         # The hidden-state store covers as many tokens as the KV store, in no more bytes. Under tensor parallelism
         # only the leader has one. It covers that rank's share of the tokens, so that the ranks stay near one size.
         hidden_bytes = sum(state.bytes_per_token for state in model.hidden_states)
-        self.hidden_is_smaller = 0 < hidden_bytes < self.kv.whole_bytes_per_token
+        value_bytes = model.states[0].dtype.itemsize
+        self.hidden_is_smaller = hidden_is_smaller(hidden_bytes, self.kv.whole_bytes_per_token, value_bytes)
         token_bytes = max(hidden_bytes, self.kv.whole_bytes_per_token)
         self.hidden_blocks = blocks * self.kv.bytes_per_token // token_bytes if hidden_bytes else 0
         if self.hidden_is_smaller:
             self.hidden = model.new_store(model.hidden_states, self.hidden_blocks)
-        else:  # Larger hidden states are kept only for a request that asks for them, and take no memory until then.
+        else:  # Otherwise they are kept only for a request that asks for them, and take no memory until then.
             self.hidden = PageStore(model.hidden_states, self.hidden_blocks, torch.device("cpu"), touch=False)
 
         self.snapshot_slots = snapshot_slots if model.snapshot_states else 0

@@ -101,11 +101,12 @@ class PageCopier:
             return
         index = torch.tensor(blocks, device=tensors[0].device)
         for layer, part in zip(tensors, packed.split([size * len(blocks) for size in page_bytes]), strict=True):
-            pages = part.view(layer.dtype).view(len(blocks), *layer.shape[1:])
+            stored = layer.view(torch.uint8) if layer.itemsize == 1 else layer  # index_copy_ does not take FP8.
+            pages = part.view(stored.dtype).view(len(blocks), *layer.shape[1:])
             if unpack:
-                layer.index_copy_(0, index, pages.to(layer.device))
+                stored.index_copy_(0, index, pages.to(layer.device))
             else:
-                pages.copy_(layer.index_select(0, index))
+                pages.copy_(stored.index_select(0, index))
 
 
 def _copy_pages(

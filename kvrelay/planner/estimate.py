@@ -39,7 +39,6 @@ def estimate(profile: WorkerProfile, tokens: int) -> Estimate:
     prices = profile.prices
     sizes = prices.sizes
     recompute_s = _restore_seconds(prices, tokens, 1.0, 1.0)["recompute"]
-    lossy = sizes.wire_ratio(lossy=True, link=prices.link, streams=0)
     projects_in_time = sizes.hidden and tokens * prices.compute.project_s < recompute_s
     links = {link.name: link for link in (*LINKS.values(), *profile.links)}
     slowest_first = sorted(links.values(), key=lambda link: link.bytes_per_s)
@@ -48,8 +47,8 @@ def estimate(profile: WorkerProfile, tokens: int) -> Estimate:
         bytes_per_token={
             "kv": sizes.kv,
             "hidden": sizes.hidden,
-            "kv_8bit": round(sizes.kv * lossy),
-            "hidden_8bit": round(sizes.hidden * lossy),
+            "kv_8bit": round(sizes.kv * sizes.wire_ratio("kv", lossy=True, link=prices.link, streams=0)),
+            "hidden_8bit": round(sizes.hidden * sizes.wire_ratio("hidden", lossy=True, link=prices.link, streams=0)),
         },
         snapshot_bytes=sizes.snapshot,
         kv_copies=prices.kv_copies,

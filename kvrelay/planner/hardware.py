@@ -81,7 +81,7 @@ def state_sizes(shape: Shape, value_bytes: int) -> StateSizes:
     kv = shape.kv_values * value_bytes
     hidden = shape.hidden_values * value_bytes
     snapshot = shape.conv_state_values * value_bytes + shape.recurrent_values * VALUE_BYTES["float32"]
-    return StateSizes(kv, hidden, value_bytes, NO_COMPRESSION, snapshot)
+    return StateSizes(kv, hidden, value_bytes, NO_COMPRESSION, snapshot, hidden_value_bytes=value_bytes)
 
 
 def pool_tokens(shape: Shape, sizes: StateSizes, devices: Devices, prompt_tokens: int) -> int:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from operator import mul
 from typing import NamedTuple, TypeVar
 
+from kvrelay.cache.keys import Form
+
 CHUNK_TOKENS = 256
 """A step on a CPU prefills at most this many tokens."""
 GPU_CHUNK_TOKENS = 2048
@@ -103,6 +105,14 @@ class Compression(NamedTuple):
         return link.byte_s * (1 - self.ratio) > self.byte_s * (2 + streams / 2)
 
 
+def hidden_is_smaller(hidden_bytes: int, kv_bytes: int, kv_value_bytes: int) -> bool:
+    """Return whether a worker keeps hidden states, to send and to store in place of its KV cache.
+
+    Beside an FP8 KV cache it does not. They would save a few percent under multi-head attention, and double the pool.
+    """
+    return kv_value_bytes > 1 and 0 < hidden_bytes < kv_bytes
+
+
 @dataclass(frozen=True)
 class StateSizes:
     """The bytes of one token's KV cache and of its hidden states, over all layers."""
@@ -111,11 +121,14 @@ class StateSizes:
     hidden: int
     """This leaves out the first layer's hidden state, which is the token's embedding."""
     value_bytes: int
+    """One value of the KV cache takes this many bytes."""
     compression: Compression
     snapshot: int = 0
     """A sequence has this many bytes of fixed-size state. If it has any, its state moves whole or not at all."""
     layers: int = 0
     """A prefill can be cut into stages of this many layers in all. It is 0 if the worker cannot run a stage."""
+    hidden_value_bytes: int = 2
+    """Hidden states are in the model's dtype, even if the KV cache is not."""
 
     @property
     def hidden_layer(self) -> int:
@@ -123,13 +136,20 @@ class StateSizes:
 
     @property
     def hidden_is_smaller(self) -> bool:
-        return 0 < self.hidden < self.kv
+        return hidden_is_smaller(self.hidden, self.kv, self.value_bytes)
 
-    def wire_ratio(self, lossy: bool, link: LinkCosts, streams: int) -> float:
+    def can_quantize(self, form: Form) -> bool:
+        """Return whether a lossy codec shrinks this form. Values of one byte would only be rounded again, and grow."""
+        return self._value_bytes(form) > 1
+
+    def wire_ratio(self, form: Form, lossy: bool, link: LinkCosts, streams: int) -> float:
         """Return the encoded size as a share of the raw size."""
-        if lossy and self.value_bytes > 1:
-            return (1 + 2 / 64) / self.value_bytes  # a byte a value, and a 2-byte scale for each 64
+        if lossy and self.can_quantize(form):
+            return (1 + 2 / 64) / self._value_bytes(form)  # a byte a value, and a 2-byte scale for each 64
         return self.compression.ratio if self.compression.pays(link, streams) else 1.0
+
+    def _value_bytes(self, form: Form) -> int:
+        return self.hidden_value_bytes if form == "hidden" else self.value_bytes
 
 
 Costs = TypeVar("Costs", ComputeCosts, LinkCosts)

@@ -282,13 +282,14 @@ class Predictor:
         request, sizes = self._request, self._cluster.sizes
         start = request.cached_tokens.get(receiver.id, 0)
         has_hidden = keeps_hidden and (sizes.hidden_is_smaller or request.restore_method == "hidden")
-        byte_s = link.costs.byte_s * sizes.wire_ratio(lossy, link.costs, receiver.streams)
+        kv_byte_s = link.costs.byte_s * sizes.wire_ratio("kv", lossy, link.costs, receiver.streams)
+        hidden_byte_s = link.costs.byte_s * sizes.wire_ratio("hidden", lossy, link.costs, receiver.streams)
         inputs = RestoreInputs(
             start=start,
             tokens=end - start,
             compute=receiver.compute,
-            kv_token_s=sizes.kv * link.costs.kv_share * byte_s,
-            hidden_token_s=sizes.hidden * byte_s,
+            kv_token_s=sizes.kv * link.costs.kv_share * kv_byte_s,
+            hidden_token_s=sizes.hidden * hidden_byte_s,
             hidden_tokens=end - start if has_hidden else 0,
             link_wait_s=max(link.backlog_s, begins_s) + link.costs.message_s,
             processor_wait_s=max(receiver.backlog_s, ready_s if sizes.snapshot else begins_s),

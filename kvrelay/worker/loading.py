@@ -27,6 +27,7 @@ from kvrelay.models.precision import is_lossless
 from kvrelay.models.select import load_model
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup
+from kvrelay.routing.costs import hidden_is_smaller
 from kvrelay.settings import Settings
 from kvrelay.transport.agent import identity_of
 from kvrelay.worker.gpu_memory import default_pool_bytes, step_peak_bytes
@@ -134,7 +135,8 @@ def _kernels(
 def _pool_sizes(model: Model, settings: Settings, share: ResourceShare) -> tuple[int, int]:
     """Return the pool's size in tokens, and the snapshot slots, which get up to a quarter of the memory."""
     token_bytes = sum(state.bytes_per_token for state in model.states)
-    if (hidden_bytes := sum(state.bytes_per_token for state in model.hidden_states)) < token_bytes * model.slices:
+    hidden_bytes = sum(state.bytes_per_token for state in model.hidden_states)
+    if hidden_is_smaller(hidden_bytes, token_bytes * model.slices, model.states[0].dtype.itemsize):
         token_bytes += hidden_bytes // model.slices
     if settings.host_cache > max(host_spare := _host_spare(share), 0):
         raise SetupError(

@@ -71,6 +71,14 @@ async def test_each_worker_computes_its_layers_and_the_kv_cache_is_bit_identical
         )
 
 
+async def test_the_stages_pass_on_an_fp8_kv_cache_beside_hidden_states_that_are_not(tiny_folder):
+    async with pipelining(tiny_folder, kv_cache_dtype="fp8") as cluster:
+        piped = await cluster.client.generate(PROMPT, max_tokens=8, **GREEDY)
+        alone = await cluster.client.generate(PROMPT, max_tokens=8, route="stay", restore="recompute", **GREEDY)
+        assert len(piped.report.prefill_workers) == 2 and piped.report.wire_bytes and piped.choices == alone.choices
+        assert pages_of(cluster.workers["prefill-0"], PROMPT) == pages_of(cluster.workers["decode-0"], PROMPT)
+
+
 @pytest.mark.parametrize(("stage", "fault"), [(0, "dies"), (1, "dies"), (1, "hangs")])
 async def test_the_next_stage_takes_over_from_one_that_fails_and_keeps_its_chunks(
     tiny_folder, monkeypatch, stage, fault

@@ -59,7 +59,8 @@ class LocalCluster:
         self._stack, self._folder, self._valve, self._ucx = stack, folder, valve, ucx
         self.state = settings.get("state_dir") or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stated = Settings(model="tiny", **settings | {"state_dir": self.state})
-        model = load(folder, dtype, "auto", stated.pool_form)
+        precision = stated.model_dump(include={"quantization", "kv_cache_dtype"}, exclude_defaults=True)
+        model = load(folder, dtype, "auto", stated.pool_form, **precision)
         own = {"model": str(folder), "dtype": dtype, "pool_tokens": pool_tokens, "link_limit": link_limit}
         self._settings = stated.model_copy(update=own)
         self._new_worker = lambda name, role, other, spare_bytes: Worker(

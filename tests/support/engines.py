@@ -18,8 +18,9 @@ JOB_NUMBERS = itertools.count()
 
 
 @functools.lru_cache(maxsize=4)
-def load(folder, dtype="float32", kernels="auto", form="kv"):
-    return load_model(folder, lambda name: select_kernels("cpu", dtype, name or kernels), ModelOptions(form))
+def load(folder, dtype="float32", kernels="auto", form="kv", **options):
+    options = ModelOptions(form, **options)
+    return load_model(folder, lambda name: select_kernels("cpu", dtype, name or kernels), options)
 
 
 def fix_costs(engine, **prices):
