@@ -24,6 +24,8 @@ FLAGS = "-std=c++17 -O1 -fopenmp -fno-strict-aliasing -ffp-contract=off -mavx2 -
 REPLACEMENTS = {
     r"#pragma GCC (target|unroll).*": "",
     r"\b_mm512_": "emulated::",
+    r'asm\("(?:%{vex%} )?(vpdp\w+) .*': r"sum = emulated::\1(sum, a, b);",
+    r'asm\("(vpadd[wd]) .* "v"\((.*)\)\);': r"sum = emulated::\1(sum, \2);",
     r"\b_tile_": "emulated::tile_",
     r"__builtin_cpu_supports\([^)]*\)": "true",
     r"syscall\(SYS_arch_prctl[^)]*\)": "0",

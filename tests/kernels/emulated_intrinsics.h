@@ -2,6 +2,7 @@
 #pragma once
 #include <immintrin.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
@@ -74,6 +75,31 @@ EMULATE(__m512i, shuffle_epi8, (R a, R at), u8, at.u8[i] & 128 ? 0 : a.u8[i / 16
 EMULATE(__m512i, permutex2var_epi16, (R a, R at, R b), u16, (at.u16[i] & 32 ? b : a).u16[at.u16[i] % 32])
 EMULATE(__m512, dpbf16_ps, (R sum, R a, R b), f32,
         add_product(a.u16[2 * i], b.u16[2 * i], add_product(a.u16[2 * i + 1], b.u16[2 * i + 1], sum.f32[i])))
+EMULATE(__m512i, cvtepi8_epi32, (R a), u32, (int8_t)a.u8[i])
+EMULATE(__m128i, cvtepi32_epi8, (R a), u8, a.u32[i])
+EMULATE(__m512i, cvtne2ps_pbh, (R high, R low), u16, to_bf16((i < 16 ? low : high).f32[i % 16]))
+EMULATE(__m512i, permutexvar_epi16, (R at, R a), u16, a.u16[at.u16[i] % 32])
+
+// These two sum the products that belong to element `i` of a result twice as wide as the operands' elements.
+inline uint32_t short_products(const R& a, const R& b, int i) {
+  return (long)(int16_t)a.u16[2 * i] * (int16_t)b.u16[2 * i] + (int16_t)a.u16[2 * i + 1] * (int16_t)b.u16[2 * i + 1];
+}
+inline int byte_products(const R& a, const R& b, int i) {
+  return a.u8[2 * i] * (int8_t)b.u8[2 * i] + a.u8[2 * i + 1] * (int8_t)b.u8[2 * i + 1];
+}
+
+EMULATE(__m512i, madd_epi16, (R a, R b), u32, short_products(a, b, i))
+EMULATE(__m512i, maddubs_epi16, (R a, R b), u16, std::clamp(byte_products(a, b, i), -32768, 32767))
+
+// The kernels write these instructions as assembly. VNNI comes in both widths.
+#define EMULATE_ANY_WIDTH(name, parameters, element, value) \
+  template <class Vector>                                   \
+  EMULATE(Vector, name, parameters, element, value)
+EMULATE_ANY_WIDTH(vpaddd, (Vector sum, R a), u32, sum[i] + a.u32[i])
+EMULATE_ANY_WIDTH(vpaddw, (Vector sum, R a), u16, (sum[i / 2] >> i % 2 * 16) + (uint32_t)a.u16[i])
+EMULATE_ANY_WIDTH(vpdpwssd, (Vector sum, R a, R b), u32, sum[i] + short_products(a, b, i))
+EMULATE_ANY_WIDTH(vpdpbusd, (Vector sum, R a, R b), u32,
+                  sum[i] + byte_products(a, b, 2 * i) + byte_products(a, b, 2 * i + 1))
 
 inline void storeu_ps(float* p, R a) { std::memcpy(p, a.u8, 64); }
 

@@ -13,15 +13,16 @@ class AmxProduct {
   AmxProduct() { _tile_loadconfig(&kConfig); }
   ~AmxProduct() { _tile_release(); }
 
-  NO_INLINE void multiply_chunk(SqueezedReader& reader, long rows, const Bf16* x, long words, Sums y,
+  template <class Stored>
+  NO_INLINE void multiply_chunk(Stored& reader, long rows, const Bf16* x, long words, Sums y,
                                 const void* next_weights, ByteRange next_x) const {
     alignas(64) float decoded[kChunkWords * kPanel];
-    const long reads = words / SqueezedReader::kWords, steps = ceil_div(words, kSide);
-    Prefetcher weights({next_weights, reads * SqueezedReader::kBytes}, 3 * reads);
+    const long reads = words / Stored::kWords, steps = ceil_div(words, kSide);
+    Prefetcher weights({next_weights, reads * Stored::kBytes}, 3 * reads);
     long ready = 0;
     // Decoding stays a step ahead of the first rows' product, because a tile load waits for earlier stores to finish.
     multiply_rows(rows, x, decoded, steps, y, [&](long step) {
-      for (const long end = std::min(step + 2, steps) * kSide; ready < end; ready += SqueezedReader::kWords) {
+      for (const long end = std::min(step + 2, steps) * kSide; ready < end; ready += Stored::kWords) {
         auto keep = [to = decoded + ready * kPanel](long word, Vec first, Vec last) {
           store(to + word * kPanel, first), store(to + word * kPanel + kLanes, last);
         };

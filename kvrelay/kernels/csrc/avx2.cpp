@@ -10,6 +10,8 @@ constexpr long kLanes = 8;
 constexpr bool kHasBf16Dot = false;
 constexpr int kTileRows = 6;        // 12 of the 16 registers are accumulators.
 constexpr int kDecodingRows = 4;    // Decoding stored weights leaves fewer registers for accumulators.
+constexpr int kIntegerRows = 6;     // An integer product also needs a register for each product before its addition.
+constexpr bool kBuildsVnni = BUILDS_AVX_VNNI;
 constexpr long kChunkWords = 288;   // A decoded chunk of a panel takes about half of a 32 KiB L1 cache.
 constexpr long kGroupRows = 130;    // Two chunks of this many rows, and their sums, stay in a 512 KiB L2 cache.
 
@@ -50,6 +52,37 @@ inline Bits load_signed_bytes(const void* p) { return (Bits)_mm256_cvtepi8_epi16
 // This form keeps each sum in its register. With the intrinsic, g++ moves them around when registers are scarce.
 inline Vec multiply_add(float, Vec a, Vec b, Vec sum) {
   asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+}
+
+inline Ints load(const int8_t* p) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)p)); }
+inline __m128i to_shorts(Ints x) {
+  return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+}
+inline void store(int16_t* p, Ints x) { _mm_storeu_si128((__m128i*)p, to_shorts(x)); }
+inline void store(int8_t* p, Ints x) { _mm_storel_epi64((__m128i*)p, _mm_packs_epi16(to_shorts(x), to_shorts(x))); }
+
+// Returns the sum of the two int16 in each word.
+inline Ints add_halves(Ints x) { return (Ints)_mm256_madd_epi16((__m256i)x, _mm256_set1_epi16(1)); }
+
+// Adds the two products of int16 in each word to `sum`. As assembly, VNNI needs no compilation unit of its own.
+template <bool Vnni>
+inline Ints add_short_products(Ints a, Ints b, Ints sum) {
+  if constexpr (Vnni)
+    asm("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  else
+    asm("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+  return sum;
+}
+
+// Adds the four products of unsigned `a` and signed `b` in each word to `sum`. Without VNNI, each half of the word
+// gets its own two products.
+template <bool Vnni>
+inline Ints add_byte_products(Ints a, Ints b, Ints sum) {
+  if constexpr (Vnni)
+    asm("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  else
+    asm("vpaddw %1, %0, %0" : "+x"(sum) : "x"(_mm256_maddubs_epi16((__m256i)a, (__m256i)b)));
   return sum;
 }
 

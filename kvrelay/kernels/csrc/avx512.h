@@ -4,6 +4,8 @@
 constexpr long kLanes = 16;
 constexpr int kTileRows = 12;  // 24 of the 32 registers are accumulators.
 constexpr int kDecodingRows = 12;
+constexpr int kIntegerRows = 8;
+constexpr bool kBuildsVnni = true;
 constexpr long kChunkWords = 512;
 constexpr long kGroupRows = 192;  // A chunk of this many rows, and their sums, stay in a 1 MiB L2 cache.
 
@@ -37,6 +39,31 @@ inline Bits load_signed_bytes(const void* p) {
 }
 
 inline Vec multiply_add(float, Vec a, Vec b, Vec sum) { return fma(a, b, sum); }
+
+inline Ints load(const int8_t* p) { return (Ints)_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i*)p)); }
+inline void store(int16_t* p, Ints x) { _mm256_storeu_si256((__m256i*)p, _mm512_cvtepi32_epi16((__m512i)x)); }
+inline void store(int8_t* p, Ints x) { _mm_storeu_si128((__m128i*)p, _mm512_cvtepi32_epi8((__m512i)x)); }
+
+// avx2.cpp describes these three.
+inline Ints add_halves(Ints x) { return (Ints)_mm512_madd_epi16((__m512i)x, _mm512_set1_epi32(0x10001)); }
+
+template <bool Vnni>
+inline Ints add_short_products(Ints a, Ints b, Ints sum) {
+  if constexpr (Vnni)
+    asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  else
+    asm("vpaddd %1, %0, %0" : "+v"(sum) : "v"(_mm512_madd_epi16((__m512i)a, (__m512i)b)));
+  return sum;
+}
+
+template <bool Vnni>
+inline Ints add_byte_products(Ints a, Ints b, Ints sum) {
+  if constexpr (Vnni)
+    asm("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  else
+    asm("vpaddw %1, %0, %0" : "+v"(sum) : "v"(_mm512_maddubs_epi16((__m512i)a, (__m512i)b)));
+  return sum;
+}
 
 // Returns a vector whose i-th 16-byte run is the four words at `p + i * stride`.
 inline Vec load_runs(const float* p, long stride) {

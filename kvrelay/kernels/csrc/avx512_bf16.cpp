@@ -25,6 +25,12 @@ inline void pair_rows(const Bf16* even, const Bf16* odd, Vec& first, Vec& last) 
   last = (Vec)_mm512_permutex2var_epi16(a, (__m512i)(at + 0x100010), b);
 }
 
+// Rounds two vectors to bf16, and makes a word of each lane's two values.
+inline Vec pair_rounded(Bf16, Vec even, Vec odd) {
+  const __m512i both = (__m512i)_mm512_cvtne2ps_pbh(odd, even);
+  return (Vec)_mm512_permutexvar_epi16((__m512i)(kLaneIndex | (kLaneIndex + 16) << 16), both);
+}
+
 #include "kernel_set.h"
 #if BUILDS_AMX
 #include "amx.h"

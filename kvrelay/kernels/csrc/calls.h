@@ -15,8 +15,9 @@
 #define ALWAYS_INLINE __attribute__((always_inline))
 #define NO_INLINE __attribute__((noinline))
 
-// g++ 11 is the first to know the AMX instructions.
+// g++ 11 is the first to know the AMX and AVX-VNNI instructions.
 #define BUILDS_AMX (__GNUC__ >= 11)
+#define BUILDS_AVX_VNNI (__GNUC__ >= 11)
 
 struct Bf16 {
   uint16_t bits;
@@ -26,7 +27,13 @@ struct Fp16 {
   uint16_t bits;
 };
 
-// The order must match ACTIVATIONS in vector.py.
+// The order must match DTYPES in vector_calls.py.
+enum Dtype : long { kFloat32, kBfloat16, kFloat16, kDtypeCount };
+
+// The order must match KINDS in vector_panels.py.
+enum WeightKind : long { kUnquantized, kInt8, kInt4, kFp8 };
+
+// The order must match ACTIVATIONS in vector_linear.py.
 enum Activation : long { kNone, kSilu, kGelu, kGeluTanh, kRelu };
 
 struct Norm {
@@ -36,11 +43,21 @@ struct Norm {
   long centered;
 };
 
+// Says how a layer's weights are stored. Unquantized weights use only `kind` and `columns`.
+struct Storage {
+  long kind, columns;
+  long group;                  // a multiple of 32 columns
+  long scale_dtype, has_zeros;
+  long vnni;                   // whether the integer product may use VNNI
+  const int32_t* input_order;  // [columns]: the input that each column multiplies, or null
+};
+
 struct LinearCall {
-  const uint8_t* const* panels;  // see multiply.h, then squeeze.h for bf16 and narrow.h for float
+  const uint8_t* const* panels;  // see multiply.h, then squeeze.h for bf16, narrow.h for float, or quantized_panel.h
   const float* bias;             // in the panels' column order, or null
   long inputs, outputs, activation, gated, float_output;
   Norm norm;
+  Storage storage;
   const void* x;         // [rows, inputs]
   const void* residual;  // [rows, outputs], or null
   void* y;               // [rows, outputs]
@@ -111,9 +128,6 @@ struct KernelSet {
   void (*weight_row)(const LinearCall&, long output, void* to);
   void (*sample)(const SampleCall&, Team&);
 };
-
-// The order must match DTYPES in vector.py.
-enum Dtype : long { kFloat32, kBfloat16, kFloat16, kDtypeCount };
 
 extern const KernelSet kAvx2Kernels[kDtypeCount], kAvx512Kernels[kDtypeCount];
 extern const KernelSet kAvx512Bf16Kernels, kAmxKernels;

@@ -6,4 +6,4 @@
 
 template <class T, class Product = VectorProduct>
 constexpr KernelSet kKernels = {
-    linear<T, Product>, input_bytes<T, Product>, store_state<T>, attend<T>, pack<T>, weight_row<T>, sample};
+    linear<T, Product>, common_bytes<T, Product>, store_state<T>, attend<T>, pack<T>, weight_row<T>, sample};

@@ -1,86 +1,37 @@
-// A linear layer, fused with the norm before it and the bias, activation, gate and residual after it.
+// A linear layer whose weights are decoded to floats or bf16, and the entry points for every kind of layer.
 #pragma once
+#include "integer_linear.h"
 #include "stored_product.h"
 
-template <class T>
-inline Vec times_sigmoid(Vec x, Vec of) {
-  return x / (1 + exp2<T>(of * -kLog2E));
-}
-
-// GELU uses Abramowitz and Stegun's formula 7.1.26 for the error function, which is accurate to 1.5e-7.
-template <class T>
-inline Vec gelu(Vec x) {
-  Vec z = larger(x, -x) * 0.707106781f, t = 1 / (1 + 0.3275911f * z);
-  Vec series = t * (0.254829592f + t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-  Vec tail = 0.5f * series * exp2<T>(z * z * -kLog2E);
-  return x * (x < 0 ? tail : 1 - tail);
-}
-
-template <class T>
-inline Vec activate(long activation, Vec x) {
-  switch (activation) {
-    case kSilu: return times_sigmoid<T>(x, x);
-    case kGelu: return gelu<T>(x);
-    case kGeluTanh: return times_sigmoid<T>(x, 1.595769122f * (x + 0.044715f * x * x * x));
-    case kRelu: return larger(Vec{}, x);
-    default: return x;
-  }
-}
-
-template <class T>
-inline void write_output(const LinearCall& call, long row, long column, Vec y) {
-  long at = row * call.outputs + column, count = call.outputs - column;
-  if (call.residual) y += load((const T*)call.residual + at, count);
-  call.float_output ? store((float*)call.y + at, y, count) : store((T*)call.y + at, y, count);
-}
-
-// Turns the sums of `rows` over one panel into outputs. A gated panel holds gates, then the values that they gate.
-template <class T>
-NO_INLINE void finish(const LinearCall call, Part rows, long panel, const float* sums) {
-  for (long row = rows.first; row < rows.last; ++row, sums += kPanel) {
-    Vec first = load(sums), second = load(sums + kLanes);
-    if (call.bias) {
-      first += load(call.bias + panel * kPanel);
-      second += load(call.bias + panel * kPanel + kLanes);
-    }
-    first = activate<T>(call.activation, first);
-    if (call.gated) {
-      write_output<T>(call, row, panel * kLanes, first * second);
-    } else {
-      write_output<T>(call, row, panel * kPanel, first);
-      write_output<T>(call, row, panel * kPanel + kLanes, activate<T>(call.activation, second));
-    }
-  }
-}
-
 // Returns the operand words in a panel, which holds a whole number of reads.
-template <class T>
+template <class T, class Stored>
 inline long words_of(const LinearCall& call) {
-  return round_up(ceil_div(call.inputs, kPerWord<Operand<T>>), Reader<T>::kWords);
+  return round_up(ceil_div(call.storage.columns, kPerWord<Operand<T>>), Stored::kWords);
 }
 
 // Returns the size of the normalized input, which a team's threads may share.
 template <class T, class Product>
 long input_bytes(const LinearCall& call) {
-  return (ceil_div(words_of<T>(call), kChunkWords) * call.rows + Product::kRowMultiple - 1) * kRowWords * 4;
+  const long chunks = ceil_div(call.storage.columns, kChunkWords * kPerWord<Operand<T>>);
+  return (chunks * call.rows + Product::kRowMultiple - 1) * kRowWords * 4;
 }
 
 // One thread's view of a linear layer's call.
-template <class T, class Product>
+template <class T, class Product, class Stored>
 class LinearLayer {
  public:
   LinearLayer(const LinearCall& call, Team& team)
       : call_(call),
         team_(team),
-        words_(words_of<T>(call)),
+        words_(words_of<T, Stored>(call)),
         chunk_words_(round_up(ceil_div(words_, ceil_div(words_, kChunkWords)), 16)),
-        panels_(ceil_div(call.outputs, call.gated ? kLanes : kPanel)) {}
+        panels_(panel_count(call)) {}
 
   void run() {
     if (!call_.rows) return;
     normalize_rows();
     if (call_.rows > kMemoryBoundRows) return deal_blocks();
-    const Part own = team_.part(panels_);  // One contiguous run lets each thread prefetch all that it will read.
+    const Part own = team_.part(panels_);
     if (call_.rows > Product::kStreamedRows)
       for (long first = own.first; first < own.last; first += kBlockPanels)
         multiply_block({0, call_.rows}, {first, std::min(first + kBlockPanels, own.last)});
@@ -91,7 +42,7 @@ class LinearLayer {
 
  private:
   using X = Operand<T>;
-  static constexpr long kMemoryBoundRows = 32, kBlockPanels = 8;
+  static constexpr long kBlockPanels = 8;
 
   void normalize_rows() {
     static thread_local Scratch scratch;
@@ -100,14 +51,9 @@ class LinearLayer {
     x_ = (X*)(apart ? scratch.take<char>(input_bytes<T, Product>(call_)) : team_.common());
     const Part own = apart ? Part{0, call_.rows} : team_.part(call_.rows);
     for (long row = own.first; row < own.last; ++row) {
-      const NormalizedRow normalized(call_.norm, (const T*)call_.x + row * call_.inputs, call_.inputs);
-      for (long word = 0; word < words_; word += chunk_words_) {
-        const long first = word * kPerWord<X>, padded = chunk_words_ * kPerWord<X>;
-        const long count = std::min(padded, call_.inputs - first);
-        X* const to = chunk_at(word, row);
-        normalized.write(first, count, to);
-        std::fill(to + count, to + padded, X{});
-      }
+      const float* const columns = gather_row<T>(call_, row, round_up(words_, chunk_words_) * kPerWord<X>);
+      for (long word = 0; word < words_; word += chunk_words_)
+        convert(columns + word * kPerWord<X>, chunk_at(word, row), chunk_words_ * kPerWord<X>);
     }
     if (!apart) team_.wait();
   }
@@ -118,7 +64,7 @@ class LinearLayer {
     constexpr long kStreams = streams_for(Rows);
     const long run = ceil_div(panels.last - panels.first, kStreams);
     for (long first = panels.first; first < panels.first + run; ++first) {
-      Reader<T> readers[kStreams];
+      Stored readers[kStreams];
       alignas(64) float sums[kStreams][Rows * kPanel];
       for (long i = 0; i < kStreams; ++i) readers[i] = reader_of(std::min(first + i * run, panels.last - 1));
       for (long word = 0; word < words_; word += chunk_words_)
@@ -146,7 +92,7 @@ class LinearLayer {
     const long panel_sums = round_up(height, Product::kRowMultiple) * kPanel;
     float* const sums = scratch.take<float>(width * panel_sums);
     const uint8_t* const next_block = call_.panels[std::min(panels.last, panels_ - 1)];
-    Reader<T> readers[kBlockPanels];
+    Stored readers[kBlockPanels];
     for (long i = 0; i < width; ++i) readers[i] = reader_of(panels.first + i);
     for (long word = 0; word < words_; word += chunk_words_) {
       const bool is_last = word + chunk_words_ >= words_;
@@ -167,7 +113,7 @@ class LinearLayer {
     return x_ + (word / chunk_words_ * call_.rows + row) * kRowWords * kPerWord<X>;
   }
   long words_from(long word) const { return std::min(chunk_words_, words_ - word); }
-  Reader<T> reader_of(long panel) const { return Reader<T>(call_.panels[panel]); }
+  Stored reader_of(long panel) const { return Stored(call_.panels[panel], call_.storage); }
 
   const LinearCall& call_;
   Team& team_;
@@ -176,9 +122,24 @@ class LinearLayer {
   X* x_ = nullptr;  // [chunk, row, kRowWords]
 };
 
+// Integer layers have no use for a bf16 dot product, so the sets that have one borrow them from the plain AVX-512 set.
 template <class T, class Product>
 void linear(const LinearCall& call, Team& team) {
-  LinearLayer<T, Product>(call, team).run();
+  if (call.storage.kind == kUnquantized) return LinearLayer<T, Product, Reader<T>>(call, team).run();
+  if (call.storage.kind == kFp8) return LinearLayer<T, Product, Fp8Reader<Operand<T>>>(call, team).run();
+  if constexpr (kHasBf16Dot)
+    kAvx512Kernels[kBfloat16].linear(call, team);
+  else
+    integer_linear<T>(call, team);
+}
+
+template <class T, class Product>
+long common_bytes(const LinearCall& call) {
+  if (call.storage.kind == kUnquantized || call.storage.kind == kFp8) return input_bytes<T, Product>(call);
+  if constexpr (kHasBf16Dot)
+    return kAvx512Kernels[kBfloat16].common_bytes(call);
+  else
+    return integer_input_bytes<T>(call);
 }
 
 // Stores an uncompressed panel in `linear`'s format, and returns its size. `to` is zeroed memory of that size, or null.
@@ -190,14 +151,16 @@ long pack(const void* panel, long words, uint8_t* to) {
 }
 
 // Copies the weights of one output of an ungated layer, in the type and with the padding that `pack` was given.
+// Quantized weights come as a float for each column.
 template <class T>
 void weight_row(const LinearCall& call, long output, void* to) {
-  Reader<T> reader(call.panels[output / kPanel]);
+  if (call.storage.kind != kUnquantized) return dequantize_row(call, output, (float*)to);
+  Reader<T> reader(call.panels[output / kPanel], call.storage);
   uint32_t* next = (uint32_t*)to;
   auto take = [&, column = output % kPanel](long, Vec first, Vec last) {
     *next++ = ((Bits)(column < kLanes ? first : last))[column % kLanes];
   };
-  for (long word = 0; word < words_of<T>(call); word += Reader<T>::kWords)
+  for (long word = 0; word < words_of<T, Reader<T>>(call); word += Reader<T>::kWords)
     if constexpr (kIsBf16<T>)
       reader.read_pairs(take);
     else

@@ -33,17 +33,28 @@ bool has_amx() {
 #endif
 }
 
+bool has_avx512_vnni() { return __builtin_cpu_supports("avx512vnni"); }
+
+bool has_avx_vnni() {
+#if BUILDS_AVX_VNNI
+  return __builtin_cpu_supports("avxvnni");
+#else
+  return false;
+#endif
+}
+
 struct InstructionSet {
   bool (*is_supported)();
+  bool (*has_vnni)();
   const KernelSet* kernels[kDtypeCount];
 };
 
 // The order must match LANES in vector.py.
 const InstructionSet kInstructionSets[] = {
-    {has_avx512_bf16, {kAvx512Kernels + kFloat32, &kAvx512Bf16Kernels, kAvx512Kernels + kFloat16}},
-    {has_amx, {kAvx512Kernels + kFloat32, &kAmxKernels, kAvx512Kernels + kFloat16}},
-    {has_avx512, {kAvx512Kernels + kFloat32, kAvx512Kernels + kBfloat16, kAvx512Kernels + kFloat16}},
-    {has_avx2, {kAvx2Kernels + kFloat32, kAvx2Kernels + kBfloat16, kAvx2Kernels + kFloat16}},
+    {has_avx512_bf16, has_avx512_vnni, {kAvx512Kernels + kFloat32, &kAvx512Bf16Kernels, kAvx512Kernels + kFloat16}},
+    {has_amx, has_avx512_vnni, {kAvx512Kernels + kFloat32, &kAmxKernels, kAvx512Kernels + kFloat16}},
+    {has_avx512, has_avx512_vnni, {kAvx512Kernels + kFloat32, kAvx512Kernels + kBfloat16, kAvx512Kernels + kFloat16}},
+    {has_avx2, has_avx_vnni, {kAvx2Kernels + kFloat32, kAvx2Kernels + kBfloat16, kAvx2Kernels + kFloat16}},
 };
 
 struct Target {
@@ -74,9 +85,12 @@ PyObject* run_in_team(const Target& target, long common_bytes, Work work) {
 #define TARGET_FIELDS(t) &t.instruction_set, &t.lanes, &t.dtype, &t.threads
 #define NORM_FORMAT "(llfl)"
 #define NORM_FIELDS(norm) &norm.weight, &norm.bias, &norm.eps, &norm.centered
-#define LINEAR_FORMAT "(lllllll" NORM_FORMAT ")"
+#define STORAGE_FORMAT "(lllllll)"
+#define STORAGE_FIELDS(s) &s.kind, &s.columns, &s.group, &s.scale_dtype, &s.has_zeros, &s.vnni, &s.input_order
+#define LINEAR_FORMAT "(lllllll" NORM_FORMAT STORAGE_FORMAT ")"
 #define LINEAR_FIELDS(c) \
-  &c.panels, &c.bias, &c.inputs, &c.outputs, &c.activation, &c.gated, &c.float_output, NORM_FIELDS(c.norm)
+  &c.panels, &c.bias, &c.inputs, &c.outputs, &c.activation, &c.gated, &c.float_output, NORM_FIELDS(c.norm), \
+      STORAGE_FIELDS(c.storage)
 #define ATTENTION_FORMAT "(lllllf" NORM_FORMAT NORM_FORMAT ")"
 #define ATTENTION_FIELDS(c) \
   &c.heads, &c.kv_heads, &c.head_dim, &c.window, &c.fp8_cache, &c.scale, \
@@ -249,10 +263,11 @@ PyObject* copy(PyObject*, PyObject* args) {
   return run_without_gil([&] { copy_pages(c); });
 }
 
-// Returns a bit for each instruction set that this processor has.
-PyObject* supported(PyObject*, PyObject*) {
+// Returns a bit for each instruction set that passes the test on this processor.
+template <bool (*InstructionSet::*Test)()>
+PyObject* sets_where(PyObject*, PyObject*) {
   long bits = 0;
-  for (size_t i = 0; i < std::size(kInstructionSets); ++i) bits |= kInstructionSets[i].is_supported() << i;
+  for (size_t i = 0; i < std::size(kInstructionSets); ++i) bits |= (kInstructionSets[i].*Test)() << i;
   return PyLong_FromLong(bits);
 }
 
@@ -264,7 +279,8 @@ PyMethodDef methods[] = {{"linear", linear, METH_VARARGS, nullptr},
                          {"stack", stack, METH_VARARGS, nullptr},
                          {"sample", sample, METH_VARARGS, nullptr},
                          {"copy", copy, METH_VARARGS, nullptr},
-                         {"supported", supported, METH_NOARGS, nullptr},
+                         {"supported", sets_where<&InstructionSet::is_supported>, METH_NOARGS, nullptr},
+                         {"with_vnni", sets_where<&InstructionSet::has_vnni>, METH_NOARGS, nullptr},
                          {}};
 
 PyModuleDef module = {PyModuleDef_HEAD_INIT, "_vector", nullptr, 0, methods};

@@ -35,7 +35,7 @@ class NarrowReader {
   static constexpr long kWords = 2, kBytes = kWords * kPanel * sizeof(float);
 
   NarrowReader() = default;
-  explicit NarrowReader(const uint8_t* panel) : from_(panel + kFloatHeaderBytes), is_fp16_(panel[0]) {}
+  NarrowReader(const uint8_t* panel, const Storage&) : from_(panel + kFloatHeaderBytes), is_fp16_(panel[0]) {}
 
   const uint8_t* position() const { return from_; }
 

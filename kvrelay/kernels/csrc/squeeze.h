@@ -76,7 +76,7 @@ class SqueezedReader {
   static constexpr long kWords = 4 / kPerWord<Operand<Bf16>>, kBytes = 3 * kVectorBytes;
 
   SqueezedReader() = default;
-  explicit SqueezedReader(const uint8_t* panel) : panel_(panel) {
+  SqueezedReader(const uint8_t* panel, const Storage&) : panel_(panel) {
     const uint32_t* const header = (const uint32_t*)panel;
     const Bits run = kLaneIndex % 4;  // The lookup table repeats every 16 bytes.
     high_bytes_ = 0x03020100 + 0x04040404 * (run % 2) + 0x80808080 * (run / 2) + 0x01010101u * header[0];

@@ -1,0 +1,143 @@
+// A linear layer with int8 or int4 weights. Only its first and last steps depend on the model's dtype.
+#pragma once
+#include "fused_steps.h"
+#include "integer_product.h"
+
+// Divides a call's rows into tiles, and its reduction axis into blocks.
+template <class Format>
+struct IntegerPlan {
+  using Input = typename Format::Input;
+
+  IntegerPlan(const LinearCall& call, bool is_float32)
+      : planes(is_float32 && sizeof(Input) == 1 ? 2 : 1),
+        tiles(ceil_div(call.rows * planes, kIntegerRows)),
+        blocking{GroupHeader(call.storage), round_up(call.storage.columns, kColumnMultiple), call.storage.group, 0} {
+    constexpr long kMaxByteBlock = 64;  // More inputs than this lose too much when they share one int8 scale.
+    long& block = blocking.block = sizeof(Input) * planes == 1 ? kMaxByteBlock : Format::kMaxBlock;
+    while (blocking.group < blocking.columns && blocking.group % block) block -= kColumnMultiple;
+    if (blocking.group >= blocking.columns) blocking.group = round_up(blocking.columns, block);
+    row_bytes = planes * (ceil_div(blocking.columns, block) * sizeof(BlockHeader) + blocking.columns * sizeof(Input));
+  }
+
+  // In float32, a row of int8 inputs is followed by a second plane that holds its rounding errors.
+  long planes;
+  long tiles, row_bytes;
+  Blocking blocking;
+};
+
+// One thread's view of an integer layer's call.
+template <class Format>
+class IntegerLayer {
+ public:
+  template <class T>
+  IntegerLayer(T, const LinearCall& call, Team& team)
+      : call_(call),
+        team_(team),
+        plan_(call, std::is_same_v<T, float>),
+        panels_(panel_count(call)),
+        panel_bytes_(panels_ > 1 ? call.panels[1] - call.panels[0] : 0),
+        gather_row_(gather_row<T>),
+        finish_(finish<T>) {}
+
+  NO_INLINE void run() {
+    if (!call_.rows) return;
+    round_rows();
+    if (call_.rows <= kMemoryBoundRows) return multiply(team_.part(panels_)), team_.wait();
+    const long tasks = std::min(ceil_div(panels_, 2), 2 * kTasksPerThread * team_.size());
+    team_.deal(tasks, [&](long task) { multiply({panels_ * task / tasks, panels_ * (task + 1) / tasks}); });
+  }
+
+ private:
+  using Input = typename Format::Input;
+  static constexpr long kMaxStreams = 4, kCachedPanelBytes = 128 << 10, kPrefetchedBytes = 8192;
+
+  void round_rows() {
+    static thread_local Scratch scratch;
+    // With one tile, it is faster for every thread to round all the rows than to wait at a barrier.
+    const bool apart = plan_.tiles == 1;
+    x_ = apart ? scratch.take<char>(call_.rows * plan_.row_bytes) : (char*)team_.common();
+    const Part own = apart ? Part{0, 1} : team_.part(plan_.tiles);
+    for (long tile = own.first; tile < own.last; ++tile) round_tile(rows_of(tile));
+    if (!apart) team_.wait();
+  }
+
+  void round_tile(Part rows) const {
+    const long height = (rows.last - rows.first) * plan_.planes;
+    const long columns = plan_.blocking.columns, block = plan_.blocking.block;
+    float* x = nullptr;
+    for (long place = 0; place < height; ++place) {
+      if (place % plan_.planes == 0) x = gather_row_(call_, rows.first + place / plan_.planes, columns);
+      BlockHeader* headers = (BlockHeader*)(x_ + rows.first * plan_.row_bytes);
+      for (long column = 0; column < columns; column += block) {
+        Input* const steps = (Input*)(headers + height);
+        headers[place] = round_block<Format>(x + column, std::min(block, columns - column),
+                                             steps + place * kStepColumns, height * kStepColumns);
+        headers = (BlockHeader*)(steps + height * block);
+      }
+    }
+  }
+
+  // Cuts `panels` into a few contiguous streams, since one does not saturate a core's memory bandwidth.
+  // Every tile is applied to one panel of each stream, while those stay in the L2 cache.
+  void multiply(Part panels) const {
+    const long tiles = plan_.tiles;
+    const long streams = tiles == 1 ? kMaxStreams : std::clamp(kCachedPanelBytes / (panel_bytes_ + 1), 1L, kMaxStreams);
+    const long run = ceil_div(panels.last - panels.first, streams);
+    for (long first = panels.first; first < panels.first + run; ++first) {
+      const uint8_t* addresses[kMaxStreams];
+      long count = 0;
+      for (long panel = first; panel < panels.last; panel += run) addresses[count++] = call_.panels[panel];
+      for (long tile = 0; tile < tiles; ++tile) {
+        // Several tiles each prefetch a share of the streams' next panels.
+        const Lookahead lookahead{tiles == 1 ? kPrefetchedBytes / count : panel_bytes_ + panel_bytes_ * tile / tiles,
+                                  ceil_div(256, tiles)};
+        const Part rows = rows_of(tile);
+        const long height = rows.last - rows.first;
+        alignas(64) float sums[kMaxStreams * kIntegerRows * kPanel];
+        with_constant<kIntegerRows>(height * plan_.planes, [&](auto places) {
+          multiply_integers<Format, places>(plan_.blocking, addresses, count, x_ + rows.first * plan_.row_bytes, sums,
+                                            lookahead);
+        });
+        if (plan_.planes == 2) add_planes(sums, count * height);
+        for (long i = 0; i < count; ++i) finish_(call_, rows, first + i * run, sums + i * height * kPanel);
+      }
+    }
+  }
+
+  // Turns [row, plane, kPanel] into [row, kPanel].
+  static void add_planes(float* sums, long rows) {
+    for (long row = 0; row < rows; ++row)
+      for (long i = row * kPanel; i < (row + 1) * kPanel; i += kLanes)
+        store(sums + i, load(sums + row * kPanel + i) + load(sums + (row + 1) * kPanel + i));
+  }
+
+  Part rows_of(long tile) const { return {call_.rows * tile / plan_.tiles, call_.rows * (tile + 1) / plan_.tiles}; }
+
+  const LinearCall& call_;
+  Team& team_;
+  const IntegerPlan<Format> plan_;
+  const long panels_, panel_bytes_;
+  decltype(&gather_row<float>) const gather_row_;
+  decltype(&finish<float>) const finish_;
+  char* x_ = nullptr;  // The tiles lie one after another.
+};
+
+// Returns `use(format)` for the format of an integer layer.
+template <class Use>
+auto with_integer_format(const Storage& storage, Use use) {
+  if constexpr (kBuildsVnni)
+    if (storage.vnni) return storage.kind == kInt8 ? use(Int8Format<true>{}) : use(Int4Format<true>{});
+  return storage.kind == kInt8 ? use(Int8Format<false>{}) : use(Int4Format<false>{});
+}
+
+template <class T>
+void integer_linear(const LinearCall& call, Team& team) {
+  with_integer_format(call.storage, [&](auto format) { IntegerLayer<decltype(format)>(T{}, call, team).run(); });
+}
+
+template <class T>
+long integer_input_bytes(const LinearCall& call) {
+  return with_integer_format(call.storage, [&](auto format) {
+    return call.rows * IntegerPlan<decltype(format)>(call, std::is_same_v<T, float>).row_bytes;
+  });
+}

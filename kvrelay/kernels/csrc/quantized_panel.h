@@ -1,0 +1,106 @@
+// The stored format of a quantized panel. vector_panels.py writes it.
+//
+// A panel is a sequence of groups along the reduction axis, which is padded to a multiple of kColumnMultiple. A group
+// holds a scale for each of the kPanel outputs, then an int8 zero for each if the layer has zeros, then its values.
+// The values are stored word by word. A word holds, for each output in turn, one FP8, two int8 or eight int4 values.
+#pragma once
+#include "fp8.h"
+#include "multiply.h"
+
+constexpr long kColumnMultiple = 32;
+
+// Describes the scales and zeros at the start of a group.
+class GroupHeader {
+ public:
+  GroupHeader() = default;
+  explicit GroupHeader(const Storage& storage)
+      : dtype_(storage.scale_dtype),
+        zeros_offset_(kPanel * (dtype_ == kFloat32 ? 4 : 2)),
+        bytes_(zeros_offset_ + (storage.has_zeros ? kPanel : 0)) {}
+
+  long bytes() const { return bytes_; }
+  bool has_zeros() const { return bytes_ > zeros_offset_; }
+
+  // These two read the kLanes outputs that begin with `first`.
+  ALWAYS_INLINE Vec scales(const uint8_t* group, long first) const {
+    if (dtype_ == kBfloat16) return load((const Bf16*)group + first);
+    return dtype_ == kFloat16 ? load((const Fp16*)group + first) : load((const float*)group + first);
+  }
+  ALWAYS_INLINE Ints zeros(const uint8_t* group, long first) const {
+    return load((const int8_t*)group + zeros_offset_ + first);
+  }
+
+ private:
+  long dtype_, zeros_offset_, bytes_;
+};
+
+// See Reader in stored_product.h. This one dequantizes to the operand type `X`.
+template <class X>
+class Fp8Reader {
+ public:
+  static constexpr long kColumns = 4, kWords = kColumns / kPerWord<X>, kBytes = kColumns * kPanel;
+
+  Fp8Reader() = default;
+  Fp8Reader(const uint8_t* panel, const Storage& storage) : storage_(&storage), from_(panel), group_end_(panel) {}
+
+  const uint8_t* position() const { return from_; }
+
+  template <class Take>
+  ALWAYS_INLINE void read(Take take) {
+    if (__builtin_expect(from_ == group_end_, 0)) begin_group();
+#pragma GCC unroll 4
+    for (long word = 0; word < kWords; ++word) {
+      Vec first, last;
+      read_column(first, last);
+      if constexpr (kIsBf16<X>) {
+        Vec odd_first, odd_last;
+        read_column(odd_first, odd_last);
+        first = pair_rounded(X{}, first, odd_first), last = pair_rounded(X{}, last, odd_last);
+      }
+      take(word, first, last);
+    }
+  }
+
+ private:
+  ALWAYS_INLINE void begin_group() {
+    const GroupHeader header(*storage_);
+    first_scales_ = header.scales(from_, 0) * kFp8Scale, last_scales_ = header.scales(from_, kLanes) * kFp8Scale;
+    from_ += header.bytes();
+    group_end_ = from_ + storage_->group * kPanel;
+  }
+
+  ALWAYS_INLINE void read_column(Vec& first, Vec& last) {
+    load_fp8<false>((const Fp8*)from_, first, last);
+    first *= first_scales_, last *= last_scales_;
+    from_ += kPanel;
+  }
+
+  Vec first_scales_, last_scales_;
+  const Storage* storage_;
+  const uint8_t *from_, *group_end_;
+};
+
+// Writes the dequantized weights of one output of an ungated layer, for each of its columns.
+inline void dequantize_row(const LinearCall& call, long output, float* to) {
+  const Storage& storage = call.storage;
+  const GroupHeader header(storage);
+  const long place = output % kPanel;
+  const uint8_t* from = call.panels[output / kPanel];
+  for (long first = 0; first < storage.columns; first += storage.group, to += storage.group) {
+    const long count = std::min(storage.group, storage.columns - first), half = place / kLanes * kLanes;
+    const float scale = header.scales(from, half)[place % kLanes];
+    const int zero = header.has_zeros() ? header.zeros(from, half)[place % kLanes] : storage.kind == kInt4 ? 8 : 0;
+    from += header.bytes();
+    for (long i = 0; i < count; ++i)
+      if (storage.kind == kInt8) {
+        to[i] = ((int8_t)from[(i / 2 * kPanel + place) * 2 + i % 2] - zero) * scale;
+      } else if (storage.kind == kInt4) {
+        to[i] = ((((const uint32_t*)from)[i / 8 * kPanel + place] >> i % 8 * 4 & 15) - (float)zero) * scale;
+      } else {
+        Vec halves[2];
+        load_fp8((const Fp8*)from + i * kPanel, halves[0], halves[1]);
+        to[i] = halves[place / kLanes][place % kLanes] * kFp8Scale * scale;
+      }
+    from += storage.group * kPanel / (storage.kind == kInt4 ? 2 : 1);
+  }
+}

@@ -1,0 +1,144 @@
+"""Packs weights into the panels that the compiled CPU kernels read.
+
+In csrc/, multiply.h describes a panel, and squeeze.h, narrow.h and quantized_panel.h describe its stored formats.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvrelay.kernels import _vector
+from kvrelay.kernels.quantized import GROUP_MULTIPLE, VALUE_DTYPES, QuantizedWeight
+from kvrelay.kernels.vector_calls import DTYPES, Target, optional_address
+from kvrelay.results import Quantization
+
+KINDS = (None, "int8", "int4", "fp8")
+WORD_DTYPES = {"int8": torch.int16, "int4": torch.int32, "fp8": torch.uint8}
+"""One element of this type holds the values that one output has in a word of a quantized panel."""
+
+Allocator = Callable[[int], Tensor]
+"""An allocator returns that many zeroed bytes."""
+
+
+class Storage(NamedTuple):
+    """How a layer's weights are stored. See the struct of this name in csrc/calls.h."""
+
+    kind: Quantization | None
+    columns: int
+    group: int = 0
+    scale_dtype: torch.dtype = torch.float32
+    has_zeros: bool = False
+    input_order: Tensor | None = None
+
+    def fields(self, vnni: bool) -> tuple[int, ...]:
+        groups = (self.group, DTYPES.index(self.scale_dtype), self.has_zeros)
+        return (KINDS.index(self.kind), self.columns, *groups, vnni, optional_address(self.input_order))
+
+
+class Panels(NamedTuple):
+    content: Tensor
+    offsets: Tensor
+    """int64 [panels]: where each panel starts in the bytes of `content`."""
+    storage: Storage
+
+
+def pack(weight: Tensor | QuantizedWeight, gated: bool, target: Target, allocate: Allocator) -> Panels:
+    if isinstance(weight, QuantizedWeight):
+        return _pack_quantized(weight, gated, target.lanes, allocate)
+    return _pack_unquantized(weight, gated, target, allocate)
+
+
+def in_panel_order(weight: Tensor, gated: bool, lanes: int) -> Tensor:
+    """Reshape [outputs, inputs] to [panel, output, inputs], with each gate in the same panel as its value."""
+    width = lanes * (1 if gated else 2)
+    parts = [
+        _padded(part, -len(part) % width, axis=0).unflatten(0, (-1, width)) for part in weight.chunk(2 if gated else 1)
+    ]
+    return torch.cat(parts, dim=1) if gated else parts[0]
+
+
+def packed_from(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype that panels are packed from. The packing itself narrows float32 to float16 where it can."""
+    return dtype if dtype == torch.bfloat16 else torch.float32
+
+
+def input_padding(inputs: int, dtype: torch.dtype) -> int:
+    """Return the number of zeros that pad a weight row to an even number of 32-bit words."""
+    return -inputs % (8 // dtype.itemsize)
+
+
+def _pack_unquantized(weight: Tensor, gated: bool, target: Target, allocate: Allocator) -> Panels:
+    inputs, dtype = weight.shape[1], DTYPES[target.dtype]
+    weight = weight.to(dtype).to(packed_from(dtype))
+    padded = _padded(weight, input_padding(inputs, weight.dtype), axis=1)
+    words = in_panel_order(padded, gated, target.lanes).contiguous().view(torch.int32).transpose(1, 2).contiguous()
+    sizes = torch.empty(len(words), dtype=torch.int64)
+    panels = (target.fields, words.data_ptr(), len(words), words.shape[1])
+    _vector.pack(*panels, 0, sizes.data_ptr())
+    content, offsets = allocate(int(sizes.sum())), sizes.cumsum(0) - sizes
+    addresses = content.data_ptr() + offsets
+    _vector.pack(*panels, addresses.data_ptr(), sizes.data_ptr())
+    return Panels(content, offsets, Storage(None, inputs))
+
+
+def _pack_quantized(weight: QuantizedWeight, gated: bool, lanes: int, allocate: Allocator) -> Panels:
+    _check(weight)
+
+    def by_panel(matrix: Tensor) -> Tensor:
+        """Turn [outputs, n] into the view [panel, n, output]."""
+        return in_panel_order(matrix, gated, lanes).transpose(1, 2)
+
+    per_byte, word = 2 if weight.kind == "int4" else 1, WORD_DTYPES[weight.kind]
+    columns = weight.columns + -weight.columns % GROUP_MULTIPLE
+    group = columns if weight.group >= weight.columns else weight.group
+    values = _padded(weight.values.view(torch.uint8), columns // per_byte - weight.values.shape[1], axis=1)
+    words = by_panel(values.contiguous().view(word))
+    scales = _narrowest(weight.scales)
+    header_parts = [scales] if weight.zeros is None else [scales, weight.zeros]
+    headers = torch.cat(
+        [by_panel(part).flatten().view(torch.uint8).view(len(words), part.shape[1], -1) for part in header_parts], dim=2
+    )
+
+    (panels, _, header_bytes), group_words = headers.shape, group // per_byte // word.itemsize
+    panel_bytes = headers[0].nbytes + words[0].nbytes
+    content = allocate(panels * panel_bytes)
+    stored_groups = content.view(panels, -1).split(header_bytes + words[0, :group_words].nbytes, dim=1)
+    for stored, header, group_values in zip(
+        stored_groups, headers.unbind(1), words.split(group_words, dim=1), strict=True
+    ):
+        stored[:, :header_bytes] = header
+        stored[:, header_bytes:].view(word).view(group_values.shape).copy_(group_values)
+    order = None if weight.input_order is None else weight.input_order.to(torch.int32).contiguous()
+    storage = Storage(weight.kind, weight.columns, group, scales.dtype, weight.zeros is not None, order)
+    return Panels(content, torch.arange(panels) * panel_bytes, storage)
+
+
+def _check(weight: QuantizedWeight) -> None:
+    """The kernels would read outside their memory if a weight's parts did not fit together."""
+    outputs, columns, order = len(weight.values), weight.columns, weight.input_order
+    if weight.group < columns and (weight.group <= 0 or weight.group % GROUP_MULTIPLE):
+        raise ValueError(f"a group must be a whole row or a multiple of {GROUP_MULTIPLE} columns, not {weight.group}")
+    by_group = (outputs, -(-columns // weight.group))
+    expected = {
+        "values": (VALUE_DTYPES[weight.kind], (outputs, (columns + 1) // 2 if weight.kind == "int4" else columns)),
+        "scales": (weight.scales.dtype, by_group),
+        "zeros": (torch.int8, by_group),
+    }
+    for name, (dtype, shape) in expected.items():
+        if (part := getattr(weight, name)) is not None and (part.dtype, part.shape) != (dtype, shape):
+            raise ValueError(f"expected {name} of {dtype} {shape}, got {part.dtype} {tuple(part.shape)}")
+    if order is not None and not 0 <= order.min() <= order.max() < weight.inputs:
+        raise ValueError(f"an input order of {order.min()} to {order.max()} is not within {weight.inputs} inputs")
+
+
+def _narrowest(scales: Tensor) -> Tensor:
+    """Return the scales in 16 bits if that changes none of them, and otherwise in float32."""
+    wide = scales.float()
+    return next((wide.to(dtype) for dtype in DTYPES[1:] if torch.equal(wide.to(dtype).float(), wide)), wide)
+
+
+def _padded(matrix: Tensor, zeros: int, axis: int) -> Tensor:
+    return functional.pad(matrix, (0, zeros) if axis else (0, 0, 0, zeros)) if zeros else matrix
