@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -24,6 +24,18 @@ WRAPPER_PREFIXES = (
     r"^pretrained_model\.",  # TRL
 )
 """The prefixes that trainers' wrappers add to tensor names. They are removed in this order."""
+
+
+class Tensors(Protocol):
+    """A source of tensors: a Checkpoint, or the GPU check's random weights."""
+
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
+
+    def unread(self) -> list[str]: ...
+
+    def digest(self) -> str: ...
 
 
 class Checkpoint:

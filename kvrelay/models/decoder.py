@@ -15,6 +15,7 @@ from kvrelay.cache.pages import LayerState
 from kvrelay.errors import SetupError
 from kvrelay.kernels.batch import Batch, BatchTables, Rotary, Span, Table, upload
 from kvrelay.kernels.interface import Attention, Kernels, LayerParts
+from kvrelay.models.checkpoint import Tensors
 from kvrelay.models.config import read_spec
 from kvrelay.models.graphs import GraphSizes, StepGraphs
 from kvrelay.models.hidden_attention import HiddenAttention, RopeTable
@@ -22,10 +23,11 @@ from kvrelay.models.mla import MLAAttention
 from kvrelay.models.mlp import Mlp, MoE
 from kvrelay.models.model import SCORED_AT_ONCE, Fingerprint, LayerWatcher, Model, ScoredRows
 from kvrelay.models.options import DEFAULT_OPTIONS, ModelOptions
+from kvrelay.models.quantization.config import served_quantization
 from kvrelay.models.serialization import tuned_config_hash
 from kvrelay.models.spec import DeepSeekSpec, ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup, cached_heads
-from kvrelay.models.weights import MLAWeights, MlpWeights, Tensors, Weights, open_checkpoint
+from kvrelay.models.weights import MLAWeights, MlpWeights, Weights, open_checkpoint
 from kvrelay.results import PoolForm
 
 
@@ -83,6 +85,7 @@ class Decoder(Model):
         self.ranks = ranks = ranks or TensorParallelGroup()
         self.slices = min(ranks.degree, cached_heads(spec))
         self.options, form = options, options.pool_form
+        self.quantization = served_quantization(None, options.quantization)
         self._uses_only_kernels = form == "kv" and not isinstance(spec, DeepSeekSpec)
         self.replayable = self._uses_only_kernels and kernels.new_recorder is not None
         self.runs_stages = form == "kv" and ranks.degree == 1 and len(spec.layers) > 1
@@ -104,7 +107,8 @@ class Decoder(Model):
     def _load_weights(self, folder: Path, tensors: Tensors | None = None) -> None:
         self.folder = folder
         spec, kernels, options = self.spec, self.kernels, self.options
-        weights = Weights(tensors or open_checkpoint(folder, spec), spec, kernels.device, kernels.dtype, self.ranks)
+        tensors = tensors or open_checkpoint(folder, spec)
+        weights = Weights(tensors, spec, kernels.device, kernels.dtype, self.ranks, self.quantization)
         # The LM head is the largest tensor. Loading it first keeps its temporary copies from raising peak memory.
         head, tied = weights.head()
         self._head = kernels.linear(head)

@@ -17,6 +17,7 @@ from kvrelay.cache.pages import LayerState
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.reference import causal_mask, normalize, rotate
+from kvrelay.models.quantization.layout import fuse, fuse_dense
 from kvrelay.models.weights import AttentionWeights
 
 FP8 = torch.float8_e4m3fn
@@ -48,9 +49,12 @@ class HiddenAttention:
         self._hidden_size = qkv.weight.shape[1]
         self._norm = qkv.norm
         self._rope = rope
-        bias = qkv.weight.new_zeros(len(qkv.weight)) if qkv.bias is None else qkv.bias
-        self._query = kernels.linear(replace(qkv, weight=qkv.weight[:queries].clone(), bias=bias[:queries], norm=None))
-        self._keys, self._values = qkv.weight[queries:].clone().view(2, spec.kv_heads, spec.head_dim, -1)
+        # torch multiplies by the key and value weights, so they are dequantized. The query's stay as they are.
+        query_weight = fuse([qkv.weight[:queries]], kernels.device, kernels.dtype)
+        kv_weight = fuse_dense([qkv.weight[queries:]], kernels.device, kernels.dtype)
+        bias = kv_weight.new_zeros(qkv.weight.shape[0]) if qkv.bias is None else qkv.bias
+        self._query = kernels.linear(replace(qkv, weight=query_weight, bias=bias[:queries], norm=None))
+        self._keys, self._values = kv_weight.view(2, spec.kv_heads, spec.head_dim, -1)
         self._key_bias, self._value_bias = bias[queries:].view(2, spec.kv_heads, 1, spec.head_dim)
 
         self._projected_dim = spec.head_dim if spec.key_norm else rope.width

@@ -12,6 +12,8 @@ from typing import Any
 
 from kvrelay.cache.pages import LayerState
 from kvrelay.models.options import ModelOptions
+from kvrelay.models.quantization.config import served_quantization
+from kvrelay.models.quantization.spec import RECIPE_VERSION, QuantizationSpec
 from kvrelay.models.spec import DeepSeekSpec, MLASpec, ModelSpec, MoESpec
 
 
@@ -53,8 +55,8 @@ def tuned_config_hash(spec: ModelSpec, options: ModelOptions) -> str:
         "query_key_norm": spec.query_key_norm,
         "parallel_residual": spec.parallel_residual,
     }
-    if options.quantization:
-        fields["quantized_on_load"] = options.quantization
+    if quantization := served_quantization(None, options.quantization):
+        fields["quantization"] = _quantization(quantization)
     if options.kv_cache_dtype != "auto":
         fields["kv_cache_dtype"] = options.kv_cache_dtype
     if isinstance(spec, DeepSeekSpec):
@@ -75,6 +77,15 @@ def general_config_hash(
     settings = sorted(item for item in config.items() if item[0] not in ("_name_or_path", "name_or_path"))
     described = (transformers_version, settings, _states(states), _states(snapshot_states))
     return sha256(repr(described).encode()).hexdigest()
+
+
+def _quantization(spec: QuantizationSpec) -> Record:
+    targets = [
+        Record("Target", pattern=pattern, kind=one.kind, group=one.group, rows=one.block_rows, symmetric=one.symmetric)
+        for pattern, one in spec.targets
+    ]
+    recipe = RECIPE_VERSION if spec.method == "on load" else None
+    return Record("Quantization", method=spec.method, targets=targets, recipe=recipe)
 
 
 def _latent(latent: MLASpec) -> Record:

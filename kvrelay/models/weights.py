@@ -2,16 +2,20 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvrelay.errors import ModelError
 from kvrelay.kernels.interface import AttentionSpec, LinearSpec, Norm
-from kvrelay.models.checkpoint import Checkpoint
+from kvrelay.models.checkpoint import Checkpoint, Tensors
+from kvrelay.models.quantization.layout import Weight, fuse, fuse_dense, take_inputs
+from kvrelay.models.quantization.rounding import quantize
+from kvrelay.models.quantization.spec import QuantizationSpec
 from kvrelay.models.spec import DeepSeekSpec, MLASpec, ModelSpec, MoESpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 
@@ -70,7 +74,8 @@ GPT_NEOX = WeightMap(
 )
 WEIGHT_MAPS = {"gpt2": GPT2, "gpt_neox": GPT_NEOX}
 WEIGHT_MAPS |= dict.fromkeys(("llama", "mistral", "qwen2", "qwen3", "deepseek_v2", "deepseek_v3"), LLAMA)
-HEAD = "lm_head.weight"
+HEAD = "lm_head"
+COMPARED_ROWS = 1024
 LATENT_NORM_EPS = 1e-6
 """MLA's two latent RMSNorms use this epsilon, whatever the config's `rms_norm_eps` is."""
 
@@ -115,16 +120,16 @@ class MoEWeights:
     """Each expert is read from the checkpoint only when the iterator reaches it."""
 
 
-class Tensors(Protocol):
-    """A source of tensors: a Checkpoint, or the GPU check's random weights."""
+class Module(NamedTuple):
+    """A linear layer as it is stored. Its tensors may be views of the file."""
 
-    def __contains__(self, name: str) -> bool: ...
+    name: str
+    weight: Weight
+    """[outputs, inputs]"""
+    bias: Tensor | None = None
 
-    def read(self, name: str, shape: tuple[int, ...]) -> Tensor: ...
-
-    def unread(self) -> list[str]: ...
-
-    def digest(self) -> str: ...
+    def outputs(self, kept: slice | Tensor) -> "Module":
+        return Module(self.name, self.weight[kept], None if self.bias is None else self.bias[kept])
 
 
 def open_checkpoint(folder: Path, spec: ModelSpec) -> Checkpoint:
@@ -138,8 +143,16 @@ class Weights:
     """
 
     def __init__(
-        self, checkpoint: Tensors, spec: ModelSpec, device: torch.device, dtype: torch.dtype, ranks: TensorParallelGroup
+        self,
+        checkpoint: Tensors,
+        spec: ModelSpec,
+        device: torch.device,
+        dtype: torch.dtype,
+        ranks: TensorParallelGroup,
+        recipe: QuantizationSpec | None = None,
     ) -> None:
+        """With a `recipe`, linear layers are quantized as they are read."""
+        self._recipe = recipe
         self._ranks = ranks
         self._spec = spec
         self._names = WEIGHT_MAPS[spec.family]
@@ -148,7 +161,8 @@ class Weights:
         self._dtype = dtype
 
     def embedding(self) -> Tensor:
-        return self._vocab_shard(f"{self._names.embedding}.weight")
+        shard = self._ranks.shard_slice(self._spec.vocab_size)
+        return fuse_dense([self._by_token(self._names.embedding)[shard]], self._device, self._dtype)
 
     def learned_positions(self) -> Tensor:
         return self._tensor("wpe.weight", self._spec.max_positions, self._spec.hidden_size)
@@ -160,15 +174,18 @@ class Weights:
         """
         # A state_dict from transformers calls the head `lm_head` in every family.
         spec = self._spec
-        name = HEAD if HEAD in self._checkpoint else f"{self._names.head}.weight"
-        if name not in self._checkpoint and not spec.tied_embedding:
-            raise ModelError(f"the checkpoint lacks {name}, and config.json does not set tie_word_embeddings")
-        weight = self._vocab_shard(name) if name in self._checkpoint else self.embedding()
-        tied = spec.tied_embedding
-        if tied and name in self._checkpoint and f"{self._names.embedding}.weight" in self._checkpoint:
-            tied = torch.equal(weight, self.embedding())
-        norm = self._norm(self._names.final_norm, spec.hidden_size)
-        return LinearSpec(weight, norm=norm, float_output=True), tied
+        name = next((name for name in (HEAD, self._names.head) if self._has_module(name)), None)
+        if name is None and not spec.tied_embedding:
+            raise ModelError(
+                f"the checkpoint lacks {self._names.head}.weight, and config.json does not set tie_word_embeddings"
+            )
+        weight, tied = self._by_token(name or self._names.embedding), spec.tied_embedding
+        if tied and name and self._has_module(self._names.embedding):
+            tied = _are_equal(weight, self._by_token(self._names.embedding), self._dtype)
+        shard = Module(HEAD, weight).outputs(self._ranks.shard_slice(spec.vocab_size))
+        return replace(
+            self._linear([shard], self._norm(self._names.final_norm, spec.hidden_size)), float_output=True
+        ), tied
 
     def attention(self, index: int) -> AttentionWeights:
         spec, names = self._spec, self._names
@@ -185,18 +202,20 @@ class Weights:
             ]
         else:
             fused = self._module(prefix + names.qkv[0], sum(sizes), hidden, spec.qkv_bias)
-            ordered = map(self._ungroup, fused) if names.qkv_by_head else fused
-            parts = list(zip(*(tensor.split(sizes) for tensor in ordered), strict=True))
-        head_norms = [
+            parts = [fused.outputs(outputs) for outputs in self._qkv_outputs(sizes)]
+        parts = [part.outputs(shard) for part, shard in zip(parts, shards, strict=True)]
+        query_norm, key_norm = [
             self._norm(f"{prefix}self_attn.{name}", spec.head_dim) if spec.query_key_norm else None
             for name in ("q_norm", "k_norm")
         ]
         layer = spec.layers[index]
         heads, kv_heads, _ = (len(self._ranks.shard_range(count)) for count in counts)
         return AttentionWeights(
-            qkv=LinearSpec(*self._column_parallel(parts, shards), self._norm(prefix + names.attention_norm, hidden)),
-            attention=AttentionSpec(heads, kv_heads, spec.head_dim, layer.attention_scale, layer.window, *head_norms),
-            out=self._row_parallel(prefix + names.out, spec.heads, spec.head_dim, spec.out_bias),
+            qkv=self._linear(parts, self._norm(prefix + names.attention_norm, hidden)),
+            attention=AttentionSpec(
+                heads, kv_heads, spec.head_dim, layer.attention_scale, layer.window, query_norm, key_norm
+            ),
+            out=self._attention_output(prefix + names.out, spec.head_dim, spec.out_bias),
         )
 
     def mlp(self, index: int) -> MlpWeights | MoEWeights:
@@ -241,22 +260,21 @@ class Weights:
     def _mlp(self, prefix: str, up: tuple[str, ...], down: str, size: int, norm: Norm | None) -> MlpWeights:
         spec = self._spec
         parts = [self._module(prefix + name, size, spec.hidden_size, spec.mlp_bias) for name in up]
-        joined = self._column_parallel(parts, [self._ranks.shard_slice(size)] * len(up))
-        return MlpWeights(
-            up=LinearSpec(*joined, norm=norm, activation=spec.activation, gated=spec.gated_mlp),
-            down=self._row_parallel(prefix + down, size, 1, spec.mlp_bias),
-        )
+        return self._sharded_mlp(parts, self._module(prefix + down, spec.hidden_size, size, spec.mlp_bias), norm)
+
+    def _sharded_mlp(self, up: list[Module], down: Module, norm: Norm | None) -> MlpWeights:
+        shard = self._ranks.shard_slice(down.weight.shape[1])
+        fused = self._linear([part.outputs(shard) for part in up], norm)
+        activated = replace(fused, activation=self._spec.activation, gated=self._spec.gated_mlp)
+        return MlpWeights(activated, self._row_parallel(down, shard))
 
     def _stacked_experts(self, prefix: str, experts: MoESpec) -> Iterator[MlpWeights]:
         """Read experts that are stacked in 3D tensors, as they are in transformers and in a trainer's `state_dict`."""
         hidden = self._spec.hidden_size
-        shard = self._ranks.shard_slice(experts.size)
         ups = self._checkpoint.read(f"{prefix}gate_up_proj", (experts.count, 2 * experts.size, hidden))
         downs = self._checkpoint.read(f"{prefix}down_proj", (experts.count, hidden, experts.size))
         for up, down in zip(ups, downs, strict=True):
-            joined = self._column_parallel([(half,) for half in up.chunk(2)], [shard, shard])
-            gated = LinearSpec(*joined, activation=self._spec.activation, gated=True)
-            yield MlpWeights(gated, LinearSpec(self._copy(down[:, shard])))
+            yield self._sharded_mlp([Module(prefix, half) for half in up.chunk(2)], Module(prefix, down), None)
 
     def _mla(self, index: int, latent: MLASpec) -> MLAWeights:
         spec = self._spec
@@ -265,12 +283,11 @@ class Weights:
         hidden = spec.hidden_size
         key_dim = latent.nope_dim + latent.rope_dim
 
-        def by_heads(name: str, width: int, inputs: int) -> Tensor:
-            whole = self._checkpoint.read(f"{prefix}self_attn.{name}.weight", (spec.heads * width, inputs))
-            return self._copy(whole[self._ranks.shard_slice(spec.heads, width)])
+        def module(name: str, outputs: int, inputs: int) -> Module:
+            return self._module(f"{prefix}self_attn.{name}", outputs, inputs, biased=False)
 
-        def matrix(name: str, outputs: int, inputs: int) -> Tensor:
-            return self._tensor(f"{prefix}self_attn.{name}.weight", outputs, inputs)
+        def by_heads(name: str, width: int, inputs: int) -> Module:
+            return module(name, spec.heads * width, inputs).outputs(self._ranks.shard_slice(spec.heads, width))
 
         def norm(name: str, width: int) -> Norm:
             return Norm(self._tensor(f"{prefix}self_attn.{name}.weight", width), None, LATENT_NORM_EPS, centered=False)
@@ -278,56 +295,64 @@ class Weights:
         q_lora = latent.q_lora_rank
         queries = by_heads("q_b_proj" if q_lora else "q_proj", key_dim, q_lora or hidden)
         queries = _deinterleave_rope(queries, heads, latent)
-        kv = _deinterleave_rope(matrix("kv_a_proj_with_mqa", latent.kv_lora_rank + latent.rope_dim, hidden), 1, latent)
-        first = matrix("q_a_proj", q_lora, hidden) if q_lora else queries
+        kv = _deinterleave_rope(module("kv_a_proj_with_mqa", latent.kv_lora_rank + latent.rope_dim, hidden), 1, latent)
+        first = module("q_a_proj", q_lora, hidden) if q_lora else queries
+        expansion = by_heads("kv_b_proj", latent.nope_dim + latent.value_dim, latent.kv_lora_rank)
         return MLAWeights(
-            qkv=LinearSpec(torch.cat((first, kv)), norm=self._norm(prefix + self._names.attention_norm, hidden)),
+            qkv=self._linear([first, kv], self._norm(prefix + self._names.attention_norm, hidden)),
             attention=AttentionSpec(heads, 1, key_dim, spec.layers[index].attention_scale),
-            out=self._row_parallel(f"{prefix}self_attn.o_proj", spec.heads, latent.value_dim, biased=False),
+            out=self._attention_output(f"{prefix}self_attn.o_proj", latent.value_dim, biased=False),
             latent=latent,
-            query=LinearSpec(queries, norm=norm("q_a_layernorm", q_lora)) if q_lora else None,
+            query=self._linear([queries], norm("q_a_layernorm", q_lora)) if q_lora else None,
             latent_norm=norm("kv_a_layernorm", latent.kv_lora_rank),
-            expansion=by_heads("kv_b_proj", latent.nope_dim + latent.value_dim, latent.kv_lora_rank),
+            expansion=fuse_dense([expansion.weight], self._device, self._dtype),
         )
 
-    def _vocab_shard(self, name: str) -> Tensor:
-        size = self._spec.vocab_size
-        return self._copy(self._checkpoint.read(name, (size, self._spec.hidden_size))[self._ranks.shard_slice(size)])
+    def _has_module(self, name: str) -> bool:
+        return f"{name}.weight" in self._checkpoint
 
-    def _module(self, name: str, outputs: int, inputs: int, biased: bool) -> tuple[Tensor, ...]:
-        """Return a module's weight [outputs, inputs], and its bias if it has one. Both are views of the file."""
+    def _by_token(self, name: str) -> Weight:
+        return self._checkpoint.read(f"{name}.weight", (self._spec.vocab_size, self._spec.hidden_size))
+
+    def _module(self, name: str, outputs: int, inputs: int, biased: bool) -> Module:
         read = self._checkpoint.read
         if self._names.transposed:
             weight = read(f"{name}.weight", (inputs, outputs)).T
         else:
             weight = read(f"{name}.weight", (outputs, inputs))
-        return (weight, read(f"{name}.bias", (outputs,))) if biased else (weight,)
+        return Module(name, weight, read(f"{name}.bias", (outputs,)) if biased else None)
 
-    def _column_parallel(self, modules: list[tuple[Tensor, ...]], shards: list[slice]) -> tuple[Tensor, Tensor | None]:
-        """Fuse this rank's shard of each module's outputs into one weight and one bias."""
-        weight, *bias = (
-            self._concatenated([tensor[shard] for tensor, shard in zip(tensors, shards, strict=True)])
-            for tensors in zip(*modules, strict=True)
-        )
-        return weight, bias[0] if bias else None
+    def _linear(self, modules: list[Module], norm: Norm | None = None) -> LinearSpec:
+        """Fuse the modules' outputs into one layer on the device."""
+        weight = fuse([self._quantized(module, norm) for module in modules], self._device, self._dtype)
+        biases = [module.bias for module in modules if module.bias is not None]
+        return LinearSpec(weight, fuse_dense(biases, self._device, self._dtype) if biases else None, norm)
 
-    def _concatenated(self, stored: list[Tensor]) -> Tensor:
-        """Copy each tensor straight to its place. `torch.cat` would need a converted copy of each first."""
-        rows = [len(tensor) for tensor in stored]
-        joined = torch.empty(sum(rows), *stored[0].shape[1:], dtype=self._dtype, device=self._device)
-        for place, tensor in zip(joined.split(rows), stored, strict=True):
-            place.copy_(tensor)
-        return joined
+    def _row_parallel(self, module: Module, inputs: slice) -> LinearSpec:
+        """Shard a module's inputs. The caller all-reduces the outputs.
 
-    def _row_parallel(self, name: str, count: int, width: int, biased: bool) -> LinearSpec:
-        """Shard a module's inputs, which are `count` groups of `width`. The caller all-reduces the outputs."""
-        weight, *bias = self._module(name, self._spec.hidden_size, count * width, biased)
-        shard = self._copy(weight[:, self._ranks.shard_slice(count, width)])
-        return LinearSpec(shard, self._ranks.on_leader(self._copy(bias[0])) if bias else None)
+        The whole module is quantized first, so that its values do not depend on the number of ranks.
+        """
+        shard = take_inputs(self._quantized(module), inputs)
+        return self._linear([Module(module.name, shard, self._ranks.on_leader(module.bias))])
 
-    def _ungroup(self, qkv: Tensor) -> Tensor:
-        """Reorder a fused QKV weight's outputs from [head, q/k/v] to [q/k/v, head]."""
-        return torch.unflatten(qkv, 0, (self._spec.heads, 3, -1)).transpose(0, 1).flatten(0, 2)
+    def _attention_output(self, name: str, head_dim: int, biased: bool) -> LinearSpec:
+        spec = self._spec
+        module = self._module(name, spec.hidden_size, spec.heads * head_dim, biased)
+        return self._row_parallel(module, self._ranks.shard_slice(spec.heads, head_dim))
+
+    def _quantized(self, module: Module, norm: Norm | None = None) -> Weight:
+        scheme = self._recipe.scheme_of(module.name) if self._recipe else None
+        if scheme and isinstance(module.weight, Tensor):
+            return quantize(module.weight, scheme, norm.weight if norm else None)
+        return module.weight
+
+    def _qkv_outputs(self, sizes: list[int]) -> list[slice] | list[Tensor]:
+        """Return the outputs of a fused QKV module that are its queries, its keys and its values."""
+        if self._names.qkv_by_head:
+            by_head = torch.arange(sum(sizes)).view(self._spec.heads, 3, -1)
+            return [outputs.flatten() for outputs in by_head.unbind(1)]
+        return [slice(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
 
     def _norm(self, name: str, width: int) -> Norm:
         centered = self._spec.centered_norm
@@ -335,16 +360,19 @@ class Weights:
         return Norm(self._tensor(f"{name}.weight", width), bias, self._spec.norm_eps, centered)
 
     def _tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self._copy(self._checkpoint.read(name, shape), dtype)
-
-    def _copy(self, stored: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """Copy a tensor, since a view of the file would change under a running model if the file were overwritten."""
-        return stored.to(self._device, dtype or self._dtype, copy=True, memory_format=torch.contiguous_format)
+        return fuse_dense([self._checkpoint.read(name, shape)], self._device, dtype or self._dtype)
 
 
-def _deinterleave_rope(weight: Tensor, heads: int, latent: MLASpec) -> Tensor:
+def _are_equal(first: Weight, second: Weight, dtype: torch.dtype) -> bool:
+    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+        return False
+    chunks = zip(first.split(COMPARED_ROWS), second.split(COMPARED_ROWS), strict=True)
+    return all(torch.equal(one.to(dtype), other.to(dtype)) for one, other in chunks)
+
+
+def _deinterleave_rope(module: Module, heads: int, latent: MLASpec) -> Module:
     """Reorder each head's RoPE outputs from interleaved pairs to the two halves that the kernels rotate."""
     if not latent.interleaved:
-        return weight
-    nope, rope = weight.unflatten(0, (heads, -1)).tensor_split([-latent.rope_dim], dim=1)
-    return torch.cat((nope, rope[:, 0::2], rope[:, 1::2]), dim=1).flatten(0, 1)
+        return module
+    nope, rope = torch.arange(module.weight.shape[0]).view(heads, -1).tensor_split([-latent.rope_dim], dim=1)
+    return module.outputs(torch.cat((nope, rope[:, 0::2], rope[:, 1::2]), dim=1).flatten())

@@ -1,0 +1,1 @@
+"""Quantized weights: what a config says of them, how each format stores them, and quantizing on load."""
