@@ -269,6 +269,17 @@ class WorkerStatus:
     """One entry for each tensor-parallel rank. `node`, `pid` and `cores` above are those of rank 0."""
     weights_versions: tuple[str, ...] = ()
     """The versions in memory. There are two from the loading of an update until the older one's requests end."""
+    quantization: str | None = None
+    """How the weights are quantized, in words, such as `awq int4, groups of 128`."""
+    kv_cache_dtype: str = ""
+    """Either `fp8`, or the same as `dtype`."""
+
+    @property
+    def precision(self) -> str:
+        """The dtype, followed by whatever is kept in fewer bits."""
+        weights = f" with quantized weights ({self.quantization})" if self.quantization else ""
+        cache = f" {'and' if weights else 'with'} an FP8 KV cache" if self.kv_cache_dtype == "fp8" else ""
+        return self.dtype + weights + cache
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -31,7 +31,10 @@ def status(
         print_json(cluster)
         return
     model = f"{cluster.model}, weights {cluster.weights_version}"
-    show(f"{model}: up to {cluster.max_model_len} tokens, {cluster.requests_in_flight} requests in flight\n")
+    show(f"{model}: up to {cluster.max_model_len} tokens, {cluster.requests_in_flight} requests in flight")
+    for precision in dict.fromkeys(worker.precision for worker in cluster.workers if worker.precision != worker.dtype):
+        show(f"It runs in {precision}.")
+    print()
     heading = ("worker", "role", "state", "node", "pid", "device", "back end", "kernels", "cores", "requests")
     if cluster.workers:
         print_table((*heading, "blocks held/cached/all"), map(_worker_row, cluster.workers))

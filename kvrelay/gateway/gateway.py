@@ -157,6 +157,8 @@ def _worker_status(worker: WorkerClient, reply: StatusReply | None) -> WorkerSta
         pid=info.pid,
         device=info.device,
         dtype=info.identity.dtype,
+        quantization=info.identity.quantization,
+        kv_cache_dtype=info.identity.dtype if info.identity.kv_cache_dtype == "auto" else info.identity.kv_cache_dtype,
         kernels=info.kernels,
         backend=info.backend,
         weights_versions=tuple(map(short_version, worker.weight_versions.loaded)),

@@ -11,6 +11,7 @@ from torch import Tensor
 from kvrelay.cache.pages import LayerState, PageStore
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.interface import Kernels
+from kvrelay.models.options import DEFAULT_OPTIONS, ModelOptions
 from kvrelay.models.quantization.spec import QuantizationSpec
 from kvrelay.models.serialization import Record
 from kvrelay.results import Backend
@@ -64,6 +65,7 @@ class Model(ABC):
     """The folder that the weights were read from."""
     states: Sequence[LayerState]
     """The layout of each layer's KV cache. Other packages call it `kv` even if it holds latents or hidden states."""
+    options: ModelOptions = DEFAULT_OPTIONS
     quantization: QuantizationSpec | None = None
     """The quantization of the weights, whether the checkpoint's or the recipe of `--quantization`."""
     slices: int = 1

@@ -275,7 +275,12 @@ def agent_for(
 
 
 def identity_of(model: Model) -> Identity:
-    return Identity(version=VERSION, **asdict(model.fingerprint))
+    return Identity(
+        version=VERSION,
+        quantization=model.quantization.label if model.quantization else None,
+        kv_cache_dtype=model.options.kv_cache_dtype,
+        **asdict(model.fingerprint),
+    )
 
 
 def _map_pool(link: InboundLink, offered: PoolHandle | str, pool: PageStore) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Annotated
 
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from kvrelay.cache.keys import Encoding, Form
 
@@ -26,15 +27,19 @@ class Identity(Struct, frozen=True):
     config: str
     weights: str
     """This is empty, and is not compared, after a weight update. Each job then names the weights that it needs."""
+    quantization: str | None = None
+    kv_cache_dtype: str = "auto"
+    """The hash in `config` covers this and `quantization` too. They are here so that a refusal can name the setting."""
 
     def without_weights(self) -> "Identity":
-        return Identity(self.version, self.dtype, self.config, "")
+        return replace(self, weights="")
 
     def difference(self, other: "Identity") -> str | None:
-        for name in self.__struct_fields__:
+        for name in ("version", "quantization", "kv_cache_dtype", "dtype", "config", "weights"):
             mine, theirs = getattr(self, name), getattr(other, name)
             if mine != theirs and (name != "weights" or (mine and theirs)):
-                return f"they differ in {name} ({mine[:16]} and {theirs[:16]})"
+                shown = 16 if name in ("config", "weights") else 80
+                return f"they differ in {name} ({mine or 'none':.{shown}} and {theirs or 'none':.{shown}})"
         return None
 
 

@@ -1730,6 +1730,8 @@ class WorkerStatus(_message.Message):
     BACKEND_FIELD_NUMBER: _builtins.int
     RANKS_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSIONS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill" or "decode"."""
@@ -1752,6 +1754,10 @@ class WorkerStatus(_message.Message):
     """The number of its requests that are decoding."""
     backend: _builtins.str
     """"tuned" if kvrelay's own code runs the model, or "general" if the code in transformers does."""
+    quantization: _builtins.str
+    """How the weights are quantized, in words, such as "awq int4, groups of 128". This is unset if they are not."""
+    kv_cache_dtype: _builtins.str
+    """"fp8", or the same as dtype."""
     @_builtins.property
     def cores(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The CPU cores that the worker has to itself, if any."""
@@ -1795,12 +1801,16 @@ class WorkerStatus(_message.Message):
         backend: _builtins.str = ...,
         ranks: _abc.Iterable[Global___Rank] | None = ...,
         weights_versions: _abc.Iterable[_builtins.str] | None = ...,
+        quantization: _builtins.str | None = ...,
+        kv_cache_dtype: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["calibration", b"calibration"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_quantization", b"_quantization", "calibration", b"calibration", "quantization", b"quantization"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backend", b"backend", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "calibration", b"calibration", "cores", b"cores", "device", b"device", "dtype", b"dtype", "id", b"id", "kernels", b"kernels", "node", b"node", "pid", b"pid", "prompts", b"prompts", "ranks", b"ranks", "requests", b"requests", "role", b"role", "state", b"state", "streams", b"streams", "tiers", b"tiers", "weights_versions", b"weights_versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quantization", b"_quantization", "backend", b"backend", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "calibration", b"calibration", "cores", b"cores", "device", b"device", "dtype", b"dtype", "id", b"id", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "node", b"node", "pid", b"pid", "prompts", b"prompts", "quantization", b"quantization", "ranks", b"ranks", "requests", b"requests", "role", b"role", "state", b"state", "streams", b"streams", "tiers", b"tiers", "weights_versions", b"weights_versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__quantization: _TypeAlias = _typing.Literal["quantization"]  # noqa: Y015
+    _WhichOneofArgType__quantization: _TypeAlias = _typing.Literal["_quantization", b"_quantization"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__quantization) -> _WhichOneofReturnType__quantization | None: ...
 
 Global___WorkerStatus: _TypeAlias = WorkerStatus  # noqa: Y015
 

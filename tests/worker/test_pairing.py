@@ -40,6 +40,19 @@ async def test_workers_that_differ_are_not_paired(start, tiny_folder, tmp_path, 
         await receiver.agent.link_to(source.peer)
 
 
+@pytest.mark.parametrize(
+    ("setting", "value", "shown"),
+    [("kv_cache_dtype", "fp8", "auto and fp8"), ("quantization", "int8", "none and int8, .*on load")],
+)
+async def test_workers_that_differ_in_precision_are_told_the_setting(start, tiny_folder, setting, value, shown):
+    _, source = await start("prefill", load(tiny_folder))
+    receiver, info = await start("decode", load(tiny_folder, **{setting: value}))
+    with pytest.raises(SetupError, match=rf"they differ in {setting} \({shown}\)"):
+        await Gateway(SECRET).connect([source, info])
+    with pytest.raises(LinkError, match=rf"they differ in {setting} \({shown}\)"):
+        await receiver.agent.link_to(source.peer)
+
+
 async def test_a_worker_restarted_on_an_address_is_not_taken_for_the_old_one(start, tiny_folder):
     _, source = await start("prefill", load(tiny_folder))
     receiver, _ = await start("decode", load(tiny_folder))

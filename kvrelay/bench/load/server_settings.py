@@ -22,7 +22,7 @@ def _describe_worker(worker: WorkerStatus, block_tokens: int) -> str:
     parts = [
         f"{worker.role} role",
         worker.device,
-        worker.dtype,
+        worker.precision,
         f"{worker.backend} back end",
         f"{worker.kernels} kernels",
         f"cores {' '.join(map(str, worker.cores))}" if worker.cores else "shared cores",

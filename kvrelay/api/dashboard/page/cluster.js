@@ -22,7 +22,8 @@ export function showLinks({ links }) {
 
 function workerRow(worker, blockTokens) {
   const silent = SILENT_STATES.includes(worker.state);
-  const place = `${worker.node}, pid ${worker.pid}: ${worker.device}, ${worker.dtype}, ${worker.kernels} kernels`;
+  const precision = `weights in ${worker.quantization || worker.dtype}; KV cache in ${worker.kv_cache_dtype}`;
+  const place = `${worker.node}, pid ${worker.pid}: ${worker.device}, ${worker.kernels} kernels; ${precision}`;
   return row(worker.id, [
     element("b", { title: place }, worker.id),
     element("span", { class: `role ${worker.role}` }, worker.role),
