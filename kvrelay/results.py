@@ -57,6 +57,14 @@ class Prediction:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Speculation:
+    """The draft tokens that were verified for all of a request's choices. Each accepted one saved a decode step."""
+
+    drafted: int = 0
+    accepted: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     """What the cluster did for a request, and why. A worker or transport that took no part is None."""
 
@@ -77,6 +85,7 @@ class Report:
     """The one version that every token of every choice came from."""
     prefill_workers: tuple[str, ...] = ()
     """The workers that computed the prompt, in the order of their layers. The last is `prefill_worker`."""
+    speculation: Speculation = Speculation()
 
 
 @dataclass(frozen=True, kw_only=True)

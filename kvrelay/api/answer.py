@@ -25,7 +25,7 @@ from kvrelay.gateway.gateway import Gateway
 from kvrelay.gateway.request_runner import RequestRunner
 from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.protocol.job import Sampled
-from kvrelay.results import Choice, Chunk, Completion, Logprob, Route, Usage
+from kvrelay.results import Choice, Chunk, Completion, Logprob, Route, Speculation, Usage
 
 log = logging.getLogger(__name__)
 
@@ -93,6 +93,7 @@ class Answer:
         history.begin(self._trace)
         self._first_choices: dict[int, RequestRunner] = {}
         """The runner of each prompt's first choice, by the prompt's number."""
+        self._runners: list[RequestRunner] = []
         self._choice_outputs: list[ChoiceOutput] = []
         self._waiting_for_prompt: dict[int, list[Chunk]] = {}
         """The chunks of each choice whose prompt has yet to be sent, by the choice's index."""
@@ -184,9 +185,11 @@ class Answer:
             prompt_logprobs=None if choice else prompt.job.prompt_logprobs,
         )
         throttle = partial(self._write_throttle.enqueue, self.id)
-        return RequestRunner(
+        runner = RequestRunner(
             self._gateway, job, self._request.keys[number], self._request.route, self._request.patience_s, throttle
         )
+        self._runners.append(runner)
+        return runner
 
     async def _run_choice(
         self, runner: RequestRunner, number: int, choice: int, beside: WorkerClient | None = None
@@ -242,7 +245,9 @@ class Answer:
             cached_tokens=cached,
             reasoning_tokens=sum(output.reasoning_tokens for output in self._choice_outputs),
         )
-        report = replace(self._first_choices[0].report(), request_id=self.request_id)
+        attempts = [stats for runner in self._runners for stats in runner.attempts]
+        speculation = Speculation(drafted=sum(a.drafted for a in attempts), accepted=sum(a.accepted for a in attempts))
+        report = replace(self._first_choices[0].report(), request_id=self.request_id, speculation=speculation)
         self._output.end((usage, report))
         self._gateway.metrics.count_usage(self._request.tenant, usage)
         self._record_outcome("finished", f"{report.route}, from {report.prefill_worker} to {report.decode_worker}")

@@ -13,7 +13,7 @@ from kvrelay.api.tokenization.template_file import template_text
 from kvrelay.cluster.runtime import check_ray_is_encrypted, ray_runtime
 from kvrelay.cluster.stopping import StopRequest, stop_signals
 from kvrelay.collector import collector_paused
-from kvrelay.errors import SetupError
+from kvrelay.errors import ModelError, SetupError
 from kvrelay.models.hub import locate, resolve_commit
 from kvrelay.progress import say
 from kvrelay.settings import Settings
@@ -112,6 +112,8 @@ def _with_resolved_paths(settings: Settings) -> Settings:
     if not settings.ray_address or Path(settings.model).expanduser().is_dir():
         folder = locate(settings.model, settings.revision, weights=False, code=settings.trust_remote_code)
         resolved["model"] = str(folder)
+    if settings.draft_model and (draft_folder := Path(settings.draft_model).expanduser()).is_dir():
+        resolved["draft_model"] = str(draft_folder.resolve())
     if settings.chat_template:
         resolved["chat_template"] = template_text(settings.chat_template)
     if settings.tokenizer == settings.model:
@@ -143,9 +145,21 @@ def _read_model(settings: Settings) -> "Tokenizer":
         raise SetupError(f"max_model_len is {settings.max_model_len}, above the model's {tokenizer.max_positions}")
     for setting in ("prefill_tp", "decode_tp"):
         check_tp_degree(setting, getattr(settings, setting), tokenizer.spec, settings.pool_form)
+    if settings.draft_model:
+        _read_draft_model(settings.draft_model, tokenizer, with_weights=not settings.ray_address)
     if not settings.ray_address:
         locate(settings.model, settings.revision, code=settings.trust_remote_code)
     return tokenizer
+
+
+def _read_draft_model(name: str, tokenizer: "Tokenizer", with_weights: bool) -> None:
+    from kvrelay.api.tokenization.draft_check import check_draft_model
+
+    try:
+        check_draft_model(locate(name, weights=False), tokenizer)
+        locate(name, weights=with_weights)
+    except ModelError as error:
+        raise ModelError(f"--draft-model: {error}") from error
 
 
 def _spec_for_workers(settings: Settings, tokenizer: "Tokenizer") -> "ModelSpec | None":

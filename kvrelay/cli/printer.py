@@ -37,6 +37,7 @@ class AnswerPrinter:
 
 def _describe(report: Report, usage: Usage) -> str:
     tokens, ms, expected = report.tokens, report.ms, report.predicted_ms
+    drafts = report.speculation
     path = dict.fromkeys(filter(None, (*report.prefill_workers, report.decode_worker)))
     lines = {
         "route": f"{report.route}: {report.reason}",
@@ -44,6 +45,7 @@ def _describe(report: Report, usage: Usage) -> str:
         "tokens": f"{usage.prompt_tokens} in ({tokens.resident} resident, {tokens.kv} as KV cache, "
         f"{tokens.hidden} as hidden states, {tokens.computed} computed), {usage.completion_tokens} out",
         "loaded": ", ".join(f"{count} tokens from {tier}" for tier, count in vars(report.loaded).items() if count),
+        "drafts": drafts.drafted and f"{drafts.accepted} of {drafts.drafted} tokens accepted",
         "ms": f"queue {ms.queue:.1f}, prefill {ms.prefill:.1f}, restore {ms.restore:.1f}, decode {ms.decode:.1f}",
         "weights": report.weights_version,
         "expected": f"queue {expected.queue:.1f}, prefill {expected.prefill:.1f}, restore {expected.restore:.1f}",

@@ -23,7 +23,10 @@ from kvrelay.engine.executor import Executor
 from kvrelay.engine.launched import LaunchedStep
 from kvrelay.engine.scheduler import Scheduler, SchedulerConfig
 from kvrelay.engine.sequence import Purpose, State
-from kvrelay.engine.step import Step
+from kvrelay.engine.speculation.device_drafter import DraftModel
+from kvrelay.engine.speculation.model_drafter import ModelDrafter
+from kvrelay.engine.speculation.suffix import SuffixDrafter
+from kvrelay.engine.step import Step, drafting_work
 from kvrelay.engine.storage import CacheStorage
 from kvrelay.models.model import Model
 from kvrelay.protocol.job import Job, JobEvent, Token
@@ -64,6 +67,8 @@ class Engine:
         max_sequences: int = MAX_ADMITTED,
         overlap: bool | None = None,
         cores: Cores = OWN_CORES,
+        speculates: bool = False,
+        draft_model: Model | None = None,
     ) -> None:
         """By default steps overlap on a GPU. On a CPU, planning would take its time from the running step's cores."""
         chunk_tokens = chunk_tokens or (CHUNK_TOKENS if model.kernels.device.type == "cpu" else GPU_CHUNK_TOKENS)
@@ -94,6 +99,13 @@ class Engine:
         config = SchedulerConfig(tpot_s, max_sequences, overlap and not model.snapshot_states)
         costs = UNCALIBRATED._replace(chunk_tokens=chunk_tokens)
         self.scheduler = Scheduler(self.cache, costs, sizes, time.monotonic, config)
+        if speculates and model.backend == "tuned":
+            self.scheduler.speculator.drafters.append(SuffixDrafter())
+        self._model_drafter: ModelDrafter | None = None
+        if draft_model:
+            self.executor.drafter = DraftModel(draft_model, storage.blocks + 1)
+            self._model_drafter = ModelDrafter(costs, draft_model.spec.max_positions)
+            self.scheduler.speculator.drafters.append(self._model_drafter)
         self.connector: Connector | None = None
         self.cost_memory_s = 1.0
         """Every step corrects the scheduler's prices, which forget older steps after about this much work."""
@@ -130,6 +142,8 @@ class Engine:
         model.capture_graphs(pages)
         self.executor.check_device(model.fingerprint.weights)
         scheduler.costs = calibrate(model, pages, self.storage.kv, scheduler.costs.chunk_tokens)
+        if self._model_drafter and self.executor.drafter:
+            self._model_drafter.costs = self.executor.drafter.calibrate(scheduler.costs.chunk_tokens)
 
     @contextmanager
     def commands(self) -> Iterator[Scheduler]:
@@ -242,11 +256,15 @@ class Engine:
         if launched.error is None:  # A step that fails early would make the worker look fast.
             # Restore plans charge for receiving by the byte, so a step's price leaves that out. The floor is for
             # links that are busy at once, each of which counts the threads that they share.
-            stolen_s = min(receiving_s, 0.75 * result.seconds)
+            model_s = result.seconds - result.drafting_s
+            stolen_s = min(receiving_s, 0.75 * model_s)
             work = step.work.on_cores(launched.core_factor)
             predicted_s = sum(map(mul, scheduler.costs, work))
-            scheduler.costs = corrected(scheduler.costs, work, result.seconds - stolen_s, self.cost_memory_s)
-            self._fit.add(step.work, predicted_s, elapsed_s - stolen_s, launched.core_factor)
+            scheduler.costs = corrected(scheduler.costs, work, model_s - stolen_s, self.cost_memory_s)
+            self._fit.add(step.work, predicted_s, elapsed_s - result.drafting_s - stolen_s, launched.core_factor)
+            if result.drafting_s and (drafter := self._model_drafter):
+                work = drafting_work(step).on_cores(launched.core_factor)
+                drafter.costs = corrected(drafter.costs, work, result.drafting_s, self.cost_memory_s)
             self.record_progress()
         scheduler.update(step, result)
         self._deliver_events()
@@ -274,10 +292,10 @@ class Engine:
             while events:
                 event = events.popleft()
                 if isinstance(event, Generated):
-                    stats = event.stats
-                    for sampled in event.tokens:
-                        listeners[event.job](Token(event.job, sampled, stats))
-                        stats = None
+                    job, (first, *later) = event.job, event.tokens
+                    listeners[job](Token(job, first, event.stats, event.drafted, len(later) if event.drafted else 0))
+                    for sampled in later:
+                        listeners[job](Token(job, sampled))
                 else:
                     self._deliver(event)
         finally:

@@ -27,6 +27,8 @@ class Generated(Struct, frozen=True, gc=False):
     job: str
     tokens: tuple[Sampled, ...]
     stats: PrefillStats | None
+    drafted: int = 0
+    """The step verified a draft of this many tokens. It accepted all of `tokens` but the last."""
 
 
 class Ended(NamedTuple):

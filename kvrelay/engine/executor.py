@@ -1,23 +1,25 @@
 """The executor, which runs a step on the device: block copies, projections, the forward pass and sampling."""
 
 import logging
-from collections.abc import Callable
-from concurrent.futures import Future
+import time
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.cores import OWN_CORES, Cores
 from kvrelay.engine.grammars import JobGrammars
-from kvrelay.engine.launched import LaunchedStep, Samples
-from kvrelay.engine.masks import Masks, MaskThread, PendingToken
+from kvrelay.engine.launched import LaunchedStep
 from kvrelay.engine.persistent_batch import BatchEntry, PersistentBatch
 from kvrelay.engine.progress import LayerProgress
+from kvrelay.engine.sampler import Sampler
 from kvrelay.engine.scoring import PromptScorer
-from kvrelay.engine.step import ScheduledSequence, StageChunk, Step
+from kvrelay.engine.speculation.device_drafter import DeviceDrafter
+from kvrelay.engine.step import Draft, ScheduledSequence, StageChunk, Step
 from kvrelay.engine.storage import CacheStorage
 from kvrelay.errors import RanksError
 from kvrelay.kernels.batch import Span, upload
@@ -40,11 +42,12 @@ class Executor:
         self.pages = storage.kv.layers + storage.snapshots.layers
         self.versions = {model.fingerprint.weights: model}
         self.grammars = JobGrammars()
+        self.drafter: DeviceDrafter | None = None
         self._storage = storage
         self._cores = cores
         self._device = storage.kv.device
         self._batch = PersistentBatch(max_sequences, model.spec.vocab_size, self._device)
-        self._mask_thread = MaskThread(self.grammars)
+        self._sampler = Sampler(self._batch, self.grammars, self._device)
         self._failed_steps = 0
         self._failed_jobs: list[str] = []
 
@@ -79,7 +82,7 @@ class Executor:
         model = self.versions[version]
         scratch = Span([self._storage.blocks], 0, 1, self._storage.snapshot_slots)
         logits = model.forward([0], [scratch], self.pages, [0])
-        self._sample(model, logits, [self._batch.scratch], [1])
+        self._sampler.sample(model.kernels, logits, [self._batch.scratch], [1])
         torch.get_device_module(self._device).synchronize()
 
     def _run(self, launched: LaunchedStep, on_layer_written: Callable[[int], None] | None) -> None:
@@ -99,42 +102,51 @@ class Executor:
             sequences = [sequence for sequence in sequences if sequence.end > sequence.start]
         if not sequences:
             return
+        if step.has_drafts:
+            self._run_with_drafts(model, launched, entries)
+            return
         sampling = [index for index, sequence in enumerate(sequences) if sequence.samples]
-        masks = self._start_masks(sequences, entries)
-        logits = self._forward(model, launched, sequences, entries, sampling, on_layer_written)
+        drawing = entries if len(sampling) == len(entries) else [entries[index] for index in sampling]
+        positions = [sequences[index].end for index in sampling]
+        masks = self._sampler.start_masks(drawing, positions)
+        logits, hidden = self._forward(model, launched, sequences, entries, sampling, on_layer_written)
+        if hidden is not None:
+            self._capture(sequences, hidden.split([sequence.end - sequence.start for sequence in sequences], dim=1))
         storage.copy_blocks([copy for sequence in sequences for copy in sequence.copies_after])
-        if len(sampling) < len(sequences):
-            sequences, entries = [sequences[index] for index in sampling], [entries[index] for index in sampling]
-        positions = [sequence.end for sequence in sequences]
-        if masks:
-            launched.samples = self._sample_with_masks(model, logits, entries, positions, masks.result())
-        elif sampling:
-            launched.samples = self._sample(model, logits, entries, positions)
+        if sampling:
+            launched.samples = self._sampler.sample(model.kernels, logits, drawing, positions, masks)
 
-    def _start_masks(self, sequences: list[ScheduledSequence], entries: list[BatchEntry]) -> Future[Masks] | None:
-        if not any(map(attrgetter("constraint"), entries)):
-            return None
-        pairs = zip(sequences, entries, strict=True)
-        wanted = [(entry.constraint, s.end) for s, entry in pairs if entry.constraint and s.samples]
-        return self._mask_thread.submit(wanted) if wanted else None
+    def _run_with_drafts(self, model: Model, launched: LaunchedStep, entries: list[BatchEntry]) -> None:
+        """Each draft token runs as one more decode row of its stream, which gives the logits of a step of its own."""
+        streams = launched.step.sequences
+        positions = [stream.end for stream in streams]
+        masks = self._sampler.start_masks(entries, positions)
+        drafts = self._draft_tokens(launched, entries)
+        rows, row_entries = [], []
+        for stream, entry, draft in zip(streams, entries, drafts, strict=True):
+            rows.append(stream)
+            rows += [replace(stream, start=at, end=at + 1, tokens=(t,)) for at, t in enumerate(draft, stream.end)]
+            row_entries += [entry] * (1 + len(draft))
+        logits, hidden = self._forward(model, launched, rows, row_entries, list(range(len(rows))), None)
+        launched.verified = self._sampler.verify(model.kernels, logits, entries, positions, masks, drafts)
+        if hidden is not None:
+            parts = zip(hidden.split([1 + len(draft) for draft in drafts], dim=1), launched.verified, strict=True)
+            self._capture(streams, [part[:, : len(result.tokens)] for part, result in parts])
 
-    def _sample_with_masks(
-        self, model: Model, logits: Tensor, entries: list[BatchEntry], positions: list[int], masks: Masks
-    ) -> Samples:
-        self._batch.apply_masks([entry for entry in entries if entry.constraint], masks.allowed)
-        samples = self._sample(model, logits, entries, positions)
-        copied = torch.cuda.Event(blocking=True) if self._device.type == "cuda" else None
-        if copied:
-            copied.record()
-        for row, entry in enumerate(entries):
-            if entry.constraint:
-                entry.constraint.pending = PendingToken(samples.results, row, copied)
-        return samples._replace(masks=masks)
+    def _draft_tokens(self, launched: LaunchedStep, entries: list[BatchEntry]) -> list[Sequence[int]]:
+        drafts = [stream.draft or Draft(0) for stream in launched.step.sequences]
+        if not (self.drafter and any(draft.catch_up for draft in drafts)):
+            return [draft.tokens for draft in drafts]
+        began_at = time.monotonic()
+        written = self.drafter.draft(drafts, entries, self._batch.sampling)
+        torch.get_device_module(self._device).synchronize()
+        launched.drafting_s = time.monotonic() - began_at
+        return [draft.tokens or tokens for draft, tokens in zip(drafts, written, strict=True)]
 
-    def _sample(self, model: Model, logits: Tensor, entries: list[BatchEntry], positions: list[int]) -> Samples:
-        rows = upload(np.array(([entry.slot for entry in entries], positions), np.int32), self._device)
-        results = model.kernels.sample(logits.contiguous(), rows[0], rows[1], self._batch.sampling)
-        return Samples(results.to("cpu", non_blocking=True), entries, positions)
+    def _capture(self, sequences: Sequence[ScheduledSequence], hidden: Sequence[Tensor]) -> None:
+        for sequence, rows in zip(sequences, hidden, strict=True):
+            if sequence.offloads:  # A view would keep the whole batch's rows in memory.
+                self._storage.capture_hidden(sequence.job, sequence.start, rows if len(hidden) == 1 else rows.clone())
 
     def _adjust_cores(self, launched: LaunchedStep) -> None:
         launched.core_factors.append(self._cores.adjust())
@@ -177,7 +189,8 @@ class Executor:
         entries: list[BatchEntry],
         sampling: list[int],
         on_layer_written: Callable[[int], None] | None,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the logits, and the layers' inputs as [layer, row, hidden_size] if the tiers want them."""
         storage = self._storage
         kept = self._hidden_to_keep(sequences)
         captures = storage.captures_hidden and any(sequence.offloads for sequence in sequences)
@@ -209,12 +222,7 @@ class Executor:
         logits = model.forward(self._tokens(sequences, entries), spans, self.pages, sampling, watcher, scored)
         if progress:
             progress.catch_up()
-        if captured:
-            parts = torch.stack(captured).split([sequence.end - sequence.start for sequence in sequences], dim=1)
-            for sequence, rows in zip(sequences, parts, strict=True):
-                if sequence.offloads:  # A view would keep the whole batch's rows in memory.
-                    storage.capture_hidden(sequence.job, sequence.start, rows if len(parts) == 1 else rows.clone())
-        return logits
+        return logits, torch.stack(captured) if captured else None
 
     def _tokens(self, sequences: list[ScheduledSequence], entries: list[BatchEntry]) -> list[int] | Tensor:
         """Return the step's tokens. The sampler has left on the device those that the host has not seen yet."""

@@ -40,6 +40,9 @@ class LaunchedStep:
     def __init__(self, step: Step, device: torch.device) -> None:
         self.step = step
         self.samples: Samples | None = None
+        self.verified: list[SequenceResult] = []
+        """A step with drafts has its results here, and no `samples`."""
+        self.drafting_s = 0.0
         self.scores: dict[str, list[Scores]] = {}
         """The prompt logprobs of each job that wants them."""
         self.error: str | None = None
@@ -79,14 +82,14 @@ class LaunchedStep:
         seconds = self._events[0].elapsed_time(self._events[1]) / 1000 if self._events else self._seconds
         if self.error is not None:
             return StepResult((SequenceResult(error=self.error),) * len(sequences), seconds)
-        results = _read(self.samples) if self.samples else []
+        results = read_samples(self.samples) if self.samples else self.verified
         if len(results) < len(sequences):
             sampled = iter(results)
             results = [next(sampled) if sequence.samples else NO_TOKEN for sequence in sequences]
         if self.scores:
             pairs = zip(sequences, results, strict=True)
             results = [_with_scores(result, self.scores.get(sequence.job, [])) for sequence, result in pairs]
-        return StepResult(tuple(results), seconds)
+        return StepResult(tuple(results), seconds, self.drafting_s)
 
 
 def _with_scores(result: SequenceResult, scores: list[Scores]) -> SequenceResult:
@@ -107,7 +110,7 @@ def _likeliest(row: np.void, count: int) -> tuple[tuple[int, float], ...]:
     return tuple(pair for pair in top if pair[1] > -math.inf)
 
 
-def _read(samples: Samples) -> list[SequenceResult]:
+def read_samples(samples: Samples) -> list[SequenceResult]:
     rows = samples.results.numpy().view(RESULT)[:, 0]
     results: list[SequenceResult] = []
     ending_tokens = iter(samples.masks.ending_tokens if samples.masks else ())

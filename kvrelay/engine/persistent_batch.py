@@ -70,11 +70,16 @@ class PersistentBatch:
                 if setup.sampling.grammar is not None:
                     entry.constraint = Constraint(sequence.job, setup.sampling.grammar, setup, self._vocab_size)
                 self._set_up_sampling(entry, setup)
-            if entry.first_stop_position and sequence.end >= entry.first_stop_position:
-                entry.first_stop_position = 0
-                self._scatter(self.sampling.biases[entry.slot], entry.logit_bias, np.float32)
+            if entry.first_stop_position:
+                self.allow_stops_from(entry, sequence.end)
             entries.append(entry)
         return entries
+
+    def allow_stops_from(self, entry: BatchEntry, position: int) -> None:
+        """The job is about to sample this position. Stop ruling out its stop tokens if it has `min_tokens` by then."""
+        if 0 < entry.first_stop_position <= position:
+            entry.first_stop_position = 0
+            self._scatter(self.sampling.biases[entry.slot], entry.logit_bias, np.float32)
 
     def apply_masks(self, entries: list[BatchEntry], allowed: Bits) -> None:
         """Give every token that a job's mask rules out a bias of -inf, which no `logit_bias` can outweigh."""

@@ -5,7 +5,7 @@ is missing, which covers a prefill chunk, a decode step and the return from a pr
 
 With `overlap`, a sequence may be in two steps at once, and the second takes its token from the first on the device.
 If the first ends the sequence, the second's result is dropped. What that step wrote is in no sealed block, so no other
-sequence ever reads it.
+sequence ever reads it. A step with drafts overlaps no other, since it may end at any of several positions.
 
 The scheduler does no I/O, holds no tensors, and reads only the clock that it is given. Its inputs are commands and
 step results. Its outputs are steps, and the events that it appends to `events`.
@@ -17,6 +17,8 @@ from collections.abc import Callable
 from functools import partial
 from operator import attrgetter, mul
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from kvrelay.cache.keys import TokenChain
 from kvrelay.cache.manager import KVCacheManager
@@ -36,7 +38,9 @@ from kvrelay.engine.load import RunningStep, receiver_load, wait_s
 from kvrelay.engine.queue import WaitingQueue
 from kvrelay.engine.restorer import Restorer
 from kvrelay.engine.sequence import COMPUTES, RUNNING, Precedence, Purpose, Resumption, Sequence, State, new_sequence
+from kvrelay.engine.speculation.speculator import Speculator
 from kvrelay.engine.step import (
+    Draft,
     ScheduledSequence,
     SequenceResult,
     Step,
@@ -79,6 +83,7 @@ class Scheduler:
         A job moves behind a newcomer that outranks it. This order decides who prefills first and is preempted last.
         """
         self.running_step: RunningStep | None = None
+        self.speculator = Speculator(clock, config.tpot_s, config.overlap)
         self._clock = clock
         self._emit = self.events.append
         self._restorer = Restorer(cache, lambda: self.sizes, clock, self._emit)
@@ -86,6 +91,7 @@ class Scheduler:
         """A sequence that has ended stays here until its step in flight has ended too."""
         self._yielding: list[Sequence] = []
         self._planned: deque[Step] = deque()
+        self._steps_with_drafts = 0
         self._removed_jobs: list[str] = []
         self._step_count = 0
 
@@ -170,6 +176,7 @@ class Scheduler:
 
     def stop_sharing(self, purged: set[bytes]) -> None:
         """Keep the sequences that contain a purged block from putting anything more in the caches."""
+        self.speculator.purge()
         for sequence in self._sequences.values():
             if not purged.isdisjoint(sequence.tokens.keys):
                 self.cache.stop_sharing(sequence.allocation)
@@ -177,8 +184,8 @@ class Scheduler:
     # Steps
 
     def schedule(self) -> Step | None:
-        """Return the next step, or None if there is nothing to compute."""
-        if not self._planned:
+        """Return the next step, or None if there is nothing to compute until a command or a result comes."""
+        if not (self._planned or self._steps_with_drafts):
             self._plan_steps()
         if not self._planned:
             return None
@@ -194,13 +201,18 @@ class Scheduler:
         """Apply the result of the oldest step in flight."""
         queued_s = self.running_step.queued_s if self.running_step else None
         self.running_step = None if queued_s is None else RunningStep(self._clock(), queued_s)
+        self._steps_with_drafts -= step.has_drafts
         ended = []
         decoding = State.DECODING
         for scheduled, outcome in zip(step.sequences, result.sequences, strict=True):
             sequence = self._sequences[scheduled.job]
             if sequence.scheduled is scheduled:
                 sequence.scheduled = None
-            if sequence.state is decoding and len(outcome.tokens) == 1 and not scheduled.sampler_setup:
+            if (
+                sequence.state is decoding
+                and len(outcome.tokens) == 1
+                and not (scheduled.sampler_setup or scheduled.draft)
+            ):
                 goes_on = self._advance_stream(sequence, outcome.tokens)
             else:
                 goes_on = self._advance(sequence, scheduled, outcome)
@@ -214,10 +226,15 @@ class Scheduler:
         """Plan one batch. Each version of the weights in it gets a step of its own."""
         ready = self._make_room()
         now = self._clock()
+        batch = list(plan_batch(ready, self.admitted, self.cache, self.costs, self.config.tpot_s, now))
+        if drafts := self.speculator.plan(batch, self.costs, self.cache.pool.available > len(self.admitted)):
+            if self.running_step:  # A draft must follow the token that the step in flight is sampling.
+                return
+            batch = [(sequence, self._with_draft(sequence, part, drafts.get(sequence))) for sequence, part in batch]
         self._step_count += 1
         by_version: defaultdict[str, list[ScheduledSequence]] = defaultdict(list)
         passing_tokens = 0
-        for sequence, scheduled in plan_batch(ready, self.admitted, self.cache, self.costs, self.config.tpot_s, now):
+        for sequence, scheduled in batch:
             sequence.scheduled, sequence.last_step = scheduled, self._step_count
             by_version[sequence.job.version].append(scheduled)
             if sequence.has_sampler:
@@ -230,8 +247,18 @@ class Scheduler:
         if self._yielding:
             self._use_up_patience(passing_tokens)
         for version, sequences in by_version.items():
-            self._planned.append(Step(version, tuple(sequences), step_work(sequences), tuple(self._removed_jobs)))
+            removed = tuple(self._removed_jobs)
+            self._planned.append(Step(version, tuple(sequences), step_work(sequences), removed, bool(drafts)))
+            self._steps_with_drafts += bool(drafts)
             self._removed_jobs.clear()
+
+    def _with_draft(self, stream: Sequence, scheduled: ScheduledSequence, draft: Draft | None) -> ScheduledSequence:
+        """A draft needs at most one more block, and the speculator was told whether the pool has one for each."""
+        if draft is None:
+            return scheduled
+        if scheduled.end + draft.length > stream.capacity:
+            self._grow(stream, draft.length)
+        return replace(scheduled, blocks=stream.stream_blocks, draft=draft)
 
     def _use_up_patience(self, passing_tokens: int) -> None:
         for sequence in self._yielding:
@@ -257,6 +284,8 @@ class Scheduler:
         if sequence.state is State.DONE:
             return False
         if outcome.error is not None:
+            if outcome.tokens:
+                self._emit(events.Generated(job.id, outcome.tokens, None))
             is_own = outcome.is_grammar_error
             self._emit(Failed(job.id, outcome.error, retriable=not is_own, is_grammar_error=is_own))
             return False
@@ -273,6 +302,8 @@ class Scheduler:
         self.cache.finish_step(sequence.allocation, end)
         self._offload(sequence)
         self._run(sequence)
+        if scheduled.draft:
+            self.speculator.record(sequence, scheduled.draft, len(outcome.tokens) - 1)
         if not outcome.tokens:
             if job.reports_progress and not scheduled.scoring:
                 self._emit(Progress(job.id, end))
@@ -289,7 +320,7 @@ class Scheduler:
                 self._emit(events.ExportComplete(job.id))
             else:
                 self.cache.free_hidden(sequence.allocation)
-        self._emit(events.Generated(job.id, outcome.tokens, stats))
+        self._emit(events.Generated(job.id, outcome.tokens, stats, scheduled.draft.length if scheduled.draft else 0))
         return sequence.purpose is Purpose.OFFER or outcome.tokens[-1].finish is None
 
     # Admission and preemption
@@ -326,10 +357,10 @@ class Scheduler:
             return [s for s in sequences if not s.scheduled or (s.scheduled.end < s.max_length and not s.restore)]
         return [s for s in sequences if not s.scheduled]
 
-    def _grow(self, sequence: Sequence) -> bool:
-        """Make room for all of a sequence's tokens, and for one that a step in flight is sampling."""
+    def _grow(self, sequence: Sequence, drafted: int = 0) -> bool:
+        """Make room for all of a sequence's tokens, for one that a step in flight is sampling, and for a draft."""
         self._cool()
-        if not self.cache.grow(sequence.allocation, max(sequence.tokens.length, sequence.next_position + 1)):
+        if not self.cache.grow(sequence.allocation, max(sequence.tokens.length, sequence.next_position + 1) + drafted):
             return False
         sequence.stream_blocks = sequence.block_ids
         sequence.capacity = len(sequence.stream_blocks.kv) * self.cache.block_tokens
@@ -443,6 +474,7 @@ class Scheduler:
             self._removed_jobs.append(sequence.job.id)
 
     def _free(self, sequence: Sequence) -> None:
+        self.speculator.release(sequence)
         self._keep_warm(sequence)
         self.cache.free(sequence.allocation)
         self._emit(events.Freed(sequence.job.id))

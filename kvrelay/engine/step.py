@@ -52,6 +52,23 @@ class Scoring(Struct, frozen=True, array_like=True):
     top_logprobs: int
 
 
+class CatchUp(Struct, frozen=True, array_like=True):
+    """Tokens whose KV cache a draft model lacks."""
+
+    start: int
+    end: int
+    tokens: tuple[int, ...]
+
+
+class Draft(Struct, frozen=True, array_like=True):
+    """Guesses at the tokens that follow a stream's last one. The step computes a row for each."""
+
+    length: int
+    tokens: tuple[int, ...] = ()
+    catch_up: CatchUp | None = None
+    """A draft with this has no `tokens`. The executor's drafter writes them."""
+
+
 class ScheduledSequence(Struct, frozen=True, array_like=True, gc=False):
     """One sequence's part of a step: the positions `start` to `end - 1`, which hold `tokens`."""
 
@@ -77,6 +94,8 @@ class ScheduledSequence(Struct, frozen=True, array_like=True, gc=False):
     stage: StageChunk | None = None
     """This has a forward pass of its own, since the other sequences go through every layer."""
     scoring: Scoring | None = None
+    draft: Draft | None = None
+    """A draft's positions start at `end`. In a step with drafts, every sequence is a stream and has its token."""
 
 
 class Step(Struct, frozen=True):
@@ -87,12 +106,14 @@ class Step(Struct, frozen=True):
     work: StepWork
     removed: tuple[str, ...]
     """The executor drops its state of these jobs. They have ended, been preempted, or sampled a hand-off's token."""
+    has_drafts: bool = False
 
 
 class SequenceResult(Struct, frozen=True, array_like=True, gc=False):
     tokens: tuple[Sampled, ...] = ()
     """The tokens that follow the scheduled ones. The KV cache of all but the last is in the sequence's blocks."""
     error: str | None = None
+    """The error came after `tokens`."""
     prompt_logprobs: tuple[Sampled, ...] = ()
     """There is one for each of the sequence's `Scoring.targets`."""
     is_grammar_error: bool = False
@@ -103,17 +124,20 @@ class StepResult(Struct, frozen=True):
     sequences: tuple[SequenceResult, ...]
     """There is one for each of the step's sequences, in order."""
     seconds: float = 0.0
+    drafting_s: float = 0.0
+    """The executor's drafter took this much of `seconds`."""
 
 
 def step_work(sequences: list[ScheduledSequence]) -> StepWork:
-    """Count a step's work as the cost model does."""
+    """Count a step's work as the cost model does. Each draft token counts as a stream."""
     streams = context = tokens = projected = 0
     pairs = stage_passes = stage_tokens = 0.0
     for scheduled in sequences:
         start, end = scheduled.start, scheduled.end
         if end - start == 1:
-            streams += 1
-            context += end
+            rows = 1 + scheduled.draft.length if scheduled.draft else 1
+            streams += rows
+            context += rows * end
         else:
             tokens += end - start
             pairs += (end * end - start * start) / 2
@@ -125,3 +149,18 @@ def step_work(sequences: list[ScheduledSequence]) -> StepWork:
             pairs += chunk.share * (chunk.end**2 - chunk.start**2) / 2
     passes = 1 if streams or tokens else 0
     return StepWork(passes + stage_passes, tokens + stage_tokens, pairs, streams, context, projected)
+
+
+def drafting_work(step: Step) -> StepWork:
+    """Count a draft model's work in a step. It takes one pass to catch up, and one for each token after the first."""
+    passes = tokens = streams = context = 0
+    pairs = 0.0
+    for scheduled in step.sequences:
+        if (draft := scheduled.draft) and draft.catch_up:
+            start, end, rows = draft.catch_up.start, draft.catch_up.end - 1, max(1, draft.length)
+            passes = max(passes, rows)
+            tokens += end - start
+            pairs += (end * end - start * start) / 2
+            streams += rows
+            context += rows * end
+    return StepWork(passes, tokens, pairs, streams, context)

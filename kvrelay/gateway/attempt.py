@@ -213,7 +213,12 @@ class Attempt:
     def _deliver(self, worker: WorkerClient, token: Token, deliver: Deliver) -> bool:
         """Pass a token and those queued behind it to the caller, and return whether the answer goes on."""
         stats = self.stats
-        samples = [token.sampled, *self._inbox.take_samples(worker)]
+        samples = []
+        for event in (token, *self._inbox.take_tokens(worker)):
+            samples.append(event.sampled)
+            if event.drafted:
+                stats.drafted += event.drafted
+                stats.accepted += event.accepted
         if token.stats:
             stats.prefills.append(WorkerPrefill(worker.id, token.stats))
         stats.last_token_at = time.monotonic()

@@ -42,6 +42,8 @@ class AttemptStats:
     first_token_at: float = 0.0
     last_token_at: float = 0.0
     output_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
     answered: bool = False  # whether the answer ended in this attempt
     interruption: str | None = None  # why the job needed another attempt
     timeline: Timeline = field(default_factory=Timeline)

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
-from kvrelay.protocol.job import JobEvent, Sampled, Token
+from kvrelay.protocol.job import JobEvent, Token
 
 Sender = TypeVar("Sender")
 
@@ -37,10 +37,10 @@ class Inbox(Generic[Sender]):
             await self._arrival
         return self._events.popleft()
 
-    def take_samples(self, sender: Sender) -> list[Sampled]:
+    def take_tokens(self, sender: Sender) -> list[Token]:
         """Pop the sender's tokens that are at the front of the queue."""
-        events, samples = self._events, []
+        events, tokens = self._events, []
         while events and events[0][0] is sender and isinstance(event := events[0][1], Token):
             events.popleft()
-            samples.append(event.sampled)
-        return samples
+            tokens.append(event)
+        return tokens

@@ -53,11 +53,14 @@ class Metrics:
         self._state_tokens = counter("state_tokens", "Prompt tokens, by the source of their KV cache", "way", sources)
         self._loaded = counter("loaded_tokens", "Loaded from the tiers below the pool", "tier", get_args(TierName))
         self._state_bytes = counter("state_bytes", "Encoded bytes that crossed links", "way", ("kv", "hidden"))
+        self._draft_tokens = counter("draft_tokens", "Tokens of speculative decoding", "kind", ("drafted", "accepted"))
         meaning = "Tokens of finished requests. The prompt tokens include the cached ones"
         self._tokens = Counter("kvrelay_tokens", meaning, ["tenant", "kind"], registry=registry)
 
     def count_attempt(self, stats: AttemptStats) -> None:
         self._routes.labels(stats.placement.route).inc()
+        self._draft_tokens.labels("drafted").inc(stats.drafted)
+        self._draft_tokens.labels("accepted").inc(stats.accepted)
         for fetched in (stats.copied, stats.handed_off, *stats.stages.values()):
             self._state_bytes.labels("kv").inc(fetched.wire_bytes - fetched.hidden_bytes)
             self._state_bytes.labels("hidden").inc(fetched.hidden_bytes)

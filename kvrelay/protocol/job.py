@@ -230,6 +230,9 @@ class Token(JobEvent, frozen=True, gc=False):
 
     sampled: Sampled
     stats: PrefillStats | None = None
+    drafted: int = 0
+    accepted: int = 0
+    """The first token of a step with a draft has that draft's counts."""
 
 
 class Failed(JobEvent, frozen=True):

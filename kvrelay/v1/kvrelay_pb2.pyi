@@ -1451,6 +1451,7 @@ class Report(_message.Message):
     LOADED_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     PREFILL_WORKERS_FIELD_NUMBER: _builtins.int
+    SPECULATION_FIELD_NUMBER: _builtins.int
     route: _builtins.str
     """The route taken: "local", "remote" or "stay"."""
     reason: _builtins.str
@@ -1483,6 +1484,8 @@ class Report(_message.Message):
         The last is prefill_worker.
         """
 
+    @_builtins.property
+    def speculation(self) -> Global___Speculation: ...
     def __init__(
         self,
         *,
@@ -1500,10 +1503,11 @@ class Report(_message.Message):
         loaded: Global___TierTokens | None = ...,
         weights_version: _builtins.str = ...,
         prefill_workers: _abc.Iterable[_builtins.str] | None = ...,
+        speculation: Global___Speculation | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "loaded", b"loaded", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "tokens", b"tokens", "transport", b"transport"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "loaded", b"loaded", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "speculation", b"speculation", "tokens", b"tokens", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "loaded", b"loaded", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "prefill_workers", b"prefill_workers", "reason", b"reason", "recoveries", b"recoveries", "request_id", b"request_id", "route", b"route", "tokens", b"tokens", "transport", b"transport", "weights_version", b"weights_version", "wire_bytes", b"wire_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "loaded", b"loaded", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "prefill_workers", b"prefill_workers", "reason", b"reason", "recoveries", b"recoveries", "request_id", b"request_id", "route", b"route", "speculation", b"speculation", "tokens", b"tokens", "transport", b"transport", "weights_version", b"weights_version", "wire_bytes", b"wire_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__decode_worker: _TypeAlias = _typing.Literal["decode_worker"]  # noqa: Y015
     _WhichOneofArgType__decode_worker: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker"]  # noqa: Y015
@@ -1519,6 +1523,30 @@ class Report(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__transport) -> _WhichOneofReturnType__transport | None: ...
 
 Global___Report: _TypeAlias = Report  # noqa: Y015
+
+@_typing.final
+class Speculation(_message.Message):
+    """The draft tokens that were verified for all of a request's choices. Each accepted one saved a decode step."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DRAFTED_FIELD_NUMBER: _builtins.int
+    ACCEPTED_FIELD_NUMBER: _builtins.int
+    drafted: _builtins.int
+    accepted: _builtins.int
+    def __init__(
+        self,
+        *,
+        drafted: _builtins.int = ...,
+        accepted: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "drafted", b"drafted"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Speculation: _TypeAlias = Speculation  # noqa: Y015
 
 @_typing.final
 class TierTokens(_message.Message):

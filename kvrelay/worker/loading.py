@@ -14,7 +14,7 @@ from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.leader import LeaderDecoder
 from kvrelay.engine.cores import OWN_CORES, Cores
 from kvrelay.engine.engine import DEFAULT_SNAPSHOT_SLOTS, Engine
-from kvrelay.errors import SetupError
+from kvrelay.errors import ModelError, SetupError
 from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.select import select_kernels
 from kvrelay.kernels.shared_memory import CAN_SHARE, charged_bytes
@@ -58,7 +58,8 @@ def load_engine(
     if tiers and (model.snapshot_states or model.immovable):
         kind = "cannot be moved" if model.immovable else "is in part of a fixed size"
         raise SetupError(f"{tiers[0].name}_cache keeps blocks of tokens, and this model's state {kind}; leave it out")
-    pool_tokens, slots = _pool_sizes(model, settings, share)
+    draft_model = _load_draft_model(settings.draft_model, settings, share) if settings.draft_model else None
+    pool_tokens, slots = _pool_sizes(model, settings, share, draft_model)
     for rank, other in enumerate(followers_loaded(), 1):
         if difference := identity_of(model).difference(other.identity):
             raise SetupError(f"ranks 0 and {rank} do not have the same model: {difference}")
@@ -67,7 +68,16 @@ def load_engine(
         if other.replayable != model.replayable:
             raise SetupError(f"only one of ranks 0 and {rank} can run Triton; see its log, or use --kernels reference")
         pool_tokens = min(pool_tokens, other.pool_tokens)
-    engine = Engine(model, pool_tokens, tpot_s=settings.tpot_slo, tiers=tiers, snapshot_slots=slots, cores=cores)
+    engine = Engine(
+        model,
+        pool_tokens,
+        tpot_s=settings.tpot_slo,
+        tiers=tiers,
+        snapshot_slots=slots,
+        cores=cores,
+        speculates=settings.speculation == "auto",
+        draft_model=draft_model,
+    )
     for tier in tiers:
         if tier.tree.capacity < (least := size_on_disk(engine.storage.smallest_block_bytes)):
             raise SetupError(
@@ -132,12 +142,24 @@ def _kernels(
     return kernels
 
 
-def _pool_sizes(model: Model, settings: Settings, share: ResourceShare) -> tuple[int, int]:
+def _load_draft_model(name: str, settings: Settings, share: ResourceShare) -> Decoder:
+    """Only the leader of a tensor-parallel worker has the draft model, and it has all of it."""
+    try:
+        folder = locate(name)
+        return Decoder(folder, _kernels(settings, share, folder, None, None))
+    except ModelError as error:
+        raise ModelError(f"--draft-model: {error}") from error
+
+
+def _pool_sizes(
+    model: Model, settings: Settings, share: ResourceShare, draft_model: Model | None = None
+) -> tuple[int, int]:
     """Return the pool's size in tokens, and the snapshot slots, which get up to a quarter of the memory."""
     token_bytes = sum(state.bytes_per_token for state in model.states)
     hidden_bytes = sum(state.bytes_per_token for state in model.hidden_states)
     if hidden_is_smaller(hidden_bytes, token_bytes * model.slices, model.states[0].dtype.itemsize):
         token_bytes += hidden_bytes // model.slices
+    token_bytes += sum(state.bytes_per_token for state in draft_model.states) if draft_model else 0
     if settings.host_cache > max(host_spare := _host_spare(share), 0):
         raise SetupError(
             f"host_cache is {settings.host_cache >> 20} MiB, and each worker has "

@@ -15,6 +15,6 @@ async def test_tokens_that_arrive_while_the_reader_waits_for_its_turn_are_taken_
     assert len(turns) == 1 and not reading.done()
     turns[0].set_result(None)
     assert await reading == ("worker", Token("job", Sampled(1)))
-    assert inbox.take_samples("another worker") == []
-    assert inbox.take_samples("worker") == [Sampled(2), Sampled(3)]
+    assert inbox.take_tokens("another worker") == []
+    assert [token.sampled for token in inbox.take_tokens("worker")] == [Sampled(2), Sampled(3)]
     assert await inbox.get() == ("worker", Failed("job", "why"))

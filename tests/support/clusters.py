@@ -66,7 +66,13 @@ class LocalCluster:
         self._new_worker = lambda name, role, other, spare_bytes: Worker(
             name,
             role,
-            Engine(other or model, pool_tokens, tiers=open_tiers(name, stated)),
+            Engine(
+                other or model,
+                pool_tokens,
+                tiers=open_tiers(name, stated),
+                speculates=stated.speculation == "auto",
+                draft_model=load(Path(stated.draft_model)) if stated.draft_model else None,
+            ),
             SECRET,
             self.state,
             (),

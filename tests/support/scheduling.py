@@ -16,7 +16,8 @@ from kvrelay.cache.tree import NO_PARENT, BlockTree
 from kvrelay.engine import events
 from kvrelay.engine.scheduler import Scheduler, SchedulerConfig
 from kvrelay.engine.sequence import Purpose
-from kvrelay.engine.step import SequenceResult, StepResult
+from kvrelay.engine.speculation.drafter import Proposal
+from kvrelay.engine.step import Draft, SequenceResult, StepResult
 from kvrelay.protocol.job import Job, JobEvent, Offered, Progress, Sampled, Sampling
 from kvrelay.routing.costs import Compression, ComputeCosts, LinkCosts, StateSizes
 
@@ -48,14 +49,33 @@ def scores(tokens):
     return [Sampled(token, logprob=-float(digest)) for token, digest in zip(tokens[1:], digests(tokens), strict=False)]
 
 
+class KnowingDrafter:
+    """Drafts what `following(stream, count)` says comes next, but errs at each multiple of `wrong_every`."""
+
+    def __init__(self, following=lambda s, count: answer(s.tokens.slice(0, None), count), wrong_every=7, chance=0.99):
+        self._following, self._wrong_every, self._chance = following, wrong_every, chance
+
+    def propose(self, stream, limits):
+        known = enumerate(self._following(stream, limits.tokens), stream.tokens.length)
+        tokens = tuple(token if position % self._wrong_every else (token + 1) % 256 for position, token in known)
+        if tokens:
+            return Proposal([self._chance] * len(tokens), 0.0, lambda length: Draft(length, tokens[:length]))
+        return None
+
+    record = release = purge = lambda *_: None
+
+
 class FakeWorker:
-    def __init__(self, blocks=40, chunk_tokens=2 * B, costs=COSTS, sizes=SIZES, tier=False, config=None, **groups):
+    def __init__(
+        self, blocks=40, chunk_tokens=2 * B, costs=COSTS, sizes=SIZES, tier=False, config=None, drafter=None, **groups
+    ):
         self.now = 0.0
         self.link = FAST_LINK
         self.tier = BlockTree(1 << 30, lambda *_: None) if tier else None
         self.cache = KVCacheManager(blocks, tiers={"host": self.tier} if tier else {}, **groups)
         costs = costs._replace(chunk_tokens=chunk_tokens)
         self.scheduler = Scheduler(self.cache, costs, sizes, lambda: self.now, config or SchedulerConfig())
+        self.scheduler.speculator.drafters += [drafter] if drafter else []
         self.answers = defaultdict(list)
         self.prompt_logprobs = defaultdict(list)
         self.stats = {}
@@ -219,13 +239,25 @@ class FakeWorker:
         scored = tuple(scores([*tokens[: part.start + 1], *targets])[part.start :]) if targets else ()
         if not part.samples:
             return SequenceResult(prompt_logprobs=scored)
+        sampled = [self._sample(part.job)]
+        draft = part.draft.tokens if part.draft else ()
+        for position in range(part.end, part.end + len(draft)):
+            self._memory.setdefault(("kv", part.blocks.kv[position // B]), {})[position % B] = "a rejected token"
+        for position, token in enumerate(draft, part.end):
+            if sampled[-1] != Sampled(token):
+                break
+            self._write(part.job, "kv", part.blocks.kv, position, position + 1)
+            sampled.append(self._sample(part.job))
+        return SequenceResult(tuple(sampled), prompt_logprobs=scored)
+
+    def _sample(self, name):
+        tokens, job = self._tokens[name], self._jobs[name]
         tokens += answer(tokens, 1)
-        job = self._jobs[part.job]
         if tokens[-1] in job.sampling.stop_tokens:
-            return SequenceResult((Sampled(tokens[-1], "stop"),), prompt_logprobs=scored)
+            return Sampled(tokens[-1], "stop")
         assert len(tokens) - len(job.prompt) <= job.sampling.max_tokens
         is_last = len(tokens) - len(job.prompt) == job.sampling.max_tokens
-        return SequenceResult((Sampled(tokens[-1], "length" if is_last else None),), prompt_logprobs=scored)
+        return Sampled(tokens[-1], "length" if is_last else None)
 
     def _copy(self, copies):
         for group, source, target in copies:

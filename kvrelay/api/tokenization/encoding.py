@@ -45,6 +45,12 @@ def load_tokenizer(folder: Path, trust_code: bool) -> Any:
     return tokenizer
 
 
+def ordinary_tokens(tokenizer: Any) -> dict[int, str]:
+    """Return the spelling of each token that is not an added one."""
+    added = tokenizer.added_tokens_decoder
+    return {token: text for text, token in tokenizer.get_vocab().items() if token not in added}
+
+
 def _is_byte_level(file: Path) -> bool:
     return file.exists() and (read_json(file).get("decoder") or {}).get("type") == "ByteLevel"
 

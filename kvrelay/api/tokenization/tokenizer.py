@@ -20,6 +20,7 @@ from kvrelay.api.tokenization.encoding import (
     TokenBytes,
     count_at_least,
     load_tokenizer,
+    ordinary_tokens,
     shared_start,
     spelling_pattern,
 )
@@ -195,6 +196,9 @@ class Tokenizer:
         """Refuse a text for which `encode` would give far too many tokens, at a cost that `limit` bounds."""
         if (least := count_at_least(text, encode, limit, self._longest_token)) >= limit:
             raise _too_long(field, f"has at least {least}", limit)
+
+    def ordinary_tokens(self) -> dict[int, str]:
+        return ordinary_tokens(self._hf_tokenizer)
 
     def special_among(self, texts: Sequence[str]) -> list[int]:
         """Return the special tokens that are among `texts`. Special tokens never appear in an answer's text."""

@@ -15,13 +15,15 @@ from kvrelay.engine.scheduler import SchedulerConfig
 from kvrelay.engine.sequence import COMPUTES, Purpose, State
 from kvrelay.protocol.job import CacheSalt, Fork, KeepWarm
 from kvrelay.routing.costs import LinkCosts
-from tests.support.scheduling import COSTS, SIZES, FakeWorker, answer, prompt, scores
+from tests.support.scheduling import COSTS, SIZES, FakeWorker, KnowingDrafter, answer, prompt, scores
 
 WORKERS = {
     "attention": {},
     "hidden states and a tier": {"hidden_blocks": 6, "hidden_is_smaller": True, "tier": True},
     "overlapped steps": {"hidden_blocks": 6, "hidden_is_smaller": True, "tier": True, "overlap": True},
     "overlapped steps, attention alone": {"overlap": True},
+    "drafts": {"drafter": KnowingDrafter(), "tier": True},
+    "drafts and overlapped steps": {"drafter": KnowingDrafter(), "overlap": True},
     "recurrent": {"snapshot_slots": 5, "sizes": replace(SIZES, hidden=0, snapshot=100)},
 }
 CHOICE = st.integers(0, 7)
@@ -35,7 +37,8 @@ class RandomEvents(RuleBasedStateMachine):
     def __init__(self, overlap=False, **options):
         super().__init__()
         config = SchedulerConfig(max_sequences=5, overlap=overlap)
-        self.worker = FakeWorker(9, 24, COSTS._replace(step_s=1e-3), config=config, **options)
+        costs = COSTS._replace(step_s=1e-3, stream_s=1e-5 if "drafter" in options else 1e-3)
+        self.worker = FakeWorker(9, 24, costs, config=config, **options)
         self.prompts = {}
         self.scored = set()
 

@@ -1,0 +1,73 @@
+"""The scheduler's view of a drafter. Nothing here can change an answer, so a drafter may guess in any way."""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from kvrelay.engine.sequence import Sequence
+from kvrelay.engine.step import Draft
+
+
+class DraftLimits(NamedTuple):
+    tokens: int
+    """The stream has room for a draft of this many tokens."""
+    streams: int
+    """This many streams share the step."""
+    spare_s: float
+    """Drafting may add this much time to the step."""
+
+
+class Proposal(NamedTuple):
+    """What a drafter offers for one stream. The scheduler takes as many of its tokens as pay."""
+
+    chances: list[float]
+    """For each token, this is the chance that it is accepted if those before it are."""
+    token_s: float
+    """The drafter itself takes this long for each token."""
+    draft: Callable[[int], Draft]
+    """This returns the draft of a given length."""
+
+
+class Drafter(Protocol):
+    """A drafter may name its tokens, or leave them to a `DeviceDrafter`, which writes them when the step runs."""
+
+    def propose(self, stream: Sequence, limits: DraftLimits) -> Proposal | None: ...
+
+    def record(self, stream: Sequence, draft: Draft, accepted: int) -> None:
+        """A step has verified a draft, which may be another drafter's. The stream has its new tokens."""
+
+    def release(self, sequence: Sequence) -> None:
+        """The sequence is about to lose its blocks, because it has ended or is preempted."""
+
+    def purge(self) -> None:
+        """A context has been deleted, so forget any text that may have come from it."""
+
+
+class AcceptanceRate:
+    """The share of recent guesses that were right. While they are few, it stays near a broader rate or a constant."""
+
+    def __init__(self, prior: "AcceptanceRate | float", prior_guesses: float, memory_guesses: float) -> None:
+        self._prior = prior
+        self._prior_guesses = prior_guesses
+        self._kept = 1 - 1 / memory_guesses
+        self._right = self._guesses = 0.0
+
+    @property
+    def value(self) -> float:
+        prior = self._prior.value if isinstance(self._prior, AcceptanceRate) else self._prior
+        return (self._right + self._prior_guesses * prior) / (self._guesses + self._prior_guesses)
+
+    def for_one_stream(self) -> "AcceptanceRate":
+        """Return a rate that starts at this one, follows one stream more closely, and passes its guesses on."""
+        return AcceptanceRate(self, prior_guesses=4, memory_guesses=32)
+
+    def record(self, is_right: bool) -> None:
+        self.age()
+        self._right += is_right
+        self._guesses += 1
+        if isinstance(self._prior, AcceptanceRate):
+            self._prior.record(is_right)
+
+    def age(self) -> None:
+        """Count the past guesses for less, as one more guess would."""
+        self._right *= self._kept
+        self._guesses *= self._kept
