@@ -130,11 +130,15 @@ async def test_every_request_is_answered_exactly_or_clearly_refused_and_no_block
         "host_cache": rng.choice([0, "1MiB"]),
         "shares_pools": seed % 3 == 1,
         "pipelines": seed % 4 < 2,
+        "speculation": "auto",
     }
     async with local_cluster(tiny_folder, pool_tokens=POOL_TOKENS, overlap=seed % 2 == 0, **shape) as cluster:
         if shape["pipelines"]:  # At its own prices, a tiny model is never worth a pipeline.
             for worker in cluster.workers.values():
                 fix_costs(worker.engine, token_s=1e-3, chunk_tokens=32)
+        elif seed % 3:  # Nor does a draft pay.
+            for worker in cluster.workers.values():
+                fix_costs(worker.engine, stream_s=1e-6, context_s=1e-9)
         soak = Soak(cluster, [cluster.client, (await cluster.add_gateway()).client], FrozenWrites(monkeypatch))
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(soak.operate(rng))

@@ -35,6 +35,8 @@ from tests.support.engines import load
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 SPLIT = GREEDY | {"route": "remote", "restore": "kv"}
+STEP_BY_STEP = {"speculation": "off"}
+"""Many tests count steps, so a cluster speculates only if its test asks."""
 SECRET = b"the tests' own"
 
 
@@ -58,7 +60,7 @@ class LocalCluster:
         self._infos = {}
         self._stack, self._folder, self._valve, self._ucx = stack, folder, valve, ucx
         self.state = settings.get("state_dir") or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        stated = Settings(model="tiny", **settings | {"state_dir": self.state})
+        stated = Settings(model="tiny", **STEP_BY_STEP | settings | {"state_dir": self.state})
         precision = stated.model_dump(include={"quantization", "kv_cache_dtype"}, exclude_defaults=True)
         model = load(folder, dtype, "auto", stated.pool_form, **precision)
         own = {"model": str(folder), "dtype": dtype, "pool_tokens": pool_tokens, "link_limit": link_limit}
