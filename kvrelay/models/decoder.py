@@ -14,7 +14,7 @@ from torch import Tensor
 from kvrelay.cache.pages import LayerState
 from kvrelay.errors import SetupError
 from kvrelay.kernels.batch import Batch, BatchTables, Rotary, Span, Table, upload
-from kvrelay.kernels.interface import Attention, Kernels, LayerParts
+from kvrelay.kernels.interface import Attention, Kernels, LayerParts, LinearSpec
 from kvrelay.models.checkpoint import Tensors
 from kvrelay.models.config import read_spec
 from kvrelay.models.graphs import GraphSizes, StepGraphs
@@ -27,7 +27,7 @@ from kvrelay.models.quantization.config import served_quantization
 from kvrelay.models.serialization import tuned_config_hash
 from kvrelay.models.spec import DeepSeekSpec, ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup, cached_heads
-from kvrelay.models.weights import MLAWeights, MlpWeights, Weights, open_checkpoint
+from kvrelay.models.weights import AttentionWeights, MLAWeights, MlpWeights, Weights, open_checkpoint
 from kvrelay.results import PoolForm
 
 
@@ -46,7 +46,8 @@ class DecoderLayer:
             self._use_torch_attention(HiddenAttention(attention, kernels, rope, fp8=form == "hidden-fp8"))
         else:
             spec = attention.attention
-            self.qkv = qkv = kernels.linear(attention.qkv)
+            projection = _without_key_bias(attention, rope.width) if spec.fp8_cache else attention.qkv
+            self.qkv = qkv = kernels.linear(projection)
             self.kv = qkv.last_outputs(2 * spec.kv_heads * spec.head_dim)
             self.attention = kernels.attention(spec)
             self.state = LayerState(spec.kv_heads, 2, spec.head_dim, spec.cache_dtype(kernels.dtype))
@@ -272,6 +273,20 @@ class Decoder(Model):
 
     def _embedding_rows(self, rows: Tensor) -> Tensor:
         return self._head.weight_rows(rows) if self._embedding is None else self._embedding[rows]
+
+
+def _without_key_bias(weights: AttentionWeights, rotated: int) -> LinearSpec:
+    """Return the QKV projection with no bias on the part of each key after its first `rotated` values.
+
+    That bias adds the same to all of a query's scores, so softmax cancels it. Pythia's is far larger than the rest of
+    its keys, and would use up FP8's precision.
+    """
+    spec, qkv = weights.attention, weights.qkv
+    if qkv.bias is None or spec.key_norm:
+        return qkv
+    bias = qkv.bias.clone()
+    bias.view(-1, spec.head_dim)[spec.heads : spec.heads + spec.kv_heads, rotated:] = 0
+    return replace(qkv, bias=bias)
 
 
 def _last_rows(span_table: Table, chosen: Sequence[int]) -> Table:

@@ -34,6 +34,11 @@ def sampled(engine):
     return [event.sampled.token for event in events], [event.sampled.logprob for event in events]
 
 
+def first_logprob(folder, kv_cache_dtype):
+    _, logprobs = sampled(Engine(load(folder, kv_cache_dtype=kv_cache_dtype), 256))
+    return logprobs[0]
+
+
 @pytest.fixture(scope="module")
 def expected(multi_head_folder):
     """The tokens of one colocated worker."""
@@ -81,6 +86,7 @@ async def test_hidden_states_stay_in_the_models_dtype_and_are_sent_only_on_reque
         assert automatic.report.tokens.hidden == 0
 
 
+@pytest.mark.slow_after(1)
 @pytest.mark.parametrize(("prefill_tp", "decode_tp"), [(2, 1), (1, 2)])
 async def test_it_moves_between_tensor_parallel_degrees(multi_head_folder, prefill_tp, decode_tp):
     options = {"prefill_tp": prefill_tp, "decode_tp": decode_tp, "kv_cache_dtype": "fp8", "shares_pools": decode_tp > 1}
@@ -100,8 +106,21 @@ async def test_mlas_latent_is_fp8_too(tmp_path_factory):
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
 def test_it_changes_a_prediction_only_a_little(tiny_folder, tmp_path_factory, family):
     folder = tiny_folder if family == "llama" else families.saved(family, tmp_path_factory)
-    usual, fp8 = (sampled(Engine(load(folder, kv_cache_dtype=dtype), 256))[1][0] for dtype in ("auto", "fp8"))
-    assert 0 < abs(usual - fp8) < 0.3
+    assert 0 < abs(first_logprob(folder, "auto") - first_logprob(folder, "fp8")) < 0.3
+
+
+@pytest.mark.parametrize(("family", "module"), [("gpt_neox", "query_key_value"), ("gpt2", "c_attn")])
+def test_a_large_key_bias_that_softmax_cancels_costs_no_precision(tmp_path, family, module):
+    model = tiny.random_model(family)
+    small = tiny.save(model, tmp_path / "small")
+    for name, bias in model.named_parameters():
+        if name.endswith(f"{module}.bias"):
+            # GPT-NeoX groups its outputs by head, and RoPE rotates the first 4 values of each key.
+            unrotated = bias.data.view(4, 3, 16)[:, 1, 4:] if family == "gpt_neox" else bias.data.view(3, -1)[1]
+            unrotated += 100
+    large = tiny.save(model, tmp_path / "large")
+    assert first_logprob(large, "fp8") == first_logprob(small, "fp8")
+    assert first_logprob(large, "fp8") == pytest.approx(first_logprob(large, "auto"), abs=0.3)
 
 
 async def test_the_tiers_hold_half_the_bytes_and_share_nothing_across_dtypes(tiny_folder, tmp_path):
