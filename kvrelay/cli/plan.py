@@ -11,7 +11,7 @@ from kvrelay.cli.reading import read_lines
 from kvrelay.cli.status import TIMEOUT_S
 from kvrelay.errors import invalid
 from kvrelay.progress import say
-from kvrelay.results import ClusterStatus
+from kvrelay.results import ClusterStatus, KVCacheDtype, Quantization
 from kvrelay.terminal import show
 from kvrelay.units import format_rate, parse_rate, parse_seconds, parse_size
 
@@ -55,6 +55,8 @@ def plan(
         int | None, _worker("Default: enough to leave room for KV cache.", min=1, max=4096)
     ] = None,
     dtype: Annotated[Literal["bfloat16", "float16", "float32"] | None, _worker("Of the weights and KV cache.")] = None,
+    quantization: Annotated[Quantization | None, _worker("Of the weights. A quantized checkpoint needs none.")] = None,
+    kv_cache_dtype: Annotated[KVCacheDtype | None, _worker("Default: auto, which is --dtype.")] = None,
     tflops: Annotated[float | None, _worker("Sustained TFLOP/s, summed over its devices.")] = None,
     memory_bandwidth: Annotated[str | None, _worker("Sustained and summed, such as 2.7TB/s.", metavar="RATE")] = None,
     memory: Annotated[str | None, _worker("Summed over its devices, such as 80GB.", metavar="SIZE")] = None,
@@ -104,8 +106,9 @@ def plan(
     if server.address:
         presets = {"--gpu": gpu, "--devices-per-worker": devices_per_worker, "--dtype": dtype, "--tflops": tflops}
         memories = {"--memory-bandwidth": memory_bandwidth, "--memory": memory}
+        precisions = {"--quantization": quantization, "--kv-cache-dtype": kv_cache_dtype}
         hosts = {"--link-per": None if link_per == "worker" else link_per, "--devices-per-host": devices_per_host}
-        _refuse(presets | memories | hosts, "is for presets, and --address names a cluster to measure")
+        _refuse(presets | precisions | memories | hosts, "is for presets, and --address names a cluster to measure")
     if link_per in (None, "worker"):
         _refuse({"--devices-per-host": devices_per_host}, "needs --link-per gpu or --link-per host")
     adapters = _links(link or [])
@@ -116,6 +119,8 @@ def plan(
         gpu=gpu,
         devices=devices_per_worker,
         dtype=dtype,
+        quantization=quantization,
+        kv_cache_dtype=kv_cache_dtype or "auto",
         flops_per_s=tflops and tflops * 1e12,
         memory_bytes_per_s=_amount("--memory-bandwidth", memory_bandwidth, parse_rate),
         memory_bytes=_amount("--memory", memory, parse_size),

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from kvrelay.errors import ModelError
 from kvrelay.models.hub import locate_config, read_json
+from kvrelay.models.quantization.config import read_quantization
+from kvrelay.models.quantization.spec import QuantizationSpec
 from kvrelay.models.shape_families import Config, Family, read_family
 from kvrelay.models.shape_mixers import ConfigReader, count_mixers
 
@@ -70,7 +72,12 @@ BUILT_IN["deepseek-r1"] = BUILT_IN["deepseek-v3"]
 class Shape:
     """Counts are for all layers together, and leave out norms, biases and learned positions."""
 
+    layers: int
     weights: int
+    mixer_weights: int
+    """The weights of attention, or of the recurrent layers that take its place."""
+    mlp_weights: int
+    has_experts: bool
     active_weights: int
     """The weights that one token is multiplied by, excluding the LM head."""
     output_weights: int
@@ -90,6 +97,8 @@ class Shape:
     recurrent_values: int
     """With `conv_state_values`, a sequence's fixed-size state. Recurrent values are float32 under any dtype."""
     max_positions: int | None
+    quantization: QuantizationSpec | None
+    """The checkpoint's quantization, if it is one that kvrelay loads."""
     caveats: tuple[str, ...]
 
 
@@ -111,8 +120,14 @@ def read_shape(raw_config: Config) -> Shape:
     projections = 0 if embedding_width == hidden_size else 2 * embedding_width * hidden_size
     output = count("vocab_size") * embedding_width
     embeddings = output if config.get("tie_word_embeddings") else 2 * output
+    has_experts = active_mlp_weights < mlp_weights
+    quantization, quantization_caveats = _quantization(raw_config)
     return Shape(
+        layers=layers,
         weights=mixers.weights + mlp_weights + projections + embeddings,
+        mixer_weights=mixers.weights,
+        mlp_weights=mlp_weights,
+        has_experts=has_experts,
         active_weights=mixers.weights + active_mlp_weights + projections,
         output_weights=output,
         kv_values=mixers.kv_values,
@@ -124,7 +139,8 @@ def read_shape(raw_config: Config) -> Shape:
         conv_state_values=mixers.conv_state_values,
         recurrent_values=mixers.recurrent_values,
         max_positions=count("max_position_embeddings", default=0) or None,
-        caveats=_caveats(raw_config, config, sparse=active_mlp_weights < mlp_weights),
+        quantization=quantization,
+        caveats=_caveats(raw_config, config, sparse=has_experts) + quantization_caveats,
     )
 
 
@@ -141,6 +157,14 @@ def _find_config(model: str) -> Config:
     except ModelError as error:
         raise ModelError(f"{error}. The built-in shapes are {', '.join(BUILT_IN)}") from None
     return read_json(path)
+
+
+def _quantization(raw_config: Config) -> tuple[QuantizationSpec | None, tuple[str, ...]]:
+    """Return the checkpoint's quantization, or a caveat if kvrelay would refuse it."""
+    try:
+        return read_quantization(raw_config), ()
+    except ModelError as error:
+        return None, (f"The weights are counted as if they were not quantized: {error}.",)
 
 
 def _kv_heads(family: Family, count: ConfigReader) -> int:
@@ -209,7 +233,6 @@ def _caveats(raw_config: Config, config: Config, sparse: bool) -> tuple[str, ...
         caveat
         for applies, caveat in (
             (raw_config["model_type"] != config["model_type"], "Only the text model is counted."),
-            (raw_config.get("quantization_config"), "The checkpoint is quantized, and is counted as if it were not."),
             (windowed, "Attention is priced without its sliding window, which overstates long prompts."),
             (sparse, "Every step is priced as reading every expert, which overstates small batches."),
         )

@@ -16,7 +16,7 @@ MAX_WEIGHTS_SHARE = 0.6
 """By default, a worker gets enough devices that the weights take at most this share of their memory."""
 MESSAGE_S = 5e-4
 NO_COMPRESSION = Compression(ratio=1.0, byte_s=0.0)
-VALUE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+VALUE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}
 
 NVIDIA = "NVIDIA's figures, as tabled in Stas Bekman's Machine Learning Engineering, compute/accelerator"
 
@@ -77,28 +77,30 @@ def devices_needed(weight_bytes: int, memory_bytes: float) -> int:
     return count
 
 
-def state_sizes(shape: Shape, value_bytes: int) -> StateSizes:
-    kv = shape.kv_values * value_bytes
+def state_sizes(shape: Shape, dtype: str, kv_cache_dtype: str = "auto") -> StateSizes:
+    value_bytes = VALUE_BYTES[dtype]
+    kv_value_bytes = VALUE_BYTES.get(kv_cache_dtype, value_bytes)
+    kv = shape.kv_values * kv_value_bytes
     hidden = shape.hidden_values * value_bytes
     snapshot = shape.conv_state_values * value_bytes + shape.recurrent_values * VALUE_BYTES["float32"]
-    return StateSizes(kv, hidden, value_bytes, NO_COMPRESSION, snapshot, hidden_value_bytes=value_bytes)
+    return StateSizes(kv, hidden, kv_value_bytes, NO_COMPRESSION, snapshot, hidden_value_bytes=value_bytes)
 
 
-def pool_tokens(shape: Shape, sizes: StateSizes, devices: Devices, prompt_tokens: int) -> int:
+def pool_tokens(weight_bytes: int, sizes: StateSizes, devices: Devices, prompt_tokens: int) -> int:
     """Return the pool's capacity. It also holds each prompt's snapshot, and hidden states if they are the smaller."""
-    spare_bytes = max(0.0, devices.memory_bytes - shape.weights * sizes.value_bytes)
+    spare_bytes = max(0.0, devices.memory_bytes - weight_bytes)
     hidden_bytes = sizes.hidden if sizes.hidden_is_smaller else 0
     token_bytes = sizes.kv * devices.kv_copies + hidden_bytes + sizes.snapshot / prompt_tokens
     return int(POOL_SHARE * spare_bytes / token_bytes)
 
 
-def compute_costs(shape: Shape, sizes: StateSizes, devices: Devices) -> ComputeCosts:
+def compute_costs(shape: Shape, weight_bytes: int, sizes: StateSizes, devices: Devices) -> ComputeCosts:
     """Return costs at which a decode step of one request is memory-bound and a full prefill chunk is compute-bound.
 
     The cost model adds the time to read the weights to the arithmetic, but a GPU overlaps the two. A token's cost
-    therefore leaves out its share of the read.
+    therefore leaves out its share of the read. Quantized weights shorten the read, and not the arithmetic.
     """
-    step_s = shape.weights * sizes.value_bytes / devices.bytes_per_s
+    step_s = weight_bytes / devices.bytes_per_s
     arithmetic_s = 2 * shape.active_weights / devices.flops_per_s
     token_s = max(arithmetic_s - step_s / GPU_CHUNK_TOKENS, arithmetic_s / 20)
     return ComputeCosts(

@@ -29,6 +29,8 @@ def summarize_estimate(estimate: Estimate, profile: WorkerProfile) -> Iterator[s
     elif sizes.hidden_is_smaller and estimate.hidden_break_even_bytes_per_s:
         least = _bytes_and_bits(estimate.hidden_break_even_bytes_per_s)
         yield f"Hidden states are {hidden_share:.0%} of that size, and beat recomputing from {least}."
+    elif sizes.hidden and not sizes.can_quantize("kv"):
+        yield f"Hidden states are {hidden_share:.2g}x that size, and are not kept beside an FP8 KV cache."
     elif hidden_share >= 1:
         yield f"Hidden states are {hidden_share:.2g}x that size, so they are never worth shipping."
 
@@ -84,7 +86,7 @@ def summarize_comparison(comparison: Comparison, profile: WorkerProfile) -> Iter
     flags = [f"{flag} {count}" for flag, count in workers.items()]
     flags += [f"{flag}-tp {profile.devices}" for flag, count in workers.items() if count and profile.devices > 1]
     flags += [f"{flag} {1000 * seconds:.10g}ms" for flag, seconds in slos.items() if seconds]
-    yield f"Serve with {' '.join(flags)}."
+    yield f"Serve with {' '.join([*flags, *profile.serve_flags])}."
     if best.at_least:
         yield "The SLOs held however fast the requests came, so the trace is too short to find the limit."
     if best.outcome.refused:

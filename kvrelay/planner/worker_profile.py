@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 
 from kvrelay.errors import UnavailableError, invalid
+from kvrelay.models import shape_weights
+from kvrelay.models.quantization.config import served_quantization
 from kvrelay.models.shape import Shape
 from kvrelay.planner import hardware
 from kvrelay.planner.hardware import BANDWIDTH_SHARE, FLOPS_SHARE, GPUS, LINKS, VALUE_BYTES, Devices, Link
 from kvrelay.planner.simulator.cluster import HostPrices, TierPrices, WorkerPrices
 from kvrelay.planner.topology import LinkOwner, Topology, topology_of
-from kvrelay.results import Calibration, ClusterStatus, TierName, WorkerStatus
+from kvrelay.results import Calibration, ClusterStatus, KVCacheDtype, Quantization, TierName, WorkerStatus
 from kvrelay.routing.costs import ComputeCosts, LinkCosts
 from kvrelay.units import format_bytes, format_rate
 
@@ -26,6 +28,8 @@ class HardwareOptions:
     gpu: str | None = None
     devices: int | None = None
     dtype: str | None = None
+    quantization: Quantization | None = None
+    kv_cache_dtype: KVCacheDtype = "auto"
     flops_per_s: float | None = None
     memory_bytes_per_s: float | None = None
     memory_bytes: int | None = None
@@ -46,6 +50,8 @@ class WorkerProfile:
     adapters: tuple[Link, ...]
     """The links to compare, slowest first. Each has the rate of one adapter."""
     topology: Topology
+    serve_flags: tuple[str, ...] = ()
+    """The flags of `kvrelay serve` that give a worker the precision that was planned for."""
     measured: bool
     description: tuple[str, ...]
     """Sentences that give each figure and its source."""
@@ -63,8 +69,9 @@ class WorkerProfile:
 def from_presets(shape: Shape, options: HardwareOptions, prompt_tokens: int) -> WorkerProfile:
     gpu = GPUS[options.gpu or DEFAULT_GPU]
     dtype = options.dtype or DEFAULT_DTYPE
-    sizes = hardware.state_sizes(shape, VALUE_BYTES[dtype])
-    weight_bytes = shape.weights * sizes.value_bytes
+    sizes = hardware.state_sizes(shape, dtype, options.kv_cache_dtype)
+    quantization = served_quantization(shape.quantization, options.quantization)
+    weight_bytes = shape_weights.weight_bytes(shape, quantization, VALUE_BYTES[dtype])
     count = options.devices or hardware.devices_needed(weight_bytes, gpu.memory_bytes)
     devices = Devices(
         flops_per_s=options.flops_per_s or count * gpu.flops_per_s * FLOPS_SHARE,
@@ -78,6 +85,7 @@ def from_presets(shape: Shape, options: HardwareOptions, prompt_tokens: int) -> 
         )
         raise invalid("--memory" if options.memory_bytes else "--devices-per-worker", problem)
 
+    weight_type = quantization.label if quantization else dtype
     flops_origin = "as given" if options.flops_per_s else f"an assumed {FLOPS_SHARE:.0%} of the peak"
     bandwidth_origin = "as given" if options.memory_bytes_per_s else f"an assumed {BANDWIDTH_SHARE:.0%} of the peak"
     adapters = options.adapters or (LINKS[DEFAULT_LINK],)
@@ -88,9 +96,9 @@ def from_presets(shape: Shape, options: HardwareOptions, prompt_tokens: int) -> 
     host = HostPrices(topology.workers_per_host, topology.link_per == "host", local_link)
     return WorkerProfile(
         prices=WorkerPrices(
-            compute=hardware.compute_costs(shape, sizes, devices),
+            compute=hardware.compute_costs(shape, weight_bytes, sizes, devices),
             sizes=sizes,
-            pool_tokens=options.pool_tokens or hardware.pool_tokens(shape, sizes, devices, prompt_tokens),
+            pool_tokens=options.pool_tokens or hardware.pool_tokens(weight_bytes, sizes, devices, prompt_tokens),
             link=topology.worker_link(adapters[0]).costs(devices.kv_copies),
             host=host if host.workers > 1 else None,
             kv_copies=devices.kv_copies,
@@ -99,10 +107,12 @@ def from_presets(shape: Shape, options: HardwareOptions, prompt_tokens: int) -> 
         devices=count,
         adapters=adapters,
         topology=topology,
+        serve_flags=_serve_flags(options),
         measured=False,
         description=(
             f"A worker is {count} x {gpu.name} with {format_bytes(devices.memory_bytes)}, "
-            f"of which the weights take {format_bytes(weight_bytes)} in {dtype}.",
+            f"of which the weights take {format_bytes(weight_bytes)} in {weight_type}.",
+            *(["Its KV cache is FP8."] if options.kv_cache_dtype == "fp8" else []),
             f"It sustains {devices.flops_per_s / 1e12:,.5g} TFLOP/s ({flops_origin}) "
             f"and reads {format_bytes(devices.bytes_per_s)}/s ({bandwidth_origin}).",
             f"The preset is from {hardware.NVIDIA}.",
@@ -131,7 +141,7 @@ def from_cluster(shape: Shape, status: ClusterStatus, options: HardwareOptions) 
         prices=WorkerPrices(
             compute=compute,
             batch_factors=factors,
-            sizes=hardware.state_sizes(shape, VALUE_BYTES[first.dtype]),
+            sizes=hardware.state_sizes(shape, first.dtype, first.kv_cache_dtype),
             pool_tokens=options.pool_tokens or min(worker.blocks_total for worker in workers) * status.block_tokens,
             link=link_costs._replace(byte_s=1 / adapters[0].bytes_per_s),
             tiers=_tiers(options, defaults | {t.name: (t.capacity_bytes, t.bytes_per_s) for t in first.tiers}),
@@ -141,12 +151,17 @@ def from_cluster(shape: Shape, status: ClusterStatus, options: HardwareOptions) 
         topology=Topology(),
         measured=True,
         description=(
-            f"The workers are those that serve {status.model} on {first.device} in {first.dtype}.",
+            f"The workers are those that serve {status.model} on {first.device} in {first.precision}.",
             f"It measures {1000 * factors[0] * compute.decode_s(1, 0):.3g} ms for a decode step of one request, and "
             f"{1000 * compute.prefill_s(0, 1000):,.0f} ms to prefill 1,000 tokens.",
             f"Its link carries {rates}.",
         ),
     )
+
+
+def _serve_flags(options: HardwareOptions) -> tuple[str, ...]:
+    flags = {"--quantization": options.quantization, "--kv-cache-dtype": options.kv_cache_dtype}
+    return tuple(f"{flag} {value}" for flag, value in flags.items() if value not in (None, "auto"))
 
 
 def _measured_costs(workers: Sequence[WorkerStatus]) -> tuple[ComputeCosts, tuple[float, ...]]:

@@ -122,7 +122,7 @@ def test_the_kv_cache_is_as_large_as_the_engines(tiny_folder):
 @pytest.mark.parametrize("name", ["mamba", "mamba2", "qwen3_next"])
 def test_recurrent_state_is_as_large_as_the_engines(name, tmp_path_factory):
     folder = families.saved(name, tmp_path_factory)
-    sizes, model = state_sizes(find_shape(str(folder)), 2), load(folder, "bfloat16")
+    sizes, model = state_sizes(find_shape(str(folder)), "bfloat16"), load(folder, "bfloat16")
     assert sizes.kv == sum(state.bytes_per_token for state in model.states)
     assert sizes.snapshot == 16 * sum(state.bytes_per_token for state in model.snapshot_states)
 
