@@ -12,7 +12,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lint proto test test-all test-chaos test-soak test-lower-bounds test-ray-up test-wheel
 .PHONY: bench bench-caches bench-faults bench-gateway bench-gpu bench-host bench-isolation bench-margins
-.PHONY: bench-ranks bench-scheduler bench-shaped bench-simulator bench-structured bench-updates
+.PHONY: bench-quantization bench-ranks bench-scheduler bench-shaped bench-simulator bench-speculation
+.PHONY: bench-structured bench-updates
 
 install: $(VENV)/installed
 
@@ -59,6 +60,13 @@ bench-caches: $(VENV)/installed
 
 bench-simulator: $(VENV)/installed
 	$(BIN)/python -m benchmarks.simulator_accuracy $${TRACES:?name some traces, as in TRACES="a.jsonl b.csv"}
+
+bench-quantization: $(VENV)/installed
+	$(BIN)/python -m benchmarks.quantization "$${BOOK:?name a long text, as in BOOK=book.txt}"
+
+bench-speculation: $(VENV)/installed
+	$(BIN)/python -m benchmarks.speculation "$${BOOK:?name a long text, as in BOOK=book.txt}" \
+		"$${CHATS:?name a file of questions, as in CHATS=question.jsonl}"
 
 bench-structured: $(VENV)/installed
 	$(BIN)/python -m benchmarks.structured_output

@@ -38,7 +38,7 @@ CONFIG = {**TINY, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 
 
 class NullLinear(ReferenceLinear):
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return torch.empty(len(x), len(self.spec.weight), device="meta")
+        return torch.empty(len(x), self.spec.weight.shape[0], device="meta")
 
 
 class NullKernels(ReferenceKernels):
@@ -47,7 +47,7 @@ class NullKernels(ReferenceKernels):
         self.new_recorder = lambda: lambda _: lambda: None
 
     def linear(self, spec: LinearSpec) -> NullLinear:
-        return NullLinear(spec)
+        return NullLinear(spec, self.dtype)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState) -> Tensor:
         return torch.ones(len(logits), RESULT_WORDS, dtype=torch.int32)

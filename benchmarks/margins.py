@@ -13,7 +13,7 @@ from typing import NamedTuple
 from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.request import Question
 from kvrelay.api.tokenization.tokenizer import Tokenizer
-from kvrelay.bench.server import SMALL_MODEL, running_server
+from kvrelay.bench.server import ONE_TOKEN_A_STEP, SMALL_MODEL, running_server
 from kvrelay.cli.reading import read_text
 from kvrelay.client import Client, Options
 from kvrelay.models.hub import locate
@@ -46,7 +46,7 @@ def main(book: Path) -> None:
     keys = [f"--api-key={number}:{number}" for number in range(2 * ROUNDS)]
     plain = []
     margins = []
-    with running_server(SMALL_MODEL, ["--device=cpu", *keys]) as server:
+    with running_server(SMALL_MODEL, ["--device=cpu", ONE_TOKEN_A_STEP, *keys]) as server:
         for number in range(ROUNDS):
             with Client(server.address, api_key=str(2 * number)) as client:
                 plain.append(timed(client.stream(prompts.for_answer([]), **ANSWER)))

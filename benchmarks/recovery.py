@@ -8,7 +8,7 @@ from statistics import median
 
 import psutil
 
-from kvrelay.bench.server import SMALL_MODEL, running_server
+from kvrelay.bench.server import ONE_TOKEN_A_STEP, SMALL_MODEL, running_server
 from kvrelay.client import Client
 from kvrelay.tables import print_table
 
@@ -44,7 +44,7 @@ def interrupt(client: Client, prompt: list[int], number: signal.Signals) -> tupl
 def main() -> None:
     rng = random.Random(0)
     rows = []
-    with running_server(SMALL_MODEL, ["--device=cpu"]) as server, Client(server.address) as client:
+    with running_server(SMALL_MODEL, ["--device=cpu", ONE_TOKEN_A_STEP]) as server, Client(server.address) as client:
         for number in (signal.SIGKILL, signal.SIGSTOP, signal.SIGTERM):
             runs = [interrupt(client, rng.choices(range(9999), k=PROMPT_TOKENS), number) for _ in range(ROUNDS)]
             itls, *others = zip(*runs, strict=True)

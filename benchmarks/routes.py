@@ -10,7 +10,7 @@ import numpy as np
 from kvrelay.bench.load.driver import Driver, Run
 from kvrelay.bench.load.scenarios import FIXED_SCENARIOS, LoadOptions, Scenario
 from kvrelay.bench.load.targets import GrpcTarget
-from kvrelay.bench.server import SMALL_MODEL, running_server
+from kvrelay.bench.server import ONE_TOKEN_A_STEP, SMALL_MODEL, running_server
 from kvrelay.client import AsyncClient
 from kvrelay.errors import KvrelayError
 from kvrelay.results import Report, RouteOption
@@ -63,7 +63,7 @@ def _print_predictions(reports: list[Report]) -> None:
 
 def main() -> None:
     for link, flags in LINKS.items():
-        with running_server(SMALL_MODEL, flags) as server:
+        with running_server(SMALL_MODEL, [*flags, ONE_TOKEN_A_STEP]) as server:
             asyncio.run(compare(link, server.address))
 
 

@@ -15,7 +15,7 @@ from kvrelay.bench.load.metrics import ScenarioMetrics, summarise
 from kvrelay.bench.load.targets import GrpcTarget
 from kvrelay.bench.load.traces import parse_trace
 from kvrelay.bench.load.workload import Request, scaled
-from kvrelay.bench.server import SMALL_MODEL, running_server
+from kvrelay.bench.server import ONE_TOKEN_A_STEP, SMALL_MODEL, running_server
 from kvrelay.cli.reading import read_text
 from kvrelay.client import AsyncClient
 from kvrelay.errors import KvrelayError
@@ -90,7 +90,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("traces", nargs="+", type=Path)
     traces = parser.parse_args().traces
-    with running_server(SMALL_MODEL, ["--prefill=1"]) as server:
+    with running_server(SMALL_MODEL, ["--prefill=1", ONE_TOKEN_A_STEP]) as server:
         asyncio.run(compare(server.address, traces))
 
 

@@ -6,7 +6,6 @@ They take turns at the same requests. No server sees a request twice, so none ca
 
 import argparse
 import asyncio
-import bisect
 import colorsys
 import fnmatch
 import inspect
@@ -30,7 +29,7 @@ MAX_TOKENS = 192
 BURST = 32
 SAMPLED: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9, "seed": 1}
 EDITS = (
-    (bisect.insort_left, "Rename the argument `a` to `items`"),
+    (shlex.quote, "Rename the argument `s` to `text`"),
     (colorsys.rgb_to_hsv, "Add type annotations"),
     (fnmatch.filter, "Rename the variable `result` to `matches`"),
     (colorsys.hls_to_rgb, "Add a docstring"),
@@ -80,7 +79,7 @@ def workloads(book: str, chats: list[list[str]], count: int) -> Iterator[tuple[s
     quotes = [f"{' '.join(text)}\n\nThe same text again:\n\n{' '.join(text[:12])}" for text in quoted]
     yield "quoting", [partial(alone, prompt=quote, temperature=0.0, ignore_eos=True) for quote in quotes]
     noise = [[chance.randrange(1000, 30_000) for _ in range(256)] for _ in range(count)]
-    yield "random", [partial(alone, prompt=tokens, temperature=1.0, seed=1, ignore_eos=True) for tokens in noise]
+    yield "random", [partial(alone, prompt=tokens, temperature=2.0, seed=1, ignore_eos=True) for tokens in noise]
     yield "burst", [partial(burst, prompts=[" ".join(passage(12)) for _ in range(BURST)]) for _ in range(count)]
     yield "chat", [partial(conversation, questions=turns) for turns in chats[:: max(1, len(chats) // count)][:count]]
     edits = [f"{ask}, and give the whole function.\n\n```python\n{inspect.getsource(code)}```" for code, ask in EDITS]

@@ -15,7 +15,7 @@ from statistics import median
 from safetensors.torch import load_file
 
 from benchmarks.machine_limits import CoreLimits, on_cores, peak_bytes
-from kvrelay.bench.server import SMALL_MODEL, Server, running_server
+from kvrelay.bench.server import ONE_TOKEN_A_STEP, SMALL_MODEL, Server, running_server
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.client import Client
 from kvrelay.models.config import read_spec
@@ -109,7 +109,7 @@ def main() -> None:
     if sys.platform != "linux" or len(usable_cores()) < 2:
         sys.exit("The benchmark needs Linux and two cores.")
     folder = locate(SMALL_MODEL)
-    flags = ["--device=cpu", "--dtype=bfloat16", *sys.argv[1:]]
+    flags = ["--device=cpu", ONE_TOKEN_A_STEP, "--dtype=bfloat16", *sys.argv[1:]]
     started = time.monotonic()
     # The server inherits two cores, so each worker gets one.
     with on_cores(usable_cores()[:2]), running_server(SMALL_MODEL, flags) as server, Client(server.address) as client:

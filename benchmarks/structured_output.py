@@ -10,7 +10,7 @@ import time
 from statistics import median
 from typing import Any, NamedTuple
 
-from kvrelay.bench.server import SMALL_MODEL, running_server
+from kvrelay.bench.server import ONE_TOKEN_A_STEP, SMALL_MODEL, running_server
 from kvrelay.client import AsyncClient, Options
 from kvrelay.tables import print_table
 
@@ -79,7 +79,7 @@ async def compare(address: str, size: int) -> tuple[str, ...]:
 
 
 def main() -> None:
-    with running_server(SMALL_MODEL, ["--device=cpu"]) as server:
+    with running_server(SMALL_MODEL, ["--device=cpu", ONE_TOKEN_A_STEP]) as server:
         rows = [asyncio.run(compare(server.address, size)) for size in BURSTS]
     print_table(("requests", "tokens", "free, tokens/s", "constrained, tokens/s", "median ratio", "range"), rows)
 

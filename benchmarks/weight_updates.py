@@ -12,7 +12,7 @@ from statistics import median
 import psutil
 from safetensors.torch import load_file, save_file
 
-from kvrelay.bench.server import SMALL_MODEL, running_server
+from kvrelay.bench.server import ONE_TOKEN_A_STEP, SMALL_MODEL, running_server
 from kvrelay.client import AsyncClient
 from kvrelay.models.hub import SINGLE_FILE, locate
 from kvrelay.tables import print_table
@@ -108,6 +108,6 @@ async def measure(address: str, scratch: Path) -> None:
 if __name__ == "__main__":
     with (
         tempfile.TemporaryDirectory(dir=Path.home()) as state,  # /tmp may be in memory.
-        running_server(SMALL_MODEL, ["--device=cpu", f"--state-dir={state}"]) as server,
+        running_server(SMALL_MODEL, ["--device=cpu", ONE_TOKEN_A_STEP, f"--state-dir={state}"]) as server,
     ):
         asyncio.run(measure(server.address, Path(state)))

@@ -14,7 +14,7 @@ import psutil
 import typer
 
 from kvrelay.api.dashboard.history import ENDED_KEPT
-from kvrelay.bench.server import SMALL_MODEL, Server, running_server
+from kvrelay.bench.server import ONE_TOKEN_A_STEP, SMALL_MODEL, Server, running_server
 from kvrelay.tables import print_table
 
 POLL_EVERY_S = 1.0
@@ -72,7 +72,7 @@ def main(
     round_s: Annotated[float, typer.Option(min=1)] = 15.0,
     dashboards: Annotated[int, typer.Option(min=1)] = 1,
 ) -> None:
-    with running_server(model) as server:
+    with running_server(model, [ONE_TOKEN_A_STEP]) as server:
         results = asyncio.run(measure(server, rounds, round_s, dashboards))
     rows = [
         (name, f"{mean(percents):.2f}", f"{stdev(percents) / rounds**0.5:.2f}") for name, percents in results.items()

@@ -14,6 +14,8 @@ import psutil
 from kvrelay.errors import SetupError
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ONE_TOKEN_A_STEP = "--speculation=off"
+"""A benchmark that repeats its requests or times single steps passes this flag, since drafts would flatter it."""
 READY = re.compile(r"Ready: gRPC on (\S+), HTTP on (\S+)")
 
 

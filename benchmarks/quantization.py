@@ -1,0 +1,95 @@
+"""Compares each `--quantization` with bfloat16: TTFT and TPOT over HTTP, and the loss on a text.
+
+The servers are colocated, do not speculate, and take turns at `kvrelay bench serve`'s single request. Other servers
+can join the turns by URL. The loss is scored as llama.cpp's `llama-perplexity -c 512` scores it, so the two compare.
+"""
+
+import argparse
+import asyncio
+import sys
+from contextlib import AsyncExitStack, ExitStack
+from pathlib import Path
+from statistics import fmean, median
+
+from kvrelay.api.request import Prompt
+from kvrelay.api.tokenization.tokenizer import Tokenizer
+from kvrelay.bench.load.driver import Driver
+from kvrelay.bench.load.latency import RequestResult
+from kvrelay.bench.load.sampling import Sampling
+from kvrelay.bench.load.targets import openai_target
+from kvrelay.bench.load.workload import Request
+from kvrelay.bench.server import ONE_TOKEN_A_STEP, SMALL_MODEL, running_server
+from kvrelay.client import Client
+from kvrelay.models.hub import locate
+from kvrelay.tables import print_table
+
+BASELINE = "bfloat16"
+KINDS = ("int8", "int4", "fp8")
+SINGLE = Request(512, 128)
+SAMPLING = Sampling(temperature=0.7, top_p=0.9)
+PASSAGE_TOKENS = 512
+
+
+def nats_per_token(address: str, passages: list[list[int]]) -> float:
+    """Score the second half of each passage, whose tokens all have some context."""
+    with Client(address) as client:
+        answers = [client.generate(passage, max_tokens=1, prompt_logprobs=0) for passage in passages]
+    return -fmean(each.logprob for a in answers for each in a.choices[0].prompt_logprobs[PASSAGE_TOKENS // 2 :])
+
+
+async def take_turns(urls: dict[str, str], rounds: int) -> dict[str, list[RequestResult]]:
+    results: dict[str, list[RequestResult]] = {name: [] for name in urls}
+    async with AsyncExitStack() as stack:
+        drivers = {}
+        for name, url in urls.items():
+            drivers[name] = Driver(
+                await stack.enter_async_context(openai_target(url, None, None, None, None, SAMPLING))
+            )
+            await drivers[name].warm_up()
+        for number in range(rounds):
+            for name in reversed(drivers) if number % 2 else drivers:
+                run = await drivers[name].replay([SINGLE])
+                if run.errors:
+                    sys.exit(f"{name}: {run.errors[0]}")
+                results[name] += run.results
+    return results
+
+
+def figures(times_s: list[float], baseline_s: list[float]) -> tuple[str, str]:
+    """Each ratio is taken within a round."""
+    ratios = [own / other for own, other in zip(times_s, baseline_s, strict=True)]
+    return f"{1000 * median(times_s):.2f}", f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("book", type=Path, help="a long UTF-8 text")
+    parser.add_argument("--model", default=SMALL_MODEL)
+    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
+    parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL", help="another server to time")
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--passages", type=int, default=16, help="how many to score, from the start of the text")
+    arguments = parser.parse_args()
+    text = Prompt("book", arguments.book.read_text(encoding="utf-8-sig"))
+    tokens = Tokenizer(locate(arguments.model)).encode(text, limit=sys.maxsize)
+    if len(tokens) < (needed := arguments.passages * PASSAGE_TOKENS):
+        sys.exit(f"The text has {len(tokens)} tokens, and {needed} are needed.")
+    passages = [tokens[start : start + PASSAGE_TOKENS] for start in range(0, needed, PASSAGE_TOKENS)]
+    common = ["--device=cpu", "--dtype=bfloat16", "--prefill=0", "--pool-tokens=2048", ONE_TOKEN_A_STEP]
+    flags = {BASELINE: common} | {kind: [*common, f"--quantization={kind}"] for kind in arguments.kinds}
+    with ExitStack() as stack:
+        servers = {name: stack.enter_context(running_server(arguments.model, own)) for name, own in flags.items()}
+        urls = {name: server.url for name, server in servers.items()} | dict(p.split("=", 1) for p in arguments.peer)
+        results = asyncio.run(take_turns(urls, arguments.rounds))
+        nats = {name: nats_per_token(server.address, passages) for name, server in servers.items() if passages}
+    ttft = {name: [result.ttft_s for result in own] for name, own in results.items()}
+    tpot = {name: [result.tpot_s or 0.0 for result in own] for name, own in results.items()}
+    rows = []
+    for name in results:
+        loss = (f"{nats[name]:.4f}", f"{nats[name] - nats[BASELINE]:.4f}") if name in nats else ("", "")
+        rows.append((name, *figures(ttft[name], ttft[BASELINE]), *figures(tpot[name], tpot[BASELINE]), *loss))
+    print_table(("weights", "TTFT, ms", "of bfloat16's", "TPOT, ms", "of bfloat16's", "nats a token", "loss"), rows)
+
+
+if __name__ == "__main__":
+    main()
