@@ -282,6 +282,8 @@ class WorkerStatus:
     """How the weights are quantized, in words, such as `awq int4, groups of 128`."""
     kv_cache_dtype: str = ""
     """Either `fp8`, or the same as `dtype`."""
+    drafters: tuple[str, ...] = ()
+    """What it speculates with: `suffix`, and `model` if it has a draft model."""
 
     @property
     def precision(self) -> str:

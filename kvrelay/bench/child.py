@@ -36,6 +36,7 @@ def worker(secret: bytes, host: str, cores: list[int], role: Role, settings: dic
     )
     if folder := settings.get("state_dir"):
         settings["state_dir"] = Path(folder)
+    settings.setdefault("speculation", "off")  # The benchmarks repeat their requests, and time single steps.
     running = start_worker(f"{role}-0", role, Settings.model_construct(**settings), resources, host, secret)
     _print_json(running.info)
     return running

@@ -209,4 +209,5 @@ def _print_addresses(addresses: Addresses) -> None:
 def _describe(worker: "WorkerInfo") -> str:
     runner = f"{worker.kernels} kernels" if worker.backend == "tuned" else "transformers' own code, which is slower"
     ranks = f", {1 + len(worker.followers)} ranks" if worker.followers else ""
-    return f"{worker.id} is up: {worker.device}, {worker.identity.dtype}, {runner}{ranks}"
+    draft_model = ", a draft model" if "model" in worker.drafters else ""
+    return f"{worker.id} is up: {worker.device}, {worker.identity.dtype}, {runner}{ranks}{draft_model}"

@@ -159,6 +159,7 @@ def _worker_status(worker: WorkerClient, reply: StatusReply | None) -> WorkerSta
         dtype=info.identity.dtype,
         quantization=info.identity.quantization,
         kv_cache_dtype=info.identity.dtype if info.identity.kv_cache_dtype == "auto" else info.identity.kv_cache_dtype,
+        drafters=info.drafters,
         kernels=info.kernels,
         backend=info.backend,
         weights_versions=tuple(map(short_version, worker.weight_versions.loaded)),

@@ -52,6 +52,7 @@ class WorkerInfo:
     """This names the worker's GPU, or for a CPU worker its host, whose workers lend each other their cores."""
     saved_update: str | None = None
     """The folder, on the worker's node, of the last weight update of an earlier service on this model."""
+    drafters: tuple[str, ...] = ()
 
     @property
     def id(self) -> str:

@@ -1760,6 +1760,7 @@ class WorkerStatus(_message.Message):
     WEIGHTS_VERSIONS_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
+    DRAFTERS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill" or "decode"."""
@@ -1806,6 +1807,10 @@ class WorkerStatus(_message.Message):
         older version have ended.
         """
 
+    @_builtins.property
+    def drafters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What it speculates with: "suffix", and "model" if it has a draft model."""
+
     def __init__(
         self,
         *,
@@ -1831,10 +1836,11 @@ class WorkerStatus(_message.Message):
         weights_versions: _abc.Iterable[_builtins.str] | None = ...,
         quantization: _builtins.str | None = ...,
         kv_cache_dtype: _builtins.str = ...,
+        drafters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_quantization", b"_quantization", "calibration", b"calibration", "quantization", b"quantization"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quantization", b"_quantization", "backend", b"backend", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "calibration", b"calibration", "cores", b"cores", "device", b"device", "dtype", b"dtype", "id", b"id", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "node", b"node", "pid", b"pid", "prompts", b"prompts", "quantization", b"quantization", "ranks", b"ranks", "requests", b"requests", "role", b"role", "state", b"state", "streams", b"streams", "tiers", b"tiers", "weights_versions", b"weights_versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quantization", b"_quantization", "backend", b"backend", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "calibration", b"calibration", "cores", b"cores", "device", b"device", "drafters", b"drafters", "dtype", b"dtype", "id", b"id", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "node", b"node", "pid", b"pid", "prompts", b"prompts", "quantization", b"quantization", "ranks", b"ranks", "requests", b"requests", "role", b"role", "state", b"state", "streams", b"streams", "tiers", b"tiers", "weights_versions", b"weights_versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__quantization: _TypeAlias = _typing.Literal["quantization"]  # noqa: Y015
     _WhichOneofArgType__quantization: _TypeAlias = _typing.Literal["_quantization", b"_quantization"]  # noqa: Y015

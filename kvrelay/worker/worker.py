@@ -156,6 +156,7 @@ class Worker:
             followers=tuple(Rank(node=other.peer.host, pid=other.pid) for other in self.followers.loaded),
             processor=self._processor,
             saved_update=self.weight_loader.saved_update,
+            drafters=tuple(drafter.name for drafter in engine.scheduler.speculator.drafters),
         )
 
     async def drain(self) -> None:

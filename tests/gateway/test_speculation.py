@@ -84,6 +84,7 @@ async def test_the_report_and_the_metrics_count_every_choice(tiny_folder):
         value = cluster.service.gateway.metrics.registry.get_sample_value
         assert {kind: value("kvrelay_draft_tokens_total", {"kind": kind}) for kind in vars(counts)} == vars(counts)
         assert counts.accepted > 2 * 40
+        assert {worker.drafters for worker in (await cluster.client.status()).workers} == {("suffix", "model")}
 
 
 async def test_a_tier_keeps_the_hidden_states_of_accepted_tokens_alone(multi_head_folder):

@@ -52,6 +52,8 @@ def scores(tokens):
 class KnowingDrafter:
     """Drafts what `following(stream, count)` says comes next, but errs at each multiple of `wrong_every`."""
 
+    name = "knowing"
+
     def __init__(self, following=lambda s, count: answer(s.tokens.slice(0, None), count), wrong_every=7, chance=0.99):
         self._following, self._wrong_every, self._chance = following, wrong_every, chance
 

@@ -30,6 +30,8 @@ def _describe_worker(worker: WorkerStatus, block_tokens: int) -> str:
     ]
     if worker.calibration:
         parts.append(f"prefill chunks of {worker.calibration.chunk_tokens} tokens")
+    if worker.drafters:
+        parts.append(f"speculation by {' and '.join(worker.drafters)}")
     if len(worker.ranks) > 1:
         parts.append(f"{len(worker.ranks)} ranks")
     parts += (f"a {tier.name} cache of {tier.capacity_bytes} bytes" for tier in worker.tiers)

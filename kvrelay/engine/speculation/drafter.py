@@ -30,6 +30,8 @@ class Proposal(NamedTuple):
 class Drafter(Protocol):
     """A drafter may name its tokens, or leave them to a `DeviceDrafter`, which writes them when the step runs."""
 
+    name: str
+
     def propose(self, stream: Sequence, limits: DraftLimits) -> Proposal | None: ...
 
     def record(self, stream: Sequence, draft: Draft, accepted: int) -> None:

@@ -26,6 +26,8 @@ class _Progress:
 
 
 class ModelDrafter:
+    name = "model"
+
     def __init__(self, costs: ComputeCosts, max_positions: int) -> None:
         self.costs = costs
         """These are the draft model's own prices, which the engine corrects after each step that uses it."""

@@ -96,6 +96,8 @@ class _Matcher:
 class SuffixDrafter:
     """Drafts from the stream's own tokens, which include its named context, and from its history of answers."""
 
+    name = "suffix"
+
     def __init__(self) -> None:
         self._histories: OrderedDict[tuple[str, str | None], _History] = OrderedDict()
         self._matchers: dict[Sequence, _Matcher] = {}
