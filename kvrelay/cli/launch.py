@@ -137,7 +137,8 @@ def _read_model(settings: Settings) -> "Tokenizer":
     with collector_paused():
         from kvrelay.api.server import configure_logging
         from kvrelay.api.tokenization.tokenizer import read_tokenizer
-        from kvrelay.models.select import check_tp_degree
+        from kvrelay.models.options import ModelOptions
+        from kvrelay.models.select import check_options, check_tp_degree
 
         configure_logging(settings)
         tokenizer = read_tokenizer(settings)
@@ -145,6 +146,7 @@ def _read_model(settings: Settings) -> "Tokenizer":
         raise SetupError(f"max_model_len is {settings.max_model_len}, above the model's {tokenizer.max_positions}")
     for setting in ("prefill_tp", "decode_tp"):
         check_tp_degree(setting, getattr(settings, setting), tokenizer.spec, settings.pool_form)
+    check_options(ModelOptions.of(settings), tokenizer.spec)
     if settings.draft_model:
         _read_draft_model(settings.draft_model, tokenizer, with_weights=not settings.ray_address)
     if not settings.ray_address:

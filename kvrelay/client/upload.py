@@ -63,13 +63,14 @@ class Upload:
 def _folder_files(folder: Path) -> tuple[int, list[Iterator[bytes]], str | None]:
     from safetensors import SafetensorError, safe_open
 
-    from kvrelay.models.hub import read_json, weight_files
+    from kvrelay.models.config_file import read_whole_config
+    from kvrelay.models.hub import weight_files
 
     if not folder.is_dir():
         raise invalid("weights", f"{folder} is not a folder")
     try:
         files = weight_files(folder)
-        config = json.dumps(read_json(folder / "config.json")) if (folder / "config.json").exists() else None
+        config = json.dumps(read_whole_config(folder)) if (folder / "config.json").exists() else None
     except ModelError as error:
         raise invalid("weights", str(error)) from None
     for file in files:

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -14,8 +14,12 @@ from torch import Tensor
 
 from kvrelay.errors import ModelError
 from kvrelay.models.hub import SHARD_INDEX, weight_files
+from kvrelay.models.quantization.layout import Weight
 
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+FP8_NAN_BITS = {"F8_E4M3": 0x7F, "F8_E8M0": 0xFF}
+"""A byte of these types is a NaN if it has all of these bits. Neither type has infinities."""
+PACKED_SUFFIXES = ("qweight", "weight_packed")
 WRAPPER_PREFIXES = (
     r"_orig_mod\.",  # torch.compile
     r"_checkpoint_wrapped_module\.",  # activation checkpointing
@@ -37,8 +41,20 @@ class Tensors(Protocol):
 
     def digest(self) -> str: ...
 
+    def has_module(self, module: str) -> bool:
+        return f"{module}.weight" in self
 
-class Checkpoint:
+    def weight(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Weight:
+        """Return a module's weight as [outputs, inputs]. If `transposed`, it is stored as [inputs, outputs]."""
+        name = f"{module}.weight"
+        return self.read(name, (inputs, outputs)).T if transposed else self.read(name, (outputs, inputs))
+
+    def stacked_weights(self, name: str, count: int, outputs: int, inputs: int) -> Iterable[Weight]:
+        """Return the weights of `count` experts that are stored as one tensor."""
+        return self.read(name, (count, outputs, inputs)).unbind()
+
+
+class Checkpoint(Tensors):
     """A folder's tensors. Names are given without `prefix`, which only some checkpoints of a family have."""
 
     def __init__(self, folder: Path, prefix: str) -> None:
@@ -63,14 +79,36 @@ class Checkpoint:
         return name in self._locations
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        for candidate in (name, *(name.removesuffix("weight") + suffix for suffix in PACKED_SUFFIXES)):
+            if candidate in self:
+                self._check_type(self._locations[candidate][1])
+        tensor = self._of_shape(name, shape)
+        self._digests[name] = _sha256(tensor)
+        return tensor
+
+    def read_typed(self, name: str, types: Collection[str], shape: tuple[int, ...]) -> Tensor:
+        """Read a tensor of a quantized module. Its type and shape say what its bytes mean, so they are hashed."""
+        tensor = self._of_shape(name, shape)
+        stored_name = self._locations[name][1]
+        if (kind := self._types[stored_name]) not in types:
+            raise ModelError(f"{stored_name} is stored as {kind}, but config.json implies {' or '.join(types)}")
+        self._digests[name] = _sha256(tensor) + f"{kind}{shape}".encode()
+        return tensor
+
+    def peek(self, name: str) -> Tensor:
+        """Return a view of a tensor in its file, which is neither checked nor counted as read."""
         if name not in self._locations:
             raise ModelError(f"the checkpoint in {self._folder} lacks the tensor {name}")
-        file, stored_name = self._locations[name]
-        self._check_type(stored_name)
-        tensor = _tensor(file, stored_name)
-        if tensor.shape != shape:
+        return _tensor(*self._locations[name])
+
+    def full_name(self, name: str) -> str:
+        """Return a tensor's name with the prefix that it is stored with."""
+        return _unwrapped(self._locations[name][1])
+
+    def _of_shape(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        if (tensor := self.peek(name)).shape != shape:
+            stored_name = self._locations[name][1]
             raise ModelError(f"{stored_name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
-        self._digests[name] = hashlib.sha256(tensor.view(torch.uint8).numpy().data).digest()
         return tensor
 
     def floats_other_than(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
@@ -81,12 +119,15 @@ class Checkpoint:
     def refuse_quantized(self) -> None:
         """Raise if any weight is quantized. transformers would silently cast it to a float."""
         for stored_name in self._types:
-            if stored_name.endswith("weight"):
+            if stored_name.endswith(("weight", *PACKED_SUFFIXES)):
                 self._check_type(stored_name)
 
     def _check_type(self, stored_name: str) -> None:
         if (kind := self._types[stored_name]) not in FLOAT_TYPES:
-            raise ModelError(f"{stored_name} is stored as {kind}: quantized checkpoints are not supported")
+            raise ModelError(
+                f"{stored_name} is stored as {kind}: quantized weights need the scales and the quantization_config "
+                "of a supported format, and the model's config does not describe these"
+            )
 
     def unread(self) -> list[str]:
         return sorted(self._locations.keys() - self._digests.keys())
@@ -112,14 +153,15 @@ def write_index(folder: Path) -> None:
     (folder / SHARD_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
 
 
-def count_values(folder: Path) -> int:
-    return sum(math.prod(tensors.get_slice(name).get_shape()) for _, tensors, name in _stored(weight_files(folder)))
-
-
 def not_finite(folder: Path) -> Iterator[str]:
     """Yield the name of each tensor that holds a NaN or an infinity."""
     for _, tensors, name in _stored(weight_files(folder)):
-        if tensors.get_slice(name).get_dtype() in FLOAT_TYPES:
+        kind = tensors.get_slice(name).get_dtype()
+        if kind in FP8_NAN_BITS:
+            content = tensors.get_tensor(name).reshape(-1).view(torch.uint8)
+            if content.numel() and (content & FP8_NAN_BITS[kind]).max() == FP8_NAN_BITS[kind]:
+                yield name
+        elif kind in FLOAT_TYPES:
             tensor = tensors.get_tensor(name)
             if tensor.numel() and not all(map(math.isfinite, torch.aminmax(tensor))):
                 yield name
@@ -131,6 +173,10 @@ def _stored(files: list[Path]) -> Iterator[tuple[Path, Any, str]]:
         with _open(file) as tensors:
             for name in tensors.offset_keys():
                 yield file, tensors, name
+
+
+def _sha256(tensor: Tensor) -> bytes:
+    return hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy().data).digest()
 
 
 def _unwrapped(name: str) -> str:

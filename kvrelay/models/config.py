@@ -16,6 +16,7 @@ from kvrelay.kernels.batch import Rotary
 from kvrelay.kernels.interface import Activation
 from kvrelay.models.config_file import ROPE_TYPES, read_config
 from kvrelay.models.hub import read_json
+from kvrelay.models.quantization.config import read_quantization
 from kvrelay.models.spec import DeepSeekSpec, LayerSpec, MLASpec, ModelSpec, MoESpec
 
 ARCHITECTURES = {
@@ -43,9 +44,6 @@ ROPE_KEYS = {
     *("short_factor", "long_factor", "low_freq_factor", "high_freq_factor"),
 }
 UNSERVABLE_WHEN_SET = {
-    "quantization_config": "quantized checkpoints",
-    "compression_config": "quantized checkpoints",
-    "quantization": "quantized checkpoints",
     "add_cross_attention": "cross-attention layers",
     "is_encoder_decoder": "encoder-decoder models",
     "use_bidirectional_attention": "models that attend to later tokens",
@@ -78,10 +76,11 @@ def read_spec(folder: Path) -> ModelSpec:
     raw_config = read_config(folder)
     try:
         refuse_unservable(raw_config)
+        quantization = read_quantization(raw_config)
         _refuse_untuned(raw_config)
         config = AutoConfig.for_model(**raw_config)
         readers = {"gpt2": _gpt2, "deepseek_v2": _deepseek, "deepseek_v3": _deepseek}
-        return readers.get(config.model_type, _rope_family)(config)
+        return replace(readers.get(config.model_type, _rope_family)(config), quantization=quantization)
     except ModelError:
         raise
     except Exception as error:  # transformers' validation errors have no common base class.

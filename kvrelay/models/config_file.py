@@ -9,6 +9,7 @@ from typing import Any
 
 from kvrelay.errors import ModelError
 from kvrelay.models.hub import read_json
+from kvrelay.models.quantization.config import CONFIG_KEYS
 
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 LEGACY_KEYS = {
@@ -18,11 +19,21 @@ LEGACY_KEYS = {
     "rotary_pct": "partial_rotary_factor",
 }
 """The top-level keys of older configs, each with its name inside `rope_parameters`."""
+QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
 
 
 def read_config(folder: Path) -> dict[str, Any]:
     """Return the config with `rope_scaling` merged into `rope_parameters`. Values that contradict are refused."""
-    return _reconcile_rope(read_json(folder / "config.json"))
+    return _reconcile_rope(read_whole_config(folder))
+
+
+def read_whole_config(folder: Path) -> dict[str, Any]:
+    """Return config.json, with the `quantization_config` that an older tool has put in a file beside it."""
+    config = read_json(folder / "config.json")
+    for name, method in QUANTIZATION_FILES.items():
+        if (folder / name).exists() and not any(map(config.get, CONFIG_KEYS)):
+            config["quantization_config"] = {"quant_method": method} | read_json(folder / name)
+    return config
 
 
 def _reconcile_rope(raw_config: dict[str, Any]) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class Decoder(Model):
         self.ranks = ranks = ranks or TensorParallelGroup()
         self.slices = min(ranks.degree, cached_heads(spec))
         self.options, form = options, options.pool_form
-        self.quantization = served_quantization(None, options.quantization)
+        self.quantization = served_quantization(spec.quantization, options.quantization)
         self._uses_only_kernels = form == "kv" and not isinstance(spec, DeepSeekSpec)
         self.replayable = self._uses_only_kernels and kernels.new_recorder is not None
         self.runs_stages = form == "kv" and ranks.degree == 1 and len(spec.layers) > 1
@@ -109,7 +109,8 @@ class Decoder(Model):
         self.folder = folder
         spec, kernels, options = self.spec, self.kernels, self.options
         tensors = tensors or open_checkpoint(folder, spec)
-        weights = Weights(tensors, spec, kernels.device, kernels.dtype, self.ranks, self.quantization)
+        recipe = None if spec.quantization else self.quantization
+        weights = Weights(tensors, spec, kernels.device, kernels.dtype, self.ranks, recipe)
         # The LM head is the largest tensor. Loading it first keeps its temporary copies from raising peak memory.
         head, tied = weights.head()
         self._head = kernels.linear(head)

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from kvrelay.models.checkpoint import Checkpoint
-from kvrelay.models.weights import DERIVED_TENSORS, OTHER_HEADS
+from kvrelay.models.weights import SKIPPED_TENSORS
 
 KEPT_IN_FLOAT32 = re.compile(r".*\.e_score_correction_bias")
 """The tuned back end keeps a MoE router's bias in float32 under any dtype, as transformers does for most families."""
+WEIGHT_SCALES = re.compile(r".*(\.scales|\.weight_scale|_scale_inv)")
+"""A quantized weight's scales keep their own type under any dtype."""
 CHUNK_VALUES = 1 << 22
 
 
@@ -22,7 +24,7 @@ def is_lossless(folder: Path, dtype: torch.dtype) -> bool:
     return all(
         _round_trips(tensor, dtype)
         for name, tensor in Checkpoint(folder, prefix="").floats_other_than(dtype)
-        if not any(pattern.fullmatch(name) for pattern in (DERIVED_TENSORS, OTHER_HEADS, KEPT_IN_FLOAT32))
+        if not any(pattern.fullmatch(name) for pattern in (SKIPPED_TENSORS, KEPT_IN_FLOAT32, WEIGHT_SCALES))
     )
 
 

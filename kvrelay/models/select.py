@@ -12,6 +12,7 @@ from kvrelay.models.general.config import GeneralSpec, read_general_spec
 from kvrelay.models.hub import read_json
 from kvrelay.models.model import Model
 from kvrelay.models.options import DEFAULT_OPTIONS, ModelOptions
+from kvrelay.models.quantization.config import served_quantization
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.tensor_parallel import valid_degrees
 from kvrelay.results import PoolForm
@@ -40,6 +41,16 @@ def check_tp_degree(setting: str, degree: int, spec: ModelSpec | GeneralSpec, fo
         raise SetupError(f"{setting} is {degree}, and with pool_form {form} every rank would hold the whole pool")
 
 
+def check_options(options: ModelOptions, spec: ModelSpec | GeneralSpec) -> None:
+    """Refuse options that the model cannot have. This needs no weights, so it can run before workers start."""
+    if isinstance(spec, ModelSpec):
+        served_quantization(spec.quantization, options.quantization)
+        return
+    for setting, value in asdict(options).items():
+        if value != getattr(DEFAULT_OPTIONS, setting):
+            raise SetupError(f"{setting} {value} needs the tuned back end, and {spec.why}")
+
+
 def load_model(
     folder: Path,
     kernels: Callable[[str | None], Kernels],
@@ -52,11 +63,9 @@ def load_model(
     `spec` is the folder's, if the caller has it already.
     """
     spec = spec or select_spec(folder, trust_code)
+    check_options(options, spec)
     if isinstance(spec, ModelSpec):
         return Decoder(folder, kernels(None), options, spec=spec)
-    for setting, value in asdict(options).items():
-        if value != getattr(DEFAULT_OPTIONS, setting):
-            raise SetupError(f"{setting} {value} needs the tuned back end, and {spec.why}")
 
     from kvrelay.models.general.model import GeneralModel
 

@@ -55,7 +55,7 @@ def tuned_config_hash(spec: ModelSpec, options: ModelOptions) -> str:
         "query_key_norm": spec.query_key_norm,
         "parallel_residual": spec.parallel_residual,
     }
-    if quantization := served_quantization(None, options.quantization):
+    if quantization := served_quantization(spec.quantization, options.quantization):
         fields["quantization"] = _quantization(quantization)
     if options.kv_cache_dtype != "auto":
         fields["kv_cache_dtype"] = options.kv_cache_dtype

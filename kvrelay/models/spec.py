@@ -8,6 +8,7 @@ from typing import Literal
 
 from kvrelay.kernels.batch import Rotary
 from kvrelay.kernels.interface import Activation
+from kvrelay.models.quantization.spec import QuantizationSpec
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,8 @@ class ModelSpec:
     query_key_norm: bool = False
     parallel_residual: bool = False
     """Whether the MLP reads the layer's input instead of the attention output, as in GPT-NeoX."""
+    quantization: QuantizationSpec | None = None
+    """The checkpoint's own quantization. `--quantization` does not change this field."""
 
 
 @dataclass(frozen=True, kw_only=True)

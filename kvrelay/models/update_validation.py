@@ -10,6 +10,7 @@ from kvrelay.models.config import read_spec
 from kvrelay.models.config_file import read_config
 from kvrelay.models.general.config import GeneralSpec
 from kvrelay.models.model import Model, SpecLimits
+from kvrelay.models.quantization.spec import QuantizationSpec
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.weights import DERIVED_TENSORS
 
@@ -21,6 +22,8 @@ def validate_new_weights(model: Model, folder: Path) -> None:
     if (folder / "config.json").exists():
         served = _settings(model.spec)
         new = _settings_in(folder, model.spec)
+        if (old := served.get("quantization")) != (other := new.get("quantization")):
+            raise ModelError(_quantization_mismatch(old, other))
         for key in sorted(served.keys() & new.keys()):
             if served[key] != new[key]:
                 values = f"{new[key]!r:.200}, and the running one's is {served[key]!r:.200}"
@@ -28,6 +31,13 @@ def validate_new_weights(model: Model, folder: Path) -> None:
     for name in not_finite(folder):
         if not DERIVED_TENSORS.fullmatch(name):
             raise ModelError(f"{name} holds a NaN or an infinity")
+
+
+def _quantization_mismatch(served: QuantizationSpec | None, new: QuantizationSpec | None) -> str:
+    served_label, new_label = (f"quantized ({spec.label})" if spec else "not quantized" for spec in (served, new))
+    if served_label == new_label:
+        return f"the checkpoint is {new_label} with other settings or targets than the running model's"
+    return f"the checkpoint is {new_label}, and the one that the service started on is {served_label}"
 
 
 def _settings(spec: SpecLimits) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from torch import Tensor
 from kvrelay.errors import ModelError
 from kvrelay.kernels.interface import AttentionSpec, LinearSpec, Norm
 from kvrelay.models.checkpoint import Checkpoint, Tensors
+from kvrelay.models.quantization.formats import QuantizedCheckpoint
 from kvrelay.models.quantization.layout import Weight, fuse, fuse_dense, take_inputs
 from kvrelay.models.quantization.rounding import quantize
 from kvrelay.models.quantization.spec import QuantizationSpec
@@ -83,6 +84,9 @@ LATENT_NORM_EPS = 1e-6
 DERIVED_TENSORS = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")
 # Trainers save heads for other tasks beside the model, such as TRL's v_head. The logits do not depend on them.
 OTHER_HEADS = re.compile(r"(?!lm_head\.)(\w+_heads?|score|classifier)\..+")
+# Only weights are quantized here, so the scales that a checkpoint has for activations or the KV cache are skipped.
+ACTIVATION_SCALES = re.compile(r".*\.((input|output|q|k|v|kv|prob)_(scale|zero_point)|\w*activation_scale)")
+SKIPPED_TENSORS = re.compile("|".join(names.pattern for names in (DERIVED_TENSORS, OTHER_HEADS, ACTIVATION_SCALES)))
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,8 @@ class Module(NamedTuple):
 
 
 def open_checkpoint(folder: Path, spec: ModelSpec) -> Checkpoint:
-    return Checkpoint(folder, WEIGHT_MAPS[spec.family].prefix)
+    prefix = WEIGHT_MAPS[spec.family].prefix
+    return QuantizedCheckpoint(folder, prefix, spec.quantization) if spec.quantization else Checkpoint(folder, prefix)
 
 
 class Weights:
@@ -174,13 +179,13 @@ class Weights:
         """
         # A state_dict from transformers calls the head `lm_head` in every family.
         spec = self._spec
-        name = next((name for name in (HEAD, self._names.head) if self._has_module(name)), None)
+        name = next((name for name in (HEAD, self._names.head) if self._checkpoint.has_module(name)), None)
         if name is None and not spec.tied_embedding:
             raise ModelError(
                 f"the checkpoint lacks {self._names.head}.weight, and config.json does not set tie_word_embeddings"
             )
         weight, tied = self._by_token(name or self._names.embedding), spec.tied_embedding
-        if tied and name and self._has_module(self._names.embedding):
+        if tied and name and self._checkpoint.has_module(self._names.embedding):
             tied = _are_equal(weight, self._by_token(self._names.embedding), self._dtype)
         shard = Module(HEAD, weight).outputs(self._ranks.shard_slice(spec.vocab_size))
         return replace(
@@ -233,10 +238,11 @@ class Weights:
         routed: Iterator[MlpWeights] = (expert(f"experts.{number}", experts.size) for number in range(experts.count))
         if f"{prefix}mlp.experts.down_proj" in self._checkpoint:
             routed = self._stacked_experts(f"{prefix}mlp.experts.", experts)
+        router = self._checkpoint.weight(f"{prefix}mlp.gate", experts.count, spec.hidden_size)
         return MoEWeights(
             spec=experts,
             norm=norm,
-            router=self._tensor(f"{prefix}mlp.gate.weight", experts.count, spec.hidden_size, dtype=torch.float32),
+            router=fuse_dense([router], self._device, torch.float32),
             choice_bias=self._tensor(bias, experts.count, dtype=torch.float32)
             if experts.scoring == "sigmoid"
             else None,
@@ -249,7 +255,7 @@ class Weights:
         unread = self._checkpoint.unread()
         # DeepSeek-V3's multi-token prediction (MTP) layer is not loaded. Its `eh_proj` tensor identifies it.
         mtp_layers = tuple(name.removesuffix("eh_proj.weight") for name in unread if name.endswith(".eh_proj.weight"))
-        unread = [name for name in unread if not (DERIVED_TENSORS.fullmatch(name) or OTHER_HEADS.fullmatch(name))]
+        unread = [name for name in unread if not SKIPPED_TENSORS.fullmatch(name)]
         if extra := [name for name in unread if not name.startswith(mtp_layers)]:
             raise ModelError(
                 f"the checkpoint has {len(extra)} tensors that this {self._spec.family} config has no use for, "
@@ -271,10 +277,11 @@ class Weights:
     def _stacked_experts(self, prefix: str, experts: MoESpec) -> Iterator[MlpWeights]:
         """Read experts that are stacked in 3D tensors, as they are in transformers and in a trainer's `state_dict`."""
         hidden = self._spec.hidden_size
-        ups = self._checkpoint.read(f"{prefix}gate_up_proj", (experts.count, 2 * experts.size, hidden))
-        downs = self._checkpoint.read(f"{prefix}down_proj", (experts.count, hidden, experts.size))
+        ups = self._checkpoint.stacked_weights(f"{prefix}gate_up_proj", experts.count, 2 * experts.size, hidden)
+        downs = self._checkpoint.stacked_weights(f"{prefix}down_proj", experts.count, hidden, experts.size)
         for up, down in zip(ups, downs, strict=True):
-            yield self._sharded_mlp([Module(prefix, half) for half in up.chunk(2)], Module(prefix, down), None)
+            halves = [Module(prefix, up[: experts.size]), Module(prefix, up[experts.size :])]
+            yield self._sharded_mlp(halves, Module(prefix, down), None)
 
     def _mla(self, index: int, latent: MLASpec) -> MLAWeights:
         spec = self._spec
@@ -308,19 +315,12 @@ class Weights:
             expansion=fuse_dense([expansion.weight], self._device, self._dtype),
         )
 
-    def _has_module(self, name: str) -> bool:
-        return f"{name}.weight" in self._checkpoint
-
     def _by_token(self, name: str) -> Weight:
-        return self._checkpoint.read(f"{name}.weight", (self._spec.vocab_size, self._spec.hidden_size))
+        return self._checkpoint.weight(name, self._spec.vocab_size, self._spec.hidden_size)
 
     def _module(self, name: str, outputs: int, inputs: int, biased: bool) -> Module:
-        read = self._checkpoint.read
-        if self._names.transposed:
-            weight = read(f"{name}.weight", (inputs, outputs)).T
-        else:
-            weight = read(f"{name}.weight", (outputs, inputs))
-        return Module(name, weight, read(f"{name}.bias", (outputs,)) if biased else None)
+        weight = self._checkpoint.weight(name, outputs, inputs, self._names.transposed)
+        return Module(name, weight, self._checkpoint.read(f"{name}.bias", (outputs,)) if biased else None)
 
     def _linear(self, modules: list[Module], norm: Norm | None = None) -> LinearSpec:
         """Fuse the modules' outputs into one layer on the device."""

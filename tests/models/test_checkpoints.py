@@ -43,7 +43,7 @@ def test_the_fingerprint_follows_weights_config_and_dtype(folder):
     [
         ({"model_type": "gemma"}, "model_type = gemma"),
         ({"model_type": ["llama"]}, "model_type"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method hqq"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"hidden_act": "mish"}, "hidden_act = mish"),
         ({"hidden_act": "SILU"}, "hidden_act = 'SILU', which is no activation"),

@@ -10,6 +10,7 @@ from kvrelay.cache.pages import LayerState
 from kvrelay.models.config import read_spec
 from kvrelay.models.model import Fingerprint
 from kvrelay.models.options import ModelOptions
+from kvrelay.models.quantization.spec import on_load
 from kvrelay.models.serialization import general_config_hash, tuned_config_hash
 from kvrelay.models.spec import ModelSpec
 from tests.support.families import EXPERTS, GROUPS, LATENT, YARN
@@ -74,6 +75,8 @@ def with_one_field_changed(value):
         own = getattr(value, field.name)
         if field.name == "layers":
             changes = [(name, (layer, *own[1:])) for name, layer in with_one_field_changed(own[0])]
+        elif field.name == "quantization":
+            changes = [(field.name, on_load("int8"))]
         elif is_dataclass(own) and field.name != "rotary":
             changes = with_one_field_changed(own)
         else:

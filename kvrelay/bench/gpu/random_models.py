@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.kernels.interface import Kernels
+from kvrelay.models.checkpoint import Tensors
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.shape import BUILT_IN
 
@@ -22,7 +23,7 @@ GAINS = {"q_proj": 2.0, "lm_head": 4.0}
 """These gains make attention sharp enough that a lost page changes the answer, and logits as peaked as real ones."""
 
 
-class RandomTensors:
+class RandomTensors(Tensors):
     """A checkpoint whose tensors are seeded by their names. They are rounded to bfloat16 for every dtype."""
 
     def __init__(self, device: torch.device) -> None:

@@ -10,6 +10,7 @@ from kvrelay.errors import ModelError
 from kvrelay.models.config import max_rope_positions, refuse_unservable
 from kvrelay.models.config_file import read_config
 from kvrelay.models.hub import read_json
+from kvrelay.models.quantization.config import CONFIG_KEYS
 
 UNLIMITED_POSITIONS = 131_072
 """The context length of a model whose config sets none, such as a purely recurrent one."""
@@ -32,6 +33,10 @@ def read_general_spec(folder: Path, trust_code: bool, why: str) -> GeneralSpec:
 
     raw_config = read_config(folder)
     path = folder / "config.json"
+    if key := next((key for key in CONFIG_KEYS if raw_config.get(key)), None):
+        raise ModelError(
+            f"the config sets {key}, but quantized checkpoints need the tuned back end, and {why}; use the 16-bit model"
+        )
     if trust_code and raw_config != read_json(path):
         raise ModelError(
             "config.json has both rope_scaling and rope_parameters; keep the one that the model's code reads"

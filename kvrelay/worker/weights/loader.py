@@ -16,8 +16,9 @@ from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.messages import LoadVersion, UnloadVersion
 from kvrelay.engine.engine import Engine
 from kvrelay.errors import LinkError, ModelError, SetupError
-from kvrelay.models.checkpoint import count_values, shard_path, write_index
+from kvrelay.models.checkpoint import shard_path, write_index
 from kvrelay.models.model import Model
+from kvrelay.models.quantization.footprint import loaded_bytes
 from kvrelay.models.update_validation import validate_new_weights
 from kvrelay.protocol import messages
 from kvrelay.protocol.messages import CheckpointChunk, QueryResult, WeightsRelease, WeightVersions, short_version
@@ -202,8 +203,8 @@ class WeightLoader:
     async def _read(self, folder: Path) -> Model:
         model = self._engine.model
         if self._spare_bytes:
-            values = await self._off_loop(partial(count_values, folder))
-            needed = values * model.kernels.dtype.itemsize // (1 + len(self._followers))
+            size = await self._off_loop(partial(loaded_bytes, folder, model.kernels.dtype, model.quantization))
+            needed = size // (1 + len(self._followers))
             spare = self._spare_bytes()
             if needed > spare:
                 raise SetupError(
