@@ -6,13 +6,15 @@ import pytest
 import torch
 
 from kvrelay.cache.pages import LayerState, Pages, PageStore
-from kvrelay.kernels.batch import Batch, Rotary, Span
+from kvrelay.kernels.batch import Batch, BatchTables, Rotary, Span
 from kvrelay.kernels.copying import Region
+from kvrelay.kernels.fixed_batch import FixedBatch
 from kvrelay.kernels.interface import AttentionSpec
 from tests.gpu.conftest import DEVICE, triton_kernels
 from tests.support.kernels import CPU, EXACT, assert_close, moved, random_linear, random_norm, widened
 
 STATES = [LayerState(2, 2, 8, torch.bfloat16), LayerState(3, 2, 50, torch.float32), LayerState(1, 1, 7, torch.uint8)]
+FP8 = torch.float8_e4m3fn
 
 
 @pytest.mark.parametrize("activation", ["none", "silu", "gelu", "gelu_tanh", "relu"])
@@ -59,6 +61,84 @@ def test_paged_attention_equals_the_reference(kernels, heads, kv_heads, head_dim
         assert_close(pages.nan_to_num(), expected_pages.nan_to_num(), dtype)
         expected = exact.attend(qkv.float(), host_batch, pages.float().cpu())
         assert_close(tested.attend(qkv.to(DEVICE), batch, pages), expected, dtype)
+
+
+def test_fp8_pages_round_every_16_bit_value_as_torch_does_and_read_back_exactly(kernels):
+    patterns = torch.arange(-(1 << 15), 1 << 15).short()
+    values = patterns.view(torch.float16 if kernels.dtype == torch.float16 else torch.bfloat16).to(kernels.dtype)
+    attention = kernels.attention(AttentionSpec(8, 8, 256, 1.0, fp8_cache=True))
+    pages = torch.zeros(1, 8, 2, 16, 256, dtype=FP8, device=DEVICE)
+    attention.store(values.view(16, -1).to(DEVICE), Batch([Span([0], 0, 16)], Rotary(), DEVICE), pages)
+    expected = values.float().clamp(-448, 448).to(FP8).view(16, 2, 8, 256).permute(2, 1, 0, 3)
+    torch.testing.assert_close(pages[0].cpu().float(), expected.float(), rtol=0, atol=0, equal_nan=True)
+
+    # Attention to a single token returns its value, which here has every FP8 code.
+    codes = torch.arange(256).byte().view(FP8)
+    pages = torch.stack((torch.zeros_like(codes), codes))[None, None, :, None].repeat(1, 1, 1, 16, 1).to(DEVICE)
+    attention, batch = (
+        kernels.attention(AttentionSpec(1, 1, 256, 1.0, fp8_cache=True)),
+        Batch([Span([0], 0, 1)], Rotary(), DEVICE),
+    )
+    found = attention.attend(torch.zeros(1, 768, dtype=kernels.dtype, device=DEVICE), batch, pages)
+    torch.testing.assert_close(found[0].float().cpu(), codes.float(), rtol=0, atol=0, equal_nan=True)
+
+
+def test_a_prefill_and_a_stream_attend_to_fp8_pages_as_the_reference_does(kernels):
+    spec = AttentionSpec(4, 2, 24, 0.2, key_norm=random_norm(24, kernels.dtype, centered=False), fp8_cache=True)
+    tested, exact = kernels.attention(moved(spec, DEVICE)), EXACT.attention(widened(spec))
+    spans = [Span(range(5), 66, 70), Span(range(5, 10), 70, 71)]
+    batch, host_batch = (Batch(spans, Rotary((1.0, 0.3)), device) for device in (DEVICE, CPU))
+    qkv, expected_pages = torch.randn(5, 8 * 24).to(kernels.dtype), torch.randn(10, 2, 2, 16, 24)
+    expected_pages[[4, 9], :, :, 7:] = torch.nan
+    pages, expected_pages = expected_pages.to(DEVICE, FP8), expected_pages.to(FP8)
+    tested.store(qkv.to(DEVICE), batch, pages)
+    exact.store(qkv.float(), host_batch, expected_pages)
+    # A key that is rounded to the model's dtype first may reach the next FP8 value.
+    torch.testing.assert_close(pages.cpu().float(), expected_pages.float(), rtol=1 / 8, atol=2**-9, equal_nan=True)
+    expected = exact.attend(qkv.float(), host_batch, pages.cpu())
+    assert_close(tested.attend(qkv.to(DEVICE), batch, pages), expected, kernels.dtype)
+
+
+@pytest.mark.parametrize("is_fixed", [False, True], ids=["eager, with too few counters", "padded for a graph"])
+def test_single_rows_of_one_sequence_each_attend_to_the_rows_before_them(is_fixed):
+    """A draft is verified this way. Its rows cross a page and a key range, and a rejected draft has left NaN."""
+    spec, rotary, blocks = AttentionSpec(2, 1, 16, 0.25), Rotary((1.0, 0.3)), [3, 0, 4, 1, 2]
+    tested, counters = triton_kernels(torch.float32).attention(spec), torch.zeros(64, dtype=torch.int32, device=DEVICE)
+    tested = replace(tested, arrivals=counters if is_fixed else counters[:1])
+    qkv, expected_pages = torch.randn(6, 4 * 16), torch.randn(6, 1, 2, 16, 16)
+    expected_pages[2] = expected_pages[1, :, :, 14:] = torch.nan
+    pages, whole = expected_pages.to(DEVICE, copy=True), Batch([Span(blocks, 62, 66)], rotary, CPU)
+    EXACT.attention(spec).store(qkv[:4], whole, expected_pages)
+    expected = EXACT.attention(spec).attend(qkv[:4], whole, expected_pages)
+
+    spans = [Span(blocks, position, position + 1) for position in range(62, 66)]
+    batch = Batch(spans, rotary, DEVICE)
+    if is_fixed:
+        batch = FixedBatch(6, 6, 0, rotary, torch.empty(1024, dtype=torch.int32, device=DEVICE), scratch_block=5)
+        assert batch.refill(BatchTables(spans))
+        batch.compute_rope()
+    else:
+        counters[1:] = 7  # The kernel would never merge a row that it counted here.
+    before, qkv = counters.clone(), qkv[: batch.rows].to(DEVICE)
+    tested.store(qkv, batch, pages)
+    assert_close(tested.attend(qkv, batch, pages)[:4], expected, torch.float32)
+    assert torch.equal(counters, before)
+
+
+@pytest.mark.parametrize("head_dim", [16, 6], ids=["words", "bytes"])
+def test_fp8_pages_are_packed_unpacked_and_copied_between_pools(head_dim):
+    states, copier = [LayerState(2, 2, head_dim, FP8)] * 2, triton_kernels(torch.float32).copier
+    source, unpacked, copied = (PageStore(states, 2, DEVICE, copier=copier) for _ in range(3))
+    regions = [Region(layer.view(torch.uint8).random_(1, 256).data_ptr(), layer.nbytes) for layer in source.layers]
+    torch.get_device_module(DEVICE).synchronize()
+    packed = torch.zeros(source.bytes_of(range(2), 19), dtype=torch.uint8)
+    source.read(Pages(range(2), [0, 1], 19), packed)
+    unpacked.write(Pages(range(2), [1, 0], 19), packed)
+    copied.copy_from_pool(regions, [0, 1], [1, 0])
+    expected, partly, wholly = (torch.stack(store.layers).view(torch.uint8) for store in (source, unpacked, copied))
+    assert torch.equal(wholly.flip(1), expected)
+    expected[:, 1, :, :, 3:] = 0
+    assert torch.equal(partly.flip(1), expected)
 
 
 @pytest.mark.parametrize("tokens", [1, 16, 37])

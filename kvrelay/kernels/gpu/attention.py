@@ -17,6 +17,7 @@ from torch import Tensor
 
 from kvrelay.kernels.batch import TILE_TOKENS, Batch
 from kvrelay.kernels.gpu.device import Gpu, await_previous_kernel
+from kvrelay.kernels.gpu.fp8 import from_cache
 from kvrelay.kernels.gpu.kv_store import MIN_DOT_SIZE, head_arguments, key_offset, load_with_rope, padded
 from kvrelay.kernels.interface import AttentionSpec
 
@@ -29,7 +30,9 @@ DECODE: dict[str, int] = {"num_warps": 4, "num_stages": 3}
 
 
 def attend(qkv: Tensor, batch: Batch, pages: Tensor, spec: AttentionSpec, arrivals: Tensor, gpu: Gpu) -> Tensor:
-    """`arrivals` are int32 zeros, one for each KV head of each key range. The kernel leaves them zero."""
+    """`arrivals` are int32 zeros, which count the finished key ranges of each KV head. The kernel leaves them zero."""
+    if spec.fp8_cache and not gpu.has_fp8:
+        pages = pages.view(torch.uint8)
     group = spec.heads // spec.kv_heads
     head_bytes = padded(spec.head_dim) * qkv.itemsize
     y = qkv.new_empty(batch.rows, spec.heads * spec.head_dim)
@@ -45,12 +48,24 @@ def attend(qkv: Tensor, batch: Batch, pages: Tensor, spec: AttentionSpec, arriva
         programs_per_tile = triton.cdiv(TILE_TOKENS * group, options["QUERIES"])
         _prefill[spec.kv_heads, programs_per_tile, tiles](batch.prefill_tiles, y, **options)
     if ranges := len(batch.key_ranges):
+        if ranges * spec.kv_heads > len(arrivals):
+            arrivals = arrivals.new_zeros(ranges * spec.kv_heads)
         partials = qkv.new_empty(ranges, spec.heads, spec.head_dim, dtype=torch.float32)
         lse = qkv.new_empty(ranges, spec.heads, dtype=torch.float32)
         heads = triton.next_power_of_2(group)
         sizes = {"QUERIES": padded(group), "HEADS": heads, "MERGED": max(1, MERGED_HEADS_AT_ONCE // heads)}
         _decode[spec.kv_heads, ranges](batch.key_ranges, y, partials, lse, arrivals, **common | sizes | DECODE)
     return y
+
+
+@triton.jit
+def _as_operand(queries: tl.tensor, qkv: tl.tensor, pages: tl.tensor) -> tl.tensor:
+    """Convert queries to the products' type. With FP8 pages float16 replaces bfloat16, as FP8 converts to it faster."""
+    if qkv.dtype.element_ty == tl.bfloat16 and pages.dtype.element_ty != tl.bfloat16:
+        operand = tl.clamp(queries, -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
+    else:
+        operand = queries.to(qkv.dtype.element_ty)
+    return operand
 
 
 @triton.jit
@@ -85,7 +100,8 @@ def _attend_to_tiles(
             block = tl.load(blocks + key // BLOCK_TOKENS)
             written = column < DIM
         slots = pages + key_offset(block, kv_head, key, KV_HEADS, BLOCK_TOKENS, DIM)[:, None] + column
-        scores = tl.dot(queries, tl.trans(tl.load(slots, written, 0.0)), input_precision="ieee")
+        keys = from_cache(tl.load(slots, written, 0.0), queries.dtype)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if MASKED:
             seen = key[None, :] <= position[:, None]
             if WINDOW is not None:
@@ -94,7 +110,7 @@ def _attend_to_tiles(
 
         new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
         weights, rescale = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(row_max - new_max)
-        values = tl.load(slots + BLOCK_TOKENS * DIM, written, 0.0)
+        values = from_cache(tl.load(slots + BLOCK_TOKENS * DIM, written, 0.0), queries.dtype)
         acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
         row_max, total = new_max, total * rescale + tl.sum(weights, 1)
     return acc, row_max, total
@@ -139,7 +155,7 @@ def _prefill(
     row, live = first_row.to(tl.int64) + query // GROUP, position < end
     query_heads = qkv + row * QKV_WIDTH + head * DIM
     queries = load_with_rope(query_heads, row, live, cos, sin, weight, eps, DIM, PADDED_DIM, PAIRS)
-    queries = queries.to(pages.dtype.element_ty)
+    queries = _as_operand(queries, qkv, pages)
 
     row_max = tl.full((QUERIES,), -1e30, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
@@ -204,7 +220,7 @@ def _decode(
     head, live, same = kv_head * GROUP + lane, lane < GROUP, tl.zeros((QUERIES,), tl.int32)
     query_heads = qkv + row * QKV_WIDTH + head * DIM
     queries = load_with_rope(query_heads, row + same, live, cos, sin, weight, eps, DIM, PADDED_DIM, PAIRS)
-    queries = queries.to(pages.dtype.element_ty)
+    queries = _as_operand(queries, qkv, pages)
 
     oldest = 0 if WINDOW is None else tl.maximum(end - WINDOW, 0) // KEYS
     tiles = tl.cdiv(end, KEYS) - oldest

@@ -7,16 +7,27 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+"""Triton's interpreter runs no inline assembly."""
+
 
 class Gpu(NamedTuple):
     """The default suits every supported GPU, and Triton's interpreter too."""
 
     has_dependent_launch: bool = False
     """From Hopper on, programmatic dependent launch (PDL) lets a kernel start while the previous one ends."""
+    has_fp8: bool = False
+    """From compute capability 8.9 on, one instruction converts two FP8 values to float16."""
+    shared_bytes: int = 99 << 10
+    """The shared memory that one program may use."""
 
     @classmethod
     def of(cls, device: torch.device) -> "Gpu":
-        return cls(device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0))
+        if device.type != "cuda":
+            return cls()
+        capability = torch.cuda.get_device_capability(device)
+        properties = triton.runtime.driver.active.utils.get_device_properties(torch.cuda.current_device())
+        return cls(capability >= (9, 0), capability >= (8, 9), properties["max_shared_mem"])
 
     @property
     def launch(self) -> dict[str, object]:

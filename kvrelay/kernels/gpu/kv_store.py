@@ -1,11 +1,13 @@
 """Applies the per-head RMSNorm and RoPE, and writes keys and values to the paged KV cache."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.batch import Batch
 from kvrelay.kernels.gpu.device import Gpu, await_previous_kernel
+from kvrelay.kernels.gpu.fp8 import to_fp8_bits
 from kvrelay.kernels.interface import AttentionSpec, Norm
 
 MIN_DOT_SIZE = 16
@@ -44,7 +46,7 @@ def store(qkv: Tensor, batch: Batch, pages: Tensor, spec: AttentionSpec, gpu: Gp
         batch.positions,
         batch.first_block_of_row,
         HEADS_PER_PROGRAM=heads,
-        **head_arguments(qkv, batch, pages, spec, spec.key_norm),
+        **head_arguments(qkv, batch, pages.view(torch.uint8) if spec.fp8_cache else pages, spec, spec.key_norm),
         **gpu.launch,
     )
 
@@ -123,5 +125,9 @@ def _store(
     block = tl.load(blocks + tl.load(first_block_of_row + row) + position // BLOCK_TOKENS)
     slots = pages + key_offset(block, head, position, KV_HEADS, BLOCK_TOKENS, DIM)[:, None] + column
     rows = row + tl.zeros_like(head)
-    tl.store(slots, load_with_rope(keys, rows, live, cos, sin, weight, eps, DIM, PADDED_DIM, PAIRS), inside)
-    tl.store(slots + BLOCK_TOKENS * DIM, tl.load(keys[:, None] + KV_HEADS * DIM + column, inside), inside)
+    key = load_with_rope(keys, rows, live, cos, sin, weight, eps, DIM, PADDED_DIM, PAIRS).to(qkv.dtype.element_ty)
+    value = tl.load(keys[:, None] + KV_HEADS * DIM + column, inside)
+    if pages.dtype.element_ty == tl.uint8:
+        key, value = to_fp8_bits(key), to_fp8_bits(value)
+    tl.store(slots, key, inside)
+    tl.store(slots + BLOCK_TOKENS * DIM, value, inside)
