@@ -1,14 +1,10 @@
-"""Runs a worker's start-up and then some traffic, with each launch compiled for an H100 and not run.
-
-It needs a process of its own, in which Triton is not interpreting. It prints JSON.
-"""
+"""Runs a worker's start-up and then some traffic, with each launch compiled for an H100 and not run. It prints JSON."""
 
 import json
 import sys
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
+from absent_gpu import compile_launches
 
 from kvrelay.bench.gpu.harness import RESTORE_METHODS, ModelHarness
 from kvrelay.bench.gpu.random_models import build_decoder
@@ -16,33 +12,7 @@ from kvrelay.engine.engine import Engine
 from kvrelay.kernels.gpu.device import Gpu
 from kvrelay.kernels.gpu.layers import TritonKernels
 
-
-class AbsentHopper:
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
-
-
-compiled = {}
-
-
-def compile_only(function, grid):
-    def launch(*arguments, **keywords):
-        kernel = function.run(*arguments, grid=grid, warmup=True, **keywords)
-        compiled[kernel.hash] = kernel
-
-    return launch
-
-
-triton.runtime.driver.set_active(AbsentHopper())
-triton.JITFunction.__getitem__ = compile_only
-torch.set_flush_denormal(True)  # No kernel runs, so results are uninitialized memory.
-
+compiled = compile_launches(90)
 gpu_kernels = TritonKernels(torch.device("cpu"), getattr(torch, sys.argv[2]), Gpu(has_dependent_launch=True))
 gpu_kernels.new_recorder = lambda: lambda action: action() or action  # A capture runs its action.
 model = build_decoder(json.loads(sys.argv[1]), gpu_kernels)

@@ -17,6 +17,16 @@ NEOX = SMALL | {"model_type": "gpt_neox", "num_attention_heads": 1}
 GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 160, "n_head": 2, "tie_word_embeddings": False}
 KERNELS = {"_single_row", "_normalize", "_activate", "_store", "_prefill", "_decode", "_sample", "_copy"}
 SMALLEST_SHARED_MEMORY = 99 << 10
+FEWEST_WEIGHT_EXCHANGES = 8
+"""A thread's weights fill eight 16-byte stores. A kernel has fewer shuffles than that to find its warp's number."""
+
+
+def compiled_by(script, cache, *arguments):
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(cache)}
+    command = [sys.executable, Path(__file__).with_name(script), *map(str, arguments)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
 
 
 @pytest.mark.parametrize(
@@ -26,12 +36,20 @@ SMALLEST_SHARED_MEMORY = 99 << 10
 )
 def test_every_kernel_compiles_for_sm_90_and_none_after_start_up(shape, dtype, tmp_path):
     """A step that had to compile would stall its streams for seconds, and be taken for a hang."""
-    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, Path(__file__).with_name("compile_for_hopper.py"), json.dumps(shape), dtype]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    found = json.loads(done.stdout)
+    found = compiled_by("compile_for_hopper.py", tmp_path, json.dumps(shape), dtype)
     assert {k["name"] for k in found["kernels"]} == KERNELS
     assert all(k["bytes"] and k["shared"] <= SMALLEST_SHARED_MEMORY for k in found["kernels"]), found
     assert any(k["wgmma"] for k in found["kernels"]) == (dtype != "float32")
     assert found["late"] == []
+
+
+@pytest.mark.parametrize(
+    ("capability", "shared", "kind"), [(80, SMALLEST_SHARED_MEMORY, "fp8"), (90, 227 << 10, "int4")]
+)
+def test_quantized_kernels_compile_once_for_all_row_counts(capability, shared, kind, tmp_path):
+    found = compiled_by("compile_quantized.py", tmp_path, capability, shared, kind)
+    assert {k["name"] for k in found["kernels"]} == {"_store", "_prefill", "_decode", "_quantized_linear"}
+    assert all(k["shared"] <= shared for k in found["kernels"]) and not found["late"], found
+    linear = [k for k in found["kernels"] if k["name"] == "_quantized_linear"]
+    assert not any(k["spilled"] for k in linear), linear
+    assert capability < 90 or all(k["exchanges"] < FEWEST_WEIGHT_EXCHANGES for k in linear), linear

@@ -5,14 +5,18 @@ import tempfile
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from kvrelay.kernels.interface import Kernels
+from kvrelay.kernels.quantized import VALUE_DTYPES, QuantizedWeight, pack_nibbles
 from kvrelay.models.checkpoint import Tensors
 from kvrelay.models.decoder import Decoder
+from kvrelay.models.options import DEFAULT_OPTIONS, ModelOptions
 from kvrelay.models.shape import BUILT_IN
+from kvrelay.results import Quantization
 
 ModelConfig = Mapping[str, object]
 """The contents of a config.json."""
@@ -46,7 +50,32 @@ class RandomTensors(Tensors):
         return "random"
 
 
-def build_decoder(config: ModelConfig, kernels: Kernels) -> Decoder:
+class WeightFormat(NamedTuple):
+    kind: Quantization
+    group: int | None = None
+    """The columns that share a scale. None is a whole row."""
+    has_zeros: bool = False
+    is_reordered: bool = False
+
+    def random(self, outputs: int, inputs: int, device: torch.device) -> QuantizedWeight:
+        """Return a weight with every finite value of its kind, whose outputs are about as large as its inputs."""
+        kind, group = self.kind, self.group or inputs
+        values = torch.randint(256, (outputs, inputs), dtype=torch.uint8, device=device)
+        if kind == "fp8":
+            values.masked_fill_(values & 0x7F == 0x7F, 0)
+        values = pack_nibbles(values & 15) if kind == "int4" else values.view(VALUE_DTYPES[kind])
+        groups, spread = (outputs, -(-inputs // group)), 6 if kind == "int4" else 100
+        scales = torch.randn(groups, device=device) / (spread * inputs**0.5)
+        limits = (0, 16) if kind == "int4" else (-128, 128)
+        zeros = torch.randint(*limits, groups, dtype=torch.int8, device=device) if self.has_zeros else None
+        order = torch.randperm(inputs, dtype=torch.int32, device=device) if self.is_reordered else None
+        return QuantizedWeight(kind, values, scales, zeros, group, inputs, order)
+
+
+SERVED_FORMATS = {"int8": WeightFormat("int8"), "fp8": WeightFormat("fp8"), "int4": WeightFormat("int4", 128, True)}
+
+
+def build_decoder(config: ModelConfig, kernels: Kernels, options: ModelOptions = DEFAULT_OPTIONS) -> Decoder:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        return Decoder(Path(folder), kernels, tensors=RandomTensors(kernels.device))
+        return Decoder(Path(folder), kernels, options, tensors=RandomTensors(kernels.device))

@@ -1,4 +1,4 @@
-"""The GPU's kernel set: cuBLAS for the products of several rows, and Triton for everything else."""
+"""The GPU's kernel set: cuBLAS for unquantized products of several rows, and Triton for everything else."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,13 +12,15 @@ from kvrelay.kernels.batch import Batch
 from kvrelay.kernels.gpu import attention, kv_store, norm_activation, sampler, single_row
 from kvrelay.kernels.gpu.device import Gpu
 from kvrelay.kernels.gpu.packing import DeviceCopier
+from kvrelay.kernels.gpu.quantized_linear import QuantizedLinear
 from kvrelay.kernels.gpu.recorder import CudaRecorder
 from kvrelay.kernels.interface import AttentionSpec, Kernels, LinearSpec
+from kvrelay.kernels.quantized import QuantizedWeight
 from kvrelay.kernels.reference import ReferenceLinear
 from kvrelay.kernels.sampling import SamplingState
 
 ARRIVAL_COUNTERS = 1 << 16
-"""Decode attention needs one for each KV head of each key range. This covers 256 streams of 128 KV heads."""
+"""Kernels that split a sum among programs count them here. This covers 512 key ranges of 128 KV heads."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class TritonLinear(ReferenceLinear):
 
     def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         spec, norm, x = self.spec, self.spec.norm, x.contiguous()
+        assert isinstance(spec.weight, Tensor)
         if norm and (len(x) > 1 or norm.centered or norm.bias is not None):
             x, norm = norm_activation.normalize(x, norm, self.gpu), None
         if len(x) == 1:
@@ -78,7 +81,9 @@ class TritonKernels(Kernels):
         self._arrivals = torch.zeros(ARRIVAL_COUNTERS, dtype=torch.int32, device=device)
         self._stream = torch.get_device_module(device).Stream(priority=-1)
 
-    def linear(self, spec: LinearSpec) -> TritonLinear:
+    def linear(self, spec: LinearSpec) -> TritonLinear | QuantizedLinear:
+        if isinstance(spec.weight, QuantizedWeight):
+            return QuantizedLinear.of(spec, self.dtype, self._arrivals, self._gpu)
         return TritonLinear(replace(spec, weight=spec.weight.contiguous()), self.dtype, self._gpu)
 
     def attention(self, spec: AttentionSpec) -> TritonAttention:

@@ -17,7 +17,7 @@ OUTPUTS_PER_PROGRAM, INPUTS_AT_ONCE, WARPS = 4, 1024, 4
 
 def linear(x: Tensor, spec: LinearSpec, rms_norm: Norm | None, residual: Tensor | None, gpu: Gpu) -> Tensor:
     """This applies `rms_norm`, and not `spec.norm`."""
-    outputs, inputs = len(spec.weight) // (2 if spec.gated else 1), x.shape[1]
+    outputs, inputs = spec.weight.shape[0] // (2 if spec.gated else 1), x.shape[1]
     y = x.new_empty(1, outputs, dtype=torch.float32 if spec.float_output else x.dtype)
     _single_row[(triton.cdiv(outputs, OUTPUTS_PER_PROGRAM),)](
         x,
