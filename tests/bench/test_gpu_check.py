@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,7 +15,7 @@ import pytest
 import torch
 
 import kvrelay
-from kvrelay.bench.gpu import checks, launches, supervisor, tokens
+from kvrelay.bench.gpu import checks, launches, quantized_kernels, supervisor, tokens
 from kvrelay.bench.gpu.supervisor import STAGES, Stage, run_stages
 from kvrelay.bench.gpu.workload import Workload
 from kvrelay.kernels.batch import BatchTables
@@ -73,8 +74,10 @@ def test_a_dry_run_passes_in_a_bare_checkout_without_ray_or_ucxx(tmp_path):
         assert speed["tpot_ms"] > 0 and speed["memory_floor_ms"] > 0
 
 
-def test_the_budgets_add_up_to_under_ten_minutes():
-    assert sum(stage.budget_s for stage in STAGES) + supervisor.KILL_WAIT_S < 590
+@pytest.mark.parametrize("quantized", [False, True])
+def test_the_budgets_of_each_half_add_up_to_under_ten_minutes(quantized):
+    half = [stage for stage in STAGES if stage.name.startswith("quantized") == quantized]
+    assert sum(stage.budget_s for stage in half) + supervisor.KILL_WAIT_S < 590
 
 
 @pytest.mark.slow
@@ -97,7 +100,8 @@ def test_a_stage_that_fails_in_any_way_does_not_stop_the_rest(tmp_path, monkeypa
 @pytest.fixture
 def untimed(monkeypatch):
     """Skip a stage's timing runs, which the dry run covers. In Triton's interpreter they are half of its work."""
-    monkeypatch.setattr(checks, "median_s", lambda *_: 0.0)
+    for module in (checks, quantized_kernels):
+        monkeypatch.setattr(module, "median_s", lambda *_: 1.0)
 
 
 def wrong_rows(stage, scratch, workload=Workload):
@@ -131,7 +135,29 @@ def test_the_kernels_stage_notices_lost_pages(tmp_path, untimed):
 @pytest.mark.slow
 def test_the_graphs_stage_notices_stale_block_tables(tmp_path, monkeypatch, untimed):
     monkeypatch.setattr(FixedBatch, "refill", lambda batch, _, refill=FixedBatch.refill: refill(batch, BatchTables([])))
-    assert wrong_rows(checks.check_graphs, tmp_path) == ["1 streams", "3 streams", "a mixed step"]
+    assert wrong_rows(checks.check_graphs, tmp_path) == ["1 streams", "3 streams", "a mixed step", "a draft"]
+
+
+def test_the_quantized_stage_notices_lost_zeros_and_a_cache_that_is_not_written(tmp_path, untimed):
+    class Careless(ReferenceKernels):
+        def linear(self, spec):
+            return super().linear(
+                replace(spec, weight=replace(spec.weight, zeros=None)) if hasattr(spec.weight, "zeros") else spec
+            )
+
+        def attention(self, spec):
+            return SimpleNamespace(store=lambda *_: None, attend=super().attention(spec).attend)
+
+    class Faulty(Workload):
+        def kernels(self):
+            return Careless(torch.device("cpu"), torch.float16)
+
+    cache = [f"fp8 cache, {step}" for step in ("1 streams", "2 streams", "a prefill")]
+    assert wrong_rows(quantized_kernels.check_quantized_kernels, tmp_path, Faulty) == [
+        *cache,
+        "int4 up",
+        "int8 with zeros up",
+    ]
 
 
 def test_the_tokens_stage_notices_attention_that_sees_no_context(tmp_path):
@@ -149,7 +175,10 @@ def test_the_tokens_stage_notices_attention_that_sees_no_context(tmp_path):
 
 @pytest.mark.slow
 def test_the_stages_without_a_server_need_no_llguidance():
-    modules = ", ".join(f"kvrelay.bench.gpu.{name}" for name in ("checks", "tokens", "launches", "speeds"))
+    modules = ", ".join(
+        f"kvrelay.bench.gpu.{name}"
+        for name in ("checks", "tokens", "launches", "speeds", "quantized_kernels", "quantized_models")
+    )
     command = [sys.executable, "-c", f"import sys; sys.modules['llguidance'] = None; import {modules}"]
     assert subprocess.run(command).returncode == 0
 

@@ -1,6 +1,7 @@
 """The stages that compare logits: the kernels against the reference, and CUDA graphs against eager steps."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -17,6 +18,7 @@ from kvrelay.engine.step import BlockIds, SamplerSetup, ScheduledSequence, Step,
 from kvrelay.kernels.interface import Action, Kernels
 from kvrelay.kernels.reference import ReferenceKernels
 from kvrelay.kernels.sampling import RESULT
+from kvrelay.models.options import DEFAULT_OPTIONS, ModelOptions
 from kvrelay.protocol.job import Sampling
 
 ERROR_RATIO = 2.0
@@ -24,6 +26,7 @@ ERROR_RATIO = 2.0
 REPLAY_TOLERANCE = 0.1
 """Padding a batch changes a row's logits by a few percent. A stale block table or token changes them entirely."""
 REPLAYED_STEPS = 2
+DRAFT_ROWS = 3
 SAMPLINGS = {
     "greedy": Sampling(1),
     "top-p": Sampling(1, temperature=0.7, top_p=0.9),
@@ -43,7 +46,7 @@ def check_kernels(workload: Workload, report: Report) -> None:
     report("kernels", set=kernels.name, dtype=str(kernels.dtype))
     tokens = workload.context_tokens - 3  # This leaves the last block partly filled.
     for name, config in workload.configs.items():
-        for path, error, allowed in _errors(workload.shallow(config), kernels, tokens):
+        for path, error, allowed in logit_errors(workload.shallow(config), kernels, tokens):
             report(f"{name} {path}", ok=error <= allowed, rms_error=error, allowed=allowed)
     rows = max(workload.stepped_streams)
     logits = 4 * torch.randn(rows, int(str(workload.grouped_query["vocab_size"])), device=kernels.device)
@@ -71,31 +74,35 @@ def _sampler(kernels: Kernels, logits: Tensor, sampling: Sampling) -> Callable[[
     return partial(kernels.sample, logits, slots, slots, batch.sampling)
 
 
-def _errors(config: ModelConfig, kernels: Kernels, tokens: int) -> Iterator[tuple[str, float, float]]:
+def logit_errors(
+    config: ModelConfig, kernels: Kernels, tokens: int, options: ModelOptions = DEFAULT_OPTIONS
+) -> Iterator[tuple[str, float, float]]:
     """Yield the name of each code path, its logits' RMS error against float32, and the error allowed."""
     lengths = {0: tokens, 1: tokens // 3, 2: tokens // 2}
 
-    def computed(kernels: Kernels) -> tuple[ModelHarness, Tensor]:
+    def computed(kernels: Kernels, options: ModelOptions) -> tuple[ModelHarness, Tensor]:
         """Return the harness, and the logits of each sequence's prefill and then of its first decode step."""
-        harness = ModelHarness(build_decoder(config, kernels), len(lengths), tokens + 1, tokens * 2 // 3)
+        harness = ModelHarness(build_decoder(config, kernels, options), len(lengths), tokens + 1, tokens * 2 // 3)
         prefilled = torch.stack([harness.prefill(sequence, length) for sequence, length in lengths.items()])
         return harness, torch.stack((prefilled, harness.decode(lengths)))
 
-    exact, plain = (computed(ReferenceKernels(kernels.device, dtype))[1] for dtype in (torch.float32, kernels.dtype))
-    allowed = ERROR_RATIO * float(_rms(plain - exact))
-    harness, logits = computed(kernels)
-    yield "prefill", float(_rms(logits[0] - exact[0])), allowed
-    yield "decode", float(_rms(logits[1] - exact[1])), allowed
+    # With an FP8 cache in `exact`, the errors would be those of the few keys that happen to round the other way.
+    exact = computed(ReferenceKernels(kernels.device, torch.float32), replace(options, kv_cache_dtype="auto"))[1]
+    plain = computed(ReferenceKernels(kernels.device, kernels.dtype), options)[1]
+    allowed = ERROR_RATIO * float(rms(plain - exact))
+    harness, logits = computed(kernels, options)
+    yield "prefill", float(rms(logits[0] - exact[0])), allowed
+    yield "decode", float(rms(logits[1] - exact[1])), allowed
 
     harness.prepare_restore(tokens)
     for method in RESTORE_METHODS:
         harness.poison(-1)
         harness.restore(method)
-        yield f"restore by {method}", float(_rms(harness.decode({-1: tokens}) - exact[1, 0])), allowed
+        yield f"restore by {method}", float(rms(harness.decode({-1: tokens}) - exact[1, 0])), allowed
     harness.poison(0)
     harness.poison(-1)
     harness.hand_off()
-    yield "copy during prefill", float(_rms(harness.decode({-1: tokens}) - exact[1, 0])), allowed
+    yield "copy during prefill", float(rms(harness.decode({-1: tokens}) - exact[1, 0])), allowed
 
 
 def check_graphs(workload: Workload, report: Report) -> None:
@@ -130,7 +137,7 @@ def check_graphs(workload: Workload, report: Report) -> None:
         found = torch.stack([harness.step(step) for step in steps])
         replayed_steps = len(replays)
         expected = torch.stack([harness.step(step, eager=True) for step in steps])
-        error = float((_rms(found - expected, dim=-1) / _rms(expected, dim=-1)).max())
+        error = float((rms(found - expected, dim=-1) / rms(expected, dim=-1)).max())
         report(
             name,
             ok=error <= REPLAY_TOLERANCE and (replayed_steps == REPLAYED_STEPS or not model.replayable),
@@ -141,6 +148,17 @@ def check_graphs(workload: Workload, report: Report) -> None:
             eager_ms=1000 * median_s(workload, partial(harness.step, steps[-1], eager=True)),
         )
 
+    # A draft is verified as single rows of one sequence. The same tokens as one prefill chunk give the expected logits.
+    draft = range(tokens - DRAFT_ROWS, tokens)
+    harness.poison(0)
+    harness.prefill(0, draft.start)
+    replays.clear()
+    found, replayed_steps = harness.verify(0, draft), len(replays)
+    expected = torch.cat([harness.step({0: range(draft.start, position + 1)}, eager=True) for position in draft])
+    error = float((rms(found - expected, dim=-1) / rms(expected, dim=-1)).max())
+    is_right = error <= REPLAY_TOLERANCE and (replayed_steps == 1 or not model.replayable)
+    report("a draft", ok=is_right, replayed_steps=replayed_steps, relative_error=error, allowed=REPLAY_TOLERANCE)
 
-def _rms(values: Tensor, dim: int | None = None) -> Tensor:
+
+def rms(values: Tensor, dim: int | None = None) -> Tensor:
     return values.square().mean(dim).sqrt()

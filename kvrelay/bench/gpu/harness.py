@@ -55,6 +55,12 @@ class ModelHarness:
     def decode(self, positions: Mapping[int, int]) -> Tensor:
         return self.step({sequence: range(position, position + 1) for sequence, position in positions.items()})
 
+    def verify(self, sequence: int, positions: range) -> Tensor:
+        """Run one step with a span for each of a sequence's positions, as for a draft, and return their logits."""
+        spans = [Span(self.blocks[sequence], position, position + 1) for position in positions]
+        tokens = self.tokens[sequence][positions.start : positions.stop]
+        return self._model.forward(tokens, spans, self.store.layers, range(len(spans)))
+
     def prepare_restore(self, tokens: int) -> None:
         """Prefill the first sequence and keep its hidden states, so that `restore` can use either."""
         model, device = self._model, self.store.device

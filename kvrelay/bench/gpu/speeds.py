@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import islice, pairwise
 from statistics import median
@@ -71,16 +71,11 @@ def median_s(workload: Workload, work: Callable[[], object]) -> float:
 def _time_decode(workload: Workload, model: Decoder, bytes_per_s: float, report: Report) -> None:
     tokens, most = workload.context_tokens, max(workload.stepped_streams)
     floor = memory_floor(model, bytes_per_s)
-    storage = CacheStorage(model, most * blocks_for(tokens), 0)
-    executor = Executor(model, storage)
-    model.graph_sizes = workload.graph_sizes
-    model.capture_graphs(executor.pages)
-    for layer in storage.kv.layers:
-        layer.normal_()  # A step is as fast on a random KV cache, and a real prefill would take many seconds.
     contexts = {f"{count} streams": [tokens] * count for count in workload.stepped_streams}
     contexts[f"{most // 2} streams and one long one"] = [tokens] * (most // 2) + [workload.long_context_tokens]
-    for name, lengths in contexts.items():
-        step_s, floor_s = _decode_step_s(workload, executor, storage.blocks, lengths), floor.step_s(sum(lengths))
+    times = decode_steps_s(workload, model, contexts.values())
+    for (name, lengths), step_s in zip(contexts.items(), times, strict=True):
+        floor_s = floor.step_s(sum(lengths))
         report(
             f"decode step of {name}",
             context_tokens=sum(lengths),
@@ -88,6 +83,19 @@ def _time_decode(workload: Workload, model: Decoder, bytes_per_s: float, report:
             memory_floor_ms=1000 * floor_s,
             times_the_floor=step_s / floor_s,
         )
+
+
+def decode_steps_s(workload: Workload, model: Decoder, contexts: Iterable[list[int]]) -> Iterator[float]:
+    """Yield the time of a decode step for each list of context lengths."""
+    storage = CacheStorage(model, max(workload.stepped_streams) * blocks_for(workload.context_tokens), 0)
+    executor = Executor(model, storage)
+    model.graph_sizes = workload.graph_sizes
+    model.capture_graphs(executor.pages)
+    for layer in storage.kv.layers:
+        # A step is as fast on a random KV cache, and a real prefill would take many seconds.
+        layer.copy_(torch.randn_like(layer, dtype=model.kernels.dtype))
+    for lengths in contexts:
+        yield _decode_step_s(workload, executor, storage.blocks, lengths)
 
 
 def _decode_step_s(workload: Workload, executor: Executor, blocks: int, lengths: list[int]) -> float:

@@ -37,6 +37,8 @@ STAGES = (
     Stage("hand-off", "kvrelay.bench.gpu.serving:check_hand_off", 100),
     Stage("server-speed", "kvrelay.bench.gpu.serving:time_server", 150),
     Stage("device-speed", "kvrelay.bench.gpu.speeds:time_device", 70),
+    Stage("quantized-kernels", "kvrelay.bench.gpu.quantized_kernels:check_quantized_kernels", 240),
+    Stage("quantized-models", "kvrelay.bench.gpu.quantized_models:check_quantized_models", 340),
 )
 DRY_RUN_SLOWDOWN = 4
 """A dry run's budgets are longer by this factor, since it may share a few slow cores with other tests."""

@@ -24,6 +24,13 @@ TINY: ModelConfig = {
     "vocab_size": 320,
     "max_position_embeddings": 64,
 }
+LLAMA_3_8B_LAYERS = {
+    "qkv": (6144, 4096, False),
+    "out": (4096, 4096, False),
+    "up": (28_672, 4096, True),
+    "down": (4096, 14_336, False),
+}
+"""Each linear layer's outputs and inputs, and whether it is gated."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,12 @@ class Workload:
     matrix_side: int = 8192
     streamed_bytes: int = 4 << 30
     tries: int = 9
+    linear_layers: Mapping[str, tuple[int, int, bool]] = field(default_factory=lambda: LLAMA_3_8B_LAYERS)
+    linear_rows: tuple[int, ...] = (1, 16, 32, 64, 256, 2048)
+    uncached_bytes: int = 256 << 20
+    attention_shape: tuple[int, int, int] = (32, 8, 128)
+    """The heads, the KV heads and the size of each."""
+    timed_formats: tuple[str, ...] = ("int8", "fp8", "int4")
 
     @classmethod
     def of(cls, dry_run: bool, scratch: Path) -> Self:
@@ -75,6 +88,11 @@ class Workload:
             matrix_side=64,
             streamed_bytes=1 << 20,
             tries=1,
+            linear_layers={"up": (32, 64, True)},
+            linear_rows=(2,),
+            uncached_bytes=0,
+            attention_shape=(2, 1, 16),
+            timed_formats=("int4",),
         )
 
     @property
