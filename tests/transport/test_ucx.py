@@ -30,7 +30,7 @@ def test_ucx_carries_kv_cache_and_weights_names_its_transport_and_lets_the_proce
     command = [sys.executable, "-m", "tests.transport.test_ucx", tiny_folder, *later]
     variables = os.environ | ({"UCX_TLS": allowed} if allowed else {})
     child = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
-    assert (child.returncode, child.stdout.split()) == (0, [chosen] * 2), child.stderr
+    assert (child.returncode, child.stdout.split()) == (0, [chosen] * 3), child.stderr
 
 
 def test_ucx_refuses_a_thread_on_which_it_would_keep_the_process_alive():
@@ -38,9 +38,9 @@ def test_ucx_refuses_a_thread_on_which_it_would_keep_the_process_alive():
         Ucx("127.0.0.1")
 
 
-async def check_hand_off(ucx, folder):
+async def check_hand_off(ucx, folder, **settings):
     prompt = tiny.prompt(600, "ucx")
-    async with local_cluster(folder, dtype="bfloat16", ucx=ucx) as cluster:
+    async with local_cluster(folder, dtype="bfloat16", ucx=ucx, **settings) as cluster:
         report = (await cluster.client.generate(prompt, max_tokens=2, **SPLIT)).report
         assert report.tokens.kv == 600
         assert pages_of(cluster.workers["decode-0"], prompt) == pages_of(cluster.workers["prefill-0"], prompt)
@@ -76,6 +76,7 @@ async def check_all(folder, *later):
     with pytest.MonkeyPatch.context() as monkeypatch:
         never_pack(monkeypatch)
         await check_hand_off(ucx, folder)
+        await check_hand_off(ucx, folder, kv_cache_dtype="fp8")
     await assert_updates_spread(folder, later, ucx)
     check_shared_memory_is_private()
     await check_faults(ucx)
