@@ -16,8 +16,6 @@ from kvrelay.kernels.vector_calls import DTYPES, Target, optional_address
 from kvrelay.results import Quantization
 
 KINDS = (None, "int8", "int4", "fp8")
-WORD_DTYPES = {"int8": torch.int16, "int4": torch.int32, "fp8": torch.uint8}
-"""One element of this type holds the values that one output has in a word of a quantized panel."""
 
 Allocator = Callable[[int], Tensor]
 """An allocator returns that many zeroed bytes."""
@@ -91,7 +89,7 @@ def _pack_quantized(weight: QuantizedWeight, gated: bool, lanes: int, allocate: 
         """Turn [outputs, n] into the view [panel, n, output]."""
         return in_panel_order(matrix, gated, lanes).transpose(1, 2)
 
-    per_byte, word = 2 if weight.kind == "int4" else 1, WORD_DTYPES[weight.kind]
+    per_byte, word = (2, torch.int32) if weight.kind == "int4" else (1, torch.int16)
     columns = weight.columns + -weight.columns % GROUP_MULTIPLE
     group = columns if weight.group >= weight.columns else weight.group
     values = _padded(weight.values.view(torch.uint8), columns // per_byte - weight.values.shape[1], axis=1)

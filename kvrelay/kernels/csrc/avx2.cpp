@@ -10,10 +10,12 @@ constexpr long kLanes = 8;
 constexpr bool kHasBf16Dot = false;
 constexpr int kTileRows = 6;        // 12 of the 16 registers are accumulators.
 constexpr int kDecodingRows = 4;    // Decoding stored weights leaves fewer registers for accumulators.
-constexpr int kIntegerRows = 6;     // An integer product also needs a register for each product before its addition.
-constexpr bool kBuildsVnni = BUILDS_AVX_VNNI;
 constexpr long kChunkWords = 288;   // A decoded chunk of a panel takes about half of a 32 KiB L1 cache.
 constexpr long kGroupRows = 130;    // Two chunks of this many rows, and their sums, stay in a 512 KiB L2 cache.
+
+constexpr int kIntegerRows = 6;
+constexpr long kIntegerPrefetchBytes = 512;  // On Zen 3, prefetching further ahead lowers the bandwidth.
+constexpr bool kBuildsVnni = BUILDS_AVX_VNNI;
 
 using Vec = float __attribute__((vector_size(32)));
 using Bits = uint32_t __attribute__((vector_size(32)));

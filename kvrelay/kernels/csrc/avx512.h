@@ -4,10 +4,12 @@
 constexpr long kLanes = 16;
 constexpr int kTileRows = 12;  // 24 of the 32 registers are accumulators.
 constexpr int kDecodingRows = 12;
-constexpr int kIntegerRows = 8;
-constexpr bool kBuildsVnni = true;
 constexpr long kChunkWords = 512;
 constexpr long kGroupRows = 192;  // A chunk of this many rows, and their sums, stay in a 1 MiB L2 cache.
+
+constexpr int kIntegerRows = 8;
+constexpr long kIntegerPrefetchBytes = 2048;
+constexpr bool kBuildsVnni = true;
 
 using Vec = float __attribute__((vector_size(64)));
 using Bits = uint32_t __attribute__((vector_size(64)));

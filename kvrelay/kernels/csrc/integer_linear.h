@@ -41,7 +41,7 @@ class IntegerLayer {
 
   NO_INLINE void run() {
     if (!call_.rows) return;
-    round_rows();
+    round_tiles();
     if (call_.rows <= kMemoryBoundRows) return multiply(team_.part(panels_)), team_.wait();
     const long tasks = std::min(ceil_div(panels_, 2), 2 * kTasksPerThread * team_.size());
     team_.deal(tasks, [&](long task) { multiply({panels_ * task / tasks, panels_ * (task + 1) / tasks}); });
@@ -49,9 +49,9 @@ class IntegerLayer {
 
  private:
   using Input = typename Format::Input;
-  static constexpr long kMaxStreams = 4, kCachedPanelBytes = 128 << 10, kPrefetchedBytes = 8192;
+  static constexpr long kCachedPanelBytes = 128 << 10, kTurnBytesPerRow = 16 * kPanel;
 
-  void round_rows() {
+  void round_tiles() {
     static thread_local Scratch scratch;
     // With one tile, it is faster for every thread to round all the rows than to wait at a barrier.
     const bool apart = plan_.tiles == 1;
@@ -77,31 +77,36 @@ class IntegerLayer {
     }
   }
 
-  // Cuts `panels` into a few contiguous streams, since one does not saturate a core's memory bandwidth.
+  // Cuts `panels` into contiguous streams, since one does not saturate a core's memory bandwidth.
   // Every tile is applied to one panel of each stream, while those stay in the L2 cache.
   void multiply(Part panels) const {
     const long tiles = plan_.tiles;
-    const long streams = tiles == 1 ? kMaxStreams : std::clamp(kCachedPanelBytes / (panel_bytes_ + 1), 1L, kMaxStreams);
-    const long run = ceil_div(panels.last - panels.first, streams);
+    const long most = tiles == 1 ? kMaxStreams : std::clamp(kCachedPanelBytes / (panel_bytes_ + 1), 1L, kMaxStreams);
+    const long run = ceil_div(panels.last - panels.first, most);
+    // Short turns give the most bandwidth. With more rows, the cost of changing streams matters more.
+    const long turn_steps = tiles == 1 ? call_.rows * plan_.planes * kTurnBytesPerRow / Format::kStepBytes : Format::kMaxBlock;
+    Streams streams{{}, 0, turn_steps, kIntegerPrefetchBytes, ceil_div(256, tiles)};
     for (long first = panels.first; first < panels.first + run; ++first) {
-      const uint8_t* addresses[kMaxStreams];
-      long count = 0;
-      for (long panel = first; panel < panels.last; panel += run) addresses[count++] = call_.panels[panel];
+      streams.count = 0;
+      for (long panel = first; panel < panels.last; panel += run) streams.panels[streams.count++] = call_.panels[panel];
       for (long tile = 0; tile < tiles; ++tile) {
         // Several tiles each prefetch a share of the streams' next panels.
-        const Lookahead lookahead{tiles == 1 ? kPrefetchedBytes / count : panel_bytes_ + panel_bytes_ * tile / tiles,
-                                  ceil_div(256, tiles)};
-        const Part rows = rows_of(tile);
-        const long height = rows.last - rows.first;
-        alignas(64) float sums[kMaxStreams * kIntegerRows * kPanel];
-        with_constant<kIntegerRows>(height * plan_.planes, [&](auto places) {
-          multiply_integers<Format, places>(plan_.blocking, addresses, count, x_ + rows.first * plan_.row_bytes, sums,
-                                            lookahead);
-        });
-        if (plan_.planes == 2) add_planes(sums, count * height);
-        for (long i = 0; i < count; ++i) finish_(call_, rows, first + i * run, sums + i * height * kPanel);
+        if (tiles > 1) streams.ahead_bytes = panel_bytes_ + panel_bytes_ * tile / tiles;
+        multiply_tile(streams, rows_of(tile), first, run);
       }
     }
+  }
+
+  // Stream i holds panel `first + i * run`.
+  void multiply_tile(const Streams& streams, Part rows, long first, long run) const {
+    const long height = rows.last - rows.first;
+    alignas(64) float sums[kMaxStreams * kIntegerRows * kPanel];
+    std::fill_n(sums, streams.count * height * plan_.planes * kPanel, 0.f);
+    with_constant<kIntegerRows>(height * plan_.planes, [&](auto places) {
+      multiply_integers<Format, places>(plan_.blocking, streams, x_ + rows.first * plan_.row_bytes, sums);
+    });
+    if (plan_.planes == 2) add_planes(sums, streams.count * height);
+    for (long i = 0; i < streams.count; ++i) finish_(call_, rows, first + i * run, sums + i * height * kPanel);
   }
 
   // Turns [row, plane, kPanel] into [row, kPanel].

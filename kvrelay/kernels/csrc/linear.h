@@ -61,7 +61,7 @@ class LinearLayer {
   // Cuts `panels` into a contiguous run for each stream. A stream that has ended repeats the last panel.
   template <int Rows>
   void stream(Part panels) const {
-    constexpr long kStreams = streams_for(Rows);
+    constexpr long kStreams = streams_for<Stored>(Rows);
     const long run = ceil_div(panels.last - panels.first, kStreams);
     for (long first = panels.first; first < panels.first + run; ++first) {
       Stored readers[kStreams];

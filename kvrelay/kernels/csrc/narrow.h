@@ -33,6 +33,7 @@ inline long narrow_panel(const float* panel, long words, uint8_t* to) {
 class NarrowReader {
  public:
   static constexpr long kWords = 2, kBytes = kWords * kPanel * sizeof(float);
+  static constexpr int kHeldRows = 0;
 
   NarrowReader() = default;
   NarrowReader(const uint8_t* panel, const Storage&) : from_(panel + kFloatHeaderBytes), is_fp16_(panel[0]) {}

@@ -2,7 +2,7 @@
 //
 // A panel is a sequence of groups along the reduction axis, which is padded to a multiple of kColumnMultiple. A group
 // holds a scale for each of the kPanel outputs, then an int8 zero for each if the layer has zeros, then its values.
-// The values are stored word by word. A word holds, for each output in turn, one FP8, two int8 or eight int4 values.
+// The values are stored word by word. A word holds, for each output in turn, two FP8, two int8 or eight int4 values.
 #pragma once
 #include "fp8.h"
 #include "multiply.h"
@@ -34,11 +34,20 @@ class GroupHeader {
   long dtype_, zeros_offset_, bytes_;
 };
 
+// Writes the two columns of a word of FP8 as fp16, each divided by kFp8Scale. NaN reads as 480.
+ALWAYS_INLINE inline void split_fp8_word(const uint8_t* word, Fp16 (*columns)[kPanel]) {
+  constexpr int16_t kFp8Bits = ~0x407f;  // These are fp16's sign, its low four exponent bits, and three of its fraction.
+  const Shorts pairs = (Shorts)load((const float*)word);
+  store((float*)columns[0], (Vec)(pairs << 8 >> 1 & kFp8Bits));
+  store((float*)columns[1], (Vec)(pairs >> 1 & kFp8Bits));
+}
+
 // See Reader in stored_product.h. This one dequantizes to the operand type `X`.
 template <class X>
 class Fp8Reader {
  public:
   static constexpr long kColumns = 4, kWords = kColumns / kPerWord<X>, kBytes = kColumns * kPanel;
+  static constexpr int kHeldRows = 1;
 
   Fp8Reader() = default;
   Fp8Reader(const uint8_t* panel, const Storage& storage) : storage_(&storage), from_(panel), group_end_(panel) {}
@@ -48,17 +57,20 @@ class Fp8Reader {
   template <class Take>
   ALWAYS_INLINE void read(Take take) {
     if (__builtin_expect(from_ == group_end_, 0)) begin_group();
+    // Converting fp16 from memory is faster than extracting half of a register first.
+    alignas(64) Fp16 halves[kColumns][kPanel];
+    split_fp8_word(from_, halves), split_fp8_word(from_ + 2 * kPanel, halves + 2);
+    asm("" : "+m"(halves));
+    from_ += kBytes;
+    auto word_at = [&](long word, long first, Vec scales) ALWAYS_INLINE {
+      if constexpr (kIsBf16<X>)
+        return pair_rounded(X{}, load(halves[2 * word] + first) * scales, load(halves[2 * word + 1] + first) * scales);
+      else
+        return load(halves[word] + first) * scales;
+    };
 #pragma GCC unroll 4
-    for (long word = 0; word < kWords; ++word) {
-      Vec first, last;
-      read_column(first, last);
-      if constexpr (kIsBf16<X>) {
-        Vec odd_first, odd_last;
-        read_column(odd_first, odd_last);
-        first = pair_rounded(X{}, first, odd_first), last = pair_rounded(X{}, last, odd_last);
-      }
-      take(word, first, last);
-    }
+    for (long word = 0; word < kWords; ++word)
+      take(word, word_at(word, 0, first_scales_), word_at(word, kLanes, last_scales_));
   }
 
  private:
@@ -67,12 +79,6 @@ class Fp8Reader {
     first_scales_ = header.scales(from_, 0) * kFp8Scale, last_scales_ = header.scales(from_, kLanes) * kFp8Scale;
     from_ += header.bytes();
     group_end_ = from_ + storage_->group * kPanel;
-  }
-
-  ALWAYS_INLINE void read_column(Vec& first, Vec& last) {
-    load_fp8<false>((const Fp8*)from_, first, last);
-    first *= first_scales_, last *= last_scales_;
-    from_ += kPanel;
   }
 
   Vec first_scales_, last_scales_;
@@ -97,9 +103,9 @@ inline void dequantize_row(const LinearCall& call, long output, float* to) {
       } else if (storage.kind == kInt4) {
         to[i] = ((((const uint32_t*)from)[i / 8 * kPanel + place] >> i % 8 * 4 & 15) - (float)zero) * scale;
       } else {
-        Vec halves[2];
-        load_fp8((const Fp8*)from + i * kPanel, halves[0], halves[1]);
-        to[i] = halves[place / kLanes][place % kLanes] * kFp8Scale * scale;
+        Fp16 columns[2][kPanel];
+        split_fp8_word(from + i / 2 * 2 * kPanel, columns);
+        to[i] = load(columns[i % 2] + half)[place % kLanes] * kFp8Scale * scale;
       }
     from += storage.group * kPanel / (storage.kind == kInt4 ? 2 : 1);
   }

@@ -74,6 +74,7 @@ inline long squeeze_panel(const uint16_t* panel, long groups, uint8_t* to) {
 class SqueezedReader {
  public:
   static constexpr long kWords = 4 / kPerWord<Operand<Bf16>>, kBytes = 3 * kVectorBytes;
+  static constexpr int kHeldRows = 0;
 
   SqueezedReader() = default;
   SqueezedReader(const uint8_t* panel, const Storage&) : panel_(panel) {

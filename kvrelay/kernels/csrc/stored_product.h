@@ -5,6 +5,7 @@
 
 // A reader decodes one stored panel from front to back. Each call of `read(take)` makes kWords calls of
 // `take(word, first columns, last columns)`, and advances `position()` by about kBytes, or half of that in float16.
+// It keeps as many vectors in registers as the sums of kHeldRows rows would. FP8 panels have Fp8Reader.
 template <class T>
 using Reader = std::conditional_t<kIsBf16<T>, SqueezedReader, NarrowReader>;
 
@@ -14,7 +15,10 @@ constexpr long kRowWords = (kChunkWords / 16 | 1) * 16;
 
 // A memory-bound product reads several panels at once. One sequential stream does not saturate a core's memory
 // bandwidth, and one panel's two sums for each row are too few to hide the latency of the arithmetic.
-constexpr int streams_for(int rows) { return std::clamp(kDecodingRows / rows, 1, 4); }
+template <class Stored>
+constexpr int streams_for(int rows) {
+  return std::clamp(kDecodingRows / (rows + Stored::kHeldRows), 1, 4);
+}
 
 // Multiplies `Rows` of `x` by the next `words` of each of `Panels` readers. Their tiles lie one after another in `y`.
 // `meanwhile(reader)` is called before each read, and `keep(word, first columns, last columns)` sees each word.
@@ -43,7 +47,7 @@ ALWAYS_INLINE inline void multiply_stored(Stored* stored, const X* x, long words
 // Multiplies by streams_for(Rows) panels' next `words`.
 template <int Rows, class X, class Stored>
 NO_INLINE void multiply_streams(Stored* readers, const X* x, long words, Sums y) {
-  constexpr int kStreams = streams_for(Rows);
+  constexpr int kStreams = streams_for<Stored>(Rows);
   constexpr long kAhead = 8192 / kStreams;
   auto fetch = [](const Stored& reader) {
     for (long line = 0; line < Stored::kBytes; line += 64) prefetch(reader.position() + kAhead + line);
