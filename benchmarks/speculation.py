@@ -47,19 +47,18 @@ class Run(NamedTuple):
 Trial = Callable[[AsyncClient], Awaitable[Run]]
 
 
-async def alone(client: AsyncClient, prompt: Any, **options: Any) -> Run:
-    answer = await client.generate(prompt, **{"max_tokens": MAX_TOKENS} | options)
+async def alone(client: AsyncClient, prompt: Any, max_tokens: int = MAX_TOKENS, **options: Any) -> Run:
+    answer = await client.generate(prompt, max_tokens=max_tokens, **options)
     return Run([answer], answer.report.ms.decode / 1000)
 
 
 async def conversation(client: AsyncClient, questions: list[str]) -> Run:
-    messages, answers, seconds = [], [], 0.0
+    messages, turns = [], []
     for question in questions:
         messages.append({"role": "user", "content": question})
-        turn = await alone(client, messages, **SAMPLED)
-        messages.append({"role": "assistant", "content": turn.answers[0].choices[0].text})
-        answers, seconds = answers + turn.answers, seconds + turn.seconds
-    return Run(answers, seconds)
+        turns.append(await alone(client, messages, **SAMPLED))
+        messages.append({"role": "assistant", "content": turns[-1].answers[0].choices[0].text})
+    return Run([turn.answers[0] for turn in turns], sum(turn.seconds for turn in turns))
 
 
 async def burst(client: AsyncClient, prompts: list[str]) -> Run:

@@ -19,6 +19,7 @@ from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.select import select_kernels
 from kvrelay.kernels.shared_memory import CAN_SHARE, charged_bytes
 from kvrelay.kernels.shared_weights import SharedWeights
+from kvrelay.models.config import read_spec
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.hub import locate
 from kvrelay.models.model import Model
@@ -146,7 +147,9 @@ def _load_draft_model(name: str, settings: Settings, share: ResourceShare) -> De
     """Only the leader of a tensor-parallel worker has the draft model, and it has all of it."""
     try:
         folder = locate(name)
-        return Decoder(folder, _kernels(settings, share, folder, None, None))
+        spec = read_spec(folder)
+        options = ModelOptions(quantization=None if spec.quantization else settings.quantization)
+        return Decoder(folder, _kernels(settings, share, folder, None, None), options, spec=spec)
     except ModelError as error:
         raise ModelError(f"--draft-model: {error}") from error
 

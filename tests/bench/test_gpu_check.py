@@ -170,7 +170,7 @@ def test_the_tokens_stage_notices_attention_that_sees_no_context(tmp_path):
             return StoresNothing(torch.device("cpu"), torch.float16)
 
     prompts = [f"prompt of {length} tokens" for length in (3, 12, 21)]
-    assert wrong_rows(tokens.check_tokens, tmp_path, Faulty) == [*prompts, "prompt logprobs"]
+    assert wrong_rows(tokens.check_tokens, tmp_path, Faulty) == [*prompts, "speculation", "prompt logprobs"]
 
 
 @pytest.mark.slow

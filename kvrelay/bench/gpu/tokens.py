@@ -1,6 +1,7 @@
 """The stage that compares the engine's greedy tokens and prompt logprobs with transformers' logits."""
 
 import asyncio
+import math
 import random
 import re
 from collections import defaultdict
@@ -17,8 +18,10 @@ from transformers import AutoModelForCausalLM
 from kvrelay.bench.gpu.checkpoints import write_checkpoint
 from kvrelay.bench.gpu.stage import Report
 from kvrelay.bench.gpu.workload import Workload
-from kvrelay.engine.engine import Engine
+from kvrelay.engine.engine import UNCALIBRATED, Engine
 from kvrelay.engine.sequence import Purpose
+from kvrelay.engine.speculation.device_drafter import DraftModel
+from kvrelay.engine.speculation.model_drafter import ModelDrafter
 from kvrelay.errors import KvrelayError
 from kvrelay.models.decoder import Decoder
 from kvrelay.protocol.job import Failed, Job, JobEvent, Progress, Sampled, Sampling, Token
@@ -101,11 +104,15 @@ def check_tokens(workload: Workload, report: Report) -> None:
     if has_llguidance := find_spec("llguidance") is not None:
         engine.executor.grammars.set_vocabulary(Vocabulary.of(tokenizer, model.spec.vocab_size, []))
         jobs.append(constrained)
-    answers, prompt_logprobs = asyncio.run(_generate(engine, jobs))
+    drafted = Job("speculation", prompts[0], sampling)
+    answers, prompt_logprobs, accepted = asyncio.run(_generate(engine, jobs, drafted))
 
     checker = TransformersChecker(folder, workload.device, kernels.dtype)
     for job in free:
         report(job.id, **checker.figures(job.prompt, answers[job.id]))
+    figures = checker.figures(drafted.prompt, answers[drafted.id])
+    same = answers[drafted.id] == answers[free[0].id]
+    report(drafted.id, **figures | {"ok": figures["ok"] and accepted > 0}, accepted=accepted, same_as_without=same)
     report(scored.id, **checker.scoring_figures(scored.prompt, prompt_logprobs))
     if has_llguidance:
         text = tokenizer.decode(answers[constrained.id])
@@ -114,28 +121,42 @@ def check_tokens(workload: Workload, report: Report) -> None:
         report(constrained.id, skipped="llguidance is not installed")
 
 
-async def _generate(engine: Engine, jobs: list[Job]) -> tuple[dict[str, list[int]], list[Sampled]]:
-    """Return each job's answer, and the prompt logprobs of the one job that asks for them."""
-    events: asyncio.Queue[JobEvent] = asyncio.Queue()
-    answers: defaultdict[str, list[int]] = defaultdict(list)
-    prompt_logprobs: list[Sampled] = []
-    unfinished = len(jobs)
+async def _generate(engine: Engine, jobs: list[Job], drafted: Job) -> tuple[dict[str, list[int]], list[Sampled], int]:
+    """Run `jobs` together, and then `drafted` alone, with the model as its own draft model.
+
+    Return each job's answer, the prompt logprobs of the one job that asks for them, and the accepted draft tokens.
+    """
+    scheduler, model = engine.scheduler, engine.model
     with ThreadPoolExecutor(1) as compute:
         await asyncio.get_running_loop().run_in_executor(compute, engine.calibrate)
-        for job in jobs:
-            engine.submit(job, Purpose.GENERATE, events.put_nowait)
         async with asyncio.TaskGroup() as tasks:
             stepping = tasks.create_task(engine.run(compute))
-            while unfinished:
-                if isinstance(event := await events.get(), Failed):
-                    break
-                if isinstance(event, Progress):
-                    prompt_logprobs += event.logprobs_from(len(prompt_logprobs))
-                elif isinstance(event, Token):
-                    answers[event.job].append(event.sampled.token)
-                    if event.sampled.finish:
-                        unfinished -= 1
+            events = await _run_together(engine, jobs)
+            # At the measured prices, such a draft model would never be used.
+            engine.cost_memory_s, scheduler.costs = math.inf, scheduler.costs._replace(step_s=1e3)
+            engine.executor.drafter = DraftModel(model, engine.storage.blocks + 1)
+            scheduler.speculator.drafters.append(ModelDrafter(UNCALIBRATED, model.spec.max_positions))
+            events += await _run_together(engine, [drafted])
             stepping.cancel()
-    if isinstance(event, Failed):
-        raise KvrelayError(event.reason)
-    return answers, prompt_logprobs
+    answers: defaultdict[str, list[int]] = defaultdict(list)
+    prompt_logprobs: list[Sampled] = []
+    for event in events:
+        if isinstance(event, Failed):
+            raise KvrelayError(event.reason)
+        if isinstance(event, Progress):
+            prompt_logprobs += event.logprobs_from(len(prompt_logprobs))
+        elif isinstance(event, Token):
+            answers[event.job].append(event.sampled.token)
+    return answers, prompt_logprobs, sum(event.accepted for event in events if isinstance(event, Token))
+
+
+async def _run_together(engine: Engine, jobs: list[Job]) -> list[JobEvent]:
+    queue: asyncio.Queue[JobEvent] = asyncio.Queue()
+    for job in jobs:
+        engine.submit(job, Purpose.GENERATE, queue.put_nowait)
+    events, unfinished = [], len(jobs)
+    while unfinished:
+        events.append(event := await queue.get())
+        if isinstance(event, Failed) or (isinstance(event, Token) and event.sampled.finish):
+            unfinished -= 1
+    return events
