@@ -54,12 +54,11 @@ void store_state(const AttentionCall& call, Team& team) {
 }
 
 // Computes one query group's attention to one KV head. A row is one query head of one token.
-// `T` is the model's dtype, and `Cached` that of the pages.
-template <class T, class Cached, long Dim>
+template <class T, long Dim>
 class GroupAttention {
  public:
   GroupAttention(const AttentionCall& call, const QueryGroup& group, long kv_head)
-      : call_(call), group_(group), kv_head_(kv_head), sharing_(call.heads / call.kv_heads), tile_(call) {
+      : call_(call), group_(group), kv_head_(kv_head), sharing_(call.heads / call.kv_heads) {
     for (const Queries& member : group.members) rows_ += rows_of(member);
     static thread_local Scratch row_scratch, scratch;
     row_table_ = row_scratch.take<Row>(rows_);
@@ -83,15 +82,15 @@ class GroupAttention {
 
  private:
   using X = Operand<T>;
-  using Tile = KvTile<Cached, X, Dim>;
-  static constexpr long kQueryStride = Tile::kQueryStride;
+  static constexpr long kQueryStride = KvTile<T, X, Dim>::kQueryStride;
 
   struct Row {
     long position, batch_row, column;
   };
 
-  long dim() const { return tile_.dim(); }
-  long width() const { return tile_.width(); }
+  long dim() const { return Dim ? Dim : call_.head_dim; }
+  long width() const { return round_up(dim(), kPanel); }
+  float cache_scale() const { return call_.fp8_cache ? kFp8Scale : 1; }
   long rows_of(const Queries& member) const { return (member.last - member.first) * sharing_; }
   long position(long row) const { return row_table_[row].position; }
   long batch_row(long row) const { return row_table_[row].batch_row; }
@@ -116,36 +115,44 @@ class GroupAttention {
   void finish_rows() {
     for (long row = 0; row < rows_; ++row) {
       T* y = (T*)call_.y + batch_row(row) * call_.heads * dim() + column(row);
-      Vec scale = Tile::kScale / sum_of_lanes(totals_[row]);
+      Vec scale = cache_scale() / sum_of_lanes(totals_[row]);
       for (long i = 0; i < dim(); i += kLanes)
         store(y + i, load(outputs_ + row * width() + i) * scale, dim() - i);
     }
   }
 
   void attend_to_keys(const Span& span, long first, long last, long first_row, long last_row) {
+    if (call_.fp8_cache) return attend_to_pages<Fp8>(span, first, last, first_row, last_row);
+    attend_to_pages<T>(span, first, last, first_row, last_row);
+  }
+
+  template <class Cached>
+  NO_INLINE void attend_to_pages(const Span& span, long first, long last, long first_row, long last_row) {
+    KvTile<Cached, X, Dim> kv(call_);
     for (long tile = first; tile < last; tile += kKeyTile) {
-      tile_.seek(span, kv_head_, tile, last, last_row - first_row);
+      kv.seek(span, kv_head_, tile, last, last_row - first_row);
       for (long row = first_row, rows; row < last_row; row += rows) {
         rows = next_tile_rows(last_row - row);
-        attend_to_tile(tile, row, rows);
+        attend_to_tile(kv, tile, row, rows);
       }
     }
   }
 
-  void attend_to_tile(long tile, long first_row, long rows) {
+  template <class Tile>
+  void attend_to_tile(const Tile& kv, long tile, long first_row, long rows) {
     const long count = std::min(kKeyTile, position(first_row + rows - 1) + 1 - tile);
     if (count <= 0) return;
     alignas(64) float scores[kTileRows * kKeyTile];
     alignas(64) X weights[kTileRows * kKeyTile];
-    tile_.score(rows, queries_ + first_row * kQueryStride, count, scores);
+    kv.score(rows, queries_ + first_row * kQueryStride, count, scores);
     for (long i = 0; i < rows; ++i) weigh(tile, count, first_row + i, scores + i * kKeyTile, weights + i * kKeyTile);
-    tile_.add_values(rows, weights, count, outputs_ + first_row * width());
+    kv.add_values(rows, weights, count, outputs_ + first_row * width());
   }
 
   // Does one step of the online softmax: computes these scores' weights, and rescales earlier sums to the new maximum.
-  void weigh(long tile, long count, long row, float* scores, X* weights) {
+  NO_INLINE void weigh(long tile, long count, long row, float* scores, X* weights) {
     const long at = position(row), oldest = std::max(0L, oldest_key(at) - tile), end = std::max(0L, at + 1 - tile);
-    const Vec scale = splat(call_.scale * kLog2E * Tile::kScale);
+    const Vec scale = splat(call_.scale * kLog2E * cache_scale());
     Vec peak = peaks_[row];
     for (long key = 0; key < count; key += kLanes) {
       Vec score = load(scores + key) * scale;
@@ -172,23 +179,12 @@ class GroupAttention {
   const AttentionCall& call_;
   const QueryGroup& group_;
   const long kv_head_, sharing_;
-  Tile tile_;
   long rows_ = 0;
   Row* row_table_;
   float* outputs_;
   Vec *totals_, *peaks_;
   X* queries_;
 };
-
-template <class T, class Cached>
-inline void attend_to_head(const AttentionCall& call, const QueryGroup& group, long kv_head) {
-  if (call.head_dim == 64)
-    GroupAttention<T, Cached, 64>(call, group, kv_head).run();
-  else if (call.head_dim == 128)
-    GroupAttention<T, Cached, 128>(call, group, kv_head).run();
-  else
-    GroupAttention<T, Cached, 0>(call, group, kv_head).run();
-}
 
 template <class T>
 void attend(const AttentionCall& call, Team& team) {
@@ -202,6 +198,11 @@ void attend(const AttentionCall& call, Team& team) {
     const QueryGroup& group = groups[task / runs];
     const long run = task % runs;
     for (long head = call.kv_heads * run / runs; head < call.kv_heads * (run + 1) / runs; ++head)
-      call.fp8_cache ? attend_to_head<T, Fp8>(call, group, head) : attend_to_head<T, T>(call, group, head);
+      if (call.head_dim == 64)
+        GroupAttention<T, 64>(call, group, head).run();
+      else if (call.head_dim == 128)
+        GroupAttention<T, 128>(call, group, head).run();
+      else
+        GroupAttention<T, 0>(call, group, head).run();
   });
 }

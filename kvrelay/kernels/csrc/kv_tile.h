@@ -44,16 +44,13 @@ ALWAYS_INLINE inline void widen_fp8_words(Vec words, Vec (&values)[4]) {
 // Makes a word of two bf16 from each lane of `even` and `odd`, which bf16 must hold exactly.
 inline Vec pair_exact(Vec even, Vec odd) { return (Vec)((Bits)even >> 16 | (Bits)odd); }
 
-// The pages hold `T`, and are multiplied as `X`.
+// The pages hold `T`, and are multiplied as `X`. With FP8 pages, both products come out divided by kFp8Scale.
 // `Dim` is the head size, or 0 to read it at run time. A constant size removes the bounds checks from the loops.
 template <class T, class X, long Dim>
 class KvTile {
   static constexpr bool kIsFp8 = std::is_same_v<T, Fp8>;
 
  public:
-  // Both products must be multiplied by this.
-  static constexpr float kScale = kIsFp8 ? kFp8Scale : 1;
-
   static constexpr long kQueryStride = Dim ? Dim : kMaxHeadDim;
 
   // The products in place take this many rows at most.
@@ -69,7 +66,7 @@ class KvTile {
   long width() const { return round_up(dim(), kPanel); }
 
   // Moves to the tile that starts at `first`, of a sequence whose keys end before `last`, to be used by `rows` rows.
-  void seek(const Span& span, long kv_head, long first, long last, long rows) {
+  NO_INLINE void seek(const Span& span, long kv_head, long first, long last, long rows) {
     count_ = std::min(kKeyTile, last - first);
     in_place_ = rows <= kInPlaceRows;
     for (long run = 0; run * kLanes < count_; ++run) runs_[run] = key_at<T>(call_, span, kv_head, first + run * kLanes);
