@@ -34,7 +34,7 @@ def digest(weight):
 
 
 @pytest.mark.parametrize(
-    ("kind", "expected"), [("int8", "991d1fd586cf38e3"), ("int4", "40b4247b69704337"), ("fp8", "6307aefc7c4a750f")]
+    ("kind", "expected"), [("int8", "991d1fd586cf38e3"), ("int4", "1b017bebac6185ec"), ("fp8", "6307aefc7c4a750f")]
 )
 def test_a_recipe_gives_the_same_bits_on_every_machine_however_the_work_is_split(
     monkeypatch, use_threads, kind, expected

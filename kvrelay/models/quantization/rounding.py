@@ -23,7 +23,7 @@ SLAB_VALUES = 1 << 22
 CHUNK_VALUES = 1 << 17
 """A thread quantizes this many values at a time in numpy. torch's threads would meet after each small operation."""
 LARGEST_VALUES = {"int8": 127.0, "fp8": 448.0}
-INT4_STEPS = (14.5, 15.0, 15.5, 16.0, 17.0)
+INT4_STEPS = (15, 16, 17)
 """The search divides a group's range into each of these numbers of steps. Over 15 steps, it clips the extremes."""
 TINY = 2.0**-40
 """Divisors are at least this, so that a row or group of zeros stays zero."""
