@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvrelay.errors import ModelError
+from kvrelay.models.config_file import read_whole_config
 from kvrelay.models.hub import locate_config, read_json
 from kvrelay.models.quantization.config import read_quantization
 from kvrelay.models.quantization.spec import QuantizationSpec
@@ -156,7 +157,7 @@ def _find_config(model: str) -> Config:
         path = locate_config(model)
     except ModelError as error:
         raise ModelError(f"{error}. The built-in shapes are {', '.join(BUILT_IN)}") from None
-    return read_json(path)
+    return read_whole_config(path.parent) if path.name == "config.json" else read_json(path)
 
 
 def _quantization(raw_config: Config) -> tuple[QuantizationSpec | None, tuple[str, ...]]:

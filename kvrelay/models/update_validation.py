@@ -12,7 +12,7 @@ from kvrelay.models.general.config import GeneralSpec
 from kvrelay.models.model import Model, SpecLimits
 from kvrelay.models.quantization.spec import QuantizationSpec
 from kvrelay.models.spec import ModelSpec
-from kvrelay.models.weights import DERIVED_TENSORS
+from kvrelay.models.weights import ACTIVATION_SCALES, DERIVED_TENSORS
 
 IGNORED_KEY_SUFFIXES = ("_name_or_path", "architectures", "dtype", "transformers_version", "use_cache", "_token_id")
 """Trainers change the config keys that end in these, and none of them affects the logits."""
@@ -29,7 +29,7 @@ def validate_new_weights(model: Model, folder: Path) -> None:
                 values = f"{new[key]!r:.200}, and the running one's is {served[key]!r:.200}"
                 raise ModelError(f"config.json describes another model: its {key} is {values}")
     for name in not_finite(folder):
-        if not DERIVED_TENSORS.fullmatch(name):
+        if not (DERIVED_TENSORS.fullmatch(name) or ACTIVATION_SCALES.fullmatch(name)):
             raise ModelError(f"{name} holds a NaN or an infinity")
 
 

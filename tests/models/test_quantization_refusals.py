@@ -87,6 +87,11 @@ def test_the_flag_may_only_name_the_kind_that_a_checkpoint_has(gptq_folders):
     assert torch.equal(quantized.logits_of(flagged), quantized.logits_of(plain))
 
 
+def as_compressed(tensors):
+    tensors.clear()
+    tensors.update({"lm_head.weight_scale": torch.ones(1)})
+
+
 @pytest.mark.parametrize(
     ("section", "edit", "named"),
     [
@@ -94,6 +99,7 @@ def test_the_flag_may_only_name_the_kind_that_a_checkpoint_has(gptq_folders):
         (AWQ, lambda _: None, r"qweight has shape \(8, 64\)"),
         (GPTQ | {"group_size": 64}, lambda _: None, r"scales has shape \(2, 64\)"),
         ({"quant_method": "fp8"}, lambda _: None, r"no tensor named \*.weight_scale_inv"),
+        (compressed(targets=["linear"]), as_compressed, "lm_head is quantized, but is not among the targets"),
         (GPTQ | {"sym": False}, lambda tensors: tensors.pop(f"{UP}.qzeros"), "lacks the tensor .*up_proj.qzeros"),
         (GPTQ, lambda tensors: tensors.pop(f"{UP}.scales"), "up_proj.qweight is stored as I32"),
         (GPTQ, lambda tensors: tensors[f"{UP}.g_idx"].add_(1), "g_idx names groups from 1 to 2, but there are 2"),
