@@ -16,6 +16,7 @@ from kvrelay.kernels.vector_calls import DTYPES, Target, optional_address
 from kvrelay.results import Quantization
 
 KINDS = (None, "int8", "int4", "fp8")
+FP8_NAN = 0x7F
 
 Allocator = Callable[[int], Tensor]
 """An allocator returns that many zeroed bytes."""
@@ -94,24 +95,29 @@ def _pack_quantized(weight: QuantizedWeight, gated: bool, lanes: int, allocate: 
     group = columns if weight.group >= weight.columns else weight.group
     values = _padded(weight.values.view(torch.uint8), columns // per_byte - weight.values.shape[1], axis=1)
     words = by_panel(values.contiguous().view(word))
-    scales = _narrowest(weight.scales)
-    header_parts = [scales] if weight.zeros is None else [scales, weight.zeros]
-    headers = torch.cat(
-        [by_panel(part).flatten().view(torch.uint8).view(len(words), part.shape[1], -1) for part in header_parts], dim=2
-    )
+    scales = _stored_scales(weight)
+    parts = [by_panel(part) for part in (scales, weight.zeros) if part is not None]
+    headers = torch.cat([part.flatten().view(torch.uint8).view(*part.shape[:2], -1) for part in parts], dim=2)
 
-    (panels, _, header_bytes), group_words = headers.shape, group // per_byte // word.itemsize
     panel_bytes = headers[0].nbytes + words[0].nbytes
-    content = allocate(panels * panel_bytes)
-    stored_groups = content.view(panels, -1).split(header_bytes + words[0, :group_words].nbytes, dim=1)
-    for stored, header, group_values in zip(
-        stored_groups, headers.unbind(1), words.split(group_words, dim=1), strict=True
-    ):
-        stored[:, :header_bytes] = header
-        stored[:, header_bytes:].view(word).view(group_values.shape).copy_(group_values)
+    content = allocate(len(words) * panel_bytes)
+    _write_groups(content.view(-1, panel_bytes), headers, words, group // per_byte // word.itemsize)
     order = None if weight.input_order is None else weight.input_order.to(torch.int32).contiguous()
     storage = Storage(weight.kind, weight.columns, group, scales.dtype, weight.zeros is not None, order)
-    return Panels(content, torch.arange(panels) * panel_bytes, storage)
+    return Panels(content, torch.arange(len(words)) * panel_bytes, storage)
+
+
+def _write_groups(panels: Tensor, headers: Tensor, words: Tensor, group_words: int) -> None:
+    """Fill [panel, byte] with `headers` [panel, group, byte], each followed by its `words` [panel, word, output]."""
+    whole, left = divmod(words.shape[1], group_words)
+    header_bytes = headers.shape[2]
+    group_bytes = header_bytes + words[0, :group_words].nbytes
+    groups = panels[:, : whole * group_bytes].unflatten(1, (whole, group_bytes))
+    groups[..., :header_bytes] = headers[:, :whole]
+    values = words[:, : whole * group_words].unflatten(1, (whole, group_words))
+    groups[..., header_bytes:].view(words.dtype).view(values.shape).copy_(values)
+    if left:
+        _write_groups(panels[:, whole * group_bytes :], headers[:, whole:], words[:, -left:], left)
 
 
 def _check(weight: QuantizedWeight) -> None:
@@ -119,6 +125,8 @@ def _check(weight: QuantizedWeight) -> None:
     outputs, columns, order = len(weight.values), weight.columns, weight.input_order
     if weight.group < columns and (weight.group <= 0 or weight.group % GROUP_MULTIPLE):
         raise ValueError(f"a group must be a whole row or a multiple of {GROUP_MULTIPLE} columns, not {weight.group}")
+    if weight.kind == "fp8" and weight.zeros is not None:
+        raise ValueError("an fp8 weight cannot have zeros")
     by_group = (outputs, -(-columns // weight.group))
     expected = {
         "values": (VALUE_DTYPES[weight.kind], (outputs, (columns + 1) // 2 if weight.kind == "int4" else columns)),
@@ -132,10 +140,14 @@ def _check(weight: QuantizedWeight) -> None:
         raise ValueError(f"an input order of {order.min()} to {order.max()} is not within {weight.inputs} inputs")
 
 
-def _narrowest(scales: Tensor) -> Tensor:
+def _stored_scales(weight: QuantizedWeight) -> Tensor:
     """Return the scales in 16 bits if that changes none of them, and otherwise in float32."""
-    wide = scales.float()
-    return next((wide.to(dtype) for dtype in DTYPES[1:] if torch.equal(wide.to(dtype).float(), wide)), wide)
+    scales = weight.scales.float()
+    if weight.kind == "fp8":  # The kernels read a NaN value as a number, so its row's scales carry it instead.
+        signed, unsigned = weight.values.view(torch.int8), weight.values.view(torch.uint8)
+        has_nan = (signed.amax(1) == FP8_NAN) | (unsigned.amax(1) == FP8_NAN | 0x80)
+        scales = scales.masked_fill(has_nan[:, None], torch.nan)
+    return next((scales.to(dtype) for dtype in DTYPES[1:] if torch.equal(scales.to(dtype).float(), scales)), scales)
 
 
 def _padded(matrix: Tensor, zeros: int, axis: int) -> Tensor:

@@ -81,7 +81,7 @@ def test_products_of_any_layout(kernels, kind, inputs, outputs, layout):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_row_has_the_same_bits_in_any_batch_and_on_any_number_of_threads(kernels, kind, use_threads):
     weight, norm = random_weight(kind, 600, 170, group=128), random_norm(600, kernels.dtype, centered=False)
-    layer, x = kernels.linear(LinearSpec(weight, norm=norm, float_output=True)), torch.randn(70, 600).to(kernels.dtype)
+    layer, x = kernels.linear(LinearSpec(weight, norm=norm, float_output=True)), torch.randn(200, 600).to(kernels.dtype)
     together = layer(x)
     for rows in (*range(14), 33):
         use_threads(1 + rows % 3)
@@ -129,6 +129,14 @@ def test_inputs_of_zero_give_zero_and_inputs_that_are_not_finite_spoil_only_thei
     assert not y[1:3].isfinite().any()
 
 
+@pytest.mark.parametrize("nan", [0x7F, 0xFF])
+def test_an_fp8_weight_that_is_nan_spoils_its_output(kernels, nan):
+    weight = random_weight("fp8", 100, 20)
+    weight.values.view(torch.uint8)[7, 50] = nan
+    y = kernels.linear(LinearSpec(weight))(torch.ones(1, 100, dtype=kernels.dtype))
+    assert y[0].isnan().nonzero().tolist() == [[7]]
+
+
 @pytest.mark.parametrize("name", vector_sets())
 @pytest.mark.parametrize(("kind", "bits"), [("int8", 8 + 24 / 128), ("int4", 4 + 24 / 128), ("fp8", 8 + 16 / 128)])
 def test_weights_stay_packed_and_scales_take_16_bits_where_that_is_exact(name, kind, bits):
@@ -145,6 +153,7 @@ def test_weights_stay_packed_and_scales_take_16_bits_where_that_is_exact(name, k
         ({"group": 32}, r"expected scales of torch.float16 \(4, 3\)"),
         ({"inputs": 128}, r"expected values of torch.int8 \(4, 128\)"),
         ({"zeros": torch.zeros(4, 2)}, "expected zeros of torch.int8"),
+        ({"kind": "fp8"}, "cannot have zeros"),
         ({"input_order": torch.arange(1, 97).int()}, "1 to 96 is not within 96 inputs"),
     ],
 )

@@ -1,4 +1,4 @@
-// A linear layer with int8 or int4 weights. Only its first and last steps depend on the model's dtype.
+// A linear layer with int8 or int4 weights. Only its first and last steps are compiled for the model's dtype.
 #pragma once
 #include "fused_steps.h"
 #include "integer_product.h"
@@ -42,13 +42,14 @@ class IntegerLayer {
   NO_INLINE void run() {
     if (!call_.rows) return;
     round_tiles();
-    if (call_.rows <= kMemoryBoundRows) return multiply(team_.part(panels_)), team_.wait();
-    const long tasks = std::min(ceil_div(panels_, 2), 2 * kTasksPerThread * team_.size());
-    team_.deal(tasks, [&](long task) { multiply({panels_ * task / tasks, panels_ * (task + 1) / tasks}); });
+    if (call_.rows > kMemoryBoundRows) return deal_tasks();
+    multiply({0, plan_.tiles}, team_.part(panels_));
+    team_.wait();
   }
 
  private:
   using Input = typename Format::Input;
+  static_assert(kIntegerRows % 2 == 0, "a tile must hold both planes of each of its rows");
   static constexpr long kCachedPanelBytes = 128 << 10, kTurnBytesPerRow = 16 * kPanel;
 
   void round_tiles() {
@@ -77,22 +78,31 @@ class IntegerLayer {
     }
   }
 
+  // A task has one group of the tiles, so that a long prefill's inputs stay in the cache from panel to panel.
+  void deal_tasks() const {
+    const long groups = ceil_div(call_.rows, kGroupRows);
+    const long runs = std::min(panels_, ceil_div(2 * kTasksPerThread * team_.size(), groups));
+    team_.deal(groups * runs, [&](long task) {
+      multiply(share_of(plan_.tiles, task / runs, groups), share_of(panels_, task % runs, runs));
+    });
+  }
+
   // Cuts `panels` into contiguous streams, since one does not saturate a core's memory bandwidth.
   // Every tile is applied to one panel of each stream, while those stay in the L2 cache.
-  void multiply(Part panels) const {
-    const long tiles = plan_.tiles;
-    const long most = tiles == 1 ? kMaxStreams : std::clamp(kCachedPanelBytes / (panel_bytes_ + 1), 1L, kMaxStreams);
-    const long run = ceil_div(panels.last - panels.first, most);
+  void multiply(Part tiles, Part panels) const {
+    const long passes = tiles.last - tiles.first;
+    const long cached_panels = std::clamp(kCachedPanelBytes / (panel_bytes_ + 1), 1L, kMaxStreams);
+    const long run = ceil_div(panels.last - panels.first, passes == 1 ? kMaxStreams : cached_panels);
     // Short turns give the most bandwidth. With more rows, the cost of changing streams matters more.
-    const long turn_steps = tiles == 1 ? call_.rows * plan_.planes * kTurnBytesPerRow / Format::kStepBytes : Format::kMaxBlock;
-    Streams streams{{}, 0, turn_steps, kIntegerPrefetchBytes, ceil_div(256, tiles)};
+    const long turn_steps = call_.rows * plan_.planes * kTurnBytesPerRow / Format::kStepBytes;
+    Streams streams{{}, 0, turn_steps, kIntegerPrefetchBytes, ceil_div(kFullRate, passes)};
     for (long first = panels.first; first < panels.first + run; ++first) {
       streams.count = 0;
       for (long panel = first; panel < panels.last; panel += run) streams.panels[streams.count++] = call_.panels[panel];
-      for (long tile = 0; tile < tiles; ++tile) {
+      for (long pass = 0; pass < passes; ++pass) {
         // Several tiles each prefetch a share of the streams' next panels.
-        if (tiles > 1) streams.ahead_bytes = panel_bytes_ + panel_bytes_ * tile / tiles;
-        multiply_tile(streams, rows_of(tile), first, run);
+        if (passes > 1) streams.ahead_bytes = panel_bytes_ + panel_bytes_ * pass / passes;
+        multiply_tile(streams, rows_of(tiles.first + pass), first, run);
       }
     }
   }
@@ -116,7 +126,7 @@ class IntegerLayer {
         store(sums + i, load(sums + row * kPanel + i) + load(sums + (row + 1) * kPanel + i));
   }
 
-  Part rows_of(long tile) const { return {call_.rows * tile / plan_.tiles, call_.rows * (tile + 1) / plan_.tiles}; }
+  Part rows_of(long tile) const { return share_of(call_.rows, tile, plan_.tiles); }
 
   const LinearCall& call_;
   Team& team_;

@@ -13,10 +13,10 @@ struct Blocking {
   long columns, group, block;
 };
 
-constexpr long kMaxStreams = 4;
+constexpr long kMaxStreams = 4, kFullRate = 256;
 
 // The panels that are read together, each for `turn_steps` at a time. While a panel is read, the bytes from
-// `ahead_bytes` past its beginning are prefetched, at `ahead_rate` / 256 of the pace of the reading.
+// `ahead_bytes` past its beginning are prefetched, at `ahead_rate` / kFullRate of the pace of the reading.
 struct Streams {
   const uint8_t* panels[kMaxStreams];
   long count, turn_steps, ahead_bytes, ahead_rate;
@@ -48,7 +48,7 @@ ALWAYS_INLINE inline void add_block(Ints (&sums)[Rows][2], const BlockHeader* ro
 template <class Format, int Rows>
 NO_INLINE void multiply_integers(const Blocking blocking, const Streams& streams, const char* tile, float* y) {
   using Input = typename Format::Input;
-  const long ahead_per_step = Format::kStepBytes * streams.ahead_rate >> 8;
+  const long ahead_per_step = Format::kStepBytes * streams.ahead_rate / kFullRate;
   Ints unfinished[kMaxStreams][Rows][2];
   for (long column = 0, group_end = 0, group_at = 0, at = 0; column < blocking.columns; column += blocking.block) {
     if (column == group_end) group_at = at, at += blocking.header.bytes(), group_end += blocking.group;
@@ -57,7 +57,7 @@ NO_INLINE void multiply_integers(const Blocking blocking, const Streams& streams
     tile += Rows * sizeof(BlockHeader);
     for (long step = 0; step < steps; step += streams.turn_steps) {
       const long turn = std::min(streams.turn_steps, steps - step);
-      const long ahead_at = streams.ahead_bytes + (at * streams.ahead_rate >> 8);
+      const long ahead_at = streams.ahead_bytes + (unsigned long)at * streams.ahead_rate / kFullRate;
       const Input *const first_x = (const Input*)tile, *const last_x = first_x + turn * Rows * kStepColumns;
       for (long stream = 0; stream < streams.count; ++stream) {
         const uint8_t *const panel = streams.panels[stream], *weights = panel + at, *ahead = panel + ahead_at;

@@ -80,8 +80,7 @@ class LinearLayer {
     const long blocks = ceil_div(panels_, width);
     team_.deal(groups * blocks, [&](long task) {
       const long group = task / blocks, first = task % blocks * width;
-      multiply_block({call_.rows * group / groups, call_.rows * (group + 1) / groups},
-                     {first, std::min(first + width, panels_)});
+      multiply_block(share_of(call_.rows, group, groups), {first, std::min(first + width, panels_)});
     });
   }
 

@@ -1,4 +1,4 @@
-// The Python extension. It takes addresses, which vector.py checks, so it does not depend on torch's version.
+// The Python extension. It takes addresses, which its callers check, so it does not depend on torch's version.
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 

@@ -34,7 +34,7 @@ class GroupHeader {
   long dtype_, zeros_offset_, bytes_;
 };
 
-// Writes the two columns of a word of FP8 as fp16, each divided by kFp8Scale. NaN reads as 480.
+// Writes the two columns of a word of FP8 as fp16, each divided by kFp8Scale. It reads NaN as 480.
 ALWAYS_INLINE inline void split_fp8_word(const uint8_t* word, Fp16 (*columns)[kPanel]) {
   constexpr int16_t kFp8Bits = ~0x407f;  // These are fp16's sign, its low four exponent bits, and three of its fraction.
   const Shorts pairs = (Shorts)load((const float*)word);

@@ -31,6 +31,9 @@ struct Part {
   long first, last;
 };
 
+// Returns one of `parts` even shares of `count` items.
+inline Part share_of(long count, long part, long parts) { return {count * part / parts, count * (part + 1) / parts}; }
+
 class Team {
  public:
   // `common_bytes` is the size of `common()`.
@@ -55,7 +58,7 @@ class Team {
   void* common() const { return common_; }
 
   // Returns this thread's even share of `count` items.
-  Part part(long count) const { return {count * index_ / size_, count * (index_ + 1) / size_}; }
+  Part part(long count) const { return share_of(count, index_, size_); }
 
   void wait() {
     if (size_ == 1) return;
