@@ -1,4 +1,4 @@
-"""Runs the tests on the AVX-512 and AMX kernel sets on a processor that has only AVX2.
+"""Runs the tests on the AVX-512 and AMX kernel sets, and on VNNI, on a processor that has only AVX2.
 
 `python -m tests.kernels.emulate [pytest arguments]` builds the kernels with their intrinsics replaced by plain C++, and
 runs pytest with that build. It checks the kernels' logic, but not their speed or the processor's own behaviour. The

@@ -1,4 +1,4 @@
-// The AVX-512 and AMX intrinsics that the kernels use, in plain C++ for a processor with AVX2. See emulate.py.
+// The AVX-512, VNNI and AMX instructions that the kernels use, in plain C++ for a processor with AVX2. See emulate.py.
 #pragma once
 #include <immintrin.h>
 

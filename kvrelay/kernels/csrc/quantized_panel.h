@@ -36,7 +36,7 @@ class GroupHeader {
 
 // Writes the two columns of a word of FP8 as fp16, each divided by kFp8Scale. It reads NaN as 480.
 ALWAYS_INLINE inline void split_fp8_word(const uint8_t* word, Fp16 (*columns)[kPanel]) {
-  constexpr int16_t kFp8Bits = ~0x407f;  // These are fp16's sign, its low four exponent bits, and three of its fraction.
+  constexpr int16_t kFp8Bits = ~0x407f;  // The sign, four bits of the exponent and three of the fraction.
   const Shorts pairs = (Shorts)load((const float*)word);
   store((float*)columns[0], (Vec)(pairs << 8 >> 1 & kFp8Bits));
   store((float*)columns[1], (Vec)(pairs >> 1 & kFp8Bits));
