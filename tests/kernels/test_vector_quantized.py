@@ -5,10 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvrelay.kernels.interface import LinearSpec
+from kvrelay.kernels.batch import Batch, Rotary, Span
+from kvrelay.kernels.interface import AttentionSpec, LayerParts, LinearSpec
 from kvrelay.kernels.quantized import QuantizedWeight, pack_nibbles
 from kvrelay.kernels.select import select_kernels, vector_sets
-from tests.support.kernels import EXACT, random_norm, widened
+from tests.support.kernels import CPU, EXACT, random_norm, widened
 
 KINDS = ["int8", "int4", "fp8"]
 ERROR = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 2e-2}
@@ -107,6 +108,30 @@ def test_a_layer_returns_its_exact_weight_rows_and_its_last_outputs(kernels, kin
     rows = torch.randperm(100)
     assert torch.equal(layer.weight_rows(rows), weight.dequantized(kernels.dtype)[rows])
     assert torch.equal(layer.last_outputs(30)(x)[:, -30:], layer(x)[:, -30:])
+
+
+@pytest.mark.parametrize("rows", [1, 9, 40])
+def test_a_stack_of_mixed_kinds_gives_the_bits_of_separate_calls(kernels, rows, use_threads):
+    use_threads(3)
+    shapes = [("int4", 64, 192), ("fp8", 64, 64), ("int8", 64, 700), ("int4", 700, 64)]
+    qkv, out, up, down = (kernels.linear(LinearSpec(random_weight(*shape, group=64))) for shape in shapes)
+    attention, batch = kernels.attention(AttentionSpec(1, 1, 64, 0.1)), Batch([Span(range(3), 0, rows)], Rotary(), CPU)
+    x, pages = torch.randn(rows, 64).to(kernels.dtype), torch.zeros(3, 1, 2, 16, 64, dtype=kernels.dtype)
+    stacked = kernels.stack([LayerParts(attention, qkv, out, up, down)], False)(x, batch, [pages], range(1))
+    attended = out(attention.attend(qkv(x), batch, pages), x)
+    assert torch.equal(stacked, down(up(attended), attended))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_layer_reads_the_copy_of_its_weights_that_workers_share(kernels, kind):
+    def move(weights):
+        shared = weights.clone()
+        weights.zero_()
+        return shared
+
+    kernels.keep = move
+    spec = LinearSpec(random_weight(kind, 100, 50, group=32))
+    assert_matches_dequantized(kernels, spec, torch.randn(2, 100).to(kernels.dtype))
 
 
 @pytest.mark.parametrize(
