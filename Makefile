@@ -63,6 +63,7 @@ bench-simulator: $(VENV)/installed
 
 bench-quantization: $(VENV)/installed
 	$(BIN)/python -m benchmarks.quantization "$${BOOK:?name a long text, as in BOOK=book.txt}"
+	$(BIN)/python -m benchmarks.fp8_cache HuggingFaceTB/SmolLM2-135M-Instruct --text "$$BOOK"
 
 bench-speculation: $(VENV)/installed
 	$(BIN)/python -m benchmarks.speculation "$${BOOK:?name a long text, as in BOOK=book.txt}" \

@@ -143,7 +143,7 @@ class Engine:
         self.executor.check_device(model.fingerprint.weights)
         scheduler.costs = calibrate(model, pages, self.storage.kv, scheduler.costs.chunk_tokens)
         if self._model_drafter and self.executor.drafter:
-            self._model_drafter.costs = self.executor.drafter.calibrate(scheduler.costs.chunk_tokens)
+            self._model_drafter.set_costs(self.executor.drafter.calibrate(scheduler.costs.chunk_tokens))
 
     @contextmanager
     def commands(self) -> Iterator[Scheduler]:
@@ -256,15 +256,18 @@ class Engine:
         if launched.error is None:  # A step that fails early would make the worker look fast.
             # Restore plans charge for receiving by the byte, so a step's price leaves that out. The floor is for
             # links that are busy at once, each of which counts the threads that they share.
-            model_s = result.seconds - result.drafting_s
+            speculating_s = result.drafting_s + result.verifying_s
+            model_s = result.seconds - speculating_s
             stolen_s = min(receiving_s, 0.75 * model_s)
             work = step.work.on_cores(launched.core_factor)
             predicted_s = sum(map(mul, scheduler.costs, work))
             scheduler.costs = corrected(scheduler.costs, work, model_s - stolen_s, self.cost_memory_s)
-            self._fit.add(step.work, predicted_s, elapsed_s - result.drafting_s - stolen_s, launched.core_factor)
-            if result.drafting_s and (drafter := self._model_drafter):
+            self._fit.add(step.work, predicted_s, elapsed_s - speculating_s - stolen_s, launched.core_factor)
+            if result.verifying_s:
+                scheduler.speculator.record_time(result)
+            if result.drafting_s and self._model_drafter:
                 work = drafting_work(step).on_cores(launched.core_factor)
-                drafter.costs = corrected(drafter.costs, work, result.drafting_s, self.cost_memory_s)
+                self._model_drafter.correct_costs(work, result.drafting_s, self.cost_memory_s)
             self.record_progress()
         scheduler.update(step, result)
         self._deliver_events()

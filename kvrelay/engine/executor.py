@@ -128,7 +128,8 @@ class Executor:
             rows += [replace(stream, start=at, end=at + 1, tokens=(t,)) for at, t in enumerate(draft, stream.end)]
             row_entries += [entry] * (1 + len(draft))
         logits, hidden = self._forward(model, launched, rows, row_entries, list(range(len(rows))), None)
-        launched.verified = self._sampler.verify(model.kernels, logits, entries, positions, masks, drafts)
+        verified = self._sampler.verify(model.kernels, logits, entries, positions, masks, drafts)
+        launched.verified, launched.verifying_s = verified
         if hidden is not None:
             parts = zip(hidden.split([1 + len(draft) for draft in drafts], dim=1), launched.verified, strict=True)
             self._capture(streams, [part[:, : len(result.tokens)] for part, result in parts])

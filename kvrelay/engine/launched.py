@@ -42,7 +42,7 @@ class LaunchedStep:
         self.samples: Samples | None = None
         self.verified: list[SequenceResult] = []
         """A step with drafts has its results here, and no `samples`."""
-        self.drafting_s = 0.0
+        self.drafting_s = self.verifying_s = 0.0
         self.scores: dict[str, list[Scores]] = {}
         """The prompt logprobs of each job that wants them."""
         self.error: str | None = None
@@ -89,7 +89,7 @@ class LaunchedStep:
         if self.scores:
             pairs = zip(sequences, results, strict=True)
             results = [_with_scores(result, self.scores.get(sequence.job, [])) for sequence, result in pairs]
-        return StepResult(tuple(results), seconds, self.drafting_s)
+        return StepResult(tuple(results), seconds, self.drafting_s, self.verifying_s)
 
 
 def _with_scores(result: SequenceResult, scores: list[Scores]) -> SequenceResult:

@@ -1,5 +1,6 @@
 """Samples a step's tokens from its logits, under their grammars' masks, and verifies its drafts."""
 
+import time
 from collections.abc import Sequence
 from concurrent.futures import Future
 from operator import attrgetter
@@ -62,16 +63,18 @@ class Sampler:
         positions: list[int],
         masks: Future[Masks] | None,
         drafts: Sequence[Sequence[int]],
-    ) -> list[SequenceResult]:
+    ) -> tuple[list[SequenceResult], float]:
         """Sample each entry's rows in turn, for as long as the draws equal its draft. This waits for the device.
 
         `logits` has a row for each entry's last token, followed by one for each token of its draft.
         A draw sees the penalties and the mask that a step of its own would have had, so nothing is ever rolled back.
+        Return the results, and the seconds that the rounds after the first took.
         """
         first_rows = np.cumsum([0, *(1 + len(draft) for draft in drafts)])
         tokens: list[tuple[Sampled, ...]] = [()] * len(entries)
         results = [SequenceResult()] * len(entries)
         active, depth = list(range(len(entries))), 0
+        round_ends = []
         while active:
             drawing, at = [entries[i] for i in active], [positions[i] + depth for i in active]
             if depth:
@@ -90,7 +93,8 @@ class Sampler:
                 if goes_on and result.tokens[0].token == drafts[i][depth]:
                     active.append(i)
             depth += 1
-        return results
+            round_ends.append(time.monotonic())
+        return results, round_ends[-1] - round_ends[0]
 
     def _record_event(self) -> torch.cuda.Event | None:
         if self._device.type != "cuda":

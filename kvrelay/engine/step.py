@@ -126,6 +126,8 @@ class StepResult(Struct, frozen=True):
     seconds: float = 0.0
     drafting_s: float = 0.0
     """The executor's drafter took this much of `seconds`."""
+    verifying_s: float = 0.0
+    """The sampler took this much of `seconds` for the tokens after each stream's first."""
 
 
 def step_work(sequences: list[ScheduledSequence]) -> StepWork:

@@ -32,6 +32,9 @@ def test_only_an_ordinary_token_that_differs_is_refused(tiny_folder, draft):
     (draft / "tokenizer.json").unlink()
     (draft / "tokenizer_config.json").unlink()
     check_draft_model(draft, served)
+    tiny.edit_config(draft, vocab_size=5000)
+    with pytest.raises(ModelError, match="it has 5000 tokens, and the served model 301"):
+        check_draft_model(draft, served)
 
 
 def test_either_model_on_the_general_back_end_is_refused(tiny_folder, draft):

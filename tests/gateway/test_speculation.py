@@ -19,7 +19,7 @@ def make_drafts_cheap(cluster):
     for worker in cluster.workers.values():
         fix_costs(worker.engine, step_s=0.1, stream_s=1e-4, context_s=1e-9)
         for drafter in worker.engine.scheduler.speculator.drafters[1:]:
-            drafter.costs = COSTS._replace(step_s=1e-3, token_s=1e-6, stream_s=1e-6)
+            drafter.set_costs(COSTS._replace(step_s=1e-3, token_s=1e-6, stream_s=1e-6))
 
 
 @pytest.mark.parametrize("drafter", ["suffix", "model"])

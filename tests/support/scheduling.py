@@ -61,7 +61,7 @@ class KnowingDrafter:
         known = enumerate(self._following(stream, limits.tokens), stream.tokens.length)
         tokens = tuple(token if position % self._wrong_every else (token + 1) % 256 for position, token in known)
         if tokens:
-            return Proposal([self._chance] * len(tokens), 0.0, lambda length: Draft(length, tokens[:length]))
+            return Proposal([self._chance] * len(tokens), lambda length: Draft(length, tokens[:length]))
         return None
 
     record = release = purge = lambda *_: None

@@ -72,5 +72,6 @@ def _plain_copy(sampling: SamplingState) -> SamplingState:
     state.settings, state.last_tokens = sampling.settings.clone(), sampling.last_tokens.clone()
     assert SETTINGS.fields
     for name in UNUSED_SETTINGS:
-        state.settings[:, SETTINGS.fields[name][1] // 4] = 0
+        offset_bytes = SETTINGS.fields[name][1]
+        state.settings[:, offset_bytes // state.settings.itemsize] = 0
     return state

@@ -12,8 +12,10 @@ class DraftLimits(NamedTuple):
     """The stream has room for a draft of this many tokens."""
     streams: int
     """This many streams share the step."""
-    spare_s: float
-    """Drafting may add this much time to the step."""
+    catch_up_s: float
+    """A drafter that is behind may add this much time to the step, for all of its streams together."""
+    may_search: bool
+    """Whether there is time for work on the host that grows with the stream's length."""
 
 
 class Proposal(NamedTuple):
@@ -21,10 +23,14 @@ class Proposal(NamedTuple):
 
     chances: list[float]
     """For each token, this is the chance that it is accepted if those before it are."""
-    token_s: float
-    """The drafter itself takes this long for each token."""
     draft: Callable[[int], Draft]
     """This returns the draft of a given length."""
+    token_s: float = 0.0
+    """The drafter itself takes this long for each token."""
+    pass_s: float = 0.0
+    """It also takes this long for each token of its longest draft in the step."""
+    is_ready: bool = True
+    """If this is false, the step only lets the drafter catch up, and its tokens come in later steps."""
 
 
 class Drafter(Protocol):
@@ -50,7 +56,7 @@ class AcceptanceRate:
     def __init__(self, prior: "AcceptanceRate | float", prior_guesses: float, memory_guesses: float) -> None:
         self._prior = prior
         self._prior_guesses = prior_guesses
-        self._kept = 1 - 1 / memory_guesses
+        self._memory_guesses = memory_guesses
         self._right = self._guesses = 0.0
 
     @property
@@ -63,13 +69,13 @@ class AcceptanceRate:
         return AcceptanceRate(self, prior_guesses=4, memory_guesses=32)
 
     def record(self, is_right: bool) -> None:
-        self.age()
+        self.fade(1 / self._memory_guesses)
         self._right += is_right
         self._guesses += 1
         if isinstance(self._prior, AcceptanceRate):
             self._prior.record(is_right)
 
-    def age(self) -> None:
-        """Count the past guesses for less, as one more guess would."""
-        self._right *= self._kept
-        self._guesses *= self._kept
+    def fade(self, share: float) -> None:
+        """Forget this share of the past guesses."""
+        self._right *= 1 - share
+        self._guesses *= 1 - share

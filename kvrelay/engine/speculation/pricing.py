@@ -7,7 +7,7 @@ speeds, so one stream's draft must gain it more than the longer step costs all o
 from collections.abc import Sequence
 from heapq import heapify, heappop, heappush
 from itertools import accumulate
-from math import log, log1p
+from math import inf, log, log1p
 from operator import mul
 from typing import NamedTuple
 
@@ -16,12 +16,17 @@ class DraftOption(NamedTuple):
     chances: Sequence[float]
     """For each token, this is the chance that it is accepted if those before it are."""
     token_s: float
-    """Each token adds this to the step, for drafting and verifying it."""
+    """Each token adds this to the step."""
+    pass_s: float = 0.0
+    """Options with the same value share their passes, so only the longest of them pays this for each token."""
 
-    def best_speed(self, share_s: float) -> float:
-        """Return the most tokens a second that this gives a stream whose share of the step is `share_s`."""
-        expected = accumulate(accumulate(self.chances, mul), initial=1.0)
-        return max(tokens / (share_s + length * self.token_s) for length, tokens in enumerate(expected))
+    def expected_tokens(self) -> list[float]:
+        """Return the tokens that the step is expected to give with a draft of each length, from 0 on."""
+        return list(accumulate(accumulate(self.chances, mul), initial=1.0))
+
+    def shared_token_s(self, streams: int) -> float:
+        """Return a token's price if every stream drafts as much as this one."""
+        return self.token_s + self.pass_s / streams
 
 
 class StepPrice(NamedTuple):
@@ -33,35 +38,62 @@ class StepPrice(NamedTuple):
     spare_rows: int
     least_gain: float
     """No stream drafts unless the mean speed would rise by this share."""
+    fixed_s: float = 0.0
+    """A step with any drafts takes this much longer."""
 
     def could_pay(self, token_s: float) -> bool:
         """Return whether a draft token at this price would pay if it were certain to be accepted."""
-        return token_s <= self.spare_s and self.streams * log1p(token_s / self.seconds) < log(2)
+        has_room = self.spare_rows > 0 and token_s <= self.spare_s
+        return has_room and self.streams * log1p(token_s / self.seconds) < log(2)
+
+    def best_speed_up(self, option: DraftOption) -> float:
+        """Return the most that the streams would gain, as a factor, if all of them had this option."""
+        relative_s = self.streams * option.shared_token_s(self.streams) / self.seconds
+        return max(tokens / (1 + length * relative_s) for length, tokens in enumerate(option.expected_tokens()))
 
 
 def choose_lengths(options: Sequence[DraftOption], step: StepPrice) -> list[int]:
-    """Return the length of each option's draft. Tokens are added in the order of their gain for each second."""
-    lengths = [0] * len(options)
-    expected = [1.0] * len(options)
-    added_s, added_rows = 0.0, 0
+    """Return the length of each option's draft."""
+    expected = [option.expected_tokens() for option in options]
 
-    def candidate(index: int, chance: float) -> tuple[float, int, float]:
-        """`chance` is that of the token and of all before it. The best candidate sorts first."""
-        return -log1p(chance / expected[index]) / options[index].token_s, index, chance
+    def gain(lengths: list[int]) -> float:
+        """Return the logarithm of the mean speed-up."""
+        added_s = step.fixed_s + sum(option.token_s * length for option, length in zip(options, lengths, strict=True))
+        added_s += sum(pass_s * max(lengths[index] for index in group) for pass_s, group in groups.items())
+        tokens = sum(log(by_length[length]) for by_length, length in zip(expected, lengths, strict=True))
+        return tokens / step.streams - log1p(added_s / step.seconds) if added_s <= step.spare_s else -inf
 
-    candidates = [candidate(index, option.chances[0]) for index, option in enumerate(options)]
+    groups: dict[float, set[int]] = {}
+    for index, option in enumerate(options):
+        groups.setdefault(option.pass_s, set()).add(index)
+    lengths = _greedy_lengths(options, expected, step)
+    # The greedy choice assumes that all streams share each pass. A limit on a group's length mends that where few do.
+    for _, group in sorted(groups.items(), reverse=True):
+        limits = range(max(lengths[index] for index in group) + 1)
+        limited = [[min(n, limit) if index in group else n for index, n in enumerate(lengths)] for limit in limits]
+        lengths = max(limited, key=gain)
+    return lengths if gain(lengths) > log1p(step.least_gain) else [0] * len(options)
+
+
+def _greedy_lengths(options: Sequence[DraftOption], expected: list[list[float]], step: StepPrice) -> list[int]:
+    """Add tokens in the order of their gain for each second, as long as each gains more than it costs."""
+    prices_s = [option.shared_token_s(step.streams) for option in options]
+    lengths, added_s, added_rows = [0] * len(options), 0.0, 0
+
+    def next_gain(index: int) -> float:
+        return log(expected[index][lengths[index] + 1] / expected[index][lengths[index]])
+
+    candidates = [(-next_gain(index) / price_s, index) for index, price_s in enumerate(prices_s)]
     heapify(candidates)
     while candidates and added_rows < step.spare_rows:
-        _, index, chance = heappop(candidates)
-        chances, token_s = options[index]
-        loss = step.streams * log1p(token_s / (step.seconds + added_s))
-        if log1p(chance / expected[index]) <= loss or added_s + token_s > step.spare_s:
+        _, index = heappop(candidates)
+        price_s = prices_s[index]
+        if next_gain(index) <= step.streams * log1p(price_s / (step.seconds + added_s)):
             continue
-        lengths[index] += 1
-        expected[index] += chance
-        added_s += token_s
-        added_rows += 1
-        if lengths[index] < len(chances):
-            heappush(candidates, candidate(index, chance * chances[lengths[index]]))
-    gain = sum(map(log, expected)) / step.streams - log1p(added_s / step.seconds)
-    return lengths if gain > log1p(step.least_gain) else [0] * len(options)
+        if added_s + price_s <= step.spare_s:
+            lengths[index] += 1
+            added_s += price_s
+            added_rows += 1
+            if lengths[index] < len(options[index].chances):
+                heappush(candidates, (-next_gain(index) / price_s, index))
+    return lengths

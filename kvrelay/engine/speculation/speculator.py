@@ -2,21 +2,37 @@
 
 from collections.abc import Callable
 from math import inf
+from typing import NamedTuple
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.sequence import Sequence
 from kvrelay.engine.speculation.drafter import Drafter, DraftLimits, Proposal
 from kvrelay.engine.speculation.pricing import DraftOption, StepPrice, choose_lengths
-from kvrelay.engine.step import Draft, ScheduledSequence
+from kvrelay.engine.step import Draft, ScheduledSequence, StepResult
 from kvrelay.routing.chunks import MAX_ADMITTED, tenant_allowance_s
 from kvrelay.routing.costs import ComputeCosts
 
 MAX_DRAFT_TOKENS = BLOCK_TOKENS - 1
-PROPOSING_SHARE = 0.02
-"""Proposing ends after this share of the step's time. The streams that it did not reach go first in the next step."""
-LEAST_GAIN = 0.02
-LEAST_GAIN_WITH_OVERLAP = 0.1
-"""A step with drafts overlaps neither the step before it nor the one after, so the device waits for the host."""
+CATCH_UP_STEPS = 2
+"""A drafter that is catching up may add the time of this many steps to one."""
+ROUND_MEMORY = 32
+"""The price of a sampling round follows about this many steps."""
+
+
+class _Margins(NamedTuple):
+    searching_share: float
+    """Searching ends after this share of the step's time. Streams that it did not reach go first in the next step."""
+    least_gain: float
+
+
+MARGINS = _Margins(searching_share=0.02, least_gain=0.02)
+MARGINS_WITH_OVERLAP = _Margins(searching_share=0.1, least_gain=0.1)
+"""The running step hides a search. A step with drafts overlaps no other, so the device then waits for the host."""
+
+
+class _Offer(NamedTuple):
+    option: DraftOption
+    proposal: Proposal
 
 
 class Speculator:
@@ -26,8 +42,11 @@ class Speculator:
         self.drafters: list[Drafter] = []
         self._clock = clock
         self._tpot_s = tpot_s
-        self._least_gain = LEAST_GAIN_WITH_OVERLAP if overlap else LEAST_GAIN
-        self._streams_asked = 0
+        self._overlap = overlap
+        self._margins = MARGINS_WITH_OVERLAP if overlap else MARGINS
+        self._searches = 0
+        self._round_s = 0.0
+        """The sampler takes this long for each token that a step accepts in its longest draft."""
 
     def plan(
         self, batch: list[tuple[Sequence, ScheduledSequence]], costs: ComputeCosts, can_grow: bool
@@ -38,23 +57,34 @@ class Speculator:
         """
         if not (self.drafters and batch and all(sequence.has_sampler for sequence, _ in batch)):
             return {}
-        streams = [sequence for sequence, _ in batch]
+        first = self._searches % len(batch)
+        streams = [sequence for sequence, _ in batch[first:] + batch[:first]]
         step = self._price(streams, costs)
         if not step.could_pay(costs.stream_s):
             return {}
-        deadline = self._clock() + PROPOSING_SHARE * step.seconds
-        offers: dict[Sequence, tuple[DraftOption, Proposal]] = {}
-        for _ in streams:
-            stream = streams[self._streams_asked % len(streams)]
-            self._streams_asked += 1
+        began_at, may_search = self._clock(), True
+        catch_up_s = min(step.spare_s, CATCH_UP_STEPS * step.seconds)
+        offers: dict[Sequence, _Offer] = {}
+        for stream in streams:
             end = stream.max_length if can_grow else min(stream.max_length, stream.capacity)
-            if offer := self._best_offer(stream, end - stream.next_position - 1, step, costs):
+            room = min(end - stream.next_position - 1, MAX_DRAFT_TOKENS)
+            limits = DraftLimits(room, step.streams, catch_up_s, may_search)
+            if room > 0 and (offer := self._best_offer(stream, limits, step, costs)):
                 offers[stream] = offer
-            if self._clock() > deadline:
-                break
-        lengths = choose_lengths([option for option, _ in offers.values()], step)
+            if may_search:
+                self._searches += 1
+                may_search = self._clock() - began_at <= self._margins.searching_share * step.seconds
+        if self._overlap:
+            step = step._replace(fixed_s=self._clock() - began_at)
+        lengths = choose_lengths([offer.option for offer in offers.values()], step) if offers else []
         chosen = zip(offers.items(), lengths, strict=True)
-        return {stream: proposal.draft(length) for (stream, (_, proposal)), length in chosen if length}
+        return {stream: offer.proposal.draft(length) for (stream, offer), length in chosen if length}
+
+    def record_time(self, result: StepResult) -> None:
+        """Correct the price of a sampling round. One slow step moves it by a bounded factor."""
+        if (rounds := max(len(outcome.tokens) for outcome in result.sequences) - 1) > 0:
+            took_s = min(result.verifying_s / rounds, 10 * self._round_s or inf)
+            self._round_s += (took_s - self._round_s) / ROUND_MEMORY
 
     def record(self, stream: Sequence, draft: Draft, accepted: int) -> None:
         for drafter in self.drafters:
@@ -75,18 +105,20 @@ class Speculator:
             spare_s = self._tpot_s - seconds
         if len({stream.job.tenant for stream in streams}) > 1:
             spare_s = min(spare_s, tenant_allowance_s(costs))
-        return StepPrice(len(streams), seconds, spare_s, MAX_ADMITTED - len(streams), self._least_gain)
+        return StepPrice(len(streams), seconds, spare_s, MAX_ADMITTED - len(streams), self._margins.least_gain)
 
-    def _best_offer(
-        self, stream: Sequence, room: int, step: StepPrice, costs: ComputeCosts
-    ) -> tuple[DraftOption, Proposal] | None:
+    def _best_offer(self, stream: Sequence, limits: DraftLimits, step: StepPrice, costs: ComputeCosts) -> _Offer | None:
         """A draft token is verified in a row of its own, so it has the price of one more such stream."""
-        if room < 1:
-            return None
-        limits = DraftLimits(min(room, MAX_DRAFT_TOKENS), step.streams, step.spare_s)
         row_s = costs.stream_s + costs.context_s * stream.computed
-        proposals = filter(None, (drafter.propose(stream, limits) for drafter in self.drafters))
-        offers = [(DraftOption(proposal.chances, row_s + proposal.token_s), proposal) for proposal in proposals]
-        if len(offers) < 2:
-            return offers[0] if offers else None
-        return max(offers, key=lambda offer: offer[0].best_speed(step.seconds / step.streams))
+        offers = [
+            _Offer(DraftOption(proposal.chances, row_s + proposal.token_s, self._round_s + proposal.pass_s), proposal)
+            for drafter in self.drafters
+            if (proposal := drafter.propose(stream, limits))
+        ]
+
+        def merit(offer: _Offer) -> tuple[bool, float]:
+            """An offer that pays in this step goes before one that must catch up first."""
+            speed_up = step.best_speed_up(offer.option)
+            return offer.proposal.is_ready and speed_up > 1 + step.least_gain, speed_up
+
+        return max(offers, key=merit) if len(offers) > 1 else next(iter(offers), None)

@@ -6,7 +6,7 @@ Every guess is compared with the token that came, drafted or not, so acceptance 
 
 import sys
 from bisect import bisect_right
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Iterable
 from itertools import cycle, islice
 from typing import NamedTuple
@@ -18,7 +18,8 @@ from kvrelay.engine.step import Draft
 MATCH_CLASSES = (1, 2, 3, 4, 6, 8, 12, 16)
 """Acceptance is measured apart for the matches from each of these lengths on. A search stops at the last."""
 HISTORY_TOKENS = 65_536
-MAX_HISTORIES = 128
+MAX_SALTS = 16
+"""A tenant has a history for each of this many cache salts. Using no salt counts as one."""
 ANSWER_END = chr(sys.maxunicode)
 """This character is no token. It ends each answer in a history."""
 
@@ -47,6 +48,7 @@ class _Matcher:
         self._rates = [rate.for_one_stream() for rate in history.rates]
         self._text = ""
         self._match: _Match | None = None
+        self._has_searched = False
 
     def extend(self, tokens: Iterable[int]) -> None:
         new, match = _as_text(tokens), self._match
@@ -58,8 +60,12 @@ class _Matcher:
             if guess != ANSWER_END:
                 self._rate(match.length).record(guess == token)
             match = _Match(match.source, match.end + 1, match.length + 1) if guess == token else None
-        if new:
-            self._match = match or self._search()
+        self._match = match
+        self._has_searched &= not new
+
+    def search_if_lost(self) -> None:
+        if not (self._match or self._has_searched):
+            self._match, self._has_searched = self._search(), True
 
     @property
     def length(self) -> int:
@@ -75,7 +81,7 @@ class _Matcher:
         if not guesses:
             return None
         chances = [self._rate(match.length + index).value for index in range(len(guesses))]
-        return Proposal(chances, 0.0, lambda length: Draft(length, tuple(map(ord, guesses[:length]))))
+        return Proposal(chances, lambda length: Draft(length, tuple(map(ord, guesses[:length]))))
 
     def _rate(self, match_length: int) -> AcceptanceRate:
         return self._rates[bisect_right(MATCH_CLASSES, match_length) - 1]
@@ -99,13 +105,17 @@ class SuffixDrafter:
     name = "suffix"
 
     def __init__(self) -> None:
-        self._histories: OrderedDict[tuple[str, str | None], _History] = OrderedDict()
+        self._histories: defaultdict[str, OrderedDict[str | None, _History]] = defaultdict(OrderedDict)
         self._matchers: dict[Sequence, _Matcher] = {}
 
     def propose(self, stream: Sequence, limits: DraftLimits) -> Proposal | None:
         if (matcher := self._matchers.get(stream)) is None:
+            if not limits.may_search:
+                return None
             matcher = self._matchers[stream] = _Matcher(self._history_of(stream))
         matcher.extend(stream.tokens.slice(matcher.length, stream.tokens.length))
+        if limits.may_search:
+            matcher.search_if_lost()
         return matcher.propose(limits.tokens)
 
     def record(self, stream: Sequence, draft: Draft, accepted: int) -> None:
@@ -125,11 +135,11 @@ class SuffixDrafter:
 
     def _history_of(self, sequence: Sequence) -> _History:
         job = sequence.job
-        owner = job.tenant, job.cache_salt.salt if job.cache_salt else None
-        history = self._histories[owner] = self._histories.get(owner) or _History()
-        self._histories.move_to_end(owner)
-        if len(self._histories) > MAX_HISTORIES:
-            self._histories.popitem(last=False)
+        histories, salt = self._histories[job.tenant], job.cache_salt.salt if job.cache_salt else None
+        history = histories[salt] = histories.get(salt) or _History()
+        histories.move_to_end(salt)
+        if len(histories) > MAX_SALTS:
+            histories.popitem(last=False)
         return history
 
 

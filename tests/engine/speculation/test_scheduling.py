@@ -42,6 +42,12 @@ def test_one_stream_does_not_gain_at_a_larger_cost_to_the_others():
     assert (alone, among_eight) == (15, 1)
 
 
+def test_passes_that_few_streams_share_are_priced_in_full():
+    option, step = DraftOption([0.7] * 15, token_s=0.01, pass_s=1.0), StepPrice(8, 5.0, 99.0, 99, 0.0)
+    assert min(choose_lengths([option] * 8, step)) > 1 and choose_lengths([option] * 2, step) == [0, 0]
+    assert choose_lengths([option] * 8, step._replace(spare_s=1.5)) == [1] * 8
+
+
 def test_a_step_that_prefills_has_no_drafts():
     worker = decoding()
     worker.submit("new", prompt(20, "new"), 5)
@@ -83,11 +89,11 @@ def test_a_step_with_drafts_overlaps_no_other():
     assert worker.schedule().has_drafts
 
 
-def test_slow_proposals_are_spread_over_steps():
+def test_slow_searches_are_spread_over_steps():
     class Slow(KnowingDrafter):
         def propose(self, stream, limits):
-            worker.now += 1
-            return super().propose(stream, limits)
+            worker.now += limits.may_search
+            return super().propose(stream, limits) if limits.may_search else None
 
     worker = decoding(3, COSTS)
     worker.scheduler.speculator.drafters[:] = [Slow()]

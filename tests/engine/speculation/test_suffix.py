@@ -11,7 +11,7 @@ from kvrelay.engine.speculation.suffix import SuffixDrafter
 from kvrelay.protocol.job import CacheSalt, Job, Sampling
 from tests.support.scheduling import FakeWorker, prompt
 
-LIMITS = DraftLimits(tokens=4, streams=1, spare_s=1.0)
+LIMITS = DraftLimits(tokens=4, streams=1, catch_up_s=1.0, may_search=True)
 SECRET = list(b"the secret is 1234")
 
 
@@ -72,12 +72,22 @@ def test_a_draft_stops_at_the_end_of_an_earlier_answer():
 
 def test_histories_are_bounded(monkeypatch):
     monkeypatch.setattr(suffix, "HISTORY_TOKENS", 30)
-    monkeypatch.setattr(suffix, "MAX_HISTORIES", 2)
+    monkeypatch.setattr(suffix, "MAX_SALTS", 2)
     drafter = SuffixDrafter()
-    for tenant in "abc":
-        answered(drafter, SECRET, tenant=tenant)
-    answered(drafter, [7] * 28, tenant="c")
-    assert [bool(guess(drafter, stream(b"cret", tenant=tenant))) for tenant in "bca"] == [True, False, False]
+    owners = [{"tenant": "other"}, *({"cache_salt": CacheSalt(salt)} for salt in "abc")]
+    for owner in owners:
+        answered(drafter, SECRET, **owner)
+    answered(drafter, [7] * 28, **owners[3])
+    assert [bool(guess(drafter, stream(b"cret", **owners[i]))) for i in (0, 2, 3, 1)] == [True, True, False, False]
+
+
+def test_a_match_is_followed_when_there_is_no_time_to_search():
+    drafter, sequence, hurried = SuffixDrafter(), stream(b"abcdefgh a"), LIMITS._replace(may_search=False)
+    assert drafter.propose(sequence, hurried) is None and guess(drafter, sequence) == list(b"bcde")
+    sequence.tokens.append(ord("b"))
+    assert drafter.propose(sequence, hurried).draft(2).tokens == tuple(b"cd")
+    sequence.tokens.append(ord("e"))
+    assert drafter.propose(sequence, hurried) is None and guess(drafter, sequence) == list(b"fgh ")
 
 
 def test_deleting_a_context_forgets_answers_even_those_that_are_running():

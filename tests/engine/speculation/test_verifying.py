@@ -103,7 +103,7 @@ def test_tokens_before_a_failure_in_mid_draft_are_delivered(tiny_folder, monkeyp
 
 def with_draft_model(folder, draft_folder, **options):
     engine = new_engine(folder, draft_model=load(draft_folder), **options)
-    engine.scheduler.speculator.drafters[0].costs = COSTS._replace(step_s=1e-3, chunk_tokens=32)
+    engine.scheduler.speculator.drafters[0].set_costs(COSTS._replace(step_s=1e-3, chunk_tokens=32))
     return engine
 
 
@@ -136,5 +136,5 @@ def test_a_draft_model_catches_up_in_chunks_and_only_once_for_a_cached_prefix(ti
 
 def test_a_draft_model_that_is_no_faster_drafts_nothing(tiny_folder):
     engine = with_draft_model(tiny_folder, tiny_folder)
-    engine.scheduler.speculator.drafters[0].costs = engine.scheduler.costs
+    engine.scheduler.speculator.drafters[0].set_costs(engine.scheduler.costs)
     assert answers(engine, JOBS[:1])[1] == [(0, 0)]
