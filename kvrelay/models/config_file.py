@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.errors import ModelError
-from kvrelay.models.hub import read_json
+from kvrelay.models.hub import read_json, tensor_names
 from kvrelay.models.quantization.config import CONFIG_KEYS
 
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
@@ -20,6 +20,7 @@ LEGACY_KEYS = {
 }
 """The top-level keys of older configs, each with its name inside `rope_parameters`."""
 QUANTIZATION_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq", "hf_quant_config.json": "modelopt"}
+QUANTIZED_TENSORS = (".qweight", ".weight_scale")
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -28,12 +29,19 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_whole_config(folder: Path) -> dict[str, Any]:
-    """Return config.json, with the `quantization_config` that an older tool has put in a file beside it."""
+    """Return config.json, with the `quantization_config` that an older tool has put in a file beside it.
+
+    Such a file is often left beside weights that were dequantized or merged, so it counts only if they are quantized.
+    """
     config = read_json(folder / "config.json")
     for name, method in QUANTIZATION_FILES.items():
-        if (folder / name).exists() and not any(map(config.get, CONFIG_KEYS)):
+        if (folder / name).exists() and not any(map(config.get, CONFIG_KEYS)) and _has_quantized_tensors(folder):
             config["quantization_config"] = {"quant_method": method} | read_json(folder / name)
     return config
+
+
+def _has_quantized_tensors(folder: Path) -> bool:
+    return any(name.endswith(QUANTIZED_TENSORS) for name in tensor_names(folder))
 
 
 def _reconcile_rope(raw_config: dict[str, Any]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Any
 import huggingface_hub
 import msgspec
 from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError, RevisionNotFoundError
+from safetensors import SafetensorError, safe_open
 
 from kvrelay.errors import ModelError
 
@@ -94,6 +95,18 @@ def shard_names(folder: Path) -> list[str]:
         return sorted(set(msgspec.convert(index.get("weight_map", {}), dict[str, str]).values()))
     except msgspec.ValidationError as error:
         raise ModelError(f"weight_map in {folder / SHARD_INDEX} must map tensors to files: {error}") from error
+
+
+def tensor_names(folder: Path) -> list[str]:
+    """Return the names that the single file or else the index lists. Without either, there are none."""
+    single, index = folder / SINGLE_FILE, folder / SHARD_INDEX
+    if not single.exists():
+        return list(read_json(index)["weight_map"]) if shard_names(folder) else []
+    try:
+        with safe_open(single, framework="numpy") as tensors:
+            return list(tensors.keys())
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"cannot read {single}: {error}") from error
 
 
 def weight_files(folder: Path) -> list[Path]:

@@ -85,7 +85,7 @@ DERIVED_TENSORS = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\
 # Trainers save heads for other tasks beside the model, such as TRL's v_head. The logits do not depend on them.
 OTHER_HEADS = re.compile(r"(?!lm_head\.)(\w+_heads?|score|classifier)\..+")
 # Only weights are quantized here, so the scales that a checkpoint has for activations or the KV cache are skipped.
-ACTIVATION_SCALES = re.compile(r".*\.((input|output|q|k|v|kv|prob)_(scale|zero_point)|\w*activation_scale)")
+ACTIVATION_SCALES = re.compile(r".*\.((input|output|q|k|v|kv|prob)_(scale(_ub)?|zero_point)|\w*activation_scale)")
 SKIPPED_TENSORS = re.compile("|".join(names.pattern for names in (DERIVED_TENSORS, OTHER_HEADS, ACTIVATION_SCALES)))
 
 

@@ -64,6 +64,7 @@ def test_schemes_that_are_not_under_the_usual_key_are_named(tiny_folder, tmp_pat
         read_quantization({"quantization": {"bits": 4}, "quantization_config": {"bits": 4}})
     folder = shutil.copytree(tiny_folder, tmp_path / "modelopt")
     (folder / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "FP8"}}')
+    tiny.edit_tensors(folder, lambda tensors: tensors.update({f"{UP}.weight_scale": torch.ones(1)}))
     with pytest.raises(ModelError, match="modelopt"):
         select_spec(folder)
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +15,7 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 from kvrelay.kernels.quantized import QuantizedWeight
 from kvrelay.kernels.select import select_kernels
+from kvrelay.models.config_file import QUANTIZATION_FILES
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.precision import is_lossless
 from tests.support import families, quantized, tiny
@@ -162,6 +164,41 @@ def test_the_configs_of_older_tools_are_read_and_give_the_same_cache_keys(tmp_pa
     else:
         tiny.edit_config(folder, compression_config=FORMATS[name][0] | {"quant_method": "sparseml"})
     assert Decoder(folder, select_kernels("cpu", "float32")).fingerprint == expected
+
+
+@pytest.mark.parametrize("file", QUANTIZATION_FILES)
+@pytest.mark.parametrize("shard_size", ["1GB", "100KB"])
+def test_an_older_tools_config_that_is_left_beside_plain_weights_is_ignored(tmp_path, file, shard_size):
+    tiny.random_model().save_pretrained(tmp_path, max_shard_size=shard_size)
+    kernels = select_kernels("cpu", "float32", "reference")
+    expected = Decoder(tmp_path, kernels).fingerprint
+    (tmp_path / file).write_text('{"bits": 4, "group_size": 32}')
+    assert Decoder(tmp_path, kernels).fingerprint == expected
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(("stored", "named"), [("gptq", "gptq_v2"), ("gptq_v2", "gptq")])
+def test_symmetric_gptq_is_read_whichever_version_the_config_names(tmp_path, bits, stored, named):
+    folder, dense = quantized.write(
+        tmp_path, "gptq", writer=partial(quantized.gptq, bits=bits, checkpoint_format=stored)
+    )
+    tiny.edit_config(folder, quantization_config=FORMATS["gptq"][0] | {"bits": bits, "checkpoint_format": named})
+    assert_gives(folder, transformers_logits(dense))
+
+
+def test_a_group_index_of_zeros_stands_for_groups_in_order(tmp_path):
+    folder, dense = quantized.write(tmp_path, "gptq")
+    tiny.edit_tensors(folder, lambda tensors: [one.zero_() for name, one in tensors.items() if name.endswith("g_idx")])
+    assert_gives(folder, transformers_logits(dense))
+
+
+def test_fbgemm_is_fp8_by_channel_in_some_modules(tmp_path):
+    folder, dense = quantized.write(tmp_path, "fp8 by channel", modules=re.compile(r".*\.1\.mlp\..*"))
+    section = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0, "modules_to_not_convert": ["lm_head"]}
+    tiny.edit_config(folder, quantization_config=section)
+    bound = {"model.layers.1.mlp.up_proj.input_scale_ub": torch.tensor([1200.0])}
+    tiny.edit_tensors(folder, lambda tensors: tensors.update(bound))
+    assert_gives(folder, transformers_logits(dense))
 
 
 def test_the_same_bytes_have_other_cache_keys_if_they_are_read_in_another_way(tmp_path):

@@ -56,8 +56,9 @@ def awq(weight, group=32):
 
 def gptq(weight, bits=4, group_size=32, sym=True, desc_act=False, checkpoint_format="gptq"):
     values, scales, zeros, groups, dense = round_to_integers(weight, bits, group_size, sym, desc_act)
-    zeros = (zeros - 1) % 2**bits if checkpoint_format == "gptq" else zeros
-    tensors = {"qweight": pack(values, bits).T, "qzeros": pack(zeros.T, bits), "scales": scales.T}
+    # GPTQModel converts to the first version by subtracting a word of ones from each packed word.
+    ones = pack(torch.ones(1, 32 // bits), bits) if checkpoint_format == "gptq" else 0
+    tensors = {"qweight": pack(values, bits).T, "qzeros": pack(zeros.T, bits) - ones, "scales": scales.T}
     return tensors | {"g_idx": groups.int(), "bias": torch.zeros(len(weight), dtype=torch.float16)}, dense
 
 

@@ -195,6 +195,7 @@ def _compressed_pattern(target: str) -> str:
 
 READERS: dict[str, Callable[[dict[str, Any]], QuantizationSpec]] = {
     "fp8": _fp8,
+    "fbgemm_fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
     "awq": _awq,
     "gptq": _gptq,

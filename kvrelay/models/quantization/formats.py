@@ -23,6 +23,8 @@ SCALE_SUFFIXES = {"fp8": (".weight_scale_inv", ".weight_scale"), "compressed-ten
 SCALE_TYPES = (*FLOAT_TYPES, "F8_E8M0")
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 """Of the eight outputs in one of AWQ's words, output i is in this list's nibble i."""
+GPTQ_V1_OFFSETS = {4: 0x11111111, 8: 0x01010101}
+"""GPTQ v1 stores each zero less one. GPTQModel subtracts from whole words, so a 0 borrows from the next zero."""
 
 
 class QuantizedCheckpoint(Checkpoint):
@@ -108,17 +110,21 @@ class QuantizedCheckpoint(Checkpoint):
         scales = self.read_typed(f"{module}.scales", FLOAT_TYPES, (groups, outputs))
         zeros = None
         if f"{module}.qzeros" in self or not scheme.symmetric:
-            zeros = self._unpacked(f"{module}.qzeros", scheme, (groups, outputs)).T
-            if method == "gptq":  # The first version of the format stores each zero less one, and wraps around.
-                zeros = (zeros + 1) & 15 if scheme.kind == "int4" else zeros + 1
+            offset = GPTQ_V1_OFFSETS[scheme.bits] if method == "gptq" else 0
+            zeros = self._unpacked(f"{module}.qzeros", scheme, (groups, outputs), offset=offset).T
+            if scheme.symmetric and method != "awq" and _is_off_by_one(zeros, scheme):
+                zeros = None
         return _weight(scheme, values.T, scales.T, zeros, self._groups(f"{module}.g_idx", inputs, groups))
 
-    def _unpacked(self, name: str, scheme: Scheme, shape: Shape, packed_dim: int = 1) -> Tensor:
-        """Read unsigned integers that are packed in int32 words. Return int4 as 0 to 15, and int8 as -128 to 127."""
+    def _unpacked(self, name: str, scheme: Scheme, shape: Shape, packed_dim: int = 1, offset: int = 0) -> Tensor:
+        """Read unsigned integers that are packed in int32 words. Return int4 as 0 to 15, and int8 as -128 to 127.
+
+        `offset` is first added to each word.
+        """
         stored_shape = list(shape)
         stored_shape[packed_dim] = -(-shape[packed_dim] * scheme.bits // 32)
         words = self.read_typed(name, ["I32"], tuple(stored_shape)).movedim(packed_dim, 1)
-        fields = words.flatten().view(torch.uint8).view(len(words), -1)
+        fields = (words + offset if offset else words).flatten().view(torch.uint8).view(len(words), -1)
         fields = fields ^ 128 if scheme.kind == "int8" else torch.stack((fields & 15, fields >> 4), dim=2).flatten(1)
         if self._spec.method == "awq":
             fields = fields.unflatten(1, (-1, 8))[:, :, AWQ_NIBBLES].flatten(1)
@@ -143,11 +149,18 @@ class QuantizedCheckpoint(Checkpoint):
         if name not in self:
             return None
         groups = self.read_typed(name, ["I32", "I64"], (inputs,)).long()
-        if (groups == -1).all():  # compressed-tensors leaves an unused index at -1.
+        # compressed-tensors leaves an unused index at -1, and some GPTQ exports leave it at 0.
+        if (groups == -1).all() or not groups.any():
             return None
         if groups.min() < 0 or groups.max() >= count:
             raise ModelError(f"{name} names groups from {groups.min()} to {groups.max()}, but there are {count}")
         return groups
+
+
+def _is_off_by_one(zeros: Tensor, scheme: Scheme) -> bool:
+    """Whether these are a symmetric weight's zeros, stored in the other version of GPTQ than the config names."""
+    middle = 8 if scheme.kind == "int4" else 0
+    return bool((zeros == middle - 1).all() or (zeros == middle + 1).all())
 
 
 def _grid(scheme: Scheme, shape: Shape) -> Shape:
