@@ -8,6 +8,7 @@ import argparse
 import asyncio
 import sys
 from contextlib import AsyncExitStack, ExitStack
+from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 
@@ -19,15 +20,25 @@ from kvrelay.bench.load.sampling import GREEDY, Sampling
 from kvrelay.bench.load.targets import openai_target
 from kvrelay.bench.load.workload import Request
 from kvrelay.bench.server import ONE_TOKEN_A_STEP, SMALL_MODEL, running_server
+from kvrelay.cache.keys import blocks_for
 from kvrelay.client import Client
+from kvrelay.kernels.batch import Span
+from kvrelay.kernels.select import select_kernels
+from kvrelay.kernels.threads import use_threads
+from kvrelay.models.decoder import Decoder
 from kvrelay.models.hub import locate
+from kvrelay.models.options import ModelOptions
+from kvrelay.results import Quantization
 from kvrelay.tables import print_table
+from kvrelay.timing import best_s
+from kvrelay.worker.cores import usable_cores
 
 BASELINE = "bfloat16"
 KINDS = ("int8", "int4", "fp8")
 SINGLE = Request(512, 128)
 SAMPLING = Sampling(temperature=0.7, top_p=0.9)
 PASSAGE_TOKENS = 512
+FORWARD_ROUNDS = 60
 
 
 def nats_per_token(address: str, passages: list[list[int]]) -> float:
@@ -55,6 +66,18 @@ async def take_turns(urls: dict[str, str], rounds: int, sampling: Sampling) -> d
     return results
 
 
+def forward_times(model: str, kinds: list[Quantization]) -> dict[str, list[float]]:
+    """Time a decode step's forward pass alone, in the middle of the single request, with the models taking turns."""
+    use_threads(len(usable_cores()))
+    folder, context = locate(model), SINGLE.prompt_tokens + SINGLE.output_tokens // 2
+    span, steps = Span(range(blocks_for(context)), context - 1, context), {}
+    for kind in (None, *kinds):
+        decoder = Decoder(folder, select_kernels("cpu", "bfloat16"), ModelOptions(quantization=kind))
+        steps[kind or BASELINE] = partial(decoder.forward, [1], [span], decoder.new_pool(len(span.blocks)).layers, [0])
+    rounds = [{name: best_s(step, tries=1) for name, step in steps.items()} for _ in range(FORWARD_ROUNDS)]
+    return {name: [times[name] for times in rounds] for name in steps}
+
+
 def figures(times_s: list[float], baseline_s: list[float]) -> tuple[str, str]:
     """Each ratio is taken within a round."""
     ratios = [own / other for own, other in zip(times_s, baseline_s, strict=True)]
@@ -68,9 +91,14 @@ def main() -> None:
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL", help="another server to time")
     parser.add_argument("--greedy", action="store_true", help="sample at temperature 0, and not 0.7 with top-p 0.9")
+    parser.add_argument("--forward", action="store_true", help="time only the forward pass, with no server")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--passages", type=int, default=16, help="how many to score, from the start of the text")
     arguments = parser.parse_args()
+    if arguments.forward:
+        times = forward_times(arguments.model, arguments.kinds)
+        print_table(("weights", "ms", "of bfloat16's"), [(n, *figures(t, times[BASELINE])) for n, t in times.items()])
+        return
     text = Prompt("book", arguments.book.read_text(encoding="utf-8-sig"))
     tokens = Tokenizer(locate(arguments.model)).encode(text, limit=sys.maxsize)
     if len(tokens) < (needed := arguments.passages * PASSAGE_TOKENS):

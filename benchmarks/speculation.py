@@ -14,6 +14,7 @@ import random
 import shlex
 import textwrap
 import time
+import zlib
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
@@ -27,7 +28,7 @@ from kvrelay.tables import print_table
 
 MAX_TOKENS = 192
 BURST = 32
-SAMPLED: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9, "seed": 1}
+SAMPLED: dict[str, Any] = {"temperature": 0.7, "top_p": 0.9}
 EDITS = (
     (shlex.quote, "Rename the argument `s` to `text`"),
     (colorsys.rgb_to_hsv, "Add type annotations"),
@@ -47,8 +48,13 @@ class Run(NamedTuple):
 Trial = Callable[[AsyncClient], Awaitable[Run]]
 
 
+def seed_for(prompt: object) -> int:
+    """Requests with one seed have the same noise, so their answers would resemble each other."""
+    return zlib.crc32(repr(prompt).encode())
+
+
 async def alone(client: AsyncClient, prompt: Any, max_tokens: int = MAX_TOKENS, **options: Any) -> Run:
-    answer = await client.generate(prompt, max_tokens=max_tokens, **options)
+    answer = await client.generate(prompt, max_tokens=max_tokens, seed=seed_for(prompt), **options)
     return Run([answer], answer.report.ms.decode / 1000)
 
 
@@ -63,8 +69,8 @@ async def conversation(client: AsyncClient, questions: list[str]) -> Run:
 
 async def burst(client: AsyncClient, prompts: list[str]) -> Run:
     began_at = time.monotonic()
-    answers = await asyncio.gather(*(client.generate(p, max_tokens=64, ignore_eos=True, **SAMPLED) for p in prompts))
-    return Run(answers, time.monotonic() - began_at)
+    runs = await asyncio.gather(*(alone(client, prompt, 64, ignore_eos=True, **SAMPLED) for prompt in prompts))
+    return Run([run.answers[0] for run in runs], time.monotonic() - began_at)
 
 
 def workloads(book: str, chats: list[list[str]], count: int) -> Iterator[tuple[str, list[Trial]]]:
@@ -78,7 +84,7 @@ def workloads(book: str, chats: list[list[str]], count: int) -> Iterator[tuple[s
     quotes = [f"{' '.join(text)}\n\nThe same text again:\n\n{' '.join(text[:12])}" for text in quoted]
     yield "quoting", [partial(alone, prompt=quote, temperature=0.0, ignore_eos=True) for quote in quotes]
     noise = [[chance.randrange(1000, 30_000) for _ in range(256)] for _ in range(count)]
-    yield "random", [partial(alone, prompt=tokens, temperature=2.0, seed=1, ignore_eos=True) for tokens in noise]
+    yield "random", [partial(alone, prompt=tokens, temperature=2.0, ignore_eos=True) for tokens in noise]
     yield "burst", [partial(burst, prompts=[" ".join(passage(12)) for _ in range(BURST)]) for _ in range(count)]
     yield "chat", [partial(conversation, questions=turns) for turns in chats[:: max(1, len(chats) // count)][:count]]
     edits = [f"{ask}, and give the whole function.\n\n```python\n{inspect.getsource(code)}```" for code, ask in EDITS]
