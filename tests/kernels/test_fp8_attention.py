@@ -78,7 +78,13 @@ def test_a_key_that_is_nan_is_not_read_as_a_number(kernels):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "pairs", "window", "normed"),
-    [(9, 3, 64, 32, None, False), (2, 2, 128, 64, 150, True), (14, 1, 80, 10, 5, False), (3, 3, 6, 0, None, True)],
+    [
+        (9, 3, 64, 32, None, False),
+        (2, 2, 128, 64, 150, True),
+        (14, 1, 80, 10, 5, False),
+        (3, 3, 6, 0, None, True),
+        (2, 1, 42, 21, None, False),
+    ],
 )
 def test_fp8_pages_are_the_usual_pages_rounded(kernels, heads, kv_heads, head_dim, pairs, window, normed):
     dtype = kernels.dtype

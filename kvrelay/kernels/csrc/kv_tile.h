@@ -140,17 +140,20 @@ class KvTile {
 
   void repack_keys(long run, float* panel) const {
     const T* const keys = runs_[run];
-    const long dim = this->dim(), whole = dim / kTransposed * kTransposed;
+    // `read_keys` needs keys that lie whole words apart. Otherwise they are copied first, as their ends always are.
+    const long dim = this->dim(), whole = dim * sizeof(T) % sizeof(KeyWord) ? 0 : dim / kTransposed * kTransposed;
     for (long i = 0; i < whole; i += kTransposed) {
       prefetch_elements<kTransposed * kLanes>(next_runs_[run] + i * kLanes);
       read_keys(keys + i, dim, [&](long word, Vec x) { store(panel + (i / kPerWord<X> + word) * kPanel, x); });
     }
-    if (whole == dim) return;
-    T ends[kLanes][kTransposed] = {};
-    for (long key = 0; key < kLanes; ++key) std::copy(keys + key * dim + whole, keys + (key + 1) * dim, ends[key]);
-    read_keys(ends[0], kTransposed, [&](long word, Vec x) {
-      if (whole / kPerWord<X> + word < words()) store(panel + (whole / kPerWord<X> + word) * kPanel, x);
-    });
+    for (long i = whole; i < dim; i += kTransposed) {
+      T copies[kLanes][kTransposed] = {};
+      const long count = std::min(kTransposed, dim - i);
+      for (long key = 0; key < kLanes; ++key) std::copy_n(keys + key * dim + i, count, copies[key]);
+      read_keys(copies[0], kTransposed, [&](long word, Vec x) {
+        if (i / kPerWord<X> + word < words()) store(panel + (i / kPerWord<X> + word) * kPanel, x);
+      });
+    }
   }
 
   // Reads one word of kPanel columns of values. With bf16 operands it holds the next token's too, if that `exists`.
