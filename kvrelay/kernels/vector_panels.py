@@ -143,10 +143,12 @@ def _check(weight: QuantizedWeight) -> None:
 def _stored_scales(weight: QuantizedWeight) -> Tensor:
     """Return the scales in 16 bits if that changes none of them, and otherwise in float32."""
     scales = weight.scales.float()
+    is_nan = scales.isnan()
     if weight.kind == "fp8":  # The kernels read a NaN value as a number, so its row's scales carry it instead.
         signed, unsigned = weight.values.view(torch.int8), weight.values.view(torch.uint8)
-        has_nan = (signed.amax(1) == FP8_NAN) | (unsigned.amax(1) == FP8_NAN | 0x80)
-        scales = scales.masked_fill(has_nan[:, None], torch.nan)
+        is_nan |= ((signed.amax(1) == FP8_NAN) | (unsigned.amax(1) == FP8_NAN | 0x80))[:, None]
+    # CUDA's NaN has every bit of its fraction set, and the kernels' rounding to bfloat16 would carry it over to zero.
+    scales = scales.masked_fill(is_nan, torch.nan)
     return next((scales.to(dtype) for dtype in DTYPES[1:] if torch.equal(scales.to(dtype).float(), scales)), scales)
 
 

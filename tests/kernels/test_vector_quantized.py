@@ -162,6 +162,14 @@ def test_an_fp8_weight_that_is_nan_spoils_its_output(kernels, nan):
     assert y[0].isnan().nonzero().tolist() == [[7]]
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_scale_that_is_the_nan_of_cuda_spoils_its_output(kernels, kind):
+    weight = random_weight(kind, 100, 20, group=32, scale_dtype=torch.float32)
+    weight.scales.view(torch.int32)[7, 1] = 0x7FFFFFFF
+    y = kernels.linear(LinearSpec(weight))(torch.ones(1, 100, dtype=kernels.dtype))
+    assert y[0].isnan().nonzero().tolist() == [[7]]
+
+
 @pytest.mark.parametrize("name", vector_sets())
 @pytest.mark.parametrize(("kind", "bits"), [("int8", 8 + 24 / 128), ("int4", 4 + 24 / 128), ("fp8", 8 + 16 / 128)])
 def test_weights_stay_packed_and_scales_take_16_bits_where_that_is_exact(name, kind, bits):
