@@ -6,25 +6,23 @@ struct Fp8 {
   uint8_t bits;
 };
 
-// FP8 is read through fp16, whose exponent's bias is larger by 8. A reader multiplies its sums by this to make up.
+// FP8 is read through fp16, whose exponent's bias is larger by 8. Values therefore read this many times too small.
 constexpr float kFp8Scale = 256;
 
 using Shorts = int16_t __attribute__((vector_size(sizeof(Vec))));
 
 // Converts 2 * kLanes values, each sign-extended to 16 bits and shifted left by 7, to floats divided by kFp8Scale.
 // That is exact, and none of them is a subnormal float.
-// Without `KeepsNan`, which is faster, NaN reads as 480 / kFp8Scale.
-template <bool KeepsNan = true>
 ALWAYS_INLINE inline void widen_fp8(Shorts halves, Vec& first, Vec& last) {
   constexpr int16_t kTopExponentBit = 0x4000, kLastPlace = 0x80;
-  // The shift leaves a copy of the sign in the exponent's top bit. Adding to NaN's last place carries into that bit.
-  halves ^= (KeepsNan ? halves + kLastPlace : halves) & kTopExponentBit;
+  // The shift left a copy of the sign in the exponent's top bit. This clears that bit for a number, and sets it for
+  // NaN, which is the only value whose addition carries into it.
+  halves ^= (halves + kLastPlace) & kTopExponentBit;
   first = load((const Fp16*)&halves), last = load((const Fp16*)&halves + kLanes);
 }
 
-template <bool KeepsNan = true>
 ALWAYS_INLINE inline void load_fp8(const Fp8* p, Vec& first, Vec& last) {
-  widen_fp8<KeepsNan>((Shorts)load_signed_bytes(p) << 7, first, last);
+  widen_fp8((Shorts)load_signed_bytes(p) << 7, first, last);
 }
 
 // Rounds to the nearest value, with ties to even. It saturates at 448, and keeps NaN.

@@ -16,6 +16,7 @@ struct alignas(16) BlockHeader {
 };
 
 // Rounds a block to integers that share a scale, and leaves the rounding errors in `x`.
+// Each kStepColumns of them are written `stride` elements after the previous ones.
 template <class Format>
 inline BlockHeader round_block(float* x, long count, typename Format::Input* to, long stride) {
   constexpr float kLargest = std::numeric_limits<typename Format::Input>::max(), kSmallestRange = 1e-30f;
@@ -29,6 +30,7 @@ inline BlockHeader round_block(float* x, long count, typename Format::Input* to,
     store(x + i, fma(rounded, -scale, exact));
     sums += ordered;
   }
+  // Lanes whose indices differ in bit 1 stay apart, since int4 sums them in different halves of a word.
 #pragma GCC unroll 4
   for (uint32_t step = kLanes / 2; step; step /= 2)
     if (step != 2) sums += __builtin_shuffle(sums, kLaneIndex ^ step);
@@ -65,7 +67,7 @@ struct Int8Format {
 };
 
 // int4 weights multiply int8 inputs. Without VNNI an accumulator's word is two int16 sums, which may wrap on the way.
-// They start from -8 times their inputs, so they end within 32 * 8 * 127 in a block of 64.
+// Each starts from -8 times the sum of its 32 inputs in a block of 64, so it ends within 32 * 8 * 127, which fits.
 template <bool Vnni>
 struct Int4Format {
   using Input = int8_t;

@@ -19,7 +19,8 @@ struct IntegerPlan {
     row_bytes = planes * (ceil_div(blocking.columns, block) * sizeof(BlockHeader) + blocking.columns * sizeof(Input));
   }
 
-  // In float32, a row of int8 inputs is followed by a second plane that holds its rounding errors.
+  // This is the number of integer rows for each row of input. It is 2 for int4 weights in a float32 model, where the
+  // second holds the rounding errors of the first.
   long planes;
   long tiles, row_bytes;
   Blocking blocking;
