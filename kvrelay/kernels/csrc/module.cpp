@@ -13,6 +13,7 @@ namespace {
 
 static_assert(sizeof(void*) == sizeof(long), "addresses are parsed as longs");
 
+// Every processor with these two has F16C too, which the kernels also use.
 bool has_avx2() { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
 bool has_avx512() {
