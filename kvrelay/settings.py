@@ -37,6 +37,11 @@ def _listed(value: object) -> object:
     return [part.strip() for part in str(value).split(",")] if isinstance(value, str | int) else value
 
 
+def _off_as_text(value: object) -> object:
+    """YAML reads a bare `off` as false."""
+    return "off" if value is False else value
+
+
 def _origins(value: Any) -> list[str]:
     """Read origins that are repeated, separated by commas, or in a JSON list as vLLM takes them."""
     origins = []
@@ -104,7 +109,9 @@ class Settings(BaseSettings):
         None, description="Quantize the weights as they load, which is lossy. A quantized checkpoint needs no flag."
     )
     kv_cache_dtype: KVCacheDtype = Field("auto", description="auto is the model's dtype. fp8 is smaller, and lossy.")
-    speculation: Literal["auto", "off"] = Field("auto", description="auto drafts tokens wherever that saves time.")
+    speculation: Annotated[Literal["auto", "off"], BeforeValidator(_off_as_text)] = Field(
+        "auto", description="auto drafts tokens wherever that saves time."
+    )
     draft_model: str | None = Field(
         None, min_length=1, description="A small model with the same tokenizer, to draft tokens for speculation."
     )

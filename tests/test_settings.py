@@ -70,3 +70,8 @@ def test_a_variable_is_named_only_when_its_keys_are_used(monkeypatch):
     monkeypatch.setenv("KVRELAY_API_KEY", "one")
     monkeypatch.setenv("KVRELAY_OPERATOR_KEY", "two")
     assert keys_from_environment({"operator_key": ["three"]}) == ["KVRELAY_API_KEY"]
+
+
+def test_a_bare_off_in_a_file_turns_speculation_off(tmp_path):
+    (file := tmp_path / "kvrelay.yaml").write_text("model: m\nspeculation: off\n")
+    assert load_settings({}, file).speculation == "off"
