@@ -15,7 +15,7 @@ from kvrelay.errors import SetupError
 
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ONE_TOKEN_A_STEP = "--speculation=off"
-"""A benchmark that repeats its requests or times single steps passes this flag, since drafts would flatter it."""
+"""Benchmarks and tests pass this flag if they time single steps, or must act before a repeated answer ends."""
 READY = re.compile(r"Ready: gRPC on (\S+), HTTP on (\S+)")
 
 

@@ -5,14 +5,14 @@ import os
 import pytest
 
 from kvrelay import AsyncClient
-from kvrelay.bench.server import running_server
+from kvrelay.bench.server import ONE_TOKEN_A_STEP, running_server
 
 POOL_TOKENS = 768
 
 
 @pytest.fixture(scope="session")
 def server(tiny_folder):
-    flags = ["--device=cpu", "--dtype=float32", "--served-model-name=tiny"]
+    flags = ["--device=cpu", "--dtype=float32", "--served-model-name=tiny", ONE_TOKEN_A_STEP]
     with running_server(str(tiny_folder), [*flags, f"--pool-tokens={POOL_TOKENS}"]) as server:
         yield server
 

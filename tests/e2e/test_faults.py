@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from kvrelay import AsyncClient
-from kvrelay.bench.server import running_server
+from kvrelay.bench.server import ONE_TOKEN_A_STEP, running_server
 from tests.support import tiny
 from tests.support.clusters import SPLIT, assert_clean, eventually, rest_of, until_ready
 from tests.support.engines import reference
@@ -27,7 +27,9 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with running_server(str(folder), ["--device=cpu", "--dtype=float32", "--link-limit=10Mbit"]) as server:
+    with running_server(
+        str(folder), ["--device=cpu", "--dtype=float32", "--link-limit=10Mbit", ONE_TOKEN_A_STEP]
+    ) as server:
         yield server
 
 

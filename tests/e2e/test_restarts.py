@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from kvrelay import Client
-from kvrelay.bench.server import READY, running_server
+from kvrelay.bench.server import ONE_TOKEN_A_STEP, READY, running_server
 from tests.support import tiny
 from tests.support.updates import version_of
 
@@ -46,7 +46,7 @@ def test_a_detached_service_resumes_its_update_and_serve_offers_it(its_ray, tiny
 
     with (
         (tmp_path / "log").open("w") as log,
-        running_server(str(tiny_folder), flags, env=variables, stderr=log) as server,
+        running_server(str(tiny_folder), [*flags, ONE_TOKEN_A_STEP], env=variables, stderr=log) as server,
         Client(server.address) as client,
     ):
         assert client.status().weights_version == version_of(tiny_folder)

@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from kvrelay import AsyncClient, Client, UnavailableError
-from kvrelay.bench.server import running_server
+from kvrelay.bench.server import ONE_TOKEN_A_STEP, running_server
 from tests.support import tiny
 from tests.support.clusters import GREEDY, SPLIT, eventually, until_ready
 from tests.support.engines import reference
@@ -90,7 +90,7 @@ def test_a_killed_prefill_worker_is_survived_and_a_closed_terminal_leaves_no_pro
         "--ttft-slo=2s",
         "--tpot-slo=50ms",
     ]
-    with running_server(str(tiny_folder), flags) as server, Client(server.address) as client:
+    with running_server(str(tiny_folder), [*flags, ONE_TOKEN_A_STEP]) as server, Client(server.address) as client:
         family, prefill = server.processes(), client.status().workers[0]
         assert (prefill.kernels, client.generate("hi", max_tokens=2, **SPLIT).report.transport) == ("reference", "tcp")
         assert client.status().links[0].bytes_per_s < 2 * 10e6

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from kvrelay import AsyncClient
-from kvrelay.bench.server import running_server
+from kvrelay.bench.server import ONE_TOKEN_A_STEP, running_server
 from tests.support import tiny
 from tests.support.clusters import SPLIT, assert_clean, eventually, rest_of, until_ready
 from tests.support.engines import reference
@@ -22,7 +22,7 @@ ANSWER_TOKENS = 300
 @pytest.fixture(scope="module")
 def server(multi_head_folder):
     flags = ["--device=cpu", "--dtype=float32", "--prefill-tp=2", "--decode-tp=2", "--link-limit=2Mbit"]
-    with running_server(str(multi_head_folder), flags) as server:
+    with running_server(str(multi_head_folder), [*flags, ONE_TOKEN_A_STEP]) as server:
         yield server
 
 

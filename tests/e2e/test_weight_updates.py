@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from kvrelay import AsyncClient, UnavailableError
-from kvrelay.bench.server import running_server
+from kvrelay.bench.server import ONE_TOKEN_A_STEP, running_server
 from tests.support import tiny
 from tests.support.clusters import GREEDY, assert_clean, eventually, until_ready
 from tests.support.engines import load, reference
@@ -41,7 +41,7 @@ def state(tmp_path_factory):
 def server(versions, state):
     """The link limit makes the transfer of the weights take most of a second."""
     flags = ["--device=cpu", "--dtype=float32", "--link-limit=6Mbit", f"--state-dir={state}"]
-    with running_server(str(next(iter(versions.values()))), flags) as server:
+    with running_server(str(next(iter(versions.values()))), [*flags, ONE_TOKEN_A_STEP]) as server:
         yield server
     assert not list(state.glob("weights/*"))
 

@@ -54,7 +54,7 @@ def hosts(request):
     shutil.copytree(CHECKOUT, COPY, ignore=ignored)
     edit(CLUSTER_FILE, lambda cluster: cluster.update(auth={"ssh_user": "root", "ssh_private_key": str(KEY)}))
     shared_folder = {"model": os.environ["RAY_UP_MODEL"], "pool_tokens": 2048, "device": "cpu", "gateways": 2}
-    edit("deploy/kvrelay.yaml", lambda service: service.update(shared_folder))
+    edit("deploy/kvrelay.yaml", lambda service: service.update(shared_folder, speculation="off"))
     (COPY / "deploy/secrets.env").write_text(
         "HF_TOKEN=not-a-token\nOPERATOR_KEYS=root-key\n", "utf-8-sig", newline="\r\n"
     )
