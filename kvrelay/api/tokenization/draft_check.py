@@ -8,7 +8,7 @@ from kvrelay.errors import ModelError
 from kvrelay.models.select import select_spec
 from kvrelay.models.spec import ModelSpec
 
-MAX_PADDING = 1024
+VOCABULARY_TOLERANCE = 1024
 """Models with one tokenizer may differ by this many added or unused tokens."""
 ADVICE = "both need one tokenizer"
 
@@ -19,7 +19,7 @@ def check_draft_model(folder: Path, served: Tokenizer) -> None:
     for role, spec in (("served model", served.spec), ("draft model", draft_spec)):
         if not isinstance(spec, ModelSpec):
             raise ModelError(f"the {role} must run on the tuned back end, and {spec.why}")
-    if abs(draft_spec.vocab_size - served.size) > MAX_PADDING:
+    if abs(draft_spec.vocab_size - served.size) > VOCABULARY_TOLERANCE:
         raise ModelError(f"it has {draft_spec.vocab_size} tokens, and the served model {served.size}; {ADVICE}")
     if not any((folder / name).exists() for name in TOKENIZER_FILES):
         return
