@@ -1,15 +1,12 @@
 """Compares an FP8 KV cache with a bfloat16 one: the time of a decode step, or with --text what it loses on a text."""
 
 import argparse
-import sys
-from functools import partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from kvrelay.api.request import Prompt
-from kvrelay.api.tokenization.tokenizer import Tokenizer
+from benchmarks.decoding import PASSAGE_TOKENS, forward_times, read_tokens
 from kvrelay.cache.keys import blocks_for
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.select import select_kernels
@@ -19,26 +16,16 @@ from kvrelay.models.hub import locate
 from kvrelay.models.model import ScoredRows
 from kvrelay.models.options import ModelOptions
 from kvrelay.tables import print_table
-from kvrelay.timing import best_s
 from kvrelay.worker.cores import usable_cores
 
 CONTEXTS = (512, 2048, 8000)
-PASSAGE_TOKENS = 512
 ROUNDS = 5
 
 
-def time_decoding(models: list[Decoder]) -> None:
-    pools = [model.new_pool(blocks_for(max(CONTEXTS))).layers for model in models]
-    for layers in pools:
-        values = torch.randn(layers[0].shape).to(layers[0].dtype)
-        for layer in layers:
-            layer.copy_(values)
+def time_decoding(models: dict[str, Decoder]) -> None:
     rows = []
-    for context in (context for context in CONTEXTS if context <= models[0].spec.max_positions):
-        span = Span(range(blocks_for(context)), context - 1, context)
-        steps = [partial(model.forward, [1], [span], pool, [0]) for model, pool in zip(models, pools, strict=True)]
-        rounds = [[best_s(step, tries=1) for step in steps] for _ in range(ROUNDS)]
-        usual_s, fp8_s = map(min, zip(*rounds, strict=True))
+    for context in (context for context in CONTEXTS if context <= models["fp8"].spec.max_positions):
+        usual_s, fp8_s = map(min, forward_times(models, context, ROUNDS).values())
         rows.append((f"{context:,}", f"{1000 * usual_s:.1f}", f"{1000 * fp8_s:.1f}", f"{usual_s / fp8_s:.2f}x"))
     print_table(("context", "bfloat16, ms", "fp8, ms", "speed"), rows)
 
@@ -51,13 +38,11 @@ def score(model: Decoder, tokens: list[int]) -> tuple[Tensor, Tensor]:
     return torch.cat(parts), torch.stack(pages).float().abs()
 
 
-def measure_loss(models: list[Decoder], tokens: list[int], passages: int) -> None:
-    if len(tokens) < passages * PASSAGE_TOKENS:
-        sys.exit(f"The text has {len(tokens)} tokens, and {passages * PASSAGE_TOKENS} are needed.")
+def measure_loss(models: dict[str, Decoder], tokens: list[int], passages: int) -> None:
     means, largest = [], 0.0
     for number in range(passages):
         passage = tokens[number * (len(tokens) // passages) :][:PASSAGE_TOKENS]
-        (usual, sizes), (fp8, _) = (score(model, passage) for model in models)
+        (usual, sizes), (fp8, _) = (score(model, passage) for model in models.values())
         lost = (usual - fp8)[range(len(usual)), passage[1:]]
         divergence = (usual.exp() * (usual - fp8)).sum(-1)
         figures = (lost, divergence, usual.argmax(-1) == fp8.argmax(-1), sizes > torch.finfo(torch.float8_e4m3fn).max)
@@ -76,10 +61,10 @@ def main() -> None:
     arguments = parser.parse_args()
     use_threads(len(usable_cores()))
     folder, kernels = locate(arguments.model), select_kernels("cpu", "bfloat16", "auto")
-    models = [Decoder(folder, kernels, options) for options in (ModelOptions(), ModelOptions(kv_cache_dtype="fp8"))]
+    options = {"bfloat16": ModelOptions(), "fp8": ModelOptions(kv_cache_dtype="fp8")}
+    models = {name: Decoder(folder, kernels, own) for name, own in options.items()}
     if arguments.text:
-        text = Prompt("--text", arguments.text.read_text("utf-8-sig"))
-        measure_loss(models, Tokenizer(folder).encode(text, limit=sys.maxsize), arguments.passages)
+        measure_loss(models, read_tokens(arguments.text, folder, arguments.passages), arguments.passages)
     else:
         time_decoding(models)
 

@@ -8,21 +8,17 @@ import argparse
 import asyncio
 import sys
 from contextlib import AsyncExitStack, ExitStack
-from functools import partial
 from pathlib import Path
 from statistics import fmean, median
 
-from kvrelay.api.request import Prompt
-from kvrelay.api.tokenization.tokenizer import Tokenizer
+from benchmarks.decoding import PASSAGE_TOKENS, forward_times, read_tokens
 from kvrelay.bench.load.driver import Driver
 from kvrelay.bench.load.latency import RequestResult
 from kvrelay.bench.load.sampling import GREEDY, Sampling
 from kvrelay.bench.load.targets import openai_target
 from kvrelay.bench.load.workload import Request
 from kvrelay.bench.server import ONE_TOKEN_A_STEP, SMALL_MODEL, running_server
-from kvrelay.cache.keys import blocks_for
 from kvrelay.client import Client
-from kvrelay.kernels.batch import Span
 from kvrelay.kernels.select import select_kernels
 from kvrelay.kernels.threads import use_threads
 from kvrelay.models.decoder import Decoder
@@ -30,14 +26,12 @@ from kvrelay.models.hub import locate
 from kvrelay.models.options import ModelOptions
 from kvrelay.results import Quantization
 from kvrelay.tables import print_table
-from kvrelay.timing import best_s
 from kvrelay.worker.cores import usable_cores
 
 BASELINE = "bfloat16"
 KINDS = ("int8", "int4", "fp8")
 SINGLE = Request(512, 128)
 SAMPLING = Sampling(temperature=0.7, top_p=0.9)
-PASSAGE_TOKENS = 512
 FORWARD_ROUNDS = 60
 
 
@@ -66,16 +60,14 @@ async def take_turns(urls: dict[str, str], rounds: int, sampling: Sampling) -> d
     return results
 
 
-def forward_times(model: str, kinds: list[Quantization]) -> dict[str, list[float]]:
-    """Time a decode step's forward pass alone, in the middle of the single request, with the models taking turns."""
+def time_forward(folder: Path, kinds: list[Quantization]) -> None:
+    """Time a decode step's forward pass alone, in the middle of the single request."""
     use_threads(len(usable_cores()))
-    folder, context = locate(model), SINGLE.prompt_tokens + SINGLE.output_tokens // 2
-    span, steps = Span(range(blocks_for(context)), context - 1, context), {}
-    for kind in (None, *kinds):
-        decoder = Decoder(folder, select_kernels("cpu", "bfloat16"), ModelOptions(quantization=kind))
-        steps[kind or BASELINE] = partial(decoder.forward, [1], [span], decoder.new_pool(len(span.blocks)).layers, [0])
-    rounds = [{name: best_s(step, tries=1) for name, step in steps.items()} for _ in range(FORWARD_ROUNDS)]
-    return {name: [times[name] for times in rounds] for name in steps}
+    options = {kind or BASELINE: ModelOptions(quantization=kind) for kind in (None, *kinds)}
+    models = {name: Decoder(folder, select_kernels("cpu", "bfloat16"), own) for name, own in options.items()}
+    times = forward_times(models, SINGLE.prompt_tokens + SINGLE.output_tokens // 2, FORWARD_ROUNDS)
+    rows = [(name, *figures(own, times[BASELINE])) for name, own in times.items()]
+    print_table(("weights", "ms", "of bfloat16's"), rows)
 
 
 def figures(times_s: list[float], baseline_s: list[float]) -> tuple[str, str]:
@@ -96,14 +88,10 @@ def main() -> None:
     parser.add_argument("--passages", type=int, default=16, help="how many to score, from the start of the text")
     arguments = parser.parse_args()
     if arguments.forward:
-        times = forward_times(arguments.model, arguments.kinds)
-        print_table(("weights", "ms", "of bfloat16's"), [(n, *figures(t, times[BASELINE])) for n, t in times.items()])
+        time_forward(locate(arguments.model), arguments.kinds)
         return
-    text = Prompt("book", arguments.book.read_text(encoding="utf-8-sig"))
-    tokens = Tokenizer(locate(arguments.model)).encode(text, limit=sys.maxsize)
-    if len(tokens) < (needed := arguments.passages * PASSAGE_TOKENS):
-        sys.exit(f"The text has {len(tokens)} tokens, and {needed} are needed.")
-    passages = [tokens[start : start + PASSAGE_TOKENS] for start in range(0, needed, PASSAGE_TOKENS)]
+    tokens = read_tokens(arguments.book, locate(arguments.model), arguments.passages)
+    passages = [tokens[number * PASSAGE_TOKENS :][:PASSAGE_TOKENS] for number in range(arguments.passages)]
     common = ["--device=cpu", "--dtype=bfloat16", "--prefill=0", "--pool-tokens=2048", ONE_TOKEN_A_STEP]
     flags = {BASELINE: common} | {kind: [*common, f"--quantization={kind}"] for kind in arguments.kinds}
     with ExitStack() as stack:

@@ -26,7 +26,7 @@ from kvrelay.engine.sequence import Purpose, State
 from kvrelay.engine.speculation.device_drafter import DraftModel
 from kvrelay.engine.speculation.model_drafter import ModelDrafter
 from kvrelay.engine.speculation.suffix import SuffixDrafter
-from kvrelay.engine.step import Step, drafting_work
+from kvrelay.engine.step import Step
 from kvrelay.engine.storage import CacheStorage
 from kvrelay.models.model import Model
 from kvrelay.protocol.job import Job, JobEvent, Token
@@ -101,11 +101,8 @@ class Engine:
         self.scheduler = Scheduler(self.cache, costs, sizes, time.monotonic, config)
         if speculates and model.backend == "tuned":
             self.scheduler.speculator.drafters.append(SuffixDrafter())
-        self._model_drafter: ModelDrafter | None = None
         if draft_model:
-            self.executor.drafter = DraftModel(draft_model, storage.blocks + 1)
-            self._model_drafter = ModelDrafter(costs, draft_model.spec.max_positions)
-            self.scheduler.speculator.drafters.append(self._model_drafter)
+            self.add_draft_model(draft_model)
         self.connector: Connector | None = None
         self.cost_memory_s = 1.0
         """Every step corrects the scheduler's prices, which forget older steps after about this much work."""
@@ -136,14 +133,20 @@ class Engine:
     def record_progress(self) -> None:
         self._progressed_at = time.monotonic()
 
+    def add_draft_model(self, model: Model) -> None:
+        """The executor runs the draft model, and the scheduler prices it. `calibrate` measures those prices."""
+        self.executor.drafter = DraftModel(model, self.storage.blocks + 1)
+        costs = UNCALIBRATED._replace(chunk_tokens=self.scheduler.costs.chunk_tokens)
+        self.scheduler.speculator.drafters.append(ModelDrafter(costs, model.spec.max_positions))
+
     def calibrate(self) -> None:
         """Measure the first prices. This overwrites blocks, so it must come before any job."""
         model, pages, scheduler = self.model, self.executor.pages, self.scheduler
         model.capture_graphs(pages)
         self.executor.check_device(model.fingerprint.weights)
         scheduler.costs = calibrate(model, pages, self.storage.kv, scheduler.costs.chunk_tokens)
-        if self._model_drafter and self.executor.drafter:
-            self._model_drafter.set_costs(self.executor.drafter.calibrate(scheduler.costs.chunk_tokens))
+        if drafter := self.executor.drafter:
+            scheduler.speculator.model_drafter.set_costs(drafter.calibrate(scheduler.costs.chunk_tokens))
 
     @contextmanager
     def commands(self) -> Iterator[Scheduler]:
@@ -263,11 +266,8 @@ class Engine:
             predicted_s = sum(map(mul, scheduler.costs, work))
             scheduler.costs = corrected(scheduler.costs, work, model_s - stolen_s, self.cost_memory_s)
             self._fit.add(step.work, predicted_s, elapsed_s - speculating_s - stolen_s, launched.core_factor)
-            if result.verifying_s:
-                scheduler.speculator.record_time(result)
-            if result.drafting_s and self._model_drafter:
-                work = drafting_work(step).on_cores(launched.core_factor)
-                self._model_drafter.correct_costs(work, result.drafting_s, self.cost_memory_s)
+            if step.has_drafts:
+                scheduler.speculator.correct_costs(step, result, launched.core_factor, self.cost_memory_s)
             self.record_progress()
         scheduler.update(step, result)
         self._deliver_events()
@@ -294,13 +294,14 @@ class Engine:
             events, listeners = self.scheduler.events, self._listeners
             while events:
                 event = events.popleft()
-                if isinstance(event, Generated):
-                    job, (first, *later) = event.job, event.tokens
-                    listeners[job](Token(job, first, event.stats, event.drafted, len(later) if event.drafted else 0))
-                    for sampled in later:
-                        listeners[job](Token(job, sampled))
-                else:
+                if not isinstance(event, Generated):
                     self._deliver(event)
+                    continue
+                job, tokens = event.job, event.tokens
+                accepted = len(tokens) - 1 if event.drafted else 0
+                listeners[job](Token(job, tokens[0], event.stats, event.drafted, accepted))
+                for sampled in tokens[1:]:
+                    listeners[job](Token(job, sampled))
         finally:
             self._delivering = False
 

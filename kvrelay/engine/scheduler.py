@@ -23,7 +23,6 @@ from msgspec.structs import replace
 from kvrelay.cache.keys import TokenChain
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.pool import BlockTable
-from kvrelay.cache.warm import WarmOwner
 from kvrelay.engine import events
 from kvrelay.engine.admission import (
     Admit,
@@ -34,19 +33,13 @@ from kvrelay.engine.admission import (
     preemption_order,
 )
 from kvrelay.engine.batching import plan_batch
+from kvrelay.engine.keep_warm import WarmPrefixes
 from kvrelay.engine.load import RunningStep, receiver_load, wait_s
 from kvrelay.engine.queue import WaitingQueue
 from kvrelay.engine.restorer import Restorer
 from kvrelay.engine.sequence import COMPUTES, RUNNING, Precedence, Purpose, Resumption, Sequence, State, new_sequence
 from kvrelay.engine.speculation.speculator import Speculator
-from kvrelay.engine.step import (
-    Draft,
-    ScheduledSequence,
-    SequenceResult,
-    Step,
-    StepResult,
-    step_work,
-)
+from kvrelay.engine.step import Draft, ScheduledSequence, SequenceResult, Step, StepResult, step_work
 from kvrelay.protocol.job import Failed, Job, Offered, Progress, Reserved, Sampled, Settled
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import ComputeCosts, StateSizes
@@ -87,6 +80,7 @@ class Scheduler:
         self._clock = clock
         self._emit = self.events.append
         self._restorer = Restorer(cache, lambda: self.sizes, clock, self._emit)
+        self._warm = WarmPrefixes(cache, clock)
         self._sequences: dict[str, Sequence] = {}
         """A sequence that has ended stays here until its step in flight has ended too."""
         self._yielding: list[Sequence] = []
@@ -359,7 +353,7 @@ class Scheduler:
 
     def _grow(self, sequence: Sequence, drafted: int = 0) -> bool:
         """Make room for all of a sequence's tokens, for one that a step in flight is sampling, and for a draft."""
-        self._cool()
+        self._warm.expire()
         if not self.cache.grow(sequence.allocation, max(sequence.tokens.length, sequence.next_position + 1) + drafted):
             return False
         sequence.stream_blocks = sequence.block_ids
@@ -404,10 +398,10 @@ class Scheduler:
 
     def _allocate(self, decision: Admit) -> None:
         sequence = decision.sequence
-        reuse_ends = sequence.job.fork.next_block, self._warm_blocks(sequence.job)
-        self._cool()
+        reuse_ends = sequence.job.fork.next_block, self._warm.marked_blocks(sequence.job)
+        self._warm.expire()
         self.cache.allocate(sequence.allocation, decision.hit, decision.blocks, reuse_ends)
-        self._keep_warm(sequence)
+        self._warm.record_use(sequence)
         self.waiting.admit(sequence)
         insort(self.admitted, sequence, key=attrgetter("job.background"))
         if self.waiting.has_priorities:
@@ -475,25 +469,9 @@ class Scheduler:
 
     def _free(self, sequence: Sequence) -> None:
         self.speculator.release(sequence)
-        self._keep_warm(sequence)
+        self._warm.record_use(sequence)
         self.cache.free(sequence.allocation)
         self._emit(events.Freed(sequence.job.id))
-
-    def _keep_warm(self, sequence: Sequence) -> None:
-        """A use counts when a sequence takes its blocks, and again when it gives them up."""
-        job = sequence.job
-        if job.keep_warm or self.cache.has_warm_blocks:
-            seconds = job.keep_warm.seconds if job.keep_warm else 0.0
-            owner = WarmOwner(job.tenant, job.version)
-            self.cache.keep_warm(sequence.allocation, self._warm_blocks(job), seconds, owner, self._clock())
-
-    def _cool(self) -> None:
-        """Let warm blocks expire. This comes before anything that may evict, so it needs no timer."""
-        if self.cache.has_warm_blocks:
-            self.cache.cool(self._clock())
-
-    def _warm_blocks(self, job: Job) -> int:
-        return job.keep_warm.tokens // self.cache.block_tokens if job.keep_warm else 0
 
     def _offload(self, sequence: Sequence) -> None:
         if self.cache.tiers and (new := self.cache.pin_for_offload(sequence.allocation)):

@@ -18,10 +18,8 @@ from transformers import AutoModelForCausalLM
 from kvrelay.bench.gpu.checkpoints import write_checkpoint
 from kvrelay.bench.gpu.stage import Report
 from kvrelay.bench.gpu.workload import Workload
-from kvrelay.engine.engine import UNCALIBRATED, Engine
+from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Purpose
-from kvrelay.engine.speculation.device_drafter import DraftModel
-from kvrelay.engine.speculation.model_drafter import ModelDrafter
 from kvrelay.errors import KvrelayError
 from kvrelay.models.decoder import Decoder
 from kvrelay.protocol.job import Failed, Job, JobEvent, Progress, Sampled, Sampling, Token
@@ -126,7 +124,7 @@ async def _generate(engine: Engine, jobs: list[Job], drafted: Job) -> tuple[dict
 
     Return each job's answer, the prompt logprobs of the one job that asks for them, and the accepted draft tokens.
     """
-    scheduler, model = engine.scheduler, engine.model
+    scheduler = engine.scheduler
     with ThreadPoolExecutor(1) as compute:
         await asyncio.get_running_loop().run_in_executor(compute, engine.calibrate)
         async with asyncio.TaskGroup() as tasks:
@@ -134,8 +132,7 @@ async def _generate(engine: Engine, jobs: list[Job], drafted: Job) -> tuple[dict
             events = await _run_together(engine, jobs)
             # At the measured prices, such a draft model would never be used.
             engine.cost_memory_s, scheduler.costs = math.inf, scheduler.costs._replace(step_s=1e3)
-            engine.executor.drafter = DraftModel(model, engine.storage.blocks + 1)
-            scheduler.speculator.drafters.append(ModelDrafter(UNCALIBRATED, model.spec.max_positions))
+            engine.add_draft_model(engine.model)
             events += await _run_together(engine, [drafted])
             stepping.cancel()
     answers: defaultdict[str, list[int]] = defaultdict(list)

@@ -22,15 +22,15 @@ class Proposal(NamedTuple):
     """What a drafter offers for one stream. The scheduler takes as many of its tokens as pay."""
 
     chances: list[float]
-    """For each token, this is the chance that it is accepted if those before it are."""
+    """Each token has this chance of being accepted, if the tokens before it are."""
     draft: Callable[[int], Draft]
-    """This returns the draft of a given length."""
+    """The scheduler calls this with the length that it chose."""
     token_s: float = 0.0
     """The drafter itself takes this long for each token."""
     pass_s: float = 0.0
-    """It also takes this long for each token of its longest draft in the step."""
+    """The drafter also takes this long for each token of its longest draft in the step."""
     is_ready: bool = True
-    """If this is false, the step only lets the drafter catch up, and its tokens come in later steps."""
+    """A drafter that is not ready uses the step to catch up, and its tokens come in later steps."""
 
 
 class Drafter(Protocol):

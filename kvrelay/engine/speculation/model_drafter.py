@@ -15,9 +15,9 @@ from kvrelay.routing.costs import ComputeCosts, StepWork, corrected
 
 FIRST_ACCEPTANCE = 0.7
 FADING_STEPS = 200
-"""Only drafting measures prices and acceptance. Bad ones fade over about this many steps, so it is tried again."""
+"""A draft model is measured only while it drafts. Bad figures fade over this many steps, so it gets another try."""
 ANSWER_MEMORY = 8
-"""The usual length of an answer follows about this many answers."""
+"""The usual length of an answer is a moving average over about this many answers."""
 
 
 @dataclass
@@ -39,7 +39,7 @@ class ModelDrafter:
         self._block_keys: dict[int, bytes] = {}
         """The draft model has filled each of these blocks for the tokens that the key names."""
         self._fillers: dict[int, Sequence] = {}
-        """Streams may share a block. The next step fills each of these for one of them, and the others wait."""
+        """Streams may share a block. The next step fills each such block for one stream, and the others wait."""
 
     def set_costs(self, calibrated: ComputeCosts) -> None:
         self.costs = self._calibrated = calibrated

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 class DraftOption(NamedTuple):
     chances: Sequence[float]
-    """For each token, this is the chance that it is accepted if those before it are."""
+    """Each token has this chance of being accepted, if the tokens before it are."""
     token_s: float
     """Each token adds this to the step."""
     pass_s: float = 0.0
@@ -67,7 +67,7 @@ def choose_lengths(options: Sequence[DraftOption], step: StepPrice) -> list[int]
     for index, option in enumerate(options):
         groups.setdefault(option.pass_s, set()).add(index)
     lengths = _greedy_lengths(options, expected, step)
-    # The greedy choice assumes that all streams share each pass. A limit on a group's length mends that where few do.
+    # The greedy choice assumes that all streams share each pass. If few do, their group may gain from shorter drafts.
     for _, group in sorted(groups.items(), reverse=True):
         limits = range(max(lengths[index] for index in group) + 1)
         limited = [[min(n, limit) if index in group else n for index, n in enumerate(lengths)] for limit in limits]

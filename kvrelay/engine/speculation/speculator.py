@@ -7,8 +7,9 @@ from typing import NamedTuple
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.sequence import Sequence
 from kvrelay.engine.speculation.drafter import Drafter, DraftLimits, Proposal
+from kvrelay.engine.speculation.model_drafter import ModelDrafter
 from kvrelay.engine.speculation.pricing import DraftOption, StepPrice, choose_lengths
-from kvrelay.engine.step import Draft, ScheduledSequence, StepResult
+from kvrelay.engine.step import Draft, ScheduledSequence, Step, StepResult, drafting_work
 from kvrelay.routing.chunks import MAX_ADMITTED, tenant_allowance_s
 from kvrelay.routing.costs import ComputeCosts
 
@@ -16,7 +17,7 @@ MAX_DRAFT_TOKENS = BLOCK_TOKENS - 1
 CATCH_UP_STEPS = 2
 """A drafter that is catching up may add the time of this many steps to one."""
 ROUND_MEMORY = 32
-"""The price of a sampling round follows about this many steps."""
+"""The price of a sampling round is a moving average over about this many steps."""
 
 
 class _Margins(NamedTuple):
@@ -47,6 +48,11 @@ class Speculator:
         self._searches = 0
         self._round_s = 0.0
         """The sampler takes this long for each token that a step accepts in its longest draft."""
+
+    @property
+    def model_drafter(self) -> ModelDrafter:
+        """Only an engine whose executor has a drafter may ask for this."""
+        return next(drafter for drafter in self.drafters if isinstance(drafter, ModelDrafter))
 
     def plan(
         self, batch: list[tuple[Sequence, ScheduledSequence]], costs: ComputeCosts, can_grow: bool
@@ -80,8 +86,10 @@ class Speculator:
         chosen = zip(offers.items(), lengths, strict=True)
         return {stream: offer.proposal.draft(length) for (stream, offer), length in chosen if length}
 
-    def record_time(self, result: StepResult) -> None:
-        """Correct the price of a sampling round. One slow step moves it by a bounded factor."""
+    def correct_costs(self, step: Step, result: StepResult, core_factor: float, memory_s: float) -> None:
+        """Correct the prices of the draft model and of a sampling round. One slow step has a bounded effect."""
+        if result.drafting_s:
+            self.model_drafter.correct_costs(drafting_work(step).on_cores(core_factor), result.drafting_s, memory_s)
         if (rounds := max(len(outcome.tokens) for outcome in result.sequences) - 1) > 0:
             took_s = min(result.verifying_s / rounds, 10 * self._round_s or inf)
             self._round_s += (took_s - self._round_s) / ROUND_MEMORY

@@ -39,9 +39,9 @@ class PackedWeight:
     group_scales: Tensor | None
     """[fragments, groups, 8, 2] in the model's dtype, with outputs i and i + 8 side by side. None for one group."""
     zeros: Tensor | None
-    """These have the layout and dtype of `group_scales`."""
+    """The zero points have the layout and dtype of `group_scales`."""
     group: int
-    """This divides STEP_COLUMNS. A checkpoint's larger groups have their scales repeated."""
+    """The group size divides STEP_COLUMNS. A checkpoint's larger groups have their scales repeated."""
     inputs: int
     input_order: Tensor | None
 

@@ -44,7 +44,7 @@ TILES = (Tile(16, 64, 5), Tile(32, 64, 4), Tile(64, 128, 4), Tile(128, 128, 3))
 FLOAT32_TILES = (Tile(16, 64, 2),)
 """float32 uses no tensor cores, and its operands take more registers and shared memory."""
 ENOUGH_WARPS = 1024
-"""This is about eight for each SM of an H100. A launch with fewer gives each part of the columns its own programs."""
+"""An H100 needs about eight warps for each SM. A smaller launch gives each part of the columns its own programs."""
 MAX_PARTS, MIN_PART_STEPS = 8, 4
 
 
@@ -53,7 +53,7 @@ class QuantizedLinear:
     weight: PackedWeight
     """If `gated`, a fragment has eight outputs of the gate and then the eight that they multiply."""
     bias: Tensor | None
-    """This is ordered and padded as the weight's outputs are."""
+    """The bias is ordered and padded as the weight's outputs are."""
     norm: Norm | None
     activation: Activation
     gated: bool

@@ -22,7 +22,7 @@ SCALE_SUFFIXES = {"fp8": (".weight_scale_inv", ".weight_scale"), "compressed-ten
 """The names of a module's scales. AWQ and GPTQ call them `scales`. All of them multiply, even `weight_scale_inv`."""
 SCALE_TYPES = (*FLOAT_TYPES, "F8_E8M0")
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
-"""Of the eight outputs in one of AWQ's words, output i is in this list's nibble i."""
+"""AWQ packs eight outputs in a word, and puts output i in the nibble `AWQ_NIBBLES[i]`."""
 GPTQ_V1_OFFSETS = {4: 0x11111111, 8: 0x01010101}
 """GPTQ v1 stores each zero less one. GPTQModel subtracts from whole words, so a 0 borrows from the next zero."""
 
