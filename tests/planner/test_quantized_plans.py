@@ -18,7 +18,7 @@ from tests.support.clusters import local_cluster
 from tests.support.engines import load
 
 LAYER_WEIGHTS, HEAD_WEIGHTS = 32 * 4096 * (2 * 4096 + 2 * 1024 + 3 * 14_336), 128_256 * 4096
-"""These are Llama 3 8B's. Its embedding is as large as its LM head."""
+"""The weights of Llama 3 8B are counted here. Its embedding is as large as its LM head."""
 INT8 = {"config_groups": {"0": {"targets": ["Linear"], "weights": {"num_bits": 8, "strategy": "channel"}}}}
 COMPRESSED = INT8 | {"quant_method": "compressed-tensors", "format": "int-quantized"}
 
