@@ -14,7 +14,7 @@ from statistics import fmean, median
 from benchmarks.decoding import PASSAGE_TOKENS, forward_times, read_tokens
 from kvrelay.bench.load.driver import Driver
 from kvrelay.bench.load.latency import RequestResult
-from kvrelay.bench.load.sampling import GREEDY, Sampling
+from kvrelay.bench.load.sampling import Sampling
 from kvrelay.bench.load.targets import openai_target
 from kvrelay.bench.load.workload import Request
 from kvrelay.bench.server import ONE_TOKEN_A_STEP, SMALL_MODEL, running_server
@@ -42,13 +42,13 @@ def nats_per_token(address: str, passages: list[list[int]]) -> float:
     return -fmean(each.logprob for a in answers for each in a.choices[0].prompt_logprobs[PASSAGE_TOKENS // 2 :])
 
 
-async def take_turns(urls: dict[str, str], rounds: int, sampling: Sampling) -> dict[str, list[RequestResult]]:
+async def take_turns(urls: dict[str, str], rounds: int) -> dict[str, list[RequestResult]]:
     results: dict[str, list[RequestResult]] = {name: [] for name in urls}
     async with AsyncExitStack() as stack:
         drivers = {}
         for name, url in urls.items():
             drivers[name] = Driver(
-                await stack.enter_async_context(openai_target(url, None, None, None, None, sampling))
+                await stack.enter_async_context(openai_target(url, None, None, None, None, SAMPLING))
             )
             await drivers[name].warm_up()
         for number in range(rounds):
@@ -82,7 +82,6 @@ def main() -> None:
     parser.add_argument("--model", default=SMALL_MODEL)
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=KINDS)
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=URL", help="another server to time")
-    parser.add_argument("--greedy", action="store_true", help="sample at temperature 0, and not 0.7 with top-p 0.9")
     parser.add_argument("--forward", action="store_true", help="time only the forward pass, with no server")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--passages", type=int, default=16, help="how many to score, from the start of the text")
@@ -97,7 +96,7 @@ def main() -> None:
     with ExitStack() as stack:
         servers = {name: stack.enter_context(running_server(arguments.model, own)) for name, own in flags.items()}
         urls = {name: server.url for name, server in servers.items()} | dict(p.split("=", 1) for p in arguments.peer)
-        results = asyncio.run(take_turns(urls, arguments.rounds, GREEDY if arguments.greedy else SAMPLING))
+        results = asyncio.run(take_turns(urls, arguments.rounds))
         nats = {name: nats_per_token(server.address, passages) for name, server in servers.items() if passages}
     ttft = {name: [result.ttft_s for result in own] for name, own in results.items()}
     tpot = {name: [result.tpot_s or 0.0 for result in own] for name, own in results.items()}

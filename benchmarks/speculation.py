@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from kvrelay.bench.server import SMALL_MODEL, running_server
+from kvrelay.cli.reading import read_text
 from kvrelay.client import AsyncClient
 from kvrelay.results import Completion
 from kvrelay.tables import print_table
@@ -112,8 +113,8 @@ async def compare(name: str, trials: list[Trial], clients: dict[str, AsyncClient
 
 
 async def measure(addresses: dict[str, str], arguments: argparse.Namespace) -> list[tuple[str, ...]]:
-    book = arguments.book.read_text(encoding="utf-8-sig")
-    chats = [json.loads(line)["turns"] for line in arguments.chats.read_text(encoding="utf-8-sig").splitlines()]
+    book = read_text(arguments.book)
+    chats = [json.loads(line)["turns"] for line in read_text(arguments.chats).splitlines()]
     rows = []
     async with AsyncExitStack() as stack:
         clients = {name: await stack.enter_async_context(AsyncClient(at)) for name, at in addresses.items()}

@@ -22,7 +22,7 @@ OTHER_FORMATS = {
     "int8 with zeros": WeightFormat("int8", 64, has_zeros=True),
     "int4 in activation order": WeightFormat("int4", 32, is_reordered=True),
 }
-"""These formats run on the first layer only, since each layer of each format has its own kernels to compile."""
+"""The check tries these formats on one weight shape only, because Triton compiles each shape and format apart."""
 
 
 def check_quantized_kernels(workload: Workload, report: Report) -> None:

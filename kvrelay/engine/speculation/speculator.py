@@ -51,7 +51,7 @@ class Speculator:
 
     @property
     def model_drafter(self) -> ModelDrafter:
-        """Only an engine whose executor has a drafter may ask for this."""
+        """The drafter that prices the draft model. It exists only after `Engine.add_draft_model`."""
         return next(drafter for drafter in self.drafters if isinstance(drafter, ModelDrafter))
 
     def plan(
