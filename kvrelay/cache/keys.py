@@ -2,8 +2,9 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from hashlib import sha256
+from types import MappingProxyType
 from typing import Literal, NamedTuple
 
 BLOCK_TOKENS = 16
@@ -38,6 +39,8 @@ class CacheNamespace(NamedTuple):
     salt: str | None = None
     first_salted_block: int = 0
     """The salt enters this block's key, and through it every later key. Earlier blocks are shared across salts."""
+    segment_digests: Mapping[int, bytes] = MappingProxyType({})
+    """A compacted segment's slots hold no tokens, so its digest enters the key of its first block in their place."""
 
     @property
     def root_key(self) -> bytes:
@@ -57,6 +60,7 @@ class TokenChain:
         self._root_key = namespace.root_key
         self._first_salted_block = namespace.first_salted_block
         self._salt_digest = b"" if namespace.salt is None else sha256(namespace.salt.encode()).digest()
+        self._segment_digests = namespace.segment_digests
         self._tokens: list[int] = []
         self.extend(tokens)
 
@@ -81,4 +85,5 @@ class TokenChain:
         parent = self.keys[block - 1] if block else self._root_key
         # A salted block's input is longer than any unsalted one, so no choice of salt can give another block's key.
         salt = self._salt_digest if block == self._first_salted_block else b""
-        return sha256(parent + array("I", content).tobytes() + salt).digest()
+        # A digest is shorter than a block's tokens, so no exact block can have a segment's key.
+        return sha256(parent + (self._segment_digests.get(block) or array("I", content).tobytes() + salt)).digest()

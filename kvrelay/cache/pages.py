@@ -68,7 +68,8 @@ class PageStore:
         shapes = [(blocks, state.heads, state.parts, BLOCK_TOKENS, state.width) for state in states]
         sizes = [blocks * BLOCK_TOKENS * state.bytes_per_token for state in states]
         # The layers lie end to end in one allocation, so that a peer can map them all with one handle.
-        parts = self._allocate(sum(sizes), touch, shared).split(sizes)
+        self._memory = self._allocate(sum(sizes), touch, shared)
+        parts = self._memory.split(sizes)
         self._hold(
             states, [part.view(s.dtype).view(shape) for part, s, shape in zip(parts, states, shapes, strict=True)]
         )
@@ -81,6 +82,10 @@ class PageStore:
     def is_mappable(self) -> bool:
         """Whether `copy_from_pool` works. On a GPU it needs the Triton kernels."""
         return self.bytes_per_token > 0 and self._copier.copies_from_pools
+
+    def all_pages(self) -> Tensor:
+        """Return the pages of every layer in turn, as [page, part, token, width]. The layers must be alike."""
+        return self._memory.view(self.layers[0].dtype).view(-1, *self.layers[0].shape[2:])
 
     def cut(self, slices: int) -> "PageStore":
         """Return a view in which each block is `slices` neighbouring blocks, each with a slice of its heads."""

@@ -12,6 +12,8 @@ from msgspec import Struct
 from numpy.typing import NDArray
 from torch import Tensor
 
+from kvrelay.kernels.compacted import CompactedPrefix
+
 TILE_TOKENS = 128
 KEY_RANGES = 128
 """The contexts of a step's single-token spans are cut into about this many ranges, which is enough to fill a GPU."""
@@ -31,6 +33,8 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     end: int
     slot: int = 0
     """The slot that holds the sequence's recurrent state, if the model has any."""
+    prefix: CompactedPrefix | None = None
+    """The sequence follows this prefix. `blocks`, `start` and `end` then cover only the tokens after it."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +117,8 @@ class BatchTables:
 class Batch:
     """A batch's tables on the device. Each is made when a kernel first asks for it."""
 
+    _prefix_tokens: Tensor | None = None
+
     def __init__(self, spans: Sequence[Span], rotary: Rotary, device: torch.device) -> None:
         self.spans = spans
         self.device = device
@@ -122,10 +128,18 @@ class Batch:
         self.span_table = tables.spans
         self.blocks = upload(tables.blocks, device)
         self.positions = upload(tables.positions(), device)
+        """Each row's place in its span's blocks. `token_positions` also counts a compacted prefix."""
+        if any(span.prefix for span in spans):
+            skipped = np.array([span.prefix.tokens if span.prefix else 0 for span in spans], np.int32)
+            self._prefix_tokens = upload(skipped.repeat(tables.spans[:, 2] - tables.spans[:, 1]), device)
         self.compute_rope()
 
+    @property
+    def token_positions(self) -> Tensor:
+        return self.positions if self._prefix_tokens is None else self.positions + self._prefix_tokens
+
     def compute_rope(self) -> None:
-        self.cos, self.sin = self._rotary.cos_sin(self.positions)
+        self.cos, self.sin = self._rotary.cos_sin(self.token_positions)
 
     @cached_property
     def first_block_of_row(self) -> Tensor:

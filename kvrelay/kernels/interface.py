@@ -61,6 +61,8 @@ class AttentionSpec:
     key_norm: Norm | None = None
     fp8_cache: bool = False
     """Whether the pages are FP8 E4M3, with no scale. A value beyond that type's range is stored as its largest."""
+    layer: int = 0
+    """This index selects the layer's keys in a compacted prefix."""
 
     def cache_dtype(self, model_dtype: torch.dtype) -> torch.dtype:
         return torch.float8_e4m3fn if self.fp8_cache else model_dtype
@@ -84,7 +86,7 @@ class Attention(Protocol):
         """Apply the key norm and RoPE, and write keys and values to the KV cache. `qkv` need not hold queries."""
 
     def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
-        """Attend to the KV cache, and return [rows, heads * head_dim]."""
+        """Attend to the KV cache and to each span's compacted prefix, and return [rows, heads * head_dim]."""
 
 
 class LayerParts(NamedTuple):

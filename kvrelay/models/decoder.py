@@ -90,6 +90,7 @@ class Decoder(Model):
         self._uses_only_kernels = form == "kv" and not isinstance(spec, DeepSeekSpec)
         self.replayable = self._uses_only_kernels and kernels.new_recorder is not None
         self.runs_stages = form == "kv" and ranks.degree == 1 and len(spec.layers) > 1
+        self.cannot_compact = _obstacle_to_compaction(spec, form, ranks.degree)
         _check_pool_form(spec, form, kernels.dtype)
         with kernels.loading(folder):
             self._load_weights(folder, tensors)
@@ -145,7 +146,7 @@ class Decoder(Model):
             clamped = ids.clamp(shard[0], shard[-1])
             in_shard = (clamped == ids)[:, None]
             hidden = self.ranks.all_reduce(self._embedding_rows(clamped - shard[0]) * in_shard)
-        return hidden if self._positions is None else hidden + self._positions[batch.positions]
+        return hidden if self._positions is None else hidden + self._positions[batch.token_positions]
 
     @torch.inference_mode()
     def capture_graphs(self, pages: Sequence[Tensor]) -> None:
@@ -170,7 +171,7 @@ class Decoder(Model):
         """Every rank computes the leader's tokens. Either all ranks have a watcher, or none has."""
         ids = self.ranks.broadcast(self._on_device(tokens))
         hidden = None
-        if self._graphs and self._graphs.pages is pages and not watcher:
+        if self._graphs and self._graphs.pages is pages and not (watcher or any(span.prefix for span in spans)):
             tables = BatchTables(spans)
             hidden, span_table = self._graphs.replay(ids, tables), tables.spans
         if hidden is None:
@@ -242,7 +243,7 @@ class Decoder(Model):
                     return hidden[:0]
                 rows = upload(_last_rows(batch.span_table, predict), batch.device)
                 chosen = [batch.spans[index] for index in predict]
-                batch = self.batch([Span(span.blocks, span.end - 1, span.end) for span in chosen])
+                batch = self.batch([Span(span.blocks, span.end - 1, span.end, prefix=span.prefix) for span in chosen])
                 hidden, qkv = hidden[rows], qkv[rows]
             attended = layer.out(layer.attention.attend(qkv, batch, layer_pages), ranks.on_leader(hidden))
             if self.spec.parallel_residual:
@@ -293,6 +294,16 @@ def _without_key_bias(weights: AttentionWeights, rotated: int) -> LinearSpec:
 def _last_rows(span_table: Table, chosen: Sequence[int]) -> Table:
     first_row, start, end, _ = span_table[list(chosen)].T
     return np.asarray(first_row + end - start - 1)
+
+
+def _obstacle_to_compaction(spec: ModelSpec, form: PoolForm, degree: int) -> str | None:
+    if isinstance(spec, DeepSeekSpec):
+        return "its KV cache is MLA's latent, and not keys and values for each head"
+    if any(layer.window and layer.window < spec.max_positions for layer in spec.layers):
+        return "it has layers with a sliding window"
+    if form != "kv":
+        return f"--pool-form {form} keeps no keys or values"
+    return "its KV heads are divided among tensor-parallel ranks" if degree > 1 else None
 
 
 def _check_pool_form(spec: ModelSpec, form: PoolForm, dtype: torch.dtype) -> None:

@@ -76,6 +76,8 @@ class Model(ABC):
     """The layout of recurrent state, which has a fixed size and cannot be cut at a token. A snapshot is one block."""
     immovable: str | None = None
     """The reason why the model's cache can be neither reused nor transferred, or None if it can."""
+    cannot_compact: str | None = "it runs on the general back end"
+    """The reason why the model can neither build nor attend to a compacted context, or None if it can."""
     loads_beside_steps: bool = True
     """Whether `with_weights` may run while another thread is in `forward`."""
     runs_stages: bool = False

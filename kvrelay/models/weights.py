@@ -218,7 +218,7 @@ class Weights:
         return AttentionWeights(
             qkv=self._linear(parts, self._norm(prefix + names.attention_norm, hidden)),
             attention=AttentionSpec(
-                heads, kv_heads, spec.head_dim, layer.attention_scale, layer.window, query_norm, key_norm
+                heads, kv_heads, spec.head_dim, layer.attention_scale, layer.window, query_norm, key_norm, layer=index
             ),
             out=self._attention_output(prefix + names.out, spec.head_dim, spec.out_bias),
         )

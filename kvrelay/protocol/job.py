@@ -3,8 +3,10 @@
 from typing import Literal
 
 from msgspec import Struct, field, msgpack
+from msgspec.structs import replace
 
-from kvrelay.cache.keys import CacheNamespace
+from kvrelay.cache.keys import BLOCK_TOKENS, CacheNamespace
+from kvrelay.cache.recipe import Recipe
 from kvrelay.results import Codec, RestoreMethod
 
 FinishReason = Literal["stop", "length"]
@@ -105,6 +107,20 @@ class Job(Struct, frozen=True):
     keep_warm: KeepWarm | None = None
     prompt_logprobs: int | None = None
     """Each prompt token after the first gets its logprob, and this many top logprobs. None turns that off."""
+    recipe: Recipe | None = None
+    """The job runs on this compacted context. `prompt` then starts with a placeholder for each of the recipe's slots,
+    in place of the recipe's tokens. Every count of the job's tokens, in a worker and in the router, is one of slots.
+    """
+
+    @property
+    def saved_slots(self) -> int:
+        """A token after the compacted context has a position that is this much greater than its slot."""
+        return len(self.recipe.tokens) - self.recipe.slots if self.recipe else 0
+
+    @property
+    def prompt_tokens(self) -> int:
+        """The prompt's length as its caller counts it."""
+        return len(self.prompt) + self.saved_slots
 
     @property
     def tokens_left(self) -> int:
@@ -119,10 +135,22 @@ class Job(Struct, frozen=True):
         """Return whether `priority` puts this job first. It compares no two tenants, nor a background job to others."""
         return self.priority < other.priority and self.tenant == other.tenant and self.background == other.background
 
+    def compacted(self, recipe: Recipe) -> "Job":
+        """Return this job in slots. Its prompt must start with the recipe's tokens, and go on beyond them."""
+        saved, salt, warm = len(recipe.tokens) - recipe.slots, self.cache_salt, self.keep_warm
+        if salt:
+            salt = CacheSalt(salt.salt, max(recipe.blocks, (salt.first_block * BLOCK_TOKENS - saved) // BLOCK_TOKENS))
+        return replace(
+            self,
+            prompt=[0] * recipe.slots + self.prompt[len(recipe.tokens) :],
+            recipe=recipe,
+            cache_salt=salt,
+            keep_warm=warm and KeepWarm(max(recipe.slots, warm.tokens - saved), warm.seconds),
+        )
+
     def cache_namespace(self, model: str) -> CacheNamespace:
-        if self.cache_salt is None:
-            return CacheNamespace(model, self.tenant)
-        return CacheNamespace(model, self.tenant, self.cache_salt.salt, self.cache_salt.first_block)
+        salt, first_block = (self.cache_salt.salt, self.cache_salt.first_block) if self.cache_salt else (None, 0)
+        return CacheNamespace(model, self.tenant, salt, first_block, self.recipe.digests() if self.recipe else {})
 
 
 class Sampled(Struct, frozen=True, array_like=True, gc=False):
@@ -223,6 +251,8 @@ class PrefillStats(Struct, frozen=True):
     loads: tuple[Fetched, ...] = ()
     """The loads came from the worker's own tiers, each named as the `transport`. Their time is part of `queue_s`."""
     spans: tuple[TimedActivity, ...] = ()
+    segment_losses: tuple[float, ...] = ()
+    """A job that reports progress gets the loss of each segment of its compacted context."""
 
 
 class Token(JobEvent, frozen=True, gc=False):

@@ -53,6 +53,7 @@ class WorkerInfo:
     saved_update: str | None = None
     """The folder, on the worker's node, of the last weight update of an earlier service on this model."""
     drafters: tuple[str, ...] = ()
+    cannot_compact: str | None = None  # why this worker cannot serve compacted contexts, if it cannot
 
     @property
     def id(self) -> str:

@@ -157,6 +157,7 @@ class Worker:
             processor=self._processor,
             saved_update=self.weight_loader.saved_update,
             drafters=tuple(drafter.name for drafter in engine.scheduler.speculator.drafters),
+            cannot_compact=engine.model.cannot_compact,
         )
 
     async def drain(self) -> None:
