@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.kernels.batch import Batch
+from kvrelay.kernels.compacted import CompactedPrefix
 from kvrelay.kernels.interface import Activation, AttentionSpec, Kernels, LinearSpec, Norm
 from kvrelay.kernels.quantized import QuantizedWeight
 
@@ -68,19 +69,43 @@ class ReferenceAttention:
         queries = qkv[:, : spec.heads * spec.head_dim].unflatten(1, (spec.heads, spec.head_dim))
         queries = rotate(normalize(queries, spec.query_norm), batch.cos, batch.sin).transpose(0, 1)
         outputs = []
-        for row, start, end, first_block in batch.span_table.tolist():
+        for span, (row, start, end, first_block) in zip(batch.spans, batch.span_table.tolist(), strict=True):
             blocks = batch.blocks[first_block : first_block + -(-end // pages.shape[3])]
             keys, values = pages[blocks].to(qkv.dtype).permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, :end]
+            own_queries, mask = queries[None, :, row : row + end - start], causal_mask(spec, start, end, qkv.device)
+            if span.prefix:
+                attended = self._attend_with_prefix(span.prefix, own_queries, keys, values, mask)
+            else:
+                attended = functional.scaled_dot_product_attention(
+                    own_queries, keys, values, attn_mask=mask, scale=spec.scale, enable_gqa=True
+                )
+            outputs.append(attended[0].transpose(0, 1).flatten(1))
+        return torch.cat(outputs)
+
+    def _attend_with_prefix(
+        self, prefix: CompactedPrefix, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
+    ) -> Tensor:
+        """Take one softmax over the prefix's keys and the span's own. Tensors are [1, heads, tokens, head_dim]."""
+        spec = self.spec
+        bounds = prefix.first_entries[spec.layer * spec.kv_heads :][: spec.kv_heads + 1].tolist()
+        own_biases = torch.zeros(queries.shape[2], keys.shape[2], device=keys.device)
+        if mask is not None:
+            own_biases.masked_fill_(~mask, -torch.inf)
+        outputs = []
+        for head, head_queries in enumerate(queries.float().chunk(spec.kv_heads, dim=1)):
+            entries = slice(bounds[head], bounds[head + 1])
+            prefix_keys, prefix_values = prefix.pool[prefix.pages[entries]].float().transpose(0, 1).flatten(1, 2)
+            prefix_biases = prefix.biases[entries].flatten().expand(len(own_biases), -1)
             attended = functional.scaled_dot_product_attention(
-                queries[None, :, row : row + end - start],
-                keys,
-                values,
-                attn_mask=causal_mask(spec, start, end, qkv.device),
+                head_queries,
+                torch.cat((prefix_keys, keys[0, head].float()))[None, None],
+                torch.cat((prefix_values, values[0, head].float()))[None, None],
+                attn_mask=torch.cat((prefix_biases, own_biases), dim=1),
                 scale=spec.scale,
                 enable_gqa=True,
             )
-            outputs.append(attended[0].transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
+            outputs.append(attended)
+        return torch.cat(outputs, dim=1).to(queries.dtype)
 
 
 class ReferenceKernels(Kernels):
