@@ -8,7 +8,7 @@ from kvrelay.errors import KvrelayError
 Route = Literal["local", "remote", "stay"]
 RouteOption = Literal["auto", Route]
 RestoreMethod = Literal["auto", "kv", "hidden", "recompute"]
-Codec = Literal["exact", "int8", "fp8"]
+Codec = Literal["exact", "int8", "fp8", "progressive"]
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = get_args(Role)
 Backend = Literal["tuned", "general"]

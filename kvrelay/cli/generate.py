@@ -65,7 +65,7 @@ REQUEST_FLAGS = {
     "priority": request_flag(int, "Among a tenant's requests, a lower number goes first."),
     "route": request_flag(RouteOption, "Which workers run the prefill and the decode."),
     "restore": request_flag(RestoreMethod, "How the decode worker gets the KV cache that it lacks."),
-    "codec": request_flag(Codec, "How the KV cache is encoded on the link. int8 and fp8 are lossy."),
+    "codec": request_flag(Codec, "How KV cache is sent. int8 and fp8 are lossy, and progressive is at first."),
     "context": request_flag(str, "The id of a context that comes before the prompt."),
     "timeout": request_flag(float, "Seconds to allow for the whole answer."),
 }
