@@ -14,7 +14,8 @@ from torch import Tensor
 from kvrelay.cache.pages import LayerState
 from kvrelay.errors import SetupError
 from kvrelay.kernels.batch import Batch, BatchTables, Rotary, Span, Table, upload
-from kvrelay.kernels.interface import Attention, Kernels, LayerParts, LinearSpec
+from kvrelay.kernels.interface import Attention, Kernels, LayerParts, LinearSpec, Norm
+from kvrelay.kernels.reference import normalize
 from kvrelay.models.checkpoint import Tensors
 from kvrelay.models.config import read_spec
 from kvrelay.models.graphs import GraphSizes, StepGraphs
@@ -35,6 +36,7 @@ class DecoderLayer:
     qkv: Callable[[Tensor], Tensor]
     kv: Callable[[Tensor], Tensor]
     attention: Attention
+    query_norm: Norm | None = None
 
     def __init__(self, weights: Weights, index: int, kernels: Kernels, options: ModelOptions, rope: RopeTable) -> None:
         attention, form = weights.attention(index), options.pool_form
@@ -50,6 +52,7 @@ class DecoderLayer:
             self.qkv = qkv = kernels.linear(projection)
             self.kv = qkv.last_outputs(2 * spec.kv_heads * spec.head_dim)
             self.attention = kernels.attention(spec)
+            self.query_norm = spec.query_norm
             self.state = LayerState(spec.kv_heads, 2, spec.head_dim, spec.cache_dtype(kernels.dtype))
         self.out = kernels.linear(attention.out)
         mlp = weights.mlp(index)
@@ -209,6 +212,18 @@ class Decoder(Model):
         hidden = inputs.to(batch.device) if isinstance(inputs, Tensor) else self.embed(inputs, batch)
         return self._through_layers(hidden, batch, pages, (), watcher, layers)
 
+    @torch.inference_mode()
+    def forward_queries(self, tokens: Sequence[int], span: Span, pages: Sequence[Tensor]) -> Tensor:
+        """Write the span's KV cache, and return its queries before RoPE, as [layer, rows, heads, head_dim]."""
+        batch, queries = self.batch([span]), []
+
+        def keep_queries(layer: DecoderLayer, qkv: Tensor) -> None:
+            heads = qkv[:, : self.spec.heads * self.spec.head_dim].unflatten(1, (self.spec.heads, -1))
+            queries.append(normalize(heads, layer.query_norm))
+
+        self._through_layers(self.embed(tokens, batch), batch, pages, (), on_qkv=keep_queries)
+        return torch.stack(queries)
+
     def _through_layers(
         self,
         hidden: Tensor,
@@ -217,12 +232,13 @@ class Decoder(Model):
         predict: Sequence[int],
         watcher: LayerWatcher | None = None,
         layers: range | None = None,
+        on_qkv: Callable[[DecoderLayer, Tensor], None] | None = None,
     ) -> Tensor:
         """Write the layers' KV cache, and return their output. The last layer's is only for the spans in `predict`."""
         ranks, layers = self.ranks, layers or range(len(self._layers))
         drops_rows = len(predict) < batch.rows and layers.stop == len(self._layers)
         stacked = range(0)
-        if self._stack:
+        if self._stack and not on_qkv:
             stacked = layers[:-1] if drops_rows else layers
             if watcher:
                 for index in stacked:
@@ -234,6 +250,8 @@ class Decoder(Model):
             layer, layer_pages = self._layers[index], pages[index]
             qkv = layer.qkv(hidden)
             layer.attention.store(qkv, batch, layer_pages)
+            if on_qkv:
+                on_qkv(layer, qkv)
             if watcher:
                 watcher(index, hidden)
             if layer is self._layers[-1] and drops_rows:
