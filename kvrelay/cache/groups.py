@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, get_args
 
 from kvrelay.cache.keys import Form, TokenChain
 from kvrelay.cache.pool import BlockPool, BlockTable
+from kvrelay.cache.recipe import Segment
 from kvrelay.cache.warm import WarmOwner
 
 Access = Literal["compute", "receive", "read"]
@@ -31,6 +32,8 @@ class Allocation:
     """False keeps its new blocks out of the prefix cache and the tiers."""
     first_unscored: int | None = None
     """Prompt logprobs still need the logits from this position on, so no cache may supply those positions."""
+    segments: tuple[Segment, ...] = ()
+    """The sequence's first blocks hold these compacted segments. Such a sequence keeps no hidden states."""
     tables: dict[Form, BlockTable] = field(default_factory=lambda: {form: BlockTable() for form in get_args(Form)})
     full_blocks: int = -1
     """The groups have been asked to seal this many blocks."""

@@ -14,6 +14,8 @@ from kvrelay.cache.groups import (
 )
 from kvrelay.cache.keys import BLOCK_TOKENS, Form, TokenChain
 from kvrelay.cache.pool import BlockTable
+from kvrelay.cache.recipe import Segment
+from kvrelay.cache.segments import usable_blocks
 from kvrelay.cache.tree import BlockTree
 from kvrelay.cache.warm import WarmOwner
 from kvrelay.results import TierName
@@ -49,10 +51,12 @@ class KVCacheManager:
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.block_tokens)
 
-    def new_allocation(self, tokens: TokenChain, access: Access, hidden_need: HiddenNeed, scores: bool) -> Allocation:
+    def new_allocation(
+        self, tokens: TokenChain, access: Access, hidden_need: HiddenNeed, scores: bool, segments: tuple[Segment, ...]
+    ) -> Allocation:
         """`scores` is whether the sequence needs the logits at every position of its prompt."""
         first_unscored = 0 if scores and tokens.length > 1 else None
-        return Allocation(tokens, tokens.length, access, hidden_need, self._prefix_caching, first_unscored)
+        return Allocation(tokens, tokens.length, access, hidden_need, self._prefix_caching, first_unscored, segments)
 
     def record_scored(self, allocation: Allocation, end: int) -> None:
         """Record that the positions before `end` have given their prompt logprobs. The last position gives none."""
@@ -68,11 +72,12 @@ class KVCacheManager:
         keys = self.reusable_keys(allocation)
         for group in self.groups.values():
             keys = keys[: group.prefix_hit(allocation, keys)]
-        return keys
+        return keys[: usable_blocks(allocation.segments, len(keys))]
 
     def tier_hit(self, allocation: Allocation) -> int:
         """Return how many of the sequence's first blocks one of the tiers holds."""
-        return max((tree.matched_blocks(self.reusable_keys(allocation)) for tree in self.tiers.values()), default=0)
+        most = max((tree.matched_blocks(self.reusable_keys(allocation)) for tree in self.tiers.values()), default=0)
+        return usable_blocks(allocation.segments, most)
 
     def fits(self, hit: list[bytes], blocks: int) -> bool:
         return self.pool.fits(hit, blocks) and (self.recurrent is None or self.recurrent.has_room)
@@ -91,7 +96,7 @@ class KVCacheManager:
             allocation.snapshot_points = tuple(end * self.block_tokens for end in ends)
 
     def allocate_hidden(self, allocation: Allocation, computed: int) -> None:
-        if self.hidden:
+        if self.hidden and not allocation.segments:
             keys = self.reusable_keys(allocation)[: allocation.tables["kv"].sealed]
             self.hidden.allocate(allocation, keys, computed)
 

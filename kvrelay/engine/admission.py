@@ -104,7 +104,7 @@ def _first_busy_precedence(prefills: list[Sequence], chunk_tokens: int) -> int:
     """Return the first precedence at which a newcomer would have a whole chunk of other prompts ahead of it."""
     tokens_ahead = 0
     for prefill in sorted(prefills, key=attrgetter("precedence")):
-        tokens_ahead += max(prefill.tokens.length - prefill.next_position, 0)
+        tokens_ahead += prefill.work_left
         if tokens_ahead >= chunk_tokens:
             return prefill.precedence
     return Precedence.BACKGROUND + 1

@@ -1,14 +1,16 @@
-"""The batching rule: a token for every stream, and a budget of tokens that chunked prefills and restores share."""
+"""The batching rule: a token for every stream, and a budget of tokens that prefills, restores and compaction share."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from operator import attrgetter
 
 from kvrelay.cache.manager import KVCacheManager
+from kvrelay.cache.recipe import TAIL_TOKENS
+from kvrelay.cache.segments import segments_after
 from kvrelay.engine.restore import RestoreWork
 from kvrelay.engine.sequence import RUNNING, Purpose, Sequence, State
 from kvrelay.engine.stage_restore import StageRestoreState
-from kvrelay.engine.step import Projection, SamplerSetup, ScheduledSequence, Scoring, StageChunk
+from kvrelay.engine.step import CompactionChunk, Projection, SamplerSetup, ScheduledSequence, Scoring, StageChunk
 from kvrelay.routing.chunks import chunk_within, streams_go_first, tenant_allowance_s
 from kvrelay.routing.costs import ComputeCosts
 
@@ -55,6 +57,11 @@ def plan_batch(
                 budget -= len(work.recompute)
                 yield sequence, _schedule_restore(sequence, work, cache)
             continue
+        if sequence.is_compacting:
+            if budget > 0 and not (finishes_prefill or sequence in skipping):
+                yield sequence, _schedule_compaction(sequence, budget)
+                budget = 0  # A segment that is under way holds memory outside the pool, so no other one is begun.
+            continue
         end = _chunk_end(sequence, budget)
         is_last_chunk = end == sequence.tokens.length
         if sequence not in skipping and (is_last_chunk or (end > sequence.next_position and not finishes_prefill)):
@@ -71,7 +78,7 @@ def _token_budget(admitted: list[Sequence], prompt: Sequence | None, costs: Comp
     # A prompt waits only for streams that are older, so that newcomers cannot hold it up for ever.
     if streams and prompt and admitted.index(streams[-1]) < admitted.index(prompt):
         steps_left = max([stream.max_length - stream.computed for stream in streams])
-        remaining = range(prompt.next_position, prompt.tokens.length)
+        remaining = range(prompt.next_position, prompt.next_position + prompt.work_left)
         if streams_go_first(costs, len(streams), context, steps_left, remaining):
             return 0
     stages = [s.restore.computed for s in admitted if isinstance(s.restore, StageRestoreState)]
@@ -111,8 +118,8 @@ def _schedule_tokens(sequence: Sequence, end: int, cache: KVCacheManager) -> Sch
     samples = end >= sequence.tokens.length
     setup = None
     if samples and not sequence.has_sampler:
-        history = sequence.tokens.slice(0, end) if job.sampling.needs_history else ()
-        setup = SamplerSetup(job.sampling, allocation.prompt_length - job.answered, history)
+        history = sequence.tokens_from(0) if job.sampling.needs_history else ()
+        setup = SamplerSetup(job.sampling, job.prompt_tokens - job.answered, history)
     return ScheduledSequence(
         job=job.id,
         start=start,
@@ -124,10 +131,20 @@ def _schedule_tokens(sequence: Sequence, end: int, cache: KVCacheManager) -> Sch
         copies_before=() if sequence.scheduled else cache.copies_before_step(allocation),
         copies_after=cache.copies_after_step(allocation, end),
         hidden_end=allocation.hidden_end,
-        offloads=cache.offloads(allocation),
+        offloads=cache.offloads(allocation) and not job.recipe,
         signals_layers=sequence.purpose is Purpose.OFFER,
         scoring=_scoring(sequence, start, end),
+        reports_losses=bool(setup and job.recipe and job.reports_progress),
     )
+
+
+def _schedule_compaction(sequence: Sequence, budget: int) -> ScheduledSequence:
+    recipe, slot, done = sequence.job.recipe, sequence.computed, sequence.compacted
+    assert recipe
+    index, segment, _ = next(segments_after(recipe.segments, slot))
+    following = sequence.tokens.slice(recipe.slots, recipe.slots + TAIL_TOKENS)
+    chunk = CompactionChunk(recipe, index, done, min(done + budget, segment.work), following)
+    return ScheduledSequence(sequence.job.id, slot, slot, (), sequence.block_ids, compaction=chunk)
 
 
 def _scoring(sequence: Sequence, start: int, end: int) -> Scoring | None:
@@ -153,5 +170,5 @@ def _schedule_restore(sequence: Sequence, work: RestoreWork, cache: KVCacheManag
         projections=tuple(
             Projection(run.start, run.stop, tokens.slice(run.start, run.stop)) for run in work.projections
         ),
-        offloads=cache.offloads(sequence.allocation),
+        offloads=cache.offloads(sequence.allocation) and not sequence.job.recipe,
     )

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import partial
-from operator import mul
+from operator import attrgetter, mul
 from typing import Protocol, TypeVar
 
 from msgspec.structs import replace as replace_fields
@@ -256,7 +256,10 @@ class Engine:
 
     def _finish_step(self, launched: LaunchedStep, elapsed_s: float, receiving_s: float) -> None:
         scheduler, step, result = self.scheduler, launched.step, launched.result()
-        if launched.error is None:  # A step that fails early would make the worker look fast.
+        if launched.error is None:
+            self.record_progress()
+        # A step that fails early would make the worker look fast, and compaction's work is only an estimate.
+        if launched.error is None and not any(map(attrgetter("compaction"), step.sequences)):
             # Restore plans charge for receiving by the byte, so a step's price leaves that out. The floor is for
             # links that are busy at once, each of which counts the threads that they share.
             speculating_s = result.drafting_s + result.verifying_s
@@ -268,7 +271,6 @@ class Engine:
             self._fit.add(step.work, predicted_s, elapsed_s - speculating_s - stolen_s, launched.core_factor)
             if step.has_drafts:
                 scheduler.speculator.correct_costs(step, result, launched.core_factor, self.cost_memory_s)
-            self.record_progress()
         scheduler.update(step, result)
         self._deliver_events()
 

@@ -15,6 +15,7 @@ from msgspec import Struct
 from kvrelay.cache.groups import BlockCopy
 from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form, blocks_for
 from kvrelay.cache.pool import BlockTable
+from kvrelay.cache.recipe import Segment
 from kvrelay.engine.step import BlockIds
 from kvrelay.protocol.job import JobEvent, PrefillStats, Sampled
 from kvrelay.results import TierName
@@ -92,6 +93,7 @@ class Offload(NamedTuple):
     pinned: BlockTable
     cost: float
     """The cost of recomputing an average token of the sequence, relative to its first token."""
+    segments: tuple[Segment, ...]
 
 
 class OpenTier(NamedTuple):
@@ -100,6 +102,7 @@ class OpenTier(NamedTuple):
     job: str
     tier: TierName
     keys: list[bytes]
+    segments: tuple[Segment, ...]
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -1,4 +1,4 @@
-"""The executor, which runs a step on the device: block copies, projections, the forward pass and sampling."""
+"""The executor, which runs a step on the device: copies, projections, compaction, the forward pass and sampling."""
 
 import logging
 import time
@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.engine.compacted_contexts import CompactedContexts
 from kvrelay.engine.cores import OWN_CORES, Cores
 from kvrelay.engine.grammars import JobGrammars
 from kvrelay.engine.launched import LaunchedStep
@@ -48,6 +49,7 @@ class Executor:
         self._device = storage.kv.device
         self._batch = PersistentBatch(max_sequences, model.spec.vocab_size, self._device)
         self._sampler = Sampler(self._batch, self.grammars, self._device)
+        self._compacted = CompactedContexts(storage.kv)
         self._failed_steps = 0
         self._failed_jobs: list[str] = []
 
@@ -88,16 +90,19 @@ class Executor:
     def _run(self, launched: LaunchedStep, on_layer_written: Callable[[int], None] | None) -> None:
         step, storage = launched.step, self._storage
         self._adjust_cores(launched)
+        self._compacted.remove(step.removed)
         entries = self._batch.update(step)
         model, sequences = self.versions[step.version], list(step.sequences)
         storage.copy_blocks([copy for sequence in sequences for copy in sequence.copies_before])
-        if restoring := [sequence for sequence in sequences if sequence.projections or sequence.stage]:
-            assert isinstance(model, Decoder)  # No other back end has hidden states.
-            if projecting := [sequence for sequence in restoring if sequence.projections]:
+        if apart := [s for s in sequences if s.projections or s.stage or s.compaction]:
+            assert isinstance(model, Decoder)  # No other back end has hidden states or compacts.
+            if projecting := [sequence for sequence in apart if sequence.projections]:
                 self._project(model, projecting, launched)
-            for sequence in restoring:
+            for sequence in apart:
                 if sequence.stage:
                     self._run_stage(model, sequence, sequence.stage, launched)
+                if sequence.compaction:
+                    self._compacted.compact(model, sequence, sequence.compaction)
             entries = [entry for entry, s in zip(entries, sequences, strict=True) if s.end > s.start]
             sequences = [sequence for sequence in sequences if sequence.end > sequence.start]
         if not sequences:
@@ -107,7 +112,7 @@ class Executor:
             return
         sampling = [index for index, sequence in enumerate(sequences) if sequence.samples]
         drawing = entries if len(sampling) == len(entries) else [entries[index] for index in sampling]
-        positions = [sequences[index].end for index in sampling]
+        positions = [sequences[index].end + entries[index].saved_slots for index in sampling]
         masks = self._sampler.start_masks(drawing, positions)
         logits, hidden = self._forward(model, launched, sequences, entries, sampling, on_layer_written)
         if hidden is not None:
@@ -119,7 +124,7 @@ class Executor:
     def _run_with_drafts(self, model: Model, launched: LaunchedStep, entries: list[BatchEntry]) -> None:
         """Each draft token runs as one more decode row of its stream, which gives the logits of a step of its own."""
         streams = launched.step.sequences
-        positions = [stream.end for stream in streams]
+        positions = [stream.end + entry.saved_slots for stream, entry in zip(streams, entries, strict=True)]
         masks = self._sampler.start_masks(entries, positions)
         drafts = self._draft_tokens(launched, entries)
         rows, row_entries = [], []
@@ -214,7 +219,12 @@ class Executor:
                 self._adjust_cores(launched)
 
         pairs = zip(sequences, entries, strict=True)
-        spans = [Span(entry.block_table, s.start, s.end, entry.snapshot_slot) for s, entry in pairs]
+        spans = [
+            self._span_after_prefix(s, entry, launched)
+            if entry.first_slot
+            else Span(entry.block_table, s.start, s.end, entry.snapshot_slot)
+            for s, entry in pairs
+        ]
         watcher = on_layer if progress or kept or captures or adjusts_cores else None
         scored = None
         if any(map(attrgetter("scoring"), sequences)):
@@ -224,6 +234,12 @@ class Executor:
         if progress:
             progress.catch_up()
         return logits, torch.stack(captured) if captured else None
+
+    def _span_after_prefix(self, sequence: ScheduledSequence, entry: BatchEntry, launched: LaunchedStep) -> Span:
+        if sequence.reports_losses:
+            launched.segment_losses[sequence.job] = self._compacted.losses(sequence)
+        start, end = sequence.start - entry.first_slot, sequence.end - entry.first_slot
+        return Span(entry.block_table, start, end, prefix=self._compacted.prefix(sequence))
 
     def _tokens(self, sequences: list[ScheduledSequence], entries: list[BatchEntry]) -> list[int] | Tensor:
         """Return the step's tokens. The sampler has left on the device those that the host has not seen yet."""

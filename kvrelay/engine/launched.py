@@ -45,6 +45,7 @@ class LaunchedStep:
         self.drafting_s = self.verifying_s = 0.0
         self.scores: dict[str, list[Scores]] = {}
         """The prompt logprobs of each job that wants them."""
+        self.segment_losses: dict[str, tuple[float, ...]] = {}
         self.error: str | None = None
         """The whole step failed, for this reason."""
         self.inputs: list[object] = []
@@ -89,6 +90,9 @@ class LaunchedStep:
         if self.scores:
             pairs = zip(sequences, results, strict=True)
             results = [_with_scores(result, self.scores.get(sequence.job, [])) for sequence, result in pairs]
+        if losses := self.segment_losses:
+            pairs = zip(sequences, results, strict=True)
+            results = [replace(result, segment_losses=losses.get(sequence.job, ())) for sequence, result in pairs]
         return StepResult(tuple(results), seconds, self.drafting_s, self.verifying_s)
 
 

@@ -21,6 +21,13 @@ class RunningStep(NamedTuple):
     """The predicted time of the step that is queued behind this one, if there is one."""
 
 
+def prefill_left_s(sequence: Sequence, costs: ComputeCosts, start: int) -> float:
+    """Return the time to compute a sequence's prompt from slot `start`, including any segments that it lacks."""
+    end = sequence.tokens.length
+    compaction_s = costs.compaction_s(sequence.job.segments, start, end)
+    return costs.prefill_s(start, end) + max(0.0, compaction_s - sequence.compacted * costs.token_s)
+
+
 def wait_s(
     sequence: Sequence, admitted: list[Sequence], costs: ComputeCosts, step: RunningStep | None, now: float
 ) -> float:
@@ -31,9 +38,7 @@ def wait_s(
     running_s = now - step.began_at if step else 0.0
     prefills_s = 0.0
     for other in in_line[: in_line.index(sequence)]:
-        prefills_s += (
-            _stage_s(other, costs) if other.job.stage else costs.prefill_s(other.computed, other.tokens.length)
-        )
+        prefills_s += _stage_s(other, costs) if other.job.stage else prefill_left_s(other, costs, other.computed)
         prefills_s -= running_s if other.scheduled else 0.0
     return max(prefills_s, step.predicted_s + (step.queued_s or 0.0) - running_s if step else 0.0, 0.0)
 
@@ -77,7 +82,7 @@ def worker_load(
         other_shared_tokens=held.shared_blocks * BLOCK_TOKENS,
         other_streams=len(streams),
         other_context_tokens=sum(sequence.tokens.length for sequence in streams),
-        other_backlog_s=sum(costs.prefill_s(max(s.computed, s.stats.cached), s.tokens.length) for s in prompts)
+        other_backlog_s=sum(prefill_left_s(s, costs, max(s.computed, s.stats.cached)) for s in prompts)
         + sum(_stage_s(sequence, costs) for sequence in others),
     )
 

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cache.segments import slots_of
 from kvrelay.engine.masks import Bits, Constraint
 from kvrelay.engine.step import BlockIds, SamplerSetup, Step
 from kvrelay.kernels.batch import upload
@@ -26,7 +28,11 @@ class BatchEntry:
     """The job's row in the sampler's state."""
     blocks: BlockIds | None = None
     block_table: "array[int]" = field(default_factory=lambda: array("i"))
-    """This holds `blocks.kv` as the kernels read it. It is replaced, and never changed in place."""
+    """This holds `blocks.kv` after any segments, as the kernels read it. It is replaced, and never changed in place."""
+    first_slot: int = 0
+    """The job's compacted segments end at this slot."""
+    saved_slots: int = 0
+    """The sampler counts positions, which are this much greater than a step's slots."""
     snapshot_slot: int = 0
     stop_tokens: frozenset[int] = frozenset()
     last_position: int = 0
@@ -64,14 +70,17 @@ class PersistentBatch:
             # A stream is sent the same object again until its block table grows.
             if sequence.blocks is not entry.blocks:
                 entry.blocks = blocks = sequence.blocks
-                entry.block_table = array("i", blocks.kv)
+                if blocks.segments:
+                    entry.first_slot = slots_of(blocks.segments)
+                    entry.saved_slots = blocks.segments[-1].end - entry.first_slot
+                entry.block_table = array("i", blocks.kv[entry.first_slot // BLOCK_TOKENS :])
                 entry.snapshot_slot = blocks.snapshot[0] if blocks.snapshot else 0
             if setup := sequence.sampler_setup:
                 if setup.sampling.grammar is not None:
                     entry.constraint = Constraint(sequence.job, setup.sampling.grammar, setup, self._vocab_size)
                 self._set_up_sampling(entry, setup)
             if entry.first_stop_position:
-                self.allow_stops_from(entry, sequence.end)
+                self.allow_stops_from(entry, sequence.end + entry.saved_slots)
             entries.append(entry)
         return entries
 

@@ -4,6 +4,7 @@ from bisect import insort, insort_left
 from collections.abc import Iterator
 from itertools import pairwise
 
+from kvrelay.cache.segments import compaction_work
 from kvrelay.engine.sequence import Sequence
 
 
@@ -105,4 +106,5 @@ def _was_admitted(sequence: Sequence) -> bool:
 
 
 def _charge(sequence: Sequence) -> int:
-    return sequence.allocation.prompt_length - sequence.stats.cached
+    cached = sequence.stats.cached
+    return sequence.allocation.prompt_length - cached + compaction_work(sequence.job.segments, cached)

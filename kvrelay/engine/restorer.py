@@ -6,11 +6,13 @@ from msgspec.structs import replace
 
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.ranges import BlockRanges
+from kvrelay.cache.segments import usable_blocks
 from kvrelay.engine import events
 from kvrelay.engine.restore import ReceiverLoad, RestoreSource, RestoreState
 from kvrelay.engine.sequence import Sequence
 from kvrelay.engine.snapshot_restore import SnapshotRestoreState
 from kvrelay.engine.stage_restore import StageRestoreState
+from kvrelay.engine.whole_restore import WholeRestoreState
 from kvrelay.protocol.job import LayerRange, Offered
 from kvrelay.routing.costs import StateSizes
 
@@ -44,9 +46,9 @@ class Restorer:
         cache = self._cache
         keys = cache.reusable_keys(sequence.allocation)[: len(sequence.block_ids.kv)]
         for name, tree in cache.tiers.items():
-            stored = keys[: tree.matched_blocks(keys)]
+            stored = keys[: usable_blocks(sequence.job.segments, tree.matched_blocks(keys))]
             if len(stored) * cache.block_tokens > sequence.computed:
-                self._emit(events.OpenTier(sequence.job.id, name, stored))
+                self._emit(events.OpenTier(sequence.job.id, name, stored, sequence.job.segments))
                 forms = [tree.entries[key].form for key in stored]
                 self._begin(sequence, RestoreSource.from_tier(forms, cache.block_tokens))
                 return True
@@ -103,7 +105,11 @@ class Restorer:
 
     def _begin(self, sequence: Sequence, source: RestoreSource) -> None:
         job, activities = sequence.job, sequence.stats.activities
-        kind = StageRestoreState if job.stage else SnapshotRestoreState if self._cache.recurrent else RestoreState
+        kind: type[RestoreState] = WholeRestoreState if sequence.is_compacting else RestoreState
+        if job.stage:
+            kind = StageRestoreState
+        elif self._cache.recurrent:
+            kind = SnapshotRestoreState
         sequence.restore = kind(
             job, sequence.block_ids, sequence.computed, source, self._sizes(), activities, self._emit, self._clock()
         )

@@ -34,12 +34,12 @@ from kvrelay.engine.admission import (
 )
 from kvrelay.engine.batching import plan_batch
 from kvrelay.engine.keep_warm import WarmPrefixes
-from kvrelay.engine.load import RunningStep, receiver_load, wait_s
+from kvrelay.engine.load import RunningStep, prefill_left_s, receiver_load, wait_s
 from kvrelay.engine.queue import WaitingQueue
 from kvrelay.engine.restorer import Restorer
 from kvrelay.engine.sequence import COMPUTES, RUNNING, Precedence, Purpose, Resumption, Sequence, State, new_sequence
 from kvrelay.engine.speculation.speculator import Speculator
-from kvrelay.engine.step import Draft, ScheduledSequence, SequenceResult, Step, StepResult, step_work
+from kvrelay.engine.step import CompactionChunk, Draft, ScheduledSequence, SequenceResult, Step, StepResult, step_work
 from kvrelay.protocol.job import Failed, Job, Offered, Progress, Reserved, Sampled, Settled
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import ComputeCosts, StateSizes
@@ -234,7 +234,7 @@ class Scheduler:
             if sequence.has_sampler:
                 continue
             sequence.has_sampler = scheduled.samples
-            if sequence.state in RUNNING and not sequence.stats.reported:
+            if sequence.state in RUNNING and not (sequence.stats.reported or sequence.compacted):
                 sequence.stats.record_step(now, scheduled.start)
             if sequence.state is not State.DECODING and sequence.precedence is Precedence.NORMAL:
                 passing_tokens += scheduled.end - scheduled.start
@@ -286,6 +286,9 @@ class Scheduler:
         if sequence.restore:
             sequence.restore.finish_work(self._clock())
             return True
+        if scheduled.compaction:
+            self._advance_compaction(sequence, scheduled.compaction)
+            return True
         if scheduled.scoring:
             self.cache.record_scored(sequence.allocation, end)
             self.events.extend(Progress.with_logprobs(job.id, scheduled.start, outcome.prompt_logprobs))
@@ -300,12 +303,12 @@ class Scheduler:
             self.speculator.record(sequence, scheduled.draft, len(outcome.tokens) - 1)
         if not outcome.tokens:
             if job.reports_progress and not scheduled.scoring:
-                self._emit(Progress(job.id, end))
+                self._emit(Progress(job.id, end + job.saved_slots))
             return True
 
         stats = None
         if not sequence.stats.reported:
-            stats = sequence.stats.report(self._clock())
+            stats = sequence.stats.report(self._clock(), outcome.segment_losses)
             if sequence.precedence is Precedence.YIELDING:
                 sequence.precedence = Precedence.NORMAL
             if sequence.purpose is Purpose.OFFER:
@@ -316,6 +319,16 @@ class Scheduler:
                 self.cache.free_hidden(sequence.allocation)
         self._emit(events.Generated(job.id, outcome.tokens, stats, scheduled.draft.length if scheduled.draft else 0))
         return sequence.purpose is Purpose.OFFER or outcome.tokens[-1].finish is None
+
+    def _advance_compaction(self, sequence: Sequence, chunk: CompactionChunk) -> None:
+        sequence.compacted = 0 if chunk.is_last else chunk.end
+        if chunk.is_last:
+            sequence.computed += chunk.segment.blocks * self.cache.block_tokens
+            sequence.stats.compacted_tokens += chunk.segment.end - chunk.segment.start
+            self.cache.finish_step(sequence.allocation, sequence.computed)
+            self._offload(sequence)
+        if sequence.job.reports_progress:
+            self._emit(Progress(sequence.job.id, chunk.tokens_done))
 
     # Admission and preemption
 
@@ -348,7 +361,11 @@ class Scheduler:
     def _ready(self, sequences: list[Sequence]) -> list[Sequence]:
         """Return those that are in no step, or that can follow their step in flight."""
         if self.config.overlap:
-            return [s for s in sequences if not s.scheduled or (s.scheduled.end < s.max_length and not s.restore)]
+            return [
+                s
+                for s in sequences
+                if not s.scheduled or (s.scheduled.end < s.max_length and not (s.restore or s.scheduled.compaction))
+            ]
         return [s for s in sequences if not s.scheduled]
 
     def _grow(self, sequence: Sequence, drafted: int = 0) -> bool:
@@ -365,7 +382,8 @@ class Scheduler:
         self.admitted.remove(victim)
         self._restorer.cancel(victim)
         self._free(victim)
-        victim.state, victim.computed, victim.capacity = State.WAITING, 0, 0
+        victim.state = State.WAITING
+        victim.computed = victim.compacted = victim.capacity = 0
         victim.stats.loads.clear()
         self._leave_batch(victim)
         self.waiting.put_back(victim)
@@ -439,7 +457,7 @@ class Scheduler:
         elif sequence.purpose is Purpose.OFFER:
             length = sequence.tokens.length
             ready_in_s = wait_s(sequence, self.admitted, self.costs, self.running_step, self._clock())
-            ready_in_s += self.costs.prefill_s(sequence.computed, length)
+            ready_in_s += prefill_left_s(sequence, self.costs, sequence.computed)
             self._emit(events.Export(job.id, sequence.block_ids, written, length, allocation.hidden_end))
             self._emit(Offered(job.id, length, sequence.computed, allocation.hidden_end, ready_in_s))
 
@@ -476,9 +494,9 @@ class Scheduler:
     def _offload(self, sequence: Sequence) -> None:
         if self.cache.tiers and (new := self.cache.pin_for_offload(sequence.allocation)):
             first, pinned = new
-            cost = self.costs.relative_cost(sequence.tokens.length)
+            cost = self.costs.relative_cost(sequence.tokens.length, sequence.job.segments)
             keys = sequence.tokens.keys[: len(pinned.blocks)]
-            self._emit(events.Offload(sequence.job.id, keys, first, pinned, cost))
+            self._emit(events.Offload(sequence.job.id, keys, first, pinned, cost, sequence.job.segments))
 
     def _live(self, job: str) -> Sequence | None:
         sequence = self._sequences.get(job)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from kvrelay.cache.groups import Access, Allocation, HiddenNeed
 from kvrelay.cache.keys import TokenChain
 from kvrelay.cache.manager import KVCacheManager
+from kvrelay.cache.segments import compaction_work, usable_slots
 from kvrelay.engine.restore import RestoreState
 from kvrelay.engine.stats import StatsRecorder
 from kvrelay.engine.step import BlockIds, ScheduledSequence
@@ -85,6 +86,8 @@ class Sequence:
     state: State = State.WAITING
     computed: int = 0
     """The sequence's blocks hold the KV cache of this many tokens."""
+    compacted: int = 0
+    """This much of the work is done for the segment that starts at `computed`, if one does."""
     scheduled: ScheduledSequence | None = None
     """This is its part of the latest step in flight. Its blocks are not freed until that step's result is in."""
     has_sampler: bool = False
@@ -109,9 +112,27 @@ class Sequence:
         return self.scheduled.end if self.scheduled else self.computed
 
     @property
+    def is_compacting(self) -> bool:
+        """Whether it lacks a segment of its compacted context."""
+        return self.job.recipe is not None and self.computed < self.job.recipe.slots
+
+    @property
+    def work_left(self) -> int:
+        """The tokens that no step has taken yet. Each unit of the work of compacting counts as one."""
+        left = max(self.tokens.length - self.next_position, 0)
+        return left + compaction_work(self.job.segments, self.computed) - self.compacted if self.job.recipe else left
+
+    def tokens_from(self, position: int) -> tuple[int, ...]:
+        """Return its tokens from this position on, including those that a compacted context's slots stand for."""
+        if not (recipe := self.job.recipe):
+            return self.tokens.slice(position, self.tokens.length)
+        first_slot = max(recipe.slots, position - self.job.saved_slots)
+        return (*recipe.tokens[position:], *self.tokens.slice(first_slot, self.tokens.length))
+
+    @property
     def block_ids(self) -> BlockIds:
         tables = self.allocation.tables
-        return BlockIds(tables["kv"].blocks, tables["hidden"].blocks, tables["snapshot"].blocks)
+        return BlockIds(tables["kv"].blocks, tables["hidden"].blocks, tables["snapshot"].blocks, self.job.segments)
 
     @property
     def has_prompt_left(self) -> bool:
@@ -123,10 +144,11 @@ class Sequence:
 def new_sequence(job: Job, purpose: Purpose, tokens: TokenChain, cache: KVCacheManager, now: float) -> Sequence:
     access: Access = "compute" if purpose in COMPUTES else "receive" if purpose is Purpose.RECEIVE else "read"
     hidden_need: HiddenNeed = "if smaller"
-    if job.restore_method == "hidden":
+    if job.restore_method == "hidden" and not job.recipe:
         hidden_need = "required" if purpose is Purpose.OFFER else "wanted"
-    allocation = cache.new_allocation(tokens, access, hidden_need, scores=job.scores_prompt and purpose in COMPUTES)
-    cached = len(cache.pool.find(cache.reusable_keys(allocation))) * cache.block_tokens
+    scores = job.scores_prompt and purpose in COMPUTES
+    allocation = cache.new_allocation(tokens, access, hidden_need, scores, job.segments)
+    cached = usable_slots(job.segments, len(cache.pool.find(cache.reusable_keys(allocation))) * cache.block_tokens)
     max_length = tokens.length + (job.tokens_left - 1 if purpose in DECODES else 0)
     precedence = Precedence.YIELDING if job.yields and purpose in COMPUTES else Precedence.NORMAL
     return Sequence(

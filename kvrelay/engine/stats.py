@@ -59,6 +59,7 @@ class StatsRecorder:
         self.reported = False
         self.loads: list[Fetched] = []
         self.activities = ActivityLog()
+        self.compacted_tokens = 0
         self._first_position = 0
         self._queue_s = 0.0
         self._restore_s = 0.0
@@ -85,7 +86,7 @@ class StatsRecorder:
         self._restore_s = now - asked_at
         self._lap(now)
 
-    def report(self, now: float) -> PrefillStats:
+    def report(self, now: float, segment_losses: tuple[float, ...]) -> PrefillStats:
         self.reported = True
         resident = self.resident or 0
         return PrefillStats(
@@ -96,6 +97,8 @@ class StatsRecorder:
             compute_s=self._lap(now),
             loads=tuple(self.loads),
             spans=self.activities.take(now),
+            compacted_tokens=self.compacted_tokens,
+            segment_losses=segment_losses,
         )
 
     def _lap(self, now: float) -> float:

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from kvrelay.cache.groups import BlockCopy
+from kvrelay.cache.recipe import Recipe, Segment
 from kvrelay.protocol.job import Sampled, Sampling
 from kvrelay.routing.costs import StepWork
 
@@ -13,6 +14,8 @@ class BlockIds(Struct, frozen=True, array_like=True, gc=False):
     kv: tuple[int, ...]
     hidden: tuple[int, ...]
     snapshot: tuple[int, ...]
+    segments: tuple[Segment, ...] = ()
+    """The first blocks of `kv` hold these compacted segments."""
 
 
 class Projection(Struct, frozen=True, array_like=True):
@@ -33,6 +36,31 @@ class StageChunk(Struct, frozen=True, array_like=True):
     end_layer: int
     share: float
     """The layers are this share of the model's."""
+
+
+class CompactionChunk(Struct, frozen=True, array_like=True):
+    """The units of work `start` to `end - 1` of building a recipe's segment number `index`."""
+
+    recipe: Recipe
+    index: int
+    start: int
+    end: int
+    following: tuple[int, ...]
+    """These tokens come after the recipe's. The last segment's loss is measured on them."""
+
+    @property
+    def segment(self) -> Segment:
+        return self.recipe.segments[self.index]
+
+    @property
+    def is_last(self) -> bool:
+        return self.end == self.segment.work
+
+    @property
+    def tokens_done(self) -> int:
+        """The progress after this chunk, as a position in the context."""
+        segment = self.segment
+        return segment.start + (segment.end - segment.start) * self.end // segment.work
 
 
 class SamplerSetup(Struct, frozen=True, array_like=True):
@@ -96,6 +124,9 @@ class ScheduledSequence(Struct, frozen=True, array_like=True, gc=False):
     scoring: Scoring | None = None
     draft: Draft | None = None
     """A draft's positions start at `end`. In a step with drafts, every sequence is a stream and has its token."""
+    compaction: CompactionChunk | None = None
+    """This has forward passes of its own, on pages outside the pool. `start` and `end` are then equal."""
+    reports_losses: bool = False
 
 
 class Step(Struct, frozen=True):
@@ -118,6 +149,7 @@ class SequenceResult(Struct, frozen=True, array_like=True, gc=False):
     """There is one for each of the sequence's `Scoring.targets`."""
     is_grammar_error: bool = False
     """The error is the request's own, so it would recur on any worker."""
+    segment_losses: tuple[float, ...] = ()
 
 
 class StepResult(Struct, frozen=True):
@@ -149,6 +181,10 @@ def step_work(sequences: list[ScheduledSequence]) -> StepWork:
             stage_passes += chunk.share
             stage_tokens += chunk.share * (chunk.end - chunk.start)
             pairs += chunk.share * (chunk.end**2 - chunk.start**2) / 2
+        if compaction := scheduled.compaction:
+            units, segment = compaction.end - compaction.start, compaction.segment
+            tokens += units
+            pairs += units * (start + (segment.end - segment.start) / 2)
     passes = 1 if streams or tokens else 0
     return StepWork(passes + stage_passes, tokens + stage_tokens, pairs, streams, context, projected)
 

@@ -54,7 +54,7 @@ class Attempt:
     def __init__(
         self, job: Job, keys: list[bytes], placement: Placement, reason: str, workers: Mapping[str, WorkerClient]
     ) -> None:
-        self.stats = AttemptStats(placement, reason, len(job.prompt))
+        self.stats = AttemptStats(placement, reason, len(job.prompt), job.segments)
         self.on_progress: Callable[[int], None] = lambda tokens: None
         self.holder: asyncio.Future[WorkerClient | None] | None = None  # See RequestRunner.holder.
         self.prompt_logprobs: list[Sampled] = []

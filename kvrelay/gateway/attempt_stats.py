@@ -1,10 +1,13 @@
 """What happened in one attempt at a job, and the request's report that is made from it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from kvrelay.cache.recipe import Segment
+from kvrelay.cache.segments import tokens_in
 from kvrelay.gateway.timeline import Timeline
 from kvrelay.gateway.worker_client import LossCause
 from kvrelay.protocol.job import Fetched, PrefillStats
@@ -24,6 +27,8 @@ class AttemptStats:
     placement: Placement
     reason: str
     prompt_tokens: int
+    segments: tuple[Segment, ...] = ()
+    """With these compacted segments, the counts here are of slots. The report counts the tokens that they stand for."""
     prefills: list[WorkerPrefill] = field(default_factory=list)
     """The stats of the worker that sampled the first token, and then of the decode worker if that is another."""
     copied: Fetched = NOTHING_FETCHED
@@ -94,7 +99,8 @@ class AttemptStats:
         # After a preemption, the worker may have loaded tokens that are already counted above.
         kv += min(sum(load.kv for load in last.stats.loads), self.prompt_tokens - resident - kv - hidden)
         hidden += min(sum(load.hidden for load in last.stats.loads), self.prompt_tokens - resident - kv - hidden)
-        computed = self.prompt_tokens - resident - kv - hidden
+        counts = (resident, kv, hidden, self.prompt_tokens - resident - kv - hidden)
+        resident, kv, hidden, computed = self._as_tokens(0, counts)
         loaded: Counter[str] = Counter()
 
         reason = self.reason
@@ -102,8 +108,12 @@ class AttemptStats:
             reason += "; the first token ended the answer, so no decode worker was needed"
         elif self.problem and computed:
             reason += f"; {last.worker} computed {computed} tokens itself, because {self.problem}"
-        for load in first.stats.loads:
-            loaded[load.transport] += load.kv + load.hidden
+        for worker, stats in self.prefills:
+            if stats.compacted_tokens:
+                reason += f"; {worker} compacted {stats.compacted_tokens} tokens of the context"
+        loaded_tokens = self._as_tokens(first.stats.resident, [load.kv + load.hidden for load in first.stats.loads])
+        for load, tokens in zip(first.stats.loads, loaded_tokens, strict=True):
+            loaded[load.transport] += tokens
             if load.problem:
                 reason += f"; {first.worker} recomputed instead, because {load.problem}"
         if self.pipeline_problem:
@@ -133,6 +143,11 @@ class AttemptStats:
             loaded=TierTokens(host=loaded["host"], disk=loaded["disk"]),
             prefill_workers=self.prefill_workers,
         )
+
+    def _as_tokens(self, first_slot: int, counts: Sequence[int]) -> list[int]:
+        """Return the tokens that each of these consecutive runs of slots stands for."""
+        edges = (tokens_in(self.segments, slot) for slot in accumulate(counts, initial=first_slot))
+        return [end - start for start, end in pairwise(edges)]
 
     def _pipelined_on(self, worker: str) -> int:
         """The last stage's worker finds the pipeline's tokens in its prefix cache, but they count as computed."""

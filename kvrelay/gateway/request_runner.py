@@ -18,6 +18,7 @@ from functools import partial
 from msgspec.structs import replace as replace_fields
 
 from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cache.segments import tokens_in
 from kvrelay.errors import KvrelayError, UnavailableError
 from kvrelay.gateway.attempt import Attempt, Deliver, Interrupted, deadline_s
 from kvrelay.gateway.attempt_stats import AttemptStats
@@ -70,7 +71,8 @@ class RequestRunner:
 
     @property
     def cached_tokens(self) -> int:
-        return min(self._cached_on_arrival, next(stats.cached_tokens for stats in self.attempts if stats.prefills))
+        cached = next(stats.cached_tokens for stats in self.attempts if stats.prefills)
+        return tokens_in(self._job.segments, min(self._cached_on_arrival, cached))
 
     def report(self) -> Report:
         """Return the last attempt's report, with earlier failures prefixed to its reason."""

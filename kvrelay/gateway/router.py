@@ -7,6 +7,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
+from kvrelay.cache.segments import usable_slots
 from kvrelay.gateway.attempt import Attempt
 from kvrelay.gateway.registry import WorkerRegistry
 from kvrelay.gateway.worker_client import WorkerClient
@@ -89,7 +90,7 @@ class Router:
         return bool(worker and worker.healthy and worker.has_loaded(self._version(job)))
 
     def _placements(self, job: Job, keys: list[bytes], route: Route | None, views: list[WorkerView]) -> list[Placement]:
-        cached = self._registry.prefixes["pool"].cached_tokens(keys)
+        cached = self._cached_tokens("pool", job, keys)
         sizes = self._workers[views[0].id].info.sizes
         if sizes.snapshot:  # such a model can resume only where a snapshot was taken
             snapshots = self._registry.prefixes["snapshot"]
@@ -104,14 +105,19 @@ class Router:
             lossy=job.codec != "exact",
             may_pipeline=route is None and job.restore_method == "auto" and not (job.background or job.yields),
             scores_prompt=job.scores_prompt,
+            segments=job.segments,
         )
         return place(request, ClusterView(views, self._link, sizes, self._slos))
+
+    def _cached_tokens(self, level: Level, job: Job, keys: list[bytes]) -> dict[str, int]:
+        held = self._registry.prefixes[level].cached_tokens(keys)
+        return {name: usable_slots(job.segments, tokens) for name, tokens in held.items()} if job.recipe else held
 
     def _tier_hits(self, job: Job, keys: list[bytes]) -> dict[str, TierHit]:
         """Return each worker's lower tier that has the most of the prompt. A tie goes to the faster tier."""
         best: dict[str, TierHit] = {}
         for tier in get_args(TierName):
-            for name, tokens in self._registry.prefixes[tier].cached_tokens(keys).items():
+            for name, tokens in self._cached_tokens(tier, job, keys).items():
                 if self._can_be_source(name, job) and (name not in best or tokens > best[name].tokens):
                     best[name] = TierHit(tier, tokens, self._workers[name].tier_costs[tier])
         return best

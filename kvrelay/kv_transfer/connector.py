@@ -49,10 +49,10 @@ class KVConnector:
                 self._engine.storage.open_stage(job, tokens)
             case events.ExportProgress(job, tokens, blocks):
                 self.senders[job].on_layers_written(tokens, blocks)
-            case events.OpenTier(job, name, keys):
+            case events.OpenTier(job, name):
                 tier, meter = self._tiers[name], self._tier_meters[name]
                 promotes = tier is not self._engine.tiers[0]
-                self.open_receiver(job).link = TierReader(tier, meter, keys, keeps_contents=promotes)
+                self.open_receiver(job).link = TierReader(tier, meter, request, keeps_contents=promotes)
             case events.Fetch():
                 self._receivers[request.job].start(request)
             case events.Withdraw(fetch):
@@ -66,7 +66,7 @@ class KVConnector:
                 receiver = self._receivers.pop(job)
                 receiver.close()
                 if completed and isinstance(receiver.link, TierReader):
-                    self.offloader.promote(receiver.link.tier, receiver.link.blocks_read(), receiver.link.tokens)
+                    self.offloader.promote(receiver.link.opened, receiver.link.blocks_read())
             case events.CopyBlocks(copies):
                 self._engine.storage.copy_blocks(copies)
             case events.Offload():

@@ -2,16 +2,19 @@
 
 import asyncio
 from collections.abc import Sequence
+from itertools import takewhile
 
 import torch
 from torch import Tensor
 
 from kvrelay.cache.files import BlockBytes, BlockLabel
 from kvrelay.cache.keys import BLOCK_TOKENS, Form
+from kvrelay.cache.recipe import Segment
+from kvrelay.cache.segments import usable_blocks
 from kvrelay.cache.tiers import Tier, background_thread, yield_cpu
 from kvrelay.cache.tree import NO_PARENT
 from kvrelay.engine.engine import Engine
-from kvrelay.engine.events import Offload
+from kvrelay.engine.events import Offload, OpenTier
 from kvrelay.engine.storage import HiddenRows
 
 BLOCKS_AT_ONCE = 16
@@ -37,10 +40,11 @@ class Offloader:
         self._count_queued(len(rows))
         self._queue.put_nowait((offload, rows))
 
-    def promote(self, source: Tier, blocks: list[tuple[BlockLabel, BlockBytes]], tokens: int) -> None:
+    def promote(self, opened: OpenTier, blocks: list[tuple[BlockLabel, BlockBytes]]) -> None:
         """Put blocks that were read from a tier in the tiers that are faster."""
-        cost = self._engine.scheduler.costs.relative_cost(tokens)
-        for tier in self._tiers[: self._tiers.index(source)]:
+        cost = self._engine.scheduler.costs.relative_cost(len(opened.keys) * BLOCK_TOKENS, opened.segments)
+        for tier in takewhile(lambda tier: tier.name != opened.tier, self._tiers):
+            _drop_partial_segment(tier, opened.keys, opened.segments)
             for label, content in blocks:
                 tier.put(label, content, cost)
 
@@ -86,6 +90,8 @@ class Offloader:
 
     async def _offload(self, offload: Offload, rows: HiddenRows) -> None:
         keys = offload.keys
+        for tier in self._tiers:
+            _drop_partial_segment(tier, keys, offload.segments)
         stored = {tier: tier.tree.matched_blocks(keys) for tier in self._tiers}
         for tier, count in stored.items():
             if count > offload.first:
@@ -107,7 +113,8 @@ class Offloader:
 
     async def _write(self, tiers: list[Tier], offload: Offload, blocks: range, rows: HiddenRows) -> None:
         keys, block_ids = offload.keys, offload.pinned.blocks
-        contents = {block: found for block in blocks if (found := self._in_memory(keys[block]))}
+        reusable = () if offload.segments else blocks  # Another tier may hold another build of a segment.
+        contents = {block: found for block in reusable if (found := self._in_memory(keys[block]))}
         missing = [block for block in blocks if block not in contents]
         copies = self._copier.submit(lambda: {b: self._copy(block_ids[b], rows.get(b, [])) for b in missing})
         contents |= await asyncio.wrap_future(copies)
@@ -126,3 +133,10 @@ class Offloader:
             with self._engine.model.kernels.copy_stream():  # The steps' stream would make it wait for those in flight.
                 return "hidden", torch.cat(rows, dim=1).cpu().flatten().view(torch.uint8).numpy()
         return "kv", self._storage.kv.read_block(block)
+
+
+def _drop_partial_segment(tier: Tier, keys: list[bytes], segments: Sequence[Segment]) -> None:
+    """Remove what eviction has left of a compacted segment, so that blocks of another build do not complete it."""
+    stored = tier.tree.matched_blocks(keys)
+    if (usable := usable_blocks(segments, stored)) < stored:
+        tier.tree.remove(keys[usable])

@@ -10,6 +10,7 @@ from kvrelay.cache.files import BlockBytes, BlockLabel
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cache.pages import PageStore
 from kvrelay.cache.tiers import Tier
+from kvrelay.engine.events import OpenTier
 from kvrelay.transport.fetcher import KVFetcher, Transfer
 from kvrelay.transport.meter import LinkMeter
 
@@ -29,12 +30,12 @@ class _Read(NamedTuple):
 class TierReader(KVFetcher):
     """Reads one chain of blocks. The tier's threads write the pages, each block only once it has been checked."""
 
-    def __init__(self, tier: Tier, meter: LinkMeter, keys: list[bytes], keeps_contents: bool) -> None:
+    def __init__(self, tier: Tier, meter: LinkMeter, opened: OpenTier, keeps_contents: bool) -> None:
         """With `keeps_contents`, the reader keeps what it reads, for promotion to a faster tier."""
         super().__init__(tier.name, meter)
         self.tier = tier
-        self.tokens = len(keys) * BLOCK_TOKENS
-        self._labels = [label for key in keys if (label := tier.label(key))]
+        self.opened = opened
+        self._labels = [label for key in opened.keys if (label := tier.label(key))]
         self._contents: dict[BlockLabel, BlockBytes] | None = {} if keeps_contents else None
         self._reads: deque[_Read] = deque()
         self._writing: set[threading.Lock] = set()

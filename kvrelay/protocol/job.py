@@ -6,7 +6,7 @@ from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
 from kvrelay.cache.keys import BLOCK_TOKENS, CacheNamespace
-from kvrelay.cache.recipe import Recipe
+from kvrelay.cache.recipe import Recipe, Segment
 from kvrelay.results import Codec, RestoreMethod
 
 FinishReason = Literal["stop", "length"]
@@ -113,6 +113,10 @@ class Job(Struct, frozen=True):
     """
 
     @property
+    def segments(self) -> tuple[Segment, ...]:
+        return self.recipe.segments if self.recipe else ()
+
+    @property
     def saved_slots(self) -> int:
         """A token after the compacted context has a position that is this much greater than its slot."""
         return len(self.recipe.tokens) - self.recipe.slots if self.recipe else 0
@@ -144,6 +148,7 @@ class Job(Struct, frozen=True):
             self,
             prompt=[0] * recipe.slots + self.prompt[len(recipe.tokens) :],
             recipe=recipe,
+            codec="exact",  # A segment's blocks also hold integers, which a lossy codec would change.
             cache_salt=salt,
             keep_warm=warm and KeepWarm(max(recipe.slots, warm.tokens - saved), warm.seconds),
         )
@@ -251,6 +256,8 @@ class PrefillStats(Struct, frozen=True):
     loads: tuple[Fetched, ...] = ()
     """The loads came from the worker's own tiers, each named as the `transport`. Their time is part of `queue_s`."""
     spans: tuple[TimedActivity, ...] = ()
+    compacted_tokens: int = 0
+    """The worker built segments for this many of the context's tokens."""
     segment_losses: tuple[float, ...] = ()
     """A job that reports progress gets the loss of each segment of its compacted context."""
 

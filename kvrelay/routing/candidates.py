@@ -17,7 +17,8 @@ class Shortlist:
     def __init__(self, request: RoutingRequest, cluster: ClusterView, predictor: Predictor, scorer: Scorer) -> None:
         self._request = request
         self._workers = cluster.workers
-        self._may_pipeline = request.may_pipeline and cluster.sizes.layers > 0 and not request.scores_prompt
+        self._may_pipeline = request.may_pipeline and cluster.sizes.layers > 0
+        self._may_pipeline &= not (request.scores_prompt or request.segments)
         self._predictor = predictor
         self._scorer = scorer
         cached, tier_hits = ({}, {}) if request.scores_prompt else (request.cached_tokens, request.tier_hits)

@@ -6,6 +6,8 @@ from operator import mul
 from typing import NamedTuple, TypeVar
 
 from kvrelay.cache.keys import Form
+from kvrelay.cache.recipe import Segment
+from kvrelay.cache.segments import segments_after
 
 CHUNK_TOKENS = 256
 """A step on a CPU prefills at most this many tokens."""
@@ -58,9 +60,18 @@ class ComputeCosts(NamedTuple):
         tokens = end - start
         return -(-tokens // self.chunk_tokens) * self.step_s + tokens * (self.token_s + self.pair_s * (start + end) / 2)
 
-    def relative_cost(self, tokens: int) -> float:
-        """Return the cost of a prompt's average token, as a multiple of the cost of its first."""
-        return 1 + self.pair_s / self.token_s * tokens / 2
+    def compaction_s(self, segments: Sequence[Segment], start: int, end: int) -> float:
+        """Return the time to build the compacted segments that lie in these slots."""
+        seconds = 0.0
+        for _, segment, slots in segments_after(segments, start):
+            if slots.start < end:
+                tokens = segment.end - segment.start
+                seconds += segment.work / tokens * self.prefill_s(slots.start, slots.start + tokens)
+        return seconds
+
+    def relative_cost(self, tokens: int, segments: Sequence[Segment]) -> float:
+        """Return the cost of a prompt's average slot, as a multiple of the cost of an ordinary first token."""
+        return 1 + (self.pair_s * tokens / 2 + self.compaction_s(segments, 0, tokens) / tokens) / self.token_s
 
     def decode_s(self, streams: int, context_tokens: int) -> float:
         """Return the time of one decode step for `streams` whose contexts add up to `context_tokens`."""

@@ -7,6 +7,7 @@ from math import ceil
 from typing import NamedTuple
 
 from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cache.segments import compaction_work
 from kvrelay.results import Route
 from kvrelay.routing.chunks import chunk_within
 from kvrelay.routing.pipeline import Pipeline, plan_pipeline
@@ -126,6 +127,9 @@ class Predictor:
         end, compute = self._request.prompt_tokens, worker.compute
         queue_s = max(worker.backlog_s, self.admission_wait_s(worker))
         alone_s = compute.prefill_s(start, end)
+        if segments := self._request.segments:
+            alone_s += compute.compaction_s(segments, start, end)
+            end += compaction_work(segments, start)  # The work is cut into chunks as a prompt's tokens are.
         if not worker.streams:
             return Prefill(worker, queue_s, alone_s, alone_s, 0.0)
         # Each chunk joins a decode step, so the streams do not wait for an extra pass over the weights.
@@ -255,6 +259,7 @@ class Predictor:
 
     def _load_plan(self, worker: WorkerView, hit: TierHit) -> RestorePlan:
         sizes, start = self._cluster.sizes, self._request.cached_tokens.get(worker.id, 0)
+        segments = self._request.segments
         inputs = RestoreInputs(
             start=start,
             tokens=hit.tokens - start,
@@ -264,8 +269,9 @@ class Predictor:
             processor_wait_s=worker.backlog_s,
             streams=worker.streams,
             receiving_share=hit.costs.receiving_share(),
+            compaction_s=worker.compute.compaction_s(segments, start, hit.tokens),
         )
-        hidden_share = 1.0 if sizes.hidden_is_smaller else 0.0
+        hidden_share = 1.0 if sizes.hidden_is_smaller and not segments else 0.0
         return plan_restore(inputs.as_stored(hidden_share), self._request.restore_method)
 
     def _transfer_plan(
@@ -281,7 +287,10 @@ class Predictor:
         """Plan a restore up to `end`. Its source can start sending at `begins_s` and has it all at `ready_s`."""
         request, sizes = self._request, self._cluster.sizes
         start = request.cached_tokens.get(receiver.id, 0)
-        has_hidden = keeps_hidden and (sizes.hidden_is_smaller or request.restore_method == "hidden")
+        compaction_s = receiver.compute.compaction_s(request.segments, start, end)
+        has_hidden = (
+            keeps_hidden and not request.segments and (sizes.hidden_is_smaller or request.restore_method == "hidden")
+        )
         kv_byte_s = link.costs.byte_s * sizes.wire_ratio("kv", lossy, link.costs, receiver.streams)
         hidden_byte_s = link.costs.byte_s * sizes.wire_ratio("hidden", lossy, link.costs, receiver.streams)
         inputs = RestoreInputs(
@@ -292,10 +301,11 @@ class Predictor:
             hidden_token_s=sizes.hidden * hidden_byte_s,
             hidden_tokens=end - start if has_hidden else 0,
             link_wait_s=max(link.backlog_s, begins_s) + link.costs.message_s,
-            processor_wait_s=max(receiver.backlog_s, ready_s if sizes.snapshot else begins_s),
+            processor_wait_s=max(receiver.backlog_s, ready_s if sizes.snapshot or compaction_s else begins_s),
             source_wait_s=ready_s,
             streams=receiver.decoding,  # earlier hand-offs will be streaming by the time that this one restores
             receiving_share=link.costs.receiving_share(),
             snapshot_s=sizes.snapshot * link.costs.byte_s,
+            compaction_s=compaction_s,
         )
         return plan_restore(inputs, request.restore_method)

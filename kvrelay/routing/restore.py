@@ -36,6 +36,8 @@ class RestoreInputs(NamedTuple):
     """The processor takes this long for each token that the plan counts as `kv`."""
     snapshot_s: float = 0.0
     """The link takes this long for fixed-size state, which can be sent only once the source has finished."""
+    compaction_s: float = 0.0
+    """The tokens include compacted segments, which take this long to build. They are then all fetched, or none is."""
 
     def as_stored(self, hidden_share: float) -> "RestoreInputs":
         """Return the inputs for a load from a tier that stores `hidden_share` of the blocks as hidden states.
@@ -75,7 +77,11 @@ def plan_restore(situation: RestoreInputs, restore_method: RestoreMethod = "auto
 
     # The cost is convex in the recomputed tokens, except at both ends, where the link or the processor goes unused.
     ends = min(fetch_all, price_plan(situation, tokens, 0))
-    if situation.snapshot_s or situation.kv_token_s <= compute_weight * situation.compute.token_s:
+    if (
+        situation.snapshot_s
+        or situation.compaction_s
+        or situation.kv_token_s <= compute_weight * situation.compute.token_s
+    ):
         return ends
     low, high = 1, -(-tokens // stride) - 1
     while low < high:
@@ -149,4 +155,4 @@ def _recompute_s(s: RestoreInputs, tokens: int) -> float:
         return 0.0
     step_s, token_s, pair_s, _, _, _, chunk_tokens = s.compute
     steps = tokens / chunk_tokens if tokens > chunk_tokens else 1
-    return steps * step_s + tokens * (token_s + pair_s * (s.start + tokens / 2))
+    return s.compaction_s + steps * step_s + tokens * (token_s + pair_s * (s.start + tokens / 2))

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvrelay.cache.recipe import Segment
 from kvrelay.results import RestoreMethod, Role, Route, TierName
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
@@ -105,3 +106,5 @@ class RoutingRequest:
     may_pipeline: bool = False
     scores_prompt: bool = False
     """Whether one worker must compute the whole prompt, for its logprobs. A hand-off's receiver still has its cache."""
+    segments: Sequence[Segment] = ()
+    """The prompt starts with these compacted segments, and its tokens are counted in slots."""

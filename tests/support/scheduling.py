@@ -91,6 +91,7 @@ class FakeWorker:
         self._tokens = {}
         self._memory = {}
         self._failed = set()
+        self._compacted = {}
         self._has_sampler = {}
         self._received_hidden = set()
         self._arrived_at = 0.0
@@ -229,6 +230,12 @@ class FakeWorker:
         for projection in part.projections:
             self._received_hidden.remove((part.job, projection.start))
             self._write(part.job, "kv", part.blocks.kv, projection.start, projection.end)
+        if chunk := part.compaction:
+            self._check(part.job, "kv", part.blocks.kv, part.start)
+            assert chunk.start in (0, self._compacted.get(part.job))
+            self._compacted[part.job] = chunk.end
+            if chunk.is_last:
+                self._write(part.job, "kv", part.blocks.kv, part.start, part.start + chunk.segment.blocks * B)
         if part.end > part.start:
             self._check(part.job, "kv", part.blocks.kv, part.start)
             self._write(part.job, "kv", part.blocks.kv, part.start, part.end)

@@ -49,7 +49,8 @@ class ModelDrafter:
 
     def propose(self, stream: Sequence, limits: DraftLimits) -> Proposal | None:
         length = stream.tokens.length
-        if (most := min(limits.tokens, self._max_positions - length)) < 1:
+        # The draft model has no KV cache for a compacted context, nor the blocks to compute one in.
+        if stream.job.recipe or (most := min(limits.tokens, self._max_positions - length)) < 1:
             return None
         if (progress := self._streams.get(stream)) is None:
             progress = self._streams[stream] = _Progress(self._rate.for_one_stream())

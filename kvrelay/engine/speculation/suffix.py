@@ -113,7 +113,7 @@ class SuffixDrafter:
             if not limits.may_search:
                 return None
             matcher = self._matchers[stream] = _Matcher(self._history_of(stream))
-        matcher.extend(stream.tokens.slice(matcher.length, stream.tokens.length))
+        matcher.extend(stream.tokens_from(matcher.length))
         if limits.may_search:
             matcher.search_if_lost()
         return matcher.propose(limits.tokens)

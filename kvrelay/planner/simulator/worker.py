@@ -145,7 +145,7 @@ class SimulatedWorker:
                 del self._receivers[job]
             case events.Export():
                 self._exports[request.job] = Source(request.tokens, request.written, request.written)
-            case events.OpenTier(job, tier, keys):
+            case events.OpenTier(job, tier, keys, _):
                 tokens = len(keys) * self.scheduler.cache.block_tokens
                 source = Source(tokens, tokens, tokens)
                 self._open_receiver(job, source, Path((self._tier_ports[tier],), self._prices.tiers[tier].costs))
