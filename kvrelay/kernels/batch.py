@@ -1,9 +1,10 @@
 """The attention metadata of one forward pass: each row's sequence and position, the block tables, and RoPE."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -114,10 +115,20 @@ class BatchTables:
         return ranges
 
 
+def _rows_by_prefix(spans: Sequence[Span], first_rows: Sequence[int]) -> dict[CompactedPrefix, Table]:
+    rows: dict[CompactedPrefix, list[int]] = {}
+    for span, first_row in zip(spans, first_rows, strict=True):
+        if span.prefix:
+            rows.setdefault(span.prefix, []).extend(range(first_row, first_row + span.end - span.start))
+    return {prefix: np.array(own, np.int32) for prefix, own in rows.items()}
+
+
 class Batch:
     """A batch's tables on the device. Each is made when a kernel first asks for it."""
 
     _prefix_tokens: Tensor | None = None
+    prefix_rows: Mapping[CompactedPrefix, Table] = MappingProxyType({})
+    """The rows that follow each compacted prefix, in rising order. These are on the host."""
 
     def __init__(self, spans: Sequence[Span], rotary: Rotary, device: torch.device) -> None:
         self.spans = spans
@@ -130,8 +141,11 @@ class Batch:
         self.positions = upload(tables.positions(), device)
         """Each row's place in its span's blocks. `token_positions` also counts a compacted prefix."""
         if any(span.prefix for span in spans):
-            skipped = np.array([span.prefix.tokens if span.prefix else 0 for span in spans], np.int32)
-            self._prefix_tokens = upload(skipped.repeat(tables.spans[:, 2] - tables.spans[:, 1]), device)
+            self.prefix_rows = _rows_by_prefix(spans, tables.spans[:, 0].tolist())
+            skipped = np.zeros(self.rows, np.int32)
+            for prefix, rows in self.prefix_rows.items():
+                skipped[rows] = prefix.tokens
+            self._prefix_tokens = upload(skipped, device)
         self.compute_rope()
 
     @property

@@ -25,3 +25,10 @@ class CompactedPrefix:
     """int32 [layers * kv_heads + 1]. KV head `h` of layer `l` has the entries from the one at `l * kv_heads + h` up to
     the next one. A head may have none.
     """
+
+    def check_layer(self, layer: int, kv_heads: int) -> None:
+        """Raise ValueError if reading this layer's heads would go past the end of `first_entries`."""
+        if (layer + 1) * kv_heads > (heads := self.first_entries.shape[0] - 1):
+            raise ValueError(
+                f"a compacted prefix with {heads} KV heads in all has no layer {layer} of {kv_heads} heads"
+            )

@@ -87,6 +87,7 @@ class ReferenceAttention:
     ) -> Tensor:
         """Take one softmax over the prefix's keys and the span's own. Tensors are [1, heads, tokens, head_dim]."""
         spec = self.spec
+        prefix.check_layer(spec.layer, spec.kv_heads)
         bounds = prefix.first_entries[spec.layer * spec.kv_heads :][: spec.kv_heads + 1].tolist()
         own_biases = torch.zeros(queries.shape[2], keys.shape[2], device=keys.device)
         if mask is not None:

@@ -1,6 +1,7 @@
 """The Python side of the compiled CPU kernels. It checks each tensor before passing its address.
 
-Spans and their block tables are not checked, because they come only from the scheduler. A batch must have a span.
+The indices in spans, block tables and prefixes are not checked, because they come only from the scheduler.
+A batch must have a span.
 """
 
 from array import array
@@ -24,6 +25,7 @@ from kvrelay.kernels.vector_panels import in_panel_order, pack
 LANES = {"avx512-bf16": 16, "amx": 16, "avx512": 16, "avx2": 8}
 """The kernel sets in order of preference. `amx` is not first, because it has run only under emulation."""
 MAX_HEAD_DIM = 512
+PREFIX_FIELDS = 7
 
 
 def runnable() -> list[str]:
@@ -41,18 +43,19 @@ class VectorAttention:
         self._target = target
         self._dtype = dtype
         self._spec = spec = replace(spec, query_norm=in_float32(spec.query_norm), key_norm=in_float32(spec.key_norm))
-        shape = (spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.fp8_cache, spec.scale)
+        shape = (spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.fp8_cache, spec.layer, spec.scale)
         self.fields = (*shape, norm_fields(spec.query_norm), norm_fields(spec.key_norm))
 
     def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
         tensors = self._tensors(qkv, 2 * self._spec.kv_heads, batch, pages)
-        _vector.store(self._target.fields, self.fields, self.tables_of(batch), *tensors, 0)
+        _vector.store(self._target.fields, self.fields, self.tables_of(batch, array("q")), *tensors, 0)
 
     def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
         spec = self._spec
         y = torch.empty(batch.rows, spec.heads * spec.head_dim, dtype=self._dtype)
         tensors = self._tensors(qkv, spec.heads, batch, pages)
-        _vector.attend(self._target.fields, self.fields, self.tables_of(batch), *tensors, y.data_ptr())
+        prefixes = self.prefixes_of(batch, pages.shape[3])
+        _vector.attend(self._target.fields, self.fields, self.tables_of(batch, prefixes), *tensors, y.data_ptr())
         return y
 
     def _tensors(self, qkv: Tensor, heads_read: int, batch: Batch, pages: Tensor) -> tuple[int, int, int, int]:
@@ -64,10 +67,26 @@ class VectorAttention:
             pages.shape[3],
         )
 
-    def tables_of(self, batch: Batch) -> tuple[int, ...]:
+    def tables_of(self, batch: Batch, prefixes: "array[int]") -> tuple[int, ...]:
+        """The result is valid while `batch` and `prefixes` live."""
         if (rotated := 2 * batch.cos.shape[1]) > self._spec.head_dim:
             raise ValueError(f"RoPE cannot rotate {rotated} values in a head of {self._spec.head_dim}")
-        return batch.addresses
+        return (*batch.addresses, prefixes.buffer_info()[0], len(prefixes) // PREFIX_FIELDS)
+
+    def prefixes_of(self, batch: Batch, block_tokens: int) -> "array[int]":
+        """Return the batch's compacted prefixes as an array of `Prefix` in calls.h."""
+        spec, fields = self._spec, array("q")
+        for prefix, rows in batch.prefix_rows.items():
+            prefix.check_layer(spec.layer, spec.kv_heads)
+            pool_shape, entries = (prefix.pool.shape[0], 2, block_tokens, spec.head_dim), prefix.pages.shape[0]
+            tables = (
+                checked_address(prefix.pool, pool_shape, spec.cache_dtype(self._dtype)),
+                checked_address(prefix.pages, (entries,), torch.int32),
+                checked_address(prefix.biases, (entries, block_tokens), torch.float32),
+                checked_address(prefix.first_entries, (prefix.first_entries.shape[0],), torch.int32),
+            )
+            fields.extend((*tables, rows.ctypes.data, entries, len(rows)))
+        return fields
 
     def address_of(self, pages: Tensor, block_tokens: int) -> int:
         spec, lanes = self._spec, self._target.lanes
@@ -102,7 +121,9 @@ class VectorStack:
         buffers = (checked_address(hidden, (batch.rows, first.inputs), first.dtype), *(b.data_ptr() for b in scratch))
         addresses = array("q", [self._attentions[index].address_of(pages[index], block_tokens) for index in layers])
         model = (self._target.fields, self._fields[layers.start : layers.stop], self._parallel_residual)
-        tables = self._attentions[0].tables_of(batch)  # Every layer has the same head size.
+        last = self._attentions[layers[-1]]  # Every layer has the same heads, so what fits the last fits them all.
+        prefixes = last.prefixes_of(batch, block_tokens)
+        tables = last.tables_of(batch, prefixes)
         _vector.stack(*model, tables, addresses.buffer_info()[0], block_tokens, buffers, batch.rows)
         return hidden
 

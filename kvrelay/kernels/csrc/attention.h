@@ -4,23 +4,7 @@
 // token's result does not depend on how its prefill was chunked. That holds for finite values only: a masked value
 // is multiplied by zero, so an infinite one makes NaN of the few tokens before it.
 #pragma once
-#include "kv_tile.h"
-
-// Applies the norm to a query or key head, and then the RoPE of the batch's `row`.
-template <class From, class To>
-inline void place_head(const AttentionCall& call, const Norm& norm, long row, const From* from, To* to) {
-  alignas(64) float head[kMaxHeadDim];
-  NormalizedRow(norm, from, call.head_dim).write(0, call.head_dim, head);
-  const long pairs = call.rotary_pairs;
-  for (long i = 0; i < pairs; i += kLanes) {
-    long count = pairs - i;
-    Vec cos = load(call.cos + row * pairs + i, count), sin = load(call.sin + row * pairs + i, count);
-    Vec first = load(head + i, count), second = load(head + pairs + i, count);
-    store(head + i, first * cos - second * sin, count);
-    store(head + pairs + i, second * cos + first * sin, count);
-  }
-  convert(head, to, call.head_dim);
-}
+#include "prefix_attention.h"
 
 // Writes one head's key and value to FP8 pages. They are rounded to the model's dtype first, as in the reference.
 template <class T>
@@ -57,15 +41,17 @@ void store_state(const AttentionCall& call, Team& team) {
 template <class T, long Dim>
 class GroupAttention {
  public:
-  GroupAttention(const AttentionCall& call, const QueryGroup& group, long kv_head)
-      : call_(call), group_(group), kv_head_(kv_head), sharing_(call.heads / call.kv_heads) {
+  // `prefixes` is null if no span of the batch has a compacted prefix.
+  GroupAttention(const AttentionCall& call, const QueryGroup& group, long kv_head,
+                 const PrefixAttention<T, Dim>* prefixes)
+      : call_(call), group_(group), prefixes_(prefixes), kv_head_(kv_head), sharing_(call.heads / call.kv_heads) {
     for (const Queries& member : group.members) rows_ += rows_of(member);
     static thread_local Scratch row_scratch, scratch;
     row_table_ = row_scratch.take<Row>(rows_);
-    outputs_ = scratch.take<float>(rows_ * (width() + 2 * kLanes + kQueryStride));
-    totals_ = (Vec*)(outputs_ + rows_ * width());
-    peaks_ = totals_ + rows_;
-    queries_ = (X*)(peaks_ + rows_);
+    const long row_floats = OnlineSoftmax<T, Dim>::floats_per_row(dim());
+    float* const memory = scratch.take<float>(rows_ * (row_floats + kQueryStride));
+    softmax_ = {memory, rows_, dim()};
+    queries_ = (X*)(memory + rows_ * row_floats);
   }
 
   void run() {
@@ -89,8 +75,6 @@ class GroupAttention {
   };
 
   long dim() const { return Dim ? Dim : call_.head_dim; }
-  long width() const { return round_up(dim(), kPanel); }
-  float cache_scale() const { return call_.fp8_cache ? kFp8Scale : 1; }
   long rows_of(const Queries& member) const { return (member.last - member.first) * sharing_; }
   long position(long row) const { return row_table_[row].position; }
   long batch_row(long row) const { return row_table_[row].batch_row; }
@@ -103,21 +87,20 @@ class GroupAttention {
       for (long at = member.first; at < member.last; ++at)
         for (long head = kv_head_ * sharing_; head < (kv_head_ + 1) * sharing_; ++head)
           *next++ = {at, member.span->first_row + at - member.span->start, head * dim()};
-    std::memset(outputs_, 0, rows_ * width() * sizeof(float));
+    softmax_.clear();
     for (long row = 0; row < rows_; ++row) {
       const T* query = (const T*)call_.qkv + batch_row(row) * call_.qkv_width + column(row);
       place_head(call_, call_.query_norm, batch_row(row), query, queries_ + row * kQueryStride);
-      totals_[row] = Vec{};
-      peaks_[row] = splat(-1e30f);
     }
+    if (!prefixes_) return;
+    for (long row = 0; row < rows_; row += sharing_) prefixes_->merge_into(softmax_, row, batch_row(row), kv_head_);
   }
 
   void finish_rows() {
     for (long row = 0; row < rows_; ++row) {
       T* y = (T*)call_.y + batch_row(row) * call_.heads * dim() + column(row);
-      Vec scale = cache_scale() / sum_of_lanes(totals_[row]);
-      for (long i = 0; i < dim(); i += kLanes)
-        store(y + i, load(outputs_ + row * width() + i) * scale, dim() - i);
+      Vec scale = cache_scale(call_) / softmax_.total(row);
+      for (long i = 0; i < dim(); i += kLanes) store(y + i, load(softmax_.output(row) + i) * scale, dim() - i);
     }
   }
 
@@ -146,14 +129,14 @@ class GroupAttention {
     alignas(64) X weights[kTileRows * kKeyTile];
     kv.score(rows, queries_ + first_row * kQueryStride, count, scores);
     for (long i = 0; i < rows; ++i) weigh(tile, count, first_row + i, scores + i * kKeyTile, weights + i * kKeyTile);
-    kv.add_values(rows, weights, count, outputs_ + first_row * width());
+    kv.add_values(rows, weights, count, softmax_.output(first_row));
   }
 
-  // Does one step of the online softmax: computes these scores' weights, and rescales earlier sums to the new maximum.
+  // Scales and masks a row's scores, and does one step of the online softmax.
   NO_INLINE void weigh(long tile, long count, long row, float* scores, X* weights) {
     const long at = position(row), oldest = std::max(0L, oldest_key(at) - tile), end = std::max(0L, at + 1 - tile);
-    const Vec scale = splat(call_.scale * kLog2E * cache_scale());
-    Vec peak = peaks_[row];
+    const Vec scale = splat(call_.scale * kLog2E * cache_scale(call_));
+    Vec peak = softmax_.peak(row);
     for (long key = 0; key < count; key += kLanes) {
       Vec score = load(scores + key) * scale;
       if (key < oldest || key + kLanes > end) {
@@ -163,31 +146,21 @@ class GroupAttention {
       store(scores + key, score);
       peak = larger(peak, score);
     }
-    peak = max_of_lanes(peak);
-    Vec shrink = exp2<T>(peaks_[row] - peak), total = totals_[row] * shrink;
-    for (long key = 0; key < count; key += kLanes) {
-      Vec weight = exp2<T>(load(scores + key) - peak);
-      store(weights + key, weight);
-      total += weight;
-    }
-    peaks_[row] = peak;
-    totals_[row] = total;
-    float* output = outputs_ + row * width();
-    for (long i = 0; i < width(); i += kLanes) store(output + i, load(output + i) * shrink);
+    softmax_.weigh(row, peak, scores, count, weights);
   }
 
   const AttentionCall& call_;
   const QueryGroup& group_;
+  const PrefixAttention<T, Dim>* const prefixes_;
   const long kv_head_, sharing_;
   long rows_ = 0;
   Row* row_table_;
-  float* outputs_;
-  Vec *totals_, *peaks_;
+  OnlineSoftmax<T, Dim> softmax_;
   X* queries_;
 };
 
-template <class T>
-void attend(const AttentionCall& call, Team& team) {
+template <class T, long Dim>
+void attend_to_spans(const AttentionCall& call, Team& team, const PrefixAttention<T, Dim>* prefixes) {
   const std::vector<QueryGroup> groups = group_queries(call, team.size());
   // In decode, a task is a run of heads, so that a thread reads what it prefetched. A prefill's tasks are long enough.
   const Span& last = call.spans[call.span_count - 1];
@@ -198,11 +171,20 @@ void attend(const AttentionCall& call, Team& team) {
     const QueryGroup& group = groups[task / runs];
     const long run = task % runs;
     for (long head = call.kv_heads * run / runs; head < call.kv_heads * (run + 1) / runs; ++head)
-      if (call.head_dim == 64)
-        GroupAttention<T, 64>(call, group, head).run();
-      else if (call.head_dim == 128)
-        GroupAttention<T, 128>(call, group, head).run();
-      else
-        GroupAttention<T, 0>(call, group, head).run();
+      GroupAttention<T, Dim>(call, group, head, prefixes).run();
   });
+}
+
+template <class T, long Dim>
+void attend_with_head_dim(const AttentionCall& call, Team& team) {
+  if (!call.prefix_count) return attend_to_spans<T, Dim>(call, team, nullptr);
+  const PrefixAttention<T, Dim> prefixes(call, team);
+  attend_to_spans(call, team, &prefixes);
+}
+
+template <class T>
+void attend(const AttentionCall& call, Team& team) {
+  if (call.head_dim == 64) return attend_with_head_dim<T, 64>(call, team);
+  if (call.head_dim == 128) return attend_with_head_dim<T, 128>(call, team);
+  attend_with_head_dim<T, 0>(call, team);
 }

@@ -10,6 +10,8 @@
 constexpr long kMaxHeadDim = 512;
 constexpr long kTileRuns = kKeyTile / kLanes;
 
+inline float cache_scale(const AttentionCall& call) { return call.fp8_cache ? kFp8Scale : 1; }
+
 // Returns one head's key at `position`. Its value is block_tokens * head_dim elements further on.
 template <class T>
 inline T* key_at(const AttentionCall& call, const Span& span, long kv_head, long position) {
@@ -74,11 +76,24 @@ class KvTile {
     const long end = round_up(last, kLanes), next_head = std::min(kv_head + 1, call_.kv_heads - 1);
     for (long run = 0, next = first + kKeyTile / 2; run < kTileRuns; ++run, next += kLanes)
       next_runs_[run] = key_at<T>(call_, span, next < end ? kv_head : next_head, next < end ? next : next % end);
-    if (in_place_) return;
-    for (long token = 0; token < count_; token += kLanes) {
-      repack_keys(token / kLanes, key_panels_ + token / kPanel * words() * kPanel + token % kPanel);
-      repack_values(token / kLanes, value_panels_ + token / kPerWord<X> * kPanel);
+    if (!in_place_) repack();
+  }
+
+  // Moves to `count` slots of a prefix's entries, from the slot `first` of all that it has, to be used by `rows` rows.
+  NO_INLINE void seek(const Prefix& prefix, long first, long count, long rows) {
+    count_ = count;
+    in_place_ = rows <= kInPlaceRows;
+    // The keys to prefetch are half a tile further on, which may be the next head's.
+    const T* keys[kTileRuns + kTileRuns / 2];
+    long entry = first / call_.block_tokens, slot = first % call_.block_tokens;
+    for (const T*& run : keys) {
+      const long page = prefix.pages[std::min(entry, prefix.entries - 1)];
+      run = (const T*)prefix.pool + (page * 2 * call_.block_tokens + slot) * dim();
+      if ((slot += kLanes) == call_.block_tokens) slot = 0, ++entry;
     }
+    std::copy_n(keys, kTileRuns, runs_);
+    std::copy_n(keys + kTileRuns / 2, kTileRuns, next_runs_);
+    if (!in_place_) repack();
   }
 
   // Writes the products of `queries`, [rows, kQueryStride], with the first `count` keys to `scores`, [rows, kKeyTile].
@@ -136,6 +151,13 @@ class KvTile {
   ALWAYS_INLINE static void prefetch_elements(const T* first) {
 #pragma GCC unroll 8
     for (long i = 0; i < Count; i += 64 / sizeof(T)) prefetch(first + i);
+  }
+
+  void repack() const {
+    for (long token = 0; token < count_; token += kLanes) {
+      repack_keys(token / kLanes, key_panels_ + token / kPanel * words() * kPanel + token % kPanel);
+      repack_values(token / kLanes, value_panels_ + token / kPerWord<X> * kPanel);
+    }
   }
 
   void repack_keys(long run, float* panel) const {

@@ -92,12 +92,13 @@ PyObject* run_in_team(const Target& target, long common_bytes, Work work) {
 #define LINEAR_FIELDS(c) \
   &c.panels, &c.bias, &c.inputs, &c.outputs, &c.activation, &c.gated, &c.float_output, NORM_FIELDS(c.norm), \
       STORAGE_FIELDS(c.storage)
-#define ATTENTION_FORMAT "(lllllf" NORM_FORMAT NORM_FORMAT ")"
+#define ATTENTION_FORMAT "(llllllf" NORM_FORMAT NORM_FORMAT ")"
 #define ATTENTION_FIELDS(c) \
-  &c.heads, &c.kv_heads, &c.head_dim, &c.window, &c.fp8_cache, &c.scale, \
+  &c.heads, &c.kv_heads, &c.head_dim, &c.window, &c.fp8_cache, &c.layer, &c.scale, \
       NORM_FIELDS(c.query_norm), NORM_FIELDS(c.key_norm)
-#define BATCH_FORMAT "(llllll)"
-#define BATCH_FIELDS(c) &c.spans, &c.span_count, &c.blocks, &c.cos, &c.sin, &c.rotary_pairs
+#define BATCH_FORMAT "(llllllll)"
+#define BATCH_FIELDS(c) \
+  &c.spans, &c.span_count, &c.blocks, &c.cos, &c.sin, &c.rotary_pairs, &c.prefixes, &c.prefix_count
 
 PyObject* linear(PyObject*, PyObject* args) {
   LinearCall c;

@@ -74,6 +74,15 @@ class Team {
     }
   }
 
+  // Returns the same memory to every thread. All must have passed a barrier since they last used an earlier result.
+  template <class T>
+  T* allocate(long count) {
+    static thread_local Scratch scratch;
+    if (index_ == 0) board_.allocated = scratch.take<T>(count);
+    wait();
+    return (T*)board_.allocated;
+  }
+
   // Runs `count` tasks of uneven cost, each on the next free thread, and waits for them all.
   template <class Task>
   void deal(long count, Task task) {
@@ -89,6 +98,7 @@ class Team {
     alignas(64) std::atomic<long> arrivals{0};
     alignas(64) std::atomic<long> claims{0};
     std::atomic<bool> out_of_memory{false};
+    void* allocated = nullptr;
   };
 
   Team(Board& board, char* common)

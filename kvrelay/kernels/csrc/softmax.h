@@ -1,0 +1,76 @@
+// The parts that paged attention and attention to a compacted prefix share: placing a head, and the online softmax.
+#pragma once
+#include "kv_tile.h"
+
+// Applies the norm to a query or key head, and then the RoPE of the batch's `row`.
+template <class From, class To>
+inline void place_head(const AttentionCall& call, const Norm& norm, long row, const From* from, To* to) {
+  alignas(64) float head[kMaxHeadDim];
+  NormalizedRow(norm, from, call.head_dim).write(0, call.head_dim, head);
+  const long pairs = call.rotary_pairs;
+  for (long i = 0; i < pairs; i += kLanes) {
+    long count = pairs - i;
+    Vec cos = load(call.cos + row * pairs + i, count), sin = load(call.sin + row * pairs + i, count);
+    Vec first = load(head + i, count), second = load(head + pairs + i, count);
+    store(head + i, first * cos - second * sin, count);
+    store(head + pairs + i, second * cos + first * sin, count);
+  }
+  convert(head, to, call.head_dim);
+}
+
+// Each row has its largest score so far, and the sums of its weights and of its weighted values relative to that score.
+// Scores are in base 2. The memory belongs to the caller. `Dim` is the head size, or 0 to read it at run time.
+template <class T, long Dim>
+class OnlineSoftmax {
+ public:
+  static long floats_per_row(long head_dim) { return round_up(head_dim, kPanel) + 2 * kLanes; }
+
+  OnlineSoftmax() = default;
+  OnlineSoftmax(float* memory, long rows, long head_dim)
+      : rows_(rows), width_(round_up(head_dim, kPanel)), outputs_(memory), totals_((Vec*)(memory + rows * width_)),
+        peaks_(totals_ + rows) {}
+
+  // Rows lie width() apart.
+  float* output(long row) const { return outputs_ + row * width(); }
+  Vec total(long row) const { return sum_of_lanes(totals_[row]); }
+  Vec peak(long row) const { return peaks_[row]; }
+
+  void clear() {
+    std::memset(outputs_, 0, rows_ * width() * sizeof(float));
+    std::fill_n(totals_, rows_, Vec{});
+    std::fill_n(peaks_, rows_, splat(-1e30f));
+  }
+
+  // Computes the weights of `count` scores, and rescales the row's earlier sums to the new maximum.
+  // The largest lane of `peak` must be the largest of these scores and of peak(row).
+  ALWAYS_INLINE void weigh(long row, Vec peak, const float* scores, long count, Operand<T>* weights) {
+    peak = max_of_lanes(peak);
+    Vec shrink = exp2<T>(peaks_[row] - peak), total = totals_[row] * shrink;
+    for (long key = 0; key < count; key += kLanes) {
+      Vec weight = exp2<T>(load(scores + key) - peak);
+      store(weights + key, weight);
+      total += weight;
+    }
+    peaks_[row] = peak;
+    totals_[row] = total;
+    float* const sums = output(row);
+    for (long i = 0; i < width(); i += kLanes) store(sums + i, load(sums + i) * shrink);
+  }
+
+  // Adds the keys of a row of `other` by log-sum-exp. Merging into a cleared row copies the other exactly.
+  void merge(long row, const OnlineSoftmax& other, long other_row) {
+    const Vec peak = larger(peaks_[row], other.peaks_[other_row]);
+    const Vec own = exp2<T>(peaks_[row] - peak), added = exp2<T>(other.peaks_[other_row] - peak);
+    peaks_[row] = peak;
+    totals_[row] = totals_[row] * own + other.totals_[other_row] * added;
+    float *const sums = output(row), *const other_sums = other.output(other_row);
+    for (long i = 0; i < width(); i += kLanes) store(sums + i, load(sums + i) * own + load(other_sums + i) * added);
+  }
+
+ private:
+  long width() const { return Dim ? Dim : width_; }
+
+  long rows_, width_;
+  float* outputs_;
+  Vec *totals_, *peaks_;
+};
