@@ -8,11 +8,13 @@ from kvrelay.errors import (
     DeadlineExceededError,
     InvalidRequestError,
     KvrelayError,
+    NameTakenError,
     NotFoundError,
     OverloadedError,
     PermissionDeniedError,
     QuotaExceededError,
     UnavailableError,
+    VersionConflictError,
 )
 from kvrelay.results import (
     BatchResult,
@@ -77,6 +79,7 @@ __all__ = [
     "LinkStatus",
     "Logprob",
     "MarginNote",
+    "NameTakenError",
     "NotFoundError",
     "Options",
     "OverloadedError",
@@ -94,6 +97,7 @@ __all__ = [
     "TransferResult",
     "UnavailableError",
     "Usage",
+    "VersionConflictError",
     "WeightsUpdate",
     "WorkerStatus",
 ]

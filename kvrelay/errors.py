@@ -42,6 +42,14 @@ class QuotaExceededError(InvalidRequestError):
     """The tenant's contexts would take more tokens than the server allows."""
 
 
+class NameTakenError(InvalidRequestError):
+    """Another of the tenant's contexts has this name."""
+
+
+class VersionConflictError(InvalidRequestError):
+    """The context is not at the version that the change expects, so it was left as it is."""
+
+
 class UnavailableError(KvrelayError):
     """The server, or a worker that the request needs, cannot be reached."""
 
@@ -97,6 +105,8 @@ STATUSES: dict[type[Exception], Status] = {
     BodyTooLargeError: Status("INVALID_ARGUMENT", 413, None, "invalid"),
     NotFoundError: Status("NOT_FOUND", 404, "context_not_found", "invalid"),
     UnknownResponseError: Status("NOT_FOUND", 404, "response_not_found", "invalid"),
+    NameTakenError: Status("ALREADY_EXISTS", 409, "context_name_taken", "invalid"),
+    VersionConflictError: Status("ABORTED", 409, "context_version_conflict", "invalid"),
     QuotaExceededError: Status("RESOURCE_EXHAUSTED", 429, "insufficient_quota", "over_quota"),
     OverloadedError: Status("RESOURCE_EXHAUSTED", 429, "rate_limit_exceeded", "overloaded"),
     AuthenticationError: Status("UNAUTHENTICATED", 401, "invalid_api_key", "unauthenticated"),

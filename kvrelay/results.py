@@ -8,6 +8,8 @@ from kvrelay.errors import KvrelayError
 Route = Literal["local", "remote", "stay"]
 RouteOption = Literal["auto", Route]
 RestoreMethod = Literal["auto", "kv", "hidden", "recompute"]
+ContextKind = Literal["text", "system", "messages", "tokens", "unknown"]
+"""`system` is a lone system message. `unknown` is text or tokens, from a release that did not record which."""
 Codec = Literal["exact", "int8", "fp8", "progressive"]
 Role = Literal["prefill", "decode"]
 ROLES: tuple[Role, ...] = get_args(Role)
@@ -201,6 +203,16 @@ class Context:
     tenant: str = ""
     other_tokenizer: bool = False
     """The context was made with another tokenizer than this server's, so requests here cannot use it."""
+    version: int = 1
+    """Each change of the content adds one."""
+    kind: ContextKind = "unknown"
+    sha256: str = ""
+    """This is the hash of the text, or else of the messages or tokens as JSON with sorted keys and no spaces."""
+    state_bytes: int = 0
+    """One copy of the context's KV cache takes this much in the pool of one of this server's workers."""
+    compact: float | None = None
+    loss: float | None = None
+    """This is the KL divergence that compacting was measured to cause, in nats. It is None if nothing is compacted."""
 
 
 @dataclass(frozen=True, kw_only=True)

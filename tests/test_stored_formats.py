@@ -4,6 +4,8 @@ import sqlite3
 import struct
 import zlib
 from contextlib import closing
+from dataclasses import replace
+from hashlib import sha256
 
 import pytest
 
@@ -13,7 +15,9 @@ from kvrelay.cache.files import BlockLabel
 from kvrelay.cache.keys import CacheNamespace
 from kvrelay.cache.tiers import DiskTier
 from kvrelay.errors import InvalidRequestError, UnavailableError
-from kvrelay.gateway.contexts.store import Content, ContextStore, Holders, Owner, Purge
+from kvrelay.gateway.contexts.content import Content
+from kvrelay.gateway.contexts.rows import Owner
+from kvrelay.gateway.contexts.store import ContextStore, Holders, Purge
 from kvrelay.results import Context
 from tests.support.engines import load
 
@@ -40,9 +44,10 @@ def write_database(folder, script):
 def test_contexts_of_version_1(tmp_path):
     store, owner = write_database(tmp_path, CONTEXTS_1), Owner("shop", "v")
     described = Context(id="ctx-1", name="book", tokens=2, created_at=5, expires_at=9 * 10**9, tenant="shop")
-    assert store.describe(owner) == [described]
+    digest = sha256(b'[{"content":"a","role":"user"}]').hexdigest()
+    assert store.describe(owner) == [replace(described, version=1, kind="messages", sha256=digest)]
     content = Content([7, 65536], [{"role": "user", "content": "a"}], created_at=5, chat_tokens=[])
-    assert store.read(owner, "ctx-1", Holders("m", [])) == content
+    assert store.read(owner, "ctx-1", Holders("m", [])) == ("ctx-1", 1, content)
     assert store.pending_purges(["decode-0"]) == [Purge(1, "decode-0", b"\xab")]
 
 

@@ -71,7 +71,7 @@ class Answer:
         # Callers may repeat an id, so job ids add a unique suffix to it.
         self.id = f"{request.request_id}-{new_request_id()}" if request.request_id else new_request_id()
         self.request_id = request.request_id or self.id
-        self.prompt_tokens = sum(len(prompt.job.prompt) for prompt in request.prompts)
+        self.prompt_tokens = sum(prompt.job.prompt_tokens for prompt in request.prompts)
         self.version = request.prompts[0].job.version
         self._request = request
         self._gateway = gateway
@@ -118,6 +118,11 @@ class Answer:
             choices.append(Choice(**{field.name: getattr(whole, field.name) for field in fields(Choice)}))
             await asyncio.sleep(0)
         return Completion(choices=tuple(choices), usage=chunk.usage, report=chunk.report)
+
+    @property
+    def segment_losses(self) -> tuple[float, ...]:
+        """A request that reports progress has these once it has finished, if its first prompt is compacted."""
+        return self._first_choices[0].attempts[-1].prefills[0].stats.segment_losses
 
     def describe_token(self, token: int) -> Logprob:
         """Return a token's text and bytes, with no real logprob."""

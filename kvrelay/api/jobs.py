@@ -3,10 +3,11 @@
 import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from itertools import repeat, takewhile
-from operator import eq
+from itertools import repeat
 from pathlib import Path
 from typing import Any
+
+from msgspec.structs import replace
 
 from kvrelay.api.formats.plan import AnswerPlan, AnswerPlanner, Parser
 from kvrelay.api.output_buffer import LOGPROB_BYTES, MAX_ANSWER_BYTES
@@ -16,7 +17,7 @@ from kvrelay.api.tokenization.detokenizer import TextRules
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.errors import ContextLengthError, InvalidRequestError, ModelError, invalid
-from kvrelay.gateway.contexts.store import Content
+from kvrelay.gateway.contexts.content import Content
 from kvrelay.models.hub import read_json
 from kvrelay.protocol.job import CacheSalt, Job, KeepWarm, Sampling
 from kvrelay.settings import Settings
@@ -94,7 +95,6 @@ class JobBuilder:
                 version=version,
                 fork=request.fork,
                 priority=options.priority,
-                cache_salt=_cache_salt(options, context, tokens),
                 keep_warm=self._keep_warm(request, prompt, tokens, limit),
                 prompt_logprobs=_prompt_logprobs(options, prompt),
             )
@@ -108,7 +108,7 @@ class JobBuilder:
                 min_tokens=options.min_tokens,
             )
             output = prompt_output(tokenizer, prompt, tokens, options)
-            prepared.append(PreparedPrompt(job, rules, plan.new_parser, output))
+            prepared.append(PreparedPrompt(_on_context(job, request, context), rules, plan.new_parser, output))
         if (count := options.n * count_prompt_logprobs(prepared)) > (most := MAX_ANSWER_BYTES // LOGPROB_BYTES):
             raise invalid("prompt_logprobs", f"would give {count} logprobs, top ones included, and the limit is {most}")
         return prepared
@@ -174,12 +174,18 @@ class JobBuilder:
         )
 
 
-def _cache_salt(options: Options, context: Content | None, tokens: list[int]) -> CacheSalt | None:
-    if options.cache_salt is None:
-        return None
-    forms = (context.tokens, context.chat_tokens or []) if context else ([],)
-    shared = max(sum(takewhile(bool, map(eq, tokens, form))) for form in forms)
-    return CacheSalt(options.cache_salt, shared // BLOCK_TOKENS)
+def _on_context(job: Job, request: Request, context: Content | None) -> Job:
+    """Compact the part of the prompt that is the context's, and salt only the blocks after that part."""
+    salt, recipe = request.options.cache_salt, request.recipe
+    shared = context.shared_with(job.prompt) if context and (salt or context.compaction) else 0
+    if context and context.compaction:
+        if job.scores_prompt:
+            field = "echo" if request.options.prompt_logprobs is None else "prompt_logprobs"
+            raise invalid(field, "cannot give a prompt's logprobs on a compacted context, which lacks most of its keys")
+        recipe = context.recipe(job.prompt[: min(shared, len(job.prompt) - 1)])
+    if recipe:
+        job = job.compacted(recipe)
+    return replace(job, cache_salt=CacheSalt(salt, (shared - job.saved_slots) // BLOCK_TOKENS)) if salt else job
 
 
 def _prompt_logprobs(options: Options, prompt: Prompt) -> int | None:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, Strict, TypeAdapter, ValidationError
 
+from kvrelay.cache.recipe import MAX_RATIO, MIN_RATIO, Recipe
 from kvrelay.errors import InvalidRequestError, invalid
 from kvrelay.protocol.job import Fork
 from kvrelay.results import Codec, RestoreMethod, Role, RouteOption
@@ -23,11 +24,14 @@ MAX_PARTS = 32_768
 """The most content parts in all of a request's messages."""
 MAX_NAME = 256
 """The most characters in a message's name."""
+MAX_CONTEXT_NAME = 200
 MAX_TOOLS = 512
 CHAT_OPTIONS = ("tools", "chat_template_kwargs", "add_generation_prompt", "continue_final_message")
 INTERNAL_STEPS = ("[key]", "dict[str,any]")
 """pydantic adds these to an error's path, and they are no fields."""
 NO_FORK = Fork()
+BYTES_PER_TOKEN = 4
+MESSAGE_BYTES = 64
 
 
 class StrictModel(BaseModel):
@@ -109,7 +113,7 @@ class Options(StrictModel):
     route: RouteOption = "auto"
     restore: RestoreMethod = "auto"
     codec: Codec = "exact"
-    context: str | None = Field(None, min_length=1, max_length=128)
+    context: str | None = Field(None, min_length=1, max_length=MAX_CONTEXT_NAME)
     min_tokens: int = Field(0, ge=0, lt=2**31)
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
@@ -134,7 +138,17 @@ class Lifetime(StrictModel):
 
 class ContextOptions(Lifetime):
     ttl_seconds: int = Field(DAY_S, ge=1, le=3650 * DAY_S)
-    name: str = Field("", max_length=200)
+    name: str = Field("", max_length=MAX_CONTEXT_NAME)
+    compact: float | None = Field(None, ge=MIN_RATIO, le=MAX_RATIO)
+
+
+class ReplaceOptions(StrictModel):
+    expected_version: int | None = Field(None, ge=1, lt=2**63)
+
+
+class AppendOptions(ReplaceOptions):
+    on_new_line: bool = False
+    """Whether a line break is put before the text, if neither it nor the context has one at the join."""
 
 
 class Question(StrictModel):
@@ -148,6 +162,8 @@ OPTIONS = TypeAdapter(Options)
 QUESTION = TypeAdapter(Question)
 LIFETIME = TypeAdapter(Lifetime)
 CONTEXT_OPTIONS = TypeAdapter(ContextOptions)
+REPLACE_OPTIONS = TypeAdapter(ReplaceOptions)
+APPEND_OPTIONS = TypeAdapter(AppendOptions)
 JSON_OBJECT: TypeAdapter[JsonObject] = TypeAdapter(Annotated[JsonObject, Strict()])
 TEXT: TypeAdapter[str] = TypeAdapter(Annotated[str, Strict()])
 ROLE: TypeAdapter[Role] = TypeAdapter(Role)
@@ -164,6 +180,20 @@ class Prompt:
     @property
     def is_chat(self) -> bool:
         return bool(self.content) and isinstance(self.content[0], Message)
+
+    @property
+    def size(self) -> int:
+        """This estimate of the prompt's bytes of text predicts the work of tokenizing it."""
+        if isinstance(self.content, str):
+            return len(self.content)
+        if self.is_chat:
+            return sum(_message_size(message) for message in self.content if isinstance(message, Message))
+        return len(self.content) * BYTES_PER_TOKEN
+
+
+def _message_size(message: Message) -> int:
+    calls = sum(len(call.arguments) + MESSAGE_BYTES for call in message.tool_calls or ())
+    return len(message.content) + len(message.reasoning or "") + calls + MESSAGE_BYTES
 
 
 @dataclass(frozen=True)
@@ -195,6 +225,8 @@ class Request:
     warm_prefix: WarmPrefix | None = None
     fitted_max_tokens: int | None = None
     """This is like `options.max_tokens`, but shrinks to the room that the prompt leaves and is never refused."""
+    recipe: Recipe | None = None
+    """The prompt is the tokens of a context that is not stored yet, and this compacts them."""
 
 
 def check_count(field: str, items: object, limit: int) -> None:

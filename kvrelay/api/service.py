@@ -13,7 +13,9 @@ import msgspec
 
 from kvrelay.api.answer import Answer, PreparedRequest
 from kvrelay.api.auth import Authenticator, Caller
-from kvrelay.api.contexts import ContextProgress, Contexts
+from kvrelay.api.contexts.encoder import ContextEncoder
+from kvrelay.api.contexts.operations import Contexts
+from kvrelay.api.contexts.writer import ContextWriter, Steps
 from kvrelay.api.dashboard.history import History
 from kvrelay.api.formats.tools import constrains_calls
 from kvrelay.api.jobs import JobBuilder, count_prompt_logprobs
@@ -23,11 +25,12 @@ from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.margins.runner import NOTES_AT_ONCE, MarginsRunner
 from kvrelay.api.output_buffer import LOGPROB_BYTES, MAX_HELD_ANSWER_BYTES
 from kvrelay.api.request import (
+    BYTES_PER_TOKEN,
     ContextOptions,
-    Message,
     Options,
     Prompt,
     Question,
+    ReplaceOptions,
     Request,
     check_chat_options,
     check_choices,
@@ -39,12 +42,12 @@ from kvrelay.api.update_check import UpdateCheck
 from kvrelay.api.write_throttle import WriteThrottle
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.errors import UnavailableError, invalid
-from kvrelay.gateway.contexts.store import Content
+from kvrelay.gateway.contexts.content import Content
 from kvrelay.gateway.directory import Directory
 from kvrelay.gateway.gateway import STALLED_S, Gateway
 from kvrelay.gateway.weights.update import update_weights
 from kvrelay.protocol.messages import CheckpointChunk, short_version
-from kvrelay.results import Chunk, ClusterStatus, Context, MarginNote, TransferResult, Usage, WeightsUpdate
+from kvrelay.results import Chunk, ClusterStatus, MarginNote, TransferResult, Usage, WeightsUpdate
 from kvrelay.settings import Settings
 
 GRACE_S = 3.0
@@ -53,8 +56,6 @@ NO_WORKER_S = 300.0
 """How long a request with no deadline of its own waits when there is no worker at all."""
 LONGEST_RETRY_S = 30
 MAX_TOKENIZED = 1 << 20
-BYTES_PER_TOKEN = 4
-MESSAGE_BYTES = 64
 
 
 class Admission(NamedTuple):
@@ -63,6 +64,8 @@ class Admission(NamedTuple):
     caller: Caller
     version: str
     deadline_at: float | None
+    held: ExitStack
+    """This is closed when the call ends."""
 
 
 class Service:
@@ -144,24 +147,19 @@ class Service:
                 async for event in events:
                     yield event
 
-    async def create_context(
-        self, prompt: Prompt, options: ContextOptions, caller: Caller
-    ) -> AsyncGenerator[ContextProgress | Context, None]:
+    async def create_context(self, prompt: Prompt, options: ContextOptions, caller: Caller) -> Steps:
         """Yield progress, then the context, once its KV cache is computed and its tokens are on disk."""
-        self._check_open()
-        with closing(self.choice_limit.hold(caller.tenant, 1)):
-            encode = partial(self._tokenizer.encode_context, prompt, self.max_model_len)
-            content = await self.inputs.run(caller.tenant, _size(prompt), encode)
-            await self.contexts.check_quota(content, prompt.field, caller.tenant)
-        done: asyncio.Queue[int | None] = asyncio.Queue()
-        request = Request([Prompt(prompt.field, content.tokens)], Options(max_tokens=1), on_progress=done.put_nowait)
-        with closing(await self.answer(request, caller)) as answer:
-            answer.finished.add_done_callback(lambda _: done.put_nowait(None))
-            yield ContextProgress(0, len(content.tokens))
-            while (tokens := await done.get()) is not None:
-                yield ContextProgress(tokens, len(content.tokens))
-            await answer.whole()
-        yield await self.contexts.add(content, options, prompt.field, caller.tenant, answer.version)
+        with self._context_writer(caller) as writer:
+            async with aclosing(writer.create(prompt, options)) as steps:
+                async for step in steps:
+                    yield step
+
+    async def change_context(self, reference: str, prompt: Prompt, options: ReplaceOptions, caller: Caller) -> Steps:
+        """Append to a context if the options are `AppendOptions`, or else replace its content. Yield as above."""
+        with self._context_writer(caller) as writer:
+            async with aclosing(writer.change(reference, prompt, options)) as steps:
+                async for step in steps:
+                    yield step
 
     async def tokenize(self, prompt: Prompt, options: Options, caller: Caller, add_bos: bool = True) -> list[int]:
         """Return the tokens that a request with this prompt would send to the model."""
@@ -169,7 +167,7 @@ class Service:
         if options.context:
             raise invalid("context", "is not tokenized; its own count is in its description")
         encode = partial(self._tokenizer.encode, prompt, MAX_TOKENIZED, add_bos, options)
-        return await self.inputs.run(caller.tenant, _size(prompt) + _options_size(options), encode)
+        return await self.inputs.run(caller.tenant, prompt.size + _options_size(options), encode)
 
     async def detokenize(self, tokens: list[int], caller: Caller) -> str:
         """Return the text of these tokens, with special tokens spelled out."""
@@ -253,12 +251,17 @@ class Service:
     def _admit(self, options: Options, choices: int, caller: Caller, timeout_s: float | None) -> Iterator[Admission]:
         self._check_open()
         self._check_route(options)
-        with closing(self.choice_limit.hold(caller.tenant, choices)), self.gateway.versions.pinned() as version:
-            self.contexts.purger.count_request(options.context, 1)
-            try:
-                yield Admission(caller, version, None if timeout_s is None else time.monotonic() + timeout_s)
-            finally:
-                self.contexts.purger.count_request(options.context, -1)
+        with ExitStack() as held:
+            held.enter_context(closing(self.choice_limit.hold(caller.tenant, choices)))
+            version = held.enter_context(self.gateway.versions.pinned())
+            yield Admission(caller, version, None if timeout_s is None else time.monotonic() + timeout_s, held)
+
+    @contextmanager
+    def _context_writer(self, caller: Caller) -> Iterator[ContextWriter]:
+        with self._admit(Options(), 1, caller, None) as admission:
+            encoder = ContextEncoder(self._tokenizer, self.max_model_len)
+            start = partial(self._start, admission=admission)
+            yield ContextWriter(self.contexts, encoder, self.inputs, start, caller, admission.version)
 
     def _retry_after_s(self) -> int:
         wait_s = min((worker.load_tracker.prompts.seconds for worker in self.gateway.registry.available), default=5)
@@ -268,9 +271,9 @@ class Service:
         arrived_at = arrived_at or time.monotonic()
         name = request.options.context
         tenant = admission.caller.tenant
-        context = await self.contexts.read(name, tenant, admission.version) if name else None
+        context = (await self.contexts.read(name, tenant, admission.version, admission.held)).content if name else None
         context_size = len(context.tokens) * BYTES_PER_TOKEN if context else 0
-        size = sum(context_size + _size(prompt) for prompt in request.prompts) + _options_size(request.options)
+        size = sum(context_size + prompt.size for prompt in request.prompts) + _options_size(request.options)
         prepare = partial(self._prepare, request, context, admission, arrived_at)
         prepared = await self.inputs.run(tenant, size, prepare, _may_compile(request.options))
         # The gateway gathers a prompt's logprobs during its prefill, before any of them enters the answer's buffer.
@@ -301,7 +304,7 @@ class Service:
         self, request: Request, context: Content | None, admission: Admission, arrived_at: float
     ) -> PreparedRequest:
         options = request.options
-        caller, version, deadline_at = admission
+        caller, version, deadline_at, _ = admission
         timeout_s = None if deadline_at is None else deadline_at - arrived_at
         prompts = self._jobs.build(request, context, caller.tenant, version, self.max_model_len)
         if any(prompt.job.sampling.grammar for prompt in prompts):
@@ -321,21 +324,6 @@ class Service:
             request_id=caller.request_id,
             trace_headers=caller.trace_headers,
         )
-
-
-def _size(prompt: Prompt) -> int:
-    """Estimate the prompt's size in bytes of text, which predicts the work of tokenizing it."""
-    content = prompt.content
-    if isinstance(content, str):
-        return len(content)
-    if prompt.is_chat:
-        return sum(_message_size(message) for message in content if isinstance(message, Message))
-    return len(content) * BYTES_PER_TOKEN
-
-
-def _message_size(message: Message) -> int:
-    calls = sum(len(call.arguments) + MESSAGE_BYTES for call in message.tool_calls or ())
-    return len(message.content) + len(message.reasoning or "") + calls + MESSAGE_BYTES
 
 
 def _options_size(options: Options) -> int:

@@ -66,7 +66,7 @@ REQUEST_FLAGS = {
     "route": request_flag(RouteOption, "Which workers run the prefill and the decode."),
     "restore": request_flag(RestoreMethod, "How the decode worker gets the KV cache that it lacks."),
     "codec": request_flag(Codec, "How KV cache is sent. int8 and fp8 are lossy, and progressive is at first."),
-    "context": request_flag(str, "The id of a context that comes before the prompt."),
+    "context": request_flag(str, "The id or name of a context that comes before the prompt."),
     "timeout": request_flag(float, "Seconds to allow for the whole answer."),
 }
 

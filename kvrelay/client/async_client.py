@@ -89,15 +89,38 @@ class AsyncClient(Connection):
         *,
         ttl_seconds: int | None = None,
         name: str = "",
+        compact: float | None = None,
         on_progress: OnProgress | None = None,
         timeout: float | None = None,
     ) -> Context:
-        request = context_request(content, ttl_seconds, name)
-        with self._streaming(self._contexts.CreateContext, request, timeout) as call:
-            async for message in call:
-                if on_progress:
-                    on_progress(message.tokens_done, message.tokens)
-        return from_message(message.context, Context)
+        request = context_request(pb.CreateContextRequest, content, ttl_seconds=ttl_seconds, name=name, compact=compact)
+        return await self._write_context(self._contexts.CreateContext, request, on_progress, timeout)
+
+    async def append_context(
+        self,
+        id: str,
+        content: Prompt,
+        *,
+        expected_version: int | None = None,
+        on_new_line: bool = False,
+        on_progress: OnProgress | None = None,
+        timeout: float | None = None,
+    ) -> Context:
+        options = {"id": id, "expected_version": expected_version, "on_new_line": on_new_line}
+        request = context_request(pb.AppendContextRequest, content, **options)
+        return await self._write_context(self._contexts.AppendContext, request, on_progress, timeout)
+
+    async def replace_context(
+        self,
+        id: str,
+        content: Prompt,
+        *,
+        expected_version: int | None = None,
+        on_progress: OnProgress | None = None,
+        timeout: float | None = None,
+    ) -> Context:
+        request = context_request(pb.ReplaceContextRequest, content, id=id, expected_version=expected_version)
+        return await self._write_context(self._contexts.ReplaceContext, request, on_progress, timeout)
 
     async def list_contexts(self, *, timeout: float | None = None) -> list[Context]:
         answer = await self._call(self._contexts.ListContexts, pb.ListContextsRequest(), timeout)
@@ -160,6 +183,15 @@ class AsyncClient(Connection):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+    async def _write_context(
+        self, method: Any, request: object, on_progress: OnProgress | None, timeout: float | None
+    ) -> Context:
+        with self._streaming(method, request, timeout) as call:
+            async for message in call:
+                if on_progress:
+                    on_progress(message.tokens_done, message.tokens)
+        return from_message(message.context, Context)
 
     async def _call(self, method: Any, request: object, timeout: float | None) -> Any:
         with self._translated_errors():

@@ -75,8 +75,8 @@ def _option_fields(options: Options) -> dict[str, Any]:
     return dict(options)
 
 
-def context_request(content: Prompt, ttl_seconds: int | None, name: str) -> pb.CreateContextRequest:
-    return message_of(pb.CreateContextRequest, **_prompt_fields(content, "text"), ttl_seconds=ttl_seconds, name=name)
+def context_request(kind: type[Request], content: Prompt, **options: object) -> Request:
+    return message_of(kind, **_prompt_fields(content, "text"), **options)
 
 
 def batch_requests(prompts: Iterable[Prompt], options: Options) -> list[pb.GenerateBatchRequest]:

@@ -95,16 +95,44 @@ class Client(Connection):
         *,
         ttl_seconds: int | None = None,
         name: str = "",
+        compact: float | None = None,
         on_progress: OnProgress | None = None,
         timeout: float | None = None,
     ) -> Context:
-        """Prefill and store a prefix that requests can name with `context=ID`. It lasts a day by default."""
-        request = context_request(content, ttl_seconds, name)
-        with self._streaming(self._contexts.CreateContext, request, timeout) as call:
-            for message in call:
-                if on_progress:
-                    on_progress(message.tokens_done, message.tokens)
-        return from_message(message.context, Context)
+        """Prefill and store a prefix that requests can name with `context=`, by its id or its name.
+
+        It lasts a day by default. `compact` makes its KV cache that many times smaller, which is lossy.
+        """
+        request = context_request(pb.CreateContextRequest, content, ttl_seconds=ttl_seconds, name=name, compact=compact)
+        return self._write_context(self._contexts.CreateContext, request, on_progress, timeout)
+
+    def append_context(
+        self,
+        id: str,
+        content: Prompt,
+        *,
+        expected_version: int | None = None,
+        on_new_line: bool = False,
+        on_progress: OnProgress | None = None,
+        timeout: float | None = None,
+    ) -> Context:
+        """Add to a context's end. With `expected_version`, a call that is repeated cannot append twice."""
+        options = {"id": id, "expected_version": expected_version, "on_new_line": on_new_line}
+        request = context_request(pb.AppendContextRequest, content, **options)
+        return self._write_context(self._contexts.AppendContext, request, on_progress, timeout)
+
+    def replace_context(
+        self,
+        id: str,
+        content: Prompt,
+        *,
+        expected_version: int | None = None,
+        on_progress: OnProgress | None = None,
+        timeout: float | None = None,
+    ) -> Context:
+        """Swap a context's content. Only what follows the first difference is computed."""
+        request = context_request(pb.ReplaceContextRequest, content, id=id, expected_version=expected_version)
+        return self._write_context(self._contexts.ReplaceContext, request, on_progress, timeout)
 
     def list_contexts(self, *, timeout: float | None = None) -> list[Context]:
         answer = self._call(self._contexts.ListContexts, pb.ListContextsRequest(), timeout)
@@ -174,6 +202,15 @@ class Client(Connection):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _write_context(
+        self, method: Any, request: object, on_progress: OnProgress | None, timeout: float | None
+    ) -> Context:
+        with self._streaming(method, request, timeout) as call:
+            for message in call:
+                if on_progress:
+                    on_progress(message.tokens_done, message.tokens)
+        return from_message(message.context, Context)
 
     def _call(self, method: Any, request: object, timeout: float | None) -> Any:
         with self._translated_errors():

@@ -123,9 +123,11 @@ class GenerateRequest(_message.Message):
       "recompute": it computes the tokens again.
     """
     codec: _builtins.str
-    """The encoding of KV cache between workers: "exact" (the default), or the smaller but lossy "int8" or "fp8"."""
+    """The encoding of KV cache between workers: "exact" (the default), or the smaller but lossy "int8" or "fp8".
+    With "progressive", the answer starts on an 8-bit form, and a residual that follows makes the KV cache exact.
+    """
     context: _builtins.str
-    """The id of a named context whose tokens come before the prompt. See ContextService."""
+    """The id or name of a context whose tokens come before the prompt. See ContextService."""
     min_tokens: _builtins.int
     """Nothing but max_tokens, or the end of a grammar, ends the answer before it has this many tokens."""
     skip_special_tokens: _builtins.bool
@@ -783,6 +785,12 @@ class Context(_message.Message):
     EXPIRES_AT_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
     OTHER_TOKENIZER_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    SHA256_FIELD_NUMBER: _builtins.int
+    STATE_BYTES_FIELD_NUMBER: _builtins.int
+    COMPACT_FIELD_NUMBER: _builtins.int
+    LOSS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     name: _builtins.str
     tokens: _builtins.int
@@ -792,6 +800,17 @@ class Context(_message.Message):
     tenant: _builtins.str
     other_tokenizer: _builtins.bool
     """Whether the context was made with a tokenizer other than this server's. If so, requests here cannot use it."""
+    version: _builtins.int
+    """It starts at 1, and each change of the content adds one."""
+    kind: _builtins.str
+    """One of text, system (a lone system message), messages, tokens and unknown (text or tokens of an earlier release)."""
+    sha256: _builtins.str
+    """The hex SHA-256 of the text, or else of the messages or tokens as JSON with sorted keys and no spaces."""
+    state_bytes: _builtins.int
+    """The size of one copy of its KV cache, in the pool of one of this server's workers."""
+    compact: _builtins.float
+    loss: _builtins.float
+    """The KL divergence that compacting was measured to cause, in nats. It is not set if nothing is compacted."""
     def __init__(
         self,
         *,
@@ -802,12 +821,25 @@ class Context(_message.Message):
         expires_at: _builtins.int = ...,
         tenant: _builtins.str = ...,
         other_tokenizer: _builtins.bool = ...,
+        version: _builtins.int = ...,
+        kind: _builtins.str = ...,
+        sha256: _builtins.str = ...,
+        state_bytes: _builtins.int = ...,
+        compact: _builtins.float | None = ...,
+        loss: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_compact", b"_compact", "_loss", b"_loss", "compact", b"compact", "loss", b"loss"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["created_at", b"created_at", "expires_at", b"expires_at", "id", b"id", "name", b"name", "other_tokenizer", b"other_tokenizer", "tenant", b"tenant", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compact", b"_compact", "_loss", b"_loss", "compact", b"compact", "created_at", b"created_at", "expires_at", b"expires_at", "id", b"id", "kind", b"kind", "loss", b"loss", "name", b"name", "other_tokenizer", b"other_tokenizer", "sha256", b"sha256", "state_bytes", b"state_bytes", "tenant", b"tenant", "tokens", b"tokens", "version", b"version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__compact: _TypeAlias = _typing.Literal["compact"]  # noqa: Y015
+    _WhichOneofArgType__compact: _TypeAlias = _typing.Literal["_compact", b"_compact"]  # noqa: Y015
+    _WhichOneofReturnType__loss: _TypeAlias = _typing.Literal["loss"]  # noqa: Y015
+    _WhichOneofArgType__loss: _TypeAlias = _typing.Literal["_loss", b"_loss"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__compact) -> _WhichOneofReturnType__compact | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__loss) -> _WhichOneofReturnType__loss | None: ...
 
 Global___Context: _TypeAlias = Context  # noqa: Y015
 
@@ -822,11 +854,14 @@ class CreateContextRequest(_message.Message):
     MESSAGES_FIELD_NUMBER: _builtins.int
     TTL_SECONDS_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
+    COMPACT_FIELD_NUMBER: _builtins.int
     text: _builtins.str
     ttl_seconds: _builtins.int
     """How long the context lives. The default is one day."""
     name: _builtins.str
-    """A label, which need not be unique."""
+    """A name that another of the tenant's contexts has fails with ALREADY_EXISTS."""
+    compact: _builtins.float
+    """Makes the KV cache this many times smaller, from 2 to 32, which is lossy. Without it, the context is exact."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
@@ -839,15 +874,20 @@ class CreateContextRequest(_message.Message):
         messages: _abc.Iterable[Global___ChatMessage] | None = ...,
         ttl_seconds: _builtins.int | None = ...,
         name: _builtins.str = ...,
+        compact: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_text", b"_text", "_ttl_seconds", b"_ttl_seconds", "text", b"text", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_compact", b"_compact", "_text", b"_text", "_ttl_seconds", b"_ttl_seconds", "compact", b"compact", "text", b"text", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_text", b"_text", "_ttl_seconds", b"_ttl_seconds", "messages", b"messages", "name", b"name", "text", b"text", "token_ids", b"token_ids", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_compact", b"_compact", "_text", b"_text", "_ttl_seconds", b"_ttl_seconds", "compact", b"compact", "messages", b"messages", "name", b"name", "text", b"text", "token_ids", b"token_ids", "ttl_seconds", b"ttl_seconds"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__compact: _TypeAlias = _typing.Literal["compact"]  # noqa: Y015
+    _WhichOneofArgType__compact: _TypeAlias = _typing.Literal["_compact", b"_compact"]  # noqa: Y015
     _WhichOneofReturnType__text: _TypeAlias = _typing.Literal["text"]  # noqa: Y015
     _WhichOneofArgType__text: _TypeAlias = _typing.Literal["_text", b"_text"]  # noqa: Y015
     _WhichOneofReturnType__ttl_seconds: _TypeAlias = _typing.Literal["ttl_seconds"]  # noqa: Y015
     _WhichOneofArgType__ttl_seconds: _TypeAlias = _typing.Literal["_ttl_seconds", b"_ttl_seconds"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__compact) -> _WhichOneofReturnType__compact | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__text) -> _WhichOneofReturnType__text | None: ...
     @_typing.overload
@@ -882,6 +922,152 @@ class CreateContextResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___CreateContextResponse: _TypeAlias = CreateContextResponse  # noqa: Y015
+
+@_typing.final
+class AppendContextRequest(_message.Message):
+    """Set exactly one of text, token_ids and messages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    MESSAGES_FIELD_NUMBER: _builtins.int
+    EXPECTED_VERSION_FIELD_NUMBER: _builtins.int
+    ON_NEW_LINE_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    text: _builtins.str
+    expected_version: _builtins.int
+    """If this is set and the context is at another version, the call fails with ABORTED and changes nothing."""
+    on_new_line: _builtins.bool
+    """Whether a line break is put before the text, if neither it nor the context has one at the join."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        text: _builtins.str | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        messages: _abc.Iterable[Global___ChatMessage] | None = ...,
+        expected_version: _builtins.int | None = ...,
+        on_new_line: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_expected_version", b"_expected_version", "_text", b"_text", "expected_version", b"expected_version", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_version", b"_expected_version", "_text", b"_text", "expected_version", b"expected_version", "id", b"id", "messages", b"messages", "on_new_line", b"on_new_line", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__expected_version: _TypeAlias = _typing.Literal["expected_version"]  # noqa: Y015
+    _WhichOneofArgType__expected_version: _TypeAlias = _typing.Literal["_expected_version", b"_expected_version"]  # noqa: Y015
+    _WhichOneofReturnType__text: _TypeAlias = _typing.Literal["text"]  # noqa: Y015
+    _WhichOneofArgType__text: _TypeAlias = _typing.Literal["_text", b"_text"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expected_version) -> _WhichOneofReturnType__expected_version | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__text) -> _WhichOneofReturnType__text | None: ...
+
+Global___AppendContextRequest: _TypeAlias = AppendContextRequest  # noqa: Y015
+
+@_typing.final
+class AppendContextResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_DONE_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    tokens_done: _builtins.int
+    tokens: _builtins.int
+    @_builtins.property
+    def context(self) -> Global___Context:
+        """Only the stream's last message has this."""
+
+    def __init__(
+        self,
+        *,
+        tokens_done: _builtins.int = ...,
+        tokens: _builtins.int = ...,
+        context: Global___Context | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["context", b"context"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "tokens", b"tokens", "tokens_done", b"tokens_done"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AppendContextResponse: _TypeAlias = AppendContextResponse  # noqa: Y015
+
+@_typing.final
+class ReplaceContextRequest(_message.Message):
+    """Set exactly one of text, token_ids and messages."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ID_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    TOKEN_IDS_FIELD_NUMBER: _builtins.int
+    MESSAGES_FIELD_NUMBER: _builtins.int
+    EXPECTED_VERSION_FIELD_NUMBER: _builtins.int
+    id: _builtins.str
+    text: _builtins.str
+    expected_version: _builtins.int
+    """If this is set and the context is at another version, the call fails with ABORTED and changes nothing."""
+    @_builtins.property
+    def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
+    @_builtins.property
+    def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]: ...
+    def __init__(
+        self,
+        *,
+        id: _builtins.str = ...,
+        text: _builtins.str | None = ...,
+        token_ids: _abc.Iterable[_builtins.int] | None = ...,
+        messages: _abc.Iterable[Global___ChatMessage] | None = ...,
+        expected_version: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_expected_version", b"_expected_version", "_text", b"_text", "expected_version", b"expected_version", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_expected_version", b"_expected_version", "_text", b"_text", "expected_version", b"expected_version", "id", b"id", "messages", b"messages", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__expected_version: _TypeAlias = _typing.Literal["expected_version"]  # noqa: Y015
+    _WhichOneofArgType__expected_version: _TypeAlias = _typing.Literal["_expected_version", b"_expected_version"]  # noqa: Y015
+    _WhichOneofReturnType__text: _TypeAlias = _typing.Literal["text"]  # noqa: Y015
+    _WhichOneofArgType__text: _TypeAlias = _typing.Literal["_text", b"_text"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__expected_version) -> _WhichOneofReturnType__expected_version | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__text) -> _WhichOneofReturnType__text | None: ...
+
+Global___ReplaceContextRequest: _TypeAlias = ReplaceContextRequest  # noqa: Y015
+
+@_typing.final
+class ReplaceContextResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TOKENS_DONE_FIELD_NUMBER: _builtins.int
+    TOKENS_FIELD_NUMBER: _builtins.int
+    CONTEXT_FIELD_NUMBER: _builtins.int
+    tokens_done: _builtins.int
+    tokens: _builtins.int
+    @_builtins.property
+    def context(self) -> Global___Context:
+        """Only the stream's last message has this."""
+
+    def __init__(
+        self,
+        *,
+        tokens_done: _builtins.int = ...,
+        tokens: _builtins.int = ...,
+        context: Global___Context | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["context", b"context"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context", b"context", "tokens", b"tokens", "tokens_done", b"tokens_done"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ReplaceContextResponse: _TypeAlias = ReplaceContextResponse  # noqa: Y015
 
 @_typing.final
 class ListContextsRequest(_message.Message):
@@ -1452,6 +1638,7 @@ class Report(_message.Message):
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
     PREFILL_WORKERS_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
+    EXACT_FROM_TOKEN_FIELD_NUMBER: _builtins.int
     route: _builtins.str
     """The route taken: "local", "remote" or "stay"."""
     reason: _builtins.str
@@ -1470,6 +1657,8 @@ class Report(_message.Message):
     """The number of times that the request moved to other workers. The fields above describe its last attempt."""
     weights_version: _builtins.str
     """The version of the weights. Every token of every choice comes from this one version."""
+    exact_from_token: _builtins.int
+    """From this index of the answer on, no token saw a codec's loss. It is unset if the last token did."""
     @_builtins.property
     def tokens(self) -> Global___TokenSources: ...
     @_builtins.property
@@ -1504,19 +1693,24 @@ class Report(_message.Message):
         weights_version: _builtins.str = ...,
         prefill_workers: _abc.Iterable[_builtins.str] | None = ...,
         speculation: Global___Speculation | None = ...,
+        exact_from_token: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "loaded", b"loaded", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "speculation", b"speculation", "tokens", b"tokens", "transport", b"transport"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_exact_from_token", b"_exact_from_token", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "exact_from_token", b"exact_from_token", "loaded", b"loaded", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "speculation", b"speculation", "tokens", b"tokens", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "loaded", b"loaded", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "prefill_workers", b"prefill_workers", "reason", b"reason", "recoveries", b"recoveries", "request_id", b"request_id", "route", b"route", "speculation", b"speculation", "tokens", b"tokens", "transport", b"transport", "weights_version", b"weights_version", "wire_bytes", b"wire_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_exact_from_token", b"_exact_from_token", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "exact_from_token", b"exact_from_token", "loaded", b"loaded", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "prefill_workers", b"prefill_workers", "reason", b"reason", "recoveries", b"recoveries", "request_id", b"request_id", "route", b"route", "speculation", b"speculation", "tokens", b"tokens", "transport", b"transport", "weights_version", b"weights_version", "wire_bytes", b"wire_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__decode_worker: _TypeAlias = _typing.Literal["decode_worker"]  # noqa: Y015
     _WhichOneofArgType__decode_worker: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker"]  # noqa: Y015
+    _WhichOneofReturnType__exact_from_token: _TypeAlias = _typing.Literal["exact_from_token"]  # noqa: Y015
+    _WhichOneofArgType__exact_from_token: _TypeAlias = _typing.Literal["_exact_from_token", b"_exact_from_token"]  # noqa: Y015
     _WhichOneofReturnType__prefill_worker: _TypeAlias = _typing.Literal["prefill_worker"]  # noqa: Y015
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015
     _WhichOneofReturnType__transport: _TypeAlias = _typing.Literal["transport"]  # noqa: Y015
     _WhichOneofArgType__transport: _TypeAlias = _typing.Literal["_transport", b"_transport"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__decode_worker) -> _WhichOneofReturnType__decode_worker | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__exact_from_token) -> _WhichOneofReturnType__exact_from_token | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prefill_worker) -> _WhichOneofReturnType__prefill_worker | None: ...
     @_typing.overload

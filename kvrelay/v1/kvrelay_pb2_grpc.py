@@ -332,7 +332,8 @@ class InferenceService:
 
 
 class ContextServiceStub:
-    """Stores named contexts: prompt prefixes that requests refer to by id. Each tenant sees only its own contexts.
+    """Stores named contexts: prompt prefixes that requests refer to. Each tenant sees only its own contexts.
+    Wherever a request takes an id, it takes a name too.
     An operator may also list, get, extend and delete the contexts of every tenant and tokenizer.
     An unknown id fails with NOT_FOUND, and a full quota with RESOURCE_EXHAUSTED.
     """
@@ -347,6 +348,16 @@ class ContextServiceStub:
                 '/kvrelay.v1.ContextService/CreateContext',
                 request_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.CreateContextRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.CreateContextResponse.FromString,
+                _registered_method=True)
+        self.AppendContext = channel.unary_stream(
+                '/kvrelay.v1.ContextService/AppendContext',
+                request_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.AppendContextRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.AppendContextResponse.FromString,
+                _registered_method=True)
+        self.ReplaceContext = channel.unary_stream(
+                '/kvrelay.v1.ContextService/ReplaceContext',
+                request_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.ReplaceContextRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.ReplaceContextResponse.FromString,
                 _registered_method=True)
         self.ListContexts = channel.unary_unary(
                 '/kvrelay.v1.ContextService/ListContexts',
@@ -376,7 +387,8 @@ class ContextServiceStub:
 
 
 class ContextServiceServicer:
-    """Stores named contexts: prompt prefixes that requests refer to by id. Each tenant sees only its own contexts.
+    """Stores named contexts: prompt prefixes that requests refer to. Each tenant sees only its own contexts.
+    Wherever a request takes an id, it takes a name too.
     An operator may also list, get, extend and delete the contexts of every tenant and tokenizer.
     An unknown id fails with NOT_FOUND, and a full quota with RESOURCE_EXHAUSTED.
     """
@@ -384,6 +396,20 @@ class ContextServiceServicer:
     def CreateContext(self, request, context):
         """Streams progress while the context's KV cache is computed. The last message has the context, which is on disk
         by then.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def AppendContext(self, request, context):
+        """Adds content of the context's own kind to its end. It streams as CreateContext does, and is atomic.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReplaceContext(self, request, context):
+        """Swaps the context's content. It streams as CreateContext does, and is atomic.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -430,6 +456,16 @@ def add_ContextServiceServicer_to_server(servicer, server):
                     request_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.CreateContextRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.CreateContextResponse.SerializeToString,
             ),
+            'AppendContext': grpc.unary_stream_rpc_method_handler(
+                    servicer.AppendContext,
+                    request_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.AppendContextRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.AppendContextResponse.SerializeToString,
+            ),
+            'ReplaceContext': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReplaceContext,
+                    request_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.ReplaceContextRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.ReplaceContextResponse.SerializeToString,
+            ),
             'ListContexts': grpc.unary_unary_rpc_method_handler(
                     servicer.ListContexts,
                     request_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.ListContextsRequest.FromString,
@@ -464,7 +500,8 @@ def add_ContextServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class ContextService:
-    """Stores named contexts: prompt prefixes that requests refer to by id. Each tenant sees only its own contexts.
+    """Stores named contexts: prompt prefixes that requests refer to. Each tenant sees only its own contexts.
+    Wherever a request takes an id, it takes a name too.
     An operator may also list, get, extend and delete the contexts of every tenant and tokenizer.
     An unknown id fails with NOT_FOUND, and a full quota with RESOURCE_EXHAUSTED.
     """
@@ -486,6 +523,60 @@ class ContextService:
             '/kvrelay.v1.ContextService/CreateContext',
             kvrelay_dot_v1_dot_kvrelay__pb2.CreateContextRequest.SerializeToString,
             kvrelay_dot_v1_dot_kvrelay__pb2.CreateContextResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AppendContext(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvrelay.v1.ContextService/AppendContext',
+            kvrelay_dot_v1_dot_kvrelay__pb2.AppendContextRequest.SerializeToString,
+            kvrelay_dot_v1_dot_kvrelay__pb2.AppendContextResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReplaceContext(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvrelay.v1.ContextService/ReplaceContext',
+            kvrelay_dot_v1_dot_kvrelay__pb2.ReplaceContextRequest.SerializeToString,
+            kvrelay_dot_v1_dot_kvrelay__pb2.ReplaceContextResponse.FromString,
             options,
             channel_credentials,
             insecure,

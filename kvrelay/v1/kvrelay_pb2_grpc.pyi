@@ -136,7 +136,8 @@ class InferenceServiceServicer(metaclass=_abc_1.ABCMeta):
 def add_InferenceServiceServicer_to_server(servicer: InferenceServiceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
 
 class ContextServiceStub:
-    """Stores named contexts: prompt prefixes that requests refer to by id. Each tenant sees only its own contexts.
+    """Stores named contexts: prompt prefixes that requests refer to. Each tenant sees only its own contexts.
+    Wherever a request takes an id, it takes a name too.
     An operator may also list, get, extend and delete the contexts of every tenant and tokenizer.
     An unknown id fails with NOT_FOUND, and a full quota with RESOURCE_EXHAUSTED.
     """
@@ -149,6 +150,10 @@ class ContextServiceStub:
     """Streams progress while the context's KV cache is computed. The last message has the context, which is on disk
     by then.
     """
+    AppendContext: _grpc.UnaryStreamMultiCallable[_kvrelay_pb2.AppendContextRequest, _kvrelay_pb2.AppendContextResponse]
+    """Adds content of the context's own kind to its end. It streams as CreateContext does, and is atomic."""
+    ReplaceContext: _grpc.UnaryStreamMultiCallable[_kvrelay_pb2.ReplaceContextRequest, _kvrelay_pb2.ReplaceContextResponse]
+    """Swaps the context's content. It streams as CreateContext does, and is atomic."""
     ListContexts: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.ListContextsRequest, _kvrelay_pb2.ListContextsResponse]
     GetContext: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.GetContextRequest, _kvrelay_pb2.GetContextResponse]
     ExtendContext: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.ExtendContextRequest, _kvrelay_pb2.ExtendContextResponse]
@@ -160,7 +165,8 @@ class ContextServiceStub:
 
 @_typing.type_check_only
 class ContextServiceAsyncStub(ContextServiceStub):
-    """Stores named contexts: prompt prefixes that requests refer to by id. Each tenant sees only its own contexts.
+    """Stores named contexts: prompt prefixes that requests refer to. Each tenant sees only its own contexts.
+    Wherever a request takes an id, it takes a name too.
     An operator may also list, get, extend and delete the contexts of every tenant and tokenizer.
     An unknown id fails with NOT_FOUND, and a full quota with RESOURCE_EXHAUSTED.
     """
@@ -170,6 +176,10 @@ class ContextServiceAsyncStub(ContextServiceStub):
     """Streams progress while the context's KV cache is computed. The last message has the context, which is on disk
     by then.
     """
+    AppendContext: _aio.UnaryStreamMultiCallable[_kvrelay_pb2.AppendContextRequest, _kvrelay_pb2.AppendContextResponse]  # type: ignore[assignment]
+    """Adds content of the context's own kind to its end. It streams as CreateContext does, and is atomic."""
+    ReplaceContext: _aio.UnaryStreamMultiCallable[_kvrelay_pb2.ReplaceContextRequest, _kvrelay_pb2.ReplaceContextResponse]  # type: ignore[assignment]
+    """Swaps the context's content. It streams as CreateContext does, and is atomic."""
     ListContexts: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.ListContextsRequest, _kvrelay_pb2.ListContextsResponse]  # type: ignore[assignment]
     GetContext: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.GetContextRequest, _kvrelay_pb2.GetContextResponse]  # type: ignore[assignment]
     ExtendContext: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.ExtendContextRequest, _kvrelay_pb2.ExtendContextResponse]  # type: ignore[assignment]
@@ -180,7 +190,8 @@ class ContextServiceAsyncStub(ContextServiceStub):
     """Returns how much of its quota the caller uses. An operator gets a row for every tenant that has contexts."""
 
 class ContextServiceServicer(metaclass=_abc_1.ABCMeta):
-    """Stores named contexts: prompt prefixes that requests refer to by id. Each tenant sees only its own contexts.
+    """Stores named contexts: prompt prefixes that requests refer to. Each tenant sees only its own contexts.
+    Wherever a request takes an id, it takes a name too.
     An operator may also list, get, extend and delete the contexts of every tenant and tokenizer.
     An unknown id fails with NOT_FOUND, and a full quota with RESOURCE_EXHAUSTED.
     """
@@ -194,6 +205,22 @@ class ContextServiceServicer(metaclass=_abc_1.ABCMeta):
         """Streams progress while the context's KV cache is computed. The last message has the context, which is on disk
         by then.
         """
+
+    @_abc_1.abstractmethod
+    def AppendContext(
+        self,
+        request: _kvrelay_pb2.AppendContextRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_kvrelay_pb2.AppendContextResponse], _abc.AsyncIterator[_kvrelay_pb2.AppendContextResponse]]:
+        """Adds content of the context's own kind to its end. It streams as CreateContext does, and is atomic."""
+
+    @_abc_1.abstractmethod
+    def ReplaceContext(
+        self,
+        request: _kvrelay_pb2.ReplaceContextRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_kvrelay_pb2.ReplaceContextResponse], _abc.AsyncIterator[_kvrelay_pb2.ReplaceContextResponse]]:
+        """Swaps the context's content. It streams as CreateContext does, and is atomic."""
 
     @_abc_1.abstractmethod
     def ListContexts(

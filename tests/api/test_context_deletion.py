@@ -14,10 +14,13 @@ from kvrelay import AsyncClient, ContextUsage, NotFoundError, UnavailableError
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.gateway.contexts import store as context_store
 from kvrelay.gateway.contexts import store_client
+from kvrelay.gateway.contexts.content import Content
 from kvrelay.gateway.contexts.purge_queue import queue_purges
-from kvrelay.gateway.contexts.store import Content, ContextStore, Holders, Owner
+from kvrelay.gateway.contexts.rows import Owner
+from kvrelay.gateway.contexts.store import ContextStore, Holders
 from tests.support import tiny
 from tests.support.clusters import GREEDY, eventually, local_cluster
+from tests.support.contexts import add_context
 from tests.support.http import exchange
 
 BOOK = tiny.prompt(160, "book")
@@ -81,7 +84,7 @@ async def test_a_document_that_its_stored_tokens_lack_is_counted_and_purged(tiny
     async with local_cluster(tiny_folder, prefill=0) as cluster:
         client, owner = cluster.client, Owner("anonymous", Tokenizer(tiny_folder).fingerprint)
         stored = Content([tiny.BOS], system)
-        context = ContextStore(cluster.state).add(owner, "", stored, 100, 1000, "messages", Holders("earlier", []))
+        context = add_context(ContextStore(cluster.state), owner, stored, Holders("earlier", []))
         if asked_by_id:
             await client.generate(question, context=context.id, max_tokens=1)
             assert (await client.context_usage())[0].charged_tokens > 480
@@ -102,7 +105,7 @@ async def test_an_operator_lists_and_deletes_every_context_and_sees_usage_by_ten
         store, tenant = ContextStore(cluster.state), cluster.client
         made = [await tenant.create_context(BOOK)]
         for owner in (Owner("anonymous", "an earlier tokenizer"), Owner("a", "an earlier tokenizer")):
-            stored = store.add(owner, "", Content([1, 2, 3]), 100, 1000, "tokens", Holders("earlier", []))
+            stored = add_context(store, owner, Content([1, 2, 3]), Holders("earlier", []))
             made.append(replace(stored, other_tokenizer=True))
         assert await operator.list_contexts() == made
         assert await tenant.list_contexts() == [made[0], made[2]] and await other.list_contexts() == []
@@ -120,13 +123,6 @@ async def test_an_operator_lists_and_deletes_every_context_and_sees_usage_by_ten
         for context in made:
             await operator.delete_context(context.id)
         assert await operator.list_contexts() == [] and await cached_blocks(operator) == 0
-
-
-async def test_a_name_in_place_of_an_id_is_answered_with_the_id(tiny_folder):
-    async with local_cluster(tiny_folder, prefill=0) as cluster:
-        context = await cluster.client.create_context(BOOK, name="book.txt")
-        with pytest.raises(NotFoundError, match=f"'book.txt' is a name.* {context.id}$"):
-            await cluster.client.generate([1], context="book.txt")
 
 
 async def test_a_call_that_finds_the_disk_full_is_repeated_after_the_cache_can_evict(tiny_folder, monkeypatch):

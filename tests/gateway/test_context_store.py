@@ -13,7 +13,10 @@ from kvrelay import NotFoundError, QuotaExceededError
 from kvrelay.cache.keys import CacheNamespace
 from kvrelay.gateway.contexts import schema as context_schema
 from kvrelay.gateway.contexts import store as context_store
-from kvrelay.gateway.contexts.store import Content, ContextStore, Holders, Owner
+from kvrelay.gateway.contexts.content import Content
+from kvrelay.gateway.contexts.rows import Owner
+from kvrelay.gateway.contexts.store import ContextStore, Holders
+from tests.support.contexts import add_context
 
 OWNER = Owner("a", "vocabulary")
 HOLDERS = Holders("model", ["decode-0"])
@@ -26,7 +29,7 @@ def store(tmp_path):
 
 
 def add(store, tokens, holders=HOLDERS, quota=QUOTA, **content):
-    return store.add(OWNER, "", Content(tokens, **content), 100, quota, "tokens", holders).id
+    return add_context(store, OWNER, Content(tokens, **content), holders, quota).id
 
 
 def key_of(tokens, block, model="model"):
@@ -54,7 +57,7 @@ def write_version_1(store, contexts):
 def test_version_1_is_migrated_with_its_dates_uses_and_pending_purges(store):
     tokens, messages = list(range(40)), [{"role": "system", "content": "я" * 40_000}]
     write_version_1(store, [(tokens, messages, 2**40), (tokens[:20], None, 2**40)])
-    assert store.read(OWNER, "ctx-0", HOLDERS) == Content(tokens, messages, 1234, [])
+    assert store.read(OWNER, "ctx-0", HOLDERS).content == Content(tokens, messages, 1234, [])
     assert store.usage(OWNER, QUOTA)[0].charged_tokens == 10_005 + 256
     assert [purge.key for purge in store.pending_purges(["decode-1"])] == [b"\7"]
     assert purged(store, "ctx-0") == {key_of(tokens, 1), key_of(tokens, 1, "update")}
@@ -88,7 +91,7 @@ def test_an_idle_sweep_and_a_read_do_not_wait_for_a_writer(store, monkeypatch):
     identifier = add(store, [1, 2])
     with context_schema.transaction(store.path):
         assert store.remove_expired(OWNER.tokenizer_hash, HOLDERS) == 0
-        assert store.read(OWNER, identifier, HOLDERS).tokens == [1, 2]
+        assert store.read(OWNER, identifier, HOLDERS).content.tokens == [1, 2]
 
 
 def test_a_purge_starts_at_the_first_block_that_no_other_context_has(store):
@@ -112,7 +115,7 @@ def test_shared_blocks_are_purged_in_the_end_under_weights_that_only_the_other_c
 def test_its_date_and_chat_tokens_are_kept_and_both_prefixes_are_purged(store):
     text, chat = list(range(20)), list(range(100, 120))
     identifier = add(store, text, created_at=77, chat_tokens=chat)
-    assert store.read(OWNER, identifier, HOLDERS) == Content(text, None, 77, chat)
+    assert store.read(OWNER, identifier, HOLDERS).content == Content(text, None, 77, chat)
     assert purged(store, identifier) == {key_of(text, 0), key_of(chat, 0)}
     assert store.describe(OWNER) == []
     with pytest.raises(NotFoundError):
@@ -122,6 +125,6 @@ def test_its_date_and_chat_tokens_are_kept_and_both_prefixes_are_purged(store):
 def test_stored_messages_are_charged_by_their_bytes_when_they_yield_few_tokens(store):
     messages = [{"role": "user", "content": "é\ud800", "name": "x" * 40_000}]
     identifier = add(store, [1] * 27, quota=8000, messages=messages)
-    assert store.read(OWNER, identifier, HOLDERS).messages == messages
+    assert store.read(OWNER, identifier, HOLDERS).content.messages == messages
     with pytest.raises(QuotaExceededError, match=r"would take 5,0\d\d tokens of a quota of 8,000"):
         add(store, [1] * 27, quota=8000, messages=messages)

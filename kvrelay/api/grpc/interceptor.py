@@ -26,7 +26,7 @@ OPEN_TO_ALL = f"/{health.SERVICE_NAME}/"
 READ_ONLY = ("/kvrelay.v1.ClusterService/GetStatus", "/grpc.reflection.")
 OPEN_TO_TENANTS = ("/kvrelay.v1.InferenceService/", "/kvrelay.v1.ContextService/", *READ_ONLY)
 """Every other call is for operators."""
-NEED_CAPACITY = ("/Generate", "/GenerateStream", "/Ask", "/CreateContext")
+NEED_CAPACITY = ("/Generate", "/GenerateStream", "/Ask", "/CreateContext", "/AppendContext", "/ReplaceContext")
 MAX_STREAMING_CALLS = 64
 """The most calls that send a stream of messages, such as batches. Each may be part-way through a large message."""
 MAX_HEALTH_CALLS = 4096

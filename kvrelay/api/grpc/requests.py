@@ -23,6 +23,8 @@ from kvrelay.errors import invalid
 from kvrelay.protobuf import to_plain
 from kvrelay.v1 import kvrelay_pb2 as pb
 
+ContentRequest = pb.CreateContextRequest | pb.AppendContextRequest | pb.ReplaceContextRequest
+
 
 def parse_request(message: pb.GenerateRequest) -> Request:
     check_count("logit_bias", message.logit_bias, MAX_ITEMS)
@@ -41,7 +43,7 @@ def parse_question(message: pb.AskRequest) -> tuple[Question, Options]:
     return check(QUESTION, fields), _options(options)
 
 
-def prompt_in(message: pb.GenerateRequest | pb.CreateContextRequest, text_field: str) -> tuple[Prompt, dict[str, Any]]:
+def prompt_in(message: pb.GenerateRequest | ContentRequest, text_field: str) -> tuple[Prompt, dict[str, Any]]:
     """Return the message's prompt, and its other fields that are set."""
     check_count("messages", message.messages, MAX_ITEMS)
     fields = to_plain(message)

@@ -8,15 +8,14 @@ from pydantic import Field, Strict, TypeAdapter
 from kvrelay.api.json_text import parse_json
 from kvrelay.api.openai.fields import chat_messages, response_format, tool_choice, tools, without_nulls
 from kvrelay.api.request import (
-    CONTEXT_OPTIONS,
     JSON_OBJECT,
     LIFETIME,
     MAX_ITEMS,
     MAX_LOGPROBS,
     TEXT,
     TOKEN_IDS,
-    ContextOptions,
     Lifetime,
+    Parsed,
     Prompt,
     Request,
     Seed,
@@ -143,8 +142,8 @@ def parse_chat(body: dict[str, Any]) -> OpenAIRequest:
     return _finish([Prompt("messages", messages)], fields)
 
 
-def parse_context(body: dict[str, Any]) -> tuple[Prompt, ContextOptions, bool]:
-    """Return a new context's prompt, its options, and whether to stream progress."""
+def parse_context(schema: TypeAdapter[Parsed], body: dict[str, Any]) -> tuple[Prompt, Parsed, bool]:
+    """Return the content for a context, the call's options, and whether to stream progress."""
     text, tokens = body.pop("text", None), body.pop("tokens", None)
     fields = _effective_fields(body)
     prompt = only_prompt(
@@ -155,7 +154,7 @@ def parse_context(body: dict[str, Any]) -> tuple[Prompt, ContextOptions, bool]:
         }
     )
     streamed = check(DELIVERY, {"stream": fields.pop("stream", False)}).stream
-    return prompt, check(CONTEXT_OPTIONS, fields), streamed
+    return prompt, check(schema, fields), streamed
 
 
 def parse_lifetime(body: dict[str, Any]) -> Lifetime:

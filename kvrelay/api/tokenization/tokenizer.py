@@ -27,7 +27,7 @@ from kvrelay.api.tokenization.encoding import (
 from kvrelay.api.tokenization.probing import BARE_TOOL, PROBE, as_probes, numbered
 from kvrelay.api.tokenization.template_file import read_templates
 from kvrelay.errors import ContextLengthError, InvalidRequestError, ModelError, invalid
-from kvrelay.gateway.contexts.store import Content
+from kvrelay.gateway.contexts.content import Content, as_system
 from kvrelay.models.config import read_end_tokens
 from kvrelay.models.hub import locate
 from kvrelay.models.select import select_spec
@@ -118,16 +118,20 @@ class Tokenizer:
             tokens = content
         return self._checked(tokens, prompt.field, limit)
 
-    def encode_context(self, prompt: Prompt, limit: int) -> Content:
+    def encode_context(self, prompt: Prompt, limit: int, now: int = 0) -> Content:
         """Return what to store for a context. The prompt of every question on it starts with its tokens."""
-        now = int(time.time())
+        now = now or int(time.time())
         if messages := _messages(prompt):
             return Content(self.conversation_prefix(messages, limit, now), messages, now)
-        content = Content(self.encode(prompt, limit), None, now)
-        if isinstance(prompt.content, str) and self.has_chat_template:
+        text = prompt.content if isinstance(prompt.content, str) else None
+        content = Content(self.encode(prompt, limit), None, now, text=text)
+        if text and self.has_chat_template:
             with suppress(InvalidRequestError):  # The context can still be continued as text.
                 return content._replace(chat_tokens=self.conversation_prefix(self._as_system(content), limit, now))
         return content
+
+    def text_of(self, context: Content) -> str:
+        return self.decode(self._without_bos(context.tokens))
 
     def encode_after(
         self, context: Content, prompt: Prompt, limit: int, options: Options = DEFAULT_OPTIONS
@@ -224,7 +228,7 @@ class Tokenizer:
         return ContextChat(messages, now, partial(self._encode_chat, limit=limit), self._template.with_system_first)
 
     def _as_system(self, context: Content) -> Conversation:
-        return [{"role": "system", "content": self.decode(self._without_bos(context.tokens))}]
+        return as_system(self.text_of(context))
 
     def _encode_chat(self, chat: Chat, limit: int) -> list[int]:
         check_messages(chat.messages)

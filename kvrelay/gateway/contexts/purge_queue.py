@@ -3,22 +3,13 @@
 import sqlite3
 import time
 from collections.abc import Collection
-from typing import NamedTuple
 
 import numpy as np
 
 from kvrelay.cache.keys import BLOCK_TOKENS, CacheNamespace
+from kvrelay.gateway.contexts.content import DIGEST_BYTES, TOKEN, Prefix
 from kvrelay.gateway.contexts.holders import IN_MEMORY, MAX_DISK_ABSENCE_S
-from kvrelay.gateway.contexts.schema import DIGEST_BYTES, TOKEN, block_digests
-
-
-class Prefix(NamedTuple):
-    """The tokens that prompts on a context start with, in their stored encoding."""
-
-    context: str
-    tenant: str
-    tokenizer_hash: str
-    tokens: bytes
+from kvrelay.gateway.contexts.rows import Owner
 
 
 def record_uses(database: sqlite3.Connection, context: str, models: Collection[str]) -> None:
@@ -26,21 +17,30 @@ def record_uses(database: sqlite3.Connection, context: str, models: Collection[s
     database.executemany("INSERT OR IGNORE INTO uses VALUES (?, ?)", [(context, model) for model in models])
 
 
+def recorded_uses(database: sqlite3.Connection, context: str) -> list[str]:
+    return [model for (model,) in database.execute("SELECT model FROM uses WHERE context = ?", (context,))]
+
+
 def queue_purges(
-    database: sqlite3.Connection, prefix: Prefix, models: Collection[str], holders: Collection[str]
+    database: sqlite3.Connection,
+    owner: Owner,
+    context: str,
+    prefix: Prefix,
+    models: Collection[str],
+    holders: Collection[str],
 ) -> None:
-    """Queue the purge of a removed prefix, starting at its first block that no other prefix of the tenant shares."""
-    digests = block_digests(prefix.tokens)
-    shared, neighbour = _longest_shared(database, prefix, digests)
+    """Queue the purge of a removed prefix, starting at its first block that no stored prefix of the tenant shares."""
+    digests = prefix.block_digests()
+    shared, neighbour = _longest_shared(database, owner, digests)
     if shared:
         # The shared blocks stay cached under these weights, so the neighbour's removal must purge them there too.
         record_uses(database, neighbour, models)
     if shared == len(digests) // DIGEST_BYTES:
         return
-    tokens = np.frombuffer(prefix.tokens, TOKEN)[: (shared + 1) * BLOCK_TOKENS].tolist()
+    slots = np.frombuffer(prefix.slots, TOKEN)[: (shared + 1) * BLOCK_TOKENS].tolist()
     for model in models:
-        [key] = CacheNamespace(model, prefix.tenant).block_keys(tokens)[shared:]
-        rows = [(prefix.context, holder, key, int(time.time())) for holder in holders]
+        [key] = CacheNamespace(model, owner.tenant, segment_digests=prefix.segment_digests).block_keys(slots)[shared:]
+        rows = [(context, holder, key, int(time.time())) for holder in holders]
         # A replaced row gets a new number, so finishing the earlier purge does not delete this one.
         database.executemany("REPLACE INTO purges (context, holder, key, asked_at) VALUES (?, ?, ?, ?)", rows)
 
@@ -55,12 +55,12 @@ def drop_stale_purges(database: sqlite3.Connection, holders: Collection[str]) ->
             database.execute("DELETE FROM purges WHERE holder = ?", (holder,))
 
 
-def _longest_shared(database: sqlite3.Connection, prefix: Prefix, digests: bytes) -> tuple[int, str]:
+def _longest_shared(database: sqlite3.Connection, owner: Owner, digests: bytes) -> tuple[int, str]:
     """Return the most leading blocks that another prefix shares, and its context. Only index neighbours can win."""
     best = (0, "")
     for side in ("digests <= ? ORDER BY digests DESC", "digests > ? ORDER BY digests"):
         query = f"SELECT context, digests FROM prefixes WHERE tenant = ? AND vocabulary = ? AND {side} LIMIT 1"
-        for neighbour, others in database.execute(query, (prefix.tenant, prefix.tokenizer_hash, digests)).fetchall():
+        for neighbour, others in database.execute(query, (owner.tenant, owner.tokenizer_hash, digests)).fetchall():
             size = min(len(digests), len(others))
             differs = np.frombuffer(digests[:size], np.uint8) != np.frombuffer(others[:size], np.uint8)
             best = max(best, (int(np.append(differs, True).argmax()) // DIGEST_BYTES, neighbour))

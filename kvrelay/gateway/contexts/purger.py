@@ -2,13 +2,15 @@
 
 import asyncio
 import contextlib
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
 
 from kvrelay.errors import UnavailableError
+from kvrelay.gateway.contexts.content import Version
 from kvrelay.gateway.contexts.holders import IN_MEMORY
-from kvrelay.gateway.contexts.store import PURGES_PER_MESSAGE, Content, ContextStore, Holders, Owner, Purge
+from kvrelay.gateway.contexts.rows import Owner
+from kvrelay.gateway.contexts.store import PURGES_PER_MESSAGE, ContextStore, Holders, Purge
 from kvrelay.gateway.contexts.store_client import StoreClient
 from kvrelay.gateway.registry import WorkerRegistry
 from kvrelay.gateway.worker_client import WorkerClient
@@ -23,11 +25,13 @@ RECENTLY_SEEN_S = 3 * SWEEP_EVERY_S
 
 @dataclass
 class _Read:
-    """A context that requests have read, and the cache names of the weights that they run on."""
+    """A version that requests have read, and the cache names of the weights that they run on."""
 
     owner: Owner
-    content: Content
+    version: Version
     models: set[str] = field(default_factory=set)
+    running: int = 0
+    ended: int = 0
 
 
 class ContextPurger:
@@ -36,8 +40,8 @@ class ContextPurger:
         self._registry = registry
         self._tokenizer_hash = tokenizer_hash
         self._has_disk_cache = has_disk_cache
-        self._requests: Counter[str] = Counter()
-        self._reads: dict[str, _Read] = {}
+        self._reads: dict[tuple[str, int], _Read] = {}
+        self._abandoned: list[_Read] = []
         self._due = asyncio.Event()
 
     def holders(self, version: str = "") -> Holders:
@@ -46,20 +50,27 @@ class ContextPurger:
         absent = [name for name in self._registry.names if name not in present] if self._has_disk_cache else []
         return Holders(self._registry.cache_name(version), list(present), absent)
 
-    def count_request(self, identifier: str | None, change: int) -> None:
-        if not identifier:
-            return
-        self._requests[identifier] += change
-        if not self._requests[identifier]:
-            del self._requests[identifier]
-            if identifier in self._reads:
+    @contextlib.contextmanager
+    def watching(self, owner: Owner, version: Version, model: str) -> Iterator[None]:
+        """Surround a request on a version. What it caches is purged if the version is removed or replaced meanwhile."""
+        read = self._reads.setdefault((version.context, version.number), _Read(owner, version))
+        read.models.add(model)
+        read.running += 1
+        try:
+            yield
+        finally:
+            read.running -= 1
+            read.ended += 1
+            if not read.running:
                 self._due.set()
 
-    def note_read(self, owner: Owner, identifier: str, content: Content, model: str) -> None:
-        self._reads.setdefault(identifier, _Read(owner, content)).models.add(model)
+    def abandon(self, owner: Owner, version: Version, model: str) -> None:
+        """Purge what was computed for a version that will not be stored."""
+        self._abandoned.append(_Read(owner, version, {model}))
+        self._due.set()
 
     async def purge_now(self, identifier: str) -> None:
-        """Return when the workers that are up, in any service on this state folder, have purged a deleted context."""
+        """Return when the workers that are up, in any service on this state folder, have done a context's purges."""
         with contextlib.suppress(UnavailableError, TimeoutError):  # The store remembers what is left to do.
             await self._send_purges(identifier)
             async with asyncio.timeout(PURGE_TIMEOUT_S):
@@ -86,23 +97,24 @@ class ContextPurger:
         return await self._send_purges() >= PURGES_PER_MESSAGE or removed > 0
 
     async def _purge_what_requests_rewrote(self) -> None:
-        """A request that read a context before its removal can reach a worker after the purge, and cache it again.
+        """A request that read a version before its removal can reach a worker after the purge, and cache it again.
 
-        So a context is watched until the store has confirmed, after its last request here ended, that it exists.
+        So a version is watched until the store has confirmed, after its last request here ended, that it is current.
         """
-        if not self._reads:
+        while self._abandoned:
+            await self._purge_again(self._abandoned[0])
+            del self._abandoned[0]
+        if not (watched := dict(self._reads)):
             return
-        watched = self._reads
-        self._reads = {identifier: read for identifier, read in watched.items() if identifier in self._requests}
-        try:
-            for identifier in await self._store.call(ContextStore.removed_among, list(watched)):
-                read = watched[identifier]
-                arguments = (read.owner, identifier, read.content, list(read.models), self.holders())
-                await self._store.call(ContextStore.purge_again, *arguments)
-        except UnavailableError:
-            for identifier, read in watched.items():
-                self._reads.setdefault(identifier, read).models.update(read.models)
-            raise
+        ended = {key: read.ended for key, read in watched.items()}
+        for key in await self._store.call(ContextStore.outdated_among, list(watched)):
+            await self._purge_again(watched[key])
+        for key, read in watched.items():
+            if not read.running and read.ended == ended[key]:
+                del self._reads[key]
+
+    async def _purge_again(self, read: _Read) -> None:
+        await self._store.call(ContextStore.purge_again, read.owner, read.version, list(read.models), self.holders())
 
     async def _send_purges(self, identifier: str | None = None) -> int:
         """Send this service's workers their pending purges, and return how many were done."""

@@ -2,25 +2,16 @@
 
 import errno
 import json
-import math
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from hashlib import blake2b
 from pathlib import Path
 
-import numpy as np
-
-from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cache.keys import blocks_for
 from kvrelay.cache.private import FILE_MODE, make_private_folder, restrict_state_folder
 from kvrelay.errors import UnavailableError
+from kvrelay.gateway.contexts.content import Content, Prefix, as_list, charge_for, messages_json
 
-TOKEN = np.dtype("<u4")
-DIGEST_BYTES = 8
-LEAST_CHARGE = 256
-"""The tokens of quota that even the shortest context takes. They pay for its name and its rows."""
-BYTES_PER_TOKEN = 8
-"""Stored messages are charged one token for this many bytes, if that comes to more than their token count."""
 LOCK_TIMEOUT_S = 10
 
 VERSION_1 = (
@@ -59,33 +50,28 @@ VERSION_2 = (
     "CREATE INDEX by_age ON purges (asked_at)",
     "CREATE TABLE updates (first_version TEXT PRIMARY KEY, number INTEGER NOT NULL, version TEXT NOT NULL)",
 )
-MIGRATIONS = (VERSION_1, VERSION_2)
+VERSION_3 = (
+    "ALTER TABLE contexts ADD COLUMN version INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE contexts ADD COLUMN kind TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE contexts ADD COLUMN sha256 TEXT NOT NULL DEFAULT ''",
+    "ALTER TABLE contexts ADD COLUMN state_blocks INTEGER NOT NULL DEFAULT 0",
+    "ALTER TABLE contexts ADD COLUMN compact REAL",
+    "ALTER TABLE contexts ADD COLUMN loss REAL",
+    "ALTER TABLE contexts ADD COLUMN compaction TEXT",
+    "ALTER TABLE contexts ADD COLUMN text TEXT",
+    """UPDATE contexts SET version = 1, state_blocks = blocks_for(length), sha256 = hash_of(tokens, messages),
+        text = CASE WHEN messages IS NULL THEN '' END,
+        kind = kind_of(messages, (SELECT max(chat_tokens) FROM prefixes WHERE context = id))""",
+    # Version 2 let a tenant's contexts share a name, so the index cannot be unique.
+    "CREATE INDEX by_name ON contexts (tenant, name)",
+)
+MIGRATIONS = (VERSION_1, VERSION_2, VERSION_3)
 """A new database runs every migration, so every database of a version has the same tables."""
 VERSION = len(MIGRATIONS)
 
 
 class DiskFullError(UnavailableError):
     """The transaction changed nothing, and can be repeated once the disk cache has made room."""
-
-
-def messages_json(messages: list[dict[str, str]] | None) -> str | None:
-    if not messages:
-        return None
-    # A lone surrogate has no UTF-8, and its backslash escape is also its JSON escape.
-    return json.dumps(messages, ensure_ascii=False).encode(errors="backslashreplace").decode()
-
-
-def charge_for(tokens: int, messages: str | None) -> int:
-    """Return the tokens of quota that a context takes. `messages` is the JSON that is stored with it."""
-    message_bytes = len(messages.encode()) if messages else 0
-    return max(tokens, LEAST_CHARGE, math.ceil(message_bytes / BYTES_PER_TOKEN))
-
-
-def block_digests(tokens: bytes) -> bytes:
-    """Return a short hash of each whole block. Sorted by these, contexts that share the most blocks are adjacent."""
-    size = BLOCK_TOKENS * TOKEN.itemsize
-    blocks = (tokens[start : start + size] for start in range(0, len(tokens) - size + 1, size))
-    return b"".join(blake2b(block, digest_size=DIGEST_BYTES).digest() for block in blocks)
 
 
 @contextmanager
@@ -116,10 +102,18 @@ def _version(database: sqlite3.Connection) -> int:
     return int(database.execute("PRAGMA user_version").fetchone()[0])
 
 
+def _of_version_2(tokens: bytes, messages: str | None, chat_tokens: bytes | None) -> Content:
+    parsed = json.loads(messages) if messages else None
+    return Content(as_list(tokens), parsed, chat_tokens=as_list(chat_tokens or b""), text="")
+
+
 def _migrate(database: sqlite3.Connection, version: int) -> None:
     database.create_function("unescaped", 1, lambda stored: messages_json(json.loads(stored)))
     database.create_function("charge_for", 2, charge_for)
-    database.create_function("block_digests", 1, block_digests)
+    database.create_function("block_digests", 1, lambda tokens: Prefix(tokens).block_digests())
+    database.create_function("blocks_for", 1, blocks_for)
+    database.create_function("hash_of", 2, lambda tokens, messages: _of_version_2(tokens, messages, None).sha256())
+    database.create_function("kind_of", 2, lambda messages, chat_tokens: _of_version_2(b"", messages, chat_tokens).kind)
     for statements in MIGRATIONS[version:]:
         for statement in statements:
             database.execute(statement)

@@ -1,0 +1,1 @@
+"""Named contexts as the APIs serve them: creating, changing, reading and deleting."""
