@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvrelay.cache.recipe import Segment
 from kvrelay.errors import UnavailableError
 from kvrelay.routing.chunks import chunk_within
 from kvrelay.routing.costs import Compression, ComputeCosts, LinkCosts, StateSizes
@@ -52,6 +53,16 @@ def test_a_decode_worker_with_time_to_spare_takes_prompts_from_a_backed_up_pool(
 def test_a_prefill_worker_decodes_when_moving_the_kv_cache_costs_more_than_it_gains():
     workers = [worker("p"), worker("d", **STREAMING)]
     assert [choice(workers, output=output, link=SLOW)[0] for output in (16, 2000)] == ["stay", "remote"]
+
+
+@pytest.mark.parametrize(("bytes_per_s", "copies"), [(2e6, True), (1e5, False)])
+def test_a_compacted_context_is_copied_whole_unless_building_it_is_sooner(bytes_per_s, copies):
+    workers, link = [worker("p"), worker("d")], LinkView(LinkCosts(5e-4, 1 / bytes_per_s))
+    request = {"prompt": 260, "link": link, "route": "local", "cached_tokens": {"p": 256}}
+    assert placements(workers, **request)[0].prefill.ttft_s < 0.5  # Exact tokens would be recomputed.
+    prefill = placements(workers, segments=[Segment(0, 2048, 16)], **request)[0].prefill
+    assert (prefill.copy and prefill.copy.plan.kv) == (256 if copies else None)
+    assert prefill.ttft_s > 2
 
 
 def test_a_prompt_that_is_scored_is_priced_as_uncached_but_its_hand_off_is_not():

@@ -11,6 +11,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.cache.pool import BlockTable
+from kvrelay.cache.recipe import Recipe, Segment
 from kvrelay.engine.scheduler import SchedulerConfig
 from kvrelay.engine.sequence import COMPUTES, Purpose, State
 from kvrelay.protocol.job import CacheSalt, Fork, KeepWarm
@@ -26,6 +27,7 @@ WORKERS = {
     "drafts and overlapped steps": {"drafter": KnowingDrafter(), "overlap": True},
     "recurrent": {"snapshot_slots": 5, "sizes": replace(SIZES, hidden=0, snapshot=100)},
 }
+SEGMENTS = (Segment(0, 9, 2), Segment(9, 20, 1))
 CHOICE = st.integers(0, 7)
 
 
@@ -55,6 +57,7 @@ class RandomEvents(RuleBasedStateMachine):
         length=st.sampled_from([1, B - 1, B, B + 1, 2 * B, 3 * B - 2, 4 * B + 1]),
         family=st.integers(0, 1),
         forks=st.booleans(),
+        segments=st.sampled_from([0, 0, 1, 2]),
         max_tokens=st.sampled_from([2, 5, 3 * B]),
         fields=st.fixed_dictionaries(
             {},
@@ -72,9 +75,14 @@ class RandomEvents(RuleBasedStateMachine):
             },
         ),
     )
-    def submit(self, purpose, length, family, forks, max_tokens, fields):
+    def submit(self, purpose, length, family, forks, segments, max_tokens, fields):
         name, tokens, fork = str(len(self.prompts)), prompt(length, family), Fork()
-        if forks and length > B + 7:
+        if segments and length > 3 * B and not self.worker.cache.recurrent:
+            recipe = Recipe("context", SEGMENTS[:segments], prompt(SEGMENTS[segments - 1].end, family), [])
+            tokens = [0] * recipe.slots + tokens[recipe.slots :]
+            fields |= {"recipe": recipe, "codec": "exact", "cache_salt": None}
+            fields.pop("prompt_logprobs", None)
+        elif forks and length > B + 7:
             tokens, fork = tokens[: B + 7] + prompt(length - B - 7, name), Fork(1, prompt(2 * B, family)[B:])
         self.prompts[name] = tokens
         if "prompt_logprobs" in fields and purpose in COMPUTES:
