@@ -98,6 +98,17 @@ async def test_each_kind_of_context_hits_and_gives_the_releases_answer(cluster):
         assert_same_answer(answer, entry["answer"])
 
 
+async def test_each_kind_of_context_can_be_appended_to(cluster):
+    for entry in EXPECTED["contexts"]:
+        async with client_of(cluster, entry["tenant"]) as client:
+            old = await client.get_context(entry["context"]["id"])
+            added = {"chat": [{"role": "user", "content": "More"}], "tokens": list(b"More")}.get(old.name, "More")
+            new = await client.append_context(old.id, added)
+            echoed = await client.generate([7], context=old.id, max_tokens=0, echo=True)
+        assert (old.version, new.version) == (1, 2) and new.sha256 != old.sha256
+        assert echoed.choices[0].text.removesuffix("\7").removesuffix("[assistant]").endswith("More")
+
+
 async def test_a_purge_that_the_release_left_pending_is_carried_out(cluster):
     released, to_purge = block_files(RELEASE / "contexts"), set(EXPECTED["to_purge"])
     assert to_purge and to_purge < released

@@ -2,12 +2,13 @@ import itertools
 import json
 import threading
 from collections.abc import Generator, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from kvrelay.cli.batch_context import RunContext, check_shared_text, context_hash
 from kvrelay.cli.batch_lines import PLAIN_MAX_TOKENS, Batch, Json, Line, LineDefaults, open_batch
 from kvrelay.cli.batch_results import open_results
 from kvrelay.cli.flags import Server, with_flags, with_server
@@ -33,6 +34,12 @@ def batch(
     chat: Annotated[bool, typer.Option("--chat", help="Send each plain line as a user's message.")] = False,
     system: System = None,
     prefix: Annotated[Path | None, typer.Option(metavar="FILE", help="Text to put before each plain line.")] = None,
+    compact: Annotated[
+        float | None,
+        typer.Option(
+            metavar="RATIO", help="Make the KV cache of --system and --prefix this many times smaller. Lossy."
+        ),
+    ] = None,
     allow_mixed_weights: Annotated[
         bool, typer.Option("--allow-mixed-weights", help="Resume an output that has answers from other weights.")
     ] = False,
@@ -48,18 +55,20 @@ def batch(
         raise invalid("--prefix", "cannot come from standard input when the prompts do")
     output = output or file.with_name(f"{file.name}.results.jsonl")
     given = {name: value for name, value in options.items() if value is not None}
-    defaults = LineDefaults(given, chat, system, read_text(prefix) if prefix else "")
+    makes_context = compact is not None and "context" not in given
+    defaults = LineDefaults(given, chat, system, read_text(prefix) if prefix else "", makes_context)
+    if makes_context:
+        check_shared_text(defaults)
     failed = 0
     with open_batch(file, defaults) as lines, server.client() as client:
-        if "context" in given:
-            client.get_context(given["context"], timeout=30)
+        lines.context_hash = context_hash(client, defaults, compact)
         weights_version = client.status(timeout=30).weights_version
-        with (
-            open_results(output, lines, weights_version, allow_mixed_weights) as results,
-            showing_progress("prompts") as show,
-            closing(_outcomes(client, lines)) as outcomes,
-        ):
-            before = results.answers
+        with open_results(output, lines, weights_version, allow_mixed_weights) as results, ExitStack() as stack:
+            before, context = results.answers, None
+            if makes_context and before < lines.size:
+                context = stack.enter_context(closing(RunContext(client, defaults, compact)))
+            show = stack.enter_context(showing_progress("prompts"))
+            outcomes = stack.enter_context(closing(_outcomes(client, lines, context.id if context else None)))
             show(before, lines.size)
             for line, body, error in outcomes:
                 results.add(line, body, error)
@@ -67,13 +76,17 @@ def batch(
                     failed += 1
                     say(f"{file}, line {line.number}: {error['message']}")
                 show(results.answers + failed, lines.size)
+                if context:
+                    context.keep_alive()
     say(f"{results.answers - before} answered, {before} already there, {failed} failed; see {output}")
     if results.truncated_answers:
         say(f"{results.truncated_answers} of the answers were cut short at their length limit (finish_reason `length`)")
     raise typer.Exit(1 if failed else 0)
 
 
-def _outcomes(client: "Client", lines: Batch) -> Generator[tuple[Line, Json | None, Json | None], None, None]:
+def _outcomes(
+    client: "Client", lines: Batch, context: str | None
+) -> Generator[tuple[Line, Json | None, Json | None], None, None]:
     """Yield each unanswered line with its response's body or its error."""
     from kvrelay.v1.kvrelay_pb2 import GenerateBatchRequest, OpenAIRequest
 
@@ -91,7 +104,7 @@ def _outcomes(client: "Client", lines: Batch) -> Generator[tuple[Line, Json | No
                 if (line := next(unsent, None)) is None:
                     return
             in_flight[index] = line
-            yield GenerateBatchRequest(openai=OpenAIRequest(url=line.url, body=line.body))
+            yield GenerateBatchRequest(openai=OpenAIRequest(url=line.url, body=line.body_on(context)))
 
     try:
         with closing(client._batch(requests())) as responses:

@@ -5,7 +5,7 @@ import re
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -33,11 +33,18 @@ class Line:
     prompt: str | None = None
     """The text of a plain line. It is None for JSONL."""
     problem: str | None = None
+    context_hash: str = ""
+    """This tells apart the contents that the body's context may have had. It is empty if only one is possible."""
 
     @property
     def digest(self) -> str:
         """A hash of the request, which shows whether an earlier run's result answers it."""
-        return f"batch_req_{sha256(json.dumps([self.custom_id, self.url, self.body]).encode()).hexdigest()[:24]}"
+        request = json.dumps([self.custom_id, self.url, self.body]) + self.context_hash
+        return f"batch_req_{sha256(request.encode()).hexdigest()[:24]}"
+
+    def body_on(self, context: str | None) -> str:
+        """Return the body to send. `context` is the id of the context that was made for this run, if one was."""
+        return _with_options(json.loads(self.body), {"context": context}) if context else self.body
 
 
 @dataclass(frozen=True)
@@ -48,12 +55,16 @@ class LineDefaults:
     chat: bool = False
     system: str | None = None
     prefix: str = ""
+    shared_is_context: bool = False
+    """Whether the system message and the prefix are left out of each line, because a context has them."""
 
 
 class Batch:
     """A file's lines, and which of them have answers. They are kept in a temporary database to bound memory."""
 
     def __init__(self, database: sqlite3.Connection, file: Path, defaults: LineDefaults) -> None:
+        self.context_hash = ""
+        """Set this before any line is read."""
         self._database = database
         self._defaults = defaults
         self._is_jsonl = file.suffix.lower() in (".jsonl", ".ndjson", ".json")
@@ -120,7 +131,8 @@ class Batch:
             text = data.decode()
         except UnicodeDecodeError:
             return Line(number, f"line-{number}", problem=NOT_TEXT)
-        return (_openai_line if self._is_jsonl else _plain_line)(number, text, self._defaults)
+        line = (_openai_line if self._is_jsonl else _plain_line)(number, text, self._defaults)
+        return replace(line, context_hash=self.context_hash)
 
     def _checked(self, line: Line) -> Line:
         [(first,)] = self._database.execute("SELECT number FROM ids WHERE custom_id = ?", (json.dumps(line.custom_id),))
@@ -142,6 +154,8 @@ def open_batch(file: Path, defaults: LineDefaults) -> Iterator[Batch]:
 
 
 def _plain_line(number: int, text: str, defaults: LineDefaults) -> Line:
+    if defaults.shared_is_context:
+        defaults = LineDefaults(defaults.options, chat=defaults.chat or bool(defaults.system))
     prompt = defaults.prefix + text
     system = [{"role": "system", "content": defaults.system}] if defaults.system else []
     options = {"max_tokens": PLAIN_MAX_TOKENS} | defaults.options

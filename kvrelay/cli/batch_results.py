@@ -55,7 +55,7 @@ class Results:
                 if not text.strip() or (not raw.endswith("\n") and ROW_START.startswith(text[: len(ROW_START)])):
                     continue
             raise InvalidRequestError(
-                f"line {number} of {self._path} is no answer to this batch with these flags; "
+                f"line {number} of {self._path} is no answer to this batch with these flags and this context; "
                 "delete the file, or name another --output"
             )
 

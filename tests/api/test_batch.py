@@ -4,12 +4,11 @@ import asyncio
 import json
 
 import pytest
-from typer.testing import CliRunner
 
 from kvrelay import InvalidRequestError
-from kvrelay.cli.app import build_app
 from tests.support import tiny
 from tests.support.clusters import GREEDY, Brake, assert_clean, count_prompt_tokens, eventually, local_cluster, tokens
+from tests.support.contexts import command_runner
 from tests.support.engines import reference
 
 LINES = "Où est-ce?\nsecond\u2028half\n\n  \nthird\n"
@@ -24,12 +23,7 @@ async def cluster(tiny_folder):
 
 @pytest.fixture
 def kvrelay(cluster):
-    async def run(*arguments):
-        return await asyncio.to_thread(
-            CliRunner().invoke, build_app(), [*map(str, arguments), f"--address={cluster.address}"]
-        )
-
-    return run
+    return command_runner(cluster)
 
 
 def rows(path):

@@ -20,15 +20,10 @@ from kvrelay.gateway.contexts.rows import Owner
 from kvrelay.gateway.contexts.store import ContextStore, Holders
 from tests.support import tiny
 from tests.support.clusters import GREEDY, eventually, local_cluster
-from tests.support.contexts import add_context
+from tests.support.contexts import add_context, cached_blocks
 from tests.support.http import exchange
 
 BOOK = tiny.prompt(160, "book")
-
-
-async def cached_blocks(client):
-    workers = (await client.status()).workers
-    return sum(worker.blocks_cached + sum(tier.tokens // 16 for tier in worker.tiers) for worker in workers)
 
 
 @pytest.mark.parametrize("other_weights", [False, True])

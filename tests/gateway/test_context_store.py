@@ -2,7 +2,10 @@
 
 import json
 import random
+import signal
 import sqlite3
+import subprocess
+import sys
 import time
 from contextlib import closing
 
@@ -11,9 +14,10 @@ import pytest
 
 from kvrelay import NotFoundError, QuotaExceededError
 from kvrelay.cache.keys import CacheNamespace
+from kvrelay.cache.recipe import Segment
 from kvrelay.gateway.contexts import schema as context_schema
 from kvrelay.gateway.contexts import store as context_store
-from kvrelay.gateway.contexts.content import Content
+from kvrelay.gateway.contexts.content import Compaction, Content
 from kvrelay.gateway.contexts.rows import Owner
 from kvrelay.gateway.contexts.store import ContextStore, Holders
 from tests.support.contexts import add_context
@@ -128,3 +132,33 @@ def test_stored_messages_are_charged_by_their_bytes_when_they_yield_few_tokens(s
     assert store.read(OWNER, identifier, HOLDERS).content.messages == messages
     with pytest.raises(QuotaExceededError, match=r"would take 5,0\d\d tokens of a quota of 8,000"):
         add(store, [1] * 27, quota=8000, messages=messages)
+
+
+KILLED_CHANGE = """
+import os, pathlib, sys
+from kvrelay.gateway.contexts import store
+from kvrelay.gateway.contexts.content import Content, Version
+
+store.drop_stale_purges = lambda *_: os.kill(os.getpid(), 9)
+# The content is larger than SQLite's page cache, so part of it reaches the file before the kill.
+write = store.Write(store.Owner("a", "vocabulary"), Version(sys.argv[2], 0, Content([9] * 10**6)), 10**7, "tokens")
+store.ContextStore(pathlib.Path(sys.argv[1])).change(write, 1, store.Holders("model", ["decode-0"]))
+"""
+
+
+def test_a_kill_in_the_middle_of_storing_a_change_leaves_the_old_version_and_purges_nothing(store):
+    tokens = list(range(32))
+    identifier = add(store, tokens)
+    killed = subprocess.run([sys.executable, "-c", KILLED_CHANGE, store.path.parent, identifier], check=False)
+    assert killed.returncode == -signal.SIGKILL and store.path.stat().st_size > 10**6
+    version = store.read(OWNER, identifier, HOLDERS)
+    assert (version.number, version.content.tokens, store.pending_purges(HOLDERS.present)) == (1, tokens, [])
+    assert purged(store, identifier) == {key_of(tokens, 0)}
+
+
+def test_a_compacted_context_is_charged_for_what_the_store_holds_if_that_is_more_than_its_state(store):
+    compaction = Compaction("ctx", 32, [1], (Segment(0, 8176, 15),), (0.5,))
+    add(store, [1] * 8192, compaction=compaction)
+    assert store.usage(OWNER, QUOTA)[0].charged_tokens == 8192 * 4 // 64
+    add(store, [1] * 8192, compaction=compaction, text=" " * 64_000)
+    assert store.usage(OWNER, QUOTA)[0].charged_tokens == 512 + 1000

@@ -51,7 +51,8 @@ class ContextWriter:
         write = self.contexts.write_of(Version(identifier, 0, content), prompt.field, tenant)
         await self.contexts.check(write, options.name)
         store = partial(self.contexts.add, options=options, weights=self.weights)
-        async with aclosing(self._compute_and_store(write, store)) as steps:
+        # Exact blocks that stay are like those of any prompt, and make a second try quick.
+        async with aclosing(self._compute_and_store(write, store, keeps_exact=True)) as steps:
             async for step in steps:
                 yield step
 
@@ -81,8 +82,13 @@ class ContextWriter:
                 if isinstance(step, Context):
                     return
 
-    async def _compute_and_store(self, write: Write, store: Callable[[Write], Awaitable[Context | None]]) -> Steps:
-        """Yield progress, and then the context unless `store` returns None."""
+    async def _compute_and_store(
+        self, write: Write, store: Callable[[Write], Awaitable[Context | None]], keeps_exact: bool = False
+    ) -> Steps:
+        """Yield progress, and then the context unless `store` returns None.
+
+        The KV cache of a version that is not stored is purged, unless it is exact and `keeps_exact` is set.
+        """
         content, stored = write.version.content, None
         recipe, total = content.recipe(content.tokens), len(content.tokens)
         done: asyncio.Queue[int | None] = asyncio.Queue()
@@ -105,6 +111,5 @@ class ContextWriter:
             if stored := await store(write._replace(version=write.version._replace(content=content))):
                 yield stored
         finally:
-            # Exact blocks stay, like those of any prompt, and make a second try quick.
-            if recipe and not stored:
+            if not stored and (recipe or not keeps_exact):
                 self.contexts.abandon(write, self.weights)
