@@ -3,12 +3,13 @@
 import asyncio
 import json
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from kvrelay import InvalidRequestError
 from tests.support import tiny
-from tests.support.clusters import GREEDY, count_prompt_tokens, local_cluster
+from tests.support.clusters import GREEDY, count_prompt_tokens, local_cluster, tokens
 from tests.support.contexts import cached_blocks, command_runner, until_cached_blocks
 from tests.support.http import exchange
 
@@ -28,7 +29,7 @@ async def test_it_is_built_by_a_prefill_worker_counted_in_real_tokens_and_charge
         client, seen = cluster.client, []
         small = await client.create_context(BOOK, compact=2.5, on_progress=lambda *now: seen.append(now))
         assert seen == sorted(seen) and len(seen) > 2 and seen[-1] == (640, 640)
-        assert [worker.blocks_cached for worker in (await client.status()).workers] == [16, 0]
+        assert [worker.blocks_cached + worker.blocks_held for worker in (await client.status()).workers] == [16, 0]
         exact = await client.create_context(BOOK)
         assert (small.compact, exact.compact, exact.loss) == (2.5, None, None) and small.loss > 0
         assert exact.state_bytes == 2.5 * small.state_bytes == 640 * 3 * 2 * 2 * 16 * 4
@@ -41,7 +42,7 @@ async def test_it_is_built_by_a_prefill_worker_counted_in_real_tokens_and_charge
             with pytest.raises(InvalidRequestError, match=f"^{field}: .* compacted context"):
                 await client.generate([7], context=small.id, **options)
         await client.delete_context(exact.id)
-        assert max(worker.blocks_cached for worker in (await client.status()).workers) == 16
+        assert max(worker.blocks_cached + worker.blocks_held for worker in (await client.status()).workers) == 16
         await client.delete_context(small.id)
         assert await cached_blocks(client) == 0
 
@@ -88,6 +89,23 @@ async def test_as_it_grows_and_shrinks_the_pool_holds_only_its_current_state(clu
     assert computed == [16]
     context = await client.replace_context(context.id, BOOK[:608])  # This ends where the stored segment does.
     assert await cached_blocks(client) == context.state_bytes // block_bytes
+
+
+async def test_a_request_on_a_replaced_version_rebuilds_it_and_leaves_nothing_of_it(tiny_folder, monkeypatch):
+    async with local_cluster(tiny_folder) as cluster:
+        client, read, other = cluster.client, cluster.service.contexts.read, await cluster.add_gateway()
+        await client.create_context(BOOK[:256], compact=4, name="book")
+        ask = partial(tokens, client, [7], context="book", max_tokens=20, route="remote")
+        before = await ask()
+
+        async def read_and_then_replace(*arguments):
+            version = await read(*arguments)
+            await other.client.replace_context("book", [1])
+            return version
+
+        monkeypatch.setattr(cluster.service.contexts, "read", read_and_then_replace)
+        assert await ask() == before
+        await until_cached_blocks(client, 0)
 
 
 async def test_a_creation_that_fails_after_computing_leaves_no_state(cluster):

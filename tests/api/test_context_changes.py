@@ -16,6 +16,7 @@ from kvrelay import (
     QuotaExceededError,
     VersionConflictError,
 )
+from kvrelay.gateway.contexts.content import as_bytes
 from tests.support import tiny
 from tests.support.clusters import Brake, count_prompt_tokens, eventually, local_cluster, tokens
 from tests.support.contexts import cached_blocks, command_runner, until_cached_blocks
@@ -124,6 +125,7 @@ async def test_only_what_changed_is_computed_and_only_what_the_old_version_had_i
     computed.clear()
     changed = await client.replace_context(context.id, BOOK[:160] + OTHER[:32])
     assert (computed, changed.version, await cached_blocks(client)) == ([32], 3, 12)
+    assert as_bytes(BOOK[160:176]) not in (cluster.state / "contexts.sqlite").read_bytes()
     assert changed.expires_at == context.expires_at and changed.state_bytes == context.state_bytes * 12 // 20
     await client.delete_context(context.id)
     assert await cached_blocks(client) == 0
@@ -200,6 +202,7 @@ async def test_over_http(cluster):
         status, refusal = await call(f"{path}/replace", body)
         assert (status, refusal["error"]["param"]) == (400, field)
     assert (await call(f"{path}/append", {"text": "\ud800"}))[0] == 400
+    assert len((await call("/v1/contexts/"))[1]["data"]) == 1
     assert (await call(path, method="DELETE"))[1]["id"] == made["id"]
 
 

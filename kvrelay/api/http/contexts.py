@@ -21,7 +21,9 @@ from kvrelay.results import Context
 def add_context_routes(router: APIRouter, service: Service) -> None:
     """Add the routes to a router that has authenticated each call and set `request.state.caller`."""
 
+    # A name may contain slashes. The routes for names would therefore also match an empty one.
     @router.post("/v1/contexts")
+    @router.post("/v1/contexts/")
     async def create(request: Request) -> Response:
         service.check_capacity(request.state.caller)
         prompt, options, streamed = await read_json(service, request, partial(parse_context, CONTEXT_OPTIONS))
@@ -41,6 +43,7 @@ def add_context_routes(router: APIRouter, service: Service) -> None:
         return await _respond(request, service.change_context(name, prompt, options, request.state.caller), streamed)
 
     @router.get("/v1/contexts")
+    @router.get("/v1/contexts/")
     async def list_all(request: Request) -> Response:
         found = await service.contexts.describe(request.state.caller)
         shown = [_shown(context) async for part in in_parts(found) for context in part]
