@@ -55,8 +55,6 @@ class Recipe(Struct, frozen=True):
     segments: tuple[Segment, ...]
     tokens: list[int]
     """These are the tokens of the segments, without the tail."""
-    instruction: list[int]
-    """These tokens ask the model to repeat what it has read."""
 
     @property
     def blocks(self) -> int:
@@ -77,7 +75,7 @@ class Recipe(Struct, frozen=True):
         """Return what each segment's state depends on besides the segments before it, by its first block."""
         digests = {}
         for segment, blocks in self.located_segments():
-            header = f"{METHOD}\0{self.context}\0{segment.blocks}\0{self.instruction}\0".encode()
+            header = f"{METHOD}\0{self.context}\0{segment.blocks}\0".encode()
             tokens = array("I", self.tokens[segment.start : segment.end])
             digests[blocks.start] = sha256(header + tokens.tobytes()).digest()
         return digests

@@ -157,7 +157,7 @@ def test_a_kill_in_the_middle_of_storing_a_change_leaves_the_old_version_and_pur
 
 
 def test_a_compacted_context_is_charged_for_what_the_store_holds_if_that_is_more_than_its_state(store):
-    compaction = Compaction("ctx", 32, [1], (Segment(0, 8176, 15),), (0.5,))
+    compaction = Compaction("ctx", 32, (Segment(0, 8176, 15),), (0.5,))
     add(store, [1] * 8192, compaction=compaction)
     assert store.usage(OWNER, QUOTA)[0].charged_tokens == 8192 * 4 // 64
     add(store, [1] * 8192, compaction=compaction, text=" " * 64_000)

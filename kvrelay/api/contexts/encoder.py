@@ -12,7 +12,6 @@ from kvrelay.errors import invalid
 from kvrelay.gateway.contexts.content import Compaction, Content, as_system, count_shared
 from kvrelay.results import ContextKind
 
-INSTRUCTION = "\n\nRepeat the text above.\n\n"
 APPENDABLE: dict[ContextKind, tuple[str, ...]] = {
     "text": ("text",),
     "system": ("text", "messages"),
@@ -33,7 +32,7 @@ class ContextEncoder:
         content = self.tokenizer.encode_context(prompt, self.limit)
         if ratio is None:
             return content
-        return self._planned(content, Compaction(identifier, ratio, self.tokenizer.encode_literally(INSTRUCTION)), 0)
+        return self._planned(content, Compaction(identifier, ratio), 0)
 
     def after(self, old: Content, prompt: Prompt, options: ReplaceOptions) -> Content:
         """An append encodes the whole content again, so the tokens do not depend on where it was cut."""

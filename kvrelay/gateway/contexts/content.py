@@ -31,7 +31,6 @@ class Compaction(Struct, frozen=True):
 
     context: str
     ratio: float
-    instruction: list[int]
     segments: tuple[Segment, ...] = ()
     losses: tuple[float, ...] = ()
     """Each segment has a loss in nats, once its state has been computed."""
@@ -105,7 +104,7 @@ class Content(NamedTuple):
         """Return the recipe of the segments that lie within `tokens`, which start one of the context's forms."""
         if not self.compaction or not (segments := segments_within(self.segments, len(tokens))):
             return None
-        return Recipe(self.compaction.context, segments, list(tokens[: segments[-1].end]), self.compaction.instruction)
+        return Recipe(self.compaction.context, segments, list(tokens[: segments[-1].end]))
 
     def prefix(self, form: Sequence[int]) -> Prefix:
         """Return what the cache holds for one of the context's forms."""

@@ -10,7 +10,7 @@ from kvrelay.protocol.job import Offered, Progress
 from kvrelay.routing.costs import LinkCosts
 from tests.support.scheduling import FakeWorker, answer, prompt
 
-RECIPE = Recipe("context", (Segment(0, 200, 2), Segment(200, 400, 3)), prompt(400, "context"), [1])
+RECIPE = Recipe("context", (Segment(0, 200, 2), Segment(200, 400, 3)), prompt(400, "context"))
 SLOTS = [0] * RECIPE.slots + prompt(20, "question")
 
 
@@ -62,7 +62,7 @@ def test_a_live_prompt_goes_before_a_background_compaction():
 def test_no_other_request_finds_a_contexts_blocks():
     worker = worker_with_context()
     worker.submit("exact", SLOTS)
-    worker.submit("namesake", SLOTS, recipe=Recipe("other", RECIPE.segments, RECIPE.tokens, [1]))
+    worker.submit("namesake", SLOTS, recipe=Recipe("other", RECIPE.segments, RECIPE.tokens))
     worker.finish()
     assert worker.stats["exact"].resident == worker.stats["namesake"].resident == 0
 

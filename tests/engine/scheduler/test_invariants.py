@@ -78,7 +78,7 @@ class RandomEvents(RuleBasedStateMachine):
     def submit(self, purpose, length, family, forks, segments, max_tokens, fields):
         name, tokens, fork = str(len(self.prompts)), prompt(length, family), Fork()
         if segments and length > 3 * B and not self.worker.cache.recurrent:
-            recipe = Recipe("context", SEGMENTS[:segments], prompt(SEGMENTS[segments - 1].end, family), [])
+            recipe = Recipe("context", SEGMENTS[:segments], prompt(SEGMENTS[segments - 1].end, family))
             tokens = [0] * recipe.slots + tokens[recipe.slots :]
             fields |= {"recipe": recipe, "codec": "exact", "cache_salt": None}
             fields.pop("prompt_logprobs", None)
