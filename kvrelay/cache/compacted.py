@@ -20,7 +20,6 @@ from kvrelay.cache.pages import PageStore
 from kvrelay.cache.recipe import Segment
 from kvrelay.kernels.batch import upload
 from kvrelay.kernels.compacted import CompactedPrefix
-from kvrelay.kernels.reference import to_cache
 
 BIAS = np.dtype("<f2")
 
@@ -57,7 +56,8 @@ class SegmentLayout:
         pages, key_pages = self._pages_of(blocks), self._key_pages(len(blocks))
         slots = state.keys.new_zeros(key_pages * BLOCK_TOKENS, 2, state.keys.shape[1])
         slots[: len(state.keys)] = torch.stack((state.keys, state.values), 1)
-        content = to_cache(slots.unflatten(0, (key_pages, BLOCK_TOKENS)).transpose(1, 2), self._pool)
+        largest = torch.finfo(self._pool.dtype).max
+        content = slots.clamp(-largest, largest).unflatten(0, (key_pages, BLOCK_TOKENS)).transpose(1, 2)
         self._write_pages(pages[:key_pages], content.to(self._pool.dtype).contiguous().view(torch.uint8))
 
         header = np.array((state.loss, state.counts.flatten().tolist()), self._header).tobytes()

@@ -20,8 +20,8 @@ METHOD = 1
 """Cache keys include this number. It must change whenever the fit or the layout of a segment's blocks does."""
 MIN_RATIO = 2
 MAX_RATIO = 32
-SEGMENT_TOKENS = 2048
-"""A segment has at most this many tokens, which bounds the memory that compacting takes."""
+SEGMENT_TOKENS = 1024
+"""A segment has at most this many tokens, which bounds the memory and the time for each token that compacting takes."""
 SHORT_SEGMENT_TOKENS = 512
 """A last segment that is shorter than this is compacted again together with the tail, since short ones fit worse."""
 TAIL_TOKENS = BLOCK_TOKENS
@@ -42,9 +42,13 @@ class Segment(Struct, frozen=True, array_like=True):
     blocks: int
 
     @property
+    def length(self) -> int:
+        return self.end - self.start
+
+    @property
     def work(self) -> int:
         """Compacting the segment takes this many units of work, each of which costs about as much as a prompt token."""
-        return PASSES * (self.end - self.start)
+        return PASSES * self.length
 
 
 class Recipe(Struct, frozen=True):
@@ -93,7 +97,7 @@ def plan_segments(length: int, ratio: float, max_positions: int, kept: Sequence[
     end = min(length - TAIL_TOKENS, max_positions - REPEAT_ROOM)
     if end - _end_of(kept) < 2 * BLOCK_TOKENS:  # So few tokens would save at most one block.
         return tuple(kept)
-    if kept and kept[-1].end - kept[-1].start < SHORT_SEGMENT_TOKENS:
+    if kept and kept[-1].length < SHORT_SEGMENT_TOKENS:
         kept = kept[:-1]
     start = _end_of(kept)
     count = -(-(end - start) // SEGMENT_TOKENS)

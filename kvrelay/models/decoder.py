@@ -213,16 +213,17 @@ class Decoder(Model):
         return self._through_layers(hidden, batch, pages, (), watcher, layers)
 
     @torch.inference_mode()
-    def forward_queries(self, tokens: Sequence[int], span: Span, pages: Sequence[Tensor]) -> Tensor:
-        """Write the span's KV cache, and return its queries before RoPE, as [layer, rows, heads, head_dim]."""
-        batch, queries = self.batch([span]), []
+    def watch_queries(
+        self, tokens: Sequence[int], span: Span, pages: Sequence[Tensor], on_queries: Callable[[int, Tensor], None]
+    ) -> None:
+        """Write the span's KV cache, and pass on each layer's index and queries [rows, heads, head_dim] before RoPE."""
 
-        def keep_queries(layer: DecoderLayer, qkv: Tensor) -> None:
-            heads = qkv[:, : self.spec.heads * self.spec.head_dim].unflatten(1, (self.spec.heads, -1))
-            queries.append(normalize(heads, layer.query_norm))
+        def on_qkv(index: int, qkv: Tensor) -> None:
+            queries = qkv[:, : self.spec.heads * self.spec.head_dim].unflatten(1, (self.spec.heads, -1))
+            on_queries(index, normalize(queries, self._layers[index].query_norm))
 
-        self._through_layers(self.embed(tokens, batch), batch, pages, (), on_qkv=keep_queries)
-        return torch.stack(queries)
+        batch = self.batch([span])
+        self._through_layers(self.embed(tokens, batch), batch, pages, (), on_qkv=on_qkv)
 
     def _through_layers(
         self,
@@ -232,7 +233,7 @@ class Decoder(Model):
         predict: Sequence[int],
         watcher: LayerWatcher | None = None,
         layers: range | None = None,
-        on_qkv: Callable[[DecoderLayer, Tensor], None] | None = None,
+        on_qkv: Callable[[int, Tensor], None] | None = None,
     ) -> Tensor:
         """Write the layers' KV cache, and return their output. The last layer's is only for the spans in `predict`."""
         ranks, layers = self.ranks, layers or range(len(self._layers))
@@ -251,7 +252,7 @@ class Decoder(Model):
             qkv = layer.qkv(hidden)
             layer.attention.store(qkv, batch, layer_pages)
             if on_qkv:
-                on_qkv(layer, qkv)
+                on_qkv(index, qkv)
             if watcher:
                 watcher(index, hidden)
             if layer is self._layers[-1] and drops_rows:

@@ -1,7 +1,12 @@
-"""Builds one segment of a compacted context, in steps of any size."""
+"""Builds one segment of a compacted context, in steps of any size.
 
-from collections.abc import Callable, Sequence
+The model prefills the segment into scratch pages, and then reads it again, which gives the reference queries.
+Every key is scored, the best are kept, and each head's biases and values are fitted. Last, the loss is measured.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -9,19 +14,28 @@ from torch import Tensor
 
 from kvrelay.cache.compacted import SegmentLayout, SegmentState
 from kvrelay.cache.keys import blocks_for
-from kvrelay.cache.recipe import Recipe
-from kvrelay.kernels.batch import Rotary, Span
-from kvrelay.kernels.reference import rotate
+from kvrelay.cache.pages import PageStore
+from kvrelay.cache.recipe import TAIL_TOKENS, Recipe
+from kvrelay.kernels.batch import Span
+from kvrelay.kernels.compacted import CompactedPrefix
 from kvrelay.kernels.threads import use_threads
-from kvrelay.models.compaction.matching import Head, fit_head, score_keys
+from kvrelay.models.compaction.matching import fit_head, score_keys
+from kvrelay.models.compaction.queries import ReferenceQueries
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.model import ScoredRows
 
-PIECE_TOKENS = 512
-T = TypeVar("T")
+FIT_QUERIES_PER_KEY = 8
+MIN_FIT_QUERIES = 2048
+"""A head is fitted to a sample of its queries, which grows with the keys that it keeps, but is no smaller than this."""
+LOSS_TOKENS = 64
+"""The loss is measured on this many tokens after the segment, or on as many as are known."""
+
+Result = TypeVar("Result")
 
 
 class SegmentCompactor:
+    """On a CPU's compiled kernels, the result depends neither on the steps' sizes nor on the number of threads."""
+
     def __init__(
         self,
         model: Decoder,
@@ -33,100 +47,137 @@ class SegmentCompactor:
     ) -> None:
         """`blocks` is a block table that starts with the recipe's segments, of which those before `index` are built.
 
-        `following` has the first tokens after the recipe's last segment.
+        `following` has the first tokens after the recipe's last segment. Only the loss depends on them.
         """
         self._model, self._layout, self._table = model, layout, blocks
         self._segments = recipe.segments[: index + 1]
         segment, places = list(recipe.located_segments())[index]
         self._blocks = blocks[places.start : places.stop]
         self._tokens = recipe.tokens[segment.start : segment.end]
-        self._following = [*recipe.tokens[segment.end : segment.end + 16], *following][:16]
+        self._held_out = [*recipe.tokens[segment.end : segment.end + LOSS_TOKENS], *following][:LOSS_TOKENS]
         self._prefix = layout.prefix(blocks, self._segments[:-1]) if index else None
-        self._piece = min(PIECE_TOKENS, model.spec.max_positions - segment.end)
-        self._scratch_blocks = range(blocks_for(len(self._tokens) + self._piece))
-        self._scratch = model.new_store(model.states, len(self._scratch_blocks)).layers
-        self._heads = len(model.spec.layers) * model.spec.kv_heads
-        self._queries: list[Tensor] = []
+        # Near the model's last position, the segment is repeated in pieces, each of which starts right after it.
+        self._piece = min(segment.length, model.spec.max_positions - segment.end)
+        self._scratch_blocks = range(blocks_for(segment.length + max(self._piece, 2 * LOSS_TOKENS)))
+        # `new_store` would allocate on the copy stream, which could reuse a dropped compactor's pages during a step.
+        self._scratch = PageStore(model.states, len(self._scratch_blocks), model.kernels.device).layers
+        self._queries = ReferenceQueries(model, segment, self._prefix)
         self._scores: list[Tensor] = []
-        self._kept: list[Tensor] = []
+        self._kept: Sequence[Tensor] = ()
         self._fitted: list[tuple[Tensor, ...]] = []
+        self._compacted: CompactedPrefix | None = None
+        self._divergences: list[Tensor] = []
 
     @torch.inference_mode()
     def run(self, work: range) -> None:
-        """Do the next units of `Segment.work`. The call that does the last one writes the segment."""
-        length, heads = len(self._tokens), self._heads
-        prefill, repeat, fit = (
-            range(max(work.start - first, 0), min(work.stop - first, length)) for first in (0, length, 2 * length)
+        """Do the next units of `Segment.work`. The segment's blocks are complete once the last unit is done."""
+        length, held_out = len(self._tokens), len(self._held_out)
+        heads = len(self._model.spec.layers) * self._model.spec.kv_heads
+        # A stage has a number of items, which together cost about as much as a number of prompt tokens.
+        stages = (
+            (self._prefill, length, length),
+            (self._repeat, length, length),
+            (self._score, heads, length // 2 + 1),
+            (self._fit, heads, length // 2 + 1),
+            (self._measure, held_out, 2 * held_out),
         )
-        if prefill:
-            span = self._span(prefill.start, len(prefill))
-            self._model.forward(self._tokens[prefill.start : prefill.stop], [span], self._scratch, [])
-        while repeat:
-            offset = repeat.start % self._piece
-            part, repeat = repeat[: self._piece - offset], repeat[self._piece - offset :]
-            span = self._span(length + offset, len(part))
-            self._queries.append(self._model.forward_queries(self._tokens[part.start : part.stop], span, self._scratch))
-        if fit:
-            if not fit.start:
-                self._queries = [torch.cat(self._queries, 1)]
-            due = 2 * heads * fit.stop // length
-            self._scores += self._map(self._score, range(len(self._scores), min(due, heads)))
-            if due >= heads and not self._kept:
-                self._select()
-            self._fitted += self._map(self._fit, range(len(self._fitted), due - heads))
-            if fit.stop == length:
-                self._write()
+        total = sum(cost for _, _, cost in stages)
+        start, stop = (units * total // self._segments[-1].work for units in (work.start, work.stop))
+        for run, items, cost in stages:
+            if due := range(items)[max(start, 0) * items // cost : max(stop, 0) * items // cost]:
+                run(due)
+            start, stop = start - cost, stop - cost
 
-    def _span(self, start: int, rows: int) -> Span:
-        return Span(self._scratch_blocks, start, start + rows, prefix=self._prefix)
+    def _prefill(self, tokens: range) -> None:
+        self._forward(tokens, tokens.start, self._queries.add_prefill)
 
-    def _map(self, function: Callable[[int], T], heads: range) -> list[T]:
-        if self._model.kernels.device.type != "cpu":
-            return list(map(function, heads))
-        threads = torch.get_num_threads()
-        with ThreadPoolExecutor(threads, initializer=use_threads, initargs=(1,)) as pool:
-            results = list(pool.map(function, heads))
-        use_threads(threads)
-        return results
+    def _repeat(self, tokens: range) -> None:
+        while tokens:
+            offset = tokens.start % self._piece
+            part, tokens = tokens[: self._piece - offset], tokens[self._piece - offset :]
+            self._forward(part, len(self._tokens) + offset, self._queries.add_repetition)
 
-    def _head(self, index: int) -> Head:
-        spec, length = self._model.spec, len(self._tokens)
-        layer, head = divmod(index, spec.kv_heads)
-        keys, values = self._scratch[layer][:, head].float().transpose(0, 1).flatten(1, 2)[:, :length]
-        queries = self._queries[0][layer].unflatten(1, (spec.kv_heads, -1))[:, head].float()
-        positions = self._segments[-1].end + torch.arange(length, device=keys.device) % self._piece
-        queries = rotate(queries, *(spec.rotary or Rotary()).cos_sin(positions)).flatten(0, 1)
-        return Head(keys, values, queries * spec.layers[layer].attention_scale)
+    def _forward(self, tokens: range, slot: int, keep: Callable[[range, int, Tensor], None]) -> None:
+        span = Span(self._scratch_blocks, slot, slot + len(tokens), prefix=self._prefix)
+        self._model.watch_queries(self._tokens[tokens.start : tokens.stop], span, self._scratch, partial(keep, tokens))
 
-    def _score(self, index: int) -> Tensor:
-        return score_keys(self._head(index))
+    def _score(self, heads: range) -> None:
+        def score(head: int) -> Tensor:
+            keys, values = self._exact(head)
+            return score_keys(keys, values, self._queries.of_head(head, keys))
 
-    def _select(self) -> None:
+        self._scores += self._map(score, heads)
+
+    def _fit(self, heads: range) -> None:
+        def fit(head: int) -> tuple[Tensor, ...]:
+            (keys, values), kept = self._exact(head), self._kept[head]
+            queries = self._queries.of_head(head, keys, max(MIN_FIT_QUERIES, FIT_QUERIES_PER_KEY * len(kept)))
+            return keys[kept], *fit_head(keys, values, queries, kept)
+
+        if not heads.start:
+            self._kept = self._choose_keys()
+        self._fitted += self._map(fit, heads)
+        if heads.stop == len(self._kept):
+            self._write(loss=0.0)
+            self._compacted = self._layout.prefix(self._table, self._segments)
+
+    def _choose_keys(self) -> Sequence[Tensor]:
+        """Return the places of the keys that each head keeps. One threshold serves all layers and heads."""
         scores = torch.stack(self._scores)
-        scores[:, :4] += 1
-        best = scores.flatten().argsort(descending=True, stable=True)[: self._layout.capacity(len(self._blocks))]
-        is_kept = torch.zeros_like(scores, dtype=torch.bool)
-        is_kept.view(-1)[best] = True
-        self._kept = [row.nonzero()[:, 0] for row in is_kept]
+        if not self._prefix:
+            scores[:, 0] = torch.inf  # The context's first token is the attention sink.
+        ranked = scores.flatten().argsort(descending=True, stable=True)
+        best = ranked[: self._layout.capacity(len(self._blocks))].sort().values
+        counts = (best // len(self._tokens)).bincount(minlength=len(scores))
+        return (best % len(self._tokens)).split(counts.tolist())
 
-    def _fit(self, index: int) -> tuple[Tensor, ...]:
-        head, kept = self._head(index), self._kept[index]
-        return head.keys[kept], *fit_head(head, kept)
+    def _measure(self, rows: range) -> None:
+        """The loss is the mean KL divergence of the next token, from the exact segment to the compacted one.
 
-    def _write(self) -> None:
+        Both follow the same earlier segments. The first held-out tokens stand for the exact tail, and do not count.
+        """
+        length = len(self._tokens)
+        exact = Span(self._scratch_blocks, length + rows.start, length + rows.stop, prefix=self._prefix)
+        last_blocks = self._scratch_blocks[-blocks_for(LOSS_TOKENS) :]
+        compacted = Span(last_blocks, rows.start, rows.stop, prefix=self._compacted)
+        logits: list[Tensor] = []
+        scored = ScoredRows([len(rows)] * 2, lambda _span, _row, part: logits.append(part))
+        tokens = self._held_out[rows.start : rows.stop]
+        self._model.forward(tokens * 2, [exact, compacted], self._scratch, [], scored=scored)
+        pairs = torch.cat(logits).unflatten(0, (2, -1))
+
+        def divergence(row: int) -> Tensor:
+            whole, lossy = pairs[:, row].log_softmax(1)
+            return (whole.exp() * (whole - lossy)).sum()
+
+        self._divergences += self._map(divergence, range(len(rows)))
+        if rows.stop == len(self._held_out):
+            skipped = min(TAIL_TOKENS, rows.stop // 2)
+            self._write(max(float(torch.stack(self._divergences[skipped:]).mean()), 0.0))
+
+    def _write(self, loss: float) -> None:
         counts = torch.tensor([len(kept) for kept in self._kept]).view(-1, self._model.spec.kv_heads)
         keys, values, biases = map(torch.cat, zip(*self._fitted, strict=True))
-        state = SegmentState(counts, keys, values, biases)
-        self._layout.write(self._blocks, state)
-        rows = len(self._following)
-        exact = self._logprobs(self._span(len(self._tokens), rows))
-        prefix = self._layout.prefix(self._table, self._segments)
-        compacted = self._logprobs(Span(self._scratch_blocks, 0, rows, prefix=prefix))
-        loss = (exact.exp() * (exact - compacted)).sum(1).mean().clamp(min=0)
-        self._layout.write(self._blocks, state._replace(loss=float(loss)))
+        self._layout.write(self._blocks, SegmentState(counts, keys, values, biases, loss))
 
-    def _logprobs(self, span: Span) -> Tensor:
-        logits: list[Tensor] = []
-        scored = ScoredRows([len(self._following)], lambda _span, _row, rows: logits.append(rows))
-        self._model.forward(self._following, [span], self._scratch, [], scored=scored)
-        return torch.cat(logits).log_softmax(1)
+    def _exact(self, head: int) -> tuple[Tensor, Tensor]:
+        """Return a head's keys and values, each as float32 [token, head_dim]."""
+        layer, kv_head = divmod(head, self._model.spec.kv_heads)
+        keys, values = self._scratch[layer][:, kv_head].transpose(0, 1).flatten(1, 2)[:, : len(self._tokens)].float()
+        return keys, values
+
+    def _map(self, function: Callable[[int], Result], items: Iterable[int]) -> list[Result]:
+        """On a CPU each call runs on one thread, since BLAS and LAPACK round differently on more."""
+        if self._model.kernels.device.type != "cpu":
+            return list(map(function, items))
+        threads = torch.get_num_threads()
+        try:
+            with ThreadPoolExecutor(threads, "compaction", _set_up_thread) as pool:
+                return list(pool.map(function, items))
+        finally:
+            use_threads(threads)  # Threads that start later take the count that was set last.
+
+
+def _set_up_thread() -> None:
+    use_threads(1)
+    torch.set_flush_denormal(True)  # Attention has many tiny weights, and denormal arithmetic is slow.
