@@ -98,7 +98,7 @@ class KvTile {
 
   // Writes the products of `queries`, [rows, kQueryStride], with the first `count` keys to `scores`, [rows, kKeyTile].
   // Slots past the sequence's end may hold anything, but they affect only scores that the mask replaces.
-  void score(long rows, const X* queries, long count, float* scores) const {
+  ALWAYS_INLINE void score(long rows, const X* queries, long count, float* scores) const {
     if constexpr (kInPlaceRows > 0)
       if (in_place_)
         return with_constant<kInPlaceRows>(rows, [&](auto n) { score_in_place<n>(queries, count, scores); });
@@ -109,7 +109,7 @@ class KvTile {
   }
 
   // Adds the first `count` values times `weights`, [rows, kKeyTile], to `outputs`, [rows, width()].
-  void add_values(long rows, const X* weights, long count, float* outputs) const {
+  ALWAYS_INLINE void add_values(long rows, const X* weights, long count, float* outputs) const {
     if constexpr (kInPlaceRows > 0)
       if (in_place_)
         return with_constant<kInPlaceRows>(rows, [&](auto n) { add_values_in_place<n>(weights, count, outputs); });

@@ -117,8 +117,10 @@ NO_INLINE void multiply_rows(const X* x, const float* panel, long words, Sums y,
 
 // Multiplies at most kTileRows rows of `x` by a panel.
 template <long Stride, class X>
-inline void multiply_tile(long rows, const X* x, const float* panel, long words, Sums y, Prefetcher& prefetcher) {
-  with_constant<kTileRows>(rows, [&](auto count) { multiply_rows<Stride, count>(x, panel, words, y, prefetcher); });
+ALWAYS_INLINE inline void multiply_tile(long rows, const X* x, const float* panel, long words, Sums y,
+                                        Prefetcher& prefetcher) {
+  with_constant<kTileRows>(
+      rows, [&](auto count) ALWAYS_INLINE { multiply_rows<Stride, count>(x, panel, words, y, prefetcher); });
 }
 
 // Returns the rows for the next tile. The last two tiles share theirs evenly, because a short tile stalls on its sums.
