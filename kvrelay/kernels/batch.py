@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from types import MappingProxyType
 from typing import Any
 
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.kernels.compacted import CompactedPrefix
+from kvrelay.kernels.prefix_tables import PrefixTables
 
 TILE_TOKENS = 128
 KEY_RANGES = 128
@@ -166,6 +167,10 @@ class Batch:
     @cached_property
     def key_ranges(self) -> Tensor:
         return upload(self._tables.key_ranges(), self.device)
+
+    @cached_property
+    def prefix_tables(self) -> PrefixTables:
+        return PrefixTables(self.prefix_rows, partial(upload, device=self.device))
 
     def write_rows(self, pages: Tensor, rows: Tensor) -> None:
         """Write [rows, width] to the batch's slots, in pages that hold one vector per token."""

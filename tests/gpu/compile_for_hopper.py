@@ -8,7 +8,9 @@ from absent_gpu import compile_launches
 
 from kvrelay.bench.gpu.harness import RESTORE_METHODS, ModelHarness
 from kvrelay.bench.gpu.random_models import build_decoder
+from kvrelay.bench.gpu.random_prefix import random_prefix
 from kvrelay.engine.engine import Engine
+from kvrelay.kernels.batch import Span
 from kvrelay.kernels.gpu.device import Gpu
 from kvrelay.kernels.gpu.layers import TritonKernels
 
@@ -26,6 +28,10 @@ for tokens in (1, 16, 39):
 for streams in (1, 3, 16, 17):
     harness.decode(dict.fromkeys(range(streams), 39))
 harness.step({0: range(39, 40), 1: range(9, 16)})
+if not model.cannot_compact:
+    prefix = random_prefix(9, [17] * len(model.states) * model.spec.kv_heads, harness.store.all_pages())
+    spans = [Span(harness.blocks[0], 0, 17, prefix=prefix), Span(harness.blocks[1], 3, 4, prefix=prefix)]
+    model.forward(range(18), spans, harness.store.layers, [1])
 
 kernels = [
     {"name": k.name, "shared": k.metadata.shared, "wgmma": "wgmma" in k.asm["ptx"], "bytes": len(k.asm["cubin"])}

@@ -16,6 +16,7 @@ WINDOWED_QWEN |= {"use_sliding_window": True, "sliding_window": 20, "max_window_
 NEOX = SMALL | {"model_type": "gpt_neox", "num_attention_heads": 1}
 GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 160, "n_head": 2, "tie_word_embeddings": False}
 KERNELS = {"_single_row", "_normalize", "_activate", "_store", "_prefill", "_decode", "_sample", "_copy"}
+PREFIX_KERNELS = {"_attend_to_part", "_merge_parts"}
 SMALLEST_SHARED_MEMORY = 99 << 10
 FEWEST_WEIGHT_EXCHANGES = 8
 """A thread's weights fill eight 16-byte stores. A kernel has fewer shuffles than that to find its warp's number."""
@@ -37,7 +38,7 @@ def compiled_by(script, cache, *arguments):
 def test_every_kernel_compiles_for_sm_90_and_none_after_start_up(shape, dtype, tmp_path):
     """A step that had to compile would stall its streams for seconds, and be taken for a hang."""
     found = compiled_by("compile_for_hopper.py", tmp_path, json.dumps(shape), dtype)
-    assert {k["name"] for k in found["kernels"]} == KERNELS
+    assert {k["name"] for k in found["kernels"]} == KERNELS | (set() if shape is WINDOWED_QWEN else PREFIX_KERNELS)
     assert all(k["bytes"] and k["shared"] <= SMALLEST_SHARED_MEMORY for k in found["kernels"]), found
     assert any(k["wgmma"] for k in found["kernels"]) == (dtype != "float32")
     assert found["late"] == []

@@ -13,7 +13,7 @@ from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.compacted import CompactedPrefix
 from kvrelay.kernels.interface import AttentionSpec
 from kvrelay.kernels.select import select_kernels, vector_sets
-from tests.support.kernels import CPU, EXACT, assert_close, random_norm, widened
+from tests.support.kernels import CPU, EXACT, assert_close, mixed_step, random_norm, widened
 
 ROTARY = Rotary((1.0, 0.3, 0.01))
 CASES = [
@@ -30,20 +30,6 @@ def kernels(request, use_threads):
     use_threads(2)
     name, dtype = request.param
     return select_kernels("cpu", dtype, name)
-
-
-def mixed_step(spec, dtype):
-    """Return a step's spans, its QKV and its pages. The spec must have three KV heads, and be the second layer's."""
-    pool = torch.randn(200, 2, 16, spec.head_dim).to(spec.cache_dtype(dtype))
-    uneven = random_prefix(3000, [5, 0, 20, 1100, 0, 3], pool)
-    other = random_prefix(70, [0, 0, 9, 16, 513, 130], pool.clone())
-    empty = random_prefix(9, [7, 7, 7, 0, 0, 0], pool)
-    cuts = [(0, 1, uneven), (5, 140, uneven), (3, 9, None), (130, 131, other), (17, 18, None), (0, 3, empty)]
-    spans = [Span(torch.randperm(12).tolist(), start, end, prefix=prefix) for start, end, prefix in cuts]
-    spans += [Span(range(12), at, at + 1, prefix=uneven) for at in range(127, 130)]
-    spans.append(Span(range(12), 20, 21))
-    qkv = torch.randn(sum(span.end - span.start for span in spans), (spec.heads + 6) * spec.head_dim).to(dtype)
-    return spans, qkv, torch.randn(12, 3, *pool.shape[1:]).to(pool.dtype)
 
 
 def test_the_reference_counts_a_key_with_a_bias_of_log_2_twice():

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import torch
 
+from kvrelay.bench.gpu.random_prefix import random_prefix
+from kvrelay.kernels.batch import Span
 from kvrelay.kernels.interface import AttentionSpec, LinearSpec, Norm
 from kvrelay.kernels.select import select_kernels
 
@@ -36,3 +38,24 @@ def random_norm(width, dtype, centered):
 
 def random_linear(inputs, outputs, dtype, **fields):
     return LinearSpec((torch.randn(outputs, inputs) / inputs**0.5).to(dtype), **fields)
+
+
+def mixed_step(spec, dtype, device=CPU, chunk_tokens=135):
+    """Return the spans, QKV and pages of a step with several compacted prefixes, for layer 1 and three KV heads."""
+    pool = torch.randn(200, 2, 16, spec.head_dim).to(device, spec.cache_dtype(dtype))
+    uneven = random_prefix(3000, [5, 0, 20, 1100, 0, 3], pool)
+    other = random_prefix(70, [0, 0, 9, 16, 513, 130], pool.clone())
+    empty = random_prefix(9, [7, 7, 7, 0, 0, 0], pool)
+    cuts = [
+        (0, 1, uneven),
+        (5, 5 + chunk_tokens, uneven),
+        (3, 9, None),
+        (130, 131, other),
+        (17, 18, None),
+        (0, 3, empty),
+    ]
+    spans = [Span(torch.randperm(12).tolist(), start, end, prefix=prefix) for start, end, prefix in cuts]
+    spans += [Span(range(12), at, at + 1, prefix=uneven) for at in range(127, 130)]
+    spans.append(Span(range(12), 20, 21))
+    qkv = torch.randn(sum(span.end - span.start for span in spans), (spec.heads + 6) * spec.head_dim).to(dtype)
+    return spans, qkv.to(device), torch.randn(12, 3, *pool.shape[1:]).to(pool)

@@ -29,37 +29,55 @@ PREFILL: dict[str, int] = {"num_warps": 8, "num_stages": 2}
 DECODE: dict[str, int] = {"num_warps": 4, "num_stages": 3}
 
 
-def attend(qkv: Tensor, batch: Batch, pages: Tensor, spec: AttentionSpec, arrivals: Tensor, gpu: Gpu) -> Tensor:
-    """`arrivals` are int32 zeros, which count the finished key ranges of each KV head. The kernel leaves them zero."""
+def shared_arguments(qkv: Tensor, batch: Batch, pages: Tensor, spec: AttentionSpec, gpu: Gpu) -> dict[str, object]:
+    """Return the arguments that the attention kernels have in common."""
     if spec.fp8_cache and not gpu.has_fp8:
         pages = pages.view(torch.uint8)
+    return {
+        **head_arguments(qkv, batch, pages, spec, spec.query_norm),
+        **gpu.launch,
+        "scale": spec.scale * math.log2(math.e),
+        "WINDOW": spec.window,
+        "GROUP": spec.heads // spec.kv_heads,
+        "KEYS": max(MIN_DOT_SIZE, min(64, KEY_TILE_BYTES // (padded(spec.head_dim) * qkv.itemsize))),
+    }
+
+
+def merge_sizes(group: int) -> dict[str, int]:
+    heads = triton.next_power_of_2(group)
+    return {"HEADS": heads, "MERGED": max(1, MERGED_HEADS_AT_ONCE // heads)}
+
+
+def attend(
+    qkv: Tensor, batch: Batch, pages: Tensor, spec: AttentionSpec, arrivals: Tensor, gpu: Gpu
+) -> tuple[Tensor, Tensor]:
+    """Return the result, and its base-2 log-sum-exp as [rows, heads].
+
+    `arrivals` are int32 zeros, which count the finished key ranges of each KV head. The kernel leaves them zero.
+    """
     group = spec.heads // spec.kv_heads
     head_bytes = padded(spec.head_dim) * qkv.itemsize
     y = qkv.new_empty(batch.rows, spec.heads * spec.head_dim)
-    common = head_arguments(qkv, batch, pages, spec, spec.query_norm) | gpu.launch
-    common |= {
-        "scale": spec.scale * math.log2(math.e),
-        "WINDOW": spec.window,
-        "GROUP": group,
-        "KEYS": max(MIN_DOT_SIZE, min(64, KEY_TILE_BYTES // head_bytes)),
-    }
+    y_lse = qkv.new_empty(batch.rows, spec.heads, dtype=torch.float32)
+    common = shared_arguments(qkv, batch, pages, spec, gpu)
     if tiles := len(batch.prefill_tiles):
-        options = common | {"QUERIES": max(MIN_DOT_SIZE, min(128, QUERY_TILE_BYTES // head_bytes))} | PREFILL
-        programs_per_tile = triton.cdiv(TILE_TOKENS * group, options["QUERIES"])
-        _prefill[spec.kv_heads, programs_per_tile, tiles](batch.prefill_tiles, y, **options)
+        queries = max(MIN_DOT_SIZE, min(128, QUERY_TILE_BYTES // head_bytes))
+        programs_per_tile = triton.cdiv(TILE_TOKENS * group, queries)
+        _prefill[spec.kv_heads, programs_per_tile, tiles](
+            batch.prefill_tiles, y, y_lse, QUERIES=queries, **common | PREFILL
+        )
     if ranges := len(batch.key_ranges):
         if ranges * spec.kv_heads > len(arrivals):
             arrivals = arrivals.new_zeros(ranges * spec.kv_heads)
         partials = qkv.new_empty(ranges, spec.heads, spec.head_dim, dtype=torch.float32)
         lse = qkv.new_empty(ranges, spec.heads, dtype=torch.float32)
-        heads = triton.next_power_of_2(group)
-        sizes = {"QUERIES": padded(group), "HEADS": heads, "MERGED": max(1, MERGED_HEADS_AT_ONCE // heads)}
-        _decode[spec.kv_heads, ranges](batch.key_ranges, y, partials, lse, arrivals, **common | sizes | DECODE)
-    return y
+        sizes = {"QUERIES": padded(group)} | merge_sizes(group)
+        _decode[spec.kv_heads, ranges](batch.key_ranges, y, y_lse, partials, lse, arrivals, **common | sizes | DECODE)
+    return y, y_lse
 
 
 @triton.jit
-def _as_operand(queries: tl.tensor, qkv: tl.tensor, pages: tl.tensor) -> tl.tensor:
+def as_operand(queries: tl.tensor, qkv: tl.tensor, pages: tl.tensor) -> tl.tensor:
     """Convert queries to the products' type. With FP8 pages float16 replaces bfloat16, as FP8 converts to it faster."""
     if qkv.dtype.element_ty == tl.bfloat16 and pages.dtype.element_ty != tl.bfloat16:
         operand = tl.clamp(queries, -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
@@ -120,6 +138,7 @@ def _attend_to_tiles(
 def _prefill(
     tiles: tl.tensor,
     y: tl.tensor,
+    y_lse: tl.tensor,
     qkv: tl.tensor,
     pages: tl.tensor,
     blocks: tl.tensor,
@@ -155,7 +174,7 @@ def _prefill(
     row, live = first_row.to(tl.int64) + query // GROUP, position < end
     query_heads = qkv + row * QKV_WIDTH + head * DIM
     queries = load_with_rope(query_heads, row, live, cos, sin, weight, eps, DIM, PADDED_DIM, PAIRS)
-    queries = _as_operand(queries, qkv, pages)
+    queries = as_operand(queries, qkv, pages)
 
     row_max = tl.full((QUERIES,), -1e30, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
@@ -174,14 +193,16 @@ def _prefill(
         pages, blocks, kv_head, scale, KV_HEADS, BLOCK_TOKENS, DIM, WINDOW, KEYS, True,
     )
     # fmt: on
-    outputs = y + (row * KV_HEADS * GROUP + head)[:, None] * DIM + column
-    tl.store(outputs, acc / tl.maximum(total, 1e-30)[:, None], live[:, None] & (column < DIM))
+    own, total = row * KV_HEADS * GROUP + head, tl.maximum(total, 1e-30)
+    tl.store(y + own[:, None] * DIM + column, acc / total[:, None], live[:, None] & (column < DIM))
+    tl.store(y_lse + own, row_max + tl.log2(total), live)
 
 
 @triton.jit
 def _decode(
     ranges: tl.tensor,
     y: tl.tensor,
+    y_lse: tl.tensor,
     partials: tl.tensor,
     lse: tl.tensor,
     arrivals: tl.tensor,
@@ -216,11 +237,11 @@ def _decode(
     if parts == 0:
         return
 
-    lane, column = tl.arange(0, QUERIES), tl.arange(0, PADDED_DIM)[None, :]
+    lane = tl.arange(0, QUERIES)
     head, live, same = kv_head * GROUP + lane, lane < GROUP, tl.zeros((QUERIES,), tl.int32)
     query_heads = qkv + row * QKV_WIDTH + head * DIM
     queries = load_with_rope(query_heads, row + same, live, cos, sin, weight, eps, DIM, PADDED_DIM, PAIRS)
-    queries = _as_operand(queries, qkv, pages)
+    queries = as_operand(queries, qkv, pages)
 
     oldest = 0 if WINDOW is None else tl.maximum(end - WINDOW, 0) // KEYS
     tiles = tl.cdiv(end, KEYS) - oldest
@@ -236,43 +257,57 @@ def _decode(
     # fmt: on
     total = tl.maximum(total, 1e-30)  # A range of a short window may have had no keys.
     acc /= total[:, None]
-    inside = live[:, None] & (column < DIM)
-    y += (row * KV_HEADS + kv_head) * GROUP * DIM
+    first_head = (row * KV_HEADS + kv_head) * GROUP
+    y, y_lse = y + first_head * DIM, y_lse + first_head
     if parts == 1:
-        tl.store(y + lane[:, None] * DIM + column, acc, inside)
+        _store_heads(y, y_lse, acc, row_max + tl.log2(total), GROUP, DIM)
     else:
-        own = index * KV_HEADS * GROUP + head
-        tl.store(partials + own[:, None] * DIM + column, acc, inside)
-        tl.store(lse + own, row_max + tl.log2(total), live)
+        own = (index * KV_HEADS + kv_head) * GROUP
+        _store_heads(partials + own * DIM, lse + own, acc, row_max + tl.log2(total), GROUP, DIM)
         first = (index - part) * KV_HEADS + kv_head
         tl.debug_barrier()  # One thread counts the program's arrival, so all others must have stored by then.
         if tl.atomic_add(arrivals + first, 1) == parts - 1:
             tl.store(arrivals + first, 0)
             partials, lse = partials + first * GROUP * DIM, lse + first * GROUP
-            _merge(y, partials, lse, parts, KV_HEADS, GROUP, HEADS, DIM, PADDED_DIM, MERGED)
+            merged, merged_lse = merge_partials(
+                partials, lse, parts, KV_HEADS * GROUP, GROUP, HEADS, DIM, PADDED_DIM, MERGED
+            )
+            _store_heads(y, y_lse, merged, merged_lse, GROUP, DIM)
 
 
 @triton.jit
-def _merge(
-    y: tl.tensor,
+def _store_heads(
+    to: tl.tensor, to_lse: tl.tensor, results: tl.tensor, lse: tl.tensor, GROUP: tl.constexpr, DIM: tl.constexpr
+) -> None:
+    """Store the first `GROUP` heads' results and log-sum-exps."""
+    head, column = tl.arange(0, results.shape[0]), tl.arange(0, results.shape[1])[None, :]
+    tl.store(to + head[:, None] * DIM + column, results, (head < GROUP)[:, None] & (column < DIM))
+    tl.store(to_lse + head, lse, head < GROUP)
+
+
+@triton.jit
+def merge_partials(
     partials: tl.tensor,
     lse: tl.tensor,
     parts: tl.tensor,
-    KV_HEADS: tl.constexpr,
+    STRIDE: tl.constexpr,
     GROUP: tl.constexpr,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     MERGED: tl.constexpr,
-) -> None:
-    """Merge one KV head's partial results, `MERGED` at a time. Other SMs wrote them, so the loads bypass L1."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """Merge one KV head's partial results, which lie `STRIDE` heads apart. Return the result and its log-sum-exp.
+
+    It takes `MERGED` at a time. Other SMs wrote them, so the loads bypass L1.
+    """
     head, column = tl.arange(0, HEADS), tl.arange(0, PADDED_DIM)
     highest = tl.full((HEADS,), -1e30, tl.float32)
     total = tl.zeros((HEADS,), tl.float32)
     acc = tl.zeros((HEADS, PADDED_DIM), tl.float32)
     for first in range(0, parts, MERGED):
         part = first + tl.arange(0, MERGED)[:, None]
-        offset, live = part * KV_HEADS * GROUP + head[None, :], (part < parts) & (head < GROUP)[None, :]
+        offset, live = part * STRIDE + head[None, :], (part < parts) & (head < GROUP)[None, :]
         part_lse = tl.load(lse + offset, live, -1e30, cache_modifier=".cg")
         inside = live[:, :, None] & (column < DIM)[None, None, :]
         results = tl.load(partials + offset[:, :, None] * DIM + column[None, None, :], inside, 0, cache_modifier=".cg")
@@ -280,5 +315,4 @@ def _merge(
         weights, rescale = tl.exp2(part_lse - new_highest[None, :]), tl.exp2(highest - new_highest)
         acc = acc * rescale[:, None] + tl.sum(weights[:, :, None] * results, 0)
         highest, total = new_highest, total * rescale + tl.sum(weights, 0)
-    inside = (head < GROUP)[:, None] & (column < DIM)[None, :]
-    tl.store(y + head[:, None] * DIM + column[None, :], acc / total[:, None], inside)
+    return acc / total[:, None], highest + tl.log2(total)

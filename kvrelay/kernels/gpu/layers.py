@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.kernels.batch import Batch
-from kvrelay.kernels.gpu import attention, kv_store, norm_activation, sampler, single_row
+from kvrelay.kernels.gpu import attention, kv_store, norm_activation, prefix_attention, sampler, single_row
 from kvrelay.kernels.gpu.device import Gpu
 from kvrelay.kernels.gpu.packing import DeviceCopier
 from kvrelay.kernels.gpu.quantized_linear import QuantizedLinear
@@ -65,7 +65,11 @@ class TritonAttention:
         kv_store.store(qkv.contiguous(), batch, pages, self.spec, self.gpu)
 
     def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
-        return attention.attend(qkv.contiguous(), batch, pages, self.spec, self.arrivals, self.gpu)
+        qkv = qkv.contiguous()
+        y, lse = attention.attend(qkv, batch, pages, self.spec, self.arrivals, self.gpu)
+        if batch.prefix_rows:
+            prefix_attention.add_prefixes(y, lse, qkv, batch, pages, self.spec, self.gpu)
+        return y
 
 
 class TritonKernels(Kernels):
