@@ -6,9 +6,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvrelay.cache.keys import blocks_for
+from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
 from kvrelay.cache.pages import PageStore
 from kvrelay.kernels.batch import Span
+from kvrelay.kernels.compacted import CompactedPrefix
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.model import Model
 from kvrelay.routing.costs import CHUNK_TOKENS, ComputeCosts
@@ -30,6 +31,8 @@ def calibrate(model: Model, pages: Sequence[Tensor], store: PageStore, chunk_tok
         return _best_s(lambda: model.forward(prompt[:rows], spans, pages, range(len(spans)))[:, 0].cpu())
 
     store.compile_copies()
+    if isinstance(model, Decoder) and not model.cannot_compact:
+        model.forward(prompt[:1], [Span(blocks, 0, 1, prefix=_empty_prefix(model, store))], pages, [0])
     # The first call of each kind is slow, and the timings below take the best of only a few tries.
     model.forward(prompt[:2], [Span(blocks, 0, 2)], pages, [0])
     forward_s([Span(blocks, 0, 1)])
@@ -54,6 +57,12 @@ def calibrate(model: Model, pages: Sequence[Tensor], store: PageStore, chunk_tok
         project_s=(project_s or early_s) / tokens,
         chunk_tokens=chunk_tokens,
     )
+
+
+def _empty_prefix(model: Decoder, store: PageStore) -> CompactedPrefix:
+    first_entries = torch.zeros(len(model.states) * model.spec.kv_heads + 1, dtype=torch.int32, device=store.device)
+    biases = torch.zeros(0, BLOCK_TOKENS, device=store.device)
+    return CompactedPrefix(0, store.all_pages(), first_entries[:0], biases, first_entries)
 
 
 def _projection_s(model: Decoder, store: PageStore, prompt: list[int], blocks: list[int]) -> float:
