@@ -1,5 +1,6 @@
 """`python -m kvrelay.bench.gpu`, without a GPU."""
 
+import copy
 import json
 import os
 import shutil
@@ -13,9 +14,10 @@ from types import SimpleNamespace
 import psutil
 import pytest
 import torch
+from msgspec.structs import replace as replace_fields
 
 import kvrelay
-from kvrelay.bench.gpu import checks, launches, quantized_kernels, supervisor, tokens
+from kvrelay.bench.gpu import checks, compaction, launches, quantized_kernels, speeds, supervisor, tokens
 from kvrelay.bench.gpu.supervisor import STAGES, Stage, run_stages
 from kvrelay.bench.gpu.workload import Workload
 from kvrelay.kernels.batch import BatchTables
@@ -74,10 +76,9 @@ def test_a_dry_run_passes_in_a_bare_checkout_without_ray_or_ucxx(tmp_path):
         assert speed["tpot_ms"] > 0 and speed["memory_floor_ms"] > 0
 
 
-@pytest.mark.parametrize("quantized", [False, True])
-def test_the_budgets_of_each_half_add_up_to_under_ten_minutes(quantized):
-    half = [stage for stage in STAGES if stage.name.startswith("quantized") == quantized]
-    assert sum(stage.budget_s for stage in half) + supervisor.KILL_WAIT_S < 590
+@pytest.mark.parametrize(("stages", "minutes"), [(STAGES[:7], 10), (STAGES[7:9], 10), (STAGES[9:], 3)])
+def test_the_budgets_add_up_to_less_than_the_docs_say(stages, minutes):
+    assert sum(stage.budget_s for stage in stages) + supervisor.KILL_WAIT_S < 60 * minutes - 5
 
 
 @pytest.mark.slow
@@ -100,7 +101,7 @@ def test_a_stage_that_fails_in_any_way_does_not_stop_the_rest(tmp_path, monkeypa
 @pytest.fixture
 def untimed(monkeypatch):
     """Skip a stage's timing runs, which the dry run covers. In Triton's interpreter they are half of its work."""
-    for module in (checks, quantized_kernels):
+    for module in (checks, compaction, speeds):
         monkeypatch.setattr(module, "median_s", lambda *_: 1.0)
 
 
@@ -160,6 +161,31 @@ def test_the_quantized_stage_notices_lost_zeros_and_a_cache_that_is_not_written(
     ]
 
 
+def test_the_compaction_stage_notices_lost_biases(tmp_path, untimed):
+    class LosesBiases(ReferenceKernels):
+        def attention(self, spec):
+            attention = super().attention(spec)
+
+            def attend(qkv, batch, pages):
+                lost = {prefix: replace(prefix, biases=torch.zeros_like(prefix.biases)) for prefix in batch.prefix_rows}
+                batch = copy.copy(batch)
+                batch.spans = [replace_fields(span, prefix=lost.get(span.prefix)) for span in batch.spans]
+                return attention.attend(qkv, batch, pages)
+
+            return SimpleNamespace(store=attention.store, attend=attend)
+
+    class Faulty(Workload):
+        def kernels(self):
+            return LosesBiases(torch.device("cpu"), torch.float16)
+
+    steps = ("1 streams", "2 streams", "a mixed step")
+    layers = [f"{cache} attention, {step}" for cache in ("16-bit", "fp8") for step in steps]
+    assert wrong_rows(compaction.check_compaction, tmp_path, Faulty)[:7] == [
+        *layers,
+        "logits after a compacted context",
+    ]
+
+
 def test_the_tokens_stage_notices_attention_that_sees_no_context(tmp_path):
     class StoresNothing(ReferenceKernels):
         def attention(self, spec):
@@ -177,7 +203,7 @@ def test_the_tokens_stage_notices_attention_that_sees_no_context(tmp_path):
 def test_the_stages_without_a_server_need_no_llguidance():
     modules = ", ".join(
         f"kvrelay.bench.gpu.{name}"
-        for name in ("checks", "tokens", "launches", "speeds", "quantized_kernels", "quantized_models")
+        for name in ("checks", "tokens", "launches", "speeds", "quantized_kernels", "quantized_models", "compaction")
     )
     command = [sys.executable, "-c", f"import sys; sys.modules['llguidance'] = None; import {modules}"]
     assert subprocess.run(command).returncode == 0

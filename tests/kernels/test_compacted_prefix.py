@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -70,17 +71,13 @@ def test_a_row_has_the_same_bits_in_any_batch_on_any_threads(kernels, use_thread
 
 
 def test_the_fused_layers_each_read_their_own_keys(kernels):
-    config = {**TINY, "num_hidden_layers": 3}
+    model = build_decoder({**TINY, "num_hidden_layers": 3}, kernels)
     prefix = random_prefix(40, [3, 0, 30, 5, 1, 18], torch.randn(9, 2, 16, 16).to(kernels.dtype))
     spans = [Span([0], 0, 4, prefix=prefix), Span([1], 0, 1), Span([2], 0, 1, prefix=prefix)]
-
-    def logits(fused, watcher=None):
-        model = build_decoder(config, kernels)
-        model._stack = model._stack if fused else None
-        return model.forward(range(6), spans, model.new_store(model.states, 3).layers, range(3), watcher)
-
-    assert torch.equal(logits(True), logits(False))
-    assert torch.equal(logits(True, lambda *_: None), logits(False))
+    forward = partial(model.forward, range(6), spans, model.new_store(model.states, 3, touch=False).layers, range(3))
+    together, layer_by_layer = forward(), forward(watcher=lambda *_: None)
+    model._stack = None
+    assert torch.equal(together, forward()) and torch.equal(layer_by_layer, together)
 
 
 @pytest.mark.parametrize(

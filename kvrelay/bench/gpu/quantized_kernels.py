@@ -1,6 +1,6 @@
 """The stage that checks and times the kernels for quantized weights and for an FP8 KV cache, one layer at a time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from kvrelay.bench.gpu.checks import ERROR_RATIO, rms
 from kvrelay.bench.gpu.random_models import SERVED_FORMATS, WeightFormat
-from kvrelay.bench.gpu.speeds import median_s, memory_rate
+from kvrelay.bench.gpu.speeds import call_s, memory_rate
 from kvrelay.bench.gpu.stage import Report
 from kvrelay.bench.gpu.workload import Workload
 from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
@@ -43,7 +43,7 @@ def check_quantized_kernels(workload: Workload, report: Report) -> None:
             plain = [kernels.linear(replace(spec, weight=dense.clone())) for _ in copies]
             for rows in workload.linear_rows:
                 seconds, plain_s = (
-                    _call_s(workload, kernels, [partial(one, x[:rows]) for one in layers]) for layers in (packed, plain)
+                    call_s(workload, kernels, [partial(one, x[:rows]) for one in layers]) for layers in (packed, plain)
                 )
                 report(f"{name} {layer}, {rows} rows", **_speed(seconds, plain_s, weight_bytes / bytes_per_s))
 
@@ -82,22 +82,12 @@ def _check_fp8_cache(workload: Workload, kernels: Kernels, bytes_per_s: float, r
         error = float(rms(attention.attend(qkv, batch, pages) - exact))
         allowed = ERROR_RATIO * float(rms(plain - exact))
         seconds, plain_s = (
-            _call_s(workload, kernels, [partial(kernels.attention(own).attend, qkv, batch, own_pages)] * workload.tries)
+            call_s(workload, kernels, [partial(kernels.attention(own).attend, qkv, batch, own_pages)] * workload.tries)
             for own, own_pages in ((spec, pages), (plain_spec, pages.to(dtype)))
         )
         floor_s = len(spans) * tokens * 2 * kv_heads * head_dim / bytes_per_s
         figures = {"same_bytes": same_bytes, "rms_error": error, "allowed": allowed} | _speed(seconds, plain_s, floor_s)
         report(f"fp8 cache, {name}", ok=same_bytes and error <= allowed, **figures)
-
-
-def _call_s(workload: Workload, kernels: Kernels, calls: Sequence[Callable[[], object]]) -> float:
-    """Return the mean time of the calls in a CUDA graph. Launching one from Python takes longer than running it."""
-
-    def run() -> None:
-        for call in calls:
-            call()
-
-    return median_s(workload, kernels.new_recorder()(run) if kernels.new_recorder else run) / len(calls)
 
 
 def _speed(seconds: float, plain_s: float, floor_s: float) -> dict[str, float]:

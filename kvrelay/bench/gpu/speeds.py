@@ -2,7 +2,7 @@
 
 import random
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import islice, pairwise
 from statistics import median
@@ -20,6 +20,7 @@ from kvrelay.engine.executor import Executor
 from kvrelay.engine.step import BlockIds, SamplerSetup, ScheduledSequence, Step, step_work
 from kvrelay.engine.storage import CacheStorage
 from kvrelay.errors import KvrelayError
+from kvrelay.kernels.interface import Kernels
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.spec import ModelSpec
 from kvrelay.protocol.job import Sampling
@@ -66,6 +67,16 @@ def median_s(workload: Workload, work: Callable[[], object]) -> float:
         runtime.synchronize()
         times.append(time.perf_counter() - started)
     return median(times[1:])
+
+
+def call_s(workload: Workload, kernels: Kernels, calls: Sequence[Callable[[], object]]) -> float:
+    """Return the mean time of the calls in a CUDA graph. Launching one from Python takes longer than running it."""
+
+    def run() -> None:
+        for call in calls:
+            call()
+
+    return median_s(workload, kernels.new_recorder()(run) if kernels.new_recorder else run) / len(calls)
 
 
 def _time_decode(workload: Workload, model: Decoder, bytes_per_s: float, report: Report) -> None:

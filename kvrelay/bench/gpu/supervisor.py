@@ -39,6 +39,7 @@ STAGES = (
     Stage("device-speed", "kvrelay.bench.gpu.speeds:time_device", 70),
     Stage("quantized-kernels", "kvrelay.bench.gpu.quantized_kernels:check_quantized_kernels", 240),
     Stage("quantized-models", "kvrelay.bench.gpu.quantized_models:check_quantized_models", 340),
+    Stage("compaction", "kvrelay.bench.gpu.compaction:check_compaction", 170),
 )
 DRY_RUN_SLOWDOWN = 4
 """A dry run's budgets are longer by this factor, since it may share a few slow cores with other tests."""

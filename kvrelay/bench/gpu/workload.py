@@ -46,6 +46,7 @@ class Workload:
     prompt_tokens: int = 3001
     """This prompt takes two prefill chunks, and leaves its last block partly filled."""
     checked_tokens: int = 32
+    compacted_tokens: int = 1024
     graph_sizes: GraphSizes = Decoder.graph_sizes
     replayed_streams: tuple[int, ...] = (1, 3, 64, 200, 256)
     replayed_chunk_tokens: int = 150
@@ -79,6 +80,7 @@ class Workload:
             long_context_tokens=15,
             prompt_tokens=21,
             checked_tokens=4,
+            compacted_tokens=24,
             graph_sizes=GraphSizes(decode=(1, 4), mixed=(8,)),
             replayed_streams=(1, 3),
             replayed_chunk_tokens=2,
