@@ -11,8 +11,8 @@ PYTEST := $(BIN)/python -m pytest --numprocesses $(TEST_PROCESSES) --dist loadgr
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lint proto test test-all test-chaos test-soak test-lower-bounds test-ray-up test-wheel
-.PHONY: bench bench-caches bench-faults bench-gateway bench-gpu bench-host bench-isolation bench-margins
-.PHONY: bench-quantization bench-ranks bench-scheduler bench-shaped bench-simulator bench-speculation
+.PHONY: bench bench-caches bench-compaction bench-faults bench-gateway bench-gpu bench-host bench-isolation
+.PHONY: bench-margins bench-quantization bench-ranks bench-scheduler bench-shaped bench-simulator bench-speculation
 .PHONY: bench-structured bench-updates
 
 install: $(VENV)/installed
@@ -57,6 +57,22 @@ bench-faults: $(VENV)/installed
 bench-caches: $(VENV)/installed
 	$(BIN)/python -m benchmarks.context_cache "$${BOOK:?name a long text, as in BOOK=book.txt}"
 	$(BIN)/python -m benchmarks.pool_forms openai-community/gpt2 EleutherAI/pythia-160m
+
+# Each run skips what the results file has, so delete that file to measure again.
+bench-compaction: RUN = $(BIN)/python -m benchmarks.compaction
+bench-compaction: RESULTS ?= compaction.jsonl
+bench-compaction: CODE ?= $(shell $(BIN)/python -c "import argparse; print(argparse.__file__)")
+bench-compaction: LARGER = --model HuggingFaceTB/SmolLM2-1.7B-Instruct --tokens 1024
+bench-compaction: $(VENV)/installed
+	$(RUN) quality "$(RESULTS)" "$${BOOK:?name a long text, as in BOOK=book.txt}" "$(CODE)"
+	$(RUN) server "$(RESULTS)" "$$BOOK" --links 1Gbit 200Mbit
+	$(RUN) growth "$(RESULTS)" "$$BOOK"
+	$(RUN) cost "$(RESULTS)" "$$BOOK" --tokens 1000 2000 6000
+	$(RUN) quality "$(RESULTS)" "$$BOOK" "$(CODE)" $(LARGER)
+	$(RUN) server "$(RESULTS)" "$$BOOK" $(LARGER)
+	$(RUN) margins "$(RESULTS)" "$$BOOK" "$(CODE)" --tokens 3000
+	$(RUN) margins "$(RESULTS)" "$$BOOK" $(LARGER)
+	$(RUN) report "$(RESULTS)" --chart compaction.png
 
 bench-simulator: $(VENV)/installed
 	$(BIN)/python -m benchmarks.simulator_accuracy $${TRACES:?name some traces, as in TRACES="a.jsonl b.csv"}

@@ -9,7 +9,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
@@ -20,7 +20,7 @@ from kvrelay.api.request import Prompt
 from kvrelay.api.service import Service
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.bench.directory import BareDirectory
-from kvrelay.bench.hosts import two_hosts
+from kvrelay.bench.hosts import Host, two_hosts
 from kvrelay.bench.pair import two_workers
 from kvrelay.bench.server import SMALL_MODEL
 from kvrelay.cache.files import aligned_bytes
@@ -79,11 +79,16 @@ class Asker:
 
 @asynccontextmanager
 async def running_cluster(
-    tokenizer: Tokenizer, state_dir: Path, context: str = "", **tiers: object
+    tokenizer: Tokenizer,
+    state_dir: Path,
+    context: str = "",
+    hosts: tuple[Host, Host] | None = None,
+    settings: Mapping[str, object] | None = None,
+    **decode_settings: object,
 ) -> AsyncIterator[Asker]:
-    """Start two workers and a gateway, whose questions use this context. Only the decode worker has the cache tiers."""
-    common = {"model": str(locate(SMALL_MODEL)), "pool_tokens": 16_384, "state_dir": str(state_dir)}
-    async with two_workers(two_hosts(), common, tiers) as gateway:
+    """Start two workers and a gateway, whose questions use this context."""
+    common = {"model": str(tokenizer.folder), "pool_tokens": 16_384, "state_dir": str(state_dir), **(settings or {})}
+    async with two_workers(hosts or two_hosts(), common, decode_settings) as gateway:
         service = Service(Settings(model="m", grpc_port=0, http_port=0), tokenizer, gateway, BareDirectory(state_dir))
         async with listen(service) as addresses, AsyncClient(addresses.grpc) as client:
             await client.generate("Hello", max_tokens=2)
