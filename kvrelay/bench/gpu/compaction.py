@@ -14,6 +14,7 @@ from kvrelay.bench.gpu.stage import Report
 from kvrelay.bench.gpu.workload import Workload
 from kvrelay.cache.compacted import SegmentLayout
 from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
+from kvrelay.cache.pages import PageStore
 from kvrelay.cache.recipe import Recipe, Segment
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.compacted import CompactedPrefix
@@ -83,10 +84,10 @@ def _check_fit(workload: Workload, kernels: Kernels, report: Report) -> None:
     )
     tokens = random.Random(0).choices(range(tested.spec.vocab_size), k=length + workload.checked_tokens)
     segment = Segment(0, length, blocks_for(length // RATIO))
-    recipe, following = Recipe("check", (segment,), tokens[:length], tokens[:2]), tokens[length:]
+    recipe, following = Recipe("check", (segment,), tokens[:length]), tokens[length:]
 
     def compacted_by(model: Decoder) -> CompactedPrefix:
-        layout, blocks = SegmentLayout(model.new_store(model.states, segment.blocks)), range(segment.blocks)
+        layout, blocks = SegmentLayout(PageStore(model.states, segment.blocks, kernels.device)), range(segment.blocks)
         SegmentCompactor(model, layout, recipe, 0, blocks, following).run(range(segment.work))
         return layout.prefix(blocks, recipe.segments)
 
@@ -94,7 +95,7 @@ def _check_fit(workload: Workload, kernels: Kernels, report: Report) -> None:
         """Each token has a span of its own, so that each is predicted."""
         own, blocks = following if prefix else tokens, range(blocks_for(len(tokens)))
         spans = [Span(blocks, at, at + 1, prefix=prefix) for at in range(len(own))]
-        pages = model.new_store(model.states, len(blocks)).layers
+        pages = PageStore(model.states, len(blocks), kernels.device).layers
         return model.forward(own, spans, pages, range(len(own) - len(following), len(own)))
 
     prefix = compacted_by(tested)
