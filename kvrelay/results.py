@@ -88,6 +88,8 @@ class Report:
     prefill_workers: tuple[str, ...] = ()
     """The workers that computed the prompt, in the order of their layers. The last is `prefill_worker`."""
     speculation: Speculation = Speculation()
+    exact_from_token: int | None = None
+    """From this index of the answer on, no token saw a codec's loss. It is None if the last token did."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,7 @@ RESTORED = 512  # A passage has this many restored tokens,
 SCORED = 128  # followed by this many whose predictions are scored.
 PASSAGES = 8
 BLOCKS = list(range(blocks_for(RESTORED + SCORED)))
-ENCODINGS: tuple[Encoding, ...] = ("plain", "int8", "fp8")
+ENCODINGS: tuple[Encoding, ...] = ("plain", "int8", "fp8", "coarse")
 
 
 class Passage:
@@ -61,6 +61,7 @@ def compare(name: str, text: str) -> list[tuple[str, ...]]:
         sys.exit(f"The text has {len(tokens)} tokens, and {PASSAGES * length} are needed.")
     exact_model, model = (Decoder(folder, select_kernels("cpu", dtype)) for dtype in ("float32", "bfloat16"))
     scores: dict[tuple[str, Encoding], list[Tensor]] = {(f, e): [] for f in ("kv", "hidden") for e in ENCODINGS}
+    del scores["hidden", "coarse"]  # A progressive restore sends hidden states exact.
     for number in range(PASSAGES):
         start = number * (len(tokens) // PASSAGES)
         exact = Passage(exact_model, tokens[start : start + length]).logprobs("kv", "plain")

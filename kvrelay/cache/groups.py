@@ -28,8 +28,7 @@ class Allocation:
     prompt_length: int
     access: Access
     hidden_need: HiddenNeed
-    shareable: bool
-    """False keeps its new blocks out of the prefix cache and the tiers."""
+    may_share: bool
     first_unscored: int | None = None
     """Prompt logprobs still need the logits from this position on, so no cache may supply those positions."""
     segments: tuple[Segment, ...] = ()
@@ -46,6 +45,13 @@ class Allocation:
     """The next step starts by copying each of these pinned blocks to that index of the group's table."""
     new_snapshot: BlockTable | None = None
     """The step in flight ends by copying the recurrent state to this block."""
+    lossy: bool = False
+    """Whether its blocks hold anything that a lossy codec brought, or that was computed on that."""
+
+    @property
+    def shareable(self) -> bool:
+        """Whether its new blocks enter the prefix cache and the tiers."""
+        return self.may_share and not self.lossy
 
 
 class LayerGroup:

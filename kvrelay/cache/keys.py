@@ -1,5 +1,6 @@
 """Cache keys, which name a block of KV cache by its content and are the same in every process."""
 
+import copy
 from array import array
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,8 +13,9 @@ BLOCK_TOKENS = 16
 Form = Literal["kv", "hidden", "snapshot"]
 """What a block holds: KV cache, the hidden states that are each layer's input, or a snapshot of recurrent state."""
 
-Encoding = Literal["plain", "lossless", "int8", "fp8"]
-"""How KV cache or hidden states are encoded on a link. int8 and fp8 are lossy."""
+Encoding = Literal["plain", "lossless", "int8", "fp8", "coarse", "residual"]
+"""How KV cache or hidden states are encoded on a link. A residual makes coarse blocks exact."""
+LOSSY_ENCODINGS = ("int8", "fp8", "coarse")
 
 
 def blocks_for(tokens: int) -> int:
@@ -79,6 +81,12 @@ class TokenChain:
 
     def slice(self, start: int, end: int) -> tuple[int, ...]:
         return tuple(self._tokens[start:end])
+
+    def prefix(self, length: int) -> "TokenChain":
+        """Return a chain of the first `length` tokens, without hashing them again."""
+        chain = copy.copy(self)
+        chain.length, chain.keys, chain._tokens = length, self.keys[: length // BLOCK_TOKENS], self._tokens[:length]
+        return chain
 
     def key_for(self, block: int, content: Sequence[int]) -> bytes:
         """Return the key that a block has if it holds `content`, after this chain's earlier blocks."""

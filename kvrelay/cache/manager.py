@@ -95,6 +95,12 @@ class KVCacheManager:
             ends = (len(self.pool.find(keys)), *reuse_ends, len(keys))
             allocation.snapshot_points = tuple(end * self.block_tokens for end in ends)
 
+    def hold_blocks_of(self, owner: Allocation, allocation: Allocation, blocks: int) -> None:
+        """Give a sequence the first `blocks` blocks of another, which must include all that the other has sealed."""
+        table = owner.tables["kv"]
+        allocation.tables["kv"] = held = self.pool.pin(table.blocks[:blocks])
+        held.sealed, held.last_key, allocation.may_share = table.sealed, table.last_key, owner.may_share
+
     def allocate_hidden(self, allocation: Allocation, computed: int) -> None:
         if self.hidden and not allocation.segments:
             keys = self.reusable_keys(allocation)[: allocation.tables["kv"].sealed]
@@ -189,7 +195,10 @@ class KVCacheManager:
                 group.pool.purge(key)
 
     def stop_sharing(self, allocation: Allocation) -> None:
-        allocation.shareable = False
+        allocation.may_share = False
+
+    def mark_lossy(self, allocation: Allocation, lossy: bool) -> None:
+        allocation.lossy = lossy
 
     def free_hidden(self, allocation: Allocation) -> None:
         if self.hidden:
@@ -201,7 +210,7 @@ class KVCacheManager:
         self._unpin_copies(allocation)
         for form, group in self.groups.items():
             group.pool.release(allocation.tables[form])
-        allocation.hidden_end, allocation.full_blocks = 0, -1
+        allocation.hidden_end, allocation.full_blocks, allocation.lossy = 0, -1, False
 
     def purge(self, key: bytes) -> None:
         """Forget a block and every block that descends from it. Call `purge_orphan_snapshots` after the last."""

@@ -35,6 +35,10 @@ class AnswerPrinter:
             self._in_line = not text.endswith("\n")
 
 
+def _describe_loss(exact_from_token: int | None) -> str:
+    return "no, the answer ended on lossy KV cache" if exact_from_token is None else f"from token {exact_from_token}"
+
+
 def _describe(report: Report, usage: Usage) -> str:
     tokens, ms, expected = report.tokens, report.ms, report.predicted_ms
     drafts = report.speculation
@@ -45,6 +49,7 @@ def _describe(report: Report, usage: Usage) -> str:
         "tokens": f"{usage.prompt_tokens} in ({tokens.resident} resident, {tokens.kv} as KV cache, "
         f"{tokens.hidden} as hidden states, {tokens.computed} computed), {usage.completion_tokens} out",
         "loaded": ", ".join(f"{count} tokens from {tier}" for tier, count in vars(report.loaded).items() if count),
+        "exact": report.exact_from_token != 0 and _describe_loss(report.exact_from_token),
         "drafts": drafts.drafted and f"{drafts.accepted} of {drafts.drafted} tokens accepted",
         "ms": f"queue {ms.queue:.1f}, prefill {ms.prefill:.1f}, restore {ms.restore:.1f}, decode {ms.decode:.1f}",
         "weights": report.weights_version,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kvrelay.cache.keys import shared_blocks
 from kvrelay.cache.manager import KVCacheManager
+from kvrelay.engine.progressive_restore import ResidualRestoreState
 from kvrelay.engine.queue import WaitingQueue
 from kvrelay.engine.sequence import COMPUTES, DECODES, Precedence, Purpose, Sequence, SharedPrefix, State
 from kvrelay.routing.chunks import PREFETCHED
@@ -190,7 +191,9 @@ def _is_filling(sequence: Sequence, tokens: int) -> bool:
 
 
 def _may_await(waiter: Sequence, owner: Sequence) -> bool:
-    if (owner.job.background and not waiter.job.background) or owner.job.codec != "exact":
+    # A residual may be slow to come, so only a job that asked for one waits for it.
+    awaits_residual = isinstance(owner.restore, ResidualRestoreState) and waiter.job.codec == "progressive"
+    if (owner.job.background and not waiter.job.background) or not (owner.job.codec == "exact" or awaits_residual):
         return False
     if waiter.job.outranks(owner.job):
         return False

@@ -29,10 +29,10 @@ from kvrelay.engine.speculation.suffix import SuffixDrafter
 from kvrelay.engine.step import Step
 from kvrelay.engine.storage import CacheStorage
 from kvrelay.models.model import Model
-from kvrelay.protocol.job import Job, JobEvent, Token
+from kvrelay.protocol.job import Fetched, Job, JobEvent, Token, residual_id
 from kvrelay.results import Calibration
 from kvrelay.routing.chunks import MAX_ADMITTED
-from kvrelay.routing.costs import CHUNK_TOKENS, GPU_CHUNK_TOKENS, Compression, ComputeCosts, StateSizes, corrected
+from kvrelay.routing.costs import CHUNK_TOKENS, GPU_CHUNK_TOKENS, NO_COMPRESSION, ComputeCosts, StateSizes, corrected
 from kvrelay.routing.fitting import PriceFit
 
 DEFAULT_SNAPSHOT_SLOTS = 128
@@ -90,7 +90,7 @@ class Engine:
             kv=storage.kv.whole_bytes_per_token,
             hidden=storage.hidden.bytes_per_token,
             value_bytes=storage.kv.states[0].dtype.itemsize,
-            compression=Compression(ratio=1.0, byte_s=0.0),
+            compression=NO_COMPRESSION,
             snapshot=storage.block_bytes("snapshot"),
             layers=len(model.states) if model.runs_stages else 0,
             hidden_value_bytes=model.kernels.dtype.itemsize,
@@ -309,6 +309,8 @@ class Engine:
 
     def _deliver(self, event: JobEvent | IORequest) -> None:
         if isinstance(event, JobEvent):
+            if isinstance(event, Fetched) and event.residual_follows:
+                self._listeners[residual_id(event.job)] = self._listeners[event.job]
             self._listeners[event.job](event)
         else:
             if isinstance(event, Ended):

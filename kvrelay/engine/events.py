@@ -143,6 +143,8 @@ class CloseRestore(NamedTuple):
 
     job: str
     completed: bool
+    residual_follows: bool = False
+    """Whether `Job.residual` goes on fetching from the same offer."""
 
 
 class CloseLink(NamedTuple):

@@ -80,7 +80,7 @@ class WaitingQueue:
         self._waiting.sort(key=self._order)
 
     def forget(self, ended: Sequence) -> None:
-        del self._turns[ended]
+        self._turns.pop(ended, None)  # The sequence that fetches a residual was never queued.
         self._prioritized.discard(ended)
 
     def _sort_by_priority(self, flow: tuple[str, bool]) -> None:

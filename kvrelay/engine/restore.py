@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form, blocks_for
+from kvrelay.cache.keys import BLOCK_TOKENS, LOSSY_ENCODINGS, Encoding, Form, blocks_for
 from kvrelay.cache.ranges import BlockRanges
 from kvrelay.engine.events import CloseLink, CloseRestore, Event, Fetch, LinkState, Poll, RestoreProgress, Withdraw
 from kvrelay.engine.stats import ActivityLog
@@ -136,6 +136,15 @@ class RestoreState:
     def has_work(self) -> bool:
         return bool(self._blocks_to_recompute or self._to_project) and not self.to_replace
 
+    @property
+    def waits_for_link(self) -> bool:
+        """Whether a peer has blocks ready that are yet to arrive. Residuals give way to such a restore."""
+        return not self.source.is_tier and bool(self._overdue())
+
+    @property
+    def residual_follows(self) -> bool:
+        return False
+
     def source_finished(self, now: float) -> None:
         if not self._overdue():
             self._overdue_since = now
@@ -207,7 +216,7 @@ class RestoreState:
             self._emit(Poll(self._job.id, POLL_S))
         else:
             self.complete = True
-            self._emit(CloseRestore(self._job.id, completed=True))
+            self._emit(CloseRestore(self._job.id, completed=True, residual_follows=self.residual_follows))
         if self._source_released or self._holds_source:
             return None
         self._source_released = True
@@ -235,7 +244,7 @@ class RestoreState:
         self._close_fetch(fetch, arrived_tokens=fetch.end - fetch.start)
         self._received_tokens[fetch.form] += fetch.end - fetch.start
         self._compressed |= fetch.encoding == "lossless"
-        self.lossy |= fetch.encoding in ("int8", "fp8")
+        self.lossy |= fetch.encoding in LOSSY_ENCODINGS
         if fetch.form == "hidden":
             self._to_project.append(range(fetch.start, fetch.end))
 
@@ -300,7 +309,6 @@ class RestoreState:
         room_bytes = busy_bytes - sum(self._fetches[fetch].pending_bytes for fetch in self._overdue())
         blocks_left = sum(len(run) for _, run in runs)
         for form, run in runs:
-            encoding, ratio = self._encoding(form, link, load)
             is_ready = run[0] < blocks_for(self.source.ready)
             most = link.blocks_per_fetch[form]
             if not is_ready:
@@ -309,6 +317,7 @@ class RestoreState:
                 if is_ready and room_bytes <= 0:
                     break
                 tokens = self._tokens_of(blocks)
+                encoding, ratio = self._encoding(form, link, load, tokens.stop)
                 token_bytes = self._sizes.kv * link.costs.kv_share if form == "kv" else self._sizes.hidden
                 size = len(tokens) * token_bytes * ratio
                 self._fetch(Fetch(self._job.id, form, tokens.start, tokens.stop, self.blocks, encoding, ratio), size)
@@ -383,18 +392,15 @@ class RestoreState:
             hidden_bytes=self._wire_bytes["hidden"],
             compressed=self._compressed,
             problem=self._problem,
+            lossy=self.lossy,
             unfinished=tuple(activity for activity, count in waiting.items() if count or self._in_step.get(activity)),
         )
 
-    def _encoding(self, form: Form, link: LinkState, load: ReceiverLoad) -> tuple[Encoding, float]:
-        """Return the encoding to ask for, and the share of the bytes that it is expected to leave."""
+    def _encoding(self, form: Form, link: LinkState, load: ReceiverLoad, end: int = 0) -> tuple[Encoding, float]:
+        """Return the encoding for a fetch up to `end`, and the share of the bytes that it is expected to leave."""
         if self.source.is_tier:
             return "plain", 1.0
-        codec = self._job.codec if self._sizes.can_quantize(form) else "exact"
-        ratio = self._sizes.wire_ratio(form, codec != "exact", link.costs, load.streams)
-        if codec != "exact":
-            return codec, ratio
-        return "lossless" if ratio < 1 else "plain", ratio
+        return self._sizes.encoding(form, self._job.codec, link.costs, load.streams)
 
     def _is_ready(self, fetch: Fetch) -> bool:
         return fetch.form == "snapshot" or fetch.end <= self.source.ready

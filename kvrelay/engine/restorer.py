@@ -8,6 +8,7 @@ from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.ranges import BlockRanges
 from kvrelay.cache.segments import usable_blocks
 from kvrelay.engine import events
+from kvrelay.engine.progressive_restore import CoarseRestoreState
 from kvrelay.engine.restore import ReceiverLoad, RestoreSource, RestoreState
 from kvrelay.engine.sequence import Sequence
 from kvrelay.engine.snapshot_restore import SnapshotRestoreState
@@ -72,7 +73,7 @@ class Restorer:
         assert restore
         summary = restore.on_progress(progress, load, now)
         if restore.lossy:
-            self._cache.stop_sharing(sequence.allocation)
+            self._cache.mark_lossy(sequence.allocation, True)
         if summary and restore.source.is_tier:
             sequence.stats.loads.append(summary)
         elif summary:
@@ -110,6 +111,8 @@ class Restorer:
             kind = StageRestoreState
         elif self._cache.recurrent:
             kind = SnapshotRestoreState
+        elif job.codec == "progressive" and not source.is_tier:
+            kind = CoarseRestoreState
         sequence.restore = kind(
             job, sequence.block_ids, sequence.computed, source, self._sizes(), activities, self._emit, self._clock()
         )

@@ -35,7 +35,9 @@ from kvrelay.engine.admission import (
 from kvrelay.engine.batching import plan_batch
 from kvrelay.engine.keep_warm import WarmPrefixes
 from kvrelay.engine.load import RunningStep, prefill_left_s, receiver_load, wait_s
+from kvrelay.engine.progressive_restore import CoarseRestoreState
 from kvrelay.engine.queue import WaitingQueue
+from kvrelay.engine.residuals import Residuals
 from kvrelay.engine.restorer import Restorer
 from kvrelay.engine.sequence import COMPUTES, RUNNING, Precedence, Purpose, Resumption, Sequence, State, new_sequence
 from kvrelay.engine.speculation.speculator import Speculator
@@ -80,6 +82,7 @@ class Scheduler:
         self._clock = clock
         self._emit = self.events.append
         self._restorer = Restorer(cache, lambda: self.sizes, clock, self._emit)
+        self._residuals = Residuals(cache, self.admitted, self._emit)
         self._warm = WarmPrefixes(cache, clock)
         self._sequences: dict[str, Sequence] = {}
         """A sequence that has ended stays here until its step in flight has ended too."""
@@ -148,6 +151,11 @@ class Scheduler:
             sequence.resumption = Resumption(False, None, self._clock())
             self._continue_if_restored(sequence)
 
+    def hold_while_idle(self, job: str) -> None:
+        """Keep an offer that only a residual reads until another sequence needs blocks."""
+        if sequence := self._live(job):
+            self._residuals.expendable.add(sequence)
+
     def on_restore_progress(self, job: str, progress: events.RestoreProgress) -> None:
         sequence = self._live(job)
         if not (sequence and sequence.restore) or sequence.restore.complete:
@@ -156,6 +164,10 @@ class Scheduler:
             receiver_load, sequence, self.admitted, self.waiting, self.costs, self.running_step, self._clock()
         )
         if self._restorer.on_progress(sequence, progress, load):
+            restore = sequence.restore
+            if isinstance(restore, CoarseRestoreState) and restore.complete and restore.residual_follows:
+                residual = self._residuals.begin(sequence, restore, self.sizes, self._clock())
+                self._sequences[residual.job.id] = residual
             self._continue_if_restored(sequence)
         else:
             self._emit(Failed(job, "no blocks could replace those that a stalled transfer holds", retriable=True))
@@ -337,10 +349,12 @@ class Scheduler:
 
         A sequence in flight cannot be preempted. It is left out of the next step, and preempted once it is in none.
         """
-        left_out: set[Sequence] = set()
+        left_out = self._rewind_refined()
         full = [s for s in self.admitted if s.next_position >= s.capacity]
         for sequence in self._ready(full):
             while sequence.state in RUNNING and not self._grow(sequence):
+                if self._end_expendable():
+                    continue
                 victim = next(preemption_order(self.admitted))  # This may be the sequence itself.
                 if victim.scheduled:
                     left_out |= {sequence, victim}
@@ -357,6 +371,25 @@ class Scheduler:
         if blocked and any(map(awaits_prefill_worker, self.admitted)):
             self._refuse_waiting_offers()
         return self._ready([s for s in self.admitted if s not in left_out] if left_out else self.admitted)
+
+    def _rewind_refined(self) -> set[Sequence]:
+        """Rewind the sequences whose residual has arrived. Return those that must first leave their step."""
+        in_flight = set()
+        for sequence in self._residuals.owners_to_rewind():
+            if sequence.scheduled:
+                in_flight.add(sequence)
+            else:
+                self._residuals.rewind(sequence)
+                self._leave_batch(sequence)
+                self._run(sequence)
+        return in_flight
+
+    def _end_expendable(self) -> bool:
+        """End a sequence that holds blocks for a residual alone, and return whether there was one."""
+        if sequence := next((s for s in reversed(self.admitted) if s in self._residuals.expendable), None):
+            self._emit(Failed(sequence.job.id, "other requests needed its blocks"))
+            self._end(sequence)
+        return sequence is not None
 
     def _ready(self, sequences: list[Sequence]) -> list[Sequence]:
         """Return those that are in no step, or that can follow their step in flight."""
@@ -403,7 +436,7 @@ class Scheduler:
         """Carry out the admission rule, and return the sequence that blocks the queue if there is one."""
         if not self.waiting:
             return None
-        limits = self.costs.chunk_tokens, self.config.max_sequences
+        limits = self.costs.chunk_tokens, self.config.max_sequences + len(self._residuals.fetching)
         for decision in decide_admissions(self.waiting, self.admitted, self.cache, *limits):
             match decision:
                 case Admit():
@@ -411,7 +444,7 @@ class Scheduler:
                 case AwaitPrefix(sequence, prefix):
                     sequence.awaited = prefix
                 case Blocked(sequence):
-                    return sequence
+                    return self._admit() if self._residuals.expendable and self._end_expendable() else sequence
         return None
 
     def _allocate(self, decision: Admit) -> None:
@@ -487,6 +520,7 @@ class Scheduler:
 
     def _free(self, sequence: Sequence) -> None:
         self.speculator.release(sequence)
+        self._residuals.release(sequence)
         self._warm.record_use(sequence)
         self.cache.free(sequence.allocation)
         self._emit(events.Freed(sequence.job.id))

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from kvrelay.cache.recipe import Segment
 from kvrelay.cache.segments import tokens_in
 from kvrelay.gateway.timeline import Timeline
@@ -42,6 +44,10 @@ class AttemptStats:
     pipeline_problem: str | None = None
     waited_s: float = 0.0  # for another request to compute a shared prefix
     handed_off: Fetched = NOTHING_FETCHED
+    residual: Fetched | None = None
+    """The summary of a progressive restore's residual, once that has arrived or failed."""
+    lossy: bool = False  # whether the decode worker's next token sees a codec's loss
+    lossy_end: int = 0  # the length of the answer after the last token that did
     problem: str | None = None  # the first failure of the prefill worker or the link
     losses: list[LossCause] = field(default_factory=list)  # one for each worker that the job had to leave
     first_token_at: float = 0.0
@@ -52,6 +58,18 @@ class AttemptStats:
     answered: bool = False  # whether the answer ended in this attempt
     interruption: str | None = None  # why the job needed another attempt
     timeline: Timeline = field(default_factory=Timeline)
+
+    def add_prefill(self, worker: str, stats: PrefillStats) -> None:
+        """A progressive copy fills the job's own blocks. It is counted as any copy is, which the job finds cached."""
+        if (copy := self.placement.prefill.copy) and copy.progressive:
+            tokens = self.copied_tokens
+            stats = replace(stats, resident=stats.resident + tokens, cached=stats.cached + tokens)
+        self.prefills.append(WorkerPrefill(worker, stats))
+
+    @property
+    def transfers(self) -> list[Fetched]:
+        """A residual is among them only if it has ended."""
+        return [self.handed_off, self.copied, *self.stages.values(), self.residual or NOTHING_FETCHED]
 
     @property
     def cached_tokens(self) -> int:
@@ -92,7 +110,7 @@ class AttemptStats:
         # The worker counts a copied prefix as resident, but the report counts it as transferred.
         copied_tokens = self.copied_tokens if decoded_where_computed else 0
         resident = max(0, last.stats.resident - copied_tokens - self._pipelined_on(last.worker))
-        transfers = [self.handed_off, self.copied, *self.stages.values()]
+        transfers = self.transfers
         fetched = self.copied if decoded_where_computed else self.handed_off
         kv = min(fetched.kv, last.stats.resident) if decoded_where_computed else fetched.kv
         hidden = min(fetched.hidden, last.stats.resident - kv) if decoded_where_computed else fetched.hidden
@@ -118,6 +136,8 @@ class AttemptStats:
                 reason += f"; {first.worker} recomputed instead, because {load.problem}"
         if self.pipeline_problem:
             reason += f"; the pipeline did not run as planned, because {self.pipeline_problem}"
+        if self.residual and self.residual.problem:
+            reason += f"; the residual did not arrive, because {self.residual.problem}"
         if self.waited_s:
             reason += "; it first waited for another request to bring in their shared prefix"
         if any(fetched.compressed for fetched in transfers):

@@ -61,7 +61,7 @@ class Metrics:
         self._routes.labels(stats.placement.route).inc()
         self._draft_tokens.labels("drafted").inc(stats.drafted)
         self._draft_tokens.labels("accepted").inc(stats.accepted)
-        for fetched in (stats.copied, stats.handed_off, *stats.stages.values()):
+        for fetched in stats.transfers:
             self._state_bytes.labels("kv").inc(fetched.wire_bytes - fetched.hidden_bytes)
             self._state_bytes.labels("hidden").inc(fetched.hidden_bytes)
         if not stats.prefills:

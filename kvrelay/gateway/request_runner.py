@@ -76,7 +76,12 @@ class RequestRunner:
 
     def report(self) -> Report:
         """Return the last attempt's report, with earlier failures prefixed to its reason."""
-        report = replace(self.attempts[-1].report(), weights_version=short_version(self._job.version))
+        lossy_end = max(stats.lossy_end for stats in self.attempts)
+        report = replace(
+            self.attempts[-1].report(),
+            weights_version=short_version(self._job.version),
+            exact_from_token=lossy_end if lossy_end < len(self._answer) else None,
+        )
         return replace(report, reason="; then ".join([*self._failures, report.reason]), recoveries=len(self._failures))
 
     async def run(self, deliver: Deliver, preferred: WorkerClient | None = None) -> None:
@@ -114,8 +119,9 @@ class RequestRunner:
         attempt = router.place(self._job, self._keys, self._route)
         attempt.stats.waited_s = waited_s
         prefill = attempt.stats.placement.prefill
-        expiry_s = deadline_s(prefill.queue_s + prefill.compute_s)
-        self._gateway.inflight_prefixes.add(self._job, self._keys, self._pooled_blocks(), expiry_s)
+        if not (prefill.copy and prefill.copy.progressive):  # Nothing can be shared at such a job's first token.
+            expiry_s = deadline_s(prefill.queue_s + prefill.compute_s)
+            self._gateway.inflight_prefixes.add(self._job, self._keys, self._pooled_blocks(), expiry_s)
         return attempt
 
     def _place_retry(self) -> Attempt:

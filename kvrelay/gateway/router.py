@@ -102,7 +102,7 @@ class Router:
             tier_hits={} if job.restore_method == "recompute" else self._tier_hits(job, keys),
             route=route,
             restore_method=job.restore_method,
-            lossy=job.codec != "exact",
+            codec=job.codec,
             may_pipeline=route is None and job.restore_method == "auto" and not (job.background or job.yields),
             scores_prompt=job.scores_prompt,
             segments=job.segments,

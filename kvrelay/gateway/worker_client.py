@@ -182,6 +182,12 @@ class WorkerClient:
         if not self.healthy:
             inbox.put(self, Lost(job.id, self._loss_cause or "stuck"))
 
+    def redirect(self, job: Job, inbox: "Inbox[WorkerClient]") -> bool:
+        """Put the job's later events in another inbox. Return False if the job is freed, or the worker is lost."""
+        if assignment := self._jobs.get(job.id):
+            assignment.inbox = inbox
+        return assignment is not None and self.healthy
+
     def free(self, job: Job) -> None:
         self.load_tracker.forget(job.id)
         if assignment := self._jobs.pop(job.id, None):

@@ -10,6 +10,7 @@ from kvrelay.kv_transfer.offloader import Offloader
 from kvrelay.kv_transfer.receiver import KVReceiver
 from kvrelay.kv_transfer.sender import KVSender
 from kvrelay.kv_transfer.tier_reader import TierReader
+from kvrelay.protocol.job import residual_id
 from kvrelay.results import TierName
 from kvrelay.routing.costs import LinkCosts
 from kvrelay.transport.meter import LinkMeter
@@ -33,9 +34,9 @@ class KVConnector:
             meter.costs = UNMEASURED_TIER
         engine.connector = self
 
-    def open_receiver(self, job: str) -> KVReceiver:
+    def open_receiver(self, job: str, offer: str | None = None) -> KVReceiver:
         """Prepare for a job's restore. The caller attaches a link to the receiver once it has one."""
-        self._receivers[job] = KVReceiver(self._engine, job)
+        self._receivers[job] = KVReceiver(self._engine, job, offer or job)
         return self._receivers[job]
 
     def handle(self, request: events.IORequest) -> None:
@@ -62,9 +63,11 @@ class KVConnector:
             case events.CloseLink(job, problem):
                 if link := self._receivers[job].link:
                     link.close(problem)
-            case events.CloseRestore(job, completed):
+            case events.CloseRestore(job, completed, residual_follows):
                 receiver = self._receivers.pop(job)
                 receiver.close()
+                if residual_follows:
+                    self.open_receiver(residual_id(job), offer=job).link = receiver.link
                 if completed and isinstance(receiver.link, TierReader):
                     self.offloader.promote(receiver.link.opened, receiver.link.blocks_read())
             case events.CopyBlocks(copies):

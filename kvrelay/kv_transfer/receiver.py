@@ -11,10 +11,12 @@ from kvrelay.transport.fetcher import KVFetcher, Transfer
 
 
 class KVReceiver:
-    def __init__(self, engine: Engine, job: str) -> None:
+    def __init__(self, engine: Engine, job: str, offer: str) -> None:
+        """`offer` is the id of the job that holds the KV cache on the source."""
         self.link: KVFetcher | None = None
         self._engine = engine
         self._job = job
+        self._offer = offer
         self._transfers: dict[Fetch, Transfer] = {}
         self._writes: dict[asyncio.Future[Any], Fetch] = {}
         self._timer: asyncio.Handle | None = None
@@ -37,7 +39,7 @@ class KVReceiver:
                 blocks = tuple(range(end - first))
         on_end = partial(self._on_end, fetch)
         self._transfers[fetch] = transfer = Transfer(
-            self._job, fetch.form, fetch.start, fetch.end, store, blocks, on_end, fetch.encoding, fetch.wire_ratio
+            self._offer, fetch.form, fetch.start, fetch.end, store, blocks, on_end, fetch.encoding, fetch.wire_ratio
         )
         if fetch.form == "kv":
             transfer.on_write = partial(self._on_write, fetch, blocks)

@@ -47,8 +47,8 @@ def estimate(profile: WorkerProfile, tokens: int) -> Estimate:
         bytes_per_token={
             "kv": sizes.kv,
             "hidden": sizes.hidden,
-            "kv_8bit": round(sizes.kv * sizes.wire_ratio("kv", lossy=True, link=prices.link, streams=0)),
-            "hidden_8bit": round(sizes.hidden * sizes.wire_ratio("hidden", lossy=True, link=prices.link, streams=0)),
+            "kv_8bit": round(sizes.kv * sizes.encoding("kv", "int8", prices.link, streams=0)[1]),
+            "hidden_8bit": round(sizes.hidden * sizes.encoding("hidden", "int8", prices.link, streams=0)[1]),
         },
         snapshot_bytes=sizes.snapshot,
         kv_copies=prices.kv_copies,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvrelay.models.shape import Shape
-from kvrelay.routing.costs import GPU_CHUNK_TOKENS, Compression, ComputeCosts, LinkCosts, StateSizes
+from kvrelay.routing.costs import GPU_CHUNK_TOKENS, NO_COMPRESSION, ComputeCosts, LinkCosts, StateSizes
 from kvrelay.units import format_rate
 
 FLOPS_SHARE = 0.5
@@ -15,7 +15,6 @@ POOL_SHARE = 0.8
 MAX_WEIGHTS_SHARE = 0.6
 """By default, a worker gets enough devices that the weights take at most this share of their memory."""
 MESSAGE_S = 5e-4
-NO_COMPRESSION = Compression(ratio=1.0, byte_s=0.0)
 VALUE_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4, "fp8": 1}
 
 NVIDIA = "NVIDIA's figures, as tabled in Stas Bekman's Machine Learning Engineering, compute/accelerator"

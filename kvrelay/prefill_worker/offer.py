@@ -30,6 +30,10 @@ class Offer:
         self._expiry: asyncio.TimerHandle | None = None
         engine.submit(job, purpose, self._on_event)
 
+    def hold_while_idle(self) -> None:
+        with self._engine.commands() as scheduler:
+            scheduler.hold_while_idle(self._job.id)
+
     def cancel(self) -> None:
         if self._expiry:
             self._expiry.cancel()
@@ -45,7 +49,7 @@ class Offer:
         self._expiry = asyncio.get_running_loop().call_later(UNCLAIMED_S, self._expire_if_unclaimed)
 
     def _expire_if_unclaimed(self) -> None:
-        if self._connector.senders[self._job.id].was_read:
+        if (sender := self._connector.senders.get(self._job.id)) and sender.was_read:
             self._restart_expiry()
         else:
             self.cancel()

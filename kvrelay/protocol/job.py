@@ -153,9 +153,17 @@ class Job(Struct, frozen=True):
             keep_warm=warm and KeepWarm(max(recipe.slots, warm.tokens - saved), warm.seconds),
         )
 
+    def residual(self) -> "Job":
+        """Return the job that fetches the residual of this one's progressive restore, into this one's blocks."""
+        return replace(self, id=residual_id(self.id), prompt=[], sampling=Sampling(1), restore_method="kv", answered=0)
+
     def cache_namespace(self, model: str) -> CacheNamespace:
         salt, first_block = (self.cache_salt.salt, self.cache_salt.first_block) if self.cache_salt else (None, 0)
         return CacheNamespace(model, self.tenant, salt, first_block, self.recipe.digests() if self.recipe else {})
+
+
+def residual_id(job: str) -> str:
+    return f"{job}-residual"
 
 
 class Sampled(Struct, frozen=True, array_like=True, gc=False):
@@ -210,6 +218,14 @@ class Fetched(JobEvent, frozen=True):
     spans: tuple[TimedActivity, ...] = ()
     unfinished: tuple[Activity, ...] = ()
     """The worker has yet to finish these. Their times come later, in `PrefillStats` or `Settled`."""
+    lossy: bool = False
+    """Whether the job's tokens from this worker see a codec's loss, until `BecameExact`."""
+    residual_follows: bool = False
+    """Whether the worker has started `Job.residual`, which reads the same offer. The source must then keep it."""
+
+
+class BecameExact(JobEvent, frozen=True):
+    """The job's later tokens see no lossy KV cache."""
 
 
 class Settled(JobEvent, frozen=True):

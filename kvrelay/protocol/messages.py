@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from msgspec import Struct
 
-from kvrelay.protocol.job import Failed, Fetched, Job, Offered, Progress, Reserved, Settled, Token
+from kvrelay.protocol.job import BecameExact, Failed, Fetched, Job, Offered, Progress, Reserved, Settled, Token
 from kvrelay.protocol.vocabulary import Vocabulary
 from kvrelay.results import Backend, Calibration, Check, LinkStatus, Rank, Role, TierName, TierStatus, TransferResult
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
@@ -137,6 +137,12 @@ class Resume(Command, frozen=True):
 
 class Settle(Command, frozen=True):
     """End a prefix copy: finish the restore, keep its blocks cached, and answer Settled."""
+
+    job: str
+
+
+class HoldWhileIdle(Command, frozen=True):
+    """Only a residual still reads this offer, so end it as soon as another job needs blocks."""
 
     job: str
 
@@ -297,10 +303,20 @@ class WorkerUpdate(Struct, frozen=True, tag=True, array_like=True):
 
 
 StartJob = Generate | Reserve | Prefill | Lend
-JobCommand = StartJob | Restore | Resume | Settle | Free
+JobCommand = StartJob | Restore | Resume | Settle | HoldWhileIdle | Free
 AnyQuery = GetStatus | OpenLink | SetState | RunChecks | Purge | Reset | OpenSpeedTest | RunSpeedTest
 WeightsQuery = PutWeights | LoadUpload | LendWeights | FetchWeights | LoadWeights | EraseWeights
 ToWorker = Attach | Ping | SetVocabulary | JobCommand | MeasureLink | KeepVersions | AnyQuery | WeightsQuery
 FromWorker = (
-    Reserved | Offered | Fetched | Settled | Progress | Token | Failed | QueryResult | StatusReply | WorkerUpdate
+    Reserved
+    | Offered
+    | Fetched
+    | BecameExact
+    | Settled
+    | Progress
+    | Token
+    | Failed
+    | QueryResult
+    | StatusReply
+    | WorkerUpdate
 )

@@ -38,12 +38,12 @@ class Shortlist:
         decodes = {worker.id: self._predictor.decode(worker) for worker in decode_workers}
         decode_costs = {name: self._scorer.decode_cost_s(decode) for name, decode in decodes.items()}
         if route in (None, "local"):
-            for prefill in self._prefills(decode_workers, decode_costs):
+            for prefill in self._prefills(decode_workers, decode_costs, decodes=True):
                 yield Candidate("local", prefill, decodes[prefill.worker.id])
         prefill_workers = [worker for worker in self._workers if worker.role == "prefill"]
         if route == "local" or not prefill_workers:
             return
-        prefills = self._prefills(prefill_workers, {})
+        prefills = self._prefills(prefill_workers, {}, decodes=False)
         if route != "stay" and decode_workers:
             # The best receiver is paired with every prefill, and each other one only with the prefill that looks best.
             best, *others = self._receivers(decode_workers, decode_costs)
@@ -52,17 +52,19 @@ class Shortlist:
             for receiver in others:
                 yield Candidate("remote", self._best_prefill_for(receiver, prefills), decodes[receiver.id])
         if route != "remote":
+            if self._request.codec == "progressive":
+                prefills = self._prefills(prefill_workers, {}, decodes=True)
             with_slot = [worker.id for worker in decode_workers if worker.free_slots > 0]
             alternative = decodes[min(with_slot, key=decode_costs.__getitem__)] if with_slot else None
             for prefill in prefills:
                 yield Candidate("stay", prefill, self._predictor.decode(prefill.worker), alternative)
 
-    def _prefills(self, workers: list[WorkerView], decode_costs: dict[str, float]) -> list[Prefill]:
+    def _prefills(self, workers: list[WorkerView], decode_costs: dict[str, float], decodes: bool) -> list[Prefill]:
         """Return the best prefills that use a worker's own cache, one that copies a prefix, and one in a pipeline."""
         if not workers:
             return []
         prefills = [self._prefill(workers[0])] if len(workers) == 1 else self._best_prefills(workers, decode_costs)
-        others = (self._prefill_after_copy(workers, decode_costs), self._prefill_in_stages(prefills[0]))
+        others = (self._prefill_after_copy(workers, decode_costs, decodes), self._prefill_in_stages(prefills[0]))
         return [*prefills, *filter(None, others)]
 
     def _prefill_in_stages(self, alone: Prefill) -> Prefill | None:
@@ -114,7 +116,9 @@ class Shortlist:
         work_s = (end - start) * (compute.token_s + compute.pair_s * (start + end) / 2)
         return worker.backlog_s + work_s * (1 + self._scorer.min_stream_weight * worker.streams)
 
-    def _prefill_after_copy(self, workers: list[WorkerView], decode_costs: dict[str, float]) -> Prefill | None:
+    def _prefill_after_copy(
+        self, workers: list[WorkerView], decode_costs: dict[str, float], decodes: bool
+    ) -> Prefill | None:
         """Return the better copy of the longest cached prefix: to the least loaded worker, or to the one lacking least.
 
         The worker that prefilled a conversation's last turn lacks only the answer, which a decode worker has.
@@ -130,7 +134,7 @@ class Shortlist:
         least_loaded, most_cached = lacking[0], max(lacking, key=lambda worker: cached.get(worker.id, 0))
         receivers = [least_loaded] if most_cached is least_loaded else [least_loaded, most_cached]
         hit = self._tier_hits.get(source)
-        copies = (self._predictor.prefill_after_copy(receiver, source, tokens, hit) for receiver in receivers)
+        copies = (self._predictor.prefill_after_copy(receiver, source, tokens, hit, decodes) for receiver in receivers)
         return min(
             filter(None, copies),
             key=lambda prefill: decode_costs.get(prefill.worker.id, 0.0) + self._scorer.prefill_cost_s(prefill),

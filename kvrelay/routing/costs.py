@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from operator import mul
 from typing import NamedTuple, TypeVar
 
-from kvrelay.cache.keys import Form
+from kvrelay.cache.keys import Encoding, Form
 from kvrelay.cache.recipe import Segment
 from kvrelay.cache.segments import segments_after
+from kvrelay.results import Codec
 
 CHUNK_TOKENS = 256
 """A step on a CPU prefills at most this many tokens."""
@@ -102,7 +103,7 @@ UNMEASURED_LINK = LinkCosts(message_s=1e-3, byte_s=1e-9)
 
 
 class Compression(NamedTuple):
-    """The lossless codec's size ratio on a model's KV cache, and its time to encode and decode one byte."""
+    """An encoding's size ratio on a model's KV cache, and its time to encode and decode one byte."""
 
     ratio: float
     byte_s: float
@@ -114,6 +115,9 @@ class Compression(NamedTuple):
         receiver's half of it also stalls each of its streams.
         """
         return link.byte_s * (1 - self.ratio) > self.byte_s * (2 + streams / 2)
+
+
+NO_COMPRESSION = Compression(ratio=1.0, byte_s=0.0)
 
 
 def hidden_is_smaller(hidden_bytes: int, kv_bytes: int, kv_value_bytes: int) -> bool:
@@ -140,6 +144,8 @@ class StateSizes:
     """A prefill can be cut into stages of this many layers in all. It is 0 if the worker cannot run a stage."""
     hidden_value_bytes: int = 2
     """Hidden states are in the model's dtype, even if the KV cache is not."""
+    coarse: Compression = NO_COMPRESSION
+    """This describes the coarse form of the progressive codec, and `compression` the lossless codec."""
 
     @property
     def hidden_layer(self) -> int:
@@ -153,11 +159,20 @@ class StateSizes:
         """Return whether a lossy codec shrinks this form. Values of one byte would only be rounded again, and grow."""
         return self._value_bytes(form) > 1
 
-    def wire_ratio(self, form: Form, lossy: bool, link: LinkCosts, streams: int) -> float:
-        """Return the encoded size as a share of the raw size."""
-        if lossy and self.can_quantize(form):
-            return (1 + 2 / 64) / self._value_bytes(form)  # a byte a value, and a 2-byte scale for each 64
-        return self.compression.ratio if self.compression.pays(link, streams) else 1.0
+    @property
+    def residual_ratio(self) -> float:
+        """The residual's size as a share of the raw size. It has about a bit a value more than an ideal one."""
+        return max(self.compression.ratio - self.coarse.ratio, 0.0) + 1 / (8 * self.value_bytes)
+
+    def encoding(self, form: Form, codec: Codec, link: LinkCosts, streams: int) -> tuple[Encoding, float]:
+        """Return the encoding that a codec uses on this link, and the encoded size as a share of the raw size."""
+        if codec in ("int8", "fp8") and self.can_quantize(form):
+            return codec, (1 + 2 / 64) / self._value_bytes(form)  # a byte a value, and a 2-byte scale for each 64
+        ratio = self.compression.ratio if self.compression.pays(link, streams) else 1.0
+        may_be_coarse = codec == "progressive" and form == "kv" and self.can_quantize(form) and not self.snapshot
+        if may_be_coarse and link.byte_s * (ratio - self.coarse.ratio) > self.coarse.byte_s:
+            return "coarse", self.coarse.ratio
+        return "lossless" if ratio < 1 else "plain", ratio
 
     def _value_bytes(self, form: Form) -> int:
         return self.hidden_value_bytes if form == "hidden" else self.value_bytes

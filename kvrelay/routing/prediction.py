@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cache.segments import compaction_work
-from kvrelay.results import Route
+from kvrelay.results import Codec, Route
 from kvrelay.routing.chunks import chunk_within
 from kvrelay.routing.pipeline import Pipeline, plan_pipeline
 from kvrelay.routing.restore import RestoreInputs, RestorePlan, plan_restore
@@ -25,6 +25,8 @@ class PrefixCopy(NamedTuple):
     plan: RestorePlan
     loading_s: float = 0.0
     """The source spends this part of the plan's time loading the prefix from a lower tier."""
+    progressive: bool = False
+    """Whether the request starts on the prefix's coarse form."""
 
     @property
     def reserve_timeout_s(self) -> float:
@@ -143,10 +145,14 @@ class Predictor:
         """Predict a prefill that first loads a prefix from one of the worker's lower tiers."""
         return self._prefill_after(self._load_plan(worker, hit), worker, hit.tokens, worker.streams, tier_hit=hit)
 
-    def prefill_after_copy(self, worker: WorkerView, source: str, tokens: int, hit: TierHit | None) -> Prefill | None:
+    def prefill_after_copy(
+        self, worker: WorkerView, source: str, tokens: int, hit: TierHit | None, decodes: bool
+    ) -> Prefill | None:
         """Predict a prefill that first copies a prefix, or return None if recomputing all of that is better.
 
         `hit` is given if the source must first load the prefix from a lower tier.
+        Only a worker that `decodes` the request copies progressively, because no residual could correct a hand-off
+        of what it computes on the coarse form.
         """
         loading_s = 0.0
         if hit:
@@ -154,11 +160,16 @@ class Predictor:
             view = next((other for other in self._cluster.workers if other.id == source), None)
             loading_s = self._load_plan(view or worker._replace(id=source), hit).seconds
         link = self._cluster.link(source, worker.id)
-        plan = self._transfer_plan(link, worker, tokens, begins_s=loading_s, ready_s=loading_s, lossy=False)
-        if not plan.link_s:
-            return None
+        plan = self._transfer_plan(link, worker, tokens, begins_s=loading_s, ready_s=loading_s, codec="exact")
         copy = PrefixCopy(source, tokens, plan, loading_s)
-        return self._prefill_after(plan, worker, tokens, worker.decoding, copy=copy)
+        if decodes and self._request.codec == "progressive":
+            coarse = self._transfer_plan(link, worker, tokens, loading_s, loading_s, "progressive")
+            # The rest of the prompt is computed on the coarse form, and again once the residual has arrived.
+            repeated_s = self.prefill(worker, tokens).alone_s
+            if coarse.seconds + repeated_s < plan.seconds:
+                plan = coarse._replace(processor_s=coarse.processor_s + repeated_s)
+                copy = PrefixCopy(source, tokens, coarse, loading_s, progressive=True)
+        return self._prefill_after(plan, worker, tokens, worker.decoding, copy=copy) if plan.link_s else None
 
     def prefill_in_stages(self, helpers: list[WorkerView], alone: Prefill) -> Prefill | None:
         """Predict `alone` with its first layers on idle helpers, or return None if it has too few layers."""
@@ -207,7 +218,7 @@ class Predictor:
         link, ttft_s = self._cluster.link(prefill.worker.id, receiver.id), prefill.ttft_s
         begins_s = ttft_s if prefill.pipeline else prefill.queue_s  # A job is offered only once its pipeline has ended.
         plan = self._transfer_plan(
-            link, receiver, request.prompt_tokens, begins_s, ttft_s, request.lossy, not prefill.pipeline
+            link, receiver, request.prompt_tokens, begins_s, ttft_s, request.codec, not prefill.pipeline
         )
         # The transfer overlaps the prefill, except for its last payload and the message with the first token.
         restore_s = plan.seconds - ttft_s + link.costs.message_s
@@ -281,7 +292,7 @@ class Predictor:
         end: int,
         begins_s: float,
         ready_s: float,
-        lossy: bool,
+        codec: Codec,
         keeps_hidden: bool = True,
     ) -> RestorePlan:
         """Plan a restore up to `end`. Its source can start sending at `begins_s` and has it all at `ready_s`."""
@@ -291,8 +302,8 @@ class Predictor:
         has_hidden = (
             keeps_hidden and not request.segments and (sizes.hidden_is_smaller or request.restore_method == "hidden")
         )
-        kv_byte_s = link.costs.byte_s * sizes.wire_ratio("kv", lossy, link.costs, receiver.streams)
-        hidden_byte_s = link.costs.byte_s * sizes.wire_ratio("hidden", lossy, link.costs, receiver.streams)
+        kv_byte_s = link.costs.byte_s * sizes.encoding("kv", codec, link.costs, receiver.streams)[1]
+        hidden_byte_s = link.costs.byte_s * sizes.encoding("hidden", codec, link.costs, receiver.streams)[1]
         inputs = RestoreInputs(
             start=start,
             tokens=end - start,

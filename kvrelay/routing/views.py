@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvrelay.cache.recipe import Segment
-from kvrelay.results import RestoreMethod, Role, Route, TierName
+from kvrelay.results import Codec, RestoreMethod, Role, Route, TierName
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes
 
@@ -102,7 +102,7 @@ class RoutingRequest:
     route: Route | None = None
     """A caller may force the route. With None, the router chooses."""
     restore_method: RestoreMethod = "auto"
-    lossy: bool = False
+    codec: Codec = "exact"
     may_pipeline: bool = False
     scores_prompt: bool = False
     """Whether one worker must compute the whole prompt, for its logprobs. A hand-off's receiver still has its cache."""

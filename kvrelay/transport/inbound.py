@@ -20,6 +20,7 @@ from kvrelay.transport.fetcher import SMALLEST_PIECE_BYTES, KVFetcher, Transfer
 from kvrelay.transport.mapping import MappedPool
 from kvrelay.transport.meter import LinkMeter
 from kvrelay.transport.pipe import StampedPipe
+from kvrelay.transport.progressive import add_residual
 from kvrelay.transport.runs import SHORTEST_MESSAGE_BYTES, announced_messages, goes_direct, run_starts
 from kvrelay.transport.wire import (
     MAX_DIRECT_PIECE_BYTES,
@@ -273,15 +274,20 @@ class InboundLink(KVFetcher):
         store = transfer.store
         tokens = transfer.end - transfer.start
         layers = _layers_of(piece, transfer)
-        size = store.bytes_of(layers, tokens)
+        pages, size = Pages(layers, transfer.blocks, tokens), store.bytes_of(layers, tokens)
         if transfer.encoding == "plain":
             plain = decode("plain", self.buffer.bytes[: piece.size], store.states, size)
         else:
             payload = torch.from_numpy(self.buffer.get(0, piece.size))  # The codecs run on the host.
-            plain = await self._codec.run(lambda: decode(transfer.encoding, payload, store.states, size))
+            if transfer.encoding == "residual":
+                coarse = torch.empty(size, dtype=torch.uint8)
+                store.read(pages, coarse)
+                plain = await self._codec.run(lambda: add_residual(payload, store.states, coarse))
+            else:
+                plain = await self._codec.run(lambda: decode(transfer.encoding, payload, store.states, size))
             if piece.number not in self._transfers:
                 return  # The transfer was withdrawn meanwhile, so its blocks may be another sequence's.
-        store.write(Pages(layers, transfer.blocks, tokens), plain)
+        store.write(pages, plain)
         transfer.record_arrival(layers.stop, piece.size)
 
 

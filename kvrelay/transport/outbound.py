@@ -20,11 +20,13 @@ from torch import Tensor
 from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form, blocks_for
 from kvrelay.cache.pages import LayerState, Pages, PageStore
 from kvrelay.errors import LinkError
+from kvrelay.routing.costs import PIECE_S
 from kvrelay.transport.buffers import Buffer, HostBuffer
 from kvrelay.transport.channel import Channel
 from kvrelay.transport.codecs import CodecThread, encode
 from kvrelay.transport.deadlines import payload_deadline
 from kvrelay.transport.pipe import StampedPipe
+from kvrelay.transport.progressive import has_coarse_form
 from kvrelay.transport.runs import goes_direct, messages_of, run_starts
 from kvrelay.transport.wire import (
     MAX_PAYLOAD_BYTES,
@@ -67,13 +69,19 @@ class KVSource(Protocol):
 
 
 class RateLimiter:
-    """Caps the combined rate of all the links that share it."""
+    """Caps the combined rate of all the links that share it, and tells them when they are idle."""
 
     CATCH_UP_S = 0.01
 
     def __init__(self, bytes_per_s: float | None = None) -> None:
         self.bytes_per_s = bytes_per_s
+        self.idle_at = 0.0
+        """Residuals wait until this time."""
         self._free_at = 0.0
+
+    def mark_busy(self) -> None:
+        """Record a piece other than a residual's. Its restore's next piece is expected within two pieces' time."""
+        self.idle_at = time.monotonic() + 2 * PIECE_S
 
     async def acquire(self, size: int, ready_at: float) -> None:
         if self.bytes_per_s:
@@ -101,7 +109,7 @@ class _Payload(NamedTuple):
 
 
 class OutboundLink:
-    """Serves one peer's fetches, oldest ready fetch first. It packs one piece while it sends another."""
+    """Serves one peer's fetches, oldest ready first and residuals last. It packs one piece while it sends another."""
 
     def __init__(
         self,
@@ -203,7 +211,7 @@ class OutboundLink:
 
     async def _pack_next(self, buffer: Buffer) -> _Payload | None:
         """Pack the next ready piece. If there is none, return None without yielding, so that no wake-up is missed."""
-        for pending in list(self._pending.values()):
+        for pending in sorted(self._pending.values(), key=lambda other: other.fetch.encoding == "residual"):
             fetch = pending.fetch
             offered = pending.source.offered_blocks(fetch.form)
             if offered is None or not _can_serve(offered, fetch):
@@ -212,7 +220,12 @@ class OutboundLink:
                 if min(offered.written) >= fetch.end:
                     self._being_copied[fetch.number] = self._pending.pop(fetch.number).source
                     self._send_queue.put_nowait(Located(fetch.number, _blocks_of(offered, fetch), time.monotonic()))
+            elif fetch.encoding == "residual" and (busy_s := self._rate_limiter.idle_at - time.monotonic()) > 0:
+                asyncio.get_running_loop().call_later(busy_s, self._changed.set)
+                break
             elif payload := await self._next_payload(pending, offered, buffer):
+                if fetch.encoding != "residual":
+                    self._rate_limiter.mark_busy()
                 return payload
         return None
 
@@ -263,6 +276,9 @@ def _blocks_of(offered: OfferedBlocks, fetch: Fetch) -> list[int]:
 
 
 def _can_serve(offered: OfferedBlocks, fetch: Fetch) -> bool:
+    is_progressive = fetch.encoding in ("coarse", "residual")
+    if is_progressive and (fetch.end % BLOCK_TOKENS or not has_coarse_form(offered.store.states)):
+        return False
     widest = max(offered.store.layer_bytes, default=0)
     in_range = fetch.start % BLOCK_TOKENS == 0 and fetch.start < fetch.end <= offered.tokens
     heads = fetch.heads

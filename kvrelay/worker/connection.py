@@ -11,7 +11,7 @@ from kvrelay.engine.sequence import Purpose
 from kvrelay.errors import LinkError
 from kvrelay.prefill_worker.offer import Offer
 from kvrelay.protocol import messages
-from kvrelay.protocol.job import Failed
+from kvrelay.protocol.job import Failed, residual_id
 from kvrelay.protocol.messages import QueryResult, ToWorker
 from kvrelay.transport.channel import Channel
 from kvrelay.transport.speedtest import SpeedTest
@@ -89,6 +89,8 @@ class GatewayConnection:
                 self._reservations[job].resume(first_token)
             case messages.Settle(job):
                 self._reservations[job].settle()
+            case messages.HoldWhileIdle(job):
+                self._offers[job].hold_while_idle()
             case messages.Free(name):
                 self._free(name)
             case messages.GetStatus(query):
@@ -125,6 +127,8 @@ class GatewayConnection:
     def _accept_job(self, command: messages.StartJob) -> None:
         """A job waits here for its grammar. Until the job's first event, a gateway sends nothing for it but Free."""
         job, grammar = command.job, command.job.sampling.grammar
+        if isinstance(command, messages.Reserve) and job.codec == "progressive":
+            self._jobs.add(residual_id(job.id))  # The scheduler may start this job, and the gateway always frees it.
         if grammar is None:
             self._start_job(command)
         else:

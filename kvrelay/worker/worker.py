@@ -98,8 +98,10 @@ class Worker:
         """With `shares_pool`, KV cache goes straight from pool to pool between this worker and others on its host."""
         engine, followers, loop = self.engine, self.followers, asyncio.get_running_loop()
         await loop.run_in_executor(self.compute, engine.calibrate)
-        compression = measure_compression(engine.storage.kv)  # Calibrating has left real KV cache in the first blocks.
-        engine.scheduler.sizes = dataclasses.replace(engine.scheduler.sizes, compression=compression)
+        # Calibrating has left real KV cache in the first blocks.
+        compression = measure_compression(engine.storage.kv, "lossless")
+        coarse = measure_compression(engine.storage.kv, "coarse")
+        engine.scheduler.sizes = dataclasses.replace(engine.scheduler.sizes, compression=compression, coarse=coarse)
         watchdog = Watchdog(engine.scheduler, await loop.run_in_executor(self.compute, threading.current_thread))
         await self._checkpoint_transfer.start(self.name, host, ucx)
         if shares_pool:

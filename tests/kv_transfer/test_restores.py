@@ -146,6 +146,7 @@ async def test_lossy_state_is_smaller_and_never_serves_another_request(tiny_fold
         assert (await cluster.client.status()).workers[1].blocks_cached == 0
         exact = await cluster.client.generate(prompt, **options)
         assert exact.choices[0].token_ids == reference(tiny_folder, prompt, max_tokens=2 * B)
+        assert (lossy.report.exact_from_token, exact.report.exact_from_token) == (None, 0)
         assert lossy.report.wire_bytes < 0.35 * exact.report.wire_bytes
         assert 0 < abs(lossy.choices[0].logprobs[1].logprob - exact.choices[0].logprobs[1].logprob) < 0.5
 

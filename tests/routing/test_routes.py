@@ -13,8 +13,9 @@ from kvrelay.routing.routes import cannot_meet_ttft_slo, place
 from kvrelay.routing.views import ClusterView, LinkView, RoutingRequest, SLOs, TierHit, WorkerView
 
 COSTS = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=7e-5)
-SIZES = StateSizes(kv=23_040, hidden=33_408, value_bytes=2, compression=Compression(0.7, 3e-9))
+SIZES = StateSizes(23_040, 33_408, value_bytes=2, compression=Compression(0.7, 3e-9), coarse=Compression(0.38, 6e-9))
 FAST, SLOW = LinkView(LinkCosts(5e-4, 1 / 3e9)), LinkView(LinkCosts(5e-4, 1 / 6e6))
+MODEST = LinkView(LinkCosts(5e-4, 1 / 25e6))
 STREAMING = {"streams": 4, "decoding": 4, "context_tokens": 800}
 
 
@@ -53,6 +54,23 @@ def test_a_decode_worker_with_time_to_spare_takes_prompts_from_a_backed_up_pool(
 def test_a_prefill_worker_decodes_when_moving_the_kv_cache_costs_more_than_it_gains():
     workers = [worker("p"), worker("d", **STREAMING)]
     assert [choice(workers, output=output, link=SLOW)[0] for output in (16, 2000)] == ["stay", "remote"]
+
+
+@pytest.mark.parametrize(
+    ("route", "holder", "cached", "link", "progressive"),
+    [
+        ("local", "p", 2032, MODEST, True),
+        ("stay", "d", 2032, MODEST, True),
+        ("remote", "d", 2032, MODEST, False),
+        ("local", "p", 1024, MODEST, False),
+        ("local", "p", 2032, FAST, False),
+    ],
+)
+def test_a_copy_is_progressive_only_where_its_worker_decodes_and_gains(route, holder, cached, link, progressive):
+    request = {"route": route, "cached_tokens": {holder: cached}, "link": link, "restore_method": "kv"}
+    exact, asked = (placements([worker("p"), worker("d")], codec=c, **request)[0] for c in ("exact", "progressive"))
+    assert asked.prefill.copy.progressive == progressive and not exact.prefill.copy.progressive
+    assert (asked.prefill.ttft_s < 0.6 * exact.prefill.ttft_s) == progressive
 
 
 @pytest.mark.parametrize(("bytes_per_s", "copies"), [(2e6, True), (1e5, False)])

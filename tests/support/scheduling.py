@@ -1,7 +1,8 @@
 """A scheduler with a fake executor and a fake connector. It needs neither torch nor an event loop.
 
 In place of KV cache, a block holds a digest of the tokens up to each of its positions. Every step checks the digests
-that it attends to, so a block that is wrongly shared, copied, restored or reused fails the test.
+that it attends to, so a block that is wrongly shared, copied, restored or reused fails the test. So does a step that
+reads a coarse block, or what was computed on one, unless its job was told that it is lossy.
 """
 
 import random
@@ -15,15 +16,15 @@ from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.tree import NO_PARENT, BlockTree
 from kvrelay.engine import events
 from kvrelay.engine.scheduler import Scheduler, SchedulerConfig
-from kvrelay.engine.sequence import Purpose
+from kvrelay.engine.sequence import Purpose, State
 from kvrelay.engine.speculation.drafter import Proposal
 from kvrelay.engine.step import Draft, SequenceResult, StepResult
-from kvrelay.protocol.job import Job, JobEvent, Offered, Progress, Sampled, Sampling
+from kvrelay.protocol.job import BecameExact, Fetched, Job, JobEvent, Offered, Progress, Sampled, Sampling, residual_id
 from kvrelay.routing.costs import Compression, ComputeCosts, LinkCosts, StateSizes
 
 # A pass over the weights dominates, so prompts never wait for streams to end unless a test changes the prices.
 COSTS = ComputeCosts(step_s=1.0, token_s=1e-3, pair_s=1e-9, stream_s=1e-3, context_s=1e-9, project_s=1e-4)
-SIZES = StateSizes(kv=1000, hidden=500, value_bytes=2, compression=Compression(1.0, 0.0))
+SIZES = StateSizes(kv=1000, hidden=500, value_bytes=2, compression=Compression(1.0, 0.0), coarse=Compression(0.4, 0.0))
 FAILURE = SequenceResult(error="it failed")
 FAST_LINK = LinkCosts(message_s=1e-4, byte_s=1e-9)
 
@@ -87,6 +88,9 @@ class FakeWorker:
         self.restoring = set()
         self.exports = {}
         self.offloads = []
+        self.lossy_jobs = set()
+        self.loss = defaultdict(dict)
+        """For each block, this says which positions are "coarse", or "tainted" by having been computed on those."""
         self._jobs = {}
         self._tokens = {}
         self._memory = {}
@@ -153,8 +157,12 @@ class FakeWorker:
     def arrive(self, fetch):
         self.fetches.remove(fetch)
         self._arrived_at = self.now
-        if fetch.form == "kv":
-            self._write(fetch.job, "kv", fetch.blocks.kv, fetch.start, fetch.end)
+        if fetch.encoding == "residual":
+            for index in fetch.indices:
+                assert list(self.loss.pop(fetch.blocks.kv[index]).values()) == ["coarse"] * B
+        elif fetch.form == "kv":
+            loss = "coarse" if fetch.encoding == "coarse" else None
+            self._write(fetch.job, "kv", fetch.blocks.kv, fetch.start, fetch.end, loss)
         elif fetch.form == "hidden":
             self._received_hidden.add((fetch.job, fetch.start))
         else:
@@ -189,6 +197,11 @@ class FakeWorker:
                 self.stats.setdefault(job, stats)
             case Progress(job, _, packed) if packed:
                 self.prompt_logprobs[job] += event.logprobs_from(len(self.prompt_logprobs[job]))
+            case Fetched(job, lossy=True):
+                self.lossy_jobs.add(job)
+                self._jobs[residual_id(job)] = self._jobs[job].residual()
+            case BecameExact(job):
+                self.lossy_jobs.discard(job)
             case events.Fetch():
                 self.fetches.append(event)
             case events.Withdraw(fetch):
@@ -236,9 +249,12 @@ class FakeWorker:
             self._compacted[part.job] = chunk.end
             if chunk.is_last:
                 self._write(part.job, "kv", part.blocks.kv, part.start, part.start + chunk.segment.blocks * B)
+        loss = "tainted" if self._is_lossy(part.blocks.kv, part.start) else None
         if part.end > part.start:
-            self._check(part.job, "kv", part.blocks.kv, part.start)
-            self._write(part.job, "kv", part.blocks.kv, part.start, part.end)
+            is_restoring = part.job in self.restoring or self.sequence(part.job).state is State.DONE
+            may_be_lossy = part.job in self.lossy_jobs or (is_restoring and self._jobs[part.job].codec == "progressive")
+            self._check(part.job, "kv", part.blocks.kv, part.start, may_be_lossy)
+            self._write(part.job, "kv", part.blocks.kv, part.start, part.end, loss)
             self._write(part.job, "hidden", part.blocks.hidden, part.start, min(part.end, part.hidden_end))
             for slot in part.blocks.snapshot:
                 self._check_snapshot(part.job, slot, part.start)
@@ -255,7 +271,7 @@ class FakeWorker:
         for position, token in enumerate(draft, part.end):
             if sampled[-1] != Sampled(token):
                 break
-            self._write(part.job, "kv", part.blocks.kv, position, position + 1)
+            self._write(part.job, "kv", part.blocks.kv, position, position + 1, loss)
             sampled.append(self._sample(part.job))
         return SequenceResult(tuple(sampled), prompt_logprobs=scored)
 
@@ -271,12 +287,20 @@ class FakeWorker:
     def _copy(self, copies):
         for group, source, target in copies:
             self._memory[group, target] = dict(self._memory[group, source])
+            if group == "kv":
+                self.loss[target] = dict(self.loss[source])
 
-    def _write(self, job, group, blocks, start, end):
+    def _write(self, job, group, blocks, start, end, loss=None):
         for position, digest in enumerate(digests(self._tokens[job])[start:end], start):
             self._memory.setdefault((group, blocks[position // B]), {})[position % B] = digest
+            if group == "kv":
+                self.loss[blocks[position // B]][position % B] = loss
 
-    def _check(self, job, group, blocks, end):
+    def _is_lossy(self, blocks, end):
+        return any(self.loss[blocks[position // B]].get(position % B) for position in range(end))
+
+    def _check(self, job, group, blocks, end, may_be_lossy=False):
+        assert may_be_lossy or group != "kv" or not self._is_lossy(blocks, end), f"the blocks of {job} are lossy"
         held = [self._memory.get((group, blocks[position // B]), {}).get(position % B) for position in range(end)]
         assert held == digests(self._tokens[job])[:end], f"the {group} blocks of {job} hold other tokens"
 

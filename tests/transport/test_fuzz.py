@@ -23,7 +23,7 @@ from kvrelay.transport.pipe import StampedPipe, TcpPipe
 
 STATES = [LayerState(1, 2, 8, torch.bfloat16)] * 2
 PLAIN = torch.randn(2 * 32 * 16, generator=torch.Generator().manual_seed(0)).bfloat16().view(torch.uint8)
-ENCODINGS = ["plain", "lossless", "int8", "fp8"]
+ENCODINGS = ["plain", "lossless", "int8", "fp8", "coarse"]
 EXTREMES = [0, 1, -1, 16, 33, 2**31, 2**63 - 1, 2**64 - 1, 1e308, float("nan"), "", b"", None, [], {}]
 # These MessagePack headers claim an array, a map, bytes and text of 4 GiB.
 HUGE_HEADERS = [bytes([kind]) + b"\xff\xff\xff\xf0" for kind in (0xDD, 0xDF, 0xC6, 0xDB)]
@@ -154,7 +154,11 @@ async def test_a_source_serves_or_hangs_up():
     store, buffer, source = PageStore(STATES, 4, torch.device("cpu")), HostBuffer(BUFFER_BYTES), Source()
     for seed in range(ROUNDS):
         rng = random.Random(seed)
-        asked = [wire.Fetch(1, "job", "kv", 0, 32, rng.choice(ENCODINGS), 1024), wire.Probe(2, 64), wire.Withdraw(1)]
+        asked = [
+            wire.Fetch(1, "job", "kv", 0, 32, rng.choice([*ENCODINGS, "residual"]), 1024),
+            wire.Probe(2, 64),
+            wire.Withdraw(1),
+        ]
         channel = Channel(ReplayedStream(b"".join(framed(message, rng) for message in asked)), wire.FromReceiver)
         await OutboundLink(
             channel, StampedPipe(TcpPipe(channel)), {"job": source}.get, RateLimiter(), buffer, HostBuffer, {}

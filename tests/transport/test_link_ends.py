@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -72,6 +73,20 @@ async def test_the_event_loop_runs_while_a_piece_is_encoded_and_decoded(pair, ho
         stage.released.set()
     assert await pair.ended.get() is None
     torch.testing.assert_close(pair.target.layers, pair.source.layers, atol=0.02 if encoding == "int8" else 0, rtol=0)
+
+
+async def test_a_residual_waits_until_the_source_is_idle_and_lets_later_fetches_pass(pair):
+    pair.fetch("coarse")
+    assert await pair.ended.get() is None
+    pair.rate_limiter.mark_busy, pair.rate_limiter.idle_at = lambda: None, time.monotonic() + 3600
+    residual, later = pair.fetch("residual"), pair.fetch("coarse")
+    assert await pair.ended.get() is None
+    await pair.link.probe(0)
+    assert later.wire_bytes and not residual.wire_bytes
+    pair.rate_limiter.idle_at = 0.0
+    pair.link.withdraw(residual)
+    pair.fetch("residual")
+    assert await pair.ended.get() is None and all(map(torch.equal, pair.target.layers, pair.source.layers))
 
 
 async def test_a_transfer_withdrawn_while_it_is_decoded_writes_no_block(pair, hold):

@@ -12,6 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.cache.pool import BlockTable
 from kvrelay.cache.recipe import Recipe, Segment
+from kvrelay.engine.progressive_restore import ResidualRestoreState
 from kvrelay.engine.scheduler import SchedulerConfig
 from kvrelay.engine.sequence import COMPUTES, Purpose, State
 from kvrelay.protocol.job import CacheSalt, Fork, KeepWarm
@@ -67,7 +68,7 @@ class RandomEvents(RuleBasedStateMachine):
                 "background": st.just(True),
                 "yields": st.just(True),
                 "stop_tokens": st.just(frozenset(range(32))),
-                "codec": st.just("int8"),
+                "codec": st.sampled_from(["int8", "progressive"]),
                 "prompt_logprobs": st.just(0),
                 "cache_salt": st.just(CacheSalt("salt", 1)),
                 "priority": st.integers(-1, 1),
@@ -88,6 +89,16 @@ class RandomEvents(RuleBasedStateMachine):
         if "prompt_logprobs" in fields and purpose in COMPUTES:
             self.scored.add(name)
         self.worker.submit(name, tokens, max_tokens, purpose, fork=fork, **fields)
+
+    @rule(family=st.integers(0, 1), length=st.sampled_from([2 * B, 4 * B + 1]), ready=st.sampled_from([0, 2 * B]))
+    def start_progressive_restore(self, family, length, ready):
+        """The other rules would seldom get as far as a residual."""
+        name = str(len(self.prompts))
+        self.prompts[name] = prompt(length, family)
+        self.worker.reserve(name, self.prompts[name], 3 * B, codec="progressive")
+        if self.worker.sequence(name) in self.reservations():
+            self.worker.restore(name, ready)
+            self.worker.resume(name)
 
     @precondition(live)
     @rule(choice=CHOICE)
@@ -180,7 +191,18 @@ class RandomEvents(RuleBasedStateMachine):
             tables = self.tables(form)
             holders = Counter(block for table in tables for block in table.blocks)
             assert group.pool.held == len(holders)
-            assert all(holders[block] == 1 for table in tables for block in table.blocks[table.sealed :])
+            # The sequence that fetches a residual holds its owner's blocks, and may seal them before the owner does.
+            fetching = [s.allocation.tables[form] for s in self.live() if isinstance(s.restore, ResidualRestoreState)]
+            holders.subtract(block for table in fetching for block in table.blocks)
+            owners = [s for s in self.worker.scheduler.sequences if s.allocation.lossy]
+            restored = {s.allocation.tables[form]: (len(s.job.prompt) - 1) // B for s in owners}
+            for table in set(tables) - set(fetching):
+                assert all(holders[block] == 1 for block in table.blocks[restored.get(table, table.sealed) :])
+
+    @invariant()
+    def no_cached_block_is_lossy(self):
+        pool = self.worker.cache.pool
+        assert not any(any(self.worker.loss[pool.find([key])[0]].values()) for key in pool.cached_keys())
 
     @invariant()
     def steps_and_transfers_use_only_the_blocks_of_their_own_job(self):
