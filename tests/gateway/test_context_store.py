@@ -13,13 +13,14 @@ import numpy as np
 import pytest
 
 from kvrelay import NotFoundError, QuotaExceededError
+from kvrelay.cache import recipe
 from kvrelay.cache.keys import CacheNamespace
 from kvrelay.cache.recipe import Segment
 from kvrelay.gateway.contexts import schema as context_schema
 from kvrelay.gateway.contexts import store as context_store
-from kvrelay.gateway.contexts.content import Compaction, Content
+from kvrelay.gateway.contexts.content import Compaction, Content, Version
 from kvrelay.gateway.contexts.rows import Owner
-from kvrelay.gateway.contexts.store import ContextStore, Holders
+from kvrelay.gateway.contexts.store import ContextStore, Holders, Write
 from tests.support.contexts import add_context
 
 OWNER = Owner("a", "vocabulary")
@@ -162,3 +163,26 @@ def test_a_compacted_context_is_charged_for_what_the_store_holds_if_that_is_more
     assert store.usage(OWNER, QUOTA)[0].charged_tokens == 8192 * 4 // 64
     add(store, [1] * 8192, compaction=compaction, text=" " * 64_000)
     assert store.usage(OWNER, QUOTA)[0].charged_tokens == 512 + 1000
+
+
+@pytest.mark.parametrize("is_deleted", [True, False])
+def test_compacted_state_is_purged_under_every_method_that_it_was_used_with(store, monkeypatch, is_deleted):
+    content = Content([1] * 80, chat_tokens=[2] * 90, compaction=Compaction("ctx", 4, (Segment(0, 64, 1),)))
+
+    def first_keys():
+        namespaces = (
+            CacheNamespace("model", OWNER.tenant, segment_digests=content.recipe(form).digests())
+            for form in (content.tokens, content.chat_tokens)
+        )
+        return {namespace.block_keys([0] * 16)[0] for namespace in namespaces}
+
+    identifier, earlier = add_context(store, OWNER, content, HOLDERS).id, first_keys()
+    monkeypatch.setattr(recipe, "METHOD", recipe.METHOD + 1)
+    store.read(OWNER, identifier, HOLDERS)
+    earlier |= first_keys()
+    monkeypatch.setattr(recipe, "METHOD", recipe.METHOD + 1)
+    if is_deleted:
+        assert purged(store, identifier) == earlier | first_keys()
+    else:
+        store.change(Write(OWNER, Version(identifier, 0, content._replace(tokens=[1] * 81)), QUOTA, ""), 1, HOLDERS)
+        assert {purge.key for purge in store.pending_purges(HOLDERS.present)} == earlier

@@ -112,6 +112,11 @@ class Content(NamedTuple):
             return Prefix(as_bytes([*[0] * recipe.slots, *form[len(recipe.tokens) :]]), recipe.digests())
         return Prefix(as_bytes(form))
 
+    def first_segments(self) -> set[bytes]:
+        """Return the digest of the first segment of each compacted form. All of the form's cache keys depend on it."""
+        end = self.segments[0].end if self.segments else 0
+        return {recipe.digests()[0] for form in (self.tokens, self.chat_tokens) if (recipe := self.recipe(form[:end]))}
+
 
 class Version(NamedTuple):
     """A context's content at one time. A version that is not stored yet has the number 0."""

@@ -7,7 +7,7 @@ from collections.abc import Collection
 import numpy as np
 
 from kvrelay.cache.keys import BLOCK_TOKENS, CacheNamespace
-from kvrelay.gateway.contexts.content import DIGEST_BYTES, TOKEN, Prefix
+from kvrelay.gateway.contexts.content import DIGEST_BYTES, TOKEN, Prefix, as_bytes
 from kvrelay.gateway.contexts.holders import IN_MEMORY, MAX_DISK_ABSENCE_S
 from kvrelay.gateway.contexts.rows import Owner
 
@@ -19,6 +19,22 @@ def record_uses(database: sqlite3.Connection, context: str, models: Collection[s
 
 def recorded_uses(database: sqlite3.Connection, context: str) -> list[str]:
     return [model for (model,) in database.execute("SELECT model FROM uses WHERE context = ?", (context,))]
+
+
+def record_first_segments(database: sqlite3.Connection, context: str, digests: Collection[bytes]) -> None:
+    """Record where a compacted context's KV cache starts. A release with another `METHOD` cannot compute that."""
+    database.executemany("INSERT OR IGNORE INTO first_segments VALUES (?, ?)", [(context, one) for one in digests])
+
+
+def recorded_first_segments(database: sqlite3.Connection, context: str) -> set[bytes]:
+    return {digest for (digest,) in database.execute("SELECT digest FROM first_segments WHERE context = ?", (context,))}
+
+
+def take_first_blocks(database: sqlite3.Connection, context: str) -> list[Prefix]:
+    """Remove a context's recorded first segments, and return the first block of each."""
+    digests = recorded_first_segments(database, context)
+    database.execute("DELETE FROM first_segments WHERE context = ?", (context,))
+    return [Prefix(as_bytes([0] * BLOCK_TOKENS), {0: digest}) for digest in digests]
 
 
 def queue_purges(

@@ -64,6 +64,7 @@ VERSION_3 = (
         kind = kind_of(messages, (SELECT max(chat_tokens) FROM prefixes WHERE context = id))""",
     # Version 2 let a tenant's contexts share a name, so the index cannot be unique.
     "CREATE INDEX by_name ON contexts (tenant, name)",
+    "CREATE TABLE first_segments (context TEXT NOT NULL, digest BLOB NOT NULL, PRIMARY KEY (context, digest))",
 )
 MIGRATIONS = (VERSION_1, VERSION_2, VERSION_3)
 """A new database runs every migration, so every database of a version has the same tables."""

@@ -9,9 +9,17 @@ from typing import NamedTuple
 
 from kvrelay.errors import NotFoundError
 from kvrelay.gateway.contexts import rows
-from kvrelay.gateway.contexts.content import Version
+from kvrelay.gateway.contexts.content import Prefix, Version
 from kvrelay.gateway.contexts.holders import HolderRegistry
-from kvrelay.gateway.contexts.purge_queue import drop_stale_purges, queue_purges, record_uses, recorded_uses
+from kvrelay.gateway.contexts.purge_queue import (
+    drop_stale_purges,
+    queue_purges,
+    record_first_segments,
+    record_uses,
+    recorded_first_segments,
+    recorded_uses,
+    take_first_blocks,
+)
 from kvrelay.gateway.contexts.rows import Owner
 from kvrelay.gateway.contexts.schema import transaction
 from kvrelay.results import Context, ContextUsage
@@ -84,7 +92,7 @@ class ContextStore:
             if not rows.is_current(database, rows.resolve(database, owner, identifier), previous):
                 return None
             _check(database, write)
-            old_prefixes = rows.take_prefixes(database, identifier)
+            old_prefixes = _take_prefixes(database, identifier)
             self._save(database, write, holders)
             models, all_holders = recorded_uses(database, identifier), self._all_holders(holders)
             for prefix in old_prefixes:
@@ -117,10 +125,12 @@ class ContextStore:
                 raise NotFoundError(f"context: {reference} was made with another tokenizer; create it anew", "context")
             self._registry.refresh(holders.present)
             version = rows.load(database, identifier)
-            is_recorded = holders.model in recorded_uses(database, identifier)
+            unrecorded = version.content.first_segments() - recorded_first_segments(database, identifier)
+            is_recorded = not unrecorded and holders.model in recorded_uses(database, identifier)
         if not is_recorded:
             with transaction(self.path) as database:
                 record_uses(database, rows.resolve(database, owner, identifier), [holders.model])
+                record_first_segments(database, identifier, unrecorded)
         return version
 
     def add_chat_tokens(self, version: Version) -> None:
@@ -130,6 +140,7 @@ class ContextStore:
         with transaction(self.path) as database:
             if rows.is_current(database, identifier, number) and tokens not in rows.chat_forms(database, identifier):
                 rows.add_prefix(database, rows.owner_of(database, identifier), identifier, content, tokens)
+                record_first_segments(database, identifier, content.first_segments())
                 charge = content._replace(tokens=tokens).charge()
                 database.execute("UPDATE contexts SET charge = max(charge, ?) WHERE id = ?", (charge, identifier))
 
@@ -192,8 +203,10 @@ class ContextStore:
 
     def _save(self, database: sqlite3.Connection, write: Write, holders: Holders) -> None:
         self._registry.refresh(holders.present)
-        rows.save(database, write.owner, write.version.context, write.version.content)
-        record_uses(database, write.version.context, [holders.model])
+        identifier, _, content = write.version
+        rows.save(database, write.owner, identifier, content)
+        record_uses(database, identifier, [holders.model])
+        record_first_segments(database, identifier, content.first_segments())
 
     def _all_holders(self, holders: Holders) -> set[str]:
         return {*self._registry.ages_s(), *holders.present, *holders.absent}
@@ -202,6 +215,10 @@ class ContextStore:
 def _check(database: sqlite3.Connection, write: Write, name: str = "") -> None:
     rows.check_name(database, write.owner, name)
     rows.check_quota(database, write.owner, write.version, write.quota, write.field)
+
+
+def _take_prefixes(database: sqlite3.Connection, identifier: str) -> list[Prefix]:
+    return rows.take_prefixes(database, identifier) + take_first_blocks(database, identifier)
 
 
 def _expired(database: sqlite3.Connection, tokenizer_hash: str) -> list[str]:
@@ -218,7 +235,7 @@ def _expired(database: sqlite3.Connection, tokenizer_hash: str) -> list[str]:
 
 
 def _remove(database: sqlite3.Connection, identifier: str, model: str, holders: Collection[str]) -> None:
-    owner, prefixes = rows.owner_of(database, identifier), rows.take_prefixes(database, identifier)
+    owner, prefixes = rows.owner_of(database, identifier), _take_prefixes(database, identifier)
     models = {model, *recorded_uses(database, identifier)}
     database.execute("DELETE FROM contexts WHERE id = ?", (identifier,))
     database.execute("DELETE FROM uses WHERE context = ?", (identifier,))
