@@ -10,12 +10,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from kvrelay.api.formats.plan import AnswerPlan, AnswerPlanner, Parser
+from kvrelay.api.limits.length import LengthLimit
 from kvrelay.api.output_buffer import LOGPROB_BYTES, MAX_ANSWER_BYTES
 from kvrelay.api.prompt_output import PromptOutput, prompt_output
 from kvrelay.api.request import Options, Prompt, Request, check_chat_options, check_options
 from kvrelay.api.tokenization.detokenizer import TextRules
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.cache.recipe import Recipe
 from kvrelay.errors import ContextLengthError, InvalidRequestError, ModelError, invalid
 from kvrelay.gateway.contexts.content import Content
 from kvrelay.models.hub import read_json
@@ -69,17 +71,19 @@ class JobBuilder:
         self._default_max_tokens: int | None = self._defaults.pop("max_tokens", None)
 
     def build(
-        self, request: Request, context: Content | None, tenant: str, version: str, limit: int
+        self, request: Request, context: Content | None, tenant: str, version: str, length_limit: LengthLimit
     ) -> list[PreparedPrompt]:
-        """Prepare each prompt. `limit` bounds a prompt and its answer together."""
         options, tokenizer = request.options, self._tokenizer
         self._check_options(options, request.prompts[0].is_chat)
+        longest = length_limit.tokens(is_compacted=bool(request.recipe or (context and context.segments)))
         prepared, plan = [], None
         for prompt, seed in zip(request.prompts, request.seeds or repeat(options.seed), strict=False):
             if context:
-                tokens = tokenizer.encode_after(context, prompt, limit, options)
+                tokens = tokenizer.encode_after(context, prompt, longest, options)
             else:
-                tokens = tokenizer.encode(prompt, limit, options=options)
+                tokens = tokenizer.encode(prompt, longest, options=options)
+            recipe = _recipe_of(context, tokens) if context else request.recipe
+            limit = length_limit.for_prompt(prompt.field, len(tokens), recipe)
             is_chat = request.templated or prompt.is_chat
             if is_chat or plan is None:  # Only a chat's plan depends on its prompt.
                 plan = self._planner.plan(options, tokens, is_chat)
@@ -108,7 +112,8 @@ class JobBuilder:
                 min_tokens=options.min_tokens,
             )
             output = prompt_output(tokenizer, prompt, tokens, options)
-            prepared.append(PreparedPrompt(_on_context(job, request, context), rules, plan.new_parser, output))
+            job = _on_context(job, options, context, recipe)
+            prepared.append(PreparedPrompt(job, rules, plan.new_parser, output))
         if (count := options.n * count_prompt_logprobs(prepared)) > (most := MAX_ANSWER_BYTES // LOGPROB_BYTES):
             raise invalid("prompt_logprobs", f"would give {count} logprobs, top ones included, and the limit is {most}")
         return prepared
@@ -174,18 +179,21 @@ class JobBuilder:
         )
 
 
-def _on_context(job: Job, request: Request, context: Content | None) -> Job:
-    """Compact the part of the prompt that is the context's, and salt only the blocks after that part."""
-    salt, recipe = request.options.cache_salt, request.recipe
-    shared = context.shared_with(job.prompt) if context and (salt or context.compaction) else 0
-    if context and context.compaction:
-        if job.scores_prompt:
-            field = "echo" if request.options.prompt_logprobs is None else "prompt_logprobs"
-            raise invalid(field, "cannot give a prompt's logprobs on a compacted context, which lacks most of its keys")
-        recipe = context.recipe(job.prompt[: min(shared, len(job.prompt) - 1)])
-    if recipe:
-        job = job.compacted(recipe)
-    return replace(job, cache_salt=CacheSalt(salt, (shared - job.saved_slots) // BLOCK_TOKENS)) if salt else job
+def _recipe_of(context: Content, prompt: list[int]) -> Recipe | None:
+    """Return the recipe of the context's segments that the prompt starts with. The last token needs its own slot."""
+    return context.recipe(prompt[: context.shared_with(prompt[:-1])]) if context.segments else None
+
+
+def _on_context(job: Job, options: Options, context: Content | None, recipe: Recipe | None) -> Job:
+    """Compact the recipe's part of the prompt, and salt only the blocks after the context's."""
+    if context and context.compaction and job.scores_prompt:
+        field = "echo" if options.prompt_logprobs is None else "prompt_logprobs"
+        raise invalid(field, "cannot give a prompt's logprobs on a compacted context, which lacks most of its keys")
+    in_slots = job.compacted(recipe) if recipe else job
+    if not options.cache_salt:
+        return in_slots
+    shared_slots = context.shared_with(job.prompt) - in_slots.saved_slots if context else 0
+    return replace(in_slots, cache_salt=CacheSalt(options.cache_salt, shared_slots // BLOCK_TOKENS))
 
 
 def _prompt_logprobs(options: Options, prompt: Prompt) -> int | None:

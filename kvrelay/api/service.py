@@ -21,6 +21,7 @@ from kvrelay.api.formats.tools import constrains_calls
 from kvrelay.api.jobs import JobBuilder, count_prompt_logprobs
 from kvrelay.api.limits.fair_limit import FairLimit
 from kvrelay.api.limits.inputs import SMALL_BYTES, InputLimiter
+from kvrelay.api.limits.length import LengthLimit
 from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.margins.runner import NOTES_AT_ONCE, MarginsRunner
 from kvrelay.api.output_buffer import LOGPROB_BYTES, MAX_HELD_ANSWER_BYTES
@@ -100,11 +101,16 @@ class Service:
 
     @property
     def max_model_len(self) -> int:
-        """The most tokens that fit every worker in service. If none is in service, all known workers count."""
+        return self._length_limit.tokens()
+
+    @property
+    def _length_limit(self) -> LengthLimit:
+        """A request must fit every worker in service. If none is in service, all known workers count."""
         workers = list(self.gateway.workers.values())
         in_service = [worker for worker in workers if worker.alive and not worker.reported.draining]
         pools = (BLOCK_TOKENS * worker.info.blocks for worker in in_service or workers)
-        return min([self.settings.max_model_len or self._tokenizer.max_positions, *pools])
+        positions = self.settings.max_model_len or self._tokenizer.max_positions
+        return LengthLimit(positions, min(pools, default=positions))
 
     def check_capacity(self, caller: Caller) -> None:
         """Refuse a caller that is at its limit. The check reserves nothing, so it can come before the body is read."""
@@ -259,7 +265,7 @@ class Service:
     @contextmanager
     def _context_writer(self, caller: Caller) -> Iterator[ContextWriter]:
         with self._admit(Options(), 1, caller, None) as admission:
-            encoder = ContextEncoder(self._tokenizer, self.max_model_len)
+            encoder = ContextEncoder(self._tokenizer, self._length_limit)
             start = partial(self._start, admission=admission)
             yield ContextWriter(self.contexts, encoder, self.inputs, start, caller, admission.version)
 
@@ -306,7 +312,7 @@ class Service:
         options = request.options
         caller, version, deadline_at, _ = admission
         timeout_s = None if deadline_at is None else deadline_at - arrived_at
-        prompts = self._jobs.build(request, context, caller.tenant, version, self.max_model_len)
+        prompts = self._jobs.build(request, context, caller.tenant, version, self._length_limit)
         if any(prompt.job.sampling.grammar for prompt in prompts):
             self.gateway.vocabulary = self._tokenizer.vocabulary
         return PreparedRequest(

@@ -47,6 +47,23 @@ async def test_it_is_built_by_a_prefill_worker_counted_in_real_tokens_and_charge
         assert await cached_blocks(client) == 0
 
 
+async def test_only_its_slots_must_fit_the_pool_and_its_tokens_must_fit_the_model(tiny_folder):
+    async with local_cluster(tiny_folder, pool_tokens=160, max_model_len=700) as cluster:
+        client = cluster.client
+        await client.create_context(BOOK[:512], compact=8, name="book")
+        ask = partial(tokens, client, [7], context="book", route="remote")
+        assert len(await ask()) == 160 - 512 // 8 - 1
+        await client.append_context("book", BOOK[512:])
+        assert len(await ask()) == 700 - 640 - 1
+        for call, message in [
+            (client.create_context(BOOK), "has 640 tokens, .* is 160"),
+            (client.create_context(BOOK, compact=2), "has 640 tokens, .* room of 320, .* holds 160"),
+            (client.append_context("book", BOOK[:60]), "has 700 tokens, .* is 700"),
+        ]:
+            with pytest.raises(InvalidRequestError, match=message):
+                await call
+
+
 async def test_a_bad_ratio_is_refused_and_so_is_a_model_that_cannot_serve_it(cluster):
     client = cluster.client
     for ratio in (1, 0, -8, 33, float("nan"), float("inf"), True, "8"):

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from kvrelay.api.jobs import JobBuilder
+from kvrelay.api.limits.length import LengthLimit
 from kvrelay.api.request import Options, Prompt, Request
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import ModelError
@@ -18,7 +19,8 @@ def sampling(folder, stated, setting="auto", **options):
     tiny.save(tiny.config_for("llama"), folder)
     (folder / "generation_config.json").write_text(json.dumps(stated))
     builder = JobBuilder(Settings(model="tiny", generation_config=setting), Tokenizer(folder))
-    return builder.build(Request([Prompt("prompt", [1])], Options(**options)), None, "", "", 100)[0].job.sampling
+    request = Request([Prompt("prompt", [1])], Options(**options))
+    return builder.build(request, None, "", "", LengthLimit(100, 100))[0].job.sampling
 
 
 def test_a_request_overrides_only_what_it_states(tmp_path):

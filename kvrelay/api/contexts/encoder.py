@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from kvrelay.api.limits.length import LengthLimit
 from kvrelay.api.request import MAX_ITEMS, MESSAGES, AppendOptions, Prompt, ReplaceOptions, check, check_count
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.cache.recipe import TAIL_TOKENS, plan_segments, segments_within
@@ -23,13 +24,13 @@ APPENDABLE: dict[ContextKind, tuple[str, ...]] = {
 
 @dataclass(frozen=True)
 class ContextEncoder:
-    """Tokenizing takes time, so call the methods off the event loop. A context has fewer tokens than `limit`."""
+    """Tokenizing takes time, so call the methods off the event loop."""
 
     tokenizer: Tokenizer
-    limit: int
+    limit: LengthLimit
 
     def first(self, identifier: str, prompt: Prompt, ratio: float | None) -> Content:
-        content = self.tokenizer.encode_context(prompt, self.limit)
+        content = self.tokenizer.encode_context(prompt, self.limit.tokens(is_compacted=ratio is not None))
         if ratio is None:
             return content
         return self._planned(content, Compaction(identifier, ratio), 0)
@@ -38,8 +39,9 @@ class ContextEncoder:
         """An append encodes the whole content again, so the tokens do not depend on where it was cut."""
         if isinstance(options, AppendOptions):
             prompt = self._joined(old, prompt, options.on_new_line)
+        limit = self.limit.tokens(is_compacted=old.compaction is not None)
         # A template may print the date, and a new date would change the context's first tokens.
-        content = self.tokenizer.encode_context(prompt, self.limit, old.created_at)
+        content = self.tokenizer.encode_context(prompt, limit, old.created_at)
         if not old.compaction:
             return content
         return self._planned(content, old.compaction, count_shared(old.tokens, content.tokens))
