@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay import InvalidRequestError
 from tests.support import tiny
-from tests.support.clusters import GREEDY, count_prompt_tokens, local_cluster, tokens
+from tests.support.clusters import GREEDY, count_prompt_tokens, local_cluster, tokens, watch_steps
 from tests.support.contexts import cached_blocks, command_runner, until_cached_blocks
 from tests.support.http import exchange
 
@@ -106,6 +106,16 @@ async def test_as_it_grows_and_shrinks_the_pool_holds_only_its_current_state(clu
     assert computed == [16]
     context = await client.replace_context(context.id, BOOK[:608])  # This ends where the stored segment does.
     assert await cached_blocks(client) == context.state_bytes // block_bytes
+
+
+async def test_a_change_waits_behind_other_requests_only_if_it_compacts(cluster):
+    client, worker, in_background = cluster.client, cluster.workers["decode-0"], set()
+    await client.create_context(BOOK[:256], compact=4, name="book")
+    watch_steps(worker, lambda _: in_background.update(s.job.background for s in worker.engine.scheduler.sequences))
+    for change, content, compacts in [(client.append_context, [1], False), (client.replace_context, [1] * 256, True)]:
+        in_background.clear()
+        await change("book", content)
+        assert in_background == {compacts}
 
 
 async def test_a_request_on_a_replaced_version_rebuilds_it_and_leaves_nothing_of_it(tiny_folder, monkeypatch):

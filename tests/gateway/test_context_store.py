@@ -158,7 +158,7 @@ def test_a_kill_in_the_middle_of_storing_a_change_leaves_the_old_version_and_pur
 
 
 def test_a_compacted_context_is_charged_for_what_the_store_holds_if_that_is_more_than_its_state(store):
-    compaction = Compaction("ctx", 32, (Segment(0, 8176, 15),), (0.5,))
+    compaction = Compaction("ctx", 32, (Segment(0, 8176, 15),), 0.5)
     add(store, [1] * 8192, compaction=compaction)
     assert store.usage(OWNER, QUOTA)[0].charged_tokens == 8192 * 4 // 64
     add(store, [1] * 8192, compaction=compaction, text=" " * 64_000)
@@ -186,3 +186,9 @@ def test_compacted_state_is_purged_under_every_method_that_it_was_used_with(stor
     else:
         store.change(Write(OWNER, Version(identifier, 0, content._replace(tokens=[1] * 81)), QUOTA, ""), 1, HOLDERS)
         assert {purge.key for purge in store.pending_purges(HOLDERS.present)} == earlier
+
+
+def test_a_context_whose_loss_is_not_a_number_can_be_read_and_deleted(store):
+    identifier = add(store, [1] * 80, compaction=Compaction("ctx", 4, (Segment(0, 64, 1),)).measured([float("nan")]))
+    assert store.describe(OWNER)[0].loss is store.read(OWNER, identifier, HOLDERS).content.compaction.loss is None
+    assert purged(store, identifier)

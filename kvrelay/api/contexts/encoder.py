@@ -50,7 +50,8 @@ class ContextEncoder:
         length = len(content.tokens)
         kept = segments_within(old.segments, min(shared_tokens, length - TAIL_TOKENS))
         segments = plan_segments(length, old.ratio, self.tokenizer.max_positions, kept)
-        return content._replace(compaction=replace(old, segments=segments, losses=()))
+        is_unchanged = segments == kept == old.segments
+        return content._replace(compaction=old if is_unchanged else replace(old, segments=segments, loss=None))
 
     def _joined(self, old: Content, prompt: Prompt, on_new_line: bool) -> Prompt:
         field, added = prompt.field, prompt.content

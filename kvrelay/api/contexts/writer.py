@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from kvrelay.api.answer import Answer
 from kvrelay.api.auth import Caller
 from kvrelay.api.contexts.encoder import ContextEncoder
@@ -91,11 +89,13 @@ class ContextWriter:
         """
         content, stored = write.version.content, None
         recipe, total = content.recipe(content.tokens), len(content.tokens)
+        # A change that leaves the segments as they are computes only its tail, and need not wait behind other prompts.
+        unbuilt = content.compaction if recipe and content.compaction and content.compaction.loss is None else None
         done: asyncio.Queue[int | None] = asyncio.Queue()
         request = Request(
             [Prompt(write.field, content.tokens)],
             Options(max_tokens=1, route="stay" if recipe and self.contexts.has_prefill_worker else "auto"),
-            background=recipe is not None,
+            background=unbuilt is not None,
             on_progress=done.put_nowait,
             recipe=recipe,
         )
@@ -106,8 +106,8 @@ class ContextWriter:
                 while (tokens := await done.get()) is not None:
                     yield ContextProgress(tokens, total)
                 await answer.whole()
-            if recipe and content.compaction:
-                content = content._replace(compaction=replace(content.compaction, losses=answer.segment_losses))
+            if unbuilt:
+                content = content._replace(compaction=unbuilt.measured(answer.segment_losses))
             if stored := await store(write._replace(version=write.version._replace(content=content))):
                 yield stored
         finally:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cache.recipe import Recipe, Segment, segments_within, state_blocks
@@ -32,13 +33,12 @@ class Compaction(Struct, frozen=True):
     context: str
     ratio: float
     segments: tuple[Segment, ...] = ()
-    losses: tuple[float, ...] = ()
-    """Each segment has a loss in nats, once its state has been computed."""
+    loss: float | None = None
+    """This is the segments' mean loss in nats. It is None until their state has been computed."""
 
-    @property
-    def loss(self) -> float | None:
+    def measured(self, segment_losses: Sequence[float]) -> "Compaction":
         weights = [segment.end - segment.start for segment in self.segments]
-        return float(np.average(self.losses, weights=weights)) if self.losses else None
+        return replace(self, loss=float(np.average(segment_losses, weights=weights)))
 
 
 class Prefix(NamedTuple):
