@@ -189,9 +189,9 @@ async def test_over_http(cluster):
         status, _, text = await exchange(cluster.url + path, body and json.dumps(body).encode(), method=method)
         return status, text if body and body.get("stream") else json.loads(text)
 
-    _, made = await call("/v1/contexts", {"text": "a", "name": "logs/1 é"})
-    path = "/v1/contexts/logs%2F1%20%C3%A9"
-    assert (await call("/v1/contexts", {"text": "b", "name": "logs/1 é"}))[0] == 409
+    _, made = await call("/v1/contexts", {"text": "a", "name": "logs/1\né"})
+    path = "/v1/contexts/logs%2F1%0A%C3%A9"
+    assert (await call("/v1/contexts", {"text": "b", "name": "logs/1\né"}))[0] == 409
     _, grown = await call(f"{path}/append", {"text": "b", "on_new_line": True, "expected_version": 1})
     assert grown["sha256"] == sha256(b"a\nb").hexdigest() and (await call(path))[1] == grown
     status, refusal = await call(f"{path}/append", {"text": "b", "expected_version": 1, "stream": True})

@@ -8,6 +8,7 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import StreamingResponse
 from pydantic import TypeAdapter
+from starlette.convertors import PathConvertor, register_url_convertor
 
 from kvrelay.api.contexts.operations import in_parts
 from kvrelay.api.contexts.writer import ContextProgress, Steps
@@ -18,22 +19,29 @@ from kvrelay.api.service import Service
 from kvrelay.results import Context
 
 
+class _NameConvertor(PathConvertor):
+    """A context's name may contain slashes and line breaks, and Starlette's `path` matches no line break."""
+
+    regex = "(?s:.+)"
+
+
+register_url_convertor("context_name", _NameConvertor())
+
+
 def add_context_routes(router: APIRouter, service: Service) -> None:
     """Add the routes to a router that has authenticated each call and set `request.state.caller`."""
 
-    # A name may contain slashes. The routes for names would therefore also match an empty one.
     @router.post("/v1/contexts")
-    @router.post("/v1/contexts/")
     async def create(request: Request) -> Response:
         service.check_capacity(request.state.caller)
         prompt, options, streamed = await read_json(service, request, partial(parse_context, CONTEXT_OPTIONS))
         return await _respond(request, service.create_context(prompt, options, request.state.caller), streamed)
 
-    @router.post("/v1/contexts/{name:path}/append")
+    @router.post("/v1/contexts/{name:context_name}/append")
     async def append(request: Request, name: str) -> Response:
         return await change(request, name, APPEND_OPTIONS)
 
-    @router.post("/v1/contexts/{name:path}/replace")
+    @router.post("/v1/contexts/{name:context_name}/replace")
     async def replace(request: Request, name: str) -> Response:
         return await change(request, name, REPLACE_OPTIONS)
 
@@ -43,7 +51,6 @@ def add_context_routes(router: APIRouter, service: Service) -> None:
         return await _respond(request, service.change_context(name, prompt, options, request.state.caller), streamed)
 
     @router.get("/v1/contexts")
-    @router.get("/v1/contexts/")
     async def list_all(request: Request) -> Response:
         found = await service.contexts.describe(request.state.caller)
         shown = [_shown(context) async for part in in_parts(found) for context in part]
@@ -54,17 +61,17 @@ def add_context_routes(router: APIRouter, service: Service) -> None:
         tenants = await service.contexts.usage(request.state.caller)
         return json_response({"object": "list", "data": [{"object": "context.usage", **vars(one)} for one in tenants]})
 
-    @router.get("/v1/contexts/{name:path}")
+    @router.get("/v1/contexts/{name:context_name}")
     async def show(request: Request, name: str) -> Response:
         [found] = await service.contexts.describe(request.state.caller, name)
         return json_response(_shown(found))
 
-    @router.patch("/v1/contexts/{name:path}")
+    @router.patch("/v1/contexts/{name:context_name}")
     async def extend(request: Request, name: str) -> Response:
         ttl_s = (await read_json(service, request, parse_lifetime)).ttl_seconds
         return json_response(_shown(await service.contexts.extend(name, ttl_s, request.state.caller)))
 
-    @router.delete("/v1/contexts/{name:path}")
+    @router.delete("/v1/contexts/{name:context_name}")
     async def delete(request: Request, name: str) -> Response:
         identifier = await service.contexts.delete(name, request.state.caller)
         return json_response({"id": identifier, "object": "context", "deleted": True})
