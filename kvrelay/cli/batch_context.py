@@ -59,7 +59,9 @@ def context_hash(client: "Client", defaults: LineDefaults, ratio: float | None) 
         advice = f"leave --compact out, or make another with `kvrelay context create FILE --compact {ratio:g}`"
         raise invalid("--compact", f"cannot change {reference}, which was made {made}; {advice}")
     # An id's first version has only one content, and the results of earlier releases were hashed without it.
-    return "" if reference == context.id and context.version == 1 else f"{context.sha256} {context.compact}"
+    if reference == context.id and context.version == 1:
+        return ""
+    return f"{context.kind} {context.sha256} {context.compact}"
 
 
 def _shared(defaults: LineDefaults) -> "Prompt":

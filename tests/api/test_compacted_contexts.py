@@ -158,7 +158,9 @@ async def test_a_batch_compacts_its_shared_text_for_the_run_and_resumes_only_on_
     await cluster.client.create_context("Exact", name="exact")
     on_context = (lines, "--max-tokens=1", "--context=exact", "-o", tmp_path / "on-context")
     assert (await kvrelay("batch", *on_context)).exit_code == 0
-    await cluster.client.append_context("exact", " and changed")
+    await cluster.client.replace_context("exact", [{"role": "system", "content": "Exact"}])  # The hash is the same.
+    assert "is no answer to this batch" in str((await kvrelay("batch", *on_context)).exception)
+    await cluster.client.replace_context("exact", "Changed")
     for arguments, message in [
         ((*flags, "--compact=8"), "is no answer to this batch"),
         (on_context, "is no answer to this batch"),
