@@ -37,7 +37,7 @@ class Compaction(Struct, frozen=True):
     """This is the segments' mean loss in nats. It is None until their state has been computed."""
 
     def measured(self, segment_losses: Sequence[float]) -> "Compaction":
-        weights = [segment.end - segment.start for segment in self.segments]
+        weights = [segment.length for segment in self.segments]
         return replace(self, loss=float(np.average(segment_losses, weights=weights)))
 
 

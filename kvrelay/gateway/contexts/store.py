@@ -122,7 +122,8 @@ class ContextStore:
         with transaction(self.path, writing=False) as database:
             identifier = rows.resolve(database, owner, reference)
             if rows.owner_of(database, identifier).tokenizer_hash != owner.tokenizer_hash:
-                raise NotFoundError(f"context: {reference} was made with another tokenizer; create it anew", "context")
+                advice = "delete it to free its name, and create it anew"
+                raise NotFoundError(f"context: {reference} was made with another tokenizer; {advice}", "context")
             self._registry.refresh(holders.present)
             version = rows.load(database, identifier)
             unrecorded = version.content.first_segments() - recorded_first_segments(database, identifier)
