@@ -92,6 +92,20 @@ async def test_both_forms_of_a_text_are_compacted_shared_across_salts_and_purged
     assert await cached_blocks(client) == 0
 
 
+@pytest.mark.parametrize("spaces", [20, 40])
+async def test_a_text_that_the_template_trims_is_compacted_and_measured_without_the_question(tmp_path, spaces):
+    folder, following = tiny.save(tiny.random_model(), tmp_path), set()
+    (folder / "chat_template.jinja").write_text(tiny.TEMPLATE.replace("{{ m.content }}", "{{ m.content | trim }}"))
+    async with local_cluster(folder, prefill=0) as cluster:
+        context = await cluster.client.create_context(TEXT + " " * spaces, compact=4)
+        watch_steps(
+            cluster.workers["decode-0"],
+            lambda step: following.update(part.compaction.following for part in step.sequences if part.compaction),
+        )
+        await cluster.client.generate(ASK, context=context.id, max_tokens=1)
+        assert following == {tuple(b"rmy night.[user]")}
+
+
 async def test_as_it_grows_and_shrinks_the_pool_holds_only_its_current_state(cluster):
     client = cluster.client
     context = await client.create_context(BOOK[:32], compact=4)

@@ -47,7 +47,8 @@ class ContextEncoder:
         return self._planned(content, old.compaction, count_shared(old.tokens, content.tokens))
 
     def _planned(self, content: Content, old: Compaction, shared_tokens: int) -> Content:
-        length = len(content.tokens)
+        # Both forms of a text have these segments. A template that trims the text may make the chat form the shorter.
+        length = min(len(content.tokens), len(content.chat_tokens or content.tokens))
         kept = segments_within(old.segments, min(shared_tokens, length - TAIL_TOKENS))
         segments = plan_segments(length, old.ratio, self.tokenizer.max_positions, kept)
         is_unchanged = segments == kept == old.segments
