@@ -120,7 +120,7 @@ def test_one_repeated_token_up_to_the_last_allowed_position_gives_a_finite_state
     built = Compacted(model, segments, [7] * tiny.CONTEXT)
     pages, biases, _ = built.state()
     assert pages.isfinite().all()
-    assert (biases < 3.1).all()
+    assert (biases < 7).all()
     assert built.divergences().isfinite().all()
     assert all(0 <= loss < 10 for loss in built.losses)
 
@@ -148,3 +148,12 @@ def test_one_key_stands_for_its_copies_with_their_mass_and_mean_value():
 
 def test_a_head_that_attends_outside_the_segment_scores_its_keys_lower():
     assert score_keys(*random_head(elsewhere=30.0)).max() < score_keys(*random_head()).min() / 100
+
+
+def test_a_head_with_low_scores_still_keeps_its_reserve(tiny_folder, monkeypatch):
+    scales = cycle([1.0, 1e-9])
+    monkeypatch.setattr(compactor, "score_keys", lambda *head: score_keys(*head) * next(scales))
+    prefix = Compacted(load(tiny_folder), SEGMENTS[:1]).prefix
+    counts = [int(part.isfinite().sum()) for part in prefix.biases.split(prefix.first_entries.diff().tolist())]
+    assert min(counts) >= int(compactor.RESERVED_SHARE * sum(counts) / len(counts)) > 1
+    assert max(counts) > 4 * min(counts)

@@ -24,6 +24,8 @@ from kvrelay.models.compaction.queries import ReferenceQueries
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.model import ScoredRows
 
+RESERVED_SHARE = 0.25
+"""This share of the keys is divided evenly among the heads, since a head that attends evenly has no high scores."""
 FIT_QUERIES_PER_KEY = 8
 MIN_FIT_QUERIES = 2048
 """A head is fitted to a sample of its queries, which grows with the keys that it keeps, but is no smaller than this."""
@@ -122,12 +124,14 @@ class SegmentCompactor:
             self._compacted = self._layout.prefix(self._table, self._segments)
 
     def _choose_keys(self) -> Sequence[Tensor]:
-        """Return the places of the keys that each head keeps. One threshold serves all layers and heads."""
-        scores = torch.stack(self._scores)
+        """Return the places of the keys that each head keeps. Beyond the reserve, all heads share one threshold."""
+        scores, capacity = torch.stack(self._scores), self._layout.capacity(len(self._blocks))
         if not self._prefix:
             scores[:, 0] = torch.inf  # The context's first token is the attention sink.
+        reserved = int(RESERVED_SHARE * capacity / len(scores))
+        scores.scatter_(1, scores.argsort(dim=1, descending=True, stable=True)[:, :reserved], torch.inf)
         ranked = scores.flatten().argsort(descending=True, stable=True)
-        best = ranked[: self._layout.capacity(len(self._blocks))].sort().values
+        best = ranked[:capacity].sort().values
         counts = (best // len(self._tokens)).bincount(minlength=len(scores))
         return (best % len(self._tokens)).split(counts.tolist())
 

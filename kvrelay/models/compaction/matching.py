@@ -13,7 +13,7 @@ from torch.nn import functional
 MASS_RIDGE = 0.01
 VALUE_RIDGE = 0.05
 """The ridges pull each bias towards 0, and each value towards the exact one."""
-MASS_RANGE = (0.05, 20.0)
+MASS_RANGE = (0.05, 1000.0)
 """A kept key's attention is multiplied by a factor in this range. Its bias is the factor's logarithm."""
 CPU_QUERIES_AT_ONCE = 256
 

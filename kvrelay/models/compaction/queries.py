@@ -35,7 +35,9 @@ class ReferenceQueries:
         length, device, rotary = segment.length, model.kernels.device, spec.rotary or Rotary()
         shape = (len(spec.layers), length, spec.kv_heads, group + 1, spec.head_dim)
         self._vectors = torch.empty(shape, dtype=model.kernels.dtype, device=device)
-        self._weights = torch.tensor([1.0] * group + [PREFILL_WEIGHT * math.sqrt(group)], device=device).repeat(length)
+        # A query with a learned position cannot be moved, so the prefill's would only find their own neighbours.
+        prefill_weight = PREFILL_WEIGHT * math.sqrt(group) if spec.rotary else 0.0
+        self._weights = torch.tensor([1.0] * group + [prefill_weight], device=device).repeat(length)
         self._first_entries = prefix.first_entries.tolist() if prefix else []
         self._elsewhere: dict[int, Tensor] = {}
 
