@@ -58,9 +58,9 @@ def plan_batch(
                 yield sequence, _schedule_restore(sequence, work, cache)
             continue
         if sequence.is_compacting:
-            if budget > 0 and not (finishes_prefill or sequence in skipping):
+            if budget > 0 and not finishes_prefill and sequence is _next_to_compact(admitted):
                 yield sequence, _schedule_compaction(sequence, budget)
-                budget = 0  # A segment that is under way holds memory outside the pool, so no other one is begun.
+                budget = 0
             continue
         end = _chunk_end(sequence, budget)
         is_last_chunk = end == sequence.tokens.length
@@ -68,6 +68,15 @@ def plan_batch(
             budget -= end - sequence.next_position
             finishes_prefill |= is_last_chunk
             yield sequence, _schedule_tokens(sequence, end, cache)
+
+
+def _next_to_compact(admitted: list[Sequence]) -> Sequence | None:
+    """Only one sequence compacts at a time, because a segment that is under way holds memory outside the pool."""
+    compacting = [sequence for sequence in admitted if sequence.state is State.PREFILLING and sequence.is_compacting]
+    if any(sequence.scheduled for sequence in compacting):
+        return None
+    # Taking over loses the work on a segment, so only a live request does so, from a background job.
+    return min(compacting, key=lambda sequence: (sequence.job.background, not sequence.compacted, sequence.precedence))
 
 
 def _token_budget(admitted: list[Sequence], prompt: Sequence | None, costs: ComputeCosts, tpot_s: float | None) -> int:

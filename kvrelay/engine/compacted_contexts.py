@@ -16,7 +16,8 @@ from kvrelay.models.decoder import Decoder
 class CompactedContexts:
     def __init__(self, pool: PageStore) -> None:
         self._pool = pool
-        self._compactors: dict[str, SegmentCompactor] = {}
+        self.compactors: dict[str, SegmentCompactor] = {}
+        """At most one job has a segment under way. The engine drops it as soon as the job has lost its blocks."""
         self._prefixes: dict[str, tuple[tuple[int, ...], CompactedPrefix]] = {}
         """Each job has the blocks of its segments, and their index. A job is removed before its blocks are reused."""
 
@@ -26,17 +27,17 @@ class CompactedContexts:
 
     def remove(self, jobs: Iterable[str]) -> None:
         for job in jobs:
-            self._compactors.pop(job, None)
             self._prefixes.pop(job, None)
 
     def compact(self, model: Decoder, sequence: ScheduledSequence, chunk: CompactionChunk) -> None:
         if not chunk.start:
-            self._compactors[sequence.job] = SegmentCompactor(
+            self.compactors.clear()
+            self.compactors[sequence.job] = SegmentCompactor(
                 model, self._layout, chunk.recipe, chunk.index, sequence.blocks.kv, chunk.following
             )
-        self._compactors[sequence.job].run(range(chunk.start, chunk.end))
+        self.compactors[sequence.job].run(range(chunk.start, chunk.end))
         if chunk.is_last:
-            del self._compactors[sequence.job]
+            self.compactors.clear()
 
     def prefix(self, sequence: ScheduledSequence) -> CompactedPrefix:
         """Jobs with the same blocks get the same object, which lets the kernels read it once for all of them."""

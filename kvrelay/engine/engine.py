@@ -18,7 +18,7 @@ from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.tiers import Tier
 from kvrelay.engine.calibration import calibrate
 from kvrelay.engine.cores import OWN_CORES, Cores
-from kvrelay.engine.events import Ended, Generated, IORequest
+from kvrelay.engine.events import Ended, Freed, Generated, IORequest
 from kvrelay.engine.executor import Executor
 from kvrelay.engine.launched import LaunchedStep
 from kvrelay.engine.scheduler import Scheduler, SchedulerConfig
@@ -315,5 +315,7 @@ class Engine:
         else:
             if isinstance(event, Ended):
                 del self._listeners[event.job]
+            elif isinstance(event, Freed):
+                self.executor.compacted.compactors.pop(event.job, None)
             if self.connector:
                 self.connector.handle(event)

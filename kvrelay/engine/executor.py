@@ -49,7 +49,7 @@ class Executor:
         self._device = storage.kv.device
         self._batch = PersistentBatch(max_sequences, model.spec.vocab_size, self._device)
         self._sampler = Sampler(self._batch, self.grammars, self._device)
-        self._compacted = CompactedContexts(storage.kv)
+        self.compacted = CompactedContexts(storage.kv)
         self._failed_steps = 0
         self._failed_jobs: list[str] = []
 
@@ -90,7 +90,7 @@ class Executor:
     def _run(self, launched: LaunchedStep, on_layer_written: Callable[[int], None] | None) -> None:
         step, storage = launched.step, self._storage
         self._adjust_cores(launched)
-        self._compacted.remove(step.removed)
+        self.compacted.remove(step.removed)
         entries = self._batch.update(step)
         model, sequences = self.versions[step.version], list(step.sequences)
         storage.copy_blocks([copy for sequence in sequences for copy in sequence.copies_before])
@@ -102,7 +102,7 @@ class Executor:
                 if sequence.stage:
                     self._run_stage(model, sequence, sequence.stage, launched)
                 if sequence.compaction:
-                    self._compacted.compact(model, sequence, sequence.compaction)
+                    self.compacted.compact(model, sequence, sequence.compaction)
             entries = [entry for entry, s in zip(entries, sequences, strict=True) if s.end > s.start]
             sequences = [sequence for sequence in sequences if sequence.end > sequence.start]
         if not sequences:
@@ -237,9 +237,9 @@ class Executor:
 
     def _span_after_prefix(self, sequence: ScheduledSequence, entry: BatchEntry, launched: LaunchedStep) -> Span:
         if sequence.reports_losses:
-            launched.segment_losses[sequence.job] = self._compacted.losses(sequence)
+            launched.segment_losses[sequence.job] = self.compacted.losses(sequence)
         start, end = sequence.start - entry.first_slot, sequence.end - entry.first_slot
-        return Span(entry.block_table, start, end, prefix=self._compacted.prefix(sequence))
+        return Span(entry.block_table, start, end, prefix=self.compacted.prefix(sequence))
 
     def _tokens(self, sequences: list[ScheduledSequence], entries: list[BatchEntry]) -> list[int] | Tensor:
         """Return the step's tokens. The sampler has left on the device those that the host has not seen yet."""

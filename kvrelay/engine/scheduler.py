@@ -42,6 +42,7 @@ from kvrelay.engine.restorer import Restorer
 from kvrelay.engine.sequence import COMPUTES, RUNNING, Precedence, Purpose, Resumption, Sequence, State, new_sequence
 from kvrelay.engine.speculation.speculator import Speculator
 from kvrelay.engine.step import CompactionChunk, Draft, ScheduledSequence, SequenceResult, Step, StepResult, step_work
+from kvrelay.engine.yielding import YieldingPrompts
 from kvrelay.protocol.job import Failed, Job, Offered, Progress, Reserved, Sampled, Settled
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import ComputeCosts, StateSizes
@@ -86,7 +87,7 @@ class Scheduler:
         self._warm = WarmPrefixes(cache, clock)
         self._sequences: dict[str, Sequence] = {}
         """A sequence that has ended stays here until its step in flight has ended too."""
-        self._yielding: list[Sequence] = []
+        self._yielding = YieldingPrompts()
         self._planned: deque[Step] = deque()
         self._steps_with_drafts = 0
         self._removed_jobs: list[str] = []
@@ -119,8 +120,8 @@ class Scheduler:
             self._emit(events.Ended(job.id))
             return
         self._sequences[job.id] = sequence
-        if sequence.precedence is Precedence.YIELDING:
-            self._yielding.append(sequence)
+        if job.yields and purpose in COMPUTES:
+            self._yielding.add(sequence)
         self.waiting.add(sequence)
         self._admit()
 
@@ -246,12 +247,14 @@ class Scheduler:
             if sequence.has_sampler:
                 continue
             sequence.has_sampler = scheduled.samples
+            if scheduled.compaction and not sequence.compacted:
+                for other in self.admitted:  # The executor builds one segment at a time, and drops any other.
+                    other.compacted = 0
             if sequence.state in RUNNING and not (sequence.stats.reported or sequence.compacted):
                 sequence.stats.record_step(now, scheduled.start)
             if sequence.state is not State.DECODING and sequence.precedence is Precedence.NORMAL:
                 passing_tokens += scheduled.end - scheduled.start
-        if self._yielding:
-            self._use_up_patience(passing_tokens)
+        self._yielding.use_up_patience(passing_tokens)
         for version, sequences in by_version.items():
             removed = tuple(self._removed_jobs)
             self._planned.append(Step(version, tuple(sequences), step_work(sequences), removed, bool(drafts)))
@@ -265,13 +268,6 @@ class Scheduler:
         if scheduled.end + draft.length > stream.capacity:
             self._grow(stream, draft.length)
         return replace(scheduled, blocks=stream.stream_blocks, draft=draft)
-
-    def _use_up_patience(self, passing_tokens: int) -> None:
-        for sequence in self._yielding:
-            sequence.patience -= passing_tokens
-            if sequence.patience <= 0 or sequence.state is State.DONE:
-                sequence.precedence = Precedence.NORMAL
-        self._yielding = [sequence for sequence in self._yielding if sequence.precedence is Precedence.YIELDING]
 
     def _advance_stream(self, sequence: Sequence, tokens: tuple[Sampled, ...]) -> bool:
         """Do what `_advance` does for one later token of a stream. The caches hear of it only if a block is full."""
@@ -321,8 +317,7 @@ class Scheduler:
         stats = None
         if not sequence.stats.reported:
             stats = sequence.stats.report(self._clock(), outcome.segment_losses)
-            if sequence.precedence is Precedence.YIELDING:
-                sequence.precedence = Precedence.NORMAL
+            self._yielding.remove(sequence)
             if sequence.purpose is Purpose.OFFER:
                 sequence.state = State.HOLDING
                 self._leave_batch(sequence)
@@ -336,9 +331,11 @@ class Scheduler:
         sequence.compacted = 0 if chunk.is_last else chunk.end
         if chunk.is_last:
             sequence.computed += chunk.segment.blocks * self.cache.block_tokens
-            sequence.stats.compacted_tokens += chunk.segment.end - chunk.segment.start
+            sequence.stats.compacted_tokens += chunk.segment.length
             self.cache.finish_step(sequence.allocation, sequence.computed)
             self._offload(sequence)
+            if not sequence.is_compacting:
+                self._yielding.remove(sequence)
         if sequence.job.reports_progress:
             self._emit(Progress(sequence.job.id, chunk.tokens_done))
 
@@ -496,6 +493,8 @@ class Scheduler:
 
     def _run(self, sequence: Sequence) -> None:
         sequence.state = State.DECODING if sequence.tokens.length - sequence.computed == 1 else State.PREFILLING
+        if sequence.is_compacting:
+            self._yielding.add(sequence)
 
     def _end(self, sequence: Sequence) -> None:
         """End a sequence in any state. If it is in a step, its blocks are freed when that step's result is in."""

@@ -12,7 +12,6 @@ from kvrelay.engine.restore import RestoreState
 from kvrelay.engine.stats import StatsRecorder
 from kvrelay.engine.step import BlockIds, ScheduledSequence
 from kvrelay.protocol.job import Job
-from kvrelay.routing.chunks import PATIENCE
 
 NO_BLOCKS = BlockIds((), (), ())
 
@@ -81,8 +80,6 @@ class Sequence:
     allocation: Allocation
     stats: StatsRecorder
     precedence: Precedence
-    patience: int
-    """A yielding sequence gets normal precedence once this many tokens of other prompts have gone before it."""
     state: State = State.WAITING
     computed: int = 0
     """The sequence's blocks hold the KV cache of this many tokens."""
@@ -150,7 +147,6 @@ def new_sequence(job: Job, purpose: Purpose, tokens: TokenChain, cache: KVCacheM
     allocation = cache.new_allocation(tokens, access, hidden_need, scores, job.segments)
     cached = usable_slots(job.segments, len(cache.pool.find(cache.reusable_keys(allocation))) * cache.block_tokens)
     max_length = tokens.length + (job.tokens_left - 1 if purpose in DECODES else 0)
-    precedence = Precedence.YIELDING if job.yields and purpose in COMPUTES else Precedence.NORMAL
     return Sequence(
         job=job,
         purpose=purpose,
@@ -159,6 +155,5 @@ def new_sequence(job: Job, purpose: Purpose, tokens: TokenChain, cache: KVCacheM
         max_blocks=cache.blocks_for(max_length),
         allocation=allocation,
         stats=StatsRecorder(now, cached),
-        precedence=Precedence.BACKGROUND if job.background else precedence,
-        patience=PATIENCE * tokens.length,
+        precedence=Precedence.BACKGROUND if job.background else Precedence.NORMAL,
     )

@@ -60,7 +60,7 @@ class CompactionChunk(Struct, frozen=True, array_like=True):
     def tokens_done(self) -> int:
         """The progress after this chunk, as a position in the context."""
         segment = self.segment
-        return segment.start + (segment.end - segment.start) * self.end // segment.work
+        return segment.start + segment.length * self.end // segment.work
 
 
 class SamplerSetup(Struct, frozen=True, array_like=True):
@@ -184,7 +184,7 @@ def step_work(sequences: list[ScheduledSequence]) -> StepWork:
         if compaction := scheduled.compaction:
             units, segment = compaction.end - compaction.start, compaction.segment
             tokens += units
-            pairs += units * (start + (segment.end - segment.start) / 2)
+            pairs += units * (start + segment.length / 2)
     passes = 1 if streams or tokens else 0
     return StepWork(passes + stage_passes, tokens + stage_tokens, pairs, streams, context, projected)
 

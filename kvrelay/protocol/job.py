@@ -5,7 +5,7 @@ from typing import Literal
 from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
-from kvrelay.cache.keys import BLOCK_TOKENS, CacheNamespace
+from kvrelay.cache.keys import CacheNamespace
 from kvrelay.cache.recipe import Recipe, Segment
 from kvrelay.results import Codec, RestoreMethod
 
@@ -141,15 +141,12 @@ class Job(Struct, frozen=True):
 
     def compacted(self, recipe: Recipe) -> "Job":
         """Return this job in slots. Its prompt must start with the recipe's tokens, and go on beyond them."""
-        saved, salt, warm = len(recipe.tokens) - recipe.slots, self.cache_salt, self.keep_warm
-        if salt:
-            salt = CacheSalt(salt.salt, max(recipe.blocks, (salt.first_block * BLOCK_TOKENS - saved) // BLOCK_TOKENS))
+        saved, warm = len(recipe.tokens) - recipe.slots, self.keep_warm
         return replace(
             self,
             prompt=[0] * recipe.slots + self.prompt[len(recipe.tokens) :],
             recipe=recipe,
             codec="exact",  # A segment's blocks also hold integers, which a lossy codec would change.
-            cache_salt=salt,
             keep_warm=warm and KeepWarm(max(recipe.slots, warm.tokens - saved), warm.seconds),
         )
 

@@ -6,7 +6,7 @@ from operator import mul
 from typing import NamedTuple, TypeVar
 
 from kvrelay.cache.keys import Encoding, Form
-from kvrelay.cache.recipe import Segment
+from kvrelay.cache.recipe import PASSES, Segment
 from kvrelay.cache.segments import segments_after
 from kvrelay.results import Codec
 
@@ -66,8 +66,7 @@ class ComputeCosts(NamedTuple):
         seconds = 0.0
         for _, segment, slots in segments_after(segments, start):
             if slots.start < end:
-                tokens = segment.end - segment.start
-                seconds += segment.work / tokens * self.prefill_s(slots.start, slots.start + tokens)
+                seconds += PASSES * self.prefill_s(slots.start, slots.start + segment.length)
         return seconds
 
     def relative_cost(self, tokens: int, segments: Sequence[Segment]) -> float:

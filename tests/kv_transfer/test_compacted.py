@@ -111,6 +111,20 @@ async def test_a_hand_off_that_is_cut_short_leaves_no_part_of_a_segment(tiny_fol
         await assert_clean(cluster.client)
 
 
+async def test_a_compaction_that_is_cancelled_keeps_no_memory(tiny_folder):
+    async with local_cluster(tiny_folder, prefill=0) as cluster:
+        engine = cluster.workers["decode-0"].engine
+        brake = Brake(cluster.workers["decode-0"], steps=1)
+        creating = asyncio.create_task(cluster.client.create_context(DOCUMENT, compact=8))
+        await brake.held()
+        assert engine.executor.compacted.compactors
+        creating.cancel()
+        await eventually(lambda: not engine.scheduler.admitted, "the job was cancelled")
+        brake.release()
+        await eventually(lambda: not engine.scheduler.sequences, "its step ended")
+        assert not engine.executor.compacted.compactors
+
+
 @pytest.mark.parametrize("settings", [{"overlap": True}, {"speculation": "auto"}])
 async def test_a_batch_of_compacted_and_exact_requests_gives_each_its_own_answer(tiny_folder, settings):
     async with local_cluster(tiny_folder, prefill=0, **settings) as cluster:

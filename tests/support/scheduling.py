@@ -95,7 +95,7 @@ class FakeWorker:
         self._tokens = {}
         self._memory = {}
         self._failed = set()
-        self._compacted = {}
+        self._compacted = None
         self._has_sampler = {}
         self._received_hidden = set()
         self._arrived_at = 0.0
@@ -245,8 +245,8 @@ class FakeWorker:
             self._write(part.job, "kv", part.blocks.kv, projection.start, projection.end)
         if chunk := part.compaction:
             self._check(part.job, "kv", part.blocks.kv, part.start)
-            assert chunk.start in (0, self._compacted.get(part.job))
-            self._compacted[part.job] = chunk.end
+            assert not chunk.start or self._compacted == (part.job, chunk.start)
+            self._compacted = part.job, chunk.end
             if chunk.is_last:
                 self._write(part.job, "kv", part.blocks.kv, part.start, part.start + chunk.segment.blocks * B)
         loss = "tainted" if self._is_lossy(part.blocks.kv, part.start) else None

@@ -51,12 +51,24 @@ def test_progress_counts_the_contexts_tokens():
     assert worker.stats["a"].compacted_tokens == 400
 
 
-def test_a_live_prompt_goes_before_a_background_compaction():
+@pytest.mark.parametrize("background", [False, True])
+def test_a_live_prompt_goes_before_a_compaction(background):
     worker = FakeWorker()
-    worker.submit("context", SLOTS, recipe=RECIPE, background=True)
+    worker.submit("context", SLOTS, recipe=RECIPE, background=background)
     worker.step()
     worker.submit("live", prompt(3 * B, "live"))
     assert [worker.step(), worker.step()] == [{"live": 2 * B}, {"live": B}]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_one_segment_is_built_at_a_time_and_only_a_background_job_loses_its_work(overlap):
+    worker = FakeWorker(config=SchedulerConfig(overlap=overlap))
+    for priority, name in enumerate(["background", "live", "urgent"]):
+        recipe = Recipe(name, RECIPE.segments, RECIPE.tokens)
+        worker.submit(name, SLOTS, recipe=recipe, background=not priority, priority=-priority)
+        worker.step()
+    first, second = (segment.work for segment in RECIPE.segments)
+    assert run_counting_work(worker) == [3 * first - 2 * 2 * B, 3 * second]
 
 
 def test_no_other_request_finds_a_contexts_blocks():
