@@ -194,10 +194,11 @@ class RandomEvents(RuleBasedStateMachine):
             # The sequence that fetches a residual holds its owner's blocks, and may seal them before the owner does.
             fetching = [s.allocation.tables[form] for s in self.live() if isinstance(s.restore, ResidualRestoreState)]
             holders.subtract(block for table in fetching for block in table.blocks)
-            owners = [s for s in self.worker.scheduler.sequences if s.allocation.lossy]
+            sequences = self.worker.scheduler.sequences
+            owners = [s for s in sequences if s.job.codec == "progressive" and not s.allocation.shareable]
             restored = {s.allocation.tables[form]: (len(s.job.prompt) - 1) // B for s in owners}
             for table in set(tables) - set(fetching):
-                assert all(holders[block] == 1 for block in table.blocks[restored.get(table, table.sealed) :])
+                assert all(holders[block] == 1 for block in table.blocks[max(restored.get(table, 0), table.sealed) :])
 
     @invariant()
     def no_cached_block_is_lossy(self):
