@@ -38,7 +38,7 @@ class Run(NamedTuple):
 
 async def run(asker: Asker, route: Route, codec: Codec) -> Run:
     client = asker.client
-    generate = partial(client.generate, context=asker.context, temperature=0)
+    generate = partial(client.generate, context=asker.context, temperature=0, ignore_eos=True)
     await asker.reset("decode-0")
     sent_before = sum(link.wire_bytes for link in (await client.status()).links)
     started = time.monotonic()
