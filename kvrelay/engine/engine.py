@@ -21,7 +21,8 @@ from kvrelay.engine.cores import OWN_CORES, Cores
 from kvrelay.engine.events import Ended, Freed, Generated, IORequest
 from kvrelay.engine.executor import Executor
 from kvrelay.engine.launched import LaunchedStep
-from kvrelay.engine.scheduler import Scheduler, SchedulerConfig
+from kvrelay.engine.lifecycle import SchedulerConfig
+from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.sequence import Purpose, State
 from kvrelay.engine.speculation.device_drafter import DraftModel
 from kvrelay.engine.speculation.model_drafter import ModelDrafter

@@ -11,12 +11,10 @@ The scheduler does no I/O, holds no tensors, and reads only the clock that it is
 step results. Its outputs are steps, and the events that it appends to `events`.
 """
 
-from bisect import insort
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter, mul
-from typing import NamedTuple
+from operator import mul
 
 from msgspec.structs import replace
 
@@ -24,36 +22,15 @@ from kvrelay.cache.keys import TokenChain
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.pool import BlockTable
 from kvrelay.engine import events
-from kvrelay.engine.admission import (
-    Admit,
-    AwaitPrefix,
-    Blocked,
-    awaits_prefill_worker,
-    decide_admissions,
-    preemption_order,
-)
 from kvrelay.engine.batching import plan_batch
-from kvrelay.engine.keep_warm import WarmPrefixes
-from kvrelay.engine.load import RunningStep, prefill_left_s, receiver_load, wait_s
+from kvrelay.engine.lifecycle import Lifecycle, SchedulerConfig
+from kvrelay.engine.load import RunningStep, receiver_load
 from kvrelay.engine.progressive_restore import CoarseRestoreState
-from kvrelay.engine.queue import WaitingQueue
-from kvrelay.engine.residuals import Residuals
-from kvrelay.engine.restorer import Restorer
 from kvrelay.engine.sequence import COMPUTES, RUNNING, Precedence, Purpose, Resumption, Sequence, State, new_sequence
 from kvrelay.engine.speculation.speculator import Speculator
 from kvrelay.engine.step import CompactionChunk, Draft, ScheduledSequence, SequenceResult, Step, StepResult, step_work
-from kvrelay.engine.yielding import YieldingPrompts
-from kvrelay.protocol.job import Failed, Job, Offered, Progress, Reserved, Sampled, Settled
-from kvrelay.routing.chunks import MAX_ADMITTED
+from kvrelay.protocol.job import Failed, Job, Offered, Progress, Sampled
 from kvrelay.routing.costs import ComputeCosts, StateSizes
-
-
-class SchedulerConfig(NamedTuple):
-    tpot_s: float | None = None
-    """Prefill chunks are kept short enough for the streams to meet this TPOT."""
-    max_sequences: int = MAX_ADMITTED
-    overlap: bool = False
-    """Whether a step is planned while the previous one runs. Recurrent state rules it out, as it has no rollback."""
 
 
 class Scheduler:
@@ -72,30 +49,19 @@ class Scheduler:
         self.sizes = sizes
         self.config = config
         self.events: deque[events.Event] = deque()
-        self.waiting = WaitingQueue()
-        self.admitted: list[Sequence] = []
-        """The admitted sequences hold blocks. The oldest is first, and background jobs are after all others.
-
-        A job moves behind a newcomer that outranks it. This order decides who prefills first and is preempted last.
-        """
         self.running_step: RunningStep | None = None
         self.speculator = Speculator(clock, config.tpot_s, config.overlap)
         self._clock = clock
         self._emit = self.events.append
-        self._restorer = Restorer(cache, lambda: self.sizes, clock, self._emit)
-        self._residuals = Residuals(cache, self.admitted, self._emit)
-        self._warm = WarmPrefixes(cache, clock)
-        self._sequences: dict[str, Sequence] = {}
-        """A sequence that has ended stays here until its step in flight has ended too."""
-        self._yielding = YieldingPrompts()
+        self._lifecycle = Lifecycle(self, cache, self.speculator, clock, self._emit)
+        self.waiting, self.admitted = self._lifecycle.waiting, self._lifecycle.admitted
         self._planned: deque[Step] = deque()
         self._steps_with_drafts = 0
-        self._removed_jobs: list[str] = []
         self._step_count = 0
 
     @property
     def sequences(self) -> list[Sequence]:
-        return list(self._sequences.values())
+        return list(self._lifecycle.by_job.values())
 
     @property
     def has_planned_steps(self) -> bool:
@@ -111,7 +77,7 @@ class Scheduler:
     # Commands
 
     def submit(self, job: Job, purpose: Purpose, tokens: TokenChain) -> None:
-        if job.id in self._sequences:
+        if job.id in self._lifecycle.by_job:
             raise ValueError(f"job {job.id} has been submitted already")
         sequence = new_sequence(job, purpose, tokens, self.cache, self._clock())
         if sequence.max_blocks > self.cache.pool.size:
@@ -119,57 +85,57 @@ class Scheduler:
             self._emit(Failed(job.id, f"it needs {sequence.max_length} tokens of a pool that holds {pool_tokens}"))
             self._emit(events.Ended(job.id))
             return
-        self._sequences[job.id] = sequence
+        self._lifecycle.by_job[job.id] = sequence
         if job.yields and purpose in COMPUTES:
-            self._yielding.add(sequence)
+            self._lifecycle.yielding.add(sequence)
         self.waiting.add(sequence)
-        self._admit()
+        self._lifecycle.admit()
 
     def cancel(self, job: str) -> None:
-        if sequence := self._live(job):
-            self._end(sequence)
-            self._admit()
+        if sequence := self._lifecycle.live(job):
+            self._lifecycle.end(sequence)
+            self._lifecycle.admit()
 
     def restore(self, offer: Offered) -> None:
         """Start to fill a reservation's blocks from the peer that made this offer."""
-        if sequence := self._reservation(offer.job):
-            self._restorer.begin_from_peer(sequence, offer)
+        if sequence := self._lifecycle.reservation(offer.job):
+            self._lifecycle.restorer.begin_from_peer(sequence, offer)
 
     def resume(self, job: str, first_token: int | None) -> None:
         """Start to decode a reservation once it is restored. With no first token, its source has failed."""
-        if sequence := self._reservation(job):
+        if sequence := self._lifecycle.reservation(job):
             now = self._clock()
             sequence.resumption = Resumption(True, first_token, now)
             if sequence.restore and first_token is None:
                 sequence.restore.source_failed("the source failed")
             elif sequence.restore:
                 sequence.restore.source_finished(now)
-            self._continue_if_restored(sequence)
+            self._lifecycle.continue_if_restored(sequence)
 
     def settle(self, job: str) -> None:
         """End a reservation once it is restored, and leave its KV cache for another job to find."""
-        if sequence := self._reservation(job):
+        if sequence := self._lifecycle.reservation(job):
             sequence.resumption = Resumption(False, None, self._clock())
-            self._continue_if_restored(sequence)
+            self._lifecycle.continue_if_restored(sequence)
 
     def hold_while_idle(self, job: str) -> None:
         """Keep an offer that only a residual reads until another sequence needs blocks."""
-        if sequence := self._live(job):
-            self._residuals.expendable.add(sequence)
+        if sequence := self._lifecycle.live(job):
+            self._lifecycle.residuals.expendable.add(sequence)
 
     def on_restore_progress(self, job: str, progress: events.RestoreProgress) -> None:
-        sequence = self._live(job)
+        sequence = self._lifecycle.live(job)
         if not (sequence and sequence.restore) or sequence.restore.complete:
             return
         load = partial(
             receiver_load, sequence, self.admitted, self.waiting, self.costs, self.running_step, self._clock()
         )
-        if self._restorer.on_progress(sequence, progress, load):
+        if self._lifecycle.restorer.on_progress(sequence, progress, load):
             restore = sequence.restore
             if isinstance(restore, CoarseRestoreState) and restore.complete and restore.residual_follows:
-                residual = self._residuals.begin(sequence, restore, self.sizes, self._clock())
-                self._sequences[residual.job.id] = residual
-            self._continue_if_restored(sequence)
+                residual = self._lifecycle.residuals.begin(sequence, restore, self.sizes, self._clock())
+                self._lifecycle.by_job[residual.job.id] = residual
+            self._lifecycle.continue_if_restored(sequence)
         else:
             self._emit(Failed(job, "no blocks could replace those that a stalled transfer holds", retriable=True))
             self.cancel(job)
@@ -184,7 +150,7 @@ class Scheduler:
     def stop_sharing(self, purged: set[bytes]) -> None:
         """Keep the sequences that contain a purged block from putting anything more in the caches."""
         self.speculator.purge()
-        for sequence in self._sequences.values():
+        for sequence in self._lifecycle.by_job.values():
             if not purged.isdisjoint(sequence.tokens.keys):
                 self.cache.stop_sharing(sequence.allocation)
 
@@ -212,7 +178,7 @@ class Scheduler:
         ended = []
         decoding = State.DECODING
         for scheduled, outcome in zip(step.sequences, result.sequences, strict=True):
-            sequence = self._sequences[scheduled.job]
+            sequence = self._lifecycle.by_job[scheduled.job]
             if sequence.scheduled is scheduled:
                 sequence.scheduled = None
             if (
@@ -226,12 +192,12 @@ class Scheduler:
             if not goes_on:
                 ended.append(sequence)
         for sequence in ended:
-            self._end(sequence)
-            self._admit()
+            self._lifecycle.end(sequence)
+            self._lifecycle.admit()
 
     def _plan_steps(self) -> None:
         """Plan one batch. Each version of the weights in it gets a step of its own."""
-        ready = self._make_room()
+        ready = self._lifecycle.make_room()
         now = self._clock()
         batch = list(plan_batch(ready, self.admitted, self.cache, self.costs, self.config.tpot_s, now))
         if drafts := self.speculator.plan(batch, self.costs, self.cache.pool.available > len(self.admitted)):
@@ -254,19 +220,19 @@ class Scheduler:
                 sequence.stats.record_step(now, scheduled.start)
             if sequence.state is not State.DECODING and sequence.precedence is Precedence.NORMAL:
                 passing_tokens += scheduled.end - scheduled.start
-        self._yielding.use_up_patience(passing_tokens)
+        self._lifecycle.yielding.use_up_patience(passing_tokens)
         for version, sequences in by_version.items():
-            removed = tuple(self._removed_jobs)
+            removed = tuple(self._lifecycle.removed_jobs)
             self._planned.append(Step(version, tuple(sequences), step_work(sequences), removed, bool(drafts)))
             self._steps_with_drafts += bool(drafts)
-            self._removed_jobs.clear()
+            self._lifecycle.removed_jobs.clear()
 
     def _with_draft(self, stream: Sequence, scheduled: ScheduledSequence, draft: Draft | None) -> ScheduledSequence:
         """A draft needs at most one more block, and the speculator was told whether the pool has one for each."""
         if draft is None:
             return scheduled
         if scheduled.end + draft.length > stream.capacity:
-            self._grow(stream, draft.length)
+            self._lifecycle.grow(stream, draft.length)
         return replace(scheduled, blocks=stream.stream_blocks, draft=draft)
 
     def _advance_stream(self, sequence: Sequence, tokens: tuple[Sampled, ...]) -> bool:
@@ -276,7 +242,7 @@ class Scheduler:
         sequence.computed += 1
         if not sequence.computed % self.cache.block_tokens:
             self.cache.finish_step(sequence.allocation, sequence.computed)
-            self._offload(sequence)
+            self._lifecycle.offload(sequence)
         self._emit(events.Generated(sequence.job.id, tokens, None))
         return sampled.finish is None
 
@@ -305,8 +271,8 @@ class Scheduler:
             end = sequence.tokens.length - 1
         sequence.computed = end
         self.cache.finish_step(sequence.allocation, end)
-        self._offload(sequence)
-        self._run(sequence)
+        self._lifecycle.offload(sequence)
+        self._lifecycle.run(sequence)
         if scheduled.draft:
             self.speculator.record(sequence, scheduled.draft, len(outcome.tokens) - 1)
         if not outcome.tokens:
@@ -317,10 +283,10 @@ class Scheduler:
         stats = None
         if not sequence.stats.reported:
             stats = sequence.stats.report(self._clock(), outcome.segment_losses)
-            self._yielding.remove(sequence)
+            self._lifecycle.yielding.remove(sequence)
             if sequence.purpose is Purpose.OFFER:
                 sequence.state = State.HOLDING
-                self._leave_batch(sequence)
+                self._lifecycle.leave_batch(sequence)
                 self._emit(events.ExportComplete(job.id))
             else:
                 self.cache.free_hidden(sequence.allocation)
@@ -333,234 +299,8 @@ class Scheduler:
             sequence.computed += chunk.segment.blocks * self.cache.block_tokens
             sequence.stats.compacted_tokens += chunk.segment.length
             self.cache.finish_step(sequence.allocation, sequence.computed)
-            self._offload(sequence)
+            self._lifecycle.offload(sequence)
             if not sequence.is_compacting:
-                self._yielding.remove(sequence)
+                self._lifecycle.yielding.remove(sequence)
         if sequence.job.reports_progress:
             self._emit(Progress(sequence.job.id, chunk.tokens_done))
-
-    # Admission and preemption
-
-    def _make_room(self) -> list[Sequence]:
-        """Find blocks for the running sequences, and then for waiting ones. Return those that a step can take.
-
-        A sequence in flight cannot be preempted. It is left out of the next step, and preempted once it is in none.
-        """
-        left_out = self._rewind_refined()
-        full = [s for s in self.admitted if s.next_position >= s.capacity]
-        for sequence in self._ready(full):
-            while sequence.state in RUNNING and not self._grow(sequence):
-                if self._end_expendable():
-                    continue
-                victim = next(preemption_order(self.admitted))  # This may be the sequence itself.
-                if victim.scheduled:
-                    left_out |= {sequence, victim}
-                    break
-                self._preempt(victim)
-        while (blocked := self._admit()) and not blocked.job.background:
-            youngest = next(preemption_order(self.admitted), None)
-            if youngest is None or not youngest.job.background:
-                break
-            if youngest.scheduled:
-                left_out.update(s for s in preemption_order(self.admitted) if s.job.background)
-                break
-            self._preempt(youngest)
-        if blocked and any(map(awaits_prefill_worker, self.admitted)):
-            self._refuse_waiting_offers()
-        return self._ready([s for s in self.admitted if s not in left_out] if left_out else self.admitted)
-
-    def _rewind_refined(self) -> set[Sequence]:
-        """Rewind the sequences whose residual has arrived. Return those that must first leave their step."""
-        in_flight = set()
-        for sequence in self._residuals.owners_to_rewind():
-            if sequence.scheduled:
-                in_flight.add(sequence)
-            else:
-                self._residuals.rewind(sequence)
-                self._leave_batch(sequence)
-                self._run(sequence)
-        return in_flight
-
-    def _end_expendable(self) -> bool:
-        """End a sequence that holds blocks for a residual alone, and return whether there was one."""
-        if sequence := next((s for s in reversed(self.admitted) if s in self._residuals.expendable), None):
-            self._emit(Failed(sequence.job.id, "other requests needed its blocks"))
-            self._end(sequence)
-        return sequence is not None
-
-    def _ready(self, sequences: list[Sequence]) -> list[Sequence]:
-        """Return those that are in no step, or that can follow their step in flight."""
-        if self.config.overlap:
-            return [
-                s
-                for s in sequences
-                if not s.scheduled or (s.scheduled.end < s.max_length and not (s.restore or s.scheduled.compaction))
-            ]
-        return [s for s in sequences if not s.scheduled]
-
-    def _grow(self, sequence: Sequence, drafted: int = 0) -> bool:
-        """Make room for all of a sequence's tokens, for one that a step in flight is sampling, and for a draft."""
-        self._warm.expire()
-        if not self.cache.grow(sequence.allocation, max(sequence.tokens.length, sequence.next_position + 1) + drafted):
-            return False
-        sequence.stream_blocks = sequence.block_ids
-        sequence.capacity = len(sequence.stream_blocks.kv) * self.cache.block_tokens
-        return True
-
-    def _preempt(self, victim: Sequence) -> None:
-        """Free the victim's blocks. It later recomputes whatever the prefix cache no longer has."""
-        self.admitted.remove(victim)
-        self._restorer.cancel(victim)
-        self._free(victim)
-        victim.state = State.WAITING
-        victim.computed = victim.compacted = victim.capacity = 0
-        victim.stats.loads.clear()
-        self._leave_batch(victim)
-        self.waiting.put_back(victim)
-
-    def _refuse_waiting_offers(self) -> None:
-        """Have their decode workers compute these prompts, so that two workers never wait for each other's blocks.
-
-        A reservation here waits for another worker's prefill. After a role change, that worker's blocks may be
-        reserved for the very prompts that wait here.
-        """
-        for sequence in [sequence for sequence in self.waiting if sequence.purpose is Purpose.OFFER]:
-            self._emit(Failed(sequence.job.id, "its blocks are reserved for hand-offs that it receives"))
-            self._end(sequence)
-        self._admit()
-
-    def _admit(self) -> Sequence | None:
-        """Carry out the admission rule, and return the sequence that blocks the queue if there is one."""
-        if not self.waiting:
-            return None
-        limits = self.costs.chunk_tokens, self.config.max_sequences + len(self._residuals.fetching)
-        for decision in decide_admissions(self.waiting, self.admitted, self.cache, *limits):
-            match decision:
-                case Admit():
-                    self._allocate(decision)
-                case AwaitPrefix(sequence, prefix):
-                    sequence.awaited = prefix
-                case Blocked(sequence):
-                    return self._admit() if self._residuals.expendable and self._end_expendable() else sequence
-        return None
-
-    def _allocate(self, decision: Admit) -> None:
-        sequence = decision.sequence
-        reuse_ends = sequence.job.fork.next_block, self._warm.marked_blocks(sequence.job)
-        self._warm.expire()
-        self.cache.allocate(sequence.allocation, decision.hit, decision.blocks, reuse_ends)
-        self._warm.record_use(sequence)
-        self.waiting.admit(sequence)
-        insort(self.admitted, sequence, key=attrgetter("job.background"))
-        if self.waiting.has_priorities:
-            # The outranked jobs move back. If the newcomer moved up instead, it would pass other tenants' jobs.
-            self.admitted.sort(key=lambda other: (other.job.background, sequence.job.outranks(other.job)))
-        sequence.state, sequence.awaited = State.HOLDING, None
-        sequence.computed = len(decision.hit) * self.cache.block_tokens
-        sequence.stats.record_admission(sequence.computed)
-        if not (decision.loads_from_tier and self._restorer.begin_from_tier(sequence)):
-            self._start(sequence)
-
-    def _start(self, sequence: Sequence) -> None:
-        """Set a sequence going, now that it has its blocks and whatever the tiers held of it."""
-        job, cache, allocation = sequence.job, self.cache, sequence.allocation
-        written, forked = sequence.computed, 0
-        if not sequence.stats.started:
-            cache.allocate_hidden(allocation, written)
-            if sequence.purpose in COMPUTES and written == job.fork.block * cache.block_tokens:
-                forked = cache.fork(allocation, job.fork.block, job.fork.tokens)
-        sequence.computed += forked
-        sequence.stats.record_start(self._clock(), sequence.computed, forked)
-        if sequence.purpose in COMPUTES:
-            self._run(sequence)
-
-        if sequence.purpose is Purpose.RECEIVE:
-            if copies := cache.take_copies(allocation):
-                self._emit(events.CopyBlocks(copies))
-            self._emit(Reserved(job.id, written))
-            if job.stage:
-                self._restorer.open_stage(sequence, job.stage)
-        elif sequence.purpose is Purpose.LEND:
-            self._emit(events.Export(job.id, sequence.block_ids, written, written, allocation.hidden_end))
-            self._emit(events.ExportComplete(job.id))
-            self._emit(Offered(job.id, written, written, allocation.hidden_end, 0.0))
-        elif sequence.purpose is Purpose.OFFER:
-            length = sequence.tokens.length
-            ready_in_s = wait_s(sequence, self.admitted, self.costs, self.running_step, self._clock())
-            ready_in_s += prefill_left_s(sequence, self.costs, sequence.computed)
-            self._emit(events.Export(job.id, sequence.block_ids, written, length, allocation.hidden_end))
-            self._emit(Offered(job.id, length, sequence.computed, allocation.hidden_end, ready_in_s))
-
-    def _run(self, sequence: Sequence) -> None:
-        sequence.state = State.DECODING if sequence.tokens.length - sequence.computed == 1 else State.PREFILLING
-        if sequence.is_compacting:
-            self._yielding.add(sequence)
-
-    def _end(self, sequence: Sequence) -> None:
-        """End a sequence in any state. If it is in a step, its blocks are freed when that step's result is in."""
-        if sequence.state is not State.DONE:
-            if sequence.state is State.WAITING:
-                self.waiting.cancel(sequence)
-            else:
-                self.admitted.remove(sequence)
-            sequence.state = State.DONE
-            self.waiting.forget(sequence)
-            self._restorer.cancel(sequence)
-            self._leave_batch(sequence)
-            self._emit(events.Ended(sequence.job.id))
-        if sequence.scheduled is None:
-            self._free(sequence)
-            del self._sequences[sequence.job.id]
-
-    def _leave_batch(self, sequence: Sequence) -> None:
-        sequence.has_sampler = False
-        if sequence.last_step:
-            self._removed_jobs.append(sequence.job.id)
-
-    def _free(self, sequence: Sequence) -> None:
-        self.speculator.release(sequence)
-        self._residuals.release(sequence)
-        self._warm.record_use(sequence)
-        self.cache.free(sequence.allocation)
-        self._emit(events.Freed(sequence.job.id))
-
-    def _offload(self, sequence: Sequence) -> None:
-        if self.cache.tiers and (new := self.cache.pin_for_offload(sequence.allocation)):
-            first, pinned = new
-            cost = self.costs.relative_cost(sequence.tokens.length, sequence.job.segments)
-            keys = sequence.tokens.keys[: len(pinned.blocks)]
-            self._emit(events.Offload(sequence.job.id, keys, first, pinned, cost, sequence.job.segments))
-
-    def _live(self, job: str) -> Sequence | None:
-        sequence = self._sequences.get(job)
-        return sequence if sequence and sequence.state is not State.DONE else None
-
-    def _reservation(self, job: str) -> Sequence | None:
-        sequence = self._sequences.get(job)
-        is_reserved = sequence and sequence.purpose is Purpose.RECEIVE and sequence.state is State.HOLDING
-        return sequence if is_reserved else None
-
-    def _continue_if_restored(self, sequence: Sequence) -> None:
-        restore, resumption = sequence.restore, sequence.resumption
-        if restore and not restore.complete:
-            return
-        if restore and restore.source.is_tier:
-            self._accept_restored(sequence)
-            if not self._restorer.begin_from_tier(sequence):
-                self._start(sequence)
-        elif resumption and resumption.decodes:
-            if resumption.first_token is not None:
-                sequence.tokens.extend([resumption.first_token])
-            self._accept_restored(sequence)
-            sequence.purpose, sequence.resumption = Purpose.GENERATE, None
-            sequence.stats.record_resume(self._clock(), resumption.asked_at)
-            self._run(sequence)
-        elif resumption:
-            self._accept_restored(sequence)
-            self._emit(Settled(sequence.job.id, sequence.stats.activities.take(self._clock())))
-            self._end(sequence)
-        self._admit()  # Waiting sequences may share the prefix that has just been restored.
-
-    def _accept_restored(self, sequence: Sequence) -> None:
-        if self._restorer.accept(sequence):
-            self._offload(sequence)

@@ -15,7 +15,8 @@ from kvrelay.cache.keys import TokenChain
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.tree import NO_PARENT, BlockTree
 from kvrelay.engine import events
-from kvrelay.engine.scheduler import Scheduler, SchedulerConfig
+from kvrelay.engine.lifecycle import SchedulerConfig
+from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.sequence import Purpose, State
 from kvrelay.engine.speculation.drafter import Proposal
 from kvrelay.engine.step import Draft, SequenceResult, StepResult

@@ -7,7 +7,8 @@ from kvrelay.cache.keys import Form, TokenChain
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.tree import NO_PARENT, BlockTree
 from kvrelay.engine import events
-from kvrelay.engine.scheduler import Scheduler, SchedulerConfig
+from kvrelay.engine.lifecycle import SchedulerConfig
+from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.sequence import Purpose
 from kvrelay.engine.step import ScheduledSequence
 from kvrelay.planner.simulator.clock import Clock

@@ -3,7 +3,7 @@
 import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
-from kvrelay.engine.scheduler import SchedulerConfig
+from kvrelay.engine.lifecycle import SchedulerConfig
 from kvrelay.engine.sequence import Purpose, State
 from kvrelay.protocol.job import CacheSalt, Failed, Fork, Reserved
 from tests.support.scheduling import FakeWorker, answer, prompt

@@ -3,7 +3,7 @@
 import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
-from kvrelay.engine.scheduler import SchedulerConfig
+from kvrelay.engine.lifecycle import SchedulerConfig
 from kvrelay.engine.sequence import Precedence, Purpose
 from kvrelay.routing.chunks import TENANT_PAUSE_S
 from kvrelay.routing.costs import ComputeCosts

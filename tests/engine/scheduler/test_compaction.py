@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.cache.recipe import Recipe, Segment
-from kvrelay.engine.scheduler import SchedulerConfig
+from kvrelay.engine.lifecycle import SchedulerConfig
 from kvrelay.engine.sequence import Purpose
 from kvrelay.protocol.job import Offered, Progress
 from kvrelay.routing.costs import LinkCosts

@@ -12,8 +12,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.cache.pool import BlockTable
 from kvrelay.cache.recipe import Recipe, Segment
+from kvrelay.engine.lifecycle import SchedulerConfig
 from kvrelay.engine.progressive_restore import ResidualRestoreState
-from kvrelay.engine.scheduler import SchedulerConfig
 from kvrelay.engine.sequence import COMPUTES, Purpose, State
 from kvrelay.protocol.job import CacheSalt, Fork, KeepWarm
 from kvrelay.routing.costs import LinkCosts

@@ -4,7 +4,7 @@ import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.engine import events
-from kvrelay.engine.scheduler import SchedulerConfig
+from kvrelay.engine.lifecycle import SchedulerConfig
 from kvrelay.engine.sequence import Purpose
 from tests.support.scheduling import FakeWorker, answer, prompt
 

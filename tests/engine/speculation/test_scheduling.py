@@ -3,7 +3,7 @@
 import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
-from kvrelay.engine.scheduler import SchedulerConfig
+from kvrelay.engine.lifecycle import SchedulerConfig
 from kvrelay.engine.speculation.pricing import DraftOption, StepPrice, choose_lengths
 from tests.support.scheduling import COSTS, FakeWorker, KnowingDrafter, answer, prompt
 
