@@ -104,7 +104,7 @@ class SegmentLayout:
         return room // (page_bytes + BLOCK_TOKENS * BIAS.itemsize)
 
     def _pages_of(self, blocks: Sequence[int]) -> NDArray[np.int64]:
-        block, layer, head = np.ix_(np.array(blocks, np.int64), range(self._layers), range(self._heads))
+        block, layer, head = np.ix_(np.array(blocks, np.int64), np.arange(self._layers), np.arange(self._heads))
         return np.ravel((layer * self._blocks + block) * self._heads + head)
 
     def _write_pages(self, pages: NDArray[np.int64], content: Tensor) -> None:

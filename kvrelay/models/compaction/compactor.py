@@ -133,7 +133,7 @@ class SegmentCompactor:
         ranked = scores.flatten().argsort(descending=True, stable=True)
         best = ranked[:capacity].sort().values
         counts = (best // len(self._tokens)).bincount(minlength=len(scores))
-        return (best % len(self._tokens)).split(counts.tolist())
+        return torch.split(best % len(self._tokens), counts.tolist())
 
     def _measure(self, rows: range) -> None:
         """The loss is the mean KL divergence of the next token, from the exact segment to the compacted one.
@@ -152,7 +152,7 @@ class SegmentCompactor:
 
         def divergence(row: int) -> Tensor:
             whole, lossy = pairs[:, row].log_softmax(1)
-            return (whole.exp() * (whole - lossy)).sum()
+            return torch.sum(whole.exp() * (whole - lossy))
 
         self._divergences += self._map(divergence, range(len(rows)))
         if rows.stop == len(self._held_out):

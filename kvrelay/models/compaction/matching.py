@@ -35,8 +35,8 @@ def score_keys(keys: Tensor, values: Tensor, queries: Queries) -> Tensor:
     A higher norm favors the keys that quoting needs, and a lower one favors those that new text needs.
     """
     cubes = torch.stack([part.pow_(3).sum(0) for part in _attention(keys, queries)]).sum(0)
-    distances = (values - values.mean(0)).norm(dim=1) + 1e-6
-    return cubes ** (1 / 3) * distances / distances.mean()
+    distances: Tensor = (values - values.mean(0)).norm(dim=1) + 1e-6
+    return cubes.pow(1 / 3) * distances / distances.mean()
 
 
 def fit_head(keys: Tensor, values: Tensor, queries: Queries, kept: Tensor) -> tuple[Tensor, Tensor]:
