@@ -3,9 +3,11 @@
 import torch
 
 from kvrelay.cache.keys import blocks_for
+from kvrelay.cache.recipe import SEGMENT_TOKENS
 from kvrelay.errors import SetupError
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.sampling import SamplingState
+from kvrelay.models.decoder import Decoder
 from kvrelay.models.model import Model
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import GPU_CHUNK_TOKENS
@@ -31,6 +33,15 @@ def step_peak_bytes(model: Model) -> int:
     slots = torch.arange(MAX_ADMITTED, dtype=torch.int32, device=model.kernels.device)
     model.kernels.sample(torch.zeros_like(state.biases), slots, slots, state)
     return int(torch.cuda.max_memory_allocated() - before)
+
+
+def compaction_bytes(model: Model) -> int:
+    """Return what a segment holds while it is built: the KV cache of two passes over it, and its reference queries."""
+    if model.cannot_compact or not isinstance(model, Decoder):
+        return 0
+    spec = model.spec
+    query_bytes = len(spec.layers) * (spec.heads + spec.kv_heads) * spec.head_dim * model.kernels.dtype.itemsize
+    return SEGMENT_TOKENS * (2 * sum(state.bytes_per_token for state in model.states) + query_bytes)
 
 
 def default_pool_bytes(spare_bytes: int, peak_bytes: int, weight_bytes: int, replayable: bool) -> int:

@@ -31,7 +31,7 @@ from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.routing.costs import hidden_is_smaller
 from kvrelay.settings import Settings
 from kvrelay.transport.agent import identity_of
-from kvrelay.worker.gpu_memory import default_pool_bytes, step_peak_bytes
+from kvrelay.worker.gpu_memory import compaction_bytes, default_pool_bytes, step_peak_bytes
 from kvrelay.worker.resources import ResourceShare
 
 DEFAULT_CPU_POOL_TOKENS = 32_768
@@ -177,7 +177,8 @@ def _pool_sizes(
         default = slots * wanted // MIN_SNAPSHOT_SLOTS  # With no attention layers, blocks cost only bookkeeping.
     elif share.device == "cuda" and not (model.immovable or settings.pool_tokens):
         weights = torch.cuda.memory_allocated()
-        default = default_pool_bytes(spare, step_peak_bytes(model), weights, model.replayable) // token_bytes
+        for_steps = spare - compaction_bytes(model)
+        default = default_pool_bytes(for_steps, step_peak_bytes(model), weights, model.replayable) // token_bytes
         torch.cuda.empty_cache()
     else:
         default = min(wanted, spare // 2 // token_bytes)
