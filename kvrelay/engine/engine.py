@@ -23,7 +23,7 @@ from kvrelay.engine.executor import Executor
 from kvrelay.engine.launched import LaunchedStep
 from kvrelay.engine.lifecycle import SchedulerConfig
 from kvrelay.engine.scheduler import Scheduler
-from kvrelay.engine.sequence import Purpose, State
+from kvrelay.engine.sequence import Purpose
 from kvrelay.engine.speculation.device_drafter import DraftModel
 from kvrelay.engine.speculation.model_drafter import ModelDrafter
 from kvrelay.engine.speculation.suffix import SuffixDrafter
@@ -105,6 +105,7 @@ class Engine:
         if draft_model:
             self.add_draft_model(draft_model)
         self.connector: Connector | None = None
+        self.on_job_freed: Callable[[], None] = lambda: None
         self.cost_memory_s = 1.0
         """Every step corrects the scheduler's prices, which forget older steps after about this much work."""
         self._listeners: dict[str, Callable[[JobEvent], None]] = {}
@@ -191,12 +192,8 @@ class Engine:
             await self.between_steps(compute, partial(model.capture_graphs, self.executor.pages))
         self.executor.versions[model.fingerprint.weights] = model
 
-    async def drop_versions(self, is_wanted: Callable[[str], bool]) -> list[str]:
+    def drop_versions(self, is_wanted: Callable[[str], bool]) -> list[str]:
         """Drop and return the versions of the weights that are neither wanted nor in use, but never the last one."""
-        # A cancelled job stays in its step, and nothing would ask again once that step has ended.
-        while any(s.state is State.DONE and not is_wanted(s.job.version) for s in self.scheduler.sequences):
-            async with self._paused():
-                await asyncio.sleep(0)
         versions, dropped = self.executor.versions, []
         in_use = {sequence.job.version for sequence in self.scheduler.sequences}
         for version in list(versions):
@@ -318,5 +315,6 @@ class Engine:
                 del self._listeners[event.job]
             elif isinstance(event, Freed):
                 self.executor.compacted.compactors.pop(event.job, None)
+                self.on_job_freed()
             if self.connector:
                 self.connector.handle(event)

@@ -1,11 +1,8 @@
 """The scheduler and the executor together, on real models."""
 
-import asyncio
 import json
 import subprocess
 import sys
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import msgspec
@@ -16,8 +13,7 @@ from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Purpose
 from kvrelay.protocol.job import Failed, Job, KeepWarm, Sampling
 from tests.support import tiny
-from tests.support.clusters import eventually
-from tests.support.engines import load, reference, run, step, submit, tokens_of
+from tests.support.engines import load, reference, run, step, tokens_of
 from tests.support.traffic import MODELS, RECORDING, new_engine, run_traffic, summary
 
 RECORDED = json.loads(RECORDING.read_text())
@@ -84,40 +80,7 @@ def test_batching_overlap_stops_cancellations_and_preemptions_never_change_an_an
         assert tuple(tokens[job.id]) == expected[: len(tokens[job.id])]
 
 
-async def test_weights_whose_last_job_was_cancelled_in_a_step_are_dropped_when_that_step_ends(tiny_folder, later):
-    engine, began, may_end = Engine(load(tiny_folder), 4 * B), threading.Event(), threading.Event()
-    old, launch = engine.model.fingerprint.weights, engine.executor.launch
-    engine.executor.launch = lambda *step: began.set() or (may_end.wait(60) and launch(*step))
-    job, _ = submit(engine, [1], max_tokens=9)
-    with ThreadPoolExecutor(1) as compute:
-        running = asyncio.create_task(engine.run(compute))
-        await engine.add_version(load(later[0]), compute)
-        await eventually(began.is_set, "the step began")
-        engine.cancel(job)
-        dropping = asyncio.create_task(engine.drop_versions(lambda version: version != old))
-        await asyncio.sleep(0)
-        may_end.set()
-        assert await dropping == [old]
-        running.cancel()
-
-
-async def test_dropping_weights_does_not_hold_up_the_planned_step_that_it_waits_for(tiny_folder, later):
-    engine = Engine(load(tiny_folder), 8 * B)
-    old, new = engine.model.fingerprint.weights, load(later[0])
-    engine.executor.versions[new.fingerprint.weights] = new
-    _, events = submit(engine, [1], max_tokens=9)
-    engine.submit(Job("old", [2], Sampling(9), version=old), Purpose.GENERATE, lambda _: None)
-    step(engine)
-    engine.cancel("old")
-    with ThreadPoolExecutor(1) as compute:
-        dropping = asyncio.create_task(engine.drop_versions(lambda version: version != old))
-        running = asyncio.create_task(engine.run(compute))
-        assert await asyncio.wait_for(dropping, 30) == [old]
-        await eventually(lambda: len(events) == 9, "the other stream went on")
-        running.cancel()
-
-
-async def test_warm_blocks_are_dropped_with_their_weights(tiny_folder, later):
+def test_warm_blocks_are_dropped_with_their_weights(tiny_folder, later):
     engine = Engine(load(tiny_folder), 16 * B)
     old, new = engine.model.fingerprint.weights, load(later[0])
     engine.executor.versions[new.fingerprint.weights] = new
@@ -127,7 +90,7 @@ async def test_warm_blocks_are_dropped_with_their_weights(tiny_folder, later):
     while step(engine):
         pass
     assert engine.cache.pool.idle == 5
-    await engine.drop_versions(lambda version: version != old)
+    engine.drop_versions(lambda version: version != old)
     assert engine.cache.pool.idle == 2
 
 

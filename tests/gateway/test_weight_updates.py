@@ -52,6 +52,20 @@ async def test_a_running_answer_ends_on_its_own_weights_beside_new_ones(tiny_fol
         await assert_clean(client)
 
 
+async def test_weights_whose_last_job_was_cancelled_in_a_step_are_dropped_when_that_step_ends(tiny_folder, later):
+    async with local_cluster(tiny_folder) as cluster:
+        prefill, decode = (worker.engine.executor.versions for worker in cluster.workers.values())
+        brake = Brake(cluster.workers["decode-0"])
+        request = asyncio.create_task(cluster.client.generate(PROMPT, max_tokens=20, **SPLIT))
+        await brake.held()
+        await cluster.client.update_weights(later[0])
+        request.cancel()
+        await eventually(lambda: len(prefill) == 1, "the gateway no longer needed the old weights")
+        assert len(decode) == 2
+        brake.release()
+        await until_only(cluster, later[0])
+
+
 async def test_a_further_update_waits_for_the_requests_of_the_version_before(tiny_folder, later, monkeypatch):
     async with local_cluster(tiny_folder) as cluster:
         brake = Brake(cluster.workers["decode-0"], steps=1)

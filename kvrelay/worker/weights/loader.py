@@ -67,6 +67,7 @@ class WeightLoader:
         self._tasks: set[asyncio.Task[Any]] = set()
         self._needs[store] = store.own_versions()
         self.expire_later(store)
+        engine.on_job_freed = self._retry_dropping
 
     @property
     def weight_versions(self) -> WeightVersions:
@@ -234,10 +235,16 @@ class WeightLoader:
             if reply.problem:
                 raise SetupError(f"rank {rank} did not load them: {reply.problem}")
 
+    def _retry_dropping(self) -> None:
+        """A job may outlive its request, and so keep weights that no gateway needs: in a step, or for a residual."""
+        loaded = self._engine.executor.versions
+        if len(loaded) > 1 and not all(map(self._is_needed, loaded)):
+            self._spawn(self._drop_unneeded())
+
     async def _drop_unneeded(self) -> None:
         async with self._room:
             loaded = self._engine.executor.versions
-            for version in await self._engine.drop_versions(self._is_needed):
+            for version in self._engine.drop_versions(self._is_needed):
                 self._followers.broadcast(UnloadVersion(version))
             for version in self._store.own_versions():
                 if not (self._is_needed(version) or version in loaded):
