@@ -72,6 +72,8 @@ class Attempt:
     ) -> None:
         self.stats = AttemptStats(placement, reason, len(job.prompt), job.segments)
         self.on_progress: Callable[[int], None] = lambda tokens: None
+        self.on_residual: Callable[[Fetched], None] = lambda summary: None
+        """A residual may end after `close`."""
         self.holder: asyncio.Future[WorkerClient | None] | None = None  # See RequestRunner.holder.
         self.prompt_logprobs: list[Sampled] = []
         """The attempt appends those that the list lacks. An earlier attempt may have left some in it."""
@@ -137,8 +139,12 @@ class Attempt:
 
     def _reserve(self, source: WorkerClient) -> None:
         if self._job.codec == "progressive":
-            self._residual = Residual(self._job, source, self._decode, self.stats)
+            self._residual = Residual(self._job, source, self._decode, self._record_residual)
         self._decode.send(messages.Reserve(self._job))
+
+    def _record_residual(self, summary: Fetched) -> None:
+        self.stats.residual = summary
+        self.on_residual(summary)
 
     def _release_source(self) -> None:
         if self._residual:

@@ -68,8 +68,8 @@ class AttemptStats:
 
     @property
     def transfers(self) -> list[Fetched]:
-        """A residual is among them only if it has ended."""
-        return [self.handed_off, self.copied, *self.stages.values(), self.residual or NOTHING_FETCHED]
+        """The transfers that the answer waited for. A residual is not one."""
+        return [self.handed_off, self.copied, *self.stages.values()]
 
     @property
     def cached_tokens(self) -> int:
@@ -110,7 +110,7 @@ class AttemptStats:
         # The worker counts a copied prefix as resident, but the report counts it as transferred.
         copied_tokens = self.copied_tokens if decoded_where_computed else 0
         resident = max(0, last.stats.resident - copied_tokens - self._pipelined_on(last.worker))
-        transfers = self.transfers
+        transfers = [*self.transfers, self.residual or NOTHING_FETCHED]
         fetched = self.copied if decoded_where_computed else self.handed_off
         kv = min(fetched.kv, last.stats.resident) if decoded_where_computed else fetched.kv
         hidden = min(fetched.hidden, last.stats.resident - kv) if decoded_where_computed else fetched.hidden

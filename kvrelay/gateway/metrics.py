@@ -14,6 +14,7 @@ from kvrelay.errors import STATUSES
 from kvrelay.gateway.attempt_stats import AttemptStats
 from kvrelay.gateway.token_gaps import TokenGaps
 from kvrelay.gateway.worker_client import LossCause, WorkerClient
+from kvrelay.protocol.job import Fetched
 from kvrelay.results import Route, TierName, TokenSources, Usage
 
 SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.02, 0.035, 0.05, 0.075, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
@@ -57,13 +58,16 @@ class Metrics:
         meaning = "Tokens of finished requests. The prompt tokens include the cached ones"
         self._tokens = Counter("kvrelay_tokens", meaning, ["tenant", "kind"], registry=registry)
 
+    def count_transfer(self, fetched: Fetched) -> None:
+        self._state_bytes.labels("kv").inc(fetched.wire_bytes - fetched.hidden_bytes)
+        self._state_bytes.labels("hidden").inc(fetched.hidden_bytes)
+
     def count_attempt(self, stats: AttemptStats) -> None:
         self._routes.labels(stats.placement.route).inc()
         self._draft_tokens.labels("drafted").inc(stats.drafted)
         self._draft_tokens.labels("accepted").inc(stats.accepted)
         for fetched in stats.transfers:
-            self._state_bytes.labels("kv").inc(fetched.wire_bytes - fetched.hidden_bytes)
-            self._state_bytes.labels("hidden").inc(fetched.hidden_bytes)
+            self.count_transfer(fetched)
         if not stats.prefills:
             return
         report = stats.report()

@@ -163,6 +163,7 @@ class RequestRunner:
     async def _run_attempt(self, attempt: Attempt, deliver: Deliver) -> None:
         self.attempts.append(attempt.stats)
         attempt.on_progress = self.on_progress
+        attempt.on_residual = self._gateway.metrics.count_transfer
         attempt.holder = self.holder
         attempt.prompt_logprobs = self.prompt_logprobs
         try:

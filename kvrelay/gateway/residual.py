@@ -4,8 +4,8 @@ The receiver fetches the residual as a job of its own, which it ends within a de
 """
 
 import asyncio
+from collections.abc import Callable
 
-from kvrelay.gateway.attempt_stats import AttemptStats
 from kvrelay.gateway.inbox import Inbox
 from kvrelay.gateway.worker_client import Lost, WorkerClient
 from kvrelay.protocol import messages
@@ -13,20 +13,24 @@ from kvrelay.protocol.job import Failed, Fetched, Job
 
 
 class Residual:
-    """This must exist before the receiver is sent Reserve, so that it misses no event."""
+    """Create this before the receiver is sent Reserve, so that it misses no event."""
 
-    def __init__(self, job: Job, source: WorkerClient, receiver: WorkerClient, stats: AttemptStats) -> None:
+    def __init__(
+        self, job: Job, source: WorkerClient, receiver: WorkerClient, on_end: Callable[[Fetched], None]
+    ) -> None:
+        """`on_end` gets the residual's summary once it has arrived or failed, if one followed the coarse form."""
         self._offered, self._job = job, job.residual()
         self._source = source
         self._receiver = receiver
-        self._stats = stats
+        self._on_end = on_end
         self._inbox = Inbox[WorkerClient]()
         self._waiting: asyncio.Task[None] | None = None
-        receiver.assign(self._job, [], self._inbox)
+        receiver.listen(self._job, self._inbox)
 
     def take_over(self, fetched: Fetched) -> None:
         """Take charge of the source's offer, which the coarse restore no longer needs."""
-        if fetched.residual_follows and self._source.redirect(self._offered, self._inbox):
+        if fetched.residual_follows and self._source.holds(self._offered):
+            self._source.listen(self._offered, self._inbox)
             self._source.send(messages.HoldWhileIdle(self._offered.id))
             self._waiting = asyncio.create_task(self._wait())
         else:
@@ -39,17 +43,20 @@ class Residual:
 
     async def _wait(self) -> None:
         try:
-            while not self._stats.residual:
-                worker, event = await self._inbox.get()
-                match event:
-                    case Fetched():  # The receiver has cached the blocks before it reads the next command.
-                        self._stats.residual = event
-                    case Failed(reason=reason):
-                        self._stats.residual = Fetched(event.job, problem=f"{worker.id} gave it up: {reason}")
-                    case Lost():
-                        self._stats.residual = Fetched(event.job, problem=event.describe(worker.id))
+            self._on_end(await self._summary())
         finally:
             self._free()
+
+    async def _summary(self) -> Fetched:
+        while True:
+            worker, event = await self._inbox.get()
+            match event:
+                case Fetched():  # The receiver has cached the blocks before it reads the next command.
+                    return event
+                case Failed(reason=reason):
+                    return Fetched(event.job, problem=f"{worker.id} gave it up: {reason}")
+                case Lost():
+                    return Fetched(event.job, problem=event.describe(worker.id))
 
     def _free(self) -> None:
         self._source.free(self._offered)

@@ -68,7 +68,8 @@ class Lost(JobEvent, frozen=True):
 class _Assignment:
     inbox: "Inbox[WorkerClient]"
     decodes: bool
-    has_output: bool
+    is_new: bool
+    """Whether the worker has yet to compute the job's first token."""
     answer_tokens: int = 0
 
 
@@ -178,15 +179,16 @@ class WorkerClient:
         """Count the job as load on this worker, and put its events in `inbox`, until `free` is called."""
         decodes = decodes and job.tokens_left > 1
         self.load_tracker.assign(job.id, len(job.prompt), keys, computes=computes, decodes=decodes)
-        self._jobs[job.id] = _Assignment(inbox, decodes, has_output=job.answered > 0)
+        self._jobs[job.id] = _Assignment(inbox, decodes, is_new=not job.answered)
         if not self.healthy:
             inbox.put(self, Lost(job.id, self._loss_cause or "stuck"))
 
-    def redirect(self, job: Job, inbox: "Inbox[WorkerClient]") -> bool:
-        """Put the job's later events in another inbox. Return False if the job is freed, or the worker is lost."""
-        if assignment := self._jobs.get(job.id):
-            assignment.inbox = inbox
-        return assignment is not None and self.healthy
+    def listen(self, job: Job, inbox: "Inbox[WorkerClient]") -> None:
+        """Put the later events of a job that computes nothing in `inbox`, until `free` is called. This adds no load."""
+        self._jobs[job.id] = _Assignment(inbox, decodes=False, is_new=False)
+
+    def holds(self, job: Job) -> bool:
+        return self.healthy and job.id in self._jobs
 
     def free(self, job: Job) -> None:
         self.load_tracker.forget(job.id)
@@ -244,7 +246,7 @@ class WorkerClient:
             assignment.inbox.put(self, Lost(job, cause, self._has_new_job(besides=job)))
 
     def _has_new_job(self, besides: str) -> bool:
-        return any(not other.has_output for name, other in reversed(self._jobs.items()) if name != besides)
+        return any(other.is_new for name, other in reversed(self._jobs.items()) if name != besides)
 
     async def _read_loop(self) -> None:
         try:
@@ -301,7 +303,7 @@ class WorkerClient:
                 assignment.answer_tokens += 1
                 self.load_tracker.answer_tokens += 1
             if token.stats:
-                assignment.has_output = True
+                assignment.is_new = False
                 self.load_tracker.begin(token.job)
             assignment.inbox.put(self, token)
 

@@ -7,10 +7,13 @@ from functools import partial
 import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
+from kvrelay.gateway.inbox import Inbox
+from kvrelay.protocol.job import Job, Sampling
 from kvrelay.transport.outbound import OutboundLink
 from tests.support import tiny
 from tests.support.clusters import GREEDY, Brake, assert_clean, eventually, local_cluster, pages_of, rest_of, tokens
 from tests.support.engines import fix_costs, reference
+from tests.support.updates import until_only
 
 PROMPT = tiny.prompt(21 * B + 1, 0)
 OPTIONS = GREEDY | {"restore": "kv", "codec": "progressive", "logprobs": 0}
@@ -88,6 +91,8 @@ async def test_the_state_ends_bit_identical_after_a_short_answer(tiny_folder, re
         residuals.set()
         await assert_clean(cluster.client)
         assert pages_of(receiver, PROMPT) == pages_of(source, PROMPT)
+        counted = cluster.service.gateway.metrics.registry.get_sample_value("kvrelay_state_bytes_total", {"way": "kv"})
+        assert counted > 1.5 * report.wire_bytes
         again = (await cluster.client.generate(PROMPT, max_tokens=3, route="local", **GREEDY)).report
         assert (again.tokens.resident, again.exact_from_token) == (21 * B, 0)
 
@@ -118,6 +123,29 @@ async def test_if_the_source_dies_the_answer_ends_lossy_and_nothing_is_kept(tiny
         assert (len(answer), report.exact_from_token) == (2 * B, None) and "residual did not arrive" in report.reason
         await eventually(lambda: not receiver.engine.cache.pool.held, "the blocks were let go")
         assert not cached_blocks(receiver)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+async def test_a_residual_takes_no_slot_and_no_blame_for_a_workers_failure(tiny_folder, residuals, route):
+    async with slow_cluster(tiny_folder) as cluster:
+        await prepare(cluster)
+        source, receiver = cluster.service.gateway.workers.values()
+        await cluster.client.generate(PROMPT, max_tokens=3, route=route, **OPTIONS)
+        assert receiver.load_tracker.free_slots == receiver.load_tracker.reported.slots
+        for worker in (source, receiver):
+            worker.assign(Job("suspect", [1], Sampling(1)), [], inbox := Inbox())
+            worker.close()
+            assert not (await inbox.get())[1].had_new_job
+
+
+async def test_old_weights_are_dropped_after_a_residual_that_outlived_its_request(tiny_folder, later, residuals):
+    async with slow_cluster(tiny_folder) as cluster:
+        await prepare(cluster)
+        await cluster.client.generate(PROMPT, max_tokens=3, route="remote", **OPTIONS)
+        await cluster.client.update_weights(later[0])
+        assert {len(worker.weights_versions) for worker in (await cluster.client.status()).workers} == {2}
+        residuals.set()
+        await until_only(cluster, later[0])
 
 
 async def test_later_choices_share_the_one_transfer(tiny_folder):
