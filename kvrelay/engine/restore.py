@@ -229,8 +229,11 @@ class RestoreState:
 
     @property
     def _holds_source(self) -> bool:
-        """Whether it is too early for the summary, at which the gateway frees the source."""
-        return self._needs_source and self._method != "recompute"
+        """Whether it is too early for the summary, at which the gateway frees the source.
+
+        A fetch that is not yet withdrawn may still arrive, and the summary must say whether it was lossy.
+        """
+        return bool(self._fetches) or (self._needs_source and self._method != "recompute")
 
     def _poll_now(self) -> None:
         if not self.complete:

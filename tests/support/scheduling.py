@@ -86,6 +86,8 @@ class FakeWorker:
         self.events = []
         self.in_flight = []
         self.fetches = []
+        self.writing = set()
+        """These fetches are reported to be writing straight into their blocks."""
         self.restoring = set()
         self.exports = {}
         self.offloads = []
@@ -176,7 +178,7 @@ class FakeWorker:
 
     def report(self, job, arrived=None, problem=None):
         pending = {fetch: (fetch.end - fetch.start) * self.scheduler.sizes.kv for fetch in self.fetches}
-        fetches = {fetch: events.FetchProgress(size, 0) for fetch, size in pending.items()}
+        fetches = {fetch: events.FetchProgress(size, 0, fetch in self.writing) for fetch, size in pending.items()}
         if arrived:
             fetches[arrived] = events.FetchProgress(0, 1)
         limits = {"kv": 2, "hidden": 2}

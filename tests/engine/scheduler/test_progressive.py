@@ -143,3 +143,23 @@ def test_blocks_that_were_recomputed_behind_coarse_ones_are_recomputed_again():
         worker.step()
     worker.deliver_all()
     assert cached_blocks(worker) == 2 and worker.schedule().sequences[0].start == 2 * B
+
+
+def test_coarse_blocks_that_arrive_after_the_source_was_given_up_are_reported():
+    worker = FakeWorker(costs=COSTS._replace(step_s=1e-3))
+    worker.reserve("a", PROMPT, 4, codec="progressive")
+    worker.restore("a", ready=0)
+    worker.resume("a")
+    first = min(worker.fetches, key=lambda fetch: fetch.start)
+    worker.writing.add(first)
+    worker.command("pin", first.blocks.kv[: first.indices.stop])
+    worker.link = worker.link._replace(byte_s=1.0)
+    worker.report("a")
+    assert worker.sequence("a").restore.to_replace
+    worker.report("a", problem="it broke")
+    worker.arrive(next(fetch for fetch in worker.fetches if fetch.encoding == "coarse"))
+    worker.now += 0.5
+    while "a" in worker.restoring:
+        worker.report("a")
+        worker.step()
+    assert worker.lossy_jobs == {"a"}
