@@ -79,7 +79,7 @@ class Lifecycle:
 
         A sequence in flight cannot be preempted. It is left out of the next step, and preempted once it is in none.
         """
-        left_out = self._rewind_refined()
+        left_out = self._rewind_after_residuals()
         full = [s for s in self.admitted if s.next_position >= s.capacity]
         for sequence in self._ready(full):
             while sequence.state in RUNNING and not self.grow(sequence):
@@ -102,7 +102,7 @@ class Lifecycle:
             self._refuse_waiting_offers()
         return self._ready([s for s in self.admitted if s not in left_out] if left_out else self.admitted)
 
-    def _rewind_refined(self) -> set[Sequence]:
+    def _rewind_after_residuals(self) -> set[Sequence]:
         """Rewind the sequences whose residual has arrived. Return those that must first leave their step."""
         in_flight = set()
         for sequence in self.residuals.owners_to_rewind():

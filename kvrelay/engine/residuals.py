@@ -7,6 +7,7 @@
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.ranges import BlockRanges
@@ -18,6 +19,11 @@ from kvrelay.protocol.job import BecameExact
 from kvrelay.routing.costs import StateSizes
 
 
+class _Awaited(NamedTuple):
+    fetcher: Sequence
+    exact_end: int
+
+
 class Residuals:
     def __init__(self, cache: KVCacheManager, admitted: list[Sequence], emit: Callable[[events.Event], None]) -> None:
         self.fetching: set[Sequence] = set()
@@ -27,28 +33,29 @@ class Residuals:
         self._cache = cache
         self._admitted = admitted
         self._emit = emit
-        self._awaited: dict[Sequence, tuple[Sequence, int]] = {}
-        """Each owner that awaits a residual has the sequence that fetches it, and its `exact_end`."""
+        self._awaited: dict[Sequence, _Awaited] = {}
+        """The keys are the owners whose residual is on its way."""
         self._arrived: dict[Sequence, int] = {}
-        """Each owner whose residual has arrived has its `exact_end`, until it is rewound."""
+        """The keys are the owners whose residual has arrived, and the values are the positions to rewind them to."""
 
     def begin(self, owner: Sequence, restore: CoarseRestoreState, sizes: StateSizes, now: float) -> Sequence:
         """Return the admitted sequence that fetches the residual of a complete restore."""
         cache, job = self._cache, owner.job.residual()
         blocks = restore.exact_end // cache.block_tokens
         end = blocks * cache.block_tokens
+        # The chain has one extra token, because a sequence's last token is never restored.
         sequence = new_sequence(job, Purpose.RECEIVE, owner.tokens.prefix(end + 1), cache, now)
         cache.hold_blocks_of(owner.allocation, sequence.allocation, blocks)
         sequence.state, sequence.computed = State.HOLDING, owner.computed
-        sequence.resumption = Resumption(False, None, now)
-        source = RestoreSource(end, end, 0.0, BlockRanges())
+        sequence.resumption = Resumption(decodes=False, first_token=None, asked_at=now)
+        source = RestoreSource(tokens=end, ready=end, ready_at=0.0, hidden=BlockRanges())
         sequence.restore = residual = ResidualRestoreState(
             job, sequence.block_ids, sequence.computed, source, sizes, sequence.stats.activities, self._emit, now
         )
         residual.follow(restore.coarse, self._is_receiving)
         self._admitted.insert(self._admitted.index(owner) + 1, sequence)
         self.fetching.add(sequence)
-        self._awaited[owner] = sequence, restore.exact_end
+        self._awaited[owner] = _Awaited(sequence, restore.exact_end)
         self._emit(events.Poll(job.id, 0.0))
         return sequence
 
@@ -57,13 +64,9 @@ class Residuals:
         self.expendable.discard(sequence)
         self._arrived.pop(sequence, None)
         if sequence in self._awaited:
-            self.expendable.add(self._awaited.pop(sequence)[0])
+            self.expendable.add(self._awaited.pop(sequence).fetcher)
         elif sequence in self.fetching:
-            self.fetching.remove(sequence)
-            if owner := next((owner for owner, (other, _) in self._awaited.items() if other is sequence), None):
-                _, exact_end = self._awaited.pop(owner)
-                if sequence.computed == sequence.tokens.length - 1:
-                    self._arrived[owner] = exact_end
+            self._end_fetching(sequence)
         if sequence.allocation.lossy and sequence.state is not State.DONE:
             self._emit(BecameExact(sequence.job.id))  # A preempted sequence starts again from exact blocks.
 
@@ -76,6 +79,14 @@ class Residuals:
         self._cache.mark_lossy(owner.allocation, False)
         self._cache.finish_restore(owner.allocation, owner.computed)
         self._emit(BecameExact(owner.job.id))
+
+    def _end_fetching(self, fetcher: Sequence) -> None:
+        self.fetching.remove(fetcher)
+        has_arrived = fetcher.computed == fetcher.tokens.length - 1
+        if owner := next((owner for owner, awaited in self._awaited.items() if awaited.fetcher is fetcher), None):
+            exact_end = self._awaited.pop(owner).exact_end
+            if has_arrived:
+                self._arrived[owner] = exact_end
 
     def _is_receiving(self) -> bool:
         return any(sequence.restore and sequence.restore.waits_for_link for sequence in self._admitted)

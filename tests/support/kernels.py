@@ -45,6 +45,7 @@ def mixed_step(spec, dtype, device=CPU, chunk_tokens=135):
     pool = torch.randn(200, 2, 16, spec.head_dim).to(device, spec.cache_dtype(dtype))
     uneven = random_prefix(3000, [5, 0, 20, 1100, 0, 3], pool)
     other = random_prefix(70, [0, 0, 9, 16, 513, 130], pool.clone())
+    other.biases[other.first_entries[3] : other.first_entries[4] + 32] = -torch.inf  # A head, and a range of the next.
     empty = random_prefix(9, [7, 7, 7, 0, 0, 0], pool)
     cuts = [
         (0, 1, uneven),

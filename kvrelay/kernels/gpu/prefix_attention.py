@@ -24,6 +24,9 @@ from kvrelay.kernels.interface import AttentionSpec
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 PART_ENTRIES = tl.constexpr(prefix_tables.PART_ENTRIES)
+# These are the columns of `PrefixTables.tokens` and of `PrefixTables.parts`, each followed by their number.
+ROW, FIRST_ENTRIES, PART_COUNT, EARLIER_PARTS, TOKEN_FIELDS = map(tl.constexpr, range(5))
+POOL, PAGES, BIASES, FIRST_TOKEN, TOKEN_COUNT, PART, PART_FIELDS = map(tl.constexpr, range(7))
 # These sizes have not been tuned on a GPU. With four warps, a head of 128 spills registers.
 QUERY_TILE_BYTES = 16 << 10
 LAUNCH: dict[str, int] = {"num_warps": 8, "num_stages": 2}
@@ -63,8 +66,9 @@ def _pointer_at(word: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _layer_of(token: tl.tensor, layer: tl.tensor, KV_HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Return a pointer to the layer's `first_entries` in a token's prefix, and the number of entries in a part."""
-    first_entries = _pointer_at(token + 1, tl.int32) + layer * KV_HEADS
-    entries, parts = tl.load(first_entries + KV_HEADS) - tl.load(first_entries), tl.load(token + 2).to(tl.int32)
+    first_entries = _pointer_at(token + FIRST_ENTRIES, tl.int32) + layer * KV_HEADS
+    entries = tl.load(first_entries + KV_HEADS) - tl.load(first_entries)
+    parts = tl.load(token + PART_COUNT).to(tl.int32)
     return first_entries, tl.cdiv(entries, parts * PART_ENTRIES) * PART_ENTRIES
 
 
@@ -96,20 +100,21 @@ def _attend_to_part(
 ) -> None:
     """A tile has `GROUP` queries for each token, and a program takes `QUERIES` of them. `pages` gives only a dtype."""
     await_previous_kernel(USE_PDL)
-    fields, first_query = parts + 6 * tl.program_id(0), tl.program_id(1) * QUERIES
-    first_token, tile_tokens, part = tl.load(fields + 3), tl.load(fields + 4), tl.load(fields + 5).to(tl.int32)
-    first_entries, part_entries = _layer_of(tokens + 4 * first_token, layer, KV_HEADS)
+    fields, first_query = parts + PART_FIELDS * tl.program_id(0), tl.program_id(1) * QUERIES
+    first_token, tile_tokens = tl.load(fields + FIRST_TOKEN), tl.load(fields + TOKEN_COUNT)
+    part = tl.load(fields + PART).to(tl.int32)
+    first_entries, part_entries = _layer_of(tokens + TOKEN_FIELDS * first_token, layer, KV_HEADS)
     first = tl.load(first_entries) + part * part_entries
     last = tl.minimum(first + part_entries, tl.load(first_entries + KV_HEADS))
     if (first >= last) | (first_query >= tile_tokens * GROUP):
         return
-    pool = tl.multiple_of(_pointer_at(fields, pages.dtype.element_ty), 16)
-    entry_pages, biases = _pointer_at(fields + 1, tl.int32), _pointer_at(fields + 2, tl.float32)
+    pool = tl.multiple_of(_pointer_at(fields + POOL, pages.dtype.element_ty), 16)
+    entry_pages, biases = _pointer_at(fields + PAGES, tl.int32), _pointer_at(fields + BIASES, tl.float32)
 
     query, column = first_query + tl.arange(0, QUERIES), tl.arange(0, PADDED_DIM)[None, :]
     token, live = first_token + query // GROUP, query < tile_tokens * GROUP
-    row = tl.load(tokens + 4 * token, live, 0)
-    first_slot = tl.load(tokens + 4 * token + 3, live, 0) + token * KV_HEADS
+    row = tl.load(tokens + TOKEN_FIELDS * token + ROW, live, 0)
+    first_slot = tl.load(tokens + TOKEN_FIELDS * token + EARLIER_PARTS, live, 0) + token * KV_HEADS
     heads = tl.arange(0, PADDED_KV_HEADS)
     ends = tl.load(first_entries + 1 + heads, heads < KV_HEADS, last)
     for kv_head in range(tl.sum((ends <= first).to(tl.int32)), tl.sum((ends < last).to(tl.int32)) + 1):
@@ -180,7 +185,7 @@ def _merge_parts(
     """A program merges one token's partial results for one KV head into `y`."""
     await_previous_kernel(USE_PDL)
     index, kv_head = tl.program_id(0), tl.program_id(1)
-    token = tokens + 4 * index
+    token = tokens + TOKEN_FIELDS * index
     first_entries, part_entries = _layer_of(token, layer, KV_HEADS)
     start = tl.load(first_entries + kv_head) - tl.load(first_entries)
     end = tl.load(first_entries + kv_head + 1) - tl.load(first_entries)
@@ -188,13 +193,13 @@ def _merge_parts(
         return
     first_part = start // part_entries
     parts = tl.cdiv(end, part_entries) - first_part
-    first = (tl.load(token + 3) + index * KV_HEADS + first_part + kv_head) * GROUP
+    first = (tl.load(token + EARLIER_PARTS) + index * KV_HEADS + first_part + kv_head) * GROUP
     result, result_lse = merge_partials(
         partials + first * DIM, partial_lse + first, parts, GROUP, GROUP, HEADS, DIM, PADDED_DIM, MERGED
     )
 
     lane, column = tl.arange(0, HEADS), tl.arange(0, PADDED_DIM)[None, :]
-    head = (tl.load(token) * KV_HEADS + kv_head) * GROUP + lane
+    head = (tl.load(token + ROW) * KV_HEADS + kv_head) * GROUP + lane
     outputs, inside = y + head[:, None] * DIM + column, (lane < GROUP)[:, None] & (column < DIM)
     paged_lse = tl.load(lse + head, lane < GROUP, 0.0)
     highest = tl.maximum(paged_lse, result_lse)
