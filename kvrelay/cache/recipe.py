@@ -22,8 +22,8 @@ MIN_RATIO = 2
 MAX_RATIO = 32
 SEGMENT_TOKENS = 1024
 """A segment has at most this many tokens, which bounds the memory and the time for each token that compacting takes."""
-SHORT_SEGMENT_TOKENS = 512
-"""A last segment that is shorter than this is compacted again together with the tail, since short ones fit worse."""
+SEGMENT_SLOTS = 128
+"""A segment is also short enough to have about this many slots at most. The fit's time grows with their square."""
 TAIL_TOKENS = BLOCK_TOKENS
 """Compacting leaves this many of a context's last tokens exact."""
 REPEAT_ROOM = 96
@@ -97,10 +97,11 @@ def plan_segments(length: int, ratio: float, max_positions: int, kept: Sequence[
     end = min(length - TAIL_TOKENS, max_positions - REPEAT_ROOM)
     if end - _end_of(kept) < 2 * BLOCK_TOKENS:  # So few tokens would save at most one block.
         return tuple(kept)
-    if kept and kept[-1].length < SHORT_SEGMENT_TOKENS:
+    longest = min(SEGMENT_TOKENS, int(SEGMENT_SLOTS * ratio))
+    if kept and kept[-1].length < longest // 2:  # A short segment fits worse, so it is compacted again with the tail.
         kept = kept[:-1]
     start = _end_of(kept)
-    count = -(-(end - start) // SEGMENT_TOKENS)
+    count = -(-(end - start) // longest)
     budget = max(count, int(blocks_for(end + TAIL_TOKENS) / ratio) - state_blocks(start + TAIL_TOKENS, kept))
     edges = pairwise((start + (end - start) * part // count, budget * part // count) for part in range(count + 1))
     return (*kept, *(Segment(first, last, upto - before) for (first, before), (last, upto) in edges))

@@ -7,8 +7,8 @@ import pytest
 from kvrelay.cache.keys import blocks_for
 from kvrelay.cache.recipe import (
     REPEAT_ROOM,
+    SEGMENT_SLOTS,
     SEGMENT_TOKENS,
-    SHORT_SEGMENT_TOKENS,
     TAIL_TOKENS,
     Recipe,
     Segment,
@@ -33,6 +33,7 @@ def test_a_plan_fills_the_budget_of_its_ratio(ratio):
         segments = plan_segments(length, ratio, MAX_POSITIONS)
         assert_well_formed(segments, length)
         assert state_blocks(length, segments) == max(int(blocks_for(length) / ratio), len(segments) + 1)
+        assert max(segment.blocks for segment in segments) <= blocks_for(SEGMENT_SLOTS)
 
 
 def test_a_context_too_short_to_shrink_has_no_segments():
@@ -47,7 +48,7 @@ def test_a_growing_context_stays_under_a_fifth_and_keeps_its_long_segments(appen
         before, segments = segments, plan_segments(length, 8, MAX_POSITIONS, segments)
         assert_well_formed(segments, length)
         assert state_blocks(length, segments) < blocks_for(length) / 5
-        assert {segment for segment in before if segment.length >= SHORT_SEGMENT_TOKENS} <= set(segments)
+        assert {segment for segment in before if segment.length >= SEGMENT_TOKENS // 2} <= set(segments)
 
 
 def test_an_edit_keeps_the_segments_before_it():
