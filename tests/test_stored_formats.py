@@ -7,12 +7,17 @@ from contextlib import closing
 from dataclasses import replace
 from hashlib import sha256
 
+import numpy as np
 import pytest
+import torch
 
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.bench.load.metrics import parse_benchmark
+from kvrelay.cache.compacted import SegmentLayout
 from kvrelay.cache.files import BlockLabel
 from kvrelay.cache.keys import CacheNamespace
+from kvrelay.cache.pages import LayerState, PageStore
+from kvrelay.cache.recipe import Recipe, Segment
 from kvrelay.cache.tiers import DiskTier
 from kvrelay.errors import InvalidRequestError, UnavailableError
 from kvrelay.gateway.contexts.content import Content
@@ -96,3 +101,22 @@ def test_benchmark_results_of_version_1():
         parse_benchmark('{"version": 2}', "saved")
     with pytest.raises(InvalidRequestError, match="saved is not the output of"):
         parse_benchmark(BENCHMARK_1[:99], "saved")
+
+
+def test_a_compacted_segment_of_method_1():
+    """A change to these keys or to this layout must raise METHOD, or blocks on users' disks would be misread."""
+    segments, root = (Segment(0, 2, 1),), sha256(b"model\0shop").digest()
+    digest = sha256(b"\0".join([b"1", b"ctx-1", b"1", struct.pack("<2I", 7, 9)])).digest()
+    namespace = CacheNamespace("model", "shop", segment_digests=Recipe("ctx-1", segments, [7, 9]).digests())
+    assert namespace.block_keys([0] * 16) == [sha256(root + digest).digest()]
+
+    # A block has two layers of one head, so it has a page of keys and values, and a page that describes them.
+    page = struct.pack("<64f", 1, 2, 3, 4, *[0] * 28, 5, 6, 7, 8, *[0] * 28)
+    description = struct.pack("<f2i2e", 0.5, 1, 1, 0.25, -2).ljust(len(page), b"\0")
+    store = PageStore([LayerState(1, 2, 2, torch.float32)] * 2, 1, torch.device("cpu"))
+    store.write_block(0, np.frombuffer(bytearray(page + description), np.uint8))
+    prefix = SegmentLayout(store).prefix([0], segments)
+    is_own = prefix.biases.isfinite()
+    assert prefix.pool[prefix.pages].transpose(1, 2)[is_own].tolist() == [[[1, 2], [5, 6]], [[3, 4], [7, 8]]]
+    assert (prefix.biases[is_own].tolist(), prefix.first_entries.tolist()) == ([0.25, -2], [0, 1, 2])
+    assert SegmentLayout(store).losses([0], segments) == [0.5]
