@@ -67,9 +67,8 @@ bench-compaction: $(VENV)/installed
 	$(RUN) quality "$(RESULTS)" "$${BOOK:?name a long text, as in BOOK=book.txt}" "$(CODE)"
 	$(RUN) server "$(RESULTS)" "$$BOOK" --links 1Gbit 200Mbit
 	$(RUN) growth "$(RESULTS)" "$$BOOK"
-	$(RUN) cost "$(RESULTS)" "$$BOOK" --tokens 1000 2000 6000
+	$(RUN) cost "$(RESULTS)" "$$BOOK" --tokens 1000 2000 6000 --ratios 2 8
 	$(RUN) quality "$(RESULTS)" "$$BOOK" "$(CODE)" $(LARGER)
-	$(RUN) server "$(RESULTS)" "$$BOOK" $(LARGER)
 	$(RUN) margins "$(RESULTS)" "$$BOOK" "$(CODE)" --tokens 3000
 	$(RUN) margins "$(RESULTS)" "$$BOOK" $(LARGER)
 	$(RUN) report "$(RESULTS)" --chart compaction.png

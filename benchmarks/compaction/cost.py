@@ -22,7 +22,9 @@ def measure_cost(subject: Subject, tokens: list[int], ratio: int, results: Resul
 
 def _measure(subject: Subject, tokens: list[int], ratio: int) -> Cost:
     model = load_model(subject.model)
-    DocumentPool(model, tokens[:WARM_UP_TOKENS]).whole()
+    warm_up = DocumentPool(model, tokens[:WARM_UP_TOKENS])  # The first call of each kind loads its libraries.
+    warm_up.whole()
+    warm_up.compacted(ratio)
     pool = DocumentPool(model, tokens)
     prefill_s = best_s(pool.whole, tries=1)
     Path("/proc/self/clear_refs").write_text("5")  # This resets the process's peak to its present size.
