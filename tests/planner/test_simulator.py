@@ -196,7 +196,7 @@ def test_one_edit_to_the_admission_rule_changes_both_the_server_and_the_simulato
         return decide_admissions(waiting, admitted, cache, chunk_tokens, 1)
 
     assert overlaps() == (True, True)
-    monkeypatch.setattr("kvrelay.engine.scheduler.decide_admissions", one_at_a_time)
+    monkeypatch.setattr("kvrelay.engine.lifecycle.decide_admissions", one_at_a_time)
     assert overlaps() == (False, False)
 
 
