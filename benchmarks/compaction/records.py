@@ -55,7 +55,7 @@ class FirstToken(Struct):
 
 
 class Served(Struct):
-    """One context on a server. The whole context has the ratio 1."""
+    """This record has one context's figures on a server. An uncompacted context has the ratio 1."""
 
     ratio: int
     create_s: float

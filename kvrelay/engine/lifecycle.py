@@ -37,7 +37,7 @@ class SchedulerConfig(NamedTuple):
 
 
 class SchedulerView(Protocol):
-    """These parts of the scheduler are replaced as it runs, so the lifecycle reads them each time."""
+    """The scheduler's prices, sizes, settings and running step change as it runs, so the lifecycle keeps no copy."""
 
     costs: ComputeCosts
     sizes: StateSizes

@@ -53,7 +53,7 @@ class PrefixTables:
         self.token_parts = int(tokens[:, 2].sum())
         self.largest_tile = int(tiles[:, 4].max())
         self.kinds = list({(p.pool.dtype, p.pool.shape[1:], p.first_entries.shape): p for p in prefix_rows}.values())
-        """One prefix of each dtype and shape, so that a layer need not check them all."""
+        """This holds one prefix of each dtype and shape, so that a layer need not check them all."""
 
 
 def _addresses(prefix: CompactedPrefix) -> list[int]:

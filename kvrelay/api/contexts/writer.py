@@ -26,7 +26,7 @@ class ContextProgress(NamedTuple):
 
 
 Steps = AsyncGenerator[ContextProgress | Context, None]
-"""These are any number of reports of progress, and then the stored context."""
+"""A creation or a change yields any number of progress reports, and then the stored context."""
 
 
 @dataclass(frozen=True)
