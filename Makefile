@@ -12,8 +12,8 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo lint proto test test-all test-chaos test-soak test-lower-bounds test-ray-up test-wheel
 .PHONY: bench bench-caches bench-compaction bench-faults bench-gateway bench-gpu bench-host bench-isolation
-.PHONY: bench-margins bench-quantization bench-ranks bench-scheduler bench-shaped bench-simulator bench-speculation
-.PHONY: bench-structured bench-updates
+.PHONY: bench-margins bench-progressive bench-quantization bench-ranks bench-scheduler bench-shaped bench-simulator
+.PHONY: bench-speculation bench-structured bench-updates
 
 install: $(VENV)/installed
 
@@ -47,6 +47,9 @@ test-wheel: $(VENV)/installed-dev
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.split
 
+bench-progressive: $(VENV)/installed
+	$(BIN)/python -m benchmarks.progressive "$${BOOK:?name a long text, as in BOOK=book.txt}"
+
 bench-scheduler: $(VENV)/installed
 	$(BIN)/python -m benchmarks.link_change
 	$(BIN)/python -m benchmarks.routes
@@ -63,11 +66,14 @@ bench-compaction: RUN = $(BIN)/python -m benchmarks.compaction
 bench-compaction: RESULTS ?= compaction.jsonl
 bench-compaction: CODE ?= $(shell $(BIN)/python -c "import argparse; print(argparse.__file__)")
 bench-compaction: LARGER = --model HuggingFaceTB/SmolLM2-1.7B-Instruct --tokens 1024
+bench-compaction: SHORT = --tokens 512 --passages 4 --ratios 8
 bench-compaction: $(VENV)/installed
 	$(RUN) quality "$(RESULTS)" "$${BOOK:?name a long text, as in BOOK=book.txt}" "$(CODE)"
 	$(RUN) server "$(RESULTS)" "$$BOOK" --links 1Gbit 200Mbit
 	$(RUN) growth "$(RESULTS)" "$$BOOK"
 	$(RUN) cost "$(RESULTS)" "$$BOOK" --tokens 1000 2000 6000 --ratios 2 8
+	$(RUN) quality "$(RESULTS)" "$$BOOK" $(SHORT)
+	$(RUN) quality "$(RESULTS)" "$$BOOK" $(SHORT) --model distilbert/distilgpt2
 	$(RUN) quality "$(RESULTS)" "$$BOOK" "$(CODE)" $(LARGER)
 	$(RUN) margins "$(RESULTS)" "$$BOOK" "$(CODE)" --tokens 3000
 	$(RUN) margins "$(RESULTS)" "$$BOOK" $(LARGER)

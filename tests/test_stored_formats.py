@@ -17,7 +17,8 @@ from kvrelay.cache.compacted import SegmentLayout
 from kvrelay.cache.files import BlockLabel
 from kvrelay.cache.keys import CacheNamespace
 from kvrelay.cache.pages import LayerState, PageStore
-from kvrelay.cache.recipe import Recipe, Segment
+from kvrelay.cache.recipe import Recipe
+from kvrelay.cache.segments import Segment
 from kvrelay.cache.tiers import DiskTier
 from kvrelay.errors import InvalidRequestError, UnavailableError
 from kvrelay.gateway.contexts.content import Content

@@ -7,7 +7,8 @@ import torch
 
 from kvrelay.cache.compacted import SegmentLayout, SegmentState
 from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
-from kvrelay.cache.recipe import Recipe, Segment, plan_segments, state_blocks
+from kvrelay.cache.recipe import Recipe, plan_segments
+from kvrelay.cache.segments import Segment, state_blocks
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.compacted import CompactedPrefix
 from kvrelay.kernels.select import select_kernels

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cache.pages import PageStore
-from kvrelay.cache.recipe import Segment
+from kvrelay.cache.segments import Segment, place
 from kvrelay.kernels.batch import upload
 from kvrelay.kernels.compacted import CompactedPrefix
 
@@ -67,11 +67,11 @@ class SegmentLayout:
 
     def losses(self, blocks: Sequence[int], segments: Sequence[Segment]) -> list[float]:
         """`blocks` is a block table that starts with these segments."""
-        return [float(self._describe(part)[0]["loss"]) for part in _blocks_of_each(blocks, segments)]
+        return [float(self._describe(blocks[placed.blocks])[0]["loss"]) for placed in place(segments)]
 
     def prefix(self, blocks: Sequence[int], segments: Sequence[Segment]) -> CompactedPrefix:
         """Index the segments at the start of a block table for the kernels. No key or value is copied."""
-        entries = [self._entries(part) for part in _blocks_of_each(blocks, segments)]
+        entries = [self._entries(blocks[placed.blocks]) for placed in place(segments)]
         heads, pages, biases = map(np.concatenate, zip(*entries, strict=True))
         by_head = np.argsort(heads, kind="stable")
         first_entries = np.searchsorted(heads[by_head], np.arange(self._layers * self._heads + 1))
@@ -110,8 +110,3 @@ class SegmentLayout:
     def _write_pages(self, pages: NDArray[np.int64], content: Tensor) -> None:
         device = self._pool.device
         self._bytes[upload(pages, device)] = content.to(device).view(len(pages), self._bytes.shape[1])
-
-
-def _blocks_of_each(blocks: Sequence[int], segments: Sequence[Segment]) -> list[Sequence[int]]:
-    ends = np.cumsum([segment.blocks for segment in segments]).tolist()
-    return [blocks[end - segment.blocks : end] for segment, end in zip(segments, ends, strict=True)]

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple, get_args
 
 from kvrelay.cache.keys import Form, TokenChain
 from kvrelay.cache.pool import BlockPool, BlockTable
-from kvrelay.cache.recipe import Segment
+from kvrelay.cache.segments import Segment
 from kvrelay.cache.warm import WarmOwner
 
 Access = Literal["compute", "receive", "read"]

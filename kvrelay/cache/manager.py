@@ -14,8 +14,7 @@ from kvrelay.cache.groups import (
 )
 from kvrelay.cache.keys import BLOCK_TOKENS, Form, TokenChain
 from kvrelay.cache.pool import BlockTable
-from kvrelay.cache.recipe import Segment
-from kvrelay.cache.segments import usable_blocks
+from kvrelay.cache.segments import Segment, usable_blocks
 from kvrelay.cache.tree import BlockTree
 from kvrelay.cache.warm import WarmOwner
 from kvrelay.results import TierName

@@ -15,7 +15,7 @@ from msgspec import Struct
 from kvrelay.cache.groups import BlockCopy
 from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form, blocks_for
 from kvrelay.cache.pool import BlockTable
-from kvrelay.cache.recipe import Segment
+from kvrelay.cache.segments import Segment
 from kvrelay.engine.step import BlockIds
 from kvrelay.protocol.job import JobEvent, PrefillStats, Sampled
 from kvrelay.results import TierName

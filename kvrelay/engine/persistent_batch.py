@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.cache.keys import BLOCK_TOKENS
-from kvrelay.cache.segments import slots_of
+from kvrelay.cache.segments import saved_slots, slots_of
 from kvrelay.engine.masks import Bits, Constraint
 from kvrelay.engine.step import BlockIds, SamplerSetup, Step
 from kvrelay.kernels.batch import upload
@@ -71,8 +71,7 @@ class PersistentBatch:
             if sequence.blocks is not entry.blocks:
                 entry.blocks = blocks = sequence.blocks
                 if blocks.segments:
-                    entry.first_slot = slots_of(blocks.segments)
-                    entry.saved_slots = blocks.segments[-1].end - entry.first_slot
+                    entry.first_slot, entry.saved_slots = slots_of(blocks.segments), saved_slots(blocks.segments)
                 entry.block_table = array("i", blocks.kv[entry.first_slot // BLOCK_TOKENS :])
                 entry.snapshot_slot = blocks.snapshot[0] if blocks.snapshot else 0
             if setup := sequence.sampler_setup:

@@ -3,7 +3,8 @@
 from msgspec import Struct
 
 from kvrelay.cache.groups import BlockCopy
-from kvrelay.cache.recipe import Recipe, Segment
+from kvrelay.cache.recipe import Recipe
+from kvrelay.cache.segments import Segment
 from kvrelay.protocol.job import Sampled, Sampling
 from kvrelay.routing.costs import StepWork
 

@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from kvrelay.cache.recipe import Segment
-from kvrelay.cache.segments import tokens_in
+from kvrelay.cache.segments import Segment, tokens_in
 from kvrelay.gateway.timeline import Timeline
 from kvrelay.gateway.worker_client import LossCause
 from kvrelay.protocol.job import Fetched, PrefillStats

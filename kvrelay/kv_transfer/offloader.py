@@ -9,8 +9,7 @@ from torch import Tensor
 
 from kvrelay.cache.files import BlockBytes, BlockLabel
 from kvrelay.cache.keys import BLOCK_TOKENS, Form
-from kvrelay.cache.recipe import Segment
-from kvrelay.cache.segments import usable_blocks
+from kvrelay.cache.segments import Segment, usable_blocks
 from kvrelay.cache.tiers import Tier, background_thread, yield_cpu
 from kvrelay.cache.tree import NO_PARENT
 from kvrelay.engine.engine import Engine

@@ -6,7 +6,8 @@ from msgspec import Struct, field, msgpack
 from msgspec.structs import replace
 
 from kvrelay.cache.keys import CacheNamespace
-from kvrelay.cache.recipe import Recipe, Segment
+from kvrelay.cache.recipe import Recipe
+from kvrelay.cache.segments import Segment, saved_slots
 from kvrelay.results import Codec, RestoreMethod
 
 FinishReason = Literal["stop", "length"]
@@ -118,8 +119,7 @@ class Job(Struct, frozen=True):
 
     @property
     def saved_slots(self) -> int:
-        """A token after the compacted context has a position that is this much greater than its slot."""
-        return len(self.recipe.tokens) - self.recipe.slots if self.recipe else 0
+        return saved_slots(self.segments)
 
     @property
     def prompt_tokens(self) -> int:
@@ -141,7 +141,7 @@ class Job(Struct, frozen=True):
 
     def compacted(self, recipe: Recipe) -> "Job":
         """Return this job in slots. Its prompt must start with the recipe's tokens, and go on beyond them."""
-        saved, warm = len(recipe.tokens) - recipe.slots, self.keep_warm
+        saved, warm = saved_slots(recipe.segments), self.keep_warm
         return replace(
             self,
             prompt=[0] * recipe.slots + self.prompt[len(recipe.tokens) :],

@@ -6,8 +6,7 @@ from operator import mul
 from typing import NamedTuple, TypeVar
 
 from kvrelay.cache.keys import Encoding, Form
-from kvrelay.cache.recipe import PASSES, Segment
-from kvrelay.cache.segments import segments_after
+from kvrelay.cache.segments import PASSES, Segment, segments_after
 from kvrelay.results import Codec
 
 CHUNK_TOKENS = 256
@@ -64,9 +63,9 @@ class ComputeCosts(NamedTuple):
     def compaction_s(self, segments: Sequence[Segment], start: int, end: int) -> float:
         """Return the time to build the compacted segments that lie in these slots."""
         seconds = 0.0
-        for _, segment, slots in segments_after(segments, start):
-            if slots.start < end:
-                seconds += PASSES * self.prefill_s(slots.start, slots.start + segment.length)
+        for lacking in segments_after(segments, start):
+            if (first := lacking.slots.start) < end:
+                seconds += PASSES * self.prefill_s(first, first + lacking.segment.length)
         return seconds
 
     def relative_cost(self, tokens: int, segments: Sequence[Segment]) -> float:

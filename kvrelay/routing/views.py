@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from kvrelay.cache.recipe import Segment
+from kvrelay.cache.segments import Segment
 from kvrelay.results import Codec, RestoreMethod, Role, Route, TierName
 from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import ComputeCosts, LinkCosts, StateSizes

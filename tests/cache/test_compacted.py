@@ -5,7 +5,7 @@ import torch
 
 from kvrelay.cache.compacted import SegmentLayout, SegmentState
 from kvrelay.cache.pages import LayerState, PageStore
-from kvrelay.cache.recipe import Segment
+from kvrelay.cache.segments import Segment
 
 SEGMENTS = (Segment(0, 300, 2), Segment(300, 500, 1))
 BLOCKS = [5, 1, 3]

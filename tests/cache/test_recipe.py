@@ -5,17 +5,8 @@ from itertools import pairwise
 import pytest
 
 from kvrelay.cache.keys import blocks_for
-from kvrelay.cache.recipe import (
-    REPEAT_ROOM,
-    SEGMENT_SLOTS,
-    SEGMENT_TOKENS,
-    TAIL_TOKENS,
-    Recipe,
-    Segment,
-    plan_segments,
-    segments_within,
-    state_blocks,
-)
+from kvrelay.cache.recipe import REPEAT_ROOM, SEGMENT_SLOTS, SEGMENT_TOKENS, TAIL_TOKENS, Recipe, plan_segments
+from kvrelay.cache.segments import Segment, segments_within, state_blocks
 
 MAX_POSITIONS = 8192
 

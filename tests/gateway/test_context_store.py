@@ -15,7 +15,7 @@ import pytest
 from kvrelay import NotFoundError, QuotaExceededError
 from kvrelay.cache import recipe
 from kvrelay.cache.keys import CacheNamespace
-from kvrelay.cache.recipe import Segment
+from kvrelay.cache.segments import Segment
 from kvrelay.gateway.contexts import schema as context_schema
 from kvrelay.gateway.contexts import store as context_store
 from kvrelay.gateway.contexts.content import Compaction, Content, Version

@@ -13,24 +13,9 @@ from kvrelay.bench.gpu.workload import TINY
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.compacted import CompactedPrefix
 from kvrelay.kernels.interface import AttentionSpec
-from kvrelay.kernels.select import select_kernels, vector_sets
 from tests.support.kernels import CPU, EXACT, assert_close, mixed_step, random_norm, widened
 
 ROTARY = Rotary((1.0, 0.3, 0.01))
-CASES = [
-    (name, dtype)
-    for name in vector_sets()
-    for dtype in ("bfloat16", "float16", "float32")
-    if dtype == "bfloat16" or name in ("avx2", "avx512")
-]
-
-
-@pytest.fixture(params=CASES, ids=str)
-def kernels(request, use_threads):
-    torch.manual_seed(0)
-    use_threads(2)
-    name, dtype = request.param
-    return select_kernels("cpu", dtype, name)
 
 
 def test_the_reference_counts_a_key_with_a_bias_of_log_2_twice():

@@ -8,27 +8,14 @@ import torch
 
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.interface import AttentionSpec
-from kvrelay.kernels.select import select_kernels, vector_sets
-from tests.support.kernels import CPU, EXACT, assert_close, random_norm, widened
+from tests.support.kernels import COMPILED, CPU, DTYPES, EXACT, assert_close, random_norm, widened
 
 FP8 = torch.float8_e4m3fn
 FINITE = torch.arange(127, dtype=torch.uint8).view(FP8).double()
 """Every value from 0 to 448. Its index is its encoding."""
-CASES = [
-    (name, dtype)
-    for name in [*vector_sets(), "reference"]
-    for dtype in ("bfloat16", "float16", "float32")
-    if dtype == "bfloat16" or name in ("avx2", "avx512", "reference")
-]
-compiled_only = pytest.mark.parametrize("kernels", [c for c in CASES if c[0] != "reference"], ids=str, indirect=True)
-
-
-@pytest.fixture(params=CASES, ids=str)
-def kernels(request, use_threads):
-    torch.manual_seed(0)
-    use_threads(2)
-    name, dtype = request.param
-    return select_kernels("cpu", dtype, name)
+with_reference = pytest.mark.parametrize(
+    "kernels", [*COMPILED, *(("reference", dtype) for dtype in DTYPES)], ids=str, indirect=True
+)
 
 
 def batch_of(*spans):
@@ -44,6 +31,7 @@ def nearest_fp8(values):
     return FINITE[index].copysign(values).where(~values.isnan(), torch.nan)
 
 
+@with_reference
 def test_every_value_is_stored_as_the_nearest_and_saturates(kernels):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int16)
     values = values.view(torch.bfloat16 if kernels.dtype == torch.bfloat16 else torch.float16).to(kernels.dtype)
@@ -57,6 +45,7 @@ def test_every_value_is_stored_as_the_nearest_and_saturates(kernels):
         torch.testing.assert_close(stored.flatten(), nearest_fp8(values), rtol=0, atol=0, equal_nan=True)
 
 
+@with_reference
 @pytest.mark.parametrize("head_dim", [64, 40])
 def test_every_stored_value_is_read_exactly(kernels, head_dim):
     stored = torch.arange(320).byte().view(FP8).view(-1, head_dim)
@@ -68,7 +57,6 @@ def test_every_stored_value_is_read_exactly(kernels, head_dim):
     torch.testing.assert_close(attended, stored.to(kernels.dtype), rtol=0, atol=0, equal_nan=True)
 
 
-@compiled_only
 def test_a_key_that_is_nan_is_not_read_as_a_number(kernels):
     pages = torch.ones(1, 1, 2, 16, 64).to(FP8)
     pages[0, 0, 0, 3, 37] = torch.nan
@@ -76,6 +64,7 @@ def test_a_key_that_is_nan_is_not_read_as_a_number(kernels):
     assert attention.attend(torch.ones(1, 192, dtype=kernels.dtype), batch_of(Span([0], 8, 9)), pages).isnan().all()
 
 
+@with_reference
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "pairs", "window", "normed"),
     [
@@ -106,7 +95,6 @@ def test_fp8_pages_are_the_usual_pages_rounded(kernels, heads, kv_heads, head_di
         assert_close(attention.attend(qkv, batch, pages), exact.attend(qkv.float(), batch, pages.float()), dtype)
 
 
-@compiled_only
 @pytest.mark.parametrize(("heads", "head_dim"), [(1, 64), (2, 128), (3, 64), (4, 128)])
 def test_decoding_a_token_gives_the_bits_of_prefilling_it(kernels, heads, head_dim):
     attention, blocks = kernels.attention(AttentionSpec(heads, 1, head_dim, 0.1, fp8_cache=True)), range(9)
@@ -118,7 +106,6 @@ def test_decoding_a_token_gives_the_bits_of_prefilling_it(kernels, heads, head_d
         assert torch.equal(decoded[0], prefilled[at])
 
 
-@compiled_only
 def test_decoding_on_a_shared_prefix_gives_the_bits_of_decoding_alone(kernels):
     attention = kernels.attention(AttentionSpec(6, 2, 64, 0.125, fp8_cache=True))
     pages, own = torch.randn(40, 2, 2, 16, 64).to(FP8), iter(range(20, 40))
@@ -128,7 +115,6 @@ def test_decoding_on_a_shared_prefix_gives_the_bits_of_decoding_alone(kernels):
     assert torch.equal(attention.attend(qkv, batch_of(*spans), pages), torch.cat(alone))
 
 
-@compiled_only
 @pytest.mark.parametrize("fp8_cache", [False, True])
 def test_pages_of_the_other_dtype_never_reach_the_compiled_code(kernels, fp8_cache):
     attention = kernels.attention(AttentionSpec(1, 1, 64, 1.0, fp8_cache=fp8_cache))

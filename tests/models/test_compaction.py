@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from kvrelay.cache.compacted import SegmentLayout
-from kvrelay.cache.recipe import REPEAT_ROOM, Recipe, Segment
+from kvrelay.cache.recipe import REPEAT_ROOM, Recipe
+from kvrelay.cache.segments import Segment
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.select import vector_sets
 from kvrelay.kernels.threads import use_threads
@@ -68,7 +69,7 @@ class Compacted:
     def divergences(self, count=64):
         """Return the KL divergence from the whole cache, at each of the next tokens."""
         end = self.segments[-1].end
-        span = Span(BLOCKS[self.recipe.blocks :], 0, count, prefix=self.prefix)
+        span = Span(BLOCKS[self.recipe.slots // 16 :], 0, count, prefix=self.prefix)
         lossy = logprobs(self.model, self.pool, self.tokens[end : end + count], span)
         pool = self.model.new_store(self.model.states, len(BLOCKS))
         whole = logprobs(self.model, pool, self.tokens[: end + count], Span(BLOCKS, 0, end + count))[end:]

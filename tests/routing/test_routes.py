@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kvrelay.cache.recipe import Segment
+from kvrelay.cache.segments import Segment
 from kvrelay.errors import UnavailableError
 from kvrelay.routing.chunks import chunk_within
 from kvrelay.routing.costs import Compression, ComputeCosts, LinkCosts, StateSizes

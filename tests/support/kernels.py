@@ -7,11 +7,18 @@ import torch
 from kvrelay.bench.gpu.random_prefix import random_prefix
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.interface import AttentionSpec, LinearSpec, Norm
-from kvrelay.kernels.select import select_kernels
+from kvrelay.kernels.select import select_kernels, vector_sets
 
 CPU = torch.device("cpu")
 EXACT = select_kernels("cpu", "float32", "reference")
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 2e-2}
+DTYPES = ("bfloat16", "float16", "float32")
+COMPILED = [
+    (name, dtype)
+    for name in vector_sets()
+    for dtype in DTYPES
+    if dtype == "bfloat16" or name in ("avx2", "avx512")  # The other sets use avx512's code for the other dtypes.
+]
 
 
 def moved(value, *where):

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from kvrelay.api.limits.length import LengthLimit
 from kvrelay.api.request import MAX_ITEMS, MESSAGES, AppendOptions, Prompt, ReplaceOptions, check, check_count
 from kvrelay.api.tokenization.tokenizer import Tokenizer
-from kvrelay.cache.recipe import TAIL_TOKENS, plan_segments, segments_within
+from kvrelay.cache.recipe import TAIL_TOKENS, plan_segments
+from kvrelay.cache.segments import segments_within
 from kvrelay.errors import invalid
 from kvrelay.gateway.contexts.content import Compaction, Content, as_system, count_shared
 from kvrelay.results import ContextKind

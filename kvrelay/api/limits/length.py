@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from kvrelay.cache.recipe import Recipe
+from kvrelay.cache.segments import saved_slots
 from kvrelay.errors import ContextLengthError
 
 
@@ -18,9 +19,9 @@ class LengthLimit(NamedTuple):
 
     def for_prompt(self, field: str, tokens: int, recipe: Recipe | None) -> int:
         """Return the limit in tokens for a prompt with this recipe. Refuse one that leaves the pool no free slot."""
-        saved_slots = len(recipe.tokens) - recipe.slots if recipe else 0
-        if (slots := tokens - saved_slots) >= self.pool_slots:
+        saved = saved_slots(recipe.segments) if recipe else 0
+        if (slots := tokens - saved) >= self.pool_slots:
             problem = f"has {tokens} tokens, whose compacted KV cache takes the room of {slots}"
             limit = f"a worker's pool (--pool-tokens) holds {self.pool_slots} for a prompt and its answer together"
             raise ContextLengthError(f"{field}: {problem}, and {limit}", field)
-        return min(self.positions, self.pool_slots + saved_slots)
+        return min(self.positions, self.pool_slots + saved)

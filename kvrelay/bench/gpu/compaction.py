@@ -15,7 +15,8 @@ from kvrelay.bench.gpu.workload import Workload
 from kvrelay.cache.compacted import SegmentLayout
 from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
 from kvrelay.cache.pages import PageStore
-from kvrelay.cache.recipe import Recipe, Segment
+from kvrelay.cache.recipe import Recipe
+from kvrelay.cache.segments import Segment
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.compacted import CompactedPrefix
 from kvrelay.kernels.interface import AttentionSpec, Kernels

@@ -14,7 +14,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from kvrelay.cache.keys import BLOCK_TOKENS
-from kvrelay.cache.recipe import Recipe, Segment, segments_within, state_blocks
+from kvrelay.cache.recipe import Recipe
+from kvrelay.cache.segments import Segment, segments_within, state_blocks
 from kvrelay.results import ContextKind
 
 TOKEN = np.dtype("<u4")

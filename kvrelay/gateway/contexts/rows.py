@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from kvrelay.cache.recipe import state_blocks
+from kvrelay.cache.segments import state_blocks
 from kvrelay.errors import NameTakenError, NotFoundError, QuotaExceededError, invalid
 from kvrelay.gateway.contexts.content import Compaction, Content, Prefix, Version, as_bytes, as_list, messages_json
 from kvrelay.results import Context

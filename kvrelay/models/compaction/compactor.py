@@ -16,6 +16,7 @@ from kvrelay.cache.compacted import SegmentLayout, SegmentState
 from kvrelay.cache.keys import blocks_for
 from kvrelay.cache.pages import PageStore
 from kvrelay.cache.recipe import TAIL_TOKENS, Recipe
+from kvrelay.cache.segments import place
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.compacted import CompactedPrefix
 from kvrelay.kernels.threads import use_threads
@@ -53,8 +54,8 @@ class SegmentCompactor:
         """
         self._model, self._layout, self._table = model, layout, blocks
         self._segments = recipe.segments[: index + 1]
-        segment, places = list(recipe.located_segments())[index]
-        self._blocks = blocks[places.start : places.stop]
+        _, segment, places = list(place(recipe.segments))[index]
+        self._blocks = blocks[places]
         self._tokens = recipe.tokens[segment.start : segment.end]
         self._held_out = [*recipe.tokens[segment.end : segment.end + LOSS_TOKENS], *following][:LOSS_TOKENS]
         self._prefix = layout.prefix(blocks, self._segments[:-1]) if index else None

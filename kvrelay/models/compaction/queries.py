@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.cache.recipe import Segment
+from kvrelay.cache.segments import Segment
 from kvrelay.kernels.batch import Rotary
 from kvrelay.kernels.compacted import CompactedPrefix
 from kvrelay.kernels.reference import rotate

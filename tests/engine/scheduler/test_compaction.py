@@ -3,7 +3,8 @@
 import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
-from kvrelay.cache.recipe import Recipe, Segment
+from kvrelay.cache.recipe import Recipe
+from kvrelay.cache.segments import Segment
 from kvrelay.engine.lifecycle import SchedulerConfig
 from kvrelay.engine.sequence import Purpose
 from kvrelay.protocol.job import Offered, Progress

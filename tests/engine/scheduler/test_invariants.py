@@ -11,7 +11,8 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.cache.pool import BlockTable
-from kvrelay.cache.recipe import Recipe, Segment
+from kvrelay.cache.recipe import Recipe
+from kvrelay.cache.segments import Segment
 from kvrelay.engine.lifecycle import SchedulerConfig
 from kvrelay.engine.progressive_restore import ResidualRestoreState
 from kvrelay.engine.sequence import COMPUTES, Purpose, State
