@@ -75,10 +75,11 @@ class SegmentLayout:
         heads, pages, biases = map(np.concatenate, zip(*entries, strict=True))
         by_head = np.argsort(heads, kind="stable")
         first_entries = np.searchsorted(heads[by_head], np.arange(self._layers * self._heads + 1))
-        tables = (pages[by_head].astype(np.int32), biases[by_head], first_entries.astype(np.int32))
-        return CompactedPrefix(segments[-1].end, self._pool, *(upload(table, self._pool.device) for table in tables))
+        tables = (pages[by_head].astype(np.int32), biases.take(by_head, 0), first_entries.astype(np.int32))
+        page_table, bias_table, first_table = (upload(table, self._pool.device) for table in tables)
+        return CompactedPrefix(segments[-1].end, self._pool, page_table, bias_table.float(), first_table)
 
-    def _entries(self, blocks: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]:
+    def _entries(self, blocks: Sequence[int]) -> tuple[NDArray[np.int64], NDArray[np.int64], NDArray[np.float16]]:
         """Return each entry's head, its page and its biases."""
         header, biases = self._describe(blocks)
         counts = header["counts"].astype(np.int64)
@@ -87,9 +88,13 @@ class SegmentLayout:
         page_counts = np.where(counts, -(-ends // BLOCK_TOKENS) - starts // BLOCK_TOKENS, 0)
         heads = np.arange(len(counts)).repeat(page_counts)
         pages = np.arange(len(heads)) + (starts // BLOCK_TOKENS - page_counts.cumsum() + page_counts)[heads]
-        slots = pages[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)
-        is_own = (slots >= starts[heads, None]) & (slots < ends[heads, None])
-        return heads, self._pages_of(blocks)[pages], np.where(is_own, biases[slots], -np.inf).astype(np.float32)
+        entry_biases = biases.reshape(-1, BLOCK_TOKENS).take(pages, 0)
+        # Only a head's first and last page can hold another head's keys.
+        shared = np.flatnonzero((pages * BLOCK_TOKENS < starts[heads]) | ((pages + 1) * BLOCK_TOKENS > ends[heads]))
+        slots, owners = pages[shared, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS), heads[shared, None]
+        is_own = (slots >= starts[owners]) & (slots < ends[owners])
+        entry_biases[shared] = np.where(is_own, entry_biases[shared], -np.inf)
+        return heads, self._pages_of(blocks)[pages], entry_biases
 
     def _describe(self, blocks: Sequence[int]) -> tuple[np.void, NDArray[np.float16]]:
         """Return a segment's header and biases."""
