@@ -27,6 +27,8 @@ class ActorMonitor(Generic[Report]):
     def __init__(self, name: str, find_or_create: Callable[[], Any]) -> None:
         self.name = name
         self.report: Report | None = None
+        self.last_report: Report | None = None
+        """Unlike `report`, this is kept while the actor restarts."""
         self.problem: str | None = None
         """Why the actor's last call failed. The monitor's owner clears this once the actor is healthy."""
         self.pending_call: Any = None
@@ -50,7 +52,7 @@ class ActorMonitor(Generic[Report]):
         if self.pending_call is None:
             return
         try:
-            self.report = ray.get(self.pending_call, timeout=0)
+            self.report = self.last_report = ray.get(self.pending_call, timeout=0)
             self.pending_call = None
         except ray.exceptions.GetTimeoutError:
             if self._deadline_s and time.monotonic() > self._called_at + self._deadline_s:

@@ -123,8 +123,9 @@ class WorkerSupervisor:
         for group in self._groups.values():
             for monitor in group.due_to_start() if self._placed_once else ():
                 if (report := monitor.report) and report.node_id in nodes:
-                    others = [other.report for other in self._monitors() if other is not monitor and other.report]
-                    neighbours = [other for other in others if other.node_id == report.node_id]
+                    # A rank that is restarting keeps its part of its last node, to which it most likely returns.
+                    others = [other.report or other.last_report for other in self._monitors() if other is not monitor]
+                    neighbours = [other for other in others if other and other.node_id == report.node_id]
                     share = assign_resources(report, nodes[report.node_id], neighbours, self._settings.device)
                     group.start(monitor, share, self._secret, self._spec)
         for monitor in self._monitors():
