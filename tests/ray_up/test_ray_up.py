@@ -196,10 +196,13 @@ async def test_a_killed_gateway_and_controller_come_back_and_find_the_running_wo
     assert [worker.pid for worker in (await client.status()).workers] == before
 
 
-async def test_a_context_made_at_one_gateway_is_used_and_deleted_at_another(hosts, client):
-    context = await client.create_context(STORY)
+@pytest.mark.parametrize("compact", [None, 2])
+async def test_a_context_made_at_one_gateway_is_changed_used_and_deleted_at_another(hosts, client, compact):
+    context = await client.create_context(STORY, name="story", compact=compact)
+    assert (context.loss is None) == (compact is None)
     async with AsyncClient(f"{hosts['prefill'].address}:50051", api_key="root-key", tls_ca=AUTHORITY) as other:
-        assert (await other.generate("Then", context=context.id, max_tokens=2)).usage.cached_tokens >= 64
+        assert await other.append_context("story", "there was") == await client.get_context(context.id)
+        assert (await other.generate(" a", context="story", max_tokens=2)).usage.cached_tokens >= 64
         await other.delete_context(context.id)
     with pytest.raises(NotFoundError):
         await client.get_context(context.id)
