@@ -19,6 +19,8 @@ ROOT = Path(__file__).parents[1]
 KEPT_AS_INSTALLED = {"torch"}
 # A newer package in the present environment may announce a pytest plugin that its oldest version lacks.
 PLUGINS = ["--disable-plugin-autoload", "-p", "asyncio", "-p", "timeout"]
+# The other stages spend their time in torch and Triton, whose versions do not change here.
+GPU_STAGES = ["tokens", "hand-off", "server-speed", "quantized-kernels", "compaction"]
 SMOKE_TESTS = [
     "tests/test_help.py",
     "tests/test_settings.py",
@@ -64,7 +66,7 @@ def main():
         for arguments in (
             ["pip", "install", "--quiet", "--no-warn-conflicts", "--only-binary=:all:", *oldest_versions()],
             ["pytest", "--quiet", *PLUGINS, *(sys.argv[1:] or SMOKE_TESTS)],
-            ["kvrelay.bench.gpu", "--dry-run", "--out", Path(folder, "gpu")],
+            ["kvrelay.bench.gpu", "--dry-run", "--out", Path(folder, "gpu"), "--stages", *GPU_STAGES],
         ):
             if status := subprocess.run([python, "-m", *arguments], cwd=ROOT).returncode:
                 sys.exit(status)
