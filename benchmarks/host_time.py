@@ -21,6 +21,7 @@ from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import Purpose
 from kvrelay.kernels.interface import LinearSpec
+from kvrelay.kernels.lora import AdapterRows
 from kvrelay.kernels.reference import ReferenceKernels, ReferenceLinear
 from kvrelay.kernels.sampling import RESULT_WORDS, SamplingState
 from kvrelay.models.graphs import GraphSizes
@@ -37,7 +38,7 @@ CONFIG = {**TINY, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 
 
 
 class NullLinear(ReferenceLinear):
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None, adapters: AdapterRows | None = None) -> Tensor:
         return torch.empty(len(x), self.spec.weight.shape[0], device="meta")
 
 

@@ -43,10 +43,12 @@ class CacheNamespace(NamedTuple):
     """The salt enters this block's key, and through it every later key. Earlier blocks are shared across salts."""
     segment_digests: Mapping[int, bytes] = MappingProxyType({})
     """A compacted segment's slots hold no tokens, so its digest enters the key of its first block in their place."""
+    adapter: str = ""
+    """This is the digest of a LoRA adapter's content."""
 
     @property
     def root_key(self) -> bytes:
-        return sha256(f"{self.model}\0{self.tenant}".encode()).digest()
+        return sha256(f"{self.model}{self.adapter}\0{self.tenant}".encode()).digest()
 
     def block_keys(self, tokens: Iterable[int]) -> list[bytes]:
         """Return the key of each full block of these tokens."""

@@ -1,11 +1,11 @@
 """The attention metadata of one forward pass: each row's sequence and position, the block tables, and RoPE."""
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from types import MappingProxyType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvrelay.kernels.compacted import CompactedPrefix
+from kvrelay.kernels.lora import Adapter, AdapterRows
 from kvrelay.kernels.prefix_tables import PrefixTables
 
 TILE_TOKENS = 128
@@ -22,6 +23,8 @@ KEY_RANGES = 128
 MIN_RANGE_KEYS = 64
 
 Table = NDArray[np.int32]
+Key = TypeVar("Key")
+NO_ADAPTERS: Mapping[str, Adapter] = MappingProxyType({})
 
 
 class Span(Struct, frozen=True, array_like=True, gc=False):
@@ -37,6 +40,17 @@ class Span(Struct, frozen=True, array_like=True, gc=False):
     """The slot that holds the sequence's recurrent state, if the model has any."""
     prefix: CompactedPrefix | None = None
     """The sequence follows this prefix. `blocks`, `start` and `end` then cover only the tokens after it."""
+    window_blocks: Sequence[int] | None = None
+    """Windowed layers have this block table, if not `blocks`. Its entries behind the window name the scratch block."""
+    adapter: str = ""
+    """This is the digest of the sequence's LoRA adapter, if it has one."""
+    is_draft: bool = False
+    """Whether this is one draft token that follows the span before it. It leaves recurrent state unchanged."""
+
+    @property
+    def windowed(self) -> "Span":
+        """The span as windowed layers see it. It names no adapter, since their batch is given the adapters' rows."""
+        return Span(self.window_blocks or self.blocks, self.start, self.end, self.slot, is_draft=self.is_draft)
 
 
 @dataclass(frozen=True)
@@ -116,12 +130,26 @@ class BatchTables:
         return ranges
 
 
-def _rows_by_prefix(spans: Sequence[Span], first_rows: Sequence[int]) -> dict[CompactedPrefix, Table]:
-    rows: dict[CompactedPrefix, list[int]] = {}
-    for span, first_row in zip(spans, first_rows, strict=True):
-        if span.prefix:
-            rows.setdefault(span.prefix, []).extend(range(first_row, first_row + span.end - span.start))
-    return {prefix: np.array(own, np.int32) for prefix, own in rows.items()}
+def recurrences_of(spans: Sequence[Span]) -> Table:
+    """Return a row for each sequence, with its drafts: its first batch row, rows, rows but drafts, slot and `start`."""
+    sequences: list[list[int]] = []
+    row = 0
+    for span in spans:
+        count = span.end - span.start
+        if span.is_draft:
+            sequences[-1][1] += count
+        else:
+            sequences.append([row, count, count, span.slot, span.start])
+        row += count
+    return np.array(sequences, np.int32).reshape(-1, 5)
+
+
+def _rows_by(key_of: Callable[[Span], Key | None], spans: Sequence[Span], span_table: Table) -> dict[Key, Table]:
+    rows: dict[Key, list[int]] = {}
+    for span, first_row in zip(spans, span_table[:, 0].tolist(), strict=True):
+        if key := key_of(span):
+            rows.setdefault(key, []).extend(range(first_row, first_row + span.end - span.start))
+    return {key: np.array(own, np.int32) for key, own in rows.items()}
 
 
 class Batch:
@@ -130,24 +158,54 @@ class Batch:
     _prefix_tokens: Tensor | None = None
     prefix_rows: Mapping[CompactedPrefix, Table] = MappingProxyType({})
     """The rows that follow each compacted prefix, in rising order. These are on the host."""
+    adapters: AdapterRows | None = None
 
-    def __init__(self, spans: Sequence[Span], rotary: Rotary, device: torch.device) -> None:
+    def __init__(
+        self,
+        spans: Sequence[Span],
+        rotary: Rotary,
+        device: torch.device,
+        window_rotary: Rotary | None = None,
+        adapters: Mapping[str, Adapter] = NO_ADAPTERS,
+    ) -> None:
+        """`window_rotary` is the RoPE of windowed layers, if it differs. `adapters` has every one that a span names."""
         self.spans = spans
         self.device = device
         self._tables = tables = BatchTables(spans)
-        self._rotary = rotary
+        self._rotary, self._window_rotary = rotary, window_rotary
         self.rows = tables.rows
         self.span_table = tables.spans
         self.blocks = upload(tables.blocks, device)
         self.positions = upload(tables.positions(), device)
         """Each row's place in its span's blocks. `token_positions` also counts a compacted prefix."""
         if any(span.prefix for span in spans):
-            self.prefix_rows = _rows_by_prefix(spans, tables.spans[:, 0].tolist())
+            self.prefix_rows = _rows_by(lambda span: span.prefix, spans, tables.spans)
             skipped = np.zeros(self.rows, np.int32)
             for prefix, rows in self.prefix_rows.items():
                 skipped[rows] = prefix.tokens
             self._prefix_tokens = upload(skipped, device)
+        if any(span.adapter for span in spans):
+            by_digest = _rows_by(lambda span: span.adapter, spans, tables.spans)
+            self.adapters = AdapterRows({adapters[digest]: rows for digest, rows in by_digest.items()})
         self.compute_rope()
+
+    @property
+    def windowed(self) -> "Batch":
+        """The same rows as windowed layers see them, with those layers' block tables and RoPE."""
+        return self._windowed or self
+
+    @cached_property
+    def _windowed(self) -> "Batch | None":
+        if self._window_rotary is None and all(span.window_blocks is None for span in self.spans):
+            return None
+        batch = Batch([span.windowed for span in self.spans], self._window_rotary or self._rotary, self.device)
+        batch.adapters = self.adapters
+        return batch
+
+    @cached_property
+    def recurrences(self) -> Tensor:
+        """The table of `recurrences_of`. A sequence that starts at 0 has no state yet, whatever its slot holds."""
+        return upload(recurrences_of(self.spans), self.device)
 
     @property
     def token_positions(self) -> Tensor:

@@ -1,6 +1,7 @@
 """The layout in which every quantized weight reaches the kernels, whatever format its checkpoint has."""
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -9,16 +10,24 @@ from kvrelay.results import Quantization
 
 GROUP_MULTIPLE = 32
 """A group that is not a whole row has a multiple of this many columns."""
-VALUE_DTYPES: dict[Quantization, torch.dtype] = {"int8": torch.int8, "int4": torch.uint8, "fp8": torch.float8_e4m3fn}
+WeightKind = Quantization | Literal["mxfp4"]
+"""MXFP4 has E2M1 values, groups of 32 columns whose scales are powers of two, and no zeros or input order."""
+VALUE_DTYPES: dict[WeightKind, torch.dtype] = {
+    "int8": torch.int8,
+    "int4": torch.uint8,
+    "fp8": torch.float8_e4m3fn,
+    "mxfp4": torch.uint8,
+}
+E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 
 @dataclass(frozen=True)
 class QuantizedWeight:
     """A weight [outputs, inputs] whose entries are `(value - zero) * scale`, with a scale for each group of a row."""
 
-    kind: Quantization
+    kind: WeightKind
     values: Tensor
-    """[outputs, columns] of `VALUE_DTYPES[kind]`. int4 has two values of 0 to 15 in each byte, the low nibble first."""
+    """[outputs, columns] of `VALUE_DTYPES[kind]`. A byte of a 4-bit kind has two codes, the low nibble first."""
     scales: Tensor
     """[outputs, groups], in any float type. A scale may be zero or negative."""
     zeros: Tensor | None
@@ -46,9 +55,10 @@ class QuantizedWeight:
 
     def unpacked(self) -> Tensor:
         """Return the values as [outputs, columns], with one in each element."""
-        if self.kind != "int4":
+        if self.kind not in ("int4", "mxfp4"):
             return self.values
-        return torch.stack((self.values & 15, self.values >> 4), dim=2).flatten(1)[:, : self.columns]
+        codes = torch.stack((self.values & 15, self.values >> 4), dim=2).flatten(1)[:, : self.columns]
+        return codes if self.kind == "int4" else torch.tensor(E2M1_VALUES, device=codes.device)[codes.int()]
 
     def dequantized(self, dtype: torch.dtype) -> Tensor:
         def by_column(by_group: Tensor) -> Tensor:

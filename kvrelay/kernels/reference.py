@@ -1,17 +1,33 @@
 """The kernels in plain torch. They run on any device, and every other set is tested against them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.kernels.batch import Batch
+from kvrelay.kernels.batch import Batch, upload
 from kvrelay.kernels.compacted import CompactedPrefix
-from kvrelay.kernels.interface import Activation, AttentionSpec, Kernels, LinearSpec, Norm
+from kvrelay.kernels.interface import (
+    SWIGLU_ALPHA,
+    SWIGLU_LIMIT,
+    Activation,
+    AttentionSpec,
+    GatedDeltaSpec,
+    Kernels,
+    LatentAttentionSpec,
+    LinearSpec,
+    MoEKernelSpec,
+    Norm,
+)
+from kvrelay.kernels.lora import AdapterRows
 from kvrelay.kernels.quantized import QuantizedWeight
+from kvrelay.kernels.reference_delta import ReferenceGatedDelta
+from kvrelay.kernels.reference_experts import ReferenceMoE
+from kvrelay.kernels.reference_latent import ReferenceLatentAttention
+from kvrelay.kernels.reference_steps import causal_mask, normalize, rotate, to_cache
 
 ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "none": lambda x: x,
@@ -28,11 +44,19 @@ class ReferenceLinear:
 
     spec: LinearSpec
     dtype: torch.dtype
+    first_output: int = field(default=0, kw_only=True)
+    """`last_outputs` has dropped this many rows of the weight, which adapters still count."""
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None, adapters: AdapterRows | None = None) -> Tensor:
         spec = self.spec
-        y = functional.linear(normalize(x, spec.norm), self._dense(spec.weight), spec.bias)
-        if spec.gated:
+        x = normalize(x, spec.norm)
+        y = functional.linear(x, self._dense(spec.weight), spec.bias)
+        if adapters and spec.site is not None:
+            self._add_updates(y, x, spec.site, adapters)
+        if spec.activation == "clamped_swiglu":
+            gate, value = y.clamp(max=SWIGLU_LIMIT).chunk(2, dim=-1)
+            y = gate * (SWIGLU_ALPHA * gate).sigmoid() * (value.clamp(min=-SWIGLU_LIMIT) + 1)
+        elif spec.gated:
             gate, value = y.chunk(2, dim=-1)
             y = ACTIVATIONS[spec.activation](gate) * value
         else:
@@ -43,13 +67,30 @@ class ReferenceLinear:
 
     def last_outputs(self, outputs: int) -> "ReferenceLinear":
         bias = None if self.spec.bias is None else self.spec.bias[-outputs:]
-        return replace(self, spec=replace(self.spec, weight=self.spec.weight[-outputs:], bias=bias))
+        spec = replace(self.spec, weight=self.spec.weight[-outputs:], bias=bias)
+        return replace(self, spec=spec, first_output=self.first_output + self.spec.weight.shape[0] - outputs)
 
     def weight_rows(self, indices: Tensor) -> Tensor:
         return self._dense(self.spec.weight[indices])
 
+    def _add_updates(self, y: Tensor, x: Tensor, site: int, adapters: AdapterRows) -> None:
+        for adapter, table in adapters.rows.items():
+            rows = upload(table, x.device)
+            for a, b, first_output in adapter.updates.get(site, ()):
+                b, first = b[max(0, self.first_output - first_output) :], max(0, first_output - self.first_output)
+                y[rows, first : first + len(b)] += x[rows] @ a.T @ b.T
+
     def _dense(self, weight: Tensor | QuantizedWeight) -> Tensor:
         return weight if isinstance(weight, Tensor) else weight.dequantized(self.dtype)
+
+
+@dataclass(frozen=True)
+class ReferenceNorm:
+    norm: Norm
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        y = normalize(x, self.norm)
+        return y if residual is None else y + residual
 
 
 @dataclass(frozen=True)
@@ -70,9 +111,13 @@ class ReferenceAttention:
         queries = rotate(normalize(queries, spec.query_norm), batch.cos, batch.sin).transpose(0, 1)
         outputs = []
         for span, (row, start, end, first_block) in zip(batch.spans, batch.span_table.tolist(), strict=True):
-            blocks = batch.blocks[first_block : first_block + -(-end // pages.shape[3])]
+            skipped = max(0, start + 1 - (spec.window or end)) // pages.shape[3]
+            blocks = batch.blocks[first_block + skipped : first_block + -(-end // pages.shape[3])]
+            start, end = start - skipped * pages.shape[3], end - skipped * pages.shape[3]
             keys, values = pages[blocks].to(qkv.dtype).permute(2, 1, 0, 3, 4).flatten(2, 3)[:, None, :, :end]
             own_queries, mask = queries[None, :, row : row + end - start], causal_mask(spec, start, end, qkv.device)
+            if spec.sinks is not None:
+                keys, values, mask = _with_sinks(spec.sinks, keys, values, mask)
             if span.prefix:
                 attended = self._attend_with_prefix(span.prefix, own_queries, keys, values, mask)
             else:
@@ -80,7 +125,8 @@ class ReferenceAttention:
                     own_queries, keys, values, attn_mask=mask, scale=spec.scale, enable_gqa=True
                 )
             outputs.append(attended[0].transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
+        y = torch.cat(outputs)
+        return y * qkv[:, y.shape[1] : 2 * y.shape[1]].sigmoid() if spec.gated else y
 
     def _attend_with_prefix(
         self, prefix: CompactedPrefix, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None
@@ -123,37 +169,23 @@ class ReferenceKernels(Kernels):
     def attention(self, spec: AttentionSpec) -> ReferenceAttention:
         return ReferenceAttention(spec)
 
+    def latent_attention(self, spec: LatentAttentionSpec) -> ReferenceLatentAttention:
+        return ReferenceLatentAttention(spec)
 
-def to_cache(values: Tensor, pages: Tensor) -> Tensor:
-    """Round the values to the pages' dtype. FP8 saturates, where torch's own conversion may give NaN."""
-    if pages.dtype != torch.float8_e4m3fn:
-        return values
-    largest = torch.finfo(pages.dtype).max
-    return values.clamp(-largest, largest).to(pages.dtype)
+    def gated_delta(self, spec: GatedDeltaSpec) -> ReferenceGatedDelta:
+        return ReferenceGatedDelta(spec)
 
+    def moe(self, spec: MoEKernelSpec) -> ReferenceMoE:
+        return ReferenceMoE(spec, self)
 
-def normalize(x: Tensor, norm: Norm | None) -> Tensor:
-    if norm is None:
-        return x
-    if norm.centered:
-        return functional.layer_norm(x, x.shape[-1:], norm.weight, norm.bias, norm.eps)
-    return functional.rms_norm(x, x.shape[-1:], norm.weight, norm.eps)
+    def norm(self, norm: Norm) -> ReferenceNorm:
+        return ReferenceNorm(norm)
 
 
-def rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Apply RoPE to [rows, heads, head_dim]. Element i is paired with element i + pairs, as in GPT-NeoX."""
-    pairs = cos.shape[1]
-    if not pairs:
-        return heads
-    cos, sin = cos[:, None], sin[:, None]
-    first, second, rest = heads.split([pairs, pairs, heads.shape[-1] - 2 * pairs], dim=-1)
-    return torch.cat((first * cos - second * sin, second * cos + first * sin, rest), dim=-1).to(heads.dtype)
-
-
-def causal_mask(spec: AttentionSpec, start: int, end: int, device: torch.device) -> Tensor | None:
-    """Return the causal and sliding-window mask [end - start, end], or None if a single query sees every key."""
-    window = spec.window or end
-    if end - start == 1 and window >= end:
-        return None
-    distance = torch.arange(start, end, device=device)[:, None] - torch.arange(end, device=device)
-    return (distance >= 0) & (distance < window)
+def _with_sinks(sinks: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """Add a key and a value of zeros, and return them with a mask that gives that key each head's sink as its score."""
+    biases = sinks.new_zeros(len(sinks), 1 if mask is None else len(mask), keys.shape[2] + 1)
+    if mask is not None:
+        biases[..., :-1].masked_fill_(~mask, -torch.inf)
+    biases[..., -1] = sinks[:, None]
+    return functional.pad(keys, (0, 0, 0, 1)), functional.pad(values, (0, 0, 0, 1)), biases[None].to(keys.dtype)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from kvrelay.kernels import _vector
 from kvrelay.kernels.interface import Activation, Norm
+from kvrelay.kernels.lora import AdapterRows
 from kvrelay.kernels.vector_calls import Target, checked_address, norm_fields, optional_address
 from kvrelay.kernels.vector_panels import Storage, input_padding, packed_from
 
@@ -34,7 +35,7 @@ class VectorLinear:
     result_dtype: torch.dtype
     vnni: bool
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None, adapters: AdapterRows | None = None) -> Tensor:
         rows, dtype = x.shape[0], self.dtype
         y = torch.empty(rows, self.outputs, dtype=self.result_dtype)
         added = 0 if residual is None else checked_address(residual, (rows, self.outputs), dtype)

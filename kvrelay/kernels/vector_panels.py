@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.kernels import _vector
-from kvrelay.kernels.quantized import GROUP_MULTIPLE, VALUE_DTYPES, QuantizedWeight
+from kvrelay.kernels.quantized import GROUP_MULTIPLE, VALUE_DTYPES, QuantizedWeight, WeightKind
 from kvrelay.kernels.vector_calls import DTYPES, Target, optional_address
-from kvrelay.results import Quantization
 
 KINDS = (None, "int8", "int4", "fp8")
 FP8_NAN = 0x7F
@@ -25,7 +24,7 @@ Allocator = Callable[[int], Tensor]
 class Storage(NamedTuple):
     """How a layer's weights are stored. See the struct of this name in csrc/calls.h."""
 
-    kind: Quantization | None
+    kind: WeightKind | None
     columns: int
     group: int = 0
     scale_dtype: torch.dtype = torch.float32

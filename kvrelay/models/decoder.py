@@ -15,7 +15,7 @@ from kvrelay.cache.pages import LayerState
 from kvrelay.errors import SetupError
 from kvrelay.kernels.batch import Batch, BatchTables, Rotary, Span, Table, upload
 from kvrelay.kernels.interface import Attention, Kernels, LayerParts, LinearSpec, Norm
-from kvrelay.kernels.reference import normalize
+from kvrelay.kernels.reference_steps import normalize
 from kvrelay.models.checkpoint import Tensors
 from kvrelay.models.config import read_spec
 from kvrelay.models.graphs import GraphSizes, StepGraphs

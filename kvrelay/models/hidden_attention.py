@@ -16,7 +16,7 @@ from torch.nn import functional
 from kvrelay.cache.pages import LayerState
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.interface import Kernels
-from kvrelay.kernels.reference import causal_mask, normalize, rotate
+from kvrelay.kernels.reference_steps import causal_mask, normalize, rotate
 from kvrelay.models.quantization.layout import fuse, fuse_dense
 from kvrelay.models.weights import AttentionWeights
 

@@ -1,71 +1,34 @@
-"""Multi-head latent attention (MLA). The KV cache holds one latent and one RoPE key per token, shared by all heads.
+"""The projections of multi-head latent attention (MLA), around the kernel that attends to the cached latents."""
 
-Decode and short chunks use weight absorption: the key weights are applied to the query, and the value weights to the
-weighted sum of the latents. A long prefill chunk instead expands the context's keys and values, which is cheaper.
-"""
-
-import torch
 from torch import Tensor
-from torch.nn import functional
 
 from kvrelay.cache.pages import LayerState
 from kvrelay.kernels.batch import Batch
-from kvrelay.kernels.interface import Kernels
-from kvrelay.kernels.reference import causal_mask, normalize, rotate, to_cache
+from kvrelay.kernels.interface import Kernels, LatentAttentionSpec
 from kvrelay.models.weights import MLAWeights
 
 
 class MLAAttention:
-    """A layer's projections and attention. A row of `qkv`'s result is the query or its latent, then the KV latent."""
+    """A row of `qkv`'s result is the query or its latent, then the KV latent."""
 
     def __init__(self, weights: MLAWeights, kernels: Kernels) -> None:
-        self._spec = weights.attention
-        self._mla = latent = weights.latent
-        self._norm = weights.latent_norm
+        spec, latent = weights.attention, weights.latent
         self._width = latent.kv_lora_rank + latent.rope_dim
         self.qkv = kernels.linear(weights.qkv)
         self.kv = self.qkv.last_outputs(self._width)
         self._query = kernels.linear(weights.query) if weights.query else None
-        by_head = weights.expansion.view(self._spec.heads, -1, latent.kv_lora_rank)
-        self._keys, self._values = (part.contiguous() for part in by_head.split([latent.nope_dim, latent.value_dim], 1))
-        expanded = latent.nope_dim + latent.value_dim
-        self._max_absorbed_queries = latent.kv_lora_rank * expanded // max(1, 2 * latent.kv_lora_rank - expanded)
-        """Up to this many queries, absorption takes fewer FLOPs than expanding the keys and values."""
-        self.state = LayerState(1, 1, self._width, self._spec.cache_dtype(kernels.dtype))
+        by_head = weights.expansion.view(spec.heads, -1, latent.kv_lora_rank)
+        keys, values = (part.contiguous() for part in by_head.split([latent.nope_dim, latent.value_dim], 1))
+        self._attention = kernels.latent_attention(
+            LatentAttentionSpec(
+                attention=spec, rope_dim=latent.rope_dim, latent_norm=weights.latent_norm, keys=keys, values=values
+            )
+        )
+        self.state = LayerState(1, 1, self._width, spec.cache_dtype(kernels.dtype))
 
     def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
-        latent, key = qkv[:, -self._width :].split([self._mla.kv_lora_rank, self._mla.rope_dim], 1)
-        key = rotate(key[:, None], batch.cos, batch.sin)[:, 0]
-        batch.write_rows(pages, to_cache(torch.cat((normalize(latent, self._norm), key), dim=1), pages))
+        self._attention.store(qkv, batch, pages)
 
     def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
-        queries = qkv[:, : -self._width]
-        queries = self._query(queries.contiguous()) if self._query else queries
-        q_nope, q_rope = queries.unflatten(1, (self._spec.heads, -1)).split([self._mla.nope_dim, self._mla.rope_dim], 2)
-        q_nope = q_nope.transpose(0, 1)
-        q_rope = rotate(q_rope, batch.cos, batch.sin).transpose(0, 1)
-        outputs = []
-        for rows, start, end, cached in batch.read_rows(pages):
-            attend = self._attend_absorbed if end - start <= self._max_absorbed_queries else self._attend_expanded
-            mask = causal_mask(self._spec, start, end, qkv.device)
-            attended = attend(q_nope[:, rows], q_rope[:, rows], cached.to(qkv.dtype), mask)
-            outputs.append(attended.transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
-
-    def _attend_absorbed(self, q_nope: Tensor, q_rope: Tensor, cached: Tensor, mask: Tensor | None) -> Tensor:
-        """Return [heads, rows, value_dim]. All heads read the same latents, so they run as rows of a single head."""
-        heads, rows, _ = q_nope.shape
-        queries = torch.cat((q_nope @ self._keys, q_rope), dim=2).view(1, heads * rows, -1)
-        mixed = self._sdpa(queries, cached[None], cached[None], None if mask is None else mask.repeat(heads, 1))
-        return torch.bmm(mixed.view(heads, rows, -1)[..., : self._mla.kv_lora_rank], self._values.mT)
-
-    def _attend_expanded(self, q_nope: Tensor, q_rope: Tensor, cached: Tensor, mask: Tensor | None) -> Tensor:
-        latents, shared_keys = cached.split([self._mla.kv_lora_rank, self._mla.rope_dim], 1)
-        keys = torch.cat((latents @ self._keys.mT, shared_keys.expand(len(q_nope), -1, -1)), dim=2)
-        # torch's fused attention, which never materializes the scores, needs values as wide as the keys.
-        values = functional.pad(latents @ self._values.mT, (0, max(0, keys.shape[2] - self._mla.value_dim)))
-        return self._sdpa(torch.cat((q_nope, q_rope), dim=2), keys, values, mask)[..., : self._mla.value_dim]
-
-    def _sdpa(self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-        scale = self._spec.scale
-        return functional.scaled_dot_product_attention(queries[None], keys[None], values[None], mask, scale=scale)[0]
+        queries = self._query(qkv[:, : -self._width].contiguous()) if self._query else qkv
+        return self._attention.attend(queries, batch, pages)

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.kernels.interface import Kernels
-from kvrelay.kernels.reference import normalize
+from kvrelay.kernels.reference_steps import normalize
 from kvrelay.models.weights import MlpWeights, MoEWeights
 
 

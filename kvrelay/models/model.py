@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, Self
 from torch import Tensor
 
 from kvrelay.cache.pages import LayerState, PageStore
+from kvrelay.cache.windows import Window
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.interface import Kernels
 from kvrelay.models.options import DEFAULT_OPTIONS, ModelOptions
@@ -17,7 +18,7 @@ from kvrelay.models.serialization import Record
 from kvrelay.results import Backend
 
 LayerWatcher = Callable[[int, Tensor], None]
-"""A callback that gets a layer's index and input [rows, hidden_size] once that layer's KV cache is written."""
+"""A callback that gets a layer's index in `states`, and its input [rows, hidden_size], once its KV cache is written."""
 SCORED_AT_ONCE = 128
 """A prompt's logits are computed for this many rows at a time, which bounds their memory."""
 
@@ -64,7 +65,10 @@ class Model(ABC):
     folder: Path
     """The folder that the weights were read from."""
     states: Sequence[LayerState]
-    """The layout of each layer's KV cache. Other packages call it `kv` even if it holds latents or hidden states."""
+    """The layout of the KV cache of each layer that has one. It is called `kv` even if it holds other vectors."""
+    window: Window | None = None
+    windowed: frozenset[int] = frozenset()
+    """These indices of `states` are the layers that need only the tokens in `window`."""
     options: ModelOptions = DEFAULT_OPTIONS
     quantization: QuantizationSpec | None = None
     """The quantization of the weights, whether the checkpoint's or the recipe of `--quantization`."""
@@ -74,6 +78,8 @@ class Model(ABC):
     """The layout of the inputs of every layer but the first. It is empty if they cannot be projected to KV cache."""
     snapshot_states: Sequence[LayerState] = ()
     """The layout of recurrent state, which has a fixed size and cannot be cut at a token. A snapshot is one block."""
+    snapshot_slices: int = 1
+    """The number of slices that tensor parallelism splits the heads of `snapshot_states` into."""
     immovable: str | None = None
     """The reason why the model's cache can be neither reused nor transferred, or None if it can."""
     cannot_compact: str | None = "it runs on the general back end"
@@ -104,6 +110,13 @@ class Model(ABC):
         `tokens` may be int32 on the device.
         `pages` has a tensor for each of `states`, and then one for each of `snapshot_states`.
         """
+
+    def accept_drafts(self, accepted: Sequence[int], pages: Sequence[Tensor]) -> None:
+        """Advance recurrent state over the drafts that were accepted. This must follow a `forward` that had drafts.
+
+        `accepted` has a count for each span of that call that was not a draft.
+        """
+        return
 
     def capture_graphs(self, pages: Sequence[Tensor]) -> None:
         """Make later steps on these pages replay CUDA graphs. No sequence may ever be given their last block."""

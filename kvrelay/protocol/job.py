@@ -112,6 +112,8 @@ class Job(Struct, frozen=True):
     """The job runs on this compacted context. `prompt` then starts with a placeholder for each of the recipe's slots,
     in place of the recipe's tokens. Every count of the job's tokens, in a worker and in the router, is one of slots.
     """
+    adapter: str = ""
+    """This is the digest of the job's LoRA adapter, if it has one."""
 
     @property
     def segments(self) -> tuple[Segment, ...]:
@@ -156,7 +158,8 @@ class Job(Struct, frozen=True):
 
     def cache_namespace(self, model: str) -> CacheNamespace:
         salt, first_block = (self.cache_salt.salt, self.cache_salt.first_block) if self.cache_salt else (None, 0)
-        return CacheNamespace(model, self.tenant, salt, first_block, self.recipe.digests() if self.recipe else {})
+        digests = self.recipe.digests() if self.recipe else {}
+        return CacheNamespace(model, self.tenant, salt, first_block, digests, self.adapter)
 
 
 def residual_id(job: str) -> str:

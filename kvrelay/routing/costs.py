@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from kvrelay.cache.keys import Encoding, Form
 from kvrelay.cache.segments import PASSES, Segment, segments_after
+from kvrelay.cache.windows import Window
 from kvrelay.results import Codec
 
 CHUNK_TOKENS = 256
@@ -144,6 +145,10 @@ class StateSizes:
     """Hidden states are in the model's dtype, even if the KV cache is not."""
     coarse: Compression = NO_COMPRESSION
     """This describes the coarse form of the progressive codec, and `compression` the lossless codec."""
+    windowed: int = 0
+    """This much of `kv` is in windowed layers, which hold and send only the blocks that reach into `window`."""
+    window: Window | None = None
+    """Before the first fold of a `FoldedWindow`, a sequence has no `snapshot`."""
 
     @property
     def hidden_layer(self) -> int:

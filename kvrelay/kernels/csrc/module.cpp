@@ -92,13 +92,8 @@ PyObject* run_in_team(const Target& target, long common_bytes, Work work) {
 #define LINEAR_FIELDS(c) \
   &c.panels, &c.bias, &c.inputs, &c.outputs, &c.activation, &c.gated, &c.float_output, NORM_FIELDS(c.norm), \
       STORAGE_FIELDS(c.storage)
-#define ATTENTION_FORMAT "(llllllf" NORM_FORMAT NORM_FORMAT ")"
-#define ATTENTION_FIELDS(c) \
-  &c.heads, &c.kv_heads, &c.head_dim, &c.window, &c.fp8_cache, &c.layer, &c.scale, \
-      NORM_FIELDS(c.query_norm), NORM_FIELDS(c.key_norm)
-#define BATCH_FORMAT "(llllllll)"
-#define BATCH_FIELDS(c) \
-  &c.spans, &c.span_count, &c.blocks, &c.cos, &c.sin, &c.rotary_pairs, &c.prefixes, &c.prefix_count
+
+#include "attention_bindings.h"
 
 PyObject* linear(PyObject*, PyObject* args) {
   LinearCall c;
@@ -136,16 +131,6 @@ PyObject* weight_rows(PyObject*, PyObject* args) {
   return run_without_gil([&] {
     for (long i = 0; i < count; ++i) target.kernels().weight_row(c, outputs[i], rows + i * row_bytes);
   });
-}
-
-template <void (*KernelSet::*Kernel)(const AttentionCall&, Team&)>
-PyObject* attention(PyObject*, PyObject* args) {
-  AttentionCall c;
-  Target target;
-  if (!PyArg_ParseTuple(args, TARGET_FORMAT ATTENTION_FORMAT BATCH_FORMAT "lllll", TARGET_FIELDS(target),
-                        ATTENTION_FIELDS(c), BATCH_FIELDS(c), &c.qkv, &c.qkv_width, &c.pages, &c.block_tokens, &c.y))
-    return nullptr;
-  return run_in_team(target, 0, [&](Team& team) { (target.kernels().*Kernel)(c, team); });
 }
 
 PyObject* sample(PyObject*, PyObject* args) {
@@ -186,8 +171,8 @@ void run_stack(const KernelSet& kernels, const StackCall& call, Team& team) {
     AttentionCall c = layer.attention;
     c.qkv = call.qkv, c.qkv_width = layer.qkv.outputs, c.y = call.heads;
     linear(layer.qkv, call.hidden, nullptr, call.qkv);
-    kernels.store(c, team);
-    kernels.attend(c, team);
+    kernels.attention.store(c, team);
+    kernels.attention.attend(c, team);
     linear(layer.out, call.heads, call.hidden, call.attended);
     linear(layer.up, call.parallel_residual ? call.hidden : call.attended, nullptr, call.inner);
     linear(layer.down, call.inner, call.attended, call.hidden);
@@ -276,8 +261,6 @@ PyObject* sets_where(PyObject*, PyObject*) {
 PyMethodDef methods[] = {{"linear", linear, METH_VARARGS, nullptr},
                          {"pack", pack, METH_VARARGS, nullptr},
                          {"weight_rows", weight_rows, METH_VARARGS, nullptr},
-                         {"store", attention<&KernelSet::store>, METH_VARARGS, nullptr},
-                         {"attend", attention<&KernelSet::attend>, METH_VARARGS, nullptr},
                          {"stack", stack, METH_VARARGS, nullptr},
                          {"sample", sample, METH_VARARGS, nullptr},
                          {"copy", copy, METH_VARARGS, nullptr},
@@ -289,4 +272,8 @@ PyModuleDef module = {PyModuleDef_HEAD_INIT, "_vector", nullptr, 0, methods};
 
 }  // namespace
 
-PyMODINIT_FUNC PyInit__vector() { return PyModule_Create(&module); }
+PyMODINIT_FUNC PyInit__vector() {
+  PyObject* created = PyModule_Create(&module);
+  if (created && PyModule_AddFunctions(created, attention_methods) < 0) Py_CLEAR(created);
+  return created;
+}

@@ -14,9 +14,21 @@ from kvrelay.kernels.gpu.device import Gpu
 from kvrelay.kernels.gpu.packing import DeviceCopier
 from kvrelay.kernels.gpu.quantized_linear import QuantizedLinear
 from kvrelay.kernels.gpu.recorder import CudaRecorder
-from kvrelay.kernels.interface import AttentionSpec, Kernels, LinearSpec
+from kvrelay.kernels.interface import (
+    AttentionSpec,
+    GatedDeltaSpec,
+    Kernels,
+    LatentAttentionSpec,
+    LinearSpec,
+    MoEKernelSpec,
+    Norm,
+)
+from kvrelay.kernels.lora import AdapterRows
 from kvrelay.kernels.quantized import QuantizedWeight
-from kvrelay.kernels.reference import ReferenceLinear
+from kvrelay.kernels.reference import ReferenceLinear, ReferenceNorm
+from kvrelay.kernels.reference_delta import ReferenceGatedDelta
+from kvrelay.kernels.reference_experts import ReferenceMoE
+from kvrelay.kernels.reference_latent import ReferenceLatentAttention
 from kvrelay.kernels.sampling import SamplingState
 
 ARRIVAL_COUNTERS = 1 << 16
@@ -27,7 +39,7 @@ ARRIVAL_COUNTERS = 1 << 16
 class TritonLinear(ReferenceLinear):
     gpu: Gpu
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None, adapters: AdapterRows | None = None) -> Tensor:
         spec, norm, x = self.spec, self.spec.norm, x.contiguous()
         assert isinstance(spec.weight, Tensor)
         if norm and (len(x) > 1 or norm.centered or norm.bias is not None):
@@ -92,6 +104,18 @@ class TritonKernels(Kernels):
 
     def attention(self, spec: AttentionSpec) -> TritonAttention:
         return TritonAttention(spec, self._arrivals, self._gpu)
+
+    def latent_attention(self, spec: LatentAttentionSpec) -> ReferenceLatentAttention:
+        return ReferenceLatentAttention(spec)
+
+    def gated_delta(self, spec: GatedDeltaSpec) -> ReferenceGatedDelta:
+        return ReferenceGatedDelta(spec)
+
+    def moe(self, spec: MoEKernelSpec) -> ReferenceMoE:
+        return ReferenceMoE(spec, self)
+
+    def norm(self, norm: Norm) -> ReferenceNorm:
+        return ReferenceNorm(norm)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState) -> Tensor:
         return sampler.sample(logits, slots, positions, state)

@@ -17,8 +17,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.kernels.gpu.device import INTERPRETED
-from kvrelay.kernels.quantized import VALUE_DTYPES, QuantizedWeight, pack_nibbles
-from kvrelay.results import Quantization
+from kvrelay.kernels.quantized import VALUE_DTYPES, QuantizedWeight, WeightKind, pack_nibbles
 
 FRAGMENT_OUTPUTS = 16
 OUTPUT_MULTIPLE = 128
@@ -31,7 +30,7 @@ STEP_COLUMNS = 128
 class PackedWeight:
     """An entry is `(value - zero) * group scale * row scale`. Every tensor but `input_order` is padded."""
 
-    kind: Quantization
+    kind: WeightKind
     words: Tensor
     """int32 [fragments, chunks, 128]. A chunk has four words for each thread of a warp."""
     row_scales: Tensor
@@ -111,11 +110,11 @@ def as_words(pairs: Tensor | None) -> Tensor | None:
     return None if pairs is None else pairs.view(torch.int32 if pairs.itemsize == 2 else torch.int64)
 
 
-def _pairs_per_word(kind: Quantization) -> int:
+def _pairs_per_word(kind: WeightKind) -> int:
     return 4 if kind == "int4" else 2
 
 
-def _to_words(values: Tensor, kind: Quantization) -> Tensor:
+def _to_words(values: Tensor, kind: WeightKind) -> Tensor:
     """Reorder uint8 [outputs, columns], with one value in each element, into `PackedWeight.words`."""
     fragments = len(values) // FRAGMENT_OUTPUTS
     # The axes are: fragment, output // 8, thread // 4, chunk, word, pair in the word, thread % 4, half of the word.

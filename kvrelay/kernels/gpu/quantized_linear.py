@@ -28,6 +28,7 @@ from kvrelay.kernels.gpu.packed_weight import (
     load_tile,
 )
 from kvrelay.kernels.interface import Activation, LinearSpec, Norm
+from kvrelay.kernels.lora import AdapterRows
 from kvrelay.kernels.quantized import QuantizedWeight
 
 
@@ -84,7 +85,7 @@ class QuantizedLinear:
         options = spec.norm, spec.activation, spec.gated, spec.float_output
         return cls(packed, bias, *options, outputs, part_steps, dtype, arrivals, gpu)
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None = None, adapters: AdapterRows | None = None) -> Tensor:
         x, residual = x.contiguous(), None if residual is None else residual.contiguous()
         if self.norm:
             x = normalize(x, self.norm, self.gpu)

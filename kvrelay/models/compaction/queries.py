@@ -13,7 +13,7 @@ from torch.nn import functional
 from kvrelay.cache.segments import Segment
 from kvrelay.kernels.batch import Rotary
 from kvrelay.kernels.compacted import CompactedPrefix
-from kvrelay.kernels.reference import rotate
+from kvrelay.kernels.reference_steps import rotate
 from kvrelay.models.compaction.matching import Queries, in_parts
 from kvrelay.models.decoder import Decoder
 

@@ -8,8 +8,7 @@ from functools import reduce
 import torch
 from torch import Tensor
 
-from kvrelay.kernels.quantized import GROUP_MULTIPLE, QuantizedWeight, pack_nibbles
-from kvrelay.results import Quantization
+from kvrelay.kernels.quantized import GROUP_MULTIPLE, QuantizedWeight, WeightKind, pack_nibbles
 
 Weight = Tensor | QuantizedWeight
 
@@ -17,7 +16,7 @@ DEQUANTIZED_AT_ONCE = 1 << 22
 
 
 def arrange(
-    kind: Quantization, values: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor, inputs: Tensor
+    kind: WeightKind, values: Tensor, scales: Tensor, zeros: Tensor | None, groups: Tensor, inputs: Tensor
 ) -> QuantizedWeight:
     """Put unpacked `values` [outputs, columns] into the kernels' layout.
 
