@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from operator import mul
 from typing import NamedTuple, TypeVar
 
-from kvrelay.cache.keys import Encoding, Form
+from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form
 from kvrelay.cache.segments import PASSES, Segment, segments_after
-from kvrelay.cache.windows import Window
+from kvrelay.cache.windows import FoldedWindow, Window
 from kvrelay.results import Codec
 
 CHUNK_TOKENS = 256
@@ -149,6 +149,27 @@ class StateSizes:
     """This much of `kv` is in windowed layers, which hold and send only the blocks that reach into `window`."""
     window: Window | None = None
     """Before the first fold of a `FoldedWindow`, a sequence has no `snapshot`."""
+
+    def windowed_tokens(self, start: int, end: int) -> int:
+        """Return how many of these tokens the windowed layers still hold once `end` tokens are computed.
+
+        The window's first block counts whole.
+        """
+        if self.window is None:
+            return end - start
+        return end - max(start, self.window.start(end) // BLOCK_TOKENS * BLOCK_TOKENS)
+
+    def kv_bytes(self, start: int, end: int) -> int:
+        """Return the KV cache of these tokens that a sequence of `end` tokens holds."""
+        return (self.kv - self.windowed) * (end - start) + self.windowed * self.windowed_tokens(start, end)
+
+    def snapshot_bytes(self, tokens: int) -> int:
+        is_empty = isinstance(self.window, FoldedWindow) and tokens < self.window.first_fold
+        return 0 if is_empty else self.snapshot
+
+    def state_bytes(self, start: int, end: int) -> int:
+        """Return what a restore of these tokens sends, before any codec. From 0, it is all that a sequence holds."""
+        return self.kv_bytes(start, end) + self.snapshot_bytes(end) if start < end else 0
 
     @property
     def hidden_layer(self) -> int:
