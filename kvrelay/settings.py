@@ -78,6 +78,9 @@ class Settings(BaseSettings):
     decode: int = Field(1, ge=1, description="Decode workers.")
     prefill_tp: int = Field(1, ge=1, description="Tensor-parallel ranks of each prefill worker, one per device.")
     decode_tp: int = Field(1, ge=1, description="Tensor-parallel ranks of each decode worker, one per device.")
+    enable_expert_parallel: bool = Field(
+        False, description="Give each tensor-parallel rank whole experts, and not a slice of every expert."
+    )
     host: str = Field(DEFAULT_HOST, min_length=1, description="The address to listen on.")
     grpc_port: int = Field(DEFAULT_GRPC_PORT, ge=0, le=65535, description="The gRPC port; 0 picks a free one.")
     http_port: int = Field(8000, ge=0, le=65535, description="The HTTP port; 0 picks a free one.")
