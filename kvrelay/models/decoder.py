@@ -3,18 +3,21 @@
 import copy
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
+from msgspec import structs
 from torch import Tensor
 
 from kvrelay.cache.pages import LayerState
+from kvrelay.cache.windows import SlidingWindow
 from kvrelay.errors import SetupError
 from kvrelay.kernels.batch import Batch, BatchTables, Rotary, Span, Table, upload
 from kvrelay.kernels.interface import Attention, Kernels, LayerParts, LinearSpec, Norm
+from kvrelay.kernels.lora import Adapter
 from kvrelay.kernels.reference_steps import normalize
 from kvrelay.models.checkpoint import Tensors
 from kvrelay.models.config import read_spec
@@ -33,8 +36,8 @@ from kvrelay.results import PoolForm
 
 
 class DecoderLayer:
-    qkv: Callable[[Tensor], Tensor]
-    kv: Callable[[Tensor], Tensor]
+    qkv: Callable[..., Tensor]
+    kv: Callable[..., Tensor]
     attention: Attention
     query_norm: Norm | None = None
 
@@ -95,6 +98,11 @@ class Decoder(Model):
         self.runs_stages = form == "kv" and ranks.degree == 1 and len(spec.layers) > 1
         self.cannot_compact = _obstacle_to_compaction(spec, form, ranks.degree)
         _check_pool_form(spec, form, kernels.dtype)
+        windows = {index: layer.window for index, layer in enumerate(spec.layers) if layer.window}
+        if windows and form == "kv" and (size := max(windows.values())) < spec.max_positions:
+            self.window, self.windowed = SlidingWindow(size), frozenset(windows)
+        self.adapters: dict[str, Adapter] = {}
+        """The LoRA adapters by their digests. Every version of the weights shares this dict."""
         with kernels.loading(folder):
             self._load_weights(folder, tensors)
 
@@ -137,7 +145,7 @@ class Decoder(Model):
         )
 
     def batch(self, spans: Sequence[Span]) -> Batch:
-        return Batch(spans, self.spec.rotary or Rotary(), self.kernels.device)
+        return Batch(spans, self.spec.rotary or Rotary(), self.kernels.device, adapters=self.adapters)
 
     def embed(self, tokens: Sequence[int] | Tensor, batch: Batch) -> Tensor:
         """Return the first layer's input, [rows, hidden_size]."""
@@ -243,14 +251,14 @@ class Decoder(Model):
             stacked = layers[:-1] if drops_rows else layers
             if watcher:
                 for index in stacked:
-                    layer_input, hidden = hidden, self._stack(hidden, batch, pages, range(index, index + 1))
+                    layer_input, hidden = hidden, self._run_stack(hidden, batch, pages, range(index, index + 1))
                     watcher(index, layer_input)
             else:
-                hidden = self._stack(hidden, batch, pages, stacked)
+                hidden = self._run_stack(hidden, batch, pages, stacked)
         for index in layers[len(stacked) :]:
             layer, layer_pages = self._layers[index], pages[index]
-            qkv = layer.qkv(hidden)
-            layer.attention.store(qkv, batch, layer_pages)
+            qkv = layer.qkv(hidden, None, batch.adapters)
+            layer.attention.store(qkv, self._for_layer(index, batch), layer_pages)
             if on_qkv:
                 on_qkv(index, qkv)
             if watcher:
@@ -262,20 +270,33 @@ class Decoder(Model):
                     return hidden[:0]
                 rows = upload(_last_rows(batch.span_table, predict), batch.device)
                 chosen = [batch.spans[index] for index in predict]
-                batch = self.batch([Span(span.blocks, span.end - 1, span.end, prefix=span.prefix) for span in chosen])
+                batch = self.batch([structs.replace(span, start=span.end - 1) for span in chosen])
                 hidden, qkv = hidden[rows], qkv[rows]
-            attended = layer.out(layer.attention.attend(qkv, batch, layer_pages), ranks.on_leader(hidden))
+            mixed = layer.attention.attend(qkv, self._for_layer(index, batch), layer_pages)
+            attended = layer.out(mixed, ranks.on_leader(hidden), batch.adapters)
             if self.spec.parallel_residual:
-                hidden = ranks.all_reduce(layer.mlp(hidden, attended))
+                hidden = ranks.all_reduce(layer.mlp(hidden, attended, batch.adapters))
             else:
-                hidden = ranks.all_reduce(layer.mlp(ranks.all_reduce(attended), ranks.on_leader(attended)))
+                hidden = ranks.all_reduce(
+                    layer.mlp(ranks.all_reduce(attended), ranks.on_leader(attended), batch.adapters)
+                )
         return hidden
+
+    def _run_stack(self, hidden: Tensor, batch: Batch, pages: Sequence[Tensor], layers: range) -> Tensor:
+        assert self._stack
+        for _, group in groupby(layers, self.windowed.__contains__):
+            run = list(group)
+            hidden = self._stack(hidden, self._for_layer(run[0], batch), pages, range(run[0], run[-1] + 1))
+        return hidden
+
+    def _for_layer(self, index: int, batch: Batch) -> Batch:
+        return batch.windowed if index in self.windowed else batch
 
     @torch.inference_mode()
     def project_layer(self, index: int, hidden: Tensor, batch: Batch, pages: Sequence[Tensor]) -> None:
         """Write one layer's KV cache from its input hidden states, as `forward` would have."""
         layer = self._layers[index]
-        layer.attention.store(layer.kv(hidden), batch, pages[index])
+        layer.attention.store(layer.kv(hidden, None, batch.adapters), self._for_layer(index, batch), pages[index])
 
     def project(
         self, tokens: Sequence[int], spans: Sequence[Span], pages: Sequence[Tensor], inputs: Iterable[Tensor]

@@ -16,6 +16,7 @@ from torch.nn import functional
 from kvrelay.cache.pages import LayerState
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.interface import Kernels
+from kvrelay.kernels.lora import AdapterRows
 from kvrelay.kernels.reference_steps import causal_mask, normalize, rotate
 from kvrelay.models.quantization.layout import fuse, fuse_dense
 from kvrelay.models.weights import AttentionWeights
@@ -74,10 +75,10 @@ class HiddenAttention:
             self._fp8_values = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num().to(kernels.device)
         self.state = LayerState(1, 1, self._hidden_size, torch.uint8 if fp8 else kernels.dtype)
 
-    def kv(self, x: Tensor) -> Tensor:
+    def kv(self, x: Tensor, residual: None = None, adapters: AdapterRows | None = None) -> Tensor:
         return normalize(x, self._norm)
 
-    def qkv(self, x: Tensor) -> Tensor:
+    def qkv(self, x: Tensor, residual: None = None, adapters: AdapterRows | None = None) -> Tensor:
         normed = self.kv(x)
         return torch.cat((self._query(normed), normed), dim=1)
 

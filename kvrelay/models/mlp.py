@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvrelay.kernels.interface import Kernels
+from kvrelay.kernels.lora import AdapterRows
 from kvrelay.kernels.reference_steps import normalize
 from kvrelay.models.weights import MlpWeights, MoEWeights
 
@@ -14,8 +15,8 @@ class Mlp:
         self.up = kernels.linear(weights.up)
         self.down = kernels.linear(weights.down)
 
-    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
-        return self.down(self.up(x), residual)
+    def __call__(self, x: Tensor, residual: Tensor | None = None, adapters: AdapterRows | None = None) -> Tensor:
+        return self.down(self.up(x, None, adapters), residual, adapters)
 
 
 class MoE:
@@ -29,7 +30,7 @@ class MoE:
         self._shared = Mlp(weights.shared, kernels) if weights.shared else None
         self._experts = [Mlp(expert, kernels) for expert in weights.experts]
 
-    def __call__(self, x: Tensor, residual: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, residual: Tensor | None, adapters: AdapterRows | None = None) -> Tensor:
         x = normalize(x, self._norm)
         chosen, routing_weights = self._route(x)
         order = chosen.flatten().argsort(stable=True)
