@@ -35,10 +35,8 @@ def plan_batch(
             start = in_flight.end if in_flight else sequence.computed
             if sequence.has_sampler and has_only_kv:  # Nearly every token takes this branch, so it is kept short.
                 tokens = () if in_flight else sequence.tokens.slice(start, start + 1)
-                yield (
-                    sequence,
-                    ScheduledSequence(sequence.job.id, start, start + 1, tokens, sequence.stream_blocks, True),
-                )
+                job, blocks = sequence.job, sequence.stream_blocks
+                yield sequence, ScheduledSequence(job.id, start, start + 1, tokens, blocks, True, None, job.adapter)
             else:
                 yield sequence, _schedule_tokens(sequence, start + 1, cache)
         elif sequence.has_work:
@@ -135,6 +133,7 @@ def _schedule_tokens(sequence: Sequence, end: int, cache: KVCacheManager) -> Sch
         end=end,
         tokens=sequence.tokens.slice(start, end),
         blocks=sequence.block_ids,
+        adapter=job.adapter,
         samples=samples,
         sampler_setup=setup,
         copies_before=() if sequence.scheduled else cache.copies_before_step(allocation),
@@ -153,7 +152,9 @@ def _schedule_compaction(sequence: Sequence, budget: int) -> ScheduledSequence:
     index, segment, _ = next(segments_after(recipe.segments, slot))
     following = sequence.tokens.slice(recipe.slots, recipe.slots + TAIL_TOKENS)
     chunk = CompactionChunk(recipe, index, done, min(done + budget, segment.work), following)
-    return ScheduledSequence(sequence.job.id, slot, slot, (), sequence.block_ids, compaction=chunk)
+    return ScheduledSequence(
+        sequence.job.id, slot, slot, (), sequence.block_ids, adapter=sequence.job.adapter, compaction=chunk
+    )
 
 
 def _scoring(sequence: Sequence, start: int, end: int) -> Scoring | None:
@@ -169,13 +170,16 @@ def _schedule_restore(sequence: Sequence, work: RestoreWork, cache: KVCacheManag
     tokens, start, end = sequence.tokens, work.recompute.start, work.recompute.stop
     if layers := work.layers:
         chunk = StageChunk(start, end, tokens.slice(start, end), layers.start, layers.stop, work.share)
-        return ScheduledSequence(sequence.job.id, 0, 0, (), sequence.block_ids, stage=chunk)
+        return ScheduledSequence(
+            sequence.job.id, 0, 0, (), sequence.block_ids, adapter=sequence.job.adapter, stage=chunk
+        )
     return ScheduledSequence(
         job=sequence.job.id,
         start=start,
         end=end,
         tokens=tokens.slice(start, end),
         blocks=sequence.block_ids,
+        adapter=sequence.job.adapter,
         projections=tuple(
             Projection(run.start, run.stop, tokens.slice(run.start, run.stop)) for run in work.projections
         ),

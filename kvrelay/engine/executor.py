@@ -135,6 +135,8 @@ class Executor:
         logits, hidden = self._forward(model, launched, rows, row_entries, list(range(len(rows))), None)
         verified = self._sampler.verify(model.kernels, logits, entries, positions, masks, drafts)
         launched.verified, launched.verifying_s = verified
+        if model.snapshot_states:
+            model.accept_drafts([max(len(result.tokens) - 1, 0) for result in launched.verified], self.pages)
         if hidden is not None:
             parts = zip(hidden.split([1 + len(draft) for draft in drafts], dim=1), launched.verified, strict=True)
             self._capture(streams, [part[:, : len(result.tokens)] for part, result in parts])
@@ -163,7 +165,7 @@ class Executor:
         hidden = self._storage.stage_hidden[sequence.job].layers[0].flatten(0, 3)[chunk.start : chunk.end]
         output = model.forward_stage(
             hidden if chunk.first_layer else chunk.tokens,
-            Span(sequence.blocks.kv, chunk.start, chunk.end),
+            Span(sequence.blocks.kv, chunk.start, chunk.end, adapter=sequence.adapter),
             self.pages,
             range(chunk.first_layer, chunk.end_layer),
             lambda *_: self._adjust_cores(launched),
@@ -177,7 +179,7 @@ class Executor:
         for sequence in sequences:
             for projection in sequence.projections:
                 tokens += projection.tokens
-                spans.append(Span(sequence.blocks.kv, projection.start, projection.end))
+                spans.append(Span(sequence.blocks.kv, projection.start, projection.end, adapter=sequence.adapter))
                 store = self._storage.received_hidden[sequence.job].pop(projection.start)
                 received.append((store, len(projection.tokens)))
         launched.inputs += received
@@ -218,12 +220,12 @@ class Executor:
             if adjusts_cores:
                 self._adjust_cores(launched)
 
-        pairs = zip(sequences, entries, strict=True)
+        # Only the row of a draft token has the entry of the row before it.
         spans = [
             self._span_after_prefix(s, entry, launched)
             if entry.first_slot
-            else Span(entry.block_table, s.start, s.end, entry.snapshot_slot)
-            for s, entry in pairs
+            else Span(entry.block_table, s.start, s.end, entry.snapshot_slot, None, None, s.adapter, entry is before)
+            for s, entry, before in zip(sequences, entries, [None, *entries], strict=False)
         ]
         watcher = on_layer if progress or kept or captures or adjusts_cores else None
         scored = None
@@ -239,7 +241,7 @@ class Executor:
         if sequence.reports_losses:
             launched.segment_losses[sequence.job] = self.compacted.losses(sequence)
         start, end = sequence.start - entry.first_slot, sequence.end - entry.first_slot
-        return Span(entry.block_table, start, end, prefix=self.compacted.prefix(sequence))
+        return Span(entry.block_table, start, end, prefix=self.compacted.prefix(sequence), adapter=sequence.adapter)
 
     def _tokens(self, sequences: list[ScheduledSequence], entries: list[BatchEntry]) -> list[int] | Tensor:
         """Return the step's tokens. The sampler has left on the device those that the host has not seen yet."""

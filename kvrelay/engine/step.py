@@ -110,6 +110,8 @@ class ScheduledSequence(Struct, frozen=True, array_like=True, gc=False):
     samples: bool = False
     """Whether the last position needs logits, from which the next token is sampled."""
     sampler_setup: SamplerSetup | None = None
+    adapter: str = ""
+    """This is the digest of the job's LoRA adapter, if it has one."""
     projections: tuple[Projection, ...] = ()
     """The projections are done before the forward pass, which may attend to them."""
     copies_before: tuple[BlockCopy, ...] = ()
