@@ -6,16 +6,12 @@ can join the turns by URL. The loss is scored as llama.cpp's `llama-perplexity -
 
 import argparse
 import asyncio
-import sys
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean, median
 
 from benchmarks.decoding import PASSAGE_TOKENS, forward_times, read_tokens
-from kvrelay.bench.load.driver import Driver
-from kvrelay.bench.load.latency import RequestResult
-from kvrelay.bench.load.sampling import Sampling
-from kvrelay.bench.load.targets import openai_target
+from benchmarks.turns import ratio_with_range, take_turns
 from kvrelay.bench.load.workload import Request
 from kvrelay.bench.server import ONE_TOKEN_A_STEP, SMALL_MODEL, running_server
 from kvrelay.client import Client
@@ -31,7 +27,6 @@ from kvrelay.worker.cores import usable_cores
 BASELINE = "bfloat16"
 KINDS = ("int8", "int4", "fp8")
 SINGLE = Request(512, 128)
-SAMPLING = Sampling(temperature=0.7, top_p=0.9)
 FORWARD_ROUNDS = 60
 
 
@@ -40,24 +35,6 @@ def nats_per_token(address: str, passages: list[list[int]]) -> float:
     with Client(address) as client:
         answers = [client.generate(passage, max_tokens=1, prompt_logprobs=0) for passage in passages]
     return -fmean(each.logprob for a in answers for each in a.choices[0].prompt_logprobs[PASSAGE_TOKENS // 2 :])
-
-
-async def take_turns(urls: dict[str, str], rounds: int) -> dict[str, list[RequestResult]]:
-    results: dict[str, list[RequestResult]] = {name: [] for name in urls}
-    async with AsyncExitStack() as stack:
-        drivers = {}
-        for name, url in urls.items():
-            drivers[name] = Driver(
-                await stack.enter_async_context(openai_target(url, None, None, None, None, SAMPLING))
-            )
-            await drivers[name].warm_up()
-        for number in range(rounds):
-            for name in reversed(drivers) if number % 2 else drivers:
-                run = await drivers[name].replay([SINGLE])
-                if run.errors:
-                    sys.exit(f"{name}: {run.errors[0]}")
-                results[name] += run.results
-    return results
 
 
 def time_forward(folder: Path, kinds: list[Quantization]) -> None:
@@ -71,9 +48,7 @@ def time_forward(folder: Path, kinds: list[Quantization]) -> None:
 
 
 def figures(times_s: list[float], baseline_s: list[float]) -> tuple[str, str]:
-    """Each ratio is taken within a round."""
-    ratios = [own / other for own, other in zip(times_s, baseline_s, strict=True)]
-    return f"{1000 * median(times_s):.2f}", f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return f"{1000 * median(times_s):.2f}", ratio_with_range(times_s, baseline_s)
 
 
 def main() -> None:
@@ -96,8 +71,9 @@ def main() -> None:
     with ExitStack() as stack:
         servers = {name: stack.enter_context(running_server(arguments.model, own)) for name, own in flags.items()}
         urls = {name: server.url for name, server in servers.items()} | dict(p.split("=", 1) for p in arguments.peer)
-        results = asyncio.run(take_turns(urls, arguments.rounds))
+        runs = asyncio.run(take_turns(urls, [SINGLE], arguments.rounds))
         nats = {name: nats_per_token(server.address, passages) for name, server in servers.items() if passages}
+    results = {name: [run.results[0] for run in own] for name, own in runs.items()}
     ttft = {name: [result.ttft_s for result in own] for name, own in results.items()}
     tpot = {name: [result.tpot_s or 0.0 for result in own] for name, own in results.items()}
     rows = []
