@@ -4,7 +4,6 @@ import asyncio
 import logging
 import os
 import tempfile
-from array import array
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
@@ -22,6 +21,7 @@ from kvrelay.distributed.links import Links
 from kvrelay.distributed.messages import FetchHeads, Forward, Project, QueryReply, ShardInfo, StoreEntry, ToFollower
 from kvrelay.distributed.offers import MirroredOffer, MirroredOffers
 from kvrelay.distributed.process_group import RendezvousStore, init_process_group
+from kvrelay.distributed.spans import SpanDecoder
 from kvrelay.engine.progress import LayerProgress
 from kvrelay.errors import KvrelayError, LinkError, ModelError
 from kvrelay.kernels.batch import Span
@@ -72,7 +72,7 @@ class Follower:
         self._leader: Channel[ToFollower] | None = None
         self.agent: TransferAgent | None = None
         self._rendezvous = RendezvousStore(lambda entry: self._loop.call_soon_threadsafe(self._send, entry))
-        self._spans: list[Span] = []
+        self._spans = SpanDecoder()
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self, host: str, ucx: Ucx | None, shares_pool: bool = False) -> RankAddress:
@@ -114,11 +114,10 @@ class Follower:
     def _handle(self, command: ToFollower) -> None:
         match command:
             case Forward():
-                self._spans = [
-                    Span(self._spans[table].blocks if isinstance(table, int) else array("i", table), start, end)
-                    for table, start, end in command.spans
-                ]
-                self._submit(self._forward, command, self._spans, self.offers.written_by(self._spans))
+                spans = self._spans.decode(command.spans)
+                self._submit(self._forward, command, spans, self.offers.written_by(spans))
+            case messages.AcceptDrafts(version, accepted):
+                self._submit(lambda: self.versions[version].accept_drafts(accepted, self._store.layers))
             case messages.CaptureGraphs(version):
                 self._submit(lambda: self.versions[version].capture_graphs(self._store.layers))
             case Project():

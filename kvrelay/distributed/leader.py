@@ -12,16 +12,19 @@ from kvrelay.cache.files import BlockBytes
 from kvrelay.cache.pages import PageStore
 from kvrelay.distributed.followers import REPLY_TIMEOUT_S, Followers
 from kvrelay.distributed.messages import (
+    AcceptDrafts,
     CaptureGraphs,
     CopyBlock,
     Forward,
     InitRank,
+    ModelCommand,
     Project,
     ReadBlock,
     Sync,
     WriteBlock,
 )
 from kvrelay.distributed.process_group import init_process_group
+from kvrelay.distributed.spans import SpanEncoder
 from kvrelay.errors import RanksError
 from kvrelay.kernels.batch import Span
 from kvrelay.kernels.interface import Kernels
@@ -37,8 +40,8 @@ class LeaderDecoder(Decoder):
     def __init__(self, folder: Path, kernels: Kernels, options: ModelOptions, followers: Followers) -> None:
         super().__init__(folder, kernels, options, ranks=TensorParallelGroup(0, 1 + len(followers)))
         self._followers = followers
-        self._sent_spans: list[Span] = []
-        """The spans of the last Forward. All versions of the weights share this list."""
+        self._spans = SpanEncoder()
+        """All versions of the weights share this."""
 
     def new_pool(self, blocks: int) -> PageStore:
         with self._on_all_ranks(InitRank(blocks)):
@@ -60,12 +63,15 @@ class LeaderDecoder(Decoder):
         watcher: LayerWatcher | None = None,
         scored: ScoredRows | None = None,
     ) -> Tensor:
-        sent = {id(span.blocks): index for index, span in enumerate(self._sent_spans)}
-        changes = [(sent[id(s.blocks)] if id(s.blocks) in sent else list(s.blocks), s.start, s.end) for s in spans]
-        self._sent_spans[:] = spans
+        sent = self._spans.encode(spans)
         counts = list(scored.counts) if scored else []
-        with self._on_all_ranks(Forward(self.fingerprint.weights, changes, list(predict), watcher is not None, counts)):
+        with self._on_all_ranks(Forward(self.fingerprint.weights, sent, list(predict), watcher is not None, counts)):
             return super().forward(tokens, spans, pages, predict, watcher, scored)
+
+    def accept_drafts(self, accepted: Sequence[int], pages: Sequence[Tensor]) -> None:
+        if self.snapshot_states:
+            with self._on_all_ranks(AcceptDrafts(self.fingerprint.weights, list(accepted))):
+                super().accept_drafts(accepted, pages)
 
     def project(
         self, tokens: Sequence[int], spans: Sequence[Span], pages: Sequence[Tensor], inputs: Iterable[Tensor]
@@ -74,7 +80,7 @@ class LeaderDecoder(Decoder):
             super().project(tokens, spans, pages, inputs)
 
     @contextmanager
-    def _on_all_ranks(self, command: InitRank | CaptureGraphs | Forward | Project) -> Iterator[None]:
+    def _on_all_ranks(self, command: ModelCommand) -> Iterator[None]:
         try:
             self._followers.broadcast(command)
             yield

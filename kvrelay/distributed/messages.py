@@ -8,6 +8,7 @@ follower has replied to it.
 from msgspec import Struct
 
 from kvrelay.cache.keys import Encoding
+from kvrelay.distributed.spans import SentSpans
 from kvrelay.kernels.batch import Span
 from kvrelay.transport.wire import CheckpointManifest, Identity, Peer
 
@@ -48,13 +49,17 @@ class Forward(Message, frozen=True):
     """Run a forward pass. Its tokens follow as a broadcast, since the leader's host may not have seen them yet."""
 
     version: str
-    spans: list[tuple[int | list[int], int, int]]
-    """Each has a block table, `start` and `end`. An unchanged table is named by its index in the previous Forward."""
+    spans: SentSpans
     predict: list[int]
     watched: bool
     """Whether the leader watches each layer. No rank may then replay a graph, whose collectives have other sizes."""
     scored: list[int]
     """This is `ScoredRows.counts`, or empty. Each rank computes its share of those logits for the leader."""
+
+
+class AcceptDrafts(Message, frozen=True):
+    version: str
+    accepted: list[int]
 
 
 class Project(Message, frozen=True):
@@ -158,7 +163,7 @@ class DrainRequest(Message, frozen=True):
 
 
 AnyQuery = LoadShard | LoadVersion | Sync | ReadBlock | OpenLink | FetchHeads
-ModelCommand = InitRank | StoreEntry | CaptureGraphs | Forward | Project | UnloadVersion
+ModelCommand = InitRank | StoreEntry | CaptureGraphs | Forward | AcceptDrafts | Project | UnloadVersion
 CacheCommand = AddOffer | RemoveOffer | WriteBlock | CopyBlock | CancelFetch | CloseLink
 ToFollower = ModelCommand | CacheCommand | AnyQuery
 FromFollower = StoreEntry | QueryReply | CloseLink | DrainRequest
