@@ -49,8 +49,12 @@ class Tensors(Protocol):
         name = f"{module}.weight"
         return self.read(name, (inputs, outputs)).T if transposed else self.read(name, (outputs, inputs))
 
-    def stacked_weights(self, name: str, count: int, outputs: int, inputs: int) -> Iterable[Weight]:
+    def stacked_weights(
+        self, name: str, count: int, outputs: int, inputs: int, transposed: bool = False
+    ) -> Iterable[Weight]:
         """Return the weights of `count` experts that are stored as one tensor."""
+        if transposed:
+            return self.read(name, (count, inputs, outputs)).mT.unbind()
         return self.read(name, (count, outputs, inputs)).unbind()
 
 
