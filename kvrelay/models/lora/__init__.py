@@ -1,0 +1,1 @@
+"""LoRA adapters, from the folder that peft saves to the form that the kernels take."""

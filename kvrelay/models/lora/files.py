@@ -1,0 +1,43 @@
+"""The files of an adapter, and the version that names their content. This module does not import torch."""
+
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+
+from kvrelay.errors import ModelError
+from kvrelay.models.hub import ADAPTER_FILE, SHARD_INDEX, SINGLE_FILE
+
+CONFIG_FILE = "adapter_config.json"
+PICKLED_FILE = "adapter_model.bin"
+ADAPTER_FILES = (CONFIG_FILE, ADAPTER_FILE)
+"""Uploads and transfers number the files in this order."""
+VERSION_PREFIX = "lora-"
+"""Adapters and weights are stored, copied and kept by version alike. An adapter's is this and a hash of its content."""
+
+
+def is_adapter(version: str) -> bool:
+    return version.startswith(VERSION_PREFIX)
+
+
+def adapter_files(folder: Path) -> list[Path]:
+    """Return the paths of ADAPTER_FILES. Refuse a folder that holds anything else than a whole adapter."""
+    config, tensors = files = [folder / name for name in ADAPTER_FILES]
+    if not tensors.exists():
+        raise ModelError(_why_no_tensors(folder))
+    if not config.exists():
+        raise ModelError(f"{folder} has no {CONFIG_FILE}, which peft's save_pretrained writes beside {ADAPTER_FILE}")
+    try:
+        safe_open(tensors, framework="numpy")
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"cannot read {tensors}, which may be truncated: {error}") from error
+    return files
+
+
+def _why_no_tensors(folder: Path) -> str:
+    if (folder / PICKLED_FILE).exists():
+        return f"{folder} has only {PICKLED_FILE}, and pickles are never read; save it with safe_serialization=True"
+    if any((folder / name).exists() for name in ("config.json", SINGLE_FILE, SHARD_INDEX)):
+        return f"{folder} is a whole model and not an adapter; `kvrelay update-weights` takes those"
+    # peft saves every adapter but the one named `default` in a subfolder, and a trainer saves each checkpoint in one.
+    inner = sorted(path.parent for path in folder.glob(f"*/{ADAPTER_FILE}"))
+    return f"{folder} has no {ADAPTER_FILE}" + (f"; {inner[-1]} has one" if inner else "")
