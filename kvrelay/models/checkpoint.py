@@ -68,7 +68,7 @@ class Checkpoint(Tensors):
         self._digests: dict[str, bytes] = {}
         for file, tensors, stored_name in _stored(weight_files(folder)):
             self._types[stored_name] = tensors.get_slice(stored_name).get_dtype()
-            self._add(_unwrapped(stored_name).removeprefix(prefix), file, stored_name)
+            self._add(unwrapped(stored_name).removeprefix(prefix), file, stored_name)
 
     def _add(self, name: str, file: Path, stored_name: str) -> None:
         earlier = self._locations.get(name)
@@ -107,7 +107,7 @@ class Checkpoint(Tensors):
 
     def full_name(self, name: str) -> str:
         """Return a tensor's name with the prefix that it is stored with."""
-        return _unwrapped(self._locations[name][1])
+        return unwrapped(self._locations[name][1])
 
     def _of_shape(self, name: str, shape: tuple[int, ...]) -> Tensor:
         if (tensor := self.peek(name)).shape != shape:
@@ -183,7 +183,7 @@ def _sha256(tensor: Tensor) -> bytes:
     return hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy().data).digest()
 
 
-def _unwrapped(name: str) -> str:
+def unwrapped(name: str) -> str:
     for wrapper in WRAPPER_PREFIXES:
         name = re.sub(wrapper, "", name)
     return name

@@ -37,6 +37,12 @@ def locate(model: str, revision: str | None = None, *, weights: bool = True, cod
     return folder
 
 
+def locate_adapter(adapter: str) -> Path:
+    """Return a LoRA adapter's folder, downloading it from the hub unless `adapter` is a local folder."""
+    path = Path(adapter).expanduser()
+    return path.resolve() if path.is_dir() else _download(adapter, ["*.json", ADAPTER_FILE])
+
+
 def locate_config(model: str) -> Path:
     """Return the path of the model's config.json, downloading only that file. `model` may also be the file itself."""
     path = Path(model).expanduser()
@@ -123,8 +129,8 @@ def weight_files(folder: Path) -> list[Path]:
         )
     if (folder / ADAPTER_FILE).exists():
         raise ModelError(
-            f"{folder} has both {SINGLE_FILE if single.exists() else SHARD_INDEX} and {ADAPTER_FILE}, and adapters are "
-            "not applied; merge the adapter if it is not merged yet, and move its file away"
+            f"{folder} has both {SINGLE_FILE if single.exists() else SHARD_INDEX} and {ADAPTER_FILE}; "
+            "move the adapter's files to a folder of their own, which --lora-modules takes"
         )
     if not single.exists() or single in shards:
         return shards
