@@ -82,6 +82,7 @@ class BatchTables:
     """The tables that describe a batch's spans, on the host. The rows of a batch are its spans' tokens in order."""
 
     def __init__(self, spans: Sequence[Span]) -> None:
+        self.source = spans
         blocks = array("i")
         table = np.empty((len(spans), 4), np.int32)
         table[:, 1], table[:, 2] = [span.start for span in spans], [span.end for span in spans]
@@ -103,6 +104,15 @@ class BatchTables:
     def first_block_of_row(self) -> Table:
         return self.spans[:, 3].repeat(self._lengths)
 
+    def recurrence_of_row(self) -> Table:
+        """Return the index of each row's sequence in the table of `recurrences_of`."""
+        begins_sequence = np.array([not span.is_draft for span in self.source], np.int32)
+        return (begins_sequence.cumsum(dtype=np.int32) - 1).repeat(self._lengths)
+
+    def adapter_rows(self, adapters: Mapping[str, Adapter]) -> dict[Adapter, Table]:
+        by_digest = _rows_by(lambda span: span.adapter, self.source, self.spans)
+        return {adapters[digest]: rows for digest, rows in by_digest.items()}
+
     def prefill_tiles(self) -> Table:
         """Cut the multi-token spans into tiles, with the columns of `spans`. The longest context comes first."""
         if self.rows == len(self.spans):
@@ -115,14 +125,16 @@ class BatchTables:
         tiles.sort(key=lambda tile: -tile[2])
         return np.array(tiles, np.int32).reshape(-1, 4)
 
-    def key_ranges(self) -> Table:
+    def key_ranges(self, window: int | None = None) -> Table:
         """Cut the contexts of the single-token spans into ranges of about one length, so that none outlasts the rest.
 
         A range has the columns of `spans`, then its index among its span's ranges, and then the number of those.
+        With a window, only the keys within it count.
         """
         spans = self.spans if self.rows == len(self.spans) else self.spans[self._lengths == 1]
-        keys = max(MIN_RANGE_KEYS, -(-int(spans[:, 2].sum()) // KEY_RANGES))
-        counts = -(-spans[:, 2] // keys)
+        contexts = spans[:, 2] if window is None else np.minimum(spans[:, 2], window)
+        keys = max(MIN_RANGE_KEYS, -(-int(contexts.sum()) // KEY_RANGES))
+        counts = -(-contexts // keys)
         ranges = np.empty((len(spans), 6), np.int32)
         ranges[:, :4], ranges[:, 4], ranges[:, 5] = spans, counts - counts.cumsum(), counts
         ranges = ranges.repeat(counts, axis=0)
@@ -185,8 +197,8 @@ class Batch:
                 skipped[rows] = prefix.tokens
             self._prefix_tokens = upload(skipped, device)
         if any(span.adapter for span in spans):
-            by_digest = _rows_by(lambda span: span.adapter, spans, tables.spans)
-            self.adapters = AdapterRows({adapters[digest]: rows for digest, rows in by_digest.items()})
+            self.adapters = AdapterRows(tables.adapter_rows(adapters))
+        self._key_ranges: dict[int | None, Tensor] = {}
         self.compute_rope()
 
     @property
@@ -207,6 +219,10 @@ class Batch:
         """The table of `recurrences_of`. A sequence that starts at 0 has no state yet, whatever its slot holds."""
         return upload(recurrences_of(self.spans), self.device)
 
+    @cached_property
+    def recurrence_of_row(self) -> Tensor:
+        return upload(self._tables.recurrence_of_row(), self.device)
+
     @property
     def token_positions(self) -> Tensor:
         return self.positions if self._prefix_tokens is None else self.positions + self._prefix_tokens
@@ -222,9 +238,10 @@ class Batch:
     def prefill_tiles(self) -> Tensor:
         return upload(self._tables.prefill_tiles(), self.device)
 
-    @cached_property
-    def key_ranges(self) -> Tensor:
-        return upload(self._tables.key_ranges(), self.device)
+    def key_ranges_within(self, window: int | None) -> Tensor:
+        if window not in self._key_ranges:
+            self._key_ranges[window] = upload(self._tables.key_ranges(window), self.device)
+        return self._key_ranges[window]
 
     @cached_property
     def prefix_tables(self) -> PrefixTables:

@@ -34,5 +34,12 @@ class Adapter:
 class AdapterRows:
     """The rows of a batch that use each adapter, in rising order. A row of the base model is in none of them."""
 
+    tiles: Tensor | None = None
+    """A GPU's kernels keep their table of these rows here, and its scratch memory in `shrunk`."""
+    shrunk: Tensor | None = None
+
     def __init__(self, rows: Mapping[Adapter, NDArray[np.int32]]) -> None:
         self.rows = rows
+
+    def changes(self, site: int) -> bool:
+        return any(site in adapter.updates for adapter in self.rows)

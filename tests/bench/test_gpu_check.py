@@ -135,7 +135,9 @@ def test_the_kernels_stage_notices_lost_pages(tmp_path, untimed):
 @needs_triton
 @pytest.mark.slow
 def test_the_graphs_stage_notices_stale_block_tables(tmp_path, monkeypatch, untimed):
-    monkeypatch.setattr(FixedBatch, "refill", lambda batch, _, refill=FixedBatch.refill: refill(batch, BatchTables([])))
+    monkeypatch.setattr(
+        FixedBatch, "refill", lambda batch, *_, refill=FixedBatch.refill: refill(batch, BatchTables([]))
+    )
     assert wrong_rows(checks.check_graphs, tmp_path) == ["1 streams", "3 streams", "a mixed step", "a draft"]
 
 

@@ -66,13 +66,14 @@ def attend(
         _prefill[spec.kv_heads, programs_per_tile, tiles](
             batch.prefill_tiles, y, y_lse, QUERIES=queries, **common | PREFILL
         )
-    if ranges := len(batch.key_ranges):
+    key_ranges = batch.key_ranges_within(spec.window)
+    if ranges := len(key_ranges):
         if ranges * spec.kv_heads > len(arrivals):
             arrivals = arrivals.new_zeros(ranges * spec.kv_heads)
         partials = qkv.new_empty(ranges, spec.heads, spec.head_dim, dtype=torch.float32)
         lse = qkv.new_empty(ranges, spec.heads, dtype=torch.float32)
         sizes = {"QUERIES": padded(group)} | merge_sizes(group)
-        _decode[spec.kv_heads, ranges](batch.key_ranges, y, y_lse, partials, lse, arrivals, **common | sizes | DECODE)
+        _decode[spec.kv_heads, ranges](key_ranges, y, y_lse, partials, lse, arrivals, **common | sizes | DECODE)
     return y, y_lse
 
 
