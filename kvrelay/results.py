@@ -253,6 +253,13 @@ class Calibration:
     chunk_tokens: int
     batch_factors: tuple[float, ...] = ()
     """A decode step's measured time as a multiple of its price, for batches of up to 1, 2, 4, 8, ... sequences."""
+    expert_s: float = 0.0
+    """Reading all the experts of a MoE takes this long. A step pays for those that its first row does not touch."""
+    window_tokens: int = 0
+    windowed_share: float = 0.0
+    """This share of the attention layers attends to at most `window_tokens` tokens."""
+    active_expert_share: float = 0.0
+    """A token is routed to this share of the experts. It matters only if `expert_s` is above 0."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2080,6 +2080,10 @@ class Calibration(_message.Message):
     PROJECT_S_FIELD_NUMBER: _builtins.int
     CHUNK_TOKENS_FIELD_NUMBER: _builtins.int
     BATCH_FACTORS_FIELD_NUMBER: _builtins.int
+    EXPERT_S_FIELD_NUMBER: _builtins.int
+    WINDOW_TOKENS_FIELD_NUMBER: _builtins.int
+    WINDOWED_SHARE_FIELD_NUMBER: _builtins.int
+    ACTIVE_EXPERT_SHARE_FIELD_NUMBER: _builtins.int
     step_s: _builtins.float
     """The time for one pass over the weights."""
     token_s: _builtins.float
@@ -2094,6 +2098,13 @@ class Calibration(_message.Message):
     """The time to project one token's hidden states to keys and values."""
     chunk_tokens: _builtins.int
     """The chunk size of chunked prefill: the most prompt tokens in one step."""
+    expert_s: _builtins.float
+    """The time to read all the experts of a MoE. A step pays for those that its first row does not touch."""
+    window_tokens: _builtins.int
+    windowed_share: _builtins.float
+    """The share of the attention layers that attends to at most window_tokens tokens."""
+    active_expert_share: _builtins.float
+    """The share of the experts that a token is routed to. It matters only if expert_s is above 0."""
     @_builtins.property
     def batch_factors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """A decode step's measured time as a multiple of what the times above give, for batches of up to 1, 2, 4, 8, ...
@@ -2111,10 +2122,14 @@ class Calibration(_message.Message):
         project_s: _builtins.float = ...,
         chunk_tokens: _builtins.int = ...,
         batch_factors: _abc.Iterable[_builtins.float] | None = ...,
+        expert_s: _builtins.float = ...,
+        window_tokens: _builtins.int = ...,
+        windowed_share: _builtins.float = ...,
+        active_expert_share: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["batch_factors", b"batch_factors", "chunk_tokens", b"chunk_tokens", "context_s", b"context_s", "pair_s", b"pair_s", "project_s", b"project_s", "step_s", b"step_s", "stream_s", b"stream_s", "token_s", b"token_s"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["active_expert_share", b"active_expert_share", "batch_factors", b"batch_factors", "chunk_tokens", b"chunk_tokens", "context_s", b"context_s", "expert_s", b"expert_s", "pair_s", b"pair_s", "project_s", b"project_s", "step_s", b"step_s", "stream_s", b"stream_s", "token_s", b"token_s", "window_tokens", b"window_tokens", "windowed_share", b"windowed_share"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

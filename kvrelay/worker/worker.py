@@ -14,7 +14,7 @@ import torch
 from msgspec.structs import replace
 
 from kvrelay.distributed.followers import Followers
-from kvrelay.distributed.links import Links
+from kvrelay.distributed.transport import RankTransport
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.watchdog import TICK_S, Watchdog
 from kvrelay.errors import RanksError
@@ -23,13 +23,11 @@ from kvrelay.kv_transfer.connector import KVConnector
 from kvrelay.protocol import messages
 from kvrelay.protocol.messages import ToWorker, WorkerInfo, WorkerState
 from kvrelay.results import Rank, Requirement, Role
-from kvrelay.transport.agent import agent_for
 from kvrelay.transport.channel import Channel, Listener
 from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
 from kvrelay.transport.codecs import measure_compression
 from kvrelay.transport.handshake import HANDSHAKE_S
 from kvrelay.transport.outbound import RateLimiter
-from kvrelay.transport.runs import register_pool
 from kvrelay.transport.ucx import Ucx
 from kvrelay.worker.connection import GatewayConnection
 from kvrelay.worker.context import WorkerContext
@@ -80,7 +78,10 @@ class Worker:
         self._cores = cores
         self.followers = followers or Followers()
         self.connector = KVConnector(engine, self.followers)
-        self.agent = agent_for(engine.model, secret, self.connector.senders.get, self.rate_limiter, required)
+        self._transport = RankTransport(
+            engine.model, secret, self.connector.senders.get, self.rate_limiter, required, 1 + len(self.followers)
+        )
+        self.agent = self._transport.agent
         self._listener = Listener(self._serve_gateway, ToWorker, secret)
         self._identity = self.agent.identity
         self._checkpoint_transfer = CheckpointTransfer(secret, self.rate_limiter, required)
@@ -104,16 +105,12 @@ class Worker:
         engine.scheduler.sizes = dataclasses.replace(engine.scheduler.sizes, compression=compression, coarse=coarse)
         watchdog = Watchdog(engine.scheduler, await loop.run_in_executor(self.compute, threading.current_thread))
         await self._checkpoint_transfer.start(self.name, host, ucx)
-        if shares_pool:
-            self.agent.share_pool(engine.storage.kv)
-        if ucx:
-            register_pool(ucx, engine.storage.kv)
-        peer = await self.agent.start(self.name, host, ucx)
+        peer = await self._transport.start(self.name, host, ucx)
         self.context = context = WorkerContext(
             peer=replace(peer, followers=tuple(follower.peer for follower in followers.loaded)),
             engine=engine,
             connector=self.connector,
-            links=Links(self.agent, engine.storage.kv, followers, degree=1 + len(followers)),
+            links=self._transport.open_links(engine.storage.stores, shares_pool, followers),
             rate_limiter=self.rate_limiter,
             ucx=ucx,
             shares_pool=shares_pool,
@@ -179,7 +176,7 @@ class Worker:
 
     def _close_connections(self) -> None:
         self._listener.close()
-        self.agent.close()
+        self._transport.close()
         self.weight_loader.close()
         self.followers.close()
 
