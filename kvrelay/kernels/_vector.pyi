@@ -40,8 +40,11 @@ def stack(
     rows: int,
     /,
 ) -> None: ...
+def gated_delta(
+    target: _Target, layer: _Fields, sequences: int, count: int, slots: int, stride: int, projected: int, y: int, /
+) -> None: ...
 def store(
     target: _Target, layer: _Fields, batch: _Fields, qkv: int, width: int, pages: int, tokens: int, y: int, /
 ) -> None: ...
 
-attend = store
+attend = store_latent = attend_latent = store
