@@ -10,8 +10,9 @@ from typing import Literal, NamedTuple
 
 BLOCK_TOKENS = 16
 
-Form = Literal["kv", "hidden", "snapshot"]
-"""What a block holds: KV cache, the hidden states that are each layer's input, or a snapshot of recurrent state."""
+Form = Literal["kv", "window", "hidden", "snapshot"]
+"""What a block holds: the KV cache of the full-attention layers or of the windowed layers, the hidden states that are
+each layer's input, or a snapshot of recurrent state."""
 
 Encoding = Literal["plain", "lossless", "int8", "fp8", "coarse", "residual"]
 """How KV cache or hidden states are encoded on a link. A residual makes coarse blocks exact."""
