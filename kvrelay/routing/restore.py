@@ -153,6 +153,6 @@ def _recompute_s(s: RestoreInputs, tokens: int) -> float:
     """Return `prefill_s` without rounding up to whole steps, which keeps the cost convex."""
     if not tokens:
         return 0.0
-    step_s, token_s, pair_s, _, _, _, chunk_tokens = s.compute
-    steps = tokens / chunk_tokens if tokens > chunk_tokens else 1
-    return s.compaction_s + steps * step_s + tokens * (token_s + pair_s * (s.start + tokens / 2))
+    costs = s.compute
+    steps = max(1, tokens / costs.chunk_tokens)
+    return s.compaction_s + steps * costs.step_s + tokens * (costs.token_s + costs.pair_s * (s.start + tokens / 2))

@@ -1,4 +1,4 @@
-"""Copies checkpoints between processes. It has its own links, so that KV transfers never queue behind weights."""
+"""Copies checkpoints and LoRA adapters between processes. It has its own links, so no KV transfer waits for them."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 from kvrelay.errors import LinkError
 from kvrelay.models.checkpoint import shard_path, write_index
 from kvrelay.models.hub import weight_files
+from kvrelay.models.lora.files import ADAPTER_FILES, adapter_files, is_adapter
 from kvrelay.results import Requirement
 from kvrelay.transport.agent import TransferAgent
 from kvrelay.transport.inbound import InboundLink
@@ -28,7 +29,7 @@ class CheckpointTransfer:
         self._peer = await self._agent.start(worker, host, ucx)
 
     def publish(self, name: str, folder: Path) -> CheckpointManifest:
-        files = weight_files(folder)
+        files = adapter_files(folder) if is_adapter(name) else weight_files(folder)
         self._agent.files |= {f"{name}/{number}": file for number, file in enumerate(files)}
         return CheckpointManifest(self._peer, name, [file.stat().st_size for file in files])
 
@@ -47,7 +48,7 @@ class CheckpointTransfer:
                     content = await link.read_file(f"{manifest.name}/{number}", start, size)
                 if len(content) != size:
                     raise LinkError(f"a file on {manifest.peer.worker} became shorter")
-                await asyncio.to_thread(_write, shard_path(folder, number), start, content)
+                await asyncio.to_thread(_write, _path(folder, manifest.name, number), start, content)
 
         tasks = [asyncio.create_task(download()) for _ in range(PIECES_AT_ONCE)]
         try:
@@ -58,7 +59,8 @@ class CheckpointTransfer:
         finally:
             for task in tasks:
                 task.cancel()
-        await asyncio.to_thread(write_index, folder)
+        if not is_adapter(manifest.name):
+            await asyncio.to_thread(write_index, folder)
         return link.transport
 
     def close(self) -> None:
@@ -72,6 +74,10 @@ def _pieces(sizes: Sequence[int], link: InboundLink) -> Iterator[tuple[int, int,
         while size := min(link.piece_bytes, file_size - start):
             yield number, start, size
             start += size
+
+
+def _path(folder: Path, name: str, number: int) -> Path:
+    return folder / ADAPTER_FILES[number] if is_adapter(name) else shard_path(folder, number)
 
 
 def _write(file: Path, start: int, content: bytes) -> None:

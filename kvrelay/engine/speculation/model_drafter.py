@@ -99,9 +99,8 @@ class ModelDrafter:
 
     def _fade(self, progress: _Progress, streams: int) -> None:
         share = 1 / (FADING_STEPS * streams)
-        *prices, chunk_tokens = self.costs
-        faded = (now - share * max(0.0, now - first) for now, first in zip(prices, self._calibrated, strict=False))
-        self.costs = ComputeCosts._make([*faded, chunk_tokens])
+        prices = zip(self.costs._fields[: len(StepWork._fields)], self.costs, self._calibrated, strict=False)
+        self.costs = self.costs._replace(**{name: now - share * max(0.0, now - first) for name, now, first in prices})
         progress.rate.fade(1 / FADING_STEPS)
         self._rate.fade(share / 4)  # A new try for the whole worker costs a catch-up, so it is rarer.
 

@@ -5,7 +5,7 @@ from kvrelay.routing.costs import ComputeCosts, StepWork
 from tests.support.scheduling import FakeWorker, KnowingDrafter, prompt
 
 TARGET = ComputeCosts(step_s=0.1, token_s=8e-3, pair_s=1e-9, stream_s=8e-3, context_s=1e-9, project_s=1e-4)
-SMALL = ComputeCosts(*(price / 10 for price in TARGET[:-1]))
+SMALL = ComputeCosts(*(price / 10 for price in TARGET[:6]))
 MAY_STOP = frozenset([256])
 
 
