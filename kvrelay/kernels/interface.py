@@ -144,6 +144,12 @@ class LatentAttentionSpec:
     def latent_dim(self) -> int:
         return self.keys.shape[2]
 
+    @property
+    def max_absorbed_queries(self) -> int:
+        """Up to this many queries, absorption takes fewer FLOPs than expanding the keys and values."""
+        expanded = self.keys.shape[1] + self.values.shape[1]
+        return self.latent_dim * expanded // max(1, 2 * self.latent_dim - expanded)
+
 
 @dataclass(frozen=True, kw_only=True)
 class GatedDeltaSpec:

@@ -18,9 +18,6 @@ class ReferenceLatentAttention:
         self._spec, self._mla = spec.attention, spec
         self._keys, self._values = spec.keys, spec.values
         self._value_dim = spec.values.shape[1]
-        expanded = spec.keys.shape[1] + self._value_dim
-        self._max_absorbed_queries = spec.latent_dim * expanded // max(1, 2 * spec.latent_dim - expanded)
-        """Up to this many queries, absorption takes fewer FLOPs than expanding the keys and values."""
 
     def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
         latent, key = qkv[:, -pages.shape[4] :].split([self._mla.latent_dim, self._mla.rope_dim], 1)
@@ -34,7 +31,7 @@ class ReferenceLatentAttention:
         q_rope = rotate(q_rope, batch.cos, batch.sin).transpose(0, 1)
         outputs = []
         for rows, start, end, cached in batch.read_rows(pages):
-            attend = self._attend_absorbed if end - start <= self._max_absorbed_queries else self._attend_expanded
+            attend = self._attend_absorbed if end - start <= self._mla.max_absorbed_queries else self._attend_expanded
             mask = causal_mask(self._spec, start, end, qkv.device)
             attended = attend(q_nope[:, rows], q_rope[:, rows], cached.to(qkv.dtype), mask)
             outputs.append(attended.transpose(0, 1).flatten(1))
