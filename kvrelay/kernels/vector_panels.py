@@ -14,7 +14,10 @@ from kvrelay.kernels import _vector
 from kvrelay.kernels.quantized import GROUP_MULTIPLE, VALUE_DTYPES, QuantizedWeight, WeightKind
 from kvrelay.kernels.vector_calls import DTYPES, Target, optional_address
 
-KINDS = (None, "int8", "int4", "fp8")
+KINDS = (None, "int8", "int4", "fp8", "mxfp4")
+SCALE_DTYPES = (*DTYPES, torch.uint8)
+"""A uint8 scale is the exponent of a float32 (E8M0)."""
+MXFP4_GROUP = 32
 FP8_NAN = 0x7F
 
 Allocator = Callable[[int], Tensor]
@@ -32,7 +35,7 @@ class Storage(NamedTuple):
     input_order: Tensor | None = None
 
     def fields(self, vnni: bool) -> tuple[int, ...]:
-        groups = (self.group, DTYPES.index(self.scale_dtype), self.has_zeros)
+        groups = (self.group, SCALE_DTYPES.index(self.scale_dtype), self.has_zeros)
         return (KINDS.index(self.kind), self.columns, *groups, vnni, optional_address(self.input_order))
 
 
@@ -89,7 +92,7 @@ def _pack_quantized(weight: QuantizedWeight, gated: bool, lanes: int, allocate: 
         """Turn [outputs, n] into the view [panel, n, output]."""
         return in_panel_order(matrix, gated, lanes).transpose(1, 2)
 
-    per_byte, word = (2, torch.int32) if weight.kind == "int4" else (1, torch.int16)
+    per_byte, word = (2, torch.int32) if _has_nibbles(weight) else (1, torch.int16)
     columns = weight.columns + -weight.columns % GROUP_MULTIPLE
     group = columns if weight.group >= weight.columns else weight.group
     values = _padded(weight.values.view(torch.uint8), columns // per_byte - weight.values.shape[1], axis=1)
@@ -124,11 +127,13 @@ def _check(weight: QuantizedWeight) -> None:
     outputs, columns, order = len(weight.values), weight.columns, weight.input_order
     if weight.group < columns and (weight.group <= 0 or weight.group % GROUP_MULTIPLE):
         raise ValueError(f"a group must be a whole row or a multiple of {GROUP_MULTIPLE} columns, not {weight.group}")
-    if weight.kind == "fp8" and weight.zeros is not None:
-        raise ValueError("an fp8 weight cannot have zeros")
+    if weight.kind in ("fp8", "mxfp4") and weight.zeros is not None:
+        raise ValueError(f"an {weight.kind} weight cannot have zeros")
+    if weight.kind == "mxfp4" and weight.group != MXFP4_GROUP:
+        raise ValueError(f"an mxfp4 weight has groups of {MXFP4_GROUP} columns, not {weight.group}")
     by_group = (outputs, -(-columns // weight.group))
     expected = {
-        "values": (VALUE_DTYPES[weight.kind], (outputs, (columns + 1) // 2 if weight.kind == "int4" else columns)),
+        "values": (VALUE_DTYPES[weight.kind], (outputs, (columns + 1) // 2 if _has_nibbles(weight) else columns)),
         "scales": (weight.scales.dtype, by_group),
         "zeros": (torch.int8, by_group),
     }
@@ -140,8 +145,12 @@ def _check(weight: QuantizedWeight) -> None:
 
 
 def _stored_scales(weight: QuantizedWeight) -> Tensor:
-    """Return the scales in 16 bits if that changes none of them, and otherwise in float32."""
+    """Return the scales in the smallest of `SCALE_DTYPES` that changes none of them. Only MXFP4's may take 8 bits."""
     scales = weight.scales.float()
+    if weight.kind == "mxfp4":
+        exponents = (scales.view(torch.int32) >> 23).clamp(0, 255)
+        if torch.equal((exponents << 23).view(torch.float32).clamp(min=2.0**-127), scales):
+            return exponents.to(torch.uint8)
     is_nan = scales.isnan()
     if weight.kind == "fp8":  # The kernels read a NaN value as a number, so its row's scales carry it instead.
         signed, unsigned = weight.values.view(torch.int8), weight.values.view(torch.uint8)
@@ -149,6 +158,10 @@ def _stored_scales(weight: QuantizedWeight) -> Tensor:
     # CUDA's NaN has every bit of its fraction set, and the kernels' rounding to bfloat16 would carry it over to zero.
     scales = scales.masked_fill(is_nan, torch.nan)
     return next((scales.to(dtype) for dtype in DTYPES[1:] if torch.equal(scales.to(dtype).float(), scales)), scales)
+
+
+def _has_nibbles(weight: QuantizedWeight) -> bool:
+    return weight.kind in ("int4", "mxfp4")
 
 
 def _padded(matrix: Tensor, zeros: int, axis: int) -> Tensor:

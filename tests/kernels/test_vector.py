@@ -16,14 +16,10 @@ from kvrelay.errors import SetupError
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.interface import AttentionSpec, LinearSpec
 from kvrelay.kernels.select import select_kernels, vector_sets
-from tests.support.kernels import CPU, EXACT, assert_close, random_linear, random_norm, widened
+from tests.support.kernels import COMPILED, CPU, EXACT, assert_close, random_linear, random_norm, widened
 
-CASES = [
-    (name, dtype, threads)
-    for name in vector_sets()
-    for dtype, threads in [("bfloat16", 1), ("bfloat16", 3), ("float32", 3), ("float16", 1)]
-    if dtype == "bfloat16" or name in ("avx2", "avx512")  # The other sets use avx512's code for the other dtypes.
-]
+THREADS = {"bfloat16": (1, 3), "float32": (3,), "float16": (1,)}
+CASES = [(name, dtype, threads) for name, dtype in COMPILED for threads in THREADS[dtype]]
 
 
 @pytest.fixture(params=CASES, ids=str)
@@ -69,6 +65,26 @@ def test_fused_norm_bias_activation_gate_and_residual(kernels, activation, gated
     x, residual = (torch.randn(15, 70) + 3).to(dtype), torch.randn(15, 45 if gated else 90).to(dtype)
     expected = EXACT.linear(widened(spec))(x.float(), residual.float())
     assert_close(kernels.linear(spec)(x, residual), expected, dtype)
+
+
+def test_clamped_swiglu_on_both_sides_of_its_limits(kernels):
+    spec = LinearSpec(torch.eye(38, dtype=kernels.dtype), activation="clamped_swiglu", gated=True)
+    x = (torch.randn(40, 38) * 8).to(kernels.dtype)
+    x[0], x[1] = 3e4, -3e4
+    assert_close(kernels.linear(spec)(x), EXACT.linear(widened(spec))(x.float()), kernels.dtype)
+    assert kernels.linear(spec)(x * torch.nan).isnan().all()
+    with pytest.raises(ValueError, match="needs a gated layer"):
+        kernels.linear(replace(spec, gated=False))
+
+
+@pytest.mark.parametrize(("width", "centered"), [(1, False), (64, True), (101, False)])
+def test_a_norm_with_and_without_a_residual(kernels, width, centered):
+    dtype = kernels.dtype
+    norm = random_norm(width, dtype if centered else torch.float32, centered)
+    x, residual = (torch.randn(7, width) + 3).to(dtype), torch.randn(7, width).to(dtype)
+    layer, exact = kernels.norm(norm), EXACT.norm(widened(norm))
+    assert_close(layer(x), exact(x.float()), dtype)
+    assert_close(layer(x, residual), exact(x.float(), residual.float()), dtype)
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh"])

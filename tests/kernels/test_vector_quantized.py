@@ -7,13 +7,10 @@ import torch
 
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.interface import AttentionSpec, LayerParts, LinearSpec
-from kvrelay.kernels.quantized import QuantizedWeight, pack_nibbles
 from kvrelay.kernels.select import select_kernels, vector_sets
-from tests.support.kernels import CPU, EXACT, random_norm, widened
+from tests.support.kernels import CPU, EXACT, assert_rows_close, random_norm, random_weight, widened
 
-KINDS = ["int8", "int4", "fp8"]
-ERROR = {torch.float32: 1e-4, torch.float16: 2e-2, torch.bfloat16: 2e-2}
-"""The largest norm of a row's error, as a share of the row's norm."""
+KINDS = ["int8", "int4", "fp8", "mxfp4"]
 
 
 def cases():
@@ -36,27 +33,9 @@ def kernels(request, use_threads):
     return kernels
 
 
-def random_weight(kind, inputs, outputs, group=None, scale_dtype=torch.float16, zeros=True, ordered=False):
-    order = torch.cat([torch.randperm(inputs), torch.zeros(5)]).int() if ordered else None
-    columns = inputs if order is None else len(order)
-    by_group = (outputs, -(-columns // (group or columns)))
-    if kind == "fp8":
-        values = (torch.randn(outputs, columns) * 2.0 ** torch.randint(-9, 7, (outputs, columns))).clamp(-448, 448)
-        values, zero_points = values.to(torch.float8_e4m3fn), None
-    else:
-        low, high = (0, 16) if kind == "int4" else (-128, 128)
-        values = torch.randint(low, high, (outputs, columns)).to(torch.int8)
-        values = pack_nibbles(values) if kind == "int4" else values
-        zero_points = torch.randint(low, high, by_group).to(torch.int8) if zeros else None
-    scales = torch.randn(by_group) / {"int8": 100, "int4": 6, "fp8": 20}[kind] / inputs**0.5
-    return QuantizedWeight(kind, values, scales.to(scale_dtype), zero_points, group or columns, inputs, order)
-
-
 def assert_matches_dequantized(kernels, spec, x, residual=None):
-    exact = EXACT.linear(widened(replace(spec, weight=spec.weight.dequantized(torch.float32))))
-    expected, actual = exact(x.float(), widened(residual)), kernels.linear(spec)(x, residual)
-    assert actual.shape == expected.shape
-    assert ((actual - expected).norm(dim=1) <= ERROR[kernels.dtype] * expected.norm(dim=1)).all()
+    expected = EXACT.linear(widened(spec))(x.float(), widened(residual))
+    assert_rows_close(kernels.linear(spec)(x, residual), expected, kernels.dtype)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -145,6 +124,22 @@ def test_the_largest_integer_sums_do_not_overflow(kernels, kind, byte, zero):
     assert_matches_dequantized(kernels, LinearSpec(weight, float_output=True), x)
 
 
+@pytest.mark.parametrize("byte", [0x77, 0xFF])
+def test_the_largest_mxfp4_sums_do_not_overflow(kernels, byte):
+    weight = random_weight("mxfp4", 1024, 3)
+    weight.values.fill_(byte)
+    x = torch.tensor([[1.0], [-1.0]]).repeat(1, 1024).to(kernels.dtype)
+    assert_matches_dequantized(kernels, LinearSpec(weight, float_output=True), x)
+
+
+def test_mxfp4_keeps_every_exponent_of_a_scale_in_a_byte(kernels):
+    scales = (2.0 ** torch.arange(-127, 128, dtype=torch.float64)).float()[:, None]
+    weight = replace(random_weight("mxfp4", 32, 255), scales=scales)
+    layer = kernels.linear(LinearSpec(weight))
+    assert layer.weights.nbytes == 256 * 17
+    assert torch.equal(layer.weight_rows(torch.arange(255)), weight.dequantized(kernels.dtype))
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_inputs_of_zero_give_zero_and_inputs_that_are_not_finite_spoil_only_their_row(kernels, kind):
     x = torch.zeros(4, 100, dtype=kernels.dtype)
@@ -187,6 +182,8 @@ def test_weights_stay_packed_and_scales_take_16_bits_where_that_is_exact(name, k
         ({"inputs": 128}, r"expected values of torch.int8 \(4, 128\)"),
         ({"zeros": torch.zeros(4, 2)}, "expected zeros of torch.int8"),
         ({"kind": "fp8"}, "cannot have zeros"),
+        ({"kind": "mxfp4"}, "cannot have zeros"),
+        ({"kind": "mxfp4", "zeros": None}, "groups of 32 columns, not 64"),
         ({"input_order": torch.arange(1, 97).int()}, "1 to 96 is not within 96 inputs"),
     ],
 )

@@ -1,4 +1,4 @@
-// The steps that every linear layer fuses: the norm before its product, and the bias, activation, gate and residual.
+// The steps that every linear layer fuses: the norm before its product, and the bias, LoRA, activation and residual.
 #pragma once
 #include "multiply.h"
 
@@ -14,7 +14,8 @@ NO_INLINE float* gather_row(const LinearCall& call, long row, long padded) {
   static thread_local Scratch scratch;
   const int32_t* const order = call.storage.input_order;
   float *const columns = scratch.take<float>(padded + (order ? call.inputs : 0)), *const inputs = columns + padded;
-  const NormalizedRow normalized(call.norm, (const T*)call.x + row * call.inputs, call.inputs);
+  const long input_row = call.input_rows ? call.input_rows[row] : row;
+  const NormalizedRow normalized(call.norm, (const T*)call.x + input_row * call.inputs, call.inputs);
   normalized.write(0, call.inputs, order ? inputs : columns);
   for (long i = 0; order && i < call.storage.columns; ++i) columns[i] = inputs[order[i]];
   std::fill(columns + call.storage.columns, columns + padded, 0.f);
@@ -46,6 +47,14 @@ inline Vec activate(long activation, Vec x) {
   }
 }
 
+// The constants must match SWIGLU_ALPHA and SWIGLU_LIMIT in interface.py. The operands' order keeps NaN.
+template <class T>
+inline Vec clamped_swiglu(Vec gate, Vec value) {
+  constexpr float kAlpha = 1.702f, kLimit = 7;
+  gate = smaller(splat(kLimit), gate);
+  return times_sigmoid<T>(gate, kAlpha * gate) * (larger(splat(-kLimit), smaller(splat(kLimit), value)) + 1);
+}
+
 template <class T>
 inline void write_output(const LinearCall& call, long row, long column, Vec y) {
   long at = row * call.outputs + column, count = call.outputs - column;
@@ -62,11 +71,16 @@ NO_INLINE void finish(const LinearCall call, Part rows, long panel, const float*
       first += load(call.bias + panel * kPanel);
       second += load(call.bias + panel * kPanel + kLanes);
     }
-    first = activate<T>(call.activation, first);
-    if (call.gated) {
-      write_output<T>(call, row, panel * kLanes, first * second);
+    if (call.updates && call.updates[row]) {
+      const T* const update = (const T*)call.updates[row] + panel * (call.gated ? kLanes : kPanel);
+      first += load(update), second += load(update + (call.gated ? call.outputs : kLanes));
+    }
+    if (call.activation == kClampedSwiglu) {
+      write_output<T>(call, row, panel * kLanes, clamped_swiglu<T>(first, second));
+    } else if (call.gated) {
+      write_output<T>(call, row, panel * kLanes, activate<T>(call.activation, first) * second);
     } else {
-      write_output<T>(call, row, panel * kPanel, first);
+      write_output<T>(call, row, panel * kPanel, activate<T>(call.activation, first));
       write_output<T>(call, row, panel * kPanel + kLanes, activate<T>(call.activation, second));
     }
   }

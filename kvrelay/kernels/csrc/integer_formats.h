@@ -1,9 +1,9 @@
-// The arithmetic for int8 and int4 weights, and the rounding of their inputs. A format has these functions:
+// The arithmetic for int8, int4 and MXFP4 weights, and the rounding of their inputs. A format has these functions:
 //
 // - `in_word_order` puts a vector of inputs in the order in which `add_step` decodes the weights.
 // - `start` returns the word that each accumulator of a block starts from.
 // - `add_step` multiplies kStepColumns columns of a panel, which take kStepBytes, and adds to the accumulators.
-// - `block_sum` turns an accumulator into int32 sums of (value - kDefaultZero) * input.
+// - `block_sum` turns an accumulator into int32 sums of (value - kDefaultZero) * input, in units of kUnit.
 #pragma once
 #include "quantized_panel.h"
 
@@ -30,13 +30,13 @@ inline BlockHeader round_block(float* x, long count, typename Format::Input* to,
     store(x + i, fma(rounded, -scale, exact));
     sums += ordered;
   }
-  // Lanes whose indices differ in bit 1 stay apart, since int4 sums them in different halves of a word.
+  // Lanes whose indices differ in bit 1 stay apart, since 4-bit weights sum them in different halves of a word.
 #pragma GCC unroll 4
   for (uint32_t step = kLanes / 2; step; step /= 2)
     if (step != 2) sums += __builtin_shuffle(sums, kLaneIndex ^ step);
   if (std::isnan(sums[0] + sums[2])) return {NAN, 0, 0};  // An input that is not finite must reach the outputs.
   const int32_t low = sums[0], high = sums[2];
-  return {scale[0], low + high, Format::start(low, high)};
+  return {scale[0] * Format::kUnit, low + high, Format::start(low, high)};
 }
 
 // int8 weights multiply int16 inputs, since without VNNI a product of two whole bytes saturates.
@@ -45,6 +45,7 @@ struct Int8Format {
   using Input = int16_t;
   static constexpr long kStepBytes = kStepColumns * kPanel;
   static constexpr int kDefaultZero = 0;
+  static constexpr float kUnit = 1;
   static constexpr long kMaxBlock = 256;  // 256 * 255 * 32767 fits in int32.
 
   static Vec in_word_order(Vec x) { return x; }
@@ -66,14 +67,33 @@ struct Int8Format {
   }
 };
 
-// int4 weights multiply int8 inputs. Without VNNI an accumulator's word is two int16 sums, which may wrap on the way.
-// Each starts from -8 times the sum of its 32 inputs in a block of 64, so it ends within 32 * 8 * 127, which fits.
-template <bool Vnni>
-struct Int4Format {
+struct Int4Codes {
+  static constexpr int kDefaultZero = 8;
+  static constexpr float kUnit = 1;
+  static constexpr long max_block(bool vnni) { return vnni ? 128 : 64; }
+  static Ints values_of(Ints codes) { return codes; }
+};
+
+// Twice an E2M1 number is an integer from -12 to 12, so MXFP4 is int4 with a table look-up.
+struct Mxfp4Codes {
+  static constexpr int kDefaultZero = 12;
+  static constexpr float kUnit = 0.5f;
+  static constexpr long max_block(bool) { return 32; }
+  static Ints values_of(Ints codes) {
+    // These words hold kDefaultZero + kDoubledE2M1[code] for each code. The table repeats every 16 bytes.
+    constexpr Bits kWords = {0x0f0e0d0c, 0x18141210, 0x090a0b0c, 0x00040608};
+    return (Ints)look_up_bytes(__builtin_shuffle(kWords, kLaneIndex % 4), (Bits)codes);
+  }
+};
+
+// 4-bit weights multiply int8 inputs. Without VNNI an accumulator's word is two int16 sums, which may wrap on the way.
+// Each starts from -kDefaultZero times the sum of its half of a block's inputs. So it ends within 32 * 8 * 127 for
+// int4, and within 16 * 12 * 127 for MXFP4, and both fit.
+template <bool Vnni, class Codes>
+struct NibbleFormat : Codes {
   using Input = int8_t;
   static constexpr long kStepBytes = kStepColumns * kPanel / 2;
-  static constexpr int kDefaultZero = 8;
-  static constexpr long kMaxBlock = Vnni ? 128 : 64;
+  static constexpr long kMaxBlock = Codes::max_block(Vnni);
 
   // A word's low nibbles are its even columns, and its high nibbles its odd ones.
   static Vec in_word_order(Vec x) {
@@ -82,7 +102,8 @@ struct Int4Format {
 
   // `low` and `high` are the sums of the inputs in the low and the high halves of the words.
   static int32_t start(int32_t low, int32_t high) {
-    return Vnni ? -8 * (low + high) : (uint16_t)(-8 * low) | (uint32_t)(-8 * high) << 16;
+    constexpr int kZero = Codes::kDefaultZero;
+    return Vnni ? -kZero * (low + high) : (uint16_t)(-kZero * low) | (uint32_t)(-kZero * high) << 16;
   }
   static Ints block_sum(Ints sum) { return Vnni ? sum : add_halves(sum); }
 
@@ -91,8 +112,8 @@ struct Int4Format {
 #pragma GCC unroll 4
     for (long part = 0; part < kStepColumns / 4; ++part) {
       const float* const word = (const float*)weights + part / 2 * kPanel;
-      const Ints first = (Ints)load(word) >> part % 2 * 4 & 0x0f0f0f0f;
-      const Ints last = (Ints)load(word + kLanes) >> part % 2 * 4 & 0x0f0f0f0f;
+      const Ints first = Codes::values_of((Ints)load(word) >> part % 2 * 4 & 0x0f0f0f0f);
+      const Ints last = Codes::values_of((Ints)load(word + kLanes) >> part % 2 * 4 & 0x0f0f0f0f);
 #pragma GCC unroll 8
       for (int row = 0; row < Rows; ++row) {
         const Ints factor = (Ints)splat_word(x + row * kStepColumns + 4 * part);
@@ -102,3 +123,8 @@ struct Int4Format {
     }
   }
 };
+
+template <bool Vnni>
+using Int4Format = NibbleFormat<Vnni, Int4Codes>;
+template <bool Vnni>
+using Mxfp4Format = NibbleFormat<Vnni, Mxfp4Codes>;

@@ -1,4 +1,4 @@
-// A linear layer with int8 or int4 weights. Only its first and last steps are compiled for the model's dtype.
+// A linear layer with int8, int4 or MXFP4 weights. Only its first and last steps are compiled for the model's dtype.
 #pragma once
 #include "fused_steps.h"
 #include "integer_product.h"
@@ -14,12 +14,13 @@ struct IntegerPlan {
         blocking{GroupHeader(call.storage), round_up(call.storage.columns, kColumnMultiple), call.storage.group, 0} {
     constexpr long kMaxByteBlock = 64;  // More inputs than this lose too much when they share one int8 scale.
     long& block = blocking.block = sizeof(Input) * planes == 1 ? kMaxByteBlock : Format::kMaxBlock;
+    block = std::min(block, Format::kMaxBlock);
     while (blocking.group < blocking.columns && blocking.group % block) block -= kColumnMultiple;
     if (blocking.group >= blocking.columns) blocking.group = round_up(blocking.columns, block);
     row_bytes = planes * (ceil_div(blocking.columns, block) * sizeof(BlockHeader) + blocking.columns * sizeof(Input));
   }
 
-  // This is the number of integer rows for each row of input. It is 2 for int4 weights in a float32 model, where the
+  // This is the number of integer rows for each row of input. It is 2 for 4-bit weights in a float32 model, where the
   // second holds the rounding errors of the first.
   long planes;
   long tiles, row_bytes;
@@ -31,21 +32,34 @@ template <class Format>
 class IntegerLayer {
  public:
   template <class T>
-  IntegerLayer(T, const LinearCall& call, Team& team)
+  IntegerLayer(T, const LinearCall& call)
       : call_(call),
-        team_(team),
         plan_(call, std::is_same_v<T, float>),
         panels_(panel_count(call)),
         panel_bytes_(panels_ > 1 ? call.panels[1] - call.panels[0] : 0),
         gather_row_(gather_row<T>),
         finish_(finish<T>) {}
 
-  NO_INLINE void run() {
+  NO_INLINE void run(Team& team) {
     if (!call_.rows) return;
-    round_tiles();
-    if (call_.rows > kMemoryBoundRows) return deal_tasks();
-    multiply({0, plan_.tiles}, team_.part(panels_));
-    team_.wait();
+    // With one tile, it is faster for every thread to round all the rows than to wait at a barrier.
+    if (plan_.tiles == 1) {
+      run_alone(team.part(panels_));
+      return team.wait();
+    }
+    x_ = (char*)team.common();
+    round_tiles(team.part(plan_.tiles));
+    team.wait();
+    if (call_.rows > kMemoryBoundRows) return deal_tasks(team);
+    multiply({0, plan_.tiles}, team.part(panels_));
+    team.wait();
+  }
+
+  NO_INLINE void run_alone(Part panels) {
+    static thread_local Scratch scratch;
+    x_ = scratch.take<char>(call_.rows * plan_.row_bytes);
+    round_tiles({0, plan_.tiles});
+    multiply({0, plan_.tiles}, panels);
   }
 
  private:
@@ -53,14 +67,8 @@ class IntegerLayer {
   static_assert(kIntegerRows % 2 == 0, "a tile must hold both planes of each of its rows");
   static constexpr long kCachedPanelBytes = 128 << 10, kTurnBytesPerRow = 16 * kPanel;
 
-  void round_tiles() {
-    static thread_local Scratch scratch;
-    // With one tile, it is faster for every thread to round all the rows than to wait at a barrier.
-    const bool apart = plan_.tiles == 1;
-    x_ = apart ? scratch.take<char>(call_.rows * plan_.row_bytes) : (char*)team_.common();
-    const Part own = apart ? Part{0, 1} : team_.part(plan_.tiles);
-    for (long tile = own.first; tile < own.last; ++tile) round_tile(rows_of(tile));
-    if (!apart) team_.wait();
+  NO_INLINE void round_tiles(Part tiles) const {
+    for (long tile = tiles.first; tile < tiles.last; ++tile) round_tile(rows_of(tile));
   }
 
   void round_tile(Part rows) const {
@@ -80,17 +88,17 @@ class IntegerLayer {
   }
 
   // A task has one group of the tiles, so that a long prefill's inputs stay in the cache from panel to panel.
-  void deal_tasks() const {
+  void deal_tasks(Team& team) const {
     const long groups = ceil_div(call_.rows, kGroupRows);
-    const long runs = std::min(panels_, ceil_div(2 * kTasksPerThread * team_.size(), groups));
-    team_.deal(groups * runs, [&](long task) {
+    const long runs = std::min(panels_, ceil_div(2 * kTasksPerThread * team.size(), groups));
+    team.deal(groups * runs, [&](long task) {
       multiply(share_of(plan_.tiles, task / runs, groups), share_of(panels_, task % runs, runs));
     });
   }
 
   // Cuts `panels` into contiguous streams, since one does not saturate a core's memory bandwidth.
   // Every tile is applied to one panel of each stream, while those stay in the L2 cache.
-  void multiply(Part tiles, Part panels) const {
+  NO_INLINE void multiply(Part tiles, Part panels) const {
     const long passes = tiles.last - tiles.first;
     const long cached_panels = std::clamp(kCachedPanelBytes / (panel_bytes_ + 1), 1L, kMaxStreams);
     const long run = ceil_div(panels.last - panels.first, passes == 1 ? kMaxStreams : cached_panels);
@@ -130,7 +138,6 @@ class IntegerLayer {
   Part rows_of(long tile) const { return share_of(call_.rows, tile, plan_.tiles); }
 
   const LinearCall& call_;
-  Team& team_;
   const IntegerPlan<Format> plan_;
   const long panels_, panel_bytes_;
   decltype(&gather_row<float>) const gather_row_;
@@ -138,17 +145,23 @@ class IntegerLayer {
   char* x_ = nullptr;  // The tiles lie one after another.
 };
 
+template <bool Vnni, class Use>
+auto with_integer_kind(long kind, Use use) {
+  if (kind == kInt8) return use(Int8Format<Vnni>{});
+  return kind == kInt4 ? use(Int4Format<Vnni>{}) : use(Mxfp4Format<Vnni>{});
+}
+
 // Returns `use(format)` for the format of an integer layer.
 template <class Use>
 auto with_integer_format(const Storage& storage, Use use) {
   if constexpr (kBuildsVnni)
-    if (storage.vnni) return storage.kind == kInt8 ? use(Int8Format<true>{}) : use(Int4Format<true>{});
-  return storage.kind == kInt8 ? use(Int8Format<false>{}) : use(Int4Format<false>{});
+    if (storage.vnni) return with_integer_kind<true>(storage.kind, use);
+  return with_integer_kind<false>(storage.kind, use);
 }
 
-template <class T>
-void integer_linear(const LinearCall& call, Team& team) {
-  with_integer_format(call.storage, [&](auto format) { IntegerLayer<decltype(format)>(T{}, call, team).run(); });
+template <class T, class Use>
+void with_integer_layer(const LinearCall& call, Use use) {
+  with_integer_format(call.storage, [&](auto format) { use(IntegerLayer<decltype(format)>(T{}, call)); });
 }
 
 template <class T>

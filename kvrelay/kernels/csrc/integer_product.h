@@ -1,4 +1,4 @@
-// The product of a tile of rows with int8 or int4 panels, which it decodes in registers.
+// The product of a tile of rows with int8, int4 or MXFP4 panels, which it decodes in registers.
 //
 // The reduction axis is cut into blocks, none of which crosses a group. A row's inputs in a block share a scale.
 // A block's integer sum is exact, and the blocks are added in order, so a row's result does not depend on its batch.

@@ -20,42 +20,52 @@ long input_bytes(const LinearCall& call) {
 template <class T, class Product, class Stored>
 class LinearLayer {
  public:
-  LinearLayer(const LinearCall& call, Team& team)
+  explicit LinearLayer(const LinearCall& call)
       : call_(call),
-        team_(team),
         words_(words_of<T, Stored>(call)),
         chunk_words_(round_up(ceil_div(words_, ceil_div(words_, kChunkWords)), 16)),
         panels_(panel_count(call)) {}
 
-  void run() {
+  void run(Team& team) {
     if (!call_.rows) return;
-    normalize_rows();
-    if (call_.rows > kMemoryBoundRows) return deal_blocks();
-    const Part own = team_.part(panels_);
-    if (call_.rows > Product::kStreamedRows)
-      for (long first = own.first; first < own.last; first += kBlockPanels)
-        multiply_block({0, call_.rows}, {first, std::min(first + kBlockPanels, own.last)});
-    else if constexpr (Product::kStreamedRows > 0)
-      with_constant<Product::kStreamedRows>(call_.rows, [&](auto rows) { stream<rows>(own); });
-    team_.wait();
+    // With few rows, it is faster for every thread to normalize them all than to wait at a barrier.
+    if (call_.rows <= std::min<long>(2 * kTileRows + kDecodingRows, kMemoryBoundRows)) {
+      run_alone(team.part(panels_));
+      return team.wait();
+    }
+    x_ = (X*)team.common();
+    normalize(team.part(call_.rows));
+    team.wait();
+    if (call_.rows > kMemoryBoundRows) return deal_blocks(team);
+    multiply(team.part(panels_));
+    team.wait();
+  }
+
+  NO_INLINE void run_alone(Part panels) {
+    static thread_local Scratch scratch;
+    x_ = (X*)scratch.take<char>(input_bytes<T, Product>(call_));
+    normalize({0, call_.rows});
+    multiply(panels);
   }
 
  private:
   using X = Operand<T>;
   static constexpr long kBlockPanels = 8;
 
-  void normalize_rows() {
-    static thread_local Scratch scratch;
-    // With few rows, it is faster for every thread to normalize them all than to wait at a barrier.
-    const bool apart = call_.rows <= 2 * kTileRows + kDecodingRows;
-    x_ = (X*)(apart ? scratch.take<char>(input_bytes<T, Product>(call_)) : team_.common());
-    const Part own = apart ? Part{0, call_.rows} : team_.part(call_.rows);
-    for (long row = own.first; row < own.last; ++row) {
+  NO_INLINE void normalize(Part rows) const {
+    for (long row = rows.first; row < rows.last; ++row) {
       const float* const columns = gather_row<T>(call_, row, round_up(words_, chunk_words_) * kPerWord<X>);
       for (long word = 0; word < words_; word += chunk_words_)
         convert(columns + word * kPerWord<X>, chunk_at(word, row), chunk_words_ * kPerWord<X>);
     }
-    if (!apart) team_.wait();
+  }
+
+  NO_INLINE void multiply(Part panels) const {
+    if (call_.rows > Product::kStreamedRows)
+      for (long first = panels.first; first < panels.last; first += kBlockPanels)
+        multiply_block({0, call_.rows}, {first, std::min(first + kBlockPanels, panels.last)});
+    else if constexpr (Product::kStreamedRows > 0)
+      with_constant<Product::kStreamedRows>(call_.rows, [&](auto rows) { stream<rows>(panels); });
   }
 
   // Cuts `panels` into a contiguous run for each stream. A stream that has ended repeats the last panel.
@@ -74,11 +84,11 @@ class LinearLayer {
     }
   }
 
-  void deal_blocks() const {
+  void deal_blocks(Team& team) const {
     const long groups = ceil_div(call_.rows, kGroupRows);
-    const long width = std::clamp(groups * panels_ / (kTasksPerThread * team_.size()), 1L, kBlockPanels);
+    const long width = std::clamp(groups * panels_ / (kTasksPerThread * team.size()), 1L, kBlockPanels);
     const long blocks = ceil_div(panels_, width);
-    team_.deal(groups * blocks, [&](long task) {
+    team.deal(groups * blocks, [&](long task) {
       const long group = task / blocks, first = task % blocks * width;
       multiply_block(share_of(call_.rows, group, groups), {first, std::min(first + width, panels_)});
     });
@@ -115,7 +125,6 @@ class LinearLayer {
   Stored reader_of(long panel) const { return Stored(call_.panels[panel], call_.storage); }
 
   const LinearCall& call_;
-  Team& team_;
   const long words_, chunk_words_, panels_;
   Product product_;
   X* x_ = nullptr;  // [chunk, row, kRowWords]
@@ -124,12 +133,22 @@ class LinearLayer {
 // Integer layers have no use for a bf16 dot product, so the sets that have one borrow them from the plain AVX-512 set.
 template <class T, class Product>
 void linear(const LinearCall& call, Team& team) {
-  if (call.storage.kind == kUnquantized) return LinearLayer<T, Product, Reader<T>>(call, team).run();
-  if (call.storage.kind == kFp8) return LinearLayer<T, Product, Fp8Reader<Operand<T>>>(call, team).run();
+  if (call.storage.kind == kUnquantized) return LinearLayer<T, Product, Reader<T>>(call).run(team);
+  if (call.storage.kind == kFp8) return LinearLayer<T, Product, Fp8Reader<Operand<T>>>(call).run(team);
   if constexpr (kHasBf16Dot)
     kAvx512Kernels[kBfloat16].linear(call, team);
   else
-    integer_linear<T>(call, team);
+    with_integer_layer<T>(call, [&](auto layer) { layer.run(team); });
+}
+
+template <class T, class Product>
+void linear_panels(const LinearCall& call, Part panels) {
+  if (call.storage.kind == kUnquantized) return LinearLayer<T, Product, Reader<T>>(call).run_alone(panels);
+  if (call.storage.kind == kFp8) return LinearLayer<T, Product, Fp8Reader<Operand<T>>>(call).run_alone(panels);
+  if constexpr (kHasBf16Dot)
+    kAvx512Kernels[kBfloat16].linear_panels(call, panels);
+  else
+    with_integer_layer<T>(call, [&](auto layer) { layer.run_alone(panels); });
 }
 
 template <class T, class Product>

@@ -62,6 +62,7 @@ struct Target {
   long instruction_set, lanes, dtype, threads;
 
   const KernelSet& kernels() const { return *kInstructionSets[instruction_set].kernels[dtype]; }
+  MoeKernels moe_kernels() const { return {kernels(), *kInstructionSets[instruction_set].kernels[kFloat32]}; }
 };
 
 template <class Work>
@@ -88,21 +89,14 @@ PyObject* run_in_team(const Target& target, long common_bytes, Work work) {
 #define NORM_FIELDS(norm) &norm.weight, &norm.bias, &norm.eps, &norm.centered
 #define STORAGE_FORMAT "(lllllll)"
 #define STORAGE_FIELDS(s) &s.kind, &s.columns, &s.group, &s.scale_dtype, &s.has_zeros, &s.vnni, &s.input_order
-#define LINEAR_FORMAT "(lllllll" NORM_FORMAT STORAGE_FORMAT ")"
+#define LINEAR_FORMAT "(lllllll" NORM_FORMAT STORAGE_FORMAT "ll)"
 #define LINEAR_FIELDS(c) \
   &c.panels, &c.bias, &c.inputs, &c.outputs, &c.activation, &c.gated, &c.float_output, NORM_FIELDS(c.norm), \
-      STORAGE_FIELDS(c.storage)
+      STORAGE_FIELDS(c.storage), &c.site, &c.first_output
 
 #include "attention_bindings.h"
-
-PyObject* linear(PyObject*, PyObject* args) {
-  LinearCall c;
-  Target target;
-  if (!PyArg_ParseTuple(args, TARGET_FORMAT LINEAR_FORMAT "llll", TARGET_FIELDS(target), LINEAR_FIELDS(c), &c.x,
-                        &c.residual, &c.y, &c.rows))
-    return nullptr;
-  return run_in_team(target, target.kernels().common_bytes(c), [&](Team& team) { target.kernels().linear(c, team); });
-}
+#include "layer_bindings.h"
+#include "stack.h"
 
 // Writes each panel's packed size to `sizes`. If `places` is not null, also packs each panel at its address there.
 PyObject* pack(PyObject*, PyObject* args) {
@@ -147,63 +141,6 @@ PyObject* sample(PyObject*, PyObject* args) {
   constexpr long kLogitsWorthATeam = 1 << 15;
   if (c.rows == 1 || c.rows * c.vocabulary < kLogitsWorthATeam) target.threads = 1;
   return run_in_team(target, 0, [&](Team& team) { target.kernels().sample(c, team); });
-}
-
-struct Layer {
-  LinearCall qkv, out, up, down;
-  AttentionCall attention;
-};
-
-// A call that runs whole layers in order. `hidden` holds their input, and is overwritten with their output.
-struct StackCall {
-  std::vector<Layer> layers;
-  void *hidden, *qkv, *heads, *attended, *inner;
-  long rows;
-  int parallel_residual;
-};
-
-void run_stack(const KernelSet& kernels, const StackCall& call, Team& team) {
-  auto linear = [&](LinearCall c, const void* x, const void* residual, void* y) {
-    c.x = x, c.residual = residual, c.y = y;
-    kernels.linear(c, team);
-  };
-  for (const Layer& layer : call.layers) {
-    AttentionCall c = layer.attention;
-    c.qkv = call.qkv, c.qkv_width = layer.qkv.outputs, c.y = call.heads;
-    linear(layer.qkv, call.hidden, nullptr, call.qkv);
-    kernels.attention.store(c, team);
-    kernels.attention.attend(c, team);
-    linear(layer.out, call.heads, call.hidden, call.attended);
-    linear(layer.up, call.parallel_residual ? call.hidden : call.attended, nullptr, call.inner);
-    linear(layer.down, call.inner, call.attended, call.hidden);
-  }
-}
-
-PyObject* stack(PyObject*, PyObject* args) {
-  StackCall c;
-  Layer layer;
-  PyObject* layers;
-  void* const* pages;
-  Target target;
-  if (!PyArg_ParseTuple(args, TARGET_FORMAT "O!p" BATCH_FORMAT "ll(lllll)l", TARGET_FIELDS(target), &PyTuple_Type,
-                        &layers, &c.parallel_residual, BATCH_FIELDS(layer.attention), &pages,
-                        &layer.attention.block_tokens, &c.hidden, &c.qkv, &c.heads, &c.attended, &c.inner, &c.rows))
-    return nullptr;
-  long common = 0;
-  for (long i = 0; i < PyTuple_Size(layers); ++i) {
-    if (!PyArg_ParseTuple(PyTuple_GetItem(layers, i),
-                          ATTENTION_FORMAT LINEAR_FORMAT LINEAR_FORMAT LINEAR_FORMAT LINEAR_FORMAT,
-                          ATTENTION_FIELDS(layer.attention), LINEAR_FIELDS(layer.qkv), LINEAR_FIELDS(layer.out),
-                          LINEAR_FIELDS(layer.up), LINEAR_FIELDS(layer.down)))
-      return nullptr;
-    layer.attention.pages = pages[i];
-    for (LinearCall* part : {&layer.qkv, &layer.out, &layer.up, &layer.down}) {
-      part->rows = c.rows;
-      common = std::max(common, target.kernels().common_bytes(*part));
-    }
-    c.layers.push_back(layer);
-  }
-  return run_in_team(target, common, [&](Team& team) { run_stack(target.kernels(), c, team); });
 }
 
 // One end of a copy: the address of each layer, and the indices of the pages within a layer.
@@ -261,6 +198,9 @@ PyObject* sets_where(PyObject*, PyObject*) {
 PyMethodDef methods[] = {{"linear", linear, METH_VARARGS, nullptr},
                          {"pack", pack, METH_VARARGS, nullptr},
                          {"weight_rows", weight_rows, METH_VARARGS, nullptr},
+                         {"norm", norm, METH_VARARGS, nullptr},
+                         {"expert", expert, METH_VARARGS, nullptr},
+                         {"moe", moe, METH_VARARGS, nullptr},
                          {"stack", stack, METH_VARARGS, nullptr},
                          {"sample", sample, METH_VARARGS, nullptr},
                          {"copy", copy, METH_VARARGS, nullptr},

@@ -2,12 +2,13 @@
 //
 // A panel is a sequence of groups along the reduction axis, which is padded to a multiple of kColumnMultiple. A group
 // holds a scale for each of the kPanel outputs, then an int8 zero for each if the layer has zeros, then its values.
-// The values are stored word by word. A word holds, for each output in turn, two FP8, two int8 or eight int4 values.
+// The values are stored word by word. A word holds, for each output in turn, two FP8, two int8 or eight 4-bit values.
 #pragma once
 #include "fp8.h"
 #include "multiply.h"
 
 constexpr long kColumnMultiple = 32;
+constexpr int8_t kDoubledE2M1[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
 
 // Describes the scales and zeros at the start of a group.
 class GroupHeader {
@@ -15,7 +16,7 @@ class GroupHeader {
   GroupHeader() = default;
   explicit GroupHeader(const Storage& storage)
       : dtype_(storage.scale_dtype),
-        zeros_offset_(kPanel * (dtype_ == kFloat32 ? 4 : 2)),
+        zeros_offset_(kPanel * (dtype_ == kFloat32 ? 4 : dtype_ == kExponentScale ? 1 : 2)),
         bytes_(zeros_offset_ + (storage.has_zeros ? kPanel : 0)) {}
 
   long bytes() const { return bytes_; }
@@ -24,7 +25,10 @@ class GroupHeader {
   // These two read the kLanes outputs that begin with `first`.
   ALWAYS_INLINE Vec scales(const uint8_t* group, long first) const {
     if (dtype_ == kBfloat16) return load((const Bf16*)group + first);
-    return dtype_ == kFloat16 ? load((const Fp16*)group + first) : load((const float*)group + first);
+    if (dtype_ == kFloat16) return load((const Fp16*)group + first);
+    if (dtype_ == kFloat32) return load((const float*)group + first);
+    const Bits exponents = (Bits)load((const int8_t*)group + first) << 24 >> 1;
+    return larger((Vec)exponents, splat(0x1p-127f));  // The lowest exponent stands for a subnormal float.
   }
   ALWAYS_INLINE Ints zeros(const uint8_t* group, long first) const {
     return load((const int8_t*)group + zeros_offset_ + first);
@@ -91,6 +95,7 @@ inline void dequantize_row(const LinearCall& call, long output, float* to) {
   const Storage& storage = call.storage;
   const GroupHeader header(storage);
   const long place = output % kPanel;
+  const bool has_nibbles = storage.kind == kInt4 || storage.kind == kMxfp4;
   const uint8_t* from = call.panels[output / kPanel];
   for (long first = 0; first < storage.columns; first += storage.group, to += storage.group) {
     const long count = std::min(storage.group, storage.columns - first), half = place / kLanes * kLanes;
@@ -100,13 +105,14 @@ inline void dequantize_row(const LinearCall& call, long output, float* to) {
     for (long i = 0; i < count; ++i)
       if (storage.kind == kInt8) {
         to[i] = ((int8_t)from[(i / 2 * kPanel + place) * 2 + i % 2] - zero) * scale;
-      } else if (storage.kind == kInt4) {
-        to[i] = ((((const uint32_t*)from)[i / 8 * kPanel + place] >> i % 8 * 4 & 15) - (float)zero) * scale;
+      } else if (has_nibbles) {
+        const int code = ((const uint32_t*)from)[i / 8 * kPanel + place] >> i % 8 * 4 & 15;
+        to[i] = (storage.kind == kInt4 ? code - zero : kDoubledE2M1[code] * 0.5f) * scale;
       } else {
         Fp16 columns[2][kPanel];
         split_fp8_word(from + i / 2 * 2 * kPanel, columns);
         to[i] = load(columns[i % 2] + half)[place % kLanes] * kFp8Scale * scale;
       }
-    from += storage.group * kPanel / (storage.kind == kInt4 ? 2 : 1);
+    from += storage.group * kPanel / (has_nibbles ? 2 : 1);
   }
 }

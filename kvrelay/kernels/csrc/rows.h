@@ -3,9 +3,6 @@
 
 constexpr float kLog2E = 1.4426950408889634f;
 
-constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
-constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
-
 // Partial vectors at the end of a row are rare. They are handled out of line, so that the loops stay small.
 template <class T>
 __attribute__((noinline, cold)) Vec load_end(const T* p, long count) {

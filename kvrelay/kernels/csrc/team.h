@@ -55,6 +55,7 @@ class Team {
   }
 
   long size() const { return size_; }
+  bool is_first() const { return index_ == 0; }
   void* common() const { return common_; }
 
   // Returns this thread's even share of `count` items.
