@@ -13,15 +13,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from kvrelay.cache.keys import Form
+from kvrelay.cache.pages import PageStore
 from kvrelay.distributed import messages
 from kvrelay.distributed.address import RankAddress
 from kvrelay.distributed.fetches import FollowerFetches
 from kvrelay.distributed.followers import Followers
-from kvrelay.distributed.links import Links
 from kvrelay.distributed.messages import FetchHeads, Forward, Project, QueryReply, ShardInfo, StoreEntry, ToFollower
-from kvrelay.distributed.offers import MirroredOffer, MirroredOffers
+from kvrelay.distributed.offers import RankOffer, RankOffers
 from kvrelay.distributed.process_group import RendezvousStore, init_process_group
 from kvrelay.distributed.spans import SpanDecoder
+from kvrelay.distributed.transport import RankTransport
 from kvrelay.engine.progress import LayerProgress
 from kvrelay.errors import KvrelayError, LinkError, ModelError
 from kvrelay.kernels.batch import Span
@@ -29,11 +31,9 @@ from kvrelay.models.decoder import Decoder
 from kvrelay.models.model import ScoredRows
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.results import Requirement
-from kvrelay.transport.agent import TransferAgent, agent_for
 from kvrelay.transport.channel import Channel, Listener
 from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
 from kvrelay.transport.outbound import RateLimiter
-from kvrelay.transport.runs import register_pool
 from kvrelay.transport.ucx import Ucx
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,8 @@ log = logging.getLogger(__name__)
 class Follower:
     """Runs one leader's commands. `ended` resolves once the leader has disconnected or a step has failed."""
 
-    offers: MirroredOffers
+    offers: RankOffers
+    stores: dict[Form, PageStore]
 
     def __init__(
         self,
@@ -65,12 +66,19 @@ class Follower:
         self.versions: dict[str, Decoder] = {}
         """The loaded shards, by weights version. Once steps have begun, only the compute thread changes this."""
         self._adopting: set[str] = set()
-        limiter = RateLimiter(link_bytes_per_s)
-        self._new_agent = partial(agent_for, secret=secret, rate_limiter=limiter, required=required)
+        self._new_transport = partial(
+            RankTransport,
+            secret=secret,
+            find_source=lambda name: self.offers.find(name),
+            rate_limiter=RateLimiter(link_bytes_per_s),
+            required=required,
+            rank=ranks.rank,
+            degree=ranks.degree,
+        )
         self._checkpoint_transfer = CheckpointTransfer(secret, RateLimiter(), required)
         self._listener = Listener(self._serve, ToFollower, secret)
         self._leader: Channel[ToFollower] | None = None
-        self.agent: TransferAgent | None = None
+        self.transport: RankTransport | None = None
         self._rendezvous = RendezvousStore(lambda entry: self._loop.call_soon_threadsafe(self._send, entry))
         self._spans = SpanDecoder()
         self._tasks: set[asyncio.Task[None]] = set()
@@ -91,8 +99,8 @@ class Follower:
         self._listener.close()
         self._checkpoint_transfer.close()
         self._loading.shutdown(wait=False)
-        if self.agent:
-            self.agent.close()
+        if self.transport:
+            self.transport.close()
         for task in self._tasks:
             task.cancel()
         if not self.ended.done():
@@ -134,8 +142,8 @@ class Follower:
                 self._init_rank(blocks)
             case StoreEntry():
                 self._rendezvous.receive(command)
-            case messages.AddOffer():
-                self.offers.add(command)
+            case messages.AddOffer(offer, blocks, ready, tokens):
+                self.offers.find(offer).announce({"kv": messages.OfferedForm(blocks, ready, tokens)})
             case messages.RemoveOffer(offer):
                 self.offers.remove(offer)
             case messages.ReadBlock(query, block):
@@ -148,8 +156,8 @@ class Follower:
                 self._reply_later(query, self._open_link(command))
             case FetchHeads():
                 self._fetches.start(command)
-            case messages.CancelFetch(query):
-                self._fetches.cancel(query)
+            case messages.EndFetch(query):
+                self._fetches.end(query)
             case messages.CloseLink(source):
                 self._links.close_link(source)
             case messages.Sync(query):
@@ -159,23 +167,21 @@ class Follower:
         [model] = self.versions.values()
         self._store = model.new_pool(blocks)
         self._store.compile_copies()
-        self.offers = MirroredOffers(self._store)
-        assert self.agent
-        if self._shares_pool:
-            self.agent.share_pool(self._store)
-        if self._ucx:
-            register_pool(self._ucx, self._store)
-        self._links = Links(self.agent, self._store, Followers(), self._ranks.rank, self._ranks.degree)
-        self._fetches = FollowerFetches(self._links, self._store, self._send)
+        self.stores = stores = {"kv": self._store}
+        self.offers = RankOffers(stores)
+        assert self.transport
+        self._links = self.transport.open_links(stores, self._shares_pool, Followers())
+        self._fetches = FollowerFetches(self._links, self.transport.relay, stores, self._send)
         self._submit(init_process_group, self._ranks, self._rendezvous, self._store.device, self._host)
 
     async def _load_shard(self, query: int) -> QueryReply:
         model, pool_tokens = await self._loop.run_in_executor(self._compute, self._load)
         self.versions[model.fingerprint.weights] = model
-        self.agent = self._new_agent(model, find_source=lambda name: self.offers.find(name))
-        peer = await self.agent.start(self._worker, self._host, self._ucx)
-        device = model.kernels.device.type
-        shard = ShardInfo(peer, os.getpid(), self.agent.identity, device, pool_tokens, model.replayable)
+        self.transport = transport = self._new_transport(model)
+        peer = await transport.start(self._worker, self._host, self._ucx)
+        assert transport.relay_peer
+        identity, device = transport.agent.identity, model.kernels.device.type
+        shard = ShardInfo(peer, transport.relay_peer, os.getpid(), identity, device, pool_tokens, model.replayable)
         return QueryReply(query, loaded=shard)
 
     async def _load_version(self, command: messages.LoadVersion) -> QueryReply:
@@ -191,8 +197,8 @@ class Follower:
             raise ModelError("the weights did not arrive as they were sent")
         if command.version in self._adopting:  # An UnloadVersion may have arrived meanwhile.
             self._submit(self.versions.update, {command.version: model})
-        assert self.agent
-        self.agent.identity = self.agent.identity.without_weights()
+        assert self.transport
+        self.transport.agent.identity = self.transport.agent.identity.without_weights()
         return QueryReply(command.query)
 
     def _submit(self, work: Callable[..., object], *arguments: object) -> None:
@@ -208,10 +214,10 @@ class Follower:
 
         self._compute.submit(run)
 
-    def _forward(self, command: Forward, spans: list[Span], offers: list[tuple[MirroredOffer, int]]) -> None:
+    def _forward(self, command: Forward, spans: list[Span], offers: list[tuple[RankOffer, int]]) -> None:
         def on_layer_written(layer: int) -> None:
             for offer, end in offers:
-                self._loop.call_soon_threadsafe(offer.note_written, [layer], end)
+                self._loop.call_soon_threadsafe(offer.note_written, "kv", layer, end)
 
         progress = LayerProgress(self._store.device, on_layer_written)
         watcher = (lambda layer, _: progress.queued(layer) if offers else None) if command.watched else None
@@ -228,6 +234,7 @@ class Follower:
         model.project(command.tokens, command.spans, self._store.layers, inputs)
 
     async def _open_link(self, command: messages.OpenLink) -> QueryReply:
+        self._links.relays = command.relays
         link = await self._links.link_to(command.source)
         link.on_closed = lambda _: self._send(messages.CloseLink(command.source))
         return QueryReply(command.query)

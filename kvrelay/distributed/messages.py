@@ -7,7 +7,7 @@ follower has replied to it.
 
 from msgspec import Struct
 
-from kvrelay.cache.keys import Encoding
+from kvrelay.cache.keys import Encoding, Form
 from kvrelay.distributed.spans import SentSpans
 from kvrelay.kernels.batch import Span
 from kvrelay.transport.wire import CheckpointManifest, Identity, Peer
@@ -17,11 +17,20 @@ class ShardInfo(Struct, frozen=True):
     """A follower reports this once it has loaded its shard of the model."""
 
     peer: Peer
+    relay: Peer
     pid: int
     identity: Identity
     device: str
     pool_tokens: int
     replayable: bool
+
+
+class OfferedForm(Struct, frozen=True, array_like=True):
+    """An offer's blocks in one store. The first `ready` of its `tokens` are already written."""
+
+    blocks: list[int]
+    ready: int
+    tokens: int
 
 
 class Message(Struct, frozen=True, tag=True, array_like=True):
@@ -97,9 +106,10 @@ class UnloadVersion(Message, frozen=True):
     version: str
 
 
-class CancelFetch(Message, frozen=True):
+class EndFetch(Message, frozen=True):
+    """Cancel the FetchHeads with this id if it still runs, and stop passing its blocks on to the next replica."""
+
     query: int
-    """The id of the FetchHeads to cancel."""
 
 
 class CloseLink(Message, frozen=True):
@@ -136,13 +146,15 @@ class ReadBlock(Query, frozen=True):
 
 class OpenLink(Query, frozen=True):
     source: Peer
+    relays: list[Peer]
 
 
 class FetchHeads(Query, frozen=True):
-    """Fetch this rank's KV heads of tokens `start` to `end - 1` into `blocks`."""
+    """Fetch this rank's heads of tokens `start` to `end - 1` into `blocks`."""
 
     source: Peer
     offer: str
+    form: Form
     start: int
     end: int
     blocks: list[int]
@@ -164,6 +176,6 @@ class DrainRequest(Message, frozen=True):
 
 AnyQuery = LoadShard | LoadVersion | Sync | ReadBlock | OpenLink | FetchHeads
 ModelCommand = InitRank | StoreEntry | CaptureGraphs | Forward | AcceptDrafts | Project | UnloadVersion
-CacheCommand = AddOffer | RemoveOffer | WriteBlock | CopyBlock | CancelFetch | CloseLink
+CacheCommand = AddOffer | RemoveOffer | WriteBlock | CopyBlock | EndFetch | CloseLink
 ToFollower = ModelCommand | CacheCommand | AnyQuery
 FromFollower = StoreEntry | QueryReply | CloseLink | DrainRequest

@@ -1,69 +1,76 @@
-"""A follower's copies of the leader's offers, from which it serves its own KV heads to other workers."""
+"""Offers that a rank serves without a scheduler: a follower's copies of the leader's, and those between replicas."""
 
 import asyncio
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from kvrelay.cache.keys import Form
 from kvrelay.cache.pages import PageStore
-from kvrelay.distributed.messages import AddOffer
+from kvrelay.distributed.messages import OfferedForm
 from kvrelay.kernels.batch import Span
 from kvrelay.transport.outbound import OfferedBlocks
 
 EARLY_FETCH_WAIT_S = 1.0
-"""A peer's fetch may arrive before the leader's AddOffer does. The fetch waits this long for it."""
+"""A peer's fetch may arrive before the leader's message about the offer does. The fetch waits this long for it."""
 
 
-class MirroredOffer:
-    """One offer's KV cache on this rank, as a source that the transport can send from."""
+class RankOffer:
+    """One offer's blocks on this rank, as a source that the transport can send from."""
 
-    def __init__(self, store: PageStore) -> None:
+    def __init__(self, stores: Mapping[Form, PageStore]) -> None:
         self.watchers: set[Callable[[], None]] = set()
-        self.announced: AddOffer | None = None
-        self.removed = False
-        self._store = store
-        self._written = [0] * len(store.layers)
+        self.forms: Mapping[Form, OfferedForm] | None = None
+        """This is None until the offer is announced."""
+        self._stores = stores
+        self._written = {form: [0] * len(store.layers) for form, store in stores.items()}
+        self._removed = False
 
     def offered_blocks(self, form: Form) -> OfferedBlocks | None:
-        if self.removed or form != "kv":
+        if self._removed or form not in self._stores:
             return None
-        blocks, tokens = (self.announced.blocks, self.announced.tokens) if self.announced else ([], sys.maxsize)
-        return OfferedBlocks(self._store, blocks, self._written, tokens)
+        offered = OfferedForm([], 0, sys.maxsize) if self.forms is None else self.forms.get(form, OfferedForm([], 0, 0))
+        return OfferedBlocks(self._stores[form], offered.blocks, self._written[form], offered.tokens)
 
-    def note_written(self, layers: Sequence[int], tokens: int) -> None:
-        for layer in layers:
-            self._written[layer] = tokens
+    def announce(self, forms: Mapping[Form, OfferedForm]) -> None:
+        self.forms = forms
+        for form, offered in forms.items():
+            self._written[form] = [max(tokens, offered.ready) for tokens in self._written[form]]
+        self._notify()
+
+    def note_written(self, form: Form, layer: int, tokens: int) -> None:
+        self._written[form][layer] = tokens
+        self._notify()
+
+    def remove(self) -> None:
+        self._removed = True
+        self._notify()
+
+    def _notify(self) -> None:
         for watcher in self.watchers:
             watcher()
 
 
-class MirroredOffers:
-    def __init__(self, store: PageStore) -> None:
-        self._store = store
-        self._offers: dict[str, MirroredOffer] = {}
+class RankOffers:
+    def __init__(self, stores: Mapping[Form, PageStore]) -> None:
+        self._stores = stores
+        self._offers: dict[str, RankOffer] = {}
 
-    def find(self, name: str) -> MirroredOffer:
+    def find(self, name: str) -> RankOffer:
         if name not in self._offers:
-            self._offers[name] = offer = MirroredOffer(self._store)
+            self._offers[name] = offer = RankOffer(self._stores)
             asyncio.get_running_loop().call_later(EARLY_FETCH_WAIT_S, self._remove_unless_announced, name, offer)
         return self._offers[name]
 
-    def add(self, message: AddOffer) -> None:
-        offer = self.find(message.offer)
-        offer.announced = message
-        offer.note_written(range(len(self._store.layers)), message.ready)
-
     def remove(self, name: str) -> None:
         if offer := self._offers.pop(name, None):
-            offer.removed = True
-            offer.note_written((), 0)
+            offer.remove()
 
-    def written_by(self, spans: Sequence[Span]) -> list[tuple[MirroredOffer, int]]:
+    def written_by(self, spans: Sequence[Span]) -> list[tuple[RankOffer, int]]:
         """Return each offer that a step extends, with its new length. A writable block belongs to only one sequence."""
         offers = self._offers.values()
-        by_last_block = {o.announced.blocks[-1]: o for o in offers if o.announced and o.announced.blocks}
+        by_last_block = {o.forms["kv"].blocks[-1]: o for o in offers if o.forms and o.forms["kv"].blocks}
         return [(by_last_block[span.blocks[-1]], span.end) for span in spans if span.blocks[-1] in by_last_block]
 
-    def _remove_unless_announced(self, name: str, offer: MirroredOffer) -> None:
-        if offer.announced is None and self._offers.get(name) is offer:
+    def _remove_unless_announced(self, name: str, offer: RankOffer) -> None:
+        if offer.forms is None and self._offers.get(name) is offer:
             self.remove(name)

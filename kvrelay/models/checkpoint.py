@@ -59,16 +59,19 @@ class Tensors(Protocol):
 
 
 class Checkpoint(Tensors):
-    """A folder's tensors. Names are given without `prefix`, which only some checkpoints of a family have."""
+    """A folder's tensors. Names are given without a `prefix`, since a family's checkpoints differ in that."""
 
-    def __init__(self, folder: Path, prefix: str) -> None:
+    def __init__(self, folder: Path, prefix: str | tuple[str, ...]) -> None:
+        """Of several prefixes, a name loses the first that it starts with."""
+        prefixes = (prefix,) if isinstance(prefix, str) else prefix
         self._folder = folder
         self._locations: dict[str, tuple[Path, str]] = {}
         self._types: dict[str, str] = {}
         self._digests: dict[str, bytes] = {}
         for file, tensors, stored_name in _stored(weight_files(folder)):
             self._types[stored_name] = tensors.get_slice(stored_name).get_dtype()
-            self._add(unwrapped(stored_name).removeprefix(prefix), file, stored_name)
+            name = unwrapped(stored_name)
+            self._add(name.removeprefix(next(filter(name.startswith, prefixes), "")), file, stored_name)
 
     def _add(self, name: str, file: Path, stored_name: str) -> None:
         earlier = self._locations.get(name)

@@ -9,8 +9,8 @@ from torch import Tensor
 from kvrelay.models.checkpoint import Checkpoint
 from kvrelay.models.weights import SKIPPED_TENSORS
 
-KEPT_IN_FLOAT32 = re.compile(r".*\.e_score_correction_bias")
-"""The tuned back end keeps a MoE router's bias in float32 under any dtype, as transformers does for most families."""
+KEPT_IN_FLOAT32 = re.compile(r".*\.(e_score_correction_bias|A_log|dt_bias|linear_attn\.norm\.weight|sinks)")
+"""The tuned back end keeps these in float32 under any dtype: a router's bias, sinks, and parts of the delta rule."""
 WEIGHT_SCALES = re.compile(r".*(\.scales|\.weight_scale|_scale_inv)")
 """A quantized weight's scales keep their own type under any dtype."""
 CHUNK_VALUES = 1 << 22

@@ -9,7 +9,7 @@ import pytest
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.cache.pages import PageStore
-from kvrelay.distributed.links import shares, slices_for
+from kvrelay.distributed.slices import shares, slices_for
 from kvrelay.errors import SetupError
 from kvrelay.models.select import check_tp_degree, select_spec
 from tests.support import families, tiny
@@ -76,15 +76,15 @@ async def test_every_restore_method_matches_the_reference_between_any_two_degree
         await assert_clean(cluster.client)
 
 
-@pytest.mark.parametrize(("name", "copies"), [("multi-head", 1), ("multi-query", 2)])
-async def test_each_rank_takes_only_its_heads_and_hidden_states_cross_once(folders, name, copies, uncompressed):
+@pytest.mark.parametrize("name", ["multi-head", "multi-query"])
+async def test_each_rank_takes_only_its_heads_and_hidden_states_cross_once(folders, name, uncompressed):
     async with local_cluster(folders[name], prefill_tp=2, decode_tp=2) as cluster:
         kv, hidden = [
             await generate_and_check(cluster, folders[name], tiny.prompt(40, method), restore=method)
             for method in ("kv", "hidden")
         ]
         [link] = (await cluster.client.status()).links
-    assert kv.wire_bytes == 40 * 3 * 2 * MODELS[name][1]["num_key_value_heads"] * 16 * 4 * copies
+    assert kv.wire_bytes == 40 * 3 * 2 * MODELS[name][1]["num_key_value_heads"] * 16 * 4
     assert hidden.wire_bytes == 40 * 2 * 64 * 4
     assert link.wire_bytes == kv.wire_bytes + hidden.wire_bytes
 
@@ -107,7 +107,7 @@ async def test_blocks_that_a_followers_frozen_sender_writes_are_replaced_and_sta
     monkeypatch.setattr("kvrelay.engine.restore.STALL_S", 0.5)
     folder, prompt, writes = folders["multi-head"], tiny.prompt(LENGTH, "frozen"), FrozenWrites(monkeypatch)
     async with local_cluster(folder, prefill_tp=2, decode_tp=2) as cluster:
-        writes.freeze_next(cluster.followers["decode-0"][0]._store)
+        writes.freeze_next(cluster.followers["decode-0"][0].stores["kv"])
         assert (await generate_and_check(cluster, folder, prompt, restore="kv")).tokens.computed
         engine = cluster.workers["decode-0"].engine
         await eventually(lambda: not engine.scheduler.sequences, "the request ended")
@@ -193,7 +193,7 @@ async def test_a_link_that_is_cut_is_recomputed_and_dialled_again(folders):
 
 async def test_a_followers_link_that_broke_while_idle_is_dialled_again_first(folders):
     async with local_cluster(folders["multi-head"], decode_tp=2) as cluster:
-        [link] = cluster.followers["decode-0"][0].agent.links.values()
+        [link] = cluster.followers["decode-0"][0].transport.agent.links.values()
         [whole] = cluster.workers["decode-0"].context.links.by_source.values()
         link.close()
         await eventually(lambda: not whole.alive, "the leader knew")
@@ -219,10 +219,17 @@ async def test_a_rank_whose_link_is_silent_is_given_up_while_the_others_are_busy
 
 @pytest.mark.parametrize(
     ("degree", "source_degree", "heads", "expected"),
-    [(2, 2, 8, (1 / 2, 1 / 2)), (4, 1, 8, (1 / 4, 1)), (2, 8, 8, (1 / 8, 1 / 2)), (4, 1, 1, (1, 4))],
+    [
+        (2, 2, 8, (1 / 2, 1 / 2)),
+        (4, 1, 8, (1 / 4, 1)),
+        (2, 8, 8, (1 / 8, 1 / 2)),
+        (4, 1, 1, (1 / 4, 1)),
+        (4, 4, 1, (1 / 4, 1 / 4)),
+        (4, 2, 2, (1 / 4, 1 / 2)),
+    ],
 )
 def test_a_link_is_priced_by_its_busier_end(degree, source_degree, heads, expected):
-    assert shares(0, degree, source_degree, heads) == expected
+    assert shares(degree, source_degree, heads) == expected
 
 
 @pytest.mark.slow_after(2)
