@@ -31,7 +31,7 @@ from kvrelay.routing.costs import GPU_CHUNK_TOKENS, ComputeCosts
 
 VOCABULARIES, STREAMS = (1024, 128_256), (1, 64, 256)
 CONTEXT_TOKENS, ANSWER_TOKENS, TIMED_STEPS = 1024, 512, 200
-H100_COSTS = ComputeCosts(5e-3, 2.5e-5, 1e-9, 1e-5, 4e-8, 1e-6, GPU_CHUNK_TOKENS)
+H100_COSTS = ComputeCosts(5e-3, 2.5e-5, 1e-9, 1e-5, 4e-8, 1e-6, chunk_tokens=GPU_CHUNK_TOKENS)
 """The scheduler plans with these prices, which are roughly those of Llama 3 8B, and not with the null device's."""
 # The heads are those of Llama 3, so that RoPE has its size.
 CONFIG = {**TINY, "num_hidden_layers": 1, "num_attention_heads": 1, "head_dim": 128, "max_position_embeddings": 8192}

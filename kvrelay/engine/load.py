@@ -84,6 +84,7 @@ def worker_load(
         other_context_tokens=sum(sequence.tokens.length for sequence in streams),
         other_backlog_s=sum(prefill_left_s(s, costs, max(s.computed, s.stats.cached)) for s in prompts)
         + sum(_stage_s(sequence, costs) for sequence in others),
+        other_behind_window_tokens=sum(costs.sparsity.behind_window(stream.tokens.length) for stream in streams),
     )
 
 

@@ -14,7 +14,7 @@ from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Job
 from kvrelay.results import Route, TierName
-from kvrelay.routing.costs import CHUNK_TOKENS, UNMEASURED_LINK, ComputeCosts
+from kvrelay.routing.costs import CHUNK_TOKENS, UNMEASURED_LINK
 from kvrelay.routing.load_tracker import AnswerLengths, LinkLoad
 from kvrelay.routing.prefixes import Level
 from kvrelay.routing.reasons import explain
@@ -149,8 +149,7 @@ def _views(workers: list[WorkerClient], keys: list[bytes], background: bool) -> 
         alike[worker.info.peer.host, worker.info.device, worker.info.kernels, len(worker.info.cores)].append(worker)
     views = []
     for group in alike.values():
-        means = ComputeCosts._make(map(fmean, zip(*(worker.costs for worker in group), strict=True)))
-        shared = means._replace(chunk_tokens=group[0].costs.chunk_tokens)
+        shared = group[0].costs.with_prices(map(fmean, zip(*(worker.costs.prices for worker in group), strict=True)))
         shared_s = shared.prefill_s(0, CHUNK_TOKENS)
         for worker in group:
             stands_out = abs(worker.costs.prefill_s(0, CHUNK_TOKENS) / shared_s - 1) > SPEED_TOLERANCE

@@ -113,7 +113,7 @@ class Shortlist:
     def _min_prefill_cost_s(self, worker: WorkerView) -> float:
         """Return a lower bound on `Scorer.prefill_cost_s`, which is quicker to find than a prediction."""
         start, end, compute = self._prefix_tokens.get(worker.id, 0), self._request.prompt_tokens, worker.compute
-        work_s = (end - start) * (compute.token_s + compute.pair_s * (start + end) / 2)
+        work_s = compute.arithmetic_s(start, end)
         return worker.backlog_s + work_s * (1 + self._scorer.min_stream_weight * worker.streams)
 
     def _prefill_after_copy(

@@ -1,14 +1,17 @@
 """The cost model. Every time is a sum of measured prices, each multiplied by an amount of work."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from operator import mul
 from typing import NamedTuple, TypeVar
 
 from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form
+from kvrelay.cache.resume import ResumeRule
 from kvrelay.cache.segments import PASSES, Segment, segments_after
 from kvrelay.cache.windows import FoldedWindow, Window
 from kvrelay.results import Codec
+from kvrelay.routing.work import DENSE, Sparsity
+from kvrelay.routing.work import StepWork as StepWork
 
 CHUNK_TOKENS = 256
 """A step on a CPU prefills at most this many tokens."""
@@ -17,25 +20,7 @@ GPU_CHUNK_TOKENS = 2048
 BATCH_CLASSES = 9
 PIECE_S = 0.04
 """The link time of one piece: long enough to amortize a message's overhead, short enough to notice a change of rate."""
-
-
-class StepWork(NamedTuple):
-    """The amounts of work in one step, in the order of their prices in `ComputeCosts`."""
-
-    steps: float = 0
-    tokens: float = 0
-    pairs: float = 0
-    streams: float = 0
-    context: float = 0
-    projected: float = 0
-
-    def on_cores(self, factor: float) -> "StepWork":
-        """Return the work that takes as long on a worker's own cores as this does on `factor` times as many.
-
-        Prices are for a worker's own cores, because borrowed ones may be taken back at any time. More cores divide the
-        arithmetic. The pass over the weights is bound by memory, which they share.
-        """
-        return self if factor == 1 else StepWork(self.steps, *(amount / factor for amount in self[1:]))
+PRICES = len(StepWork._fields)
 
 
 class ComputeCosts(NamedTuple):
@@ -53,13 +38,41 @@ class ComputeCosts(NamedTuple):
     """Each stream pays this for each earlier token that it attends to."""
     project_s: float
     """Projecting one token's hidden states to KV cache, in all layers, takes this long."""
+    expert_s: float = 0.0
+    """Reading all the experts of a MoE takes this long. `step_s` includes the experts of one row."""
     chunk_tokens: int = CHUNK_TOKENS
-    """A step prefills at most this many tokens. This is the only field that is not a price."""
+    """A step prefills at most this many tokens. Neither this nor `sparsity` is a price."""
+
+    @property
+    def sparsity(self) -> Sparsity:
+        return DENSE
+
+    @property
+    def prices(self) -> tuple[float, ...]:
+        return self[:7]
+
+    def with_prices(self, prices: Iterable[float]) -> "ComputeCosts":
+        return ComputeCosts._make((*prices, *self[PRICES:]))
+
+    def work_s(self, work: StepWork) -> float:
+        return sum(map(mul, self.prices, work), 0.0)
+
+    def pass_s(self, rows: float) -> float:
+        """Return the time to read the weights that a step of this many rows needs."""
+        return self.step_s + self.expert_s * self.sparsity.experts(rows) if self.expert_s else self.step_s
+
+    def passes_s(self, tokens: int, chunk_tokens: int, streams: int = 0) -> float:
+        """Return the time to read the weights for a prefill in chunks, each of which shares a step with `streams`."""
+        whole, rest = divmod(tokens, chunk_tokens)
+        return whole * self.pass_s(streams + chunk_tokens) + (self.pass_s(streams + rest) if rest else 0.0)
+
+    def arithmetic_s(self, start: int, end: int) -> float:
+        """Return the time to prefill these positions, without the passes over the weights."""
+        return (end - start) * self.token_s + self.sparsity.pairs(start, end) * self.pair_s
 
     def prefill_s(self, start: int, end: int) -> float:
         """Return the time to prefill these positions on an idle worker."""
-        tokens = end - start
-        return -(-tokens // self.chunk_tokens) * self.step_s + tokens * (self.token_s + self.pair_s * (start + end) / 2)
+        return self.passes_s(end - start, self.chunk_tokens) + self.arithmetic_s(start, end)
 
     def compaction_s(self, segments: Sequence[Segment], start: int, end: int) -> float:
         """Return the time to build the compacted segments that lie in these slots."""
@@ -71,11 +84,15 @@ class ComputeCosts(NamedTuple):
 
     def relative_cost(self, tokens: int, segments: Sequence[Segment]) -> float:
         """Return the cost of a prompt's average slot, as a multiple of the cost of an ordinary first token."""
-        return 1 + (self.pair_s * tokens / 2 + self.compaction_s(segments, 0, tokens) / tokens) / self.token_s
+        return (self.arithmetic_s(0, tokens) + self.compaction_s(segments, 0, tokens)) / (tokens * self.token_s)
 
-    def decode_s(self, streams: int, context_tokens: int) -> float:
-        """Return the time of one decode step for `streams` whose contexts add up to `context_tokens`."""
-        return self.step_s + streams * self.stream_s + context_tokens * self.context_s
+    def row_s(self, position: float) -> float:
+        """Return what a stream at this position adds to a step, without the experts that it touches."""
+        return self.stream_s + self.sparsity.context(position) * self.context_s
+
+    def decode_s(self, streams: int, attended_tokens: float) -> float:
+        """Return the time of one decode step. `attended_tokens` is the sum of `Sparsity.context` over the streams."""
+        return self.pass_s(streams) + streams * self.stream_s + attended_tokens * self.context_s
 
 
 def batch_class(streams: int) -> int:
@@ -91,7 +108,7 @@ class LinkCosts(NamedTuple):
     receiving_byte_s: float = 0.0
     """Each byte takes this much of the receiver's processor time."""
     kv_share: float = 1.0
-    """The busiest rank sends or receives this share of the KV cache. It is over 1 if a rank sends several copies."""
+    """The busiest rank sends or receives this share of the KV cache."""
 
     def receiving_share(self) -> float:
         """Return the share of the receiver's processor that the link takes while it is busy."""
@@ -149,6 +166,10 @@ class StateSizes:
     """This much of `kv` is in windowed layers, which hold and send only the blocks that reach into `window`."""
     window: Window | None = None
     """Before the first fold of a `FoldedWindow`, a sequence has no `snapshot`."""
+
+    @property
+    def resume_rule(self) -> ResumeRule:
+        return ResumeRule(self.window if self.windowed else None, bool(self.snapshot))
 
     def windowed_tokens(self, start: int, end: int) -> int:
         """Return how many of these tokens the windowed layers still hold once `end` tokens are computed.

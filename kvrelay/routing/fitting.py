@@ -1,10 +1,10 @@
 """Fits a worker's prices to minutes of steps, for `kvrelay plan`. The router's own prices follow the last second."""
 
-from operator import mul
-
 import numpy as np
 
-from kvrelay.routing.costs import BATCH_CLASSES, ComputeCosts, StepWork, batch_class
+from kvrelay.results import Calibration
+from kvrelay.routing.costs import BATCH_CLASSES, PRICES, ComputeCosts, batch_class
+from kvrelay.routing.work import StepWork
 
 MEMORY_S = 300.0
 PRIOR_S = 0.2
@@ -13,7 +13,6 @@ FREAK = 4
 """A step's time is capped at this multiple of its prediction, so that an outlier barely counts."""
 LEAST_SHARE = 0.05
 """A fitted price is at least this share of the current one, so that noise cannot make it negative."""
-PRICES = len(StepWork._fields)
 
 
 class PriceFit:
@@ -32,6 +31,13 @@ class PriceFit:
         if work.streams and not (work.tokens or work.projected):
             self._decode_totals[batch_class(int(work.streams))] += row
 
+    def calibration(self, present: ComputeCosts) -> Calibration:
+        """Return the fitted prices, with all that `kvrelay plan` needs to count the work that they are for."""
+        costs = self.prices(present)
+        fields = costs._asdict() | costs.sparsity._asdict()
+        fields.pop("sparsity", None)
+        return Calibration(**fields, batch_factors=self.batch_factors(costs))
+
     def batch_factors(self, costs: ComputeCosts) -> tuple[float, ...]:
         """Return the measured time of a decode step as a multiple of its price, for each `batch_class`.
 
@@ -40,23 +46,23 @@ class PriceFit:
         """
         factors = [1.0]
         for *amounts, took_s in self._decode_totals.tolist():
-            factors.append((took_s + PRIOR_S * factors[-1]) / (sum(map(mul, costs, amounts)) + PRIOR_S))
+            factors.append((took_s + PRIOR_S * factors[-1]) / (costs.work_s(StepWork(*amounts)) + PRIOR_S))
         return tuple(factors[1:])
 
     def prices(self, present: ComputeCosts) -> ComputeCosts:
         """Return the fitted prices. `present` settles those that the steps do not use or cannot tell apart."""
-        prices, moments = np.array(present[:PRICES]), self._moments
+        prices, moments = np.array(present.prices), self._moments
         least = LEAST_SHARE * prices
-        free = moments.diagonal()[:PRICES] > 0
+        free = (moments.diagonal()[:PRICES] > 0) & (prices > 0)
         prior = moments.diagonal()[:PRICES] * PRIOR_S / max(moments[PRICES, PRICES], PRIOR_S)
         normal = moments[:PRICES, :PRICES] + np.diag(prior)
         target = moments[:PRICES, PRICES] + prior * prices
         while free.any():
             rest = target[free] - normal[np.ix_(free, ~free)] @ prices[~free]
             prices[free] = np.linalg.solve(normal[np.ix_(free, free)], rest)
-            lowest = (prices / least).argmin()
+            lowest = np.divide(prices, least, out=np.full(PRICES, np.inf), where=least > 0).argmin()
             if prices[lowest] >= least[lowest]:
                 break
             prices[lowest] = least[lowest]
             free[lowest] = False
-        return ComputeCosts._make([*prices.tolist(), *present[PRICES:]])
+        return present.with_prices(prices.tolist())

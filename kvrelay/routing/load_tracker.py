@@ -9,6 +9,7 @@ from kvrelay.results import Role
 from kvrelay.routing.costs import ComputeCosts
 from kvrelay.routing.prefixes import PromptSet
 from kvrelay.routing.views import WorkerLoad, WorkerView
+from kvrelay.routing.work import Sparsity
 
 Clock = Callable[[], float]
 
@@ -117,7 +118,15 @@ class LoadTracker:
             free_slots=self.free_slots,
             shared_tokens=shared_tokens,
             first_end_steps=reported.first_end_steps,
+            behind_window_tokens=self._behind_window_tokens(costs.sparsity) + reported.other_behind_window_tokens,
         )
+
+    def _behind_window_tokens(self, sparsity: Sparsity) -> float:
+        """The tracker has only the answers' total length, so it takes them to be equally long."""
+        if not (sparsity.windowed_share and self._decoding):
+            return 0.0
+        answer = self.answer_tokens / self._decoding
+        return sum(sparsity.behind_window(entry.tokens + answer) for entry in self._entries.values() if entry.decodes)
 
     def _count(self, entry: _Entry, sign: int) -> None:
         self._free_tokens -= sign * entry.tokens

@@ -43,7 +43,8 @@ def plan_pipeline(
     busy_s, waits_s = [stages[0].compute_s], 0.0
     for source, receiver in pairwise(stages):
         link = cluster.link(source.worker, receiver.worker)
-        size = (tokens - start) * (sizes.kv * source.layers.stop / sizes.layers + sizes.hidden_layer)
+        size = sizes.state_bytes(start, tokens) * source.layers.stop / sizes.layers
+        size += (tokens - start) * sizes.hidden_layer
         busy_s += [size * link.costs.byte_s, receiver.compute_s + size * link.costs.receiving_byte_s]
         waits_s += link.backlog_s + link.costs.message_s + SETUP_S
     # The slowest stage or link is busy throughout. Each of the others adds its time for one chunk.

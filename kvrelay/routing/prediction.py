@@ -120,8 +120,8 @@ class Predictor:
 
     def decode(self, worker: WorkerView) -> Decode:
         compute, tokens, steps = worker.compute, self._request.prompt_tokens, self._decode_steps
-        step_s = compute.decode_s(worker.decoding + 1, worker.context_tokens + tokens)
-        added_s = compute.stream_s + tokens * compute.context_s
+        step_s = compute.decode_s(worker.decoding + 1, worker.attended_tokens + compute.sparsity.context(tokens))
+        added_s = step_s - compute.decode_s(worker.decoding, worker.attended_tokens)
         return Decode(worker, step_s, steps * step_s, steps * worker.decoding * added_s)
 
     def prefill(self, worker: WorkerView, start: int) -> Prefill:
@@ -134,12 +134,14 @@ class Predictor:
             end += compaction_work(segments, start)  # The work is cut into chunks as a prompt's tokens are.
         if not worker.streams:
             return Prefill(worker, queue_s, alone_s, alone_s, 0.0)
-        # Each chunk joins a decode step, so the streams do not wait for an extra pass over the weights.
-        stall_s = alone_s - ceil((end - start) / compute.chunk_tokens) * compute.step_s
-        tpot_slo_s = self._cluster.slos.tpot_s
-        chunk = chunk_within(tpot_slo_s, compute, worker.streams, worker.context_tokens, (start + end) // 2)
-        compute_s = stall_s + ceil((end - start) / chunk) * compute.decode_s(worker.streams, worker.context_tokens)
-        return Prefill(worker, queue_s, compute_s, alone_s, worker.streams * stall_s)
+        tokens, streams, attended = end - start, worker.streams, worker.attended_tokens
+        chunk = chunk_within(self._cluster.slos.tpot_s, compute, streams, attended, (start + end) // 2)
+        steps = ceil(tokens / chunk)
+        # Each chunk joins a decode step, so of the weights it adds only the experts that the streams do not touch.
+        experts_s = compute.passes_s(tokens, chunk, streams) - steps * compute.pass_s(streams)
+        stall_s = alone_s - compute.passes_s(tokens, compute.chunk_tokens) + experts_s
+        compute_s = stall_s + steps * compute.decode_s(streams, attended)
+        return Prefill(worker, queue_s, compute_s, alone_s, streams * stall_s)
 
     def prefill_after_load(self, worker: WorkerView, hit: TierHit) -> Prefill:
         """Predict a prefill that first loads a prefix from one of the worker's lower tiers."""
@@ -191,8 +193,8 @@ class Predictor:
     def rough_restore_s(self, prefill: Prefill, receiver: WorkerView) -> float:
         """Estimate a hand-off's `restore_s` without a plan, as if all that the receiver lacks were sent as KV cache."""
         link = self._cluster.link(prefill.worker.id, receiver.id)
-        missing = self._request.prompt_tokens - self._request.cached_tokens.get(receiver.id, 0)
-        sending_s = missing * self._cluster.sizes.kv * link.costs.kv_share * link.costs.byte_s
+        start, end = self._request.cached_tokens.get(receiver.id, 0), self._request.prompt_tokens
+        sending_s = self._cluster.sizes.state_bytes(start, end) * link.costs.kv_share * link.costs.byte_s
         arrived_s = max(link.backlog_s, prefill.queue_s) + sending_s
         return max(0.0, arrived_s - prefill.queue_s - prefill.compute_s)
 
@@ -206,7 +208,7 @@ class Predictor:
         if missing_tokens <= 0 and missing_slots <= 0:
             return 0.0
         share_to_end = max(missing_tokens / max(worker.held_tokens, 1), missing_slots / max(worker.decoding, 1))
-        step_s = worker.compute.decode_s(worker.decoding, worker.context_tokens)
+        step_s = worker.compute.decode_s(worker.decoding, worker.attended_tokens)
         all_end_s = worker.backlog_s + self._request.output_tokens * step_s
         return max(all_end_s * min(1.0, share_to_end), worker.first_end_steps * step_s)
 
@@ -236,12 +238,13 @@ class Predictor:
     def _stay(self, worker: WorkerView, alternative: Decode) -> Stay:
         compute, tokens, sizes = worker.compute, self._request.prompt_tokens, self._cluster.sizes
         link = self._cluster.link(worker.id, alternative.worker.id).costs
-        sending_s = (tokens * sizes.kv * link.kv_share + sizes.snapshot) * link.byte_s
+        sending_s = sizes.state_bytes(0, tokens) * link.kv_share * link.byte_s
         if sending_s >= compute.prefill_s(0, tokens):
             return Stay(0.0, 0.0, alternative)  # the link limits this worker's throughput, so slower prefills are free
         tpot_slo_s = self._cluster.slos.tpot_s
-        chunk = chunk_within(tpot_slo_s, compute, worker.decoding + 1, worker.context_tokens + tokens, tokens // 2)
-        lost_step_s = compute.step_s * (1 - chunk / compute.chunk_tokens)
+        attended = worker.attended_tokens + compute.sparsity.context(tokens)
+        chunk = chunk_within(tpot_slo_s, compute, worker.decoding + 1, attended, tokens // 2)
+        lost_step_s = compute.pass_s(chunk) - compute.pass_s(compute.chunk_tokens) * chunk / compute.chunk_tokens
         return Stay(lost_step_s, lost_step_s * self._decode_steps, alternative)
 
     def _prefill_after(

@@ -24,6 +24,7 @@ class WorkerLoad(NamedTuple):
     other_streams: int = 0
     other_context_tokens: int = 0
     other_backlog_s: float = 0.0
+    other_behind_window_tokens: float = 0.0
 
 
 class WorkerView(NamedTuple):
@@ -48,6 +49,12 @@ class WorkerView(NamedTuple):
     first_end_steps: int = 0
     processor: str = ""
     """This names its GPU, or the host whose cores it shares. It is empty if the worker cannot be in a pipeline."""
+    behind_window_tokens: float = 0.0
+    """This much of `context_tokens` is behind the streams' windows."""
+
+    @property
+    def attended_tokens(self) -> float:
+        return self.context_tokens - self.compute.sparsity.windowed_share * self.behind_window_tokens
 
     @property
     def held_tokens(self) -> int:

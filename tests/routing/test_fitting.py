@@ -3,8 +3,9 @@ from operator import mul
 
 import pytest
 
-from kvrelay.routing.costs import ComputeCosts, StepWork, batch_class
+from kvrelay.routing.costs import ComputeCosts, batch_class
 from kvrelay.routing.fitting import PriceFit
+from kvrelay.routing.work import StepWork
 
 TRUE = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=7e-5)
 WRONG = ComputeCosts(step_s=0.02, token_s=5e-4, pair_s=8e-7, stream_s=2e-3, context_s=1e-7, project_s=9e-5)
@@ -20,20 +21,20 @@ def feed(fit, costs, steps):
 
 def test_noisy_steps_give_the_prices_that_they_bear_on_and_leave_the_others():
     feed(fit := PriceFit(), TRUE, 3000)
-    assert fit.prices(WRONG) == pytest.approx(TRUE._replace(project_s=WRONG.project_s), rel=0.1)
-    assert PriceFit().prices(WRONG) == pytest.approx(WRONG)
+    assert fit.prices(WRONG).prices == pytest.approx(TRUE._replace(project_s=WRONG.project_s).prices, rel=0.1)
+    assert PriceFit().prices(WRONG).prices == pytest.approx(WRONG.prices)
 
 
 def test_a_pause_barely_counts_and_old_steps_are_forgotten():
     feed(fit := PriceFit(), WRONG, 3000)
     feed(fit, TRUE, 15_000)
     fit.add(StepWork(1, streams=1), 0.011, 3600)
-    assert fit.prices(TRUE) == pytest.approx(TRUE, rel=0.1)
+    assert fit.prices(TRUE).prices == pytest.approx(TRUE.prices, rel=0.1)
 
 
 def test_no_price_becomes_negative():
     feed(fit := PriceFit(), TRUE._replace(stream_s=-5e-4), 1000)
-    assert min(fit.prices(TRUE)) > 0
+    assert min(fit.prices(TRUE).prices[:-1]) > 0
 
 
 def test_batch_factors_give_each_batch_size_its_measured_time():

@@ -2,7 +2,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
+from kvrelay.routing.costs import ComputeCosts
 from kvrelay.routing.load_tracker import LinkLoad, LoadTracker
+
+COSTS = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=7e-5)
 
 
 def trackers(count, now):
@@ -10,7 +13,7 @@ def trackers(count, now):
 
 
 def view(load_tracker, keys=(), yields=False):
-    return load_tracker.view("d", "decode", None, list(keys), yields)
+    return load_tracker.view("d", "decode", COSTS, list(keys), yields)
 
 
 def test_transfers_queue_behind_others_from_their_source_or_to_their_receiver():

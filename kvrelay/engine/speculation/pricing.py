@@ -4,7 +4,7 @@ A stream's speed is its expected tokens over the step's time. The rule maximizes
 speeds, so one stream's draft must gain it more than the longer step costs all of them together.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from heapq import heapify, heappop, heappush
 from itertools import accumulate
 from math import inf, log, log1p
@@ -40,16 +40,24 @@ class StepPrice(NamedTuple):
     """No stream drafts unless the mean speed would rise by this share."""
     fixed_s: float = 0.0
     """A step with any drafts takes this much longer."""
+    experts_s: Callable[[int], float] = lambda rows: 0.0
+    """This many more rows add this time, for the experts that they touch. Each row adds less than the one before."""
 
     def could_pay(self, token_s: float) -> bool:
         """Return whether a draft token at this price would pay if it were certain to be accepted."""
-        has_room = self.spare_rows > 0 and token_s <= self.spare_s
-        return has_room and self.streams * log1p(token_s / self.seconds) < log(2)
+        if self.spare_rows <= 0 or token_s + self.experts_s(1) > self.spare_s:
+            return False
+        least_s = token_s + self.experts_s(self.spare_rows) / self.spare_rows
+        return self.streams * log1p(least_s / self.seconds) < log(2)
 
     def best_speed_up(self, option: DraftOption) -> float:
         """Return the most that the streams would gain, as a factor, if all of them had this option."""
-        relative_s = self.streams * option.shared_token_s(self.streams) / self.seconds
-        return max(tokens / (1 + length * relative_s) for length, tokens in enumerate(option.expected_tokens()))
+        token_s = option.shared_token_s(self.streams)
+
+        def slowdown(rows: int) -> float:
+            return 1 + (rows * token_s + self.experts_s(rows)) / self.seconds
+
+        return max(tokens / slowdown(length * self.streams) for length, tokens in enumerate(option.expected_tokens()))
 
 
 def choose_lengths(options: Sequence[DraftOption], step: StepPrice) -> list[int]:
@@ -60,13 +68,17 @@ def choose_lengths(options: Sequence[DraftOption], step: StepPrice) -> list[int]
         """Return the logarithm of the mean speed-up."""
         added_s = step.fixed_s + sum(option.token_s * length for option, length in zip(options, lengths, strict=True))
         added_s += sum(pass_s * max(lengths[index] for index in group) for pass_s, group in groups.items())
+        added_s += step.experts_s(sum(lengths))
         tokens = sum(log(by_length[length]) for by_length, length in zip(expected, lengths, strict=True))
         return tokens / step.streams - log1p(added_s / step.seconds) if added_s <= step.spare_s else -inf
 
     groups: dict[float, set[int]] = {}
     for index, option in enumerate(options):
         groups.setdefault(option.pass_s, set()).add(index)
-    lengths = _greedy_lengths(options, expected, step)
+    # A long draft may pay for its experts although its first token does not, so each scale of drafts is tried.
+    most_rows = min(step.spare_rows, sum(len(option.chances) for option in options))
+    row_prices_s = {step.experts_s(rows) / rows for rows in (1, most_rows // 4, most_rows) if rows > 0} or {0.0}
+    lengths = max((_greedy_lengths(options, expected, step, row_s) for row_s in row_prices_s), key=gain)
     # The greedy choice assumes that all streams share each pass. If few do, their group may gain from shorter drafts.
     for _, group in sorted(groups.items(), reverse=True):
         limits = range(max(lengths[index] for index in group) + 1)
@@ -75,9 +87,11 @@ def choose_lengths(options: Sequence[DraftOption], step: StepPrice) -> list[int]
     return lengths if gain(lengths) > log1p(step.least_gain) else [0] * len(options)
 
 
-def _greedy_lengths(options: Sequence[DraftOption], expected: list[list[float]], step: StepPrice) -> list[int]:
+def _greedy_lengths(
+    options: Sequence[DraftOption], expected: list[list[float]], step: StepPrice, row_experts_s: float
+) -> list[int]:
     """Add tokens in the order of their gain for each second, as long as each gains more than it costs."""
-    prices_s = [option.shared_token_s(step.streams) for option in options]
+    prices_s = [option.shared_token_s(step.streams) + row_experts_s for option in options]
     lengths, added_s, added_rows = [0] * len(options), 0.0, 0
 
     def next_gain(index: int) -> float:

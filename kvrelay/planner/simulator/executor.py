@@ -17,7 +17,8 @@ from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.step import ScheduledSequence, SequenceResult, Step, StepResult
 from kvrelay.planner.simulator.clock import Clock
 from kvrelay.protocol.job import Sampled
-from kvrelay.routing.costs import StepWork, batch_class
+from kvrelay.routing.costs import batch_class
+from kvrelay.routing.work import StepWork
 
 TOKEN, LAST_TOKEN = Sampled(0), Sampled(0, "length")
 NO_WORK = StepWork()
