@@ -12,8 +12,27 @@ from kvrelay.kernels.batch import Batch
 from kvrelay.kernels.interface import AttentionSpec
 from kvrelay.kernels.vector_calls import Target, checked_address, in_float32, norm_fields
 
-MAX_HEAD_DIM = 512
+MAX_HEAD_DIM = 576
 PREFIX_FIELDS = 7
+
+
+def attention_fields(spec: AttentionSpec) -> tuple[object, ...]:
+    """Return a layer's part of AttentionCall. The spec's tensors must be float32, and must outlive the result."""
+    sinks = 0 if spec.sinks is None else checked_address(spec.sinks, (spec.heads,), torch.float32)
+    shape = (spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.fp8_cache, spec.layer, spec.gated)
+    return (*shape, sinks, spec.scale, norm_fields(spec.query_norm), norm_fields(spec.key_norm))
+
+
+def batch_fields(batch: Batch, rotatable: int, prefixes: "array[int]") -> tuple[int, ...]:
+    """Return a batch's part of AttentionCall, which is valid while `batch` and `prefixes` live."""
+    if (rotated := 2 * batch.cos.shape[1]) > rotatable:
+        raise ValueError(f"RoPE cannot rotate {rotated} values in a head of {rotatable}")
+    return (*batch.addresses, prefixes.buffer_info()[0], len(prefixes) // PREFIX_FIELDS)
+
+
+def check_block_tokens(block_tokens: int, target: Target) -> None:
+    if block_tokens % target.lanes:
+        raise ValueError(f"a page must hold a multiple of {target.lanes} tokens, not {block_tokens}")
 
 
 class VectorAttention:
@@ -26,8 +45,7 @@ class VectorAttention:
         self._target = target
         self._dtype = dtype
         self._spec = spec = replace(spec, query_norm=in_float32(spec.query_norm), key_norm=in_float32(spec.key_norm))
-        shape = (spec.heads, spec.kv_heads, spec.head_dim, spec.window or 0, spec.fp8_cache, spec.layer, spec.scale)
-        self.fields = (*shape, norm_fields(spec.query_norm), norm_fields(spec.key_norm))
+        self.fields = attention_fields(spec)
 
     def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
         tensors = self._tensors(qkv, 2 * self._spec.kv_heads, batch, pages)
@@ -36,7 +54,7 @@ class VectorAttention:
     def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
         spec = self._spec
         y = torch.empty(batch.rows, spec.heads * spec.head_dim, dtype=self._dtype)
-        tensors = self._tensors(qkv, spec.heads, batch, pages)
+        tensors = self._tensors(qkv, 2 * spec.heads if spec.gated else spec.heads, batch, pages)
         prefixes = self.prefixes_of(batch, pages.shape[3])
         _vector.attend(self._target.fields, self.fields, self.tables_of(batch, prefixes), *tensors, y.data_ptr())
         return y
@@ -52,12 +70,10 @@ class VectorAttention:
 
     def tables_of(self, batch: Batch, prefixes: "array[int]") -> tuple[int, ...]:
         """The result is valid while `batch` and `prefixes` live."""
-        if (rotated := 2 * batch.cos.shape[1]) > self._spec.head_dim:
-            raise ValueError(f"RoPE cannot rotate {rotated} values in a head of {self._spec.head_dim}")
-        return (*batch.addresses, prefixes.buffer_info()[0], len(prefixes) // PREFIX_FIELDS)
+        return batch_fields(batch, self._spec.head_dim, prefixes)
 
     def prefixes_of(self, batch: Batch, block_tokens: int) -> "array[int]":
-        """Return the batch's compacted prefixes as an array of `Prefix` in calls.h."""
+        """Return the batch's compacted prefixes as an array of `Prefix` in attention_calls.h."""
         spec, fields = self._spec, array("q")
         for prefix, rows in batch.prefix_rows.items():
             prefix.check_layer(spec.layer, spec.kv_heads)
@@ -72,8 +88,7 @@ class VectorAttention:
         return fields
 
     def address_of(self, pages: Tensor, block_tokens: int) -> int:
-        spec, lanes = self._spec, self._target.lanes
-        if block_tokens % lanes:
-            raise ValueError(f"a page must hold a multiple of {lanes} tokens, not {block_tokens}")
+        spec = self._spec
+        check_block_tokens(block_tokens, self._target)
         shape = (pages.shape[0], spec.kv_heads, 2, block_tokens, spec.head_dim)
         return checked_address(pages, shape, spec.cache_dtype(self._dtype))

@@ -5,6 +5,19 @@
 constexpr long kKeyTile = 128;
 constexpr long kQueryRows = 384;  // This many (token, head) pairs share the cost of repacking a tile.
 
+// Calls `use(span, position)` for this thread's even share of the batch's tokens, and waits for the other threads.
+template <class Use>
+void share_tokens(const AttentionCall& call, Team& team, Use use) {
+  const Span* const end = call.spans + call.span_count;
+  const Part rows = team.part(end[-1].first_row + end[-1].end - end[-1].start);
+  for (const Span* span = call.spans; span != end; ++span) {
+    const long last_row = std::min<long>(rows.last, span->first_row + span->end - span->start);
+    for (long row = std::max<long>(rows.first, span->first_row); row < last_row; ++row)
+      use(*span, span->start + row - span->first_row);
+  }
+  team.wait();
+}
+
 // The queries at positions first..last-1 of one sequence.
 struct Queries {
   const Span* span;
@@ -22,15 +35,16 @@ inline long shared_keys(const AttentionCall& call, const Span& a, const Span& b)
   const int32_t* blocks = call.blocks + a.first_block;
   const long most = std::min(a.start, b.start) / call.block_tokens;
   const long same = std::mismatch(blocks, blocks + most, call.blocks + b.first_block).first - blocks;
-  return call.window ? 0 : same * call.block_tokens / kKeyTile * kKeyTile;
+  return same * call.block_tokens / kKeyTile * kKeyTile;
 }
 
+// A windowed layer has no shared keys, so that it never looks at a block table behind the window.
 inline std::vector<QueryGroup> group_queries(const AttentionCall& call, long threads) {
   const long tokens = std::max(1L, kQueryRows * call.kv_heads / call.heads);
   std::vector<QueryGroup> groups;
   std::vector<const Span*> streams;
   for (const Span* span = call.spans; span != call.spans + call.span_count; ++span) {
-    if (span->end - span->start == 1)
+    if (span->end - span->start == 1 && !call.window)
       streams.push_back(span);
     else  // Late positions cost the most, so they go first and the threads finish together.
       for (long last = span->end; last > span->start; last -= tokens)

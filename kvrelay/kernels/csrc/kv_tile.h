@@ -7,17 +7,18 @@
 #include "groups.h"
 #include "multiply.h"
 
-constexpr long kMaxHeadDim = 512;
+constexpr long kMaxHeadDim = 576;  // DeepSeek's latent and RoPE key are this wide together.
 constexpr long kTileRuns = kKeyTile / kLanes;
 
 inline float cache_scale(const AttentionCall& call) { return call.fp8_cache ? kFp8Scale : 1; }
 
-// Returns one head's key at `position`. Its value is block_tokens * head_dim elements further on.
-template <class T>
-inline T* key_at(const AttentionCall& call, const Span& span, long kv_head, long position) {
-  long block = call.blocks[span.first_block + position / call.block_tokens];
-  long slot = (block * call.kv_heads + kv_head) * 2 * call.block_tokens + position % call.block_tokens;
-  return (T*)call.pages + slot * call.head_dim;
+// Consecutive keys lie `stride` elements apart. A key's value starts `values_offset` elements after it.
+struct TileLayout {
+  long key_dim, value_dim, stride, values_offset;
+};
+
+inline TileLayout paged_layout(const AttentionCall& call) {
+  return {call.head_dim, call.head_dim, call.head_dim, call.block_tokens * call.head_dim};
 }
 
 // Loads four words of each of kLanes rows, which lie `stride` apart, so that `words[i]` has the i-th of every row.
@@ -47,86 +48,79 @@ ALWAYS_INLINE inline void widen_fp8_words(Vec words, Vec (&values)[4]) {
 inline Vec pair_exact(Vec even, Vec odd) { return (Vec)((Bits)even >> 16 | (Bits)odd); }
 
 // The pages hold `T`, and are multiplied as `X`. With FP8 pages, both products come out divided by kFp8Scale.
-// `Dim` is the head size, or 0 to read it at run time. A constant size removes the bounds checks from the loops.
+// `Dim` is every size of the layout, or 0 to read them at run time. A constant removes the loops' bounds checks.
 template <class T, class X, long Dim>
 class KvTile {
   static constexpr bool kIsFp8 = std::is_same_v<T, Fp8>;
 
  public:
-  static constexpr long kQueryStride = Dim ? Dim : kMaxHeadDim;
+  // The padding keeps the rows of a product in different cache sets.
+  static constexpr long kQueryStride = Dim ? Dim : kMaxHeadDim + 32;
 
-  // The products in place take this many rows at most.
-  static constexpr long kInPlaceRows = Dim ? 4 : 0;
-
-  explicit KvTile(const AttentionCall& call) : call_(call) {
+  explicit KvTile(const TileLayout& layout) : layout_(layout) {
     static thread_local Scratch scratch;
-    key_panels_ = scratch.take<float>(2 * kKeyTile * width());
-    value_panels_ = key_panels_ + kKeyTile * width();
+    key_panels_ = scratch.take<float>(kTileWords * width() + kKeyTile * words());
+    value_panels_ = key_panels_ + kKeyTile * words();
   }
 
-  long dim() const { return Dim ? Dim : call_.head_dim; }
-  long width() const { return round_up(dim(), kPanel); }
-
-  // Moves to the tile that starts at `first`, of a sequence whose keys end before `last`, to be used by `rows` rows.
-  NO_INLINE void seek(const Span& span, long kv_head, long first, long last, long rows) {
-    count_ = std::min(kKeyTile, last - first);
+  // Moves to a new tile, to be used by `rows` rows. Only its `keys` are read, and they start with a run.
+  // `keys_at(i)` returns the address of the tile's key i. It is also asked for the next half tile, which is prefetched.
+  template <class KeysAt>
+  ALWAYS_INLINE void seek(Part keys, long rows, KeysAt keys_at) {
+    keys_ = keys;
     in_place_ = rows <= kInPlaceRows;
-    for (long run = 0; run * kLanes < count_; ++run) runs_[run] = key_at<T>(call_, span, kv_head, first + run * kLanes);
-    // The keys to prefetch are half a tile further on, or past the end, the next head's first keys.
-    const long end = round_up(last, kLanes), next_head = std::min(kv_head + 1, call_.kv_heads - 1);
-    for (long run = 0, next = first + kKeyTile / 2; run < kTileRuns; ++run, next += kLanes)
-      next_runs_[run] = key_at<T>(call_, span, next < end ? kv_head : next_head, next < end ? next : next % end);
+    for (long run = 0; run < kTileRuns + kRunsAhead; ++run) runs_[run] = keys_at(std::max(keys.first, run * kLanes));
     if (!in_place_) repack();
   }
 
-  // Moves to `count` slots of a prefix's entries, from the slot `first` of all that it has, to be used by `rows` rows.
-  NO_INLINE void seek(const Prefix& prefix, long first, long count, long rows) {
-    count_ = count;
-    in_place_ = rows <= kInPlaceRows;
-    // The keys to prefetch are half a tile further on, which may be the next head's.
-    const T* keys[kTileRuns + kTileRuns / 2];
-    long entry = first / call_.block_tokens, slot = first % call_.block_tokens;
-    for (const T*& run : keys) {
-      const long page = prefix.pages[std::min(entry, prefix.entries - 1)];
-      run = (const T*)prefix.pool + (page * 2 * call_.block_tokens + slot) * dim();
-      if ((slot += kLanes) == call_.block_tokens) slot = 0, ++entry;
-    }
-    std::copy_n(keys, kTileRuns, runs_);
-    std::copy_n(keys + kTileRuns / 2, kTileRuns, next_runs_);
-    if (!in_place_) repack();
+  // Returns how many of the rows that are `left` the next products take.
+  long next_rows(long left) const {
+    if (!in_place_) return next_tile_rows(left);
+    return left == kWideRows ? left : std::min(left, kNarrowRows);
   }
 
-  // Writes the products of `queries`, [rows, kQueryStride], with the first `count` keys to `scores`, [rows, kKeyTile].
+  // Writes the products of `queries`, [rows, kQueryStride], with the tile's `keys` to `scores`, [rows, kKeyTile].
   // Slots past the sequence's end may hold anything, but they affect only scores that the mask replaces.
-  ALWAYS_INLINE void score(long rows, const X* queries, long count, float* scores) const {
+  ALWAYS_INLINE void score(long rows, const X* queries, Part keys, float* scores) const {
     if constexpr (kInPlaceRows > 0)
-      if (in_place_)
-        return with_constant<kInPlaceRows>(rows, [&](auto n) { score_in_place<n>(queries, count, scores); });
+      if (in_place_) return with_rows_in_place(rows, [&](auto n) { score_in_place<n>(queries, keys, scores); });
     Prefetcher nothing({scores, 0}, 1);
-    for (long key = 0; key < count; key += kPanel)
+    for (long key = keys.first / kPanel * kPanel; key < keys.last; key += kPanel)
       multiply_tile<kQueryWords>(rows, queries, key_panels_ + key * words(), words(), {scores + key, kKeyTile, false},
                                  nothing);
   }
 
-  // Adds the first `count` values times `weights`, [rows, kKeyTile], to `outputs`, [rows, width()].
-  ALWAYS_INLINE void add_values(long rows, const X* weights, long count, float* outputs) const {
+  // Adds the values of `keys` times `weights`, [rows, kKeyTile], to `outputs`, [rows, width()].
+  ALWAYS_INLINE void add_values(long rows, const X* weights, Part keys, float* outputs) const {
     if constexpr (kInPlaceRows > 0)
-      if (in_place_)
-        return with_constant<kInPlaceRows>(rows, [&](auto n) { add_values_in_place<n>(weights, count, outputs); });
+      if (in_place_) return with_rows_in_place(rows, [&](auto n) { add_values_in_place<n>(weights, keys, outputs); });
     Prefetcher nothing({outputs, 0}, 1);
+    const float* const panels = value_panels_ + keys.first / kPerWord<X> * kPanel;
     for (long i = 0; i < width(); i += kPanel)
-      multiply_tile<kTileWords>(rows, weights, value_panels_ + i * kTileWords, ceil_div(count, kPerWord<X>),
-                    {outputs + i, width(), true}, nothing);
+      multiply_tile<kTileWords>(rows, weights + keys.first, panels + i * kTileWords,
+                                ceil_div(keys.last - keys.first, kPerWord<X>), {outputs + i, width(), true}, nothing);
   }
 
  private:
+  // Up to kInPlaceRows rows read the pages in place. One pass takes at most kNarrowRows of them, or exactly kWideRows.
+  static constexpr long kInPlaceRows = Dim ? 8 : 0, kNarrowRows = 4, kWideRows = kTileRows >= 8 ? 8 : kNarrowRows;
+  static constexpr long kRunsAhead = kTileRuns / 2;
   static constexpr long kTileWords = kKeyTile / kPerWord<X>, kQueryWords = kQueryStride / kPerWord<X>;
   // Keys are transposed four words at a time, and bf16 and FP8 keys are widened only afterwards.
   using KeyWord = std::conditional_t<kIsBf16<T> || kIsFp8, float, T>;
   static constexpr long kTransposed = 4 * sizeof(KeyWord) / sizeof(T);
 
-  long words() const { return dim() / kPerWord<X>; }
-  const T* values_of(const T* keys) const { return keys + call_.block_tokens * dim(); }
+  long key_dim() const { return Dim ? Dim : layout_.key_dim; }
+  long value_dim() const { return Dim ? Dim : layout_.value_dim; }
+  long stride() const { return Dim ? Dim : layout_.stride; }
+  long words() const { return ceil_div(key_dim(), kPerWord<X>); }
+  long width() const { return round_up(value_dim(), kPanel); }
+  const T* values_of(long run) const { return runs_[run] + layout_.values_offset; }
+
+  template <class Use>
+  ALWAYS_INLINE static void with_rows_in_place(long rows, Use use) {
+    rows == kWideRows ? use(std::integral_constant<int, kWideRows>{}) : with_constant<kNarrowRows>(rows, use);
+  }
 
   // Calls `take(word, that word of each key)` for kTransposed elements of kLanes keys, which lie `stride` apart.
   template <class Take>
@@ -153,8 +147,8 @@ class KvTile {
     for (long i = 0; i < Count; i += 64 / sizeof(T)) prefetch(first + i);
   }
 
-  void repack() const {
-    for (long token = 0; token < count_; token += kLanes) {
+  NO_INLINE void repack() const {
+    for (long token = keys_.first; token < keys_.last; token += kLanes) {
       repack_keys(token / kLanes, key_panels_ + token / kPanel * words() * kPanel + token % kPanel);
       repack_values(token / kLanes, value_panels_ + token / kPerWord<X> * kPanel);
     }
@@ -163,15 +157,16 @@ class KvTile {
   void repack_keys(long run, float* panel) const {
     const T* const keys = runs_[run];
     // `read_keys` needs keys that lie whole words apart. Otherwise they are copied first, as their ends always are.
-    const long dim = this->dim(), whole = dim * sizeof(T) % sizeof(KeyWord) ? 0 : dim / kTransposed * kTransposed;
+    const long dim = key_dim(), stride = this->stride();
+    const long whole = stride * sizeof(T) % sizeof(KeyWord) ? 0 : dim / kTransposed * kTransposed;
     for (long i = 0; i < whole; i += kTransposed) {
-      prefetch_elements<kTransposed * kLanes>(next_runs_[run] + i * kLanes);
-      read_keys(keys + i, dim, [&](long word, Vec x) { store(panel + (i / kPerWord<X> + word) * kPanel, x); });
+      prefetch_elements<kTransposed * kLanes>(runs_[run + kRunsAhead] + i * kLanes);
+      read_keys(keys + i, stride, [&](long word, Vec x) { store(panel + (i / kPerWord<X> + word) * kPanel, x); });
     }
     for (long i = whole; i < dim; i += kTransposed) {
       T copies[kLanes][kTransposed] = {};
       const long count = std::min(kTransposed, dim - i);
-      for (long key = 0; key < kLanes; ++key) std::copy_n(keys + key * dim + i, count, copies[key]);
+      for (long key = 0; key < kLanes; ++key) std::copy_n(keys + key * stride + i, count, copies[key]);
       read_keys(copies[0], kTransposed, [&](long word, Vec x) {
         if (i / kPerWord<X> + word < words()) store(panel + (i / kPerWord<X> + word) * kPanel, x);
       });
@@ -194,20 +189,20 @@ class KvTile {
   }
 
   void repack_values(long run, float* panels) const {
-    const long dim = this->dim(), count = std::min(kLanes, count_ - run * kLanes);
-    const T *const values = values_of(runs_[run]), *const next = values_of(next_runs_[run]);
+    const long dim = value_dim(), stride = this->stride(), count = std::min(kLanes, keys_.last - run * kLanes);
+    const T *const values = values_of(run), *const next = values_of(run + kRunsAhead);
     for (long token = 0; token < count; token += kPerWord<X>, panels += kPanel)
       for (long i = 0; i < dim; i += kPanel) {
-        const T* const from = values + token * dim + i;
+        const T* const from = values + token * stride + i;
         const bool has_next = token + 1 < count;
-        prefetch_elements<kPanel * kPerWord<X>>(next + token * dim + i * kPerWord<X>);
+        prefetch_elements<kPanel * kPerWord<X>>(next + token * stride + i * kPerWord<X>);
         Vec first, last;
         if (i + kPanel <= dim) {
-          read_values(from, dim, has_next, first, last);
+          read_values(from, stride, has_next, first, last);
         } else {
           T ends[2][kPanel] = {};
           for (long row = 0; row < (has_next ? kPerWord<X> : 1); ++row)
-            std::copy_n(from + row * dim, dim - i, ends[row]);
+            std::copy_n(from + row * stride, dim - i, ends[row]);
           read_values(ends[0], kPanel, has_next, first, last);
         }
         store(panels + i * kTileWords, first), store(panels + i * kTileWords + kLanes, last);
@@ -215,22 +210,22 @@ class KvTile {
   }
 
   template <int Rows>
-  NO_INLINE void score_in_place(const X* queries, long count, float* scores) const {
+  NO_INLINE void score_in_place(const X* queries, Part keys, float* scores) const {
     constexpr long kRuns = Rows == 1 ? 4 : Rows < 4 ? 2 : 1;  // Independent sums hide the latency of the arithmetic.
-    const long last_run = (count - 1) / kLanes;
-    for (long first = 0; first <= last_run; first += kRuns) {
+    const long last_run = (keys.last - 1) / kLanes;
+    for (long first = keys.first / kLanes / kRuns * kRuns; first <= last_run; first += kRuns) {
       Vec sums[kRuns][Rows] = {};
       for (long i = 0; i < Dim; i += kTransposed)
 #pragma GCC unroll 4
         for (long run = 0; run < kRuns; ++run) {
-          prefetch_elements<kTransposed * kLanes>(next_runs_[first + run] + i * kLanes);
+          prefetch_elements<kTransposed * kLanes>(runs_[first + run + kRunsAhead] + i * kLanes);
           const X* query = queries + i;
           asm("" : "+r"(query) : "r"(run));  // Otherwise g++ keeps all the broadcasts for the next run, and spills.
-          read_keys(runs_[std::min(first + run, last_run)] + i, Dim, [&](long word, Vec keys) ALWAYS_INLINE {
-#pragma GCC unroll 4
+          read_keys(runs_[std::min(first + run, last_run)] + i, Dim, [&](long word, Vec key_words) ALWAYS_INLINE {
+#pragma GCC unroll 8
             for (long row = 0; row < Rows; ++row) {
               const Vec factor = splat_word(query + row * Dim + word * kPerWord<X>);
-              sums[run][row] = multiply_add(X{}, factor, keys, sums[run][row]);
+              sums[run][row] = multiply_add(X{}, factor, key_words, sums[run][row]);
             }
           });
         }
@@ -241,7 +236,7 @@ class KvTile {
   }
 
   template <int Rows>
-  NO_INLINE void add_values_in_place(const X* weights, long count, float* outputs) const {
+  NO_INLINE void add_values_in_place(const X* weights, Part keys, float* outputs) const {
     constexpr long kVectors = std::min(Dim / kLanes, Rows == 1 ? 8L : 4 * Rows < 2 * kTileRows ? 4L : 2L);
     constexpr long kColumns = kVectors * kLanes;  // The sums for this many columns fit in the registers.
     for (long column = 0; column < Dim; column += kColumns) {
@@ -249,17 +244,17 @@ class KvTile {
 #pragma GCC unroll 16
       for (long i = 0; i < Rows * kVectors; ++i)
         sums[i / kVectors][i % kVectors] = load(outputs + i / kVectors * Dim + column + i % kVectors * kLanes);
-      for (long first = 0; first < count; first += kLanes) {
-        const T* const values = values_of(runs_[first / kLanes]) + column;
-        const T* const next = values_of(next_runs_[first / kLanes]) + column * kLanes;
-        const long end = std::min(kLanes, count - first);
+      for (long first = keys.first; first < keys.last; first += kLanes) {
+        const T* const values = values_of(first / kLanes) + column;
+        const T* const next = values_of(first / kLanes + kRunsAhead) + column * kLanes;
+        const long end = std::min(kLanes, keys.last - first);
         for (long key = 0; key < end; key += kPerWord<X>) {
           prefetch_elements<kColumns * kPerWord<X>>(next + key * kColumns);
 #pragma GCC unroll 4
           for (long i = 0; i < kVectors; i += 2) {
             Vec left, right;
             read_values(values + key * Dim + i * kLanes, Dim, key + 1 < end, left, right);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
             for (long row = 0; row < Rows; ++row) {
               const Vec weight = splat_word(weights + row * kKeyTile + first + key);
               sums[row][i] = multiply_add(X{}, weight, left, sums[row][i]);
@@ -274,10 +269,10 @@ class KvTile {
     }
   }
 
-  const AttentionCall& call_;
+  const TileLayout layout_;
   float *key_panels_, *value_panels_;
-  long count_ = 0;
+  Part keys_ = {};
   bool in_place_ = false;
-  // A run is kLanes keys, and a page holds a whole number of runs. While a run is read, its next is prefetched.
-  const T *runs_[kTileRuns], *next_runs_[kTileRuns];
+  // A run is kLanes keys, and a page holds a whole number of runs. While a run is read, a later one is prefetched.
+  const T* runs_[kTileRuns + kRunsAhead];
 };

@@ -57,18 +57,23 @@ class PrefixAttention {
 
   template <class Cached>
   void attend_to_range(const Prefix& prefix, long first, long last, const X* queries, long rows, Softmax& range) const {
-    KvTile<Cached, X, Dim> kv(call_);
+    KvTile<Cached, X, Dim> kv(paged_layout(call_));
     alignas(64) float scores[kTileRows * kKeyTile];
     alignas(64) X weights[kTileRows * kKeyTile];
     for (long tile = first * call_.block_tokens; tile < last * call_.block_tokens; tile += kKeyTile) {
       const long count = std::min(kKeyTile, last * call_.block_tokens - tile);
-      kv.seek(prefix, tile, count, rows);
+      // The keys past the range's end are only prefetched, and may be the next head's.
+      kv.seek({0, count}, rows, [&](long key) {
+        const long page = prefix.pages[std::min((tile + key) / call_.block_tokens, prefix.entries - 1)];
+        const long slot = page * 2 * call_.block_tokens + (tile + key) % call_.block_tokens;
+        return (const Cached*)prefix.pool + slot * call_.head_dim;
+      });
       for (long row = 0, tile_rows; row < rows; row += tile_rows) {
-        tile_rows = next_tile_rows(rows - row);
-        kv.score(tile_rows, queries + row * kQueryStride, count, scores);
+        tile_rows = kv.next_rows(rows - row);
+        kv.score(tile_rows, queries + row * kQueryStride, {0, count}, scores);
         for (long i = 0; i < tile_rows; ++i)
           weigh(range, row + i, prefix.biases + tile, count, scores + i * kKeyTile, weights + i * kKeyTile);
-        kv.add_values(tile_rows, weights, count, range.output(row));
+        kv.add_values(tile_rows, weights, {0, count}, range.output(row));
       }
     }
   }

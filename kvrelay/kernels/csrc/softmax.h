@@ -1,12 +1,9 @@
-// The parts that paged attention and attention to a compacted prefix share: placing a head, and the online softmax.
+// The parts that all kinds of softmax attention share: placing a head, and the online softmax.
 #pragma once
 #include "kv_tile.h"
 
-// Applies the norm to a query or key head, and then the RoPE of the batch's `row`.
-template <class From, class To>
-inline void place_head(const AttentionCall& call, const Norm& norm, long row, const From* from, To* to) {
-  alignas(64) float head[kMaxHeadDim];
-  NormalizedRow(norm, from, call.head_dim).write(0, call.head_dim, head);
+// Applies the RoPE of the batch's `row` in place.
+inline void rotate(const AttentionCall& call, long row, float* head) {
   const long pairs = call.rotary_pairs;
   for (long i = 0; i < pairs; i += kLanes) {
     long count = pairs - i;
@@ -15,6 +12,14 @@ inline void place_head(const AttentionCall& call, const Norm& norm, long row, co
     store(head + i, first * cos - second * sin, count);
     store(head + pairs + i, second * cos + first * sin, count);
   }
+}
+
+// Applies the norm to a query or key head, and then the RoPE of the batch's `row`.
+template <class From, class To>
+inline void place_head(const AttentionCall& call, const Norm& norm, long row, const From* from, To* to) {
+  alignas(64) float head[kMaxHeadDim];
+  NormalizedRow(norm, from, call.head_dim).write(0, call.head_dim, head);
+  rotate(call, row, head);
   convert(head, to, call.head_dim);
 }
 
@@ -32,13 +37,25 @@ class OnlineSoftmax {
 
   // Rows lie width() apart.
   float* output(long row) const { return outputs_ + row * width(); }
-  Vec total(long row) const { return sum_of_lanes(totals_[row]); }
   Vec peak(long row) const { return peaks_[row]; }
 
   void clear() {
     std::memset(outputs_, 0, rows_ * width() * sizeof(float));
     std::fill_n(totals_, rows_, Vec{});
-    std::fill_n(peaks_, rows_, splat(-1e30f));
+    std::fill_n(peaks_, rows_, splat(kLowestPeak));
+  }
+
+  // Gives a cleared row a score that belongs to no value.
+  void add_sink(long row, float score) {
+    peaks_[row] = splat(std::max(score, kLowestPeak));
+    totals_[row][0] = 1;
+  }
+
+  // Writes the first `count` outputs of a finished row, times `scale`.
+  template <class To>
+  void write(long row, float scale, long count, To* y) const {
+    const Vec factor = scale / sum_of_lanes(totals_[row]);
+    for (long i = 0; i < count; i += kLanes) store(y + i, load(output(row) + i) * factor, count - i);
   }
 
   // Computes the weights of `count` scores, and rescales the row's earlier sums to the new maximum.
@@ -68,6 +85,8 @@ class OnlineSoftmax {
   }
 
  private:
+  static constexpr float kLowestPeak = -1e30f;  // It is finite, so that the difference of two peaks is never NaN.
+
   long width() const { return Dim ? Dim : width_; }
 
   long rows_, width_;
