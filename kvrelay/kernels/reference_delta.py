@@ -38,7 +38,7 @@ class ReferenceGatedDelta:
         matrices = spec.group * spec.key_dim * spec.value_dim
         before = state.clone() if start else torch.zeros_like(state)
         memory = before[:, :matrices].reshape(spec.value_heads, spec.key_dim, spec.value_dim)
-        history = before[:, matrices:].unflatten(1, (taps - 1, -1)).transpose(0, 1)
+        history = before[:, matrices:].unflatten(1, (taps - 1, inputs.shape[1] // spec.key_heads)).transpose(0, 1)
         padded = torch.cat((history, self._by_key_head(inputs)))
         weights = self._by_key_head(spec.convolution.T)
         mixed = functional.silu((padded.unfold(0, taps, 1) * weights.permute(1, 2, 0)).sum(3))

@@ -53,7 +53,7 @@ def test_the_reference_equals_transformers_across_chunks():
     assert_close(layer.out_proj(torch.cat(outputs)), layer(hidden)[0], torch.float32)
 
 
-@pytest.mark.parametrize("sizes", [(1, 2, 128, 128, 4), (3, 9, 10, 7, 4), (2, 2, 33, 70, 2)], ids=str)
+@pytest.mark.parametrize("sizes", [(1, 2, 128, 128, 4), (3, 9, 10, 7, 4), (2, 2, 33, 70, 1)], ids=str)
 def test_outputs_and_states_equal_the_reference(kernels, sizes):
     spec = random_delta(*sizes)
     batch = batch_of(
