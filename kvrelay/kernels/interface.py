@@ -221,15 +221,23 @@ class Residual(Protocol):
 
 
 class LayerParts(NamedTuple):
-    attention: Attention
+    attention: Attention | GatedDelta
     qkv: Callable[[Tensor], Tensor]
     out: Linear
-    up: Linear
-    down: Linear
+    mlp: tuple[Linear, Linear] | Residual
+    """This is the up and the down layer, or a mixture of experts."""
+    out_norm: Residual | None = None
+    """This norm follows `out`, and adds the residual in its place. `mlp_norm` does the same for the MLP."""
+    mlp_norm: Residual | None = None
+    windowed: bool = False
+    """Whether the layer reads `Batch.windowed`."""
 
 
 Stack = Callable[[Tensor, Batch, Sequence[Tensor], range], Tensor]
-"""Runs a range of layers in one call, writes their KV cache, and returns the last one's output."""
+"""Runs a range of layers in one call, with the batch's adapters, and returns the last one's output.
+
+It takes one tensor for each of its layers, and writes to it: the layer's pages, or a gated-delta layer's slots.
+"""
 
 
 class Copier(Protocol):
@@ -301,7 +309,7 @@ class Kernels(Protocol):
     def gated_delta(self, spec: GatedDeltaSpec) -> GatedDelta: ...
 
     def stack(self, layers: Sequence[LayerParts], parallel_residual: bool) -> Stack | None:
-        """Fuse this set's layers into one call with identical results, or return None if that is no faster."""
+        """Fuse the layers into one call with identical results. Return None if this set cannot, or is no faster so."""
         return None
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState) -> Tensor:

@@ -22,16 +22,16 @@ from kvrelay.kernels.interface import (
 )
 from kvrelay.kernels.lora import LowRank
 from kvrelay.kernels.memory import HugePageArena, huge_page_bytes
-from kvrelay.kernels.reference_delta import ReferenceGatedDelta
-from kvrelay.kernels.reference_latent import ReferenceLatentAttention
 from kvrelay.kernels.sampling import RESULT_WORDS, SETTINGS, SamplingState
 from kvrelay.kernels.vector_attention import VectorAttention
 from kvrelay.kernels.vector_calls import DTYPES, Target, checked_address, in_float32
+from kvrelay.kernels.vector_delta import VectorGatedDelta
+from kvrelay.kernels.vector_latent import VectorLatentAttention
 from kvrelay.kernels.vector_linear import VectorLinear, VectorNorm
 from kvrelay.kernels.vector_lora import VectorAdapter, pack_adapter
 from kvrelay.kernels.vector_moe import VectorMoE
 from kvrelay.kernels.vector_panels import in_panel_order, pack
-from kvrelay.kernels.vector_stack import VectorStack
+from kvrelay.kernels.vector_stack import StackedLayer, VectorStack
 
 LANES = {"avx512-bf16": 16, "amx": 16, "avx512": 16, "avx2": 8}
 """The kernel sets in order of preference. `amx` is not first, because it has run only under emulation."""
@@ -57,11 +57,11 @@ class VectorKernels(Kernels):
     def attention(self, spec: AttentionSpec) -> VectorAttention:
         return VectorAttention(self._target, spec, self.dtype)
 
-    def latent_attention(self, spec: LatentAttentionSpec) -> ReferenceLatentAttention:
-        return ReferenceLatentAttention(spec)
+    def latent_attention(self, spec: LatentAttentionSpec) -> VectorLatentAttention:
+        return VectorLatentAttention(self._target, spec, self.dtype, self.linear)
 
-    def gated_delta(self, spec: GatedDeltaSpec) -> ReferenceGatedDelta:
-        return ReferenceGatedDelta(spec)
+    def gated_delta(self, spec: GatedDeltaSpec) -> VectorGatedDelta:
+        return VectorGatedDelta(self._target, spec, self.dtype)
 
     def moe(self, spec: MoEKernelSpec) -> VectorMoE:
         return VectorMoE(self._target, spec, self._linear)
@@ -72,8 +72,9 @@ class VectorKernels(Kernels):
     def adapter(self, updates: Mapping[int, tuple[LowRank, ...]]) -> VectorAdapter:
         return pack_adapter(updates, self._target)
 
-    def stack(self, layers: Sequence[LayerParts], parallel_residual: bool) -> VectorStack:
-        return VectorStack(self._target, layers, parallel_residual)
+    def stack(self, layers: Sequence[LayerParts], parallel_residual: bool) -> VectorStack | None:
+        stacked = [layer for layer in map(StackedLayer.of, layers) if layer]
+        return VectorStack(self._target, stacked, parallel_residual) if len(stacked) == len(layers) else None
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState) -> Tensor:
         rows, (slot_count, vocabulary) = logits.shape[0], state.counts.shape

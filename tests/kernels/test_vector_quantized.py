@@ -96,7 +96,7 @@ def test_a_stack_of_mixed_kinds_gives_the_bits_of_separate_calls(kernels, rows, 
     qkv, out, up, down = (kernels.linear(LinearSpec(random_weight(*shape, group=64))) for shape in shapes)
     attention, batch = kernels.attention(AttentionSpec(1, 1, 64, 0.1)), Batch([Span(range(3), 0, rows)], Rotary(), CPU)
     x, pages = torch.randn(rows, 64).to(kernels.dtype), torch.zeros(3, 1, 2, 16, 64, dtype=kernels.dtype)
-    stacked = kernels.stack([LayerParts(attention, qkv, out, up, down)], False)(x, batch, [pages], range(1))
+    stacked = kernels.stack([LayerParts(attention, qkv, out, (up, down))], False)(x, batch, [pages], range(1))
     attended = out(attention.attend(qkv(x), batch, pages), x)
     assert torch.equal(stacked, down(up(attended), attended))
 
