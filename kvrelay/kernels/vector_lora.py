@@ -14,7 +14,7 @@ from torch.nn import functional
 from kvrelay.kernels.lora import Adapter, AdapterRows, LowRank
 from kvrelay.kernels.memory import huge_page_bytes
 from kvrelay.kernels.vector_calls import Target
-from kvrelay.kernels.vector_panels import Panels, pack
+from kvrelay.kernels.vector_panels import pack
 
 READ_COLUMNS = 4
 ADAPTER_FIELDS = 5
@@ -22,11 +22,15 @@ ADAPTER_FIELDS = 5
 
 @dataclass(frozen=True, eq=False)
 class VectorAdapter(Adapter):
-    """`fields` has the addresses of tables that are among `memory`."""
-
     target: Target
-    fields: tuple[int, int, int]
-    memory: tuple[Tensor, ...]
+    content: Tensor
+    table: "array[int]"
+    """This is an array of `LowRank` in csrc/calls.h, with addresses in `content`."""
+    first_updates: "array[int]"
+
+    @property
+    def fields(self) -> tuple[int, int, int]:
+        return self.table.buffer_info()[0], self.first_updates.buffer_info()[0], len(self.first_updates) - 1
 
 
 class AdapterTable(NamedTuple):
@@ -60,26 +64,19 @@ def pack_adapter(updates: Mapping[int, tuple[LowRank, ...]], target: Target) -> 
     by_site = [_in_output_order(site, updates.get(site, ())) for site in range(max(updates, default=-1) + 1)]
     ordered = [update for own in by_site for update in own]
     matrices = [
-        _pack(matrix, target)
+        _packed(matrix, target)
         for update in ordered
-        for matrix in (_folded_a(update.a, target.lanes), _unrolled_b(update.b, target.lanes))
+        for matrix in (_a_as_panel(update.a, target.lanes), _b_as_panel(update.b, target.lanes))
     ]
-    content = huge_page_bytes(max(1, sum(len(matrix.content) for matrix in matrices)))
-    panels, start = [], 0
-    for matrix in matrices:
-        content[start : start + len(matrix.content)] = matrix.content
-        panels.append(content.data_ptr() + start + matrix.offsets)
-        start += len(matrix.content)
-    table = torch.tensor(
-        [
-            (a.data_ptr(), int(b[0]), update.a.shape[1], len(update.a), update.first_output, len(update.b))
-            for update, a, b in zip(ordered, panels[0::2], panels[1::2], strict=True)
-        ],
-        dtype=torch.int64,
-    )
-    first_updates = torch.tensor([0, *accumulate(map(len, by_site))])
-    fields = (table.data_ptr(), first_updates.data_ptr(), len(by_site))
-    return VectorAdapter(updates, target, fields, (content, table, first_updates, *panels))
+    starts = [0, *accumulate(map(len, matrices))]
+    content = huge_page_bytes(max(1, starts[-1]))
+    for start, matrix in zip(starts, matrices, strict=False):
+        content[start : start + len(matrix)] = matrix
+    addresses = [content.data_ptr() + start for start in starts]
+    table = array("q")
+    for update, a, b in zip(ordered, addresses[0::2], addresses[1::2], strict=False):
+        table.extend((a, b, update.a.shape[1], len(update.a), update.first_output, len(update.b)))
+    return VectorAdapter(updates, target, content, table, array("q", [0, *accumulate(map(len, by_site))]))
 
 
 def _in_output_order(site: int, updates: tuple[LowRank, ...]) -> list[LowRank]:
@@ -96,17 +93,17 @@ def _in_output_order(site: int, updates: tuple[LowRank, ...]) -> list[LowRank]:
     return ordered
 
 
-def _folded_a(a: Tensor, lanes: int) -> Tensor:
-    """Turn [rank, inputs] into [panel * 2 * lanes, inputs / 2]. Each half of a panel has half of the inputs."""
+def _a_as_panel(a: Tensor, lanes: int) -> Tensor:
+    """Turn [rank, inputs] into [2 * lanes, rank / lanes * inputs / 2]."""
     padded = functional.pad(a, (0, -a.shape[1] % (2 * READ_COLUMNS), 0, -len(a) % lanes))
-    return padded.unflatten(0, (-1, lanes)).unflatten(2, (2, -1)).transpose(1, 2).flatten(0, 2)
+    return padded.reshape(len(padded) // lanes, lanes, 2, -1).permute(2, 1, 0, 3).reshape(2 * lanes, -1)
 
 
-def _unrolled_b(b: Tensor, lanes: int) -> Tensor:
-    """Turn [outputs, rank] into one panel's [2 * lanes, outputs / (2 * lanes) * rank]."""
+def _b_as_panel(b: Tensor, lanes: int) -> Tensor:
+    """Turn [outputs, rank] into [2 * lanes, outputs / (2 * lanes) * rank]."""
     padded = functional.pad(b, (0, -b.shape[1] % READ_COLUMNS, 0, -len(b) % (2 * lanes)))
     return padded.unflatten(0, (-1, 2 * lanes)).transpose(0, 1).flatten(1)
 
 
-def _pack(matrix: Tensor, target: Target) -> Panels:
-    return pack(matrix, False, target, lambda size: torch.zeros(size, dtype=torch.uint8))
+def _packed(panel: Tensor, target: Target) -> Tensor:
+    return pack(panel, False, target, lambda size: torch.zeros(size, dtype=torch.uint8)).content

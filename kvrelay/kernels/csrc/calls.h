@@ -80,8 +80,7 @@ struct LinearCall {
 
 // One module's LoRA update, as lora.h stores it. The layout must match `pack_adapter` in vector_lora.py.
 struct LowRank {
-  const uint8_t* const* a;
-  const uint8_t* b;
+  const uint8_t *a, *b;
   long inputs, rank, first_output, outputs;
 };
 

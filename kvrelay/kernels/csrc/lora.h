@@ -1,17 +1,18 @@
 // Computes the LoRA updates of a linear layer's rows. The layer's own product then adds them before its activation, so
 // nothing here depends on the format of its weights.
 //
-// Both of an update's matrices are stored as unquantized panels, in the order in which they are read:
+// Each of an update's matrices is stored as one long unquantized panel, in the order in which it is read:
 //
-// - A has a panel for every kLanes of its rank. Its first columns multiply the first half of the inputs, and its last
-//   columns the second half, so that a rank of kLanes wastes none of a panel.
-// - B is one long panel. It has the whole rank for the first kPanel outputs, then for the next kPanel, and so on.
+// - A has all the inputs for the first kLanes of its rank, then for the next kLanes, and so on. The panel's first
+//   columns multiply the first half of the inputs and its last columns the rest, so a rank of kLanes wastes none.
+// - B has the whole rank for the first kPanel outputs, then for the next kPanel, and so on.
 //
 // The rank and each half of the inputs are padded to a multiple of kReadColumns.
 #pragma once
 #include "stored_product.h"
 
 constexpr long kReadColumns = 4;
+constexpr long kAheadBytes = 4096;
 
 // A row of updates has room for a whole panel past its end, which `finish` may read.
 inline long update_stride(const LinearCall& call) { return round_up(call.weight_rows(), kPanel) + kPanel; }
@@ -56,7 +57,6 @@ class AdapterTile {
  private:
   using X = Operand<T>;
   using Stored = Reader<T>;
-  static constexpr long kAheadBytes = 4096;
 
   void clear(Part outputs) const {
     for (long i = 0; i < count_; ++i) std::fill(y_[i] + outputs.first, y_[i] + outputs.last, T{});
@@ -67,8 +67,8 @@ class AdapterTile {
     static thread_local Scratch scratch;
     const long rank_stride = round_up(update.rank, kLanes), half = round_up(ceil_div(call_.inputs, 2), kReadColumns);
     X* const reduced = scratch.take<X>(Rows * rank_stride);
+    Stored a(update.a, call_.storage);
     for (long first = 0; first < update.rank; first += kLanes) {
-      Stored a(update.a[first / kLanes], call_.storage);
       Vec sums[Rows][2] = {};
       add_products(a, x_, input_stride_, half, half, sums);
 #pragma GCC unroll 8
@@ -136,6 +136,7 @@ const void* const* compute_updates(const LinearCall& call, Adapters adapters, vo
     const AdapterRows* adapter = adapters.begin();
     while (tile >= tiles_of(*adapter)) tile -= tiles_of(*adapter++);
     const Part rows = share_of(adapter->row_count, tile, tiles_of(*adapter)), own = adapter->updates_at(call.site);
+    for (long line = 0; line < kAheadBytes; line += 64) prefetch(adapter->updates[own.first].a + line);
     AdapterTile<T>(call, adapter->rows + rows.first, rows.last - rows.first, updates)
         .apply(adapter->updates + own.first, adapter->updates + own.last, task % parts, parts);
   });
