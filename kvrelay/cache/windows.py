@@ -2,6 +2,11 @@
 
 from msgspec import Struct
 
+from kvrelay.cache.keys import BLOCK_TOKENS
+
+MAX_FOLD_INTERVAL = 256
+"""A fold rewrites the whole state. This far apart that costs little, and few tokens are held beside the state."""
+
 
 class SlidingWindow(Struct, frozen=True, tag=True):
     """A query attends to `size` tokens, of which its own is the last."""
@@ -38,3 +43,13 @@ class FoldedWindow(Struct, frozen=True, tag=True):
 
 
 Window = SlidingWindow | FoldedWindow
+
+
+def folded_window(state_bytes: int, token_bytes: int, switch_over_tokens: int | None) -> FoldedWindow:
+    """Return the rule that keeps whichever is smaller: a head's state, or the KV cache of the tokens in it.
+
+    `switch_over_tokens` is the config's `switch_over_seq_len`. Where tokens are folded does not change an answer.
+    """
+    tokens = min(switch_over_tokens or MAX_FOLD_INTERVAL, MAX_FOLD_INTERVAL)
+    interval = max(BLOCK_TOKENS, tokens - tokens % BLOCK_TOKENS)
+    return FoldedWindow(-(-state_bytes // (token_bytes * interval)) * interval, interval)
