@@ -72,7 +72,7 @@ class StepGraphs:
         `layers` is not kept. It refers to the model, and a reference cycle would keep replaced weights in memory.
         """
         self.pages = pages
-        rows, streams = max(*sizes.decode, *sizes.mixed), max(sizes.decode)
+        rows, streams = max((*sizes.decode, *sizes.mixed)), max(sizes.decode)
         self._tokens = hidden.new_zeros(rows, dtype=torch.int32)
         self._hidden = hidden.new_empty(rows, hidden.shape[1])
         memory = hidden.new_empty(TABLE_WORDS, dtype=torch.int32)

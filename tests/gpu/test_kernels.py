@@ -29,6 +29,21 @@ def test_norm_bias_activation_gate_and_residual(kernels, activation, gated, cent
     assert_close(kernels.linear(moved(spec, DEVICE))(x.to(DEVICE), residual.to(DEVICE)) / 2, expected / 2, dtype)
 
 
+@pytest.mark.parametrize("rows", [1, 3])
+def test_clamped_swiglu_clamps_both_halves(kernels, rows):
+    spec = random_linear(16, 60, kernels.dtype, activation="clamped_swiglu", gated=True)
+    x = 32 * torch.eye(rows, 16).to(kernels.dtype)
+    expected = EXACT.linear(widened(spec))(x.float())
+    assert_close(kernels.linear(moved(spec, DEVICE))(x.to(DEVICE)), expected, kernels.dtype)
+
+
+def test_a_norm_with_a_float32_weight_adds_its_residual(kernels):
+    norm, (x, residual) = random_norm(70, torch.float32, centered=False), torch.randn(2, 3, 70).to(kernels.dtype)
+    found = kernels.norm(moved(norm, DEVICE))(x.to(DEVICE), residual.to(DEVICE))
+    assert found.dtype == kernels.dtype
+    assert_close(found, EXACT.norm(norm)(x.float(), residual.float()), kernels.dtype)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim", "pairs", "window", "normed"),
@@ -171,6 +186,15 @@ def test_blocks_are_copied_from_a_larger_pool_and_no_others_are_written(states):
     target.copy_from_pool(regions, [7, 0], [1, 3])
     for here, there in zip(target.layers, source.layers, strict=True):
         assert torch.equal(here[[1, 3]], there[[7, 0]]) and not here[[0, 2]].any()
+
+
+def test_the_copier_takes_a_layer_of_no_width_and_layers_that_are_not_aligned_to_words():
+    copier = triton_kernels(torch.float32).copier
+    copier([])
+    copier([torch.empty(2, 1, 2, 16, 0, device=DEVICE)]).write_block(1, torch.empty(0, dtype=torch.uint8).numpy())
+    memory, content = torch.zeros(400, dtype=torch.uint8, device=DEVICE), torch.randint(1, 256, (384,)).byte()
+    copier([memory[3:131].view(1, 1, 1, 16, 8), memory[131:387].view(1, 1, 1, 16, 16)]).write_block(0, content.numpy())
+    assert torch.equal(memory.cpu(), torch.nn.functional.pad(content, (3, 13)))
 
 
 @pytest.mark.parametrize(("blocks", "tokens"), [([8], 16), ([-1], 16), ([0], 17)])

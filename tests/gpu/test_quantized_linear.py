@@ -28,6 +28,8 @@ def layer_of(kernels, spec):
         (WeightFormat("int8", 256, has_zeros=True), 300, {}),
         (WeightFormat("fp8"), 128, {"gated": True, "activation": "relu"}),
         (WeightFormat("fp8", 64), 150, {}),
+        (WeightFormat("mxfp4", 32), 160, {}),
+        (WeightFormat("mxfp4", 32), 64, {"gated": True, "activation": "clamped_swiglu"}),
     ],
     ids=str,
 )

@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from kvrelay.kernels.interface import Kernels
-from kvrelay.kernels.quantized import VALUE_DTYPES, QuantizedWeight, pack_nibbles
+from kvrelay.kernels.quantized import VALUE_DTYPES, QuantizedWeight, WeightKind, pack_nibbles
 from kvrelay.models.checkpoint import Tensors
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.options import DEFAULT_OPTIONS, ModelOptions
 from kvrelay.models.shape import BUILT_IN
-from kvrelay.results import Quantization
 
 ModelConfig = Mapping[str, object]
 """The contents of a config.json."""
@@ -51,7 +50,7 @@ class RandomTensors(Tensors):
 
 
 class WeightFormat(NamedTuple):
-    kind: Quantization
+    kind: WeightKind
     group: int | None = None
     """The columns that share a scale. None is a whole row."""
     has_zeros: bool = False
@@ -63,9 +62,12 @@ class WeightFormat(NamedTuple):
         values = torch.randint(256, (outputs, inputs), dtype=torch.uint8, device=device)
         if kind == "fp8":
             values.masked_fill_(values & 0x7F == 0x7F, 0)
-        values = pack_nibbles(values & 15) if kind == "int4" else values.view(VALUE_DTYPES[kind])
-        groups, spread = (outputs, -(-inputs // group)), 6 if kind == "int4" else 100
+        has_nibbles = kind in ("int4", "mxfp4")
+        values = pack_nibbles(values & 15) if has_nibbles else values.view(VALUE_DTYPES[kind])
+        groups, spread = (outputs, -(-inputs // group)), 6 if has_nibbles else 100
         scales = torch.randn(groups, device=device) / (spread * inputs**0.5)
+        if kind == "mxfp4":
+            scales = scales.abs().log2().ceil().exp2()
         limits = (0, 16) if kind == "int4" else (-128, 128)
         zeros = torch.randint(*limits, groups, dtype=torch.int8, device=device) if self.has_zeros else None
         order = torch.randperm(inputs, dtype=torch.int32, device=device) if self.is_reordered else None

@@ -16,11 +16,12 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.batch import TILE_TOKENS, Batch
-from kvrelay.kernels.gpu.device import Gpu, await_previous_kernel
+from kvrelay.kernels.gpu.device import Gpu, await_previous_kernel, only_if
 from kvrelay.kernels.gpu.fp8 import from_cache
 from kvrelay.kernels.gpu.kv_store import MIN_DOT_SIZE, head_arguments, key_offset, load_with_rope, padded
 from kvrelay.kernels.interface import AttentionSpec
 
+LOG2_E = tl.constexpr(math.log2(math.e))
 # These sizes keep a program within the 99 KiB of shared memory that the smallest supported GPUs have.
 QUERY_TILE_BYTES, KEY_TILE_BYTES = 32 << 10, 16 << 10
 MERGED_HEADS_AT_ONCE = 64
@@ -39,6 +40,7 @@ def shared_arguments(qkv: Tensor, batch: Batch, pages: Tensor, spec: AttentionSp
         "scale": spec.scale * math.log2(math.e),
         "WINDOW": spec.window,
         "GROUP": spec.heads // spec.kv_heads,
+        "GATED": spec.gated,
         "KEYS": max(MIN_DOT_SIZE, min(64, KEY_TILE_BYTES // (padded(spec.head_dim) * qkv.itemsize))),
     }
 
@@ -59,7 +61,7 @@ def attend(
     head_bytes = padded(spec.head_dim) * qkv.itemsize
     y = qkv.new_empty(batch.rows, spec.heads * spec.head_dim)
     y_lse = qkv.new_empty(batch.rows, spec.heads, dtype=torch.float32)
-    common = shared_arguments(qkv, batch, pages, spec, gpu)
+    common = shared_arguments(qkv, batch, pages, spec, gpu) | {"sinks": spec.sinks}
     if tiles := len(batch.prefill_tiles):
         queries = max(MIN_DOT_SIZE, min(128, QUERY_TILE_BYTES // head_bytes))
         programs_per_tile = triton.cdiv(TILE_TOKENS * group, queries)
@@ -88,6 +90,24 @@ def as_operand(queries: tl.tensor, qkv: tl.tensor, pages: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def gated(results: tl.tensor, gates: tl.tensor, live: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """Multiply each head's result by the sigmoid of its gates, to which `gates` points."""
+    column = tl.arange(0, results.shape[1])[None, :]
+    return results * tl.sigmoid(tl.load(gates[:, None] + column, live[:, None] & (column < DIM), 0.0).to(tl.float32))
+
+
+@triton.jit
+def _start_softmax(sinks: tl.tensor, head: tl.tensor, has_sink: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return each query's highest score and its sum of weights before any key."""
+    if sinks is None:
+        sink = tl.full(head.shape, -float("inf"), tl.float32)
+    else:
+        sink = tl.load(sinks + head, has_sink, -float("inf")) * LOG2_E
+    row_max = tl.maximum(sink, -1e30)
+    return row_max, tl.exp2(sink - row_max)
+
+
+@triton.jit
 def _attend_to_tiles(
     acc: tl.tensor,
     row_max: tl.tensor,
@@ -96,6 +116,7 @@ def _attend_to_tiles(
     position: tl.tensor,
     first_tile: tl.tensor,
     end_tile: tl.tensor,
+    oldest: tl.tensor,
     end: tl.tensor,
     pages: tl.tensor,
     blocks: tl.tensor,
@@ -108,13 +129,17 @@ def _attend_to_tiles(
     KEYS: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Carry the online softmax over some tiles of keys. Unless `MASKED`, every query must see all of their keys."""
+    """Carry the online softmax over some tiles of keys. Unless `MASKED`, every query must see all of their keys.
+
+    Only the keys from `oldest` to `end - 1` are read. Other slots may hold anything, even NaN.
+    """
     column = tl.arange(0, queries.shape[1])[None, :]
     for key_tile in range(first_tile, end_tile):
         key = key_tile * KEYS + tl.arange(0, KEYS)
         if MASKED:
-            block = tl.load(blocks + key // BLOCK_TOKENS, key < end, 0)
-            written = (key < end)[:, None] & (column < DIM)  # Other slots may hold anything, even NaN.
+            is_read = key < end if WINDOW is None else (key >= oldest) & (key < end)
+            block = tl.load(blocks + key // BLOCK_TOKENS, is_read, 0)
+            written = is_read[:, None] & (column < DIM)
         else:
             block = tl.load(blocks + key // BLOCK_TOKENS)
             written = column < DIM
@@ -148,6 +173,7 @@ def _prefill(
     weight: tl.tensor,
     eps: tl.tensor,
     scale: tl.tensor,
+    sinks: tl.tensor,
     QKV_WIDTH: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -156,6 +182,7 @@ def _prefill(
     PAIRS: tl.constexpr,
     WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
+    GATED: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -177,25 +204,28 @@ def _prefill(
     queries = load_with_rope(query_heads, row, live, cos, sin, weight, eps, DIM, PADDED_DIM, PAIRS)
     queries = as_operand(queries, qkv, pages)
 
-    row_max = tl.full((QUERIES,), -1e30, tl.float32)
-    total = tl.zeros((QUERIES,), tl.float32)
+    row_max, total = _start_softmax(sinks, head, live)
     acc = tl.zeros((QUERIES, PADDED_DIM), tl.float32)
+    oldest = 0 if WINDOW is None else tl.maximum(first_position + 1 - WINDOW, 0)
     # fmt: off
     if WINDOW is None:
         first_masked = first_position // KEYS
         acc, row_max, total = _attend_to_tiles(
-            acc, row_max, total, queries, position, 0, first_masked, end,
+            acc, row_max, total, queries, position, 0, first_masked, oldest, end,
             pages, blocks, kv_head, scale, KV_HEADS, BLOCK_TOKENS, DIM, WINDOW, KEYS, False,
         )
     else:
-        first_masked = tl.maximum(first_position + 1 - WINDOW, 0) // KEYS
+        first_masked = oldest // KEYS
     acc, row_max, total = _attend_to_tiles(
-        acc, row_max, total, queries, position, first_masked, tl.cdiv(end, KEYS), end,
+        acc, row_max, total, queries, position, first_masked, tl.cdiv(end, KEYS), oldest, end,
         pages, blocks, kv_head, scale, KV_HEADS, BLOCK_TOKENS, DIM, WINDOW, KEYS, True,
     )
     # fmt: on
     own, total = row * KV_HEADS * GROUP + head, tl.maximum(total, 1e-30)
-    tl.store(y + own[:, None] * DIM + column, acc / total[:, None], live[:, None] & (column < DIM))
+    acc /= total[:, None]
+    if GATED:
+        acc = gated(acc, query_heads + KV_HEADS * GROUP * DIM, live, DIM)
+    tl.store(y + own[:, None] * DIM + column, acc, live[:, None] & (column < DIM))
     tl.store(y_lse + own, row_max + tl.log2(total), live)
 
 
@@ -215,6 +245,7 @@ def _decode(
     weight: tl.tensor,
     eps: tl.tensor,
     scale: tl.tensor,
+    sinks: tl.tensor,
     QKV_WIDTH: tl.constexpr,
     KV_HEADS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
@@ -223,6 +254,7 @@ def _decode(
     PAIRS: tl.constexpr,
     WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
+    GATED: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     HEADS: tl.constexpr,
@@ -244,20 +276,22 @@ def _decode(
     queries = load_with_rope(query_heads, row + same, live, cos, sin, weight, eps, DIM, PADDED_DIM, PAIRS)
     queries = as_operand(queries, qkv, pages)
 
-    oldest = 0 if WINDOW is None else tl.maximum(end - WINDOW, 0) // KEYS
-    tiles = tl.cdiv(end, KEYS) - oldest
-    row_max = tl.full((QUERIES,), -1e30, tl.float32)
-    total = tl.zeros((QUERIES,), tl.float32)
+    oldest = 0 if WINDOW is None else tl.maximum(end - WINDOW, 0)
+    oldest_tile = oldest // KEYS
+    tiles = tl.cdiv(end, KEYS) - oldest_tile
+    row_max, total = _start_softmax(sinks, head, only_if(part == 0, live))
     acc = tl.zeros((QUERIES, PADDED_DIM), tl.float32)
-    first_tile, end_tile = oldest + tiles * part // parts, oldest + tiles * (part + 1) // parts
+    first_tile, end_tile = oldest_tile + tiles * part // parts, oldest_tile + tiles * (part + 1) // parts
     # fmt: off
     acc, row_max, total = _attend_to_tiles(
-        acc, row_max, total, queries, end - 1 + same, first_tile, end_tile, end,
+        acc, row_max, total, queries, end - 1 + same, first_tile, end_tile, oldest, end,
         pages, blocks + first_block, kv_head, scale, KV_HEADS, BLOCK_TOKENS, DIM, WINDOW, KEYS, True,
     )
     # fmt: on
     total = tl.maximum(total, 1e-30)  # A range of a short window may have had no keys.
     acc /= total[:, None]
+    if GATED:  # The merge is a weighted mean, so each range's result may be gated before it.
+        acc = gated(acc, query_heads + KV_HEADS * GROUP * DIM, live, DIM)
     first_head = (row * KV_HEADS + kv_head) * GROUP
     y, y_lse = y + first_head * DIM, y_lse + first_head
     if parts == 1:

@@ -41,3 +41,15 @@ def await_previous_kernel(USE_PDL: tl.constexpr) -> None:
     if USE_PDL:
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def only_if(condition: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Return `mask & condition` for a scalar condition. Triton's interpreter gives that expression a wrong type."""
+    return tl.where(condition, mask, False)
+
+
+@triton.jit
+def pointer_at(word: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    """Load an address from an int64 table."""
+    return tl.load(word).to(tl.pointer_type(DTYPE))

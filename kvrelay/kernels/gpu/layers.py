@@ -1,6 +1,6 @@
 """The GPU's kernel set: cuBLAS for unquantized products of several rows, and Triton for everything else."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
@@ -8,9 +8,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.kernels.adapter_tables import DeviceAdapter
 from kvrelay.kernels.batch import Batch
-from kvrelay.kernels.gpu import attention, kv_store, norm_activation, prefix_attention, sampler, single_row
+from kvrelay.kernels.gpu import attention, kv_store, lora, norm_activation, prefix_attention, sampler, single_row
 from kvrelay.kernels.gpu.device import Gpu
+from kvrelay.kernels.gpu.gated_delta import TritonGatedDelta
+from kvrelay.kernels.gpu.latent_attention import TritonLatentAttention
+from kvrelay.kernels.gpu.moe import TritonMoE
 from kvrelay.kernels.gpu.packing import DeviceCopier
 from kvrelay.kernels.gpu.quantized_linear import QuantizedLinear
 from kvrelay.kernels.gpu.recorder import CudaRecorder
@@ -23,12 +27,9 @@ from kvrelay.kernels.interface import (
     MoEKernelSpec,
     Norm,
 )
-from kvrelay.kernels.lora import AdapterRows
+from kvrelay.kernels.lora import AdapterRows, LowRank
 from kvrelay.kernels.quantized import QuantizedWeight
-from kvrelay.kernels.reference import ReferenceLinear, ReferenceNorm
-from kvrelay.kernels.reference_delta import ReferenceGatedDelta
-from kvrelay.kernels.reference_experts import ReferenceMoE
-from kvrelay.kernels.reference_latent import ReferenceLatentAttention
+from kvrelay.kernels.reference import ReferenceLinear
 from kvrelay.kernels.sampling import SamplingState
 
 ARRIVAL_COUNTERS = 1 << 16
@@ -42,23 +43,36 @@ class TritonLinear(ReferenceLinear):
     def __call__(self, x: Tensor, residual: Tensor | None = None, adapters: AdapterRows | None = None) -> Tensor:
         spec, norm, x = self.spec, self.spec.norm, x.contiguous()
         assert isinstance(spec.weight, Tensor)
-        if norm and (len(x) > 1 or norm.centered or norm.bias is not None):
+        if adapters and (spec.site is None or not adapters.changes(spec.site)):
+            adapters = None
+        if norm and (len(x) > 1 or adapters or norm.centered or norm.bias is not None):
             x, norm = norm_activation.normalize(x, norm, self.gpu), None
-        if len(x) == 1:
+        if len(x) == 1 and not adapters:
             return single_row.linear(x, spec, norm, None if residual is None else residual.contiguous(), self.gpu)
         activated = spec.gated or spec.activation != "none"
-        is_plain = spec.bias is None and not activated
-        if is_plain and residual is not None:
-            y = torch.addmm(residual, x, spec.weight.T)
-        elif is_plain and spec.float_output and x.is_cuda:
+        if spec.bias is None and not activated and residual is not None:
+            y, residual = torch.addmm(residual, x, spec.weight.T), None
+        elif spec.bias is None and not activated and spec.float_output and x.is_cuda:
             y = torch.mm(x, spec.weight.T, out_dtype=torch.float32)
         else:
             y = functional.linear(x, spec.weight, spec.bias)
-            if activated:
-                y = norm_activation.activate(y, spec.activation, spec.gated, self.gpu)
-            if residual is not None:
-                y += residual
+        if adapters and spec.site is not None:
+            lora.add_updates(y, x, adapters, spec.site, self.first_output, self.gpu)
+        if activated:
+            y = norm_activation.activate(y, spec.activation, spec.gated, self.gpu)
+        if residual is not None:
+            y += residual
         return y.float() if spec.float_output else y
+
+
+@dataclass(frozen=True)
+class TritonNorm:
+    norm: Norm
+    gpu: Gpu
+
+    def __call__(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
+        residual = None if residual is None else residual.contiguous()
+        return norm_activation.normalize(x.contiguous(), self.norm, self.gpu, residual)
 
 
 @dataclass(frozen=True)
@@ -105,17 +119,20 @@ class TritonKernels(Kernels):
     def attention(self, spec: AttentionSpec) -> TritonAttention:
         return TritonAttention(spec, self._arrivals, self._gpu)
 
-    def latent_attention(self, spec: LatentAttentionSpec) -> ReferenceLatentAttention:
-        return ReferenceLatentAttention(spec)
+    def latent_attention(self, spec: LatentAttentionSpec) -> TritonLatentAttention:
+        return TritonLatentAttention(spec, self._gpu)
 
-    def gated_delta(self, spec: GatedDeltaSpec) -> ReferenceGatedDelta:
-        return ReferenceGatedDelta(spec)
+    def gated_delta(self, spec: GatedDeltaSpec) -> TritonGatedDelta:
+        return TritonGatedDelta(spec, self._gpu)
 
-    def moe(self, spec: MoEKernelSpec) -> ReferenceMoE:
-        return ReferenceMoE(spec, self)
+    def moe(self, spec: MoEKernelSpec) -> TritonMoE:
+        return TritonMoE(spec, self, self._arrivals, self._gpu)
 
-    def norm(self, norm: Norm) -> ReferenceNorm:
-        return ReferenceNorm(norm)
+    def norm(self, norm: Norm) -> TritonNorm:
+        return TritonNorm(norm, self._gpu)
+
+    def adapter(self, updates: Mapping[int, tuple[LowRank, ...]]) -> DeviceAdapter:
+        return DeviceAdapter.of(updates, self.device)
 
     def sample(self, logits: Tensor, slots: Tensor, positions: Tensor, state: SamplingState) -> Tensor:
         return sampler.sample(logits, slots, positions, state)

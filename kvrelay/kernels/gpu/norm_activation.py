@@ -6,18 +6,19 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.gpu.device import Gpu, await_previous_kernel
-from kvrelay.kernels.interface import Activation, Norm
+from kvrelay.kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT, Activation, Norm
 
 COLUMNS_PER_PROGRAM = 1024
+ALPHA, LIMIT = tl.constexpr(SWIGLU_ALPHA), tl.constexpr(SWIGLU_LIMIT)
 
 
-def normalize(x: Tensor, norm: Norm, gpu: Gpu) -> Tensor:
+def normalize(x: Tensor, norm: Norm, gpu: Gpu, residual: Tensor | None = None) -> Tensor:
     rows, width = x.shape
     y = torch.empty_like(x)
     padded = triton.next_power_of_2(width)
     warps = 8 if padded > 2048 else 4
     _normalize[(rows,)](
-        x, y, norm.weight, norm.bias, norm.eps, norm.centered, width, padded, num_warps=warps, **gpu.launch
+        x, y, residual, norm.weight, norm.bias, norm.eps, norm.centered, width, padded, num_warps=warps, **gpu.launch
     )
     return y
 
@@ -36,6 +37,7 @@ def activate(x: Tensor, activation: Activation, gated: bool, gpu: Gpu) -> Tensor
 def _normalize(
     x: tl.tensor,
     y: tl.tensor,
+    residual: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
     eps: tl.tensor,
@@ -53,6 +55,8 @@ def _normalize(
     row *= tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * tl.load(weight + column, inside, 0.0).to(tl.float32)
     if bias is not None:
         row += tl.load(bias + column, inside, 0.0).to(tl.float32)
+    if residual is not None:
+        row += tl.load(residual + offset, inside, 0.0).to(tl.float32)
     tl.store(y + offset, row, inside)
 
 
@@ -72,7 +76,7 @@ def _activate(
     x += row * (2 * WIDTH if GATED else WIDTH) + column
     value = activated(tl.load(x, inside, 0.0).to(tl.float32), ACTIVATION)
     if GATED:
-        value *= tl.load(x + WIDTH, inside, 0.0).to(tl.float32)
+        value *= gated_factor(tl.load(x + WIDTH, inside, 0.0).to(tl.float32), ACTIVATION)
     tl.store(y + row * WIDTH + column, value, inside)
 
 
@@ -86,4 +90,24 @@ def activated(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
         value *= tl.sigmoid(1.595769122 * (value + 0.044715 * value * value * value))
     elif ACTIVATION == "relu":
         value = tl.where(value < 0, 0.0, value)
+    elif ACTIVATION == "clamped_swiglu":
+        value = tl.where(value > LIMIT, LIMIT, value)
+        value *= tl.sigmoid(value * ALPHA)
     return value
+
+
+@triton.jit
+def gated_factor(value: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Return what an activated gate multiplies."""
+    if ACTIVATION == "clamped_swiglu":
+        value = tl.clamp(value, -LIMIT, LIMIT, tl.PropagateNan.ALL) + 1
+    return value
+
+
+@triton.jit
+def activated_fragments(sums: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    """Halve [outputs, rows], in which each eight outputs of the gate are followed by the eight that they multiply."""
+    OUTPUTS: tl.constexpr = sums.shape[0]
+    ROWS: tl.constexpr = sums.shape[1]
+    gate, value = tl.split(tl.permute(tl.reshape(sums, OUTPUTS // 16, 2, 8, ROWS), 0, 2, 3, 1))
+    return tl.reshape(activated(gate, ACTIVATION) * gated_factor(value, ACTIVATION), OUTPUTS // 2, ROWS)

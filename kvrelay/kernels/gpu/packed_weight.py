@@ -24,6 +24,7 @@ OUTPUT_MULTIPLE = 128
 """The outputs are padded to a multiple of the widest tile."""
 STEP_COLUMNS = 128
 """A kernel unpacks this many columns at a time, and the columns are padded to a multiple of it."""
+FOUR_BIT_KINDS = ("int4", "mxfp4")
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class PackedWeight:
             padded = functional.pad(by_group.to(dtype)[:, source_groups], (0, 0, 0, spare_outputs))
             return padded.reshape(-1, 2, 8, len(source_groups)).permute(0, 3, 2, 1).contiguous()
 
-        values, scales = weight.unpacked().view(torch.uint8), weight.scales.float()
+        codes = replace(weight, kind="int4") if weight.kind == "mxfp4" else weight
+        values, scales = codes.unpacked().view(torch.uint8), weight.scales.float()
         # A power of two divides the group scales without rounding them.
         row_scales = scales.abs().amax(1).clamp(min=1e-30).log2().ceil().exp2() if has_groups else scales[:, 0]
         group_scales = in_pairs(scales / row_scales[:, None]) if has_groups else None
@@ -93,10 +95,10 @@ class PackedWeight:
         fragment, lower, upper = outputs // FRAGMENT_OUTPUTS, outputs % 8, outputs // 8 % 2
         words = self.words.unflatten(2, (8, 4, 2, 2))[fragment, :, lower, :, :, upper]
         values = words.contiguous().view(torch.uint8)
-        if self.kind == "int4":
+        if self.kind in FOUR_BIT_KINDS:
             values = torch.stack((values & 15, values >> 4), dim=-1)
         values = values.view(*words.shape, 2, _pairs_per_word(self.kind)).permute(0, 1, 3, 5, 2, 4).flatten(1)
-        values = pack_nibbles(values) if self.kind == "int4" else values[:, : self.columns]
+        values = pack_nibbles(values) if self.kind in FOUR_BIT_KINDS else values[:, : self.columns]
         scales = self.row_scales[outputs, None].expand(-1, triton.cdiv(self.columns, self.group))
         if self.group_scales is not None:
             scales = scales * self.group_scales[fragment, : scales.shape[1], lower, upper]
@@ -105,13 +107,19 @@ class PackedWeight:
         return QuantizedWeight(self.kind, values, scales, zeros, self.group, self.inputs, self.input_order)
 
 
+def gates_in_fragments(outputs: int, device: torch.device) -> Tensor:
+    """Return the order of a gated weight's rows in which a fragment has eight gates and then what they multiply."""
+    gates = torch.arange(outputs + -outputs % 8, device=device).clamp(max=outputs - 1).view(-1, 8)
+    return torch.cat((gates, gates + outputs), dim=1).flatten()
+
+
 def as_words(pairs: Tensor | None) -> Tensor | None:
     """View each pair of scales or zeros as one integer, since Triton prefetches no load of under four bytes."""
     return None if pairs is None else pairs.view(torch.int32 if pairs.itemsize == 2 else torch.int64)
 
 
 def _pairs_per_word(kind: WeightKind) -> int:
-    return 4 if kind == "int4" else 2
+    return 4 if kind in FOUR_BIT_KINDS else 2
 
 
 def _to_words(values: Tensor, kind: WeightKind) -> Tensor:
@@ -120,7 +128,7 @@ def _to_words(values: Tensor, kind: WeightKind) -> Tensor:
     # The axes are: fragment, output // 8, thread // 4, chunk, word, pair in the word, thread % 4, half of the word.
     axes = values.reshape(fragments, 2, 8, -1, 2, _pairs_per_word(kind), 4, 2)
     ordered = axes.permute(0, 3, 2, 6, 4, 1, 7, 5).reshape(fragments, -1)
-    return (pack_nibbles(ordered) if kind == "int4" else ordered).view(torch.int32).view(fragments, -1, 128)
+    return (pack_nibbles(ordered) if kind in FOUR_BIT_KINDS else ordered).view(torch.int32).view(fragments, -1, 128)
 
 
 @triton.jit
@@ -138,13 +146,13 @@ def load_tile(
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     """Return [16 * FRAGMENTS, COLUMNS] of `DTYPE`, with everything applied but the row scales."""
-    PAIRS: tl.constexpr = 4 if KIND == "int4" else 2
+    PAIRS: tl.constexpr = 4 if KIND == "int4" or KIND == "mxfp4" else 2
     CHUNKS: tl.constexpr = COLUMNS // (16 * PAIRS)
     index = tl.arange(0, CHUNKS * FRAGMENTS)[:, None]
     words += (first_fragment.to(tl.int64) * STEPS + step) * CHUNKS * 128
     chunk = index % FRAGMENTS * STEPS * CHUNKS + index // FRAGMENTS
     packed = tl.load(words + chunk * 128 + tl.arange(0, 128)[None, :], eviction_policy="evict_first")
-    if KIND == "int4":
+    if PAIRS == 4:
         pairs = tl.join(tl.join(packed, packed >> 8), tl.join(packed >> 4, packed >> 12))
     else:
         pairs = tl.join(packed, packed >> 8)
@@ -157,7 +165,12 @@ def load_tile(
     elif KIND == "int8":  # bfloat16 has room for only seven bits, so the sign bit is subtracted as 128.
         signs = _as_floats(_and_or(pairs, 0x00800080, BASE_BITS), DTYPE)
         tile = _fma(signs, -1.0, _as_floats(_and_or(pairs, 0x007F007F, BASE_BITS), DTYPE))
-    else:  # The fields move to their places in the wider type, and a product makes up for its larger exponent bias.
+    # A float's fields move to their places in the wider type, and a product makes up for its larger exponent bias.
+    elif KIND == "mxfp4":
+        magnitudes = (pairs & 0x00070007) << (9 if tl.float16 == DTYPE else 6)
+        tile = _as_floats(magnitudes | (pairs & 0x00080008) << 12, DTYPE)
+        tile = _fma(tile, 2.0**14 if tl.float16 == DTYPE else 2.0**126, 0.0)
+    else:
         magnitudes = (pairs & 0x007F007F) << (7 if tl.float16 == DTYPE else 4)
         tile = _as_floats(magnitudes | (pairs & 0x00800080) << 8, DTYPE)
         tile = _fma(tile, 2.0**8 if tl.float16 == DTYPE else 2.0**120, 0.0)

@@ -24,17 +24,20 @@ class DeviceCopier:
     def __init__(self, layers: Sequence[Tensor], copy_stream: Callable[[], AbstractContextManager[None]]) -> None:
         self._layers = layers
         self._copy_stream = copy_stream
-        self._word = torch.uint8 if any(layer.stride(3) * layer.itemsize % 8 for layer in layers) else torch.int64
+        is_aligned = not any(layer.shape[4] * layer.itemsize % 8 or layer.data_ptr() % 8 for layer in layers)
+        self._word = torch.int64 if is_aligned else torch.uint8
 
     def copy(self, layers: range, blocks: Sequence[int], tokens: int, packed: Tensor, unpack: bool) -> None:
         tensors = self._layers[layers.start : layers.stop]
         word_bytes = self._word.itemsize
         block_tokens, device = tensors[0].shape[3], tensors[0].device
-        token_words = [layer.stride(0) * layer.itemsize // block_tokens // word_bytes for layer in tensors]
+        token_words = [_page_bytes(layer) // block_tokens // word_bytes for layer in tensors]
         check_copy(tensors, blocks, tokens, sum(token_words) * word_bytes, packed)
+        if not any(token_words):
+            return
         table = []
         for layer, words, earlier in zip(tensors, token_words, accumulate(token_words, initial=0), strict=False):
-            table += [layer.data_ptr(), layer.stride(3) * layer.itemsize // word_bytes, words, earlier]
+            table += [layer.data_ptr(), layer.shape[4] * layer.itemsize // word_bytes, words, earlier]
         parts = triton.cdiv(block_tokens * max(token_words), WORDS_PER_PROGRAM)
         with self._copy_stream():
             device_table = torch.tensor([*table, *blocks], device=device)
@@ -54,7 +57,7 @@ class DeviceCopier:
     def copy_from_pool(self, source: Sequence[Region], source_blocks: Sequence[int], blocks: Sequence[int]) -> None:
         layers, word_bytes = self._layers, self._word.itemsize
         check_pool_copy(source, source_blocks, layers, blocks)
-        page_words = [layer.stride(0) * layer.itemsize // word_bytes for layer in layers]
+        page_words = [_page_bytes(layer) // word_bytes for layer in layers]
         table = []
         for region, layer, words in zip(source, layers, page_words, strict=True):
             table += [region.address, layer.data_ptr(), words]
@@ -63,6 +66,11 @@ class DeviceCopier:
             _copy_from_pool[len(blocks), len(layers), triton.cdiv(max(page_words), WORDS_PER_PROGRAM)](
                 device_table, tl.int64 if word_bytes == 8 else tl.uint8, WORDS_PER_PROGRAM
             )
+
+
+def _page_bytes(layer: Tensor) -> int:
+    """A layer may have a width of 0, and its strides do not show that."""
+    return layer.shape[1:].numel() * layer.itemsize
 
 
 @triton.jit

@@ -7,8 +7,6 @@ A token's result for part `p` and KV head `h` goes to its slot `p + h`. No two c
 `PrefixTables` describes the tables that the kernels read.
 """
 
-import math
-
 import torch
 import triton
 import triton.language as tl
@@ -16,13 +14,12 @@ from torch import Tensor
 
 from kvrelay.kernels import prefix_tables
 from kvrelay.kernels.batch import Batch
-from kvrelay.kernels.gpu.attention import as_operand, merge_partials, merge_sizes, shared_arguments
-from kvrelay.kernels.gpu.device import Gpu, await_previous_kernel
+from kvrelay.kernels.gpu.attention import LOG2_E, as_operand, gated, merge_partials, merge_sizes, shared_arguments
+from kvrelay.kernels.gpu.device import Gpu, await_previous_kernel, pointer_at
 from kvrelay.kernels.gpu.fp8 import from_cache
 from kvrelay.kernels.gpu.kv_store import MIN_DOT_SIZE, load_with_rope, padded
 from kvrelay.kernels.interface import AttentionSpec
 
-LOG2_E = tl.constexpr(math.log2(math.e))
 PART_ENTRIES = tl.constexpr(prefix_tables.PART_ENTRIES)
 # These are the columns of `PrefixTables.tokens` and of `PrefixTables.parts`, each followed by their number.
 ROW, FIRST_ENTRIES, PART_COUNT, EARLIER_PARTS, TOKEN_FIELDS = map(tl.constexpr, range(5))
@@ -59,14 +56,9 @@ def add_prefixes(
 
 
 @triton.jit
-def _pointer_at(word: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    return tl.load(word).to(tl.pointer_type(DTYPE))
-
-
-@triton.jit
 def _layer_of(token: tl.tensor, layer: tl.tensor, KV_HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Return a pointer to the layer's `first_entries` in a token's prefix, and the number of entries in a part."""
-    first_entries = _pointer_at(token + FIRST_ENTRIES, tl.int32) + layer * KV_HEADS
+    first_entries = pointer_at(token + FIRST_ENTRIES, tl.int32) + layer * KV_HEADS
     entries = tl.load(first_entries + KV_HEADS) - tl.load(first_entries)
     parts = tl.load(token + PART_COUNT).to(tl.int32)
     return first_entries, tl.cdiv(entries, parts * PART_ENTRIES) * PART_ENTRIES
@@ -94,6 +86,7 @@ def _attend_to_part(
     PADDED_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
     GROUP: tl.constexpr,
+    GATED: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     USE_PDL: tl.constexpr,
@@ -108,8 +101,8 @@ def _attend_to_part(
     last = tl.minimum(first + part_entries, tl.load(first_entries + KV_HEADS))
     if (first >= last) | (first_query >= tile_tokens * GROUP):
         return
-    pool = tl.multiple_of(_pointer_at(fields + POOL, pages.dtype.element_ty), 16)
-    entry_pages, biases = _pointer_at(fields + PAGES, tl.int32), _pointer_at(fields + BIASES, tl.float32)
+    pool = tl.multiple_of(pointer_at(fields + POOL, pages.dtype.element_ty), 16)
+    entry_pages, biases = pointer_at(fields + PAGES, tl.int32), pointer_at(fields + BIASES, tl.float32)
 
     query, column = first_query + tl.arange(0, QUERIES), tl.arange(0, PADDED_DIM)[None, :]
     token, live = first_token + query // GROUP, query < tile_tokens * GROUP
@@ -126,6 +119,8 @@ def _attend_to_part(
             result, result_lse = _attend_to_keys(
                 as_operand(queries, qkv, pages), pool, entry_pages, biases, start, end, scale, BLOCK_TOKENS, DIM, KEYS
             )
+            if GATED:
+                result = gated(result, query_heads + KV_HEADS * GROUP * DIM, live, DIM)
             own = (first_slot + part + kv_head) * GROUP + query % GROUP
             tl.store(partials + own[:, None] * DIM + column, result, live[:, None] & (column < DIM))
             tl.store(lse + own, result_lse, live)

@@ -17,14 +17,16 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional
 
+from kvrelay.kernels.gpu import lora
 from kvrelay.kernels.gpu.device import Gpu, await_previous_kernel
-from kvrelay.kernels.gpu.norm_activation import activated, normalize
+from kvrelay.kernels.gpu.norm_activation import activated, activated_fragments, normalize
 from kvrelay.kernels.gpu.packed_weight import (
     FRAGMENT_OUTPUTS,
     OUTPUT_MULTIPLE,
     STEP_COLUMNS,
     PackedWeight,
     as_words,
+    gates_in_fragments,
     load_tile,
 )
 from kvrelay.kernels.interface import Activation, LinearSpec, Norm
@@ -66,8 +68,11 @@ class QuantizedLinear:
     arrivals: Tensor
     """int32 zeros, which count the finished parts of each tile. The kernel leaves them zero."""
     gpu: Gpu
-    _compiled: set[bool] = field(default_factory=set, init=False)
-    """Whether the calls for which every tile is compiled had a residual."""
+    site: int | None
+    first_output: int = 0
+    """`last_outputs` has dropped this many rows of the weight, which adapters still count."""
+    _compiled: set[tuple[bool, bool]] = field(default_factory=set, init=False)
+    """For the calls that have had every tile compiled: whether they had a residual, and whether they had updates."""
 
     @classmethod
     def of(cls, spec: LinearSpec, dtype: torch.dtype, arrivals: Tensor, gpu: Gpu) -> "QuantizedLinear":
@@ -75,41 +80,55 @@ class QuantizedLinear:
         assert isinstance(weight, QuantizedWeight)
         outputs = weight.shape[0] // (2 if spec.gated else 1)
         if spec.gated:
-            gates = torch.arange(outputs + -outputs % 8, device=arrivals.device).clamp(max=outputs - 1).view(-1, 8)
-            order = torch.cat((gates, gates + outputs), dim=1).flatten()
+            order = gates_in_fragments(outputs, arrivals.device)
             weight, bias = weight[order], None if bias is None else bias[order]
         packed = PackedWeight.of(weight, dtype)
         bias = None if bias is None else functional.pad(bias, (0, -len(bias) % OUTPUT_MULTIPLE))
         parts = min(MAX_PARTS, triton.cdiv(ENOUGH_WARPS, len(packed.words)))
         part_steps = max(MIN_PART_STEPS, triton.cdiv(packed.columns, parts * STEP_COLUMNS))
         options = spec.norm, spec.activation, spec.gated, spec.float_output
-        return cls(packed, bias, *options, outputs, part_steps, dtype, arrivals, gpu)
+        return cls(packed, bias, *options, outputs, part_steps, dtype, arrivals, gpu, spec.site)
 
     def __call__(self, x: Tensor, residual: Tensor | None = None, adapters: AdapterRows | None = None) -> Tensor:
         x, residual = x.contiguous(), None if residual is None else residual.contiguous()
         if self.norm:
             x = normalize(x, self.norm, self.gpu)
-        if self.weight.input_order is not None:
-            x = x.index_select(1, self.weight.input_order)
-        y = x.new_empty(len(x), self.outputs, dtype=torch.float32 if self.float_output else x.dtype)
-        tiles = FLOAT32_TILES if self.dtype == torch.float32 else TILES
-        if (residual is not None) not in self._compiled:
-            for tile in tiles:  # A launch of no rows only compiles, so that no later batch size waits for that.
-                self._launch(x, residual, y, 0, tile)
-            self._compiled.add(residual is not None)
-        self._launch(x, residual, y, len(x), next((tile for tile in tiles if len(x) <= tile.rows), tiles[-1]))
-        return y
+        if adapters is None or self.site is None or not adapters.changes(self.site):
+            return self._product(x, residual, None)
+        if not self.gated and self.activation == "none":
+            y = self._product(x, residual, None)
+            lora.add_updates(y, x, adapters, self.site, self.first_output, self.gpu)
+            return y
+        updates = x.new_zeros(len(x), 2 * self.outputs if self.gated else self.outputs)
+        lora.add_updates(updates, x, adapters, self.site, self.first_output, self.gpu)
+        return self._product(x, residual, updates)
 
     def last_outputs(self, outputs: int) -> "QuantizedLinear":
         """The result keeps this layer's parts, so its outputs have the same bits."""
         first = (self.outputs - outputs) // OUTPUT_MULTIPLE * OUTPUT_MULTIPLE
         bias = None if self.bias is None else self.bias[first:]
-        return replace(self, weight=self.weight.from_output(first), bias=bias, outputs=self.outputs - first)
+        weight, first_output = self.weight.from_output(first), self.first_output + first
+        return replace(self, weight=weight, bias=bias, outputs=self.outputs - first, first_output=first_output)
 
     def weight_rows(self, indices: Tensor) -> Tensor:
         return self.weight.rows(indices).dequantized(self.dtype)
 
-    def _launch(self, x: Tensor, residual: Tensor | None, y: Tensor, rows: int, tile: Tile) -> None:
+    def _product(self, x: Tensor, residual: Tensor | None, updates: Tensor | None) -> Tensor:
+        """`updates` are added before the activation. They have the order of the checkpoint's outputs."""
+        if self.weight.input_order is not None:
+            x = x.index_select(1, self.weight.input_order)
+        y = x.new_empty(len(x), self.outputs, dtype=torch.float32 if self.float_output else x.dtype)
+        tiles = FLOAT32_TILES if self.dtype == torch.float32 else TILES
+        if (variant := (residual is not None, updates is not None)) not in self._compiled:
+            for tile in tiles:  # A launch of no rows only compiles, so that no later batch size waits for that.
+                self._launch(x, residual, updates, y, 0, tile)
+            self._compiled.add(variant)
+        self._launch(x, residual, updates, y, len(x), next((tile for tile in tiles if len(x) <= tile.rows), tiles[-1]))
+        return y
+
+    def _launch(
+        self, x: Tensor, residual: Tensor | None, updates: Tensor | None, y: Tensor, rows: int, tile: Tile
+    ) -> None:
         weight, warps = self.weight, tile.outputs // FRAGMENT_OUTPUTS
         steps = triton.cdiv(weight.columns, STEP_COLUMNS)
         tiles = triton.cdiv(rows, tile.rows) * (len(weight.words) // warps)
@@ -125,6 +144,7 @@ class QuantizedLinear:
             as_words(weight.zeros),
             self.bias,
             residual,
+            updates,
             y,
             partials,
             self.arrivals,
@@ -155,6 +175,7 @@ def _quantized_linear(
     zeros: tl.tensor,
     bias: tl.tensor,
     residual: tl.tensor,
+    updates: tl.tensor,
     y: tl.tensor,
     partials: tl.tensor,
     arrivals: tl.tensor,
@@ -218,11 +239,13 @@ def _quantized_linear(
     total *= tl.load(row_scales + output)
     if bias is not None:
         total += tl.load(bias + output).to(tl.float32)
-    if GATED:
-        gate, value = tl.split(tl.permute(tl.reshape(total, FRAGMENTS, 2, 8, TILE_ROWS), 0, 2, 3, 1))
-        result = tl.reshape(activated(gate, ACTIVATION) * value, TILE_OUTPUTS // 2, TILE_ROWS)
-    else:
-        result = activated(total, ACTIVATION)
+    if updates is not None:
+        within_half = output // 16 * 8 + output % 8 if GATED else output
+        source = within_half + output // 8 % 2 * OUTPUTS if GATED else output
+        updates += first_row.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS)
+        source += row * (2 * OUTPUTS if GATED else OUTPUTS)
+        total += tl.load(updates + source, live & (within_half < OUTPUTS), 0.0).to(tl.float32)
+    result = activated_fragments(total, ACTIVATION) if GATED else activated(total, ACTIVATION)
     written = output_tile * result.shape[0] + tl.arange(0, result.shape[0])[:, None]
     offsets, wanted = (first_row.to(tl.int64) + row) * OUTPUTS + written, live & (written < OUTPUTS)
     if residual is not None:

@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from kvrelay.kernels.gpu.device import Gpu, await_previous_kernel
-from kvrelay.kernels.gpu.norm_activation import activated
+from kvrelay.kernels.gpu.norm_activation import activated, gated_factor
 from kvrelay.kernels.interface import LinearSpec, Norm
 
 OUTPUTS_PER_PROGRAM, INPUTS_AT_ONCE, WARPS = 4, 1024, 4
@@ -84,7 +84,7 @@ def _single_row(
         gated = tl.sum(gated_acc, 1) * inverse_rms
         if bias is not None:
             gated += tl.load(bias + OUTPUTS + output, live).to(tl.float32)
-        result *= gated
+        result *= gated_factor(gated, ACTIVATION)
     if residual is not None:
         result += tl.load(residual + output, live).to(tl.float32)
     tl.store(y + output, result, live)
