@@ -1,9 +1,8 @@
-"""The tuned back end: one decoder, on kvrelay's own kernels, for every family that it implements."""
+"""The tuned back end: one decoder, on kvrelay's own kernels, for every family in families/."""
 
 import copy
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
-from itertools import chain, groupby
+from itertools import chain, count
 from pathlib import Path
 from typing import Self
 
@@ -13,63 +12,30 @@ from msgspec import structs
 from torch import Tensor
 
 from kvrelay.cache.pages import LayerState
-from kvrelay.cache.windows import SlidingWindow
-from kvrelay.errors import SetupError
 from kvrelay.kernels.batch import Batch, BatchTables, Rotary, Span, Table, upload
-from kvrelay.kernels.interface import Attention, Kernels, LayerParts, LinearSpec, Norm
+from kvrelay.kernels.interface import Kernels, Stack
 from kvrelay.kernels.lora import Adapter
 from kvrelay.kernels.reference_steps import normalize
-from kvrelay.models.checkpoint import Tensors
+from kvrelay.models.checkpoint import Checkpoint, Tensors
 from kvrelay.models.config import read_spec
-from kvrelay.models.graphs import GraphSizes, StepGraphs
-from kvrelay.models.hidden_attention import HiddenAttention, RopeTable
-from kvrelay.models.mla import MLAAttention
-from kvrelay.models.mlp import Mlp, MoE
+from kvrelay.models.drafts import DraftRows
+from kvrelay.models.families import FAMILIES
+from kvrelay.models.graphs import GraphSizes, StepGraphs, WindowedLayers
+from kvrelay.models.layers.attention import PagedAttention
+from kvrelay.models.layers.mixer import LayerCache
+from kvrelay.models.limits import check_degree, check_pool_saves_memory, check_tuned_options, obstacle_to_compaction
 from kvrelay.models.model import SCORED_AT_ONCE, Fingerprint, LayerWatcher, Model, ScoredRows
 from kvrelay.models.options import DEFAULT_OPTIONS, ModelOptions
 from kvrelay.models.quantization.config import served_quantization
+from kvrelay.models.quantization.formats import QuantizedCheckpoint
 from kvrelay.models.serialization import tuned_config_hash
-from kvrelay.models.spec import DeepSeekSpec, ModelSpec
+from kvrelay.models.sites import lora_sites
+from kvrelay.models.spec import ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup, cached_heads
-from kvrelay.models.weights import AttentionWeights, MLAWeights, MlpWeights, Weights, open_checkpoint
-from kvrelay.results import PoolForm
+from kvrelay.models.weights import Weights
 
-
-class DecoderLayer:
-    qkv: Callable[..., Tensor]
-    kv: Callable[..., Tensor]
-    attention: Attention
-    query_norm: Norm | None = None
-
-    def __init__(self, weights: Weights, index: int, kernels: Kernels, options: ModelOptions, rope: RopeTable) -> None:
-        attention, form = weights.attention(index), options.pool_form
-        if options.kv_cache_dtype == "fp8":
-            attention = replace(attention, attention=replace(attention.attention, fp8_cache=True))
-        if isinstance(attention, MLAWeights):
-            self._use_torch_attention(MLAAttention(attention, kernels))
-        elif form != "kv":
-            self._use_torch_attention(HiddenAttention(attention, kernels, rope, fp8=form == "hidden-fp8"))
-        else:
-            spec = attention.attention
-            projection = _without_key_bias(attention, rope.width) if spec.fp8_cache else attention.qkv
-            self.qkv = qkv = kernels.linear(projection)
-            self.kv = qkv.last_outputs(2 * spec.kv_heads * spec.head_dim)
-            self.attention = kernels.attention(spec)
-            self.query_norm = spec.query_norm
-            self.state = LayerState(spec.kv_heads, 2, spec.head_dim, spec.cache_dtype(kernels.dtype))
-        self.out = kernels.linear(attention.out)
-        mlp = weights.mlp(index)
-        self.mlp = Mlp(mlp, kernels) if isinstance(mlp, MlpWeights) else MoE(mlp, kernels)
-
-    def _use_torch_attention(self, attention: MLAAttention | HiddenAttention) -> None:
-        self.attention = attention
-        self.qkv = attention.qkv
-        self.kv = attention.kv
-        self.state = attention.state
-
-    def parts(self) -> LayerParts:
-        assert isinstance(self.mlp, Mlp)
-        return LayerParts(self.attention, self.qkv, self.out, self.mlp.up, self.mlp.down)
+ProjectionWatcher = Callable[[int, Tensor], None]
+"""A callback that gets a layer's index, and the rows that its mixer has projected."""
 
 
 class Decoder(Model):
@@ -90,21 +56,28 @@ class Decoder(Model):
         self.spec = spec = spec or read_spec(folder)
         self.kernels = kernels
         self.ranks = ranks = ranks or TensorParallelGroup()
-        self.slices = min(ranks.degree, cached_heads(spec))
         self.options, form = options, options.pool_form
+        check_tuned_options(spec, options)
+        check_degree("the number of ranks", ranks.degree, spec, options.enable_expert_parallel)
+        check_pool_saves_memory(spec, form, kernels.dtype)
+        self.slices = min(ranks.degree, cached_heads(spec))
+        if spec.is_recurrent:
+            self.snapshot_slices = ranks.degree if spec.delta else self.slices
+        if spec.experts:
+            self.active_expert_share = spec.experts.active / spec.experts.count
         self.quantization = served_quantization(spec.quantization, options.quantization)
-        self._uses_only_kernels = form == "kv" and not isinstance(spec, DeepSeekSpec)
-        self.replayable = self._uses_only_kernels and kernels.new_recorder is not None
-        self.runs_stages = form == "kv" and ranks.degree == 1 and len(spec.layers) > 1
-        self.cannot_compact = _obstacle_to_compaction(spec, form, ranks.degree)
-        _check_pool_form(spec, form, kernels.dtype)
-        windows = {index: layer.window for index, layer in enumerate(spec.layers) if layer.window}
-        if windows and form == "kv" and (size := max(windows.values())) < spec.max_positions:
-            self.window, self.windowed = SlidingWindow(size), frozenset(windows)
+        self.cannot_compact = obstacle_to_compaction(spec, form, ranks.degree)
+        # Recurrent state cannot be projected from hidden states. The other pool forms are no larger than they are.
+        if form == "kv" and not spec.is_recurrent:
+            self.hidden_states = [LayerState(1, 1, spec.hidden_size, kernels.dtype)] * (len(spec.layers) - 1)
+        self.runs_stages = bool(self.hidden_states) and ranks.degree == 1
+        self.lora_sites = lora_sites(spec, options, ranks)
         self.adapters: dict[str, Adapter] = {}
         """The LoRA adapters by their digests. Every version of the weights shares this dict."""
         with kernels.loading(folder):
             self._load_weights(folder, tensors)
+        self._describe_cache()
+        self.replayable = kernels.new_recorder is not None and all(layer.mixer.replayable for layer in self._layers)
 
     def with_weights(self, folder: Path) -> Self:
         updated = copy.copy(self)
@@ -119,55 +92,66 @@ class Decoder(Model):
 
     def _load_weights(self, folder: Path, tensors: Tensors | None = None) -> None:
         self.folder = folder
-        spec, kernels, options = self.spec, self.kernels, self.options
-        tensors = tensors or open_checkpoint(folder, spec)
+        spec, kernels, family = self.spec, self.kernels, FAMILIES[self.spec.family]
+        sites = {name: module.site for name, module in self.lora_sites.items()}
         recipe = None if spec.quantization else self.quantization
-        weights = Weights(tensors, spec, kernels.device, kernels.dtype, self.ranks, recipe)
+        weights = Weights(tensors or open_checkpoint(folder, spec), spec, kernels.device, kernels.dtype, sites, recipe)
         # The LM head is the largest tensor. Loading it first keeps its temporary copies from raising peak memory.
-        head, tied = weights.head()
-        self._head = kernels.linear(head)
-        del head  # The kernels may have packed a copy of their own.
-        self._embedding = None if tied else kernels.keep(weights.embedding())
-        self._positions = None if spec.rotary else weights.learned_positions()
-        rope = RopeTable(spec.rotary or Rotary(), kernels.device)
-        self._layers = [DecoderLayer(weights, index, kernels, options, rope) for index in range(len(spec.layers))]
-        self._stack = None
+        self._vocabulary = family.vocabulary.load(spec, self.ranks, weights, kernels)
+        layouts = family.layouts(spec, self.options, self.ranks)
+        self._layers = [layout.load(context, weights, kernels) for layout, context in layouts]
+        self._stack = self._fused_layers()
         self._graphs: StepGraphs | None = None
-        if self._uses_only_kernels and self.ranks.degree == 1:
-            self._stack = kernels.stack([layer.parts() for layer in self._layers], spec.parallel_residual)
-        self.states = [layer.state for layer in self._layers]
-        if options.pool_form == "kv":  # The other pool forms are already no larger than hidden states.
-            self.hidden_states = [LayerState(1, 1, spec.hidden_size, kernels.dtype)] * (len(spec.layers) - 1)
+        self._drafts: DraftRows | None = None
         self.fingerprint = Fingerprint(
             dtype=str(kernels.dtype).removeprefix("torch."),
-            config=tuned_config_hash(spec, options),
+            config=tuned_config_hash(spec, self.options),
             weights=weights.finish(),
         )
 
+    def _fused_layers(self) -> Stack | None:
+        parts = [own for layer in self._layers if (own := layer.parts())]
+        if self.ranks.degree > 1 or len(parts) < len(self._layers):
+            return None
+        return self.kernels.stack(parts, self.spec.parallel_residual)
+
+    def _describe_cache(self) -> None:
+        mixers = [layer.mixer for layer in self._layers]
+        self.states = [mixer.state for mixer in mixers if mixer.state]
+        self.snapshot_states = [mixer.snapshot for mixer in mixers if mixer.snapshot]
+        paged, recurrent = count(), count(len(self.states))
+        self._cache_indices = [
+            [next(indices) for indices, state in ((paged, mixer.state), (recurrent, mixer.snapshot)) if state]
+            for mixer in mixers
+        ]
+        """For each layer, the indices of its tensors in `pages`."""
+        windows = {own[0]: mixer.window for own, mixer in zip(self._cache_indices, mixers, strict=True) if mixer.window}
+        self.windowed, self.window = frozenset(windows), next(iter(windows.values()), None)
+
     def batch(self, spans: Sequence[Span]) -> Batch:
-        return Batch(spans, self.spec.rotary or Rotary(), self.kernels.device, adapters=self.adapters)
+        spec = self.spec
+        return Batch(spans, spec.rotary or Rotary(), self.kernels.device, spec.window_rotary, self.adapters)
 
     def embed(self, tokens: Sequence[int] | Tensor, batch: Batch) -> Tensor:
         """Return the first layer's input, [rows, hidden_size]."""
-        ids = self._on_device(tokens)
-        if self.ranks.degree == 1:
-            hidden = self._embedding_rows(ids)
-        else:
-            shard = self.ranks.shard_range(self.spec.vocab_size)
-            clamped = ids.clamp(shard[0], shard[-1])
-            in_shard = (clamped == ids)[:, None]
-            hidden = self.ranks.all_reduce(self._embedding_rows(clamped - shard[0]) * in_shard)
-        return hidden if self._positions is None else hidden + self._positions[batch.token_positions]
+        return self._vocabulary.embed(self._on_device(tokens), batch, self.ranks)
 
     @torch.inference_mode()
     def capture_graphs(self, pages: Sequence[Tensor]) -> None:
         def layers(tokens: Tensor, batch: Batch) -> Tensor:
             return self._through_layers(self.embed(tokens, batch), batch, pages, range(batch.rows))
 
-        if self.replayable and self.kernels.new_recorder:
-            hidden = torch.empty(0, self.spec.hidden_size, dtype=self.kernels.dtype, device=self.kernels.device)
-            rotary, recorder = self.spec.rotary or Rotary(), self.kernels.new_recorder()
-            self._graphs = StepGraphs(layers, pages, hidden, rotary, recorder, self.graph_sizes)
+        if not (self.replayable and self.kernels.new_recorder):
+            return
+        spec, rotary, windowed = self.spec, self.spec.rotary or Rotary(), None
+        if indices := [own[0] for own, layer in zip(self._cache_indices, self._layers, strict=True) if layer.windowed]:
+            size = max(layer.window or 0 for layer in spec.layers)
+            windowed = WindowedLayers(indices, spec.window_rotary or rotary, size)
+        hidden = torch.empty(0, spec.hidden_size, dtype=self.kernels.dtype, device=self.kernels.device)
+        recorder = self.kernels.new_recorder()
+        self._graphs = StepGraphs(
+            layers, pages, hidden, rotary, recorder, self.graph_sizes, windowed, spec.is_recurrent, takes_adapters=True
+        )
 
     @torch.inference_mode()
     def forward(
@@ -181,14 +165,19 @@ class Decoder(Model):
     ) -> Tensor:
         """Every rank computes the leader's tokens. Either all ranks have a watcher, or none has."""
         ids = self.ranks.broadcast(self._on_device(tokens))
-        hidden = None
-        if self._graphs and self._graphs.pages is pages and not (watcher or any(span.prefix for span in spans)):
+        hidden = drafts = None
+        if self.snapshot_states and any(span.is_draft for span in spans):
+            drafts = DraftRows(spans, self.kernels.device)
+        self._drafts = drafts
+        graphs = self._graphs
+        if graphs and graphs.pages is pages and not (watcher or drafts or any(span.prefix for span in spans)):
             tables = BatchTables(spans)
-            hidden, span_table = self._graphs.replay(ids, tables), tables.spans
+            hidden, span_table = graphs.replay(ids, tables, self.adapters), tables.spans
         if hidden is None:
             batch = self.batch(spans)
             wanted, span_table = range(batch.rows) if scored else predict, batch.span_table
-            hidden = self._through_layers(self.embed(ids, batch), batch, pages, wanted, watcher)
+            keep = self._keep_drafts if drafts else None
+            hidden = self._through_layers(self.embed(ids, batch), batch, pages, wanted, watcher, on_projected=keep)
         if scored:
             self._score(hidden, span_table, scored)
         if not predict:
@@ -197,14 +186,27 @@ class Decoder(Model):
             hidden = hidden[upload(_last_rows(span_table, predict), hidden.device)]
         return self._logits(hidden)
 
+    def _keep_drafts(self, index: int, projected: Tensor) -> None:
+        if self._drafts and self._layers[index].mixer.snapshot:
+            self._drafts.keep(index, projected)
+
+    @torch.inference_mode()
+    def accept_drafts(self, accepted: Sequence[int], pages: Sequence[Tensor]) -> None:
+        drafts, self._drafts = self._drafts, None
+        if not (drafts and any(accepted)):
+            return
+        batch = self.batch(drafts.accepted_spans(accepted))
+        for index, projected in drafts.accepted_rows(accepted):
+            self._layers[index].mixer.advance(projected, self._batch_of(index, batch), self._cache_of(index, pages))
+
     def _logits(self, hidden: Tensor) -> Tensor:
-        return self.ranks.gather(self._head(hidden), self.spec.vocab_size)
+        return self._vocabulary.logits(hidden, self.ranks)
 
     def _score(self, hidden: Tensor, span_table: Table, scored: ScoredRows) -> None:
         """`hidden` is the last layer's output for every row of the batch."""
-        for span, (first_row, count) in enumerate(zip(span_table[:, 0].tolist(), scored.counts, strict=True)):
-            rows = hidden[first_row : first_row + count]
-            for done in range(0, count, SCORED_AT_ONCE):
+        for span, (first_row, wanted) in enumerate(zip(span_table[:, 0].tolist(), scored.counts, strict=True)):
+            rows = hidden[first_row : first_row + wanted]
+            for done in range(0, wanted, SCORED_AT_ONCE):
                 # The copy is aligned as any other input is, so Triton need not compile a kernel for it.
                 scored.on_logits(span, done, self._logits(rows[done : done + SCORED_AT_ONCE].clone()))
 
@@ -227,11 +229,13 @@ class Decoder(Model):
         """Write the span's KV cache, and pass on each layer's index and queries [rows, heads, head_dim] before RoPE."""
 
         def on_qkv(index: int, qkv: Tensor) -> None:
+            mixer = self._layers[index].mixer
+            assert isinstance(mixer, PagedAttention)
             queries = qkv[:, : self.spec.heads * self.spec.head_dim].unflatten(1, (self.spec.heads, -1))
-            on_queries(index, normalize(queries, self._layers[index].query_norm))
+            on_queries(index, normalize(queries, mixer.spec.query_norm))
 
         batch = self.batch([span])
-        self._through_layers(self.embed(tokens, batch), batch, pages, (), on_qkv=on_qkv)
+        self._through_layers(self.embed(tokens, batch), batch, pages, (), on_projected=on_qkv)
 
     def _through_layers(
         self,
@@ -241,62 +245,72 @@ class Decoder(Model):
         predict: Sequence[int],
         watcher: LayerWatcher | None = None,
         layers: range | None = None,
-        on_qkv: Callable[[int, Tensor], None] | None = None,
+        on_projected: ProjectionWatcher | None = None,
     ) -> Tensor:
-        """Write the layers' KV cache, and return their output. The last layer's is only for the spans in `predict`."""
-        ranks, layers = self.ranks, layers or range(len(self._layers))
+        """Write the layers' cache, and return their output. The last layer's is only for the spans in `predict`."""
+        layers = layers or range(len(self._layers))
         drops_rows = len(predict) < batch.rows and layers.stop == len(self._layers)
-        stacked = range(0)
-        if self._stack and not on_qkv:
+        if self._stack and not on_projected:
             stacked = layers[:-1] if drops_rows else layers
-            if watcher:
-                for index in stacked:
-                    layer_input, hidden = hidden, self._run_stack(hidden, batch, pages, range(index, index + 1))
-                    watcher(index, layer_input)
-            else:
-                hidden = self._run_stack(hidden, batch, pages, stacked)
-        for index in layers[len(stacked) :]:
-            layer, layer_pages = self._layers[index], pages[index]
-            qkv = layer.qkv(hidden, None, batch.adapters)
-            layer.attention.store(qkv, self._for_layer(index, batch), layer_pages)
-            if on_qkv:
-                on_qkv(index, qkv)
-            if watcher:
-                watcher(index, hidden)
-            if layer is self._layers[-1] and drops_rows:
-                # The KV cache is complete, so the rest of the last layer runs only on rows that need logits.
-                if not predict:
-                    ranks.barrier(batch.device)
-                    return hidden[:0]
-                rows = upload(_last_rows(batch.span_table, predict), batch.device)
-                chosen = [batch.spans[index] for index in predict]
-                batch = self.batch([structs.replace(span, start=span.end - 1) for span in chosen])
-                hidden, qkv = hidden[rows], qkv[rows]
-            mixed = layer.attention.attend(qkv, self._for_layer(index, batch), layer_pages)
-            attended = layer.out(mixed, ranks.on_leader(hidden), batch.adapters)
-            if self.spec.parallel_residual:
-                hidden = ranks.all_reduce(layer.mlp(hidden, attended, batch.adapters))
-            else:
-                hidden = ranks.all_reduce(
-                    layer.mlp(ranks.all_reduce(attended), ranks.on_leader(attended), batch.adapters)
-                )
+            hidden = self._through_stack(self._stack, hidden, batch, pages, stacked, watcher)
+            layers = layers[len(stacked) :]
+        for index in layers:
+            layer, own_batch, cache = self._layers[index], self._batch_of(index, batch), self._cache_of(index, pages)
+            projected = layer.mixer.write(hidden, own_batch, cache)
+            if on_projected:
+                on_projected(index, projected)
+            if watcher and layer.mixer.state:
+                watcher(self._cache_indices[index][0], hidden)
+            if drops_rows and layer is self._layers[-1]:
+                return self._finish_predicted(hidden, projected, batch, cache, predict)
+            hidden = layer.finish(hidden, layer.mixer.mix(projected, own_batch, cache), batch.adapters, self.ranks)
         return hidden
 
-    def _run_stack(self, hidden: Tensor, batch: Batch, pages: Sequence[Tensor], layers: range) -> Tensor:
-        assert self._stack
-        for _, group in groupby(layers, self.windowed.__contains__):
-            run = list(group)
-            hidden = self._stack(hidden, self._for_layer(run[0], batch), pages, range(run[0], run[-1] + 1))
+    def _through_stack(
+        self,
+        stack: Stack,
+        hidden: Tensor,
+        batch: Batch,
+        pages: Sequence[Tensor],
+        layers: range,
+        watcher: LayerWatcher | None,
+    ) -> Tensor:
+        if self.snapshot_states:
+            pages = [pages[own] for [own] in self._cache_indices]
+        if not watcher:
+            return stack(hidden, batch, pages, layers)
+        for index in layers:
+            layer_input, hidden = hidden, stack(hidden, batch, pages, range(index, index + 1))
+            if self._layers[index].mixer.state:
+                watcher(self._cache_indices[index][0], layer_input)
         return hidden
 
-    def _for_layer(self, index: int, batch: Batch) -> Batch:
-        return batch.windowed if index in self.windowed else batch
+    def _finish_predicted(
+        self, hidden: Tensor, projected: Tensor, batch: Batch, cache: LayerCache, predict: Sequence[int]
+    ) -> Tensor:
+        """Finish the last layer, whose pages are written, only for the rows that need logits."""
+        index, layer = len(self._layers) - 1, self._layers[-1]
+        # Recurrent state needs every row.
+        mixed = layer.mixer.mix(projected, self._batch_of(index, batch), cache) if layer.mixer.snapshot else None
+        if not predict:
+            self.ranks.barrier(batch.device)
+            return hidden[:0]
+        rows = upload(_last_rows(batch.span_table, predict), batch.device)
+        chosen = [batch.spans[number] for number in predict]
+        batch = self.batch([structs.replace(span, start=span.end - 1) for span in chosen])
+        mixed = layer.mixer.mix(projected[rows], self._batch_of(index, batch), cache) if mixed is None else mixed[rows]
+        return layer.finish(hidden[rows], mixed, batch.adapters, self.ranks)
+
+    def _batch_of(self, index: int, batch: Batch) -> Batch:
+        return batch.windowed if self._layers[index].windowed else batch
+
+    def _cache_of(self, index: int, pages: Sequence[Tensor]) -> LayerCache:
+        return [pages[own] for own in self._cache_indices[index]]
 
     @torch.inference_mode()
     def project_layer(self, index: int, hidden: Tensor, batch: Batch, pages: Sequence[Tensor]) -> None:
         """Write one layer's KV cache from its input hidden states, as `forward` would have."""
-        layer = self._layers[index]
-        layer.attention.store(layer.kv(hidden, None, batch.adapters), self._for_layer(index, batch), pages[index])
+        self._layers[index].mixer.restore(hidden, self._batch_of(index, batch), self._cache_of(index, pages))
 
     def project(
         self, tokens: Sequence[int], spans: Sequence[Span], pages: Sequence[Tensor], inputs: Iterable[Tensor]
@@ -313,46 +327,14 @@ class Decoder(Model):
     def _on_device(self, tokens: Sequence[int] | Tensor) -> Tensor:
         return tokens if isinstance(tokens, Tensor) else upload(np.array(tokens, np.int32), self.kernels.device)
 
-    def _embedding_rows(self, rows: Tensor) -> Tensor:
-        return self._head.weight_rows(rows) if self._embedding is None else self._embedding[rows]
 
-
-def _without_key_bias(weights: AttentionWeights, rotated: int) -> LinearSpec:
-    """Return the QKV projection with no bias on the part of each key after its first `rotated` values.
-
-    That bias adds the same to all of a query's scores, so softmax cancels it. Pythia's is far larger than the rest of
-    its keys, and would use up FP8's precision.
-    """
-    spec, qkv = weights.attention, weights.qkv
-    if qkv.bias is None or spec.key_norm:
-        return qkv
-    bias = qkv.bias.clone()
-    bias.view(-1, spec.head_dim)[spec.heads : spec.heads + spec.kv_heads, rotated:] = 0
-    return replace(qkv, bias=bias)
+def open_checkpoint(folder: Path, spec: ModelSpec) -> Checkpoint:
+    prefixes = FAMILIES[spec.family].prefixes
+    if spec.quantization:
+        return QuantizedCheckpoint(folder, prefixes, spec.quantization)
+    return Checkpoint(folder, prefixes)
 
 
 def _last_rows(span_table: Table, chosen: Sequence[int]) -> Table:
     first_row, start, end, _ = span_table[list(chosen)].T
     return np.asarray(first_row + end - start - 1)
-
-
-def _obstacle_to_compaction(spec: ModelSpec, form: PoolForm, degree: int) -> str | None:
-    if isinstance(spec, DeepSeekSpec):
-        return "its KV cache is MLA's latent, and not keys and values for each head"
-    if any(layer.window and layer.window < spec.max_positions for layer in spec.layers):
-        return "it has layers with a sliding window"
-    if form != "kv":
-        return f"--pool-form {form} keeps no keys or values"
-    return "its KV heads are divided among tensor-parallel ranks" if degree > 1 else None
-
-
-def _check_pool_form(spec: ModelSpec, form: PoolForm, dtype: torch.dtype) -> None:
-    if isinstance(spec, DeepSeekSpec) and form != "kv":
-        raise SetupError(f"pool_form {form} is not for MLA, whose KV cache is already a compressed latent")
-    kv_bytes = len(spec.layers) * 2 * spec.kv_heads * spec.head_dim * dtype.itemsize
-    hidden_bytes = len(spec.layers) * spec.hidden_size * (1 if form == "hidden-fp8" else dtype.itemsize)
-    if form != "kv" and hidden_bytes >= kv_bytes:
-        raise SetupError(
-            f"pool_form {form} would save no memory on this model: it takes {hidden_bytes:,} bytes a token, "
-            f"and the KV cache takes {kv_bytes:,}"
-        )

@@ -1,13 +1,15 @@
 """The interface between the engine and a model, which both back ends implement."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol, Self
 
 from torch import Tensor
 
+from kvrelay.cache.keys import Form
+from kvrelay.cache.layout import PoolLayout
 from kvrelay.cache.pages import LayerState, PageStore
 from kvrelay.cache.windows import Window
 from kvrelay.kernels.batch import Span
@@ -72,6 +74,8 @@ class Model(ABC):
     options: ModelOptions = DEFAULT_OPTIONS
     quantization: QuantizationSpec | None = None
     """The quantization of the weights, whether the checkpoint's or the recipe of `--quantization`."""
+    active_expert_share: float = 1.0
+    """A token is routed to this share of a layer's experts. It is 1 for a dense model."""
     slices: int = 1
     """The number of slices that tensor parallelism splits the KV heads into. `states` describes one slice."""
     hidden_states: Sequence[LayerState] = ()
@@ -132,6 +136,21 @@ class Model(ABC):
             return PageStore(
                 self.states, blocks, kernels.device, True, kernels.copier, self.slices, kernels.shares_pool
             )
+
+    @property
+    def pool_layout(self) -> PoolLayout:
+        return PoolLayout(self.states, self.windowed, self.snapshot_states)
+
+    def new_pools(self, blocks: Mapping[Form, int]) -> dict[Form, PageStore]:
+        """Return a worker's pools, with these numbers of blocks. `pool_layout` says which layers each holds."""
+        kernels, layout, pools = self.kernels, self.pool_layout, {}
+        with kernels.copy_stream():
+            for form, count in blocks.items():
+                slices = self.snapshot_slices if form == "snapshot" else self.slices
+                shared = kernels.shares_pool and form != "snapshot"
+                states = layout.states_in(form)
+                pools[form] = PageStore(states, count, kernels.device, True, kernels.copier, slices, shared)
+        return pools
 
     def new_store(self, states: Sequence[LayerState], blocks: int, touch: bool = True) -> PageStore:
         with self.kernels.copy_stream():

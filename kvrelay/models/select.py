@@ -6,15 +6,15 @@ from pathlib import Path
 
 from kvrelay.errors import SetupError
 from kvrelay.kernels.interface import Kernels
-from kvrelay.models.config import NotTunedError, read_spec
+from kvrelay.models.config import read_spec
+from kvrelay.models.config_fields import NotTunedError
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.general.config import GeneralSpec, read_general_spec
 from kvrelay.models.hub import read_json
+from kvrelay.models.limits import check_degree, check_tuned_options
 from kvrelay.models.model import Model
 from kvrelay.models.options import DEFAULT_OPTIONS, ModelOptions
-from kvrelay.models.quantization.config import served_quantization
 from kvrelay.models.spec import ModelSpec
-from kvrelay.models.tensor_parallel import valid_degrees
 from kvrelay.results import PoolForm
 
 
@@ -27,16 +27,14 @@ def select_spec(folder: Path, trust_code: bool = False) -> ModelSpec | GeneralSp
         return read_general_spec(folder, False, str(error))
 
 
-def check_tp_degree(setting: str, degree: int, spec: ModelSpec | GeneralSpec, form: PoolForm) -> None:
+def check_tp_degree(
+    setting: str, degree: int, spec: ModelSpec | GeneralSpec, form: PoolForm, expert_parallel: bool = False
+) -> None:
     if degree == 1:
         return
     if not isinstance(spec, ModelSpec):
         raise SetupError(f"{setting} is {degree}, but tensor parallelism needs the tuned back end, and {spec.why}")
-    if degree not in valid_degrees(spec):
-        raise SetupError(
-            f"{setting} is {degree}, which does not divide this model's {spec.heads} query heads and "
-            f"{spec.kv_heads} KV heads; these do: {', '.join(map(str, valid_degrees(spec)))}"
-        )
+    check_degree(setting, degree, spec, expert_parallel)
     if form != "kv":
         raise SetupError(f"{setting} is {degree}, and with pool_form {form} every rank would hold the whole pool")
 
@@ -44,7 +42,7 @@ def check_tp_degree(setting: str, degree: int, spec: ModelSpec | GeneralSpec, fo
 def check_options(options: ModelOptions, spec: ModelSpec | GeneralSpec) -> None:
     """Refuse options that the model cannot have. This needs no weights, so it can run before workers start."""
     if isinstance(spec, ModelSpec):
-        served_quantization(spec.quantization, options.quantization)
+        check_tuned_options(spec, options)
         return
     for setting, value in asdict(options).items():
         if value != getattr(DEFAULT_OPTIONS, setting):

@@ -8,13 +8,14 @@ A new field that affects the KV cache must be written only where it differs from
 
 from collections.abc import Mapping, Sequence
 from hashlib import sha256
+from itertools import count
 from typing import Any
 
 from kvrelay.cache.pages import LayerState
 from kvrelay.models.options import ModelOptions
 from kvrelay.models.quantization.config import served_quantization
 from kvrelay.models.quantization.spec import RECIPE_VERSION, QuantizationSpec
-from kvrelay.models.spec import DeepSeekSpec, MLASpec, ModelSpec, MoESpec
+from kvrelay.models.spec import DeltaSpec, LayerSpec, MLASpec, ModelSpec, MoESpec
 
 
 class Record:
@@ -40,9 +41,7 @@ def tuned_config_hash(spec: ModelSpec, options: ModelOptions) -> str:
         "heads": spec.heads,
         "kv_heads": spec.kv_heads,
         "head_dim": spec.head_dim,
-        "layers": tuple(
-            Record("LayerSpec", attention_scale=layer.attention_scale, window=layer.window) for layer in spec.layers
-        ),
+        "layers": tuple(map(_layer, spec.layers)),
         "activation": spec.activation,
         "gated_mlp": spec.gated_mlp,
         "norm_eps": spec.norm_eps,
@@ -59,10 +58,17 @@ def tuned_config_hash(spec: ModelSpec, options: ModelOptions) -> str:
         fields["quantization"] = _quantization(quantization)
     if options.kv_cache_dtype != "auto":
         fields["kv_cache_dtype"] = options.kv_cache_dtype
-    if isinstance(spec, DeepSeekSpec):
-        record = Record("DeepSeekSpec", **fields, latent=_latent(spec.latent), experts=_experts(spec.experts))
-    else:
-        record = Record("ModelSpec", **fields)
+    if spec.embedding_scale != 1:
+        fields["embedding_scale"] = spec.embedding_scale
+    where_set = {
+        "norm_offset": spec.norm_offset,
+        "gated_attention": spec.gated_attention,
+        "attention_sinks": spec.attention_sinks,
+        "latent": spec.latent and _latent(spec.latent),
+        "experts": spec.experts and _experts(spec.experts),
+        "delta": spec.delta and _delta(spec.delta),
+    }
+    record = Record("DeepSeekSpec" if spec.latent else "ModelSpec", **fields, **_only_set(where_set))
     suffix = "" if options.pool_form == "kv" else options.pool_form
     return sha256(f"{record}{suffix}".encode()).hexdigest()
 
@@ -77,6 +83,15 @@ def general_config_hash(
     settings = sorted(item for item in config.items() if item[0] not in ("_name_or_path", "name_or_path"))
     described = (transformers_version, settings, _states(states), _states(snapshot_states))
     return sha256(repr(described).encode()).hexdigest()
+
+
+def _only_set(fields: Mapping[str, object]) -> dict[str, object]:
+    return {name: value for name, value in fields.items() if value}
+
+
+def _layer(layer: LayerSpec) -> Record:
+    where_set = _only_set({"recurrent": layer.recurrent})
+    return Record("LayerSpec", attention_scale=layer.attention_scale, window=layer.window, **where_set)
 
 
 def _quantization(spec: QuantizationSpec) -> Record:
@@ -101,19 +116,33 @@ def _latent(latent: MLASpec) -> Record:
 
 
 def _experts(experts: MoESpec) -> Record:
+    shared, shared_remainder = divmod(experts.shared_size, experts.size)
+    first_layer = next(index for index in count() if index not in experts.dense_layers)
     return Record(
         "Experts",
         count=experts.count,
         active=experts.active,
         size=experts.size,
-        shared=experts.shared,
-        first_layer=experts.first_layer,
+        shared=shared,
+        first_layer=first_layer,
         scoring=experts.scoring,
         groups=experts.groups,
         active_groups=experts.active_groups,
         group_judges=experts.scores_per_group,
         normalized=experts.normalized,
         scale=experts.scale,
+        **_only_set({"shared_remainder": shared_remainder, "later_dense_layers": experts.dense_layers[first_layer:]}),
+    )
+
+
+def _delta(delta: DeltaSpec) -> Record:
+    return Record(
+        "Delta",
+        key_heads=delta.key_heads,
+        value_heads=delta.value_heads,
+        key_dim=delta.key_dim,
+        value_dim=delta.value_dim,
+        taps=delta.taps,
     )
 
 

@@ -1,25 +1,48 @@
 """Tensor parallelism in the tuned decoder: each rank's shard of a layer, and the collectives between ranks."""
 
+import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvrelay.models.spec import DeepSeekSpec, ModelSpec
+from kvrelay.kernels.quantized import GROUP_MULTIPLE
+from kvrelay.models.spec import ModelSpec
 
 
 def cached_heads(spec: ModelSpec) -> int:
     """Return the number of heads in the KV cache. Under MLA, all query heads share one latent."""
-    return 1 if isinstance(spec, DeepSeekSpec) else spec.kv_heads
+    return 1 if spec.latent else spec.kv_heads
 
 
-def valid_degrees(spec: ModelSpec) -> list[int]:
-    """Return the degrees that split the query heads evenly, and either split or replicate the KV heads evenly."""
+def valid_degrees(spec: ModelSpec, expert_parallel: bool = False) -> list[int]:
+    """Return the degrees that give each rank as many heads as any other, and a part of every MLP.
+
+    KV heads may be replicated. A gated-delta layer's key heads may not, since each holds its value heads' state.
+    """
     kv_heads = cached_heads(spec)
-    mlp_size = spec.experts.size if isinstance(spec, DeepSeekSpec) else spec.mlp_size
-    candidates = [degree for degree in range(1, min(spec.heads, mlp_size) + 1) if spec.heads % degree == 0]
+    split_heads = math.gcd(spec.heads, spec.delta.key_heads if spec.delta else 0)
+    largest = min(split_heads, *_mlp_parts(spec, expert_parallel))
+    candidates = [degree for degree in range(1, largest + 1) if split_heads % degree == 0]
     return [degree for degree in candidates if kv_heads % degree == 0 or degree % kv_heads == 0]
+
+
+def _mlp_parts(spec: ModelSpec, expert_parallel: bool) -> Iterator[int]:
+    """Yield the most parts that each kind of MLP in the model can be divided into."""
+    if not all(map(spec.has_experts, range(len(spec.layers)))):
+        yield spec.mlp_size
+    if not (experts := spec.experts):
+        return
+    if experts.shared_size:
+        yield experts.shared_size
+    if expert_parallel:
+        yield experts.count
+    elif spec.quantization and spec.quantization.method == "mxfp4":
+        yield experts.size // GROUP_MULTIPLE
+    else:
+        yield experts.size
 
 
 class TensorParallelGroup:
@@ -42,6 +65,12 @@ class TensorParallelGroup:
         """Return this rank's `shard_range` as a slice of values, where each item is `width` adjacent values."""
         part = self.shard_range(count)
         return slice(part.start * width, part.stop * width)
+
+    def aligned_slice(self, size: int) -> slice:
+        """Return this rank's shard of `size` values, cut where it can be at the edges of quantization groups."""
+        if size % GROUP_MULTIPLE or size < GROUP_MULTIPLE * self.degree:
+            return self.shard_slice(size)
+        return self.shard_slice(size // GROUP_MULTIPLE, GROUP_MULTIPLE)
 
     def on_leader(self, term: Tensor | None) -> Tensor | None:
         """Return `term` on the leader and None elsewhere, so that an all-reduce adds a bias or residual only once."""

@@ -38,8 +38,8 @@ def test_only_an_ordinary_token_that_differs_is_refused(tiny_folder, draft):
 
 
 def test_either_model_on_the_general_back_end_is_refused(tiny_folder, draft):
-    tiny.edit_config(draft, model_type="mixtral", architectures=["MixtralForCausalLM"])
-    with pytest.raises(ModelError, match=r"the draft model must run on the tuned back end.*mixtral"):
+    tiny.edit_config(draft, model_type="olmoe", architectures=["OlmoeForCausalLM"])
+    with pytest.raises(ModelError, match=r"the draft model must run on the tuned back end.*olmoe"):
         check_draft_model(draft, Tokenizer(tiny_folder))
     with pytest.raises(ModelError, match="the served model must run on the tuned back end"):
         check_draft_model(tiny_folder, Tokenizer(draft))

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 
 async def test_a_hybrid_is_handed_off_over_ucx_and_survives_a_killed_worker(tmp_path_factory):
     prompt, flags = tiny.prompt(70, "hybrid"), ["--device=cpu", "--dtype=float32"]
-    with running_server(str(saved("qwen3_next", tmp_path_factory)), flags) as server:
+    with running_server(str(saved("lfm2", tmp_path_factory)), flags) as server:
         async with AsyncClient(server.address) as client:
             report = (await client.generate(prompt, max_tokens=2, **SPLIT)).report
             assert report.tokens.kv == 70 and report.transport == "shm"
@@ -25,5 +25,5 @@ async def test_a_hybrid_is_handed_off_over_ucx_and_survives_a_killed_worker(tmp_
             early, chunk = (await anext(chunks)).token_ids, await anext(chunks)
             psutil.Process(decode.pid).kill()
             late, report = await rest_of(chunks, chunk)
-    assert early + late == await asyncio.to_thread(expected, "qwen3_next", prompt, 300)
+    assert early + late == await asyncio.to_thread(expected, "lfm2", prompt, 300)
     assert (decode.backend, report.recoveries) == ("general", 1)

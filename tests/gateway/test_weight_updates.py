@@ -131,7 +131,7 @@ async def test_each_tuned_family_takes_its_state_dict(family, changes, tmp_path)
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("family", ["deepseek_v3", "gemma3_text", "lfm2", "mixtral"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "gemma3_text", "lfm2", "olmoe"])
 async def test_other_families_take_a_folder_and_a_state_dict(family, tmp_path):
     models = [families.peer(family, seed) for seed in range(3)]
     folders = [tiny.save(model, tmp_path / str(number)) for number, model in enumerate(models)]

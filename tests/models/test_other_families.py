@@ -1,4 +1,4 @@
-"""MLA and the general back end against transformers, on tiny random weights."""
+"""Experts, windows, recurrent layers and the general back end against transformers, on tiny random weights."""
 
 import functools
 import json
@@ -17,20 +17,19 @@ from kvrelay.models.select import load_model, select_spec
 from kvrelay.protocol.job import Job, Sampling
 from tests.support import tiny
 from tests.support.engines import KERNEL_SETS, finish, load, reference, run, submit, tokens_of
-from tests.support.families import FAMILIES, expected, peer, saved
+from tests.support.families import FAMILIES, TUNED, expected, peer, saved
 from tests.support.tiny import UP, edit_tensors
 
 PROMPT = tiny.prompt(100, "other families")
-DEEPSEEK = [name for name in FAMILIES if name.startswith("deepseek")]
-CASES = [(name, kernels) for name in FAMILIES for kernels in (KERNEL_SETS if name in DEEPSEEK else ["auto"])]
-RECURRENT = {"qwen3_next", "lfm2", "mamba", "mamba2", "rwkv"}
+CASES = [(name, kernels) for name in FAMILIES for kernels in (KERNEL_SETS if name in TUNED else ["auto"])]
+RECURRENT = {"qwen3_next", "qwen3_5", "qwen3_5_moe", "lfm2", "mamba", "mamba2", "rwkv"}
 
 
 @pytest.mark.slow_after(2)
 @pytest.mark.parametrize(("name", "kernels"), CASES)
 def test_greedy_tokens_and_logprobs_equal_transformers_beside_another_request(name, kernels, tmp_path_factory):
     model = load(saved(name, tmp_path_factory), "float32", kernels)
-    assert model.backend == ("tuned" if name in DEEPSEEK else "general")
+    assert model.backend == ("tuned" if name in TUNED else "general")
     assert (bool(model.snapshot_states), bool(model.immovable)) == (name in RECURRENT, name == "recurrent_gemma")
     engine = Engine(model, 256, chunk_tokens=57)
     submit(engine, PROMPT[::-1][:7], "other", max_tokens=20)
@@ -42,7 +41,7 @@ def test_greedy_tokens_and_logprobs_equal_transformers_beside_another_request(na
     )
 
 
-@pytest.mark.parametrize("name", ["deepseek_v3", "gemma3_text", "qwen3_next", "mamba"])
+@pytest.mark.parametrize("name", ["deepseek_v3", "gemma3_text", "gpt_oss", "qwen3_next", "gemma2", "mamba"])
 def test_bfloat16_keeps_the_cache_movable_and_stays_near_float32(name, tmp_path_factory):
     wide, narrow = (load(saved(name, tmp_path_factory), dtype) for dtype in ("float32", "bfloat16"))
     assert not narrow.immovable and narrow.fingerprint != wide.fingerprint
@@ -125,14 +124,14 @@ def copy_of(name, tmp_path_factory, tmp_path):
         ({"model_type": "t5"}, "model_type = t5, for which transformers has no causal model"),
         ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ({"architectures": ["Gemma3TextModel"]}, "none of them generates text"),
+        ({"architectures": ["Gemma2Model"]}, "none of them generates text"),
         ({"hidden_size": "wide"}, "hidden_size"),
         ({"intermediate_size": 100}, "transformers cannot load"),
     ],
     ids=str,
 )
 def test_the_general_back_end_refuses_a_config_by_name(tmp_path_factory, tmp_path, changes, named):
-    tiny.edit_config(folder := copy_of("gemma3_text", tmp_path_factory, tmp_path), **changes)
+    tiny.edit_config(folder := copy_of("gemma2", tmp_path_factory, tmp_path), **changes)
     with pytest.raises(ModelError, match=named):
         load(folder)
 
@@ -146,13 +145,13 @@ def test_the_general_back_end_refuses_a_config_by_name(tmp_path_factory, tmp_pat
     ],
 )
 def test_the_general_back_end_makes_up_no_tensor_and_drops_none(tmp_path_factory, tmp_path, edit, named):
-    edit_tensors(folder := copy_of("gemma3_text", tmp_path_factory, tmp_path), edit)
+    edit_tensors(folder := copy_of("gemma2", tmp_path_factory, tmp_path), edit)
     with pytest.raises(ModelError, match=named):
         load(folder)
 
 
 def test_the_general_fingerprint_follows_the_weights_and_not_the_folder(tmp_path_factory, tmp_path):
-    folder, first = copy_of("gemma3_text", tmp_path_factory, tmp_path), load(saved("gemma3_text", tmp_path_factory))
+    folder, first = copy_of("gemma2", tmp_path_factory, tmp_path), load(saved("gemma2", tmp_path_factory))
     assert load(folder).fingerprint == first.fingerprint
     edit_tensors(other := shutil.copytree(folder, tmp_path / "other"), lambda tensors: tensors[UP][5, 5].add_(1))
     assert load(other).fingerprint != first.fingerprint
@@ -173,7 +172,7 @@ def test_deepseeks_mtp_layer_and_remote_code_are_ignored(tmp_path_factory, tmp_p
 
 
 def test_a_config_cannot_name_a_repository_of_kernels(tmp_path_factory, tmp_path):
-    folder = copy_of("mixtral", tmp_path_factory, tmp_path)
+    folder = copy_of("olmoe", tmp_path_factory, tmp_path)
     tiny.edit_config(folder, attn_implementation="some/kernels", experts_implementation="some/kernels")
     config = select_spec(folder).config
     assert (config._attn_implementation, config._experts_implementation) == (None, None)

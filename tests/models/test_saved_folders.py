@@ -19,7 +19,7 @@ from tests.support.tiny import UP, edit_config, edit_tensors
 PROMPT = tiny.prompt(40, "saved")
 THETA = {"rope_type": "default", "rope_theta": 500.0}
 YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
-BACK_ENDS = {"tuned": ("llama", {}), "general": ("mixtral", {"num_local_experts": 2, "head_dim": 16})}
+BACK_ENDS = {"tuned": ("llama", {}), "general": ("olmoe", {"num_experts": 2, "num_experts_per_tok": 2})}
 
 
 @pytest.fixture(params=BACK_ENDS)

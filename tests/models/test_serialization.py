@@ -77,6 +77,8 @@ def with_one_field_changed(value):
             changes = [(name, (layer, *own[1:])) for name, layer in with_one_field_changed(own[0])]
         elif field.name == "quantization":
             changes = [(field.name, on_load("int8"))]
+        elif field.name == "dense_layers":
+            changes = [(field.name, (*own, later)) for later in (len(own), 12345)]
         elif is_dataclass(own) and field.name != "rotary":
             changes = with_one_field_changed(own)
         else:
@@ -85,9 +87,9 @@ def with_one_field_changed(value):
 
 
 def test_no_field_of_a_spec_is_left_out_of_the_key_by_accident(tmp_path):
-    spec = spec_of(tmp_path, DEEPSEEK_V3)
+    spec = replace(spec_of(tmp_path, DEEPSEEK_V3), delta=spec_of(tmp_path, {"model_type": "qwen3_next"}).delta)
     key = tuned_config_hash(spec, ModelOptions())
     left_out = {
         name for name, changed in with_one_field_changed(spec) if tuned_config_hash(changed, ModelOptions()) == key
     }
-    assert left_out == {"rotary"}  # It follows from rotary_settings.
+    assert left_out == {"rotary", "window_rotary"}  # They follow from rotary_settings.

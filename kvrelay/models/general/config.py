@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.errors import ModelError
-from kvrelay.models.config import max_rope_positions, refuse_unservable
+from kvrelay.models.config import refuse_unservable
+from kvrelay.models.config_fields import max_rope_positions
 from kvrelay.models.config_file import read_config
 from kvrelay.models.hub import read_json
 from kvrelay.models.quantization.config import CONFIG_KEYS

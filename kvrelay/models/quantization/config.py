@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from kvrelay.errors import ModelError, SetupError
-from kvrelay.models.quantization.spec import HEAD_MODULES, LAYER_MODULES, QuantizationSpec, Scheme, on_load
+from kvrelay.models.quantization.spec import HEAD_MODULES, LAYER_MODULES, MXFP4_GROUP, QuantizationSpec, Scheme, on_load
 from kvrelay.results import Quantization
 
 Section = TypeVar("Section")
@@ -21,6 +21,7 @@ ADVICE = (
 )
 LINEAR_MODULES = f"{LAYER_MODULES}|{HEAD_MODULES}"
 EMBEDDING_MODULES = r"(.*\.)?(embed_tokens|embed_in|wte)$"
+EXPERT_MODULES = r".*\.mlp\.experts(\.|$)"
 COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
 
 
@@ -193,12 +194,17 @@ def _compressed_pattern(target: str) -> str:
     return classes.get(target, f"{re.escape(target)}$")
 
 
+def _mxfp4(section: dict[str, Any]) -> QuantizationSpec:
+    return QuantizationSpec("mxfp4", ((EXPERT_MODULES, Scheme("mxfp4", MXFP4_GROUP)),))
+
+
 READERS: dict[str, Callable[[dict[str, Any]], QuantizationSpec]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
     "compressed-tensors": _compressed_tensors,
     "awq": _awq,
     "gptq": _gptq,
+    "mxfp4": _mxfp4,
 }
 
 

@@ -1,4 +1,4 @@
-"""Reads the tensors of FP8, compressed-tensors, AWQ and GPTQ checkpoints into the kernels' layout.
+"""Reads the tensors of FP8, compressed-tensors, AWQ, GPTQ and MXFP4 checkpoints into the kernels' layout.
 
 The tensors decide which modules are quantized, and the config says how to read them.
 """
@@ -13,12 +13,16 @@ from kvrelay.errors import ModelError
 from kvrelay.kernels.quantized import QuantizedWeight
 from kvrelay.models.checkpoint import FLOAT_TYPES, Checkpoint
 from kvrelay.models.quantization.layout import Weight, arrange
-from kvrelay.models.quantization.spec import QuantizationSpec, Scheme
+from kvrelay.models.quantization.spec import MXFP4_GROUP, QuantizationSpec, Scheme
 
 Shape = tuple[int, int]
 """The outputs and inputs of a weight."""
 
-SCALE_SUFFIXES = {"fp8": (".weight_scale_inv", ".weight_scale"), "compressed-tensors": (".weight_scale",)}
+SCALE_SUFFIXES = {
+    "fp8": (".weight_scale_inv", ".weight_scale"),
+    "compressed-tensors": (".weight_scale",),
+    "mxfp4": ("_scales",),
+}
 """The names of a module's scales. AWQ and GPTQ call them `scales`. All of them multiply, even `weight_scale_inv`."""
 SCALE_TYPES = (*FLOAT_TYPES, "F8_E8M0")
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
@@ -28,11 +32,11 @@ GPTQ_V1_OFFSETS = {4: 0x11111111, 8: 0x01010101}
 
 
 class QuantizedCheckpoint(Checkpoint):
-    def __init__(self, folder: Path, prefix: str, spec: QuantizationSpec) -> None:
+    def __init__(self, folder: Path, prefix: str | tuple[str, ...], spec: QuantizationSpec) -> None:
         super().__init__(folder, prefix)
         self._spec = spec
         self._scale_suffixes = SCALE_SUFFIXES.get(spec.method, (".scales",))
-        if not any(name.endswith(self._scale_suffixes) for name in super().unread()):
+        if not any(name.endswith((*self._scale_suffixes, "_scale_inv")) for name in super().unread()):
             raise ModelError(
                 f"the model's config says that it is quantized ({spec.label}), "
                 f"but the checkpoint has no tensor named *{self._scale_suffixes[0]}"
@@ -52,9 +56,13 @@ class QuantizedCheckpoint(Checkpoint):
         # The scales of a transposed weight follow its stored rows, which the kernels' layout cannot express.
         return self._scaled(module, scales_name, scheme, (inputs, outputs)).dequantized(torch.float32).T
 
-    def stacked_weights(self, name: str, count: int, outputs: int, inputs: int) -> Iterable[Weight]:
-        if (scales_name := f"{name}_scale_inv") not in self:
-            return super().stacked_weights(name, count, outputs, inputs)
+    def stacked_weights(
+        self, name: str, count: int, outputs: int, inputs: int, transposed: bool = False
+    ) -> Iterable[Weight]:
+        if self._spec.method == "mxfp4" and f"{name}_blocks" in self:
+            return self._mxfp4_experts(name, count, (outputs, inputs))
+        if transposed or (scales_name := f"{name}_scale_inv") not in self:
+            return super().stacked_weights(name, count, outputs, inputs, transposed)
         scheme, shape = self._scheme(scales_name), (outputs, inputs)
         values = self.read_typed(name, ["F8_E4M3"], (count, *shape))
         scales = self.read_typed(scales_name, SCALE_TYPES, (count, *_grid(scheme, shape)))
@@ -101,6 +109,19 @@ class QuantizedCheckpoint(Checkpoint):
         else:
             zeros = self._from_signed(zeros_name, scheme, grid)
         return _weight(scheme, values, scales, zeros, self._groups(f"{module}.weight_g_idx", shape[1], grid[1]))
+
+    def _mxfp4_experts(self, name: str, count: int, shape: Shape) -> Iterable[QuantizedWeight]:
+        """The values are already in the kernels' layout. A scale is stored as a biased exponent."""
+        outputs, inputs = shape
+        if inputs % MXFP4_GROUP:
+            raise ModelError(f"{name} has {inputs} inputs, but MXFP4 needs a multiple of {MXFP4_GROUP}")
+        grid = (count, outputs, inputs // MXFP4_GROUP)
+        blocks = self.read_typed(f"{name}_blocks", ["U8"], (*grid, MXFP4_GROUP // 2))
+        exponents = self.read_typed(f"{name}_scales", ["U8", "F8_E8M0"], grid).view(torch.float8_e8m0fnu)
+        for values, own_exponents in zip(blocks, exponents, strict=True):
+            if (scales := own_exponents.bfloat16()).isnan().any():
+                raise ModelError(f"{name}_scales holds a NaN")
+            yield QuantizedWeight("mxfp4", values.flatten(1), scales, None, MXFP4_GROUP, inputs)
 
     def _awq_or_gptq(self, module: str, scheme: Scheme, shape: Shape) -> QuantizedWeight:
         """Both store [inputs, outputs]. AWQ packs the outputs of its values, and GPTQ their inputs."""

@@ -55,6 +55,11 @@ def take_inputs(weight: Weight, inputs: slice) -> Weight:
         return weight[:, inputs]
     if inputs.stop - inputs.start == weight.inputs:
         return weight
+    if weight.kind == "mxfp4":  # `valid_degrees` leaves it only cuts between groups.
+        assert inputs.start % weight.group == inputs.stop % weight.group == 0
+        values = weight.values[:, inputs.start // 2 : inputs.stop // 2]
+        scales = weight.scales[:, inputs.start // weight.group : inputs.stop // weight.group]
+        return replace(weight, values=values, scales=scales, inputs=inputs.stop - inputs.start)
     order = torch.arange(weight.inputs) if weight.input_order is None else weight.input_order
     columns = ((order >= inputs.start) & (order < inputs.stop)).nonzero()[:, 0]
     values, groups = weight.unpacked()[:, columns], columns // weight.group

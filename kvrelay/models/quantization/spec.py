@@ -6,10 +6,11 @@ from typing import Literal
 
 from kvrelay.results import Quantization
 
-Method = Literal["fp8", "compressed-tensors", "awq", "gptq", "gptq_v2", "on load"]
+Method = Literal["fp8", "compressed-tensors", "awq", "gptq", "gptq_v2", "mxfp4", "on load"]
 
 HEAD_MODULES = r"(lm_head|embed_out)$"
 LAYER_MODULES = r"(.*\.)?(layers|h)\.\d+\."
+MXFP4_GROUP = 32
 RECIPE_VERSION = 1
 """Cache keys hold this number. Raise it with any change to the values that `--quantization` gives a weight."""
 
@@ -18,7 +19,7 @@ RECIPE_VERSION = 1
 class Scheme:
     """The way in which one module's weight is quantized."""
 
-    kind: Quantization
+    kind: Quantization | Literal["mxfp4"]
     group: int | None = None
     """The inputs that share a scale. None stands for all of them."""
     block_rows: int | None = 1
@@ -27,7 +28,7 @@ class Scheme:
 
     @property
     def bits(self) -> int:
-        return 4 if self.kind == "int4" else 8
+        return 4 if self.kind in ("int4", "mxfp4") else 8
 
     @property
     def bytes_per_weight(self) -> float:
@@ -70,7 +71,9 @@ class QuantizationSpec:
     @property
     def label(self) -> str:
         labels = " and ".join(dict.fromkeys(scheme.label for scheme in self.schemes))
-        return f"{labels}, on load" if self.method == "on load" else f"{self.method} {labels}".replace("fp8 fp8", "fp8")
+        if self.method == "on load":
+            return f"{labels}, on load"
+        return labels if labels.startswith(self.method) else f"{self.method} {labels}"
 
 
 def on_load(kind: Quantization) -> QuantizationSpec:

@@ -8,6 +8,7 @@ values.
 
 import math
 from dataclasses import replace
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -15,11 +16,10 @@ from torch.nn import functional
 
 from kvrelay.cache.pages import LayerState
 from kvrelay.kernels.batch import Batch, Rotary, Span
-from kvrelay.kernels.interface import Kernels
-from kvrelay.kernels.lora import AdapterRows
+from kvrelay.kernels.interface import AttentionSpec, Kernels, Linear, LinearSpec
 from kvrelay.kernels.reference_steps import causal_mask, normalize, rotate
+from kvrelay.models.layers.mixer import LayerCache, Mixer
 from kvrelay.models.quantization.layout import fuse, fuse_dense
-from kvrelay.models.weights import AttentionWeights
 
 FP8 = torch.float8_e4m3fn
 MAX_ABSORBED_QUERIES = 4
@@ -35,17 +35,27 @@ class RopeTable:
 
     def rotate(self, keys: Tensor) -> Tensor:
         """Apply RoPE to keys [tokens, heads, at least `width`], whose first token is at position 0."""
-        if len(keys) > self._table.rows:
-            self._table = Batch([Span((), 0, 2 * len(keys))], self._rotary, self._device)
-        return rotate(keys, self._table.cos[: len(keys)], self._table.sin[: len(keys)])
+        table = self._table  # Another model's thread may replace it meanwhile.
+        if len(keys) > table.rows:
+            table = self._table = Batch([Span((), 0, 2 * len(keys))], self._rotary, self._device)
+        return rotate(keys, table.cos[: len(keys)], table.sin[: len(keys)])
 
 
-class HiddenAttention:
-    """A layer's projections and attention. A row of `qkv`'s result holds the queries and then the normalized input."""
+@cache
+def rope_table(rotary: Rotary, device: torch.device) -> RopeTable:
+    return RopeTable(rotary, device)
 
-    def __init__(self, weights: AttentionWeights, kernels: Kernels, rope: RopeTable, fp8: bool) -> None:
-        self._spec = spec = weights.attention
-        qkv = weights.qkv
+
+class HiddenAttention(Mixer):
+    """A projected row holds the queries and then the normalized input."""
+
+    replayable = False
+
+    def __init__(
+        self, spec: AttentionSpec, qkv: LinearSpec, out: Linear, kernels: Kernels, rope: RopeTable, fp8: bool
+    ) -> None:
+        self._spec = spec
+        self.out = out
         queries = spec.heads * spec.head_dim
         self._hidden_size = qkv.weight.shape[1]
         self._norm = qkv.norm
@@ -75,26 +85,26 @@ class HiddenAttention:
             self._fp8_values = torch.arange(256, dtype=torch.uint8).view(FP8).float().nan_to_num().to(kernels.device)
         self.state = LayerState(1, 1, self._hidden_size, torch.uint8 if fp8 else kernels.dtype)
 
-    def kv(self, x: Tensor, residual: None = None, adapters: AdapterRows | None = None) -> Tensor:
-        return normalize(x, self._norm)
-
-    def qkv(self, x: Tensor, residual: None = None, adapters: AdapterRows | None = None) -> Tensor:
-        normed = self.kv(x)
+    def write(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        normed = normalize(hidden, self._norm)
+        self._store(normed, batch, cache[0])
         return torch.cat((self._query(normed), normed), dim=1)
 
-    def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
-        normed = qkv[:, -self._hidden_size :]
+    def restore(self, hidden: Tensor, batch: Batch, cache: LayerCache) -> None:
+        self._store(normalize(hidden, self._norm), batch, cache[0])
+
+    def _store(self, normed: Tensor, batch: Batch, pages: Tensor) -> None:
         batch.write_rows(pages, normed if self._scale is None else (normed / self._scale).to(FP8).view(torch.uint8))
 
-    def attend(self, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
+    def mix(self, projected: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
         spec = self._spec
         outputs = []
-        queries = normalize(qkv[:, : -self._hidden_size].unflatten(1, (spec.heads, spec.head_dim)), spec.query_norm)
-        queries = rotate(queries, batch.cos, batch.sin).transpose(0, 1)
-        for rows, start, end, stored in batch.read_rows(pages):
+        queries = projected[:, : -self._hidden_size].unflatten(1, (spec.heads, spec.head_dim))
+        queries = rotate(normalize(queries, spec.query_norm), batch.cos, batch.sin).transpose(0, 1)
+        for rows, start, end, stored in batch.read_rows(cache[0]):
             attend = self._attend_absorbed if end - start <= MAX_ABSORBED_QUERIES else self._attend_expanded
-            mask = causal_mask(spec, start, end, qkv.device)
-            attended = attend(queries[:, rows], self._inputs(stored, qkv.dtype), mask)
+            mask = causal_mask(spec, start, end, projected.device)
+            attended = attend(queries[:, rows], self._inputs(stored, projected.dtype), mask)
             outputs.append(attended.transpose(0, 1).flatten(1))
         return torch.cat(outputs)
 
