@@ -81,7 +81,7 @@ def _token_budget(admitted: list[Sequence], prompt: Sequence | None, costs: Comp
     """Return the tokens that prefills and restores may add to the next step. `prompt` is the first prefill in line."""
     decoding = State.DECODING
     streams = [sequence for sequence in admitted if sequence.state is decoding]
-    context = sum(map(attrgetter("computed"), streams))
+    context = sum(map(costs.sparsity.context, map(attrgetter("computed"), streams)))
     # A prompt waits only for streams that are older, so that newcomers cannot hold it up for ever.
     if streams and prompt and admitted.index(streams[-1]) < admitted.index(prompt):
         steps_left = max([stream.max_length - stream.computed for stream in streams])
@@ -116,7 +116,7 @@ def _over_allowance(ready: list[Sequence], costs: ComputeCosts) -> set[Sequence]
     for sequence in sorted(in_the_way, key=attrgetter("last_step")):
         if spent_s[sequence.job.tenant] >= tenant_allowance_s(costs):
             skipping.add(sequence)
-        spent_s[sequence.job.tenant] += costs.stream_s + costs.context_s * sequence.computed
+        spent_s[sequence.job.tenant] += costs.row_s(sequence.computed)
     return skipping
 
 

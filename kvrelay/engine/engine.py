@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from functools import partial
-from operator import attrgetter, mul
+from operator import attrgetter
 from typing import Protocol, TypeVar
 
 from msgspec.structs import replace as replace_fields
@@ -124,8 +124,7 @@ class Engine:
     @property
     def calibration(self) -> Calibration:
         """Prices fitted over minutes of work. They include the host's time between steps."""
-        costs = self._fit.prices(self.scheduler.costs)
-        return Calibration(**costs._asdict(), batch_factors=self._fit.batch_factors(costs))
+        return self._fit.calibration(self.scheduler.costs)
 
     @property
     def idle_s(self) -> float:
@@ -264,7 +263,7 @@ class Engine:
             model_s = result.seconds - speculating_s
             stolen_s = min(receiving_s, 0.75 * model_s)
             work = step.work.on_cores(launched.core_factor)
-            predicted_s = sum(map(mul, scheduler.costs, work))
+            predicted_s = scheduler.costs.work_s(work)
             scheduler.costs = corrected(scheduler.costs, work, model_s - stolen_s, self.cost_memory_s)
             self._fit.add(step.work, predicted_s, elapsed_s - speculating_s - stolen_s, launched.core_factor)
             if step.has_drafts:

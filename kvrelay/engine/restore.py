@@ -423,5 +423,5 @@ class RestoreState:
 
 def _next_chunk_blocks(tokens: int, costs: ComputeCosts) -> int:
     """A step cannot be cut short, so a long recompute leaves a quarter of its share to be decided later."""
-    worth_splitting = tokens * costs.token_s > 16 * costs.step_s
+    worth_splitting = tokens * costs.token_s > 16 * costs.pass_s(tokens)
     return blocks_for(tokens * 3 // 4 if worth_splitting else tokens)

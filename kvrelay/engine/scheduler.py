@@ -14,7 +14,6 @@ step results. Its outputs are steps, and the events that it appends to `events`.
 from collections import defaultdict, deque
 from collections.abc import Callable
 from functools import partial
-from operator import mul
 
 from msgspec.structs import replace
 
@@ -163,7 +162,7 @@ class Scheduler:
         if not self._planned:
             return None
         step = self._planned.popleft()
-        predicted_s = sum(map(mul, self.costs, step.work))
+        predicted_s = self.costs.work_s(step.work)
         if self.running_step and self.config.overlap:
             self.running_step = self.running_step._replace(queued_s=predicted_s)
         else:
@@ -223,7 +222,8 @@ class Scheduler:
         self._lifecycle.yielding.use_up_patience(passing_tokens)
         for version, sequences in by_version.items():
             removed = tuple(self._lifecycle.removed_jobs)
-            self._planned.append(Step(version, tuple(sequences), step_work(sequences), removed, bool(drafts)))
+            work = step_work(sequences, self.costs.sparsity)
+            self._planned.append(Step(version, tuple(sequences), work, removed, bool(drafts)))
             self._steps_with_drafts += bool(drafts)
             self._lifecycle.removed_jobs.clear()
 

@@ -6,7 +6,7 @@ from kvrelay.cache.groups import BlockCopy
 from kvrelay.cache.recipe import Recipe
 from kvrelay.cache.segments import Segment
 from kvrelay.protocol.job import Sampled, Sampling
-from kvrelay.routing.costs import StepWork
+from kvrelay.routing.work import DENSE, Sparsity, StepWork
 
 
 class BlockIds(Struct, frozen=True, array_like=True, gc=False):
@@ -165,43 +165,46 @@ class StepResult(Struct, frozen=True):
     """The sampler took this much of `seconds` for the tokens after each stream's first."""
 
 
-def step_work(sequences: list[ScheduledSequence]) -> StepWork:
+def step_work(sequences: list[ScheduledSequence], sparsity: Sparsity = DENSE) -> StepWork:
     """Count a step's work as the cost model does. Each draft token counts as a stream."""
-    streams = context = tokens = projected = 0
-    pairs = stage_passes = stage_tokens = 0.0
+    streams = tokens = projected = 0
+    context = pairs = stage_passes = stage_tokens = stage_experts = 0.0
     for scheduled in sequences:
         start, end = scheduled.start, scheduled.end
         if end - start == 1:
             rows = 1 + scheduled.draft.length if scheduled.draft else 1
             streams += rows
-            context += rows * end
+            context += rows * sparsity.context(end)
         else:
             tokens += end - start
-            pairs += (end * end - start * start) / 2
+            pairs += sparsity.pairs(start, end)
         for projection in scheduled.projections:
             projected += projection.end - projection.start
         if chunk := scheduled.stage:
             stage_passes += chunk.share
             stage_tokens += chunk.share * (chunk.end - chunk.start)
-            pairs += chunk.share * (chunk.end**2 - chunk.start**2) / 2
+            pairs += chunk.share * sparsity.pairs(chunk.start, chunk.end)
+            stage_experts += chunk.share * sparsity.experts(chunk.end - chunk.start)
         if compaction := scheduled.compaction:
             units, segment = compaction.end - compaction.start, compaction.segment
             tokens += units
             pairs += units * (start + segment.length / 2)
     passes = 1 if streams or tokens else 0
-    return StepWork(passes + stage_passes, tokens + stage_tokens, pairs, streams, context, projected)
+    experts = sparsity.experts(streams + tokens) + stage_experts
+    return StepWork(passes + stage_passes, tokens + stage_tokens, pairs, streams, context, projected, experts)
 
 
-def drafting_work(step: Step) -> StepWork:
+def drafting_work(step: Step, sparsity: Sparsity) -> StepWork:
     """Count a draft model's work in a step. It takes one pass to catch up, and one for each token after the first."""
-    passes = tokens = streams = context = 0
-    pairs = 0.0
+    passes = tokens = streams = 0
+    context = pairs = 0.0
     for scheduled in step.sequences:
         if (draft := scheduled.draft) and draft.catch_up:
             start, end, rows = draft.catch_up.start, draft.catch_up.end - 1, max(1, draft.length)
             passes = max(passes, rows)
             tokens += end - start
-            pairs += (end * end - start * start) / 2
+            pairs += sparsity.pairs(start, end)
             streams += rows
-            context += rows * end
-    return StepWork(passes, tokens, pairs, streams, context)
+            context += rows * sparsity.context(end)
+    experts = passes * sparsity.experts((tokens + streams) / passes) if passes else 0.0
+    return StepWork(passes, tokens, pairs, streams, context, experts=experts)

@@ -154,5 +154,5 @@ def _recompute_s(s: RestoreInputs, tokens: int) -> float:
     if not tokens:
         return 0.0
     costs = s.compute
-    steps = max(1, tokens / costs.chunk_tokens)
-    return s.compaction_s + steps * costs.step_s + tokens * (costs.token_s + costs.pair_s * (s.start + tokens / 2))
+    passes_s = max(1, tokens / costs.chunk_tokens) * costs.pass_s(min(tokens, costs.chunk_tokens))
+    return s.compaction_s + passes_s + costs.arithmetic_s(s.start, s.start + tokens)

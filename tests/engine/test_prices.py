@@ -8,7 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from kvrelay.engine.engine import Engine
-from kvrelay.routing.costs import ComputeCosts, StepWork, corrected
+from kvrelay.routing.costs import ComputeCosts, corrected
+from kvrelay.routing.work import StepWork
 from tests.support.clusters import eventually
 from tests.support.engines import load, submit
 
@@ -46,4 +47,6 @@ def test_calibration_gives_every_price(tiny_folder):
     engine = Engine(load(tiny_folder), 16)
     before = engine.scheduler.costs
     engine.calibrate()
-    assert all(price > 0 for price in engine.scheduler.costs) and engine.scheduler.costs != before
+    *prices, expert_s = engine.scheduler.costs.prices
+    assert min(prices) > 0 and engine.scheduler.costs != before
+    assert (expert_s > 0) == (engine.scheduler.costs.sparsity.active_expert_share < 1)

@@ -11,7 +11,8 @@ from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
 from kvrelay.engine.sequence import Sequence, State
 from kvrelay.engine.speculation.drafter import AcceptanceRate, DraftLimits, Proposal
 from kvrelay.engine.step import CatchUp, Draft
-from kvrelay.routing.costs import ComputeCosts, StepWork, corrected
+from kvrelay.routing.costs import ComputeCosts, corrected
+from kvrelay.routing.work import StepWork
 
 FIRST_ACCEPTANCE = 0.7
 FADING_STEPS = 200
@@ -63,8 +64,8 @@ class ModelDrafter:
         return Proposal(
             chances=[progress.rate.value] * most,
             draft=partial(self._draft, stream, start, end),
-            token_s=costs.stream_s + costs.context_s * length + catch_up_s,
-            pass_s=costs.step_s,
+            token_s=costs.row_s(length) + catch_up_s,
+            pass_s=costs.pass_s(limits.streams),
             is_ready=end == length,
         )
 
@@ -99,8 +100,8 @@ class ModelDrafter:
 
     def _fade(self, progress: _Progress, streams: int) -> None:
         share = 1 / (FADING_STEPS * streams)
-        prices = zip(self.costs._fields[: len(StepWork._fields)], self.costs, self._calibrated, strict=False)
-        self.costs = self.costs._replace(**{name: now - share * max(0.0, now - first) for name, now, first in prices})
+        prices = zip(self.costs.prices, self._calibrated.prices, strict=True)
+        self.costs = self.costs.with_prices(now - share * max(0.0, now - first) for now, first in prices)
         progress.rate.fade(1 / FADING_STEPS)
         self._rate.fade(share / 4)  # A new try for the whole worker costs a catch-up, so it is rarer.
 

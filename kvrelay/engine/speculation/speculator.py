@@ -89,7 +89,8 @@ class Speculator:
     def correct_costs(self, step: Step, result: StepResult, core_factor: float, memory_s: float) -> None:
         """Correct the prices of the draft model and of a sampling round. One slow step has a bounded effect."""
         if result.drafting_s:
-            self.model_drafter.correct_costs(drafting_work(step).on_cores(core_factor), result.drafting_s, memory_s)
+            work = drafting_work(step, self.model_drafter.costs.sparsity).on_cores(core_factor)
+            self.model_drafter.correct_costs(work, result.drafting_s, memory_s)
         if (rounds := max(len(outcome.tokens) for outcome in result.sequences) - 1) > 0:
             took_s = min(result.verifying_s / rounds, 10 * self._round_s or inf)
             self._round_s += (took_s - self._round_s) / ROUND_MEMORY
@@ -107,17 +108,22 @@ class Speculator:
             drafter.purge()
 
     def _price(self, streams: list[Sequence], costs: ComputeCosts) -> StepPrice:
-        seconds = costs.decode_s(len(streams), sum(stream.computed for stream in streams))
+        count = len(streams)
+        seconds = costs.decode_s(count, sum(costs.sparsity.context(stream.computed) for stream in streams))
         spare_s = inf
         if self._tpot_s and len(streams) > 1:  # A stream that runs alone only gains from its own draft.
             spare_s = self._tpot_s - seconds
         if len({stream.job.tenant for stream in streams}) > 1:
             spare_s = min(spare_s, tenant_allowance_s(costs))
-        return StepPrice(len(streams), seconds, spare_s, MAX_ADMITTED - len(streams), self._margins.least_gain)
+
+        def experts_s(rows: int) -> float:
+            return costs.pass_s(count + rows) - costs.pass_s(count)
+
+        return StepPrice(count, seconds, spare_s, MAX_ADMITTED - count, self._margins.least_gain, experts_s=experts_s)
 
     def _best_offer(self, stream: Sequence, limits: DraftLimits, step: StepPrice, costs: ComputeCosts) -> _Offer | None:
         """A draft token is verified in a row of its own, so it has the price of one more such stream."""
-        row_s = costs.stream_s + costs.context_s * stream.computed
+        row_s = costs.row_s(stream.computed)
         offers = [
             _Offer(DraftOption(proposal.chances, row_s + proposal.token_s, self._round_s + proposal.pass_s), proposal)
             for drafter in self.drafters

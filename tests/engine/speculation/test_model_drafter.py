@@ -1,7 +1,8 @@
 """When a draft model is worth its catch-up. tests/engine/speculation/test_verifying.py runs a real one."""
 
 from kvrelay.engine.speculation.model_drafter import ModelDrafter
-from kvrelay.routing.costs import ComputeCosts, StepWork
+from kvrelay.routing.costs import ComputeCosts
+from kvrelay.routing.work import StepWork
 from tests.support.scheduling import FakeWorker, KnowingDrafter, prompt
 
 TARGET = ComputeCosts(step_s=0.1, token_s=8e-3, pair_s=1e-9, stream_s=8e-3, context_s=1e-9, project_s=1e-4)
