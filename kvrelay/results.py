@@ -90,6 +90,9 @@ class Report:
     speculation: Speculation = Speculation()
     exact_from_token: int | None = None
     """From this index of the answer on, no token saw a codec's loss. It is None if the last token did."""
+    adapter: str | None = None
+    """The name of the LoRA adapter that answered. It is None for the base model."""
+    adapter_version: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -305,6 +308,8 @@ class WorkerStatus:
     """Either `fp8`, or the same as `dtype`."""
     drafters: tuple[str, ...] = ()
     """What it speculates with: `suffix`, and `model` if it has a draft model."""
+    adapter_versions: tuple[str, ...] = ()
+    """The LoRA adapters in memory. One that is unloaded or replaced stays until its requests end."""
 
     @property
     def precision(self) -> str:
@@ -348,6 +353,18 @@ class TransferResult:
 
 
 @dataclass(frozen=True, kw_only=True)
+class LoraAdapter:
+    """An adapter that requests can name as their `model`."""
+
+    name: str
+    version: str
+    """This is a hash of the adapter's content, whatever its name and its path."""
+    rank: int
+    """The largest rank that its config gives any module."""
+    size_bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class ClusterStatus:
     model: str
     max_model_len: int
@@ -360,6 +377,7 @@ class ClusterStatus:
     """A sentence for each worker, link, gateway or host that keeps the cluster from `ready`. It may still serve."""
     weights_version: str = ""
     """The version that new requests use."""
+    adapters: tuple[LoraAdapter, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

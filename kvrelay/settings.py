@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -20,6 +21,7 @@ from kvrelay.units import parse_rate, parse_seconds, parse_size
 DEFAULT_TENANT = "default"
 TENANT = re.compile(r"[\w.-]{1,64}", re.ASCII)
 ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^\s/?#@*]+")
+ADAPTER_NAME = re.compile(r"\w[\w.:@+/-]{0,127}", re.ASCII)
 KEY_SETTINGS = ("api_key", "operator_key", "metrics_key")
 SLOWEST_LINK_BYTES_PER_S = 125_000
 Seconds = Annotated[float, BeforeValidator(parse_seconds), Field(gt=0)]
@@ -53,6 +55,41 @@ def _origins(value: Any) -> list[str]:
         if not ORIGIN.fullmatch(origin):
             raise ValueError(f"{origin!r} should be * or a scheme and a host with no path, such as https://app.example")
     return origins
+
+
+def _lora_modules(value: Any) -> dict[str, str]:
+    """Read a mapping, or entries that are repeated or separated by commas: NAME=PATH, or vLLM's JSON objects."""
+    if isinstance(value, Mapping):
+        pairs = list(value.items())
+    else:
+        entries = value if isinstance(value, list | tuple) else [value]
+        pairs = [pair for entry in entries for pair in _lora_entry(entry)]
+    for name, path in pairs:
+        if not (path and isinstance(path, str | os.PathLike)):
+            raise ValueError(f"{name} needs a folder or a name on the hub, as in NAME=PATH")
+    if repeated := [name for name, count in Counter(str(name) for name, _ in pairs).items() if count > 1]:
+        raise ValueError(f"names {repeated[0]} more than once")
+    return {str(name): os.fspath(path) for name, path in pairs}
+
+
+def _lora_entry(entry: Any) -> list[tuple[Any, Any]]:
+    if isinstance(entry, str) and entry.lstrip().startswith("{"):
+        entry = json.loads(entry)
+    if isinstance(entry, Mapping):
+        if "name" not in entry or entry.keys() - {"name", "path", "base_model_name"}:
+            raise ValueError("an object should have the keys name and path")
+        return [(entry["name"], entry.get("path"))]
+    # A comma that no NAME= follows is part of a path.
+    parts = (part.partition("=") for part in re.split(rf",\s*(?={ADAPTER_NAME.pattern}=)", str(entry)))
+    return [(name.strip(), path.strip()) for name, _, path in parts]
+
+
+def check_adapter_name(name: str, settings: "Settings") -> None:
+    if not ADAPTER_NAME.fullmatch(name):
+        allowed = "1 to 128 of A-Z, a-z, 0-9 and _ . : @ + / -, and start with a letter, a digit or _"
+        raise ValueError(f"an adapter's name should be {allowed}; {name[:200]!r} is not")
+    if name in (settings.model, settings.served_name):
+        raise ValueError(f"{name} is the base model's name, so an adapter cannot have it")
 
 
 def split_key(entry: SecretStr) -> tuple[str, str]:
@@ -118,6 +155,9 @@ class Settings(BaseSettings):
     draft_model: str | None = Field(
         None, min_length=1, description="A small model with the same tokenizer, to draft tokens for speculation."
     )
+    lora_modules: Annotated[dict[str, str], NoDecode, BeforeValidator(_lora_modules)] = Field(
+        {}, description="NAME=PATH of a LoRA adapter, which a request's model can name. May be repeated."
+    )
     kernels: Literal["auto", "avx512-bf16", "amx", "avx512", "avx2", "triton", "reference"] = Field(
         "auto", description="auto is the fastest set that runs on each worker."
     )
@@ -149,6 +189,10 @@ class Settings(BaseSettings):
 
     def degree(self, role: Role) -> int:
         return self.prefill_tp if role == "prefill" else self.decode_tp
+
+    @property
+    def served_name(self) -> str:
+        return self.served_model_name or self.model
 
     @property
     def state_folder(self) -> Path:
@@ -193,6 +237,12 @@ class Settings(BaseSettings):
         ):
             if wrong:
                 raise ValueError(problem)
+        return self
+
+    @model_validator(mode="after")
+    def _check_adapter_names(self) -> Self:
+        for name in self.lora_modules:
+            check_adapter_name(name, self)
         return self
 
     @model_validator(mode="after")

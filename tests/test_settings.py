@@ -37,6 +37,13 @@ def test_a_flag_beats_a_variable_which_beats_the_file(tmp_path, monkeypatch, enc
         ("model: m\ntls_key: key.pem", "needs --tls-cert"),
         ("model: m\ndetach: true", "needs --ray-address"),
         ("model: m\ngateways: 2", "needs --detach"),
+        ("model: m\nlora_modules: ./sql", "lora_modules: ./sql needs a folder .* NAME=PATH"),
+        ("model: m\nlora_modules: [a=x, a=y]", "lora_modules: names a more than once"),
+        ("model: m\nlora_modules: {a: [x]}", "lora_modules: a needs a folder"),
+        ("model: m\nlora_modules: [{name: a, path: x, rank: 8}]", "should have the keys name and path"),
+        ("model: m\nlora_modules: m=x", "m is the base model's name"),
+        ("model: m\nserved_model_name: s\nlora_modules: s=x", "s is the base model's name"),
+        ("model: m\nlora_modules: my adapter=x", "an adapter's name should be"),
     ],
 )
 def test_a_bad_setting_is_named(tmp_path, content, problem):
@@ -75,3 +82,19 @@ def test_a_variable_is_named_only_when_its_keys_are_used(monkeypatch):
 def test_a_bare_off_in_a_file_turns_speculation_off(tmp_path):
     (file := tmp_path / "kvrelay.yaml").write_text("model: m\nspeculation: off\n")
     assert load_settings({}, file).speculation == "off"
+
+
+@pytest.mark.parametrize(
+    "stated",
+    [
+        "{a: 'x,y', 7: z/lr=3}",
+        "['a=x,y', 7=z/lr=3]",
+        "a=x,y, 7=z/lr=3",
+        """['{"name": "a", "path": "x,y"}', 7=z/lr=3]""",
+    ],
+)
+def test_adapters_are_named_in_any_form(tmp_path, monkeypatch, stated):
+    (file := tmp_path / "kvrelay.yaml").write_text(f"model: m\nlora-modules: {stated}\n")
+    assert load_settings({}, file).lora_modules == {"a": "x,y", "7": "z/lr=3"}
+    monkeypatch.setenv("KVRELAY_LORA_MODULES", "b=one,c=two")
+    assert load_settings({}, file).lora_modules == {"b": "one", "c": "two"}

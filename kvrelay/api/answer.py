@@ -54,6 +54,8 @@ class PreparedRequest:
     request_id: str | None
     """The id that the caller gave, if any."""
     trace_headers: Mapping[str, str]
+    adapter: str | None = None
+    """The name under which the caller asked for the jobs' adapter."""
 
 
 class Answer:
@@ -73,6 +75,7 @@ class Answer:
         self.request_id = request.request_id or self.id
         self.prompt_tokens = sum(prompt.job.prompt_tokens for prompt in request.prompts)
         self.version = request.prompts[0].job.version
+        self.adapter = request.adapter
         self._request = request
         self._gateway = gateway
         self._tokenizer = tokenizer
@@ -88,6 +91,7 @@ class Answer:
             self.prompt_tokens,
             choices=self._unfinished,
             trace_headers=request.trace_headers,
+            adapter=request.adapter,
             sampling=RequestedSampling(sampling.max_tokens, sampling.temperature, sampling.top_p, request.n),
         )
         history.begin(self._trace)
@@ -252,7 +256,8 @@ class Answer:
         )
         attempts = [stats for runner in self._runners for stats in runner.attempts]
         speculation = Speculation(drafted=sum(a.drafted for a in attempts), accepted=sum(a.accepted for a in attempts))
-        report = replace(self._first_choices[0].report(), request_id=self.request_id, speculation=speculation)
+        report = self._first_choices[0].report()
+        report = replace(report, request_id=self.request_id, speculation=speculation, adapter=self.adapter)
         self._output.end((usage, report))
         self._gateway.metrics.count_usage(self._request.tenant, usage)
         self._record_outcome("finished", f"{report.route}, from {report.prefill_worker} to {report.decode_worker}")

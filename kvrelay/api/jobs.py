@@ -71,7 +71,13 @@ class JobBuilder:
         self._default_max_tokens: int | None = self._defaults.pop("max_tokens", None)
 
     def build(
-        self, request: Request, context: Content | None, tenant: str, version: str, length_limit: LengthLimit
+        self,
+        request: Request,
+        context: Content | None,
+        tenant: str,
+        version: str,
+        length_limit: LengthLimit,
+        adapter: str = "",
     ) -> list[PreparedPrompt]:
         options, tokenizer = request.options, self._tokenizer
         self._check_options(options, request.prompts[0].is_chat)
@@ -97,6 +103,7 @@ class JobBuilder:
                 background=request.background,
                 reports_progress=request.on_progress is not None,
                 version=version,
+                adapter=adapter,
                 fork=request.fork,
                 priority=options.priority,
                 keep_warm=self._keep_warm(request, prompt, tokens, limit),

@@ -1,7 +1,7 @@
 """The request schema and its validator, which every protocol shares."""
 
 from collections.abc import Callable, Mapping, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, Strict, TypeAdapter, ValidationError
@@ -95,6 +95,7 @@ class StructuredOutputs(StrictModel):
 class Options(StrictModel):
     """A request's options. An omitted sampling option takes the model's default if it has one, or else this one."""
 
+    model: str | None = Field(None, max_length=1024)
     max_tokens: int | None = Field(None, ge=0)
     temperature: float = Field(1.0, ge=0, le=100)
     top_k: int = Field(0, ge=-1, lt=2**31)
@@ -227,6 +228,9 @@ class Request:
     """This is like `options.max_tokens`, but shrinks to the room that the prompt leaves and is never refused."""
     recipe: Recipe | None = None
     """The prompt is the tokens of a context that is not stored yet, and this compacts them."""
+
+    def for_model(self, model: str | None) -> "Request":
+        return replace(self, options=self.options.model_copy(update={"model": model}))
 
 
 def check_count(field: str, items: object, limit: int) -> None:

@@ -43,7 +43,12 @@ def new_service(settings: Settings, tokenizer: Tokenizer, secret: bytes, directo
 
 async def serve_until_stopped(service: Service, on_listening: Callable[[Addresses], None]) -> None:
     following = asyncio.create_task(follow_roster(service.gateway, service.directory))
+    loading = None
     try:
+        if service.settings.detach:
+            loading = asyncio.create_task(service.adapters.keep_loading_from_settings())
+        else:
+            await service.adapters.load_from_settings()
         async with listen(service) as addresses:
             gc.freeze()  # Full collections would otherwise scan everything imported, and stall the streams.
             sys.setswitchinterval(GIL_SWITCH_S)
@@ -51,7 +56,8 @@ async def serve_until_stopped(service: Service, on_listening: Callable[[Addresse
             await service.stopped.wait()
         await service.gateway.versions.erase()
     finally:
-        following.cancel()
+        for task in filter(None, (following, loading)):
+            task.cancel()
         service.gateway.close()
 
 

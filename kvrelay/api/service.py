@@ -22,6 +22,7 @@ from kvrelay.api.jobs import JobBuilder, count_prompt_logprobs
 from kvrelay.api.limits.fair_limit import FairLimit
 from kvrelay.api.limits.inputs import SMALL_BYTES, InputLimiter
 from kvrelay.api.limits.length import LengthLimit
+from kvrelay.api.lora import LoraAdapters
 from kvrelay.api.margins.prompts import Prompts
 from kvrelay.api.margins.runner import NOTES_AT_ONCE, MarginsRunner
 from kvrelay.api.output_buffer import LOGPROB_BYTES, MAX_HELD_ANSWER_BYTES
@@ -60,10 +61,13 @@ MAX_TOKENIZED = 1 << 20
 
 
 class Admission(NamedTuple):
-    """A call that is within `--max-requests`, with the one version of the weights that all of its jobs use."""
+    """A call that is within `--max-requests`, with the one version of the weights and adapter that all its jobs use."""
 
     caller: Caller
     version: str
+    adapter: str
+    """This is the adapter's version. It and `adapter_name` are empty for the base model."""
+    adapter_name: str
     deadline_at: float | None
     held: ExitStack
     """This is closed when the call ends."""
@@ -71,13 +75,15 @@ class Admission(NamedTuple):
 
 class Service:
     def __init__(self, settings: Settings, tokenizer: Tokenizer, gateway: Gateway, directory: Directory) -> None:
-        self.name = settings.served_model_name or settings.model
+        self.name = settings.served_name
         self.settings = settings
         self.gateway = gateway
         self.directory = directory
         self.auth = Authenticator(settings)
         self.inputs = InputLimiter()
         self.contexts = Contexts(settings, tokenizer, gateway, directory, self.inputs)
+        self._deployed_store = self.contexts.store if settings.detach else None
+        self.adapters = LoraAdapters(settings, tokenizer.spec, gateway, self._deployed_store)
         self.history = History()
         self.has_chat_template = tokenizer.has_chat_template
         self.stopped = asyncio.Event()
@@ -116,6 +122,9 @@ class Service:
         """Refuse a caller that is at its limit. The check reserves nothing, so it can come before the body is read."""
         self._check_open()
         self.choice_limit.check(caller.tenant, 1)
+
+    def check_model(self, name: str | None) -> None:
+        self.adapters.version_of(name)
 
     async def answer(self, request: Request, caller: Caller, timeout_s: float | None = None) -> Answer:
         """Validate and start a request. The caller must close the answer. Nothing invalid reaches a worker."""
@@ -169,6 +178,7 @@ class Service:
 
     async def tokenize(self, prompt: Prompt, options: Options, caller: Caller, add_bos: bool = True) -> list[int]:
         """Return the tokens that a request with this prompt would send to the model."""
+        self.check_model(options.model)
         check_chat_options(options, prompt.is_chat)
         if options.context:
             raise invalid("context", "is not tokenized; its own count is in its description")
@@ -208,6 +218,7 @@ class Service:
             ready=not missing,
             missing=missing,
             weights_version=short_version(self.gateway.registry.release.version),
+            adapters=self.adapters.loaded,
         )
 
     def missing(self) -> tuple[str, ...]:
@@ -215,6 +226,7 @@ class Service:
             return ("the server is shutting down",)
         registry = self.gateway.registry
         missing = registry.missing() or ([] if registry.available else ["no worker is in service"])
+        missing += self.adapters.missing()
         if self.gateway.stalled:
             missing.append(f"requests are waiting, and no worker has made progress for {STALLED_S:g} s")
         return tuple(missing)
@@ -232,7 +244,7 @@ class Service:
     async def update_weights(self, chunks: AsyncIterator[CheckpointChunk]) -> WeightsUpdate:
         self._check_open()
         async with self._updating, aclosing(self._update_check.checked(chunks)) as checked:
-            return await update_weights(self.gateway, checked, self.contexts.store if self.settings.detach else None)
+            return await update_weights(self.gateway, checked, self._deployed_store)
 
     async def stop(self) -> None:
         """Stop the workers, and then this gateway."""
@@ -256,11 +268,15 @@ class Service:
     @contextmanager
     def _admit(self, options: Options, choices: int, caller: Caller, timeout_s: float | None) -> Iterator[Admission]:
         self._check_open()
+        adapter = self.adapters.version_of(options.model)
         self._check_route(options)
         with ExitStack() as held:
             held.enter_context(closing(self.choice_limit.hold(caller.tenant, choices)))
             version = held.enter_context(self.gateway.versions.pinned())
-            yield Admission(caller, version, None if timeout_s is None else time.monotonic() + timeout_s, held)
+            if adapter:
+                held.enter_context(self.gateway.versions.pinned(adapter))
+            deadline_at = None if timeout_s is None else time.monotonic() + timeout_s
+            yield Admission(caller, version, adapter, str(options.model) if adapter else "", deadline_at, held)
 
     @contextmanager
     def _context_writer(self, caller: Caller) -> Iterator[ContextWriter]:
@@ -277,7 +293,8 @@ class Service:
         arrived_at = arrived_at or time.monotonic()
         name = request.options.context
         tenant = admission.caller.tenant
-        context = (await self.contexts.read(name, tenant, admission.version, admission.held)).content if name else None
+        read = partial(self.contexts.read, weights=admission.version, held=admission.held, adapter=admission.adapter)
+        context = (await read(name, tenant)).content if name else None
         context_size = len(context.tokens) * BYTES_PER_TOKEN if context else 0
         size = sum(context_size + prompt.size for prompt in request.prompts) + _options_size(request.options)
         prepare = partial(self._prepare, request, context, admission, arrived_at)
@@ -310,9 +327,9 @@ class Service:
         self, request: Request, context: Content | None, admission: Admission, arrived_at: float
     ) -> PreparedRequest:
         options = request.options
-        caller, version, deadline_at, _ = admission
+        caller, version, adapter, adapter_name, deadline_at, _ = admission
         timeout_s = None if deadline_at is None else deadline_at - arrived_at
-        prompts = self._jobs.build(request, context, caller.tenant, version, self._length_limit)
+        prompts = self._jobs.build(request, context, caller.tenant, version, self._length_limit, adapter)
         if any(prompt.job.sampling.grammar for prompt in prompts):
             self.gateway.vocabulary = self._tokenizer.vocabulary
         return PreparedRequest(
@@ -329,6 +346,7 @@ class Service:
             timeout_s=timeout_s,
             request_id=caller.request_id,
             trace_headers=caller.trace_headers,
+            adapter=adapter_name or None,
         )
 
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from kvrelay.cli import ask, batch, bench, context, doctor, generate, operate, plan, serve, status
+from kvrelay.cli import ask, batch, bench, context, doctor, generate, lora, operate, plan, serve, status
 from kvrelay.cli.flags import refuse_repeated_flags
 from kvrelay.errors import KvrelayError
 from kvrelay.terminal import escape_controls
@@ -32,6 +32,7 @@ def build_app(can_serve: bool = True) -> typer.Typer:
     ):
         app.command()(command)
     app.add_typer(context.app, name="context")
+    app.add_typer(lora.app, name="lora")
     app.add_typer(bench.app, name="bench")
     refuse_repeated_flags(app)
     return app

@@ -4,6 +4,7 @@ import fcntl
 import json
 import os
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -26,11 +27,14 @@ class Results:
         self._path = path
         self._allow_mixed_weights = allow_mixed_weights
         self._weights: set[str] = set()
+        self._adapter_versions: defaultdict[str, set[str]] = defaultdict(set)
 
     def add(self, line: Line, body: Json | None = None, error: Json | None = None) -> None:
         row: Json = {"id": line.digest, "custom_id": line.custom_id, "line": line.number}
         if body:
             self.check_weights(body["kvrelay"]["weights_version"])  # An update may come in the middle of a run.
+            if adapter := body["kvrelay"].get("adapter"):
+                self.check_adapter(adapter, body["kvrelay"]["adapter_version"])
             self._count(body)
         if line.prompt is not None and body:
             row |= {"prompt": line.prompt} | _summary(body["choices"][0])
@@ -60,9 +64,15 @@ class Results:
             )
 
     def check_weights(self, version: str) -> None:
-        if (others := self._weights - {version}) and not self._allow_mixed_weights:
+        self._check_version("weights", self._weights, version)
+
+    def check_adapter(self, name: str, version: str) -> None:
+        self._check_version(f"the adapter {name} at", self._adapter_versions[name], version)
+
+    def _check_version(self, subject: str, earlier: set[str], version: str) -> None:
+        if (others := earlier - {version}) and not self._allow_mixed_weights:
             raise InvalidRequestError(
-                f"{self._path} has answers from weights {', '.join(sorted(others))}, and the server has {version}; "
+                f"{self._path} has answers from {subject} {', '.join(sorted(others))}, and the server has {version}; "
                 "name another --output, or pass --allow-mixed-weights to go on in this one"
             )
 
@@ -71,6 +81,8 @@ class Results:
         if any(choice["finish_reason"] == "length" for choice in body["choices"]):
             self.truncated_answers += 1
         self._weights.add(body["kvrelay"]["weights_version"])
+        if adapter := body["kvrelay"].get("adapter"):
+            self._adapter_versions[adapter].add(body["kvrelay"]["adapter_version"])
 
     def _write(self, row: str) -> None:
         self._file.write(escape_controls(row, self._file).encode(errors="backslashreplace") + b"\n")

@@ -41,6 +41,7 @@ def _json_flag(flag: str, kind: type[list[Any] | dict[str, Any]], help_text: str
 
 
 REQUEST_FLAGS = {
+    "model": request_flag(str, "The name of a LoRA adapter. Default: the base model."),
     "max_tokens": request_flag(int, "The most tokens to generate. Default: the model's, or the rest of the context."),
     "min_tokens": request_flag(int, "The fewest tokens to generate."),
     "temperature": request_flag(float, "The sampling temperature; 0 is greedy. Default: the model's, or 1."),

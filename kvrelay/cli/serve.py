@@ -41,7 +41,7 @@ def _setting_flags() -> dict[str, Any]:
     from kvrelay.settings import KEY_SETTINGS, Settings
 
     kinds = dict.fromkeys(QUANTITIES, str) | dict.fromkeys(
-        (*KEY_SETTINGS, "allowed_hosts", "allowed_origins"), list[str]
+        (*KEY_SETTINGS, "allowed_hosts", "allowed_origins", "lora_modules"), list[str]
     )
     return {
         name: _flag(name, field, kinds.get(name, field.annotation)) for name, field in Settings.model_fields.items()
@@ -51,6 +51,6 @@ def _setting_flags() -> dict[str, Any]:
 def _flag(name: str, field: "FieldInfo", kind: Any) -> Any:
     if name == "model":
         return Annotated[kind | None, typer.Argument(help=field.description, show_default=False)]
-    default = False if field.default in (None, False, ()) else str(field.default)
+    default = False if field.default in (None, False, (), {}) else str(field.default)
     option = typer.Option(f"--{name.replace('_', '-')}", help=field.description, show_default=default)
     return Annotated[kind | None, option]

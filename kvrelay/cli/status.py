@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from kvrelay.cli.flags import AsJson, Server, print_json, with_server
+from kvrelay.cli.lora import print_adapters
 from kvrelay.errors import DeadlineExceededError, UnavailableError
 from kvrelay.progress import say
 from kvrelay.results import ClusterStatus, LinkStatus, TierStatus, WorkerStatus
@@ -43,6 +44,9 @@ def status(
     if cluster.links:
         print()
         print_table(("link", "transport", "measured", "bytes"), map(_link_row, cluster.links))
+    if cluster.adapters:
+        print()
+        print_adapters(cluster.adapters)
     tiers = [(worker.id, tier) for worker in cluster.workers for tier in worker.tiers]
     if tiers:
         print()

@@ -15,7 +15,7 @@ from kvrelay.client.requests import (
     message_of,
 )
 from kvrelay.client.sync_client import Client
-from kvrelay.client.upload import Weights
+from kvrelay.client.upload import Folder, Weights
 from kvrelay.protobuf import chunk_from_message, from_message
 from kvrelay.results import (
     BatchResult,
@@ -25,6 +25,7 @@ from kvrelay.results import (
     Completion,
     Context,
     ContextUsage,
+    LoraAdapter,
     MarginNote,
     Role,
     TransferResult,
@@ -171,6 +172,19 @@ class AsyncClient(Connection):
         # When a server refuses in the middle of a write, grpc.aio replaces its reason with an internal error.
         with Client(self._address, **self._credentials) as client:
             return await asyncio.to_thread(client.update_weights, weights, on_progress=on_progress, timeout=timeout)
+
+    async def load_lora(
+        self, name: str, path: Folder, *, on_progress: OnProgress | None = None, timeout: float | None = None
+    ) -> LoraAdapter:
+        """Run `Client.load_lora` on another thread, for the same reason as `update_weights`."""
+        with Client(self._address, **self._credentials) as client:
+            return await asyncio.to_thread(client.load_lora, name, path, on_progress=on_progress, timeout=timeout)
+
+    async def unload_lora(self, name: str, *, timeout: float | None = None) -> None:
+        await self._call(self._cluster.UnloadLora, message_of(pb.UnloadLoraRequest, name=name), timeout)
+
+    async def list_loras(self, *, timeout: float | None = None) -> list[LoraAdapter]:
+        return list((await self.status(timeout=timeout)).adapters)
 
     async def stop(self, *, timeout: float | None = None) -> None:
         await self._call(self._cluster.Stop, pb.StopRequest(), timeout)

@@ -19,6 +19,8 @@ Request = TypeVar("Request", bound=Message)
 class Options(TypedDict, total=False):
     """The keyword arguments of `generate` and `stream`. None is the same as leaving one out."""
 
+    model: str | None
+    """The name of a LoRA adapter."""
     max_tokens: int | None
     temperature: float | None
     top_k: int | None

@@ -14,7 +14,7 @@ from kvrelay.client.requests import (
     generate_request,
     message_of,
 )
-from kvrelay.client.upload import Upload, Weights
+from kvrelay.client.upload import AdapterUpload, Folder, Weights, WeightsUpload
 from kvrelay.protobuf import chunk_from_message, from_message
 from kvrelay.results import (
     BatchResult,
@@ -24,6 +24,7 @@ from kvrelay.results import (
     Completion,
     Context,
     ContextUsage,
+    LoraAdapter,
     MarginNote,
     Role,
     TransferResult,
@@ -185,10 +186,28 @@ class Client(Connection):
         self, weights: Weights, *, on_progress: OnProgress | None = None, timeout: float | None = None
     ) -> WeightsUpdate:
         """Upload a local checkpoint folder or a `state_dict`, and return once new requests use those weights."""
-        upload = Upload(weights, on_progress)
+        upload = WeightsUpload(weights, on_progress)
         send = self._cluster.UpdateWeights.future
         with upload.raising_read_errors(), self._streaming(send, iter(upload), timeout) as call:
             return from_message(call.result(), WeightsUpdate)
+
+    def load_lora(
+        self, name: str, path: Folder, *, on_progress: OnProgress | None = None, timeout: float | None = None
+    ) -> LoraAdapter:
+        """Upload a local folder that peft saved, or an adapter on the hub. Requests can then pass `model=name`."""
+        upload = AdapterUpload(name, path, on_progress)
+        with (
+            upload.raising_read_errors(),
+            self._streaming(self._cluster.LoadLora.future, iter(upload), timeout) as call,
+        ):
+            return from_message(call.result().adapter, LoraAdapter)
+
+    def unload_lora(self, name: str, *, timeout: float | None = None) -> None:
+        """Stop serving an adapter. Running requests finish on it."""
+        self._call(self._cluster.UnloadLora, message_of(pb.UnloadLoraRequest, name=name), timeout)
+
+    def list_loras(self, *, timeout: float | None = None) -> list[LoraAdapter]:
+        return list(self.status(timeout=timeout).adapters)
 
     def stop(self, *, timeout: float | None = None) -> None:
         """Stop every worker and gateway."""

@@ -1,27 +1,64 @@
-"""Turns a checkpoint folder or a trainer's `state_dict` into the messages of an UpdateWeights call."""
+"""Turns a checkpoint folder, a trainer's `state_dict` or an adapter's folder into the messages that upload it."""
 
 import json
 import os
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from google.protobuf.message import Message
+
+from kvrelay.client.requests import message_of
 from kvrelay.errors import KvrelayError, ModelError, invalid
 from kvrelay.models.text_files import MODEL_FILES
-from kvrelay.v1.kvrelay_pb2 import UpdateWeightsRequest
+from kvrelay.v1.kvrelay_pb2 import LoadLoraRequest, UpdateWeightsRequest
 
-Weights = str | os.PathLike[str] | Mapping[str, Any]
+Folder = str | os.PathLike[str]
+Weights = Folder | Mapping[str, Any]
 
 MESSAGE_BYTES = 2 << 20
 
 
-class Upload:
-    def __init__(self, weights: Weights, on_progress: Callable[[int, int], object] | None) -> None:
+class Upload(ABC):
+    _size: int
+
+    def __init__(self, on_progress: Callable[[int, int], object] | None) -> None:
         self._read_error: Exception | None = None
         self._on_progress = on_progress
+        self._sent = 0
+
+    def __iter__(self) -> Iterator[Message]:
+        try:
+            yield from self._messages()
+        except Exception as error:
+            self._read_error = error  # The server refuses an upload that lacks its last message.
+
+    @contextmanager
+    def raising_read_errors(self) -> Iterator[None]:
+        """Raise the error that ended the iteration, if any, in place of the server's. gRPC would swallow it."""
+        try:
+            yield
+        except KvrelayError as error:
+            raise self._read_error or error from None
+
+    @abstractmethod
+    def _messages(self) -> Iterator[Message]: ...
+
+    def _with_progress(self, parts: Iterator[bytes]) -> Iterator[bytes]:
+        for data in parts:
+            yield data
+            self._sent = min(self._sent + len(data), self._size)
+            if self._on_progress:
+                self._on_progress(self._sent, self._size)
+
+
+class WeightsUpload(Upload):
+    def __init__(self, weights: Weights, on_progress: Callable[[int, int], object] | None) -> None:
+        super().__init__(on_progress)
         self._config: str | None = None
         self._model_files: list[Path] = []
         if isinstance(weights, Mapping):
@@ -33,31 +70,37 @@ class Upload:
         else:
             raise invalid("weights", f"should be a folder or a state_dict, not {type(weights).__name__}")
 
-    def __iter__(self) -> Iterator[UpdateWeightsRequest]:
-        sent = 0
-        try:
-            # The model's text files go first, so that a different model is refused before its weights are sent.
-            for file in self._model_files:
-                for data in _read(file, _stamp(file)):
-                    yield UpdateWeightsRequest(model_file=file.name, model_file_data=data)
-            for number, parts in enumerate(self._files):
-                for data in parts:
-                    yield UpdateWeightsRequest(file=number, data=data, crc32=zlib.crc32(data))
-                    sent = min(sent + len(data), self._size)
-                    if self._on_progress:
-                        self._on_progress(sent, self._size)
-        except Exception as error:
-            self._read_error = error  # The server refuses an update that lacks its last message.
-        else:
-            yield UpdateWeightsRequest(config=self._config, last=True)
+    def _messages(self) -> Iterator[UpdateWeightsRequest]:
+        # The model's text files go first, so that a different model is refused before its weights are sent.
+        for file in self._model_files:
+            for data in _read(file, _stamp(file)):
+                yield UpdateWeightsRequest(model_file=file.name, model_file_data=data)
+        for number, parts in enumerate(self._files):
+            for data in self._with_progress(parts):
+                yield UpdateWeightsRequest(file=number, data=data, crc32=zlib.crc32(data))
+        yield UpdateWeightsRequest(config=self._config, last=True)
 
-    @contextmanager
-    def raising_read_errors(self) -> Iterator[None]:
-        """Raise the error that ended the iteration, if any, in place of the server's. gRPC would swallow it."""
+
+class AdapterUpload(Upload):
+    def __init__(self, name: str, path: Folder, on_progress: Callable[[int, int], object] | None) -> None:
+        from kvrelay.models.hub import locate_adapter
+        from kvrelay.models.lora.files import adapter_files, read_config_text
+
+        super().__init__(on_progress)
+        if not (path and isinstance(path, str | os.PathLike)):
+            raise invalid("adapter", f"should be a folder or a name on the hub, not {path!r:.80}")
         try:
-            yield
-        except KvrelayError as error:
-            raise self._read_error or error from None
+            config, tensors = adapter_files(locate_adapter(os.fspath(path)))
+            self._first = message_of(LoadLoraRequest, name=name, config=read_config_text(config))
+        except ModelError as error:
+            raise invalid("adapter", str(error)) from None
+        self._size, self._parts = tensors.stat().st_size, _read(tensors, _stamp(tensors), "adapter")
+
+    def _messages(self) -> Iterator[LoadLoraRequest]:
+        yield self._first
+        for data in self._with_progress(self._parts):
+            yield LoadLoraRequest(data=data, crc32=zlib.crc32(data))
+        yield LoadLoraRequest(last=True)
 
 
 def _folder_files(folder: Path) -> tuple[int, list[Iterator[bytes]], str | None]:
@@ -81,14 +124,14 @@ def _folder_files(folder: Path) -> tuple[int, list[Iterator[bytes]], str | None]
     return sum(file.stat().st_size for file in files), [_read(file, _stamp(file)) for file in files], config
 
 
-def _read(file: Path, stamp: object) -> Iterator[bytes]:
+def _read(file: Path, stamp: object, field: str = "weights") -> Iterator[bytes]:
     try:
         with file.open("rb") as opened:
             yield from iter(partial(opened.read, MESSAGE_BYTES), b"")
         if _stamp(file) != stamp:
-            raise invalid("weights", f"{file} changed during the update")
+            raise invalid(field, f"{file} changed during the update")
     except OSError as error:
-        raise invalid("weights", f"cannot read {file}: {error.strerror}") from None
+        raise invalid(field, f"cannot read {file}: {error.strerror}") from None
 
 
 def _stamp(file: Path) -> tuple[int, int, int]:

@@ -17,6 +17,7 @@ from kvrelay.gateway.registry import WorkerRegistry
 from kvrelay.gateway.router import Router
 from kvrelay.gateway.weights.versions import VersionDistributor
 from kvrelay.gateway.worker_client import WorkerClient
+from kvrelay.models.lora.files import is_adapter
 from kvrelay.protocol import messages
 from kvrelay.protocol.job import Job
 from kvrelay.protocol.messages import StatusReply, WorkerInfo, short_version
@@ -145,6 +146,7 @@ class Gateway:
 def _worker_status(worker: WorkerClient, reply: StatusReply | None) -> WorkerStatus:
     info = worker.info
     state = worker.state
+    loaded = worker.weight_versions.loaded
     if worker.alive and reply is None:
         state = "unresponsive"
     elif state == "drained" and reply and reply.requests:
@@ -162,7 +164,8 @@ def _worker_status(worker: WorkerClient, reply: StatusReply | None) -> WorkerSta
         drafters=info.drafters,
         kernels=info.kernels,
         backend=info.backend,
-        weights_versions=tuple(map(short_version, worker.weight_versions.loaded)),
+        weights_versions=tuple(short_version(version) for version in loaded if not is_adapter(version)),
+        adapter_versions=tuple(short_version(version) for version in loaded if is_adapter(version)),
         ranks=(Rank(node=info.peer.host, pid=info.pid), *info.followers),
         cores=info.cores,
         requests=reply.requests if reply else 0,

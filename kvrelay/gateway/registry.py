@@ -12,6 +12,7 @@ from kvrelay.gateway.directory import Roster
 from kvrelay.gateway.worker_client import WorkerClient
 from kvrelay.models.model import Fingerprint
 from kvrelay.protocol import messages
+from kvrelay.protocol.adapters import NO_ADAPTERS
 from kvrelay.protocol.messages import WeightsRelease, WorkerInfo, short_version
 from kvrelay.protocol.vocabulary import Vocabulary
 from kvrelay.results import ROLES
@@ -33,6 +34,8 @@ class WorkerRegistry:
         """The worker that all others must match, so that no answer comes from two models."""
         self.release = WeightsRelease(0, "")
         """The latest release of the weights that any worker has reported."""
+        self.adapters = NO_ADAPTERS
+        """The latest release of the adapters' names that any worker has reported."""
         self.problems: dict[object, str] = {}
         """Why a connection failed, by worker id, or by (source id, receiver id) for a link."""
         self._secret = secret
@@ -51,6 +54,9 @@ class WorkerRegistry:
             self.release = self.first.release
         for info in roster.workers:
             self.switch_to(info.release)
+            if info.adapters > self.adapters:
+                self.adapters = info.adapters
+                self.notify()
         for name in self._listed:
             if name not in self._tasks:
                 self._tasks[name] = asyncio.create_task(self._keep_attached(name))
@@ -60,8 +66,13 @@ class WorkerRegistry:
         """The workers that may be given new requests."""
         return self.serving(self.release.version)
 
-    def serving(self, version: str) -> list[WorkerClient]:
-        return [worker for worker in self.workers.values() if worker.available and worker.has_loaded(version)]
+    @property
+    def current_versions(self) -> list[str]:
+        """The weights, and then the adapters, that new requests may use."""
+        return [self.release.version, *(adapter.version for adapter in self.adapters.adapters)]
+
+    def serving(self, version: str, adapter: str = "") -> list[WorkerClient]:
+        return [worker for worker in self.workers.values() if worker.available and worker.has_loaded(version, adapter)]
 
     def switch_to(self, release: WeightsRelease) -> None:
         if release.supersedes(self.release):
@@ -88,9 +99,9 @@ class WorkerRegistry:
             worker = self.workers.get(name)
             if not (worker and worker.healthy):
                 absent[name] = self.problems.get(name) or f"{name} is {worker.state if worker else 'joining'}"
-            elif not worker.has_loaded(self.release.version):
+            elif lacking := self._lacking(worker):
                 last_time = f"; last time, {worker.weights_problem}" if worker.weights_problem else ""
-                absent[name] = f"{name} is getting the weights {short_version(self.release.version)}{last_time}"
+                absent[name] = f"{name} is getting {lacking}{last_time}"
         for source, receiver in self._unlinked_pairs():
             link = f"the link from {source.id} to {receiver.id}"
             absent[link] = self.problems.get((source.id, receiver.id)) or f"{link} is being measured"
@@ -110,12 +121,19 @@ class WorkerRegistry:
             worker.close()
 
     def notify(self) -> None:
-        """Adopt the workers' latest release, and wake the tasks that are in `changed` or `wait_until`."""
+        """Adopt the workers' latest releases, and wake the tasks that are in `changed` or `wait_until`."""
         for worker in self.workers.values():
             if worker.weight_versions.release.supersedes(self.release):
                 self.release = worker.weight_versions.release
+            self.adapters = max(self.adapters, worker.weight_versions.adapters)
         self._changed.set()
         self._changed.clear()
+
+    def _lacking(self, worker: WorkerClient) -> str | None:
+        if not worker.has_loaded(self.release.version):
+            return f"the weights {short_version(self.release.version)}"
+        adapters = (adapter for adapter in self.adapters.adapters if not worker.has_loaded(adapter.version))
+        return next((f"the adapter {adapter.name}" for adapter in adapters), None)
 
     async def _keep_attached(self, name: str) -> None:
         while True:

@@ -80,6 +80,7 @@ class RequestRunner:
         report = replace(
             self.attempts[-1].report(),
             weights_version=short_version(self._job.version),
+            adapter_version=short_version(self._job.adapter) or None,
             exact_from_token=lossy_end if lossy_end < len(self._answer) else None,
         )
         return replace(report, reason="; then ".join([*self._failures, report.reason]), recoveries=len(self._failures))
@@ -106,7 +107,7 @@ class RequestRunner:
         registry = self._gateway.registry
         try:
             async with asyncio.timeout(self._max_wait_s):
-                await registry.wait_until(lambda: registry.serving(self._job.version))
+                await registry.wait_until(lambda: registry.serving(self._job.version, self._job.adapter))
         except TimeoutError:
             missing = "; ".join(registry.missing()) or "every worker that has its weights is drained or gone"
             raise UnavailableError(f"no worker came back in {self._max_wait_s:g} s: {missing}") from None
@@ -140,7 +141,8 @@ class RequestRunner:
         if worker.info.sizes.snapshot:
             # A hand-off brings only the recurrent state after the last prompt token, which each choice must compute.
             return False
-        return worker.available and worker.has_loaded(self._job.version) and worker.load_tracker.free_slots > 0
+        has_weights = worker.has_loaded(self._job.version, self._job.adapter)
+        return worker.available and has_weights and worker.load_tracker.free_slots > 0
 
     async def _wait_for_shared_prefix(self) -> float:
         """Wait for the requests that are computing a prefix of this prompt, and return the seconds that it took."""
@@ -213,7 +215,7 @@ class RequestRunner:
         while self._suspicion >= TRIAL_SUSPICION and self._trial_end is None:
             await self._gateway.suspect_lock.acquire()
             self._trial_end = len(self._answer) + self._trial_tokens
-            if not self._gateway.registry.serving(self._job.version):
+            if not self._gateway.registry.serving(self._job.version, self._job.adapter):
                 self._end_trial()  # Suspects wait for a worker without the lock, so that their waits do not add up.
                 await self._wait_for_worker()
 

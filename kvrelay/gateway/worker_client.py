@@ -84,8 +84,8 @@ class WorkerClient:
     ) -> None:
         self.id = info.id
         self.info = info
-        self.reported = WorkerState(info.role, WeightVersions(info.release))
-        self.weights_problem: str | None = None  # why it last failed to get a version of the weights
+        self.reported = WorkerState(info.role, WeightVersions(info.release, adapters=info.adapters))
+        self.weights_problem: str | None = None  # why it last failed to get a version of the weights or an adapter
         self.costs = info.costs
         self.link_costs: dict[str, LinkCosts] = {}  # of the links into this worker, by source
         self.tier_costs: dict[TierName, LinkCosts] = {}
@@ -136,8 +136,9 @@ class WorkerClient:
     def weight_versions(self) -> WeightVersions:
         return self.reported.weight_versions
 
-    def has_loaded(self, version: str) -> bool:
-        return version in self.reported.weight_versions.loaded
+    def has_loaded(self, version: str, adapter: str = "") -> bool:
+        loaded = self.reported.weight_versions.loaded
+        return version in loaded and (not adapter or adapter in loaded)
 
     @property
     def alive(self) -> bool:
@@ -287,7 +288,7 @@ class WorkerClient:
             self.tier_costs = event.tier_costs
             for level, cached in event.cached.items():
                 self._prefixes[level].update(self.id, cached, event.evicted[level])
-            if event.state != self.reported:
+            if event.state and event.state != self.reported:
                 self._update_state(event.state)
         elif isinstance(event, Reply):
             self._resolve(event.query, event)

@@ -1,9 +1,11 @@
 """The messages between a gateway and a worker, sent on a direct channel and not through Ray. See also job.py."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from kvrelay.models.lora.files import VERSION_PREFIX
+from kvrelay.protocol.adapters import NO_ADAPTERS, AdapterRelease
 from kvrelay.protocol.job import BecameExact, Failed, Fetched, Job, Offered, Progress, Reserved, Settled, Token
 from kvrelay.protocol.vocabulary import Vocabulary
 from kvrelay.results import Backend, Calibration, Check, LinkStatus, Rank, Role, TierName, TierStatus, TransferResult
@@ -25,7 +27,7 @@ class WeightsRelease(Struct, frozen=True, order=True, array_like=True):
 
 
 def short_version(version: str) -> str:
-    return version[:16]
+    return version.removeprefix(VERSION_PREFIX)[:16]
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,9 @@ class WorkerInfo:
     """This names the worker's GPU, or for a CPU worker its host, whose workers lend each other their cores."""
     saved_update: str | None = None
     """The folder, on the worker's node, of the last weight update of an earlier service on this model."""
+    saved_adapters: dict[str, str] = field(default_factory=dict)
+    """The folders, by name, of the adapters that an earlier service on this model ended with."""
+    adapters: AdapterRelease = NO_ADAPTERS
     drafters: tuple[str, ...] = ()
     cannot_compact: str | None = None  # why this worker cannot serve compacted contexts, if it cannot
 
@@ -61,11 +66,12 @@ class WorkerInfo:
 
 
 class WeightVersions(Struct, frozen=True, array_like=True):
-    """A worker's weights: the latest release that it knows of, and the versions in its memory and on its disk."""
+    """The latest releases that a worker knows of, and the versions of weights and adapters in memory and on disk."""
 
     release: WeightsRelease
     loaded: tuple[str, ...] = ()
     stored: tuple[str, ...] = ()
+    adapters: AdapterRelease = NO_ADAPTERS
 
 
 class WorkerState(Struct, frozen=True, array_like=True):
@@ -160,10 +166,11 @@ class MeasureLink(Command, frozen=True):
 
 
 class KeepVersions(Command, frozen=True):
-    """Keep the versions of the weights that this gateway needs. `release` is the latest that it knows of."""
+    """Keep the versions of weights and adapters that this gateway needs. The releases are the latest that it knows."""
 
     release: WeightsRelease
     versions: list[str]
+    adapters: AdapterRelease = NO_ADAPTERS
 
 
 class Query(Command, frozen=True):
@@ -232,6 +239,8 @@ class CheckpointChunk(Struct, frozen=True):
 
 
 class PutWeights(Query, frozen=True):
+    """Add to an upload. An adapter's upload has an id that starts as an adapter's version does."""
+
     upload: str
     chunk: CheckpointChunk
 
@@ -254,8 +263,14 @@ class LoadWeights(Query, frozen=True):
     version: str
 
 
+class SwitchAdapters(Query, frozen=True):
+    """Take this release, unless the worker has one with the same number or a later one. The reply is then `refused`."""
+
+    release: AdapterRelease
+
+
 class EraseWeights(Query, frozen=True):
-    """Save the current update and delete all other weight files, because the service is ending."""
+    """Save the current update and adapters, and delete all other weight files, because the service is ending."""
 
 
 class WeightTransferStats(Struct, frozen=True):
@@ -293,7 +308,8 @@ class StatusReply(Reply, frozen=True):
 class WorkerUpdate(Struct, frozen=True, tag=True, array_like=True):
     """A worker's load, costs and cache changes, for the router. It comes first in a batch of events."""
 
-    state: WorkerState
+    state: WorkerState | None
+    """This is None if it has not changed. It lists every adapter, and updates are frequent."""
     load: WorkerLoad
     costs: ComputeCosts
     link_costs: dict[str, LinkCosts]
@@ -306,7 +322,8 @@ StartJob = Generate | Reserve | Prefill | Lend
 JobCommand = StartJob | Restore | Resume | Settle | HoldWhileIdle | Free
 AnyQuery = GetStatus | OpenLink | SetState | RunChecks | Purge | Reset | OpenSpeedTest | RunSpeedTest
 WeightsQuery = PutWeights | LoadUpload | LendWeights | FetchWeights | LoadWeights | EraseWeights
-ToWorker = Attach | Ping | SetVocabulary | JobCommand | MeasureLink | KeepVersions | AnyQuery | WeightsQuery
+VersionCommand = KeepVersions | SwitchAdapters | WeightsQuery
+ToWorker = Attach | Ping | SetVocabulary | JobCommand | MeasureLink | AnyQuery | VersionCommand
 FromWorker = (
     Reserved
     | Offered

@@ -84,6 +84,7 @@ class GenerateRequest(_message.Message):
     ADD_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
     CONTINUE_FINAL_MESSAGE_FIELD_NUMBER: _builtins.int
     WARM_PREFIX_FIELD_NUMBER: _builtins.int
+    MODEL_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """The text to continue."""
     max_tokens: _builtins.int
@@ -152,6 +153,8 @@ class GenerateRequest(_message.Message):
     """The default is true. If it is false, the template does not open the assistant's turn."""
     continue_final_message: _builtins.bool
     """The answer continues the last message."""
+    model: _builtins.str
+    """The name of a LoRA adapter. The default is the base model."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens to continue. No special tokens are added."""
@@ -223,10 +226,11 @@ class GenerateRequest(_message.Message):
         add_generation_prompt: _builtins.bool | None = ...,
         continue_final_message: _builtins.bool = ...,
         warm_prefix: Global___WarmPrefix | None = ...,
+        model: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_prompt", b"_prompt", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "add_generation_prompt", b"add_generation_prompt", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "tool_choice", b"tool_choice", "top_k", b"top_k", "top_p", b"top_p", "warm_prefix", b"warm_prefix"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_prompt", b"_prompt", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "add_generation_prompt", b"add_generation_prompt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "codec", b"codec", "context", b"context", "continue_final_message", b"continue_final_message", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "restore", b"restore", "return_token_ids", b"return_token_ids", "route", b"route", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_p", b"top_p", "warm_prefix", b"warm_prefix"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt", "_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_parallel_tool_calls", b"_parallel_tool_calls", "_presence_penalty", b"_presence_penalty", "_priority", b"_priority", "_prompt", b"_prompt", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "add_generation_prompt", b"add_generation_prompt", "cache_salt", b"cache_salt", "chat_template_kwargs", b"chat_template_kwargs", "codec", b"codec", "context", b"context", "continue_final_message", b"continue_final_message", "echo", b"echo", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "logit_bias", b"logit_bias", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "messages", b"messages", "min_p", b"min_p", "min_tokens", b"min_tokens", "model", b"model", "n", b"n", "parallel_tool_calls", b"parallel_tool_calls", "presence_penalty", b"presence_penalty", "priority", b"priority", "prompt", b"prompt", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "restore", b"restore", "return_token_ids", b"return_token_ids", "route", b"route", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "structured_outputs", b"structured_outputs", "temperature", b"temperature", "token_ids", b"token_ids", "tool_choice", b"tool_choice", "tools", b"tools", "top_k", b"top_k", "top_p", b"top_p", "warm_prefix", b"warm_prefix"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_generation_prompt: _TypeAlias = _typing.Literal["add_generation_prompt"]  # noqa: Y015
     _WhichOneofArgType__add_generation_prompt: _TypeAlias = _typing.Literal["_add_generation_prompt", b"_add_generation_prompt"]  # noqa: Y015
@@ -666,8 +670,8 @@ class AskRequest(_message.Message):
     """The most tokens in a note. The default is 64."""
     @_builtins.property
     def options(self) -> Global___GenerateRequest:
-        """The options for the answer, which must set no prompt and no context. Their route, restore and codec apply to
-        the notes too.
+        """The options for the answer, which must set no prompt and no context. Their model, route, restore and codec apply
+        to the notes too.
         """
 
     def __init__(
@@ -1639,6 +1643,8 @@ class Report(_message.Message):
     PREFILL_WORKERS_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
     EXACT_FROM_TOKEN_FIELD_NUMBER: _builtins.int
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    ADAPTER_VERSION_FIELD_NUMBER: _builtins.int
     route: _builtins.str
     """The route taken: "local", "remote" or "stay"."""
     reason: _builtins.str
@@ -1659,6 +1665,9 @@ class Report(_message.Message):
     """The version of the weights. Every token of every choice comes from this one version."""
     exact_from_token: _builtins.int
     """From this index of the answer on, no token saw a codec's loss. It is unset if the last token did."""
+    adapter: _builtins.str
+    """The name and the version of the LoRA adapter that answered. They are unset for the base model."""
+    adapter_version: _builtins.str
     @_builtins.property
     def tokens(self) -> Global___TokenSources: ...
     @_builtins.property
@@ -1694,11 +1703,17 @@ class Report(_message.Message):
         prefill_workers: _abc.Iterable[_builtins.str] | None = ...,
         speculation: Global___Speculation | None = ...,
         exact_from_token: _builtins.int | None = ...,
+        adapter: _builtins.str | None = ...,
+        adapter_version: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_exact_from_token", b"_exact_from_token", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "exact_from_token", b"exact_from_token", "loaded", b"loaded", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "speculation", b"speculation", "tokens", b"tokens", "transport", b"transport"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_adapter", b"_adapter", "_adapter_version", b"_adapter_version", "_decode_worker", b"_decode_worker", "_exact_from_token", b"_exact_from_token", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "adapter", b"adapter", "adapter_version", b"adapter_version", "decode_worker", b"decode_worker", "exact_from_token", b"exact_from_token", "loaded", b"loaded", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "speculation", b"speculation", "tokens", b"tokens", "transport", b"transport"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker", "_exact_from_token", b"_exact_from_token", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "decode_worker", b"decode_worker", "exact_from_token", b"exact_from_token", "loaded", b"loaded", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "prefill_workers", b"prefill_workers", "reason", b"reason", "recoveries", b"recoveries", "request_id", b"request_id", "route", b"route", "speculation", b"speculation", "tokens", b"tokens", "transport", b"transport", "weights_version", b"weights_version", "wire_bytes", b"wire_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_adapter", b"_adapter", "_adapter_version", b"_adapter_version", "_decode_worker", b"_decode_worker", "_exact_from_token", b"_exact_from_token", "_prefill_worker", b"_prefill_worker", "_transport", b"_transport", "adapter", b"adapter", "adapter_version", b"adapter_version", "decode_worker", b"decode_worker", "exact_from_token", b"exact_from_token", "loaded", b"loaded", "ms", b"ms", "predicted_ms", b"predicted_ms", "prefill_worker", b"prefill_worker", "prefill_workers", b"prefill_workers", "reason", b"reason", "recoveries", b"recoveries", "request_id", b"request_id", "route", b"route", "speculation", b"speculation", "tokens", b"tokens", "transport", b"transport", "weights_version", b"weights_version", "wire_bytes", b"wire_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__adapter: _TypeAlias = _typing.Literal["adapter"]  # noqa: Y015
+    _WhichOneofArgType__adapter: _TypeAlias = _typing.Literal["_adapter", b"_adapter"]  # noqa: Y015
+    _WhichOneofReturnType__adapter_version: _TypeAlias = _typing.Literal["adapter_version"]  # noqa: Y015
+    _WhichOneofArgType__adapter_version: _TypeAlias = _typing.Literal["_adapter_version", b"_adapter_version"]  # noqa: Y015
     _WhichOneofReturnType__decode_worker: _TypeAlias = _typing.Literal["decode_worker"]  # noqa: Y015
     _WhichOneofArgType__decode_worker: _TypeAlias = _typing.Literal["_decode_worker", b"_decode_worker"]  # noqa: Y015
     _WhichOneofReturnType__exact_from_token: _TypeAlias = _typing.Literal["exact_from_token"]  # noqa: Y015
@@ -1707,6 +1722,10 @@ class Report(_message.Message):
     _WhichOneofArgType__prefill_worker: _TypeAlias = _typing.Literal["_prefill_worker", b"_prefill_worker"]  # noqa: Y015
     _WhichOneofReturnType__transport: _TypeAlias = _typing.Literal["transport"]  # noqa: Y015
     _WhichOneofArgType__transport: _TypeAlias = _typing.Literal["_transport", b"_transport"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__adapter) -> _WhichOneofReturnType__adapter | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__adapter_version) -> _WhichOneofReturnType__adapter_version | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__decode_worker) -> _WhichOneofReturnType__decode_worker | None: ...
     @_typing.overload
@@ -1889,6 +1908,7 @@ class GetStatusResponse(_message.Message):
     READY_FIELD_NUMBER: _builtins.int
     MISSING_FIELD_NUMBER: _builtins.int
     WEIGHTS_VERSION_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     max_model_len: _builtins.int
     """The most tokens that a prompt and its answer may have together."""
@@ -1907,6 +1927,10 @@ class GetStatusResponse(_message.Message):
     def missing(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """One sentence for each worker, link, gateway or host that keeps the cluster from being ready."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedCompositeFieldContainer[Global___LoraAdapter]:
+        """The LoRA adapters that requests can name."""
+
     def __init__(
         self,
         *,
@@ -1919,10 +1943,11 @@ class GetStatusResponse(_message.Message):
         ready: _builtins.bool = ...,
         missing: _abc.Iterable[_builtins.str] | None = ...,
         weights_version: _builtins.str = ...,
+        adapters: _abc.Iterable[Global___LoraAdapter] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_tokens", b"block_tokens", "links", b"links", "max_model_len", b"max_model_len", "missing", b"missing", "model", b"model", "ready", b"ready", "requests_in_flight", b"requests_in_flight", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "block_tokens", b"block_tokens", "links", b"links", "max_model_len", b"max_model_len", "missing", b"missing", "model", b"model", "ready", b"ready", "requests_in_flight", b"requests_in_flight", "weights_version", b"weights_version", "workers", b"workers"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1955,6 +1980,7 @@ class WorkerStatus(_message.Message):
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     DRAFTERS_FIELD_NUMBER: _builtins.int
+    ADAPTER_VERSIONS_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     role: _builtins.str
     """"prefill" or "decode"."""
@@ -2005,6 +2031,10 @@ class WorkerStatus(_message.Message):
     def drafters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """What it speculates with: "suffix", and "model" if it has a draft model."""
 
+    @_builtins.property
+    def adapter_versions(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The versions of the LoRA adapters in its memory. One that is unloaded or replaced stays until its requests end."""
+
     def __init__(
         self,
         *,
@@ -2031,10 +2061,11 @@ class WorkerStatus(_message.Message):
         quantization: _builtins.str | None = ...,
         kv_cache_dtype: _builtins.str = ...,
         drafters: _abc.Iterable[_builtins.str] | None = ...,
+        adapter_versions: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_quantization", b"_quantization", "calibration", b"calibration", "quantization", b"quantization"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quantization", b"_quantization", "backend", b"backend", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "calibration", b"calibration", "cores", b"cores", "device", b"device", "drafters", b"drafters", "dtype", b"dtype", "id", b"id", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "node", b"node", "pid", b"pid", "prompts", b"prompts", "quantization", b"quantization", "ranks", b"ranks", "requests", b"requests", "role", b"role", "state", b"state", "streams", b"streams", "tiers", b"tiers", "weights_versions", b"weights_versions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_quantization", b"_quantization", "adapter_versions", b"adapter_versions", "backend", b"backend", "blocks_cached", b"blocks_cached", "blocks_held", b"blocks_held", "blocks_total", b"blocks_total", "calibration", b"calibration", "cores", b"cores", "device", b"device", "drafters", b"drafters", "dtype", b"dtype", "id", b"id", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "node", b"node", "pid", b"pid", "prompts", b"prompts", "quantization", b"quantization", "ranks", b"ranks", "requests", b"requests", "role", b"role", "state", b"state", "streams", b"streams", "tiers", b"tiers", "weights_versions", b"weights_versions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__quantization: _TypeAlias = _typing.Literal["quantization"]  # noqa: Y015
     _WhichOneofArgType__quantization: _TypeAlias = _typing.Literal["_quantization", b"_quantization"]  # noqa: Y015
@@ -2531,6 +2562,135 @@ class UpdateWeightsResponse(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__transport) -> _WhichOneofReturnType__transport | None: ...
 
 Global___UpdateWeightsResponse: _TypeAlias = UpdateWeightsResponse  # noqa: Y015
+
+@_typing.final
+class LoraAdapter(_message.Message):
+    """An adapter that requests can name as their model."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    VERSION_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    version: _builtins.str
+    """A hash of the adapter's content, whatever its name and its path."""
+    rank: _builtins.int
+    """The largest rank that its config gives any module."""
+    size_bytes: _builtins.int
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        version: _builtins.str = ...,
+        rank: _builtins.int = ...,
+        size_bytes: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "rank", b"rank", "size_bytes", b"size_bytes", "version", b"version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoraAdapter: _TypeAlias = LoraAdapter  # noqa: Y015
+
+@_typing.final
+class LoadLoraRequest(_message.Message):
+    """The first message has name and config. Any message may have the next bytes of adapter_model.safetensors."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    CONFIG_FIELD_NUMBER: _builtins.int
+    DATA_FIELD_NUMBER: _builtins.int
+    CRC32_FIELD_NUMBER: _builtins.int
+    LAST_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    config: _builtins.str
+    """The text of adapter_config.json."""
+    data: _builtins.bytes
+    crc32: _builtins.int
+    """The CRC-32 of data, as zlib computes it."""
+    last: _builtins.bool
+    """Set this when the file is complete. A call that ends without it is refused."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        config: _builtins.str | None = ...,
+        data: _builtins.bytes = ...,
+        crc32: _builtins.int | None = ...,
+        last: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_config", b"_config", "_crc32", b"_crc32", "config", b"config", "crc32", b"crc32"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_config", b"_config", "_crc32", b"_crc32", "config", b"config", "crc32", b"crc32", "data", b"data", "last", b"last", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__config: _TypeAlias = _typing.Literal["config"]  # noqa: Y015
+    _WhichOneofArgType__config: _TypeAlias = _typing.Literal["_config", b"_config"]  # noqa: Y015
+    _WhichOneofReturnType__crc32: _TypeAlias = _typing.Literal["crc32"]  # noqa: Y015
+    _WhichOneofArgType__crc32: _TypeAlias = _typing.Literal["_crc32", b"_crc32"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__config) -> _WhichOneofReturnType__config | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__crc32) -> _WhichOneofReturnType__crc32 | None: ...
+
+Global___LoadLoraRequest: _TypeAlias = LoadLoraRequest  # noqa: Y015
+
+@_typing.final
+class LoadLoraResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADAPTER_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def adapter(self) -> Global___LoraAdapter: ...
+    def __init__(
+        self,
+        *,
+        adapter: Global___LoraAdapter | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapter", b"adapter"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoadLoraResponse: _TypeAlias = LoadLoraResponse  # noqa: Y015
+
+@_typing.final
+class UnloadLoraRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnloadLoraRequest: _TypeAlias = UnloadLoraRequest  # noqa: Y015
+
+@_typing.final
+class UnloadLoraResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnloadLoraResponse: _TypeAlias = UnloadLoraResponse  # noqa: Y015
 
 @_typing.final
 class StopRequest(_message.Message):

@@ -763,6 +763,16 @@ class ClusterServiceStub:
                 request_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.UpdateWeightsRequest.SerializeToString,
                 response_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.UpdateWeightsResponse.FromString,
                 _registered_method=True)
+        self.LoadLora = channel.stream_unary(
+                '/kvrelay.v1.ClusterService/LoadLora',
+                request_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.LoadLoraRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.LoadLoraResponse.FromString,
+                _registered_method=True)
+        self.UnloadLora = channel.unary_unary(
+                '/kvrelay.v1.ClusterService/UnloadLora',
+                request_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.UnloadLoraRequest.SerializeToString,
+                response_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.UnloadLoraResponse.FromString,
+                _registered_method=True)
         self.Stop = channel.unary_unary(
                 '/kvrelay.v1.ClusterService/Stop',
                 request_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.StopRequest.SerializeToString,
@@ -817,6 +827,21 @@ class ClusterServiceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadLora(self, request_iterator, context):
+        """Uploads a LoRA adapter, and returns once requests can name it. It replaces any adapter of that name. If the call
+        fails or is cancelled before the switch, nothing changes. GetStatus lists the adapters.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadLora(self, request, context):
+        """Removes a LoRA adapter. Running requests finish on it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Stop(self, request, context):
         """Stops the whole service. It returns once the workers have exited.
         """
@@ -856,6 +881,16 @@ def add_ClusterServiceServicer_to_server(servicer, server):
                     servicer.UpdateWeights,
                     request_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.UpdateWeightsRequest.FromString,
                     response_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'LoadLora': grpc.stream_unary_rpc_method_handler(
+                    servicer.LoadLora,
+                    request_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.LoadLoraRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.LoadLoraResponse.SerializeToString,
+            ),
+            'UnloadLora': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadLora,
+                    request_deserializer=kvrelay_dot_v1_dot_kvrelay__pb2.UnloadLoraRequest.FromString,
+                    response_serializer=kvrelay_dot_v1_dot_kvrelay__pb2.UnloadLoraResponse.SerializeToString,
             ),
             'Stop': grpc.unary_unary_rpc_method_handler(
                     servicer.Stop,
@@ -1026,6 +1061,60 @@ class ClusterService:
             '/kvrelay.v1.ClusterService/UpdateWeights',
             kvrelay_dot_v1_dot_kvrelay__pb2.UpdateWeightsRequest.SerializeToString,
             kvrelay_dot_v1_dot_kvrelay__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadLora(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/kvrelay.v1.ClusterService/LoadLora',
+            kvrelay_dot_v1_dot_kvrelay__pb2.LoadLoraRequest.SerializeToString,
+            kvrelay_dot_v1_dot_kvrelay__pb2.LoadLoraResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadLora(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvrelay.v1.ClusterService/UnloadLora',
+            kvrelay_dot_v1_dot_kvrelay__pb2.UnloadLoraRequest.SerializeToString,
+            kvrelay_dot_v1_dot_kvrelay__pb2.UnloadLoraResponse.FromString,
             options,
             channel_credentials,
             insecure,

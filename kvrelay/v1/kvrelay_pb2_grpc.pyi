@@ -283,6 +283,12 @@ class ClusterServiceStub:
     """Uploads new weights for the same architecture, and returns once new requests use them. Running requests finish
     on the old weights. If the call fails or is cancelled before the switch, nothing changes.
     """
+    LoadLora: _grpc.StreamUnaryMultiCallable[_kvrelay_pb2.LoadLoraRequest, _kvrelay_pb2.LoadLoraResponse]
+    """Uploads a LoRA adapter, and returns once requests can name it. It replaces any adapter of that name. If the call
+    fails or is cancelled before the switch, nothing changes. GetStatus lists the adapters.
+    """
+    UnloadLora: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.UnloadLoraRequest, _kvrelay_pb2.UnloadLoraResponse]
+    """Removes a LoRA adapter. Running requests finish on it."""
     Stop: _grpc.UnaryUnaryMultiCallable[_kvrelay_pb2.StopRequest, _kvrelay_pb2.StopResponse]
     """Stops the whole service. It returns once the workers have exited."""
 
@@ -305,6 +311,12 @@ class ClusterServiceAsyncStub(ClusterServiceStub):
     """Uploads new weights for the same architecture, and returns once new requests use them. Running requests finish
     on the old weights. If the call fails or is cancelled before the switch, nothing changes.
     """
+    LoadLora: _aio.StreamUnaryMultiCallable[_kvrelay_pb2.LoadLoraRequest, _kvrelay_pb2.LoadLoraResponse]  # type: ignore[assignment]
+    """Uploads a LoRA adapter, and returns once requests can name it. It replaces any adapter of that name. If the call
+    fails or is cancelled before the switch, nothing changes. GetStatus lists the adapters.
+    """
+    UnloadLora: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.UnloadLoraRequest, _kvrelay_pb2.UnloadLoraResponse]  # type: ignore[assignment]
+    """Removes a LoRA adapter. Running requests finish on it."""
     Stop: _aio.UnaryUnaryMultiCallable[_kvrelay_pb2.StopRequest, _kvrelay_pb2.StopResponse]  # type: ignore[assignment]
     """Stops the whole service. It returns once the workers have exited."""
 
@@ -360,6 +372,24 @@ class ClusterServiceServicer(metaclass=_abc_1.ABCMeta):
         """Uploads new weights for the same architecture, and returns once new requests use them. Running requests finish
         on the old weights. If the call fails or is cancelled before the switch, nothing changes.
         """
+
+    @_abc_1.abstractmethod
+    def LoadLora(
+        self,
+        request_iterator: _MaybeAsyncIterator[_kvrelay_pb2.LoadLoraRequest],
+        context: _ServicerContext,
+    ) -> _typing.Union[_kvrelay_pb2.LoadLoraResponse, _abc.Awaitable[_kvrelay_pb2.LoadLoraResponse]]:
+        """Uploads a LoRA adapter, and returns once requests can name it. It replaces any adapter of that name. If the call
+        fails or is cancelled before the switch, nothing changes. GetStatus lists the adapters.
+        """
+
+    @_abc_1.abstractmethod
+    def UnloadLora(
+        self,
+        request: _kvrelay_pb2.UnloadLoraRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_kvrelay_pb2.UnloadLoraResponse, _abc.Awaitable[_kvrelay_pb2.UnloadLoraResponse]]:
+        """Removes a LoRA adapter. Running requests finish on it."""
 
     @_abc_1.abstractmethod
     def Stop(

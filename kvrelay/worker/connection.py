@@ -116,8 +116,11 @@ class GatewayConnection:
                 self._setup_tasks[test] = self._reply_later(query, self._open_speed_test(command))
             case messages.RunSpeedTest(query, test, size):
                 self._reply_later(query, self._run_speed_test(query, self._speed_tests[test], size))
-            case messages.KeepVersions(release, versions):
-                context.weight_loader.retain(self, versions, release)
+            case messages.KeepVersions(release, versions, adapters):
+                context.weight_loader.record_releases(release, adapters)
+                context.weight_loader.retain(self, versions)
+            case messages.SwitchAdapters(query, adapters):
+                send(QueryResult(query, refused=not context.weight_loader.switch_adapters(adapters)))
             case messages.PutWeights(query, upload) | messages.LoadUpload(query, upload):
                 self._uploads.add(upload)
                 self._setup_tasks[upload] = self._reply_later(query, context.weight_loader.handle(command))
@@ -147,7 +150,7 @@ class GatewayConnection:
     def _start_job(self, command: messages.StartJob) -> None:
         job, send = command.job, self._outbox.send
         engine, connector = self._context.engine, self._context.connector
-        if job.version and job.version not in engine.executor.versions:
+        if not all(map(self._context.weight_loader.is_loaded, filter(None, (job.version, job.adapter)))):
             raise LinkError("the gateway has not heard that those weights are gone")  # The gateway then reconnects.
         match command:
             case messages.Generate():

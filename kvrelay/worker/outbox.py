@@ -7,7 +7,7 @@ from itertools import islice
 
 from kvrelay.engine.load import worker_load
 from kvrelay.protocol.job import JobEvent, Token
-from kvrelay.protocol.messages import Reply, ToWorker, WorkerUpdate
+from kvrelay.protocol.messages import Reply, ToWorker, WorkerState, WorkerUpdate
 from kvrelay.routing.views import WorkerLoad
 from kvrelay.transport.channel import Channel
 from kvrelay.worker.context import WorkerContext
@@ -24,6 +24,7 @@ class Outbox:
         self._events: list[JobEvent | Reply | WorkerUpdate] = []
         self._cache_changes = context.cached_keys()
         self._update_due_at = 0.0
+        self._sent_state: WorkerState | None = None
         self._load = WorkerLoad()
         self._load_due_at = 0.0
         context.subscribers[self.send_update] = self._cache_changes
@@ -66,8 +67,10 @@ class Outbox:
             sequences = [*scheduler.admitted, *scheduler.waiting]
             self._load = worker_load(sequences, scheduler.slots, scheduler.costs, engine.idle_s, self._is_own_job)
             self._load_due_at = time.monotonic() + UPDATE_EVERY_S
+        new_state = None if context.state is self._sent_state else context.state
+        self._sent_state = context.state
         return WorkerUpdate(
-            context.state,
+            new_state,
             self._load,
             scheduler.costs,
             {peer.worker: link.costs for peer, link in context.links.by_source.items() if link.alive},

@@ -155,6 +155,8 @@ class Worker:
             followers=tuple(Rank(node=other.peer.host, pid=other.pid) for other in self.followers.loaded),
             processor=self._processor,
             saved_update=self.weight_loader.saved_update,
+            saved_adapters=self.weight_loader.saved_adapters,
+            adapters=context.state.weight_versions.adapters,
             drafters=tuple(drafter.name for drafter in engine.scheduler.speculator.drafters),
             cannot_compact=engine.model.cannot_compact,
         )
@@ -204,6 +206,6 @@ class Worker:
     def _on_weights_change(self) -> None:
         versions = self.weight_loader.weight_versions
         # After an update, every job names its own weights, so links no longer compare them.
-        if versions.release.number or versions.loaded != (self._identity.weights,):
+        if versions.release.number or tuple(self.engine.executor.versions) != (self._identity.weights,):
             self.agent.identity = self._identity.without_weights()
         self.context.change_state(weight_versions=versions)

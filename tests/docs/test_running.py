@@ -14,6 +14,7 @@ from kvrelay.bench.server import SMALL_MODEL, running_server
 from kvrelay.connecting import DEFAULT_ADDRESS
 from tests.docs.blocks import BASH, PAGES, ROOT, blocks_of
 from tests.support import tiny
+from tests.support.adapters import save_adapter
 from tests.support.texts import PASSAGE
 
 pytestmark = pytest.mark.slow
@@ -30,6 +31,7 @@ model = transformers.AutoModelForCausalLM.from_pretrained({SMALL_MODEL!r})
 # Besides succeeding, these pages' examples must print something that matches.
 PRINTED = {
     "README.md": r'"object": ?"chat\.completion"',
+    "lora.md": r"sql \w{16}",
     "margins.md": r"\[100%\]",
     "updates.md": r"Step 4: loss .* weights \w{16} say",
 }
@@ -41,6 +43,7 @@ def home(tmp_path_factory):
     home = tmp_path_factory.mktemp("reader")
     for seed, name in enumerate([SMALL_MODEL, "checkpoint-500"]):
         tiny.save(tiny.random_model(seed=seed, max_position_embeddings=POSITIONS), home / name)
+    save_adapter(tiny.random_model(), home / "sql-adapter")
     (home / "docs").symlink_to(ROOT / "docs")
     (home / "chapter.txt").write_text(PASSAGE)
     rows = [{"timestamp": 200 * n, "input_length": 600, "output_length": 20, "hash_ids": [0, n + 1]} for n in range(40)]

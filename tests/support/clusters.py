@@ -56,20 +56,21 @@ class LocalCluster:
     def __init__(self, stack, folder, pool_tokens, dtype, valve, ucx, link_limit, settings):
         self.workers = {}
         self.followers = {}
-        self.overlap = self.shares_pools = self.pipelines = False
+        self.overlap = self.shares_pools = self.pipelines = self.own_models = False
         self._infos = {}
         self._stack, self._folder, self._valve, self._ucx = stack, folder, valve, ucx
         self.state = settings.get("state_dir") or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stated = Settings(model="tiny", **STEP_BY_STEP | settings | {"state_dir": self.state})
         precision = stated.model_dump(include={"quantization", "kv_cache_dtype"}, exclude_defaults=True)
         model = load(folder, dtype, "auto", stated.pool_form, **precision)
+        load_again = partial(load.__wrapped__, folder, dtype, "auto", stated.pool_form, **precision)
         own = {"model": str(folder), "dtype": dtype, "pool_tokens": pool_tokens, "link_limit": link_limit}
         self._settings = stated.model_copy(update=own)
         self._new_worker = lambda name, role, other, spare_bytes: Worker(
             name,
             role,
             Engine(
-                other or model,
+                other or (load_again() if self.own_models else model),
                 pool_tokens,
                 tiers=open_tiers(name, stated),
                 speculates=stated.speculation == "auto",
@@ -149,6 +150,7 @@ async def local_cluster(
     overlap=False,
     shares_pools=False,
     pipelines=False,
+    own_models=False,
     **settings,
 ):
     async with AsyncExitStack() as stack:
@@ -163,6 +165,7 @@ async def local_cluster(
             {name: value for name, value in settings.items() if name != "client_options"},
         )
         cluster.overlap, cluster.shares_pools, cluster.pipelines = overlap, shares_pools, pipelines
+        cluster.own_models = own_models  # Workers otherwise share one model, and so its LoRA adapters.
         for role, count in (("prefill", prefill), ("decode", decode)):
             for index in range(count):
                 await cluster.start(f"{role}-{index}")

@@ -1,10 +1,18 @@
 """What a cluster serves and keeps, around an update of its weights."""
 
+import asyncio
 import gc
 import glob
 import weakref
+from contextlib import asynccontextmanager
 
-from tests.support import tiny
+from kvrelay import AsyncClient
+from kvrelay.api.listeners import listen
+from kvrelay.api.server import follow_roster, new_service
+from kvrelay.api.tokenization.tokenizer import Tokenizer
+from kvrelay.gateway.weights.deployed import ResumingDirectory
+from kvrelay.settings import Settings
+from tests.support import clusters, tiny
 from tests.support.clusters import GREEDY, eventually, local_cluster
 from tests.support.engines import load, reference
 
@@ -57,3 +65,23 @@ async def assert_updates_spread(first, later, ucx=None):
         await eventually(lambda: set(shelved(cluster)) == {version_of(first)}, "the old files were deleted")
         await cluster.client.stop()
         assert not list(cluster.state.glob("weights/*"))
+
+
+@asynccontextmanager
+async def detached_gateway(cluster, folder, **settings):
+    """Yield a client of a gateway that is set up as `host_gateway` sets one up."""
+    cluster.service.gateway.close()
+    settings = Settings(model="tiny", grpc_port=0, http_port=0, detach=True, ray_address="auto", **settings)
+    service = new_service(settings, Tokenizer(folder), clusters.SECRET, ResumingDirectory(cluster))
+    tasks = [
+        asyncio.create_task(follow_roster(service.gateway, service.directory)),
+        asyncio.create_task(service.adapters.keep_loading_from_settings()),
+    ]
+    try:
+        async with listen(service) as addresses, AsyncClient(addresses.grpc) as client:
+            await eventually(lambda: len(service.gateway.workers) == 2, "it found the workers")
+            yield client
+    finally:
+        for task in tasks:
+            task.cancel()
+        service.gateway.close()

@@ -1,29 +1,21 @@
 """Updated weights survive the end of their service."""
 
-import asyncio
 import shlex
 import shutil
 import threading
-from contextlib import asynccontextmanager
 
 import pytest
 
-from kvrelay import AsyncClient
-from kvrelay.api.listeners import listen
-from kvrelay.api.server import follow_roster, new_service
-from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import ModelError
 from kvrelay.gateway.weights import versions
-from kvrelay.gateway.weights.deployed import ResumingDirectory
 from kvrelay.models.decoder import Decoder
 from kvrelay.protocol.messages import WeightsRelease
-from kvrelay.settings import Settings
 from kvrelay.worker.weights import loader as weight_loader
 from kvrelay.worker.weights import saved
 from kvrelay.worker.weights.store import CheckpointStore
 from tests.support import clusters
 from tests.support.clusters import eventually, local_cluster, until_ready
-from tests.support.updates import assert_serves, version_of
+from tests.support.updates import assert_serves, detached_gateway, version_of
 
 
 @pytest.fixture
@@ -36,22 +28,6 @@ def new_cluster(tmp_path, monkeypatch):
         return local_cluster(folder, state_dir=tmp_path)
 
     return start
-
-
-@asynccontextmanager
-async def detached_gateway(cluster, folder):
-    """Yield a client of a gateway that is set up as `host_gateway` sets one up."""
-    cluster.service.gateway.close()
-    settings = Settings(model="tiny", grpc_port=0, http_port=0, detach=True, ray_address="auto")
-    service = new_service(settings, Tokenizer(folder), clusters.SECRET, ResumingDirectory(cluster))
-    following = asyncio.create_task(follow_roster(service.gateway, service.directory))
-    try:
-        async with listen(service) as addresses, AsyncClient(addresses.grpc) as client:
-            await eventually(lambda: len(service.gateway.workers) == 2, "it found the workers")
-            yield client
-    finally:
-        following.cancel()
-        service.gateway.close()
 
 
 def saved_versions(state):

@@ -7,7 +7,6 @@ from kvrelay.api.anthropic.errors import MESSAGES_PATH
 from kvrelay.api.anthropic.requests import parse_messages
 from kvrelay.api.http.delivery import Deliveries
 from kvrelay.api.http.messages import EventStream, json_response, named_events, read_json
-from kvrelay.api.openai.endpoints import check_model
 from kvrelay.api.service import Service
 from kvrelay.api.translation.bodies import callers_names
 from kvrelay.errors import invalid
@@ -21,14 +20,14 @@ def add_anthropic_routes(router: APIRouter, service: Service, deliveries: Delive
         caller = request.state.caller
         service.check_capacity(caller)
         parsed = await read_json(service, request, parse_messages)
-        check_model(service, parsed.model)
+        service.check_model(parsed.model)
         max_tokens = parsed.request.fitted_max_tokens
         if max_tokens is None:
             raise invalid("max_tokens", "is required")
         with callers_names(parsed.field_names):
-            answer = await service.answer(parsed.request, caller)
+            answer = await service.answer(parsed.request.for_model(parsed.model), caller)
         headers = deliveries.begin(request, answer)
-        message = MessageFormatter(answer, service.name, max_tokens)
+        message = MessageFormatter(answer, answer.adapter or service.name, max_tokens)
         if parsed.stream:
             return EventStream(named_events(message.events()), headers)
         return json_response(await message.whole(), headers=headers)
@@ -36,7 +35,7 @@ def add_anthropic_routes(router: APIRouter, service: Service, deliveries: Delive
     @router.post(f"{MESSAGES_PATH}/count_tokens")
     async def count_tokens(request: Request) -> Response:
         parsed = await read_json(service, request, parse_messages)
-        check_model(service, parsed.model)
+        service.check_model(parsed.model)
         [prompt] = parsed.request.prompts
         with callers_names(parsed.field_names):
             tokens = await service.tokenize(prompt, parsed.request.options, request.state.caller)

@@ -79,10 +79,14 @@ class Contexts:
     def abandon(self, write: Write, weights: str) -> None:
         self.purger.abandon(write.owner, write.version, self._registry.cache_name(weights))
 
-    async def read(self, reference: str, tenant: str, weights: str, held: contextlib.ExitStack | None) -> Version:
+    async def read(
+        self, reference: str, tenant: str, weights: str, held: contextlib.ExitStack | None, adapter: str = ""
+    ) -> Version:
         """Return a context's current version. A request on it passes `held`, and closes that when it has ended."""
-        owner, holders = self._owner(tenant), self.purger.holders(weights)
+        owner, holders = self._owner(tenant), self.purger.holders(weights, adapter)
         version = await self.store.call(ContextStore.read, owner, reference, holders)
+        if version.content.compaction and adapter:
+            raise invalid("context", "is compacted for the base model, so a LoRA adapter cannot use it")
         if version.content.compaction:
             self.check_can_compact("context")
         version = await self._render_again(version, tenant)

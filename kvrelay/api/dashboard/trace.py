@@ -29,6 +29,7 @@ class Trace:
     choices: int
     trace_headers: Mapping[str, str] = field(default_factory=dict)
     """The caller's W3C trace context."""
+    adapter: str | None = None
     sampling: RequestedSampling | None = None
     attempts: list[AttemptStats] = field(default_factory=list)
     """The attempts of the first choice, which is also the one that the report describes."""

@@ -70,6 +70,16 @@ class Cluster(rpc.ClusterServiceServicer):
         chunks = (from_message(request, CheckpointChunk) async for request in requests)
         return to_message(await self._service.update_weights(chunks), pb.UpdateWeightsResponse)
 
+    async def LoadLora(self, requests: AsyncIterator[pb.LoadLoraRequest], call: Call) -> pb.LoadLoraResponse:
+        first = await anext(requests, pb.LoadLoraRequest())
+        others = (from_message(request, CheckpointChunk) async for request in requests)
+        adapter = await self._service.adapters.load(first.name, from_message(first, CheckpointChunk), others)
+        return to_message({"adapter": adapter}, pb.LoadLoraResponse)
+
+    async def UnloadLora(self, request: pb.UnloadLoraRequest, call: Call) -> pb.UnloadLoraResponse:
+        await self._service.adapters.unload(request.name)
+        return pb.UnloadLoraResponse()
+
     async def Stop(self, request: pb.StopRequest, call: Call) -> pb.StopResponse:
         await asyncio.shield(self._service.stop())  # A caller that hangs up must not interrupt the shutdown.
         return pb.StopResponse()

@@ -23,7 +23,7 @@ from kvrelay.api.http.messages import (
     server_sent,
 )
 from kvrelay.api.http.tokens import add_token_routes
-from kvrelay.api.openai.endpoints import CALLS, check_model, start_answer
+from kvrelay.api.openai.endpoints import CALLS, start_answer
 from kvrelay.api.request import JsonObject
 from kvrelay.api.responses.routes import add_responses_routes
 from kvrelay.api.service import Service
@@ -69,11 +69,12 @@ class _Routes:
         return caller_of(self._service, request, read_only=True)
 
     async def models(self) -> Response:
-        return json_response({"object": "list", "data": [self._model()]})
+        names = [self._service.name, *(adapter.name for adapter in self._service.adapters.loaded)]
+        return json_response({"object": "list", "data": [self._model(name) for name in names]})
 
     async def model(self, name: str) -> Response:
-        check_model(self._service, name)
-        return json_response(self._model())
+        self._service.check_model(name)
+        return json_response(self._model(name or self._service.name))
 
     async def cluster(self, request: Request) -> Response:
         return json_response(await self._service.status_for(request.state.caller))
@@ -100,6 +101,7 @@ class _Routes:
             return json_response(await response.whole(), headers=headers)
         return EventStream(server_sent(response.events(delivery.stream_options)), headers)
 
-    def _model(self) -> JsonObject:
-        described = {"id": self._service.name, "object": "model", "created": self._started_at, "owned_by": "kvrelay"}
-        return described | {"max_model_len": self._service.max_model_len}
+    def _model(self, name: str) -> JsonObject:
+        parent = None if name == self._service.name else self._service.name
+        described = {"id": name, "object": "model", "created": self._started_at, "owned_by": "kvrelay"}
+        return described | {"parent": parent, "max_model_len": self._service.max_model_len}

@@ -6,7 +6,6 @@ from fastapi import APIRouter, Request, Response
 from pydantic import Field
 
 from kvrelay.api.http.messages import json_response, read_json
-from kvrelay.api.openai.endpoints import check_model
 from kvrelay.api.openai.fields import chat_messages, tools
 from kvrelay.api.request import TOKEN_IDS, JsonObject, Options, Prompt, check, check_options, only_prompt
 from kvrelay.api.service import Service
@@ -40,7 +39,7 @@ def add_token_routes(router: APIRouter, service: Service) -> None:
     async def tokenize(request: Request) -> Response:
         caller = request.state.caller
         body, prompt, options = await read_json(service, request, _parse_tokenize)
-        check_model(service, body.model)
+        service.check_model(body.model)
         # A chat template writes its own special tokens, whatever `add_special_tokens` says.
         add_bos = prompt.is_chat or body.add_special_tokens is not False
         tokens = await service.tokenize(prompt, options, caller, add_bos) if prompt.content else []
@@ -52,7 +51,7 @@ def add_token_routes(router: APIRouter, service: Service) -> None:
     @router.post("/detokenize")
     async def detokenize(request: Request) -> Response:
         model, tokens = await read_json(service, request, _parse_detokenize)
-        check_model(service, model)
+        service.check_model(model)
         return json_response({"prompt": await service.detokenize(tokens, request.state.caller)})
 
 

@@ -11,7 +11,7 @@ from kvrelay.api.openai.requests import Delivery, OpenAIRequest, parse_chat, par
 from kvrelay.api.request import JsonObject
 from kvrelay.api.service import Service
 from kvrelay.api.translation.bodies import callers_names
-from kvrelay.errors import UnknownModelError, invalid
+from kvrelay.errors import invalid
 
 CALLS: dict[str, tuple[Callable[[JsonObject], OpenAIRequest], type[TextResponse | ChatResponse]]] = {
     "/v1/completions": (parse_completion, TextResponse),
@@ -27,15 +27,10 @@ async def start_answer(
         raise invalid("url", f"should be {' or '.join(CALLS)}, not {url[:80]!r}")
     parse, shape = CALLS[url]
     parsed = await service.inputs.run(caller.tenant, len(body), lambda: parse(json_object(body)))
-    check_model(service, parsed.delivery.model)
+    request = replace(parsed.request, background=background).for_model(parsed.delivery.model)
     with callers_names(parsed.field_names):
-        answer = await service.answer(replace(parsed.request, background=background), caller)
-    return answer, shape(answer, service.name, parsed), parsed.delivery
-
-
-def check_model(service: Service, name: str | None) -> None:
-    if name and name != service.name:
-        raise UnknownModelError(f"model: this server has {service.name}, not {name[:200]}", "model")
+        answer = await service.answer(request, caller)
+    return answer, shape(answer, answer.adapter or service.name, parsed), parsed.delivery
 
 
 def json_object(body: bytes | bytearray) -> JsonObject:

@@ -13,7 +13,6 @@ from kvrelay.api.answer import Answer
 from kvrelay.api.auth import Caller
 from kvrelay.api.http.delivery import Deliveries
 from kvrelay.api.http.messages import EventStream, json_response, named_events, read_json
-from kvrelay.api.openai.endpoints import check_model
 from kvrelay.api.request import MAX_REQUEST_BYTES, JsonObject, Message
 from kvrelay.api.responses.answers import ResponseFormatter
 from kvrelay.api.responses.requests import FIELD_NAMES, ResponsesRequest, parse_response_request
@@ -45,15 +44,16 @@ class _Routes:
         caller = request.state.caller
         service.check_capacity(caller)
         parsed = await read_json(service, request, parse_response_request)
-        check_model(service, parsed.body.model)
+        service.check_model(parsed.body.model)
         previous_id = parsed.body.previous_response_id
         previous = self._store.get(caller.tenant, previous_id, "previous_response_id").turn if previous_id else None
         history = await self._history(request, previous) if previous else []
         with callers_names(FIELD_NAMES):
-            answer = await self._start(parsed.after(history), set(parsed.strict_by_default), caller)
+            asked = parsed.after(history).for_model(parsed.body.model)
+            answer = await self._start(asked, set(parsed.strict_by_default), caller)
         headers = self._deliveries.begin(request, answer)
         on_finish = partial(self._keep, request, parsed, previous)
-        response = ResponseFormatter(answer, service.name, parsed.echoed, on_finish)
+        response = ResponseFormatter(answer, answer.adapter or service.name, parsed.echoed, on_finish)
         if parsed.body.stream:
             return EventStream(named_events(response.events()), headers)
         return json_response(await response.whole(), headers=headers)

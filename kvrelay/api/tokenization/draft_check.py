@@ -19,6 +19,8 @@ def check_draft_model(folder: Path, served: Tokenizer) -> None:
     for role, spec in (("served model", served.spec), ("draft model", draft_spec)):
         if not isinstance(spec, ModelSpec):
             raise ModelError(f"the {role} must run on the tuned back end, and {spec.why}")
+    if isinstance(draft_spec, ModelSpec) and draft_spec.is_recurrent:
+        raise ModelError("it has recurrent layers, whose state cannot be rolled back after a rejected draft")
     if abs(draft_spec.vocab_size - served.size) > VOCABULARY_TOLERANCE:
         raise ModelError(f"it has {draft_spec.vocab_size} tokens, and the served model {served.size}; {ADVICE}")
     if not any((folder / name).exists() for name in TOKENIZER_FILES):

@@ -71,7 +71,7 @@ def _gen_ai_attributes(trace: Trace, model: str, phases: list[Span]) -> Attribut
 
     attributes: Attributes = {
         "gen_ai.request.id": trace.id,
-        "gen_ai.response.model": model,
+        "gen_ai.response.model": trace.adapter or model,
         "gen_ai.usage.prompt_tokens": trace.prompt_tokens,
         "gen_ai.usage.completion_tokens": trace.output_tokens,
         "gen_ai.usage.num_sequences": trace.choices,

@@ -44,11 +44,14 @@ class ContextPurger:
         self._abandoned: list[_Read] = []
         self._due = asyncio.Event()
 
-    def holders(self, version: str = "") -> Holders:
-        """Return this service's holders, with the cache name of a version, by default the initial weights."""
+    def holders(self, version: str = "", adapter: str = "") -> Holders:
+        """Return this service's holders, with the cache name of a version, by default the initial weights.
+
+        Cache keys start from a model's name followed by the adapter's, so the store takes the two as one name.
+        """
         present = self._present()
         absent = [name for name in self._registry.names if name not in present] if self._has_disk_cache else []
-        return Holders(self._registry.cache_name(version), list(present), absent)
+        return Holders(self._registry.cache_name(version) + adapter, list(present), absent)
 
     @contextlib.contextmanager
     def watching(self, owner: Owner, version: Version, model: str) -> Iterator[None]:

@@ -66,7 +66,8 @@ VERSION_3 = (
     "CREATE INDEX by_name ON contexts (tenant, name)",
     "CREATE TABLE first_segments (context TEXT NOT NULL, digest BLOB NOT NULL, PRIMARY KEY (context, digest))",
 )
-MIGRATIONS = (VERSION_1, VERSION_2, VERSION_3)
+VERSION_4 = ("CREATE TABLE adapters (first_version TEXT PRIMARY KEY, number INTEGER NOT NULL, release TEXT NOT NULL)",)
+MIGRATIONS = (VERSION_1, VERSION_2, VERSION_3, VERSION_4)
 """A new database runs every migration, so every database of a version has the same tables."""
 VERSION = len(MIGRATIONS)
 

@@ -1,1 +1,1 @@
-"""Live weight updates: the gateway's side. A worker's side is in kvrelay/worker/weights."""
+"""Live weight updates and LoRA adapters: the gateway's side. A worker's side is in kvrelay/worker/weights."""

@@ -1,6 +1,6 @@
-"""Records a detached service's current weight update on the head node, so that it survives a restart.
+"""Records a detached service's current weight update and adapters on the head node, so that they survive a restart.
 
-The record only names the version. The version's files are on the workers' disks.
+The records only name the versions. The versions' files are on the workers' disks.
 """
 
 import logging
@@ -8,11 +8,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import msgspec
+
 from kvrelay.errors import UnavailableError
 from kvrelay.gateway.contexts.schema import transaction
 from kvrelay.gateway.contexts.store import ContextStore
 from kvrelay.gateway.directory import Directory, Result, Roster
-from kvrelay.protocol.messages import WeightsRelease, short_version
+from kvrelay.protocol.adapters import NO_ADAPTERS, AdapterRelease
+from kvrelay.protocol.messages import WeightsRelease, WorkerInfo, short_version
 
 log = logging.getLogger(__name__)
 
@@ -28,18 +31,29 @@ def record_update(store: ContextStore, first_version: str, release: WeightsRelea
         )
 
 
-def recorded_update(store: ContextStore, first_version: str) -> WeightsRelease:
+def record_adapters(store: ContextStore, first_version: str, release: AdapterRelease) -> None:
+    with transaction(store.path, creating=True) as database:
+        database.execute(
+            """INSERT INTO adapters VALUES (?, ?, ?) ON CONFLICT (first_version) DO UPDATE
+            SET number = excluded.number, release = excluded.release WHERE excluded.number > number""",
+            (first_version, release.number, msgspec.json.encode(release).decode()),
+        )
+
+
+def recorded_releases(store: ContextStore, first_version: str) -> tuple[WeightsRelease, AdapterRelease]:
     with transaction(store.path, writing=False) as database:
         query = "SELECT number, version FROM updates WHERE first_version = ?"
-        return WeightsRelease(*database.execute(query, (first_version,)).fetchone() or (0, first_version))
+        weights = WeightsRelease(*database.execute(query, (first_version,)).fetchone() or (0, first_version))
+        row = database.execute("SELECT release FROM adapters WHERE first_version = ?", (first_version,)).fetchone()
+        return weights, msgspec.json.decode(row[0], type=AdapterRelease) if row else NO_ADAPTERS
 
 
 class ResumingDirectory:
-    """Wraps a directory so that every worker reports at least the recorded release, and none serves older weights."""
+    """Wraps a directory so that every worker reports at least the recorded releases, and none serves older weights."""
 
     def __init__(self, directory: Directory) -> None:
         self._directory = directory
-        self._recorded: WeightsRelease | None = None
+        self._recorded: tuple[WeightsRelease, AdapterRelease] | None = None
 
     def roster(self) -> Roster:
         roster = self._directory.roster()
@@ -48,17 +62,20 @@ class ResumingDirectory:
         if self._recorded is None:
             first_version = roster.workers[0].identity.weights
             try:
-                self._recorded = self._directory.contexts(partial(recorded_update, first_version=first_version))
+                self._recorded = self._directory.contexts(partial(recorded_releases, first_version=first_version))
             except UnavailableError as error:
                 return Roster((), {"weights": f"it is not known whether an update is in force: {error}"})
-            if self._recorded.number:
-                log.warning("Going on with the updated weights %s", short_version(self._recorded.version))
-        recorded = self._recorded
-        workers = (replace(w, release=recorded) if recorded.supersedes(w.release) else w for w in roster.workers)
-        return replace(roster, workers=tuple(workers))
+            if (weights := self._recorded[0]).number:
+                log.warning("Going on with the updated weights %s", short_version(weights.version))
+        return replace(roster, workers=tuple(_with_releases(worker, *self._recorded) for worker in roster.workers))
 
     def stop(self) -> None:
         self._directory.stop()
 
     def contexts(self, call: Callable[[ContextStore], Result]) -> Result:
         return self._directory.contexts(call)
+
+
+def _with_releases(worker: WorkerInfo, weights: WeightsRelease, adapters: AdapterRelease) -> WorkerInfo:
+    release = weights if weights.supersedes(worker.release) else worker.release
+    return replace(worker, release=release, adapters=max(adapters, worker.adapters))

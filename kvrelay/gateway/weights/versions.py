@@ -1,11 +1,11 @@
-"""Tells the workers which versions of the weights this gateway needs, and has a worker load any that it lacks."""
+"""Tells the workers which versions of weights and adapters this gateway needs, and has each load any that it lacks."""
 
 import asyncio
 import logging
 import random
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from kvrelay.errors import UnavailableError
@@ -48,9 +48,9 @@ class VersionDistributor:
                 self._send_if_not_current(version)
 
     def send_needed_versions(self) -> None:
-        release = self._registry.release
-        keep = KeepVersions(release, sorted({release.version, *self._pins}))
-        for name, worker in self._registry.workers.items():
+        registry = self._registry
+        keep = KeepVersions(registry.release, sorted({*registry.current_versions, *self._pins}), registry.adapters)
+        for name, worker in registry.workers.items():
             if self._last_sent.get(name) != (worker, keep):
                 self._last_sent[name] = worker, keep
                 worker.send(keep)
@@ -76,7 +76,7 @@ class VersionDistributor:
             task.cancel()
 
     def _send_if_not_current(self, version: str) -> None:
-        if version != self._registry.release.version:
+        if version not in self._registry.current_versions:
             self.send_needed_versions()
 
     async def _load_once(self, worker: WorkerClient, version: str) -> WeightTransferStats | None:
@@ -109,28 +109,39 @@ class VersionDistributor:
         while True:
             self.send_needed_versions()
             for worker in self._registry.workers.values():
-                if worker not in self._catching_up and self._missing_version(worker):
+                if worker not in self._catching_up and self._missing_versions(worker):
                     self._catching_up[worker] = asyncio.create_task(self._catch_up(worker))
             await self._registry.changed()
 
-    def _missing_version(self, worker: WorkerClient) -> str | None:
-        """Return a version that the worker should load: the current one, or a pinned one that no worker serves."""
+    def _missing_versions(self, worker: WorkerClient) -> list[str]:
+        """Return the versions that the worker should load: the current ones, and pinned ones that no worker serves."""
         stranded = (version for version in self._pins if not self._registry.serving(version))
-        wanted = (self._registry.release.version, *stranded) if worker.healthy else ()
-        return next((version for version in wanted if not worker.has_loaded(version)), None)
+        wanted = dict.fromkeys((*self._registry.current_versions, *stranded)) if worker.healthy else {}
+        return [version for version in wanted if not worker.has_loaded(version)]
 
     async def _catch_up(self, worker: WorkerClient) -> None:
         retry_s = RETRY_S
+        failed: set[str] = set()  # A version that cannot be had must not hold up the others.
         try:
-            while version := self._missing_version(worker):
-                try:
-                    await self._load_once(worker, version)
-                except UnavailableError as error:
-                    log.warning("%s did not get the weights %s: %s", worker.id, short_version(version), error)
-                    worker.weights_problem = str(error)
-                    await asyncio.sleep(retry_s)
+            while missing := self._missing_versions(worker):
+                if version := next((version for version in missing if version not in failed), None):
+                    try:
+                        await self._load_once(worker, version)
+                    except UnavailableError as error:
+                        log.warning("%s did not get the version %s: %s", worker.id, short_version(version), error)
+                        worker.weights_problem = str(error)
+                        failed.add(version)
+                else:
+                    await self._wait_to_retry(worker, failed, retry_s)
                     retry_s = min(2 * retry_s, MAX_RETRY_S)
+                    failed.clear()
             worker.weights_problem = None
         finally:
             del self._catching_up[worker]
             self._registry.notify()
+
+    async def _wait_to_retry(self, worker: WorkerClient, failed: set[str], retry_s: float) -> None:
+        """The wait ends early if the worker comes to lack another version."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(retry_s):
+                await self._registry.wait_until(lambda: not failed.issuperset(self._missing_versions(worker)))

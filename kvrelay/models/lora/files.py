@@ -1,11 +1,12 @@
 """The files of an adapter, and the version that names their content. This module does not import torch."""
 
+import json
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from kvrelay.errors import ModelError
-from kvrelay.models.hub import ADAPTER_FILE, SHARD_INDEX, SINGLE_FILE
+from kvrelay.models.hub import ADAPTER_FILE, SHARD_INDEX, SINGLE_FILE, read_json
 
 CONFIG_FILE = "adapter_config.json"
 PICKLED_FILE = "adapter_model.bin"
@@ -31,6 +32,11 @@ def adapter_files(folder: Path) -> list[Path]:
     except (OSError, SafetensorError) as error:
         raise ModelError(f"cannot read {tensors}, which may be truncated: {error}") from error
     return files
+
+
+def read_config_text(file: Path) -> str:
+    """Return the config as a client sends it: in UTF-8, whichever of JSON's encodings the file has."""
+    return json.dumps(read_json(file))
 
 
 def _why_no_tensors(folder: Path) -> str:

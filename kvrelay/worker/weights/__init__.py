@@ -1,1 +1,1 @@
-"""A worker's side of live weight updates."""
+"""A worker's side of live weight updates and of LoRA adapters."""

@@ -1,30 +1,33 @@
-"""Receives new versions of the weights, loads them while the worker keeps stepping, and drops the unneeded ones."""
+"""Receives new weights and adapters, loads them while the worker keeps stepping, and drops the unneeded ones."""
 
 import asyncio
 import logging
 import shutil
 import time
-import zlib
-from collections.abc import AsyncIterator, Callable, Collection, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.messages import LoadVersion, UnloadVersion
 from kvrelay.engine.engine import Engine
 from kvrelay.errors import LinkError, ModelError, SetupError
-from kvrelay.models.checkpoint import shard_path, write_index
-from kvrelay.models.model import Model
+from kvrelay.models.checkpoint import write_index
+from kvrelay.models.lora.adapter import PeftAdapter
+from kvrelay.models.lora.files import is_adapter
 from kvrelay.models.quantization.footprint import loaded_bytes
 from kvrelay.models.update_validation import validate_new_weights
 from kvrelay.protocol import messages
+from kvrelay.protocol.adapters import AdapterRelease
 from kvrelay.protocol.messages import CheckpointChunk, QueryResult, WeightsRelease, WeightVersions, short_version
 from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
 from kvrelay.transport.wire import CheckpointManifest
+from kvrelay.worker.weights.adapters import drop_adapters, loaded_adapters
 from kvrelay.worker.weights.store import CheckpointStore
+from kvrelay.worker.weights.upload import append_chunk, without_folder
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +40,13 @@ LINGER_S = 20.0
 """How long a disconnected gateway's versions are kept. This may be the only worker that can resume its requests."""
 RELIST_S = 90.0
 """How long files that failed to load stay unlisted. It exceeds a gateway's longest wait between two tries."""
+
+
+class Staged(NamedTuple):
+    """Weights or an adapter that are in this rank's memory. Jobs can use them once `install` has run."""
+
+    version: str
+    install: Callable[[], Awaitable[None]]
 
 
 class WeightLoader:
@@ -53,7 +63,9 @@ class WeightLoader:
         """`spare_bytes` returns the memory that another version may take."""
         self.on_change: Callable[[], None] = lambda: None
         self.saved_update = store.saved_update
+        self.saved_adapters = store.saved_adapters
         self._engine = engine
+        self._adapters = loaded_adapters(engine)
         self._store = store
         self._checkpoint_transfer = checkpoint_transfer
         self._followers = followers
@@ -71,13 +83,27 @@ class WeightLoader:
 
     @property
     def weight_versions(self) -> WeightVersions:
-        return WeightVersions(self._store.release, tuple(self._engine.executor.versions), tuple(self._store.folders))
+        store, loaded = self._store, (*self._engine.executor.versions, *self._adapters)
+        return WeightVersions(store.release, loaded, tuple(store.folders), store.adapters)
 
-    def retain(self, holder: object, versions: Collection[str], release: WeightsRelease | None = None) -> None:
-        """Set the versions that `holder` needs. A holder is a gateway's connection, an upload or the store."""
-        if release and release.supersedes(self._store.release):
-            self._store.record_release(release)
+    def is_loaded(self, version: str) -> bool:
+        return version in self._engine.executor.versions or version in self._adapters
+
+    def record_releases(self, release: WeightsRelease, adapters: AdapterRelease) -> None:
+        """Take each of these that is later than the worker's own."""
+        store = self._store
+        latest = (release if release.supersedes(store.release) else store.release, max(adapters, store.adapters))
+        if latest != (store.release, store.adapters):
+            store.record_release(*latest)
             self.on_change()
+
+    def switch_adapters(self, adapters: AdapterRelease) -> bool:
+        if is_next := adapters.number > self._store.adapters.number:
+            self.record_releases(self._store.release, adapters)
+        return is_next
+
+    def retain(self, holder: object, versions: Collection[str]) -> None:
+        """Set the versions that `holder` needs. A holder is a gateway's connection, an upload or the store."""
         self._needs = {who: needed for who, needed in (self._needs | {holder: versions}).items() if needed}
         self._spawn(self._drop_unneeded())
 
@@ -130,23 +156,22 @@ class WeightLoader:
     async def _append_chunk(self, upload: str, chunk: CheckpointChunk) -> None:
         if upload not in self._uploads:
             self._uploads[upload] = self._store.new_folder()
-        await asyncio.to_thread(_append, self._uploads[upload], chunk)
+        await asyncio.to_thread(append_chunk, upload, self._uploads[upload], chunk)
 
     async def _load_upload(self, upload: str) -> str:
         folder = self._uploads[upload]
         try:
-            await self._off_loop(partial(write_index, folder))
-            await self._off_loop(partial(validate_new_weights, self._engine.model, folder))
-            async with self._room_for(None):
-                model = await self._read(folder)
-                version = model.fingerprint.weights
-                self._needs[upload] = [version]
-                self._store.add(version, folder)
-                await self._adopt(model)
-        except ModelError as error:  # The folder is internal, so its path is left out of the message.
-            message = str(error).replace(f"{folder}/", "").replace(f" in {folder}", "")
-            raise ModelError(message.replace(str(folder), "the checkpoint")) from error
-        return version
+            if not is_adapter(upload):
+                await self._off_loop(partial(write_index, folder))
+                await self._off_loop(partial(validate_new_weights, self._engine.model, folder))
+            async with self._room_for(upload):
+                staged = await (self._read_adapter if is_adapter(upload) else self._read_weights)(folder)
+                self._needs[upload] = [staged.version]
+                self._store.add(staged.version, folder)
+                await self._adopt(staged)
+        except ModelError as error:
+            raise without_folder(error, upload, folder) from error
+        return staged.version
 
     def _lend(self, version: str) -> CheckpointManifest:
         try:
@@ -171,28 +196,33 @@ class WeightLoader:
             return messages.WeightTransferStats(transport, sum(manifest.sizes) / (time.monotonic() - began_at))
 
     async def _load_stored(self, version: str) -> None:
-        others = {other for upload in self._uploads for other in self._needs.get(upload, ())} - {version}
-        if others - {self._store.release.version} and version != self._store.release.version:
+        updates = (upload for upload in self._uploads if not is_adapter(upload))
+        others = {other for upload in updates for other in self._needs.get(upload, ())} - {version}
+        if others - self._store.current and not (version in self._store.current or is_adapter(version)):
             raise SetupError("another update is under way")  # The two could otherwise wait for each other.
         async with self._room_for(version):
-            if version in self._engine.executor.versions:
+            if self.is_loaded(version):
                 return
             folder = self._folder_of(version)
             try:
-                if (model := await self._read(folder)).fingerprint.weights != version:
+                staged = await (self._read_adapter if is_adapter(version) else self._read_weights)(folder)
+                if staged.version != version:
                     raise ModelError(f"the weights in {folder} are not those of version {short_version(version)}")
             except ModelError:
                 self._quarantine(version)
                 raise
-            await self._adopt(model)
+            await self._adopt(staged)
 
     @asynccontextmanager
-    async def _room_for(self, version: str | None) -> AsyncIterator[None]:
+    async def _room_for(self, name: str) -> AsyncIterator[None]:
+        """`name` is a version's or an upload's. Adapters wait only for the lock."""
         loaded = self._engine.executor.versions
         async with self._room:
             try:
                 async with asyncio.timeout(ROOM_TIMEOUT_S):
-                    await self._room.wait_for(lambda: len(loaded) < MAX_LOADED_VERSIONS or version in loaded)
+                    await self._room.wait_for(
+                        lambda: len(loaded) < MAX_LOADED_VERSIONS or name in loaded or is_adapter(name)
+                    )
             except TimeoutError:
                 raise SetupError(f"requests were still running on earlier weights after {ROOM_TIMEOUT_S:g} s") from None
             try:
@@ -201,29 +231,42 @@ class WeightLoader:
                 self._room.notify_all()
                 self._spawn(self._drop_unneeded())
 
-    async def _read(self, folder: Path) -> Model:
+    async def _read_weights(self, folder: Path) -> Staged:
         model = self._engine.model
         if self._spare_bytes:
             size = await self._off_loop(partial(loaded_bytes, folder, model.kernels.dtype, model.quantization))
-            needed = size // (1 + len(self._followers))
-            spare = self._spare_bytes()
-            if needed > spare:
-                raise SetupError(
-                    f"new weights take {needed >> 20} MiB beside the old, and it has {max(spare, 0) >> 20} MiB "
-                    "to spare; serve with a lower --pool-tokens"
-                )
+            self._check_memory(size // (1 + len(self._followers)), "new weights take {} beside the old")
         if model.loads_beside_steps:
-            return await self._off_loop(partial(model.with_weights, folder))
-        return await self._engine.between_steps(self._compute, partial(model.with_weights, folder))
+            new = await self._off_loop(partial(model.with_weights, folder))
+        else:
+            new = await self._engine.between_steps(self._compute, partial(model.with_weights, folder))
+        return Staged(new.fingerprint.weights, partial(self._engine.add_version, new, self._compute))
 
-    async def _adopt(self, model: Model) -> None:
-        version = model.fingerprint.weights
-        if version in self._engine.executor.versions:
+    async def _read_adapter(self, folder: Path) -> Staged:
+        model, read = self._engine.model, await self._off_loop(partial(PeftAdapter, folder))
+        self._check_memory(read.parameters * model.kernels.dtype.itemsize, "the adapter takes {}")
+        adapter = await self._off_loop(partial(read.for_model, model))
+
+        async def install() -> None:
+            self._adapters[read.version] = adapter
+
+        return Staged(read.version, install)
+
+    def _check_memory(self, needed: int, what_it_takes: str) -> None:
+        if self._spare_bytes and needed > (spare := self._spare_bytes()):
+            raise SetupError(
+                f"{what_it_takes.format(f'{needed >> 20} MiB')}, and it has {max(spare, 0) >> 20} MiB to spare; "
+                f"{'unload an adapter, or ' if self._adapters else ''}serve with a lower --pool-tokens"
+            )
+
+    async def _adopt(self, staged: Staged) -> None:
+        version = staged.version
+        if self.is_loaded(version):
             return
         try:
             if self._followers:
                 await self._load_on_followers(version)
-            await self._engine.add_version(model, self._compute)
+            await staged.install()
         except BaseException:
             self._followers.broadcast(UnloadVersion(version))
             raise
@@ -238,22 +281,22 @@ class WeightLoader:
     def _retry_dropping(self) -> None:
         """A job may outlive its request, and so keep weights that no gateway needs: in a step, or for a residual."""
         loaded = self._engine.executor.versions
-        if len(loaded) > 1 and not all(map(self._is_needed, loaded)):
+        spare_weights = loaded if len(loaded) > 1 else ()
+        if not all(map(self._is_needed, (*spare_weights, *self._adapters))):
             self._spawn(self._drop_unneeded())
 
     async def _drop_unneeded(self) -> None:
         async with self._room:
-            loaded = self._engine.executor.versions
-            for version in self._engine.drop_versions(self._is_needed):
+            for version in self._engine.drop_versions(self._is_needed) + drop_adapters(self._engine, self._is_needed):
                 self._followers.broadcast(UnloadVersion(version))
             for version in self._store.own_versions():
-                if not (self._is_needed(version) or version in loaded):
+                if not (self._is_needed(version) or self.is_loaded(version)):
                     self._remove_files(version)
             self._room.notify_all()
             self.on_change()
 
     def _is_needed(self, version: str) -> bool:
-        return version == self._store.release.version or any(version in needed for needed in self._needs.values())
+        return version in self._store.current or any(version in needed for needed in self._needs.values())
 
     def _folder_of(self, version: str) -> Path:
         if version not in self._store.folders:
@@ -300,13 +343,3 @@ class WeightLoader:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
-
-
-def _append(folder: Path, chunk: CheckpointChunk) -> None:
-    if chunk.crc32 is not None and zlib.crc32(chunk.data) != chunk.crc32:
-        raise ModelError(f"a piece of file {chunk.file} did not arrive as it was sent")
-    if chunk.config is not None:
-        (folder / "config.json").write_text(chunk.config, "utf-8")
-    if chunk.data:
-        with shard_path(folder, chunk.file).open("ab") as file:
-            file.write(chunk.data)

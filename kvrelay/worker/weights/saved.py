@@ -5,7 +5,7 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 from kvrelay.cache.private import make_private_folder
@@ -48,13 +48,14 @@ class SavedUpdates:
             shutil.rmtree(old, ignore_errors=True)
 
 
-def describe_saved_update(workers: Iterable[WorkerInfo]) -> list[str]:
-    """Return the start-up lines that tell a user how to restore an update that an earlier service saved."""
-    for worker in workers:
-        if worker.saved_update:
-            command = f"kvrelay update-weights {shlex.quote(worker.saved_update)}"
-            return [
-                "This serves the model's own weights. An update was in force when an earlier service ended",
-                f"To restore the update, run this on {worker.peer.host}: {command}",
-            ]
-    return []
+def describe_saved_update(workers: Sequence[WorkerInfo]) -> list[str]:
+    """Return the start-up lines that tell a user how to restore the update and the adapters of an earlier service."""
+    lines = []
+    if worker := next((worker for worker in workers if worker.saved_update), None):
+        command = f"kvrelay update-weights {shlex.quote(str(worker.saved_update))}"
+        lines.append("This serves the model's own weights. An update was in force when an earlier service ended")
+        lines.append(f"To restore the update, run this on {worker.peer.host}: {command}")
+    if worker := next((worker for worker in workers if worker.saved_adapters), None):
+        lines.append(f"An earlier service ended with LoRA adapters. To restore them, run this on {worker.peer.host}:")
+        lines += [shlex.join(["kvrelay", "lora", "load", *adapter]) for adapter in worker.saved_adapters.items()]
+    return lines

@@ -1,4 +1,4 @@
-"""The checkpoints that a worker has received. It keeps them on disk for its peers and for its own restart."""
+"""The checkpoints and adapters that a worker has received. It keeps them on disk for its peers and its own restart."""
 
 import contextlib
 import fcntl
@@ -10,14 +10,19 @@ import tempfile
 from collections.abc import Iterator
 from hashlib import sha256
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
 from kvrelay.cache.private import make_private_folder, open_private, restrict, restrict_state_folder
+from kvrelay.protocol.adapters import NO_ADAPTERS, AdapterRelease
 from kvrelay.protocol.messages import WeightsRelease
 from kvrelay.worker.weights.saved import SavedUpdates
+from kvrelay.worker.weights.saved_adapters import SavedAdapters
 
 log = logging.getLogger(__name__)
+
+Release = TypeVar("Release", WeightsRelease, AdapterRelease)
 
 INCOMING = "incoming-"
 STORE_FOLDER_NAME = re.compile(r"[0-9a-f]{16}-(prefill|decode)-\d+")
@@ -27,8 +32,8 @@ STORE_FOLDER_NAME = re.compile(r"[0-9a-f]{16}-(prefill|decode)-\d+")
 class CheckpointStore:
     """One worker's checkpoints during one service, which the secret identifies. Its folder is made on first use.
 
-    When the service ends, the current update moves to `SavedUpdates`. After a crash, the next worker that starts on
-    this state folder moves it.
+    When the service ends, the current update moves to `SavedUpdates`, and the adapters to `SavedAdapters`. After a
+    crash, the next worker that starts on this state folder moves them.
     """
 
     def __init__(self, state: Path, secret: bytes, worker: str, first_version: str, first_folder: Path) -> None:
@@ -36,15 +41,21 @@ class CheckpointStore:
         service = sha256(b"weights" + secret).hexdigest()[:16]
         self._root = state / "weights" / f"{service}-{worker}"
         self._first_version = first_version
+        self._state = state
         self._saved = SavedUpdates(state)
+        self._saved_adapters = SavedAdapters(state, first_version)
         self._restored: set[Path] = set()
-        """Saved updates that this service has served. They are deleted once they are replaced."""
+        """Saved updates and adapters that this service has served. They are deleted once they are replaced."""
         self._lock: int | None = None
         self._clean_up_abandoned(service)
-        self.folders = self._saved.by_version() | {first_version: first_folder}
+        self.folders = self._saved.by_version() | self._saved_adapters.by_version() | {first_version: first_folder}
         self.saved_update = next(map(str, self._saved.of_model(first_version)), None)
         """The folder of the latest update that an earlier service on this model ended with."""
+        self.saved_adapters = self._saved_adapters.latest()
         self.release = WeightsRelease(0, first_version)
+        self.adapters = NO_ADAPTERS
+        self.current = {first_version}
+        """The versions that the two releases name."""
         if self._root.is_dir():
             self._reopen()
 
@@ -76,26 +87,28 @@ class CheckpointStore:
         return trash
 
     def may_be_only_copy(self, version: str) -> bool:
-        return version == self.release.version or self.folders[version].parent == self._saved.folder
+        is_saved = self.folders[version].parent in (self._saved.folder, self._saved_adapters.folder)
+        return is_saved or version in self.current
 
     def own_versions(self) -> list[str]:
         return [version for version, folder in self.folders.items() if self._owns(folder)]
 
-    def record_release(self, release: WeightsRelease) -> None:
-        self._set_release(release)
+    def record_release(self, release: WeightsRelease, adapters: AdapterRelease = NO_ADAPTERS) -> None:
+        self._set_releases(release, adapters)
         try:
             self._open()
             _replace(self._root / "first", self._first_version.encode())
             _replace(self._root / "release", msgspec.json.encode(release))
+            _replace(self._root / "adapters", msgspec.json.encode(adapters))
         except OSError as error:
             log.warning("After a restart, only its peers can tell this worker which weights are current: %s", error)
 
     def erase(self) -> None:
-        """Delete the store as the service ends, but save the current update."""
+        """Delete the store as the service ends, but save the current update and adapters."""
         self.folders = {version: folder for version, folder in self.folders.items() if folder.parent != self._root}
         if self._root.is_dir():
             with _locked(self._root.parent, fcntl.LOCK_EX):
-                self._save_and_delete(self._root, self.release, self._first_version)
+                self._save_and_delete(self._root, self.release, self.adapters, self._first_version)
 
     def close(self) -> None:
         if self._lock is not None:
@@ -105,9 +118,13 @@ class CheckpointStore:
     def _owns(self, folder: Path) -> bool:
         return folder.parent == self._root or folder in self._restored
 
-    def _set_release(self, release: WeightsRelease) -> None:
-        self.release = release
-        self._restored.update(p for p in self._saved.of_model(self._first_version) if p.name.endswith(release.version))
+    def _set_releases(self, release: WeightsRelease, adapters: AdapterRelease) -> None:
+        self.release, self.adapters = release, adapters
+        self.current = {release.version, *adapters.versions}
+        saved = [*self._saved.of_model(self._first_version), *self._saved_adapters.by_version().values()]
+        # An adapter from the settings is not saved again, so it must not take the place of a saved one.
+        served = (release.version, *adapters.for_next_service().versions)
+        self._restored.update(path for path in saved if path.name.endswith(served))
 
     def _open(self) -> None:
         if self._lock is None or not self._root.is_dir():
@@ -123,8 +140,7 @@ class CheckpointStore:
                 shutil.rmtree(entry, ignore_errors=True)
             elif entry.is_dir():
                 self.folders[entry.name] = entry
-        if release := _read_release(self._root):
-            self._set_release(release)
+        self._set_releases(_read(self._root / "release", self.release), _read(self._root / "adapters", NO_ADAPTERS))
 
     def _clean_up_abandoned(self, service: str) -> None:
         # Workers that start together take turns, so that each sees what the others have saved.
@@ -134,19 +150,23 @@ class CheckpointStore:
                     with contextlib.suppress(OSError), _locked(other, fcntl.LOCK_EX | fcntl.LOCK_NB):
                         first_file = other / "first"
                         first_version = first_file.read_text() if first_file.exists() else self._first_version
-                        self._save_and_delete(other, _read_release(other), first_version)
+                        release = _read(other / "release", WeightsRelease(0, first_version))
+                        self._save_and_delete(other, release, _read(other / "adapters", NO_ADAPTERS), first_version)
 
-    def _save_and_delete(self, root: Path, release: WeightsRelease | None, first_version: str) -> None:
+    def _save_and_delete(
+        self, root: Path, release: WeightsRelease, adapters: AdapterRelease, first_version: str
+    ) -> None:
         """If saving fails, this raises OSError and deletes nothing."""
-        if release and release.version != first_version and (root / release.version).is_dir():
+        if release.version != first_version and (root / release.version).is_dir():
             self._saved.save(first_version, release.version, root / release.version)
+        SavedAdapters(self._state, first_version).save(adapters.for_next_service().adapters, root)
         shutil.rmtree(root, ignore_errors=True)
 
 
-def _read_release(root: Path) -> WeightsRelease | None:
+def _read(file: Path, default: Release) -> Release:
     with contextlib.suppress(OSError, msgspec.DecodeError):
-        return msgspec.json.decode((root / "release").read_bytes(), type=WeightsRelease)
-    return None
+        return msgspec.json.decode(file.read_bytes(), type=type(default))
+    return default
 
 
 def _replace(file: Path, content: bytes) -> None:
