@@ -5,9 +5,10 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kvrelay.bench.gpu.random_layers import random_qkv, scratch_behind_window
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.interface import AttentionSpec
-from tests.support.attention import random_attention, random_qkv, scratch_behind_window
+from tests.support.attention import random_attention
 from tests.support.kernels import CPU, EXACT, assert_close, widened
 
 SCRATCH = 30

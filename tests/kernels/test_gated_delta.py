@@ -7,9 +7,9 @@ import torch
 from transformers import Qwen3NextConfig
 from transformers.models.qwen3_next.modeling_qwen3_next import Qwen3NextGatedDeltaNet
 
+from kvrelay.bench.gpu.random_layers import random_delta, random_projected, random_slots
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.interface import GatedDeltaSpec, Norm
-from tests.support.attention import random_delta, random_projected, random_slots
 from tests.support.kernels import CPU, EXACT, assert_close
 
 

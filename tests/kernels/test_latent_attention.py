@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kvrelay.bench.gpu.random_layers import moved, random_latent, random_latent_qkv
 from kvrelay.errors import SetupError
 from kvrelay.kernels.batch import Batch, Rotary, Span
-from tests.support.attention import random_latent, random_latent_qkv, widened_latent
 from tests.support.kernels import CPU, EXACT, assert_close
 
 ROTARY = Rotary((1.0, 0.3, 0.01), scale=1.1)
@@ -25,7 +25,7 @@ def random_pages(spec, blocks, dtype):
 
 def assert_equals_the_reference(kernels, spec, batch, pages):
     qkv = random_latent_qkv(spec, batch.rows, kernels.dtype)
-    expected = EXACT.latent_attention(widened_latent(spec)).attend(qkv.float(), batch, pages)
+    expected = EXACT.latent_attention(moved(spec, torch.float32)).attend(qkv.float(), batch, pages)
     assert_close(kernels.latent_attention(spec).attend(qkv, batch, pages), expected, kernels.dtype)
 
 
@@ -56,7 +56,7 @@ def test_stored_latents_equal_the_reference_and_fp8_rounds_them(kernels, sizes):
     batch = batch_of(Span([4, 0, 2], 5, 40), Span([1, 3], 16, 17))
     qkv, pages = random_latent_qkv(spec, batch.rows, kernels.dtype), random_pages(spec, 5, kernels.dtype)
     expected, fp8_pages = pages.float().clone(), pages.to(torch.float8_e4m3fn)
-    EXACT.latent_attention(widened_latent(spec)).store(qkv.float(), batch, expected)
+    EXACT.latent_attention(moved(spec, torch.float32)).store(qkv.float(), batch, expected)
     kernels.latent_attention(spec).store(qkv, batch, pages)
     kernels.latent_attention(fp8_spec).store(qkv[:, -pages.shape[4] :].contiguous(), batch, fp8_pages)
     assert_close(pages, expected, kernels.dtype)

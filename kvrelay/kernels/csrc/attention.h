@@ -42,14 +42,15 @@ void store_state(const AttentionCall& call, Team& team) {
 }
 
 // Computes one query group's attention to one KV head. A row is one query head of one token.
-template <class T, long Dim>
+template <class T>
 class GroupAttention {
  public:
   // `prefixes` is null if no span of the batch has a compacted prefix.
   GroupAttention(const AttentionCall& call, const QueryGroup& group, long kv_head,
-                 const PrefixAttention<T, Dim>* prefixes)
+                 const PrefixAttention<T>* prefixes)
       : call_(call), group_(group), prefixes_(prefixes), kv_head_(kv_head), sharing_(call.heads / call.kv_heads),
-        row_count_(count_rows()), rows_(row_count_, dim(), call.scale * kLog2E * cache_scale(call), call.window) {}
+        row_count_(count_rows()),
+        rows_(row_count_, query_stride(dim()), dim(), call.scale * kLog2E * cache_scale(call), call.window) {}
 
   void run() {
     for_rows([&](const Row& row) { start_row(row); });
@@ -69,7 +70,7 @@ class GroupAttention {
     long index, position, batch_row, head;
   };
 
-  long dim() const { return Dim ? Dim : call_.head_dim; }
+  long dim() const { return call_.head_dim; }
   long rows_of(const Queries& member) const { return (member.last - member.first) * sharing_; }
   const T* query_of(const Row& row) const {
     return (const T*)call_.qkv + row.batch_row * call_.qkv_width + row.head * dim();
@@ -111,13 +112,13 @@ class GroupAttention {
     rows_.softmax.write(row.index, cache_scale(call_), dim(), y);
   }
 
-  void attend_to_keys(const Span& span, Part keys, Part rows) {
-    call_.fp8_cache ? attend_to_pages<Fp8>(span, keys, rows) : attend_to_pages<T>(span, keys, rows);
+  NO_INLINE void attend_to_keys(const Span& span, Part keys, Part rows) {
+    if (keys.first < keys.last) with_paged_tile<T>(call_, [&](auto&& kv) { attend_to_pages(kv, span, keys, rows); });
   }
 
-  template <class Cached>
-  NO_INLINE void attend_to_pages(const Span& span, Part keys, Part rows) {
-    KvTile<Cached, Operand<T>, Dim> kv(paged_layout(call_));
+  template <class Tile>
+  void attend_to_pages(Tile& kv, const Span& span, Part keys, Part rows) {
+    using Cached = typename Tile::Cached;
     // Past the end of this head's keys, the next head's first ones are prefetched.
     const long end = round_up(keys.last, kLanes), next_head = std::min(kv_head_ + 1, call_.kv_heads - 1);
     const long oldest = rows_.oldest_run(rows_.position(rows.first));
@@ -133,13 +134,13 @@ class GroupAttention {
 
   const AttentionCall& call_;
   const QueryGroup& group_;
-  const PrefixAttention<T, Dim>* const prefixes_;
+  const PrefixAttention<T>* const prefixes_;
   const long kv_head_, sharing_, row_count_;
-  CausalRows<T, Dim> rows_;
+  CausalRows<T> rows_;
 };
 
-template <class T, long Dim>
-void attend_to_spans(const AttentionCall& call, Team& team, const PrefixAttention<T, Dim>* prefixes) {
+template <class T>
+void attend_to_spans(const AttentionCall& call, Team& team, const PrefixAttention<T>* prefixes) {
   const std::vector<QueryGroup> groups = group_queries(call, team.size());
   // In decode, a task is a run of heads, so that a thread reads what it prefetched. A prefill's tasks are long enough.
   const Span& last = call.spans[call.span_count - 1];
@@ -150,21 +151,13 @@ void attend_to_spans(const AttentionCall& call, Team& team, const PrefixAttentio
     const QueryGroup& group = groups[task / runs];
     const long run = task % runs;
     for (long head = call.kv_heads * run / runs; head < call.kv_heads * (run + 1) / runs; ++head)
-      GroupAttention<T, Dim>(call, group, head, prefixes).run();
+      GroupAttention<T>(call, group, head, prefixes).run();
   });
-}
-
-template <class T, long Dim>
-void attend_with_head_dim(const AttentionCall& call, Team& team) {
-  if (!call.prefix_count) return attend_to_spans<T, Dim>(call, team, nullptr);
-  const PrefixAttention<T, Dim> prefixes(call, team);
-  attend_to_spans(call, team, &prefixes);
 }
 
 template <class T>
 void attend(const AttentionCall& call, Team& team) {
-  if (call.head_dim == 64) return attend_with_head_dim<T, 64>(call, team);
-  if (call.head_dim == 128) return attend_with_head_dim<T, 128>(call, team);
-  if (call.head_dim == 256) return attend_with_head_dim<T, 256>(call, team);
-  attend_with_head_dim<T, 0>(call, team);
+  if (!call.prefix_count) return attend_to_spans<T>(call, team, nullptr);
+  const PrefixAttention<T> prefixes(call, team);
+  attend_to_spans(call, team, &prefixes);
 }

@@ -2,20 +2,21 @@
 #pragma once
 #include "softmax.h"
 
-// A row is one query head of one token. The rows live in the thread's scratch memory, so a thread has one set at a time.
-template <class T, long Dim>
+// A row is one query head of one token. The rows are in the thread's scratch memory, so it has one set at a time.
+template <class T>
 class CausalRows {
  public:
   using X = Operand<T>;
-  using Softmax = OnlineSoftmax<T, Dim>;
+  using Softmax = OnlineSoftmax<T>;
 
   Softmax softmax;
 
   // `scale` turns the product of a query and a key into a score in base 2. A `window` of 0 covers every earlier key.
-  CausalRows(long rows, long value_dim, float scale, long window) : scale_(scale), window_(window) {
+  NO_INLINE CausalRows(long rows, long query_stride, long value_dim, float scale, long window)
+      : scale_(scale), window_(window), query_stride_(query_stride) {
     static thread_local Scratch position_scratch, scratch;
     const long softmax_floats = rows * Softmax::floats_per_row(value_dim);
-    float* const memory = scratch.take<float>(softmax_floats + rows * kQueryStride / kPerWord<X>);
+    float* const memory = scratch.take<float>(softmax_floats + rows * query_stride / kPerWord<X>);
     positions_ = position_scratch.take<long>(rows);
     queries_ = (X*)(memory + softmax_floats);
     softmax = {memory, rows, value_dim};
@@ -24,7 +25,7 @@ class CausalRows {
 
   // The caller fills in these two for each row.
   long& position(long row) { return positions_[row]; }
-  X* query(long row) { return queries_ + row * kQueryStride; }
+  X* query(long row) { return queries_ + row * query_stride_; }
 
   // Returns the start of the run that has the oldest key which a query at `position` sees.
   long oldest_run(long position) const { return oldest_key(position) / kLanes * kLanes; }
@@ -41,14 +42,13 @@ class CausalRows {
                       std::min(kKeyTile, position(row + count - 1) + 1 - tile)};
       if (keys.first >= keys.last) continue;
       kv.score(count, query(row), keys, scores);
+#pragma GCC unroll 1
       for (long i = 0; i < count; ++i) weigh(row + i, tile, keys, scores + i * kKeyTile, weights + i * kKeyTile);
       kv.add_values(count, weights, keys, softmax.output(row));
     }
   }
 
  private:
-  static constexpr long kQueryStride = KvTile<T, X, Dim>::kQueryStride;
-
   long oldest_key(long position) const { return window_ ? std::max(0L, position + 1 - window_) : 0; }
 
   // Scales and masks a row's scores, and does one step of the online softmax.
@@ -69,7 +69,7 @@ class CausalRows {
   }
 
   const float scale_;
-  const long window_;
+  const long window_, query_stride_;
   long* positions_;
   X* queries_;
 };

@@ -43,7 +43,7 @@ class DeltaHead {
       : call_(call), sequence_(sequence), key_head_(key_head), channels_(call.channels()),
         mixed_stride_(round_up(channels_, kLanes) + kStrip), output_stride_(round_up(call.value_dim, kStrip)),
         prefetcher_(next_state ? ByteRange{next_state, call.state_size() * 4} : ByteRange{&call, 0},
-                    2 * call.group() * call.key_dim * output_stride_ / kStrip) {
+                    2 * call.group() * call.key_dim * ceil_div(call.value_dim, kInPlaceStrip)) {
     static thread_local Scratch scratch;
     mixed_ = scratch.take<float>(kDeltaChunkRows * (mixed_stride_ + output_stride_ + channels_) + history_size());
     outputs_ = mixed_ + kDeltaChunkRows * mixed_stride_;
@@ -144,7 +144,7 @@ template <class T>
 void gated_delta(const DeltaCall& call, Team& team) {
   std::vector<const Recurrence*> streams, prefills;
   for (const Recurrence* sequence = call.sequences; sequence != call.sequences + call.sequence_count; ++sequence)
-    (sequence->stored_rows <= kStripInPlaceTokens ? streams : prefills).push_back(sequence);
+    (sequence->stored_rows <= kInPlaceTokens ? streams : prefills).push_back(sequence);
   const long heads = call.key_heads;
 
   // Decode is memory-bound. Each thread has one run of its tasks, so that it can prefetch each next state.

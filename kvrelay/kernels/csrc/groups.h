@@ -39,7 +39,7 @@ inline long shared_keys(const AttentionCall& call, const Span& a, const Span& b)
 }
 
 // A windowed layer has no shared keys, so that it never looks at a block table behind the window.
-inline std::vector<QueryGroup> group_queries(const AttentionCall& call, long threads) {
+NO_INLINE inline std::vector<QueryGroup> group_queries(const AttentionCall& call, long threads) {
   const long tokens = std::max(1L, kQueryRows * call.kv_heads / call.heads);
   std::vector<QueryGroup> groups;
   std::vector<const Span*> streams;

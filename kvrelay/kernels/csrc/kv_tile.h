@@ -17,9 +17,11 @@ struct TileLayout {
   long key_dim, value_dim, stride, values_offset;
 };
 
-inline TileLayout paged_layout(const AttentionCall& call) {
-  return {call.head_dim, call.head_dim, call.head_dim, call.block_tokens * call.head_dim};
-}
+// These head sizes have a KvTile of their own. They must match the cases in with_paged_tile.
+constexpr bool is_tuned(long head_dim) { return head_dim == 64 || head_dim == 128 || head_dim == 256; }
+
+// Returns how far apart the queries of a KvTile with this `Dim` lie. The padding keeps them in different cache sets.
+constexpr long query_stride(long dim) { return is_tuned(dim) ? dim : kMaxHeadDim + 32; }
 
 // Loads four words of each of kLanes rows, which lie `stride` apart, so that `words[i]` has the i-th of every row.
 template <class Word>
@@ -54,8 +56,7 @@ class KvTile {
   static constexpr bool kIsFp8 = std::is_same_v<T, Fp8>;
 
  public:
-  // The padding keeps the rows of a product in different cache sets.
-  static constexpr long kQueryStride = Dim ? Dim : kMaxHeadDim + 32;
+  using Cached = T;
 
   explicit KvTile(const TileLayout& layout) : layout_(layout) {
     static thread_local Scratch scratch;
@@ -68,7 +69,8 @@ class KvTile {
   template <class KeysAt>
   ALWAYS_INLINE void seek(Part keys, long rows, KeysAt keys_at) {
     keys_ = keys;
-    in_place_ = rows <= kInPlaceRows;
+    in_place_ = reads_in_place(rows);
+#pragma GCC unroll 1
     for (long run = 0; run < kTileRuns + kRunsAhead; ++run) runs_[run] = keys_at(std::max(keys.first, run * kLanes));
     if (!in_place_) repack();
   }
@@ -81,8 +83,8 @@ class KvTile {
 
   // Writes the products of `queries`, [rows, kQueryStride], with the tile's `keys` to `scores`, [rows, kKeyTile].
   // Slots past the sequence's end may hold anything, but they affect only scores that the mask replaces.
-  ALWAYS_INLINE void score(long rows, const X* queries, Part keys, float* scores) const {
-    if constexpr (kInPlaceRows > 0)
+  NO_INLINE void score(long rows, const X* queries, Part keys, float* scores) const {
+    if constexpr (Dim > 0)
       if (in_place_) return with_rows_in_place(rows, [&](auto n) { score_in_place<n>(queries, keys, scores); });
     Prefetcher nothing({scores, 0}, 1);
     for (long key = keys.first / kPanel * kPanel; key < keys.last; key += kPanel)
@@ -91,8 +93,8 @@ class KvTile {
   }
 
   // Adds the values of `keys` times `weights`, [rows, kKeyTile], to `outputs`, [rows, width()].
-  ALWAYS_INLINE void add_values(long rows, const X* weights, Part keys, float* outputs) const {
-    if constexpr (kInPlaceRows > 0)
+  NO_INLINE void add_values(long rows, const X* weights, Part keys, float* outputs) const {
+    if constexpr (Dim > 0)
       if (in_place_) return with_rows_in_place(rows, [&](auto n) { add_values_in_place<n>(weights, keys, outputs); });
     Prefetcher nothing({outputs, 0}, 1);
     const float* const panels = value_panels_ + keys.first / kPerWord<X> * kPanel;
@@ -102,9 +104,10 @@ class KvTile {
   }
 
  private:
-  // Up to kInPlaceRows rows read the pages in place. One pass takes at most kNarrowRows of them, or exactly kWideRows.
-  static constexpr long kInPlaceRows = Dim ? 8 : 0, kNarrowRows = 4, kWideRows = kTileRows >= 8 ? 8 : kNarrowRows;
+  // One pass over the pages in place takes at most kNarrowRows rows, or exactly kWideRows.
+  static constexpr long kNarrowRows = 4, kWideRows = kTileRows >= 8 ? 8 : kNarrowRows;
   static constexpr long kRunsAhead = kTileRuns / 2;
+  static constexpr long kQueryStride = query_stride(Dim);
   static constexpr long kTileWords = kKeyTile / kPerWord<X>, kQueryWords = kQueryStride / kPerWord<X>;
   // Keys are transposed four words at a time, and bf16 and FP8 keys are widened only afterwards.
   using KeyWord = std::conditional_t<kIsBf16<T> || kIsFp8, float, T>;
@@ -116,6 +119,9 @@ class KvTile {
   long words() const { return ceil_div(key_dim(), kPerWord<X>); }
   long width() const { return round_up(value_dim(), kPanel); }
   const T* values_of(long run) const { return runs_[run] + layout_.values_offset; }
+
+  // Two passes are faster than repacking, except that they would widen FP8 twice.
+  static bool reads_in_place(long rows) { return Dim && (rows <= (kIsFp8 ? 1 : 2) * kNarrowRows || rows == kWideRows); }
 
   template <class Use>
   ALWAYS_INLINE static void with_rows_in_place(long rows, Use use) {
@@ -215,6 +221,7 @@ class KvTile {
     const long last_run = (keys.last - 1) / kLanes;
     for (long first = keys.first / kLanes / kRuns * kRuns; first <= last_run; first += kRuns) {
       Vec sums[kRuns][Rows] = {};
+#pragma GCC unroll 1
       for (long i = 0; i < Dim; i += kTransposed)
 #pragma GCC unroll 4
         for (long run = 0; run < kRuns; ++run) {
@@ -239,6 +246,7 @@ class KvTile {
   NO_INLINE void add_values_in_place(const X* weights, Part keys, float* outputs) const {
     constexpr long kVectors = std::min(Dim / kLanes, Rows == 1 ? 8L : 4 * Rows < 2 * kTileRows ? 4L : 2L);
     constexpr long kColumns = kVectors * kLanes;  // The sums for this many columns fit in the registers.
+#pragma GCC unroll 1
     for (long column = 0; column < Dim; column += kColumns) {
       Vec sums[Rows][kVectors];
 #pragma GCC unroll 16
@@ -248,6 +256,7 @@ class KvTile {
         const T* const values = values_of(first / kLanes) + column;
         const T* const next = values_of(first / kLanes + kRunsAhead) + column * kLanes;
         const long end = std::min(kLanes, keys.last - first);
+#pragma GCC unroll 1
         for (long key = 0; key < end; key += kPerWord<X>) {
           prefetch_elements<kColumns * kPerWord<X>>(next + key * kColumns);
 #pragma GCC unroll 4
@@ -276,3 +285,18 @@ class KvTile {
   // A run is kLanes keys, and a page holds a whole number of runs. While a run is read, a later one is prefetched.
   const T* runs_[kTileRuns + kRunsAhead];
 };
+
+// Calls `use` with a tile of the right type for the call's pages.
+template <class T, class Use>
+void with_paged_tile(const AttentionCall& call, Use use) {
+  const TileLayout layout{call.head_dim, call.head_dim, call.head_dim, call.block_tokens * call.head_dim};
+  auto with_dim = [&](auto dim) {
+    call.fp8_cache ? use(KvTile<Fp8, Operand<T>, dim>(layout)) : use(KvTile<T, Operand<T>, dim>(layout));
+  };
+  switch (call.head_dim) {
+    case 64: return with_dim(std::integral_constant<long, 64>{});
+    case 128: return with_dim(std::integral_constant<long, 128>{});
+    case 256: return with_dim(std::integral_constant<long, 256>{});
+    default: return with_dim(std::integral_constant<long, 0>{});
+  }
+}

@@ -29,7 +29,7 @@ class AbsorbedAttention {
   }
 
  private:
-  using Softmax = OnlineSoftmax<T, 0>;
+  using Softmax = OnlineSoftmax<T>;
 
   T* head_latents(long head) const { return latents_ + head * tokens_ * call_.latent_dim; }
   T* latent_of(const LatentGroup& group, long row) const {
@@ -61,7 +61,7 @@ class AbsorbedAttention {
     const LatentGroup& group = plan_.groups[task.group];
     const AttentionCall& attention = call_.attention;
     const long count = group.row_count();
-    CausalRows<T, 0> rows(count, call_.latent_dim, attention.scale * kLog2E * cache_scale(attention), 0);
+    CausalRows<T> rows(count, query_stride(0), call_.latent_dim, attention.scale * kLog2E * cache_scale(attention), 0);
     for (long i = 0, row = group.rows.first; i < count; ++i, ++row) {
       const long token = row / heads_, batch_row = group.span->first_row + token;
       rows.position(i) = group.span->start + token;
@@ -79,14 +79,14 @@ class AbsorbedAttention {
     for (long i = 0; i < count; ++i) finish_row(merged, i, group, group.rows.first + i);
   }
 
-  NO_INLINE void attend_to_range(const LatentGroup& group, long range, CausalRows<T, 0>& rows) const {
+  NO_INLINE void attend_to_range(const LatentGroup& group, long range, CausalRows<T>& rows) const {
     const Part keys{range * kLatentRangeKeys, std::min((range + 1) * kLatentRangeKeys, group.keys)};
     rows.softmax.clear();
     call_.attention.fp8_cache ? attend_to_pages<Fp8>(group, keys, rows) : attend_to_pages<T>(group, keys, rows);
   }
 
   template <class Cached>
-  void attend_to_pages(const LatentGroup& group, Part keys, CausalRows<T, 0>& rows) const {
+  void attend_to_pages(const LatentGroup& group, Part keys, CausalRows<T>& rows) const {
     KvTile<Cached, Operand<T>, 0> kv({call_.cached_dim(), call_.latent_dim, call_.cached_dim(), 0});
     const long last_run = (group.keys - 1) / kLanes * kLanes;
     for (long tile = keys.first; tile < keys.last; tile += kKeyTile) {

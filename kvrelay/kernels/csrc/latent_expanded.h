@@ -38,7 +38,7 @@ class ExpandedAttention {
   NO_INLINE void run() {
     const AttentionCall& attention = call_.attention;
     const long count = span_.end - span_.start, value_dim = call_.value_dim;
-    CausalRows<T, 0> rows(count, value_dim, attention.scale * kLog2E, 0);
+    CausalRows<T> rows(count, query_stride(0), value_dim, attention.scale * kLog2E, 0);
     for (long i = 0, batch_row = span_.first_row; i < count; ++i, ++batch_row) {
       rows.position(i) = span_.start + i;
       join_query(call_, latent_query<T>(call_, batch_row, head_), call_.nope_dim(), batch_row, head_, rows.query(i));

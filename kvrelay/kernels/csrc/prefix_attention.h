@@ -4,10 +4,10 @@
 #include "softmax.h"
 
 // A row is one query head of one token.
-template <class T, long Dim>
+template <class T>
 class PrefixAttention {
  public:
-  using Softmax = OnlineSoftmax<T, Dim>;
+  using Softmax = OnlineSoftmax<T>;
 
   // All of the team's threads must construct this together. It returns when every result is ready.
   PrefixAttention(const AttentionCall& call, Team& team)
@@ -16,7 +16,7 @@ class PrefixAttention {
         results_(team.allocate<float>(plan_.results * row_floats_)) {
     team.deal(plan_.task_starts.size() - 1, [&](long task) {
       for (long i = plan_.task_starts[task]; i < plan_.task_starts[task + 1]; ++i)
-        call.fp8_cache ? attend<Fp8>(plan_.pieces[i]) : attend<T>(plan_.pieces[i]);
+        attend(plan_.pieces[i]);
     });
   }
 
@@ -29,48 +29,49 @@ class PrefixAttention {
 
  private:
   using X = Operand<T>;
-  static constexpr long kQueryStride = KvTile<T, X, Dim>::kQueryStride;
 
   Softmax result_of(const PrefixPiece& piece) const {
     return {results_ + piece.first_result * row_floats_, piece.tokens * sharing_, call_.head_dim};
   }
 
-  template <class Cached>
   NO_INLINE void attend(const PrefixPiece& piece) const {
     static thread_local Scratch scratch;
-    const long rows = piece.tokens * sharing_;
-    float* const memory = scratch.take<float>(rows * (row_floats_ + kQueryStride));
+    const long rows = piece.tokens * sharing_, stride = query_stride(call_.head_dim);
+    float* const memory = scratch.take<float>(rows * (row_floats_ + stride));
     X* const queries = (X*)(memory + rows * row_floats_);
     for (long row = 0; row < rows; ++row) {
       const long batch_row = piece.batch_rows[row / sharing_], head = piece.kv_head * sharing_ + row % sharing_;
       const T* query = (const T*)call_.qkv + batch_row * call_.qkv_width + head * call_.head_dim;
-      place_head(call_, call_.query_norm, batch_row, query, queries + row * kQueryStride);
+      place_head(call_, call_.query_norm, batch_row, query, queries + row * stride);
     }
     Softmax result = result_of(piece), range(memory, rows, call_.head_dim);
     result.clear();
     for (long first = piece.first; first < piece.last; first += kRangeEntries) {
       range.clear();
-      attend_to_range<Cached>(*piece.prefix, first, std::min(first + kRangeEntries, piece.last), queries, rows, range);
+      const Part entries{first, std::min(first + kRangeEntries, piece.last)};
+      with_paged_tile<T>(call_, [&](auto&& kv) { attend_to_range(kv, *piece.prefix, entries, queries, rows, range); });
       for (long row = 0; row < rows; ++row) result.merge(row, range, row);
     }
   }
 
-  template <class Cached>
-  void attend_to_range(const Prefix& prefix, long first, long last, const X* queries, long rows, Softmax& range) const {
-    KvTile<Cached, X, Dim> kv(paged_layout(call_));
+  template <class Tile>
+  void attend_to_range(Tile& kv, const Prefix& prefix, Part entries, const X* queries, long rows,
+                       Softmax& range) const {
+    const long end = entries.last * call_.block_tokens;
     alignas(64) float scores[kTileRows * kKeyTile];
     alignas(64) X weights[kTileRows * kKeyTile];
-    for (long tile = first * call_.block_tokens; tile < last * call_.block_tokens; tile += kKeyTile) {
-      const long count = std::min(kKeyTile, last * call_.block_tokens - tile);
+    for (long tile = entries.first * call_.block_tokens; tile < end; tile += kKeyTile) {
+      const long count = std::min(kKeyTile, end - tile);
       // The keys past the range's end are only prefetched, and may be the next head's.
       kv.seek({0, count}, rows, [&](long key) {
         const long page = prefix.pages[std::min((tile + key) / call_.block_tokens, prefix.entries - 1)];
         const long slot = page * 2 * call_.block_tokens + (tile + key) % call_.block_tokens;
-        return (const Cached*)prefix.pool + slot * call_.head_dim;
+        return (const typename Tile::Cached*)prefix.pool + slot * call_.head_dim;
       });
       for (long row = 0, tile_rows; row < rows; row += tile_rows) {
         tile_rows = kv.next_rows(rows - row);
-        kv.score(tile_rows, queries + row * kQueryStride, {0, count}, scores);
+        kv.score(tile_rows, queries + row * query_stride(call_.head_dim), {0, count}, scores);
+#pragma GCC unroll 1
         for (long i = 0; i < tile_rows; ++i)
           weigh(range, row + i, prefix.biases + tile, count, scores + i * kKeyTile, weights + i * kKeyTile);
         kv.add_values(tile_rows, weights, {0, count}, range.output(row));

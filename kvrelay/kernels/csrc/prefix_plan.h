@@ -22,7 +22,7 @@ class PrefixPlan {
   std::vector<long> task_starts;  // Task i has the pieces from task_starts[i] up to task_starts[i + 1].
   long results = 0;
 
-  PrefixPlan(const AttentionCall& call, long threads) : call_(call), sharing_(call.heads / call.kv_heads) {
+  NO_INLINE PrefixPlan(const AttentionCall& call, long threads) : call_(call), sharing_(call.heads / call.kv_heads) {
     const Prefix* const end = call.prefixes + call.prefix_count;
     long row_ranges = 0, cost = 0;
     for (const Prefix* prefix = call.prefixes; prefix != end; ++prefix) {

@@ -16,7 +16,7 @@ inline void rotate(const AttentionCall& call, long row, float* head) {
 
 // Applies the norm to a query or key head, and then the RoPE of the batch's `row`.
 template <class From, class To>
-inline void place_head(const AttentionCall& call, const Norm& norm, long row, const From* from, To* to) {
+NO_INLINE void place_head(const AttentionCall& call, const Norm& norm, long row, const From* from, To* to) {
   alignas(64) float head[kMaxHeadDim];
   NormalizedRow(norm, from, call.head_dim).write(0, call.head_dim, head);
   rotate(call, row, head);
@@ -24,8 +24,8 @@ inline void place_head(const AttentionCall& call, const Norm& norm, long row, co
 }
 
 // Each row has its largest score so far, and the sums of its weights and of its weighted values relative to that score.
-// Scores are in base 2. The memory belongs to the caller. `Dim` is the head size, or 0 to read it at run time.
-template <class T, long Dim>
+// Scores are in base 2. The memory belongs to the caller.
+template <class T>
 class OnlineSoftmax {
  public:
   static long floats_per_row(long head_dim) { return round_up(head_dim, kPanel) + 2 * kLanes; }
@@ -35,12 +35,12 @@ class OnlineSoftmax {
       : rows_(rows), width_(round_up(head_dim, kPanel)), outputs_(memory), totals_((Vec*)(memory + rows * width_)),
         peaks_(totals_ + rows) {}
 
-  // Rows lie width() apart.
-  float* output(long row) const { return outputs_ + row * width(); }
+  // Rows lie a whole number of panels apart.
+  float* output(long row) const { return outputs_ + row * width_; }
   Vec peak(long row) const { return peaks_[row]; }
 
-  void clear() {
-    std::memset(outputs_, 0, rows_ * width() * sizeof(float));
+  NO_INLINE void clear() {
+    std::memset(outputs_, 0, rows_ * width_ * sizeof(float));
     std::fill_n(totals_, rows_, Vec{});
     std::fill_n(peaks_, rows_, splat(kLowestPeak));
   }
@@ -53,7 +53,7 @@ class OnlineSoftmax {
 
   // Writes the first `count` outputs of a finished row, times `scale`.
   template <class To>
-  void write(long row, float scale, long count, To* y) const {
+  NO_INLINE void write(long row, float scale, long count, To* y) const {
     const Vec factor = scale / sum_of_lanes(totals_[row]);
     for (long i = 0; i < count; i += kLanes) store(y + i, load(output(row) + i) * factor, count - i);
   }
@@ -71,23 +71,22 @@ class OnlineSoftmax {
     peaks_[row] = peak;
     totals_[row] = total;
     float* const sums = output(row);
-    for (long i = 0; i < width(); i += kLanes) store(sums + i, load(sums + i) * shrink);
+    for (long i = 0, width = width_; i < width; i += kPanel)
+      store(sums + i, load(sums + i) * shrink), store(sums + i + kLanes, load(sums + i + kLanes) * shrink);
   }
 
   // Adds the keys of a row of `other` by log-sum-exp. Merging into a cleared row copies the other exactly.
-  void merge(long row, const OnlineSoftmax& other, long other_row) {
+  NO_INLINE void merge(long row, const OnlineSoftmax& other, long other_row) {
     const Vec peak = larger(peaks_[row], other.peaks_[other_row]);
     const Vec own = exp2<T>(peaks_[row] - peak), added = exp2<T>(other.peaks_[other_row] - peak);
     peaks_[row] = peak;
     totals_[row] = totals_[row] * own + other.totals_[other_row] * added;
     float *const sums = output(row), *const other_sums = other.output(other_row);
-    for (long i = 0; i < width(); i += kLanes) store(sums + i, load(sums + i) * own + load(other_sums + i) * added);
+    for (long i = 0; i < width_; i += kLanes) store(sums + i, load(sums + i) * own + load(other_sums + i) * added);
   }
 
  private:
   static constexpr float kLowestPeak = -1e30f;  // It is finite, so that the difference of two peaks is never NaN.
-
-  long width() const { return Dim ? Dim : width_; }
 
   long rows_, width_;
   float* outputs_;
