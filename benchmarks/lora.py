@@ -15,7 +15,6 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from kvrelay.models.sites import lora_sites
 from safetensors.torch import save_file
 
 from benchmarks.turns import ratio_with_range
@@ -24,6 +23,7 @@ from kvrelay.client import AsyncClient
 from kvrelay.models.config import read_spec
 from kvrelay.models.hub import ADAPTER_FILE, locate
 from kvrelay.models.lora.files import CONFIG_FILE
+from kvrelay.models.sites import lora_sites
 from kvrelay.models.spec import ModelSpec
 from kvrelay.tables import print_table
 
