@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 import torch
 
+from kvrelay.bench.gpu.random_layers import random_update
 from kvrelay.kernels.interface import LinearSpec
-from kvrelay.kernels.lora import AdapterRows, LowRank
-from tests.support.kernels import EXACT, assert_rows_close, random_any_weight, random_norm, random_update, widened
+from kvrelay.kernels.lora import AdapterRows
+from tests.support.kernels import EXACT, assert_rows_close, random_any_weight, random_norm, widened
 
 INPUTS, OUTPUTS, SITE = 75, 150, 2
 
@@ -37,17 +38,13 @@ def random_layer(dtype, kind=None, **fields):
     return LinearSpec(weight, bias, random_norm(INPUTS, dtype, centered=True), site=SITE, **fields)
 
 
-def widened_adapter(updates):
-    return {site: tuple(LowRank(a.float(), b.float(), at) for a, b, at in own) for site, own in updates.items()}
-
-
 @pytest.mark.parametrize("kind", [None, "int8", "int4", "fp8", "mxfp4"])
 @pytest.mark.parametrize("gated", [False, True])
 def test_each_row_gets_its_own_adapter_before_the_activation(kernels, kind, gated):
     dtype, updates = kernels.dtype, random_adapters(kernels.dtype)
     spec = random_layer(dtype, kind, activation="silu", gated=gated)
     layer, adapters = kernels.linear(spec), [kernels.adapter(own) for own in updates]
-    exact, exact_adapters = EXACT.linear(widened(spec)), [EXACT.adapter(widened_adapter(own)) for own in updates]
+    exact, exact_adapters = EXACT.linear(widened(spec)), [EXACT.adapter(widened(own)) for own in updates]
     for choices in (np.array([1]), np.array([5, 0, 0]), np.arange(60) % 6):
         x, residual = (torch.randn(len(choices), width).to(dtype) for width in (INPUTS, layer.outputs))
         expected = exact(x.float(), residual.float(), rows_of(exact_adapters, choices))

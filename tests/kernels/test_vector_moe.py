@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from kvrelay.bench.gpu.random_layers import exactly_normalized
 from kvrelay.kernels.select import select_kernels, vector_sets
-from tests.support.experts import exactly_normalized, random_expert, random_moe, widened_moe
+from tests.support.experts import random_expert, random_moe
 from tests.support.kernels import EXACT, assert_rows_close, widened
 
 KINDS = [None, "int8", "int4", "fp8", "mxfp4"]
@@ -25,7 +26,7 @@ def float_kernels(use_threads):
 
 
 def assert_matches_reference(kernels, spec, row_counts, with_residual=True):
-    layer, exact = kernels.moe(spec), EXACT.moe(widened_moe(spec))
+    layer, exact = kernels.moe(spec), EXACT.moe(widened(spec))
     for rows in row_counts:
         x = exactly_normalized(rows, HIDDEN, kernels.dtype)
         residual = torch.randn(rows, HIDDEN).to(kernels.dtype) if with_residual else None

@@ -6,11 +6,12 @@ from itertools import count
 import pytest
 import torch
 
+from kvrelay.bench.gpu.random_layers import random_delta, random_latent, random_slots, random_update
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.interface import LayerParts
-from tests.support.attention import random_attention, random_delta, random_latent, random_slots
+from tests.support.attention import random_attention
 from tests.support.experts import random_expert, random_moe
-from tests.support.kernels import CPU, EXACT, random_linear, random_norm, random_update
+from tests.support.kernels import CPU, EXACT, random_linear, random_norm
 
 HIDDEN, BLOCKS = 70, 8
 

@@ -1,11 +1,9 @@
-"""Random mixtures of experts, with inputs for which every dtype's router makes the same choices."""
-
-from dataclasses import replace
+"""Random mixtures of experts. Their norm has almost no epsilon, as `exactly_normalized` rows need."""
 
 import torch
 
 from kvrelay.kernels.interface import LinearSpec, MlpSpec, MoEKernelSpec, Norm, RouterSpec
-from tests.support.kernels import random_any_weight, widened
+from tests.support.kernels import random_any_weight
 
 
 def random_expert(hidden, inner, dtype, kind=None, activation="silu", biased=False):
@@ -23,16 +21,3 @@ def random_moe(dtype, hidden=70, inner=41, experts=6, active=2, **expert_options
         held=range(experts),
         experts=[random_expert(hidden, inner, dtype, **expert_options) for _ in range(experts)],
     )
-
-
-def exactly_normalized(rows, hidden, dtype):
-    """Return rows that an RMSNorm turns into its weights with random signs, so that no dtype rounds them."""
-    return ((torch.randint(2, (rows, hidden)) * 2 - 1) * 2.0 ** torch.randint(-2, 3, (rows, 1))).to(dtype)
-
-
-def widened_moe(spec):
-    def widened_expert(expert):
-        return MlpSpec(*map(widened, expert))
-
-    experts, shared = list(map(widened_expert, spec.experts)), spec.shared and widened_expert(spec.shared)
-    return replace(spec, norm=widened(spec.norm), experts=experts, shared=shared)

@@ -1,13 +1,11 @@
 """Random layers, and the float32 reference that each set of kernels is held against."""
 
-from dataclasses import replace
-
 import torch
 
+from kvrelay.bench.gpu.random_layers import moved, random_norm  # noqa: F401 - Tests take both from here.
 from kvrelay.bench.gpu.random_prefix import random_prefix
 from kvrelay.kernels.batch import Span
-from kvrelay.kernels.interface import AttentionSpec, LinearSpec, Norm
-from kvrelay.kernels.lora import LowRank
+from kvrelay.kernels.interface import LinearSpec
 from kvrelay.kernels.quantized import QuantizedWeight, pack_nibbles
 from kvrelay.kernels.select import select_kernels, vector_sets
 
@@ -25,15 +23,6 @@ COMPILED = [
 ]
 
 
-def moved(value, *where):
-    """A tensor or a layer's spec, on another device or in another dtype."""
-    if isinstance(value, torch.Tensor):
-        return value.to(*where)
-    if isinstance(value, LinearSpec | AttentionSpec | Norm):
-        return replace(value, **{name: moved(field, *where) for name, field in vars(value).items()})
-    return value
-
-
 def widened(value):
     return moved(value, torch.float32)
 
@@ -45,11 +34,6 @@ def assert_close(actual, expected, dtype):
 def assert_rows_close(actual, expected, dtype):
     assert actual.shape == expected.shape
     assert ((actual - expected).norm(dim=1) <= ROW_ERROR[dtype] * expected.norm(dim=1)).all()
-
-
-def random_norm(width, dtype, centered):
-    bias = torch.randn(width).to(dtype) if centered else None
-    return Norm((torch.rand(width) + 0.5).to(dtype), bias, 1e-5, centered)
 
 
 def random_linear(inputs, outputs, dtype, **fields):
@@ -82,11 +66,6 @@ def random_any_weight(kind, inputs, outputs, dtype):
     if kind is None:
         return random_linear(inputs, outputs, dtype).weight
     return random_weight(kind, inputs, outputs, group=32, ordered=True)
-
-
-def random_update(inputs, outputs, rank, first_output, dtype):
-    a, b = torch.randn(rank, inputs) / inputs**0.5, torch.randn(outputs, rank) / rank**0.5
-    return LowRank(a.to(dtype), b.to(dtype), first_output)
 
 
 def mixed_step(spec, dtype, device=CPU, chunk_tokens=135):

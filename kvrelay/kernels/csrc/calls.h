@@ -74,6 +74,7 @@ struct LinearCall {
   long rows;
   const int32_t* input_rows = nullptr;   // [rows]: the row of `x` that each row reads, if not its own
   const void* const* updates = nullptr;  // [rows]: what LoRA adds to a row's products. It is null for a base row.
+  const uint8_t* next_panel = nullptr;   // This is prefetched during the last panel, if it is not null.
 
   long weight_rows() const { return first_output + (gated ? 2 * outputs : outputs); }
 };

@@ -15,6 +15,7 @@ class GroupedProduct {
     for (long group = 0; group < groups; ++group) {
       const LinearCall part = rows_of(call, share_of(call.rows, group, groups));
       const long panel_cost = (part.rows + kReadCostRows) * call.storage.columns * 2 * kernels_.lanes;
+      if (!products_.empty()) products_.back().call.next_panel = part.panels[0];
       products_.push_back({part, cost_, panel_cost, panels});
       cost_ += panels * panel_cost;
     }

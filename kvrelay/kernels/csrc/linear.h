@@ -100,16 +100,17 @@ class LinearLayer {
     const long height = rows.last - rows.first, width = panels.last - panels.first;
     const long panel_sums = round_up(height, Product::kRowMultiple) * kPanel;
     float* const sums = scratch.take<float>(width * panel_sums);
-    const uint8_t* const next_block = call_.panels[std::min(panels.last, panels_ - 1)];
     Stored readers[kBlockPanels];
-    for (long i = 0; i < width; ++i) readers[i] = reader_of(panels.first + i);
     for (long word = 0; word < words_; word += chunk_words_) {
       const bool is_last = word + chunk_words_ >= words_;
       const char* const next_x = (const char*)chunk_at(is_last ? 0 : word + chunk_words_, rows.first);
       const long share = height * kRowWords * 4 / width;  // Each panel prefetches this much of the next chunk.
       for (long i = 0; i < width; ++i) {
-        const bool ends_block = is_last && i + 1 == width;
-        const uint8_t* const next_weights = ends_block ? next_block : readers[(i + 1) % width].position();
+        // A reader starts with its panel's header, so it is made only once that has been prefetched.
+        if (word == 0) readers[i] = reader_of(panels.first + i);
+        const bool new_panel_follows = i + 1 == width ? is_last : word == 0;
+        const uint8_t* const next_weights =
+            new_panel_follows ? panel_after(panels.first + i) : readers[(i + 1) % width].position();
         const Sums y{sums + i * panel_sums, kPanel, word > 0};
         product_.multiply_chunk(readers[i], height, chunk_at(word, rows.first), words_from(word), y, next_weights,
                                 {next_x + i * share, share});
@@ -118,6 +119,10 @@ class LinearLayer {
     }
   }
 
+  const uint8_t* panel_after(long panel) const {
+    if (panel + 1 < panels_) return call_.panels[panel + 1];
+    return call_.next_panel ? call_.next_panel : call_.panels[panel];
+  }
   X* chunk_at(long word, long row) const {
     return x_ + (word / chunk_words_ * call_.rows + row) * kRowWords * kPerWord<X>;
   }
