@@ -33,8 +33,8 @@ MAX_AMOUNT = 10**18
 MAX_LINKS = 6
 
 
-def _worker(help_text: str, **options: Any) -> Any:
-    return typer.Option(help=help_text, rich_help_panel="One worker", **options)
+def _worker(help_text: str, *names: str, **options: Any) -> Any:
+    return typer.Option(*names, help=help_text, rich_help_panel="One worker", **options)
 
 
 def _network(help_text: str, **options: Any) -> Any:
@@ -57,6 +57,9 @@ def plan(
     dtype: Annotated[Literal["bfloat16", "float16", "float32"] | None, _worker("Of the weights and KV cache.")] = None,
     quantization: Annotated[Quantization | None, _worker("Of the weights. A quantized checkpoint needs none.")] = None,
     kv_cache_dtype: Annotated[KVCacheDtype | None, _worker("Default: auto, which is --dtype.")] = None,
+    enable_expert_parallel: Annotated[
+        bool, _worker("Its devices hold whole experts.", "--enable-expert-parallel")
+    ] = False,
     tflops: Annotated[float | None, _worker("Sustained TFLOP/s, summed over its devices.")] = None,
     memory_bandwidth: Annotated[str | None, _worker("Sustained and summed, such as 2.7TB/s.", metavar="RATE")] = None,
     memory: Annotated[str | None, _worker("Summed over its devices, such as 80GB.", metavar="SIZE")] = None,
@@ -105,6 +108,7 @@ def plan(
         _refuse(simulation | scales | {"--requests": requests, "--threshold-tokens": threshold_tokens}, "needs --trace")
     if server.address:
         presets = {"--gpu": gpu, "--devices-per-worker": devices_per_worker, "--dtype": dtype, "--tflops": tflops}
+        presets["--enable-expert-parallel"] = enable_expert_parallel or None
         memories = {"--memory-bandwidth": memory_bandwidth, "--memory": memory}
         precisions = {"--quantization": quantization, "--kv-cache-dtype": kv_cache_dtype}
         hosts = {"--link-per": None if link_per == "worker" else link_per, "--devices-per-host": devices_per_host}
@@ -121,6 +125,7 @@ def plan(
         dtype=dtype,
         quantization=quantization,
         kv_cache_dtype=kv_cache_dtype or "auto",
+        enable_expert_parallel=enable_expert_parallel,
         flops_per_s=tflops and tflops * 1e12,
         memory_bytes_per_s=_amount("--memory-bandwidth", memory_bandwidth, parse_rate),
         memory_bytes=_amount("--memory", memory, parse_size),
@@ -137,8 +142,6 @@ def plan(
     )
 
     shape = find_shape(model)
-    if shape.recurrent_values:
-        _refuse({"--trace": trace}, "cannot be simulated for a model with recurrent layers")
     tokens = prompt_tokens or min(PROMPT_TOKENS, shape.max_positions or PROMPT_TOKENS)
     status = _status(server)
     profile = from_cluster(shape, status, options) if status else from_presets(shape, options, tokens)
@@ -193,10 +196,10 @@ def _link(text: str) -> "Link":
     from kvrelay.planner.hardware import LINKS, network
 
     if preset := LINKS.get(text.strip().lower()):
-        return preset._replace(is_tier=False)
+        return preset
     rate = _amount("--link", text, parse_rate) or 0
     same = next((link for link in LINKS.values() if link.bytes_per_s == rate), None)
-    return same._replace(is_tier=False) if same else network(rate)._replace(source="as given")
+    return same or network(rate)._replace(source="as given")
 
 
 def _status(server: Server) -> ClusterStatus | None:

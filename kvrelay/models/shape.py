@@ -9,64 +9,9 @@ from kvrelay.models.config_file import read_whole_config
 from kvrelay.models.hub import locate_config, read_json
 from kvrelay.models.quantization.config import read_quantization
 from kvrelay.models.quantization.spec import QuantizationSpec
+from kvrelay.models.shape_built_in import BUILT_IN, built_in_config
 from kvrelay.models.shape_families import Config, Family, read_family
-from kvrelay.models.shape_mixers import ConfigReader, count_mixers
-
-_LLAMA_3: Config = {
-    "model_type": "llama",
-    "num_key_value_heads": 8,
-    "vocab_size": 128_256,
-    "max_position_embeddings": 8192,
-}
-BUILT_IN: dict[str, Config] = {
-    "llama-2-7b": {
-        "model_type": "llama",
-        "num_hidden_layers": 32,
-        "hidden_size": 4096,
-        "num_attention_heads": 32,
-        "intermediate_size": 11_008,
-        "vocab_size": 32_000,
-        "max_position_embeddings": 4096,
-    },
-    "llama-3-8b": {
-        **_LLAMA_3,
-        "num_hidden_layers": 32,
-        "hidden_size": 4096,
-        "num_attention_heads": 32,
-        "intermediate_size": 14_336,
-    },
-    "llama-3-70b": {
-        **_LLAMA_3,
-        "num_hidden_layers": 80,
-        "hidden_size": 8192,
-        "num_attention_heads": 64,
-        "intermediate_size": 28_672,
-    },
-    "deepseek-v3": {
-        "model_type": "deepseek_v3",
-        "num_hidden_layers": 61,
-        "hidden_size": 7168,
-        "num_attention_heads": 128,
-        "q_lora_rank": 1536,
-        "kv_lora_rank": 512,
-        "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64,
-        "v_head_dim": 128,
-        "intermediate_size": 18_432,
-        "first_k_dense_replace": 3,
-        "moe_intermediate_size": 2048,
-        "n_routed_experts": 256,
-        "n_shared_experts": 1,
-        "num_experts_per_tok": 8,
-        "vocab_size": 129_280,
-        "max_position_embeddings": 163_840,
-    },
-}
-BUILT_IN |= {
-    f"llama-{version}-{size}": {**BUILT_IN[f"llama-3-{size}"], "max_position_embeddings": 131_072}
-    for version, size in (("3.1", "8b"), ("3.1", "70b"), ("3.3", "70b"))
-}
-BUILT_IN["deepseek-r1"] = BUILT_IN["deepseek-v3"]
+from kvrelay.models.shape_mixers import ConfigReader, count_mixers, sliding_window
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,12 +23,22 @@ class Shape:
     mixer_weights: int
     """The weights of attention, or of the recurrent layers that take its place."""
     mlp_weights: int
-    has_experts: bool
+    expert_weights: int
+    """This much of `mlp_weights` is in routed experts."""
+    experts: int
+    active_experts: int
+    """A token is routed to this many of a layer's `experts`. Both are 0 for a dense model."""
     active_weights: int
     """The weights that one token is multiplied by, excluding the LM head."""
     output_weights: int
     kv_values: int
     """The KV cache values of one token. Under MLA these are the latent and the RoPE key."""
+    windowed_values: int
+    """This many of `kv_values` are kept only within `sliding_window`, or until power retention folds them."""
+    sliding_window: int | None
+    folds: bool
+    """Whether the layers use power retention, which folds older tokens into recurrent state."""
+    switch_over_seq_len: int | None
     kv_heads: int
     """With more devices than this, KV heads are replicated. MLA's latent counts as one head."""
     hidden_values: int
@@ -97,6 +52,7 @@ class Shape:
     conv_state_values: int
     recurrent_values: int
     """With `conv_state_values`, a sequence's fixed-size state. Recurrent values are float32 under any dtype."""
+    padding_values: int
     max_positions: int | None
     quantization: QuantizationSpec | None
     """The checkpoint's quantization, if it is one that kvrelay loads."""
@@ -114,24 +70,33 @@ def read_shape(raw_config: Config) -> Shape:
     count = ConfigReader(config)
     layers, hidden_size = count("num_hidden_layers"), count("hidden_size")
     mixers = count_mixers(family, count, layers, hidden_size)
-    mlp_weights, active_mlp_weights = _mlps(family, count, layers, hidden_size)
+    shared_weights, expert_weights = _mlps(family, count, layers, hidden_size)
+    mlp_weights = shared_weights + expert_weights
+    experts = count("num_experts") if expert_weights else 0
+    active_experts = min(experts, count("num_experts_per_tok")) if experts else 0
+    active_mlp_weights = shared_weights + (expert_weights // experts * active_experts if experts else 0)
     # OPT's embeddings may be narrower than its layers, with a projection on the way in and another on the way out.
     is_opt = config["model_type"] == "opt"
     embedding_width = count("word_embed_proj_dim", default=hidden_size) if is_opt else hidden_size
     projections = 0 if embedding_width == hidden_size else 2 * embedding_width * hidden_size
     output = count("vocab_size") * embedding_width
     embeddings = output if config.get("tie_word_embeddings") else 2 * output
-    has_experts = active_mlp_weights < mlp_weights
     quantization, quantization_caveats = _quantization(raw_config)
     return Shape(
         layers=layers,
         weights=mixers.weights + mlp_weights + projections + embeddings,
         mixer_weights=mixers.weights,
         mlp_weights=mlp_weights,
-        has_experts=has_experts,
+        expert_weights=expert_weights,
+        experts=experts,
+        active_experts=active_experts,
         active_weights=mixers.weights + active_mlp_weights + projections,
         output_weights=output,
         kv_values=mixers.kv_values,
+        windowed_values=mixers.windowed_values,
+        sliding_window=sliding_window(family, count) if mixers.windowed_values else None,
+        folds=family.mixer == "retention",
+        switch_over_seq_len=count("switch_over_seq_len", default=0) or None,
         kv_heads=_kv_heads(family, count),
         hidden_values=0 if mixers.recurrent_values else (layers - 1) * hidden_size,
         projection_weights=hidden_size * mixers.kv_values,
@@ -139,18 +104,15 @@ def read_shape(raw_config: Config) -> Shape:
         decode_pair_flops=mixers.decode_pair_flops,
         conv_state_values=mixers.conv_state_values,
         recurrent_values=mixers.recurrent_values,
+        padding_values=mixers.padding_values,
         max_positions=count("max_position_embeddings", default=0) or None,
         quantization=quantization,
-        caveats=_caveats(raw_config, config, sparse=has_experts) + quantization_caveats,
+        caveats=_caveats(raw_config, config, family) + quantization_caveats,
     )
 
 
 def _find_config(model: str) -> Config:
-    name = model.lower().replace("_", "-").replace(" ", "-").removeprefix("meta-llama/").removeprefix("deepseek-ai/")
-    for suffix in ("-hf", "-instruct", "-chat"):
-        name = name.removesuffix(suffix)
-    built_in = {key.replace("-", ""): config for key, config in BUILT_IN.items()}
-    config = built_in.get(name.removeprefix("meta-").replace("-", ""))
+    config = built_in_config(model)
     if config and not Path(model).exists():
         return config
     try:
@@ -169,20 +131,20 @@ def _quantization(raw_config: Config) -> tuple[QuantizationSpec | None, tuple[st
 
 
 def _kv_heads(family: Family, count: ConfigReader) -> int:
-    if family.mixer in ("attention", "delta_net"):
+    if family.mixer in ("attention", "delta_net", "retention"):
         return count("num_key_value_heads", default=count("num_attention_heads"))
     return 1
 
 
 def _mlps(family: Family, count: ConfigReader, layers: int, hidden_size: int) -> tuple[int, int]:
-    """Return all of the MLPs' weights, and those that one token uses."""
+    """Return the MLPs' weights that every token uses, and those of the routed experts."""
     if family.mlp == "none":
         return 0, 0
     unit_weights = hidden_size * (2 if family.mlp == "plain" else 3)
     if family.mlp in ("gated", "plain"):
         usual_size = 4 * hidden_size if count.config["model_type"] in ("gpt2", "gptj") else None
         weights = layers * count("intermediate_size", default=usual_size) * unit_weights
-        return weights, weights
+        return weights, 0
     sparse = _moe_layers(family, count, layers)
     experts = count("num_experts")
     always_active = sparse.layers * (sparse.shared_size * unit_weights + (experts + sparse.shared_gates) * hidden_size)
@@ -190,7 +152,7 @@ def _mlps(family: Family, count: ConfigReader, layers: int, hidden_size: int) ->
         dense_size = count("intermediate_size_mlp" if family.mlp == "llama4_moe" else "intermediate_size")
         always_active += dense_layers * dense_size * unit_weights
     per_expert = sparse.layers * sparse.expert_size * unit_weights
-    return always_active + experts * per_expert, always_active + min(experts, count("num_experts_per_tok")) * per_expert
+    return always_active, experts * per_expert
 
 
 class _MoELayers(NamedTuple):
@@ -227,15 +189,14 @@ def _listed_among(listed: list[Any], layers: range) -> int:
     return len({layer for layer in listed if isinstance(layer, int) and layer in layers})
 
 
-def _caveats(raw_config: Config, config: Config, sparse: bool) -> tuple[str, ...]:
+def _caveats(raw_config: Config, config: Config, family: Family) -> tuple[str, ...]:
     sliding = config.get("sliding_window") and config.get("use_sliding_window", True)
-    windowed = sliding or config.get("attention_chunk_size")
+    keeps_all = (sliding and not family.windowed_layers) or config.get("attention_chunk_size")
     return tuple(
         caveat
         for applies, caveat in (
             (raw_config["model_type"] != config["model_type"], "Only the text model is counted."),
-            (windowed, "Attention is priced without its sliding window, which overstates long prompts."),
-            (sparse, "Every step is priced as reading every expert, which overstates small batches."),
+            (keeps_all, "Attention is priced without its window, since the general back end keeps the whole KV cache."),
         )
         if applies
     )

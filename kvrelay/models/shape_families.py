@@ -16,10 +16,15 @@ Config = Mapping[str, Any]
 class Family:
     defaults: Config = field(default_factory=dict)
     """The values that transformers gives to keys that the config leaves out, where they differ from Llama's."""
-    mixer: Literal["attention", "latent", "mamba", "mamba2", "delta_net"] = "attention"
+    mixer: Literal["attention", "latent", "mamba", "mamba2", "delta_net", "retention"] = "attention"
     mlp: Literal["gated", "plain", "none", "mixtral", "qwen_moe", "deepseek_moe", "llama4_moe"] = "gated"
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     """The family's own names for a config key. An empty tuple means that the family ignores the key."""
+    windowed_layers: Literal["all", "from_max_window_layers", "even", "by_pattern"] | None = None
+    """These layers have the sliding window unless the config lists `layer_types`.
+
+    It is None if the tuned back end serves no window of this family.
+    """
 
 
 def _defaults(kv_heads: int | None = None, head_dim: int | None = None, tied: bool = False, **others: Any) -> Config:
@@ -40,9 +45,13 @@ _ROUTED_EXPERTS = {"num_experts": ("n_routed_experts", "num_local_experts")}
 _NO_SHARED_EXPERT = {"shared_expert_intermediate_size": ()}
 _ALWAYS_SPARSE = {"decoder_sparse_step": (), "mlp_only_layers": ()}
 # Gemma 3's published configs leave out whatever equals these.
-_GEMMA_3 = _defaults(4, 256, tied=True, num_attention_heads=8, vocab_size=262_208, max_position_embeddings=131_072)
+_GEMMA_3 = _defaults(
+    4, 256, tied=True, num_attention_heads=8, vocab_size=262_208, max_position_embeddings=131_072, sliding_window=4096
+)
+_QWEN_WINDOW = {"use_sliding_window": False, "sliding_window": 4096, "max_window_layers": 28}
 
 FAMILIES = {
+    "brumby": Family(_defaults(32, 128), "retention"),
     "cohere": Family(_defaults(tied=True)),
     "cohere2": Family(_defaults(tied=True)),
     "deepseek_v2": Family(
@@ -62,7 +71,7 @@ FAMILIES = {
     "falcon_mamba": Family(_defaults(tied=True), "mamba", "none"),
     "gemma": Family(_defaults(16, 256, tied=True)),
     "gemma2": Family(_defaults(4, 256, tied=True)),
-    "gemma3_text": Family(_GEMMA_3),
+    "gemma3_text": Family(_GEMMA_3, windowed_layers="by_pattern"),
     "glm": Family(_defaults(2, 128)),
     "glm4": Family(_defaults(2, 128)),
     "glm4_moe": Family(
@@ -70,7 +79,7 @@ FAMILIES = {
     ),
     "gpt2": Family(_defaults(tied=True), mlp="plain", aliases=_GPT2),
     "gpt_neox": Family(mlp="plain", aliases=_MULTI_HEAD),
-    "gpt_oss": Family(_defaults(8, 64), mlp="mixtral", aliases=_EXPERTS),
+    "gpt_oss": Family(_defaults(8, 64, sliding_window=128), mlp="mixtral", aliases=_EXPERTS, windowed_layers="even"),
     "gptj": Family(mlp="plain", aliases=_GPT2),
     "granite": Family(),
     "granitemoe": Family(mlp="mixtral", aliases=_LOCAL_EXPERTS),
@@ -80,8 +89,8 @@ FAMILIES = {
     "mamba2": Family(mixer="mamba2", mlp="none"),
     "minimax_m2": Family(_defaults(8, 128), mlp="mixtral", aliases=_EXPERTS),
     "ministral3": Family(_defaults(8, 128)),
-    "mistral": Family(_defaults(8)),
-    "mixtral": Family(_defaults(8), mlp="mixtral", aliases=_EXPERTS),
+    "mistral": Family(_defaults(8, sliding_window=4096), windowed_layers="all"),
+    "mixtral": Family(_defaults(8), mlp="mixtral", aliases=_EXPERTS, windowed_layers="all"),
     "olmo": Family(),
     "olmo2": Family(),
     "olmo3": Family(),
@@ -90,14 +99,16 @@ FAMILIES = {
     "phi": Family(mlp="plain"),
     "phi3": Family(),
     "phimoe": Family(_defaults(8), mlp="mixtral", aliases=_LOCAL_EXPERTS),
-    "qwen2": Family(_defaults(32)),
+    "qwen2": Family({**_defaults(32), **_QWEN_WINDOW}, windowed_layers="from_max_window_layers"),
     "qwen2_moe": Family(_defaults(16, shared_expert_intermediate_size=5632), mlp="qwen_moe"),
-    "qwen3": Family(_defaults(32, 128)),
+    "qwen3": Family({**_defaults(32, 128), **_QWEN_WINDOW}, windowed_layers="from_max_window_layers"),
     "qwen3_5_moe_text": Family(
         _defaults(2, 256, shared_expert_intermediate_size=512), "delta_net", "qwen_moe", _ALWAYS_SPARSE
     ),
     "qwen3_5_text": Family(_defaults(4, 256), "delta_net"),
-    "qwen3_moe": Family(_defaults(4), mlp="qwen_moe", aliases=_EXPERTS | _NO_SHARED_EXPERT),
+    "qwen3_moe": Family(
+        {**_defaults(4), **_QWEN_WINDOW}, mlp="qwen_moe", aliases=_EXPERTS | _NO_SHARED_EXPERT, windowed_layers="all"
+    ),
     "qwen3_next": Family(_defaults(2, 256, shared_expert_intermediate_size=512), "delta_net", "qwen_moe"),
     "seed_oss": Family(_defaults(8, 128)),
     "smollm3": Family(_defaults(4, tied=True)),

@@ -18,13 +18,25 @@ class LinkTimes:
 
 
 @dataclass(frozen=True, kw_only=True)
+class HandOffBytes:
+    """What a hand-off of the prompt sends, by the kind of layer. A worker also holds this much for the prompt."""
+
+    full_attention: int
+    windowed: int
+    snapshot: int
+    total: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class Estimate:
     prompt_tokens: int
     bytes_per_token: dict[str, int]
     snapshot_bytes: int
     """The size of the recurrent state, which does not grow with the prompt. It is sent with any KV cache."""
-    kv_copies: float
-    """The copies of the KV cache that cross a link between workers: one for each device that shares a KV head."""
+    hand_off_bytes: HandOffBytes
+    kv_copies: float = 1.0
+    """The KV cache crosses a link between workers once, however many of their devices hold it."""
+    held_kv_copies: float
     recompute_s: float
     break_even_bytes_per_s: float
     """The link rate above which loading the KV cache is faster than recomputing it."""
@@ -38,10 +50,17 @@ class Estimate:
 def estimate(profile: WorkerProfile, tokens: int) -> Estimate:
     prices = profile.prices
     sizes = prices.sizes
-    recompute_s = _restore_seconds(prices, tokens, 1.0, 1.0)["recompute"]
+    recompute_s = _restore_seconds(prices, tokens, 1.0)["recompute"]
     projects_in_time = sizes.hidden and tokens * prices.compute.project_s < recompute_s
     links = {link.name: link for link in (*LINKS.values(), *profile.links)}
     slowest_first = sorted(links.values(), key=lambda link: link.bytes_per_s)
+    full_bytes = (sizes.kv - sizes.windowed) * tokens
+    sent = HandOffBytes(
+        full_attention=full_bytes,
+        windowed=sizes.kv_bytes(0, tokens) - full_bytes,
+        snapshot=sizes.snapshot_bytes(tokens),
+        total=sizes.state_bytes(0, tokens),
+    )
     return Estimate(
         prompt_tokens=tokens,
         bytes_per_token={
@@ -51,9 +70,10 @@ def estimate(profile: WorkerProfile, tokens: int) -> Estimate:
             "hidden_8bit": round(sizes.hidden * sizes.encoding("hidden", "int8", prices.link, streams=0)[1]),
         },
         snapshot_bytes=sizes.snapshot,
-        kv_copies=prices.kv_copies,
+        hand_off_bytes=sent,
+        held_kv_copies=profile.held_kv_copies,
         recompute_s=recompute_s,
-        break_even_bytes_per_s=(tokens * sizes.kv * prices.kv_copies + sizes.snapshot) / recompute_s,
+        break_even_bytes_per_s=sent.total / recompute_s,
         hidden_break_even_bytes_per_s=tokens * sizes.hidden / recompute_s if projects_in_time else None,
         pool_tokens=prices.pool_tokens,
         requests_in_memory=prices.pool_tokens // tokens,
@@ -62,29 +82,27 @@ def estimate(profile: WorkerProfile, tokens: int) -> Estimate:
 
 
 def link_times(prices: WorkerPrices, tokens: int, link: Link) -> LinkTimes:
-    seconds = _restore_seconds(prices, tokens, link.bytes_per_s, 1.0 if link.is_tier else prices.kv_copies)
+    seconds = _restore_seconds(prices, tokens, link.bytes_per_s)
     return LinkTimes(name=link.name, bytes_per_s=link.bytes_per_s, source=link.source, seconds=seconds)
 
 
-def _restore_seconds(
-    prices: WorkerPrices, tokens: int, bytes_per_s: float, kv_copies: float
-) -> dict[RestoreMethod, float]:
+def _restore_seconds(prices: WorkerPrices, tokens: int, bytes_per_s: float) -> dict[RestoreMethod, float]:
     sizes = prices.sizes
     link = prices.link._replace(byte_s=1 / bytes_per_s)
     inputs = RestoreInputs(
         start=0,
         tokens=tokens,
         compute=prices.compute,
-        kv_token_s=sizes.kv * kv_copies * link.byte_s,
+        kv_token_s=sizes.kv_bytes(0, tokens) / tokens * link.byte_s,
         hidden_token_s=sizes.hidden * link.byte_s,
         hidden_tokens=0 if sizes.snapshot else tokens,
         link_wait_s=link.message_s,
         receiving_share=link.receiving_share(),
-        snapshot_s=sizes.snapshot * link.byte_s,
+        snapshot_s=sizes.snapshot_bytes(tokens) * link.byte_s,
     )
     methods: tuple[RestoreMethod, ...] = (
         ("kv", "recompute", "auto") if sizes.snapshot else ("kv", "hidden", "recompute", "auto")
     )
-    # A worker keeps hidden states only where they are smaller than one copy of the KV cache.
+    # A worker keeps hidden states only where they are smaller than the KV cache.
     for_auto = inputs if sizes.hidden_is_smaller else inputs._replace(hidden_tokens=0)
     return {method: plan_restore(for_auto if method == "auto" else inputs, method).seconds for method in methods}

@@ -3,30 +3,27 @@
 from collections.abc import Iterator
 from math import inf
 
+from kvrelay.cache.windows import FoldedWindow
 from kvrelay.planner.comparison import Comparison
 from kvrelay.planner.display import format_merit
 from kvrelay.planner.estimate import Estimate
 from kvrelay.planner.simulator.search import Result
 from kvrelay.planner.worker_profile import WorkerProfile
 from kvrelay.results import RestoreMethod
+from kvrelay.routing.costs import StateSizes
 from kvrelay.units import format_bytes, format_rate, format_seconds
 
 
 def summarize_estimate(estimate: Estimate, profile: WorkerProfile) -> Iterator[str]:
     tokens = f"{estimate.prompt_tokens:,} tokens"
     sizes = profile.prices.sizes
-    copies = estimate.kv_copies
-    size = format_bytes(estimate.prompt_tokens * sizes.kv * copies + sizes.snapshot)
-    if copies > 1:
-        size += f", as a worker's devices take {copies:g} copies"
+    size = format_bytes(estimate.hand_off_bytes.total)
     yield (
         f"Recomputing {tokens} takes {format_seconds(estimate.recompute_s)}. Loading their KV cache "
         f"({size}) is faster on any link above {_bytes_and_bits(estimate.break_even_bytes_per_s)}."
     )
-    hidden_share = sizes.hidden / (sizes.kv * copies or 1)
-    if sizes.snapshot:
-        yield f"Of that, {format_bytes(sizes.snapshot)} is a snapshot of recurrent state, which has a fixed size."
-    elif sizes.hidden_is_smaller and estimate.hidden_break_even_bytes_per_s:
+    hidden_share = sizes.hidden * estimate.prompt_tokens / estimate.hand_off_bytes.total
+    if sizes.hidden_is_smaller and hidden_share < 1 and estimate.hidden_break_even_bytes_per_s:
         least = _bytes_and_bits(estimate.hidden_break_even_bytes_per_s)
         yield f"Hidden states are {hidden_share:.0%} of that size, and beat recomputing from {least}."
     elif sizes.hidden and not sizes.can_quantize("kv"):
@@ -34,11 +31,41 @@ def summarize_estimate(estimate: Estimate, profile: WorkerProfile) -> Iterator[s
     elif hidden_share >= 1:
         yield f"Hidden states are {hidden_share:.2g}x that size, so they are never worth shipping."
 
+    yield from _explain_hand_off(estimate, sizes)
+    if (copies := estimate.held_kv_copies) > 1:
+        yield f"A worker's devices hold {copies:g} copies of the KV cache, and a hand-off sends one."
+
     seconds = {link.name: link.seconds for link in estimate.links}
     for link in profile.links:
         yield f"Over {link.name}, {_gain_of_fetching(seconds[link.name])}."
     requests = _requests(estimate.requests_in_memory)
     yield f"A worker's KV cache holds {estimate.pool_tokens:,} tokens: {requests} of {tokens}."
+
+
+def _explain_hand_off(estimate: Estimate, sizes: StateSizes) -> Iterator[str]:
+    """Say what each kind of layer sends, unless every layer sends every token."""
+    sent, tokens, window = estimate.hand_off_bytes, estimate.prompt_tokens, sizes.window
+    if not sizes.resume_rule.has_end_state:
+        return
+    parts = []
+    if sent.full_attention:
+        parts.append(f"{format_bytes(sent.full_attention)} for every token in the full-attention layers")
+    if sent.windowed:
+        kept = sizes.windowed_tokens(0, tokens)
+        which = "every token" if kept == tokens else f"the last {kept:,} tokens"
+        where = "that power retention has not folded" if isinstance(window, FoldedWindow) else "in the windowed layers"
+        parts.append(f"{format_bytes(sent.windowed)} for {which} {where}")
+    if sent.snapshot:
+        parts.append(f"{format_bytes(sent.snapshot)} that is a snapshot of recurrent state, whose size is fixed")
+    yield f"A hand-off sends {', and '.join(parts)}."
+    if isinstance(window, FoldedWindow):
+        yield (
+            f"From {window.first_fold:,} tokens on, a state of {format_bytes(sizes.snapshot)} is smaller than the KV "
+            f"cache and takes its place, except for at most {window.interval - 1} recent tokens."
+        )
+    elif window and sent.total < sizes.kv * tokens:
+        whole = format_bytes(sizes.kv * tokens)
+        yield f"The windowed layers attend to {window.size:,} tokens. Sending all would take {whole}."
 
 
 def _gain_of_fetching(seconds: dict[RestoreMethod, float]) -> str:

@@ -1,6 +1,6 @@
 """One worker's costs and capacities, from hardware presets or a running cluster. Every plan starts from these."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
@@ -14,6 +14,7 @@ from kvrelay.planner.simulator.cluster import HostPrices, TierPrices, WorkerPric
 from kvrelay.planner.topology import LinkOwner, Topology, topology_of
 from kvrelay.results import Calibration, ClusterStatus, KVCacheDtype, Quantization, TierName, WorkerStatus
 from kvrelay.routing.costs import ComputeCosts, LinkCosts
+from kvrelay.routing.work import Sparsity
 from kvrelay.units import format_bytes, format_rate
 
 DEFAULT_GPU = "h100"
@@ -30,6 +31,7 @@ class HardwareOptions:
     dtype: str | None = None
     quantization: Quantization | None = None
     kv_cache_dtype: KVCacheDtype = "auto"
+    enable_expert_parallel: bool = False
     flops_per_s: float | None = None
     memory_bytes_per_s: float | None = None
     memory_bytes: int | None = None
@@ -47,11 +49,13 @@ class WorkerProfile:
     prices: WorkerPrices
     """The prices assume the slowest of `adapters`. `prices_over` gives those for another."""
     devices: int
+    held_kv_copies: float = 1.0
+    """Devices that share a KV head each hold a copy of it. Only one copy crosses a link."""
     adapters: tuple[Link, ...]
     """The links to compare, slowest first. Each has the rate of one adapter."""
     topology: Topology
     serve_flags: tuple[str, ...] = ()
-    """The flags of `kvrelay serve` that give a worker the precision that was planned for."""
+    """The flags of `kvrelay serve` that give a worker the precision and the parallelism that were planned for."""
     measured: bool
     description: tuple[str, ...]
     """Sentences that give each figure and its source."""
@@ -62,22 +66,29 @@ class WorkerProfile:
         return [self.topology.worker_link(adapter) for adapter in self.adapters]
 
     def prices_over(self, adapter: Link) -> WorkerPrices:
-        byte_s = self.prices.kv_copies / self.topology.worker_link(adapter).bytes_per_s
+        byte_s = 1 / self.topology.worker_link(adapter).bytes_per_s
         return replace(self.prices, link=self.prices.link._replace(byte_s=byte_s))
 
 
 def from_presets(shape: Shape, options: HardwareOptions, prompt_tokens: int) -> WorkerProfile:
     gpu = GPUS[options.gpu or DEFAULT_GPU]
     dtype = options.dtype or DEFAULT_DTYPE
+    if shape.folds and options.kv_cache_dtype == "fp8":
+        raise invalid("--kv-cache-dtype", "cannot be fp8 for a model with power retention")
     sizes = hardware.state_sizes(shape, dtype, options.kv_cache_dtype)
     quantization = served_quantization(shape.quantization, options.quantization)
-    weight_bytes = shape_weights.weight_bytes(shape, quantization, VALUE_BYTES[dtype])
+    weights = shape_weights.weight_bytes(shape, quantization, VALUE_BYTES[dtype])
+    weight_bytes = weights.total
     count = options.devices or hardware.devices_needed(weight_bytes, gpu.memory_bytes)
+    if options.enable_expert_parallel and shape.experts < count:
+        problem = f"needs an expert for each of a worker's {count} devices, and the model has {shape.experts}"
+        raise invalid("--enable-expert-parallel", problem)
     devices = Devices(
         flops_per_s=options.flops_per_s or count * gpu.flops_per_s * FLOPS_SHARE,
         bytes_per_s=options.memory_bytes_per_s or count * gpu.bytes_per_s * BANDWIDTH_SHARE,
         memory_bytes=options.memory_bytes or count * gpu.memory_bytes,
         kv_copies=max(1, count / shape.kv_heads) if shape.kv_values else 1,
+        expert_ranks=count if options.enable_expert_parallel else 1,
     )
     if weight_bytes >= devices.memory_bytes:
         problem = (
@@ -92,19 +103,19 @@ def from_presets(shape: Shape, options: HardwareOptions, prompt_tokens: int) -> 
     topology = topology_of(options.link_per, count, options.devices_per_host)
     pcie = LINKS[gpu.host_link]
     host_rate = count * pcie.bytes_per_s
-    local_link = pcie._replace(bytes_per_s=host_rate).costs(devices.kv_copies)
+    local_link = pcie._replace(bytes_per_s=host_rate).costs()
     host = HostPrices(topology.workers_per_host, topology.link_per == "host", local_link)
     return WorkerProfile(
         prices=WorkerPrices(
-            compute=hardware.compute_costs(shape, weight_bytes, sizes, devices),
+            compute=hardware.compute_costs(shape, weights, sizes, devices),
             sizes=sizes,
             pool_tokens=options.pool_tokens or hardware.pool_tokens(weight_bytes, sizes, devices, prompt_tokens),
-            link=topology.worker_link(adapters[0]).costs(devices.kv_copies),
+            link=topology.worker_link(adapters[0]).costs(),
             host=host if host.workers > 1 else None,
-            kv_copies=devices.kv_copies,
             tiers=_tiers(options, {"host": (0, host_rate), "disk": (0, LINKS["nvme"].bytes_per_s)}),
         ),
         devices=count,
+        held_kv_copies=devices.kv_copies,
         adapters=adapters,
         topology=topology,
         serve_flags=_serve_flags(options),
@@ -112,6 +123,7 @@ def from_presets(shape: Shape, options: HardwareOptions, prompt_tokens: int) -> 
         description=(
             f"A worker is {count} x {gpu.name} with {format_bytes(devices.memory_bytes)}, "
             f"of which the weights take {format_bytes(weight_bytes)} in {weight_type}.",
+            *_describe_experts(shape),
             *(["Its KV cache is FP8."] if options.kv_cache_dtype == "fp8" else []),
             f"It sustains {devices.flops_per_s / 1e12:,.5g} TFLOP/s ({flops_origin}) "
             f"and reads {format_bytes(devices.bytes_per_s)}/s ({bandwidth_origin}).",
@@ -137,11 +149,14 @@ def from_cluster(shape: Shape, status: ClusterStatus, options: HardwareOptions) 
     rates = " or ".join(f"{format_rate(adapter.bytes_per_s)} ({adapter.source})" for adapter in adapters)
     defaults = {"host": (0, LINKS["pcie4"].bytes_per_s), "disk": (0, LINKS["nvme"].bytes_per_s)}
     compute, factors = _measured_costs(workers)
+    sizes = hardware.state_sizes(shape, first.dtype, first.kv_cache_dtype)
+    if not compute.sparsity.windowed_share:  # These workers keep every token, as the general back end does.
+        sizes = replace(sizes, windowed=0, window=None)
     return WorkerProfile(
         prices=WorkerPrices(
             compute=compute,
             batch_factors=factors,
-            sizes=hardware.state_sizes(shape, first.dtype, first.kv_cache_dtype),
+            sizes=sizes,
             pool_tokens=options.pool_tokens or min(worker.blocks_total for worker in workers) * status.block_tokens,
             link=link_costs._replace(byte_s=1 / adapters[0].bytes_per_s),
             tiers=_tiers(options, defaults | {t.name: (t.capacity_bytes, t.bytes_per_s) for t in first.tiers}),
@@ -161,7 +176,18 @@ def from_cluster(shape: Shape, status: ClusterStatus, options: HardwareOptions) 
 
 def _serve_flags(options: HardwareOptions) -> tuple[str, ...]:
     flags = {"--quantization": options.quantization, "--kv-cache-dtype": options.kv_cache_dtype}
-    return tuple(f"{flag} {value}" for flag, value in flags.items() if value not in (None, "auto"))
+    valued = tuple(f"{flag} {value}" for flag, value in flags.items() if value not in (None, "auto"))
+    return (*valued, "--enable-expert-parallel") if options.enable_expert_parallel else valued
+
+
+def _describe_experts(shape: Shape) -> Iterator[str]:
+    if shape.active_experts < shape.experts:
+        active = shape.active_weights + shape.output_weights
+        yield (
+            f"A token uses {shape.active_experts} of {shape.experts} experts, or {active / 1e9:.3g} of "
+            f"{shape.weights / 1e9:.3g} billion weights. A step reads only the experts that its tokens use, "
+            "which they are taken to choose evenly."
+        )
 
 
 def _measured_costs(workers: Sequence[WorkerStatus]) -> tuple[ComputeCosts, tuple[float, ...]]:
@@ -173,15 +199,24 @@ def _measured_costs(workers: Sequence[WorkerStatus]) -> tuple[ComputeCosts, tupl
 
     prefill, decode = calibrations("prefill"), calibrations("decode")
     step_s = fmean(each.step_s for each in decode)
+    expert_s = fmean(each.expert_s for each in decode)
+    first = decode[0]
+    sparsity = Sparsity(first.window_tokens, first.windowed_share, first.active_expert_share if expert_s else 1.0)
+
+    def extra_pass_s(each: Calibration) -> float:
+        return max(0.0, each.step_s - step_s + (each.expert_s - expert_s) * sparsity.experts(each.chunk_tokens))
+
     costs = ComputeCosts(
         step_s=step_s,
         # A prefill step may have a larger fixed cost than a decode step. The tokens of its chunk pay the difference.
-        token_s=fmean(each.token_s + max(0.0, each.step_s - step_s) / each.chunk_tokens for each in prefill),
+        token_s=fmean(each.token_s + extra_pass_s(each) / each.chunk_tokens for each in prefill),
         pair_s=fmean(each.pair_s for each in prefill),
         stream_s=fmean(each.stream_s for each in decode),
         context_s=fmean(each.context_s for each in decode),
         project_s=fmean(each.project_s for each in decode),
+        expert_s=expert_s,
         chunk_tokens=round(fmean(each.chunk_tokens for each in prefill)),
+        sparsity=sparsity,
     )
     factors = tuple(map(fmean, zip(*(each.batch_factors for each in decode), strict=True)))
     return costs, factors or WorkerPrices.batch_factors  # A server of an older release reports none.

@@ -42,10 +42,7 @@ class ComputeCosts(NamedTuple):
     """Reading all the experts of a MoE takes this long. `step_s` includes the experts of one row."""
     chunk_tokens: int = CHUNK_TOKENS
     """A step prefills at most this many tokens. Neither this nor `sparsity` is a price."""
-
-    @property
-    def sparsity(self) -> Sparsity:
-        return DENSE
+    sparsity: Sparsity = DENSE
 
     @property
     def prices(self) -> tuple[float, ...]:

@@ -35,7 +35,7 @@ class PriceFit:
         """Return the fitted prices, with all that `kvrelay plan` needs to count the work that they are for."""
         costs = self.prices(present)
         fields = costs._asdict() | costs.sparsity._asdict()
-        fields.pop("sparsity", None)
+        del fields["sparsity"]
         return Calibration(**fields, batch_factors=self.batch_factors(costs))
 
     def batch_factors(self, costs: ComputeCosts) -> tuple[float, ...]:

@@ -311,7 +311,7 @@ class Predictor:
             start=start,
             tokens=end - start,
             compute=receiver.compute,
-            kv_token_s=sizes.kv * link.costs.kv_share * kv_byte_s,
+            kv_token_s=sizes.kv_bytes(start, end) / max(end - start, 1) * link.costs.kv_share * kv_byte_s,
             hidden_token_s=sizes.hidden * hidden_byte_s,
             hidden_tokens=end - start if has_hidden else 0,
             link_wait_s=max(link.backlog_s, begins_s) + link.costs.message_s,
@@ -319,7 +319,7 @@ class Predictor:
             source_wait_s=ready_s,
             streams=receiver.decoding,  # earlier hand-offs will be streaming by the time that this one restores
             receiving_share=link.costs.receiving_share(),
-            snapshot_s=sizes.snapshot * link.costs.byte_s,
+            snapshot_s=sizes.snapshot_bytes(end) * link.costs.byte_s,
             compaction_s=compaction_s,
         )
         return plan_restore(inputs, request.restore_method)

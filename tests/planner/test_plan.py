@@ -66,18 +66,18 @@ def test_devices_beyond_the_heads_hold_copies_of_the_kv_cache():
     assert four["pool_tokens"] == one["pool_tokens"] // 4
 
 
-def test_every_copy_of_the_kv_cache_crosses_the_link_but_a_tier_holds_one(trace):
+def test_a_replicated_kv_cache_crosses_a_link_once(trace):
     flags = ("deepseek-v3", "--gpu=h200", "--link=400Gbit", "--json")
     answer = plan(*flags, f"--trace={trace}", "--devices=32", "--time-scale=1", "--requests=1")
     size, links = 8192 * answer["bytes_per_token"]["kv"], {link["name"]: link for link in answer["links"]}
     network, drive = (links[name]["seconds"] for name in ("a 400 Gbit/s network", "an NVMe drive"))
-    assert answer["kv_copies"] == 16 and network["kv"] == pytest.approx(16 * size / 50e9, rel=0.02)
+    assert (answer["kv_copies"], answer["held_kv_copies"]) == (1, 16)
+    assert network["kv"] == pytest.approx(5e-4 + size / 50e9)
     assert drive["kv"] == pytest.approx(size / 7.45e9, rel=0.02)
-    assert answer["break_even_bytes_per_s"] == pytest.approx(16 * size / answer["recompute_s"])
-    assert f"ready {network['recompute'] / network['auto']:.1f}x sooner" in " ".join(answer["summary"])
-    assert network["recompute"] / network["auto"] < 2
+    assert answer["break_even_bytes_per_s"] == pytest.approx(size / answer["recompute_s"])
+    assert f"ready {network['recompute'] / network['auto']:.0f}x sooner" in " ".join(answer["summary"])
     [shipped] = (row["outcome"] for row in answer["simulation"]["policies"] if row["policy"] == "always-transfer")
-    assert shipped["wire_bytes"] == pytest.approx(16 * 1500 * answer["bytes_per_token"]["kv"], rel=0.05)
+    assert shipped["wire_bytes"] == pytest.approx(1500 * answer["bytes_per_token"]["kv"], rel=0.05)
 
 
 def test_a_goodput_comes_with_its_spread_and_the_tail_is_shown(tmp_path):
@@ -121,13 +121,11 @@ def test_the_summary_says_which_form_is_worth_shipping():
     assert "Hidden states are 48% of that size" in plan("llama-2-7b")
 
 
-def test_a_recurrent_models_transfer_does_not_grow_with_the_prompt(tmp_path, trace):
+def test_a_recurrent_models_transfer_does_not_grow_with_the_prompt(tmp_path):
     tiny.config_for("mamba", hidden_size=2048).save_pretrained(tmp_path)
     short, long = (plan(tmp_path, f"--prompt-tokens={n}", "--json")["links"][0]["seconds"] for n in (64, 1024))
     assert short["kv"] == long["kv"] > 0 and long["recompute"] > short["recompute"]
     assert "is a snapshot" in plan(tmp_path, f"--plot={tmp_path}/p.png")
-    with pytest.raises(KvrelayError, match="--trace: cannot be simulated"):
-        plan(tmp_path, f"--trace={trace}", "--devices=2")
 
 
 def test_it_imports_no_torch_even_to_simulate_and_draw(trace, tmp_path):

@@ -8,7 +8,8 @@ import pytest
 from kvrelay.errors import KvrelayError
 from kvrelay.kernels.quantized import QuantizedWeight
 from kvrelay.kernels.reference import ReferenceKernels
-from kvrelay.models.shape import BUILT_IN, find_shape
+from kvrelay.models.shape import find_shape
+from kvrelay.models.shape_built_in import BUILT_IN
 from kvrelay.models.shape_weights import weight_bytes
 from kvrelay.planner.hardware import state_sizes
 from kvrelay.planner.worker_profile import HardwareOptions, from_presets
@@ -41,7 +42,7 @@ def test_the_bytes_are_those_of_the_loaded_model(tmp_path, monkeypatch, kind, ti
     parts = [part for weight in weights for part in (weight.values, weight.scales, weight.zeros) if part is not None]
     loaded = sum(part.nbytes for part in parts) + (0 if tied else tiny.VOCAB_SIZE * 256 * 2)
     shape = find_shape(str(tmp_path))
-    assert weight_bytes(shape, model.quantization, 2) == pytest.approx(loaded, rel=0.02)
+    assert weight_bytes(shape, model.quantization, 2).total == pytest.approx(loaded, rel=0.02)
     assert state_sizes(shape, "bfloat16", "fp8").kv == sum(state.bytes_per_token for state in model.states)
 
 
@@ -52,7 +53,7 @@ def test_the_bytes_are_those_of_the_loaded_model(tmp_path, monkeypatch, kind, ti
         ({"quant_method": "gptq", "bits": 4, "group_size": 32, "lm_head": True}, 0.5 + 2 / 32, 0.5 + 2 / 32),
         ({"quant_method": "fp8", "weight_block_size": [128, 128]}, 1 + 2 / 128, 2),
         (COMPRESSED | {"ignore": ["lm_head", r"re:model\.layers\.[0-7]\."]}, 1.25, 2),
-        ({"quant_method": "mxfp4"}, 2, 2),
+        ({"quant_method": "bitsandbytes"}, 2, 2),
     ],
 )
 def test_a_checkpoints_config_sets_the_memory_and_the_time_of_its_weights(tmp_path, section, layer_bytes, head_bytes):
@@ -61,7 +62,7 @@ def test_a_checkpoints_config_sets_the_memory_and_the_time_of_its_weights(tmp_pa
     prices = from_presets(shape, HardwareOptions(memory_bytes=40 * 10**9, memory_bytes_per_s=1e12), 1000).prices
     assert prices.compute.step_s == pytest.approx(expected / 1e12)
     assert prices.pool_tokens == int(0.8 * (40e9 - expected) / 131_072)
-    assert ["mxfp4" in caveat for caveat in shape.caveats] == [True] * (layer_bytes == 2)
+    assert ["bitsandbytes" in caveat for caveat in shape.caveats] == [True] * (layer_bytes == 2)
 
 
 def test_the_flag_fits_a_model_on_fewer_devices():

@@ -37,8 +37,6 @@ class WorkerPrices:
     """None if every transfer between workers crosses `link`."""
     tiers: Mapping[TierName, TierPrices] = field(default_factory=dict)
     """The fastest tier is first."""
-    kv_copies: float = 1.0
-    """Devices that share a KV head each take their own copy over the link. `link.byte_s` is the time of all copies."""
 
 
 @dataclass(frozen=True, kw_only=True)

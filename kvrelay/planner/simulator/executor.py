@@ -39,6 +39,8 @@ class _Held(NamedTuple):
     job: str
     first_step: int
     scheduled: ScheduledSequence
+    growth: float
+    """Each token adds this much to the context that the stream attends to."""
 
 
 class SimulatedExecutor:
@@ -67,7 +69,7 @@ class SimulatedExecutor:
         self._held: list[_Held] = []  # This is a heap.
         self._step = 0
         self._context_tokens = 0
-        self._unreported_tokens = 0
+        self._attended_tokens = self._attended_growth = self._unreported_attended = 0.0
         self._prompt_tokens = 0
         self._second_tokens = 0
         self._single_step: list[ScheduledSequence] = []
@@ -105,7 +107,7 @@ class SimulatedExecutor:
     def _begin(self) -> None:
         step = self._schedule()
         work = step.work if step else NO_WORK
-        costs, streams, context = self._costs, len(self._held) + work.streams, self._context_tokens + work.context
+        costs, streams, context = self._costs, len(self._held) + work.streams, self._attended_tokens + work.context
         for scheduled in step.sequences if step else ():
             if scheduled.samples and scheduled.end - scheduled.start == 1 and not scheduled.sampler_setup:
                 self._hold(scheduled)
@@ -118,10 +120,11 @@ class SimulatedExecutor:
                 self.wake()
             return
         self._factor = factor = self._batch_factors[batch_class(int(streams))] if streams else 1.0
-        step_s = factor * costs.decode_s(int(streams), int(context)) if streams or work.tokens else 0.0
+        step_s = factor * costs.decode_s(int(streams), context) if streams or work.tokens else 0.0
+        step_s += costs.pass_s(streams + work.tokens) - costs.pass_s(streams)
         step_s += work.tokens * costs.token_s + work.pairs * costs.pair_s + work.projected * costs.project_s
         self._began_at, self._first_step_s = self._clock.now, step_s + stolen_s
-        self._growth_s = factor * streams * costs.context_s
+        self._growth_s = factor * self._attended_growth * costs.context_s
         is_uniform = not (self._single_step or self._second_tokens or stolen_s or self._woken)
         self._run(self._held[0].due_step - self._step if is_uniform else 1)
         for scheduled in self._single_step:
@@ -135,11 +138,12 @@ class SimulatedExecutor:
             self._return_early({victim.job.id for victim in islice(preemption_order(scheduler.admitted), lacking)})
         # The scheduler's prices follow the last step, as a server's do. They also make up for the held tokens.
         costs, factor = self._costs, self._factor
-        unreported_s = self._unreported_tokens * costs.context_s / max(1, len(self._held))
+        unreported_s = self._unreported_attended * costs.context_s / max(1, len(self._held))
         scheduler.costs = costs._replace(
             step_s=factor * costs.step_s,
             stream_s=factor * (costs.stream_s + unreported_s),
             context_s=factor * costs.context_s,
+            expert_s=factor * costs.expert_s,
         )
         self._woken = False
         step = scheduler.schedule()
@@ -150,7 +154,12 @@ class SimulatedExecutor:
         answer = self.answers[scheduled.job]
         capacity = len(scheduled.blocks.kv) * self._scheduler.cache.block_tokens
         steps = min(answer.end - scheduled.end, capacity - scheduled.start)
-        heappush(self._held, _Held(self._step + steps, scheduled.job, self._step, scheduled))
+        sparsity = self._costs.sparsity
+        attended = sparsity.context(scheduled.end)
+        growth = (sparsity.context(scheduled.end + steps) - attended) / steps
+        heappush(self._held, _Held(self._step + steps, scheduled.job, self._step, scheduled, growth))
+        self._attended_tokens += attended
+        self._attended_growth += growth
         self._context_tokens += scheduled.end
         self._prompt_tokens += answer.start
         if scheduled.start == answer.start:
@@ -172,7 +181,8 @@ class SimulatedExecutor:
         self._second_tokens = 0
         self._step += steps
         self._context_tokens += tokens
-        self._unreported_tokens += tokens
+        self._attended_tokens += steps * self._attended_growth
+        self._unreported_attended += steps * self._attended_growth
         done = [(scheduled, 1 if scheduled.samples else 0) for scheduled in self._single_step]
         self._single_step = []
         while self._held and self._held[0].due_step == self._step:
@@ -189,7 +199,9 @@ class SimulatedExecutor:
     def _release(self, held: _Held) -> tuple[ScheduledSequence, int]:
         tokens = self._step - held.first_step
         self._context_tokens -= held.scheduled.end + tokens
-        self._unreported_tokens -= tokens
+        self._attended_tokens -= self._costs.sparsity.context(held.scheduled.end) + tokens * held.growth
+        self._attended_growth -= held.growth
+        self._unreported_attended -= tokens * held.growth
         self._prompt_tokens -= self.answers[held.job].start
         return held.scheduled, tokens
 

@@ -79,7 +79,7 @@ class _Replay:
             gap_ms=_percentiles(self._latencies),
             cached_share=sum(attempt.cached_tokens for attempt in ended) / sum(a.prompt_tokens for a in self._arrivals),
             routes=dict(Counter(attempt.route for attempt in ended).most_common()),
-            wire_bytes=round(carried_bytes * self._cluster.worker.kv_copies),
+            wire_bytes=round(carried_bytes),
             link_utilization=network.utilization(self._arrivals[-1].at_s * self._time_scale),
             refused=self._refused,
         )

@@ -1,5 +1,6 @@
 """Searches for the number of prefill workers at which a policy does best, and for its goodput there."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from math import inf, sqrt
@@ -203,10 +204,11 @@ def _work_s(traffic: Traffic, cluster: Cluster) -> tuple[float, float]:
     prefill_s = fmean(costs.prefill_s(a.reusable_tokens // 2, a.prompt_tokens) for a in arrivals)
     steps = fmean(a.output_tokens for a in arrivals)
     context = fmean(a.output_tokens * (a.prompt_tokens + a.output_tokens / 2) for a in arrivals) / steps
-    stream_s = costs.stream_s + context * costs.context_s
-    in_time = ((cluster.slos.tpot_s or inf) - costs.step_s) / stream_s
-    streams = max(1, min(MAX_ADMITTED, cluster.worker.pool_tokens / context, in_time))
-    return prefill_s, steps * (stream_s + costs.step_s / streams)
+    stream_s = costs.row_s(context)
+    attended, tpot_slo_s = costs.sparsity.context(context), cluster.slos.tpot_s or inf
+    in_time = bisect_right(range(1, MAX_ADMITTED + 1), tpot_slo_s, key=lambda n: costs.decode_s(n, n * attended))
+    streams = max(1, min(cluster.worker.pool_tokens / context, in_time))
+    return prefill_s, steps * (stream_s + costs.pass_s(streams) / streams)
 
 
 def _result(cluster: Cluster, per_s: float, goodput: float | None, outcome: Outcome) -> Result:
