@@ -34,7 +34,9 @@ def calibrate(model: Model, pages: Sequence[Tensor], store: PageStore, chunk_tok
     """Time a few steps of each kind. This overwrites blocks of `pages`, and has every kernel compiled."""
     sparsity = sparsity_of(model)
     far = min(FAR_POSITION, model.spec.max_positions)
-    tokens = min(max(chunk_tokens, CHUNK_TOKENS) * 3 // 8, far // 2)
+    tokens = max(chunk_tokens, CHUNK_TOKENS)
+    # In less than a whole chunk, a MoE's arithmetic would hide behind reading its experts.
+    tokens = min(tokens if sparsity.experts(STREAMS) else tokens * 3 // 8, far // 2)
     block_count = min(map(len, pages[: len(model.states)]))
     blocks = [block % block_count for block in range(blocks_for(far))]
     slots = len(pages[-1]) if model.snapshot_states else 1

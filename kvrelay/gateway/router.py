@@ -27,7 +27,7 @@ SPEED_TOLERANCE = 0.25
 
 
 class Router:
-    """Before it places a job, the caller must make sure that some worker is serving the job's weights."""
+    """Before it places a job, the caller must make sure that some worker is serving the job's weights and adapter."""
 
     def __init__(self, registry: WorkerRegistry, slos: SLOs) -> None:
         self._registry = registry
@@ -46,7 +46,7 @@ class Router:
 
     def place(self, job: Job, keys: list[bytes], route: Route | None, avoid: str = "") -> Attempt:
         """Place a job. It goes to the worker named by `avoid` only if no other is in service."""
-        serving = self._registry.serving(self._version(job))
+        serving = self._registry.serving(self._version(job), job.adapter)
         serving = [worker for worker in serving if worker.id != avoid] or serving
         shared_keys = [] if job.scores_prompt else keys  # A prompt that is scored needs blocks of its own.
         views = _views(serving, shared_keys, job.background)
@@ -87,7 +87,7 @@ class Router:
 
     def _can_be_source(self, name: str, job: Job) -> bool:
         worker = self._workers.get(name)
-        return bool(worker and worker.healthy and worker.has_loaded(self._version(job)))
+        return bool(worker and worker.healthy and worker.has_loaded(self._version(job), job.adapter))
 
     def _placements(self, job: Job, keys: list[bytes], route: Route | None, views: list[WorkerView]) -> list[Placement]:
         cached = self._cached_tokens("pool", job, keys)

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 
 from kvrelay.cache.keys import BLOCK_TOKENS
-from kvrelay.routing.costs import ComputeCosts
+from kvrelay.routing.costs import CHUNK_TOKENS, GPU_CHUNK_TOKENS, ComputeCosts
 
 MAX_ADMITTED = 256
 """At most this many sequences hold blocks on a worker at once."""
@@ -15,6 +15,18 @@ LONG_PROMPT_PAUSE_S = 0.05
 """With no TPOT SLO, a chunk may stall streams for this long, or for twice a prompt's first chunk if that is longer."""
 TENANT_PAUSE_S = 0.05
 """One tenant's sequences may add this to another tenant's step, or four passes over the weights if that is longer."""
+ROWS_PER_EXPERT = 16
+"""With fewer rows than this for each expert, a CPU spends most of a chunk's time reading the experts."""
+MAX_CPU_CHUNK_TOKENS = 1024
+
+
+def default_chunk_tokens(device_type: str, active_expert_share: float) -> int:
+    if device_type != "cpu":
+        return GPU_CHUNK_TOKENS
+    tokens = CHUNK_TOKENS
+    while tokens * active_expert_share < ROWS_PER_EXPERT and tokens < MAX_CPU_CHUNK_TOKENS:
+        tokens *= 2
+    return tokens
 
 
 def chunk_within(gap_s: float | None, costs: ComputeCosts, streams: int, attended_tokens: float, position: int) -> int:

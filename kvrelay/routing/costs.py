@@ -14,7 +14,7 @@ from kvrelay.routing.work import DENSE, Sparsity
 from kvrelay.routing.work import StepWork as StepWork
 
 CHUNK_TOKENS = 256
-"""A step on a CPU prefills at most this many tokens."""
+"""A step on a CPU prefills at most this many tokens, unless the model has many experts."""
 GPU_CHUNK_TOKENS = 2048
 """Chunks are larger on a GPU, which takes as long to read the weights as to compute some hundreds of tokens."""
 BATCH_CLASSES = 9

@@ -7,7 +7,7 @@ import pytest
 from kvrelay.cache.windows import SlidingWindow
 from kvrelay.engine.speculation.pricing import DraftOption, StepPrice, choose_lengths
 from kvrelay.engine.step import BlockIds, ScheduledSequence, step_work
-from kvrelay.routing.chunks import chunk_within
+from kvrelay.routing.chunks import chunk_within, default_chunk_tokens
 from kvrelay.routing.costs import NO_COMPRESSION, ComputeCosts, LinkCosts, StateSizes, corrected
 from kvrelay.routing.fitting import PriceFit
 from kvrelay.routing.load_tracker import LoadTracker
@@ -69,6 +69,11 @@ def test_a_chunk_is_the_largest_whose_step_is_within_the_slo(costs):
 
     chunk = chunk_within(0.25, costs, 1, costs.sparsity.context(800), 4000)
     assert step_s(chunk) <= 0.25 < step_s(chunk + 1)
+
+
+def test_a_cpu_takes_larger_chunks_only_where_an_expert_would_get_few_rows():
+    shares = (1, 8 / 128, 4 / 128, 10 / 512, 1 / 1000)
+    assert [default_chunk_tokens("cpu", share) for share in shares] == [256, 256, 512, 1024, 1024]
 
 
 def test_a_moe_delays_few_streams_more_than_many():
