@@ -84,6 +84,8 @@ def read_head_dim(config: Any) -> int:
 
 
 def attention_layers(config: Any, windows: Sequence[int | None], scale: float | None = None) -> tuple[LayerSpec, ...]:
+    if (shortest := min((window or 0 for window in windows), default=0)) < 0:
+        raise ModelError(f"config.json has sliding_window = {shortest}; it must be positive")
     return tuple(LayerSpec(scale or read_head_dim(config) ** -0.5, window) for window in windows)
 
 
@@ -97,10 +99,15 @@ def read_layer_types(config: Any, supported: Sequence[str]) -> list[str]:
 
 def read_windows(config: Any) -> list[int | None]:
     window = getattr(config, "sliding_window", None)
-    if window is not None and window < 0:
-        raise ModelError(f"config.json has sliding_window = {window}; it must be positive")
     kinds = read_layer_types(config, ("sliding_attention", "full_attention"))
     return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def read_required_windows(config: Any) -> list[int | None]:
+    """Read the windows of a family whose `sliding_attention` layers cannot do without one."""
+    if not config.sliding_window and "sliding_attention" in config.layer_types:
+        raise ModelError("config.json has sliding_attention layers, but no sliding_window")
+    return read_windows(config)
 
 
 def refuse_window(config: Any) -> None:

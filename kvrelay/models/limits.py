@@ -14,6 +14,11 @@ def check_tuned_options(spec: ModelSpec, options: ModelOptions) -> None:
     served_quantization(spec.quantization, options.quantization)
     if options.enable_expert_parallel and not spec.experts:
         raise SetupError(f"enable_expert_parallel is set, but this {spec.family} model has no experts")
+    if options.kv_cache_dtype == "fp8" and spec.is_recurrent and not spec.delta:
+        raise SetupError(
+            "kv_cache_dtype fp8 is not for power retention: its pages also hold each token's gate, "
+            "which FP8 would round too coarsely"
+        )
     if options.pool_form != "kv" and (reason := _unlike_plain_attention(spec)):
         raise SetupError(f"pool_form {options.pool_form} is not for this model: {reason}")
 

@@ -67,6 +67,7 @@ def tuned_config_hash(spec: ModelSpec, options: ModelOptions) -> str:
         "latent": spec.latent and _latent(spec.latent),
         "experts": spec.experts and _experts(spec.experts),
         "delta": spec.delta and _delta(spec.delta),
+        "switch_over_tokens": spec.switch_over_tokens,
     }
     record = Record("DeepSeekSpec" if spec.latent else "ModelSpec", **fields, **_only_set(where_set))
     suffix = "" if options.pool_form == "kv" else options.pool_form

@@ -103,6 +103,8 @@ class ModelSpec:
     latent: MLASpec | None = None
     experts: MoESpec | None = None
     delta: DeltaSpec | None = None
+    switch_over_tokens: int | None = None
+    """Power retention's `switch_over_seq_len`, which limits the tokens between two folds."""
 
     @property
     def is_recurrent(self) -> bool:

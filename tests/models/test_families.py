@@ -1,4 +1,4 @@
-"""The tuned back end's families, except DeepSeek, against transformers, on tiny random weights."""
+"""The tuned back end's dense families against transformers, on tiny random weights."""
 
 import copy
 

@@ -11,12 +11,13 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from kvrelay.kernels.batch import Span
 from kvrelay.models.model import ScoredRows
 from tests.support import families, tiny
 
-LINEAR = re.compile(r".*\.\d+\..*(_proj(_with_mqa)?|c_attn|c_fc|dense\w*|query_key_value)")
+LINEAR = re.compile(r".*\.\d+\..*(_proj(_with_mqa|_qkvz|_qkv|_z)?|w[123]|c_attn|c_fc|dense\w*|query_key_value)")
 PROMPT = tiny.prompt(40, "quantized")
 
 
@@ -125,11 +126,34 @@ def write(folder, name, family="llama", seed=0, modules=LINEAR, writer=None, **c
     return quantized, dense
 
 
-def logits_of(model):
+def write_mxfp4(folder):
+    """Return a folder with gpt-oss's experts in MXFP4, and one with the weights that transformers unpacks from it."""
+    dense = tiny.save(families.peer("gpt_oss"), folder / "dense")
+    quantized = shutil.copytree(dense, folder / "quantized")
+    stored, unpacked, generator = load_file(dense / "model.safetensors"), {}, torch.Generator().manual_seed(0)
+    for name in [name for name in stored if name.endswith(("gate_up_proj", "down_proj"))]:
+        experts, inputs, outputs = stored.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8, generator=generator)
+        scales = torch.randint(121, 125, blocks.shape[:3], dtype=torch.uint8, generator=generator)
+        stored |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        unpacked[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    tiny.edit_tensors(quantized, lambda tensors: (tensors.clear(), tensors.update(stored)))
+    tiny.edit_tensors(dense, lambda tensors: tensors.update(unpacked))
+    unconverted = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    tiny.edit_config(quantized, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": unconverted})
+    return quantized, dense
+
+
+def empty_cache(model, blocks=4):
+    """Return what `forward` takes as `pages`, with one block table for all kinds of layer."""
+    return model.new_store([*model.states, *model.snapshot_states], blocks).layers
+
+
+def logits_of(model, adapter=""):
     """Return a kvrelay model's logits after each token of `PROMPT`."""
-    logits, pool = [], model.new_pool(4)
+    logits = []
     scored = ScoredRows([len(PROMPT)], lambda _span, _row, rows: logits.append(rows))
-    model.forward(PROMPT, [Span([0, 1, 2], 0, len(PROMPT))], pool.layers, [], scored=scored)
+    model.forward(PROMPT, [Span([0, 1, 2], 0, len(PROMPT), adapter=adapter)], empty_cache(model), [], scored=scored)
     return torch.cat(logits)
 
 

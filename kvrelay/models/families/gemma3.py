@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from kvrelay.errors import ModelError
 from kvrelay.models.config_fields import (
     attention_layers,
     llama_spec,
     max_rope_positions,
     read_activation,
+    read_required_windows,
     read_rotary,
-    read_windows,
 )
 from kvrelay.models.families.family import MULTIMODAL_PREFIXES, Family
 from kvrelay.models.layers.attention import AttentionLayout
@@ -26,13 +25,11 @@ class Gemma3(Family):
     prefixes = MULTIMODAL_PREFIXES
 
     def spec(self, config: Any) -> ModelSpec:
-        if not config.sliding_window and "sliding_attention" in config.layer_types:
-            raise ModelError("config.json has sliding_attention layers, but no sliding_window")
         # Gemma's `max_position_embeddings` already includes the RoPE scaling.
         limits = [config.max_position_embeddings, *(max_rope_positions(config, kind) for kind in LAYER_TYPES)]
         return llama_spec(
             config,
-            layers=attention_layers(config, read_windows(config), scale=config.query_pre_attn_scalar**-0.5),
+            layers=attention_layers(config, read_required_windows(config), scale=config.query_pre_attn_scalar**-0.5),
             rotary=read_rotary(config, "full_attention"),
             window_rotary=read_rotary(config, "sliding_attention"),
             rotary_settings=repr([sorted(config.rope_parameters[kind].items()) for kind in LAYER_TYPES]),

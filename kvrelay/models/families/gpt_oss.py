@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvrelay.kernels.interface import SWIGLU_ALPHA, SWIGLU_LIMIT
-from kvrelay.models.config_fields import attention_layers, llama_spec, read_experts, read_windows, require
+from kvrelay.models.config_fields import attention_layers, llama_spec, read_experts, read_required_windows, require
 from kvrelay.models.families.family import Family
 from kvrelay.models.layers.attention import AttentionLayout
 from kvrelay.models.layers.layer import LayerLayout
@@ -20,7 +20,7 @@ class GptOss(Family):
         require(config, "swiglu_limit", SWIGLU_LIMIT)
         return llama_spec(
             config,
-            layers=attention_layers(config, read_windows(config)),
+            layers=attention_layers(config, read_required_windows(config)),
             attention_sinks=True,
             activation="clamped_swiglu",
             mlp_bias=True,

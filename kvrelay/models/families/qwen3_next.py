@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvrelay.errors import ModelError
-from kvrelay.models.config_fields import llama_spec, read_head_dim, read_layer_types, read_rotary, require
+from kvrelay.models.config_fields import llama_spec, not_one_of, read_head_dim, read_layer_types, read_rotary, require
 from kvrelay.models.families.family import Family
 from kvrelay.models.families.qwen3_moe import read_qwen_experts
 from kvrelay.models.layers.attention import AttentionLayout
@@ -41,6 +41,10 @@ def hybrid_spec(config: Any, **changes: Any) -> ModelSpec:
         raise ModelError(
             f"linear_num_key_heads ({delta.key_heads}) must divide linear_num_value_heads ({delta.value_heads})"
         )
+    if delta.taps < 2:
+        raise not_one_of("linear_conv_kernel_dim", delta.taps, ["2 or more"])
+    if (experts := changes.get("experts")) and not experts.shared_size:
+        raise not_one_of("shared_expert_intermediate_size", 0, ["1 or more"])
     kinds = read_layer_types(config, ("full_attention", "linear_attention"))
     return llama_spec(
         config,
