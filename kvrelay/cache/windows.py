@@ -49,6 +49,7 @@ def folded_window(state_bytes: int, token_bytes: int, switch_over_tokens: int | 
     """Return the rule that keeps whichever is smaller: a head's state, or the KV cache of the tokens in it.
 
     `switch_over_tokens` is the config's `switch_over_seq_len`. Where tokens are folded does not change an answer.
+    It does decide what a stored snapshot holds, so a change to this rule must change the cache keys.
     """
     tokens = min(switch_over_tokens or MAX_FOLD_INTERVAL, MAX_FOLD_INTERVAL)
     interval = max(BLOCK_TOKENS, tokens - tokens % BLOCK_TOKENS)

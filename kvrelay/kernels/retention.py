@@ -5,7 +5,7 @@ That square is a dot product of two feature vectors, so older tokens can be summ
 Recent tokens stay in pages, and an output adds the two parts' numerators and denominators.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from kvrelay.kernels.batch import Batch, recurrences_of, upload
 from kvrelay.kernels.interface import AttentionSpec
-from kvrelay.kernels.reference_steps import normalize, rotate, to_cache
+from kvrelay.kernels.reference_steps import normalize, rotate
 
 TILE_TOKENS = 128
 """Queries attend, and keys are folded, this many at a time, which bounds the memory of their scores and features."""
@@ -47,29 +47,37 @@ class PowerRetention:
         keys = rotate(normalize(keys, spec.key_norm), batch.cos, batch.sin)
         rows = torch.cat((keys, values, projected[:, -spec.kv_heads :, None]), dim=2)
         blocks = batch.blocks[batch.first_block_of_row + batch.positions // block_tokens]
-        pages[blocks, :, 0, batch.positions % block_tokens] = to_cache(rows, pages)
+        pages[blocks, :, 0, batch.positions % block_tokens] = rows
 
     def attend(self, projected: Tensor, batch: Batch, pages: Tensor, slots: Tensor) -> Tensor:
         """Return [rows, heads * head_dim], and fold the tokens that are due. `slots` is [slot, KV head, ...]."""
-        spec, block_tokens = self._spec, pages.shape[3]
+        spec = self._spec
         queries = projected[:, : spec.heads * spec.head_dim].unflatten(1, (spec.heads, spec.head_dim))
         queries = rotate(normalize(queries, spec.query_norm), batch.cos, batch.sin).float()
         queries = queries.unflatten(1, (spec.kv_heads, -1)).permute(1, 2, 0, 3)
-        tables = [span.blocks for span in batch.spans if not span.is_draft]
         outputs = []
-        for table, (row, count, stored, slot, start) in zip(tables, recurrences_of(batch.spans).tolist(), strict=True):
-            folded, end = self._folded(start), start + count
-            blocks = upload(np.array(table[folded // block_tokens : -(-end // block_tokens)]), pages.device)
-            recent = pages[blocks, :, 0].transpose(0, 1).flatten(1, 2)[:, : end - folded].float()
+        for blocks, (row, count, _, slot, start) in _sequences(batch):
+            folded = self._folded(start)
+            recent = _read(pages, blocks, folded, start + count)
             state = self._state_in(slots[slot]) if folded else None
             for done in range(0, count, TILE_TOKENS):
                 tile = queries[:, :, row + done : row + min(done + TILE_TOKENS, count)]
                 outputs.append(self._outputs(tile, recent[:, : start + done + tile.shape[2] - folded], state))
-            if due := self._folded(start + stored) - folded:
-                state = self._state_in(slots[slot]).zero_() if state is None else state
-                for tokens in recent[:, :due].split(TILE_TOKENS, dim=1):
-                    self._fold(tokens, state)
+        self.fold(batch, pages, slots)
         return torch.cat(outputs, dim=2).permute(2, 0, 1, 3).flatten(1).to(projected.dtype)
+
+    def fold(self, batch: Batch, pages: Tensor, slots: Tensor) -> None:
+        """Add to each sequence's state the tokens that are due once its rows, apart from drafts, are computed."""
+        for blocks, (_, _, stored, slot, start) in _sequences(batch):
+            folded, due = self._folded(start), self._folded(start + stored)
+            for first in range(folded, due, TILE_TOKENS):
+                state = self._state_in(slots[slot])
+                if not first:
+                    state.zero_()
+                tokens = _read(pages, blocks, first, min(first + TILE_TOKENS, due))
+                keys, values, key_decays, total_decay = self._unpack(tokens)
+                features = self._features(keys) * self._multiplicity
+                state.mul_(total_decay.exp()).add_(features.mT @ (values * key_decays.exp()[..., None]))
 
     def _outputs(self, queries: Tensor, recent: Tensor, state: Tensor | None) -> Tensor:
         """`queries` are [KV head, group, row, head_dim], and belong to the last tokens of `recent`."""
@@ -83,11 +91,6 @@ class PowerRetention:
         if state is not None:
             sums += (self._features(queries) @ state) * (total_decay - query_decays).exp().repeat(1, group, 1)
         return (sums[..., :-1] / sums[..., -1:].clamp(min=torch.finfo(sums.dtype).tiny)).unflatten(1, (group, rows))
-
-    def _fold(self, tokens: Tensor, state: Tensor) -> None:
-        keys, values, key_decays, total_decay = self._unpack(tokens)
-        features = self._features(keys) * self._multiplicity
-        state.mul_(total_decay.exp()).add_(features.mT @ (values * key_decays.exp()[..., None]))
 
     def _unpack(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the keys, the values with a 1 after each, and the log of the gates after each token and of all gates.
@@ -104,3 +107,16 @@ class PowerRetention:
     def _state_in(self, slot: Tensor) -> Tensor:
         head_dim = self._spec.head_dim
         return slot.flatten(1)[:, : state_size(head_dim)].unflatten(1, (-1, head_dim + 1))
+
+
+def _sequences(batch: Batch) -> Iterator[tuple[Sequence[int], list[int]]]:
+    """Yield each sequence's block table, and its row of `recurrences_of`."""
+    tables = [span.blocks for span in batch.spans if not span.is_draft]
+    return zip(tables, recurrences_of(batch.spans).tolist(), strict=True)
+
+
+def _read(pages: Tensor, blocks: Sequence[int], start: int, end: int) -> Tensor:
+    """Return these tokens as float32 [KV head, token, width]. The first must start a block."""
+    block_tokens = pages.shape[3]
+    chosen = upload(np.array(blocks[start // block_tokens : -(-end // block_tokens)]), pages.device)
+    return pages[chosen, :, 0].transpose(0, 1).flatten(1, 2)[:, : end - start].float()

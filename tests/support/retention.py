@@ -34,8 +34,12 @@ class QuadraticRetention(torch.nn.Module):
 
 
 class BrumbyForCausalLM(Qwen3ForCausalLM):
-    def prepare_inputs_for_generation(self, input_ids, **_):
-        return {"input_ids": input_ids, "use_cache": False}
+    @torch.no_grad()
+    def generate(self, ids, max_new_tokens, **_):
+        """Decode greedily, and compute the whole sequence for each token."""
+        for _ in range(max_new_tokens):
+            ids = torch.cat((ids, self(ids, use_cache=False).logits[:, -1:].argmax(2)), dim=1)
+        return ids
 
     def save_pretrained(self, folder, **options):
         super().save_pretrained(folder, **options)

@@ -1,5 +1,6 @@
 """The families of the tuned back end. To add one, subclass `Family` in a file of its own, and list it here."""
 
+from kvrelay.models.families.brumby import Brumby
 from kvrelay.models.families.deepseek import DeepSeekV2, DeepSeekV3
 from kvrelay.models.families.family import Family
 from kvrelay.models.families.gemma3 import Gemma3
@@ -28,5 +29,6 @@ _LISTED = (
     Qwen3Next(),
     Qwen35(),
     Qwen35MoE(),
+    Brumby(),
 )
 FAMILIES: dict[str, Family] = {model_type: family for family in _LISTED for model_type in family.model_types}
