@@ -1,22 +1,28 @@
 """Reads a Hugging Face checkpoint's tensors."""
 
-import hashlib
 import json
 import math
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvrelay.errors import ModelError
+from kvrelay.kernels.threads import use_threads
+from kvrelay.models.digests import WeightsHash
 from kvrelay.models.hub import SHARD_INDEX, weight_files
 from kvrelay.models.quantization.layout import Weight
+from kvrelay.models.reading import DEFAULT_READING, Reading
+from kvrelay.models.stored_weight import StoredWeight
+from kvrelay.models.tensor_file import FLOAT_TYPES, StoredTensor, stored_tensors
 
-FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+READING_THREADS = 8
+"""These threads mostly wait for the disk or the network, so their number does not follow the cores."""
 FP8_NAN_BITS = {"F8_E4M3": 0x7F, "F8_E8M0": 0xFF}
 """A byte of these types is a NaN if it has all of these bits. Neither type has infinities."""
 PACKED_SUFFIXES = ("qweight", "weight_packed")
@@ -44,14 +50,14 @@ class Tensors(Protocol):
     def has_module(self, module: str) -> bool:
         return f"{module}.weight" in self
 
-    def weight(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Weight:
+    def weight(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Weight | StoredWeight:
         """Return a module's weight as [outputs, inputs]. If `transposed`, it is stored as [inputs, outputs]."""
         name = f"{module}.weight"
         return self.read(name, (inputs, outputs)).T if transposed else self.read(name, (outputs, inputs))
 
     def stacked_weights(
         self, name: str, count: int, outputs: int, inputs: int, transposed: bool = False
-    ) -> Iterable[Weight]:
+    ) -> Iterable[Weight | StoredWeight]:
         """Return the weights of `count` experts that are stored as one tensor."""
         if transposed:
             return self.read(name, (count, inputs, outputs)).mT.unbind()
@@ -59,90 +65,111 @@ class Tensors(Protocol):
 
 
 class Checkpoint(Tensors):
-    """A folder's tensors. Names are given without a `prefix`, since a family's checkpoints differ in that."""
+    """A folder's tensors. Names are given without a `prefix`, since a family's checkpoints differ in that.
 
-    def __init__(self, folder: Path, prefix: str | tuple[str, ...]) -> None:
+    Asking for a weight reads none of it. It counts as used, and the weights' hash covers it.
+    """
+
+    def __init__(self, folder: Path, prefix: str | tuple[str, ...], reading: Reading = DEFAULT_READING) -> None:
         """Of several prefixes, a name loses the first that it starts with."""
         prefixes = (prefix,) if isinstance(prefix, str) else prefix
+        self.files = weight_files(folder)
+        self.tensors: dict[str, StoredTensor] = {}
         self._folder = folder
-        self._locations: dict[str, tuple[Path, str]] = {}
-        self._types: dict[str, str] = {}
-        self._digests: dict[str, bytes] = {}
-        for file, tensors, stored_name in _stored(weight_files(folder)):
-            self._types[stored_name] = tensors.get_slice(stored_name).get_dtype()
-            name = unwrapped(stored_name)
-            self._add(name.removeprefix(next(filter(name.startswith, prefixes), "")), file, stored_name)
+        self._reading = reading
+        self._stamps = _stamps(self.files)
+        self._threads = ThreadPoolExecutor(READING_THREADS, "reading")
+        self._used: dict[str, tuple[StoredTensor, bytes]] = {}
+        for tensor in stored_tensors(self.files):
+            name = unwrapped(tensor.name)
+            self._add(name.removeprefix(next(filter(name.startswith, prefixes), "")), tensor)
+        self._used_bytes, self._total_bytes = 0, sum(tensor.nbytes for tensor in self.tensors.values())
 
-    def _add(self, name: str, file: Path, stored_name: str) -> None:
-        earlier = self._locations.get(name)
-        if earlier and not torch.equal(_tensor(*earlier), _tensor(file, stored_name)):
+    def _add(self, name: str, tensor: StoredTensor) -> None:
+        earlier = self.tensors.get(name)
+        if earlier and not torch.equal(earlier.read(), tensor.read()):
             raise ModelError(
-                f"the checkpoint has two values for one tensor: {earlier[1]} in {earlier[0].name}, "
-                f"and {stored_name} in {file.name}"
+                f"the checkpoint has two values for one tensor: {earlier.name} in {earlier.file.name}, "
+                f"and {tensor.name} in {tensor.file.name}"
             )
-        self._locations[name] = (file, stored_name)
+        self.tensors[name] = tensor
 
     def __contains__(self, name: str) -> bool:
-        return name in self._locations
+        return name in self.tensors
 
     def read(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        for candidate in (name, *(name.removesuffix("weight") + suffix for suffix in PACKED_SUFFIXES)):
-            if candidate in self:
-                self._check_type(self._locations[candidate][1])
-        tensor = self._of_shape(name, shape)
-        self._digests[name] = _sha256(tensor)
-        return tensor
+        return self._use_floats(name, shape).read(self._threads)
 
-    def read_typed(self, name: str, types: Collection[str], shape: tuple[int, ...]) -> Tensor:
-        """Read a tensor of a quantized module. Its type and shape say what its bytes mean, so they are hashed."""
-        tensor = self._of_shape(name, shape)
-        stored_name = self._locations[name][1]
-        if (kind := self._types[stored_name]) not in types:
-            raise ModelError(f"{stored_name} is stored as {kind}, but config.json implies {' or '.join(types)}")
-        self._digests[name] = _sha256(tensor) + f"{kind}{shape}".encode()
-        return tensor
+    def weight(self, module: str, outputs: int, inputs: int, transposed: bool = False) -> Weight | StoredWeight:
+        shape = (inputs, outputs) if transposed else (outputs, inputs)
+        return self._unread_weight(self._use_floats(f"{module}.weight", shape), transposed)
 
-    def peek(self, name: str) -> Tensor:
-        """Return a view of a tensor in its file, which is neither checked nor counted as read."""
-        if name not in self._locations:
+    def stacked_weights(
+        self, name: str, count: int, outputs: int, inputs: int, transposed: bool = False
+    ) -> Iterable[Weight | StoredWeight]:
+        stacked = self._use_floats(name, (count, inputs, outputs) if transposed else (count, outputs, inputs))
+        return [self._unread_weight(expert, transposed) for expert in stacked.unbind()]
+
+    def use_typed(self, name: str, types: Collection[str], shape: tuple[int, ...]) -> StoredTensor:
+        """Use a tensor of a quantized module. Its type and shape say what its bytes mean, so they are hashed."""
+        tensor = self._of_shape(name, shape)
+        if tensor.kind not in types:
+            raise ModelError(f"{tensor.name} is stored as {tensor.kind}, but config.json implies {' or '.join(types)}")
+        return self._use(name, tensor, f"{tensor.kind}{shape}".encode())
+
+    def part_reader(self, matrix: StoredTensor) -> Callable[[range, range], Tensor]:
+        return partial(matrix.read_part, threads=self._threads)
+
+    def stored(self, name: str) -> StoredTensor:
+        """Return a tensor that is neither checked nor counted as used."""
+        if name not in self.tensors:
             raise ModelError(f"the checkpoint in {self._folder} lacks the tensor {name}")
-        return _tensor(*self._locations[name])
-
-    def full_name(self, name: str) -> str:
-        """Return a tensor's name with the prefix that it is stored with."""
-        return unwrapped(self._locations[name][1])
-
-    def _of_shape(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        if (tensor := self.peek(name)).shape != shape:
-            stored_name = self._locations[name][1]
-            raise ModelError(f"{stored_name} has shape {tuple(tensor.shape)}, but config.json implies {shape}")
-        return tensor
-
-    def floats_other_than(self, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        for name, (file, stored_name) in self._locations.items():
-            if FLOAT_TYPES.get(self._types[stored_name], dtype) != dtype:
-                yield name, _tensor(file, stored_name)
+        return self.tensors[name]
 
     def refuse_quantized(self) -> None:
         """Raise if any weight is quantized. transformers would silently cast it to a float."""
-        for stored_name in self._types:
-            if stored_name.endswith(("weight", *PACKED_SUFFIXES)):
-                self._check_type(stored_name)
-
-    def _check_type(self, stored_name: str) -> None:
-        if (kind := self._types[stored_name]) not in FLOAT_TYPES:
-            raise ModelError(
-                f"{stored_name} is stored as {kind}: quantized weights need the scales and the quantization_config "
-                "of a supported format, and the model's config does not describe these"
-            )
+        for tensor in self.tensors.values():
+            if tensor.name.endswith(("weight", *PACKED_SUFFIXES)):
+                _check_is_float(tensor)
 
     def unread(self) -> list[str]:
-        return sorted(self._locations.keys() - self._digests.keys())
+        return sorted(self.tensors.keys() - self._used.keys())
 
     def digest(self) -> str:
-        """Return a hash of every tensor read so far. It does not depend on how the checkpoint is sharded."""
-        named = b"".join(name.encode() + digest for name, digest in sorted(self._digests.items()))
-        return hashlib.sha256(named).hexdigest()
+        """Return a hash of every tensor used. It does not depend on how the checkpoint is sharded."""
+        digest = self._hash.result(self._used)
+        if _stamps(self.files) != self._stamps:
+            raise ModelError(f"the checkpoint in {self._folder} changed while it was read")
+        return digest
+
+    @cached_property
+    def _hash(self) -> WeightsHash:
+        return WeightsHash(self.files, list(self.tensors.values()), self._reading)
+
+    def _unread_weight(self, matrix: StoredTensor, transposed: bool) -> StoredWeight:
+        read, (rows, columns) = self.part_reader(matrix), map(range, matrix.shape)
+        if transposed:
+            return StoredWeight(lambda outputs, inputs: read(inputs, outputs).T, columns, rows)
+        return StoredWeight(read, rows, columns)
+
+    def _use_floats(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        for candidate in (name, *(name.removesuffix("weight") + suffix for suffix in PACKED_SUFFIXES)):
+            if candidate in self:
+                _check_is_float(self.tensors[candidate])
+        return self._use(name, self._of_shape(name, shape))
+
+    def _use(self, name: str, tensor: StoredTensor, also_hashed: bytes = b"") -> StoredTensor:
+        if name not in self._used:
+            self._reading.on_progress(self._used_bytes, self._total_bytes)
+            self._used_bytes += tensor.nbytes
+            self._hash.add(tensor)
+        self._used[name] = (tensor, also_hashed)
+        return tensor
+
+    def _of_shape(self, name: str, shape: tuple[int, ...]) -> StoredTensor:
+        if (tensor := self.stored(name)).shape != shape:
+            raise ModelError(f"{tensor.name} has shape {tensor.shape}, but config.json implies {shape}")
+        return tensor
 
 
 def shard_path(folder: Path, number: int) -> Path:
@@ -152,9 +179,9 @@ def shard_path(folder: Path, number: int) -> Path:
 def write_index(folder: Path) -> None:
     """Write the index file that makes a folder of safetensors shards a loadable checkpoint."""
     weight_map: dict[str, str] = {}
-    for file, _, name in _stored(sorted(folder.glob("*.safetensors"))):
-        if weight_map.setdefault(name, file.name) != file.name:
-            raise ModelError(f"the checkpoint has the tensor {name} twice")
+    for tensor in stored_tensors(sorted(folder.glob("*.safetensors"))):
+        if weight_map.setdefault(tensor.name, tensor.file.name) != tensor.file.name:
+            raise ModelError(f"the checkpoint has the tensor {tensor.name} twice")
     if not weight_map:
         raise ModelError("the checkpoint has no tensors")
     (folder / SHARD_INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}))
@@ -162,28 +189,10 @@ def write_index(folder: Path) -> None:
 
 def not_finite(folder: Path) -> Iterator[str]:
     """Yield the name of each tensor that holds a NaN or an infinity."""
-    for _, tensors, name in _stored(weight_files(folder)):
-        kind = tensors.get_slice(name).get_dtype()
-        if kind in FP8_NAN_BITS:
-            content = tensors.get_tensor(name).reshape(-1).view(torch.uint8)
-            if content.numel() and (content & FP8_NAN_BITS[kind]).max() == FP8_NAN_BITS[kind]:
-                yield name
-        elif kind in FLOAT_TYPES:
-            tensor = tensors.get_tensor(name)
-            if tensor.numel() and not all(map(math.isfinite, torch.aminmax(tensor))):
-                yield name
-
-
-def _stored(files: list[Path]) -> Iterator[tuple[Path, Any, str]]:
-    """Yield each tensor's file, that file's open reader, and the tensor's stored name."""
-    for file in files:
-        with _open(file) as tensors:
-            for name in tensors.offset_keys():
-                yield file, tensors, name
-
-
-def _sha256(tensor: Tensor) -> bytes:
-    return hashlib.sha256(tensor.reshape(-1).view(torch.uint8).numpy().data).digest()
+    tensors = list(stored_tensors(weight_files(folder)))
+    with ThreadPoolExecutor(torch.get_num_threads(), initializer=use_threads, initargs=(1,)) as threads:
+        verdicts = list(threads.map(_is_finite, tensors))
+    return (tensor.name for tensor, is_finite in zip(tensors, verdicts, strict=True) if not is_finite)
 
 
 def unwrapped(name: str) -> str:
@@ -192,15 +201,23 @@ def unwrapped(name: str) -> str:
     return name
 
 
-def _tensor(file: Path, stored_name: str) -> Tensor:
-    # The file is mapped anew for each tensor, so that what has been read does not stay resident.
-    with _open(file) as tensors:
-        tensor: Tensor = tensors.get_tensor(stored_name)
-    return tensor
+def _is_finite(tensor: StoredTensor) -> bool:
+    if bits := FP8_NAN_BITS.get(tensor.kind):
+        return all((piece & bits).max() != bits for piece in tensor.pieces())
+    pieces = tensor.pieces() if tensor.kind in FLOAT_TYPES else ()
+    return all(math.isfinite(extreme) for piece in pieces for extreme in torch.aminmax(piece.view(tensor.dtype)))
 
 
-def _open(file: Path) -> Any:
+def _check_is_float(tensor: StoredTensor) -> None:
+    if tensor.kind not in FLOAT_TYPES:
+        raise ModelError(
+            f"{tensor.name} is stored as {tensor.kind}: quantized weights need the scales and the quantization_config "
+            "of a supported format, and the model's config does not describe these"
+        )
+
+
+def _stamps(files: list[Path]) -> list[tuple[int, int, int]]:
     try:
-        return safe_open(file, framework="pt")
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"cannot read {file}: {error}") from error
+        return [(status.st_ino, status.st_size, status.st_mtime_ns) for status in map(Path.stat, files)]
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename}: {error.strerror}") from error

@@ -28,6 +28,7 @@ from kvrelay.models.model import SCORED_AT_ONCE, Fingerprint, LayerWatcher, Mode
 from kvrelay.models.options import DEFAULT_OPTIONS, ModelOptions
 from kvrelay.models.quantization.config import served_quantization
 from kvrelay.models.quantization.formats import QuantizedCheckpoint
+from kvrelay.models.reading import DEFAULT_READING, Reading
 from kvrelay.models.serialization import tuned_config_hash
 from kvrelay.models.sites import lora_sites
 from kvrelay.models.spec import ModelSpec
@@ -51,6 +52,7 @@ class Decoder(Model):
         tensors: Tensors | None = None,
         ranks: TensorParallelGroup | None = None,
         spec: ModelSpec | None = None,
+        reading: Reading = DEFAULT_READING,
     ) -> None:
         """Load `tensors` if given, and otherwise the folder's checkpoint. With `ranks`, load one rank's shard."""
         self.spec = spec = spec or read_spec(folder)
@@ -75,14 +77,14 @@ class Decoder(Model):
         self.adapters: dict[str, Adapter] = {}
         """The LoRA adapters by their digests. Every version of the weights shares this dict."""
         with kernels.loading(folder):
-            self._load_weights(folder, tensors)
+            self._load_weights(folder, tensors or open_checkpoint(folder, spec, reading))
         self._describe_cache()
         self.replayable = kernels.new_recorder is not None and all(layer.mixer.replayable for layer in self._layers)
 
-    def with_weights(self, folder: Path) -> Self:
+    def with_weights(self, folder: Path, reading: Reading = DEFAULT_READING) -> Self:
         updated = copy.copy(self)
         with self.kernels.loading(folder):
-            updated._load_weights(folder)
+            updated._load_weights(folder, open_checkpoint(folder, self.spec, reading))
         return updated
 
     def without_ranks(self) -> "Decoder":
@@ -90,12 +92,12 @@ class Decoder(Model):
         vars(alone).update(vars(self), ranks=TensorParallelGroup())
         return alone
 
-    def _load_weights(self, folder: Path, tensors: Tensors | None = None) -> None:
+    def _load_weights(self, folder: Path, tensors: Tensors) -> None:
         self.folder = folder
         spec, kernels, family = self.spec, self.kernels, FAMILIES[self.spec.family]
         sites = {name: module.site for name, module in self.lora_sites.items()}
         recipe = None if spec.quantization else self.quantization
-        weights = Weights(tensors or open_checkpoint(folder, spec), spec, kernels.device, kernels.dtype, sites, recipe)
+        weights = Weights(tensors, spec, kernels.device, kernels.dtype, sites, recipe)
         # The LM head is the largest tensor. Loading it first keeps its temporary copies from raising peak memory.
         self._vocabulary = family.vocabulary.load(spec, self.ranks, weights, kernels)
         layouts = family.layouts(spec, self.options, self.ranks)
@@ -328,11 +330,11 @@ class Decoder(Model):
         return tokens if isinstance(tokens, Tensor) else upload(np.array(tokens, np.int32), self.kernels.device)
 
 
-def open_checkpoint(folder: Path, spec: ModelSpec) -> Checkpoint:
+def open_checkpoint(folder: Path, spec: ModelSpec, reading: Reading) -> Checkpoint:
     prefixes = FAMILIES[spec.family].prefixes
     if spec.quantization:
-        return QuantizedCheckpoint(folder, prefixes, spec.quantization)
-    return Checkpoint(folder, prefixes)
+        return QuantizedCheckpoint(folder, prefixes, spec.quantization, reading)
+    return Checkpoint(folder, prefixes, reading)
 
 
 def _last_rows(span_table: Table, chosen: Sequence[int]) -> Table:

@@ -1,32 +1,46 @@
 """Finds out which dtypes hold a checkpoint's weights exactly, for `--dtype auto`."""
 
 import re
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
+from kvrelay.kernels.threads import use_threads
 from kvrelay.models.checkpoint import Checkpoint
+from kvrelay.models.reading import DEFAULT_READING, CopyReaders, Reading, copy_id
+from kvrelay.models.tensor_file import FLOAT_TYPES, StoredTensor
 from kvrelay.models.weights import SKIPPED_TENSORS
 
 KEPT_IN_FLOAT32 = re.compile(r".*\.(e_score_correction_bias|A_log|dt_bias|linear_attn\.norm\.weight|sinks)")
 """The tuned back end keeps these in float32 under any dtype: a router's bias, sinks, and parts of the delta rule."""
 WEIGHT_SCALES = re.compile(r".*(\.scales|\.weight_scale|_scale_inv)")
 """A quantized weight's scales keep their own type under any dtype."""
-CHUNK_VALUES = 1 << 22
 
 
-def is_lossless(folder: Path, dtype: torch.dtype) -> bool:
+def is_lossless(folder: Path, dtype: torch.dtype, reading: Reading = DEFAULT_READING) -> bool:
     """Whether every weight keeps its value in `dtype`. The tensors decide, since config.json's dtype is often stale.
 
-    Only tensors of another dtype are read, and the first value that would be rounded ends the search.
+    Only tensors of another dtype are read, each by one rank. The first value that would be rounded ends its search.
     """
-    return all(
-        _round_trips(tensor, dtype)
-        for name, tensor in Checkpoint(folder, prefix="").floats_other_than(dtype)
-        if not any(pattern.fullmatch(name) for pattern in (SKIPPED_TENSORS, KEPT_IN_FLOAT32, WEIGHT_SCALES))
-    )
+    checkpoint = Checkpoint(folder, prefix="")
+    doubtful = [
+        tensor
+        for name, tensor in checkpoint.tensors.items()
+        if FLOAT_TYPES.get(tensor.kind, dtype) != dtype
+        and not any(pattern.fullmatch(name) for pattern in (SKIPPED_TENSORS, KEPT_IN_FLOAT32, WEIGHT_SCALES))
+    ]
+    is_rounded = threading.Event()
 
+    def check(tensor: StoredTensor) -> None:
+        pieces = tensor.pieces()
+        while not is_rounded.is_set() and (piece := next(pieces, None)) is not None:
+            values = piece.view(tensor.dtype)
+            if not torch.equal(values.to(dtype).to(tensor.dtype), values):
+                is_rounded.set()
 
-def _round_trips(tensor: Tensor, dtype: torch.dtype) -> bool:
-    return all(torch.equal(chunk.to(dtype).to(chunk.dtype), chunk) for chunk in tensor.flatten().split(CHUNK_VALUES))
+    own = CopyReaders(reading, copy_id(checkpoint.files), doubtful).own_tensors
+    with ThreadPoolExecutor(torch.get_num_threads(), initializer=use_threads, initargs=(1,)) as threads:
+        list(threads.map(check, own))
+    return not any(reading.gather(f"the weights in {dtype}", b"rounded" if is_rounded.is_set() else b""))

@@ -11,10 +11,11 @@ from torch import Tensor
 from kvrelay.errors import ModelError
 from kvrelay.kernels.interface import Activation, LinearSpec, Norm
 from kvrelay.models.checkpoint import Tensors
-from kvrelay.models.quantization.layout import Weight, fuse, fuse_dense, take_inputs
+from kvrelay.models.quantization.layout import Weight, fuse, fuse_dense, is_quantized, loaded, take_inputs
 from kvrelay.models.quantization.rounding import quantize
-from kvrelay.models.quantization.spec import QuantizationSpec
+from kvrelay.models.quantization.spec import QuantizationSpec, Scheme
 from kvrelay.models.spec import ModelSpec
+from kvrelay.models.stored_weight import StoredWeight
 
 # Older checkpoints store attention masks and RoPE frequencies, which kvrelay derives from the config.
 DERIVED_TENSORS = re.compile(r".*\.((attn|attention)\.(masked_)?bias|rotary_emb\.inv_freq)")
@@ -67,9 +68,9 @@ class Projection:
 
 
 class Stored(NamedTuple):
-    """A whole module as the checkpoint has it. Its weight is sliced before any value of it is used."""
+    """A whole module as the checkpoint has it. Its weight is sliced before any value of it is read."""
 
-    weight: Weight
+    weight: Weight | StoredWeight
     """[outputs, inputs]"""
     bias: Tensor | None = None
 
@@ -154,12 +155,21 @@ class Weights:
         return self.checkpoint.digest()
 
     def _shard(self, module: Module, whole: Stored, norm: Norm | None) -> Stored:
-        """Rows are quantized before their inputs are split, so that their values do not depend on the ranks."""
-        weight = whole.weight[module.kept_outputs]
-        bias = None if whole.bias is None else whole.bias[module.kept_outputs]
+        weight, inputs = whole.weight[module.kept_outputs], module.kept_inputs or slice(0, module.inputs)
+        bias = None if whole.bias is None or inputs.start else whole.bias[module.kept_outputs]
         scheme = self._recipe.scheme_of(module.name) if self._recipe and module.quantizable else None
-        if scheme and isinstance(weight, Tensor):
-            weight = quantize(weight, scheme, norm.weight if norm else None)
-        if module.kept_inputs is None:
-            return Stored(weight, bias)
-        return Stored(take_inputs(weight, module.kept_inputs), None if module.kept_inputs.start else bias)
+        if scheme and not is_quantized(weight):
+            return Stored(_quantize_inputs(weight, inputs, scheme, norm), bias)
+        return Stored(take_inputs(weight, inputs), bias)
+
+
+def _quantize_inputs(
+    weight: Weight | StoredWeight, inputs: slice, scheme: Scheme, norm: Norm | None
+) -> Weight | StoredWeight:
+    """Quantize every group that `inputs` touches, and then cut. The values therefore do not depend on the ranks."""
+    group = scheme.group or weight.shape[1]
+    groups = slice(inputs.start - inputs.start % group, inputs.stop + -inputs.stop % group)
+    values = loaded(take_inputs(weight, groups))
+    assert isinstance(values, Tensor)
+    quantized = quantize(values, scheme, norm.weight[groups] if norm else None)
+    return take_inputs(quantized, slice(inputs.start - groups.start, inputs.stop - groups.start))

@@ -1,6 +1,7 @@
 """The two ends of a decoder: the token embedding and the LM head. The ranks divide the vocabulary."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,8 +9,9 @@ from torch import Tensor
 from kvrelay.errors import ModelError
 from kvrelay.kernels.batch import Batch
 from kvrelay.kernels.interface import Kernels, Linear
-from kvrelay.models.quantization.layout import Weight
+from kvrelay.models.quantization.layout import Weight, fuse_dense, is_quantized
 from kvrelay.models.spec import ModelSpec
+from kvrelay.models.stored_weight import StoredWeight
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.models.weights import Module, Projection, Stored, Weights
 
@@ -90,12 +92,14 @@ class VocabularyLayout:
             )
         head, tied = weights.stored(replace(embedding, name=name or embedding.name)), spec.tied_embedding
         if tied and name and has_module(embedding.name):
-            tied = _are_equal(head.weight, weights.stored(embedding).weight, dtype)
+            shard = embedding.kept_outputs
+            tied = _are_equal(head.weight[shard], weights.stored(embedding).weight[shard], dtype)
         return head, tied
 
 
-def _are_equal(first: Weight, second: Weight, dtype: torch.dtype) -> bool:
-    if not (isinstance(first, Tensor) and isinstance(second, Tensor)):
+def _are_equal(first: Weight | StoredWeight, second: Weight | StoredWeight, dtype: torch.dtype) -> bool:
+    if is_quantized(first) or is_quantized(second):
         return False
-    chunks = zip(first.split(COMPARED_ROWS), second.split(COMPARED_ROWS), strict=True)
-    return all(torch.equal(one.to(dtype), other.to(dtype)) for one, other in chunks)
+    chunks = [slice(start, start + COMPARED_ROWS) for start in range(0, first.shape[0], COMPARED_ROWS)]
+    values = partial(fuse_dense, device=torch.device("cpu"), dtype=dtype)
+    return all(torch.equal(values([first[rows]]), values([second[rows]])) for rows in chunks)

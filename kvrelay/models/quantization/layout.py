@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from kvrelay.kernels.quantized import GROUP_MULTIPLE, QuantizedWeight, WeightKind, pack_nibbles
+from kvrelay.models.stored_weight import StoredWeight
 
 Weight = Tensor | QuantizedWeight
 
@@ -49,28 +50,38 @@ def arrange(
     )
 
 
-def take_inputs(weight: Weight, inputs: slice) -> Weight:
+def loaded(weight: Weight | StoredWeight) -> Weight:
+    """Return a weight's values. If they are still in a file, read them."""
+    if not isinstance(weight, StoredWeight):
+        return weight
+    runs, kept = weight.runs()
+    first, *others = (weight.read_part(run, weight.inputs) for run in runs)
+    if others:
+        first = fuse([first, *others], torch.device("cpu"), first.dtype if isinstance(first, Tensor) else torch.float32)
+    return first if kept is None else first[kept]
+
+
+def is_quantized(weight: Weight | StoredWeight) -> bool:
+    return weight.is_quantized if isinstance(weight, StoredWeight) else isinstance(weight, QuantizedWeight)
+
+
+def take_inputs(weight: Weight | StoredWeight, inputs: slice) -> Weight | StoredWeight:
     """Return `weight[:, inputs]`, which may cut through groups."""
+    if isinstance(weight, StoredWeight):
+        return weight.take_inputs(inputs)
     if isinstance(weight, Tensor):
         return weight[:, inputs]
     if inputs.stop - inputs.start == weight.inputs:
         return weight
-    if weight.kind == "mxfp4":  # `valid_degrees` leaves it only cuts between groups.
-        assert inputs.start % weight.group == inputs.stop % weight.group == 0
-        values = weight.values[:, inputs.start // 2 : inputs.stop // 2]
-        scales = weight.scales[:, inputs.start // weight.group : inputs.stop // weight.group]
-        return replace(weight, values=values, scales=scales, inputs=inputs.stop - inputs.start)
     order = torch.arange(weight.inputs) if weight.input_order is None else weight.input_order
     columns = ((order >= inputs.start) & (order < inputs.stop)).nonzero()[:, 0]
     values, groups = weight.unpacked()[:, columns], columns // weight.group
     return arrange(weight.kind, values, weight.scales, weight.zeros, groups, order[columns] - inputs.start)
 
 
-def fuse(parts: Sequence[Weight], device: torch.device, dtype: torch.dtype) -> Weight:
-    """Concatenate the parts' outputs on `device`. Parts that do not share a layout are dequantized to `dtype`.
-
-    The result is always a copy, since a view of a file would change under a running model if the file were overwritten.
-    """
+def fuse(parts: Sequence[Weight | StoredWeight], device: torch.device, dtype: torch.dtype) -> Weight:
+    """Concatenate the parts' outputs on `device`. Parts that do not share a layout are dequantized to `dtype`."""
+    parts = [loaded(part) if is_quantized(part) else part for part in parts]
     quantized = [part for part in parts if isinstance(part, QuantizedWeight)]
     if len(quantized) < len(parts) or not all(_share_layout(quantized[0], part) for part in quantized):
         return fuse_dense(parts, device, dtype)
@@ -88,11 +99,11 @@ def fuse(parts: Sequence[Weight], device: torch.device, dtype: torch.dtype) -> W
     )
 
 
-def fuse_dense(parts: Sequence[Weight], device: torch.device, dtype: torch.dtype) -> Tensor:
+def fuse_dense(parts: Sequence[Weight | StoredWeight], device: torch.device, dtype: torch.dtype) -> Tensor:
     """Copy each part straight to its place. `torch.cat` would need a converted copy of each first."""
     rows = [part.shape[0] for part in parts]
     joined = torch.empty(sum(rows), *parts[0].shape[1:], dtype=dtype, device=device)
-    for place, part in zip(joined.split(rows), parts, strict=True):
+    for place, part in zip(joined.split(rows), map(loaded, parts), strict=True):
         if isinstance(part, Tensor):
             place.copy_(part)
             continue
