@@ -91,7 +91,7 @@ def run_server(requested: Settings, progress: Progress, on_ready: Callable[[Addr
             progress("Workers start as their nodes join; `kvrelay status --wait` waits for them")
             return
         secret = new_secret()
-        supervisor = WorkerSupervisor(settings, secret, environment)
+        supervisor = WorkerSupervisor(settings, secret, environment, progress)
         try:
             supervisor.create_actors()
             tokenizer = tokenizer or _read_model(requested)
@@ -107,13 +107,17 @@ def run_server(requested: Settings, progress: Progress, on_ready: Callable[[Addr
 
 def _with_resolved_paths(settings: Settings) -> Settings:
     """Return settings that mean the same in Ray's processes, which have another working directory and home."""
-    resolved: dict[str, Any] = {"served_model_name": settings.served_model_name or settings.model}
+    resolved: dict[str, Any] = {"served_model_name": settings.served_name}
     # Workers on other machines fetch a hub model themselves.
     if not settings.ray_address or Path(settings.model).expanduser().is_dir():
         folder = locate(settings.model, settings.revision, weights=False, code=settings.trust_remote_code)
         resolved["model"] = str(folder)
     if settings.draft_model and (draft_folder := Path(settings.draft_model).expanduser()).is_dir():
         resolved["draft_model"] = str(draft_folder.resolve())
+    resolved["lora_modules"] = {
+        name: str(adapter_folder.resolve()) if (adapter_folder := Path(path).expanduser()).is_dir() else path
+        for name, path in settings.lora_modules.items()
+    }
     if settings.chat_template:
         resolved["chat_template"] = template_text(settings.chat_template)
     if settings.tokenizer == settings.model:
@@ -135,6 +139,7 @@ def _import_torch() -> None:
 def _read_model(settings: Settings) -> "Tokenizer":
     """Check the model against the settings, and only then download its weights for a private cluster's workers."""
     with collector_paused():
+        from kvrelay.api.lora import check_lora_modules
         from kvrelay.api.server import configure_logging
         from kvrelay.api.tokenization.tokenizer import read_tokenizer
         from kvrelay.models.options import ModelOptions
@@ -145,8 +150,11 @@ def _read_model(settings: Settings) -> "Tokenizer":
     if (settings.max_model_len or 0) > tokenizer.max_positions:
         raise SetupError(f"max_model_len is {settings.max_model_len}, above the model's {tokenizer.max_positions}")
     for setting in ("prefill_tp", "decode_tp"):
-        check_tp_degree(setting, getattr(settings, setting), tokenizer.spec, settings.pool_form)
+        check_tp_degree(
+            setting, getattr(settings, setting), tokenizer.spec, settings.pool_form, settings.enable_expert_parallel
+        )
     check_options(ModelOptions.of(settings), tokenizer.spec)
+    check_lora_modules(settings, tokenizer.spec)
     if settings.draft_model:
         _read_draft_model(settings.draft_model, tokenizer, with_weights=not settings.ray_address)
     if not settings.ray_address:

@@ -3,14 +3,19 @@
 import logging
 import os
 import signal
+import threading
+import time
+from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import ray
 
-from kvrelay.cluster.nodes import NodeInfo
+from kvrelay.cluster.actor_monitor import START_TIMEOUT_S
+from kvrelay.cluster.nodes import LoadProgress, NodeInfo
 from kvrelay.collector import collector_paused
 from kvrelay.distributed.address import RankAddress
+from kvrelay.errors import SetupError
 from kvrelay.results import Role
 from kvrelay.settings import Settings
 from kvrelay.worker.cores import usable_cores, usable_processors
@@ -18,6 +23,12 @@ from kvrelay.worker.resources import ResourceShare
 
 if TYPE_CHECKING:
     from kvrelay.models.spec import ModelSpec
+    from kvrelay.worker.worker import Worker
+
+REPORT_WAIT_S = 0.5
+"""While a worker starts, a report waits this long for it, so that the supervisor learns at once when it is up."""
+QUIET_LOAD_S = 2.0
+"""A load shows no progress until it has taken this long."""
 
 
 class WorkerActor:
@@ -32,6 +43,9 @@ class WorkerActor:
             import kvrelay.worker.process  # noqa: F401
 
         self._name = name
+        self._starting: Future[Worker] | None = None
+        self._progress: LoadProgress | None = None
+        self._reading_since: float | None = None
         node_id = ray.get_runtime_context().get_node_id()
         has_cuda = torch.cuda.is_available()
         gpu_id = next(map(str, ray.get_gpu_ids()), None)
@@ -40,8 +54,18 @@ class WorkerActor:
         )
 
     def report(self) -> NodeInfo:
-        is_started_leader = self._node_info.share and not self._node_info.address
-        return replace(self._node_info, info=self._worker.info) if is_started_leader else self._node_info
+        """Raise the error that has stopped the worker from starting, if there is one."""
+        if self._starting is None:
+            return self._node_info
+        if not wait([self._starting], REPORT_WAIT_S).done:
+            if time.monotonic() > self._start_deadline:
+                raise SetupError(f"it had not started after {START_TIMEOUT_S:g} s")
+            return replace(self._node_info, loading=self._progress)
+        from kvrelay.worker.process import drain_and_exit
+
+        worker = self._starting.result()
+        signal.signal(signal.SIGTERM, lambda *_: drain_and_exit(worker))  # Only the main thread may do this.
+        return replace(self._node_info, info=worker.info)
 
     def start(
         self,
@@ -53,12 +77,22 @@ class WorkerActor:
         addresses: list[RankAddress],
         spec: "ModelSpec | None",
     ) -> NodeInfo:
-        from kvrelay.worker.process import drain_and_exit, start_worker
+        """Start the worker on another thread, so that reports can show its progress."""
+        from kvrelay.worker.process import start_worker
 
         _set_visible_gpus(gpus)
         host = ray.util.get_node_ip_address()
-        self._worker = start_worker(self._name, role, settings, share, host, secret, addresses, spec)
-        signal.signal(signal.SIGTERM, lambda *_: drain_and_exit(self._worker))
+        self._starting = starting = Future()
+        self._start_deadline = time.monotonic() + START_TIMEOUT_S
+
+        def run() -> None:
+            try:
+                worker = start_worker(self._name, role, settings, share, host, secret, addresses, spec)
+                starting.set_result(worker)
+            except Exception as error:
+                starting.set_exception(error)
+
+        threading.Thread(target=run, name="starting", daemon=True).start()
         self._node_info = replace(self._node_info, share=share)
         return self.report()
 
@@ -83,6 +117,11 @@ class WorkerActor:
         signal.signal(signal.SIGTERM, lambda *_: request_drain())
         self._node_info = replace(self._node_info, share=share, address=address)
         return self._node_info
+
+    def _on_progress(self, done: int, total: int) -> None:
+        self._reading_since = self._reading_since or time.monotonic()
+        if time.monotonic() - self._reading_since > QUIET_LOAD_S:
+            self._progress = LoadProgress(done, total)
 
 
 def _set_visible_gpus(gpus: list[str]) -> None:

@@ -2,15 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvrelay.distributed.address import RankAddress
 from kvrelay.protocol.messages import WorkerInfo
 from kvrelay.results import ROLES, Role
+from kvrelay.units import format_size
 from kvrelay.worker.cores import split_cores
 from kvrelay.worker.resources import ResourceShare
 
 Resources = Mapping[str, float]
 """A node's resources as Ray counts them. Unlike the operating system's figures, they allow for a container's limits."""
+PERCENT_STEP = 5
 
 
 def role_resource(role: Role) -> str:
@@ -20,6 +23,17 @@ def role_resource(role: Role) -> str:
 
 def rank_slots(resources: Resources) -> int:
     return int(sum(resources.get(role_resource(role), 0) for role in ROLES))
+
+
+class LoadProgress(NamedTuple):
+    """The bytes of the checkpoint that a worker's leader has passed. Each rank reads its own share of them."""
+
+    done: int
+    total: int
+
+    def __str__(self) -> str:
+        # Coarse steps keep a log short, since a line is written only when this text changes.
+        return f"{self.done * 100 // self.total // PERCENT_STEP * PERCENT_STEP}% of {format_size(self.total)}"
 
 
 @dataclass(frozen=True)
@@ -37,6 +51,8 @@ class NodeInfo:
     """The number of logical processors, which is above that of `cores` where a core runs two threads."""
     gpu_id: str | None = None
     """The GPU that Ray gave the rank, as CUDA_VISIBLE_DEVICES names it."""
+    loading: LoadProgress | None = None
+    """Set on a leader that has been reading its weights for a while, until its worker has started."""
 
 
 def visible_gpus(rank: NodeInfo, ranks: Sequence[NodeInfo]) -> list[str]:

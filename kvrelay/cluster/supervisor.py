@@ -16,6 +16,7 @@ from kvrelay.cluster.worker_group import RankMonitor, WorkerGroup, remove_placem
 from kvrelay.errors import SetupError
 from kvrelay.gateway.contexts.store import ContextStore
 from kvrelay.gateway.directory import Result, Roster
+from kvrelay.progress import LINE_EVERY_S
 from kvrelay.protocol.messages import WorkerInfo
 from kvrelay.results import ROLES, Role
 from kvrelay.settings import Settings
@@ -37,7 +38,13 @@ def live_nodes() -> dict[str, Any]:
 class WorkerSupervisor:
     """Unless the settings say to detach, the workers end with the process that created the supervisor."""
 
-    def __init__(self, settings: Settings, secret: bytes, environment: dict[str, str]) -> None:
+    def __init__(
+        self, settings: Settings, secret: bytes, environment: dict[str, str], say: Callable[[str], None] = log.info
+    ) -> None:
+        """`say` gets a line whenever a slow load has made progress."""
+        self._say = say
+        self._said: dict[str, str] = {}
+        self._said_at = -math.inf
         self._settings = settings
         self._secret = secret
         self._environment = environment
@@ -131,6 +138,13 @@ class WorkerSupervisor:
         for monitor in self._monitors():
             monitor.poll()
         self._roster = self._build_roster()
+        self._show_progress()
+
+    def _show_progress(self) -> None:
+        loading = {name: str(group.loading) for name, group in self._groups.items() if group.loading}
+        if loading and loading != self._said and time.monotonic() > self._said_at + LINE_EVERY_S:
+            self._said, self._said_at = loading, time.monotonic()
+            self._say("Reading weights: " + ", ".join(f"{name} {progress}" for name, progress in loading.items()))
 
     def _monitors(self) -> list[RankMonitor]:
         return [monitor for group in self._groups.values() for monitor in group.monitors]
@@ -168,7 +182,7 @@ class WorkerSupervisor:
     def _why_missing(self, name: str, role: Role) -> str:
         group = self._groups.get(name)
         if group and group.placed:
-            status = "is loading the model"
+            status = f"is loading the model, at {group.loading}" if group.loading else "is loading the model"
         elif self._settings.by_role:
             status = f"is waiting for a {role} node"
         else:

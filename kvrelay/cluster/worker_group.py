@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from kvrelay.cluster.actor import WorkerActor
 from kvrelay.cluster.actor_monitor import ActorMonitor
-from kvrelay.cluster.nodes import NodeInfo, role_resource, visible_gpus
+from kvrelay.cluster.nodes import LoadProgress, NodeInfo, role_resource, visible_gpus
 from kvrelay.protocol.messages import WorkerInfo
 from kvrelay.results import Role
 from kvrelay.settings import Settings
@@ -45,6 +45,10 @@ class WorkerGroup:
     @property
     def info(self) -> WorkerInfo | None:
         return report.info if (report := self.monitors[0].report) else None
+
+    @property
+    def loading(self) -> LoadProgress | None:
+        return report.loading if (report := self.monitors[0].report) else None
 
     @property
     def placed(self) -> bool:
