@@ -3,32 +3,30 @@
 import asyncio
 import logging
 import os
-import tempfile
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import numpy as np
 import torch
 
-from kvrelay.cache.keys import Form
-from kvrelay.cache.pages import PageStore
 from kvrelay.distributed import messages
 from kvrelay.distributed.address import RankAddress
-from kvrelay.distributed.fetches import FollowerFetches
-from kvrelay.distributed.followers import Followers
-from kvrelay.distributed.messages import FetchHeads, Forward, Project, QueryReply, ShardInfo, StoreEntry, ToFollower
-from kvrelay.distributed.offers import RankOffer, RankOffers
+from kvrelay.distributed.follower_cache import FollowerCache
+from kvrelay.distributed.follower_weights import FollowerWeights
+from kvrelay.distributed.gathering import Gathering
+from kvrelay.distributed.messages import Forward, Project, QueryReply, ShardInfo, ToFollower
+from kvrelay.distributed.offers import RankOffer
 from kvrelay.distributed.process_group import RendezvousStore, init_process_group
 from kvrelay.distributed.spans import SpanDecoder
 from kvrelay.distributed.transport import RankTransport
 from kvrelay.engine.progress import LayerProgress
-from kvrelay.errors import KvrelayError, LinkError, ModelError
+from kvrelay.errors import KvrelayError, LinkError
 from kvrelay.kernels.batch import Span
 from kvrelay.models.decoder import Decoder
+from kvrelay.models.lora.files import is_adapter
 from kvrelay.models.model import ScoredRows
+from kvrelay.models.reading import Reading
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.results import Requirement
 from kvrelay.transport.channel import Channel, Listener
@@ -39,48 +37,53 @@ from kvrelay.transport.ucx import Ucx
 log = logging.getLogger(__name__)
 
 
+class ShardLoader(Protocol):
+    def __call__(self, *, reading: Reading) -> tuple[Decoder, int]:
+        """Return this rank's shard, and the number of tokens that its KV cache has room for."""
+
+
 class Follower:
     """Runs one leader's commands. `ended` resolves once the leader has disconnected or a step has failed."""
 
-    offers: RankOffers
-    stores: dict[Form, PageStore]
+    cache: FollowerCache
 
     def __init__(
         self,
         worker: str,
         ranks: TensorParallelGroup,
-        load: Callable[[], tuple[Decoder, int]],
+        load: ShardLoader,
         compute: Executor,
         secret: bytes,
         link_bytes_per_s: float | None = None,
         required: Requirement | None = None,
     ) -> None:
-        """`load` returns this rank's shard, and the number of tokens that its KV cache has room for."""
         self._loop = asyncio.get_running_loop()
         self.ended: asyncio.Future[None] = self._loop.create_future()
         self._worker = worker
         self._ranks = ranks
         self._load = load
         self._compute = compute
-        self._loading = ThreadPoolExecutor(1, "loading")
-        self.versions: dict[str, Decoder] = {}
-        """The loaded shards, by weights version. Once steps have begun, only the compute thread changes this."""
-        self._adopting: set[str] = set()
+        self._checkpoint_transfer = CheckpointTransfer(secret, RateLimiter(), required)
+        self._weights = FollowerWeights(self._checkpoint_transfer, self._submit)
+        self.versions = self._weights.versions
+        self.transport: RankTransport | None = None
         self._new_transport = partial(
             RankTransport,
             secret=secret,
-            find_source=lambda name: self.offers.find(name),
+            find_source=lambda name: self.cache.offers.find(name),
             rate_limiter=RateLimiter(link_bytes_per_s),
             required=required,
-            rank=ranks.rank,
             degree=ranks.degree,
+            rank=ranks.rank,
         )
-        self._checkpoint_transfer = CheckpointTransfer(secret, RateLimiter(), required)
         self._listener = Listener(self._serve, ToFollower, secret)
         self._leader: Channel[ToFollower] | None = None
-        self.transport: RankTransport | None = None
-        self._rendezvous = RendezvousStore(lambda entry: self._loop.call_soon_threadsafe(self._send, entry))
+        publish = partial(self._loop.call_soon_threadsafe, self._send)
+        self._rendezvous = RendezvousStore(publish)
+        self._gathering = Gathering(ranks.rank, ranks.degree, publish)
         self._spans = SpanDecoder()
+        self._unawaited_write: Future[None] | None = None
+        self._write_event: Any = None
         self._tasks: set[asyncio.Task[None]] = set()
 
     async def start(self, host: str, ucx: Ucx | None, shares_pool: bool = False) -> RankAddress:
@@ -98,7 +101,8 @@ class Follower:
     def close(self) -> None:
         self._listener.close()
         self._checkpoint_transfer.close()
-        self._loading.shutdown(wait=False)
+        self._weights.close()
+        self._gathering.abort("the leader has disconnected")
         if self.transport:
             self.transport.close()
         for task in self._tasks:
@@ -111,7 +115,10 @@ class Follower:
             self._leader = leader
             try:
                 while True:
-                    self._handle(await leader.receive())
+                    command = await leader.receive()
+                    if self._unawaited_write and isinstance(command, messages.BlockAccess):
+                        await self._finish_writes(self._unawaited_write)
+                    self._handle(command)
             except LinkError:
                 pass  # The leader has disconnected.
             except Exception:
@@ -123,121 +130,110 @@ class Follower:
         match command:
             case Forward():
                 spans = self._spans.decode(command.spans)
-                self._submit(self._forward, command, spans, self.offers.written_by(spans))
+                self._submit(partial(self._forward, command, spans, self.cache.offers.written_by(spans)))
             case messages.AcceptDrafts(version, accepted):
-                self._submit(lambda: self.versions[version].accept_drafts(accepted, self._store.layers))
+                self._submit_write(lambda: self.versions[version].accept_drafts(accepted, self._pages))
+            case messages.CopyBlock(form, source, target):
+                self._submit_write(partial(self.cache.pools[form].copy_block, source, target))
             case messages.CaptureGraphs(version):
-                self._submit(lambda: self.versions[version].capture_graphs(self._store.layers))
+                self._submit(lambda: self.versions[version].capture_graphs(self._pages))
             case Project():
-                self._submit(self._project, command)
+                self._submit(partial(self._project, command))
             case messages.LoadShard(query):
                 self._reply_later(query, self._load_shard(query))
-            case messages.LoadVersion(query, version):
-                self._adopting.add(version)
-                self._reply_later(query, self._load_version(command))
+            case messages.Contribution():
+                self._gathering.receive(command)
+            case messages.LoadVersion(query):
+                self._reply_later(query, self._load_version(command, self._weights.load(command)))
             case messages.UnloadVersion(version):
-                self._adopting.discard(version)
-                self._submit(self.versions.pop, version, None)
-            case messages.InitRank(blocks):
-                self._init_rank(blocks)
-            case StoreEntry():
+                self._weights.unload(version)
+            case messages.InitRank():
+                self._init_rank(command)
+            case messages.StoreEntry():
                 self._rendezvous.receive(command)
-            case messages.AddOffer(offer, blocks, ready, tokens):
-                self.offers.find(offer).announce({"kv": messages.OfferedForm(blocks, ready, tokens)})
-            case messages.RemoveOffer(offer):
-                self.offers.remove(offer)
-            case messages.ReadBlock(query, block):
-                self._send(QueryReply(query, content=self._store.read_block(block).tobytes()))
-            case messages.WriteBlock(block, content):
-                self._store.write_block(block, np.frombuffer(content, np.uint8).copy())
-            case messages.CopyBlock(source, target):
-                self._submit(self._store.copy_block, source, target)
             case messages.OpenLink(query):
-                self._reply_later(query, self._open_link(command))
-            case FetchHeads():
-                self._fetches.start(command)
-            case messages.EndFetch(query):
-                self._fetches.end(query)
-            case messages.CloseLink(source):
-                self._links.close_link(source)
+                self._reply_later(query, self.cache.open_link(command))
             case messages.Sync(query):
                 self._send(QueryReply(query))
-
-    def _init_rank(self, blocks: int) -> None:
-        [model] = self.versions.values()
-        self._store = model.new_pool(blocks)
-        self._store.compile_copies()
-        self.stores = stores = {"kv": self._store}
-        self.offers = RankOffers(stores)
-        assert self.transport
-        self._links = self.transport.open_links(stores, self._shares_pool, Followers())
-        self._fetches = FollowerFetches(self._links, self.transport.relay, stores, self._send)
-        self._submit(init_process_group, self._ranks, self._rendezvous, self._store.device, self._host)
+            case _:
+                self.cache.handle(command)
 
     async def _load_shard(self, query: int) -> QueryReply:
-        model, pool_tokens = await self._loop.run_in_executor(self._compute, self._load)
+        model, pool_tokens = await self._loop.run_in_executor(self._compute, self._load)  # type: ignore[arg-type]
         self.versions[model.fingerprint.weights] = model
+        self._device = model.kernels.device
         self.transport = transport = self._new_transport(model)
         peer = await transport.start(self._worker, self._host, self._ucx)
         assert transport.relay_peer
-        identity, device = transport.agent.identity, model.kernels.device.type
+        identity, device = transport.agent.identity, self._device.type
         shard = ShardInfo(peer, transport.relay_peer, os.getpid(), identity, device, pool_tokens, model.replayable)
         return QueryReply(query, loaded=shard)
 
-    async def _load_version(self, command: messages.LoadVersion) -> QueryReply:
-        async def load(folder: Path) -> Decoder:
-            return await self._loop.run_in_executor(self._loading, [*self.versions.values()][-1].with_weights, folder)
-
-        model = await load(Path(command.folder)) if Path(command.folder).is_dir() else None
-        if model is None or model.fingerprint.weights != command.version:
-            with tempfile.TemporaryDirectory(prefix="kvrelay-weights-", ignore_cleanup_errors=True) as folder:
-                await self._checkpoint_transfer.fetch(command.manifest, Path(folder))
-                model = await load(Path(folder))
-        if model.fingerprint.weights != command.version:
-            raise ModelError("the weights did not arrive as they were sent")
-        if command.version in self._adopting:  # An UnloadVersion may have arrived meanwhile.
-            self._submit(self.versions.update, {command.version: model})
+    async def _load_version(self, command: messages.LoadVersion, loading: Coroutine[Any, Any, None]) -> QueryReply:
+        await loading
         assert self.transport
-        self.transport.agent.identity = self.transport.agent.identity.without_weights()
+        if not is_adapter(command.version):
+            self.transport.agent.identity = self.transport.agent.identity.without_weights()
         return QueryReply(command.query)
 
-    def _submit(self, work: Callable[..., object], *arguments: object) -> None:
+    def _init_rank(self, command: messages.InitRank) -> None:
+        [model] = self.versions.values()
+        pools = model.new_pools(command.blocks)
+        for pool in pools.values():
+            pool.compile_copies()
+        self._pages = model.pool_layout.pages(pools)
+        assert self.transport
+        self.cache = FollowerCache(pools, self.transport, self._shares_pool, self._send)
+        self._submit(partial(init_process_group, self._ranks, self._rendezvous, self._device, self._host))
+
+    def _submit(self, work: Callable[[], object]) -> Future[None]:
         """Queue work on the compute thread. A failure leaves the ranks out of step, so it closes this follower."""
 
         def run() -> None:
             try:
-                work(*arguments)
+                work()
             except Exception:
                 if not self.ended.done():
                     log.exception("A step failed")
                     self._loop.call_soon_threadsafe(self.close)
 
-        self._compute.submit(run)
+        return self._compute.submit(run)
+
+    def _submit_write(self, write: Callable[[], object]) -> None:
+        """Queue a write to the pools that no collective follows. The leader takes it as done, and does not wait."""
+
+        def run() -> None:
+            write()
+            if self._device.type == "cuda":
+                self._write_event = torch.cuda.current_stream().record_event()
+
+        self._unawaited_write = self._submit(run)
+
+    async def _finish_writes(self, last_write: Future[None]) -> None:
+        await asyncio.wrap_future(last_write)
+        if self._write_event:
+            await asyncio.to_thread(self._write_event.synchronize)
+        self._unawaited_write = None
 
     def _forward(self, command: Forward, spans: list[Span], offers: list[tuple[RankOffer, int]]) -> None:
+        model = self.versions[command.version]
+
         def on_layer_written(layer: int) -> None:
             for offer, end in offers:
-                self._loop.call_soon_threadsafe(offer.note_written, "kv", layer, end)
+                self._loop.call_soon_threadsafe(offer.note_written, *model.pool_layout.places[layer], end)
 
-        progress = LayerProgress(self._store.device, on_layer_written)
+        progress = LayerProgress(self._device, on_layer_written)
         watcher = (lambda layer, _: progress.queued(layer) if offers else None) if command.watched else None
-        tokens = torch.empty(sum(span.end - span.start for span in spans), dtype=torch.int32, device=self._store.device)
+        tokens = torch.empty(sum(span.end - span.start for span in spans), dtype=torch.int32, device=self._device)
         scored = ScoredRows(command.scored, lambda *_: None) if command.scored else None
-        self.versions[command.version].forward(tokens, spans, self._store.layers, command.predict, watcher, scored)
+        model.forward(tokens, spans, self._pages, command.predict, watcher, scored)
         progress.catch_up()
 
     def _project(self, command: Project) -> None:
         model = self.versions[command.version]
         shape = (len(command.tokens), model.spec.hidden_size)
-        kernels = model.kernels
-        inputs = (torch.empty(shape, dtype=kernels.dtype, device=kernels.device) for _ in model.hidden_states)
-        model.project(command.tokens, command.spans, self._store.layers, inputs)
-
-    async def _open_link(self, command: messages.OpenLink) -> QueryReply:
-        self._links.relays = command.relays
-        link = await self._links.link_to(command.source)
-        link.on_closed = lambda _: self._send(messages.CloseLink(command.source))
-        return QueryReply(command.query)
+        inputs = (torch.empty(shape, dtype=model.kernels.dtype, device=self._device) for _ in model.hidden_states)
+        model.project(command.tokens, command.spans, self._pages, inputs)
 
     def _reply_later(self, query: int, work: Coroutine[Any, Any, QueryReply]) -> None:
         async def reply() -> None:

@@ -4,15 +4,22 @@ import asyncio
 import itertools
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
+from pathlib import Path
+
+from msgspec.structs import replace
 
 from kvrelay.distributed import messages
 from kvrelay.distributed.address import RankAddress
+from kvrelay.distributed.gathering import Gathering
 from kvrelay.distributed.messages import AnyQuery, FromFollower, QueryReply, ShardInfo, ToFollower
 from kvrelay.distributed.process_group import RendezvousStore
 from kvrelay.errors import LinkError, SetupError
+from kvrelay.models.hub import weight_files
+from kvrelay.models.lora.files import is_adapter
+from kvrelay.models.reading import Reading, copy_id
 from kvrelay.transport.channel import Channel, connect
 from kvrelay.transport.interfaces import public_address
-from kvrelay.transport.wire import Peer
+from kvrelay.transport.wire import CheckpointManifest, Peer
 
 REPLY_TIMEOUT_S = 60.0
 """The deadline for a query that a follower answers straight from its event loop."""
@@ -24,6 +31,7 @@ class Followers:
     def __init__(self, channels: Sequence[Channel[FromFollower]] = (), host: str = "") -> None:
         self.leader_host = host
         self.store = RendezvousStore(self.broadcast)
+        self.gathering = Gathering(0, 1 + len(channels), self.broadcast)
         self.loaded: list[ShardInfo] = []
         self.lost: str | None = None
         self.on_drain_request: Callable[[], None] = lambda: self.close("a rank was told to stop")
@@ -31,6 +39,7 @@ class Followers:
         self._channels = channels
         self._queries = itertools.count()
         self._pending: dict[int, tuple[Future[list[QueryReply]], dict[int, QueryReply]]] = {}
+        self._block_pieces: list[list[bytes]] = [[] for _ in channels]
         self._readers = [asyncio.create_task(self._read(index)) for index in range(len(channels))]
 
     @classmethod
@@ -52,11 +61,18 @@ class Followers:
         return next(self._queries)
 
     def broadcast(self, message: ToFollower) -> None:
-        self.send_each([message] * len(self))
-
-    def send_each(self, by_rank: Sequence[ToFollower]) -> None:
         if self:
-            self._on_loop(lambda: self._send(by_rank))
+            self._on_loop(lambda: self._send(message))
+
+    def send_each(self, by_rank: Sequence[Sequence[ToFollower]]) -> None:
+        """Send each follower its own messages, with no others between them."""
+
+        def send() -> None:
+            for channel, own in zip(self._channels, by_rank, strict=True):
+                for message in own:
+                    channel.send(message)
+
+        self._on_loop(send)
 
     def call(self, query: AnyQuery, deadline_s: float | None = None) -> Future[list[QueryReply]]:
         """Send a query to every follower, and return a future of their replies in rank order.
@@ -69,7 +85,7 @@ class Followers:
 
         def send() -> None:
             self._pending[query.query] = replies, {}
-            self._send([query] * len(self))
+            self._send(query)
             if self.lost:
                 self.close(self.lost)
             elif deadline_s:
@@ -82,6 +98,10 @@ class Followers:
         else:
             replies.set_result([])
         return replies
+
+    def joined(self, reading: Reading) -> Reading:
+        """Return the leader's way of reading the checkpoint that `load` has the followers read."""
+        return reading
 
     def load(self) -> Callable[[], list[ShardInfo]]:
         """Start loading the followers' shards, and return a function that blocks until they are loaded."""
@@ -96,9 +116,18 @@ class Followers:
 
         return wait
 
+    async def load_version(self, version: str, folder: Path, manifest: CheckpointManifest) -> None:
+        """Load weights or an adapter that the leader has just read from `folder`, and published as `manifest`."""
+        files = "" if is_adapter(version) else await asyncio.to_thread(lambda: copy_id(weight_files(folder)))
+        query = messages.LoadVersion(self.new_query(), version, str(folder), manifest, files)
+        for rank, reply in enumerate(await asyncio.wrap_future(self.call(query)), 1):
+            if reply.problem:
+                raise SetupError(f"rank {rank} did not load them: {reply.problem}")
+
     def close(self, reason: str = "the worker has stopped") -> None:
         """Close the channels, which makes each follower exit, and fail the pending queries."""
         self.lost = self.lost or reason
+        self.gathering.abort(self.lost)
         for channel, reader in zip(self._channels, self._readers, strict=True):
             reader.cancel()
             channel.close()
@@ -110,8 +139,8 @@ class Followers:
         """Queue the action even when called on the loop, so that messages are sent in the order of the calls."""
         self._readers[0].get_loop().call_soon_threadsafe(action)
 
-    def _send(self, by_rank: Sequence[ToFollower]) -> None:
-        for channel, message in zip(self._channels, by_rank, strict=True):
+    def _send(self, message: ToFollower) -> None:
+        for channel in self._channels:
             channel.send(message)
 
     async def _read(self, index: int) -> None:
@@ -125,10 +154,18 @@ class Followers:
         match message:
             case messages.StoreEntry():
                 self.store.receive(message)
-                self._send([message] * len(self))
-            case QueryReply(query):
+                self._send(message)
+            case messages.Contribution():
+                self.gathering.receive(message)
+                self._send(message)
+            case messages.BlockPiece(content):
+                self._block_pieces[index].append(content)
+            case QueryReply(query, problem):
+                if problem and not self.loaded:  # The other ranks may be waiting for this one's part of the hashing.
+                    self.gathering.abort(f"rank {index + 1} did not load: {problem}")
                 replies, received = self._pending[query]
-                received[index] = message
+                received[index] = replace(message, content=b"".join(self._block_pieces[index]))
+                self._block_pieces[index].clear()
                 if len(received) == len(self):
                     del self._pending[query]
                     replies.set_result([received[index] for index in range(len(self))])

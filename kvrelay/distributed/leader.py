@@ -1,14 +1,16 @@
 """The leader's shards of the model and the KV cache. The engine uses them as if they were not sharded."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
 from torch import Tensor
 
 from kvrelay.cache.files import BlockBytes
+from kvrelay.cache.keys import BLOCK_TOKENS, Form
 from kvrelay.cache.pages import PageStore
 from kvrelay.distributed.followers import REPLY_TIMEOUT_S, Followers
 from kvrelay.distributed.messages import (
@@ -22,6 +24,7 @@ from kvrelay.distributed.messages import (
     ReadBlock,
     Sync,
     WriteBlock,
+    block_pieces,
 )
 from kvrelay.distributed.process_group import init_process_group
 from kvrelay.distributed.spans import SpanEncoder
@@ -31,24 +34,34 @@ from kvrelay.kernels.interface import Kernels
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.model import LayerWatcher, ScoredRows
 from kvrelay.models.options import ModelOptions
+from kvrelay.models.reading import DEFAULT_READING, Reading
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 
 
 class LeaderDecoder(Decoder):
     """Rank 0's shard. It broadcasts each call to the followers, so that all ranks enter the same collectives."""
 
-    def __init__(self, folder: Path, kernels: Kernels, options: ModelOptions, followers: Followers) -> None:
-        super().__init__(folder, kernels, options, ranks=TensorParallelGroup(0, 1 + len(followers)))
+    def __init__(
+        self,
+        folder: Path,
+        kernels: Kernels,
+        options: ModelOptions,
+        followers: Followers,
+        reading: Reading = DEFAULT_READING,
+    ) -> None:
+        super().__init__(folder, kernels, options, ranks=TensorParallelGroup(0, 1 + len(followers)), reading=reading)
         self._followers = followers
         self._spans = SpanEncoder()
         """All versions of the weights share this."""
 
     def new_pool(self, blocks: int) -> PageStore:
-        with self._on_all_ranks(InitRank(blocks)):
-            with self.kernels.copy_stream():
-                pool = _LeaderPageStore(self, blocks, self._followers)
+        return self.new_pools({"kv": blocks, "window": 0, "snapshot": 0})["kv"]
+
+    def new_pools(self, blocks: Mapping[Form, int]) -> dict[Form, PageStore]:
+        with self._on_all_ranks(InitRank(dict(blocks))):
+            pools = super().new_pools(blocks)
             init_process_group(self.ranks, self._followers.store, self.kernels.device, self._followers.leader_host)
-        return pool
+        return {form: _LeaderPageStore(pool, form, self._followers) for form, pool in pools.items()}
 
     def capture_graphs(self, pages: Sequence[Tensor]) -> None:
         with self._on_all_ranks(CaptureGraphs(self.fingerprint.weights)):
@@ -91,32 +104,38 @@ class LeaderDecoder(Decoder):
 class _LeaderPageStore(PageStore):
     """Gathers and scatters whole blocks. Host and disk tiers store all heads, so they survive a change of degree."""
 
-    def __init__(self, model: Decoder, blocks: int, followers: Followers) -> None:
-        kernels = model.kernels
-        super().__init__(model.states, blocks, kernels.device, True, kernels.copier, model.slices, kernels.shares_pool)
+    def __init__(self, own: PageStore, form: Form, followers: Followers) -> None:
+        """This takes over the pages of `own`, which is the leader's slice of the pool."""
+        vars(self).update(vars(own))
+        self._form: Form = form
         self._followers = followers
-        self._ranks_per_slice = model.ranks.degree // self.slices
+        self._ranks_per_slice = (1 + len(followers)) // self.slices
+        self._layer_starts = [BLOCK_TOKENS * size for size in accumulate(self.layer_bytes[:-1])]
 
     def read_block(self, block: int) -> BlockBytes:
         """This blocks until the followers reply, so it must not run on the event loop."""
-        pending = self._followers.call(ReadBlock(self._followers.new_query(), block), REPLY_TIMEOUT_S)
+        if self.slices == 1:
+            return super().read_block(block)
+        pending = self._followers.call(ReadBlock(self._followers.new_query(), self._form, block), REPLY_TIMEOUT_S)
         own = super().read_block(block)
         replies = pending.result()
         if problem := next((reply.problem for reply in replies if reply.problem), None):
             raise RanksError(problem)
         slices = [own, *(np.frombuffer(reply.content, np.uint8) for reply in replies)][:: self._ranks_per_slice]
-        return np.stack([part.reshape(len(self.layers), -1) for part in slices], axis=1).ravel()
+        layers = zip(*(np.split(part, self._layer_starts) for part in slices), strict=True)
+        return np.concatenate([page for layer in layers for page in layer])
 
     def write_block(self, block: int, content: BlockBytes) -> None:
-        slices = content.reshape(len(self.layers), self.slices, -1)
-        ranks = range(1, 1 + len(self._followers))
+        layers = np.split(content, [start * self.slices for start in self._layer_starts])
+        slices = np.concatenate([layer.reshape(self.slices, len(layer) // self.slices) for layer in layers], axis=1)
+        writes = [[WriteBlock(self._form, block, piece) for piece in block_pieces(part)] for part in slices]
         self._followers.send_each(
-            [WriteBlock(block, slices[:, rank // self._ranks_per_slice].tobytes()) for rank in ranks]
+            [writes[rank // self._ranks_per_slice] for rank in range(1, 1 + len(self._followers))]
         )
-        super().write_block(block, slices[:, 0].flatten())
+        super().write_block(block, slices[0])
 
     def copy_block(self, source: int, target: int) -> None:
-        self._followers.broadcast(CopyBlock(source, target))
+        self._followers.broadcast(CopyBlock(self._form, source, target))
         super().copy_block(source, target)
 
     async def blocks_written(self) -> None:

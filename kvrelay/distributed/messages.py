@@ -5,12 +5,18 @@ the blocks' next use. A write from a link cannot always be stopped, so the leade
 follower has replied to it.
 """
 
+from collections.abc import Iterator
+
 from msgspec import Struct
 
+from kvrelay.cache.files import BlockBytes
 from kvrelay.cache.keys import Encoding, Form
 from kvrelay.distributed.spans import SentSpans
 from kvrelay.kernels.batch import Span
 from kvrelay.transport.wire import CheckpointManifest, Identity, Peer
+
+BLOCK_PIECE_BYTES = 8 << 20
+"""A snapshot can be larger than a channel's longest message, so a block travels in pieces."""
 
 
 class ShardInfo(Struct, frozen=True):
@@ -25,22 +31,22 @@ class ShardInfo(Struct, frozen=True):
     replayable: bool
 
 
-class OfferedForm(Struct, frozen=True, array_like=True):
-    """An offer's blocks in one store. The first `ready` of its `tokens` are already written."""
-
-    blocks: list[int]
-    ready: int
-    tokens: int
-
-
 class Message(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
 class InitRank(Message, frozen=True):
-    """Allocate a KV cache of this many blocks, and join the process group."""
+    """Allocate pools of these many blocks, and join the process group."""
 
-    blocks: int
+    blocks: dict[Form, int]
+
+
+class Contribution(Message, frozen=True):
+    """One rank's answer in an all-gather of the load. The leader passes a follower's on to the others."""
+
+    rank: int
+    topic: str
+    content: bytes
 
 
 class StoreEntry(Message, frozen=True):
@@ -86,6 +92,10 @@ class AddOffer(Message, frozen=True):
     blocks: list[int]
     ready: int
     tokens: int
+    window_blocks: list[int] = []
+    snapshot: list[int] = []
+    has_snapshot: bool = False
+    """The leader sends the message again with this, once the snapshot's slot is written."""
 
 
 class RemoveOffer(Message, frozen=True):
@@ -93,11 +103,15 @@ class RemoveOffer(Message, frozen=True):
 
 
 class WriteBlock(Message, frozen=True):
+    """The next piece of this rank's slice of a block. No other block's pieces come between."""
+
+    form: Form
     block: int
-    content: bytes
+    piece: bytes
 
 
 class CopyBlock(Message, frozen=True):
+    form: Form
     source: int
     target: int
 
@@ -134,6 +148,8 @@ class LoadVersion(Query, frozen=True):
     version: str
     folder: str
     manifest: CheckpointManifest
+    copy_id: str = ""
+    """This names the files that the leader has hashed. A follower that reads those very files need not hash them."""
 
 
 class Sync(Query, frozen=True):
@@ -141,6 +157,9 @@ class Sync(Query, frozen=True):
 
 
 class ReadBlock(Query, frozen=True):
+    """The follower sends its slice of the block as BlockPieces, and then replies."""
+
+    form: Form
     block: int
 
 
@@ -167,7 +186,14 @@ class QueryReply(Message, frozen=True):
     link_broken: bool = False
     wire_bytes: int = 0
     content: bytes = b""
+    """The leader fills this in from the BlockPieces."""
     loaded: ShardInfo | None = None
+
+
+class BlockPiece(Message, frozen=True):
+    """A piece of the block that the follower's next QueryReply is about."""
+
+    content: bytes
 
 
 class DrainRequest(Message, frozen=True):
@@ -175,7 +201,14 @@ class DrainRequest(Message, frozen=True):
 
 
 AnyQuery = LoadShard | LoadVersion | Sync | ReadBlock | OpenLink | FetchHeads
-ModelCommand = InitRank | StoreEntry | CaptureGraphs | Forward | AcceptDrafts | Project | UnloadVersion
-CacheCommand = AddOffer | RemoveOffer | WriteBlock | CopyBlock | EndFetch | CloseLink
-ToFollower = ModelCommand | CacheCommand | AnyQuery
-FromFollower = StoreEntry | QueryReply | CloseLink | DrainRequest
+ModelCommand = InitRank | CaptureGraphs | Forward | AcceptDrafts | Project | CopyBlock | UnloadVersion
+BlockAccess = AddOffer | ReadBlock | WriteBlock | FetchHeads
+"""These commands use blocks outside the compute thread, so they wait for the writes that are queued on it."""
+CacheCommand = BlockAccess | RemoveOffer | EndFetch | CloseLink
+ToFollower = ModelCommand | CacheCommand | AnyQuery | StoreEntry | Contribution
+FromFollower = StoreEntry | Contribution | QueryReply | BlockPiece | CloseLink | DrainRequest
+
+
+def block_pieces(content: BlockBytes) -> Iterator[bytes]:
+    for start in range(0, len(content), BLOCK_PIECE_BYTES):
+        yield content[start : start + BLOCK_PIECE_BYTES].tobytes()

@@ -3,15 +3,24 @@
 import asyncio
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from kvrelay.cache.keys import Form
+from kvrelay.cache.keys import BLOCK_TOKENS, Form
 from kvrelay.cache.pages import PageStore
-from kvrelay.distributed.messages import OfferedForm
+from kvrelay.distributed.messages import AddOffer
 from kvrelay.kernels.batch import Span
 from kvrelay.transport.outbound import OfferedBlocks
 
 EARLY_FETCH_WAIT_S = 1.0
 """A peer's fetch may arrive before the leader's message about the offer does. The fetch waits this long for it."""
+
+
+class OfferedForm(NamedTuple):
+    """An offer's blocks in one pool. The first `ready` of its `tokens` are already written."""
+
+    blocks: Sequence[int]
+    ready: int
+    tokens: int
 
 
 class RankOffer:
@@ -60,6 +69,15 @@ class RankOffers:
             self._offers[name] = offer = RankOffer(self._stores)
             asyncio.get_running_loop().call_later(EARLY_FETCH_WAIT_S, self._remove_unless_announced, name, offer)
         return self._offers[name]
+
+    def add(self, message: AddOffer) -> None:
+        snapshot_tokens = BLOCK_TOKENS * len(message.snapshot)
+        forms: dict[Form, OfferedForm] = {
+            "kv": OfferedForm(message.blocks, message.ready, message.tokens),
+            "window": OfferedForm(message.window_blocks, message.ready, message.tokens),
+            "snapshot": OfferedForm(message.snapshot, snapshot_tokens if message.has_snapshot else 0, snapshot_tokens),
+        }
+        self.find(message.offer).announce(forms)
 
     def remove(self, name: str) -> None:
         if offer := self._offers.pop(name, None):

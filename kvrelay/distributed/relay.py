@@ -7,8 +7,7 @@ from collections.abc import Mapping
 
 from kvrelay.cache.keys import Form
 from kvrelay.cache.pages import PageStore
-from kvrelay.distributed.messages import OfferedForm
-from kvrelay.distributed.offers import RankOffers
+from kvrelay.distributed.offers import OfferedForm, RankOffers
 from kvrelay.models.model import Model
 from kvrelay.transport.agent import agent_for
 from kvrelay.transport.fetcher import Transfer
@@ -36,7 +35,7 @@ class Relay:
         """Offer a part's blocks to the next replica, whose fetch waits until they have arrived here."""
         name, tokens = relayed_name(query, fetched_by), part.end - part.start
         self._names.setdefault(query, set()).add(name)
-        self._offers.find(name).announce({part.form: OfferedForm(list(part.blocks), tokens * has_arrived, tokens)})
+        self._offers.find(name).announce({part.form: OfferedForm(part.blocks, tokens if has_arrived else 0, tokens)})
 
     def end(self, query: int) -> None:
         """Withdraw a fetch's offers. If the next replica still waits for one, its own fetch fails."""

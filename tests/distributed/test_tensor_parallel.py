@@ -107,7 +107,7 @@ async def test_blocks_that_a_followers_frozen_sender_writes_are_replaced_and_sta
     monkeypatch.setattr("kvrelay.engine.restore.STALL_S", 0.5)
     folder, prompt, writes = folders["multi-head"], tiny.prompt(LENGTH, "frozen"), FrozenWrites(monkeypatch)
     async with local_cluster(folder, prefill_tp=2, decode_tp=2) as cluster:
-        writes.freeze_next(cluster.followers["decode-0"][0].stores["kv"])
+        writes.freeze_next(cluster.followers["decode-0"][0].cache.pools["kv"])
         assert (await generate_and_check(cluster, folder, prompt, restore="kv")).tokens.computed
         engine = cluster.workers["decode-0"].engine
         await eventually(lambda: not engine.scheduler.sequences, "the request ended")
@@ -205,7 +205,7 @@ async def test_a_followers_link_that_broke_while_idle_is_dialled_again_first(fol
 async def test_a_rank_whose_link_is_silent_is_given_up_while_the_others_are_busy(folders, monkeypatch):
     monkeypatch.setattr("kvrelay.engine.restore.STALL_S", 1.0)
     async with local_cluster(folders["multi-head"], prefill_tp=2, decode_tp=2) as cluster:
-        monkeypatch.setattr(cluster.followers["prefill-0"][0].offers, "written_by", lambda _: [])
+        monkeypatch.setattr(cluster.followers["prefill-0"][0].cache.offers, "written_by", lambda _: [])
         answer = asyncio.create_task(
             generate_and_check(cluster, folders["multi-head"], tiny.prompt(40, "silent"), restore="kv")
         )

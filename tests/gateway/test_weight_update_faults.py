@@ -257,8 +257,8 @@ async def test_a_rank_drops_weights_that_were_cancelled_while_it_loaded(multi_he
         [follower], loading, may_end = cluster.followers["decode-0"], threading.Event(), threading.Event()
         [shard], followers = follower.versions.values(), cluster.workers["decode-0"].followers
 
-        def load_slowly(folder, with_weights=shard.with_weights):
-            model = with_weights(folder)  # A cancelled update's files are deleted, so they are read first.
+        def load_slowly(folder, reading, with_weights=shard.with_weights):
+            model = with_weights(folder, reading)  # A cancelled update's files are deleted, so they are read first.
             loading.set()
             may_end.wait(60)
             return model
