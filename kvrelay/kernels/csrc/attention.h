@@ -46,8 +46,7 @@ template <class T>
 class GroupAttention {
  public:
   // `prefixes` is null if no span of the batch has a compacted prefix.
-  GroupAttention(const AttentionCall& call, const QueryGroup& group, long kv_head,
-                 const PrefixAttention<T>* prefixes)
+  GroupAttention(const AttentionCall& call, const QueryGroup& group, long kv_head, const PrefixAttention<T>* prefixes)
       : call_(call), group_(group), prefixes_(prefixes), kv_head_(kv_head), sharing_(call.heads / call.kv_heads),
         row_count_(count_rows()),
         rows_(row_count_, query_stride(dim()), dim(), call.scale * kLog2E * cache_scale(call), call.window) {}

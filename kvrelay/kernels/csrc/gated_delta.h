@@ -12,7 +12,12 @@ inline float* state_of(const DeltaCall& call, const Recurrence& sequence, long k
   return call.slots + (sequence.slot * call.key_heads + key_head) * call.head_stride;
 }
 
-inline float softplus(float x) { return x > 20 ? x : std::log1p(std::exp(x)); }
+// A negligible decay factor becomes zero. It would make the state subnormal, which is very slow on some processors.
+inline float decay_of(float rate, float step) {
+  constexpr float kLinearFrom = 20, kNegligibleFrom = 50;
+  const float softplus = step > kLinearFrom ? step : std::log1p(std::exp(step));
+  return rate * softplus > kNegligibleFrom ? 0 : std::exp(-rate * softplus);
+}
 
 // Scales a vector in place to have this `length`.
 NO_INLINE inline void set_length(float* x, long count, float length) {
@@ -107,7 +112,7 @@ class DeltaHead {
     for (long i = 0; i < count; ++i) {
       const T* const row = projected(rows.first + i);
       const float step = load(row + steps_column() + head, 1)[0], beta = load(row + betas_column() + head, 1)[0];
-      decays[i] = std::exp(-call_.decay_rate[head] * softplus(step + call_.step_bias[head]));
+      decays[i] = decay_of(call_.decay_rate[head], step + call_.step_bias[head]);
       betas[i] = 1 / (1 + std::exp(-beta));
       const T* const gates = row + gates_column() + head * call_.value_dim;
       for (long column = 0; column < call_.value_dim; column += 64 / sizeof(T)) prefetch(gates + column);

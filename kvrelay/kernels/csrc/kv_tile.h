@@ -70,7 +70,7 @@ class KvTile {
   ALWAYS_INLINE void seek(Part keys, long rows, KeysAt keys_at) {
     keys_ = keys;
     in_place_ = reads_in_place(rows);
-#pragma GCC unroll 1
+#pragma GCC unroll 1  // Unrolling this file's outer loops would only lengthen the build.
     for (long run = 0; run < kTileRuns + kRunsAhead; ++run) runs_[run] = keys_at(std::max(keys.first, run * kLanes));
     if (!in_place_) repack();
   }

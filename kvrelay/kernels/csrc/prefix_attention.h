@@ -15,8 +15,7 @@ class PrefixAttention {
         row_floats_(Softmax::floats_per_row(call.head_dim)),
         results_(team.allocate<float>(plan_.results * row_floats_)) {
     team.deal(plan_.task_starts.size() - 1, [&](long task) {
-      for (long i = plan_.task_starts[task]; i < plan_.task_starts[task + 1]; ++i)
-        attend(plan_.pieces[i]);
+      for (long i = plan_.task_starts[task]; i < plan_.task_starts[task + 1]; ++i) attend(plan_.pieces[i]);
     });
   }
 
