@@ -1,4 +1,4 @@
-"""The disk cache's files, one for each block of KV cache or hidden states. docs/caching.md describes the format."""
+"""The disk cache's files, one for each block or snapshot. docs/caching.md describes the format."""
 
 import contextlib
 import ctypes
@@ -16,7 +16,7 @@ from typing import NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from kvrelay.cache.keys import Form
+from kvrelay.cache.keys import StoredForm
 from kvrelay.cache.private import make_private_folder, open_private, restrict
 from kvrelay.errors import SetupError
 from kvrelay.kernels.libc import libc
@@ -24,21 +24,23 @@ from kvrelay.kernels.memory import HUGE_PAGE_BYTES, huge_page_bytes
 
 BlockBytes = NDArray[np.uint8]
 
-MAGIC, VERSION = b"KVRELAYB", 1
-FORMS = ("kv", "hidden")
+MAGIC = b"KVRELAYB"
+VERSIONS: dict[StoredForm, int] = {"kv": 1, "hidden": 1, "full": 2, "window": 2, "snapshot": 2}
+"""A file has the version of the format that introduced its form. Its header numbers the forms in this order."""
+FORMS = tuple(VERSIONS)
 HEADER = struct.Struct("<8sHH32sQI8x")
-NAME = re.compile(r"([0-9a-f]{64})-([0-9a-f]{64})\.(kv|hidden)")
+NAME = re.compile(rf"([0-9a-f]{{64}})-([0-9a-f]{{64}})\.({'|'.join(FORMS)})")
 DISK_BLOCK_BYTES = 4096
 RESERVE_BYTES, RESERVE_SHARE = 1 << 30, 1 / 8
 """The cache leaves the smaller of these free on its disk, for contexts and for other programs."""
 
 
 class BlockLabel(NamedTuple):
-    """Identifies a block in a tier. `parent` is the key of the previous block in its sequence."""
+    """Identifies a block in a tier. `parent` is the previous block, or the one whose end state this is."""
 
     key: bytes
     parent: bytes
-    form: Form
+    form: StoredForm
 
 
 def size_on_disk(content_bytes: int) -> int:
@@ -78,7 +80,7 @@ class BlockFiles:
         for path in self.folder.glob("??/*"):
             restrict(path)
             if match := NAME.fullmatch(path.name):
-                label = BlockLabel(bytes.fromhex(match[1]), bytes.fromhex(match[2]), cast(Form, match[3]))
+                label = BlockLabel(bytes.fromhex(match[1]), bytes.fromhex(match[2]), cast(StoredForm, match[3]))
                 with contextlib.suppress(OSError):
                     status = path.stat()
                     yield status.st_mtime, label, status.st_size - HEADER.size
@@ -165,4 +167,5 @@ def _remove(path: Path) -> None:
 def _header(label: BlockLabel, content: BlockBytes) -> bytes:
     from zlib_ng.zlib_ng import crc32  # The standard library's is slower than a fast disk.
 
-    return HEADER.pack(MAGIC, VERSION, FORMS.index(label.form), label.key, len(content), crc32(content.data))
+    version, form = VERSIONS[label.form], FORMS.index(label.form)
+    return HEADER.pack(MAGIC, version, form, label.key, len(content), crc32(content.data))

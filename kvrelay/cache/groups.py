@@ -5,6 +5,8 @@ from typing import Literal, NamedTuple, get_args
 
 from kvrelay.cache.keys import Form, TokenChain
 from kvrelay.cache.pool import BlockPool, BlockTable
+from kvrelay.cache.ranges import BlockRanges
+from kvrelay.cache.resume import EndForm
 from kvrelay.cache.segments import Segment
 from kvrelay.cache.warm import WarmOwner
 
@@ -20,13 +22,25 @@ class BlockCopy(NamedTuple):
     target: int
 
 
+class PinnedState(NamedTuple):
+    """A part of a prefix's end state: the windowed layers of the sequence's block number `block`, or its snapshot."""
+
+    form: EndForm
+    block: int
+    pin: BlockTable
+
+
 @dataclass(eq=False, slots=True)
 class Allocation:
     """One sequence's blocks in every layer group. Only the KV cache manager and its groups write it."""
 
     tokens: TokenChain
     prompt_length: int
+    max_length: int
+    """The most tokens whose state the sequence may come to hold."""
     access: Access
+    prefills: bool
+    """Whether this worker is to compute the prompt, or some of its layers."""
     hidden_need: HiddenNeed
     may_share: bool
     first_unscored: int | None = None
@@ -39,12 +53,17 @@ class Allocation:
     offloaded_blocks: int = 0
     hidden_end: int = 0
     """The hidden-state table holds this many tokens, or will once they are computed."""
-    snapshot_points: tuple[int, ...] = ()
-    """A prefill chunk ends at each of these positions, so that a snapshot can be taken there."""
+    reuse_points: set[int] = field(default_factory=set)
+    """Later prompts are expected to share this one up to these positions, so the end state of each is cached."""
+    offloaded_points: set[int] = field(default_factory=set)
+    window_held: BlockRanges = field(default_factory=BlockRanges)
+    """These entries of the window table name blocks of its own, and not the scratch block."""
+    window_retained: range = range(0)
+    """These window blocks are not freed as the sequence advances, because it may have to go back to them."""
     copy_sources: dict[Form, tuple[BlockTable, int]] = field(default_factory=dict)
     """The next step starts by copying each of these pinned blocks to that index of the group's table."""
-    new_snapshot: BlockTable | None = None
-    """The step in flight ends by copying the recurrent state to this block."""
+    new_snapshots: dict[int, BlockTable] = field(default_factory=dict)
+    """A step that ends at one of these positions copies the recurrent state to that block."""
     lossy: bool = False
     """Whether its blocks hold anything that a lossy codec brought, or that was computed on that."""
 
@@ -55,10 +74,7 @@ class Allocation:
 
 
 class LayerGroup:
-    """A group with one block for each `block_tokens` tokens. As it is, it serves attention layers.
-
-    Sliding-window layers are in the same group as full-attention layers, and keep the blocks behind their window.
-    """
+    """A group with one block for each `block_tokens` tokens. As it is, it serves full-attention layers."""
 
     form: Form = "kv"
 
@@ -66,9 +82,13 @@ class LayerGroup:
         self.pool = BlockPool(blocks)
         self._block_tokens = block_tokens
 
-    def prefix_hit(self, allocation: Allocation, keys: list[bytes]) -> int:
-        """Return how many of these first blocks the sequence can reuse, as far as this group is concerned."""
-        return len(self.pool.find(keys))
+    def prompt_blocks(self, blocks: int) -> int:
+        """Return about how many of the group's blocks a prefill of this many takes."""
+        return blocks
+
+    def growth(self, allocation: Allocation, max_blocks: int) -> int:
+        """Return how many more of the group's blocks a sequence takes as it decodes to this length."""
+        return max_blocks - len(allocation.tables[self.form].blocks)
 
     def seal(self, allocation: Allocation, computed: int) -> None:
         """Put what the sequence has computed in the prefix cache."""
@@ -77,6 +97,9 @@ class LayerGroup:
 
     def keep_warm(self, keys: list[bytes], marked: int, seconds: float, owner: WarmOwner, now: float) -> None:
         self.pool.keep_warm(keys, marked, seconds, owner, now)
+
+    def release(self, allocation: Allocation) -> None:
+        self.pool.release(allocation.tables[self.form])
 
 
 class HiddenStateGroup(LayerGroup):
@@ -93,8 +116,9 @@ class HiddenStateGroup(LayerGroup):
         self.smaller_than_kv = smaller_than_kv
 
     def prefix_hit(self, allocation: Allocation, keys: list[bytes]) -> int:
+        """Return how many of these first blocks the sequence can reuse, as far as this group is concerned."""
         if allocation.hidden_need == "required" and len(keys) < self.pool.size:
-            return super().prefix_hit(allocation, keys)
+            return len(self.pool.find(keys))
         return len(keys)
 
     def allocate(self, allocation: Allocation, keys: list[bytes], computed: int) -> None:
@@ -111,75 +135,3 @@ class HiddenStateGroup(LayerGroup):
 
     def seal(self, allocation: Allocation, computed: int) -> None:
         super().seal(allocation, min(computed, allocation.hidden_end))
-
-
-class RecurrentGroup(LayerGroup):
-    """Recurrent layers, whose state has a fixed size. Each sequence works in one block, which is called its slot.
-
-    That state cannot be cut at a token. So a prefix is reusable only up to a block at whose end a snapshot was taken,
-    and the snapshot is cached under that block's key.
-    """
-
-    form = "snapshot"
-
-    @property
-    def has_room(self) -> bool:
-        """Whether there is room for one more slot, and for the snapshot that it starts from."""
-        return self.pool.available >= 2
-
-    def prefix_hit(self, allocation: Allocation, keys: list[bytes]) -> int:
-        return next((count for count in range(len(keys), 0, -1) if self.pool.find([keys[count - 1]])), 0)
-
-    def allocate(self, allocation: Allocation, keys: list[bytes]) -> None:
-        """Give a sequence a slot that starts from the snapshot at the end of `keys`."""
-        if keys and allocation.access == "read":
-            allocation.tables["snapshot"] = self.pool.allocate(keys[-1:], 1)
-            return
-        if keys:
-            allocation.copy_sources["snapshot"] = self.pool.allocate(keys[-1:], 1), 0
-        allocation.tables["snapshot"] = self.pool.allocate([], 1)
-
-    def plan_snapshot(self, allocation: Allocation, end: int) -> BlockCopy | None:
-        """Return the copy that takes a snapshot after a step that ends at `end`, if one is wanted there."""
-        if end < allocation.prompt_length and end not in allocation.snapshot_points:
-            return None
-        allocation.new_snapshot = self._block_for_snapshot(allocation, end)
-        if allocation.new_snapshot is None:
-            return None
-        return BlockCopy("snapshot", allocation.tables["snapshot"].blocks[0], allocation.new_snapshot.blocks[0])
-
-    def seal(self, allocation: Allocation, computed: int) -> None:
-        if allocation.new_snapshot:
-            self.pool.seal(allocation.new_snapshot, [self._key_at(allocation, computed)])
-
-    def keep_warm(self, keys: list[bytes], marked: int, seconds: float, owner: WarmOwner, now: float) -> None:
-        """A prefix needs only its last snapshot, so earlier ones are left to expire."""
-        marked_keys = [key for key in keys[:marked] if self.pool.find([key])][-1:]
-        used_keys = [key for key in keys[marked:] if key in self.pool.warm.keys][-1:]
-        self.pool.keep_warm(marked_keys + used_keys, len(marked_keys), seconds, owner, now)
-
-    def accept_snapshot(self, allocation: Allocation, computed: int) -> None:
-        """Cache the snapshot that a peer wrote to the slot, and give the sequence a new slot that starts from it."""
-        if new_slot := self._block_for_snapshot(allocation, computed):
-            received, allocation.tables["snapshot"] = allocation.tables["snapshot"], new_slot
-            self.pool.seal(received, [self._key_at(allocation, computed)])
-            allocation.copy_sources["snapshot"] = received, 0
-
-    def _block_for_snapshot(self, allocation: Allocation, end: int) -> BlockTable | None:
-        """Return an empty block, unless no snapshot can be taken at `end` or one is cached already."""
-        if not (end and allocation.shareable) or end % self._block_tokens:
-            return None
-        previous_end = end - self._block_tokens
-        if previous_end > allocation.prompt_length:  # Only the latest snapshot of an answer is kept.
-            self.pool.forget(self._key_at(allocation, previous_end))
-        keys = [self._key_at(allocation, end)]
-        if not self.pool.fits(keys, 1):
-            return None
-        table = self.pool.allocate(keys, 1)
-        if table.sealed:
-            self.pool.release(table)  # Holding the cached snapshot has made it the most recently used.
-            return None
-        return table
-
-    def _key_at(self, allocation: Allocation, end: int) -> bytes:
-        return allocation.tokens.keys[end // self._block_tokens - 1]

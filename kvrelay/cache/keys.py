@@ -14,6 +14,11 @@ Form = Literal["kv", "window", "hidden", "snapshot"]
 """What a block holds: the KV cache of the full-attention layers or of the windowed layers, the hidden states that are
 each layer's input, or a snapshot of recurrent state."""
 
+PAGED_FORMS: tuple[Form, ...] = ("kv", "window")
+"""These two forms together are a token's KV cache."""
+StoredForm = Literal[Form, "full"]
+"""In a tier, `kv` has every layer's KV cache. `full` leaves out the windowed layers of a model that has some."""
+
 Encoding = Literal["plain", "lossless", "int8", "fp8", "coarse", "residual"]
 """How KV cache or hidden states are encoded on a link. A residual makes coarse blocks exact."""
 LOSSY_ENCODINGS = ("int8", "fp8", "coarse")

@@ -102,6 +102,16 @@ class PageStore:
         view._hold(self.states[:count], self.layers[:count])
         return view
 
+    def block_in_parts(self, block: int, part_bytes: int) -> "PageStore":
+        """Return a view of one block's bytes as block 0, in layers of at most `part_bytes`, a multiple of 16."""
+        parts = [part for layer in self.layers for part in layer[block].view(torch.uint8).view(-1).split(part_bytes)]
+        view = copy.copy(self)
+        view._hold(
+            [LayerState(1, 1, len(part) // BLOCK_TOKENS, torch.uint8) for part in parts],
+            [part.view(1, 1, 1, BLOCK_TOKENS, -1) for part in parts],
+        )
+        return view
+
     def bytes_of(self, layers: range, tokens: int) -> int:
         return tokens * sum(self.layer_bytes[layers.start : layers.stop])
 

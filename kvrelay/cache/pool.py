@@ -53,6 +53,9 @@ class BlockPool:
     def available(self) -> int:
         return self.size - len(self._references)
 
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._block_of
+
     def cached_keys(self) -> list[bytes]:
         return list(self._block_of)
 
@@ -120,30 +123,47 @@ class BlockPool:
         prefix cannot be evicted from under the blocks that the table seals later.
         """
         for key in keys:
-            block = table.blocks[table.sealed]
+            self.cache(table.blocks[table.sealed], key, table.last_key)
             table.sealed += 1
-            if key in self._block_of:
-                self._unindex(key)
-            self._parent_of[key] = table.last_key
-            self._children_of.setdefault(table.last_key, set()).add(key)
             table.last_key = key
-            self._block_of[key] = block
-            self._key_of[block] = key
-            self.on_change(key, True)
 
-    def release(self, table: BlockTable) -> None:
+    def cache(self, block: int, key: bytes, parent: bytes | None = None) -> None:
+        """Put one held block in the prefix cache. Purging `parent` purges it too."""
+        if key in self._block_of:
+            self._unindex(key)
+        self._parent_of[key] = parent
+        self._children_of.setdefault(parent, set()).add(key)
+        self._block_of[key] = block
+        self._key_of[block] = key
+        self.on_change(key, True)
+
+    def release(self, table: BlockTable, evict_first: bool = False) -> None:
         """Give a table's blocks back. Releasing it again does nothing."""
         # The last block becomes idle first, so that a prefix is evicted after the blocks that depend on it.
         warm = self.warm.keys
-        for block in reversed(table.blocks):
+        for block in table.blocks if evict_first else reversed(table.blocks):
             if others := self._references.pop(block) - 1:
                 self._references[block] = others
-            elif block in self._key_of:
-                idle = self._idle_warm if self._key_of[block] in warm else self._idle
-                idle[block] = None
-            else:
+            elif block not in self._key_of:
                 self._empty.append(block)
+            elif self._key_of[block] in warm:
+                self._idle_warm[block] = None
+            else:
+                self._idle[block] = None
+                if evict_first:
+                    self._idle.move_to_end(block, last=False)
         table.blocks, table.sealed, table.last_key = (), 0, None
+
+    def refresh(self, key: bytes) -> bool:
+        """Make a key's block the most recently used, and return whether it is cached."""
+        if key in self._block_of:
+            self._requeue(key, self._idle_warm if key in self.warm.keys else self._idle)
+        return key in self._block_of
+
+    def demote(self, key: bytes) -> None:
+        """If a key's block is idle and not warm, make it the next to be evicted."""
+        if (block := self._block_of.get(key)) is not None and block in self._idle:
+            self._idle.move_to_end(block, last=False)
 
     def keep_warm(self, keys: Sequence[bytes], marked: int, seconds: float, owner: WarmOwner, now: float) -> None:
         """Record a use of a chain. Its first `marked` blocks are warm for `seconds`, and warm ones start anew."""

@@ -26,22 +26,38 @@ class BlockRanges:
         return index > 0 and block in self.runs[index - 1]
 
     def add(self, blocks: range) -> None:
+        if not blocks:
+            return
         self.remove(blocks)
         joined: list[range] = []
         for run in sorted([*self.runs, blocks], key=attrgetter("start")):
             if joined and joined[-1].stop == run.start:
                 joined[-1] = range(joined[-1].start, run.stop)
-            elif run:
+            else:
                 joined.append(run)
         self.runs = joined
 
     def remove(self, blocks: range) -> None:
+        if not blocks:
+            return
         self.runs = [
             part
             for run in self.runs
             for part in (range(run.start, min(run.stop, blocks.start)), range(max(run.start, blocks.stop), run.stop))
             if part
         ]
+
+    def within(self, blocks: range) -> list[range]:
+        """Return the parts of the runs that lie among these blocks."""
+        parts = (range(max(run.start, blocks.start), min(run.stop, blocks.stop)) for run in self.runs)
+        return [part for part in parts if part]
+
+    def missing_from(self, blocks: range) -> list[int]:
+        """Return those of these blocks that are not in the set."""
+        missing = BlockRanges(blocks)
+        for run in self.runs:
+            missing.remove(run)
+        return [block for run in missing.runs for block in run]
 
     def overlap(self, other: "BlockRanges") -> int:
         """Return how many blocks are in both sets."""

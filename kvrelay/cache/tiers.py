@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 
 from kvrelay.cache.files import BlockBytes, BlockFiles, BlockLabel, aligned_bytes, size_on_disk
-from kvrelay.cache.tree import BlockTree, TreeNode
+from kvrelay.cache.resume import state_key
+from kvrelay.cache.tree import EVERY_LAYER, BlockTree, TreeNode
 from kvrelay.results import TierName
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 MAX_UNWRITTEN_BYTES = 512 << 20
 HOST_READ_BYTES = 4 << 20
 """A read from host memory runs on the event loop, so it takes at most this much, or one block."""
+EMPTY_BLOCK_BYTES = 512
+"""A model with no full-attention layers has empty blocks. Each counts as about the size of its entry in the index."""
 STEPS_PER_TURN = 256
 """A purge or a shrink lets the event loop run after this many blocks."""
 SPACE_CHECK_EVERY_S = 0.5
@@ -59,6 +62,8 @@ class Tier(ABC):
         self.contents: dict[bytes, BlockBytes] = {}
         """The blocks in memory: all of a host tier, and those that a disk tier has yet to write."""
         self.on_change: Callable[[bytes, bool], None] = lambda key, findable: None
+        self.has_windows = False
+        """Whether the model has windowed layers."""
         self.problem: str | None = None
 
     @abstractmethod
@@ -75,6 +80,10 @@ class Tier(ABC):
 
     def touch(self, key: bytes, cost: float) -> None:
         self.tree.touch(key, cost)
+
+    def findable_keys(self) -> list[bytes]:
+        """Return the keys that `on_change` would have reported for all that the tier holds."""
+        return [name for key, node in self.tree.entries.items() for name in self._names(key, node)]
 
     def label(self, key: bytes) -> BlockLabel | None:
         node = self.tree.entries.get(key)
@@ -96,14 +105,18 @@ class Tier(ABC):
     def _changed(self, key: bytes, node: TreeNode, present: bool) -> None:
         if not present:
             self.contents.pop(key, None)
-        self.on_change(key, present)
+        for name in self._names(key, node):
+            self.on_change(name, present)
+
+    def _names(self, key: bytes, node: TreeNode) -> list[bytes]:
+        return [key, state_key(key, "window")] if self.has_windows and node.form in EVERY_LAYER else [key]
 
 
 class HostTier(Tier):
     name = "host"
 
     def put(self, label: BlockLabel, content: BlockBytes, cost: float) -> None:
-        if self.tree.add(*label, len(content), cost):
+        if self.tree.add(*label, len(content) or EMPTY_BLOCK_BYTES, cost):
             self.contents[label.key] = content
 
     def blocks_per_read(self, count: int, size: int) -> int:

@@ -6,15 +6,18 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from math import log2
 
-from kvrelay.cache.keys import Form
+from kvrelay.cache.keys import StoredForm
+from kvrelay.cache.resume import KEY_TAGS, EndForm, ResumeRule, state_key
 
 NO_PARENT = bytes(32)
+EVERY_LAYER: tuple[StoredForm, ...] = ("kv", "hidden")
+"""A block in one of these forms gives the windowed layers too."""
 
 
 @dataclass(slots=True, eq=False)
 class TreeNode:
     parent: bytes
-    form: Form
+    form: StoredForm
     size: int
     priority: float = 0.0
     children: set[bytes] = field(default_factory=set)
@@ -22,6 +25,8 @@ class TreeNode:
 
 class BlockTree:
     """A prefix tree of blocks. A block's parent is always in the tree, so only leaves are evicted.
+
+    A block's windowed layers and the snapshot at its end are children of that block, under their `state_key`.
 
     Eviction is LRU weighted by cost, on a clock that counts the bytes written or used. A leaf's priority is the time
     of its last use, plus half of the tier's capacity for each doubling of the cost of recomputing a byte of its chain
@@ -34,6 +39,8 @@ class BlockTree:
         self.limit = capacity
         """The size that `add` keeps to. It is below the capacity while the tier's disk is short of space."""
         self.size = 0
+        self.blocks = 0
+        """This many of the entries are blocks of a chain, and not parts of an end state."""
         self.entries: dict[bytes, TreeNode] = {}
         self._on_change = on_change
         self._clock = 0
@@ -44,7 +51,15 @@ class BlockTree:
         """Return how many leading blocks of a chain are in the tree."""
         return bisect_left(keys, True, key=lambda key: key not in self.entries)
 
-    def add(self, key: bytes, parent: bytes, form: Form, size: int, cost: float = 1.0) -> bool:
+    def resumable_blocks(self, keys: Sequence[bytes], rule: ResumeRule) -> int:
+        """Return the length of a chain's longest prefix that is in the tree together with its end state."""
+        return rule.resumable_blocks(keys[: self.matched_blocks(keys)], self.has_state)
+
+    def has_state(self, key: bytes, form: EndForm) -> bool:
+        """Return whether the tree has the windowed layers of one of its blocks, or the snapshot at its end."""
+        return state_key(key, form) in self.entries or (form == "window" and self.entries[key].form in EVERY_LAYER)
+
+    def add(self, key: bytes, parent: bytes, form: StoredForm, size: int, cost: float = 1.0) -> bool:
         """Add a block. Return False if it is present, its parent is absent, or only its ancestors are left to evict."""
         if key in self.entries or (parent != NO_PARENT and parent not in self.entries):
             return False
@@ -53,6 +68,8 @@ class BlockTree:
                 return False
         self.entries[key] = node = TreeNode(parent, form, size)
         self.size += size
+        if form not in KEY_TAGS:
+            self.blocks += 1
         if parent != NO_PARENT:
             self.entries[parent].children.add(key)
         self.touch(key, cost)
@@ -107,6 +124,8 @@ class BlockTree:
     def _drop(self, key: bytes) -> None:
         node = self.entries.pop(key)
         self.size -= node.size
+        if node.form not in KEY_TAGS:
+            self.blocks -= 1
         if parent := self.entries.get(node.parent):
             parent.children.remove(key)
             parent.priority = max(parent.priority, node.priority)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 
-from kvrelay.cache.keys import Form
+from kvrelay.cache.keys import PAGED_FORMS, Form
 from kvrelay.cache.pages import PageStore
 from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.links import Links
@@ -41,11 +41,12 @@ class RankTransport:
     def open_links(self, stores: Mapping[Form, PageStore], shares_pool: bool, followers: Followers) -> Links:
         """With `shares_pool`, KV cache goes straight from pool to pool between this rank and others on its host."""
         divided = {form: store for form, store in stores.items() if form != "hidden"}
-        if shares_pool:
-            self.agent.share_pool(stores["kv"])
-            self.relay.agent.share_pool(stores["kv"])
-        if self._ucx:
-            register_pool(self._ucx, stores["kv"])
+        for form in PAGED_FORMS:
+            if shares_pool:
+                self.agent.share_pool(stores[form], form)
+                self.relay.agent.share_pool(stores[form], form)
+            if self._ucx:
+                register_pool(self._ucx, stores[form])
         self.relay.serve(divided)
         links = Links(self.agent, self.relay, divided, followers, self._rank, self._degree)
         if self.relay_peer and followers:

@@ -1,9 +1,11 @@
 """The admission rule: which waiting sequences get blocks now. The server and the planner's simulator both run it."""
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from operator import attrgetter
 from typing import NamedTuple
 
+from kvrelay.cache.groups import LayerGroup
 from kvrelay.cache.keys import shared_blocks
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.engine.progressive_restore import ResidualRestoreState
@@ -13,12 +15,12 @@ from kvrelay.routing.chunks import PREFETCHED
 
 
 class Admit(NamedTuple):
-    """Give a sequence `blocks` blocks, of which the first are the cached ones that `hit` names."""
+    """Give a sequence its blocks, of which the first are the cached ones that `hit` names."""
 
     sequence: Sequence
     hit: list[bytes]
-    blocks: int
-    loads_from_tier: bool
+    start: int
+    """The sequence has this many blocks filled once a tier has supplied what it can."""
 
 
 class AwaitPrefix(NamedTuple):
@@ -68,13 +70,13 @@ def decide_admissions(
             yield AwaitPrefix(sequence, prefix)
             continue
 
-        blocks = max(len(hit), stored) if sequence.purpose is Purpose.LEND else cache.blocks_for(sequence.tokens.length)
+        start, watermark = max(len(hit), stored), partial(_watermark, sequence, must_wait, admitted, skipped, cache)
         if (
             len(admitted) < max_sequences
-            and cache.fits(hit, blocks + _watermark(sequence, must_wait, admitted, skipped, cache))
-            and not _exceeds_background_share(sequence, blocks - len(hit), admitted, cache)
+            and cache.fits(sequence.allocation, hit, start, watermark)
+            and not _exceeds_background_share(sequence, len(hit), admitted, cache)
         ):
-            yield Admit(sequence, hit, blocks, loads_from_tier=stored > len(hit))
+            yield Admit(sequence, hit, start)
             if sequence.state is prefilling:
                 prefills.append(sequence)
                 busy_from = _first_busy_precedence(prefills, chunk_tokens)
@@ -128,38 +130,49 @@ def _can_pass(newcomer: Sequence, prefills: list[Sequence], chunk_tokens: int) -
 def _blocks_in_tiers(sequence: Sequence, cache: KVCacheManager) -> int:
     has_other_source = sequence.purpose is Purpose.RECEIVE
     must_compute = sequence.job.restore_method == "recompute" or sequence.allocation.hidden_need == "required"
-    return 0 if has_other_source or must_compute else cache.tier_hit(sequence.allocation)
+    return 0 if has_other_source or must_compute else max(cache.tier_hits(sequence.allocation).values())
 
 
 def _watermark(
-    newcomer: Sequence, must_wait: bool, admitted: list[Sequence], skipped: list[Sequence], cache: KVCacheManager
+    newcomer: Sequence,
+    must_wait: bool,
+    admitted: list[Sequence],
+    skipped: list[Sequence],
+    cache: KVCacheManager,
+    group: LayerGroup,
 ) -> int:
-    """Return how many blocks a newcomer must leave available for the sequences ahead of it."""
-    half_pool = cache.pool.size // 2
+    """Return how many of a group's blocks a newcomer must leave available for the sequences ahead of it."""
+    half_pool = group.pool.size // 2
     growing = [other for other in admitted if other.purpose in DECODES]
     if must_wait:
         return max(len(growing), half_pool)
     if newcomer.purpose is not Purpose.RECEIVE:
         return len(growing)
     # A reservation cannot be preempted, so it leaves room for the prompts that the queue has skipped.
-    skipped_blocks = sum(cache.blocks_for(other.tokens.length - other.stats.cached) for other in skipped)
+    lacking = [cache.blocks_for(other.tokens.length - other.stats.cached) for other in skipped]
+    skipped_blocks = sum(map(group.prompt_blocks, lacking))
     if Purpose.RECEIVE not in map(attrgetter("purpose"), reversed(growing)):
         return skipped_blocks + len(growing)
     # Several reservations that wait for a busy prefill worker would squeeze the streams out.
-    growth = sum([other.max_blocks - len(other.allocation.tables["kv"].blocks) for other in growing])
+    growth = sum([group.growth(other.allocation, other.max_blocks) for other in growing])
     return skipped_blocks + min(growth, half_pool)
 
 
-def _exceeds_background_share(newcomer: Sequence, blocks: int, admitted: list[Sequence], cache: KVCacheManager) -> bool:
-    """Background reservations cannot be preempted, so together they get half of the blocks and half of the slots."""
+def _exceeds_background_share(newcomer: Sequence, hit: int, admitted: list[Sequence], cache: KVCacheManager) -> bool:
+    """Background reservations cannot be preempted, so together they get half of each pool."""
     if not (newcomer.job.background and newcomer.purpose is Purpose.RECEIVE):
         return False
     others = [other.allocation for other in admitted if other.job.background and other.purpose is Purpose.RECEIVE]
     if not others:
         return False
-    blocks += sum(len(other.tables["kv"].blocks) - other.tables["kv"].sealed for other in others)
-    too_many_slots = cache.recurrent is not None and len(others) + 1 >= cache.recurrent.pool.size // 2
-    return blocks > cache.pool.size // 2 or too_many_slots
+    unshared = [len(other.tables["kv"].blocks) - other.tables["kv"].sealed for other in others]
+    unshared.append(cache.blocks_for(newcomer.tokens.length) - hit)
+    if sum(unshared) > cache.pool.size // 2:
+        return True
+    if (windows := cache.windows) and sum(min(n, windows.stream_blocks) for n in unshared) > windows.pool.size // 2:
+        return True
+    slots = sum(cache.rule.has_snapshot(other.max_length) for other in [*others, newcomer.allocation])
+    return cache.recurrent is not None and slots > 1 and slots >= cache.recurrent.pool.size // 2
 
 
 def _prefix_to_await(

@@ -26,14 +26,13 @@ def plan_batch(
     """Yield what the next step does for each sequence. `ready` are the admitted ones that can be given work."""
     skipping = _over_allowance(ready, costs)
     in_line = []
-    has_only_kv = not (cache.recurrent or cache.tiers)
     for sequence in ready:
         if sequence.has_sampler or sequence.state is State.DECODING:
             if sequence in skipping:
                 continue
             in_flight = sequence.scheduled
             start = in_flight.end if in_flight else sequence.computed
-            if sequence.has_sampler and has_only_kv:  # Nearly every token takes this branch, so it is kept short.
+            if sequence.has_sampler and not cache.tiers:  # Nearly every token takes this branch, so it is kept short.
                 tokens = () if in_flight else sequence.tokens.slice(start, start + 1)
                 job, blocks = sequence.job, sequence.stream_blocks
                 yield sequence, ScheduledSequence(job.id, start, start + 1, tokens, blocks, True, None, job.adapter)
@@ -51,7 +50,8 @@ def plan_batch(
     finishes_prefill = False
     for sequence in in_line:
         if sequence.restore:
-            if work := sequence.restore.take_work(0 if finishes_prefill else budget, now):
+            room = 0 if finishes_prefill else _restore_room(sequence, budget, cache)
+            if work := sequence.restore.take_work(room, now):
                 budget -= len(work.recompute)
                 yield sequence, _schedule_restore(sequence, work, cache)
             continue
@@ -60,7 +60,7 @@ def plan_batch(
                 yield sequence, _schedule_compaction(sequence, budget)
                 budget = 0
             continue
-        end = _chunk_end(sequence, budget)
+        end = _chunk_end(sequence, budget, cache)
         is_last_chunk = end == sequence.tokens.length
         if sequence not in skipping and (is_last_chunk or (end > sequence.next_position and not finishes_prefill)):
             budget -= end - sequence.next_position
@@ -92,13 +92,18 @@ def _token_budget(admitted: list[Sequence], prompt: Sequence | None, costs: Comp
     return chunk_within(tpot_s, costs, len(streams), context, max([prompt.next_position if prompt else 0, *stages]))
 
 
-def _chunk_end(prompt: Sequence, budget: int) -> int:
-    """Return where a prompt's next chunk ends: at the budget, or sooner where a snapshot is wanted."""
-    end = min(prompt.tokens.length, prompt.next_position + budget)
-    for point in prompt.allocation.snapshot_points:
-        if prompt.next_position < point < end:
-            end = point
-    return end
+def _chunk_end(prompt: Sequence, budget: int, cache: KVCacheManager) -> int:
+    """Return where a prompt's next chunk ends: at the budget, or sooner where its blocks end or a snapshot is due."""
+    start, allocation = prompt.next_position, prompt.allocation
+    end = min(prompt.tokens.length, start + budget, cache.room_end(allocation, start))
+    return min([end, *(point for point in allocation.reuse_points if point > start and cache.rule.has_snapshot(point))])
+
+
+def _restore_room(sequence: Sequence, budget: int, cache: KVCacheManager) -> int:
+    """Return the tokens that a restore may recompute. Behind its last window, only its front has window blocks."""
+    assert sequence.restore
+    front = sequence.restore.front
+    return budget if front is None else min(budget, cache.room_end(sequence.allocation, front) - front)
 
 
 def _over_allowance(ready: list[Sequence], costs: ComputeCosts) -> set[Sequence]:
@@ -137,13 +142,19 @@ def _schedule_tokens(sequence: Sequence, end: int, cache: KVCacheManager) -> Sch
         samples=samples,
         sampler_setup=setup,
         copies_before=() if sequence.scheduled else cache.copies_before_step(allocation),
-        copies_after=cache.copies_after_step(allocation, end),
         hidden_end=allocation.hidden_end,
-        offloads=cache.offloads(allocation) and not job.recipe,
+        offloads=_captures_hidden(sequence, end, cache),
         signals_layers=sequence.purpose is Purpose.OFFER,
         scoring=_scoring(sequence, start, end),
         reports_losses=bool(setup and job.recipe and job.reports_progress),
     )
+
+
+def _captures_hidden(sequence: Sequence, end: int, cache: KVCacheManager) -> bool:
+    """Hidden states cover every layer, so the tiers do not want them once a window has begun to slide."""
+    allocation = sequence.allocation
+    has_slid = cache.rule.first_kept_block(max(end, allocation.prompt_length)) > 0
+    return cache.offloads(allocation) and not (sequence.job.recipe or has_slid)
 
 
 def _schedule_compaction(sequence: Sequence, budget: int) -> ScheduledSequence:
@@ -183,5 +194,5 @@ def _schedule_restore(sequence: Sequence, work: RestoreWork, cache: KVCacheManag
         projections=tuple(
             Projection(run.start, run.stop, tokens.slice(run.start, run.stop)) for run in work.projections
         ),
-        offloads=cache.offloads(sequence.allocation) and not sequence.job.recipe,
+        offloads=_captures_hidden(sequence, end, cache),
     )

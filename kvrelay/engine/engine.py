@@ -13,6 +13,7 @@ from typing import Protocol, TypeVar
 
 from msgspec.structs import replace as replace_fields
 
+from kvrelay.cache.capacity import least_window_blocks
 from kvrelay.cache.keys import TokenChain, blocks_for
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.tiers import Tier
@@ -32,8 +33,8 @@ from kvrelay.engine.storage import CacheStorage
 from kvrelay.models.model import Model
 from kvrelay.protocol.job import Fetched, Job, JobEvent, Token, residual_id
 from kvrelay.results import Calibration
-from kvrelay.routing.chunks import MAX_ADMITTED
-from kvrelay.routing.costs import CHUNK_TOKENS, GPU_CHUNK_TOKENS, NO_COMPRESSION, ComputeCosts, StateSizes, corrected
+from kvrelay.routing.chunks import MAX_ADMITTED, default_chunk_tokens
+from kvrelay.routing.costs import NO_COMPRESSION, ComputeCosts, StateSizes, corrected
 from kvrelay.routing.fitting import PriceFit
 
 DEFAULT_SNAPSHOT_SLOTS = 128
@@ -70,34 +71,48 @@ class Engine:
         cores: Cores = OWN_CORES,
         speculates: bool = False,
         draft_model: Model | None = None,
+        window_tokens: int | None = None,
     ) -> None:
-        """By default steps overlap on a GPU. On a CPU, planning would take its time from the running step's cores."""
-        chunk_tokens = chunk_tokens or (CHUNK_TOKENS if model.kernels.device.type == "cpu" else GPU_CHUNK_TOKENS)
+        """By default steps overlap on a GPU. On a CPU, planning would take its time from the running step's cores.
+
+        Windowed layers have a pool of `window_tokens`, or more if a prompt needs it. The default is `pool_tokens`.
+        """
+        chunk_tokens = chunk_tokens or default_chunk_tokens(model.kernels.device.type, model.active_expert_share)
         if model.immovable:  # Each step computes the whole sequence, so a chunked prefill would only take longer.
             chunk_tokens, tpot_s = model.spec.max_positions, None
         self.cores = cores
         self.tiers = list(tiers)
-        self.storage = storage = CacheStorage(model, blocks_for(pool_tokens), snapshot_slots)
+        window = model.window if model.windowed else None
+        for tier in self.tiers:
+            tier.has_windows = window is not None
+        blocks, least = blocks_for(pool_tokens), least_window_blocks(window, chunk_tokens) if window else 0
+        window_blocks = min(blocks, max(least, blocks_for(window_tokens or pool_tokens)))
+        self.storage = storage = CacheStorage(model, blocks, snapshot_slots, window_blocks)
         self.executor = Executor(model, storage, max_sequences, cores)
         self.cache = KVCacheManager(
             storage.blocks,
             hidden_blocks=storage.hidden_blocks,
             hidden_is_smaller=storage.hidden_is_smaller,
             snapshot_slots=storage.snapshot_slots,
+            window=window,
+            window_blocks=storage.window_blocks,
+            chunk_tokens=chunk_tokens,
             tiers={tier.name: tier.tree for tier in self.tiers},
             prefix_caching=model.immovable is None,
         )
         sizes = StateSizes(
-            kv=storage.kv.whole_bytes_per_token,
+            kv=storage.kv_bytes,
             hidden=storage.hidden.bytes_per_token,
             value_bytes=storage.kv.states[0].dtype.itemsize,
             compression=NO_COMPRESSION,
             snapshot=storage.block_bytes("snapshot"),
             layers=len(model.states) if model.runs_stages else 0,
             hidden_value_bytes=model.kernels.dtype.itemsize,
+            windowed=storage.windows.whole_bytes_per_token,
+            window=window,
         )
         overlap = model.kernels.device.type != "cpu" if overlap is None else overlap
-        config = SchedulerConfig(tpot_s, max_sequences, overlap and not model.snapshot_states)
+        config = SchedulerConfig(tpot_s, max_sequences, overlap)
         costs = UNCALIBRATED._replace(chunk_tokens=chunk_tokens)
         self.scheduler = Scheduler(self.cache, costs, sizes, time.monotonic, config)
         if speculates and model.backend == "tuned":
@@ -144,8 +159,11 @@ class Engine:
         """Measure the first prices. This overwrites blocks, so it must come before any job."""
         model, pages, scheduler = self.model, self.executor.pages, self.scheduler
         model.capture_graphs(pages)
+        for pool in self.storage.pools.values():
+            if pool.bytes_per_token:
+                pool.compile_copies()
         self.executor.check_device(model.fingerprint.weights)
-        scheduler.costs = calibrate(model, pages, self.storage.kv, scheduler.costs.chunk_tokens)
+        scheduler.costs = calibrate(model, pages, self.storage.largest_pool, scheduler.costs.chunk_tokens)
         if drafter := self.executor.drafter:
             scheduler.speculator.model_drafter.set_costs(drafter.calibrate(scheduler.costs.chunk_tokens))
 
@@ -174,7 +192,7 @@ class Engine:
             self.cache.purge(key)
             if count % KEYS_PURGED_AT_ONCE == 0:
                 await asyncio.sleep(0)
-        self.cache.purge_orphan_snapshots()
+        self.cache.purge_orphan_states()
 
     async def between_steps(self, compute: ThreadPoolExecutor, action: Callable[[], Result]) -> Result:
         """Run an action on the compute thread while no step runs. Once it has begun, a cancelled caller waits too."""

@@ -6,13 +6,13 @@ A write that cannot be stopped pins its blocks instead, so they have no next own
 """
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from kvrelay.cache.groups import BlockCopy
+from kvrelay.cache.groups import PinnedState
 from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form, blocks_for
 from kvrelay.cache.pool import BlockTable
 from kvrelay.cache.segments import Segment
@@ -54,6 +54,8 @@ class Export(NamedTuple):
     hidden_end: int
     stage_layers: int = 0
     """A stage exports the KV cache of this many layers, and as hidden states only the output of the last of them."""
+    window_start: int = 0
+    """The windowed layers may be read from this token on. Their earlier blocks are reused as the prefill advances."""
 
 
 class ExportComplete(NamedTuple):
@@ -78,14 +80,8 @@ class ExportProgress(NamedTuple):
     """The stage's block table may have changed since `Export`, because it replaces blocks that a stalled link holds."""
 
 
-class CopyBlocks(NamedTuple):
-    """Copy these blocks at once, for a reservation that may not be in a step for a long time."""
-
-    copies: tuple[BlockCopy, ...]
-
-
 class Offload(NamedTuple):
-    """Write the blocks from `first` on to the tiers, and then unpin them with `Scheduler.unpin`."""
+    """Write the blocks from `first` on to the tiers, and then unpin them with `Scheduler.finish_offload`."""
 
     job: str
     keys: list[bytes]
@@ -94,6 +90,7 @@ class Offload(NamedTuple):
     cost: float
     """The cost of recomputing an average token of the sequence, relative to its first token."""
     segments: tuple[Segment, ...]
+    end_states: Sequence[PinnedState] = ()
 
 
 class OpenTier(NamedTuple):
@@ -118,11 +115,27 @@ class Fetch:
     wire_ratio: float
     stage_layers: int = 0
     """This is `Export.stage_layers` of the source."""
+    window_start: int = 0
+    """A fetch of KV cache brings the full-attention layers, and the windowed layers only from this token on."""
 
     @property
     def indices(self) -> range:
         """The places of its blocks in the block table."""
         return range(self.start // BLOCK_TOKENS, blocks_for(self.end))
+
+    @property
+    def window_tokens(self) -> int:
+        return max(0, self.end - max(self.start, self.window_start))
+
+    @property
+    def targets(self) -> list[tuple[Form, range]]:
+        """The places in each block table that it writes. Hidden states go to a buffer of their own."""
+        if self.form != "kv":
+            return [("snapshot", self.indices)] if self.form == "snapshot" else []
+        windowed = range(max(self.indices.start, self.window_start // BLOCK_TOKENS), self.indices.stop)
+        return (
+            [("kv", self.indices), ("window", windowed)] if self.blocks.window and windowed else [("kv", self.indices)]
+        )
 
 
 class Withdraw(NamedTuple):
@@ -155,7 +168,7 @@ class CloseLink(NamedTuple):
 
 
 RestoreRequest = OpenTier | Fetch | Withdraw | Poll | CloseRestore | CloseLink
-IORequest = Ended | Freed | Export | ExportComplete | OpenStage | ExportProgress | CopyBlocks | Offload | RestoreRequest
+IORequest = Ended | Freed | Export | ExportComplete | OpenStage | ExportProgress | Offload | RestoreRequest
 Event = JobEvent | Generated | IORequest
 
 

@@ -40,14 +40,14 @@ class Executor:
     def __init__(
         self, model: Model, storage: CacheStorage, max_sequences: int = MAX_ADMITTED, cores: Cores = OWN_CORES
     ) -> None:
-        self.pages = storage.kv.layers + storage.snapshots.layers
+        self.pages = storage.pages
         self.versions = {model.fingerprint.weights: model}
         self.grammars = JobGrammars()
         self.drafter: DeviceDrafter | None = None
         self._storage = storage
         self._cores = cores
         self._device = storage.kv.device
-        self._batch = PersistentBatch(max_sequences, model.spec.vocab_size, self._device)
+        self._batch = PersistentBatch(max_sequences, model.spec.vocab_size, self._device, storage.snapshot_slots)
         self._sampler = Sampler(self._batch, self.grammars, self._device)
         self.compacted = CompactedContexts(storage.kv)
         self._failed_steps = 0
@@ -82,7 +82,9 @@ class Executor:
     def check_device(self, version: str) -> None:
         """Run a dummy step in the scratch block. If that raises, as after a CUDA error, every step would."""
         model = self.versions[version]
-        scratch = Span([self._storage.blocks], 0, 1, self._storage.snapshot_slots)
+        storage = self._storage
+        window_blocks = [storage.window_blocks] if storage.window_blocks else None
+        scratch = Span([storage.blocks], 0, 1, storage.snapshot_slots, window_blocks=window_blocks)
         logits = model.forward([0], [scratch], self.pages, [0])
         self._sampler.sample(model.kernels, logits, [self._batch.scratch], [1])
         torch.get_device_module(self._device).synchronize()
@@ -137,6 +139,9 @@ class Executor:
         launched.verified, launched.verifying_s = verified
         if model.snapshot_states:
             model.accept_drafts([max(len(result.tokens) - 1, 0) for result in launched.verified], self.pages)
+            for stream, draft, result in zip(streams, drafts, launched.verified, strict=True):
+                if len(result.tokens) > len(draft):
+                    self._storage.copy_blocks(stream.copies_after)
         if hidden is not None:
             parts = zip(hidden.split([1 + len(draft) for draft in drafts], dim=1), launched.verified, strict=True)
             self._capture(streams, [part[:, : len(result.tokens)] for part, result in parts])
@@ -165,7 +170,7 @@ class Executor:
         hidden = self._storage.stage_hidden[sequence.job].layers[0].flatten(0, 3)[chunk.start : chunk.end]
         output = model.forward_stage(
             hidden if chunk.first_layer else chunk.tokens,
-            Span(sequence.blocks.kv, chunk.start, chunk.end, adapter=sequence.adapter),
+            _span_of(sequence, chunk.start, chunk.end),
             self.pages,
             range(chunk.first_layer, chunk.end_layer),
             lambda *_: self._adjust_cores(launched),
@@ -179,7 +184,7 @@ class Executor:
         for sequence in sequences:
             for projection in sequence.projections:
                 tokens += projection.tokens
-                spans.append(Span(sequence.blocks.kv, projection.start, projection.end, adapter=sequence.adapter))
+                spans.append(_span_of(sequence, projection.start, projection.end))
                 store = self._storage.received_hidden[sequence.job].pop(projection.start)
                 received.append((store, len(projection.tokens)))
         launched.inputs += received
@@ -187,7 +192,7 @@ class Executor:
             torch.cat([store.layers[layer].flatten(0, 3)[:rows] for store, rows in received])
             for layer in range(len(model.hidden_states))
         )
-        model.project(tokens, spans, self._storage.kv.layers, inputs)
+        model.project(tokens, spans, self.pages, inputs)
 
     def _forward(
         self,
@@ -224,7 +229,15 @@ class Executor:
         spans = [
             self._span_after_prefix(s, entry, launched)
             if entry.first_slot
-            else Span(entry.block_table, s.start, s.end, entry.snapshot_slot, None, None, s.adapter, entry is before)
+            else Span(
+                entry.block_table,
+                s.start,
+                s.end,
+                entry.snapshot_slot,
+                window_blocks=entry.window_table,
+                adapter=s.adapter,
+                is_draft=entry is before,
+            )
             for s, entry, before in zip(sequences, entries, [None, *entries], strict=False)
         ]
         watcher = on_layer if progress or kept or captures or adjusts_cores else None
@@ -276,3 +289,8 @@ class Executor:
         if not rows:
             return None
         return upload(np.array(rows), self._device), upload(np.array(slots), self._storage.hidden.device)
+
+
+def _span_of(sequence: ScheduledSequence, start: int, end: int) -> Span:
+    blocks = sequence.blocks
+    return Span(blocks.kv, start, end, window_blocks=blocks.window or None, adapter=sequence.adapter)

@@ -33,7 +33,7 @@ class SchedulerConfig(NamedTuple):
     """Prefill chunks are kept short enough for the streams to meet this TPOT."""
     max_sequences: int = MAX_ADMITTED
     overlap: bool = False
-    """Whether a step is planned while the previous one runs. Recurrent state rules it out, as it has no rollback."""
+    """Whether a step is planned while the previous one runs."""
 
 
 class SchedulerView(Protocol):
@@ -85,9 +85,10 @@ class Lifecycle:
             while sequence.state in RUNNING and not self.grow(sequence):
                 if self._end_expendable():
                     continue
-                victim = next(preemption_order(self.admitted))  # This may be the sequence itself.
-                if victim.scheduled:
-                    left_out |= {sequence, victim}
+                # The victim may be the sequence itself. An offer with none waits for pinned window blocks.
+                victim = next(preemption_order(self.admitted), None)
+                if victim is None or victim.scheduled:
+                    left_out |= {sequence, victim or sequence}
                     break
                 self._preempt(victim)
         while (blocked := self.admit()) and not blocked.job.background:
@@ -134,10 +135,11 @@ class Lifecycle:
     def grow(self, sequence: Sequence, drafted: int = 0) -> bool:
         """Make room for all of a sequence's tokens, for one that a step in flight is sampling, and for a draft."""
         self._warm.expire()
-        if not self._cache.grow(sequence.allocation, max(sequence.tokens.length, sequence.next_position + 1) + drafted):
+        allocation, position = sequence.allocation, sequence.next_position
+        if not self._cache.grow(allocation, position, max(sequence.tokens.length, position + 1) + drafted):
             return False
         sequence.stream_blocks = sequence.block_ids
-        sequence.capacity = len(sequence.stream_blocks.kv) * self._cache.block_tokens
+        sequence.capacity = self._cache.room_end(allocation, position)
         return True
 
     def _preempt(self, victim: Sequence) -> None:
@@ -173,6 +175,7 @@ class Lifecycle:
                     self._allocate(decision)
                 case AwaitPrefix(sequence, prefix):
                     sequence.awaited = prefix
+                    self._cache.expect_reuse(prefix.owner.allocation, prefix.tokens)
                 case Blocked(sequence):
                     return self.admit() if self.residuals.expendable and self._end_expendable() else sequence
         return None
@@ -181,7 +184,7 @@ class Lifecycle:
         sequence = decision.sequence
         reuse_ends = sequence.job.fork.next_block, self._warm.marked_blocks(sequence.job)
         self._warm.expire()
-        self._cache.allocate(sequence.allocation, decision.hit, decision.blocks, reuse_ends)
+        self._cache.allocate(sequence.allocation, decision.hit, decision.start, reuse_ends)
         self._warm.record_use(sequence)
         self.waiting.admit(sequence)
         insort(self.admitted, sequence, key=attrgetter("job.background"))
@@ -191,7 +194,7 @@ class Lifecycle:
         sequence.state, sequence.awaited = State.HOLDING, None
         sequence.computed = len(decision.hit) * self._cache.block_tokens
         sequence.stats.record_admission(sequence.computed)
-        if not (decision.loads_from_tier and self.restorer.begin_from_tier(sequence)):
+        if not (decision.start > len(decision.hit) and self.restorer.begin_from_tier(sequence)):
             self._start(sequence)
 
     def _start(self, sequence: Sequence) -> None:
@@ -208,21 +211,26 @@ class Lifecycle:
             self.run(sequence)
 
         if sequence.purpose is Purpose.RECEIVE:
-            if copies := cache.take_copies(allocation):
-                self._emit(events.CopyBlocks(copies))
             self._emit(Reserved(job.id, written))
             if job.stage:
                 self.restorer.open_stage(sequence, job.stage)
         elif sequence.purpose is Purpose.LEND:
-            self._emit(events.Export(job.id, sequence.block_ids, written, written, allocation.hidden_end))
+            if cache.recurrent:
+                cache.recurrent.lend(allocation)
+            self._export(sequence, written, written)
             self._emit(events.ExportComplete(job.id))
             self._emit(Offered(job.id, written, written, allocation.hidden_end, 0.0))
         elif sequence.purpose is Purpose.OFFER:
             length, costs = sequence.tokens.length, self._scheduler.costs
             ready_in_s = wait_s(sequence, self.admitted, costs, self._scheduler.running_step, self._clock())
             ready_in_s += prefill_left_s(sequence, costs, sequence.computed)
-            self._emit(events.Export(job.id, sequence.block_ids, written, length, allocation.hidden_end))
+            self._export(sequence, written, length)
             self._emit(Offered(job.id, length, sequence.computed, allocation.hidden_end, ready_in_s))
+
+    def _export(self, sequence: Sequence, written: int, tokens: int) -> None:
+        job, hidden_end = sequence.job.id, sequence.allocation.hidden_end
+        window_start = self._cache.rule.window_start(tokens, sequence.tokens.length)
+        self._emit(events.Export(job, sequence.block_ids, written, tokens, hidden_end, window_start=window_start))
 
     def run(self, sequence: Sequence) -> None:
         sequence.state = State.DECODING if sequence.tokens.length - sequence.computed == 1 else State.PREFILLING
@@ -242,6 +250,8 @@ class Lifecycle:
             self.leave_batch(sequence)
             self._emit(events.Ended(sequence.job.id))
         if sequence.scheduled is None:
+            if self._cache.rule.has_end_state:
+                self._offload(sequence, is_ending=True)
             self._free(sequence)
             del self.by_job[sequence.job.id]
 
@@ -257,12 +267,18 @@ class Lifecycle:
         self._cache.free(sequence.allocation)
         self._emit(events.Freed(sequence.job.id))
 
-    def offload(self, sequence: Sequence) -> None:
-        if self._cache.tiers and (new := self._cache.pin_for_offload(sequence.allocation)):
-            first, pinned = new
-            cost = self._scheduler.costs.relative_cost(sequence.tokens.length, sequence.job.segments)
+    def finish_step(self, sequence: Sequence) -> None:
+        """Cache what a step has computed. The tiers pin a reuse point's window before the sequence can free it."""
+        self._cache.finish_step(sequence.allocation, sequence.computed)
+        self._offload(sequence)
+        self._cache.slide(sequence.allocation, sequence.computed)
+
+    def _offload(self, sequence: Sequence, is_ending: bool = False) -> None:
+        if self._cache.tiers and (new := self._cache.pin_for_offload(sequence.allocation, is_ending)):
+            job, (first, pinned, end_states) = sequence.job, new
+            cost = self._scheduler.costs.relative_cost(sequence.tokens.length, job.segments)
             keys = sequence.tokens.keys[: len(pinned.blocks)]
-            self._emit(events.Offload(sequence.job.id, keys, first, pinned, cost, sequence.job.segments))
+            self._emit(events.Offload(job.id, keys, first, pinned, cost, job.segments, end_states))
 
     def live(self, job: str) -> Sequence | None:
         sequence = self.by_job.get(job)
@@ -279,7 +295,7 @@ class Lifecycle:
             return
         if restore and restore.source.is_tier:
             self._accept_restored(sequence)
-            if not self.restorer.begin_from_tier(sequence):
+            if not self.restorer.begin_from_tier(sequence, after=restore):
                 self._start(sequence)
         elif resumption and resumption.decodes:
             if resumption.first_token is not None:
@@ -296,4 +312,5 @@ class Lifecycle:
 
     def _accept_restored(self, sequence: Sequence) -> None:
         if self.restorer.accept(sequence):
-            self.offload(sequence)
+            self._offload(sequence)
+            self._cache.slide(sequence.allocation, sequence.computed)

@@ -29,6 +29,8 @@ class BatchEntry:
     blocks: BlockIds | None = None
     block_table: "array[int]" = field(default_factory=lambda: array("i"))
     """This holds `blocks.kv` after any segments, as the kernels read it. It is replaced, and never changed in place."""
+    window_table: "array[int] | None" = None
+    """This holds `blocks.window` in the same way, if the model has windowed layers."""
     first_slot: int = 0
     """The job's compacted segments end at this slot."""
     saved_slots: int = 0
@@ -47,11 +49,13 @@ class BatchEntry:
 
 
 class PersistentBatch:
-    def __init__(self, slots: int, vocab_size: int, device: torch.device) -> None:
+    def __init__(self, slots: int, vocab_size: int, device: torch.device, scratch_slot: int = 0) -> None:
+        """A job that has no slot for recurrent state is given `scratch_slot`."""
         self.sampling = SamplingState(slots + 1, vocab_size, device)
         self.scratch = BatchEntry(slots)
         """This entry belongs to no job."""
         self._vocab_size = vocab_size
+        self._scratch_slot = scratch_slot
         self._device = device
         self._byte_biases = upload(BYTE_BIASES, device)
         self._entries: dict[str, BatchEntry] = {}
@@ -73,7 +77,8 @@ class PersistentBatch:
                 if blocks.segments:
                     entry.first_slot, entry.saved_slots = slots_of(blocks.segments), saved_slots(blocks.segments)
                 entry.block_table = array("i", blocks.kv[entry.first_slot // BLOCK_TOKENS :])
-                entry.snapshot_slot = blocks.snapshot[0] if blocks.snapshot else 0
+                entry.snapshot_slot = blocks.snapshot[0] if blocks.snapshot else self._scratch_slot
+                entry.window_table = array("i", blocks.window) if blocks.window else None
             if setup := sequence.sampler_setup:
                 if setup.sampling.grammar is not None:
                     entry.constraint = Constraint(sequence.job, setup.sampling.grammar, setup, self._vocab_size)

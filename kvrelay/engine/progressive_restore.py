@@ -5,7 +5,7 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form
+from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form, blocks_for
 from kvrelay.cache.ranges import BlockRanges
 from kvrelay.engine.events import Fetch, LinkState
 from kvrelay.engine.restore import ReceiverLoad, RestoreState, RestoreWork
@@ -38,8 +38,10 @@ class CoarseRestoreState(RestoreState):
 
     def take_work(self, budget: int, now: float) -> RestoreWork | None:
         work = super().take_work(budget, now)
-        if work and work.recompute and self.coarse and self.coarse.runs[0].start * BLOCK_TOKENS < work.recompute.start:
-            self._first_tainted = self._first_tainted or work.recompute.start
+        if work and (tokens := work.recompute):
+            self.coarse.remove(range(tokens.start // BLOCK_TOKENS, blocks_for(tokens.stop)))
+            if self.coarse and self.coarse.runs[0].start * BLOCK_TOKENS < tokens.start:
+                self._first_tainted = self._first_tainted or tokens.start
         return work
 
     @property
@@ -73,6 +75,7 @@ class ResidualRestoreState(RestoreState):
         """Fetch the residual of these blocks alone, and only while the worker receives nothing else."""
         self._unclaimed = coarse
         self._unclaimed.remove(range(self.end // BLOCK_TOKENS, coarse.runs[-1].stop))
+        self._received_tokens.clear()
         self._is_receiver_busy = is_receiver_busy
         self._began_at = self._now
 
@@ -82,7 +85,7 @@ class ResidualRestoreState(RestoreState):
         return False
 
     def _divide(self, link: LinkState, load: Callable[[], ReceiverLoad]) -> None:
-        idle_link_s = (self.end - self._start) * self._sizes.kv * link.costs.kv_share * link.costs.byte_s
+        idle_link_s = self._sizes.kv_bytes(self._start, self.end) * link.costs.kv_share * link.costs.byte_s
         deadline_s = RESIDUAL_GRACE_S + RESIDUAL_OVERRUN * idle_link_s * self._sizes.residual_ratio
         if self._needs_source and self._now - self._began_at > deadline_s:
             self._give_up_source(f"the link had too little idle time in {deadline_s:.0f} s")

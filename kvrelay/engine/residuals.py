@@ -48,7 +48,9 @@ class Residuals:
         cache.hold_blocks_of(owner.allocation, sequence.allocation, blocks)
         sequence.state, sequence.computed = State.HOLDING, owner.computed
         sequence.resumption = Resumption(decodes=False, first_token=None, asked_at=now)
-        source = RestoreSource(tokens=end, ready=end, ready_at=0.0, hidden=BlockRanges())
+        source = RestoreSource(
+            tokens=end, ready=end, ready_at=0.0, hidden=BlockRanges(), window_start=restore.source.window_start
+        )
         sequence.restore = residual = ResidualRestoreState(
             job, sequence.block_ids, sequence.computed, source, sizes, sequence.stats.activities, self._emit, now
         )
@@ -77,6 +79,7 @@ class Residuals:
         """Drop the KV cache that was computed on coarse blocks. The owner must be in no step."""
         owner.computed, owner.capacity = self._arrived.pop(owner), 0
         self._cache.mark_lossy(owner.allocation, False)
+        self._cache.retain_window(owner.allocation, 0)
         self._cache.finish_restore(owner.allocation, owner.computed)
         self._emit(BecameExact(owner.job.id))
 

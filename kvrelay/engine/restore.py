@@ -3,6 +3,9 @@
 The worker recomputes from the front while the link fetches from the back, a few blocks at a time. The
 division is planned again at every progress report, so the two meet in the right place however wrong the first plan
 was. This module does no I/O: it asks for fetches through events.
+
+Windowed layers are fetched only for the last window. So a token before that can be recomputed only once every earlier
+one has been, even those whose other layers have arrived.
 """
 
 from collections import Counter
@@ -11,7 +14,7 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
-from kvrelay.cache.keys import BLOCK_TOKENS, LOSSY_ENCODINGS, Encoding, Form, blocks_for
+from kvrelay.cache.keys import BLOCK_TOKENS, LOSSY_ENCODINGS, Encoding, Form, StoredForm, blocks_for
 from kvrelay.cache.ranges import BlockRanges
 from kvrelay.engine.events import CloseLink, CloseRestore, Event, Fetch, LinkState, Poll, RestoreProgress, Withdraw
 from kvrelay.engine.stats import ActivityLog
@@ -36,6 +39,8 @@ class RestoreSource(NamedTuple):
     """These blocks may be fetched as hidden states."""
     is_tier: bool = False
     """A tier has each block in one form only, and is read with no encoding."""
+    window_start: int = 0
+    """The source has the windowed layers from this token on."""
 
     @classmethod
     def from_offer(cls, offer: Offered, wants_hidden: bool, now: float) -> "RestoreSource":
@@ -43,7 +48,7 @@ class RestoreSource(NamedTuple):
         return cls(offer.tokens, offer.ready, now + offer.ready_in_s, hidden)
 
     @classmethod
-    def from_tier(cls, forms: list[Form], block_tokens: int) -> "RestoreSource":
+    def from_tier(cls, forms: list[StoredForm], block_tokens: int) -> "RestoreSource":
         hidden, end = BlockRanges(), 0
         for form, run in groupby(forms):
             start, end = end, end + block_tokens * len(list(run))
@@ -105,8 +110,8 @@ class RestoreState:
         self.complete = False
         self.lossy = False
         self.blocks = blocks
-        self.to_replace: list[range] = []
-        """Withdrawn fetches may still write these parts of the block table. The restore waits while any are listed."""
+        self.to_replace: list[tuple[Form, range]] = []
+        """Withdrawn fetches may still write these parts of the block tables. The restore waits while any are listed."""
         self.withdrawn_at = now
         self._job = job
         self._start = start
@@ -117,7 +122,14 @@ class RestoreState:
         self._now = now
         self._link: LinkState | None = None
 
-        self._unclaimed = BlockRanges(range(start // BLOCK_TOKENS, blocks_for(self.end)))
+        self._recomputed = start
+        """Every layer has the tokens before this one, and the windowed layers have its window."""
+        self._recomputing_to = start
+        self._redone_tokens = 0
+        # Nothing need be fetched for tokens that no layer keeps.
+        first = start if sizes.kv > sizes.windowed else max(start, source.window_start if sizes.kv else self.end)
+        self._skipped_tokens = first - start
+        self._unclaimed = BlockRanges(range(blocks_for(first), blocks_for(self.end)))
         self._fetches: dict[Fetch, _FetchState] = {}
         self._to_project: list[range] = []
         self._blocks_to_recompute = 0
@@ -127,6 +139,7 @@ class RestoreState:
         self._overdue_since = now
 
         self._received_tokens: Counter[Form] = Counter()
+        self._received_tokens["hidden" if self._method == "hidden" and source.hidden else "kv"] = self._skipped_tokens
         self._wire_bytes: Counter[Form] = Counter()
         self._compressed = False
         self._problem: str | None = None
@@ -135,6 +148,17 @@ class RestoreState:
     @property
     def has_work(self) -> bool:
         return bool(self._blocks_to_recompute or self._to_project) and not self.to_replace
+
+    @property
+    def front(self) -> int | None:
+        """The position from which it is to recompute, if that needs window blocks besides those of the last window."""
+        is_wanted = self._blocks_to_recompute or self._in_step.get("recompute")
+        return self._recomputed if is_wanted and self._recomputed < self.source.window_start else None
+
+    @property
+    def window_start(self) -> int:
+        """Once the restore is complete, the window blocks from this token on are filled."""
+        return self.source.window_start if self.end == self.source.tokens else 0
 
     @property
     def waits_for_link(self) -> bool:
@@ -155,6 +179,13 @@ class RestoreState:
         self._give_up_source(problem)
         self._poll_now()
 
+    def lacks_window_blocks(self) -> None:
+        """The pool has no room for a front. If the link cannot go on either, end with what has been recomputed."""
+        if self._method == "recompute" and not (self._in_step or self.to_replace):
+            self.end, self._unclaimed, self._to_project = self._recomputed, BlockRanges(), []
+            self._poll_now()
+        self._blocks_to_recompute = 0
+
     def cancel(self) -> None:
         if not self.complete:
             self.complete = True
@@ -167,9 +198,12 @@ class RestoreState:
         count = min(self._blocks_to_recompute, budget // BLOCK_TOKENS)
         recompute = range(0)
         if count and self._unclaimed:
-            blocks = self._unclaimed.runs[0][:count]
+            lead_in = self._lead_in(self._unclaimed.runs[0].start)
+            blocks = (lead_in or self._unclaimed.runs[0])[:count]
             self._unclaimed.remove(blocks)
             recompute = self._tokens_of(blocks)
+            self._recomputing_to = recompute.stop
+            self._redone_tokens += len(recompute) if lead_in else 0
         if not (recompute or self._to_project):
             return None
         self._blocks_to_recompute = 0
@@ -182,7 +216,7 @@ class RestoreState:
         for activity, tokens in self._in_step.items():
             if tokens:
                 self._activities.add(activity, self._step_began_at, now, tokens)
-        self._in_step = {}
+        self._in_step, self._recomputed = {}, self._recomputing_to
         self._poll_now()
 
     def on_progress(self, progress: RestoreProgress, load: Callable[[], ReceiverLoad], now: float) -> Fetched | None:
@@ -211,6 +245,10 @@ class RestoreState:
             self._divide(self._link, load)
         elif self._method == "auto":
             self._recompute_while_dialling(load())
+        if self._blocks_to_recompute and self._unclaimed and (self._link or self._method == "recompute"):
+            self._blocks_to_recompute = max(
+                self._blocks_to_recompute, len(self._lead_in(self._unclaimed.runs[0].start))
+            )
 
         if self._needs_source or self._to_project or self._in_step or self.to_replace:
             self._emit(Poll(self._job.id, POLL_S))
@@ -234,6 +272,14 @@ class RestoreState:
         A fetch that is not yet withdrawn may still arrive, and the summary must say whether it was lossy.
         """
         return bool(self._fetches) or (self._needs_source and self._method != "recompute")
+
+    def _lead_in(self, block: int) -> range:
+        """Return the blocks that must be recomputed before this one, only to give the windowed layers its window."""
+        return range(blocks_for(self._recomputing_to), min(block, self.source.window_start // BLOCK_TOKENS))
+
+    def _lead_in_s(self, block: int, costs: ComputeCosts) -> float:
+        blocks = self._lead_in(block)
+        return costs.prefill_s(blocks.start * BLOCK_TOKENS, blocks.stop * BLOCK_TOKENS) if blocks else 0.0
 
     def _poll_now(self) -> None:
         if not self.complete:
@@ -283,11 +329,12 @@ class RestoreState:
         to_project = sum(map(len, self._to_project))
         to_project += sum(fetch.end - fetch.start for fetch in self._fetches if fetch.form == "hidden")
         committed_s = to_project * load.costs.project_s + link.pending_bytes * costs.receiving_byte_s
+        kv_byte_s = costs.kv_share * byte_s * kv_ratio
         inputs = RestoreInputs(
             start=start,
             tokens=tokens,
             compute=load.costs,
-            kv_token_s=sizes.kv * costs.kv_share * byte_s * kv_ratio,
+            kv_token_s=(sizes.kv - sizes.windowed) * kv_byte_s,
             hidden_token_s=sizes.hidden * byte_s * hidden_ratio,
             hidden_tokens=max(0, min(tokens, hidden_end - start)),
             link_wait_s=link.pending_bytes * byte_s + costs.message_s,
@@ -295,8 +342,9 @@ class RestoreState:
             source_wait_s=max(0.0, self.source.ready_at - self._now),
             streams=load.delayed,
             receiving_share=min(1.0, costs.receiving_byte_s / byte_s),
-            snapshot_s=sizes.snapshot * byte_s,
-        )
+            snapshot_s=sizes.snapshot_bytes(self.end) * byte_s,
+            lead_in_s=self._lead_in_s(start // BLOCK_TOKENS, load.costs),
+        ).with_window(start + tokens - self.source.window_start, sizes.windowed * kv_byte_s)
         if self.source.is_tier:
             return inputs.as_stored(self._unclaimed.overlap(self.source.hidden) / max(len(self._unclaimed), 1))
         return inputs
@@ -316,30 +364,42 @@ class RestoreState:
             most = link.blocks_per_fetch[form]
             if not is_ready:
                 most = min(most, link.most_unready_blocks)
-            for blocks in self._cut(form, run, most, blocks_left):
+            for blocks in self._cut(form, run, most, link.blocks_per_fetch.get("window", most), blocks_left):
                 if is_ready and room_bytes <= 0:
                     break
                 tokens = self._tokens_of(blocks)
                 encoding, ratio = self._encoding(form, link, load, tokens.stop)
-                token_bytes = self._sizes.kv * link.costs.kv_share if form == "kv" else self._sizes.hidden
-                size = len(tokens) * token_bytes * ratio
-                self._fetch(Fetch(self._job.id, form, tokens.start, tokens.stop, self.blocks, encoding, ratio), size)
+                fetch = self._new_fetch(form, tokens, encoding, ratio)
+                size = ratio * self._plain_bytes(fetch, link)
+                self._fetch(fetch, size)
                 self._unclaimed.remove(blocks)
                 room_bytes -= size
                 if form == "hidden":
                     self._hidden_blocks_requested += len(blocks)
             blocks_left -= len(run)
 
-    def _cut(self, form: Form, run: range, most: int, blocks_left: int) -> Iterator[range]:
+    def _cut(self, form: Form, run: range, most: int, most_in_window: int, blocks_left: int) -> Iterator[range]:
         """Cut a run into fetches in its own direction. The blocks of each fetch are in ascending order."""
         while run:
             count = most
             if form == "hidden":
                 # Projecting cannot start before the first fetch arrives, nor end before the last, so both are short.
                 count = min(count, 1 + self._hidden_blocks_requested, 1 + blocks_left // 3)
+            elif max(run[0], run[:count][-1]) * BLOCK_TOKENS >= self.source.window_start:
+                count = min(count, most_in_window)
             blocks, run = run[:count], run[count:]
             blocks_left -= len(blocks)
             yield blocks if blocks.step > 0 else blocks[::-1]
+
+    def _new_fetch(self, form: Form, tokens: range, encoding: Encoding, ratio: float, stage_layers: int = 0) -> Fetch:
+        job, window_start = self._job.id, self.source.window_start
+        return Fetch(job, form, tokens.start, tokens.stop, self.blocks, encoding, ratio, stage_layers, window_start)
+
+    def _plain_bytes(self, fetch: Fetch, link: LinkState) -> float:
+        sizes, tokens = self._sizes, fetch.end - fetch.start
+        if fetch.form == "hidden":
+            return tokens * sizes.hidden
+        return (tokens * (sizes.kv - sizes.windowed) + fetch.window_tokens * sizes.windowed) * link.costs.kv_share
 
     def _fetch(self, fetch: Fetch, size: float) -> None:
         if not any(map(self._is_ready, self._fetches)):
@@ -358,6 +418,8 @@ class RestoreState:
             start=fetches[0].start,
             tokens=tokens,
             kv_token_s=own_s / tokens,
+            window_tokens=0,
+            lead_in_s=self._lead_in_s(fetches[0].indices.start, load.costs),
             link_wait_s=inputs.link_wait_s - own_s,
             processor_wait_s=max(0.0, inputs.processor_wait_s - inputs.receiving_share * own_s),
         )
@@ -371,7 +433,7 @@ class RestoreState:
     def _withdraw(self, fetch: Fetch) -> None:
         self._emit(Withdraw(fetch))
         if self._fetches[fetch].is_writing:
-            self.to_replace.append(fetch.indices)
+            self.to_replace += fetch.targets
             self.withdrawn_at = self._now
         self._close_fetch(fetch, arrived_tokens=0)
         if fetch.form != "snapshot":
@@ -386,10 +448,13 @@ class RestoreState:
     def _summary(self) -> Fetched:
         wire_bytes = self._wire_bytes.total()
         waiting: dict[Activity, int] = {"projection": len(self._to_project), "recompute": len(self._unclaimed)}
+        # Tokens that arrived, but are recomputed for the sake of the windowed layers, count as recomputed.
+        lead_in = self._lead_in(self._unclaimed.runs[0].start) if self._unclaimed else range(0)
+        kv = self._received_tokens["kv"] - self._redone_tokens - len(lead_in) * BLOCK_TOKENS
         return Fetched(
             job=self._job.id,
-            kv=self._received_tokens["kv"],
-            hidden=self._received_tokens["hidden"],
+            kv=max(kv, 0),
+            hidden=max(self._received_tokens["hidden"] + min(kv, 0), 0),
             transport=self._link.transport if self._link and wire_bytes else "",
             wire_bytes=wire_bytes,
             hidden_bytes=self._wire_bytes["hidden"],

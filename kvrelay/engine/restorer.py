@@ -6,7 +6,6 @@ from msgspec.structs import replace
 
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.ranges import BlockRanges
-from kvrelay.cache.segments import usable_blocks
 from kvrelay.engine import events
 from kvrelay.engine.progressive_restore import CoarseRestoreState
 from kvrelay.engine.restore import ReceiverLoad, RestoreSource, RestoreState
@@ -40,17 +39,28 @@ class Restorer:
 
     def begin_from_peer(self, sequence: Sequence, offer: Offered) -> None:
         wants_hidden = self._sizes().hidden_is_smaller or sequence.job.restore_method == "hidden"
-        self._begin(sequence, RestoreSource.from_offer(offer, wants_hidden, self._clock()))
+        source = RestoreSource.from_offer(offer, wants_hidden, self._clock())
+        if not self._hold_window(sequence, source.tokens):
+            source = source._replace(tokens=sequence.computed)
+        self._begin(sequence, source)
 
-    def begin_from_tier(self, sequence: Sequence) -> bool:
-        """Start a restore from the fastest tier that has the next block, and return whether there is one."""
-        cache = self._cache
-        keys = cache.reusable_keys(sequence.allocation)[: len(sequence.block_ids.kv)]
-        for name, tree in cache.tiers.items():
-            stored = keys[: usable_blocks(sequence.job.segments, tree.matched_blocks(keys))]
-            if len(stored) * cache.block_tokens > sequence.computed:
-                self._emit(events.OpenTier(sequence.job.id, name, stored, sequence.job.segments))
-                forms = [tree.entries[key].form for key in stored]
+    def begin_from_tier(self, sequence: Sequence, after: RestoreState | None = None) -> bool:
+        """Start a restore from the fastest tier that has the next block, and return whether there is one.
+
+        End state is loaded only once, from the tier that has most. `after` is the load that has just ended.
+        """
+        cache, job = self._cache, sequence.job
+        most = len(sequence.block_ids.kv)
+        if after and sequence.computed < after.source.tokens:  # The same load would fail, or be turned down, again.
+            most = after.source.tokens // cache.block_tokens - 1
+        elif after and cache.rule.has_end_state:
+            return False
+        hits = {name: count for name, count in cache.tier_hits(sequence.allocation).items() if count <= most}
+        for name in sorted(hits, key=lambda name: -hits[name]) if cache.rule.has_end_state else hits:
+            stored, tokens = sequence.tokens.keys[: hits[name]], hits[name] * cache.block_tokens
+            if tokens > sequence.computed and self._hold_window(sequence, tokens):
+                self._emit(events.OpenTier(job.id, name, stored, job.segments))
+                forms = [cache.tiers[name].entries[key].form for key in stored]
                 self._begin(sequence, RestoreSource.from_tier(forms, cache.block_tokens))
                 return True
         return False
@@ -59,9 +69,11 @@ class Restorer:
         """The first stage starts at once. Each later one starts when it is told of its source."""
         job, tokens, written = sequence.job.id, sequence.tokens.length - 1, sequence.computed
         self._emit(events.OpenStage(job, tokens))
+        self._cache.retain_window(sequence.allocation, written // self._cache.block_tokens)
         if stage.end_layer < self._sizes().layers:
             self._cache.stop_sharing(sequence.allocation)  # Its blocks will never hold the later layers.
-            self._emit(events.Export(job, sequence.block_ids, written, tokens, 0, stage.end_layer))
+            window_start = self._window_start(sequence, tokens)
+            self._emit(events.Export(job, sequence.block_ids, written, tokens, 0, stage.end_layer, window_start))
         if not stage.first_layer:
             self._begin(sequence, RestoreSource(tokens, 0, 0.0, BlockRanges()))
 
@@ -79,24 +91,32 @@ class Restorer:
         elif summary:
             self._emit(replace(summary, spans=sequence.stats.activities.take(now)))
         if restore.to_replace:
-            pool, table = self._cache.pool, sequence.allocation.tables["kv"]
-            restore.to_replace = [part for part in restore.to_replace if pool.is_shared(table, part)]
+            groups, tables = self._cache.groups, sequence.allocation.tables
+            written = [
+                (form, part) for form, part in restore.to_replace if groups[form].pool.is_shared(tables[form], part)
+            ]
             if now - restore.withdrawn_at >= WRITE_END_S:
-                restore.to_replace = [part for part in restore.to_replace if not pool.replace(table, part)]
-                restore.blocks = sequence.block_ids
+                written = [(form, part) for form, part in written if not groups[form].pool.replace(tables[form], part)]
+            restore.to_replace, restore.blocks = written, sequence.block_ids
+        if (windows := self._cache.windows) and (front := restore.front) is not None and not restore.complete:
+            windows.move_front(sequence.allocation, front, restore.source.window_start)
+            if windows.room_end(sequence.allocation, front) == front:
+                restore.lacks_window_blocks()
         return not restore.to_replace or now - restore.withdrawn_at <= REPLACE_S
 
     def accept(self, sequence: Sequence) -> bool:
         """Count a complete restore's tokens as computed, and return whether there were any."""
-        restored = sequence.restore.end if sequence.restore else 0
-        sequence.restore = None
+        restore, sequence.restore = sequence.restore, None
+        if restore is None:
+            return False
+        restored = restore.end
         # The last token must be computed, for its logits. Recurrent state cannot be wound back by that one token.
         if restored >= sequence.tokens.length:
-            restored = 0 if self._cache.recurrent else sequence.tokens.length - 1
+            restored = 0 if self._cache.rule.has_snapshot(restored) else sequence.tokens.length - 1
         if restored <= sequence.computed:
             return False
         sequence.computed = restored
-        self._cache.finish_restore(sequence.allocation, restored)
+        self._cache.finish_restore(sequence.allocation, restored, restore.window_start)
         return True
 
     def cancel(self, sequence: Sequence) -> None:
@@ -104,14 +124,24 @@ class Restorer:
             sequence.restore.cancel()
             sequence.restore = None
 
+    def _window_start(self, sequence: Sequence, tokens: int) -> int:
+        return self._cache.rule.window_start(tokens, sequence.tokens.length)
+
+    def _hold_window(self, sequence: Sequence, tokens: int) -> bool:
+        """A source may have fewer tokens than the sequence was admitted for, and so another last window."""
+        cache = self._cache
+        first = max(self._window_start(sequence, tokens), sequence.computed) // cache.block_tokens
+        return cache.windows is None or cache.windows.hold(sequence.allocation, range(first, cache.blocks_for(tokens)))
+
     def _begin(self, sequence: Sequence, source: RestoreSource) -> None:
+        source = source._replace(window_start=self._window_start(sequence, source.tokens))
         job, activities = sequence.job, sequence.stats.activities
         kind: type[RestoreState] = WholeRestoreState if sequence.is_compacting else RestoreState
         if job.stage:
             kind = StageRestoreState
-        elif self._cache.recurrent:
+        elif self._cache.rule.has_snapshot(source.tokens):
             kind = SnapshotRestoreState
-        elif job.codec == "progressive" and not source.is_tier:
+        elif job.codec == "progressive" and not (source.is_tier or self._cache.recurrent):
             kind = CoarseRestoreState
         sequence.restore = kind(
             job, sequence.block_ids, sequence.computed, source, self._sizes(), activities, self._emit, self._clock()

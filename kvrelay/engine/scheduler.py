@@ -17,7 +17,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from kvrelay.cache.keys import TokenChain
+from kvrelay.cache.keys import Form, TokenChain
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.pool import BlockTable
 from kvrelay.engine import events
@@ -49,7 +49,7 @@ class Scheduler:
         self.config = config
         self.events: deque[events.Event] = deque()
         self.running_step: RunningStep | None = None
-        self.speculator = Speculator(clock, config.tpot_s, config.overlap)
+        self.speculator = Speculator(clock, config.tpot_s, config.overlap, cache.rule.is_recurrent)
         self._clock = clock
         self._emit = self.events.append
         self._lifecycle = Lifecycle(self, cache, self.speculator, clock, self._emit)
@@ -71,7 +71,7 @@ class Scheduler:
     def slots(self) -> int:
         """The most sequences that can hold blocks at once."""
         recurrent, limit = self.cache.recurrent, self.config.max_sequences
-        return min(limit, recurrent.pool.size - 1) if recurrent else limit
+        return min(limit, recurrent.pool.size - 1) if recurrent and self.cache.rule.has_snapshot(1) else limit
 
     # Commands
 
@@ -139,12 +139,17 @@ class Scheduler:
             self._emit(Failed(job, "no blocks could replace those that a stalled transfer holds", retriable=True))
             self.cancel(job)
 
-    def pin(self, blocks: tuple[int, ...]) -> BlockTable:
+    def pin(self, blocks: tuple[int, ...], form: Form = "kv") -> BlockTable:
         """Keep blocks that a transfer writes from any next owner, until `unpin`."""
-        return self.cache.pool.pin(blocks)
+        return self.cache.groups[form].pool.pin(blocks)
 
-    def unpin(self, pinned: BlockTable) -> None:
-        self.cache.pool.release(pinned)
+    def unpin(self, pinned: BlockTable, form: Form = "kv") -> None:
+        self.cache.groups[form].pool.release(pinned)
+
+    def finish_offload(self, offload: events.Offload) -> None:
+        self.unpin(offload.pinned)
+        for state in offload.end_states:
+            self.unpin(state.pin, state.form)
 
     def stop_sharing(self, purged: set[bytes]) -> None:
         """Keep the sequences that contain a purged block from putting anything more in the caches."""
@@ -199,10 +204,12 @@ class Scheduler:
         ready = self._lifecycle.make_room()
         now = self._clock()
         batch = list(plan_batch(ready, self.admitted, self.cache, self.costs, self.config.tpot_s, now))
-        if drafts := self.speculator.plan(batch, self.costs, self.cache.pool.available > len(self.admitted)):
+        if drafts := self.speculator.plan(batch, self.costs, self.cache.available > len(self.admitted)):
             if self.running_step:  # A draft must follow the token that the step in flight is sampling.
                 return
             batch = [(sequence, self._with_draft(sequence, part, drafts.get(sequence))) for sequence, part in batch]
+        if self.cache.recurrent:
+            batch = [(sequence, self._with_snapshot(sequence, part)) for sequence, part in batch]
         self._step_count += 1
         by_version: defaultdict[str, list[ScheduledSequence]] = defaultdict(list)
         passing_tokens = 0
@@ -235,14 +242,20 @@ class Scheduler:
             self._lifecycle.grow(stream, draft.length)
         return replace(scheduled, blocks=stream.stream_blocks, draft=draft)
 
+    def _with_snapshot(self, sequence: Sequence, scheduled: ScheduledSequence) -> ScheduledSequence:
+        """A draft goes no further than its block's end, so a snapshot there is of the state after the whole draft."""
+        assert self.cache.recurrent
+        end = scheduled.end + (scheduled.draft.length if scheduled.draft else 0)
+        copy = None if sequence.restore else self.cache.recurrent.plan_snapshot(sequence.allocation, end)
+        return replace(scheduled, copies_after=(copy,)) if copy else scheduled
+
     def _advance_stream(self, sequence: Sequence, tokens: tuple[Sampled, ...]) -> bool:
         """Do what `_advance` does for one later token of a stream. The caches hear of it only if a block is full."""
         [sampled] = tokens
         sequence.tokens.append(sampled.token)
         sequence.computed += 1
         if not sequence.computed % self.cache.block_tokens:
-            self.cache.finish_step(sequence.allocation, sequence.computed)
-            self._lifecycle.offload(sequence)
+            self._lifecycle.finish_step(sequence)
         self._emit(events.Generated(sequence.job.id, tokens, None))
         return sampled.finish is None
 
@@ -270,8 +283,7 @@ class Scheduler:
             sequence.tokens.extend([sampled.token for sampled in outcome.tokens])
             end = sequence.tokens.length - 1
         sequence.computed = end
-        self.cache.finish_step(sequence.allocation, end)
-        self._lifecycle.offload(sequence)
+        self._lifecycle.finish_step(sequence)
         self._lifecycle.run(sequence)
         if scheduled.draft:
             self.speculator.record(sequence, scheduled.draft, len(outcome.tokens) - 1)
@@ -298,8 +310,7 @@ class Scheduler:
         if chunk.is_last:
             sequence.computed += chunk.segment.blocks * self.cache.block_tokens
             sequence.stats.compacted_tokens += chunk.segment.length
-            self.cache.finish_step(sequence.allocation, sequence.computed)
-            self._lifecycle.offload(sequence)
+            self._lifecycle.finish_step(sequence)
             if not sequence.is_compacting:
                 self._lifecycle.yielding.remove(sequence)
         if sequence.job.reports_progress:

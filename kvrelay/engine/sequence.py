@@ -129,7 +129,8 @@ class Sequence:
     @property
     def block_ids(self) -> BlockIds:
         tables = self.allocation.tables
-        return BlockIds(tables["kv"].blocks, tables["hidden"].blocks, tables["snapshot"].blocks, self.job.segments)
+        kv, hidden, snapshot, window = tables["kv"], tables["hidden"], tables["snapshot"], tables["window"]
+        return BlockIds(kv.blocks, hidden.blocks, snapshot.blocks, self.job.segments, window.blocks)
 
     @property
     def has_prompt_left(self) -> bool:
@@ -143,10 +144,19 @@ def new_sequence(job: Job, purpose: Purpose, tokens: TokenChain, cache: KVCacheM
     hidden_need: HiddenNeed = "if smaller"
     if job.restore_method == "hidden" and not job.recipe:
         hidden_need = "required" if purpose is Purpose.OFFER else "wanted"
-    scores = job.scores_prompt and purpose in COMPUTES
-    allocation = cache.new_allocation(tokens, access, hidden_need, scores, job.segments)
-    cached = usable_slots(job.segments, len(cache.pool.find(cache.reusable_keys(allocation))) * cache.block_tokens)
     max_length = tokens.length + (job.tokens_left - 1 if purpose in DECODES else 0)
+    allocation = Allocation(
+        tokens=tokens,
+        prompt_length=tokens.length,
+        max_length=max_length,
+        access=access,
+        prefills=purpose in COMPUTES or job.stage is not None,
+        hidden_need=hidden_need,
+        may_share=cache.prefix_caching,
+        first_unscored=0 if job.scores_prompt and purpose in COMPUTES and tokens.length > 1 else None,
+        segments=job.segments,
+    )
+    cached = usable_slots(job.segments, len(cache.pool.find(cache.reusable_keys(allocation))) * cache.block_tokens)
     return Sequence(
         job=job,
         purpose=purpose,

@@ -1,7 +1,6 @@
 """Restores a model with recurrent layers, whose KV cache and snapshot are of no use without each other."""
 
 from kvrelay.cache.keys import BLOCK_TOKENS
-from kvrelay.cache.ranges import BlockRanges
 from kvrelay.engine.events import Fetch, LinkState
 from kvrelay.engine.restore import ReceiverLoad
 from kvrelay.engine.whole_restore import WholeRestoreState
@@ -21,16 +20,11 @@ class SnapshotRestoreState(WholeRestoreState):
         if fetch.form != "snapshot":
             super()._on_arrival(fetch)
             return
-        # A model with no attention layers has no other fetch, so its snapshot stands for the tokens.
-        tokens = 0 if self._sizes.kv else self._missing_tokens
-        self._close_fetch(fetch, arrived_tokens=tokens)
-        self._received_tokens["kv"] += tokens
+        # In a model with no full-attention layers, the snapshot stands for the tokens that no fetch has brought.
+        self._close_fetch(fetch, arrived_tokens=self._skipped_tokens)
 
     def _request_rest(self, link: LinkState, load: ReceiverLoad) -> None:
-        if self._sizes.kv:
-            super()._request_rest(link, load)
-        else:
-            self._unclaimed = BlockRanges()
+        super()._request_rest(link, load)
         if not (self._unclaimed or self._snapshot_requested) and self.source.ready >= self.end:
             self._snapshot_requested = True
             snapshot = Fetch(self._job.id, "snapshot", 0, BLOCK_TOKENS, self.blocks, "plain", 1.0)

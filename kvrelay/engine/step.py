@@ -17,6 +17,8 @@ class BlockIds(Struct, frozen=True, array_like=True, gc=False):
     snapshot: tuple[int, ...]
     segments: tuple[Segment, ...] = ()
     """The first blocks of `kv` hold these compacted segments."""
+    window: tuple[int, ...] = ()
+    """This names the scratch block wherever the windowed layers hold nothing."""
 
 
 class Projection(Struct, frozen=True, array_like=True):
@@ -116,6 +118,7 @@ class ScheduledSequence(Struct, frozen=True, array_like=True, gc=False):
     """The projections are done before the forward pass, which may attend to them."""
     copies_before: tuple[BlockCopy, ...] = ()
     copies_after: tuple[BlockCopy, ...] = ()
+    """With a draft, these are made only if all of it is accepted."""
     hidden_end: int = 0
     """The hidden states of positions below this are written to `blocks.hidden`."""
     offloads: bool = False

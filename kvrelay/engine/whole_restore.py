@@ -48,7 +48,9 @@ class WholeRestoreState(RestoreState):
         return left._replace(
             start=self._start,
             tokens=self._missing_tokens,
-            kv_token_s=left.kv_token_s * left.tokens / self._missing_tokens,
+            kv_token_s=left.kv_link_s(left.tokens) / self._missing_tokens,
+            window_tokens=0,
+            lead_in_s=0.0,
             # This worker computes nothing until the source's first token has come.
             processor_wait_s=max(left.processor_wait_s, left.source_wait_s),
             compaction_s=load.costs.compaction_s(self._job.segments, self._start, self.end),

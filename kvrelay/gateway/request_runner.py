@@ -28,7 +28,7 @@ from kvrelay.gateway.worker_client import LossCause, WorkerClient
 from kvrelay.protocol.job import Job, Sampled
 from kvrelay.protocol.messages import short_version
 from kvrelay.results import Report, Route
-from kvrelay.routing.prefixes import BLOCK_LEVELS
+from kvrelay.routing.prefixes import LEVELS
 
 log = logging.getLogger(__name__)
 
@@ -150,7 +150,7 @@ class RequestRunner:
         pooled = self._pooled_blocks()
         while prefix := self._gateway.inflight_prefixes.find(self._job, self._keys, pooled):
             if not waited_s:
-                self._cached_on_arrival = self._gateway.router.cached_blocks(self._keys, BLOCK_LEVELS) * BLOCK_TOKENS
+                self._cached_on_arrival = self._gateway.router.cached_blocks(self._keys, LEVELS) * BLOCK_TOKENS
             await prefix.done.wait()
             await self._wait_for_worker()
             waited_s = time.monotonic() - began_at

@@ -7,6 +7,7 @@ from typing import get_args
 
 from msgspec.structs import replace
 
+from kvrelay.cache.resume import ResumeRule
 from kvrelay.cache.segments import usable_slots
 from kvrelay.gateway.attempt import Attempt
 from kvrelay.gateway.registry import WorkerRegistry
@@ -90,16 +91,13 @@ class Router:
         return bool(worker and worker.healthy and worker.has_loaded(self._version(job), job.adapter))
 
     def _placements(self, job: Job, keys: list[bytes], route: Route | None, views: list[WorkerView]) -> list[Placement]:
-        cached = self._cached_tokens("pool", job, keys)
         sizes = self._workers[views[0].id].info.sizes
-        if sizes.snapshot:  # such a model can resume only where a snapshot was taken
-            snapshots = self._registry.prefixes["snapshot"]
-            cached = {name: snapshots.last_held(name, keys, tokens) for name, tokens in cached.items()}
+        cached = self._cached_tokens("pool", job, keys, sizes.resume_rule)
         request = RoutingRequest(
             prompt_tokens=len(job.prompt),
             output_tokens=min(job.tokens_left, self._lengths.expected) if job.sampling.stop_tokens else job.tokens_left,
             cached_tokens={name: count for name, count in cached.items() if self._can_be_source(name, job)},
-            tier_hits={} if job.restore_method == "recompute" else self._tier_hits(job, keys),
+            tier_hits={} if job.restore_method == "recompute" else self._tier_hits(job, keys, sizes.resume_rule),
             route=route,
             restore_method=job.restore_method,
             codec=job.codec,
@@ -109,15 +107,15 @@ class Router:
         )
         return place(request, ClusterView(views, self._link, sizes, self._slos))
 
-    def _cached_tokens(self, level: Level, job: Job, keys: list[bytes]) -> dict[str, int]:
-        held = self._registry.prefixes[level].cached_tokens(keys)
+    def _cached_tokens(self, level: Level, job: Job, keys: list[bytes], rule: ResumeRule) -> dict[str, int]:
+        held = self._registry.prefixes[level].resumable_tokens(keys, rule)
         return {name: usable_slots(job.segments, tokens) for name, tokens in held.items()} if job.recipe else held
 
-    def _tier_hits(self, job: Job, keys: list[bytes]) -> dict[str, TierHit]:
+    def _tier_hits(self, job: Job, keys: list[bytes], rule: ResumeRule) -> dict[str, TierHit]:
         """Return each worker's lower tier that has the most of the prompt. A tie goes to the faster tier."""
         best: dict[str, TierHit] = {}
         for tier in get_args(TierName):
-            for name, tokens in self._cached_tokens(tier, job, keys).items():
+            for name, tokens in self._cached_tokens(tier, job, keys, rule).items():
                 if self._can_be_source(name, job) and (name not in best or tokens > best[name].tokens):
                     best[name] = TierHit(tier, tokens, self._workers[name].tier_costs[tier])
         return best

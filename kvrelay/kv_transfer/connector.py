@@ -53,7 +53,7 @@ class KVConnector:
             case events.OpenTier(job, name):
                 tier, meter = self._tiers[name], self._tier_meters[name]
                 promotes = tier is not self._engine.tiers[0]
-                self.open_receiver(job).link = TierReader(tier, meter, request, keeps_contents=promotes)
+                self.open_receiver(job).link = TierReader(tier, meter, request, self._engine.storage, promotes)
             case events.Fetch():
                 self._receivers[request.job].start(request)
             case events.Withdraw(fetch):
@@ -70,8 +70,6 @@ class KVConnector:
                     self.open_receiver(residual_id(job), offer=job).link = receiver.link
                 if completed and isinstance(receiver.link, TierReader):
                     self.offloader.promote(receiver.link.opened, receiver.link.blocks_read())
-            case events.CopyBlocks(copies):
-                self._engine.storage.copy_blocks(copies)
             case events.Offload():
                 self.offloader.submit(request)
             case events.Ended(job):

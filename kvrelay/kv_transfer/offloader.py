@@ -4,11 +4,14 @@ import asyncio
 from collections.abc import Sequence
 from itertools import takewhile
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kvrelay.cache.files import BlockBytes, BlockLabel
-from kvrelay.cache.keys import BLOCK_TOKENS, Form
+from kvrelay.cache.groups import PinnedState
+from kvrelay.cache.keys import BLOCK_TOKENS, StoredForm
+from kvrelay.cache.resume import state_key
 from kvrelay.cache.segments import Segment, usable_blocks
 from kvrelay.cache.tiers import Tier, background_thread, yield_cpu
 from kvrelay.cache.tree import NO_PARENT
@@ -22,7 +25,10 @@ MAX_QUEUED_HIDDEN_BYTES = 512 << 20
 
 
 class Offloader:
-    """A block is stored as hidden states where those are smaller and were captured, and otherwise as KV cache."""
+    """A block is stored as hidden states where those are smaller and were captured, and otherwise as KV cache.
+
+    That KV cache leaves out windowed layers. They and snapshots are stored only for the reuse points that steps reach.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
@@ -106,9 +112,11 @@ class Offloader:
             await self._write(list(stored), offload, blocks, rows)
             stored = {tier: tier.tree.matched_blocks(keys) for tier in stored}
             least = blocks.stop
+        for state in offload.end_states:
+            await self._write_end_state(state, keys[state.block], offload.cost)
         self._count_queued(-len(rows))
         with self._engine.commands() as scheduler:
-            scheduler.unpin(offload.pinned)
+            scheduler.finish_offload(offload)
 
     async def _write(self, tiers: list[Tier], offload: Offload, blocks: range, rows: HiddenRows) -> None:
         keys, block_ids = offload.keys, offload.pinned.blocks
@@ -120,18 +128,40 @@ class Offloader:
         for block in blocks:
             form, content = contents[block]
             label = BlockLabel(keys[block], keys[block - 1] if block else NO_PARENT, form)
+            # Hidden states take less room for the same work, where they are the smaller form.
+            density = self._storage.smallest_block_bytes / len(content) if form == "kv" else 1.0
             for tier in tiers:
-                tier.put(label, content, offload.cost * self._storage.smallest_block_bytes / len(content))
+                tier.put(label, content, offload.cost * density)
 
-    def _in_memory(self, key: bytes) -> tuple[Form, BlockBytes] | None:
+    async def _write_end_state(self, state: PinnedState, parent: bytes, cost: float) -> None:
+        label = BlockLabel(state_key(parent, state.form), parent, state.form)
+        lacking = []
+        for tier in self._tiers:
+            if label.key in tier.tree.entries:
+                tier.touch(label.key, cost)
+            elif parent in tier.tree.entries and not tier.tree.has_state(parent, state.form):
+                lacking.append(tier)
+        if not lacking:
+            return
+        if found := self._in_memory(label.key):
+            _, content = found
+        else:
+            pool = self._storage.pools[state.form]
+            content = await asyncio.wrap_future(self._copier.submit(pool.read_block, state.pin.blocks[0]))
+        for tier in lacking:
+            tier.put(label, content, cost)
+
+    def _in_memory(self, key: bytes) -> tuple[StoredForm, BlockBytes] | None:
         return next(((t.tree.entries[key].form, t.contents[key]) for t in self._tiers if key in t.contents), None)
 
-    def _copy(self, block: int, rows: list[Tensor]) -> tuple[Form, BlockBytes]:
+    def _copy(self, block: int, rows: list[Tensor]) -> tuple[StoredForm, BlockBytes]:
         yield_cpu()
         if sum(part.shape[1] for part in rows) == BLOCK_TOKENS:
             with self._engine.model.kernels.copy_stream():  # The steps' stream would make it wait for those in flight.
                 return "hidden", torch.cat(rows, dim=1).cpu().flatten().view(torch.uint8).numpy()
-        return "kv", self._storage.kv.read_block(block)
+        storage = self._storage
+        content = storage.kv.read_block(block) if storage.kv.bytes_per_token else np.empty(0, np.uint8)
+        return "full" if storage.window_blocks else "kv", content
 
 
 def _drop_partial_segment(tier: Tier, keys: list[bytes], segments: Sequence[Segment]) -> None:

@@ -4,7 +4,8 @@ import asyncio
 from functools import partial
 from typing import Any
 
-from kvrelay.cache.keys import Form, blocks_for
+from kvrelay.cache.keys import BLOCK_TOKENS, Form, blocks_for
+from kvrelay.cache.pages import PageStore
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.events import Fetch, FetchProgress, LinkState, RestoreProgress
 from kvrelay.transport.fetcher import KVFetcher, Transfer
@@ -17,38 +18,27 @@ class KVReceiver:
         self._engine = engine
         self._job = job
         self._offer = offer
-        self._transfers: dict[Fetch, Transfer] = {}
+        self._transfers: dict[Fetch, list[Transfer]] = {}
+        """A fetch of KV cache has a transfer for each pool that it writes."""
+        self._unfinished: set[Transfer] = set()
         self._writes: dict[asyncio.Future[Any], Fetch] = {}
         self._timer: asyncio.Handle | None = None
         self._closed = False
 
     def start(self, fetch: Fetch) -> None:
         assert self.link
-        first, end = fetch.indices.start, fetch.indices.stop
-        storage, model = self._engine.storage, self._engine.model
-        match fetch.form:
-            case "kv":
-                store = storage.kv.first_layers(fetch.stage_layers) if fetch.stage_layers else storage.kv
-                blocks = fetch.blocks.kv[first:end]
-            case "hidden" if fetch.stage_layers:
-                store, blocks = storage.stage_hidden[self._job], tuple(range(first, end))
-            case "snapshot":
-                store, blocks = storage.snapshots, fetch.blocks.snapshot
-            case "hidden":  # Hidden states wait in a buffer of their own until a step projects them.
-                store = model.new_store(model.hidden_states, end - first, touch=False)
-                blocks = tuple(range(end - first))
-        on_end = partial(self._on_end, fetch)
-        self._transfers[fetch] = transfer = Transfer(
-            self._offer, fetch.form, fetch.start, fetch.end, store, blocks, on_end, fetch.encoding, fetch.wire_ratio
-        )
-        if fetch.form == "kv":
-            transfer.on_write = partial(self._on_write, fetch, blocks)
-        self.link.fetch(transfer)
+        self._transfers[fetch] = transfers = self._transfers_of(fetch)
+        self._unfinished.update(transfers)
+        for transfer in transfers:
+            self.link.fetch(transfer)
+        if not transfers:  # A stage's earlier layers may all be windowed, and these tokens behind the window.
+            asyncio.get_running_loop().call_soon(self._report_if_arrived, fetch)
 
     def withdraw(self, fetch: Fetch) -> None:
         assert self.link
-        if transfer := self._transfers.get(fetch):
-            self.link.withdraw(transfer)
+        if fetch in self._transfers:
+            for transfer in self._transfers[fetch]:
+                self.link.withdraw(transfer)
             self._forget(fetch)
             for write, written in self._writes.items():
                 if written is fetch:  # The restore can recompute in these blocks as soon as they are unpinned.
@@ -70,7 +60,14 @@ class KVReceiver:
             return
         link = self.link
         written = set(self._writes.values())
-        fetches = {f: FetchProgress(t.pending_bytes, t.wire_bytes, f in written) for f, t in self._transfers.items()}
+        fetches = {
+            fetch: FetchProgress(
+                pending_bytes=sum(transfer.pending_bytes for transfer in transfers if transfer in self._unfinished),
+                wire_bytes=sum(transfer.wire_bytes for transfer in transfers),
+                is_writing=fetch in written,
+            )
+            for fetch, transfers in self._transfers.items()
+        }
         if link:
             progress = RestoreProgress(self._link_state(link), fetches, arrived, problem or link.problem)
         else:
@@ -80,9 +77,29 @@ class KVReceiver:
         with self._engine.commands() as scheduler:
             scheduler.on_restore_progress(self._job, progress)
 
+    def _transfers_of(self, fetch: Fetch) -> list[Transfer]:
+        storage, model, indices = self._engine.storage, self._engine.model, fetch.indices
+        if fetch.form == "hidden" and fetch.stage_layers:
+            return [self._transfer(fetch, "hidden", indices, storage.stage_hidden[self._job], tuple(indices))]
+        if fetch.form == "hidden":  # Hidden states wait in a buffer of their own until a step projects them.
+            store = model.new_store(model.hidden_states, len(indices), touch=False)
+            return [self._transfer(fetch, "hidden", indices, store, tuple(range(len(indices))))]
+        tables = {"kv": fetch.blocks.kv, "window": fetch.blocks.window, "snapshot": fetch.blocks.snapshot}
+        transfers = []
+        for form, part in fetch.targets:
+            if (pool := storage.stage_pool(form, fetch.stage_layers)).bytes_per_token:
+                blocks = tables[form][part.start : part.stop]
+                transfers.append(self._transfer(fetch, form, part, pool, blocks))
+                transfers[-1].on_write = partial(self._on_write, fetch, form, blocks)
+        return transfers
+
+    def _transfer(self, fetch: Fetch, form: Form, part: range, store: PageStore, blocks: tuple[int, ...]) -> Transfer:
+        start, on_end = part.start * BLOCK_TOKENS, partial(self._on_end, fetch)
+        return Transfer(self._offer, form, start, fetch.end, store, blocks, on_end, fetch.encoding, fetch.wire_ratio)
+
     def _link_state(self, link: KVFetcher) -> LinkState:
         stores = self._engine.storage.stores
-        forms: tuple[Form, ...] = ("kv", "hidden")
+        forms: tuple[Form, ...] = ("kv", "hidden", "window") if self._engine.cache.windows else ("kv", "hidden")
         return LinkState(
             transport=link.transport,
             costs=link.costs,
@@ -93,15 +110,15 @@ class KVReceiver:
             most_unready_blocks=blocks_for(self._engine.scheduler.costs.chunk_tokens),
         )
 
-    def _on_write(self, fetch: Fetch, blocks: tuple[int, ...], write: asyncio.Future[Any]) -> None:
+    def _on_write(self, fetch: Fetch, form: Form, blocks: tuple[int, ...], write: asyncio.Future[Any]) -> None:
         """Keep the blocks out of the pool until the write has ended, whatever becomes of the job."""
         self._writes[write] = fetch
-        pinned = self._engine.scheduler.pin(blocks)
+        pinned = self._engine.scheduler.pin(blocks, form)
 
         def release(_: object) -> None:
             del self._writes[write]
             with self._engine.commands() as scheduler:
-                scheduler.unpin(pinned)
+                scheduler.unpin(pinned, form)
 
         write.add_done_callback(release)
 
@@ -111,10 +128,17 @@ class KVReceiver:
             return
         if fetch.form == "hidden" and not fetch.stage_layers:
             self._engine.storage.received_hidden.setdefault(self._job, {})[fetch.start] = transfer.store
-        self.report(arrived=fetch)
+        self._unfinished.discard(transfer)
+        self._report_if_arrived(fetch)
+
+    def _report_if_arrived(self, fetch: Fetch) -> None:
+        if fetch in self._transfers and self._unfinished.isdisjoint(self._transfers[fetch]):
+            self.report(arrived=fetch)
 
     def _forget(self, fetch: Fetch) -> None:
-        if self._transfers.pop(fetch).wire_bytes:
+        transfers = self._transfers.pop(fetch)
+        self._unfinished.difference_update(transfers)
+        if any(transfer.wire_bytes for transfer in transfers):
             self._engine.record_progress()
 
     def _cancel_timer(self) -> None:

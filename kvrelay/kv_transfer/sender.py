@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from kvrelay.cache.keys import BLOCK_TOKENS, Form, blocks_for
+from kvrelay.cache.keys import BLOCK_TOKENS, PAGED_FORMS, Form, blocks_for
 from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.messages import AddOffer, RemoveOffer
 from kvrelay.engine.events import Export
@@ -20,29 +20,15 @@ class KVSender:
         self._export = export
         self._storage = storage
         self._followers = followers
-        self._written = [export.written] * (export.stage_layers or len(storage.kv.layers))
-        self._snapshot_written = [0] * len(storage.snapshots.layers)
-        self._kv = storage.kv.first_layers(export.stage_layers) if export.stage_layers else storage.kv
+        self._written = [export.written] * (export.stage_layers or len(storage.layout.states))
+        self._is_complete = False
+        self._pools = {form: storage.stage_pool(form, export.stage_layers) for form in PAGED_FORMS}
         self._closed = False
-        followers.broadcast(AddOffer(export.job, list(export.blocks.kv), export.written, export.tokens))
+        self._tell_followers()
 
     def offered_blocks(self, form: Form) -> OfferedBlocks | None:
         self.was_read = True
-        if self._closed:
-            return None
-        export, store = self._export, self._storage.stores[form]
-        match form:
-            case "hidden" if export.stage_layers:
-                store = self._storage.stage_hidden[export.job]
-                return OfferedBlocks(store, range(blocks_for(export.tokens)), self._written[:1], export.tokens)
-            case "kv":
-                return OfferedBlocks(self._kv, export.blocks.kv, self._written, export.tokens)
-            case "hidden":
-                return OfferedBlocks(store, export.blocks.hidden, self._written[1:], export.hidden_end)
-            case "snapshot":
-                return OfferedBlocks(
-                    store, export.blocks.snapshot, self._snapshot_written, BLOCK_TOKENS * len(export.blocks.snapshot)
-                )
+        return None if self._closed else self._offered(form)
 
     def on_layer_written(self, layer: int, tokens: int) -> None:
         self._written[layer] = tokens
@@ -54,7 +40,9 @@ class KVSender:
         self._notify()
 
     def complete(self) -> None:
-        self._snapshot_written = [BLOCK_TOKENS] * len(self._snapshot_written)
+        self._is_complete = True
+        if self._export.blocks.snapshot:
+            self._tell_followers()
         self._notify()
 
     def close(self) -> None:
@@ -62,6 +50,42 @@ class KVSender:
         self._closed = True
         self._followers.broadcast(RemoveOffer(self._export.job))
         self._notify()
+
+    def _offered(self, form: Form) -> OfferedBlocks:
+        export, storage = self._export, self._storage
+        match form:
+            case "hidden" if export.stage_layers:
+                store = storage.stage_hidden[export.job]
+                return OfferedBlocks(store, range(blocks_for(export.tokens)), self._written[:1], export.tokens)
+            case "hidden":
+                return OfferedBlocks(storage.hidden, export.blocks.hidden, self._written[1:], export.hidden_end)
+            case "snapshot":
+                slots, written = export.blocks.snapshot, BLOCK_TOKENS if self._is_complete else 0
+                layers = len(storage.snapshots.layers)
+                return OfferedBlocks(storage.snapshots, slots, [written] * layers, BLOCK_TOKENS * len(slots))
+            case "kv":
+                return OfferedBlocks(self._pools[form], export.blocks.kv, self._written_in(form), export.tokens)
+            case "window":
+                pool, blocks = self._pools[form], export.blocks.window
+                return OfferedBlocks(pool, blocks, self._written_in(form), export.tokens, export.window_start)
+
+    def _written_in(self, form: Form) -> list[int]:
+        places = zip(self._written, self._storage.layout.places, strict=False)
+        return [tokens for tokens, place in places if place[0] == form]
+
+    def _tell_followers(self) -> None:
+        if self._followers:
+            export, blocks = self._export, self._export.blocks
+            offer = AddOffer(
+                export.job,
+                list(blocks.kv),
+                export.written,
+                export.tokens,
+                list(blocks.window),
+                list(blocks.snapshot),
+                has_snapshot=self._is_complete,
+            )
+            self._followers.broadcast(offer)
 
     def _notify(self) -> None:
         for watcher in self.watchers:

@@ -4,13 +4,20 @@ import asyncio
 import threading
 import time
 from collections import deque
+from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
+
+import numpy as np
 
 from kvrelay.cache.files import BlockBytes, BlockLabel
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cache.pages import PageStore
+from kvrelay.cache.resume import KEY_TAGS, state_key
 from kvrelay.cache.tiers import Tier
 from kvrelay.engine.events import OpenTier
+from kvrelay.engine.storage import CacheStorage
 from kvrelay.transport.fetcher import KVFetcher, Transfer
 from kvrelay.transport.meter import LinkMeter
 
@@ -30,13 +37,18 @@ class _Read(NamedTuple):
 class TierReader(KVFetcher):
     """Reads one chain of blocks. The tier's threads write the pages, each block only once it has been checked."""
 
-    def __init__(self, tier: Tier, meter: LinkMeter, opened: OpenTier, keeps_contents: bool) -> None:
+    def __init__(
+        self, tier: Tier, meter: LinkMeter, opened: OpenTier, storage: CacheStorage, keeps_contents: bool
+    ) -> None:
         """With `keeps_contents`, the reader keeps what it reads, for promotion to a faster tier."""
         super().__init__(tier.name, meter)
         self.tier = tier
         self.opened = opened
         self._labels = [label for key in opened.keys if (label := tier.label(key))]
         self._contents: dict[BlockLabel, BlockBytes] | None = {} if keeps_contents else None
+        if self._contents is not None and not storage.kv.bytes_per_token:  # Such blocks are empty, and are never read.
+            self._contents |= {label: np.empty(0, np.uint8) for label in self._labels if label.form == "full"}
+        self._storage = storage
         self._reads: deque[_Read] = deque()
         self._writing: set[threading.Lock] = set()
         """Each read in flight has a lock, which it holds while it writes a block."""
@@ -48,9 +60,10 @@ class TierReader(KVFetcher):
         return max(self._last_block_at, self.meter.last_arrival_at)
 
     def blocks_read(self) -> list[tuple[BlockLabel, BlockBytes]]:
-        """Return the blocks that have been read and kept, in the chain's order."""
+        """Return the blocks that have been read and kept, in the chain's order, and then its end state."""
         contents = self._contents or {}
-        return [(label, contents[label]) for label in self._labels if label in contents]
+        end_state = [label for label in contents if label.form in KEY_TAGS]
+        return [(label, contents[label]) for label in [*self._labels, *end_state] if label in contents]
 
     def fetch(self, transfer: Transfer) -> None:
         transfer.number = next(self._numbers)
@@ -92,19 +105,50 @@ class TierReader(KVFetcher):
         except Exception as error:  # Whatever the error is, the restore must hear of it.
             self.close(f"the {self.transport} cache failed: {error}")
 
+    def _labels_of(self, read: _Read) -> list[BlockLabel]:
+        transfer = read.transfer
+        if transfer.form == "snapshot":
+            key = self.opened.keys[-1]
+            return [BlockLabel(state_key(key, "snapshot"), key, "snapshot")]
+        offset = transfer.start // BLOCK_TOKENS
+        chain = self._labels[offset + read.first : offset + read.end]
+        if transfer.form != "window":
+            return chain
+        return [
+            label if label.form == "kv" else BlockLabel(state_key(label.key, "window"), label.key, "window")
+            for label in chain
+        ]
+
     async def _read(self, read: _Read) -> None:
         transfer, store = read.transfer, read.transfer.store
-        offset, block_bytes = transfer.start // BLOCK_TOKENS, store.whole_bytes_per_token * BLOCK_TOKENS
-        labels = self._labels[offset + read.first : offset + read.end]
-        lock, copying_s = threading.Lock(), 0.0
+        first, copying_s = read.first, 0.0
+        for _, run in groupby(self._labels_of(read), attrgetter("form")):
+            labels = list(run)
+            copying_s += await self._read_alike(transfer, labels, transfer.blocks[first : first + len(labels)])
+            first += len(labels)
+        if transfer.number not in self._transfers:
+            return
+        block_bytes = store.whole_bytes_per_token * BLOCK_TOKENS
+        self.meter.record_cpu_time(block_bytes * (read.end - read.first), copying_s)
+        self._worked_s += copying_s
+        await store.blocks_written()
+        transfer.wire_bytes += block_bytes * (read.end - read.first)
+        if transfer.wire_bytes == block_bytes * len(transfer.blocks):
+            self.meter.record_arrival(transfer.wire_bytes, read.asked_at)
+            self._end(transfer.number, None)
+
+    async def _read_alike(self, transfer: Transfer, labels: list[BlockLabel], blocks: Sequence[int]) -> float:
+        """Write stored blocks of one form to these blocks of the pool. Return the CPU time that copying took."""
+        form, lock, copying_s = labels[0].form, threading.Lock(), 0.0
 
         def write(index: int, content: BlockBytes) -> bool:
             nonlocal copying_s
             began_s = time.thread_time()
+            own = self._storage.layers_in(transfer.form, content) if form == "kv" else content
             with lock:
                 if transfer.number not in self._transfers:
                     return False
-                store.write_block(transfer.blocks[read.first + index], content)
+                transfer.store.write_block(blocks[index], own)
             if self._contents is not None:
                 self._contents[labels[index]] = content.copy()
             copying_s += time.thread_time() - began_s
@@ -113,15 +157,7 @@ class TierReader(KVFetcher):
 
         self._writing.add(lock)
         try:
-            await self.tier.read(labels, block_bytes, write)
+            await self.tier.read(labels, self._storage.block_bytes(form), write)
         finally:
             self._writing.remove(lock)
-        if transfer.number not in self._transfers:
-            return
-        self.meter.record_cpu_time(block_bytes * len(labels), copying_s)
-        self._worked_s += copying_s
-        await store.blocks_written()
-        transfer.wire_bytes += block_bytes * len(labels)
-        if transfer.wire_bytes == block_bytes * len(transfer.blocks):
-            self.meter.record_arrival(transfer.wire_bytes, read.asked_at)
-            self._end(transfer.number, None)
+        return copying_s

@@ -2,13 +2,15 @@
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Sequence
-from typing import Literal
+from functools import partial
+from typing import Literal, get_args
 
 from kvrelay.cache.keys import BLOCK_TOKENS, shared_blocks
+from kvrelay.cache.resume import EndForm, ResumeRule, state_key
 from kvrelay.results import TierName
 
-Level = Literal["pool", TierName, "snapshot"]
-BLOCK_LEVELS: tuple[Level, ...] = ("pool", "host", "disk")
+Level = Literal["pool", TierName]
+LEVELS: tuple[Level, ...] = get_args(Level)
 SWEPT_PER_UPDATE = 4096
 
 
@@ -84,14 +86,20 @@ class PrefixIndex:
                 workers ^= bit
         return found
 
-    def last_held(self, worker: str, keys: Sequence[bytes], tokens: int) -> int:
-        """Return the length of the longest prefix, up to `tokens`, whose last key the worker holds.
+    def resumable_tokens(self, keys: Sequence[bytes], rule: ResumeRule) -> dict[str, int]:
+        """Return what `cached_tokens` does, but only up to a position whose end state the worker has too."""
+        cached = self.cached_tokens(keys)
+        if not rule.has_end_state:
+            return cached
+        rule, found = rule._replace(block_tokens=self._block_tokens), {}
+        for worker, tokens in cached.items():
+            is_held = partial(self._has_state, self._bits[worker])
+            if blocks := rule.resumable_blocks(keys[: tokens // self._block_tokens], is_held):
+                found[worker] = blocks * self._block_tokens
+        return found
 
-        This serves snapshots: a worker that holds one need not hold those of earlier blocks.
-        """
-        bit = self._bits.get(worker, 0)
-        ends = range(tokens // self._block_tokens, 0, -1)
-        return self._block_tokens * next((end for end in ends if self._holders.get(keys[end - 1], 0) & bit), 0)
+    def _has_state(self, bit: int, key: bytes, form: EndForm) -> bool:
+        return bool(self._holders.get(state_key(key, form), 0) & bit)
 
     def _new_bit(self, worker: str) -> int:
         bit = 1

@@ -38,6 +38,21 @@ class RestoreInputs(NamedTuple):
     """The link takes this long for fixed-size state, which can be sent only once the source has finished."""
     compaction_s: float = 0.0
     """The tokens include compacted segments, which take this long to build. They are then all fetched, or none is."""
+    window_tokens: int = 0
+    """The last so many tokens each take `window_token_s` more, for their windowed layers. `with_window` sets both."""
+    window_token_s: float = 0.0
+    lead_in_s: float = 0.0
+    """Recomputing any token first takes this long, for the earlier tokens that the windowed layers lack."""
+
+    def with_window(self, tokens: int, token_s: float) -> "RestoreInputs":
+        """Return the inputs with windowed layers added, which the link sends only for the last `tokens` tokens."""
+        if tokens >= self.tokens:
+            return self._replace(kv_token_s=self.kv_token_s + token_s)
+        return self._replace(window_tokens=max(tokens, 0), window_token_s=token_s)
+
+    def kv_link_s(self, tokens: int) -> float:
+        """Return the link's time for the KV cache of the last so many tokens."""
+        return tokens * self.kv_token_s + min(tokens, self.window_tokens) * self.window_token_s
 
     def as_stored(self, hidden_share: float) -> "RestoreInputs":
         """Return the inputs for a load from a tier that stores `hidden_share` of the blocks as hidden states.
@@ -77,20 +92,26 @@ def plan_restore(situation: RestoreInputs, restore_method: RestoreMethod = "auto
 
     # The cost is convex in the recomputed tokens, except at both ends, where the link or the processor goes unused.
     ends = min(fetch_all, price_plan(situation, tokens, 0))
-    if (
-        situation.snapshot_s
-        or situation.compaction_s
-        or situation.kv_token_s <= compute_weight * situation.compute.token_s
-    ):
+    most_token_s = situation.kv_token_s + (situation.window_token_s if situation.window_tokens else 0.0)
+    if situation.snapshot_s or situation.compaction_s or most_token_s <= compute_weight * situation.compute.token_s:
         return ends
-    low, high = 1, -(-tokens // stride) - 1
+    # Recomputing saves more of the link's time once it reaches the last window, so each side has its own minimum.
+    last = -(-tokens // stride) - 1
+    behind_window = min(last, (tokens - situation.window_tokens) // stride) if situation.window_tokens else last
+    sides = range(1, behind_window + 1), range(behind_window + 1, last + 1)
+    return min([ends, *(_least_costly(situation, side, stride) for side in sides if side)])
+
+
+def _least_costly(situation: RestoreInputs, strides: range, stride: int) -> RestorePlan:
+    """Return the best plan that recomputes one of these numbers of strides. The cost must be convex in them."""
+    low, high = strides[0], strides[-1]
     while low < high:
         middle = (low + high) // 2
         if _best_with(situation, middle * stride) <= _best_with(situation, (middle + 1) * stride):
             high = middle
         else:
             low = middle + 1
-    return min(ends, _best_with(situation, low * stride)) if low == high else ends
+    return _best_with(situation, low * stride)
 
 
 def assign_blocks(
@@ -134,7 +155,7 @@ def price_plan(s: RestoreInputs, recompute: int, hidden: int) -> RestorePlan:
     """Return the plan that recomputes and projects these many tokens, and fetches the rest as KV cache."""
     kv = s.tokens - recompute - hidden
     processor_s = _recompute_s(s, recompute) + hidden * s.compute.project_s + kv * s.unpack_token_s
-    link_s = kv * s.kv_token_s + hidden * s.hidden_token_s
+    link_s = s.kv_link_s(kv) + hidden * s.hidden_token_s
     processor_end_s = s.processor_wait_s + processor_s + s.receiving_share * link_s
     link_end_s = s.link_wait_s + link_s
     seconds = s.source_wait_s
@@ -155,4 +176,4 @@ def _recompute_s(s: RestoreInputs, tokens: int) -> float:
         return 0.0
     costs = s.compute
     passes_s = max(1, tokens / costs.chunk_tokens) * costs.pass_s(min(tokens, costs.chunk_tokens))
-    return s.compaction_s + passes_s + costs.arithmetic_s(s.start, s.start + tokens)
+    return s.compaction_s + s.lead_in_s + passes_s + costs.arithmetic_s(s.start, s.start + tokens)

@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 
 import torch
 
+from kvrelay.cache.keys import Form
 from kvrelay.cache.pages import PageStore
 from kvrelay.errors import LinkError
 from kvrelay.kernels.interface import Kernels
@@ -24,7 +25,7 @@ from kvrelay.transport.channel import Channel, Listener, connect
 from kvrelay.transport.handshake import HANDSHAKE_S
 from kvrelay.transport.inbound import InboundLink
 from kvrelay.transport.interfaces import public_address
-from kvrelay.transport.mapping import MappedPool, export_pool
+from kvrelay.transport.mapping import MappedPools, export_pool
 from kvrelay.transport.outbound import KVSource, OutboundLink, RateLimiter
 from kvrelay.transport.pipe import Pipe, StampedPipe, TcpPipe
 from kvrelay.transport.rdma import unmet_requirement
@@ -62,7 +63,7 @@ class TransferAgent:
     """Opens and accepts links. Payloads go over UCX if both ends have it and it works, and over TCP otherwise.
 
     UCX does not encrypt, so between two hosts it is used only if both addresses are private.
-    On one host, the receiver also maps the source's `pool`, and plain KV cache needs no payloads.
+    On one host, the receiver also maps the source's pools, and plain KV cache needs no payloads.
     """
 
     def __init__(
@@ -84,7 +85,7 @@ class TransferAgent:
         self.files: dict[str, Path] = {}
         """The files that peers may read, by the name that they ask for."""
         self.identity = identity
-        self._pool: PageStore | None = None
+        self._pools: dict[Form, PageStore] = {}
         self._secret = secret
         self._required = required
         self._device = device
@@ -101,13 +102,13 @@ class TransferAgent:
         self._ucx = ucx
         return Peer(worker, self._boot_id, host, await self._listener.start(host))
 
-    def share_pool(self, pool: PageStore) -> None:
-        """Let peers on this host map the pool that all KV cache is offered from, and map theirs to fill it.
+    def share_pool(self, pool: PageStore, form: Form = "kv") -> None:
+        """Let peers on this host map the pool that this form of KV cache is offered from, and map theirs to fill it.
 
         The pool's last block must be scratch.
         """
         if pool.is_mappable:
-            self._pool = pool
+            self._pools[form] = pool
 
     async def link_to(self, peer: Peer) -> InboundLink:
         """Return the open link to a peer. Connect first if there is none or it has failed."""
@@ -184,7 +185,7 @@ class TransferAgent:
             channel: Channel[FromSource] = await connect(peer.host, peer.port, FromSource, self._secret)
             on_failure.callback(channel.close)
             tag = secrets.randbits(63)
-            maps_pool = self._pool is not None and peer.host == self.host
+            maps_pool = bool(self._pools) and peer.host == self.host
             channel.send(Hello(peer.boot_id, self.identity, ucx.address if ucx else None, tag, staged, maps_pool))
             answer = await channel.receive()
             if not isinstance(answer, Welcome):
@@ -198,8 +199,8 @@ class TransferAgent:
             if problem := unmet_requirement(link.transport, self._required):
                 raise LinkError(problem)
             await link.calibrate()
-            if self._pool and answer.pool is not None:
-                _map_pool(link, answer.pool, self._pool)
+            if self._pools and answer.pools is not None:
+                _map_pools(link, answer.pools, self._pools)
             on_failure.pop_all()
         return link
 
@@ -234,7 +235,7 @@ class TransferAgent:
                 if reason := self._refusal_reason(hello):
                     channel.send(Refusal(reason))
                     return
-                channel.send(Welcome(self._ucx.address if self._ucx else None, self._pool_for(hello)))
+                channel.send(Welcome(self._ucx.address if self._ucx else None, self._pools_for(hello)))
                 pipe: Pipe = TcpPipe(channel)
                 if self._ucx and hello.ucx_address:
                     pipe = await self._ucx.pipe(hello.ucx_address, hello.ucx_tag)
@@ -251,9 +252,11 @@ class TransferAgent:
     def _device_for(self, pipe: Pipe, staged: bool) -> Kernels | None:
         return self._device if pipe.takes_device_memory and not staged else None
 
-    def _pool_for(self, hello: Hello) -> PoolHandle | str | None:
+    def _pools_for(self, hello: Hello) -> dict[Form, PoolHandle] | str | None:
+        if not (self._pools and hello.maps_pool):
+            return None
         try:
-            return export_pool(self._pool) if self._pool and hello.maps_pool else None
+            return {form: export_pool(pool) for form, pool in self._pools.items()}
         except LinkError as error:
             return str(error)
 
@@ -283,12 +286,15 @@ def identity_of(model: Model) -> Identity:
     )
 
 
-def _map_pool(link: InboundLink, offered: PoolHandle | str, pool: PageStore) -> None:
+def _map_pools(link: InboundLink, offered: dict[Form, PoolHandle] | str, pools: dict[Form, PageStore]) -> None:
     try:
         if isinstance(offered, str):
             raise LinkError(offered)
-        link.use_pool(MappedPool(offered, pool.device))
-        link.calibrate_pool(pool)
+        if offered.keys() != pools.keys():
+            raise LinkError(f"the source offered the pools {sorted(offered)}, and not {sorted(pools)}")
+        largest = max(pools, key=lambda form: pools[form].bytes_per_token)
+        link.use_pools(MappedPools(offered, pools[largest].device))
+        link.calibrate_pool(pools[largest], largest)
     except LinkError as error:
         link.fallback = f"the two pools are on one host, but {error}"
         log.warning("KV cache will be packed and sent over %s: %s", link.transport, link.fallback)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form
+from kvrelay.cache.keys import BLOCK_TOKENS, PAGED_FORMS, Encoding, Form
 from kvrelay.cache.pages import PageStore
 from kvrelay.routing.costs import CHUNK_TOKENS, PIECE_S, LinkCosts
 from kvrelay.transport.meter import LinkMeter
@@ -108,7 +108,7 @@ class KVFetcher(ABC):
         """Return how many blocks to ask for at once: about as many as the link carries in PIECE_S."""
         token_bytes = max(store.bytes_per_token, 1)
         link_tokens = int(PIECE_S / self.meter.costs.byte_s / token_bytes)
-        fetch_bytes = self._kv_fetch_bytes(store) if form == "kv" else MAX_PIECE_BYTES
+        fetch_bytes = self._kv_fetch_bytes(store) if form in PAGED_FORMS else MAX_PIECE_BYTES
         wanted_tokens = max(CHUNK_TOKENS, fetch_bytes // token_bytes)
         layer_tokens = MAX_PIECE_BYTES // max([*store.layer_bytes, 1])  # Each layer must fit in one piece.
         return max(1, min(link_tokens, wanted_tokens, layer_tokens) // BLOCK_TOKENS)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from kvrelay.cache.keys import BLOCK_TOKENS, Form
+from kvrelay.cache.keys import BLOCK_TOKENS, PAGED_FORMS, Form
 from kvrelay.cache.pages import Pages, PageStore
 from kvrelay.errors import LinkError
 from kvrelay.routing.costs import PIECE_S, LinkCosts
@@ -17,7 +17,7 @@ from kvrelay.transport.channel import Channel
 from kvrelay.transport.codecs import CodecThread, decode
 from kvrelay.transport.deadlines import payload_deadline
 from kvrelay.transport.fetcher import SMALLEST_PIECE_BYTES, KVFetcher, Transfer
-from kvrelay.transport.mapping import MappedPool
+from kvrelay.transport.mapping import MappedPools
 from kvrelay.transport.meter import LinkMeter
 from kvrelay.transport.pipe import StampedPipe
 from kvrelay.transport.progressive import add_residual
@@ -25,6 +25,7 @@ from kvrelay.transport.runs import SHORTEST_MESSAGE_BYTES, announced_messages, g
 from kvrelay.transport.wire import (
     MAX_DIRECT_PIECE_BYTES,
     MAX_PIECE_BYTES,
+    SNAPSHOT_PART_BYTES,
     Abandoned,
     Copied,
     Fetch,
@@ -49,7 +50,7 @@ class InboundLink(KVFetcher):
         super().__init__(pipe.name, LinkMeter())
         self.fallback: str | None = None
         """The reason why the link does not use the fastest transport that both ends have."""
-        self.mapped: MappedPool | None = None
+        self.mapped: MappedPools | None = None
         self.wire_bytes = 0
         self.on_closed: Callable[[str], None] = lambda _: None
         self._channel = channel
@@ -61,15 +62,15 @@ class InboundLink(KVFetcher):
         self._cpu_s_before_piece: float | None = None
         self._reader = asyncio.create_task(self._read())
 
-    def use_pool(self, pool: MappedPool | None) -> None:
-        """Copy plain KV cache from this pool from now on, or with None, have it sent through the pipe."""
-        self.mapped = pool
-        self.transport = pool.transport if pool else self._pipe.name
+    def use_pools(self, pools: MappedPools | None) -> None:
+        """Copy plain KV cache from these pools from now on, or with None, have it sent through the pipe."""
+        self.mapped = pools
+        self.transport = pools.transport if pools else self._pipe.name
 
-    def calibrate_pool(self, store: PageStore) -> None:
+    def calibrate_pool(self, store: PageStore, form: Form) -> None:
         """Time copies into the store's scratch block. From now on the link's rate is the pool's, not the pipe's."""
         assert self.mapped
-        layers, count = self.mapped.layers, -(-MAX_PIECE_BYTES // (store.bytes_per_token * BLOCK_TOKENS))
+        layers, count = self.mapped.layers[form], -(-MAX_PIECE_BYTES // (store.bytes_per_token * BLOCK_TOKENS))
         if layers[0].size >= store.layers[0][0].nbytes:  # A tiny pool of another degree may hold less than one page.
             scratch = [len(store.layers[0]) - 1] * count
             took_s = best_s(lambda: store.copy_from_pool(layers, [0] * count, scratch), tries=2)
@@ -86,8 +87,10 @@ class InboundLink(KVFetcher):
         t = transfer
         t.number = next(self._numbers)
         self._transfers[t.number] = t
-        is_plain_kv = t.form == "kv" and t.encoding == "plain"
-        mapped = is_plain_kv and self.mapped is not None
+        if t.form == "snapshot":
+            t.store, t.blocks = t.store.block_in_parts(t.blocks[0], SNAPSHOT_PART_BYTES), [0]
+        is_plain_kv = t.form in PAGED_FORMS and t.encoding == "plain"
+        mapped = is_plain_kv and self.mapped is not None and t.form in self.mapped.layers
         piece_bytes, starts = self.piece_bytes, run_starts(t.blocks)
         if is_plain_kv and t.on_write and not mapped and goes_direct(t.store, len(t.blocks), len(starts), self.buffer):
             enough_bytes = min(MESSAGES_IN_FLIGHT * SHORTEST_MESSAGE_BYTES[t.store.device.type], MAX_DIRECT_PIECE_BYTES)
@@ -207,13 +210,13 @@ class InboundLink(KVFetcher):
         except Exception as error:  # Any error must end the transfers, or they would wait forever.
             self.close(str(error) if isinstance(error, LinkError) else f"internal error: {error!r}")
 
-    def _copy(self, located: Located, pool: MappedPool) -> None:
+    def _copy(self, located: Located, pools: MappedPools) -> None:
         """Copy a fetch's blocks. They count as arrived only once the source has answered `Intact`."""
         self.meter.record_announcement(located.ready_at)
         if not (transfer := self._transfers.get(located.number)):
             return
         store, began_s = transfer.store, time.thread_time()
-        store.copy_from_pool(pool.layers[: len(store.layers)], located.blocks, transfer.blocks)
+        store.copy_from_pool(pools.layers[transfer.form][: len(store.layers)], located.blocks, transfer.blocks)
         self._channel.send(Copied(located.number))
         copying_s = time.thread_time() - began_s
         self._record_unpacked(transfer, 0, transfer.plain_bytes, located.ready_at, copying_s)

@@ -5,13 +5,14 @@ A pool in host memory is mapped as shared memory, and one on a GPU through CUDA 
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from itertools import accumulate
 from typing import Any
 
 import torch
 
+from kvrelay.cache.keys import Form
 from kvrelay.cache.pages import PageStore
 from kvrelay.errors import LinkError
 from kvrelay.kernels.copying import Region
@@ -34,20 +35,26 @@ def export_pool(pool: PageStore) -> PoolHandle:
     return CudaPool(layer_bytes, ctypes.string_at(handle.getPtr(), CUDA_HANDLE_BYTES), address - int(base))
 
 
-class MappedPool:
-    """A peer's pool, for reading. Its memory stays allocated until `close`, even if the peer has died."""
+class MappedPools:
+    """A peer's pools, for reading. Their memory stays allocated until `close`, even if the peer has died."""
 
-    def __init__(self, handle: PoolHandle, device: torch.device) -> None:
-        """`device` is that of the pool that will be copied to. Raise LinkError if the pool cannot be mapped."""
-        if isinstance(handle, CudaPool) != (device.type == "cuda"):
+    def __init__(self, handles: Mapping[Form, PoolHandle], device: torch.device) -> None:
+        """`device` is that of the pools that will be copied to. Raise LinkError if one cannot be mapped."""
+        if any(isinstance(handle, CudaPool) != (device.type == "cuda") for handle in handles.values()):
             raise LinkError("one pool is on a GPU, and the other in host memory")
-        self._mapping = ExitStack()
-        self.transport = CUDA_IPC if isinstance(handle, CudaPool) else SHARED_MEMORY
-        address = self._map_cuda(handle) if isinstance(handle, CudaPool) else self._map_shared(handle)
-        self.layers = list(map(Region, accumulate(handle.layer_bytes, initial=address), handle.layer_bytes))
+        self.transport = CUDA_IPC if device.type == "cuda" else SHARED_MEMORY
+        self.layers: dict[Form, list[Region]] = {}
+        self._cuda_bases: dict[bytes, int] = {}
+        """Two small pools may lie in one allocation, which CUDA maps only once."""
+        with ExitStack() as self._mapping:
+            for form, handle in handles.items():
+                address = self._map_cuda(handle) if isinstance(handle, CudaPool) else self._map_shared(handle)
+                sizes = handle.layer_bytes
+                self.layers[form] = list(map(Region, accumulate(sizes, initial=address), sizes))
+            self._mapping = self._mapping.pop_all()
 
     def close(self) -> None:
-        self.layers = []
+        self.layers = {}
         self._mapping.close()
 
     def _map_shared(self, handle: SharedPool) -> int:
@@ -61,12 +68,14 @@ class MappedPool:
         return memory.bytes.data_ptr()
 
     def _map_cuda(self, handle: CudaPool) -> int:
-        _, runtime = _cuda()
-        opaque = runtime.cudaIpcMemHandle_t()
-        ctypes.memmove(opaque.getPtr(), handle.handle, CUDA_HANDLE_BYTES)
-        [base] = _call(runtime.cudaIpcOpenMemHandle, opaque, runtime.cudaIpcMemLazyEnablePeerAccess)
-        self._mapping.callback(runtime.cudaIpcCloseMemHandle, base)
-        return int(base) + handle.offset
+        if handle.handle not in self._cuda_bases:
+            _, runtime = _cuda()
+            opaque = runtime.cudaIpcMemHandle_t()
+            ctypes.memmove(opaque.getPtr(), handle.handle, CUDA_HANDLE_BYTES)
+            [base] = _call(runtime.cudaIpcOpenMemHandle, opaque, runtime.cudaIpcMemLazyEnablePeerAccess)
+            self._mapping.callback(runtime.cudaIpcCloseMemHandle, base)
+            self._cuda_bases[handle.handle] = int(base)
+        return self._cuda_bases[handle.handle] + handle.offset
 
 
 def _cuda() -> tuple[Any, Any]:

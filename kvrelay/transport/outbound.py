@@ -7,10 +7,11 @@ held them throughout.
 
 import asyncio
 import time
+from bisect import bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import cycle
+from itertools import accumulate, cycle
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -31,6 +32,7 @@ from kvrelay.transport.runs import goes_direct, messages_of, run_starts
 from kvrelay.transport.wire import (
     MAX_PAYLOAD_BYTES,
     MAX_PIECE_BYTES,
+    SNAPSHOT_PART_BYTES,
     Abandoned,
     Copied,
     Fetch,
@@ -56,6 +58,8 @@ class OfferedBlocks:
     blocks: Sequence[int]
     written: Sequence[int]
     tokens: int
+    first_token: int = 0
+    """The blocks of earlier tokens are not the offer's to send."""
 
 
 class KVSource(Protocol):
@@ -98,6 +102,7 @@ class _PendingFetch:
     layers_packed: int = 0
     run_starts: Sequence[int] = ()
     """The runs that both ends have in common, if the fetch goes unpacked. The first piece decides for all."""
+    snapshot_parts: PageStore | None = None
 
 
 class _Payload(NamedTuple):
@@ -216,6 +221,10 @@ class OutboundLink:
             offered = pending.source.offered_blocks(fetch.form)
             if offered is None or not _can_serve(offered, fetch):
                 self._abandon(fetch.number)
+            elif fetch.form == "snapshot":
+                if min(offered.written) >= fetch.end:
+                    self._rate_limiter.mark_busy()
+                    return await self._next_snapshot_payload(pending, offered, buffer)
             elif fetch.mapped:
                 if min(offered.written) >= fetch.end:
                     self._being_copied[fetch.number] = self._pending.pop(fetch.number).source
@@ -252,6 +261,20 @@ class OutboundLink:
         piece = Piece(fetch.number, len(layers), sum(sizes), time.monotonic(), sizes)
         return _Payload(piece, messages, pending.source if is_last else None)
 
+    async def _next_snapshot_payload(self, pending: _PendingFetch, offered: OfferedBlocks, buffer: Buffer) -> _Payload:
+        fetch = pending.fetch
+        if pending.snapshot_parts is None:
+            [block] = _blocks_of(offered, fetch)
+            pending.snapshot_parts = offered.store.cut(fetch.heads.count).block_in_parts(block, SNAPSHOT_PART_BYTES)
+        parts, first = pending.snapshot_parts, pending.layers_packed
+        sizes = accumulate(size * BLOCK_TOKENS for size in parts.layer_bytes[first:])
+        count = max(1, bisect_right(list(sizes), min(fetch.piece_bytes, MAX_PIECE_BYTES)))
+        pending.layers_packed += count
+        if pending.layers_packed == len(parts.layers):
+            del self._pending[fetch.number]
+        pages = Pages(range(first, first + count), [0], BLOCK_TOKENS)
+        return _Payload(await self._pack_pages(fetch, parts, pages, buffer), buffer)
+
     async def _pack_pages(self, fetch: Fetch, store: PageStore, pages: Pages, buffer: Buffer) -> Piece:
         """Copy one piece on the event loop, where the blocks cannot change owner meanwhile, and then encode it."""
         ready_at = time.monotonic()
@@ -280,7 +303,11 @@ def _can_serve(offered: OfferedBlocks, fetch: Fetch) -> bool:
     if is_progressive and (fetch.end % BLOCK_TOKENS or not has_coarse_form(offered.store.states)):
         return False
     widest = max(offered.store.layer_bytes, default=0)
-    in_range = fetch.start % BLOCK_TOKENS == 0 and fetch.start < fetch.end <= offered.tokens
+    if fetch.form == "snapshot":
+        if fetch.encoding != "plain" or fetch.end != BLOCK_TOKENS:
+            return False
+        widest = min(widest, SNAPSHOT_PART_BYTES // BLOCK_TOKENS)
+    in_range = fetch.start % BLOCK_TOKENS == 0 and offered.first_token <= fetch.start < fetch.end <= offered.tokens
     heads = fetch.heads
     has_heads = heads.index < heads.count and all(state.heads % heads.count == 0 for state in offered.store.states)
     blocks = blocks_for(fetch.end - fetch.start)

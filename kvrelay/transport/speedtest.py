@@ -83,15 +83,15 @@ class SpeedTest:
 
     async def measure(self, size: int) -> list[TransferResult]:
         """Time `size` bytes from the mapped pool if there is one, and then through the pipe in every layout."""
-        link, pool = self._link, self._link.mapped
+        link, pools = self._link, self._link.mapped
         copy_s = await asyncio.to_thread(self._memcpy_s, size)
-        results = [await self._time_blocks("paged", size, copy_s)] if pool else []
-        link.use_pool(None)
+        results = [await self._time_blocks("paged", size, copy_s)] if pools else []
+        link.use_pools(None)
         try:
             results.append(await self._time_contiguous(size, copy_s))
             return results + [await self._time_blocks(layout, size, copy_s) for layout in self._layouts]
         finally:
-            link.use_pool(pool)
+            link.use_pools(pools)
 
     def cancel(self) -> None:
         self._agent.close()

@@ -17,6 +17,8 @@ MAX_PAYLOAD_BYTES = 2 * MAX_PIECE_BYTES - 64
 """Encoding can enlarge a piece. With its stamp, a payload must fit the power of two that pinned memory rounds to."""
 MAX_DIRECT_PIECE_BYTES = 32 << 20
 """A piece that goes from pool to pool needs no buffer, and all of its messages are in flight at once."""
+SNAPSHOT_PART_BYTES = 1 << 20
+"""One layer of a snapshot may be larger than a piece, so both ends treat each part of this size as a layer."""
 
 
 class Identity(Struct, frozen=True):
@@ -159,8 +161,8 @@ class Withdraw(Message, frozen=True):
 
 class Welcome(Message, frozen=True):
     ucx_address: bytes | None
-    pool: PoolHandle | str | None = None
-    """The source answers `Hello.maps_pool` with its pool's handle, or with the reason why it cannot be mapped."""
+    pools: dict[Form, PoolHandle] | str | None = None
+    """The source answers `Hello.maps_pool` with its pools' handles, or with the reason why they cannot be mapped."""
 
 
 class Refusal(Message, frozen=True):

@@ -191,7 +191,7 @@ class GatewayConnection:
     async def _open_speed_test(self, command: messages.OpenSpeedTest) -> QueryResult:
         context, storage = self._context, self._context.engine.storage
         ucx = context.ucx if command.use_ucx else None
-        store = storage.kv if storage.kv.bytes_per_token else storage.snapshots
+        store = storage.largest_pool if storage.kv_bytes else storage.snapshots
         shares_pool = command.times_pool and context.shares_pool
         test = await asyncio.to_thread(
             SpeedTest, store.states, command.largest, context.rate_limiter, context.secret, shares_pool

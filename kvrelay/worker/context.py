@@ -49,12 +49,10 @@ class WorkerContext:
 
     def cached_keys(self) -> CacheChanges:
         """Return all that is cached, as the changes for a gateway that has just connected."""
-        cache = self.engine.cache
-        snapshots = cache.recurrent.pool.cached_keys() if cache.recurrent else []
+        engine = self.engine
         return {
-            "pool": dict.fromkeys(cache.pool.cached_keys(), True),
-            "snapshot": dict.fromkeys(snapshots, True),
-            **{name: dict.fromkeys(tree.entries, True) for name, tree in cache.tiers.items()},
+            "pool": dict.fromkeys(engine.cache.findable_keys(), True),
+            **{tier.name: dict.fromkeys(tier.findable_keys(), True) for tier in engine.tiers},
         }
 
     def status(self, query: str) -> StatusReply:
@@ -76,7 +74,7 @@ class WorkerContext:
         tiers = [
             TierStatus(
                 name=tier.name,
-                tokens=len(tier.tree.entries) * BLOCK_TOKENS,
+                tokens=tier.tree.blocks * BLOCK_TOKENS,
                 bytes=tier.tree.size,
                 capacity_bytes=tier.tree.capacity,
                 bytes_per_s=1 / self.connector.tier_costs()[tier.name].byte_s,

@@ -66,7 +66,7 @@ def _kernels(engine: Engine) -> tuple[str, str]:
 
 def _huge_pages(engine: Engine) -> dict[str, tuple[str, str]]:
     """The pool's pages stand for the weights' too, which are allocated in the same way."""
-    if not (pool := engine.storage.kv.shared) or len(pool.bytes) < HUGE_PAGE_BYTES:
+    if not (pool := engine.storage.largest_pool.shared) or len(pool.bytes) < HUGE_PAGE_BYTES:
         return {}
     if re.search(r"ShmemPmdMapped: +[1-9]", Path("/proc/self/smaps").read_text()):
         return {"huge pages": ("in use for shared memory", "")}

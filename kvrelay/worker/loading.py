@@ -8,12 +8,11 @@ import psutil
 import torch
 
 from kvrelay.cache.files import size_on_disk
-from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cache.tiers import DiskTier, HostTier, Tier
 from kvrelay.distributed.followers import Followers
 from kvrelay.distributed.leader import LeaderDecoder
 from kvrelay.engine.cores import OWN_CORES, Cores
-from kvrelay.engine.engine import DEFAULT_SNAPSHOT_SLOTS, Engine
+from kvrelay.engine.engine import Engine
 from kvrelay.errors import ModelError, SetupError
 from kvrelay.kernels.interface import Kernels
 from kvrelay.kernels.select import select_kernels
@@ -28,14 +27,10 @@ from kvrelay.models.precision import is_lossless
 from kvrelay.models.select import load_model
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup
-from kvrelay.routing.costs import hidden_is_smaller
 from kvrelay.settings import Settings
 from kvrelay.transport.agent import identity_of
-from kvrelay.worker.gpu_memory import compaction_bytes, default_pool_bytes, step_peak_bytes
+from kvrelay.worker.pool_sizes import PoolSizes, pool_sizes
 from kvrelay.worker.resources import ResourceShare
-
-DEFAULT_CPU_POOL_TOKENS = 32_768
-MIN_SNAPSHOT_SLOTS = 4
 
 
 def load_engine(
@@ -56,11 +51,10 @@ def load_engine(
         model: Model = LeaderDecoder(folder, kernels(None), ModelOptions.of(settings), followers)
     else:
         model = load_model(folder, kernels, ModelOptions.of(settings), trusted, spec)
-    if tiers and (model.snapshot_states or model.immovable):
-        kind = "cannot be moved" if model.immovable else "is in part of a fixed size"
-        raise SetupError(f"{tiers[0].name}_cache keeps blocks of tokens, and this model's state {kind}; leave it out")
+    if tiers and model.immovable:
+        raise SetupError(f"{tiers[0].name}_cache cannot keep this model's state, since {model.immovable}; leave it out")
     draft_model = _load_draft_model(settings.draft_model, settings, share) if settings.draft_model else None
-    pool_tokens, slots = _pool_sizes(model, settings, share, draft_model)
+    sizes = _pool_sizes(model, settings, share, draft_model)
     for rank, other in enumerate(followers_loaded(), 1):
         if difference := identity_of(model).difference(other.identity):
             raise SetupError(f"ranks 0 and {rank} do not have the same model: {difference}")
@@ -68,13 +62,14 @@ def load_engine(
             raise SetupError(f"rank 0 is on {share.device}, and rank {rank} on {other.device}; set --device")
         if other.replayable != model.replayable:
             raise SetupError(f"only one of ranks 0 and {rank} can run Triton; see its log, or use --kernels reference")
-        pool_tokens = min(pool_tokens, other.pool_tokens)
+        sizes = sizes.at_most(other.pool_tokens)
     engine = Engine(
         model,
-        pool_tokens,
+        sizes.tokens,
         tpot_s=settings.tpot_slo,
         tiers=tiers,
-        snapshot_slots=slots,
+        snapshot_slots=sizes.snapshot_slots,
+        window_tokens=sizes.window_tokens,
         cores=cores,
         speculates=settings.speculation == "auto",
         draft_model=draft_model,
@@ -95,7 +90,7 @@ def load_shard(
     model = Decoder(
         folder, _kernels(settings, share, folder, shared_weights, None), ModelOptions.of(settings), ranks=ranks
     )
-    return model, _pool_sizes(model, settings.model_copy(update={"host_cache": 0}), share)[0]
+    return model, _pool_sizes(model, settings.model_copy(update={"host_cache": 0}), share).tokens
 
 
 def open_tiers(name: str, settings: Settings) -> list[Tier]:
@@ -148,44 +143,18 @@ def _load_draft_model(name: str, settings: Settings, share: ResourceShare) -> De
     try:
         folder = locate(name)
         spec = read_spec(folder)
+        if spec.is_recurrent:
+            raise ModelError("a draft model cannot have recurrent layers, whose state cannot be rolled back")
         options = ModelOptions(quantization=None if spec.quantization else settings.quantization)
         return Decoder(folder, _kernels(settings, share, folder, None, None), options, spec=spec)
     except ModelError as error:
         raise ModelError(f"--draft-model: {error}") from error
 
 
-def _pool_sizes(
-    model: Model, settings: Settings, share: ResourceShare, draft_model: Model | None = None
-) -> tuple[int, int]:
-    """Return the pool's size in tokens, and the snapshot slots, which get up to a quarter of the memory."""
-    token_bytes = sum(state.bytes_per_token for state in model.states)
-    hidden_bytes = sum(state.bytes_per_token for state in model.hidden_states)
-    if hidden_is_smaller(hidden_bytes, token_bytes * model.slices, model.states[0].dtype.itemsize):
-        token_bytes += hidden_bytes // model.slices
-    token_bytes += sum(state.bytes_per_token for state in draft_model.states) if draft_model else 0
+def _pool_sizes(model: Model, settings: Settings, share: ResourceShare, draft_model: Model | None = None) -> PoolSizes:
     if settings.host_cache > max(host_spare := _host_spare(share), 0):
         raise SetupError(
             f"host_cache is {settings.host_cache >> 20} MiB, and each worker has "
             f"{max(host_spare, 0) >> 20} MiB of host memory to spare"
         )
-    spare = spare_bytes(settings, share)
-    slot_bytes = BLOCK_TOKENS * sum(state.bytes_per_token for state in model.snapshot_states)
-    slots = max(MIN_SNAPSHOT_SLOTS, min(DEFAULT_SNAPSHOT_SLOTS, spare // 4 // max(slot_bytes, 1)))
-    spare -= slots * slot_bytes
-    wanted = max(DEFAULT_CPU_POOL_TOKENS, settings.max_model_len or model.spec.max_positions)
-    if not token_bytes:
-        default = slots * wanted // MIN_SNAPSHOT_SLOTS  # With no attention layers, blocks cost only bookkeeping.
-    elif share.device == "cuda" and not (model.immovable or settings.pool_tokens):
-        weights = torch.cuda.memory_allocated()
-        for_steps = spare - compaction_bytes(model)
-        default = default_pool_bytes(for_steps, step_peak_bytes(model), weights, model.replayable) // token_bytes
-        torch.cuda.empty_cache()
-    else:
-        default = min(wanted, spare // 2 // token_bytes)
-    tokens = settings.pool_tokens or max(default, 2)
-    if tokens * token_bytes > spare:
-        raise SetupError(
-            f"a pool of {tokens} tokens takes {tokens * token_bytes >> 20} MiB, and each worker has "
-            f"{max(spare, 0) >> 20} MiB beside the model; lower --pool-tokens or run fewer workers"
-        )
-    return tokens, slots
+    return pool_sizes(model, settings, spare_bytes(settings, share), draft_model)

@@ -100,8 +100,8 @@ class Worker:
         engine, followers, loop = self.engine, self.followers, asyncio.get_running_loop()
         await loop.run_in_executor(self.compute, engine.calibrate)
         # Calibrating has left real KV cache in the first blocks.
-        compression = measure_compression(engine.storage.kv, "lossless")
-        coarse = measure_compression(engine.storage.kv, "coarse")
+        compression = measure_compression(engine.storage.largest_pool, "lossless")
+        coarse = measure_compression(engine.storage.largest_pool, "coarse")
         engine.scheduler.sizes = dataclasses.replace(engine.scheduler.sizes, compression=compression, coarse=coarse)
         watchdog = Watchdog(engine.scheduler, await loop.run_in_executor(self.compute, threading.current_thread))
         await self._checkpoint_transfer.start(self.name, host, ucx)
@@ -120,9 +120,7 @@ class Worker:
         )
         self.weight_loader.on_change = self._on_weights_change
         self._on_weights_change()
-        engine.cache.pool.on_change = partial(context.on_cache_change, "pool")
-        if engine.cache.recurrent:
-            engine.cache.recurrent.pool.on_change = partial(context.on_cache_change, "snapshot")
+        engine.cache.watch(partial(context.on_cache_change, "pool"))
         for tier in engine.tiers:
             tier.on_change = partial(context.on_cache_change, tier.name)
         self.stepping = asyncio.create_task(self._run_engine())

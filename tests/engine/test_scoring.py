@@ -68,7 +68,9 @@ def test_the_tuned_back_end_scores_as_transformers_does(tiny_folder, kernels):
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("name", ["recurrent_gemma", "gemma3_text", "deepseek_v3", "qwen3_next", "mamba", "rwkv"])
+@pytest.mark.parametrize(
+    "name", ["recurrent_gemma", "gemma2", "gemma3_text", "deepseek_v3", "qwen3_next", "mamba", "rwkv"]
+)
 def test_other_families_score_as_transformers_does(name, tmp_path_factory):
     assert_scores_as(load(saved(name, tmp_path_factory)), peer(name))
 
@@ -76,7 +78,7 @@ def test_other_families_score_as_transformers_does(name, tmp_path_factory):
 @pytest.mark.parametrize("backend", ["tuned", "general"])
 def test_the_head_never_gets_a_whole_long_chunk(backend, tiny_folder, tmp_path_factory, monkeypatch):
     model, rows = load(tiny_folder if backend == "tuned" else saved("llama with mish", tmp_path_factory)), []
-    owner, name = (model, "_head") if backend == "tuned" else (model._model._module.lm_head, "forward")
+    owner, name = (model, "_logits") if backend == "tuned" else (model._model._module.lm_head, "forward")
     head = getattr(owner, name)
     monkeypatch.setattr(owner, name, lambda hidden: rows.append(hidden.shape[-2]) or head(hidden))
     score(model, (0, len(PROMPT)))
@@ -86,8 +88,8 @@ def test_the_head_never_gets_a_whole_long_chunk(backend, tiny_folder, tmp_path_f
 @pytest.mark.parametrize("poison", [-torch.inf, torch.nan])
 def test_no_logprob_is_infinite_or_nan(tiny_folder, monkeypatch, poison):
     model = load(tiny_folder)
-    head = model._head
-    monkeypatch.setattr(model, "_head", lambda hidden: head(hidden).index_fill(1, torch.arange(299), poison))
+    head = model._logits
+    monkeypatch.setattr(model, "_logits", lambda hidden: head(hidden).index_fill(1, torch.arange(299), poison))
     _, [result] = score(model, (0, 20))
     if poison == -torch.inf:
         assert {(each.logprob, len(each.likeliest)) for each in result.prompt_logprobs} == {(LOWEST_LOGPROB, 2)}

@@ -19,7 +19,7 @@ from tests.support.clusters import (
     eventually,
     local_cluster,
 )
-from tests.support.families import FAMILIES, expected, saved
+from tests.support.families import FAMILIES, TUNED, expected, saved
 
 PROMPT = tiny.prompt(70, "kinds")
 MOVABLE = ["deepseek_v3", "gemma3_text", "qwen3_next", "mamba"]
@@ -41,9 +41,8 @@ async def assert_all_clean(cluster):
 @pytest.mark.parametrize("name", MOVABLE)
 async def test_cold_on_a_second_turn_and_by_every_method(name, tmp_path_factory):
     async with local_cluster(saved(name, tmp_path_factory)) as cluster:
-        assert {w.backend for w in (await cluster.client.status()).workers} == {
-            "tuned" if "deep" in name else "general"
-        }
+        backend = "tuned" if name in TUNED else "general"
+        assert {worker.backend for worker in (await cluster.client.status()).workers} == {backend}
         first = await answered(cluster, name, PROMPT, 30, **SPLIT)
         assert (first.report.tokens.kv, first.report.decode_worker) == (70, "decode-0")
         second = await answered(cluster, name, [*PROMPT, *first.choices[0].token_ids, 1, 2, 3], 6, **SPLIT)
@@ -51,7 +50,7 @@ async def test_cold_on_a_second_turn_and_by_every_method(name, tmp_path_factory)
         for length, way in ((1, "kv"), (16, "auto"), (33, "hidden"), (32, "recompute")):
             report = (await answered(cluster, name, tiny.prompt(length, way), 4, route="remote", restore=way)).report
             assert way == "auto" or report.tokens.computed == (length if way == "recompute" else 0)
-            assert report.tokens.hidden == (length if (name, way) == ("deepseek_v3", "hidden") else 0)
+            assert report.tokens.hidden == (length if way == "hidden" and name in ("deepseek_v3", "gemma3_text") else 0)
         await assert_all_clean(cluster)
 
 
@@ -128,7 +127,7 @@ async def test_state_that_cannot_be_moved_is_served_locally_with_the_reason(tmp_
         await assert_clean(cluster.client)
 
 
-def test_lower_tiers_are_refused_for_state_of_a_fixed_size(tmp_path_factory):
-    settings = Settings(model=str(saved("mamba", tmp_path_factory)), host_cache="64MiB")
-    with pytest.raises(SetupError, match="host_cache keeps blocks of tokens"):
+def test_lower_tiers_are_refused_for_state_that_cannot_be_moved(tmp_path_factory):
+    settings = Settings(model=str(saved("recurrent_gemma", tmp_path_factory)), host_cache="64MiB")
+    with pytest.raises(SetupError, match="host_cache cannot keep this model's state, since"):
         load_engine("decode-0", settings, ResourceShare("cpu", (), 16 << 30, 0.0))

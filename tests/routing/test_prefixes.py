@@ -20,7 +20,7 @@ def test_a_dropped_worker_is_gone_at_once_and_its_entries_go_a_few_at_each_updat
     del keys
     index.update("stays", KEYS[:2], [])
     index.drop("gone")
-    assert (index.cached_tokens(KEYS), index.longest(KEYS), index.last_held("gone", KEYS, 10)) == ({"stays": 2}, 2, 0)
+    assert (index.cached_tokens(KEYS), index.longest(KEYS)) == ({"stays": 2}, 2)
     sizes = []
     for _ in range(4):
         index.update("gone", KEYS[:1], [])

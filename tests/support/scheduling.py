@@ -3,17 +3,21 @@
 In place of KV cache, a block holds a digest of the tokens up to each of its positions. Every step checks the digests
 that it attends to, so a block that is wrongly shared, copied, restored or reused fails the test. So does a step that
 reads a coarse block, or what was computed on one, unless its job was told that it is lossy.
+A windowed layer's digests are checked within its window, and a slot holds the digest of all the tokens so far.
 """
 
 import random
 import zlib
 from collections import defaultdict
+from dataclasses import replace
 from itertools import accumulate
 
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.cache.keys import TokenChain
 from kvrelay.cache.manager import KVCacheManager
+from kvrelay.cache.resume import state_key
 from kvrelay.cache.tree import NO_PARENT, BlockTree
+from kvrelay.cache.windows import FoldedWindow, SlidingWindow
 from kvrelay.engine import events
 from kvrelay.engine.lifecycle import SchedulerConfig
 from kvrelay.engine.scheduler import Scheduler
@@ -26,6 +30,10 @@ from kvrelay.routing.costs import Compression, ComputeCosts, LinkCosts, StateSiz
 # A pass over the weights dominates, so prompts never wait for streams to end unless a test changes the prices.
 COSTS = ComputeCosts(step_s=1.0, token_s=1e-3, pair_s=1e-9, stream_s=1e-3, context_s=1e-9, project_s=1e-4)
 SIZES = StateSizes(kv=1000, hidden=500, value_bytes=2, compression=Compression(1.0, 0.0), coarse=Compression(0.4, 0.0))
+WINDOWED = replace(SIZES, windowed=800, window=SlidingWindow(20))
+ALL_WINDOWED = replace(WINDOWED, windowed=SIZES.kv)
+RECURRENT = replace(SIZES, hidden=0, snapshot=100)
+FOLDED = replace(RECURRENT, windowed=SIZES.kv, window=FoldedWindow(first_fold=4 * B, interval=2 * B))
 FAILURE = SequenceResult(error="it failed")
 FAST_LINK = LinkCosts(message_s=1e-4, byte_s=1e-9)
 
@@ -76,7 +84,9 @@ class FakeWorker:
         self.now = 0.0
         self.link = FAST_LINK
         self.tier = BlockTree(1 << 30, lambda *_: None) if tier else None
-        self.cache = KVCacheManager(blocks, tiers={"host": self.tier} if tier else {}, **groups)
+        tiers = {"host": self.tier} if tier else {}
+        self.cache = KVCacheManager(blocks, tiers=tiers, window=sizes.window, chunk_tokens=chunk_tokens, **groups)
+        self.paged_groups = ["kv"] * (sizes.kv > sizes.windowed) + ["window"] * (sizes.windowed > 0)
         costs = costs._replace(chunk_tokens=chunk_tokens)
         self.scheduler = Scheduler(self.cache, costs, sizes, lambda: self.now, config or SchedulerConfig())
         self.scheduler.speculator.drafters += [drafter] if drafter else []
@@ -93,7 +103,7 @@ class FakeWorker:
         self.offloads = []
         self.lossy_jobs = set()
         self.loss = defaultdict(dict)
-        """For each block, this says which positions are "coarse", or "tainted" by having been computed on those."""
+        """For each group and block, this says which positions are "coarse", or "tainted" by being computed on those."""
         self._jobs = {}
         self._tokens = {}
         self._memory = {}
@@ -161,23 +171,28 @@ class FakeWorker:
         self.fetches.remove(fetch)
         self._arrived_at = self.now
         if fetch.encoding == "residual":
-            for index in fetch.indices:
-                assert list(self.loss.pop(fetch.blocks.kv[index]).values()) == ["coarse"] * B
+            for group, indices in fetch.targets:
+                for index in indices if group in self.paged_groups else ():
+                    assert list(self.loss.pop((group, getattr(fetch.blocks, group)[index])).values()) == ["coarse"] * B
         elif fetch.form == "kv":
             loss = "coarse" if fetch.encoding == "coarse" else None
-            self._write(fetch.job, "kv", fetch.blocks.kv, fetch.start, fetch.end, loss)
+            self._write_kv(fetch.job, fetch.blocks, fetch.start, fetch.end, loss, fetch.window_start)
         elif fetch.form == "hidden":
             self._received_hidden.add((fetch.job, fetch.start))
         else:
-            self._memory["snapshot", fetch.blocks.snapshot[0]] = {0: digests(self._jobs[fetch.job].prompt)[-1]}
+            self._write_snapshot(fetch.job, fetch.blocks, self.sequence(fetch.job).restore.end)
         self.report(fetch.job, arrived=fetch)
 
     def deliver_all(self):
         while self.fetches:
             self.arrive(self.fetches[0])
 
+    def bytes_of(self, fetch):
+        sizes = self.scheduler.sizes
+        return (fetch.end - fetch.start) * (sizes.kv - sizes.windowed) + fetch.window_tokens * sizes.windowed
+
     def report(self, job, arrived=None, problem=None):
-        pending = {fetch: (fetch.end - fetch.start) * self.scheduler.sizes.kv for fetch in self.fetches}
+        pending = {fetch: self.bytes_of(fetch) for fetch in self.fetches}
         fetches = {fetch: events.FetchProgress(size, 0, fetch in self.writing) for fetch, size in pending.items()}
         if arrived:
             fetches[arrived] = events.FetchProgress(0, 1)
@@ -187,10 +202,17 @@ class FakeWorker:
 
     def finish_offload(self):
         offload = self.offloads.pop(0)
-        self._check(offload.job, "kv", offload.pinned.blocks, len(offload.keys) * B)
+        if "kv" in self.paged_groups:
+            self._check(offload.job, "kv", offload.pinned.blocks, len(offload.keys) * B)
         for parent, key in zip([NO_PARENT, *offload.keys], offload.keys, strict=False):
-            self.tier.add(key, parent, "kv", 1)
-        self.command("unpin", offload.pinned)
+            self.tier.add(key, parent, "full" if self.cache.windows else "kv", 1)
+        for form, block, pin in offload.end_states:
+            if form == "window":
+                self._check(offload.job, form, pin.blocks * (block + 1), (block + 1) * B, first=block * B)
+            else:
+                self._check_snapshot(offload.job, pin.blocks, (block + 1) * B)
+            self.tier.add(state_key(offload.keys[block], form), offload.keys[block], form, 1)
+        self.command("finish_offload", offload)
 
     def _handle(self, event):
         self.events.append(event)
@@ -207,6 +229,13 @@ class FakeWorker:
                 self.lossy_jobs.discard(job)
             case events.Fetch():
                 self.fetches.append(event)
+                if event.form == "snapshot":
+                    self._memory["snapshot", event.blocks.snapshot[0]] = {0: "half written"}
+                elif event.form == "kv" and event.window_tokens and self.cache.windows:
+                    assert (
+                        self.cache.windows.scratch
+                        not in event.blocks.window[event.window_start // B : event.indices.stop]
+                    )
             case events.Withdraw(fetch):
                 self.fetches.remove(fetch)
             case events.Poll(job, after_s):
@@ -216,12 +245,10 @@ class FakeWorker:
             case events.CloseRestore(job):
                 self.restoring.discard(job)
             case events.Export(job, blocks, written):
-                self._check(job, "kv", blocks.kv, written)
+                self._check_kv(job, blocks, written, event.window_start)
                 self.exports[job] = event
             case events.ExportComplete(job):
                 self._check_export(self.exports[job])
-            case events.CopyBlocks(copies):
-                self._copy(copies)
             case events.Offload():
                 self.offloads.append(event)
             case events.Ended(job):
@@ -245,24 +272,29 @@ class FakeWorker:
         self._copy(part.copies_before)
         for projection in part.projections:
             self._received_hidden.remove((part.job, projection.start))
-            self._write(part.job, "kv", part.blocks.kv, projection.start, projection.end)
+            self._write_kv(part.job, part.blocks, projection.start, projection.end)
         if chunk := part.compaction:
             self._check(part.job, "kv", part.blocks.kv, part.start)
             assert not chunk.start or self._compacted == (part.job, chunk.start)
             self._compacted = part.job, chunk.end
             if chunk.is_last:
                 self._write(part.job, "kv", part.blocks.kv, part.start, part.start + chunk.segment.blocks * B)
-        loss = "tainted" if self._is_lossy(part.blocks.kv, part.start) else None
+        first = self.cache.rule.window.start(part.start) if self.cache.windows else 0
+        tables = [
+            (group, getattr(part.blocks, group), first if group == "window" else 0) for group in self.paged_groups
+        ]
+        is_lossy = part.end > part.start and any(self._is_lossy(*table, part.start) for table in tables)
+        loss = "tainted" if is_lossy else None
         if part.end > part.start:
             is_restoring = part.job in self.restoring or self.sequence(part.job).state is State.DONE
             may_be_lossy = part.job in self.lossy_jobs or (is_restoring and self._jobs[part.job].codec == "progressive")
-            self._check(part.job, "kv", part.blocks.kv, part.start, may_be_lossy)
-            self._write(part.job, "kv", part.blocks.kv, part.start, part.end, loss)
+            self._write_kv(part.job, part.blocks, part.start, part.end, loss)
+            self._check_kv(part.job, part.blocks, part.end, first, may_be_lossy)
             self._write(part.job, "hidden", part.blocks.hidden, part.start, min(part.end, part.hidden_end))
-            for slot in part.blocks.snapshot:
-                self._check_snapshot(part.job, slot, part.start)
-                self._memory["snapshot", slot] = {0: digests(tokens)[part.end - 1]}
-        self._copy(part.copies_after)
+            self._check_snapshot(part.job, part.blocks.snapshot, part.start)
+            self._write_snapshot(part.job, part.blocks, part.end)
+        if not part.draft:
+            self._copy(part.copies_after)
         targets = part.scoring.targets if part.scoring else ()
         scored = tuple(scores([*tokens[: part.start + 1], *targets])[part.start :]) if targets else ()
         if not part.samples:
@@ -270,12 +302,16 @@ class FakeWorker:
         sampled = [self._sample(part.job)]
         draft = part.draft.tokens if part.draft else ()
         for position in range(part.end, part.end + len(draft)):
-            self._memory.setdefault(("kv", part.blocks.kv[position // B]), {})[position % B] = "a rejected token"
+            for group, blocks, _ in tables:
+                self._memory.setdefault((group, blocks[position // B]), {})[position % B] = "a rejected token"
         for position, token in enumerate(draft, part.end):
             if sampled[-1] != Sampled(token):
                 break
-            self._write(part.job, "kv", part.blocks.kv, position, position + 1, loss)
+            self._write_kv(part.job, part.blocks, position, position + 1, loss)
+            self._write_snapshot(part.job, part.blocks, position + 1)
             sampled.append(self._sample(part.job))
+        if part.draft and len(sampled) > len(draft):
+            self._copy(part.copies_after)
         return SequenceResult(tuple(sampled), prompt_logprobs=scored)
 
     def _sample(self, name):
@@ -289,29 +325,44 @@ class FakeWorker:
 
     def _copy(self, copies):
         for group, source, target in copies:
+            if group == "kv" and group not in self.paged_groups:
+                continue  # With no full-attention layers, those blocks hold nothing.
             self._memory[group, target] = dict(self._memory[group, source])
-            if group == "kv":
-                self.loss[target] = dict(self.loss[source])
+            self.loss[group, target] = dict(self.loss[group, source])
 
     def _write(self, job, group, blocks, start, end, loss=None):
         for position, digest in enumerate(digests(self._tokens[job])[start:end], start):
             self._memory.setdefault((group, blocks[position // B]), {})[position % B] = digest
-            if group == "kv":
-                self.loss[blocks[position // B]][position % B] = loss
+            self.loss[group, blocks[position // B]][position % B] = loss
 
-    def _is_lossy(self, blocks, end):
-        return any(self.loss[blocks[position // B]].get(position % B) for position in range(end))
+    def _write_kv(self, job, blocks, start, end, loss=None, window_start=0):
+        for group in self.paged_groups:
+            first = max(start, window_start) if group == "window" else start
+            self._write(job, group, getattr(blocks, group), first, end, loss)
+        if self.cache.windows:
+            self._memory.pop(("window", self.cache.windows.scratch), None)
 
-    def _check(self, job, group, blocks, end, may_be_lossy=False):
-        assert may_be_lossy or group != "kv" or not self._is_lossy(blocks, end), f"the blocks of {job} are lossy"
-        held = [self._memory.get((group, blocks[position // B]), {}).get(position % B) for position in range(end)]
-        assert held == digests(self._tokens[job])[:end], f"the {group} blocks of {job} hold other tokens"
+    def _write_snapshot(self, job, blocks, end):
+        if self.cache.rule.has_snapshot(end):
+            self._memory["snapshot", blocks.snapshot[0]] = {0: digests(self._tokens[job])[end - 1]}
 
-    def _check_snapshot(self, job, slot, end):
-        assert not end or self._memory["snapshot", slot] == {0: digests(self._tokens[job])[end - 1]}
+    def _is_lossy(self, group, blocks, first, end):
+        return any(self.loss[group, blocks[position // B]].get(position % B) for position in range(first, end))
+
+    def _check(self, job, group, blocks, end, may_be_lossy=False, first=0):
+        assert may_be_lossy or not self._is_lossy(group, blocks, first, end), f"the blocks of {job} are lossy"
+        held = [self._memory.get((group, blocks[at // B]), {}).get(at % B) for at in range(first, end)]
+        assert held == digests(self._tokens[job])[first:end], f"the {group} blocks of {job} hold other tokens"
+
+    def _check_kv(self, job, blocks, end, window_start, may_be_lossy=False):
+        for group in self.paged_groups:
+            self._check(job, group, getattr(blocks, group), end, may_be_lossy, window_start if group == "window" else 0)
+
+    def _check_snapshot(self, job, slots, end):
+        if self.cache.rule.has_snapshot(end):
+            assert self._memory["snapshot", slots[0]] == {0: digests(self._tokens[job])[end - 1]}
 
     def _check_export(self, export):
-        self._check(export.job, "kv", export.blocks.kv, export.tokens)
+        self._check_kv(export.job, export.blocks, export.tokens, export.window_start)
         self._check(export.job, "hidden", export.blocks.hidden, export.hidden_end)
-        for slot in export.blocks.snapshot:
-            self._check_snapshot(export.job, slot, export.tokens)
+        self._check_snapshot(export.job, export.blocks.snapshot, export.tokens)

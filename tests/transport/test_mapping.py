@@ -18,7 +18,7 @@ from kvrelay.errors import LinkError
 from kvrelay.kernels.shared_memory import CAN_SHARE, charged_bytes
 from kvrelay.transport import agent
 from kvrelay.transport.fetcher import Transfer
-from kvrelay.transport.mapping import MappedPool, export_pool
+from kvrelay.transport.mapping import MappedPools, export_pool
 from kvrelay.transport.outbound import OfferedBlocks, RateLimiter
 from kvrelay.transport.wire import Identity
 
@@ -112,8 +112,8 @@ def test_a_cuda_handle_reaches_the_importer_whole(monkeypatch):
     monkeypatch.setattr("kvrelay.transport.mapping._cuda", lambda: (cuda, cuda))
     pool = PageStore(STATES, 2, CPU)
     pool.device = torch.device("cuda")
-    mapped = MappedPool(export_pool(pool), pool.device)
-    assert [layer.address for layer in mapped.layers] == [4608, 4608 + pool.layers[0].nbytes]
+    mapped = MappedPools({"kv": export_pool(pool)}, pool.device)
+    assert [layer.address for layer in mapped.layers["kv"]] == [4608, 4608 + pool.layers[0].nbytes]
     mapped.close()
     assert opened == [bytes(range(64)), 4096]
 
@@ -143,8 +143,8 @@ def test_a_peers_pool_is_not_charged_to_the_worker_that_reads_it():
 
     gc.collect()
     before, pool = charged(), PageStore(STATES, 50_000, CPU, shared=True)
-    size, mapped = len(pool.shared.bytes) >> 20, MappedPool(export_pool(pool), CPU)
-    for layer in mapped.layers:
+    size, mapped = len(pool.shared.bytes) >> 20, MappedPools({"kv": export_pool(pool)}, CPU)
+    for layer in mapped.layers["kv"]:
         zlib.crc32((ctypes.c_char * layer.size).from_address(layer.address))
     assert charged() - before == pytest.approx(size, rel=0.4)
     del pool
@@ -160,8 +160,8 @@ def test_a_pool_is_closed_to_other_users_and_is_freed_with_its_last_mapping():
     handle = export_pool(pool)
     assert os.fstat(handle.descriptor).st_mode & 0o777 == 0o600
     with pytest.raises(LinkError, match="smaller than its pool"):
-        MappedPool(replace(handle, layer_bytes=[1 << 30]), CPU)
-    mapped = MappedPool(handle, CPU)
+        MappedPools({"kv": replace(handle, layer_bytes=[1 << 30])}, CPU)
+    mapped = MappedPools({"kv": handle}, CPU)
     del pool
     assert mappings() == 1
     mapped.close()

@@ -39,11 +39,12 @@ class _Offer(NamedTuple):
 class Speculator:
     """A speculator with no drafters does nothing. The `Drafter` protocol explains the calls that it passes on."""
 
-    def __init__(self, clock: Callable[[], float], tpot_s: float | None, overlap: bool) -> None:
+    def __init__(self, clock: Callable[[], float], tpot_s: float | None, overlap: bool, takes_snapshots: bool) -> None:
         self.drafters: list[Drafter] = []
         self._clock = clock
         self._tpot_s = tpot_s
         self._overlap = overlap
+        self._takes_snapshots = takes_snapshots
         self._margins = MARGINS_WITH_OVERLAP if overlap else MARGINS
         self._searches = 0
         self._round_s = 0.0
@@ -74,6 +75,8 @@ class Speculator:
         for stream in streams:
             end = stream.max_length if can_grow else min(stream.max_length, stream.capacity)
             room = min(end - stream.next_position - 1, MAX_DRAFT_TOKENS)
+            if self._takes_snapshots:  # Recurrent state can be copied only where a step ends.
+                room = min(room, -(stream.next_position + 1) % BLOCK_TOKENS)
             limits = DraftLimits(room, step.streams, catch_up_s, may_search)
             if room > 0 and (offer := self._best_offer(stream, limits, step, costs)):
                 offers[stream] = offer

@@ -1,7 +1,6 @@
 """Random commands, step results and transfer events, in any order, never leak a block or give one two owners."""
 
 from collections import Counter
-from dataclasses import replace
 from itertools import combinations
 
 import pytest
@@ -9,6 +8,7 @@ from hypothesis import Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
+from kvrelay.cache.capacity import least_window_blocks
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from kvrelay.cache.pool import BlockTable
 from kvrelay.cache.recipe import Recipe
@@ -18,8 +18,20 @@ from kvrelay.engine.progressive_restore import ResidualRestoreState
 from kvrelay.engine.sequence import COMPUTES, Purpose, State
 from kvrelay.protocol.job import CacheSalt, Fork, KeepWarm
 from kvrelay.routing.costs import LinkCosts
-from tests.support.scheduling import COSTS, SIZES, FakeWorker, KnowingDrafter, answer, prompt, scores
+from tests.support.scheduling import (
+    ALL_WINDOWED,
+    COSTS,
+    FOLDED,
+    RECURRENT,
+    WINDOWED,
+    FakeWorker,
+    KnowingDrafter,
+    answer,
+    prompt,
+    scores,
+)
 
+EVERYTHING = {"drafter": KnowingDrafter(), "tier": True, "overlap": True}
 WORKERS = {
     "attention": {},
     "hidden states and a tier": {"hidden_blocks": 6, "hidden_is_smaller": True, "tier": True},
@@ -27,7 +39,12 @@ WORKERS = {
     "overlapped steps, attention alone": {"overlap": True},
     "drafts": {"drafter": KnowingDrafter(), "tier": True},
     "drafts and overlapped steps": {"drafter": KnowingDrafter(), "overlap": True},
-    "recurrent": {"snapshot_slots": 5, "sizes": replace(SIZES, hidden=0, snapshot=100)},
+    "recurrent": {"snapshot_slots": 5, "sizes": RECURRENT},
+    "recurrent, with a tier, drafts and overlap": {"snapshot_slots": 5, "sizes": RECURRENT} | EVERYTHING,
+    "windowed, with hidden states": {"sizes": WINDOWED, "hidden_blocks": 20, "hidden_is_smaller": True},
+    "windowed, with a tier, drafts and overlap": {"sizes": WINDOWED} | EVERYTHING,
+    "windowed alone": {"sizes": ALL_WINDOWED, "tier": True, "overlap": True},
+    "folded": {"snapshot_slots": 4, "sizes": FOLDED} | EVERYTHING,
 }
 SEGMENTS = (Segment(0, 9, 2), Segment(9, 20, 1))
 CHOICE = st.integers(0, 7)
@@ -42,7 +59,11 @@ class RandomEvents(RuleBasedStateMachine):
         super().__init__()
         config = SchedulerConfig(max_sequences=5, overlap=overlap)
         costs = COSTS._replace(step_s=1e-3, stream_s=1e-5 if "drafter" in options else 1e-3)
-        self.worker = FakeWorker(9, 24, costs, config=config, **options)
+        blocks, self.stretch = 9, 0
+        if window := getattr(options.get("sizes"), "window", None):
+            options["window_blocks"] = least_window_blocks(window, 24)
+            blocks, self.stretch = 60, 4 * B
+        self.worker = FakeWorker(blocks, 24, costs, config=config, **options)
         self.prompts = {}
         self.scored = set()
 
@@ -78,8 +99,9 @@ class RandomEvents(RuleBasedStateMachine):
         ),
     )
     def submit(self, purpose, length, family, forks, segments, max_tokens, fields):
+        length += self.stretch * (length // B - 1) if length >= 2 * B else 0  # Some prompts have many windows.
         name, tokens, fork = str(len(self.prompts)), prompt(length, family), Fork()
-        if segments and length > 3 * B and not self.worker.cache.recurrent:
+        if segments and length > 3 * B and not self.worker.cache.rule.has_end_state:
             recipe = Recipe("context", SEGMENTS[:segments], prompt(SEGMENTS[segments - 1].end, family))
             tokens = [0] * recipe.slots + tokens[recipe.slots :]
             fields |= {"recipe": recipe, "codec": "exact", "cache_salt": None}
@@ -95,7 +117,7 @@ class RandomEvents(RuleBasedStateMachine):
     def start_progressive_restore(self, family, length, ready):
         """The other rules would seldom get as far as a residual."""
         name = str(len(self.prompts))
-        self.prompts[name] = prompt(length, family)
+        self.prompts[name] = prompt(length + self.stretch, family)
         self.worker.reserve(name, self.prompts[name], 3 * B, codec="progressive")
         if self.worker.sequence(name) in self.reservations():
             self.worker.restore(name, ready)
@@ -174,16 +196,17 @@ class RandomEvents(RuleBasedStateMachine):
         key = pick(cache.pool.cached_keys(), choice)
         self.worker.command("stop_sharing", {key})
         cache.purge(key)
-        cache.purge_orphan_snapshots()
+        cache.purge_orphan_states()
 
     def tables(self, form):
         pins = [offload.pinned.blocks for offload in self.worker.offloads if form == "kv"]
+        pins += [s.pin.blocks for offload in self.worker.offloads for s in offload.end_states if s.form == form]
         tables = [BlockTable(blocks, sealed=len(blocks)) for blocks in pins]
         for sequence in self.worker.scheduler.sequences:
             allocation = sequence.allocation
             tables.append(allocation.tables[form])
             tables += [table for group, (table, _) in allocation.copy_sources.items() if group == form]
-            tables += [allocation.new_snapshot] if allocation.new_snapshot and form == "snapshot" else []
+            tables += allocation.new_snapshots.values() if form == "snapshot" else []
         return tables
 
     @invariant()
@@ -191,6 +214,7 @@ class RandomEvents(RuleBasedStateMachine):
         for form, group in self.worker.cache.groups.items():
             tables = self.tables(form)
             holders = Counter(block for table in tables for block in table.blocks)
+            del holders[group.pool.size]  # A window table names the scratch block where it has no other.
             assert group.pool.held == len(holders)
             # The sequence that fetches a residual holds its owner's blocks, and may seal them before the owner does.
             fetching = [s.allocation.tables[form] for s in self.live() if isinstance(s.restore, ResidualRestoreState)]
@@ -199,12 +223,21 @@ class RandomEvents(RuleBasedStateMachine):
             owners = [s for s in sequences if s.job.codec == "progressive" and not s.allocation.shareable]
             restored = {s.allocation.tables[form]: (len(s.job.prompt) - 1) // B for s in owners}
             for table in set(tables) - set(fetching):
-                assert all(holders[block] == 1 for block in table.blocks[max(restored.get(table, 0), table.sealed) :])
+                writable = set(table.blocks[max(restored.get(table, 0), table.sealed) :]) - {group.pool.size}
+                assert all(holders[block] == 1 for block in writable)
 
     @invariant()
     def no_cached_block_is_lossy(self):
-        pool = self.worker.cache.pool
-        assert not any(any(self.worker.loss[pool.find([key])[0]].values()) for key in pool.cached_keys())
+        for form in self.worker.paged_groups:
+            pool = self.worker.cache.groups[form].pool
+            assert not any(any(self.worker.loss[form, block].values()) for block in pool.find(pool.cached_keys()))
+
+    @invariant()
+    def a_stream_holds_one_window(self):
+        if windows := self.worker.cache.windows:
+            for stream in (s for s in self.live() if s.state is State.DECODING and s.has_sampler):
+                allocation = stream.allocation
+                assert len(allocation.window_held) <= windows.stream_blocks + 1 + len(allocation.window_retained)
 
     @invariant()
     def steps_and_transfers_use_only_the_blocks_of_their_own_job(self):

@@ -128,12 +128,14 @@ def test_a_recurrent_models_blocks_count_only_with_their_snapshot(snapshot_arriv
     assert worker.answers["job"] == answer(PROMPT, 4)
 
 
-def test_a_recurrent_reservation_with_a_cached_prefix_holds_one_slot_and_can_fall_back_to_that_prefix():
+def test_a_recurrent_reservation_with_a_cached_prefix_can_fall_back_to_it_from_a_snapshot_that_is_half_written():
     worker = FakeWorker(sizes=replace(SIZES, snapshot=100), snapshot_slots=4)
     worker.submit("earlier", PROMPT[: 2 * B + 1])
     worker.finish()
     worker.reserve("job", PROMPT, 4)
-    assert worker.cache.recurrent.pool.held == 1
+    worker.restore("job")
+    while worker.fetches[0].form != "snapshot":
+        worker.arrive(worker.fetches[0])
     worker.command("resume", "job", None)
     worker.finish()
     assert (worker.stats["job"].resident, worker.answers["job"]) == (2 * B, answer(PROMPT, 4))
