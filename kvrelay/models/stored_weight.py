@@ -30,7 +30,7 @@ class StoredWeight:
             return replace(self, outputs=self.outputs[kept])
         outputs = self.outputs
         indices = torch.arange(outputs.start, outputs.stop) if isinstance(outputs, range) else outputs
-        return replace(self, outputs=indices[kept])
+        return replace(self, outputs=indices[kept].contiguous())
 
     def take_inputs(self, kept: slice) -> "StoredWeight":
         return replace(self, inputs=self.inputs[kept])

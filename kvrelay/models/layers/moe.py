@@ -118,16 +118,16 @@ class MoELayout(FeedForwardLayout):
     ) -> Iterator[MlpSpec]:
         spec, prefix, size = context.spec, f"{context.prefix}{self.experts}.", experts.size
         hidden, biased, transposed = spec.hidden_size, spec.mlp_bias, self.transposed
-        halves = [kept, slice(size + kept.start, size + kept.stop)]
-        if self.interleaved:
-            halves = [slice(2 * kept.start + half, 2 * kept.stop, 2) for half in range(2)]
-        gate, value = (
-            Module(f"{prefix}gate_up_proj", 2 * size, hidden, biased, half, transposed=transposed) for half in halves
-        )
+        parts: list[slice | Tensor] = [kept, slice(size + kept.start, size + kept.stop)]
+        if self.interleaved:  # As two parts, the gates and the values would each read the other's bytes too.
+            parts = [torch.cat([torch.arange(2 * kept.start + half, 2 * kept.stop, 2) for half in range(2)])]
+        gate_up = [
+            Module(f"{prefix}gate_up_proj", 2 * size, hidden, biased, part, transposed=transposed) for part in parts
+        ]
         down = Module(f"{prefix}down_proj", hidden, size, biased, kept_inputs=kept, transposed=transposed)
-        up = Projection([gate, value], activation=spec.activation, gated=True)
-        stored = zip(weights.stacked(gate, experts.count), weights.stacked(down, experts.count), strict=True)
+        up = Projection(gate_up, activation=spec.activation, gated=True)
+        stored = zip(weights.stacked(gate_up[0], experts.count), weights.stacked(down, experts.count), strict=True)
         return (
-            MlpSpec(weights.linear(up, [stored_up, stored_up]), weights.linear(Projection([down]), [stored_down]))
+            MlpSpec(weights.linear(up, [stored_up] * len(parts)), weights.linear(Projection([down]), [stored_down]))
             for stored_up, stored_down in islice(stored, held.start, held.stop)
         )
