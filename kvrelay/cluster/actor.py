@@ -87,7 +87,9 @@ class WorkerActor:
 
         def run() -> None:
             try:
-                worker = start_worker(self._name, role, settings, share, host, secret, addresses, spec)
+                worker = start_worker(
+                    self._name, role, settings, share, host, secret, addresses, spec, self._on_progress
+                )
                 starting.set_result(worker)
             except Exception as error:
                 starting.set_exception(error)

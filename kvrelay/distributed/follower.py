@@ -159,7 +159,8 @@ class Follower:
                 self.cache.handle(command)
 
     async def _load_shard(self, query: int) -> QueryReply:
-        model, pool_tokens = await self._loop.run_in_executor(self._compute, self._load)  # type: ignore[arg-type]
+        load = partial(self._load, reading=Reading(self._ranks.rank, self._gathering.gather))
+        model, pool_tokens = await self._loop.run_in_executor(self._compute, load)
         self.versions[model.fingerprint.weights] = model
         self._device = model.kernels.device
         self.transport = transport = self._new_transport(model)

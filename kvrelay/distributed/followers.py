@@ -16,7 +16,7 @@ from kvrelay.distributed.process_group import RendezvousStore
 from kvrelay.errors import LinkError, SetupError
 from kvrelay.models.hub import weight_files
 from kvrelay.models.lora.files import is_adapter
-from kvrelay.models.reading import Reading, copy_id
+from kvrelay.models.reading import copy_id
 from kvrelay.transport.channel import Channel, connect
 from kvrelay.transport.interfaces import public_address
 from kvrelay.transport.wire import CheckpointManifest, Peer
@@ -98,10 +98,6 @@ class Followers:
         else:
             replies.set_result([])
         return replies
-
-    def joined(self, reading: Reading) -> Reading:
-        """Return the leader's way of reading the checkpoint that `load` has the followers read."""
-        return reading
 
     def load(self) -> Callable[[], list[ShardInfo]]:
         """Start loading the followers' shards, and return a function that blocks until they are loaded."""

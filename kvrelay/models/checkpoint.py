@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -71,7 +71,7 @@ class Checkpoint(Tensors):
     """
 
     def __init__(self, folder: Path, prefix: str | tuple[str, ...], reading: Reading = DEFAULT_READING) -> None:
-        """Of several prefixes, a name loses the first that it starts with."""
+        """Of several prefixes, a name loses the first that it starts with. This waits for the other ranks."""
         prefixes = (prefix,) if isinstance(prefix, str) else prefix
         self.files = weight_files(folder)
         self.tensors: dict[str, StoredTensor] = {}
@@ -84,6 +84,7 @@ class Checkpoint(Tensors):
             name = unwrapped(tensor.name)
             self._add(name.removeprefix(next(filter(name.startswith, prefixes), "")), tensor)
         self._used_bytes, self._total_bytes = 0, sum(tensor.nbytes for tensor in self.tensors.values())
+        self._hash = WeightsHash(self.files, list(self.tensors.values()), reading)
 
     def _add(self, name: str, tensor: StoredTensor) -> None:
         earlier = self.tensors.get(name)
@@ -142,10 +143,6 @@ class Checkpoint(Tensors):
             raise ModelError(f"the checkpoint in {self._folder} changed while it was read")
         return digest
 
-    @cached_property
-    def _hash(self) -> WeightsHash:
-        return WeightsHash(self.files, list(self.tensors.values()), self._reading)
-
     def _unread_weight(self, matrix: StoredTensor, transposed: bool) -> StoredWeight:
         read, (rows, columns) = self.part_reader(matrix), map(range, matrix.shape)
         if transposed:
@@ -160,7 +157,8 @@ class Checkpoint(Tensors):
 
     def _use(self, name: str, tensor: StoredTensor, also_hashed: bytes = b"") -> StoredTensor:
         if name not in self._used:
-            self._reading.on_progress(self._used_bytes, self._total_bytes)
+            if self._reading.on_progress:
+                self._reading.on_progress(self._used_bytes, self._total_bytes)
             self._used_bytes += tensor.nbytes
             self._hash.add(tensor)
         self._used[name] = (tensor, also_hashed)

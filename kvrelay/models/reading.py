@@ -1,4 +1,4 @@
-"""How the ranks of a worker divide the work that needs a whole checkpoint: hashing it, and checking its precision."""
+"""Divides between a worker's ranks the work that needs a whole checkpoint: hashing it, and checking its precision."""
 
 import hashlib
 import heapq
@@ -13,6 +13,9 @@ from kvrelay.models.tensor_file import StoredTensor
 
 SAMPLES_PER_FILE = 8
 
+ProgressWatcher = Callable[[int, int], None]
+"""A function that gets the bytes of the checkpoint that a load has passed, and their total."""
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -21,8 +24,7 @@ class Reading:
     rank: int = 0
     gather: Callable[[str, bytes], list[bytes]] = lambda topic, own: [own]
     """Given a topic and this rank's answer, it returns every rank's. All ranks must call it in one order."""
-    on_progress: Callable[[int, int], None] = lambda done, total: None
-    """This gets the bytes of the checkpoint that the load has passed, and their total."""
+    on_progress: ProgressWatcher | None = None
     digest_folder: Path | None = None
     """The hashes of a large checkpoint's tensors are kept here, so that a later start need not compute them."""
     known_versions: Mapping[str, str] = field(default_factory=dict)

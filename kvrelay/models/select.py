@@ -14,6 +14,7 @@ from kvrelay.models.hub import read_json
 from kvrelay.models.limits import check_degree, check_tuned_options
 from kvrelay.models.model import Model
 from kvrelay.models.options import DEFAULT_OPTIONS, ModelOptions
+from kvrelay.models.reading import DEFAULT_READING, Reading
 from kvrelay.models.spec import ModelSpec
 from kvrelay.results import PoolForm
 
@@ -55,6 +56,7 @@ def load_model(
     options: ModelOptions = DEFAULT_OPTIONS,
     trust_code: bool = False,
     spec: ModelSpec | GeneralSpec | None = None,
+    reading: Reading = DEFAULT_READING,
 ) -> Model:
     """Load the model. `kernels(name)` returns the named kernel set, and `kernels(None)` the configured one.
 
@@ -63,7 +65,7 @@ def load_model(
     spec = spec or select_spec(folder, trust_code)
     check_options(options, spec)
     if isinstance(spec, ModelSpec):
-        return Decoder(folder, kernels(None), options, spec=spec)
+        return Decoder(folder, kernels(None), options, spec=spec, reading=reading)
 
     from kvrelay.models.general.model import GeneralModel
 

@@ -1,6 +1,7 @@
 """Builds a worker's engine from the settings and its share of the machine."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from kvrelay.models.hub import locate
 from kvrelay.models.model import Model
 from kvrelay.models.options import ModelOptions
 from kvrelay.models.precision import is_lossless
+from kvrelay.models.reading import DEFAULT_READING, ProgressWatcher, Reading
 from kvrelay.models.select import load_model
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup
@@ -41,16 +43,18 @@ def load_engine(
     spec: ModelSpec | None = None,
     shared_weights: SharedWeights | None = None,
     cores: Cores = OWN_CORES,
+    on_progress: ProgressWatcher | None = None,
 ) -> Engine:
     followers = followers or Followers()
     _check_devices(share, 1 + len(followers))
     tiers, trusted = open_tiers(name, settings), settings.trust_remote_code
     folder, followers_loaded = locate(settings.model, settings.revision, code=trusted), followers.load()
-    kernels = partial(_kernels, settings, share, folder, shared_weights)
+    reading = Reading(0, followers.gathering.gather, on_progress, _digest_folder(settings))
+    kernels = partial(_kernels, settings, share, folder, shared_weights, reading=reading)
     if followers:
-        model: Model = LeaderDecoder(folder, kernels(None), ModelOptions.of(settings), followers)
+        model: Model = LeaderDecoder(folder, kernels(None), ModelOptions.of(settings), followers, reading)
     else:
-        model = load_model(folder, kernels, ModelOptions.of(settings), trusted, spec)
+        model = load_model(folder, kernels, ModelOptions.of(settings), trusted, spec, reading)
     if tiers and model.immovable:
         raise SetupError(f"{tiers[0].name}_cache cannot keep this model's state, since {model.immovable}; leave it out")
     draft_model = _load_draft_model(settings.draft_model, settings, share) if settings.draft_model else None
@@ -83,13 +87,17 @@ def load_engine(
 
 
 def load_shard(
-    settings: Settings, share: ResourceShare, ranks: TensorParallelGroup, shared_weights: SharedWeights | None = None
+    settings: Settings,
+    share: ResourceShare,
+    ranks: TensorParallelGroup,
+    shared_weights: SharedWeights | None = None,
+    reading: Reading = DEFAULT_READING,
 ) -> tuple[Decoder, int]:
     """Return a follower's shard of the model, and the tokens that it has room for. Only the leader has tiers."""
     folder = locate(settings.model, settings.revision)
-    model = Decoder(
-        folder, _kernels(settings, share, folder, shared_weights, None), ModelOptions.of(settings), ranks=ranks
-    )
+    reading = replace(reading, digest_folder=_digest_folder(settings))
+    kernels = _kernels(settings, share, folder, shared_weights, None, reading)
+    model = Decoder(folder, kernels, ModelOptions.of(settings), ranks=ranks, reading=reading)
     return model, _pool_sizes(model, settings.model_copy(update={"host_cache": 0}), share).tokens
 
 
@@ -123,6 +131,10 @@ def _host_spare(share: ResourceShare) -> int:
     return share.memory_bytes - (charged_bytes(resident) if CAN_SHARE else resident)
 
 
+def _digest_folder(settings: Settings) -> Path:
+    return settings.state_folder / "digests"
+
+
 def _check_devices(share: ResourceShare, degree: int) -> None:
     if share.device == "cuda" and not share.gpu_fraction:
         raise SetupError("device is cuda, but Ray finds no GPU; use --device cpu")
@@ -131,9 +143,15 @@ def _check_devices(share: ResourceShare, degree: int) -> None:
 
 
 def _kernels(
-    settings: Settings, share: ResourceShare, folder: Path, shared_weights: SharedWeights | None, name: str | None
+    settings: Settings,
+    share: ResourceShare,
+    folder: Path,
+    shared_weights: SharedWeights | None,
+    name: str | None,
+    reading: Reading = DEFAULT_READING,
 ) -> Kernels:
-    kernels = select_kernels(share.device, settings.dtype, name or settings.kernels, partial(is_lossless, folder))
+    keeps_values = partial(is_lossless, folder, reading=reading)
+    kernels = select_kernels(share.device, settings.dtype, name or settings.kernels, keeps_values)
     kernels.shared_weights, kernels.shares_pool = shared_weights, shares_pool(settings, share)
     return kernels
 

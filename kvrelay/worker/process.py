@@ -19,6 +19,7 @@ from kvrelay.kernels.shared_memory import CAN_SHARE
 from kvrelay.kernels.shared_weights import SharedWeights
 from kvrelay.kernels.threads import use_threads
 from kvrelay.models.decoder import Decoder
+from kvrelay.models.reading import ProgressWatcher, Reading
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.results import Role
@@ -46,6 +47,7 @@ def start_worker(
     secret: bytes,
     addresses: Sequence[RankAddress] = (),
     spec: ModelSpec | None = None,
+    on_progress: ProgressWatcher | None = None,
 ) -> Worker:
     """Without the model's `spec`, the worker imports transformers to read it."""
     pin(share.pinned_cores)
@@ -55,9 +57,8 @@ def start_worker(
 
     def load(followers: Followers) -> Engine:
         use_threads(share.threads)
-        return load_engine(
-            name, settings, share, followers, spec, SharedWeights(group) if group else None, lender or OWN_CORES
-        )
+        shared_weights = SharedWeights(group) if group else None
+        return load_engine(name, settings, share, followers, spec, shared_weights, lender or OWN_CORES, on_progress)
 
     async def start() -> Worker:
         # UCX opens first, so that an unmet --require-transport fails before the model has to load.
@@ -98,8 +99,8 @@ def start_follower(
     pin(share.pinned_cores)
     required, group = settings.require_transport, _host_group(share, host, secret)
 
-    def load() -> tuple[Decoder, int]:
-        loaded = load_shard(settings, share, ranks, SharedWeights(group) if group else None)
+    def load(*, reading: Reading) -> tuple[Decoder, int]:
+        loaded = load_shard(settings, share, ranks, SharedWeights(group) if group else None, reading)
         gc.freeze()
         return loaded
 
