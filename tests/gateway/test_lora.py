@@ -11,6 +11,8 @@ import pytest
 from kvrelay import InvalidRequestError, UnavailableError
 from kvrelay.api import lora
 from kvrelay.distributed.messages import LoadVersion
+from kvrelay.models.config import read_spec
+from kvrelay.models.sites import lora_sites
 from kvrelay.worker.weights import loader as weight_loader
 from kvrelay.worker.weights.saved import describe_saved_update
 from tests.support import clusters, families, tiny
@@ -121,6 +123,18 @@ async def test_a_tier_keeps_each_contents_kv_cache_whatever_its_name(serving, fo
         assert [getattr(answer.report.loaded, tier) for answer in answers] == [64] * 5
 
 
+@pytest.mark.slow_after(1)
+@pytest.mark.parametrize("family", ["qwen3_5", "gemma3_text", "gpt_oss", "deepseek_v3"])
+@pytest.mark.parametrize("ranks", [1, 2])
+async def test_each_kind_of_state_is_handed_off_and_kept_for_its_adapter(family, ranks, tmp_path, tmp_path_factory):
+    folder, peer = families.saved(family, tmp_path_factory), families.peer(family)
+    save_adapter(peer, tmp_path, target_modules=[f"model.{module}" for module in lora_sites(read_spec(folder))])
+    expected = {name: peft_tokens(peer, path, PROMPT, LENGTH) for name, path in ((None, None), ("a", tmp_path))}
+    async with cluster_with(folder, {"a": tmp_path}, prefill_tp=ranks, decode_tp=ranks) as cluster:
+        for _ in ("cold", "cached"):
+            await ask_all(cluster.client, expected, **SPLIT)
+
+
 async def test_a_draft_model_changes_no_token(serving, expected, multi_head_folder):
     async with serving("abcd", prefill=0, speculation="auto", draft_model=str(multi_head_folder)) as cluster:
         await ask_all(cluster.client, expected)
@@ -197,6 +211,31 @@ async def test_a_load_that_one_worker_cannot_make_changes_nothing(serving, folde
             await client.load_lora("b", folders["b"])
         await eventually(lambda: in_memory(cluster) == [1, 1, 1], "the others dropped it")
         assert await answer_of(client, "a") == expected["a"]
+
+
+async def test_an_upload_that_breaks_off_changes_nothing(serving, folders, expected):
+    def interrupt(sent, size):
+        raise RuntimeError("the caller gave up")
+
+    async with serving("a") as cluster:
+        with pytest.raises(RuntimeError, match="gave up"):
+            await cluster.client.load_lora("a", folders["b"], on_progress=interrupt)
+        await eventually(lambda: not find_files(cluster.state, "weights/*/incoming-*"), "the upload was deleted")
+        assert await answer_of(cluster.client, "a") == expected["a"]
+
+
+async def test_a_worker_that_cannot_get_an_adapter_serves_only_the_others(serving, expected):
+    async with serving("ab", prefill=0) as cluster:
+        client = cluster.client
+        await cluster.start("prefill-0", spare_bytes=lambda: 100_000)
+        await eventually(lambda: in_memory(cluster) == [2, 1], "it had the smaller adapter")
+
+        async def says_why():
+            return "prefill-0 is getting the adapter b; last time" in " ".join((await client.status()).missing)
+
+        await eventually(says_why, "the status named what it lacks")
+        answers = await ask_all(client, {name: expected[name] for name in "ab"}, route="remote")
+        assert [answer.report.route for answer in answers] == ["remote", "local"]
 
 
 async def test_deleting_a_context_purges_it_under_every_adapter(serving, expected):

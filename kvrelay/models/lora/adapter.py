@@ -7,7 +7,6 @@ from hashlib import sha256
 from pathlib import Path
 from typing import NamedTuple
 
-import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
@@ -16,8 +15,9 @@ from kvrelay.errors import ModelError
 from kvrelay.kernels.lora import Adapter, LowRank
 from kvrelay.models.checkpoint import unwrapped
 from kvrelay.models.decoder import Decoder
+from kvrelay.models.hub import ADAPTER_FILE
 from kvrelay.models.lora.config import LoraConfig, read_lora_config
-from kvrelay.models.lora.files import ADAPTER_FILE, CONFIG_FILE, VERSION_PREFIX, adapter_files
+from kvrelay.models.lora.files import CONFIG_FILE, VERSION_PREFIX, adapter_files
 from kvrelay.models.model import Model
 from kvrelay.models.sites import LoraSite, module_name
 
@@ -34,7 +34,7 @@ UNSUPPORTED_MODULES = {
 
 
 class Update(NamedTuple):
-    """One module's tensors in float32. peft adds `scaling * x @ a.T @ b.T` to the module's output."""
+    """One module's tensors as they are stored. peft adds `scaling * x @ a.T @ b.T` to the module's output."""
 
     a: Tensor
     b: Tensor
@@ -48,7 +48,6 @@ class PeftAdapter:
         adapter_files(folder)
         self._config = read_lora_config(folder)
         self._updates = _pair_factors(_read_tensors(folder / ADAPTER_FILE), self._config)
-        self.parameters = sum(update.a.numel() + update.b.numel() for update in self._updates.values())
         self.version = VERSION_PREFIX + _digest(self._updates)
         """This covers all that changes the model's output, and nothing else. It enters cache keys."""
 
@@ -102,9 +101,9 @@ def _pair_factors(tensors: Mapping[str, Tensor], config: LoraConfig) -> dict[str
             raise ModelError(f"{ADAPTER_FILE} has several adapters for {match['module']}; save one at a time")
         if tensor.ndim != 2 or not tensor.is_floating_point():
             raise ModelError(f"{name} should be a matrix of floats, not {tensor.dtype} of shape {tuple(tensor.shape)}")
-        factors[match["module"]][match["factor"]] = values = tensor.float()
-        if not values.isfinite().all():
+        if not tensor.float().isfinite().all():
             raise ModelError(f"{name} has a NaN or an infinity")
+        factors[match["module"]][match["factor"]] = tensor
     if not factors:
         raise ModelError(f"{ADAPTER_FILE} has no tensors for the language model")
     return {module: _update(module, factors[module], config) for module in sorted(factors)}
@@ -135,7 +134,7 @@ def _digest(updates: Mapping[str, Update]) -> str:
     digest = sha256()
     for module, (a, b, scaling) in updates.items():
         digest.update(f"{module} {list(a.shape)} {list(b.shape)} {scaling.hex()}\0".encode())
-        digest.update(a.numpy().tobytes() + b.numpy().tobytes())
+        digest.update(a.float().numpy().tobytes() + b.float().numpy().tobytes())
     return digest.hexdigest()
 
 
@@ -156,12 +155,10 @@ def _site_of(module: str, update: Update, model: Decoder) -> LoraSite:
 
 def _shard(module: str, update: Update, site: LoraSite, model: Decoder) -> LowRank:
     device, dtype = model.kernels.device, model.kernels.dtype
-    a, b = update.a.to(dtype), (update.b * update.scaling).to(dtype)
+    a, b = update.a.float().to(dtype), (update.b.float() * update.scaling).to(dtype)
     if not (a.isfinite().all() and b.isfinite().all()):
         raise ModelError(f"the values of {module} in the adapter, once scaled, are too large for {dtype}")
     # The copies keep neither the file nor the other ranks' parts in memory.
-    a, b = (
-        part.to(device, copy=True, memory_format=torch.contiguous_format)
-        for part in (a[:, site.inputs], b[site.outputs])
-    )
+    a = a[:, site.inputs].to(device, copy=True).contiguous()
+    b = b[site.outputs].to(device, copy=True).contiguous()
     return LowRank(a, b, site.first_output)

@@ -1,6 +1,7 @@
 """The files of an adapter, and the version that names their content. This module does not import torch."""
 
 import json
+import math
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
@@ -32,6 +33,13 @@ def adapter_files(folder: Path) -> list[Path]:
     except (OSError, SafetensorError) as error:
         raise ModelError(f"cannot read {tensors}, which may be truncated: {error}") from error
     return files
+
+
+def count_parameters(folder: Path) -> int:
+    """This reads only the file's header, so an adapter that is too large for a worker is never brought into memory."""
+    _, file = adapter_files(folder)
+    with safe_open(file, framework="numpy") as tensors:
+        return sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.offset_keys())
 
 
 def read_config_text(file: Path) -> str:

@@ -17,7 +17,7 @@ from kvrelay.engine.engine import Engine
 from kvrelay.errors import LinkError, ModelError, SetupError
 from kvrelay.models.checkpoint import write_index
 from kvrelay.models.lora.adapter import PeftAdapter
-from kvrelay.models.lora.files import is_adapter
+from kvrelay.models.lora.files import count_parameters, is_adapter
 from kvrelay.models.quantization.footprint import loaded_bytes
 from kvrelay.models.update_validation import validate_new_weights
 from kvrelay.protocol import messages
@@ -243,8 +243,10 @@ class WeightLoader:
         return Staged(new.fingerprint.weights, partial(self._engine.add_version, new, self._compute))
 
     async def _read_adapter(self, folder: Path) -> Staged:
-        model, read = self._engine.model, await self._off_loop(partial(PeftAdapter, folder))
-        self._check_memory(read.parameters * model.kernels.dtype.itemsize, "the adapter takes {}")
+        model = self._engine.model
+        parameters = await self._off_loop(partial(count_parameters, folder))
+        self._check_memory(parameters * model.kernels.dtype.itemsize, "the adapter takes {}")
+        read = await self._off_loop(partial(PeftAdapter, folder))
         adapter = await self._off_loop(partial(read.for_model, model))
 
         async def install() -> None:
