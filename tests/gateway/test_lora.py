@@ -13,6 +13,7 @@ from kvrelay.api import lora
 from kvrelay.distributed.messages import LoadVersion
 from kvrelay.models.config import read_spec
 from kvrelay.models.sites import lora_sites
+from kvrelay.routing.costs import CHUNK_TOKENS
 from kvrelay.worker.weights import loader as weight_loader
 from kvrelay.worker.weights.saved import describe_saved_update
 from tests.support import clusters, families, tiny
@@ -28,6 +29,7 @@ from tests.support.clusters import (
     until_ready,
     watch_steps,
 )
+from tests.support.engines import fix_costs
 from tests.support.updates import detached_gateway, find_files
 
 MODEL = tiny.random_model(num_key_value_heads=4)
@@ -133,6 +135,23 @@ async def test_each_kind_of_state_is_handed_off_and_kept_for_its_adapter(family,
     async with cluster_with(folder, {"a": tmp_path}, prefill_tp=ranks, decode_tp=ranks) as cluster:
         for _ in ("cold", "cached"):
             await ask_all(cluster.client, expected, **SPLIT)
+
+
+async def test_a_pipeline_and_a_prefix_copy_keep_to_the_adapter(serving, folders, monkeypatch):
+    monkeypatch.setattr("kvrelay.engine.stage_restore.MIN_PATIENCE_S", 60)
+    monkeypatch.setattr("kvrelay.gateway.pipeline.COPY_RESERVE_TIMEOUT_S", 60)
+    prompt = tiny.prompt(3 * CHUNK_TOKENS + 100, "pipeline")
+    async with serving("ab", pipelines=True) as cluster:
+        for name, worker in cluster.workers.items():  # A tiny model is done before a pipeline could start.
+            fix_costs(worker.engine, step_s=1e-3, token_s=1e-3, pair_s=1e-9)
+            cluster.service.gateway.workers[name].costs = worker.engine.scheduler.costs
+        for name in "ab":
+            pipelined = await cluster.client.generate(prompt, model=name, max_tokens=4, **GREEDY)
+            copied = await cluster.client.generate(prompt, model=name, max_tokens=4, route="stay", **GREEDY)
+            assert pipelined.choices == copied.choices
+            assert copied.choices[0].token_ids == peft_tokens(MODEL, folders[name], prompt, 4)
+            assert (len(pipelined.report.prefill_workers), pipelined.usage.cached_tokens) == (2, 0)
+            assert copied.report.wire_bytes > 0
 
 
 async def test_a_draft_model_changes_no_token(serving, expected, multi_head_folder):

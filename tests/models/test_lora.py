@@ -5,13 +5,14 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 from kvrelay.errors import ModelError
 from kvrelay.kernels.batch import Span
 from kvrelay.models.lora.adapter import PeftAdapter
 from kvrelay.models.lora.base_model import check_base_model
 from kvrelay.models.lora.config import LoraConfig
-from tests.support import families, tiny
+from tests.support import families, quantized, tiny
 from tests.support.adapters import edit_config, edit_tensors, save_adapter, with_adapter
 from tests.support.engines import load
 
@@ -32,12 +33,12 @@ def last_logits(model, folder):
 
 
 @torch.no_grad()
-def assert_matches_peft(model, peer, folder, peers_folder=None):
+def assert_matches_peft(model, peer, folder, peers_folder=None, tolerance=2e-3):
     expected, plain = (
         with_adapter(peer, one)(torch.tensor([PROMPT])).logits[0, -1] for one in (peers_folder or folder, None)
     )
-    assert (expected - plain).abs().max() > 0.05
-    torch.testing.assert_close(last_logits(model, folder), expected, atol=2e-3, rtol=0)
+    assert (expected - plain).abs().max() > 0.2
+    torch.testing.assert_close(last_logits(model, folder), expected, atol=tolerance, rtol=0)
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +78,14 @@ def test_each_other_family_takes_an_adapter_on_all_its_sites(name, tmp_path, tmp
     model, peer = load(families.saved(name, tmp_path_factory)), families.peer(name)
     targets = [f"model.{site}" for site in model.lora_sites]
     assert_matches_peft(model, peer, save_adapter(peer, tmp_path, target_modules=targets))
+
+
+@pytest.mark.parametrize("name", ["awq", "gptq in activation order"])
+def test_an_adapter_applies_to_quantized_weights(name, original, tmp_path):
+    packed, dense = quantized.write(tmp_path, name)
+    assert_matches_peft(
+        load(packed), transformers.AutoModelForCausalLM.from_pretrained(dense), original, tolerance=0.02
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
