@@ -3,6 +3,10 @@
 This needs a process of its own, in which Triton is not interpreting.
 """
 
+import re
+import subprocess
+import tempfile
+
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -33,3 +37,19 @@ def compile_launches(capability):
     triton.JITFunction.__getitem__ = compile_only
     torch.set_flush_denormal(True)  # No kernel runs, so results are uninitialized memory.
     return compiled
+
+
+def described(kernel):
+    with tempfile.NamedTemporaryFile() as cubin:
+        cubin.write(kernel.asm["cubin"])
+        cubin.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
+    # The weights are unpacked before the last product. If their layout is wrong, threads exchange them there.
+    before_products = kernel.asm["ptx"].rpartition("mma")[0]
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "exchanges": len(re.findall(r"st\.shared|stmatrix|shfl", before_products)),
+    }

@@ -1,36 +1,16 @@
 """Compiles a quantized layer and FP8 attention in bfloat16, for the compute capability given. It prints JSON."""
 
 import json
-import re
-import subprocess
 import sys
-import tempfile
 
 import torch
-import triton
-from absent_gpu import compile_launches
+from absent_gpu import compile_launches, described
 
 from kvrelay.bench.gpu.random_models import SERVED_FORMATS
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.gpu.device import Gpu
 from kvrelay.kernels.gpu.layers import TritonKernels
 from kvrelay.kernels.interface import AttentionSpec, LinearSpec
-
-
-def described(kernel):
-    with tempfile.NamedTemporaryFile() as cubin:
-        cubin.write(kernel.asm["cubin"])
-        cubin.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name], text=True)
-    # The weights are unpacked before the last product. If their layout is wrong, threads exchange them there.
-    before_products = kernel.asm["ptx"].rpartition("mma")[0]
-    return {
-        "name": kernel.name,
-        "shared": kernel.metadata.shared,
-        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "exchanges": len(re.findall(r"st\.shared|stmatrix|shfl", before_products)),
-    }
-
 
 capability, shared_bytes, cpu = int(sys.argv[1]), int(sys.argv[2]), torch.device("cpu")
 compiled = compile_launches(capability)

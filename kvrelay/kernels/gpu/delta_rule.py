@@ -36,8 +36,6 @@ class DeltaShape(NamedTuple):
     taps: int
     padded_key_dim: int
     padded_value_dim: int
-    columns: int
-    """A program takes this many columns of a head's matrix."""
     channels: int
     projected_width: int
     head_stride: int
@@ -122,35 +120,39 @@ def scan_chunks(
     slots: tl.tensor,
     outputs: tl.tensor,
     S: tl.constexpr,
+    COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    """Advance each long sequence over its rows but drafts."""
+    """Advance each long sequence over its rows but drafts.
+
+    Every product is transposed, so that the state is a left operand, which Hopper's tensor cores take from registers.
+    """
     await_previous_kernel(USE_PDL)
     first_row, _, stored, slot, has_state = read_recurrence(recurrences + 5 * tl.program_id(2))
     if stored <= MOST_STEPPED_ROWS:
         return
-    column, head = tl.program_id(0) * S.columns + tl.arange(0, S.columns), tl.program_id(1)
+    column, head = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1)
     matrix, in_matrix = _matrix(slots, slot, head, column, S)
-    state, token = tl.load(matrix, only_if(has_state, in_matrix), 0.0), tl.arange(0, CHUNK)
-    values = mixed + 2 * S.key_heads * S.key_dim + head * S.value_dim + column[None, :]
+    state, token = tl.trans(tl.load(matrix, only_if(has_state, in_matrix), 0.0)), tl.arange(0, CHUNK)
+    values = mixed + 2 * S.key_heads * S.key_dim + head * S.value_dim + column[:, None]
     for first in range(0, stored, CHUNK):
         row, live = first_row + first + token, first + token < stored
-        own, inside = row * S.value_heads + head, live[:, None] & (column < S.value_dim)[None, :]
+        own, inside = row * S.value_heads + head, live[None, :] & (column < S.value_dim)[:, None]
         token_decay = tl.load(rates + 2 * own, live, 0.0)
-        log_decay, whole_decay = tl.cumsum(token_decay, 0)[:, None], tl.sum(token_decay)
+        log_decay, whole_decay = tl.cumsum(token_decay, 0)[None, :], tl.sum(token_decay)
         queries, keys = _queries_and_keys(mixed, row, live, head, S)
         inverse = tl.load(solved + own[:, None] * 2 * CHUNK + token[None, :], live[:, None], 0.0)
         scores = tl.load(solved + (own[:, None] * 2 + 1) * CHUNK + token[None, :], live[:, None], 0.0)
-        errors = tl.load(values + row[:, None] * S.channels, inside, 0.0)
-        errors -= tl.exp(log_decay) * tl.dot(keys, state, input_precision=PRECISION)
-        corrections = tl.dot(inverse, errors, input_precision=PRECISION)
-        result = tl.exp(log_decay) * tl.dot(queries, state, input_precision=PRECISION)
-        result = tl.dot(scores, corrections, result, input_precision=PRECISION)
-        tl.store(outputs + own[:, None] * S.value_dim + column[None, :], result, inside)
+        errors = tl.load(values + row[None, :] * S.channels, inside, 0.0)
+        errors -= tl.exp(log_decay) * tl.dot(state, tl.trans(keys), input_precision=PRECISION)
+        result = tl.exp(log_decay) * tl.dot(state, tl.trans(queries), input_precision=PRECISION)
+        corrections = tl.dot(errors, tl.trans(inverse), input_precision=PRECISION)
+        result = tl.dot(corrections, tl.trans(scores), result, input_precision=PRECISION)
+        tl.store(outputs + own[None, :] * S.value_dim + column[:, None], result, inside)
         corrections *= tl.exp(whole_decay - log_decay)
-        state = tl.dot(tl.trans(keys), corrections, state * tl.exp(whole_decay), input_precision=PRECISION)
-    tl.store(matrix, state, in_matrix)
+        state = tl.dot(corrections, keys, state * tl.exp(whole_decay), input_precision=PRECISION)
+    tl.store(matrix, tl.trans(state), in_matrix)
 
 
 @triton.jit
@@ -161,6 +163,7 @@ def step_tokens(
     slots: tl.tensor,
     outputs: tl.tensor,
     S: tl.constexpr,
+    COLUMNS: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """Advance each sequence over the rows that `scan_chunks` has left. The slot gets the state before the drafts."""
@@ -169,7 +172,7 @@ def step_tokens(
     scanned = tl.where(stored > MOST_STEPPED_ROWS, stored, 0)
     if scanned == count:
         return
-    column, head = tl.program_id(0) * S.columns + tl.arange(0, S.columns), tl.program_id(1)
+    column, head = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.program_id(1)
     matrix, in_matrix = _matrix(slots, slot, head, column, S)
     state, key = tl.load(matrix, only_if(has_state | (scanned > 0), in_matrix), 0.0), tl.arange(0, S.padded_key_dim)
     queries = mixed + head // (S.value_heads // S.key_heads) * S.key_dim + key

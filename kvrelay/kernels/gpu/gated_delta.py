@@ -18,7 +18,7 @@ from kvrelay.kernels.interface import GatedDeltaSpec
 
 L2_EPS = tl.constexpr(reference_delta.L2_EPS)
 # None of these sizes has been tuned on a GPU.
-ROWS_PER_PROGRAM, COLUMNS_PER_PROGRAM = 8, 32
+ROWS_PER_PROGRAM, SCANNED_COLUMNS, STEPPED_COLUMNS = 8, 64, 32
 
 
 class TritonGatedDelta:
@@ -56,7 +56,6 @@ class TritonGatedDelta:
         )
 
         outputs = slots.new_empty(rows, spec.value_heads * spec.value_dim)
-        by_sequence = triton.cdiv(spec.value_dim, shape.columns), spec.value_heads, len(recurrences)
         if tiles := len(batch.prefill_tiles):
             chunk = delta_rule.CHUNK.value
             solved = slots.new_empty(rows, spec.value_heads, 2, chunk)
@@ -65,10 +64,14 @@ class TritonGatedDelta:
             delta_rule.solve_chunks[spec.value_heads, TILE_TOKENS // chunk, tiles](
                 batch.prefill_tiles, mixed, rates, solved, shape, precision, **launch
             )
-            delta_rule.scan_chunks[by_sequence](
-                recurrences, mixed, rates, solved, slots, outputs, shape, precision, num_stages=2, **launch
+            columns = min(SCANNED_COLUMNS, shape.padded_value_dim)
+            delta_rule.scan_chunks[triton.cdiv(spec.value_dim, columns), spec.value_heads, len(recurrences)](
+                recurrences, mixed, rates, solved, slots, outputs, shape, columns, precision, num_stages=2, **launch
             )
-        delta_rule.step_tokens[by_sequence](recurrences, mixed, rates, slots, outputs, shape, **launch)
+        columns = min(STEPPED_COLUMNS, shape.padded_value_dim)
+        delta_rule.step_tokens[triton.cdiv(spec.value_dim, columns), spec.value_heads, len(recurrences)](
+            recurrences, mixed, rates, slots, outputs, shape, columns, **launch
+        )
 
         y = torch.empty_like(outputs, dtype=projected.dtype)
         _gated_norm[rows, triton.cdiv(spec.value_heads, ROWS_PER_PROGRAM)](
@@ -87,7 +90,6 @@ class TritonGatedDelta:
             taps=len(self._taps),
             padded_key_dim=padded(spec.key_dim),
             padded_value_dim=padded(spec.value_dim),
-            columns=min(COLUMNS_PER_PROGRAM, padded(spec.value_dim)),
             channels=len(spec.convolution),
             projected_width=projected.shape[1],
             head_stride=slots.shape[2:].numel(),

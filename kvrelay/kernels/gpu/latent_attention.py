@@ -3,9 +3,13 @@
 cuBLAS applies the key weights to the queries, and the value weights to each head's weighted sum of latents. In between,
 all heads attend to the same latents, which serve as both keys and values. The tiles and key ranges are those of
 attention.py, so a CUDA graph can replay the launches.
+
+The kernel computes `latents @ queries.T`, because Hopper's tensor cores need 64 rows on the left and only 16 columns on
+the right. The sums of 64 queries would not fit in registers.
 """
 
 import math
+from typing import NamedTuple
 
 import torch
 import triton
@@ -16,11 +20,22 @@ from kvrelay.kernels.batch import TILE_TOKENS, Batch
 from kvrelay.kernels.gpu.attention import as_operand, merge_partials
 from kvrelay.kernels.gpu.device import Gpu, await_previous_kernel
 from kvrelay.kernels.gpu.fp8 import from_cache, to_fp8_bits
-from kvrelay.kernels.gpu.kv_store import MIN_DOT_SIZE, load_with_rope, padded
+from kvrelay.kernels.gpu.kv_store import load_with_rope, padded
 from kvrelay.kernels.interface import LatentAttentionSpec
 
-# None of these sizes has been tuned on a GPU.
-MOST_QUERIES, KEYS_AT_ONCE, MERGED_AT_ONCE = 64, 32, 16
+
+class Tile(NamedTuple):
+    """A program's queries, the keys that it takes at once, and its warps."""
+
+    queries: int
+    keys: int
+    warps: int
+
+
+# None of these sizes has been tuned on a GPU. WIDE needs Hopper, and FP8 pages spill registers in it.
+WIDE, NARROW, FLOAT32 = Tile(32, 64, 4), Tile(32, 32, 8), Tile(16, 16, 8)
+WIDE_SHARED_BYTES = 200 << 10
+STAGES, MERGED_AT_ONCE = 3, 16
 
 
 class TritonLatentAttention:
@@ -35,14 +50,12 @@ class TritonLatentAttention:
             "ROPE": spec.rope_dim,
             "PADDED_ROPE": padded(spec.rope_dim),
         }
-        # Shared memory holds the queries, and two stages of keys.
-        fitting = gpu.shared_bytes // ((padded(spec.latent_dim) + padded(spec.rope_dim)) * spec.keys.itemsize)
-        self._keys_at_once = KEYS_AT_ONCE if fitting >= MOST_QUERIES + 3 * KEYS_AT_ONCE else MIN_DOT_SIZE
-        self._most_queries = MOST_QUERIES if self._keys_at_once == KEYS_AT_ONCE else MIN_DOT_SIZE
+        self._tile = WIDE if gpu.shared_bytes >= WIDE_SHARED_BYTES and not spec.attention.fp8_cache else NARROW
+        if spec.keys.dtype == torch.float32:
+            self._tile = FLOAT32
 
     def store(self, qkv: Tensor, batch: Batch, pages: Tensor) -> None:
         norm = self._spec.latent_norm
-        pages = pages.view(torch.uint8) if self._spec.attention.fp8_cache else pages
         _store_latent[(batch.rows,)](
             batch.positions, batch.first_block_of_row, norm.weight, norm.eps, **self._arguments(qkv, batch, pages)
         )
@@ -60,31 +73,29 @@ class TritonLatentAttention:
     def _mix_latents(self, absorbed: Tensor, qkv: Tensor, batch: Batch, pages: Tensor) -> Tensor:
         """Return each head's weighted sum of latents, which has the shape of `absorbed`: [rows, heads, latent_dim]."""
         spec, mixed = self._spec.attention, torch.empty_like(absorbed)
-        pages = pages.view(torch.uint8) if spec.fp8_cache and not self._gpu.has_fp8 else pages
         common = self._arguments(qkv, batch, pages) | {"absorbed": absorbed, "scale": spec.scale * math.log2(math.e)}
-        common |= {"HEADS": spec.heads, "HEAD_DIM": spec.head_dim, "KEYS": self._keys_at_once}
+        common |= {"HEADS": spec.heads, "HEAD_DIM": spec.head_dim, "KEYS": self._tile.keys}
+        common |= {"num_warps": self._tile.warps, "num_stages": STAGES}
         if tiles := len(batch.prefill_tiles):
-            grid = triton.cdiv(TILE_TOKENS * spec.heads, self._most_queries), tiles
-            _attend_to_latents[grid](batch.prefill_tiles, mixed, None, **common | _launch(self._most_queries))
+            grid = triton.cdiv(TILE_TOKENS * spec.heads, self._tile.queries), tiles
+            _attend_to_latents[grid](batch.prefill_tiles, mixed, None, QUERIES=self._tile.queries, **common)
         key_ranges = batch.key_ranges_within(None)
         if ranges := len(key_ranges):
             partials = qkv.new_empty(ranges, *absorbed.shape[1:], dtype=torch.float32)
             lse = qkv.new_empty(ranges, spec.heads, dtype=torch.float32)
-            queries = min(self._most_queries, padded(spec.heads))
+            queries = min(self._tile.queries, padded(spec.heads))
             grid = triton.cdiv(spec.heads, queries), ranges
-            _attend_to_latents[grid](key_ranges, partials, lse, **common | _launch(queries))
+            _attend_to_latents[grid](key_ranges, partials, lse, QUERIES=queries, **common)
             sizes = spec.heads, self._spec.latent_dim, padded(self._spec.latent_dim), MERGED_AT_ONCE
             _merge_ranges[spec.heads, ranges](key_ranges, partials, lse, mixed, *sizes, **self._gpu.launch)
         return mixed
 
     def _arguments(self, qkv: Tensor, batch: Batch, pages: Tensor) -> dict[str, object]:
+        if self._spec.attention.fp8_cache:  # Triton would not prefetch a tile of its own FP8 type that has two uses.
+            pages = pages.view(torch.uint8)
         tensors = {"qkv": qkv.contiguous(), "pages": pages, "blocks": batch.blocks, "cos": batch.cos, "sin": batch.sin}
         shape = {"QKV_WIDTH": qkv.shape[1], "BLOCK_TOKENS": pages.shape[3], "PAIRS": batch.cos.shape[1]}
         return {**tensors, **shape, **self._sizes, **self._gpu.launch}
-
-
-def _launch(queries: int) -> dict[str, int]:
-    return {"QUERIES": queries, "num_warps": 4 if queries == MIN_DOT_SIZE else 8, "num_stages": 2}
 
 
 @triton.jit
@@ -169,16 +180,17 @@ def _attend_to_latents(
     column, rope_column = tl.arange(0, PADDED_LATENT)[None, :], tl.arange(0, PADDED_ROPE)[None, :]
     row, position = first_row + query // HEADS, start + query // HEADS
     live = position < end
-    inside = live[:, None] & (column < LATENT)
-    queries = tl.load(absorbed + (first_row * HEADS + query)[:, None] * LATENT + column, inside, 0.0)
+    output = tl.arange(0, PADDED_LATENT)[:, None]
+    inside = live[None, :] & (output < LATENT)
+    queries = tl.load(absorbed + (first_row * HEADS + query)[None, :] * LATENT + output, inside, 0.0)
     queries = as_operand(queries.to(tl.float32), qkv, pages)
     rope_heads = qkv + row * QKV_WIDTH + (query % HEADS + 1) * HEAD_DIM - ROPE
     rope_queries = load_with_rope(rope_heads, row, live, cos, sin, None, 0.0, ROPE, PADDED_ROPE, PAIRS)
-    rope_queries = as_operand(rope_queries, qkv, pages)
+    rope_queries = as_operand(tl.trans(rope_queries), qkv, pages)
 
     row_max = tl.full((QUERIES,), -1e30, tl.float32)
     total = tl.zeros((QUERIES,), tl.float32)
-    acc = tl.zeros((QUERIES, PADDED_LATENT), tl.float32)
+    acc = tl.zeros((PADDED_LATENT, QUERIES), tl.float32)
     for key_tile in range(first_tile, end_tile):
         key = key_tile * KEYS + tl.arange(0, KEYS)
         block = tl.load(blocks + key // BLOCK_TOKENS, key < end, 0).to(tl.int64)
@@ -188,17 +200,17 @@ def _attend_to_latents(
         rope_keys = from_cache(
             tl.load(slots + LATENT + rope_column, written & (rope_column < ROPE), 0.0), queries.dtype
         )
-        scores = tl.dot(queries, tl.trans(latents), input_precision="ieee")
-        scores = tl.dot(rope_queries, tl.trans(rope_keys), scores, input_precision="ieee")
-        scores = tl.where(key[None, :] <= position[:, None], scores * scale, -float("inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        weights, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
-        acc = tl.dot(weights.to(latents.dtype), latents, acc * rescale[:, None], input_precision="ieee")
-        row_max, total = new_max, total * rescale + tl.sum(weights, 1)
+        scores = tl.dot(latents, queries, input_precision="ieee")
+        scores = tl.dot(rope_keys, rope_queries, scores, input_precision="ieee")
+        scores = tl.where(key[:, None] <= position[None, :], scores * scale, -float("inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 0))
+        weights, rescale = tl.exp2(scores - new_max[None, :]), tl.exp2(row_max - new_max)
+        acc = tl.dot(tl.trans(latents), weights.to(latents.dtype), acc * rescale[None, :], input_precision="ieee")
+        row_max, total = new_max, total * rescale + tl.sum(weights, 0)
 
     total = tl.maximum(total, 1e-30)  # A range may have had no keys.
     own = (first_row if lse is None else index.to(tl.int64)) * HEADS + query
-    tl.store(results + own[:, None] * LATENT + column, acc / total[:, None], inside)
+    tl.store(results + own[None, :] * LATENT + output, acc / total[None, :], inside)
     if lse is not None:
         tl.store(lse + own, row_max + tl.log2(total), live)
 
