@@ -137,7 +137,7 @@ def _convolve(
     in_state = tl.where(is_value, 2 * S.key_dim + value_head % GROUP * S.value_dim, part // S.key_heads * S.key_dim)
     exists = column < tl.where(is_value, S.value_dim, S.key_dim)
     total = tl.zeros((ROWS, PADDED_DIM), tl.float32)
-    for tap in tl.static_range(S.taps):
+    for tap in tl.static_range(tl.constexpr(S.taps)):
         back = S.taps - 1 - tap
         inputs = tl.load(projected + (row - back) * S.projected_width + channel, live & exists & (index >= back), 0.0)
         stored = _last_inputs(slots, slot, key_head, back - index, S) + in_state + column
