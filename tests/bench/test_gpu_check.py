@@ -17,18 +17,41 @@ import torch
 from msgspec.structs import replace as replace_fields
 
 import kvrelay
-from kvrelay.bench.gpu import checks, compaction, launches, quantized_kernels, speeds, supervisor, tokens
+from kvrelay.bench.gpu import (
+    checks,
+    compaction,
+    family_kernels,
+    family_models,
+    family_shapes,
+    launches,
+    quantized_kernels,
+    speeds,
+    supervisor,
+    tokens,
+)
 from kvrelay.bench.gpu.supervisor import STAGES, Stage, run_stages
 from kvrelay.bench.gpu.workload import Workload
 from kvrelay.kernels.batch import BatchTables
 from kvrelay.kernels.fixed_batch import FixedBatch
 from kvrelay.kernels.reference import ReferenceKernels
+from tests.support.triton_sources import triton_functions
 
 needs_triton = pytest.mark.skipif(not find_spec("triton") or torch.cuda.is_available(), reason="needs the interpreter")
 
 WITHOUT_RAY = """
 import sys
 sys.modules["ray"] = sys.modules["ucxx"] = None
+"""
+NOTES_INTERPRETED_FUNCTIONS = """
+import os
+
+def exit_with_note(status, exit=os._exit):
+    if interpreter := sys.modules.get("triton.runtime.interpreter"):
+        with open(os.path.join(os.path.dirname(__file__), "interpreted.txt"), "a") as note:
+            note.writelines(f"{fn.__module__}.{fn.__name__} " for fn in interpreter.InterpretedFunction.rewritten_fn)
+    exit(status)
+
+os._exit = exit_with_note
 """
 FAULTY_STAGES = """
 import os, signal, subprocess, sys, time
@@ -54,7 +77,8 @@ def test_a_dry_run_passes_in_a_bare_checkout_without_ray_or_ucxx(tmp_path):
     unbuilt = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(Path(kvrelay.__file__).parent, tmp_path / "checkout" / "kvrelay", ignore=unbuilt)
     # Every process that the check starts inherits the path, and so runs this file first.
-    (tmp_path / "sitecustomize.py").write_text(WITHOUT_RAY + 'sys.modules["kvrelay.kernels._vector"] = None\n')
+    without_build = 'sys.modules["kvrelay.kernels._vector"] = None\n'
+    (tmp_path / "sitecustomize.py").write_text(WITHOUT_RAY + without_build + NOTES_INTERPRETED_FUNCTIONS)
     done = subprocess.run(
         [sys.executable, "-m", "kvrelay.bench.gpu", "--dry-run", "--out", tmp_path / "out"],
         cwd=tmp_path / "checkout",
@@ -74,9 +98,12 @@ def test_a_dry_run_passes_in_a_bare_checkout_without_ray_or_ucxx(tmp_path):
     for count in (1, 64, 256):
         speed = figures["server-speed"][f"{count} streams"]
         assert speed["tpot_ms"] > 0 and speed["memory_floor_ms"] > 0
+    assert not triton_functions() - set((tmp_path / "interpreted.txt").read_text().split()), "no stage runs these"
 
 
-@pytest.mark.parametrize(("stages", "minutes"), [(STAGES[:7], 10), (STAGES[7:9], 10), (STAGES[9:], 3)])
+@pytest.mark.parametrize(
+    ("stages", "minutes"), [(STAGES[:7], 10), (STAGES[7:9], 10), (STAGES[9:10], 3), (STAGES[10:], 10)]
+)
 def test_the_budgets_add_up_to_less_than_the_docs_say(stages, minutes):
     assert sum(stage.budget_s for stage in stages) + supervisor.KILL_WAIT_S < 60 * minutes - 5
 
@@ -118,7 +145,7 @@ def test_the_kernels_stage_notices_lost_pages(tmp_path, untimed):
 
     class CopiesNothing(TritonKernels):
         def copier(self, layers):
-            return SimpleNamespace(copy=lambda *_: None)
+            return SimpleNamespace(copy=lambda *_: None, copy_from_pool=lambda *_: None)
 
     class Faulty(Workload):
         @property
@@ -129,7 +156,10 @@ def test_the_kernels_stage_notices_lost_pages(tmp_path, untimed):
             return CopiesNothing(torch.device("cpu"), torch.float16)
 
     paths = ["restore by kv", "restore by hidden", "copy during prefill"]
-    assert wrong_rows(checks.check_kernels, tmp_path, Faulty) == [f"tiny {path}" for path in paths]
+    assert wrong_rows(checks.check_kernels, tmp_path, Faulty) == [
+        *(f"tiny {path}" for path in paths),
+        "copy between pools",
+    ]
 
 
 @needs_triton
@@ -188,6 +218,78 @@ def test_the_compaction_stage_notices_lost_biases(tmp_path, untimed):
     ]
 
 
+def test_the_family_stage_notices_lost_sinks_and_a_state_that_is_not_stored(tmp_path, untimed):
+    class Careless(ReferenceKernels):
+        def attention(self, spec):
+            return super().attention(replace(spec, sinks=None))
+
+        def gated_delta(self, spec):
+            layer = super().gated_delta(spec)
+            return lambda projected, batch, slots: layer(projected, batch, slots.clone())
+
+    class Faulty(Workload):
+        def kernels(self):
+            return Careless(torch.device("cpu"), torch.float16)
+
+    steps = ("1 streams", "2 streams", "a prefill")
+    assert wrong_rows(family_kernels.check_family_kernels, tmp_path, Faulty) == [
+        *(f"tiny attention, {step}" for step in steps),
+        *(f"gated delta, {step} twice" for step in (*steps, "a draft")),
+    ]
+
+
+def test_every_model_of_the_family_stage_runs_and_shows_a_lost_adapter(tmp_path):
+    """A dry run has only one of them."""
+
+    class LosesAdapters(ReferenceKernels):
+        def adapter(self, updates):
+            return super().adapter({})
+
+    class Faulty(Workload):
+        @classmethod
+        def of(cls, dry_run, scratch):
+            return replace(super().of(dry_run, scratch), family_shapes=family_shapes.REAL)
+
+        def kernels(self):
+            return LosesAdapters(torch.device("cpu"), torch.float16)
+
+    paths = [f"{name} {path}" for name in family_shapes.MODELS for path in ("eagerly", "through graphs")]
+    assert wrong_rows(family_models.check_family_models, tmp_path, Faulty) == paths
+
+
+@needs_triton
+@pytest.mark.parametrize(
+    ("name", "wait"),
+    [
+        *((name, None) for name in family_shapes.MODELS),
+        ("gpt-oss", torch.nonzero),
+        ("gpt-oss", lambda x: x[x > 0]),
+        ("gpt-oss", lambda x: torch.tensor([1], device=x.device)),
+    ],
+)
+def test_a_familys_steps_pass_unless_a_layer_waits_for_the_device(name, wait, tmp_path, monkeypatch):
+    """Only the sampler's kernel is interpreted, since no other's result reaches the host."""
+    from triton.runtime.jit import KernelInterface
+
+    from kvrelay.kernels.gpu.moe import TritonMoE
+
+    def launcher(kernel, grid, launch=KernelInterface.__getitem__):
+        if kernel.fn.__name__ != "_sample":
+            return lambda *_, **__: None
+        return lambda logits, *rest, **keywords: launch(kernel, grid)(torch.zeros_like(logits), *rest, **keywords)
+
+    def stage(workload, report):
+        kernels, counts = workload.kernels(), launches.Counts()
+        counts.count_replays(kernels)
+        model = family_models.build_with_adapter(family_shapes.MODELS[name], kernels)
+        family_models.count_engine_steps(workload, name, model, counts, report)
+
+    monkeypatch.setattr(KernelInterface, "__getitem__", launcher)
+    if wait:
+        monkeypatch.setattr(TritonMoE, "__call__", lambda _, x, residual: (wait(x), x)[1])
+    assert len(wrong_rows(stage, tmp_path)) == (3 if wait else 0)
+
+
 def test_the_tokens_stage_notices_attention_that_sees_no_context(tmp_path):
     class StoresNothing(ReferenceKernels):
         def attention(self, spec):
@@ -203,10 +305,7 @@ def test_the_tokens_stage_notices_attention_that_sees_no_context(tmp_path):
 
 @pytest.mark.slow
 def test_the_stages_without_a_server_need_no_llguidance():
-    modules = ", ".join(
-        f"kvrelay.bench.gpu.{name}"
-        for name in ("checks", "tokens", "launches", "speeds", "quantized_kernels", "quantized_models", "compaction")
-    )
+    modules = ", ".join({stage.function.partition(":")[0] for stage in STAGES} - {"kvrelay.bench.gpu.serving"})
     command = [sys.executable, "-c", f"import sys; sys.modules['llguidance'] = None; import {modules}"]
     assert subprocess.run(command).returncode == 0
 

@@ -13,8 +13,10 @@ from kvrelay.bench.gpu.random_models import ModelConfig, build_decoder
 from kvrelay.bench.gpu.speeds import median_s
 from kvrelay.bench.gpu.stage import Report
 from kvrelay.bench.gpu.workload import Workload
+from kvrelay.cache.pages import LayerState, PageStore
 from kvrelay.engine.persistent_batch import PersistentBatch
 from kvrelay.engine.step import BlockIds, SamplerSetup, ScheduledSequence, Step, step_work
+from kvrelay.kernels.copying import Region
 from kvrelay.kernels.interface import Action, Kernels
 from kvrelay.kernels.reference import ReferenceKernels
 from kvrelay.kernels.sampling import RESULT
@@ -48,6 +50,7 @@ def check_kernels(workload: Workload, report: Report) -> None:
     for name, config in workload.configs.items():
         for path, error, allowed in logit_errors(workload.shallow(config), kernels, tokens):
             report(f"{name} {path}", ok=error <= allowed, rms_error=error, allowed=allowed)
+    report("copy between pools", ok=_copies_between_pools(kernels))
     rows = max(workload.stepped_streams)
     logits = 4 * torch.randn(rows, int(str(workload.grouped_query["vocab_size"])), device=kernels.device)
     for name, sampling in SAMPLINGS.items():
@@ -59,6 +62,17 @@ def check_kernels(workload: Workload, report: Report) -> None:
         same &= np.isclose(found["logprob"], expected["logprob"], atol=LOGPROB_TOLERANCE)
         ms = 1000 * median_s(workload, tested)
         report(f"sampler, {name}", ok=bool(same.mean() >= SAMPLED_AGREEMENT), rows=rows, same=int(same.sum()), ms=ms)
+
+
+def _copies_between_pools(kernels: Kernels) -> bool:
+    """A hand-off on one host copies in this way, from a pool that it has mapped."""
+    states = [LayerState(2, 2, 128, kernels.dtype)]
+    source, target = (PageStore(states, 2, kernels.device, copier=kernels.copier) for _ in range(2))
+    [pages] = source.layers
+    pages.normal_()
+    torch.get_device_module(kernels.device).synchronize()
+    target.copy_from_pool([Region(pages.data_ptr(), pages.nbytes)], [0, 1], [1, 0])
+    return torch.equal(target.layers[0], pages.flip(0))
 
 
 def _sampler(kernels: Kernels, logits: Tensor, sampling: Sampling) -> Callable[[], Tensor]:

@@ -40,7 +40,7 @@ class RandomTensors(Tensors):
         noise = torch.randn(shape, generator=generator, device=generator.device)
         if len(shape) == 1:
             return (1 + noise / 10).bfloat16()
-        return noise.mul_(GAINS.get(name.split(".")[-2], 1.0) * shape[1] ** -0.5).bfloat16()
+        return noise.mul_(GAINS.get(name.split(".")[-2], 1.0) * shape[-1] ** -0.5).bfloat16()
 
     def unread(self) -> list[str]:
         return []

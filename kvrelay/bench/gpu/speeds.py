@@ -31,10 +31,7 @@ TEMPERATURE, TOP_P = 0.7, 0.9
 
 def time_device(workload: Workload, report: Report) -> None:
     kernels = workload.kernels()
-    side = workload.matrix_side
-    square = torch.randn(side, side, device=kernels.device, dtype=kernels.dtype)
-    bytes_per_s = memory_rate(workload)
-    flops_per_s = 2 * side**3 / median_s(workload, lambda: square @ square.T)
+    bytes_per_s, flops_per_s = memory_rate(workload), matrix_rate(workload, kernels.dtype)
     report("limits", memory_gb_per_s=bytes_per_s / 1e9, matrix_tflop_per_s=flops_per_s / 1e12)
     _time_decode(workload, build_decoder(workload.grouped_query, kernels), bytes_per_s, report)
     for name, config in workload.configs.items():
@@ -50,6 +47,13 @@ def memory_rate(workload: Workload) -> float:
     )
 
 
+def matrix_rate(workload: Workload, dtype: torch.dtype) -> float:
+    """Return the FLOPs a second of a large matrix product."""
+    side = workload.matrix_side
+    square = torch.randn(side, side, device=workload.device, dtype=dtype)
+    return 2 * side**3 / median_s(workload, lambda: square @ square.T)
+
+
 def memory_floor(model: Decoder, bytes_per_s: float) -> MemoryFloor:
     spec = model.spec
     weight_bytes = (_layer_weights(spec) + spec.vocab_size * spec.hidden_size) * model.kernels.dtype.itemsize
@@ -57,16 +61,18 @@ def memory_floor(model: Decoder, bytes_per_s: float) -> MemoryFloor:
 
 
 def median_s(workload: Workload, work: Callable[[], object]) -> float:
-    """Return the median time of `work`. The first call is left out, since it may compile kernels."""
+    """Return the median time of `work`. On a GPU an untimed call comes first, since it may compile kernels."""
+    if workload.on_gpu:
+        work()
     runtime = torch.get_device_module(workload.device)
     times = []
-    for _ in range(workload.tries + 1):
+    for _ in range(workload.tries):
         runtime.synchronize()
         started = time.perf_counter()
         work()
         runtime.synchronize()
         times.append(time.perf_counter() - started)
-    return median(times[1:])
+    return median(times)
 
 
 def call_s(workload: Workload, kernels: Kernels, calls: Sequence[Callable[[], object]]) -> float:

@@ -40,6 +40,8 @@ STAGES = (
     Stage("quantized-kernels", "kvrelay.bench.gpu.quantized_kernels:check_quantized_kernels", 240),
     Stage("quantized-models", "kvrelay.bench.gpu.quantized_models:check_quantized_models", 340),
     Stage("compaction", "kvrelay.bench.gpu.compaction:check_compaction", 170),
+    Stage("family-kernels", "kvrelay.bench.gpu.family_kernels:check_family_kernels", 330),
+    Stage("family-models", "kvrelay.bench.gpu.family_models:check_family_models", 250),
 )
 DRY_RUN_SLOWDOWN = 4
 """A dry run's budgets are longer by this factor, since it may share a few slow cores with other tests."""

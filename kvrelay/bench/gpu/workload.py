@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 
+from kvrelay.bench.gpu.family_shapes import DRY_RUN, REAL, FamilyShapes
 from kvrelay.bench.gpu.random_models import LLAMA_2_7B, LLAMA_3_8B, ModelConfig
 from kvrelay.errors import SetupError
 from kvrelay.kernels.interface import Kernels
@@ -63,6 +64,8 @@ class Workload:
     attention_shape: tuple[int, int, int] = (32, 8, 128)
     """The heads, the KV heads and the size of each."""
     timed_formats: tuple[str, ...] = ("int8", "fp8", "int4")
+    family_shapes: FamilyShapes = REAL
+    family_rows: tuple[int, ...] = (1, 64, 256, 2048)
 
     @classmethod
     def of(cls, dry_run: bool, scratch: Path) -> Self:
@@ -95,6 +98,8 @@ class Workload:
             uncached_bytes=0,
             attention_shape=(2, 1, 16),
             timed_formats=("int4",),
+            family_shapes=DRY_RUN,
+            family_rows=(6,),
         )
 
     @property
