@@ -10,11 +10,11 @@ from kvrelay.models.decoder import Decoder
 from kvrelay.models.graphs import GraphSizes
 from kvrelay.models.options import ModelOptions
 from tests.gpu.conftest import triton_kernels
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.engines import finish, load, reference, run, submit, tokens_of
 
 
-def replaying_engine(folder, form="kv", **options):
+def replaying_engine(folder, form="kv", pool_tokens=256, **options):
     """Return an engine that has captured its graphs, and a list that grows with each replay."""
     kernels, replays = triton_kernels(torch.float32), []
     record = kernels.new_recorder()
@@ -26,7 +26,7 @@ def replaying_engine(folder, form="kv", **options):
     kernels.new_recorder = lambda: recorder
     model = Decoder(folder, kernels, ModelOptions(form))
     model.graph_sizes = GraphSizes(decode=(1, 4), mixed=(24,))
-    engine = Engine(model, 256, **options)
+    engine = Engine(model, pool_tokens, **options)
     if engine.cache.hidden:
         engine.cache.hidden.smaller_than_kv = False  # A step that keeps hidden states replays no graph.
     model.capture_graphs(engine.executor.pages)
@@ -43,6 +43,21 @@ def test_streams_that_come_and_go_are_replayed_to_the_references_tokens(family, 
     finish(engine)
     assert list(map(tokens_of, events)) == [reference(folder, prompt, max_tokens=count) for prompt, count in requests]
     assert len(replays) == 4
+
+
+@pytest.mark.slow
+def test_graphs_read_windowed_layers_from_their_own_pool(tmp_path):
+    """The stream leaves its first block behind the window, and both graphs have rows of padding."""
+    family, changes = families.TUNED["gemma3_text"]
+    changes = changes | {"num_hidden_layers": 2, "layer_types": changes["layer_types"][:2], "sliding_window": 3}
+    folder = tiny.save(tiny.random_model(family, **changes), tmp_path)
+    engine, replays = replaying_engine(folder, pool_tokens=1024, chunk_tokens=32, overlap=True, window_tokens=1)
+    assert engine.storage.window_blocks < engine.storage.blocks
+    prompts = [tiny.prompt(18, 0), tiny.prompt(2, 1)]
+    events = [submit(engine, prompt, max_tokens=3)[1] for prompt in prompts]
+    finish(engine)
+    assert list(map(tokens_of, events)) == [reference(folder, prompt, max_tokens=3) for prompt in prompts]
+    assert len(replays) == 3
 
 
 def test_a_pool_of_hidden_states_runs_but_is_not_recorded(multi_head_folder):
