@@ -76,7 +76,7 @@ def estimate(profile: WorkerProfile, tokens: int) -> Estimate:
         break_even_bytes_per_s=sent.total / recompute_s,
         hidden_break_even_bytes_per_s=tokens * sizes.hidden / recompute_s if projects_in_time else None,
         pool_tokens=prices.pool_tokens,
-        requests_in_memory=prices.pool_tokens // tokens,
+        requests_in_memory=prices.prompts_held(tokens),
         links=tuple(link_times(prices, tokens, link) for link in slowest_first),
     )
 

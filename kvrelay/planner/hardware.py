@@ -4,9 +4,12 @@ from dataclasses import dataclass
 from math import log, sqrt
 from typing import NamedTuple
 
+from kvrelay.cache.capacity import PoolCosts
 from kvrelay.cache.windows import SlidingWindow, Window, folded_window
 from kvrelay.models.shape import Shape
 from kvrelay.models.shape_weights import WeightBytes
+from kvrelay.planner.simulator.cluster import MAX_SNAPSHOT_SLOTS
+from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import GPU_CHUNK_TOKENS, NO_COMPRESSION, ComputeCosts, LinkCosts, StateSizes
 from kvrelay.routing.work import Sparsity
 from kvrelay.units import format_rate
@@ -16,6 +19,9 @@ BANDWIDTH_SHARE = 0.8
 """The shares of a device's peak rates that it is assumed to sustain."""
 POOL_SHARE = 0.8
 """The KV cache pool's share of the memory that the weights leave. This is a GPU worker's default."""
+SNAPSHOT_SHARE = 0.25
+"""Recurrent state gets up to this share of that memory first, or twice as much if no layer has full attention."""
+MIN_SNAPSHOT_SLOTS = 4
 MAX_WEIGHTS_SHARE = 0.6
 """By default, a worker gets enough devices that the weights take at most this share of their memory."""
 MESSAGE_S = 5e-4
@@ -103,13 +109,27 @@ def state_sizes(shape: Shape, dtype: str, kv_cache_dtype: str = "auto") -> State
     )
 
 
-def pool_tokens(weight_bytes: int, sizes: StateSizes, devices: Devices, prompt_tokens: int) -> int:
-    """Return the pool's capacity. It also holds each prompt's snapshot, and hidden states if they are the smaller."""
-    spare_bytes = max(0.0, devices.memory_bytes - weight_bytes)
-    hidden_bytes = sizes.hidden if sizes.hidden_is_smaller else 0
-    held_bytes = sizes.kv_bytes(0, prompt_tokens) * devices.kv_copies + sizes.snapshot_bytes(prompt_tokens)
-    token_bytes = held_bytes / prompt_tokens + hidden_bytes
-    return int(POOL_SHARE * spare_bytes / token_bytes)
+class Pools(NamedTuple):
+    tokens: int
+    window_tokens: int
+    snapshot_slots: int
+
+
+def pools(weight_bytes: int, sizes: StateSizes, devices: Devices, max_length: int) -> Pools:
+    """Divide the memory that the weights leave as a GPU worker does. Hidden states count if they are the smaller."""
+    spare_bytes, slots = max(0.0, devices.memory_bytes - weight_bytes), 0
+    if sizes.snapshot:
+        share = SNAPSHOT_SHARE if sizes.kv > sizes.windowed else 2 * SNAPSHOT_SHARE
+        slots = max(MIN_SNAPSHOT_SLOTS, min(MAX_SNAPSHOT_SLOTS, int(share * spare_bytes / sizes.snapshot)))
+        spare_bytes = max(0.0, spare_bytes - slots * sizes.snapshot)
+    if not sizes.kv:
+        return Pools(slots * max_length // MIN_SNAPSHOT_SLOTS, 0, slots)
+    token_bytes = round(sizes.kv * devices.kv_copies) + (sizes.hidden if sizes.hidden_is_smaller else 0)
+    window_bytes = token_bytes * sizes.windowed // sizes.kv
+    window = sizes.resume_rule.window
+    costs = PoolCosts(token_bytes - window_bytes, window_bytes, window, max_length, MAX_ADMITTED, GPU_CHUNK_TOKENS)
+    tokens = costs.tokens_within(int(POOL_SHARE * spare_bytes))
+    return Pools(tokens, costs.least_window_tokens(tokens), slots)
 
 
 def compute_costs(shape: Shape, weights: WeightBytes, sizes: StateSizes, devices: Devices) -> ComputeCosts:

@@ -20,6 +20,8 @@ from kvrelay.units import format_bytes, format_rate
 DEFAULT_GPU = "h100"
 DEFAULT_LINK = "100gbit"
 DEFAULT_DTYPE = "bfloat16"
+DEFAULT_MAX_LENGTH = 131_072
+"""The context length of a model whose config sets none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,11 +107,14 @@ def from_presets(shape: Shape, options: HardwareOptions, prompt_tokens: int) -> 
     host_rate = count * pcie.bytes_per_s
     local_link = pcie._replace(bytes_per_s=host_rate).costs()
     host = HostPrices(topology.workers_per_host, topology.link_per == "host", local_link)
+    pools = hardware.pools(weight_bytes, sizes, devices, max(shape.max_positions or DEFAULT_MAX_LENGTH, prompt_tokens))
     return WorkerProfile(
         prices=WorkerPrices(
             compute=hardware.compute_costs(shape, weights, sizes, devices),
             sizes=sizes,
-            pool_tokens=options.pool_tokens or hardware.pool_tokens(weight_bytes, sizes, devices, prompt_tokens),
+            pool_tokens=options.pool_tokens or pools.tokens,
+            window_tokens=None if options.pool_tokens else pools.window_tokens,
+            snapshot_slots=pools.snapshot_slots,
             link=topology.worker_link(adapters[0]).costs(),
             host=host if host.workers > 1 else None,
             tiers=_tiers(options, {"host": (0, host_rate), "disk": (0, LINKS["nvme"].bytes_per_s)}),

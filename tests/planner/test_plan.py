@@ -75,7 +75,7 @@ def test_a_replicated_kv_cache_crosses_a_link_once(trace):
     assert network["kv"] == pytest.approx(5e-4 + size / 50e9)
     assert drive["kv"] == pytest.approx(size / 7.45e9, rel=0.02)
     assert answer["break_even_bytes_per_s"] == pytest.approx(size / answer["recompute_s"])
-    assert f"ready {network['recompute'] / network['auto']:.0f}x sooner" in " ".join(answer["summary"])
+    assert f"ready {network['recompute'] / network['auto']:.1f}x sooner" in " ".join(answer["summary"])
     [shipped] = (row["outcome"] for row in answer["simulation"]["policies"] if row["policy"] == "always-transfer")
     assert shipped["wire_bytes"] == pytest.approx(1500 * answer["bytes_per_token"]["kv"], rel=0.05)
 

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvrelay.bench.load.workload import Request, poisson, scaled
+from kvrelay.cache.windows import FoldedWindow, SlidingWindow
 from kvrelay.engine.admission import decide_admissions
 from kvrelay.engine.engine import Engine
 from kvrelay.models.shape import find_shape
@@ -29,6 +30,13 @@ from tests.support.engines import load, step, submit
 
 COSTS = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=4e-7, stream_s=1e-3, context_s=3e-6, project_s=7e-5)
 SIZES = StateSizes(kv=1000, hidden=2000, value_bytes=2, compression=NO_COMPRESSION)
+KINDS = {
+    "mixed windows": replace(SIZES, hidden=0, windowed=800, window=SlidingWindow(128)),
+    "only windows": replace(SIZES, hidden=0, windowed=1000, window=SlidingWindow(128)),
+    "hybrid": replace(SIZES, hidden=0, snapshot=300_000),
+    "only recurrent": replace(SIZES, kv=0, hidden=0, snapshot=300_000),
+    "retention": replace(SIZES, hidden=0, snapshot=250_000, windowed=1000, window=FoldedWindow(256, 64)),
+}
 
 
 def cluster(workers=1, prefill=0, policy="kvrelay", slos=None, **prices):
@@ -147,33 +155,37 @@ def test_a_request_longer_than_the_pool_is_refused_and_counts_as_a_miss():
     assert (outcome.refused, outcome.slo_share, outcome.routes) == (1, 0.5, {"local": 1})
 
 
-@settings(max_examples=150, deadline=None)
+@settings(max_examples=200, deadline=None)
 @given(
     seed=st.integers(0, 10**6),
     policy=st.sampled_from(get_args(Policy)),
     byte_s=st.sampled_from([1e-12, 1e-6, 1e-5]),
     pool_tokens=st.sampled_from([3584, 8192, 10**6]),
     slos=st.sampled_from([SLOs(), SLOs(1, 0.03)]),
-    hidden=st.sampled_from([500, 2000]),
+    sizes=st.sampled_from([SIZES, replace(SIZES, hidden=500), *KINDS.values()]),
+    snapshot_slots=st.sampled_from([4, 512]),
+    window_tokens=st.sampled_from([16, None]),
     tier_bytes=st.sampled_from([0, 10**5, 10**7]),
     knows_lengths=st.booleans(),
 )
 def test_every_request_ends_and_nothing_stays_held(
-    seed, policy, byte_s, pool_tokens, slos, hidden, tier_bytes, knows_lengths
+    seed, policy, byte_s, pool_tokens, slos, sizes, snapshot_slots, window_tokens, tier_bytes, knows_lengths
 ):
     draw = random.Random(seed)
     requests = [
         shared(at_s, *draw.choices(range(2), k=draw.randint(0, 6)), output=draw.choice([1, 2, 300]))
         for at_s in sorted(draw.uniform(0, draw.choice([0, 5, 60])) for _ in range(30))
     ]
-    prices = {"link": LinkCosts(5e-4, byte_s, 1e-9), "pool_tokens": pool_tokens, "sizes": replace(SIZES, hidden=hidden)}
+    prices = {"link": LinkCosts(5e-4, byte_s, 1e-9), "pool_tokens": pool_tokens, "sizes": sizes}
+    prices |= {"snapshot_slots": snapshot_slots, "window_tokens": window_tokens}
     tiers = {"disk": TierPrices(tier_bytes, LinkCosts(1e-4, 1e-6))} if tier_bytes else {}
     simulated = cluster(4, 0 if policy == "colocated" else 2, policy, slos, tiers=tiers, **prices)
     attempts, gateway = simulate(requests, replace(simulated, knows_lengths=knows_lengths, threshold_tokens=1000))
     assert len(attempts) == 30 and all(0 < attempt.ttft_s <= attempt.seconds for attempt in attempts)
     for name, worker in gateway.workers.items():
         assert worker.view([], True) == WorkerView(name, name.split("-")[0], COSTS, free_tokens=pool_tokens)
-        assert not (worker.scheduler.cache.pool.held or worker.scheduler.sequences or gateway.inflight)
+        assert not any(group.pool.held for group in worker.scheduler.cache.groups.values())
+        assert not (worker.scheduler.sequences or gateway.inflight)
     assert not any(link.sending.payloads or link.receiving.payloads for link in gateway.network.links)
 
 

@@ -9,9 +9,10 @@ from msgspec.structs import replace
 
 from kvrelay.engine.events import Generated
 from kvrelay.engine.sequence import Purpose
+from kvrelay.planner.simulator.cache import FullyKeyedTokens, TraceTokens
 from kvrelay.planner.simulator.gateway import InflightPrefix, SimulatedGateway
 from kvrelay.planner.simulator.traffic import Arrival
-from kvrelay.planner.simulator.worker import SimulatedWorker, TraceTokens
+from kvrelay.planner.simulator.worker import SimulatedWorker
 from kvrelay.protocol.job import Fetched, Job, JobEvent, Offered, Reserved, Sampling, Settled
 from kvrelay.results import Route
 from kvrelay.routing.load_tracker import LinkLoad
@@ -159,8 +160,12 @@ class SimulatedAttempt:
             if event.tokens[-1].finish:
                 self._post(job.id, Finished(), delay_s)
 
-        keys = self.arrival.keys[: length // self._gateway.block_tokens]
-        worker.submit(job, purpose, TraceTokens(length, keys), self.arrival.output_tokens, on_event)
+        block_tokens = self._gateway.block_tokens
+        keys = self.arrival.keys[: length // block_tokens]
+        tokens = TraceTokens(length, keys)
+        if worker.scheduler.cache.rule.has_end_state:
+            tokens = FullyKeyedTokens(length, keys, self._name, block_tokens)
+        worker.submit(job, purpose, tokens, self.arrival.output_tokens, on_event)
 
     def _post(self, job: str, event: object, after_s: float) -> None:
         def receive() -> None:

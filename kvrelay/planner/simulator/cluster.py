@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from kvrelay.results import RestoreMethod, TierName
+from kvrelay.routing.chunks import MAX_ADMITTED
 from kvrelay.routing.costs import BATCH_CLASSES, ComputeCosts, LinkCosts, StateSizes
 from kvrelay.routing.views import SLOs
 
 Policy = Literal["kvrelay", "colocated", "always-transfer", "threshold"]
+MAX_SNAPSHOT_SLOTS = 2 * MAX_ADMITTED
+"""A GPU worker has at most a slot and a snapshot for each sequence that it can admit."""
 
 
 class TierPrices(NamedTuple):
@@ -31,12 +34,25 @@ class WorkerPrices:
     """A decode step takes this multiple of its price in `compute`, for each `batch_class`."""
     sizes: StateSizes
     pool_tokens: int
+    window_tokens: int | None = None
+    """The size of the windowed layers' pool. None stands for `pool_tokens`."""
+    snapshot_slots: int = MAX_SNAPSHOT_SLOTS
+    """Only a model with recurrent state has these."""
     link: LinkCosts
     """All that a worker sends shares one such link, and all that it receives shares another."""
     host: HostPrices | None = None
     """None if every transfer between workers crosses `link`."""
     tiers: Mapping[TierName, TierPrices] = field(default_factory=dict)
     """The fastest tier is first."""
+
+    def prompts_held(self, tokens: int) -> int:
+        """Return how many prompts of this length the pools hold at once."""
+        counts = [self.pool_tokens // tokens]
+        if self.window_tokens and (windowed := self.sizes.windowed_tokens(0, tokens)):
+            counts.append(self.window_tokens // windowed)
+        if self.sizes.snapshot_bytes(tokens):
+            counts.append(self.snapshot_slots)
+        return min(counts)
 
 
 @dataclass(frozen=True, kw_only=True)

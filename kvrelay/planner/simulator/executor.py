@@ -134,7 +134,7 @@ class SimulatedExecutor:
     def _schedule(self) -> Step | None:
         scheduler = self._scheduler
         # A stream in flight cannot be preempted, so those that the scheduler may pick are returned first.
-        if (lacking := len(scheduler.admitted) - len(self._held) - scheduler.cache.pool.available) > 0:
+        if (lacking := len(scheduler.admitted) - len(self._held) - scheduler.cache.available) > 0:
             self._return_early({victim.job.id for victim in islice(preemption_order(scheduler.admitted), lacking)})
         # The scheduler's prices follow the last step, as a server's do. They also make up for the held tokens.
         costs, factor = self._costs, self._factor

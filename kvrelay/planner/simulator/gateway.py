@@ -70,7 +70,7 @@ class SimulatedGateway:
 
     def place(self, arrival: Arrival) -> tuple[Placement, bool]:
         """Return the best placement, and whether the prompt yields to later ones."""
-        cached = self._indexes["pool"].cached_tokens(arrival.keys)
+        cached = self._resumable_tokens("pool", arrival.keys)
         request = RoutingRequest(
             prompt_tokens=arrival.prompt_tokens,
             output_tokens=arrival.output_tokens if self.cluster.knows_lengths else self.lengths.expected,
@@ -82,6 +82,9 @@ class SimulatedGateway:
         options = place(request, self._view(arrival, yields=False))
         yields = cannot_meet_ttft_slo(options, self.cluster.slos)
         return (place(request, self._view(arrival, yields)) if yields else options)[0], yields
+
+    def _resumable_tokens(self, level: Level, keys: list[bytes]) -> dict[str, int]:
+        return self._indexes[level].resumable_tokens(keys, self.cluster.worker.sizes.resume_rule)
 
     def _forced_route(self, arrival: Arrival, cached: dict[str, int]) -> Route | None:
         match self.cluster.policy:
@@ -95,7 +98,7 @@ class SimulatedGateway:
     def _tier_hits(self, keys: list[bytes]) -> dict[str, TierHit]:
         best: dict[str, TierHit] = {}
         for tier, prices in self.cluster.worker.tiers.items():
-            for name, tokens in self._indexes[tier].cached_tokens(keys).items():
+            for name, tokens in self._resumable_tokens(tier, keys).items():
                 if name not in best or tokens > best[name].tokens:
                     best[name] = TierHit(tier, tokens, prices.costs)
         return best

@@ -74,7 +74,7 @@ class SimulatedReceiver:
             costs = costs._replace(byte_s=costs.byte_s * sharers)
         fetches, pending_bytes = {}, 0.0
         for fetch, position in self._positions.items():
-            size = self._bytes(fetch, fetch.end - position)
+            size = self._bytes(fetch, position, fetch.end)
             size += (self._arrives_at - now) / costs.byte_s if fetch is self._sending else 0.0
             fetches[fetch] = FetchProgress(size, position - fetch.start)
             pending_bytes += size
@@ -83,8 +83,15 @@ class SimulatedReceiver:
         link = LinkState("simulated", costs, now, pending_bytes, 1, {"kv": blocks, "hidden": blocks})
         self._on_progress(RestoreProgress(link, fetches, arrived))
 
-    def _bytes(self, fetch: Fetch, tokens: int) -> float:
-        return tokens * (self._sizes.hidden if fetch.form == "hidden" else self._sizes.kv)
+    def _bytes(self, fetch: Fetch, start: int, end: int) -> float:
+        sizes = self._sizes
+        if fetch.form == "snapshot":
+            return sizes.snapshot if start < end else 0
+        if fetch.form == "hidden":
+            return (end - start) * sizes.hidden
+        # The fetch's own window starts at a simulated block, which may be far larger than the server's.
+        window_start = self._source.tokens - sizes.windowed_tokens(0, self._source.tokens)
+        return (end - start) * (sizes.kv - sizes.windowed) + max(0, end - max(start, window_start)) * sizes.windowed
 
     def _send(self) -> None:
         source = self._source
@@ -93,12 +100,12 @@ class SimulatedReceiver:
         fetch = next((fetch for fetch, position in self._positions.items() if position < source.writing), None)
         if fetch is None:
             return
-        end = min(fetch.end, source.writing)
-        size = self._bytes(fetch, end - self._positions[fetch])
+        end = fetch.end if fetch.form == "snapshot" else min(fetch.end, source.writing)
+        size = self._bytes(fetch, self._positions[fetch], end)
         self._positions[fetch], self._sending = end, fetch
         self._on_cpu_time(size * self._costs.receiving_byte_s)
         # Layers leave as they are written, so KV cache that is being computed arrives no sooner than its step ends.
-        self._arrives_at = source.writing_until if end > source.written else 0.0
+        self._arrives_at = source.writing_until if min(end, source.tokens) > source.written else 0.0
         for port in self._ports:
             port.free_at = max(port.free_at, self._clock.now) + size * self._costs.byte_s
             port.payloads += 1

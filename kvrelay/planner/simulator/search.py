@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from math import inf, sqrt
+from math import ceil, inf, sqrt
 from statistics import fmean, median
 
 from kvrelay.planner.simulator.cluster import Cluster, Policy
@@ -207,7 +207,7 @@ def _work_s(traffic: Traffic, cluster: Cluster) -> tuple[float, float]:
     stream_s = costs.row_s(context)
     attended, tpot_slo_s = costs.sparsity.context(context), cluster.slos.tpot_s or inf
     in_time = bisect_right(range(1, MAX_ADMITTED + 1), tpot_slo_s, key=lambda n: costs.decode_s(n, n * attended))
-    streams = max(1, min(cluster.worker.pool_tokens / context, in_time))
+    streams = max(1, min(cluster.worker.prompts_held(ceil(context)), in_time))
     return prefill_s, steps * (stream_s + costs.pass_s(streams) / streams)
 
 

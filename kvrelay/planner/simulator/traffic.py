@@ -11,6 +11,8 @@ from kvrelay.cache.keys import BLOCK_TOKENS
 
 BLOCKS_PER_PROMPT = 16
 REORDER_PLACES = 32
+KEY_END = b"\0"
+"""`state_key` changes a key's last byte, so that byte must not be what tells two blocks apart."""
 
 
 class Arrival(NamedTuple):
@@ -63,7 +65,7 @@ def paged(requests: Sequence[Request]) -> Traffic:
             )
             if last >= len(request.block_ids):
                 break
-            key = known.setdefault((key, request.block_ids[first : last + 1]), len(known).to_bytes(5))
+            key = known.setdefault((key, request.block_ids[first : last + 1]), len(known).to_bytes(5) + KEY_END)
             keys.append(key)
         reusable = (len(keys) - (len(known) - earlier)) * block_tokens
         arrivals.append(Arrival(request.at_s, request.prompt_tokens, request.output_tokens, keys, reusable))

@@ -1,16 +1,14 @@
 """A simulated worker: the server's scheduler, with a simulated executor and simulated transfers around it."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 
-from kvrelay.cache.keys import Form, TokenChain
-from kvrelay.cache.manager import KVCacheManager
-from kvrelay.cache.tree import NO_PARENT, BlockTree
 from kvrelay.engine import events
 from kvrelay.engine.lifecycle import SchedulerConfig
 from kvrelay.engine.scheduler import Scheduler
 from kvrelay.engine.sequence import Purpose
 from kvrelay.engine.step import ScheduledSequence
+from kvrelay.planner.simulator.cache import TraceTokens, new_cache, write_through
 from kvrelay.planner.simulator.clock import Clock
 from kvrelay.planner.simulator.cluster import Cluster
 from kvrelay.planner.simulator.executor import Answer, Latencies, SimulatedExecutor
@@ -23,23 +21,6 @@ from kvrelay.routing.prefixes import Level, PrefixIndex
 from kvrelay.routing.views import WorkerView
 
 Listener = Callable[[JobEvent | events.Generated], None]
-
-
-class TraceTokens(TokenChain):
-    """A trace has no tokens. It gives a length, and the keys of the first blocks, which others may share."""
-
-    def __init__(self, length: int, keys: list[bytes]) -> None:
-        self.length = length
-        self.keys = keys
-
-    def extend(self, tokens: Iterable[int]) -> None:
-        self.length += len(list(tokens))
-
-    def append(self, token: int) -> None:
-        self.length += 1
-
-    def slice(self, start: int, end: int) -> tuple[int, ...]:
-        return ()
 
 
 class SimulatedWorker:
@@ -64,18 +45,7 @@ class SimulatedWorker:
         self._exports: dict[str, Source] = {}
         self._receivers: dict[str, SimulatedReceiver] = {}
 
-        blocks = prices.pool_tokens // block_tokens
-        cache = KVCacheManager(
-            blocks,
-            hidden_blocks=blocks if prices.sizes.hidden_is_smaller else 0,
-            hidden_is_smaller=prices.sizes.hidden_is_smaller,
-            tiers={
-                tier: BlockTree(tier_prices.capacity_bytes, partial(_index_change, indexes[tier], name))
-                for tier, tier_prices in prices.tiers.items()
-            },
-            block_tokens=block_tokens,
-        )
-        cache.pool.on_change = partial(indexes["pool"].note, name)
+        cache = new_cache(name, prices, block_tokens, indexes)
         config = SchedulerConfig(cluster.slos.tpot_s)
         self.scheduler = Scheduler(cache, prices.compute, prices.sizes, clock.read, config)
         self._executor = SimulatedExecutor(
@@ -151,7 +121,8 @@ class SimulatedWorker:
                 source = Source(tokens, tokens, tokens)
                 self._open_receiver(job, source, Path((self._tier_ports[tier],), self._prices.tiers[tier].costs))
             case events.Offload():
-                self._offload(request)
+                write_through(self.scheduler.cache, self._prices.sizes, request)
+                self.scheduler.finish_offload(request)
 
     def _open_receiver(self, job: str, source: Source, path: Path) -> None:
         on_progress = partial(self._on_restore_progress, job)
@@ -171,20 +142,3 @@ class SimulatedWorker:
         source.written, source.writing, source.writing_until = scheduled.start, scheduled.end, ends_at
         if source.on_step:
             source.on_step()
-
-    def _offload(self, offload: events.Offload) -> None:
-        """Write blocks through to every tier. That takes no simulated time."""
-        cache, sizes, keys = self.scheduler.cache, self._prices.sizes, offload.keys
-        form: Form = "hidden" if sizes.hidden_is_smaller else "kv"
-        block_bytes = cache.block_tokens * (sizes.hidden if form == "hidden" else sizes.kv)
-        for tree in cache.tiers.values():
-            stored = tree.matched_blocks(keys)
-            if stored > offload.first:
-                tree.touch(keys[stored - 1], offload.cost)
-            for block in range(stored, len(keys)):
-                tree.add(keys[block], keys[block - 1] if block else NO_PARENT, form, block_bytes, offload.cost)
-        self.scheduler.unpin(offload.pinned)
-
-
-def _index_change(index: PrefixIndex, worker: str, key: bytes, _: object, held: bool) -> None:
-    index.note(worker, key, held)
