@@ -9,12 +9,16 @@ import torch
 
 from kvrelay.kernels.threads import use_threads
 from kvrelay.models.checkpoint import Checkpoint
+from kvrelay.models.families import FAMILIES
+from kvrelay.models.hub import read_json
 from kvrelay.models.reading import DEFAULT_READING, CopyReaders, Reading, copy_id
 from kvrelay.models.tensor_file import FLOAT_TYPES, StoredTensor
 from kvrelay.models.weights import SKIPPED_TENSORS
 
-KEPT_IN_FLOAT32 = re.compile(r".*\.(e_score_correction_bias|A_log|dt_bias|linear_attn\.norm\.weight|sinks)")
-"""The tuned back end keeps these in float32 under any dtype: a router's bias, sinks, and parts of the delta rule."""
+KEPT_IN_FLOAT32 = re.compile(r".*\.e_score_correction_bias")
+"""A router's bias stays in float32 under any dtype."""
+TUNED_IN_FLOAT32 = re.compile(r".*\.(A_log|dt_bias|linear_attn\.norm\.weight|sinks)")
+"""So do sinks and parts of the delta rule, but only in a tuned family. transformers would round Mamba's `A_log`."""
 WEIGHT_SCALES = re.compile(r".*(\.scales|\.weight_scale|_scale_inv)")
 """A quantized weight's scales keep their own type under any dtype."""
 
@@ -25,11 +29,13 @@ def is_lossless(folder: Path, dtype: torch.dtype, reading: Reading = DEFAULT_REA
     Only tensors of another dtype are read, each by one rank. The first value that would be rounded ends its search.
     """
     checkpoint = Checkpoint(folder, prefix="")
+    exact = [SKIPPED_TENSORS, KEPT_IN_FLOAT32, WEIGHT_SCALES]
+    if str(read_json(folder / "config.json").get("model_type")) in FAMILIES:
+        exact.append(TUNED_IN_FLOAT32)
     doubtful = [
         tensor
         for name, tensor in checkpoint.tensors.items()
-        if FLOAT_TYPES.get(tensor.kind, dtype) != dtype
-        and not any(pattern.fullmatch(name) for pattern in (SKIPPED_TENSORS, KEPT_IN_FLOAT32, WEIGHT_SCALES))
+        if FLOAT_TYPES.get(tensor.kind, dtype) != dtype and not any(pattern.fullmatch(name) for pattern in exact)
     ]
     is_rounded = threading.Event()
 

@@ -54,6 +54,13 @@ def test_the_values_decide_and_not_their_type(tmp_path):
     assert not is_lossless(tmp_path, BF16)
 
 
+@pytest.mark.parametrize(("model_type", "is_kept"), [("qwen3_next", True), ("mamba2", False)])
+def test_a_decay_rate_widens_only_a_model_whose_back_end_would_round_it(tmp_path, model_type, is_kept):
+    tiny.edit_config(saved(tmp_path, BF16), model_type=model_type)
+    tiny.edit_tensors(tmp_path, lambda tensors: tensors.update({"model.mixer.A_log": torch.tensor([1.001])}))
+    assert is_lossless(tmp_path, BF16) == is_kept
+
+
 def test_tensors_that_are_never_rounded_do_not_widen_the_model(tmp_path):
     names = ("_orig_mod.v_head.summary.bias", "model.rotary_emb.inv_freq", "model.mlp.gate.e_score_correction_bias")
     tiny.edit_tensors(saved(tmp_path, BF16), lambda tensors: tensors.update({n: torch.tensor([1.001]) for n in names}))
