@@ -36,6 +36,12 @@ def test_a_setting_that_the_layers_lack_falls_to_the_general_back_end(tmp_path, 
     assert named in spec_of(tmp_path, model_type, **settings).why
 
 
+@pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "gemma3_text", "qwen3_next", "qwen3_5_moe_text"])
+def test_a_bias_setting_that_transformers_ignores_for_the_family_is_ignored(tmp_path, model_type):
+    spec = spec_of(tmp_path, model_type, attention_bias=True, mlp_bias=True)
+    assert not spec.mlp_bias and spec.qkv_bias == spec.out_bias == (model_type != "mixtral")
+
+
 @pytest.mark.parametrize(
     ("model_type", "settings", "named"),
     [

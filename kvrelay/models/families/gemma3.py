@@ -38,6 +38,7 @@ class Gemma3(Family):
             embedding_scale=config.hidden_size**0.5,
             norm_offset=1.0,
             query_key_norm=True,
+            mlp_bias=False,
         )
 
     def layer(self, spec: ModelSpec, index: int) -> LayerLayout:

@@ -37,6 +37,9 @@ class Mixtral(Family):
         return llama_spec(
             config,
             layers=attention_layers(config, [config.sliding_window] * config.num_hidden_layers),
+            qkv_bias=False,
+            out_bias=False,
+            mlp_bias=False,
             experts=read_experts(config, config.num_local_experts, config.intermediate_size),
         )
 

@@ -20,6 +20,7 @@ class Qwen3MoE(Family):
             config,
             layers=attention_layers(config, [config.sliding_window] * config.num_hidden_layers),
             query_key_norm=True,
+            mlp_bias=False,
             experts=read_qwen_experts(config),
         )
 

@@ -53,6 +53,7 @@ def hybrid_spec(config: Any, **changes: Any) -> ModelSpec:
         norm_offset=1.0,
         query_key_norm=True,
         gated_attention=True,
+        mlp_bias=False,
         delta=delta,
         **changes,
     )
