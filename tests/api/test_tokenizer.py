@@ -2,6 +2,7 @@
 
 import io
 import json
+import logging
 import random
 
 import pytest
@@ -136,3 +137,11 @@ def test_a_long_text_that_just_fits_is_accepted(wordy_folder):
     assert tokenizer.encode(prompt, len(tokens) + 1) == tokens
     with pytest.raises(ContextLengthError, match=f"has {len(tokens)} tokens"):
         tokenizer.encode(prompt, len(tokens))
+
+
+def test_a_family_that_transformers_lacks_loads_its_tokenizer_without_a_warning(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    tiny.edit_config(tiny.save(tiny.random_model("qwen3"), tmp_path), model_type="brumby")
+    caplog.clear()
+    assert load_tokenizer(tmp_path, False).encode("a") == [tiny.BOS, ord("a")]
+    assert not caplog.text

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken
-from transformers import AutoTokenizer, LlamaTokenizer, TokenizersBackend
+from transformers import CONFIG_MAPPING, AutoTokenizer, LlamaTokenizer, PreTrainedConfig, TokenizersBackend
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from kvrelay.errors import ModelError
@@ -34,7 +34,12 @@ def load_tokenizer(folder: Path, trust_code: bool) -> Any:
         raise ModelError(f"{folder} has no tokenizer: expected one of {expected}; --tokenizer may name another folder")
     try:
         # Where mistral-common is installed, transformers would pick its tokenizer, which has no chat template.
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_code, mistral_format=False)
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder,
+            config=_config_of_unknown_type(folder, trust_code),
+            trust_remote_code=trust_code,
+            mistral_format=False,
+        )
         # DeepSeek's byte-level tokenizers name LlamaTokenizer, which transformers 5.17 rebuilds as SentencePiece.
         if type(tokenizer).__name__ == "LlamaTokenizer" and _is_byte_level(folder / "tokenizer.json"):
             return TokenizersBackend.from_pretrained(folder)
@@ -49,6 +54,18 @@ def ordinary_tokens(tokenizer: Any) -> dict[int, str]:
     """Return the spelling of each token that is not an added one."""
     added = tokenizer.added_tokens_decoder
     return {token: text for text, token in tokenizer.get_vocab().items() if token not in added}
+
+
+def _config_of_unknown_type(folder: Path, trust_code: bool) -> PreTrainedConfig | None:
+    """Return a generic config if transformers has no class for the folder's model, as for `brumby`.
+
+    AutoTokenizer would build the same, but with a warning that the model is not supported.
+    """
+    raw_config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    model_type = raw_config.get("model_type")
+    if model_type is None or model_type in CONFIG_MAPPING or (trust_code and raw_config.get("auto_map")):
+        return None
+    return PreTrainedConfig(model_type=model_type, tokenizer_class=raw_config.get("tokenizer_class"))
 
 
 def _is_byte_level(file: Path) -> bool:
