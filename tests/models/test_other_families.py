@@ -22,7 +22,7 @@ from tests.support.tiny import UP, edit_tensors
 
 PROMPT = tiny.prompt(100, "other families")
 CASES = [(name, kernels) for name in FAMILIES for kernels in (KERNEL_SETS if name in TUNED else ["auto"])]
-RECURRENT = {"qwen3_next", "qwen3_5", "qwen3_5_moe", "lfm2", "mamba", "mamba2", "rwkv"}
+RECURRENT = {"qwen3_next", "qwen3_5", "qwen3_5_moe", "brumby", "lfm2", "mamba", "mamba2", "rwkv"}
 
 
 @pytest.mark.slow_after(2)

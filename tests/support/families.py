@@ -6,6 +6,7 @@ import torch
 
 from tests.support import tiny
 from tests.support.engines import transformers_greedy
+from tests.support.retention import random_brumby
 
 LATENT = {"kv_lora_rank": 24, "qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 10, "num_key_value_heads": 4}
 EXPERTS = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 24, "first_k_dense_replace": 1}
@@ -55,6 +56,7 @@ TUNED = {
         | {"rope_parameters": MULTIMODAL_ROPE | {"partial_rotary_factor": 0.5}},
     ),
     "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID | QWEN_EXPERTS | SHARED_EXPERT),
+    "brumby": ("brumby", {"head_dim": 6, "num_attention_heads": 6, "hidden_size": 72, "switch_over_seq_len": 32}),
 }
 """Two ranks can split each of these."""
 GENERAL = {
@@ -77,8 +79,10 @@ ONE_OF_EACH = [name for name in TUNED if not name.startswith("deepseek")] + ["de
 
 @functools.cache
 def peer(name, seed=0):
-    """transformers' own model."""
+    """Return transformers' own model. It has no `brumby`, so that one is the tests' quadratic form."""
     family, changes = FAMILIES[name]
+    if family == "brumby":
+        return random_brumby(seed, **changes)
     model = tiny.random_model(family, seed, **changes)
     for buffer_name, buffer in model.named_buffers():
         if buffer_name.endswith("e_score_correction_bias"):
