@@ -154,9 +154,16 @@ class KVCacheManager:
 
     def grow(self, allocation: Allocation, position: int, length: int) -> bool:
         """Make room for a sequence of `length` tokens to go on from `position`. Return whether that was possible."""
+        if self.is_out_of_slots(allocation, length):
+            return False
+        if self.recurrent:
+            self.recurrent.grow(allocation, length)
         table = allocation.tables["kv"]
         fits = length <= len(table.blocks) * self.block_tokens or self.pool.grow(table, self.blocks_for(length))
         return fits and (self.windows is None or self.windows.grow(allocation, position, length))
+
+    def is_out_of_slots(self, allocation: Allocation, length: int) -> bool:
+        return self.recurrent is not None and self.recurrent.is_out_of_slots(allocation, length)
 
     def room_end(self, allocation: Allocation, position: int) -> int:
         """Return the position up to which a step that starts at this one has blocks to write."""

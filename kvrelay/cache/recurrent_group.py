@@ -6,7 +6,7 @@ from kvrelay.cache.warm import WarmOwner
 
 
 class RecurrentGroup(LayerGroup):
-    """Each sequence works in one block, which is called its slot. One that never gets recurrent state has none.
+    """Each sequence works in one block, which is called its slot. It gets that once it has any recurrent state.
 
     That state cannot be cut at a token. So a prefix is reusable only up to a block at whose end a snapshot was taken,
     and the snapshot is cached under that block's key. A sequence that starts from a snapshot keeps it pinned until its
@@ -28,6 +28,15 @@ class RecurrentGroup(LayerGroup):
         if source := self._snapshot_of(hit):
             allocation.copy_sources["snapshot"] = self.pool.allocate(source, 1), 0
         if self._needs_slot(allocation, hit, start):
+            allocation.tables["snapshot"] = self.pool.allocate([], 1)
+
+    def is_out_of_slots(self, allocation: Allocation, length: int) -> bool:
+        """Return whether a sequence of this length reaches its first fold, and finds every slot taken."""
+        return not self.pool.available and self._lacks_slot(allocation, length)
+
+    def grow(self, allocation: Allocation, length: int) -> None:
+        """Give a sequence of this length its slot, if it has come to need one. One must be available."""
+        if self._lacks_slot(allocation, length):
             allocation.tables["snapshot"] = self.pool.allocate([], 1)
 
     def lend(self, allocation: Allocation) -> None:
@@ -93,10 +102,17 @@ class RecurrentGroup(LayerGroup):
     def _snapshot_of(self, hit: list[bytes]) -> list[bytes]:
         return hit[-1:] if self._rule.has_snapshot(len(hit) * self._block_tokens) else []
 
+    def _lacks_slot(self, allocation: Allocation, length: int) -> bool:
+        return not allocation.tables["snapshot"].blocks and self._needs_slot_at(allocation, length)
+
     def _needs_slot(self, allocation: Allocation, hit: list[bytes], start: int) -> bool:
         if allocation.access == "read":
             return start > len(hit) and self._rule.has_snapshot(start * self._block_tokens)
-        return self._rule.has_snapshot(allocation.max_length)
+        return self._needs_slot_at(allocation, allocation.tokens.length)
+
+    def _needs_slot_at(self, allocation: Allocation, length: int) -> bool:
+        """A stream asks for room only once for each block, so it needs its slot for all of the block that it is in."""
+        return self._rule.has_snapshot(min(length + -length % self._block_tokens, allocation.max_length))
 
     def _can_cache(self, allocation: Allocation, end: int) -> bool:
         return not end % self._block_tokens and allocation.shareable and self._rule.has_snapshot(end)

@@ -171,7 +171,7 @@ def _exceeds_background_share(newcomer: Sequence, hit: int, admitted: list[Seque
         return True
     if (windows := cache.windows) and sum(min(n, windows.stream_blocks) for n in unshared) > windows.pool.size // 2:
         return True
-    slots = sum(cache.rule.has_snapshot(other.max_length) for other in [*others, newcomer.allocation])
+    slots = sum(cache.rule.has_snapshot(other.prompt_length) for other in [*others, newcomer.allocation])
     return cache.recurrent is not None and slots > 1 and slots >= cache.recurrent.pool.size // 2
 
 

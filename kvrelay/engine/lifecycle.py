@@ -85,8 +85,7 @@ class Lifecycle:
             while sequence.state in RUNNING and not self.grow(sequence):
                 if self._end_expendable():
                     continue
-                # The victim may be the sequence itself. An offer with none waits for pinned window blocks.
-                victim = next(preemption_order(self.admitted), None)
+                victim = self._victim_for(sequence)
                 if victim is None or victim.scheduled:
                     left_out |= {sequence, victim or sequence}
                     break
@@ -102,6 +101,12 @@ class Lifecycle:
         if blocked and any(map(awaits_prefill_worker, self.admitted)):
             self._refuse_waiting_offers()
         return self._ready([s for s in self.admitted if s not in left_out] if left_out else self.admitted)
+
+    def _victim_for(self, sequence: Sequence) -> Sequence | None:
+        """Return whom to preempt for a sequence that cannot grow. An offer with none waits for pinned window blocks."""
+        if self._cache.is_out_of_slots(sequence.allocation, sequence.next_length):
+            return sequence  # A slot's owner would lose its state. This one waits at the front of the queue instead.
+        return next(preemption_order(self.admitted), None)
 
     def _rewind_after_residuals(self) -> set[Sequence]:
         """Rewind the sequences whose residual has arrived. Return those that must first leave their step."""
@@ -136,7 +141,7 @@ class Lifecycle:
         """Make room for all of a sequence's tokens, for one that a step in flight is sampling, and for a draft."""
         self._warm.expire()
         allocation, position = sequence.allocation, sequence.next_position
-        if not self._cache.grow(allocation, position, max(sequence.tokens.length, position + 1) + drafted):
+        if not self._cache.grow(allocation, position, sequence.next_length + drafted):
             return False
         sequence.stream_blocks = sequence.block_ids
         sequence.capacity = self._cache.room_end(allocation, position)

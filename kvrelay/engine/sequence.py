@@ -109,6 +109,11 @@ class Sequence:
         return self.scheduled.end if self.scheduled else self.computed
 
     @property
+    def next_length(self) -> int:
+        """Its number of tokens, counting one that a step in flight is sampling."""
+        return max(self.tokens.length, self.next_position + 1)
+
+    @property
     def is_compacting(self) -> bool:
         """Whether it lacks a segment of its compacted context."""
         return self.job.recipe is not None and self.computed < self.job.recipe.slots

@@ -245,7 +245,7 @@ class RandomEvents(RuleBasedStateMachine):
         parts = [part for step in worker.in_flight for part in step.sequences]
         for user in [*parts, *worker.fetches, *worker.exports.values()]:
             own = worker.sequence(user.job).block_ids
-            assert (user.blocks.kv, user.blocks.snapshot) == (own.kv[: len(user.blocks.kv)], own.snapshot)
+            assert user.blocks.kv == own.kv[: len(user.blocks.kv)] and user.blocks.snapshot in (own.snapshot, ())
             writes_hidden = user not in parts or user.start < user.hidden_end
             assert user.blocks.hidden == own.hidden or not writes_hidden
 
