@@ -11,7 +11,6 @@ from kvrelay.api.auth import Caller
 from kvrelay.api.limits.inputs import InputLimiter
 from kvrelay.api.request import ContextOptions
 from kvrelay.api.tokenization.tokenizer import Tokenizer
-from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.errors import InvalidRequestError, invalid
 from kvrelay.gateway.contexts.content import Version
 from kvrelay.gateway.contexts.purger import ContextPurger
@@ -21,6 +20,7 @@ from kvrelay.gateway.contexts.store_client import StoreClient
 from kvrelay.gateway.directory import Directory
 from kvrelay.gateway.gateway import Gateway
 from kvrelay.results import Context, ContextUsage
+from kvrelay.routing.costs import StateSizes
 from kvrelay.settings import Settings
 
 CONTEXTS_PER_TURN = 1000
@@ -63,7 +63,7 @@ class Contexts:
         await self.store.call(ContextStore.check, write, name)
 
     async def add(self, write: Write, options: ContextOptions, weights: str) -> Context:
-        arguments = (write, options.name, options.ttl_seconds, self.purger.holders(weights), self._block_bytes)
+        arguments = (write, options.name, options.ttl_seconds, self.purger.holders(weights), self._sizes)
         context = await self.store.call(ContextStore.add, *arguments)
         self._note_rendered(context.id, context.version)
         return context
@@ -71,7 +71,7 @@ class Contexts:
     async def change(self, write: Write, previous: int, weights: str) -> Context | None:
         """Store a context's next version, and purge what only the last had. Return None if another came first."""
         holders = self.purger.holders(weights)
-        if context := await self.store.call(ContextStore.change, write, previous, holders, self._block_bytes):
+        if context := await self.store.call(ContextStore.change, write, previous, holders, self._sizes):
             self._note_rendered(context.id, context.version)
             await self.purger.purge_now(context.id)
         return context
@@ -95,14 +95,14 @@ class Contexts:
         return version
 
     async def describe(self, caller: Caller, reference: str | None = None) -> list[Context]:
-        return await self.store.call(ContextStore.describe, self._managing_owner(caller), reference, self._block_bytes)
+        return await self.store.call(ContextStore.describe, self._managing_owner(caller), reference, self._sizes)
 
     async def usage(self, caller: Caller) -> list[ContextUsage]:
         return await self.store.call(ContextStore.usage, self._managing_owner(caller), self._quota)
 
     async def extend(self, reference: str, ttl_s: int, caller: Caller) -> Context:
         owner = self._managing_owner(caller)
-        return await self.store.call(ContextStore.extend, owner, reference, ttl_s, self._block_bytes)
+        return await self.store.call(ContextStore.extend, owner, reference, ttl_s, self._sizes)
 
     async def delete(self, reference: str, caller: Caller) -> str:
         """Delete a context, and return its id. Live workers purge its KV cache first, and others as they reconnect."""
@@ -116,8 +116,8 @@ class Contexts:
         return context.id
 
     @property
-    def _block_bytes(self) -> int:
-        return BLOCK_TOKENS * self._registry.first.sizes.kv if self._registry.first else 0
+    def _sizes(self) -> StateSizes | None:
+        return self._registry.first.sizes if self._registry.first else None
 
     async def _render_again(self, version: Version, tenant: str) -> Version:
         """Render stored messages with the current chat template, so that the store can charge and purge that prefix.

@@ -10,10 +10,12 @@ from typing import NamedTuple
 
 import msgspec
 
+from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cache.segments import state_blocks
 from kvrelay.errors import NameTakenError, NotFoundError, QuotaExceededError, invalid
 from kvrelay.gateway.contexts.content import Compaction, Content, Prefix, Version, as_bytes, as_list, messages_json
 from kvrelay.results import Context
+from kvrelay.routing.costs import StateSizes
 
 ID = re.compile("ctx-[0-9a-f]{24}")
 UNFIT_FOR_URLS = ("usage", ".", "..")
@@ -78,18 +80,24 @@ def check_quota(database: sqlite3.Connection, owner: Owner, version: Version, qu
         raise QuotaExceededError(f"{field}: {problem}", field)
 
 
-def describe(database: sqlite3.Connection, owner: Owner, identifier: str | None, block_bytes: int) -> list[Context]:
+def describe(
+    database: sqlite3.Connection, owner: Owner, identifier: str | None, sizes: StateSizes | None
+) -> list[Context]:
     condition, arguments = visible_to(owner) if identifier is None else ("id = ?", (identifier,))
     query = f"SELECT length, state_blocks, vocabulary, {', '.join(DESCRIBED)} FROM contexts WHERE {condition}"
     return [
         Context(
             tokens=length,
-            state_bytes=blocks * block_bytes if tokenizer_hash == owner.tokenizer_hash else 0,
+            state_bytes=_state_bytes(blocks, sizes) if tokenizer_hash == owner.tokenizer_hash else 0,
             other_tokenizer=tokenizer_hash != owner.tokenizer_hash,
             **dict(zip(DESCRIBED, described, strict=True)),
         )
         for length, blocks, tokenizer_hash, *described in database.execute(f"{query} ORDER BY rowid", arguments)
     ]
+
+
+def _state_bytes(blocks: int, sizes: StateSizes | None) -> int:
+    return sizes.state_bytes(0, blocks * BLOCK_TOKENS) if sizes else 0
 
 
 def owner_of(database: sqlite3.Connection, identifier: str) -> Owner:

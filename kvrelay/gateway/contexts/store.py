@@ -23,6 +23,7 @@ from kvrelay.gateway.contexts.purge_queue import (
 from kvrelay.gateway.contexts.rows import Owner
 from kvrelay.gateway.contexts.schema import transaction
 from kvrelay.results import Context, ContextUsage
+from kvrelay.routing.costs import StateSizes
 
 CONTEXTS_PER_SWEEP = 128
 TOKENS_PER_SWEEP = 1 << 20
@@ -61,7 +62,7 @@ class Purge(NamedTuple):
 class ContextStore:
     """Any thread or process may call the store. A change is on the disk when its call returns.
 
-    A `reference` is a context's id or name. `block_bytes` is the size of a block on the calling service's workers.
+    A `reference` is a context's id or name. `sizes` are those of the calling service's workers, if it has any.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -73,7 +74,7 @@ class ContextStore:
         with transaction(self.path, writing=False, creating=True) as database:
             _check(database, write, name)
 
-    def add(self, write: Write, name: str, ttl_s: int, holders: Holders, block_bytes: int = 0) -> Context:
+    def add(self, write: Write, name: str, ttl_s: int, holders: Holders, sizes: StateSizes | None = None) -> Context:
         owner, (identifier, _, content) = write.owner, write.version
         with transaction(self.path, creating=True) as database:
             _check(database, write, name)
@@ -83,9 +84,9 @@ class ContextStore:
                 tokens) VALUES (?, ?, ?, ?, ?, ?, ?, 0, x'')"""
             database.execute(query, (identifier, owner.tenant, owner.tokenizer_hash, name, *times))
             self._save(database, write, holders)
-            return rows.describe(database, owner, identifier, block_bytes)[0]
+            return rows.describe(database, owner, identifier, sizes)[0]
 
-    def change(self, write: Write, previous: int, holders: Holders, block_bytes: int = 0) -> Context | None:
+    def change(self, write: Write, previous: int, holders: Holders, sizes: StateSizes | None = None) -> Context | None:
         """Store the version after `previous`. Return None, and change nothing, if another change came first."""
         owner, identifier = write.owner, write.version.context
         with transaction(self.path) as database:
@@ -98,13 +99,13 @@ class ContextStore:
             for prefix in old_prefixes:
                 queue_purges(database, owner, identifier, prefix, models, all_holders)
             drop_stale_purges(database, all_holders)
-            return rows.describe(database, owner, identifier, block_bytes)[0]
+            return rows.describe(database, owner, identifier, sizes)[0]
 
-    def describe(self, owner: Owner, reference: str | None = None, block_bytes: int = 0) -> list[Context]:
+    def describe(self, owner: Owner, reference: str | None = None, sizes: StateSizes | None = None) -> list[Context]:
         """Return one context, or without a reference all that the owner may see, oldest first."""
         with transaction(self.path, writing=False) as database:
             identifier = None if reference is None else rows.resolve(database, owner, reference)
-            return rows.describe(database, owner, identifier, block_bytes)
+            return rows.describe(database, owner, identifier, sizes)
 
     def usage(self, owner: Owner, quota: int) -> list[ContextUsage]:
         visible, arguments = rows.visible_to(owner)
@@ -145,12 +146,12 @@ class ContextStore:
                 charge = content._replace(tokens=tokens).charge()
                 database.execute("UPDATE contexts SET charge = max(charge, ?) WHERE id = ?", (charge, identifier))
 
-    def extend(self, owner: Owner, reference: str, ttl_s: int, block_bytes: int = 0) -> Context:
+    def extend(self, owner: Owner, reference: str, ttl_s: int, sizes: StateSizes | None = None) -> Context:
         with transaction(self.path) as database:
             identifier = rows.resolve(database, owner, reference)
             expires_at = math.ceil(time.time() + ttl_s)
             database.execute("UPDATE contexts SET expires_at = ? WHERE id = ?", (expires_at, identifier))
-            return rows.describe(database, owner, identifier, block_bytes)[0]
+            return rows.describe(database, owner, identifier, sizes)[0]
 
     def delete(self, owner: Owner, reference: str, holders: Holders) -> None:
         with transaction(self.path) as database:
