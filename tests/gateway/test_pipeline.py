@@ -9,12 +9,20 @@ from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine import stage_restore
 from kvrelay.routing.costs import CHUNK_TOKENS
 from tests.support import tiny
-from tests.support.clusters import GREEDY, Brake, assert_clean, eventually, local_cluster, pages_of, watch_steps
-from tests.support.engines import fix_costs, reference
+from tests.support.clusters import (
+    GREEDY,
+    Brake,
+    assert_clean,
+    eventually,
+    local_cluster,
+    pages_of,
+    price_as_a_large_model,
+    watch_steps,
+)
+from tests.support.engines import reference
 from tests.support.writes import FrozenWrites
 
 PROMPT = tiny.prompt(3 * CHUNK_TOKENS + 100, "pipeline")
-PRICES = {"step_s": 1e-3, "token_s": 1e-3, "pair_s": 1e-9}
 
 
 @pytest.fixture(autouse=True)
@@ -26,11 +34,8 @@ def _patient(monkeypatch):
 
 @asynccontextmanager
 async def pipelining(folder, prefill=1, **options):
-    """The prices are those of a larger model. A tiny one is done before a pipeline could start."""
     async with local_cluster(folder, prefill=prefill, pipelines=True, **options) as cluster:
-        for name, worker in cluster.workers.items():
-            fix_costs(worker.engine, **PRICES)
-            cluster.service.gateway.workers[name].costs = worker.engine.scheduler.costs
+        price_as_a_large_model(cluster)
         yield cluster
         await assert_clean(cluster.client)
 

@@ -31,7 +31,7 @@ from kvrelay.settings import Settings
 from kvrelay.worker.loading import load_engine, load_shard, open_tiers
 from kvrelay.worker.resources import ResourceShare
 from kvrelay.worker.worker import Worker, compute_thread
-from tests.support.engines import load
+from tests.support.engines import fix_costs, load
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 SPLIT = GREEDY | {"route": "remote", "restore": "kv"}
@@ -66,11 +66,13 @@ class LocalCluster:
         load_again = partial(load.__wrapped__, folder, dtype, "auto", stated.pool_form, **precision)
         own = {"model": str(folder), "dtype": dtype, "pool_tokens": pool_tokens, "link_limit": link_limit}
         self._settings = stated.model_copy(update=own)
+        # A recurrent model keeps a step's drafts until they are verified, so two workers cannot step the same one.
+        keeps_drafts = stated.speculation == "auto" and bool(model.snapshot_states)
         self._new_worker = lambda name, role, other, spare_bytes: Worker(
             name,
             role,
             Engine(
-                other or (load_again() if self.own_models else model),
+                other or (load_again() if self.own_models or keeps_drafts else model),
                 pool_tokens,
                 tiers=open_tiers(name, stated),
                 speculates=stated.speculation == "auto",
@@ -294,6 +296,13 @@ async def empty_pools(cluster):
         await cluster.service.gateway.workers[name].call(
             partial(Reset, link_bytes_per_s=worker.rate_limiter.bytes_per_s, evict=True), 10
         )
+
+
+def price_as_a_large_model(cluster):
+    """Fix prices at which copies and pipelines pay. A tiny model would rather compute everything again."""
+    for name, worker in cluster.workers.items():
+        fix_costs(worker.engine, step_s=1e-3, token_s=1e-3, pair_s=1e-9)
+        cluster.service.gateway.workers[name].costs = worker.engine.scheduler.costs
 
 
 def watch_steps(worker, on_step):

@@ -7,8 +7,8 @@ from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.masks import Constraint
 from kvrelay.protocol.job import Failed
-from tests.support import tiny
-from tests.support.engines import KERNEL_SETS, finish, fix_costs, load, run, steps, submit
+from tests.support import state_kinds, tiny
+from tests.support.engines import KERNEL_SETS, finish, fix_costs, load, run, steps, submit, tokens_of
 from tests.support.scheduling import COSTS, KnowingDrafter
 from tests.support.tiny import EOS
 
@@ -73,6 +73,28 @@ def test_drafts_change_no_token(tiny_folder, options):
     expected, _ = answers(new_engine(tiny_folder))
     got, counts = answers(give_drafts(new_engine(tiny_folder, **options), expected))
     assert tokens(got) == tokens(expected) and any(accepted for _, accepted in counts)
+
+
+@pytest.mark.slow_after(4)
+@pytest.mark.parametrize("kind", state_kinds.KINDS)
+@pytest.mark.parametrize(
+    "options",
+    [{"overlap": True, "pool_tokens": 400} | state_kinds.SMALL_POOLS, {}, {"kernels": "reference"}],
+    ids=["overlap and preemption", "alone", "reference"],
+)
+def test_each_kind_of_state_is_rolled_back_to_the_last_accepted_token(kind, options, tmp_path_factory):
+    folder = state_kinds.saved(kind, tmp_path_factory)
+    jobs = [(tiny.prompt(30 + 9 * seed, seed), {"max_tokens": 80, "temperature": 0.0}) for seed in range(4)]
+    expected, _ = answers(new_engine(folder), jobs)
+    engine = give_drafts(new_engine(folder, **options), expected, jobs)
+    got, counts = answers(engine, jobs)
+    assert tokens(got) == tokens(expected) and all(drafted > accepted > 0 for drafted, accepted in counts)
+
+    # The last answer's end state was cached by steps that had drafts.
+    engine.scheduler.speculator.drafters.clear()
+    longer = jobs[-1][0] + tokens(expected)[-1]
+    warm, cold = (run(each, longer, max_tokens=4, temperature=0.0) for each in (engine, new_engine(folder)))
+    assert warm[0].stats.cached == 128 and tokens_of(warm) == tokens_of(cold)
 
 
 def test_the_prefix_cache_holds_nothing_of_a_rejected_token(tiny_folder):
