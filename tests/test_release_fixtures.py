@@ -14,12 +14,14 @@ from kvrelay.bench.load.display import print_benchmarks
 from kvrelay.bench.load.metrics import parse_benchmark
 from kvrelay.bench.load.scenarios import LoadOptions, Scenario
 from kvrelay.cache.keys import BLOCK_TOKENS
+from kvrelay.models.general.former_name import former_cache_name, was_general
 from tests.support.clusters import GREEDY, eventually, local_cluster
 from tests.support.engines import load
 
 RELEASE = Path(__file__).parent / "fixtures" / "718e64b"
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
 TENANTS = ("shop", "lab", "default")
+RAN_ON_GENERAL = ("hybrid-window", "hybrid-recurrent")
 
 
 @pytest.fixture(scope="module")
@@ -47,9 +49,9 @@ def block_files(state):
     return {file.name for file in state.glob("cache/*/??/*")}
 
 
-def keeps_its_keys(model):
+def keeps_its_keys(name):
     """The general back end's keys cover transformers' version, so they must miss under any other."""
-    return model.backend == "tuned" or transformers.__version__ == EXPECTED["transformers"]
+    return name not in RAN_ON_GENERAL or transformers.__version__ == EXPECTED["transformers"]
 
 
 async def ask(client, prompt, **options):
@@ -63,9 +65,12 @@ def assert_same_answer(answer, released):
 
 
 @pytest.mark.parametrize("name", EXPECTED["cache_names"])
-def test_a_model_has_the_cache_name_that_the_release_gave_it(models, name):
+def test_a_model_knows_the_cache_name_that_the_release_gave_it(models, name):
     model = load(models / name)
-    assert (model.fingerprint.cache_name == EXPECTED["cache_names"][name]) == keeps_its_keys(model)
+    known_as = model.fingerprint.cache_name
+    if was_general(model):
+        known_as = former_cache_name(model.folder, model.spec, model.kernels.dtype)
+    assert (known_as == EXPECTED["cache_names"][name]) == keeps_its_keys(name)
 
 
 @pytest.mark.parametrize("case", EXPECTED["answers"])
@@ -74,7 +79,7 @@ async def test_the_releases_blocks_hit_and_give_its_answer(models, tmp_path, cas
     state, released = shutil.copytree(RELEASE / "blocks" / case, tmp_path / "state"), EXPECTED["answers"][case]
     async with local_cluster(models / name, dtype=dtype, state_dir=state, prefill=0, disk_cache="1MiB") as cluster:
         answer = await ask(cluster.client, EXPECTED["prompt"])
-        cached = 3 * BLOCK_TOKENS if keeps_its_keys(cluster.workers["decode-0"].engine.model) else 0
+    cached = 3 * BLOCK_TOKENS if keeps_its_keys(name) else 0
     assert answer.report.loaded.disk == answer.usage.cached_tokens == cached
     if dtype == "float32":
         assert_same_answer(answer, released)

@@ -86,6 +86,11 @@ class WorkerRegistry:
         identity = self.first.identity
         return Fingerprint(identity.dtype, identity.config, version or identity.weights).cache_name
 
+    def former_cache_names(self, version: str = "") -> set[str]:
+        """Return the cache names under which workers' disks may hold an earlier release's blocks of a version."""
+        infos = (worker.info for worker in self.workers.values() if version in ("", worker.info.identity.weights))
+        return {name for info in infos for name in info.former_cache_names}
+
     @property
     def names(self) -> list[str]:
         """The names of all workers, including those that should be up and are not."""

@@ -1,12 +1,13 @@
 """Routes a gateway's jobs: builds the inputs of `routing.routes.place`, and starts an attempt on its choice."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from statistics import fmean
 from typing import get_args
 
 from msgspec.structs import replace
 
+from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.cache.resume import ResumeRule
 from kvrelay.cache.segments import usable_slots
 from kvrelay.gateway.attempt import Attempt
@@ -109,7 +110,18 @@ class Router:
 
     def _cached_tokens(self, level: Level, job: Job, keys: list[bytes], rule: ResumeRule) -> dict[str, int]:
         held = self._registry.prefixes[level].resumable_tokens(keys, rule)
+        if level == "disk":
+            for name, tokens in self._convertible_tokens(job):
+                held[name] = max(tokens, held.get(name, 0))
         return {name: usable_slots(job.segments, tokens) for name, tokens in held.items()} if job.recipe else held
+
+    def _convertible_tokens(self, job: Job) -> Iterator[tuple[str, int]]:
+        """Yield the workers that have the prompt's blocks from an earlier release, each with its number of tokens."""
+        disks = self._registry.prefixes["disk"]
+        for name in self._registry.former_cache_names(self._version(job)):
+            namespace = job.cache_namespace(name)
+            if disks.longest(namespace.block_keys(job.prompt[:BLOCK_TOKENS])):
+                yield from disks.cached_tokens(namespace.block_keys(job.prompt[:-1])).items()
 
     def _tier_hits(self, job: Job, keys: list[bytes], rule: ResumeRule) -> dict[str, TierHit]:
         """Return each worker's lower tier that has the most of the prompt. A tie goes to the faster tier."""

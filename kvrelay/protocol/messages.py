@@ -59,6 +59,8 @@ class WorkerInfo:
     adapters: AdapterRelease = NO_ADAPTERS
     drafters: tuple[str, ...] = ()
     cannot_compact: str | None = None  # why this worker cannot serve compacted contexts, if it cannot
+    former_cache_names: tuple[str, ...] = ()
+    """The disk cache may hold an earlier release's blocks of the initial weights under these cache names."""
 
     @property
     def id(self) -> str:

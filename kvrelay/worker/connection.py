@@ -39,7 +39,7 @@ class GatewayConnection:
         self._speed_tests: dict[str, SpeedTest] = {}
         self._uploads: set[str] = set()
         self._setup_tasks: dict[str, asyncio.Task[None]] = {}
-        """Each task prepares a speed test, an upload or a job's grammar, and is cancelled if that is freed first."""
+        """Each task prepares a speed test, an upload or a job, and is cancelled if that is freed first."""
         self._tasks: set[asyncio.Task[None]] = set()
         self._compiler = GrammarCompiler(context.engine.executor.grammars)
         self._grammars: dict[str, CompiledGrammar] = {}
@@ -128,19 +128,26 @@ class GatewayConnection:
                 self._reply_later(command.query, context.weight_loader.handle(command))
 
     def _accept_job(self, command: messages.StartJob) -> None:
-        """A job waits here for its grammar. Until the job's first event, a gateway sends nothing for it but Free."""
+        """A job waits here for its grammar, and for the conversion of blocks that an earlier release stored.
+
+        Until the job's first event, a gateway sends nothing for it but Free.
+        """
         job, grammar = command.job, command.job.sampling.grammar
         if isinstance(command, messages.Reserve) and job.codec == "progressive":
             self._jobs.add(residual_id(job.id))  # The scheduler may start this job, and the gateway always frees it.
-        if grammar is None:
+        conversion = self._context.disk_upgrade.start(job)
+        if grammar is None and conversion is None:
             self._start_job(command)
         else:
-            self._setup_tasks[job.id] = self._run_task(self._compile_and_start(command, grammar))
+            self._setup_tasks[job.id] = self._run_task(self._prepare_and_start(command, conversion))
 
-    async def _compile_and_start(self, command: messages.StartJob, grammar: str) -> None:
+    async def _prepare_and_start(self, command: messages.StartJob, conversion: asyncio.Task[None] | None) -> None:
         job = command.job
+        if conversion:
+            await asyncio.wait([conversion])  # If the job is freed, the conversion goes on for later jobs.
         try:
-            self._grammars[job.id] = await self._compiler.compile(job, grammar)
+            if job.sampling.grammar is not None:
+                self._grammars[job.id] = await self._compiler.compile(job, job.sampling.grammar)
             self._start_job(command)
         except ValueError as error:
             self._outbox.send(Failed(job.id, f"its grammar cannot be compiled: {error}"))
@@ -176,7 +183,8 @@ class GatewayConnection:
             self._context.weight_loader.forget_upload(name)
 
     async def _purge(self, query: str, keys: list[bytes]) -> QueryResult:
-        await self._context.connector.purge(keys)
+        async with self._context.disk_upgrade.converting:
+            await self._context.connector.purge(keys)
         return QueryResult(query)
 
     async def _measure_link(self, source: Peer) -> QueryResult:

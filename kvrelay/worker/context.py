@@ -10,6 +10,7 @@ from kvrelay.distributed.links import Links
 from kvrelay.engine.engine import Engine
 from kvrelay.engine.sequence import State
 from kvrelay.kv_transfer.connector import KVConnector
+from kvrelay.kv_transfer.disk_upgrade import DiskUpgrade
 from kvrelay.protocol.messages import StatusReply, WorkerState
 from kvrelay.results import LinkStatus, TierStatus
 from kvrelay.routing.prefixes import Level
@@ -27,6 +28,7 @@ class WorkerContext:
     peer: Peer
     engine: Engine
     connector: KVConnector
+    disk_upgrade: DiskUpgrade
     links: Links
     rate_limiter: RateLimiter
     ucx: Ucx | None

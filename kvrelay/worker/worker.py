@@ -20,6 +20,7 @@ from kvrelay.engine.watchdog import TICK_S, Watchdog
 from kvrelay.errors import RanksError
 from kvrelay.kernels.threads import use_threads
 from kvrelay.kv_transfer.connector import KVConnector
+from kvrelay.kv_transfer.disk_upgrade import DiskUpgrade
 from kvrelay.protocol import messages
 from kvrelay.protocol.messages import ToWorker, WorkerInfo, WorkerState
 from kvrelay.results import Rank, Requirement, Role
@@ -78,6 +79,7 @@ class Worker:
         self._cores = cores
         self.followers = followers or Followers()
         self.connector = KVConnector(engine, self.followers)
+        self.disk_upgrade = DiskUpgrade(engine)
         self._transport = RankTransport(
             engine.model, secret, self.connector.senders.get, self.rate_limiter, required, 1 + len(self.followers)
         )
@@ -98,6 +100,7 @@ class Worker:
     async def start(self, host: str, ucx: Ucx | None, shares_pool: bool = False) -> None:
         """With `shares_pool`, KV cache goes straight from pool to pool between this worker and others on its host."""
         engine, followers, loop = self.engine, self.followers, asyncio.get_running_loop()
+        await self.disk_upgrade.find_former_names()
         await loop.run_in_executor(self.compute, engine.calibrate)
         # Calibrating has left real KV cache in the first blocks.
         compression = measure_compression(engine.storage.largest_pool, "lossless")
@@ -110,6 +113,7 @@ class Worker:
             peer=replace(peer, followers=tuple(follower.peer for follower in followers.loaded)),
             engine=engine,
             connector=self.connector,
+            disk_upgrade=self.disk_upgrade,
             links=self._transport.open_links(engine.storage.stores, shares_pool, followers),
             rate_limiter=self.rate_limiter,
             ucx=ucx,
@@ -157,6 +161,7 @@ class Worker:
             adapters=context.state.weight_versions.adapters,
             drafters=tuple(drafter.name for drafter in engine.scheduler.speculator.drafters),
             cannot_compact=engine.model.cannot_compact,
+            former_cache_names=tuple(self.disk_upgrade.former_names),
         )
 
     async def drain(self) -> None:
@@ -172,6 +177,7 @@ class Worker:
         self.stepping.cancel()
         self.watching.cancel()
         self.compute.shutdown(wait=False)
+        self.disk_upgrade.close()
         self.connector.offloader.close()
 
     def _close_connections(self) -> None:

@@ -51,7 +51,8 @@ class ContextPurger:
         """
         present = self._present()
         absent = [name for name in self._registry.names if name not in present] if self._has_disk_cache else []
-        return Holders(self._registry.cache_name(version) + adapter, list(present), absent)
+        former_names = list(self._registry.former_cache_names())
+        return Holders(self._registry.cache_name(version) + adapter, list(present), absent, former_names)
 
     @contextlib.contextmanager
     def watching(self, owner: Owner, version: Version, model: str) -> Iterator[None]:

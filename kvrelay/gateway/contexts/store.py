@@ -39,6 +39,8 @@ class Holders(NamedTuple):
     model: str
     present: Sequence[str]
     absent: Sequence[str] = ()
+    former_models: Sequence[str] = ()
+    """A prompt also hits the blocks that an earlier release stored under these cache names."""
 
 
 class Write(NamedTuple):
@@ -157,7 +159,7 @@ class ContextStore:
         with transaction(self.path) as database:
             identifier = rows.resolve(database, owner, reference)
             all_holders = self._all_holders(holders)
-            _remove(database, identifier, holders.model, all_holders)
+            _remove(database, identifier, holders, all_holders)
             drop_stale_purges(database, all_holders)
 
     def remove_expired(self, tokenizer_hash: str, holders: Holders) -> int:
@@ -172,7 +174,7 @@ class ContextStore:
             expired = _expired(database, tokenizer_hash)
             all_holders = self._all_holders(holders)
             for identifier in expired:
-                _remove(database, identifier, holders.model, all_holders)
+                _remove(database, identifier, holders, all_holders)
             drop_stale_purges(database, all_holders)
         return len(expired)
 
@@ -207,7 +209,7 @@ class ContextStore:
         self._registry.refresh(holders.present)
         identifier, _, content = write.version
         rows.save(database, write.owner, identifier, content)
-        record_uses(database, identifier, [holders.model])
+        record_uses(database, identifier, [holders.model, *holders.former_models])
         record_first_segments(database, identifier, content.first_segments())
 
     def _all_holders(self, holders: Holders) -> set[str]:
@@ -236,9 +238,9 @@ def _expired(database: sqlite3.Connection, tokenizer_hash: str) -> list[str]:
     return batch
 
 
-def _remove(database: sqlite3.Connection, identifier: str, model: str, holders: Collection[str]) -> None:
+def _remove(database: sqlite3.Connection, identifier: str, own: Holders, holders: Collection[str]) -> None:
     owner, prefixes = rows.owner_of(database, identifier), _take_prefixes(database, identifier)
-    models = {model, *recorded_uses(database, identifier)}
+    models = {own.model, *own.former_models, *recorded_uses(database, identifier)}
     database.execute("DELETE FROM contexts WHERE id = ?", (identifier,))
     database.execute("DELETE FROM uses WHERE context = ?", (identifier,))
     for prefix in prefixes:
