@@ -160,7 +160,7 @@ def _random_weight(
 ) -> Tensor | QuantizedWeight:
     if weight_format:
         return weight_format.random(outputs, inputs, bench.device)
-    return (torch.randn(outputs, inputs, device=bench.device) / inputs**0.5).to(bench.dtype)
+    return torch.randn(outputs, inputs, device=bench.device).div_(inputs**0.5).to(bench.dtype)
 
 
 def _weight_bytes(bench: LayerBench, weight: Tensor | QuantizedWeight) -> int:

@@ -15,7 +15,7 @@ from kvrelay.kernels.quantized import VALUE_DTYPES, QuantizedWeight, WeightKind,
 from kvrelay.models.checkpoint import Tensors
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.options import DEFAULT_OPTIONS, ModelOptions
-from kvrelay.models.shape import BUILT_IN
+from kvrelay.models.shape_built_in import BUILT_IN
 
 ModelConfig = Mapping[str, object]
 """The contents of a config.json."""
