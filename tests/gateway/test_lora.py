@@ -29,6 +29,7 @@ from tests.support.clusters import (
     until_ready,
     watch_steps,
 )
+from tests.support.drafts import make_drafts_cheap
 from tests.support.engines import fix_costs
 from tests.support.updates import detached_gateway, find_files
 
@@ -126,8 +127,9 @@ async def test_a_tier_keeps_each_contents_kv_cache_whatever_its_name(serving, fo
 
 
 @pytest.mark.slow_after(1)
-@pytest.mark.parametrize("family", ["qwen3_5", "gemma3_text", "gpt_oss", "deepseek_v3"])
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize(
+    ("family", "ranks"), [("qwen3_5", 1), ("gemma3_text", 1), ("qwen3_next", 2), ("gpt_oss", 2), ("deepseek_v3", 2)]
+)
 async def test_each_kind_of_state_is_handed_off_and_kept_for_its_adapter(family, ranks, tmp_path, tmp_path_factory):
     folder, peer = families.saved(family, tmp_path_factory), families.peer(family)
     save_adapter(peer, tmp_path, target_modules=[f"model.{module}" for module in lora_sites(read_spec(folder))])
@@ -154,9 +156,15 @@ async def test_a_pipeline_and_a_prefix_copy_keep_to_the_adapter(serving, folders
             assert copied.report.wire_bytes > 0
 
 
-async def test_a_draft_model_changes_no_token(serving, expected, multi_head_folder):
-    async with serving("abcd", prefill=0, speculation="auto", draft_model=str(multi_head_folder)) as cluster:
-        await ask_all(cluster.client, expected)
+@pytest.mark.parametrize("drafter", ["suffix", "model"])
+async def test_drafts_are_verified_with_the_adapter(serving, expected, multi_head_folder, drafter):
+    settings = {"draft_model": str(multi_head_folder)} if drafter == "model" else {}
+    async with serving("abcd", prefill=0, speculation="auto", **settings) as cluster:
+        make_drafts_cheap(cluster)
+        for name, answer in expected.items():
+            # The first drafts are another adapter's or the base model's. The next can come from the first answer.
+            [first], [second] = [await ask_all(cluster.client, {name: answer}) for _ in range(2)]
+            assert first.report.speculation.drafted + second.report.speculation.drafted > 0
 
 
 async def test_requests_finish_on_adapters_that_are_gone_even_if_their_worker_dies(serving, folders, expected):
@@ -208,9 +216,9 @@ async def test_no_change_is_lost_when_two_gateways_make_theirs_together(serving,
             assert [adapter.name for adapter in await client.list_loras()] == ["b", "d"]
 
 
-async def test_an_adapter_outlives_a_weight_update(serving, folders):
+async def test_an_adapter_outlives_a_weight_update_on_every_rank(serving, folders):
     new = tiny.random_model(seed=1, num_key_value_heads=4)
-    async with serving("a") as cluster:
+    async with serving("a", decode_tp=2) as cluster:
         await answer_of(cluster.client, "a", **SPLIT)
         await cluster.client.update_weights(new.state_dict())
         assert await answer_of(cluster.client, "a", **SPLIT) == peft_tokens(new, folders["a"], PROMPT, LENGTH)
@@ -257,7 +265,7 @@ async def test_a_worker_that_cannot_get_an_adapter_serves_only_the_others(servin
         assert [answer.report.route for answer in answers] == ["remote", "local"]
 
 
-async def test_deleting_a_context_purges_it_under_every_adapter(serving, expected):
+async def test_deleting_a_context_purges_it_under_every_adapter(serving, folders, expected):
     async with serving("ab", host_cache="8MiB", disk_cache="8MiB") as cluster:
         client = cluster.client
         await client.create_context(PROMPT[:64], name="book")
@@ -265,6 +273,9 @@ async def test_deleting_a_context_purges_it_under_every_adapter(serving, expecte
             answer = await client.generate(PROMPT[64:], model=name, context="book", max_tokens=LENGTH, **SPLIT)
             assert (answer.choices[0].token_ids, answer.usage.cached_tokens) == (expected[name], cached)
         await client.unload_lora("a")
+        await client.load_lora("b", folders["c"])
+        await client.append_context("book", PROMPT[:16])
+        await client.generate([1], model="b", context="book", max_tokens=1, **SPLIT)
         await client.delete_context("book")
         for worker in (await client.status()).workers:
             assert not worker.blocks_cached and not any(tier.tokens for tier in worker.tiers)

@@ -7,19 +7,12 @@ import pytest
 from kvrelay.cache.keys import BLOCK_TOKENS as B
 from tests.support import tiny
 from tests.support.clusters import SPLIT, Brake, assert_clean, empty_pools, eventually, local_cluster, pages_of
-from tests.support.engines import fix_costs, reference
-from tests.support.scheduling import COSTS, KnowingDrafter
+from tests.support.drafts import make_drafts_cheap
+from tests.support.engines import reference
+from tests.support.scheduling import KnowingDrafter
 
 PROMPT = tiny.prompt(3 * B, "speculation")
 SAMPLED = {"temperature": 1.0, "seed": 7, "frequency_penalty": 0.1}
-
-
-def make_drafts_cheap(cluster):
-    """A tiny model's steps take so little time that their measured prices are mostly noise."""
-    for worker in cluster.workers.values():
-        fix_costs(worker.engine, step_s=0.1, stream_s=1e-4, context_s=1e-9)
-        for drafter in worker.engine.scheduler.speculator.drafters[1:]:
-            drafter.set_costs(COSTS._replace(step_s=1e-3, token_s=1e-6, stream_s=1e-6))
 
 
 @pytest.mark.parametrize("drafter", ["suffix", "model"])
