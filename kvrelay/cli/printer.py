@@ -53,6 +53,7 @@ def _describe(report: Report, usage: Usage) -> str:
         "drafts": drafts.drafted and f"{drafts.accepted} of {drafts.drafted} tokens accepted",
         "ms": f"queue {ms.queue:.1f}, prefill {ms.prefill:.1f}, restore {ms.restore:.1f}, decode {ms.decode:.1f}",
         "weights": report.weights_version,
+        "adapter": report.adapter and f"{report.adapter}, version {report.adapter_version}",
         "expected": f"queue {expected.queue:.1f}, prefill {expected.prefill:.1f}, restore {expected.restore:.1f}",
     }
     return "\n" + "\n".join(f"  {name:<9}{line}" for name, line in lines.items() if line)

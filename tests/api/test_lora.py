@@ -6,11 +6,11 @@ import json
 import pytest
 from typer.testing import CliRunner
 
-from kvrelay import AsyncClient, InvalidRequestError, MarginNote, PermissionDeniedError
+from kvrelay import AsyncClient, InvalidRequestError, MarginNote, PermissionDeniedError, UnavailableError
 from kvrelay.cli.app import build_app
 from tests.support import tiny
 from tests.support.adapters import cluster_with, edit_config, peft_tokens, save_adapter
-from tests.support.clusters import GREEDY, assert_clean
+from tests.support.clusters import GREEDY, assert_clean, eventually
 from tests.support.http import fetch
 
 MODEL = tiny.random_model()
@@ -44,6 +44,8 @@ async def test_each_http_api_answers_with_the_adapter_that_it_names(tiny_folder,
         models = (await fetch(f"{cluster.url}/v1/models"))[1]["data"]
         assert [(model["id"], model["parent"]) for model in models] == [("tiny", None), ("team/sql", "tiny")]
         assert (await fetch(f"{cluster.url}/v1/models/team/sql"))[1] == models[1]
+        shown = (await fetch(f"{cluster.url}/dashboard/snapshot"))[1]["requests"]
+        assert [request["adapter"] for request in shown] == [None, "team/sql"] * len(BODIES)
         assert (await fetch(f"{cluster.url}/tokenize", b'{"model": "team/sql", "prompt": "hi"}'))[1]["count"] == 3
 
 
@@ -62,9 +64,12 @@ async def test_the_commands_load_use_list_and_unload(tiny_folder, folder, tmp_pa
     (prompts := tmp_path / "in.txt").write_text("hi\n")
     async with cluster_with(tiny_folder, {}, prefill=0) as cluster:
 
-        async def output(*arguments):
+        async def run(*arguments):
             command = [*map(str, arguments), f"--address={cluster.address}"]
-            return (await asyncio.to_thread(CliRunner().invoke, build_app(), command, catch_exceptions=False)).stdout
+            return await asyncio.to_thread(CliRunner().invoke, build_app(), command, catch_exceptions=False)
+
+        async def output(*arguments):
+            return (await run(*arguments)).stdout
 
         loaded = json.loads(await output("lora", "load", "sql", folder, "--json"))
         assert (loaded["rank"], loaded["size_bytes"]) == (4, (folder / "adapter_model.safetensors").stat().st_size)
@@ -72,6 +77,8 @@ async def test_the_commands_load_use_list_and_unload(tiny_folder, folder, tmp_pa
         assert loaded["version"] in await output("status")
         answer = json.loads(await output("generate", "hi", "--model=sql", "--max-tokens=2", "--json"))
         assert answer["report"]["adapter_version"] == loaded["version"]
+        printed = await run("generate", "hi", "--model=sql", "--max-tokens=2")
+        assert f"adapter  sql, version {loaded['version']}" in printed.stderr
 
         await output("batch", prompts, "--model=sql", "--max-tokens=2")
         await output("lora", "load", "sql", save_adapter(MODEL, tmp_path / "next", seed=1))
@@ -119,3 +126,23 @@ async def test_only_an_operator_loads_and_unloads(tiny_folder, folder):
                 await call
         assert [adapter.name for adapter in await tenant.list_loras()] == ["sql"]
         assert (await tenant.generate("hi", model="sql", max_tokens=1)).report.adapter == "sql"
+
+
+async def test_only_an_operator_is_told_the_path_of_an_adapter_that_did_not_load(tiny_folder, tmp_path):
+    keys = {"api_key": ["user"], "operator_key": ["boss"], "client_options": {"api_key": "boss"}}
+    async with (
+        cluster_with(tiny_folder, {}, prefill=0, lora_modules={"sql": tmp_path}, **keys) as cluster,
+        AsyncClient(cluster.address, api_key="user") as tenant,
+    ):
+
+        async def operator_is_told():
+            return str(tmp_path) in str(await cluster.client.status())
+
+        loading = asyncio.create_task(cluster.service.adapters.keep_loading_from_settings())
+        await eventually(operator_is_told, "the status named the folder")
+        loading.cancel()
+        with pytest.raises(UnavailableError, match="sql is not loaded yet") as refusal:
+            await tenant.generate("hi", model="sql")
+        pages = [await fetch(cluster.url + path, key="user") for path in ("/v1/models", "/dashboard/snapshot")]
+        assert [status for status, _ in pages] == [200, 200]
+        assert str(tmp_path) not in f"{refusal.value} {await tenant.status()} {pages}"

@@ -44,6 +44,7 @@ class AttemptView(Struct, frozen=True):
 class RequestView(Struct, frozen=True):
     id: str
     tenant: str
+    adapter: str | None
     state: str
     problem: str | None
     arrived_unix_s: float
@@ -71,6 +72,7 @@ def _view(trace: Trace) -> RequestView:
     return RequestView(
         id=trace.id,
         tenant=trace.tenant,
+        adapter=trace.adapter,
         state=trace.outcome or "running",
         problem=trace.problem,
         arrived_unix_s=time.time() - (time.monotonic() - trace.arrived_at),

@@ -83,6 +83,7 @@ export class RequestList {
 
 export function detailsOf(request, extent) {
   const facts = [
+    request.adapter && `adapter ${request.adapter}`,
     request.ttft_ms !== null && `TTFT ${duration(request.ttft_ms)}`,
     request.tpot_ms !== null && `TPOT ${duration(request.tpot_ms)}`,
     request.choices > 1 && `the first of ${counted(request.choices, "answer")} is drawn`,
