@@ -61,7 +61,7 @@ def _download(model: str, patterns: list[str], revision: str | None = None) -> P
             )
         )
     except HFValidationError as error:
-        raise ModelError(f"{model} is not a folder, nor a model's name on the hub") from error
+        raise ModelError(f"{model} is not a folder, nor a name on the hub") from error
     except RepositoryNotFoundError as error:
         raise ModelError(
             f"{model} is not a folder, and the hub has no such model open to you; a gated one needs HF_TOKEN"

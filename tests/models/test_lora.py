@@ -135,7 +135,7 @@ def test_whatever_changes_the_result_changes_the_version(original, folder, chang
         ({"trainable_token_indices": [0]}, "sets trainable_token_indices"),
         ({"target_parameters": ["experts.down_proj"]}, "sets target_parameters"),
         ({"alora_invocation_tokens": [1]}, "activated LoRA"),
-        ({"a_later_option": 3}, "sets a_later_option to 3"),
+        ({"a_later_option": 3}, "sets a_later_option to 3, .*; remove it if"),
         *[({"init_lora_weights": init}, f"is '{init}', which changed") for init in ("pissa_niter_4", "olora", "loftq")],
         ({"peft_type": "IA3"}, "peft_type .* 'IA3'"),
         ({"task_type": "SEQ_CLS"}, "task_type .* 'SEQ_CLS'"),

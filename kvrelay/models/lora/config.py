@@ -117,9 +117,13 @@ def _refuse_unsupported(stated: Mapping[str, Any]) -> None:
     known = {*LoraConfig.__struct_fields__, *WITHOUT_EFFECT, "init_lora_weights"}
     for name, value in stated.items():
         if name not in known and value not in UNSET:
-            feature = UNSUPPORTED.get(name, "that option")
+            problem = (
+                f"{UNSUPPORTED[name]} is not supported;"
+                if name in UNSUPPORTED
+                else "kvrelay does not know that option; remove it if it does not change the output, or else"
+            )
             raise ModelError(
-                f"{CONFIG_FILE} sets {name[:80]} to {value!r:.80}, and {feature} is not supported; "
+                f"{CONFIG_FILE} sets {name[:80]} to {value!r:.80}, and {problem} "
                 "merge the adapter into the model, and serve that"
             )
 
