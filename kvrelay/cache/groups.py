@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple, get_args
 from kvrelay.cache.keys import Form, TokenChain
 from kvrelay.cache.pool import BlockPool, BlockTable
 from kvrelay.cache.ranges import BlockRanges
-from kvrelay.cache.resume import EndForm
 from kvrelay.cache.segments import Segment
 from kvrelay.cache.warm import WarmOwner
 
@@ -22,17 +21,9 @@ class BlockCopy(NamedTuple):
     target: int
 
 
-class PinnedState(NamedTuple):
-    """A part of a prefix's end state: the windowed layers of the sequence's block number `block`, or its snapshot."""
-
-    form: EndForm
-    block: int
-    pin: BlockTable
-
-
 @dataclass(eq=False, slots=True)
 class Allocation:
-    """One sequence's blocks in every layer group. Only the KV cache manager and its groups write it."""
+    """One sequence's blocks in every layer group. Only this package writes it."""
 
     tokens: TokenChain
     prompt_length: int

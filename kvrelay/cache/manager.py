@@ -4,9 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import takewhile
 
-from kvrelay.cache.groups import Allocation, BlockCopy, HiddenStateGroup, LayerGroup, PinnedState
+from kvrelay.cache.groups import Allocation, BlockCopy, HiddenStateGroup, LayerGroup
 from kvrelay.cache.keys import BLOCK_TOKENS, Form
-from kvrelay.cache.pool import BlockTable
 from kvrelay.cache.recurrent_group import RecurrentGroup
 from kvrelay.cache.resume import EndForm, ResumeRule, state_key
 from kvrelay.cache.segments import usable_blocks
@@ -225,28 +224,6 @@ class KVCacheManager:
         if self.recurrent and self.rule.has_snapshot(computed):
             self.recurrent.accept_snapshot(allocation, computed)
 
-    def pin_for_offload(
-        self, allocation: Allocation, is_ending: bool
-    ) -> tuple[int, BlockTable, list[PinnedState]] | None:
-        """Pin the sealed blocks, and the end states of new reuse points, if any of these are not yet offloaded.
-
-        Return the index of the first new block, and the pins. A worker offloads only what it computes, with its prefix.
-        KV cache from a peer is in that peer's tiers.
-        """
-        if not self.offloads(allocation):
-            return None
-        first, table = allocation.offloaded_blocks, allocation.tables["kv"]
-        if is_ending:
-            self.expect_reuse(allocation, table.sealed * self.block_tokens)
-        states = self._pin_end_states(allocation) if allocation.reuse_points else []
-        if not (table.sealed > first or states):
-            return None
-        allocation.offloaded_blocks = table.sealed
-        return first, self.pool.pin(table.blocks[: table.sealed]), states
-
-    def offloads(self, allocation: Allocation) -> bool:
-        return bool(self.tiers) and allocation.shareable and allocation.access != "receive"
-
     @property
     def has_warm_blocks(self) -> bool:
         return any(group.pool.warm.keys for group in self.groups.values())
@@ -308,17 +285,6 @@ class KVCacheManager:
 
     def _blocks_at_admission(self, allocation: Allocation, start: int) -> int:
         return start if allocation.access == "read" else self.blocks_for(allocation.tokens.length)
-
-    def _pin_end_states(self, allocation: Allocation) -> list[PinnedState]:
-        keys, sealed = allocation.tokens.keys, allocation.tables["kv"].sealed * self.block_tokens
-        reached = {point for point in allocation.reuse_points - allocation.offloaded_points if point <= sealed}
-        allocation.offloaded_points |= reached
-        parts: dict[tuple[EndForm, int], None] = {}
-        for point in sorted(reached):
-            end_state = self.rule.end_state(point // self.block_tokens)
-            if all(keys[block] in self._end_pools[form] for form, block in end_state):
-                parts |= dict.fromkeys(end_state)
-        return [PinnedState(form, block, self._end_pools[form].allocate([keys[block]], 1)) for form, block in parts]
 
     def _seal(self, allocation: Allocation, computed: int) -> None:
         full_blocks = computed // self.block_tokens

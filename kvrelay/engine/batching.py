@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from operator import attrgetter
 
 from kvrelay.cache.manager import KVCacheManager
+from kvrelay.cache.offload_pins import is_offloaded
 from kvrelay.cache.recipe import TAIL_TOKENS
 from kvrelay.cache.segments import segments_after
 from kvrelay.engine.restore import RestoreWork
@@ -154,7 +155,7 @@ def _captures_hidden(sequence: Sequence, end: int, cache: KVCacheManager) -> boo
     """Hidden states cover every layer, so the tiers do not want them once a window has begun to slide."""
     allocation = sequence.allocation
     has_slid = cache.rule.first_kept_block(max(end, allocation.prompt_length)) > 0
-    return cache.offloads(allocation) and not (sequence.job.recipe or has_slid)
+    return is_offloaded(cache, allocation) and not (sequence.job.recipe or has_slid)
 
 
 def _schedule_compaction(sequence: Sequence, budget: int) -> ScheduledSequence:

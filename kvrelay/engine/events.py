@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from kvrelay.cache.groups import PinnedState
 from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form, blocks_for
+from kvrelay.cache.offload_pins import PinnedState
 from kvrelay.cache.pool import BlockTable
 from kvrelay.cache.segments import Segment
 from kvrelay.engine.step import BlockIds

@@ -6,6 +6,7 @@ from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from kvrelay.cache.manager import KVCacheManager
+from kvrelay.cache.offload_pins import pin_for_offload
 from kvrelay.engine import events
 from kvrelay.engine.admission import (
     Admit,
@@ -279,7 +280,7 @@ class Lifecycle:
         self._cache.slide(sequence.allocation, sequence.computed)
 
     def _offload(self, sequence: Sequence, is_ending: bool = False) -> None:
-        if self._cache.tiers and (new := self._cache.pin_for_offload(sequence.allocation, is_ending)):
+        if self._cache.tiers and (new := pin_for_offload(self._cache, sequence.allocation, is_ending)):
             job, (first, pinned, end_states) = sequence.job, new
             cost = self._scheduler.costs.relative_cost(sequence.tokens.length, job.segments)
             keys = sequence.tokens.keys[: len(pinned.blocks)]

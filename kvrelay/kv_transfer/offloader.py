@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kvrelay.cache.files import BlockBytes, BlockLabel
-from kvrelay.cache.groups import PinnedState
 from kvrelay.cache.keys import BLOCK_TOKENS, StoredForm
+from kvrelay.cache.offload_pins import PinnedState
 from kvrelay.cache.resume import state_key
 from kvrelay.cache.segments import Segment, usable_blocks
 from kvrelay.cache.tiers import Tier, background_thread, yield_cpu
