@@ -124,7 +124,7 @@ class KVCacheManager:
             # Later prompts may reuse this one up to where it diverges from a cache, a named point, or its end.
             keys = allocation.tokens.keys[: (allocation.tokens.length - 1) // self.block_tokens]
             cached = max([len(self.pool.find(keys)), *(tree.matched_blocks(keys) for tree in self.tiers.values())])
-            for end in (len(hit), cached, *reuse_ends, len(keys)):
+            for end in (len(hit), cached, *reuse_ends, self.rule.question_start(len(keys)), len(keys)):
                 self.expect_reuse(allocation, end * self.block_tokens)
 
     def expect_reuse(self, allocation: Allocation, position: int) -> None:

@@ -13,6 +13,10 @@ from kvrelay.cache.windows import FoldedWindow, Window
 EndForm = Literal["window", "snapshot"]
 KEY_TAGS: dict[EndForm, int] = {"window": 1, "snapshot": 2}
 """Users' disks hold keys that were made with these."""
+QUESTION_TOKENS = 256
+"""Prompts often share a document, and differ in a question at their end that is no longer than this."""
+LONG_PROMPT_TOKENS = 2048
+"""From this length on, recomputing a document costs far more than one more snapshot does."""
 
 
 def state_key(key: bytes, form: EndForm) -> bytes:
@@ -49,6 +53,17 @@ class ResumeRule(NamedTuple):
         if restored < prompt_tokens or self.has_snapshot(restored):
             return self.first_window_block(restored) * self.block_tokens
         return self.first_kept_block(restored) * self.block_tokens
+
+    def question_start(self, blocks: int) -> int:
+        """Return a block near a prompt's end whose end state serves another question on the same text, or else 0.
+
+        A window there overlaps the last one by half at least, so every block between the two is reusable too.
+        """
+        if self.is_recurrent or self.window is None:
+            tokens = QUESTION_TOKENS if blocks * self.block_tokens >= LONG_PROMPT_TOKENS else 0
+        else:
+            tokens = min(QUESTION_TOKENS, self.window.most_tokens // 2)
+        return max(0, blocks - tokens // self.block_tokens) if tokens else 0
 
     def end_state(self, blocks: int) -> list[tuple[EndForm, int]]:
         """Return the form and the block's index of each part of the end state of a prefix of this many blocks."""

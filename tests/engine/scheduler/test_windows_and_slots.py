@@ -1,9 +1,12 @@
 """What windowed and recurrent layers hold as a sequence advances, and where its prefix can be reused."""
 
+from dataclasses import replace
+
 import pytest
 
 from kvrelay.cache.capacity import least_window_blocks
 from kvrelay.cache.keys import BLOCK_TOKENS as B
+from kvrelay.cache.windows import SlidingWindow
 from kvrelay.engine.sequence import State
 from tests.support.scheduling import FOLDED, RECURRENT, WINDOWED, FakeWorker, answer, prompt
 
@@ -49,6 +52,16 @@ def test_the_place_where_two_prompts_diverge_is_reusable_by_a_third(new_worker, 
         if from_tier:
             worker.cache.evict_idle()
     assert hits[1] < hits[2] == 30 * B
+
+
+@pytest.mark.parametrize(("sizes", "hit"), [(replace(WINDOWED, window=SlidingWindow(8 * B)), 130), (RECURRENT, 117)])
+def test_a_second_question_on_a_long_text_is_loaded_from_a_tier(sizes, hit):
+    """The first prompt has 133 whole blocks. A snapshot is taken 16 blocks before its end."""
+    worker = FakeWorker(400, 16 * B, sizes=sizes, tier=True, window_blocks=99, snapshot_slots=8 * bool(sizes.snapshot))
+    text = prompt(130 * B, "text")
+    cached_tokens(worker, "first", text + prompt(3 * B + 1, "first"))
+    worker.cache.evict_idle()
+    assert cached_tokens(worker, "second", text + prompt(B, "second")) == hit * B
 
 
 def test_a_long_prefill_reuses_its_own_window_blocks_and_evicts_no_other_prompts():
