@@ -1,0 +1,30 @@
+"""How a worker divides its memory among full-attention layers, windowed layers and recurrent state."""
+
+import pytest
+
+from kvrelay.errors import SetupError
+from kvrelay.routing.chunks import MAX_ADMITTED
+from kvrelay.settings import Settings
+from kvrelay.worker.pool_sizes import pool_sizes
+from tests.support.engines import load
+from tests.support.state_kinds import saved
+
+SETTINGS = Settings(model="tiny")
+
+
+@pytest.mark.parametrize("kind", ["windowed", "windowed alone"])
+def test_windows_let_the_same_memory_hold_more_tokens(kind, tmp_path_factory):
+    model, spare = load(saved(kind, tmp_path_factory)), 24 << 20
+    sizes, layout = pool_sizes(model, SETTINGS, spare), model.pool_layout
+    full_bytes, window_bytes = layout.bytes_per_token("kv"), layout.bytes_per_token("window")
+    assert sizes.tokens * full_bytes + sizes.window_tokens * window_bytes <= spare // 2
+    assert sizes.tokens * (full_bytes + window_bytes) > spare // 2
+
+
+def test_slots_take_a_quarter_of_the_memory_or_one_for_each_sequence(tmp_path_factory):
+    model = load(saved("recurrent", tmp_path_factory))
+    slot_bytes = 16 * model.pool_layout.bytes_per_token("snapshot")
+    slots = [pool_sizes(model, SETTINGS, count * slot_bytes).snapshot_slots for count in (8, 400, 4000)]
+    assert slots == [4, 100, MAX_ADMITTED + 1]
+    with pytest.raises(SetupError, match="beside the model and 4 slots for recurrent state"):
+        pool_sizes(model, SETTINGS, 3 * slot_bytes)
