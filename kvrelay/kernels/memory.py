@@ -1,6 +1,7 @@
 """Host memory on huge pages. A decode step reads every weight, and TLB misses would slow that on small pages."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import sys
@@ -21,6 +22,12 @@ def huge_page_bytes(size: int) -> Tensor:
         with contextlib.suppress(OSError):  # Linux may have been built without huge pages.
             memory.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(memory, dtype=torch.uint8)
+
+
+def release_freed_memory() -> None:
+    """Give the heap's free pages back to the system. glibc keeps those that lie between allocations in use."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class HugePageArena:

@@ -15,6 +15,7 @@ from kvrelay.cache.pages import LayerState
 from kvrelay.kernels.batch import Batch, BatchTables, Rotary, Span, Table, upload
 from kvrelay.kernels.interface import Kernels, Stack
 from kvrelay.kernels.lora import Adapter
+from kvrelay.kernels.memory import release_freed_memory
 from kvrelay.kernels.reference_steps import normalize
 from kvrelay.models.checkpoint import Checkpoint, Tensors
 from kvrelay.models.config import read_spec
@@ -100,8 +101,10 @@ class Decoder(Model):
         weights = Weights(tensors, spec, kernels.device, kernels.dtype, sites, recipe)
         # The LM head is the largest tensor. Loading it first keeps its temporary copies from raising peak memory.
         self._vocabulary = family.vocabulary.load(spec, self.ranks, weights, kernels)
-        layouts = family.layouts(spec, self.options, self.ranks)
-        self._layers = [layout.load(context, weights, kernels) for layout, context in layouts]
+        self._layers = []
+        for layout, context in family.layouts(spec, self.options, self.ranks):
+            self._layers.append(layout.load(context, weights, kernels))
+            release_freed_memory()  # The freed copies of a MoE's many small weights would add half to its memory.
         self._stack = self._fused_layers()
         self._graphs: StepGraphs | None = None
         self._drafts: DraftRows | None = None
