@@ -142,7 +142,7 @@ class WorkerSupervisor:
 
     def _show_progress(self) -> None:
         loading = {name: str(group.loading) for name, group in self._groups.items() if group.loading}
-        if loading and loading != self._said and time.monotonic() > self._said_at + LINE_EVERY_S:
+        if loading.items() - self._said.items() and time.monotonic() > self._said_at + LINE_EVERY_S:
             self._said, self._said_at = loading, time.monotonic()
             self._say("Reading weights: " + ", ".join(f"{name} {progress}" for name, progress in loading.items()))
 
