@@ -107,6 +107,7 @@ class WorkerActor:
         share: ResourceShare,
         gpus: list[str],
         secret: bytes,
+        spec: "ModelSpec | None",
     ) -> NodeInfo:
         from kvrelay.models.tensor_parallel import TensorParallelGroup
         from kvrelay.worker.process import start_follower
@@ -114,7 +115,7 @@ class WorkerActor:
         _set_visible_gpus(gpus)
         host = ray.util.get_node_ip_address()
         address, request_drain = start_follower(
-            worker, TensorParallelGroup(rank, degree), settings, share, host, secret
+            worker, TensorParallelGroup(rank, degree), settings, share, host, secret, spec
         )
         signal.signal(signal.SIGTERM, lambda *_: request_drain())
         self._node_info = replace(self._node_info, share=share, address=address)

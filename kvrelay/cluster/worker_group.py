@@ -83,7 +83,7 @@ class WorkerGroup:
         monitor.report = replace(monitor.report, share=share)
         gpus = visible_gpus(monitor.report, [other.report for other in self.monitors if other.report])
         if rank := self.monitors.index(monitor):
-            monitor.submit("follow", self.name, rank, len(self.monitors), self._settings, share, gpus, secret)
+            monitor.submit("follow", self.name, rank, len(self.monitors), self._settings, share, gpus, secret, spec)
         else:
             addresses = [other.report and other.report.address for other in self.monitors[1:]]
             monitor.submit("start", self.role, self._settings, share, gpus, secret, addresses, spec)

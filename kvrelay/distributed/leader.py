@@ -35,6 +35,7 @@ from kvrelay.models.decoder import Decoder
 from kvrelay.models.model import LayerWatcher, ScoredRows
 from kvrelay.models.options import ModelOptions
 from kvrelay.models.reading import DEFAULT_READING, Reading
+from kvrelay.models.spec import ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 
 
@@ -47,9 +48,11 @@ class LeaderDecoder(Decoder):
         kernels: Kernels,
         options: ModelOptions,
         followers: Followers,
+        spec: ModelSpec | None = None,
         reading: Reading = DEFAULT_READING,
     ) -> None:
-        super().__init__(folder, kernels, options, ranks=TensorParallelGroup(0, 1 + len(followers)), reading=reading)
+        ranks = TensorParallelGroup(0, 1 + len(followers))
+        super().__init__(folder, kernels, options, ranks=ranks, spec=spec, reading=reading)
         self._followers = followers
         self._spans = SpanEncoder()
         """All versions of the weights share this."""

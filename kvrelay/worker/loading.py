@@ -52,7 +52,7 @@ def load_engine(
     reading = Reading(0, followers.gathering.gather, on_progress, _digest_folder(settings))
     kernels = partial(_kernels, settings, share, folder, shared_weights, reading=reading)
     if followers:
-        model: Model = LeaderDecoder(folder, kernels(None), ModelOptions.of(settings), followers, reading)
+        model: Model = LeaderDecoder(folder, kernels(None), ModelOptions.of(settings), followers, spec, reading)
     else:
         model = load_model(folder, kernels, ModelOptions.of(settings), trusted, spec, reading)
     if tiers and model.immovable:
@@ -90,6 +90,7 @@ def load_shard(
     settings: Settings,
     share: ResourceShare,
     ranks: TensorParallelGroup,
+    spec: ModelSpec | None = None,
     shared_weights: SharedWeights | None = None,
     reading: Reading = DEFAULT_READING,
 ) -> tuple[Decoder, int]:
@@ -97,7 +98,7 @@ def load_shard(
     folder = locate(settings.model, settings.revision)
     reading = replace(reading, digest_folder=_digest_folder(settings))
     kernels = _kernels(settings, share, folder, shared_weights, None, reading)
-    model = Decoder(folder, kernels, ModelOptions.of(settings), ranks=ranks, reading=reading)
+    model = Decoder(folder, kernels, ModelOptions.of(settings), ranks=ranks, spec=spec, reading=reading)
     return model, _pool_sizes(model, settings.model_copy(update={"host_cache": 0}), share).tokens
 
 

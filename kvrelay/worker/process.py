@@ -93,14 +93,20 @@ def start_worker(
 
 
 def start_follower(
-    worker: str, ranks: TensorParallelGroup, settings: Settings, share: ResourceShare, host: str, secret: bytes
+    worker: str,
+    ranks: TensorParallelGroup,
+    settings: Settings,
+    share: ResourceShare,
+    host: str,
+    secret: bytes,
+    spec: ModelSpec | None = None,
 ) -> tuple[RankAddress, Callable[[], object]]:
     """Return the follower's address and a thread-safe function that drains its worker. The leader starts the load."""
     pin(share.pinned_cores)
     required, group = settings.require_transport, _host_group(share, host, secret)
 
     def load(*, reading: Reading) -> tuple[Decoder, int]:
-        loaded = load_shard(settings, share, ranks, SharedWeights(group) if group else None, reading)
+        loaded = load_shard(settings, share, ranks, spec, SharedWeights(group) if group else None, reading)
         gc.freeze()
         return loaded
 
