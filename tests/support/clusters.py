@@ -103,7 +103,8 @@ class LocalCluster:
         return worker
 
     async def _new_group(self, name, role):
-        settings, share, addresses = self._settings, ResourceShare("cpu", (), 64 << 30, 0.0), []
+        settings, addresses = self._settings, []
+        share = ResourceShare("cpu", (), 64 << 30, 0.0, has_neighbours=self.shares_pools)
         self.followers[name] = []
         for rank in range(1, settings.degree(role)):
             ranks, compute = TensorParallelGroup(rank, settings.degree(role)), compute_thread(1)
