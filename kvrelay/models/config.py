@@ -47,7 +47,10 @@ def read_spec(folder: Path) -> ModelSpec:
         refuse_unservable(raw_config)
         quantization = read_quantization(raw_config) or read_quantization(_text_section(raw_config))
         family = _tuned_family(raw_config)
-        return replace(family.spec(family.parse(raw_config)), quantization=quantization)
+        spec = family.spec(family.parse(raw_config))
+        if quantization and quantization.method == "mxfp4" and not spec.experts:
+            raise ModelError(f"quant_method mxfp4 is supported only for experts, and this {spec.family} model has none")
+        return replace(spec, quantization=quantization)
     except ModelError:
         raise
     except Exception as error:  # transformers' validation errors have no common base class.

@@ -32,7 +32,7 @@ def test_a_batch_gives_the_references_tokens_in_half_the_bytes(folder, kernels):
     events = [submit(engine, prompt, max_tokens=20)[1] for prompt in prompts]
     finish(engine)
     assert list(map(tokens_of, events)) == [reference(folder, prompt, max_tokens=20) for prompt in prompts]
-    assert 2 * engine.storage.kv.bytes_per_token == Engine(load(folder), 16).storage.kv.bytes_per_token
+    assert 2 * engine.storage.kv_bytes == Engine(load(folder), 16).storage.kv_bytes
     assert engine.storage.hidden.bytes_per_token == 0
 
 

@@ -171,6 +171,11 @@ def test_deepseeks_mtp_layer_and_remote_code_are_ignored(tmp_path_factory, tmp_p
     assert load(folder).fingerprint == load(saved("deepseek_v3", tmp_path_factory)).fingerprint
 
 
+def test_a_tuned_family_says_why_it_runs_on_the_general_back_end(tmp_path_factory, tmp_path, caplog):
+    assert load(copy_of("llama with mish", tmp_path_factory, tmp_path)).backend == "general"
+    assert "general back end, because config.json has hidden_act = mish" in caplog.text
+
+
 def test_a_config_cannot_name_a_repository_of_kernels(tmp_path_factory, tmp_path):
     folder = copy_of("olmoe", tmp_path_factory, tmp_path)
     tiny.edit_config(folder, attn_implementation="some/kernels", experts_implementation="some/kernels")

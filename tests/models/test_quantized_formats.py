@@ -132,7 +132,8 @@ def test_fused_modules_in_different_activation_orders_are_dequantized(tmp_path):
     tiny.edit_tensors(folder, lambda tensors: tensors.update({f"{key}.{s}": t.contiguous() for s, t in stored.items()}))
     tiny.edit_tensors(dense, lambda tensors: tensors.update({name: weight}))
     assert_gives(folder, transformers_logits(dense))
-    assert weights_given_to_kernels(folder)[1:3] == ["dense", "int4"]
+    _head, out, qkv, *others = weights_given_to_kernels(folder)
+    assert (qkv, {out, *others}) == ("dense", {"int4"})
 
 
 def test_gptq_modules_may_have_settings_of_their_own_and_include_the_head(tmp_path):

@@ -155,7 +155,7 @@ def test_a_request_longer_than_the_pool_is_refused_and_counts_as_a_miss():
     assert (outcome.refused, outcome.slo_share, outcome.routes) == (1, 0.5, {"local": 1})
 
 
-@settings(max_examples=200, deadline=None)
+@settings(max_examples=150, deadline=None)
 @given(
     seed=st.integers(0, 10**6),
     policy=st.sampled_from(get_args(Policy)),

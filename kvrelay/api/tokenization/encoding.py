@@ -65,7 +65,7 @@ def _config_of_unknown_type(folder: Path, trust_code: bool) -> PreTrainedConfig 
     model_type = raw_config.get("model_type")
     if model_type is None or model_type in CONFIG_MAPPING or (trust_code and raw_config.get("auto_map")):
         return None
-    return PreTrainedConfig(model_type=model_type, tokenizer_class=raw_config.get("tokenizer_class"))
+    return PreTrainedConfig.from_dict({"model_type": model_type, "tokenizer_class": raw_config.get("tokenizer_class")})
 
 
 def _is_byte_level(file: Path) -> bool:

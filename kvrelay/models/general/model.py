@@ -20,6 +20,7 @@ from kvrelay.cache.pages import LayerState
 from kvrelay.errors import ModelError
 from kvrelay.kernels.batch import Batch, Rotary, Span
 from kvrelay.kernels.interface import Kernels
+from kvrelay.models.families import FAMILIES
 from kvrelay.models.general.cache_layout import CacheLayout, ImmovableError, probe_tokens
 from kvrelay.models.general.config import GeneralSpec
 from kvrelay.models.general.transformers_model import TransformersModel, WantedLogits
@@ -44,6 +45,8 @@ class GeneralModel(Model):
 
     @torch.inference_mode()
     def __init__(self, folder: Path, spec: GeneralSpec, kernels: Kernels) -> None:
+        if spec.config.model_type in FAMILIES:
+            log.warning("This model runs on the slower general back end, because %s", spec.why)
         self.folder = folder
         self.spec = spec
         self.kernels = kernels
