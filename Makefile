@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 .PHONY: install demo lint proto test test-all test-chaos test-soak test-lower-bounds test-ray-up test-wheel
 .PHONY: bench bench-caches bench-compaction bench-faults bench-gateway bench-gpu bench-host bench-isolation
 .PHONY: bench-margins bench-progressive bench-quantization bench-ranks bench-scheduler bench-shaped bench-simulator
-.PHONY: bench-speculation bench-structured bench-updates
+.PHONY: bench-lora bench-speculation bench-structured bench-updates
 
 install: $(VENV)/installed
 
@@ -89,6 +89,9 @@ bench-quantization: $(VENV)/installed
 bench-speculation: $(VENV)/installed
 	$(BIN)/python -m benchmarks.speculation "$${BOOK:?name a long text, as in BOOK=book.txt}" \
 		"$${CHATS:?name a file of questions, as in CHATS=question.jsonl}"
+
+bench-lora: $(VENV)/installed
+	$(BIN)/python -m benchmarks.lora
 
 bench-structured: $(VENV)/installed
 	$(BIN)/python -m benchmarks.structured_output
