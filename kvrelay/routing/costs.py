@@ -197,6 +197,10 @@ class StateSizes:
     def hidden_is_smaller(self) -> bool:
         return hidden_is_smaller(self.hidden, self.kv, self.value_bytes)
 
+    def tiers_store_hidden(self, tokens: int) -> bool:
+        """Return whether the tiers have a prompt of this length as hidden states, which cover windowed layers too."""
+        return self.hidden_is_smaller and not self.resume_rule.first_kept_block(tokens)
+
     def can_quantize(self, form: Form) -> bool:
         """Return whether a lossy codec shrinks this form. Values of one byte would only be rounded again, and grow."""
         return self._value_bytes(form) > 1

@@ -278,14 +278,15 @@ class Predictor:
             start=start,
             tokens=hit.tokens - start,
             compute=worker.compute,
-            kv_token_s=sizes.kv * hit.costs.byte_s,
+            kv_token_s=sizes.kv_bytes(start, hit.tokens) / max(hit.tokens - start, 1) * hit.costs.byte_s,
             hidden_token_s=sizes.hidden * hit.costs.byte_s,
             processor_wait_s=worker.backlog_s,
             streams=worker.streams,
             receiving_share=hit.costs.receiving_share(),
+            snapshot_s=sizes.snapshot_bytes(hit.tokens) * hit.costs.byte_s,
             compaction_s=worker.compute.compaction_s(segments, start, hit.tokens),
         )
-        hidden_share = 1.0 if sizes.hidden_is_smaller and not segments else 0.0
+        hidden_share = 1.0 if sizes.tiers_store_hidden(hit.tokens) and not segments else 0.0
         return plan_restore(inputs.as_stored(hidden_share), self._request.restore_method)
 
     def _transfer_plan(

@@ -1,6 +1,7 @@
 """Plans for models with windows, recurrent state or experts."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import msgspec
@@ -101,6 +102,14 @@ def test_a_simulated_prefix_is_reused_from_the_pool_or_a_tier(kind, tiers):
     requests = [shared(0, 1, 2, 3, 4), *others, shared(400, 1, 2, 3, 4, 5)]
     attempts, _ = simulate(requests, cluster(sizes=KINDS[kind], tiers=tiers, pool_tokens=8192))
     assert attempts[-1].cached_tokens == 2048 and all(attempt.seconds for attempt in attempts)
+
+
+def test_a_simulated_tier_stores_no_hidden_states_of_a_prompt_beyond_its_window():
+    sizes, tiers = replace(KINDS["mixed windows"], hidden=900), {"host": TierPrices(10**9, LinkCosts(0, 1e-10))}
+    _, gateway = simulate([shared(0, 1, 2, 3, 4)], cluster(sizes=sizes, tiers=tiers))
+    [worker] = gateway.workers.values()
+    stored = worker.scheduler.cache.tiers["host"].entries.values()
+    assert {entry.form for entry in stored} == {"full", "window"}
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 """A prediction is in plain seconds, and only the score weighs it."""
 
+from dataclasses import replace
+
 import pytest
 
+from kvrelay.cache.windows import FoldedWindow, SlidingWindow
 from kvrelay.routing.costs import Compression, ComputeCosts, LinkCosts, StateSizes
 from kvrelay.routing.prediction import Candidate, Predictor
 from kvrelay.routing.score import Scorer
-from kvrelay.routing.views import ClusterView, LinkView, RoutingRequest, SLOs, WorkerView
+from kvrelay.routing.views import ClusterView, LinkView, RoutingRequest, SLOs, TierHit, WorkerView
 
 COSTS = ComputeCosts(step_s=0.01, token_s=1e-3, pair_s=0, stream_s=2e-3, context_s=0, project_s=1e-4)
 SIZES = StateSizes(kv=1000, hidden=0, value_bytes=2, compression=Compression(1, 1e-9))
@@ -35,6 +38,24 @@ def test_the_part_of_a_hand_off_that_outlasts_the_prefill_counts_in_tpot_and_not
     assert prediction.restore_s == pytest.approx(0.3 - 0.11)
     assert prediction.tpot_s == pytest.approx(0.02 + 0.19 / 10)
     assert prediction.prefill.delay_s == 0
+
+
+@pytest.mark.parametrize(
+    ("kinds", "loaded_bytes"),
+    [
+        ({}, 1024 * 1000),
+        ({"windowed": 800, "window": SlidingWindow(128)}, 1024 * 200 + 128 * 800),
+        ({"windowed": 800, "window": SlidingWindow(128), "hidden": 900}, 1024 * 200 + 128 * 800),
+        ({"windowed": 800, "window": SlidingWindow(2048), "hidden": 900}, 1024 * 900),
+        ({"snapshot": 50_000}, 1024 * 1000 + 50_000),
+        ({"snapshot": 50_000, "windowed": 1000, "window": FoldedWindow(64, 64)}, 50_000),
+    ],
+)
+def test_a_load_from_a_tier_is_priced_by_the_state_that_it_reads(kinds, loaded_bytes):
+    request = RoutingRequest(prompt_tokens=1025, output_tokens=1, restore_method="kv")
+    predictor = Predictor(request, ClusterView([IDLE], lambda *_: LINK, replace(SIZES, **kinds), SLOs()))
+    prefill = predictor.prefill_after_load(IDLE, TierHit("disk", 1024, LINK.costs))
+    assert prefill.ttft_s == pytest.approx(loaded_bytes * LINK.costs.byte_s + COSTS.prefill_s(1024, 1025))
 
 
 def test_with_no_slos_the_cost_is_the_latency_plus_the_delay_to_others():

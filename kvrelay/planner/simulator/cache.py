@@ -82,7 +82,7 @@ def write_through(cache: KVCacheManager, sizes: StateSizes, offload: Offload) ->
     keys, block_tokens = offload.keys, cache.block_tokens
     form: StoredForm = "full" if cache.windows else "kv"
     block_bytes = block_tokens * (sizes.kv - sizes.windowed)
-    if sizes.hidden_is_smaller:
+    if sizes.tiers_store_hidden(len(keys) * block_tokens):
         form, block_bytes = "hidden", block_tokens * sizes.hidden
     window_tokens = min(block_tokens, sizes.window.most_tokens) if sizes.window else 0
     state_bytes = {"window": window_tokens * sizes.windowed, "snapshot": sizes.snapshot}
