@@ -45,6 +45,7 @@ class TierReader(KVFetcher):
         self.tier = tier
         self.opened = opened
         self._labels = [label for key in opened.keys if (label := tier.label(key))]
+        """This lacks the chain's end if a promotion has evicted that since the scheduler chose the tier."""
         self._contents: dict[BlockLabel, BlockBytes] | None = {} if keeps_contents else None
         if self._contents is not None and not storage.kv.bytes_per_token:  # Such blocks are empty, and are never read.
             self._contents |= {label: np.empty(0, np.uint8) for label in self._labels if label.form == "full"}
@@ -111,6 +112,8 @@ class TierReader(KVFetcher):
             key = self.opened.keys[-1]
             return [BlockLabel(state_key(key, "snapshot"), key, "snapshot")]
         offset = transfer.start // BLOCK_TOKENS
+        if offset + read.end > len(self._labels):
+            raise OSError("it was evicted meanwhile")
         chain = self._labels[offset + read.first : offset + read.end]
         if transfer.form != "window":
             return chain

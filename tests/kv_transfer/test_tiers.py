@@ -11,6 +11,7 @@ import pytest
 from kvrelay import AsyncClient
 from kvrelay.cache.files import BlockFiles
 from kvrelay.cache.tiers import DiskTier
+from kvrelay.engine.events import OpenTier
 from kvrelay.engine.sequence import Purpose
 from kvrelay.errors import SetupError
 from kvrelay.protocol.job import Job, Sampling
@@ -269,3 +270,23 @@ def test_two_workers_cannot_share_a_folder(tmp_path):
     with pytest.raises(SetupError, match="own --state-dir"):
         BlockFiles(tmp_path)
     first.close()
+
+
+async def test_blocks_that_are_evicted_just_before_a_load_opens_are_recomputed(tiny_folder, monkeypatch):
+    """Another load's promotion can evict them between the scheduler's choice and the connector's opening."""
+    async with local_cluster(tiny_folder, host_cache="8MiB", prefill=0) as cluster:
+        await checked(cluster.client, tiny_folder)
+        await empty_pools(cluster)
+        engine = cluster.workers["decode-0"].engine
+        for layer in engine.storage.kv.layers:
+            layer.zero_()
+        handle = engine.connector.handle
+
+        def evict_and_handle(request):
+            if isinstance(request, OpenTier):
+                engine.tiers[0].tree.remove(request.keys[3])
+            handle(request)
+
+        monkeypatch.setattr(engine.connector, "handle", evict_and_handle)
+        assert (await checked(cluster.client, tiny_folder)).report.loaded.host <= 3 * 16
+        await assert_clean(cluster.client)
