@@ -60,8 +60,10 @@ class BlockTree:
         return state_key(key, form) in self.entries or (form == "window" and self.entries[key].form in EVERY_LAYER)
 
     def add(self, key: bytes, parent: bytes, form: StoredForm, size: int, cost: float = 1.0) -> bool:
-        """Add a block. Return False if it is present, its parent is absent, or only its ancestors are left to evict."""
+        """Add a block. Return False if it is present, its parent is absent, or it does not fit beside its ancestors."""
         if key in self.entries or (parent != NO_PARENT and parent not in self.entries):
+            return False
+        if size > self.limit:  # One snapshot can be larger than a tier, which must not be emptied for it.
             return False
         while self.size + size > self.limit:
             if not self._evict(sparing=parent):

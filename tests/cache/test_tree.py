@@ -57,3 +57,11 @@ def test_whatever_happens_it_fits_and_every_block_has_its_parent():
             assert tree.matched_blocks(keys) == len(keys)
         assert reported == tree.entries.keys() and sum(e.size for e in tree.entries.values()) == tree.size <= 100
         assert all(len(key) == 1 or key[:-1] in tree.entries for key in tree.entries)
+
+
+def test_a_snapshot_that_is_larger_than_the_tier_evicts_nothing():
+    tree, (a, b) = new_tree(20), (chain(name, 5) for name in "ab")
+    add(tree, a)
+    add(tree, b)
+    assert not tree.add(b"snapshot", b[-1], "snapshot", 21)
+    assert [tree.matched_blocks(keys) for keys in (a, b)] == [5, 5]
