@@ -54,6 +54,13 @@ class ResumeRule(NamedTuple):
             return self.first_window_block(restored) * self.block_tokens
         return self.first_kept_block(restored) * self.block_tokens
 
+    def restores_end_state(self, blocks: int, restored: int, prompt_tokens: int) -> bool:
+        """Return whether a restore of a prompt's first `restored` tokens brings the end state of its first `blocks`."""
+        tokens = blocks * self.block_tokens
+        if self.has_snapshot(tokens):
+            return tokens == restored
+        return self.first_window_block(tokens) * self.block_tokens >= self.window_start(restored, prompt_tokens)
+
     def question_start(self, blocks: int) -> int:
         """Return a block near a prompt's end whose end state serves another question on the same text, or else 0.
 

@@ -184,14 +184,26 @@ def _prefix_to_await(
         return None
     decoding = State.DECODING
     for owner in [sequence for sequence in admitted if sequence.state is not decoding]:
-        shares_block = owner.tokens.keys[hit_blocks : hit_blocks + 1] == [keys[hit_blocks]]
-        if shares_block and _is_filling(owner, (hit_blocks + 1) * cache.block_tokens) and _may_await(waiter, owner):
-            shared = shared_blocks(keys, owner.tokens.keys)
-            # A restore seals no block until it ends, so waiting for one pays only if most of it is shared.
-            table = owner.allocation.tables["kv"]
-            if owner.state is State.PREFILLING or shared - hit_blocks >= (len(table.blocks) - table.sealed) // 2:
-                return SharedPrefix(owner, shared * cache.block_tokens)
+        if owner.tokens.keys[hit_blocks : hit_blocks + 1] != [keys[hit_blocks]]:
+            continue
+        shared = shared_blocks(keys, owner.tokens.keys)
+        # An owner that is past the hit can still take a snapshot where the shared prefix ends.
+        needed = shared if cache.rule.has_snapshot(shared * cache.block_tokens) else hit_blocks + 1
+        if not (_is_filling(owner, needed * cache.block_tokens) and _may_await(waiter, owner)):
+            continue
+        if owner.state is State.PREFILLING or _is_restore_worth_awaiting(owner, hit_blocks, shared, cache):
+            return SharedPrefix(owner, shared * cache.block_tokens)
     return None
+
+
+def _is_restore_worth_awaiting(owner: Sequence, hit_blocks: int, shared: int, cache: KVCacheManager) -> bool:
+    """A restore seals no block until it ends, so most of it must be shared. It must also bring a usable end state."""
+    table, length = owner.allocation.tables["kv"], owner.tokens.length
+    if shared - hit_blocks < (len(table.blocks) - table.sealed) // 2:
+        return False
+    # A hand-off brings the whole prompt, and a prefix copy all but its last token.
+    restored = owner.restore.end if owner.restore else length if awaits_prefill_worker(owner) else length - 1
+    return cache.rule.restores_end_state(min(shared, restored // cache.block_tokens), restored, length)
 
 
 def _is_filling(sequence: Sequence, tokens: int) -> bool:

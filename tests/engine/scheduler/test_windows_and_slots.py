@@ -89,3 +89,33 @@ def test_streams_that_reach_their_first_fold_wait_for_a_slot_and_take_none_from_
         computed |= {name: computed[name] + tokens for name, tokens in step.items()}
     assert all(worker.answers[name] == answer(prompt(B, name), 6 * B) for name in computed)
     assert set(computed.values()) == {7 * B - 1}
+
+
+@pytest.mark.parametrize("new_worker", [windowed_worker, recurrent_worker])
+def test_choices_share_a_prefill_of_several_chunks(new_worker):
+    worker, tokens = new_worker(), prompt(5 * CHUNK + B + 3, 0)
+    for name in "abc":
+        worker.submit(name, tokens, 2)
+    worker.finish()
+    assert [worker.stats[name].resident for name in "abc"] == [0, len(tokens) - 3, len(tokens) - 3]
+
+
+@pytest.mark.parametrize(
+    ("new_worker", "own_tokens", "admitted"),
+    [(windowed_worker, 3, 1), (windowed_worker, 2 * B, 3), (recurrent_worker, 3, 3), (recurrent_worker, 2 * B, 3)],
+)
+def test_a_hand_off_waits_for_another_only_if_that_brings_the_end_state_of_their_prefix(
+    new_worker, own_tokens, admitted
+):
+    worker = new_worker()
+    for name in "abc":
+        worker.reserve(name, prompt(20 * B, "shared") + prompt(own_tokens, name))
+    assert len(worker.scheduler.admitted) == admitted
+
+
+@pytest.mark.parametrize("new_worker", [windowed_worker, recurrent_worker])
+def test_a_hand_off_waits_for_a_copy_of_its_prefix(new_worker):
+    worker, shared = new_worker(), prompt(20 * B, "shared")
+    worker.reserve("copy", [*shared, 0], max_tokens=1)
+    worker.reserve("job", shared + prompt(2 * B, "own"))
+    assert worker.sequence("job").state is State.WAITING
