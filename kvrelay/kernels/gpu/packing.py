@@ -1,4 +1,4 @@
-"""Copies a GPU's KV cache pages with one kernel and at most one host transfer, on the copy stream."""
+"""Copies a GPU's KV cache pages on the copy stream, with one kernel and at most one host transfer for each part."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
@@ -14,6 +14,8 @@ from torch import Tensor
 from kvrelay.kernels.copying import Region, check_copy, check_pool_copy
 
 WORDS_PER_PROGRAM = 1024
+MOST_STAGED_BYTES = 64 << 20
+"""A larger copy to or from the host goes in parts. A snapshot may be larger than the memory that the pools leave."""
 
 
 class DeviceCopier:
@@ -35,13 +37,19 @@ class DeviceCopier:
         check_copy(tensors, blocks, tokens, sum(token_words) * word_bytes, packed)
         if not any(token_words):
             return
+        direct = packed.device == device
+        if not direct and packed.nbytes > MOST_STAGED_BYTES and len(layers) > 1 and tokens % block_tokens == 0:
+            half = len(layers) // 2
+            first_bytes = sum(token_words[:half]) * word_bytes * tokens
+            self.copy(layers[:half], blocks, tokens, packed[:first_bytes], unpack)
+            self.copy(layers[half:], blocks, tokens, packed[first_bytes:], unpack)
+            return
         table = []
         for layer, words, earlier in zip(tensors, token_words, accumulate(token_words, initial=0), strict=False):
             table += [layer.data_ptr(), layer.shape[4] * layer.itemsize // word_bytes, words, earlier]
         parts = triton.cdiv(block_tokens * max(token_words), WORDS_PER_PROGRAM)
         with self._copy_stream():
             device_table = torch.tensor([*table, *blocks], device=device)
-            direct = packed.device == device
             staged = packed if direct else torch.empty_like(packed, device=device)
             if unpack and not direct:
                 staged.copy_(packed, non_blocking=True)
