@@ -202,8 +202,11 @@ class StateSizes:
         return self.hidden_is_smaller and not self.resume_rule.first_kept_block(tokens)
 
     def can_quantize(self, form: Form) -> bool:
-        """Return whether a lossy codec shrinks this form. Values of one byte would only be rounded again, and grow."""
-        return self._value_bytes(form) > 1
+        """Return whether a lossy codec shrinks this form. Values of one byte would only be rounded again, and grow.
+
+        A page of power retention has an odd width, because of its gate, so each value would need a scale of its own.
+        """
+        return self._value_bytes(form) > 1 and not isinstance(self.window, FoldedWindow)
 
     @property
     def residual_ratio(self) -> float:

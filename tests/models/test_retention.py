@@ -6,9 +6,11 @@ import pytest
 import torch
 
 from kvrelay.cache.windows import FoldedWindow, folded_window
+from kvrelay.engine.engine import Engine
 from kvrelay.errors import ModelError
 from kvrelay.kernels.batch import Span
 from kvrelay.models.select import select_spec
+from kvrelay.routing.costs import LinkCosts
 from tests.support import tiny
 from tests.support.clusters import GREEDY, SPLIT, local_cluster
 from tests.support.engines import KERNEL_SETS, load, transformers_greedy
@@ -90,6 +92,12 @@ async def test_a_hand_off_sends_the_smaller_of_the_kv_cache_and_the_state(quadra
             assert answer.choices[0].token_ids == transformers_greedy(quadratic, prompt, 30)
             assert (answer.report.tokens.kv, answer.report.wire_bytes) == (length, size)
             assert size <= length * token_bytes
+
+
+@pytest.mark.parametrize("codec", ["int8", "fp8"])
+def test_a_lossy_codec_leaves_the_pages_as_they_are(folder, codec):
+    sizes = Engine(load(folder, "bfloat16"), 64, snapshot_slots=1).scheduler.sizes
+    assert sizes.encoding("kv", codec, LinkCosts(message_s=1e-4, byte_s=1e-6), streams=0) == ("plain", 1.0)
 
 
 def test_a_head_of_128_values_is_first_folded_at_8448_tokens():
