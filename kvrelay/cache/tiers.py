@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 MAX_UNWRITTEN_BYTES = 512 << 20
 HOST_READ_BYTES = 4 << 20
 """A read from host memory runs on the event loop, so it takes at most this much, or one block."""
+MAX_KEPT_BUFFER_BYTES = 32 << 20
+"""A reading thread keeps no larger buffer, because one snapshot may take over a GiB."""
 EMPTY_BLOCK_BYTES = 512
 """A model with no full-attention layers has empty blocks. Each counts as about the size of its entry in the index."""
 STEPS_PER_TURN = 256
@@ -236,7 +238,9 @@ class DiskTier(Tier):
 
     def _own_buffer(self, size: int) -> BlockBytes:
         if len(buffer := getattr(self._buffers, "bytes", np.empty(0, np.uint8))) < size:
-            buffer = self._buffers.bytes = aligned_bytes(size)
+            buffer = aligned_bytes(size)
+            if size <= MAX_KEPT_BUFFER_BYTES:
+                self._buffers.bytes = buffer
         return buffer[:size]
 
     async def _drop_from_first_damage(self, bad: BlockLabel) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import os
 import shutil
+import weakref
 from contextlib import closing
 from itertools import pairwise
 from types import SimpleNamespace
@@ -123,3 +124,18 @@ def test_a_file_system_that_refuses_direct_reads_is_read_through_the_page_cache(
         assert np.array_equal(files.read(label, 100, aligned_bytes(4096), direct=True), content)
         monkeypatch.setattr(os, "open", refuse_direct)
         assert np.array_equal(files.read(label, 100, aligned_bytes(4096), direct=True), content)
+
+
+async def test_a_reading_thread_does_not_keep_the_buffer_of_a_large_snapshot(tmp_path, monkeypatch):
+    buffers = []
+
+    def tracked_bytes(size):
+        buffers.append(weakref.ref(buffer := aligned_bytes(size)))
+        return buffer
+
+    monkeypatch.setattr(tiers, "aligned_bytes", tracked_bytes)
+    monkeypatch.setattr(tiers, "MAX_KEPT_BUFFER_BYTES", len(BLOCK) - 1)
+    with closing(DiskTier(tmp_path, 1 << 20)) as tier:
+        [key] = put_chain(tier, 1, 1)
+        await tier.read([tier.label(key)], len(BLOCK), lambda *_: True)
+        assert [buffer() for buffer in buffers] == [None]
