@@ -55,10 +55,12 @@ class PageStore:
         copier: Callable[[Sequence[Tensor]], Copier] = PageCopier,
         slices: int = 1,
         shared: bool = False,
+        touch_limit_bytes: int | None = None,
     ) -> None:
         """Without `touch`, the pages are uninitialized, and take host memory only as they are used.
 
         With `shared`, pages in host memory can be mapped by the user's other processes.
+        With `touch_limit_bytes`, all pages are zeros, but those beyond the limit take host memory only once used.
         """
         self.device = device
         self.slices = slices
@@ -68,11 +70,19 @@ class PageStore:
         shapes = [(blocks, state.heads, state.parts, BLOCK_TOKENS, state.width) for state in states]
         sizes = [blocks * BLOCK_TOKENS * state.bytes_per_token for state in states]
         # The layers lie end to end in one allocation, so that a peer can map them all with one handle.
-        self._memory = self._allocate(sum(sizes), touch, shared)
+        self._memory = self._allocate(total := sum(sizes), touch, shared)
         parts = self._memory.split(sizes)
         self._hold(
             states, [part.view(s.dtype).view(shape) for part, s, shape in zip(parts, states, shapes, strict=True)]
         )
+        self.touched_blocks = blocks if touch else 0
+        """The first so many blocks have taken their memory from the start."""
+        if touch and device.type == "cpu":
+            if touch_limit_bytes is not None and total > touch_limit_bytes:
+                self.touched_blocks = blocks * touch_limit_bytes // total
+            # Otherwise one step would fault in a huge page for every layer, and stall.
+            for layer in self.layers:
+                layer[: self.touched_blocks].zero_()
 
     @property
     def whole_bytes_per_token(self) -> int:
@@ -157,7 +167,6 @@ class PageStore:
             return torch.empty(size, dtype=torch.uint8, device=self.device)
         if self.device.type != "cpu":
             return torch.zeros(size, dtype=torch.uint8, device=self.device)
-        # The pages are touched now. Otherwise one step would fault in a huge page for every layer, and stall.
         if shared and CAN_SHARE:
             try:
                 memory = SharedMemory.create(f"kvrelay-pool-{secrets.token_hex(16)}", size)
@@ -165,7 +174,7 @@ class PageStore:
                 self.shared = memory
             except OSError as error:
                 log.warning("Other workers cannot map this worker's pool: %s", error)
-        return (self.shared.bytes if self.shared else huge_page_bytes(size)).zero_()
+        return self.shared.bytes if self.shared else huge_page_bytes(size)
 
     def _hold(self, states: Sequence[LayerState], layers: list[Tensor]) -> None:
         self.states = states

@@ -53,6 +53,11 @@ class BlockPool:
     def available(self) -> int:
         return self.size - len(self._references)
 
+    @property
+    def ever_used(self) -> int:
+        """Blocks are first used in ascending order, so none from this number on has been."""
+        return self._first_unused
+
     def __contains__(self, key: bytes) -> bool:
         return key in self._block_of
 

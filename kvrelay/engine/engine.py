@@ -14,7 +14,7 @@ from typing import Protocol, TypeVar
 from msgspec.structs import replace as replace_fields
 
 from kvrelay.cache.capacity import least_window_blocks
-from kvrelay.cache.keys import TokenChain, blocks_for
+from kvrelay.cache.keys import BLOCK_TOKENS, TokenChain, blocks_for
 from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.tiers import Tier
 from kvrelay.engine.calibration import calibrate
@@ -145,6 +145,15 @@ class Engine:
     def idle_s(self) -> float:
         """How long the engine has gone without running a step or receiving any KV cache."""
         return 0.0 if self.scheduler.running_step else time.monotonic() - self._progressed_at
+
+    @property
+    def untouched_slot_bytes(self) -> int:
+        """The host memory that slots have yet to take. It is not free for anything else."""
+        if not (recurrent := self.cache.recurrent):
+            return 0
+        store = self.storage.snapshots
+        untouched = max(0, recurrent.pool.size - max(store.touched_blocks, recurrent.pool.ever_used))
+        return untouched * BLOCK_TOKENS * store.bytes_per_token
 
     def record_progress(self) -> None:
         self._progressed_at = time.monotonic()

@@ -23,6 +23,8 @@ LayerWatcher = Callable[[int, Tensor], None]
 """A callback that gets a layer's index in `states`, and its input [rows, hidden_size], once its KV cache is written."""
 SCORED_AT_ONCE = 128
 """A prompt's logits are computed for this many rows at a time, which bounds their memory."""
+TOUCHED_SLOT_BYTES = 2 << 30
+"""A CPU worker takes this much of its slots' memory as it starts, and the rest as sequences come to use them."""
 
 
 class ScoredRows(NamedTuple):
@@ -149,7 +151,8 @@ class Model(ABC):
                 slices = self.snapshot_slices if form == "snapshot" else self.slices
                 shared = kernels.shares_pool and form != "snapshot"
                 states = layout.states_in(form)
-                pools[form] = PageStore(states, count, kernels.device, True, kernels.copier, slices, shared)
+                limit = TOUCHED_SLOT_BYTES if form == "snapshot" else None
+                pools[form] = PageStore(states, count, kernels.device, True, kernels.copier, slices, shared, limit)
         return pools
 
     def new_store(self, states: Sequence[LayerState], blocks: int, touch: bool = True) -> PageStore:

@@ -1,6 +1,5 @@
 """Builds a worker's engine from the settings and its share of the machine."""
 
-from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -118,13 +117,16 @@ def shares_pool(settings: Settings, share: ResourceShare) -> bool:
     )
 
 
-def spare_bytes(settings: Settings, share: ResourceShare, tiers: Iterable[Tier] = ()) -> int:
-    """Return the device's free memory. The part of the host cache that is still empty does not count as free."""
+def spare_bytes(settings: Settings, share: ResourceShare, engine: Engine | None = None) -> int:
+    """Return the device's free memory. What the host cache and the slots have yet to fill does not count as free."""
     if share.device == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         return int(min(free, int(total * share.gpu_fraction) - torch.cuda.memory_reserved()))
-    return _host_spare(share) - settings.host_cache + sum(tier.tree.size for tier in tiers if tier.name == "host")
+    spare = _host_spare(share) - settings.host_cache
+    if engine:
+        spare += sum(tier.tree.size for tier in engine.tiers if tier.name == "host") - engine.untouched_slot_bytes
+    return spare
 
 
 def _host_spare(share: ResourceShare) -> int:

@@ -65,7 +65,7 @@ def start_worker(
         ucx = open_ucx(host, required) if settings.transport == "auto" else None
         followers = await Followers.connect(addresses, host, secret)
         engine = await asyncio.to_thread(load, followers)
-        state, spare = settings.state_folder, partial(spare_bytes, settings, share, engine.tiers)
+        state, spare = settings.state_folder, partial(spare_bytes, settings, share, engine)
         worker = Worker(
             name,
             role,
