@@ -38,6 +38,11 @@ def pool_sizes(model: Model, settings: Settings, spare: int, draft_model: Model 
     costs = _pool_costs(model, max_length, draft_model)
     slot_bytes = BLOCK_TOKENS * model.pool_layout.bytes_per_token("snapshot")
     slots = _snapshot_slots(model, slot_bytes, spare)
+    if slots and (slots + 1) * slot_bytes > spare:
+        raise SetupError(
+            f"recurrent state needs at least {slots + 1} slots of {slot_bytes >> 20} MiB, and each worker has "
+            f"{max(spare, 0) >> 20} MiB beside the model; run fewer workers, or use --quantization"
+        )
     spare -= (slots + 1) * slot_bytes
     wanted, token_bytes = max(DEFAULT_CPU_POOL_TOKENS, max_length), costs.bytes_of(1, 1)
 

@@ -29,8 +29,10 @@ def test_slots_take_a_quarter_of_the_memory_or_one_for_each_sequence(tmp_path_fa
     slot_bytes = 16 * model.pool_layout.bytes_per_token("snapshot")
     slots = [pool_sizes(model, SETTINGS, count * slot_bytes).snapshot_slots for count in (8, 400, 4000)]
     assert slots == [4, 100, MAX_ADMITTED + 1]
-    with pytest.raises(SetupError, match="beside the model and 4 slots for recurrent state"):
+    with pytest.raises(SetupError, match="recurrent state needs at least 5 slots"):
         pool_sizes(model, SETTINGS, 3 * slot_bytes)
+    with pytest.raises(SetupError, match="beside the model and 4 slots for recurrent state; lower --pool-tokens"):
+        pool_sizes(model, Settings(model="tiny", pool_tokens=1 << 20), 6 * slot_bytes)
 
 
 def test_slots_beyond_a_limit_take_memory_only_once_they_are_used(tmp_path_factory, monkeypatch):
