@@ -104,6 +104,12 @@ def test_names_that_trainers_wrap_keep_the_version(original, folder, old, new):
     assert PeftAdapter(folder).version == PeftAdapter(original).version
 
 
+@pytest.mark.parametrize("method", ["corda", "astra", "lora_ga", "loftq"])
+def test_an_adapter_that_was_converted_to_plain_lora_may_keep_its_initializations_settings(original, folder, method):
+    edit_config(folder, **{f"{method}_config": {"cache_file": None}})
+    assert PeftAdapter(folder).version == PeftAdapter(original).version
+
+
 @pytest.mark.parametrize("prefix", ["model.language_model", "language_model.model"])
 def test_an_adapter_of_a_multimodal_model_gives_its_text(tmp_path, tmp_path_factory, prefix):
     peer = families.peer("gemma3_text")
@@ -189,7 +195,7 @@ def test_an_adapter_of_another_base_model_is_refused(tiny_folder, tmp_path, fami
     assert "another base model" in str(refusal.value)
 
 
-def test_only_another_name_on_the_hub_is_taken_for_another_model():
+def test_only_another_name_on_the_hub_is_taken_for_another_model(tmp_path, monkeypatch):
     name = "meta-llama/Llama-3.1-8B-Instruct"
     for served in (name, "/cache/models--meta-llama--Llama-3.1-8B-Instruct/snapshots/0e9e39f"):
         twins = ("unsloth/Meta-Llama-3.1-8B-Instruct-bnb-4bit", "RedHatAI/Llama-3.1-8B-Instruct-quantized.w4a16")
@@ -198,7 +204,10 @@ def test_only_another_name_on_the_hub_is_taken_for_another_model():
         for other in ("meta-llama/Llama-3.1-8B", "meta-llama/Meta-Llama-3-8B-Instruct"):
             with pytest.raises(ModelError, match=f"is '{other}', and this server has Llama-3.1-8B-Instruct"):
                 check_base_model(LoraConfig(base_model_name_or_path=other), served)
-    check_base_model(LoraConfig(base_model_name_or_path=name), "/models/base-8b")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models/base-8b").mkdir(parents=True)
+    for local in ("/models/base-8b", "models/base-8b"):
+        check_base_model(LoraConfig(base_model_name_or_path=name), local)
 
 
 def test_a_folder_that_holds_no_whole_adapter_says_what_it_holds(tiny_folder, folder):

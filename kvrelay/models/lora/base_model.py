@@ -1,6 +1,7 @@
 """Refuses an adapter whose config clearly names another base model. Models of one shape differ in nothing else."""
 
 import re
+from pathlib import Path
 
 from kvrelay.errors import ModelError
 from kvrelay.models.lora.config import LoraConfig
@@ -18,6 +19,8 @@ PACKAGING = re.compile(
 
 def check_base_model(config: LoraConfig, served: str) -> None:
     """`served` is the `model` setting. A local folder may be a copy of any model, so only hub names are compared."""
+    if HUB_NAME.fullmatch(served) and Path(served).is_dir():
+        return
     own, trained_on = _words(served), _words(config.base_model_name_or_path)
     if own and trained_on and own != trained_on:
         raise ModelError(

@@ -19,7 +19,9 @@ ALL_LINEAR = "all-linear"
 WITHOUT_EFFECT = frozenset(
     (
         *("peft_type", "peft_version", "task_type", "auto_mapping", "revision", "inference_mode", "runtime_config"),
-        *("lora_dropout", "eva_config", "megatron_core", "qalora_group_size", "ensure_weight_tying"),
+        *("lora_dropout", "megatron_core", "qalora_group_size", "ensure_weight_tying"),
+        # peft keeps an initialization's settings when it converts the adapter to plain LoRA.
+        *("eva_config", "corda_config", "astra_config", "lora_ga_config", "loftq_config"),
         "fan_in_fan_out",  # It describes the base weights. The adapter's tensors have one layout either way.
     )
 )
