@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from kvrelay.errors import ModelError
-from kvrelay.models.hub import read_json, tensor_names
+from kvrelay.models.hub import read_json, refuse_adapter, tensor_names
 from kvrelay.models.quantization.config import CONFIG_KEYS
 
 ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
@@ -33,6 +33,8 @@ def read_whole_config(folder: Path) -> dict[str, Any]:
 
     Such a file is often left beside weights that were dequantized or merged, so it counts only if they are quantized.
     """
+    if not (folder / "config.json").exists():
+        refuse_adapter(folder)
     config = read_json(folder / "config.json")
     for name, method in QUANTIZATION_FILES.items():
         if (folder / name).exists() and not any(map(config.get, CONFIG_KEYS)) and _has_quantized_tensors(folder):

@@ -14,6 +14,7 @@ from kvrelay.errors import ModelError
 SINGLE_FILE = "model.safetensors"
 SHARD_INDEX = "model.safetensors.index.json"
 ADAPTER_FILE = "adapter_model.safetensors"
+ADAPTER_CONFIG_FILE = "adapter_config.json"
 METADATA_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 
 
@@ -39,8 +40,23 @@ def locate(model: str, revision: str | None = None, *, weights: bool = True, cod
 
 def locate_adapter(adapter: str) -> Path:
     """Return a LoRA adapter's folder, downloading it from the hub unless `adapter` is a local folder."""
-    path = Path(adapter).expanduser()
-    return path.resolve() if path.is_dir() else _download(adapter, ["*.json", ADAPTER_FILE])
+    try:
+        path = Path(adapter).expanduser()
+        is_file, is_folder = path.is_file(), path.is_dir()
+    except (OSError, RuntimeError) as error:  # The second is for the home of a user who does not exist.
+        raise ModelError(f"cannot read {adapter}: {error}") from error
+    if is_file:
+        raise ModelError(f"{adapter} is a file; name the folder that has {ADAPTER_CONFIG_FILE}")
+    return path.resolve() if is_folder else _download(adapter, ["*.json", ADAPTER_FILE])
+
+
+def refuse_adapter(folder: Path) -> None:
+    """Explain why a folder lacks a model's files, if it is because the folder holds an adapter."""
+    if (folder / ADAPTER_CONFIG_FILE).exists():
+        raise ModelError(
+            f"{folder} is an adapter and not a whole model; serve its base model, and add the adapter with "
+            "--lora-modules NAME=PATH or `kvrelay lora load`"
+        )
 
 
 def locate_config(model: str) -> Path:
@@ -123,6 +139,7 @@ def weight_files(folder: Path) -> list[Path]:
     single = folder / SINGLE_FILE
     shards = [folder / name for name in shard_names(folder)]
     if not single.exists() and not shards:
+        refuse_adapter(folder)
         raise ModelError(
             f"{folder} has no {SINGLE_FILE} or {SHARD_INDEX}. Only safetensors are read; transformers' "
             "save_pretrained converts other formats"

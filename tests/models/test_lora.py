@@ -7,8 +7,10 @@ import pytest
 import torch
 import transformers
 
+from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.errors import ModelError
 from kvrelay.kernels.batch import Span
+from kvrelay.models.hub import locate_adapter, weight_files
 from kvrelay.models.lora.adapter import PeftAdapter
 from kvrelay.models.lora.base_model import check_base_model
 from kvrelay.models.lora.config import LoraConfig
@@ -223,4 +225,24 @@ def test_a_folder_that_holds_no_whole_adapter_says_what_it_holds(tiny_folder, fo
     (folder / "adapter_config.json").unlink()
     assert_refused(folder, "has no adapter_config.json")
     file.rename(folder / "adapter_model.bin")
-    assert_refused(folder, "pickles are never read")
+    assert_refused(folder, "pickles such as adapter_model.bin are never read")
+    (folder / "adapter_model.bin").rename(folder / "adapter_config.json")
+    assert_refused(folder, "pickles such as adapter_model.bin are never read")
+    file.mkdir()
+    assert_refused(folder, "cannot read .*: Is a directory")
+
+
+def test_a_path_that_is_no_folder_is_refused_with_its_cause(original):
+    for path, complaint in (
+        (original / "adapter_model.safetensors", "is a file; name the folder"),
+        (original / ("a" * 300), "cannot read .*File name too long"),
+        ("~no-such-user/sql", "cannot read .*home directory"),
+    ):
+        with pytest.raises(ModelError, match=complaint):
+            locate_adapter(str(path))
+
+
+@pytest.mark.parametrize("read", [Tokenizer, weight_files])
+def test_an_adapter_in_place_of_a_model_is_refused_with_the_commands_that_take_it(original, read):
+    with pytest.raises(ModelError, match=r"is an adapter and not a whole model; .*--lora-modules"):
+        read(original)

@@ -7,9 +7,9 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 from kvrelay.errors import ModelError
-from kvrelay.models.hub import ADAPTER_FILE, SHARD_INDEX, SINGLE_FILE, read_json
+from kvrelay.models.hub import ADAPTER_CONFIG_FILE, ADAPTER_FILE, SHARD_INDEX, SINGLE_FILE, read_json
 
-CONFIG_FILE = "adapter_config.json"
+CONFIG_FILE = ADAPTER_CONFIG_FILE
 PICKLED_FILE = "adapter_model.bin"
 ADAPTER_FILES = (CONFIG_FILE, ADAPTER_FILE)
 """Uploads and transfers number the files in this order."""
@@ -24,8 +24,12 @@ def is_adapter(version: str) -> bool:
 def adapter_files(folder: Path) -> list[Path]:
     """Return the paths of ADAPTER_FILES. Refuse a folder that holds anything else than a whole adapter."""
     config, tensors = files = [folder / name for name in ADAPTER_FILES]
-    if not tensors.exists():
-        raise ModelError(_why_no_tensors(folder))
+    try:
+        tensors.open("rb").close()  # safetensors reports every failure to open as a missing file.
+    except FileNotFoundError:
+        raise ModelError(_why_no_tensors(folder)) from None
+    except OSError as error:
+        raise ModelError(f"cannot read {tensors}: {error.strerror}") from error
     if not config.exists():
         raise ModelError(f"{folder} has no {CONFIG_FILE}, which peft's save_pretrained writes beside {ADAPTER_FILE}")
     try:
@@ -48,8 +52,12 @@ def read_config_text(file: Path) -> str:
 
 
 def _why_no_tensors(folder: Path) -> str:
-    if (folder / PICKLED_FILE).exists():
-        return f"{folder} has only {PICKLED_FILE}, and pickles are never read; save it with safe_serialization=True"
+    # A pickle is not downloaded from the hub, so such an adapter's folder has only its config.
+    if (folder / PICKLED_FILE).exists() or (folder / CONFIG_FILE).exists():
+        return (
+            f"{folder} has no {ADAPTER_FILE}; pickles such as {PICKLED_FILE} are never read, "
+            "so save the adapter with safe_serialization=True"
+        )
     if any((folder / name).exists() for name in ("config.json", SINGLE_FILE, SHARD_INDEX)):
         return f"{folder} is a whole model and not an adapter; `kvrelay update-weights` takes those"
     # peft saves every adapter but the one named `default` in a subfolder, and a trainer saves each checkpoint in one.
