@@ -33,6 +33,8 @@ log = logging.getLogger(__name__)
 
 CHUNK_BYTES = 2 << 20
 RETRY_S = 5.0
+MAX_RETRY_S = 300.0
+"""Each try may upload the whole adapter, so the wait doubles up to this."""
 NAMES_IN_AN_ERROR = 10
 
 
@@ -111,7 +113,7 @@ class LoraAdapters:
 
     async def keep_loading_from_settings(self) -> None:
         """A detached service's workers come later, and only one of its gateways may have the folders."""
-        registry = self._gateway.registry
+        registry, retry_s = self._gateway.registry, RETRY_S
         while self._unsettled():
             await registry.wait_until(lambda: registry.available)
             for name in self._unsettled():
@@ -121,7 +123,8 @@ class LoraAdapters:
                     if self._problems.get(name) != (problem := f": {error}"):
                         log.warning("The adapter %s was not loaded: %s", name, error)
                     self._problems[name] = problem
-            await asyncio.sleep(RETRY_S)
+            await asyncio.sleep(retry_s)
+            retry_s = min(2 * retry_s, MAX_RETRY_S)
 
     def _unsettled(self) -> list[str]:
         return [name for name in self._settings.lora_modules if name not in self._gateway.registry.adapters.settled]
@@ -142,11 +145,18 @@ def check_lora_modules(settings: Settings, spec: ModelSpec | GeneralSpec) -> Non
             raise SetupError(f"--lora-modules {name}: {error}") from error
 
 
-def _checked_config(text: str, settings: Settings, spec: ModelSpec | GeneralSpec) -> LoraConfig:
+def obstacle_to_adapters(settings: Settings, spec: ModelSpec | GeneralSpec) -> str | None:
+    """Return why this service can apply no adapter, or None if it can."""
     if not isinstance(spec, ModelSpec):
-        raise ModelError(f"LoRA adapters need the tuned back end, and {spec.why}")
+        return f"LoRA adapters need the tuned back end, and {spec.why}"
     if settings.pool_form != "kv":
-        raise ModelError(f"LoRA adapters are not supported with --pool-form {settings.pool_form}")
+        return f"LoRA adapters are not supported with --pool-form {settings.pool_form}"
+    return None
+
+
+def _checked_config(text: str, settings: Settings, spec: ModelSpec | GeneralSpec) -> LoraConfig:
+    if obstacle := obstacle_to_adapters(settings, spec):
+        raise ModelError(obstacle)
     config = parse_lora_config(text)
     check_base_model(config, settings.model)
     return config

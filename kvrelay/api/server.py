@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 
 from kvrelay.api.listeners import Addresses, listen
+from kvrelay.api.lora import obstacle_to_adapters
 from kvrelay.api.service import Service
 from kvrelay.api.tokenization.tokenizer import Tokenizer, read_tokenizer
 from kvrelay.api.tracing.endpoint import parse_endpoint
@@ -39,6 +40,12 @@ def new_service(settings: Settings, tokenizer: Tokenizer, secret: bytes, directo
             parse_endpoint(settings.otlp_traces_endpoint, os.environ), service.name
         )
     return service
+
+
+def new_detached_service(settings: Settings, tokenizer: Tokenizer, secret: bytes, directory: Directory) -> Service:
+    """It goes on with the weights of the last detached service, and with its adapters if it can apply them."""
+    takes_adapters = obstacle_to_adapters(settings, tokenizer.spec) is None
+    return new_service(settings, tokenizer, secret, ResumingDirectory(directory, takes_adapters))
 
 
 async def serve_until_stopped(service: Service, on_listening: Callable[[Addresses], None]) -> None:
@@ -74,7 +81,7 @@ def host_gateway(settings: Settings, secret: bytes, directory: Directory, on_lis
     tokenizer = read_tokenizer(settings)
 
     async def run() -> None:
-        service = new_service(settings, tokenizer, secret, ResumingDirectory(directory))
+        service = new_detached_service(settings, tokenizer, secret, directory)
         await serve_until_stopped(service, lambda addresses: on_listening(str(addresses)))
 
     asyncio.run(run())

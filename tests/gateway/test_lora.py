@@ -300,9 +300,9 @@ def next_service(serving, tmp_path, monkeypatch):
     """Each call starts another service on one state folder, with a secret of its own as a real one has."""
     monkeypatch.setattr(weight_loader, "LINGER_S", 0.2)
 
-    def start(names=""):
+    def start(names="", **options):
         monkeypatch.setattr(clusters, "SECRET", clusters.SECRET + b"+")
-        return serving(names, state_dir=tmp_path)
+        return serving(names, state_dir=tmp_path, **options)
 
     return start
 
@@ -346,3 +346,35 @@ async def test_a_detached_service_resumes_its_adapters_and_loads_its_settings_on
             await answer_of(client, "d")
         await client.load_lora("d", folders["d"])
         await until_ready(client, 30)
+
+
+async def test_a_detached_service_that_cannot_apply_adapters_leaves_them_for_the_next(
+    next_service, multi_head_folder, folders
+):
+    async with next_service() as cluster, detached_gateway(cluster, multi_head_folder) as client:
+        await client.load_lora("a", folders["a"])
+    for form, names in (("hidden", []), ("kv", ["a"])):
+        async with (
+            next_service(pool_form=form) as cluster,
+            detached_gateway(cluster, multi_head_folder, pool_form=form) as client,
+        ):
+            assert [adapter.name for adapter in await client.list_loras()] == names
+            await until_ready(client, 30)
+
+
+async def test_an_unload_that_was_not_recorded_is_recorded_when_it_is_repeated(
+    next_service, multi_head_folder, folders, monkeypatch
+):
+    def fail(*_):
+        raise UnavailableError("the disk is full")
+
+    async with next_service() as cluster, detached_gateway(cluster, multi_head_folder) as client:
+        await client.load_lora("a", folders["a"])
+        with monkeypatch.context() as patch:
+            patch.setattr("kvrelay.gateway.weights.adapters.record_adapters", fail)
+            with pytest.raises(UnavailableError, match="repeat the call"):
+                await client.unload_lora("a")
+        with pytest.raises(InvalidRequestError, match="no adapter is named 'a'"):
+            await client.unload_lora("a")
+    async with next_service() as cluster, detached_gateway(cluster, multi_head_folder) as client:
+        assert await client.list_loras() == []

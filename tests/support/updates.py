@@ -8,9 +8,8 @@ from contextlib import asynccontextmanager
 
 from kvrelay import AsyncClient
 from kvrelay.api.listeners import listen
-from kvrelay.api.server import follow_roster, new_service
+from kvrelay.api.server import follow_roster, new_detached_service
 from kvrelay.api.tokenization.tokenizer import Tokenizer
-from kvrelay.gateway.weights.deployed import ResumingDirectory
 from kvrelay.settings import Settings
 from tests.support import clusters, tiny
 from tests.support.clusters import GREEDY, eventually, local_cluster
@@ -72,7 +71,7 @@ async def detached_gateway(cluster, folder, **settings):
     """Yield a client of a gateway that is set up as `host_gateway` sets one up."""
     cluster.service.gateway.close()
     settings = Settings(model="tiny", grpc_port=0, http_port=0, detach=True, ray_address="auto", **settings)
-    service = new_service(settings, Tokenizer(folder), clusters.SECRET, ResumingDirectory(cluster))
+    service = new_detached_service(settings, Tokenizer(folder), clusters.SECRET, cluster)
     tasks = [
         asyncio.create_task(follow_roster(service.gateway, service.directory)),
         asyncio.create_task(service.adapters.keep_loading_from_settings()),

@@ -39,8 +39,11 @@ async def load_adapter(
 
 
 async def unload_adapter(gateway: Gateway, change: Change, store: StoreClient | None) -> None:
-    await _switch(gateway, change)
-    await _persist(gateway, store)
+    try:
+        await _switch(gateway, change)
+    finally:
+        # A call that is repeated because its record failed finds the name gone, and must still make the record.
+        await _persist(gateway, store)
 
 
 async def _switch(gateway: Gateway, change: Change) -> None:

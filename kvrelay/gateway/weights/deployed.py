@@ -51,8 +51,10 @@ def recorded_releases(store: ContextStore, first_version: str) -> tuple[WeightsR
 class ResumingDirectory:
     """Wraps a directory so that every worker reports at least the recorded releases, and none serves older weights."""
 
-    def __init__(self, directory: Directory) -> None:
+    def __init__(self, directory: Directory, takes_adapters: bool) -> None:
+        """Without `takes_adapters`, the recorded adapters are left for a later service."""
         self._directory = directory
+        self._takes_adapters = takes_adapters
         self._recorded: tuple[WeightsRelease, AdapterRelease] | None = None
 
     def roster(self) -> Roster:
@@ -62,10 +64,11 @@ class ResumingDirectory:
         if self._recorded is None:
             first_version = roster.workers[0].identity.weights
             try:
-                self._recorded = self._directory.contexts(partial(recorded_releases, first_version=first_version))
+                weights, adapters = self._directory.contexts(partial(recorded_releases, first_version=first_version))
             except UnavailableError as error:
                 return Roster((), {"weights": f"it is not known whether an update is in force: {error}"})
-            if (weights := self._recorded[0]).number:
+            self._recorded = weights, adapters if self._takes_adapters else NO_ADAPTERS
+            if weights.number:
                 log.warning("Going on with the updated weights %s", short_version(weights.version))
         return replace(roster, workers=tuple(_with_releases(worker, *self._recorded) for worker in roster.workers))
 
