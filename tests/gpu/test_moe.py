@@ -78,8 +78,18 @@ def test_experts_in_activation_order_may_have_different_numbers_of_columns():
     assert_equals_the_reference(kernels, spec, rows=2)
 
 
-def test_experts_of_unlike_formats_are_refused():
-    spec = random_moe(torch.float32, experts=2, kind="int4")
-    spec.experts[1] = random_expert(70, 41, torch.float32, "int8")
+@pytest.mark.parametrize(("first", "second"), [("int4", "int8"), ("int4", None), (None, "int4")])
+def test_experts_of_unlike_formats_are_refused(first, second):
+    spec = random_moe(torch.float32, experts=2, kind=first)
+    spec.experts[1] = random_expert(70, 41, torch.float32, second)
     with pytest.raises(ValueError, match="in one format"):
         triton_kernels(torch.float32).moe(moved(spec, DEVICE))
+
+
+def test_a_ranks_experts_in_activation_order_may_be_cut_into_groups_of_different_sizes():
+    kernels = triton_kernels(DTYPES[-1])
+    spec = random_moe(kernels.dtype, experts=2, kind="int4")
+    for index, group in enumerate((64, 32)):
+        up = replace(spec.experts[index].up, weight=random_weight("int4", 70, 82, group))
+        spec.experts[index] = spec.experts[index]._replace(up=up)
+    assert_equals_the_reference(kernels, spec, rows=2)

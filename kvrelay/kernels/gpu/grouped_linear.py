@@ -67,6 +67,8 @@ class GroupedLinear:
     @classmethod
     def of(cls, layers: Sequence[ExpertLayer], gpu: Gpu) -> "GroupedLinear":
         first = layers[0]
+        if len({_format(layer.weight) for layer in layers}) > 1:
+            raise ValueError("the triton kernels need all experts of a layer to be quantized in one format")
         bias = None if first.bias is None else torch.cat([layer.bias for layer in layers if layer.bias is not None])
         weight: Tensor | PackedWeight
         if isinstance(first.weight, Tensor):
@@ -121,8 +123,12 @@ class GroupedLinear:
         )
 
 
+def _format(weight: Tensor | PackedWeight) -> tuple[str, bool, bool] | None:
+    return None if isinstance(weight, Tensor) else (weight.kind, weight.group_scales is None, weight.zeros is None)
+
+
 def _stack_packed(weights: Sequence[PackedWeight]) -> PackedWeight:
-    """With GPTQ's activation order the experts' numbers of columns may differ. Padding has the input -1."""
+    """With GPTQ's activation order, a rank's experts may differ in columns and group size. Padding has the input -1."""
 
     def joined(parts: Sequence[Tensor]) -> Tensor:
         whole = parts[0].new_zeros(len(parts), len(parts[0]), max(part.shape[1] for part in parts), *parts[0].shape[2:])
@@ -135,14 +141,12 @@ def _stack_packed(weights: Sequence[PackedWeight]) -> PackedWeight:
         in_order = torch.arange(first.inputs, dtype=torch.int32, device=first.words.device)
         orders = [in_order if weight.input_order is None else weight.input_order for weight in weights]
         input_order = joined([order[None] + 1 for order in orders]) - 1
-    scales = [weight.group_scales for weight in weights if weight.group_scales is not None]
-    zeros = [weight.zeros for weight in weights if weight.zeros is not None]
-    if {len(scales), len(zeros)} - {0, len(weights)} or any(
-        (w.kind, w.group) != (first.kind, first.group) for w in weights
-    ):
-        raise ValueError("the triton kernels need all experts of a layer to be quantized in one format")
+    group = min(weight.group for weight in weights)  # Each is a power of two.
+    scales = [w.group_scales.repeat_interleave(w.group // group, 1) for w in weights if w.group_scales is not None]
+    zeros = [w.zeros.repeat_interleave(w.group // group, 1) for w in weights if w.zeros is not None]
     return replace(
         first,
+        group=group,
         words=joined([weight.words for weight in weights]),
         row_scales=torch.cat([weight.row_scales for weight in weights]),
         group_scales=joined(scales) if scales else None,
