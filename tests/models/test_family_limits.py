@@ -28,6 +28,7 @@ def spec_of(folder, model_type, **settings):
         ("qwen3_next", {"hidden_act": "gelu"}, "hidden_act = gelu"),
         ("qwen3_next", {"shared_expert_intermediate_size": 0}, "shared_expert_intermediate_size = 0"),
         ("qwen3_5_text", {"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim = 1"),
+        ("qwen3_next", {"num_hidden_layers": 3}, "no full_attention layer"),
         ("mixtral", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
     ],
     ids=str,

@@ -3,7 +3,15 @@
 from typing import Any
 
 from kvrelay.errors import ModelError
-from kvrelay.models.config_fields import llama_spec, not_one_of, read_head_dim, read_layer_types, read_rotary, require
+from kvrelay.models.config_fields import (
+    NotTunedError,
+    llama_spec,
+    not_one_of,
+    read_head_dim,
+    read_layer_types,
+    read_rotary,
+    require,
+)
 from kvrelay.models.families.family import Family
 from kvrelay.models.families.qwen3_moe import read_qwen_experts
 from kvrelay.models.layers.attention import AttentionLayout
@@ -46,6 +54,8 @@ def hybrid_spec(config: Any, **changes: Any) -> ModelSpec:
     if (experts := changes.get("experts")) and not experts.shared_size:
         raise not_one_of("shared_expert_intermediate_size", 0, ["1 or more"])
     kinds = read_layer_types(config, ("full_attention", "linear_attention"))
+    if "full_attention" not in kinds:
+        raise NotTunedError("config.json has no full_attention layer, and the tuned decoder needs one")
     return llama_spec(
         config,
         layers=tuple(LayerSpec(read_head_dim(config) ** -0.5, recurrent=kind == "linear_attention") for kind in kinds),
