@@ -51,7 +51,9 @@ def test_the_text_has_transformers_logits_tokenizer_and_end_tokens(multimodal):
     assert read_end_tokens(folder) == {tiny.EOS}
 
 
-@pytest.mark.parametrize("prefix", ["model.language_model.", "language_model.model.", "model."])
+@pytest.mark.parametrize(
+    "prefix", ["model.language_model.", "language_model.model.", "model.", "model." + "language_model." * 3]
+)
 def test_an_update_may_have_any_prefix_and_tensors_that_text_does_not_use(multimodal, prefix, tmp_path):
     model, folder = multimodal
     tensors = {re.sub(r"^model\.language_model\.", prefix, name): t for name, t in model.state_dict().items()}

@@ -13,7 +13,13 @@ from kvrelay.models.options import ModelOptions
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 
-MULTIMODAL_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.")
+MULTIMODAL_PREFIXES = (
+    "model.language_model.language_model.language_model.",  # Some 5.x releases saved Qwen3.5 so by mistake.
+    "model.language_model.",
+    "language_model.model.",
+    "language_model.",
+    "model.",
+)
 """transformers has kept a multimodal model's text under each of these names."""
 
 
