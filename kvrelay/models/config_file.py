@@ -73,6 +73,9 @@ def _section(config: dict[str, Any], name: str) -> dict[str, Any]:
 
 def _merged(parameters: dict[str, Any], scaling: dict[str, Any]) -> dict[str, Any]:
     if any(isinstance(value, dict) for value in parameters.values()):
+        # transformers applies the scaling to the full-attention layers, so one that repeats theirs changes nothing.
+        if scaling.items() <= _section(parameters, "full_attention").items():
+            return parameters
         raise ModelError(
             "config.json has both rope_scaling, and rope_parameters for each type of layer; "
             "move the scaling into the layer types that it is meant for"

@@ -128,6 +128,15 @@ def test_rope_scaling_is_merged_in_a_text_config_too(tmp_path):
     assert read_config(tmp_path) == {"text_config": {"rope_parameters": YARN | {"rope_theta": 500.0}}}
 
 
+def test_rope_scaling_may_repeat_the_parameters_of_the_full_attention_layers(tmp_path):
+    linear = {"rope_type": "linear", "factor": 8.0}
+    parameters = {"full_attention": THETA | linear, "sliding_attention": THETA}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gemma3_text", "rope_parameters": parameters}))
+    expected = select_spec(tmp_path)
+    edit_config(tmp_path, rope_scaling=linear)
+    assert select_spec(tmp_path) == expected
+
+
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
