@@ -143,6 +143,7 @@ def _read_model(settings: Settings) -> "Tokenizer":
         from kvrelay.api.server import configure_logging
         from kvrelay.api.tokenization.tokenizer import read_tokenizer
         from kvrelay.models.options import ModelOptions
+        from kvrelay.models.precision import check_dtype
         from kvrelay.models.select import check_options, check_tp_degree
 
         configure_logging(settings)
@@ -154,6 +155,7 @@ def _read_model(settings: Settings) -> "Tokenizer":
             setting, getattr(settings, setting), tokenizer.spec, settings.pool_form, settings.enable_expert_parallel
         )
     check_options(ModelOptions.of(settings), tokenizer.spec)
+    check_dtype(tokenizer.folder, settings.dtype)
     check_lora_modules(settings, tokenizer.spec)
     if settings.draft_model:
         _read_draft_model(settings.draft_model, tokenizer, with_weights=not settings.ray_address)

@@ -1,4 +1,4 @@
-"""Finds out which dtypes hold a checkpoint's weights exactly, for `--dtype auto`."""
+"""Finds out which dtypes hold a model's activations, and its weights exactly, for `--dtype`."""
 
 import re
 import threading
@@ -7,9 +7,11 @@ from pathlib import Path
 
 import torch
 
+from kvrelay.errors import SetupError
 from kvrelay.kernels.threads import use_threads
 from kvrelay.models.checkpoint import Checkpoint
 from kvrelay.models.families import FAMILIES
+from kvrelay.models.families.family import Family
 from kvrelay.models.hub import read_json
 from kvrelay.models.reading import DEFAULT_READING, CopyReaders, Reading, copy_id
 from kvrelay.models.tensor_file import FLOAT_TYPES, StoredTensor
@@ -23,6 +25,16 @@ WEIGHT_SCALES = re.compile(r".*(\.scales|\.weight_scale|_scale_inv)")
 """A quantized weight's scales keep their own type under any dtype."""
 
 
+def check_dtype(folder: Path, dtype: str) -> None:
+    if dtype == "float16" and _overflows_float16(folder):
+        raise SetupError("dtype is float16, which this model's activations overflow; use bfloat16 or float32")
+
+
+def suits_auto(folder: Path, dtype: torch.dtype, reading: Reading = DEFAULT_READING) -> bool:
+    """Whether `--dtype auto` may pick `dtype`."""
+    return not (dtype == torch.float16 and _overflows_float16(folder)) and is_lossless(folder, dtype, reading)
+
+
 def is_lossless(folder: Path, dtype: torch.dtype, reading: Reading = DEFAULT_READING) -> bool:
     """Whether every weight keeps its value in `dtype`. The tensors decide, since config.json's dtype is often stale.
 
@@ -30,7 +42,7 @@ def is_lossless(folder: Path, dtype: torch.dtype, reading: Reading = DEFAULT_REA
     """
     checkpoint = Checkpoint(folder, prefix="")
     exact = [SKIPPED_TENSORS, KEPT_IN_FLOAT32, WEIGHT_SCALES]
-    if str(read_json(folder / "config.json").get("model_type")) in FAMILIES:
+    if _family(folder):
         exact.append(TUNED_IN_FLOAT32)
     doubtful = [
         tensor
@@ -50,3 +62,12 @@ def is_lossless(folder: Path, dtype: torch.dtype, reading: Reading = DEFAULT_REA
     with ThreadPoolExecutor(torch.get_num_threads(), initializer=use_threads, initargs=(1,)) as threads:
         list(threads.map(check, own))
     return not any(reading.gather(f"the weights in {dtype}", b"rounded" if is_rounded.is_set() else b""))
+
+
+def _family(folder: Path) -> Family | None:
+    return FAMILIES.get(str(read_json(folder / "config.json").get("model_type")))
+
+
+def _overflows_float16(folder: Path) -> bool:
+    family = _family(folder)
+    return family is not None and family.overflows_float16

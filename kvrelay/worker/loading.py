@@ -23,7 +23,7 @@ from kvrelay.models.decoder import Decoder
 from kvrelay.models.hub import locate
 from kvrelay.models.model import Model
 from kvrelay.models.options import ModelOptions
-from kvrelay.models.precision import is_lossless
+from kvrelay.models.precision import check_dtype, suits_auto
 from kvrelay.models.reading import DEFAULT_READING, ProgressWatcher, Reading
 from kvrelay.models.select import load_model
 from kvrelay.models.spec import ModelSpec
@@ -153,7 +153,8 @@ def _kernels(
     name: str | None,
     reading: Reading = DEFAULT_READING,
 ) -> Kernels:
-    keeps_values = partial(is_lossless, folder, reading=reading)
+    check_dtype(folder, settings.dtype)
+    keeps_values = partial(suits_auto, folder, reading=reading)
     kernels = select_kernels(share.device, settings.dtype, name or settings.kernels, keeps_values)
     kernels.shared_weights, kernels.shares_pool = shared_weights, shares_pool(settings, share)
     return kernels

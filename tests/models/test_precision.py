@@ -3,8 +3,9 @@
 import pytest
 import torch
 
+from kvrelay.errors import SetupError
 from kvrelay.kernels.select import select_kernels, vector_sets
-from kvrelay.models.precision import is_lossless
+from kvrelay.models.precision import is_lossless, suits_auto
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.settings import Settings
 from kvrelay.worker.loading import load_engine, load_shard
@@ -75,3 +76,12 @@ def test_a_gpu_keeps_sixteen_bits_only_where_they_are_enough(monkeypatch, gpu_ha
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: gpu_has_bf16)
     assert select_kernels("cuda", name="reference", is_lossless=lambda dtype: dtype == stored).dtype == served
+
+
+@pytest.mark.parametrize("model_type", ["gemma3", "gemma3_text"])
+def test_gemma_3_never_runs_in_float16(tmp_path, model_type):
+    assert suits_auto(saved(tmp_path, FP16), FP16)
+    tiny.edit_config(tmp_path, model_type=model_type, architectures=None)
+    assert not suits_auto(tmp_path, FP16)
+    with pytest.raises(SetupError, match=r"float16.*overflow; use bfloat16"):
+        load_engine("decode-0", settings_for(tmp_path, dtype="float16"), SHARE)

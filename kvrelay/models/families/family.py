@@ -33,6 +33,8 @@ class Family(ABC):
     """A tensor's name may start with one of these, which the layouts leave out. The first that matches counts."""
     layers = "layers"
     vocabulary = VocabularyLayout()
+    overflows_float16 = False
+    """Whether the trained models have activations beyond float16's range."""
 
     def parse(self, raw_config: dict[str, Any]) -> Any:
         """Return the config of the language model, with the defaults that transformers gives it."""

@@ -23,6 +23,7 @@ class Gemma3(Family):
     model_types = ("gemma3_text", "gemma3")
     architectures = ("Gemma3ForCausalLM", "Gemma3ForConditionalGeneration")
     prefixes = MULTIMODAL_PREFIXES
+    overflows_float16 = True
 
     def spec(self, config: Any) -> ModelSpec:
         # Gemma's `max_position_embeddings` already includes the RoPE scaling.
