@@ -19,8 +19,10 @@ from kvrelay.models.weights import SKIPPED_TENSORS
 
 KEPT_IN_FLOAT32 = re.compile(r".*\.e_score_correction_bias")
 """A router's bias stays in float32 under any dtype."""
-TUNED_IN_FLOAT32 = re.compile(r".*\.(A_log|dt_bias|linear_attn\.norm\.weight|sinks)")
-"""So do sinks and parts of the delta rule, but only in a tuned family. transformers would round Mamba's `A_log`."""
+TUNED_IN_FLOAT32 = re.compile(
+    r".*\.(A_log|dt_bias|sinks|(linear_attn\.(norm|conv1d)|gate|router|shared_expert_gate)\.(weight|bias))"
+)
+"""So do routers, sinks and parts of the delta rule, but only in a tuned family. transformers would round them."""
 WEIGHT_SCALES = re.compile(r".*(\.scales|\.weight_scale|_scale_inv)")
 """A quantized weight's scales keep their own type under any dtype."""
 

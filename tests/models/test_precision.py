@@ -1,5 +1,7 @@
 """`--dtype auto` keeps every bit of the weights."""
 
+import re
+
 import pytest
 import torch
 
@@ -10,7 +12,7 @@ from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.settings import Settings
 from kvrelay.worker.loading import load_engine, load_shard
 from kvrelay.worker.resources import ResourceShare
-from tests.support import tiny
+from tests.support import families, tiny
 from tests.support.engines import run
 
 SHARE = ResourceShare("cpu", (), 64 << 30, 0.0)
@@ -60,6 +62,14 @@ def test_a_decay_rate_widens_only_a_model_whose_back_end_would_round_it(tmp_path
     tiny.edit_config(saved(tmp_path, BF16), model_type=model_type)
     tiny.edit_tensors(tmp_path, lambda tensors: tensors.update({"model.mixer.A_log": torch.tensor([1.001])}))
     assert is_lossless(tmp_path, BF16) == is_kept
+
+
+@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "qwen3_next"])
+def test_a_router_that_was_trained_in_float32_does_not_widen_the_model(tmp_path, name):
+    wide = re.compile(r"gate\.|router|conv1d")
+    families.peer(name).save_pretrained(tmp_path)
+    tiny.edit_tensors(tmp_path, lambda all: all.update({n: t.to(BF16) for n, t in all.items() if not wide.search(n)}))
+    assert is_lossless(tmp_path, BF16)
 
 
 def test_tensors_that_are_never_rounded_do_not_widen_the_model(tmp_path):
