@@ -2,16 +2,18 @@
 
 import json
 import re
+import shutil
 
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from kvrelay.api.tokenization.tokenizer import Tokenizer
 from kvrelay.models.config import read_end_tokens, read_spec
 from kvrelay.models.precision import is_lossless
 from kvrelay.models.update_validation import validate_new_weights
-from tests.support import families, tiny
+from tests.support import families, quantized, tiny
 from tests.support.engines import load
 from tests.support.quantized import PROMPT, logits_of
 
@@ -71,6 +73,13 @@ def test_neither_the_vision_tower_nor_what_stays_in_float32_decides_the_dtype(mu
     tensors = {name: t if wide.search(name) else t.bfloat16() for name, t in model.state_dict().items()}
     replace_tensors(tiny.save(model, tmp_path), tensors)
     assert is_lossless(tmp_path, torch.bfloat16)
+
+
+def test_a_quantized_head_may_be_under_the_language_models_prefix(tmp_path):
+    folder, _ = quantized.write(tmp_path, "gptq", "gemma3_text", modules=re.compile("lm_head"))
+    nested = shutil.copytree(folder, tmp_path / "nested")
+    replace_tensors(nested, {f"language_model.{n}": t for n, t in load_file(folder / "model.safetensors").items()})
+    assert torch.equal(logits_of(load(nested)), logits_of(load(folder)))
 
 
 def spec_of(folder, config):

@@ -90,7 +90,8 @@ class QuantizedCheckpoint(Checkpoint):
 
     def _scheme(self, scales_name: str) -> Scheme:
         module = unwrapped(self.stored(scales_name).name).rpartition(".")[0]
-        if (scheme := self._spec.target_of(module)) is None:
+        # A multimodal checkpoint's head is `language_model.lm_head`, which the targets know without its prefix.
+        if (scheme := self._spec.target_of(module) or self._spec.target_of(scales_name.rpartition(".")[0])) is None:
             raise ModelError(f"{module} is quantized, but is not among the targets of the quantization config")
         return scheme
 
