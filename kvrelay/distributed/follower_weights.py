@@ -11,7 +11,7 @@ from typing import Any
 from kvrelay.distributed.messages import LoadVersion
 from kvrelay.errors import ModelError
 from kvrelay.models.decoder import Decoder
-from kvrelay.models.lora.adapter import PeftAdapter
+from kvrelay.models.lora.adapter import read_adapter
 from kvrelay.models.lora.files import is_adapter
 from kvrelay.models.reading import Reading
 from kvrelay.transport.checkpoint_transfer import CheckpointTransfer
@@ -63,9 +63,8 @@ class FollowerWeights:
         """Return the action that puts the folder's weights in service, or None if they are another version."""
         model = self._latest
         if is_adapter(command.version):
-            if (adapter := PeftAdapter(folder)).version != command.version:
-                return None
-            return partial(model.adapters.update, {command.version: adapter.for_model(model)})
+            version, adapter = read_adapter(folder, model)
+            return partial(model.adapters.update, {version: adapter}) if version == command.version else None
         updated = model.with_weights(folder, reading=Reading(known_versions={command.copy_id: command.version}))
         if updated.fingerprint.weights != command.version:
             return None

@@ -22,6 +22,8 @@ ADAPTER_FIELDS = 5
 
 @dataclass(frozen=True, eq=False)
 class VectorAdapter(Adapter):
+    """Its `updates` are empty, because the unpacked matrices would double its memory."""
+
     target: Target
     content: Tensor
     table: "array[int]"
@@ -76,7 +78,7 @@ def pack_adapter(updates: Mapping[int, tuple[LowRank, ...]], target: Target) -> 
     table = array("q")
     for update, a, b in zip(ordered, addresses[0::2], addresses[1::2], strict=False):
         table.extend((a, b, update.a.shape[1], len(update.a), update.first_output, len(update.b)))
-    return VectorAdapter(updates, target, content, table, array("q", [0, *accumulate(map(len, by_site))]))
+    return VectorAdapter({}, target, content, table, array("q", [0, *accumulate(map(len, by_site))]))
 
 
 def _in_output_order(site: int, updates: tuple[LowRank, ...]) -> list[LowRank]:

@@ -1,5 +1,7 @@
 """LoRA adapters on the compiled linear layers, against the torch reference."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -68,6 +70,13 @@ def test_the_last_outputs_keep_their_updates(kernels, outputs):
     layer, x = kernels.linear(random_layer(kernels.dtype)), torch.randn(6, INPUTS).to(kernels.dtype)
     rows = rows_of([kernels.adapter(updates) for updates in random_adapters(kernels.dtype)], np.arange(6))
     assert torch.equal(layer.last_outputs(outputs)(x, None, rows)[:, -outputs:], layer(x, None, rows)[:, -outputs:])
+
+
+def test_an_adapter_keeps_no_unpacked_copy(kernels):
+    updates = random_adapters(kernels.dtype)[0]
+    adapter, unpacked = kernels.adapter(updates), weakref.ref(updates[SITE][0].a)
+    del updates
+    assert len(adapter.content) and unpacked() is None
 
 
 def test_an_adapter_that_does_not_fit_is_refused(kernels):

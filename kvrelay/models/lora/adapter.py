@@ -13,6 +13,7 @@ from torch import Tensor
 
 from kvrelay.errors import ModelError
 from kvrelay.kernels.lora import Adapter, LowRank
+from kvrelay.kernels.memory import release_freed_memory
 from kvrelay.models.checkpoint import unwrapped
 from kvrelay.models.decoder import Decoder
 from kvrelay.models.hub import ADAPTER_FILE
@@ -80,6 +81,15 @@ class PeftAdapter:
                     f"the adapter has no tensors for {module}, which {CONFIG_FILE} targets; it is incomplete, or "
                     f"for another base model than this one of {len(model.spec.layers)} layers"
                 )
+
+
+def read_adapter(folder: Path, model: Model) -> tuple[str, Adapter]:
+    """Return the adapter's version, and the shard of the model's own rank."""
+    read = PeftAdapter(folder)
+    version, shard = read.version, read.for_model(model)
+    del read
+    release_freed_memory()  # The freed copies are larger than the shard, and would count against the next load.
+    return version, shard
 
 
 def _read_tensors(file: Path) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ from kvrelay.distributed.messages import LoadVersion, UnloadVersion
 from kvrelay.engine.engine import Engine
 from kvrelay.errors import LinkError, ModelError, SetupError
 from kvrelay.models.checkpoint import write_index
-from kvrelay.models.lora.adapter import PeftAdapter
+from kvrelay.models.lora.adapter import read_adapter
 from kvrelay.models.lora.files import count_parameters, is_adapter
 from kvrelay.models.quantization.footprint import loaded_bytes
 from kvrelay.models.update_validation import validate_new_weights
@@ -246,13 +246,12 @@ class WeightLoader:
         model = self._engine.model
         parameters = await self._off_loop(partial(count_parameters, folder))
         self._check_memory(parameters * model.kernels.dtype.itemsize, "the adapter takes {}")
-        read = await self._off_loop(partial(PeftAdapter, folder))
-        adapter = await self._off_loop(partial(read.for_model, model))
+        version, adapter = await self._off_loop(partial(read_adapter, folder, model))
 
         async def install() -> None:
-            self._adapters[read.version] = adapter
+            self._adapters[version] = adapter
 
-        return Staged(read.version, install)
+        return Staged(version, install)
 
     def _check_memory(self, needed: int, what_it_takes: str) -> None:
         if self._spare_bytes and needed > (spare := self._spare_bytes()):
