@@ -72,6 +72,7 @@ class Engine:
         speculates: bool = False,
         draft_model: Model | None = None,
         window_tokens: int | None = None,
+        step_bytes: int = 0,
     ) -> None:
         """By default steps overlap on a GPU. On a CPU, planning would take its time from the running step's cores.
 
@@ -81,6 +82,8 @@ class Engine:
         if model.immovable:  # Each step computes the whole sequence, so a chunked prefill would only take longer.
             chunk_tokens, tpot_s = model.spec.max_positions, None
         self.cores = cores
+        self.step_bytes = step_bytes
+        """The largest step needs this much of the memory that is free between steps."""
         self.tiers = list(tiers)
         window = model.window if model.windowed else None
         for tier in self.tiers:

@@ -44,6 +44,16 @@ def compaction_bytes(model: Model) -> int:
     return SEGMENT_TOKENS * (2 * sum(state.bytes_per_token for state in model.states) + query_bytes)
 
 
+def kept_from_adapters(model: Model) -> int:
+    """Return the free memory that steps need, and that LoRA adapters must therefore leave."""
+    if model.kernels.device.type != "cuda" or not isinstance(model, Decoder):
+        return 0
+    try:
+        return step_peak_bytes(model) + compaction_bytes(model)
+    except torch.OutOfMemoryError:  # With --pool-tokens, a worker may still start and serve smaller steps.
+        return int(torch.cuda.mem_get_info()[1])
+
+
 def default_pool_bytes(spare_bytes: int, peak_bytes: int, weight_bytes: int, replayable: bool) -> int:
     """Leave room for a step, and for a second copy of the weights during an update if that takes at most a third."""
     # Graphs keep a memory pool of their own, beside that of eager steps.

@@ -30,6 +30,7 @@ from kvrelay.models.spec import ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.settings import Settings
 from kvrelay.transport.agent import identity_of
+from kvrelay.worker.gpu_memory import kept_from_adapters
 from kvrelay.worker.pool_sizes import PoolSizes, pool_sizes
 from kvrelay.worker.resources import ResourceShare
 
@@ -57,6 +58,7 @@ def load_engine(
     if tiers and model.immovable:
         raise SetupError(f"{tiers[0].name}_cache cannot keep this model's state, since {model.immovable}; leave it out")
     draft_model = _load_draft_model(settings.draft_model, settings, share) if settings.draft_model else None
+    step_bytes = kept_from_adapters(model)
     sizes = _pool_sizes(model, settings, share, draft_model)
     for rank, other in enumerate(followers_loaded(), 1):
         if difference := identity_of(model).difference(other.identity):
@@ -76,6 +78,7 @@ def load_engine(
         cores=cores,
         speculates=settings.speculation == "auto",
         draft_model=draft_model,
+        step_bytes=step_bytes,
     )
     for tier in tiers:
         if tier.tree.capacity < (least := size_on_disk(engine.storage.smallest_block_bytes)):

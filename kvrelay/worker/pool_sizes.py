@@ -15,6 +15,8 @@ from kvrelay.worker.gpu_memory import compaction_bytes, default_pool_bytes, step
 
 DEFAULT_CPU_POOL_TOKENS = 32_768
 """By default, a CPU worker's pools take the memory that this many tokens do in every layer."""
+ADAPTER_SHARE = 0.1
+"""With `--lora-modules`, this share of a GPU's default pool is left for adapters."""
 MIN_SNAPSHOT_SLOTS = 4
 MAX_SNAPSHOT_SLOTS = {"cpu": MAX_ADMITTED + 1, "cuda": 2 * MAX_ADMITTED}
 """There is a slot for every sequence that can be admitted, and on a GPU one for a snapshot of each."""
@@ -53,7 +55,8 @@ def pool_sizes(model: Model, settings: Settings, spare: int, draft_model: Model 
     elif not token_bytes:
         tokens, limit = slots * wanted // MIN_SNAPSHOT_SLOTS, 0  # With no attention, blocks cost only bookkeeping.
     elif model.kernels.device.type == "cuda" and not model.immovable:
-        tokens, limit = costs.tokens_within(_gpu_pool_bytes(model, spare)), 0
+        share = 1 - ADAPTER_SHARE if settings.lora_modules else 1
+        tokens, limit = costs.tokens_within(int(share * _gpu_pool_bytes(model, spare))), 0
     else:
         tokens = costs.tokens_within(min(wanted * token_bytes, spare // 2))
         limit = min(spare // 2, costs.bytes_of(tokens, wanted))

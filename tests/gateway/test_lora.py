@@ -233,6 +233,9 @@ async def test_a_load_that_one_worker_cannot_make_changes_nothing(serving, folde
         spare[0] = 1000
         with pytest.raises(UnavailableError, match=r"not loaded: decode-1: the adapter takes .* to spare"):
             await client.load_lora("a", folders["b"])
+        spare[0] = cluster.workers["decode-1"].engine.step_bytes = 1 << 30
+        with pytest.raises(UnavailableError, match="it has 0 MiB to spare"):
+            await client.load_lora("a", folders["b"])
         monkeypatch.setattr(lora, "MAX_ADAPTERS", 1)
         with pytest.raises(InvalidRequestError, match="the limit of 1 adapters is reached"):
             await client.load_lora("b", folders["b"])
@@ -252,7 +255,7 @@ async def test_an_upload_that_breaks_off_changes_nothing(serving, folders, expec
 
 
 async def test_a_worker_that_cannot_get_an_adapter_serves_only_the_others(serving, expected):
-    async with serving("ab", prefill=0) as cluster:
+    async with serving("bc", prefill=0) as cluster:
         client = cluster.client
         await cluster.start("prefill-0", spare_bytes=lambda: 100_000)
         await eventually(lambda: in_memory(cluster) == [2, 1], "it had the smaller adapter")
@@ -261,7 +264,7 @@ async def test_a_worker_that_cannot_get_an_adapter_serves_only_the_others(servin
             return "prefill-0 is getting the adapter b; last time" in " ".join((await client.status()).missing)
 
         await eventually(says_why, "the status named what it lacks")
-        answers = await ask_all(client, {name: expected[name] for name in "ab"}, route="remote")
+        answers = await ask_all(client, {name: expected[name] for name in "cb"}, route="remote")
         assert [answer.report.route for answer in answers] == ["remote", "local"]
 
 

@@ -14,6 +14,7 @@ from kvrelay.models.hub import locate_adapter, weight_files
 from kvrelay.models.lora.adapter import PeftAdapter
 from kvrelay.models.lora.base_model import check_base_model
 from kvrelay.models.lora.config import LoraConfig
+from kvrelay.models.lora.files import count_parameters
 from tests.support import families, quantized, tiny
 from tests.support.adapters import edit_config, edit_tensors, save_adapter, with_adapter
 from tests.support.engines import load
@@ -230,6 +231,11 @@ def test_a_folder_that_holds_no_whole_adapter_says_what_it_holds(tiny_folder, fo
     assert_refused(folder, "pickles such as adapter_model.bin are never read")
     file.mkdir()
     assert_refused(folder, "cannot read .*: Is a directory")
+
+
+def test_an_adapters_size_counts_its_rank_as_the_kernels_pad_it(tmp_path):
+    save_adapter(MODEL, tmp_path, r=1, target_modules=["o_proj"], layers_to_transform=0)
+    assert count_parameters(tmp_path) == 2 * 16 * 64
 
 
 def test_a_path_that_is_no_folder_is_refused_with_its_cause(original):

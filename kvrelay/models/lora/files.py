@@ -13,6 +13,8 @@ CONFIG_FILE = ADAPTER_CONFIG_FILE
 PICKLED_FILE = "adapter_model.bin"
 ADAPTER_FILES = (CONFIG_FILE, ADAPTER_FILE)
 """Uploads and transfers number the files in this order."""
+PADDED_TO = 16
+"""The kernels pad a rank to a multiple of at most this."""
 VERSION_PREFIX = "lora-"
 """Adapters and weights are stored, copied and kept by version alike. An adapter's is this and a hash of its content."""
 
@@ -40,10 +42,14 @@ def adapter_files(folder: Path) -> list[Path]:
 
 
 def count_parameters(folder: Path) -> int:
-    """This reads only the file's header, so an adapter that is too large for a worker is never brought into memory."""
+    """Count the parameters with the kernels' padding.
+
+    This reads only the file's header, so an adapter that is too large for a worker is never brought into memory.
+    """
     _, file = adapter_files(folder)
     with safe_open(file, framework="numpy") as tensors:
-        return sum(math.prod(tensors.get_slice(name).get_shape()) for name in tensors.offset_keys())
+        shapes = [tensors.get_slice(name).get_shape() for name in tensors.offset_keys()]
+    return sum(math.prod(size + -size % PADDED_TO for size in shape) for shape in shapes)
 
 
 def read_config_text(file: Path) -> str:

@@ -245,7 +245,7 @@ class WeightLoader:
     async def _read_adapter(self, folder: Path) -> Staged:
         model = self._engine.model
         parameters = await self._off_loop(partial(count_parameters, folder))
-        self._check_memory(parameters * model.kernels.dtype.itemsize, "the adapter takes {}")
+        self._check_memory(parameters * model.kernels.dtype.itemsize, "the adapter takes {}", self._engine.step_bytes)
         version, adapter = await self._off_loop(partial(read_adapter, folder, model))
 
         async def install() -> None:
@@ -253,8 +253,8 @@ class WeightLoader:
 
         return Staged(version, install)
 
-    def _check_memory(self, needed: int, what_it_takes: str) -> None:
-        if self._spare_bytes and needed > (spare := self._spare_bytes()):
+    def _check_memory(self, needed: int, what_it_takes: str, kept_free: int = 0) -> None:
+        if self._spare_bytes and needed > (spare := self._spare_bytes() - kept_free):
             raise SetupError(
                 f"{what_it_takes.format(f'{needed >> 20} MiB')}, and it has {max(spare, 0) >> 20} MiB to spare; "
                 f"{'unload an adapter, or ' if self._adapters else ''}serve with a lower --pool-tokens"
