@@ -9,6 +9,7 @@ from kvrelay.kernels.interface import Kernels
 from kvrelay.models.config import read_spec
 from kvrelay.models.config_fields import NotTunedError
 from kvrelay.models.decoder import Decoder
+from kvrelay.models.families import FAMILIES
 from kvrelay.models.general.config import GeneralSpec, read_general_spec
 from kvrelay.models.hub import read_json
 from kvrelay.models.limits import check_degree, check_tuned_options
@@ -18,10 +19,14 @@ from kvrelay.models.reading import DEFAULT_READING, Reading
 from kvrelay.models.spec import ModelSpec
 from kvrelay.results import PoolForm
 
+NEEDS_NO_CODE = "leave that flag out, since kvrelay implements this model_type itself"
+
 
 def select_spec(folder: Path, trust_code: bool = False) -> ModelSpec | GeneralSpec:
-    if trust_code and read_json(folder / "config.json").get("auto_map"):
-        return read_general_spec(folder, trust_code, "config.json sets auto_map, and its code is trusted")
+    if trust_code and (raw_config := read_json(folder / "config.json")).get("auto_map"):
+        has_family = str(raw_config.get("model_type")) in FAMILIES
+        why = "--trust-remote-code runs the code that auto_map names"
+        return read_general_spec(folder, trust_code, f"{why} ({NEEDS_NO_CODE})" if has_family else why)
     try:
         return read_spec(folder)
     except NotTunedError as error:

@@ -37,6 +37,12 @@ def test_a_setting_that_the_layers_lack_falls_to_the_general_back_end(tmp_path, 
     assert named in spec_of(tmp_path, model_type, **settings).why
 
 
+def test_trusting_the_code_of_a_quantized_tuned_model_is_refused_with_the_remedy(tmp_path):
+    spec_of(tmp_path, "deepseek_v3", auto_map={"AutoModel": "own.Model"}, quantization_config={"quant_method": "fp8"})
+    with pytest.raises(ModelError, match=r"--trust-remote-code .*leave that flag out"):
+        select_spec(tmp_path, trust_code=True)
+
+
 @pytest.mark.parametrize("model_type", ["mixtral", "qwen3_moe", "gemma3_text", "qwen3_next", "qwen3_5_moe_text"])
 def test_a_bias_setting_that_transformers_ignores_for_the_family_is_ignored(tmp_path, model_type):
     spec = spec_of(tmp_path, model_type, attention_bias=True, mlp_bias=True)

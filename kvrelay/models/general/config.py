@@ -36,7 +36,8 @@ def read_general_spec(folder: Path, trust_code: bool, why: str) -> GeneralSpec:
     path = folder / "config.json"
     if key := next((key for key in CONFIG_KEYS if raw_config.get(key)), None):
         raise ModelError(
-            f"the config sets {key}, but quantized checkpoints need the tuned back end, and {why}; use the 16-bit model"
+            f"the config sets {key}, but quantized checkpoints need the tuned back end, and {why}; "
+            "the general back end runs only the 16-bit model"
         )
     if trust_code and raw_config != read_json(path):
         raise ModelError(
