@@ -88,7 +88,7 @@ class Checkpoint(Tensors):
 
     def _add(self, name: str, tensor: StoredTensor) -> None:
         earlier = self.tensors.get(name)
-        if earlier and not torch.equal(earlier.read(), tensor.read()):
+        if earlier and not _have_equal_values(earlier, tensor):
             raise ModelError(
                 f"the checkpoint has two values for one tensor: {earlier.name} in {earlier.file.name}, "
                 f"and {tensor.name} in {tensor.file.name}"
@@ -197,6 +197,11 @@ def unwrapped(name: str) -> str:
     for wrapper in WRAPPER_PREFIXES:
         name = re.sub(wrapper, "", name)
     return name
+
+
+def _have_equal_values(first: StoredTensor, second: StoredTensor) -> bool:
+    are_comparable = first.kind == second.kind or {first.kind, second.kind} <= FLOAT_TYPES.keys()
+    return are_comparable and torch.equal(first.read(), second.read())
 
 
 def _is_finite(tensor: StoredTensor) -> bool:

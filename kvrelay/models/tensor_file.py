@@ -135,8 +135,12 @@ def stored_tensors(files: Sequence[Path]) -> Iterator[StoredTensor]:
                 names = checked.offset_keys()  # safetensors checks the header, but does not tell a tensor's offset.
                 header_bytes = int.from_bytes(opened.read(8), "little")
                 header = json.loads(opened.read(header_bytes))
-        except (OSError, SafetensorError) as error:
+        except OSError as error:
             raise ModelError(f"cannot read {file}: {error}") from error
+        except SafetensorError as error:
+            raise ModelError(
+                f"cannot read {file}: {error}; it may be an incomplete download, or a Git LFS pointer"
+            ) from error
         for name in names:
             entry = header[name]
             start, end = entry["data_offsets"]

@@ -95,6 +95,18 @@ def test_a_damaged_or_missing_file_is_named(folder, name):
         fingerprint(folder)
 
 
+def test_a_clone_without_git_lfs_is_refused_with_the_likely_cause(folder):
+    (folder / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(ModelError, match="Git LFS pointer"):
+        fingerprint(folder)
+
+
+def test_a_tensor_that_is_stored_both_quantized_and_not_is_named(folder):
+    edit_tensors(folder, lambda tensors: tensors.update({f"module.{UP}": tensors[UP].to(torch.float8_e4m3fn)}))
+    with pytest.raises(ModelError, match="two values for one tensor"):
+        fingerprint(folder)
+
+
 def test_a_missing_folder_is_not_looked_for_on_the_hub(tmp_path):
     with pytest.raises(ModelError, match="is not a folder"):
         locate(str(tmp_path / "absent"))
