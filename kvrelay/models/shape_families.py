@@ -129,7 +129,8 @@ def read_family(config: Config) -> tuple[Family, Config]:
     """Return the config's family, and its decoder's config with canonical key names and defaults filled in."""
     name = str(config.get("model_type"))
     if name in MULTIMODAL and isinstance(config.get("text_config"), dict):
-        config = {"model_type": MULTIMODAL[name], **config["text_config"]}
+        tied = {"tie_word_embeddings": True} if config.get("tie_word_embeddings") else {}
+        config = {"model_type": MULTIMODAL[name], **config["text_config"], **tied}
         name = str(config["model_type"])
     if not (family := FAMILIES.get(name)):
         known = ", ".join(sorted({*FAMILIES, *MULTIMODAL}))

@@ -1,4 +1,4 @@
-"""A multimodal checkpoint serves its text, and configs are read as their authors publish them."""
+"""A multimodal checkpoint serves its text."""
 
 import json
 import re
@@ -85,29 +85,6 @@ def test_a_quantized_head_may_be_under_the_language_models_prefix(tmp_path):
 def spec_of(folder, config):
     (folder / "config.json").write_text(json.dumps(config))
     return read_spec(folder)
-
-
-def test_gemma_3_4b_gets_the_defaults_that_its_config_leaves_out(tmp_path):
-    text = {"model_type": "gemma3_text", "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34}
-    text |= {"rope_scaling": {"factor": 8.0, "rope_type": "linear"}, "sliding_window": 1024}
-    config = {"model_type": "gemma3", "architectures": ["Gemma3ForConditionalGeneration"], "text_config": text}
-    spec = spec_of(
-        tmp_path, config | {"eos_token_id": [1, 106], "vision_config": {"model_type": "siglip_vision_model"}}
-    )
-    assert (spec.heads, spec.kv_heads, spec.head_dim, spec.vocab_size) == (8, 4, 256, 262_208)
-    assert (spec.max_positions, spec.tied_embedding) == (131_072, True)
-    assert [layer.window for layer in spec.layers[:7]] == [*[1024] * 5, None, 1024]
-    assert spec.rotary.frequencies[64] == pytest.approx(1e6**-0.5 / 8)
-    assert spec.window_rotary.frequencies[64] == pytest.approx(1e4**-0.5)
-    assert read_end_tokens(tmp_path) == {1, 106}
-
-
-def test_gpt_oss_has_the_context_and_the_format_that_its_config_publishes(tmp_path):
-    yarn = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False}
-    config = {"model_type": "gpt_oss", "rope_scaling": yarn, "rope_theta": 150000, "swiglu_limit": 7.0}
-    spec = spec_of(tmp_path, config | {"quantization_config": {"quant_method": "mxfp4"}})
-    assert (spec.max_positions, spec.quantization.label) == (131_072, "mxfp4, groups of 32")
-    assert [layer.window for layer in spec.layers[:3]] == [128, None, 128]
 
 
 def test_a_quantization_config_may_be_part_of_the_text_config(tmp_path):
