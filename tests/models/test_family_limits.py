@@ -53,6 +53,7 @@ def test_a_bias_setting_that_transformers_ignores_for_the_family_is_ignored(tmp_
     ("model_type", "settings", "named"),
     [
         ("mixtral", {"num_experts_per_tok": 9}, r"num_experts_per_tok \(9\) cannot be taken from 8 experts"),
+        ("llama", {"quantization_config": {"quant_method": "mxfp4"}}, "mxfp4 is supported only for experts"),
         ("mixtral", {"sliding_window": -4}, "sliding_window = -4"),
         ("qwen3_next", {"linear_num_value_heads": 24}, "must divide linear_num_value_heads"),
         ("gemma3_text", {"sliding_window": None}, "no sliding_window"),

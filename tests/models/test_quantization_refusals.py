@@ -25,7 +25,7 @@ def compressed(layout="pack-quantized", targets=("Linear",), weights=(), **setti
 @pytest.mark.parametrize(
     ("section", "named"),
     [
-        *(({"quant_method": method}, f"quant_method {method}") for method in ("mxfp4", "modelopt", "gguf", "hqq")),
+        *(({"quant_method": method}, f"quant_method {method}") for method in ("modelopt", "gguf", "hqq")),
         ({"load_in_4bit": True}, "bitsandbytes"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt e5m2"),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype fp4"),
