@@ -5,7 +5,16 @@ import os
 from pathlib import Path
 
 FOLDER_MODE, FILE_MODE = 0o700, 0o600
-STATE_ENTRIES = ("cache", "contexts.sqlite", "contexts.sqlite-journal", "digests", "holders", "updates", "weights")
+STATE_ENTRIES = (
+    "adapters",
+    "cache",
+    "contexts.sqlite",
+    "contexts.sqlite-journal",
+    "digests",
+    "holders",
+    "updates",
+    "weights",
+)
 
 
 def make_private_folder(folder: Path) -> None:

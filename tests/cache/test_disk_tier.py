@@ -111,6 +111,13 @@ def test_a_state_folder_that_holds_other_files_keeps_its_mode(tmp_path):
     assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("", "photos", "cache")] == [0o755, 0o755, 0o700]
 
 
+def test_saved_adapters_do_not_count_as_other_files_in_a_state_folder(tmp_path):
+    (tmp_path / "adapters").mkdir()
+    tmp_path.chmod(0o755)
+    restrict_state_folder(tmp_path)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("", "adapters")] == [0o700, 0o700]
+
+
 def test_a_file_system_that_refuses_direct_reads_is_read_through_the_page_cache(tmp_path, monkeypatch):
     label, content, real_open = BlockLabel(bytes(32), bytes(32), "kv"), np.arange(100, dtype=np.uint8), os.open
 
