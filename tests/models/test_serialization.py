@@ -19,6 +19,7 @@ BASE = {"model_type": "llama", "vocab_size": 301, "hidden_size": 64, "intermedia
 BASE |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 512}
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.5] * 8, "long_factor": [4] * 8}
 DEEPSEEK_V3 = {"model_type": "deepseek_v3"} | LATENT | EXPERTS | GROUPS
+QWEN3_NEXT = {"model_type": "qwen3_next", "full_attention_interval": 2}
 
 
 def spec_of(folder, changes):
@@ -87,7 +88,7 @@ def with_one_field_changed(value):
 
 
 def test_no_field_of_a_spec_is_left_out_of_the_key_by_accident(tmp_path):
-    spec = replace(spec_of(tmp_path, DEEPSEEK_V3), delta=spec_of(tmp_path, {"model_type": "qwen3_next"}).delta)
+    spec = replace(spec_of(tmp_path, DEEPSEEK_V3), delta=spec_of(tmp_path, QWEN3_NEXT).delta)
     key = tuned_config_hash(spec, ModelOptions())
     left_out = {
         name for name, changed in with_one_field_changed(spec) if tuned_config_hash(changed, ModelOptions()) == key
