@@ -82,7 +82,8 @@ class WorkerActor:
 
         _set_visible_gpus(gpus)
         host = ray.util.get_node_ip_address()
-        self._starting = starting = Future()
+        starting: Future[Worker] = Future()
+        self._starting = starting
         self._start_deadline = time.monotonic() + START_TIMEOUT_S
 
         def run() -> None:

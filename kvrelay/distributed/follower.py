@@ -78,9 +78,8 @@ class Follower:
         )
         self._listener = Listener(self._serve, ToFollower, secret)
         self._leader: Channel[ToFollower] | None = None
-        publish = partial(self._loop.call_soon_threadsafe, self._send)
-        self._rendezvous = RendezvousStore(publish)
-        self._gathering = Gathering(ranks.rank, ranks.degree, publish)
+        self._rendezvous = RendezvousStore(self._send_threadsafe)
+        self._gathering = Gathering(ranks.rank, ranks.degree, self._send_threadsafe)
         self._spans = SpanDecoder()
         self._unawaited_write: Future[None] | None = None
         self._write_event: Any = None
@@ -247,6 +246,9 @@ class Follower:
         task = asyncio.create_task(reply())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+    def _send_threadsafe(self, message: messages.FromFollower) -> None:
+        self._loop.call_soon_threadsafe(self._send, message)
 
     def _send(self, message: messages.FromFollower) -> None:
         assert self._leader

@@ -40,7 +40,7 @@ class RankTransport:
 
     def open_links(self, stores: Mapping[Form, PageStore], shares_pool: bool, followers: Followers) -> Links:
         """With `shares_pool`, KV cache goes straight from pool to pool between this rank and others on its host."""
-        divided = {form: store for form, store in stores.items() if form != "hidden"}
+        divided: dict[Form, PageStore] = {form: store for form, store in stores.items() if form != "hidden"}
         for form in PAGED_FORMS:
             if shares_pool:
                 self.agent.share_pool(stores[form], form)

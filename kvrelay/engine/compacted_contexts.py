@@ -33,7 +33,7 @@ class CompactedContexts:
         if not chunk.start:
             self.compactors.clear()
             self.compactors[sequence.job] = SegmentCompactor(
-                model, self._layout, chunk.recipe, chunk.index, sequence.blocks.kv, chunk.following, sequence.adapter
+                model, self._layout, chunk.recipe, chunk.index, sequence.blocks.kv, chunk.following
             )
         self.compactors[sequence.job].run(range(chunk.start, chunk.end))
         if chunk.is_last:

@@ -107,7 +107,8 @@ class BatchTables:
     def recurrence_of_row(self) -> Table:
         """Return the index of each row's sequence in the table of `recurrences_of`."""
         begins_sequence = np.array([not span.is_draft for span in self.source], np.int32)
-        return (begins_sequence.cumsum(dtype=np.int32) - 1).repeat(self._lengths)
+        sequences: Table = begins_sequence.cumsum(dtype=np.int32) - 1
+        return sequences.repeat(self._lengths)
 
     def adapter_rows(self, adapters: Mapping[str, Adapter]) -> dict[Adapter, Table]:
         by_digest = _rows_by(lambda span: span.adapter, self.source, self.spans)

@@ -90,7 +90,8 @@ class PowerRetention:
         sums = ((queries @ keys.mT).square() * gates.repeat(1, group, 1)) @ values
         if state is not None:
             sums += (self._features(queries) @ state) * (total_decay - query_decays).exp().repeat(1, group, 1)
-        return (sums[..., :-1] / sums[..., -1:].clamp(min=torch.finfo(sums.dtype).tiny)).unflatten(1, (group, rows))
+        means = sums[..., :-1] / sums[..., -1:].clamp(min=torch.finfo(sums.dtype).tiny)
+        return torch.unflatten(means, 1, (group, rows))
 
     def _unpack(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """Return the keys, the values with a 1 after each, and the log of the gates after each token and of all gates.
@@ -106,7 +107,7 @@ class PowerRetention:
 
     def _state_in(self, slot: Tensor) -> Tensor:
         head_dim = self._spec.head_dim
-        return slot.flatten(1)[:, : state_size(head_dim)].unflatten(1, (-1, head_dim + 1))
+        return torch.unflatten(slot.flatten(1)[:, : state_size(head_dim)], 1, (-1, head_dim + 1))
 
 
 def _sequences(batch: Batch) -> Iterator[tuple[Sequence[int], list[int]]]:

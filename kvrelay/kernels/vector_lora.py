@@ -104,7 +104,7 @@ def _a_as_panel(a: Tensor, lanes: int) -> Tensor:
 def _b_as_panel(b: Tensor, lanes: int) -> Tensor:
     """Turn [outputs, rank] into [2 * lanes, outputs / (2 * lanes) * rank]."""
     padded = functional.pad(b, (0, -b.shape[1] % READ_COLUMNS, 0, -len(b) % (2 * lanes)))
-    return padded.unflatten(0, (-1, 2 * lanes)).transpose(0, 1).flatten(1)
+    return torch.unflatten(padded, 0, (-1, 2 * lanes)).transpose(0, 1).flatten(1)
 
 
 def _packed(panel: Tensor, target: Target) -> Tensor:

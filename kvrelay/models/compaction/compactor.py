@@ -47,14 +47,12 @@ class SegmentCompactor:
         index: int,
         blocks: Sequence[int],
         following: Sequence[int],
-        adapter: str = "",
     ) -> None:
         """`blocks` is a block table that starts with the recipe's segments, of which those before `index` are built.
 
         `following` has the first tokens after the recipe's last segment. Only the loss depends on them.
         """
         self._model, self._layout, self._table = model, layout, blocks
-        self._adapter = adapter
         self._segments = recipe.segments[: index + 1]
         _, segment, places = list(place(recipe.segments))[index]
         self._blocks = blocks[places]
@@ -103,7 +101,7 @@ class SegmentCompactor:
             self._forward(part, len(self._tokens) + offset, self._queries.add_repetition)
 
     def _forward(self, tokens: range, slot: int, keep: Callable[[range, int, Tensor], None]) -> None:
-        span = Span(self._scratch_blocks, slot, slot + len(tokens), prefix=self._prefix, adapter=self._adapter)
+        span = Span(self._scratch_blocks, slot, slot + len(tokens), prefix=self._prefix)
         self._model.watch_queries(self._tokens[tokens.start : tokens.stop], span, self._scratch, partial(keep, tokens))
 
     def _score(self, heads: range) -> None:
@@ -144,11 +142,9 @@ class SegmentCompactor:
         Both follow the same earlier segments. The first held-out tokens stand for the exact tail, and do not count.
         """
         length = len(self._tokens)
-        exact = Span(
-            self._scratch_blocks, length + rows.start, length + rows.stop, prefix=self._prefix, adapter=self._adapter
-        )
+        exact = Span(self._scratch_blocks, length + rows.start, length + rows.stop, prefix=self._prefix)
         last_blocks = self._scratch_blocks[-blocks_for(LOSS_TOKENS) :]
-        compacted = Span(last_blocks, rows.start, rows.stop, prefix=self._compacted, adapter=self._adapter)
+        compacted = Span(last_blocks, rows.start, rows.stop, prefix=self._compacted)
         logits: list[Tensor] = []
         scored = ScoredRows([len(rows)] * 2, lambda _span, _row, part: logits.append(part))
         tokens = self._held_out[rows.start : rows.stop]

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -152,7 +153,13 @@ def _selects(selection: list[str] | str, module: str) -> bool:
 
 def _by_pattern(values: Mapping[str, Value], module: str, default: Value) -> Value:
     """The first key that matches the last parts of the module's name wins."""
-    return next((value for regex, value in values.items() if re.search(rf"(?:^|\.)(?:{regex})$", module)), default)
+    return next((value for regex, value in values.items() if _last_parts(regex).search(module)), default)
+
+
+@lru_cache(maxsize=8192)
+def _last_parts(regex: str) -> re.Pattern[str]:
+    """A large model's `rank_pattern` can have a key for each module, which is more than `re` itself caches."""
+    return re.compile(rf"(?:^|\.)(?:{regex})$")
 
 
 def _as_list(value: list[Value] | Value) -> list[Value]:
