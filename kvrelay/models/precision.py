@@ -11,7 +11,6 @@ from kvrelay.errors import SetupError
 from kvrelay.kernels.threads import use_threads
 from kvrelay.models.checkpoint import Checkpoint
 from kvrelay.models.families import FAMILIES
-from kvrelay.models.families.family import Family
 from kvrelay.models.hub import read_json
 from kvrelay.models.reading import DEFAULT_READING, CopyReaders, Reading, copy_id
 from kvrelay.models.tensor_file import FLOAT_TYPES, StoredTensor
@@ -22,7 +21,7 @@ KEPT_IN_FLOAT32 = re.compile(r".*\.e_score_correction_bias")
 TUNED_IN_FLOAT32 = re.compile(
     r".*\.(A_log|dt_bias|sinks|(linear_attn\.(norm|conv1d)|gate|router|shared_expert_gate)\.(weight|bias))"
 )
-"""So do routers, sinks and parts of the delta rule, but only in a tuned family. transformers would round them."""
+"""So do routers, sinks and parts of the delta rule, but only on the tuned back end. transformers would round them."""
 WEIGHT_SCALES = re.compile(r".*(\.scales|\.weight_scale|_scale_inv)")
 """A quantized weight's scales keep their own type under any dtype."""
 
@@ -32,19 +31,19 @@ def check_dtype(folder: Path, dtype: str) -> None:
         raise SetupError("dtype is float16, which this model's activations overflow; use bfloat16 or float32")
 
 
-def suits_auto(folder: Path, dtype: torch.dtype, reading: Reading = DEFAULT_READING) -> bool:
+def suits_auto(folder: Path, dtype: torch.dtype, reading: Reading = DEFAULT_READING, is_tuned: bool = True) -> bool:
     """Whether `--dtype auto` may pick `dtype`."""
-    return not (dtype == torch.float16 and _overflows_float16(folder)) and is_lossless(folder, dtype, reading)
+    return not (dtype == torch.float16 and _overflows_float16(folder)) and is_lossless(folder, dtype, reading, is_tuned)
 
 
-def is_lossless(folder: Path, dtype: torch.dtype, reading: Reading = DEFAULT_READING) -> bool:
+def is_lossless(folder: Path, dtype: torch.dtype, reading: Reading = DEFAULT_READING, is_tuned: bool = True) -> bool:
     """Whether every weight keeps its value in `dtype`. The tensors decide, since config.json's dtype is often stale.
 
     Only tensors of another dtype are read, each by one rank. The first value that would be rounded ends its search.
     """
     checkpoint = Checkpoint(folder, prefix="")
     exact = [SKIPPED_TENSORS, KEPT_IN_FLOAT32, WEIGHT_SCALES]
-    if _family(folder):
+    if is_tuned:
         exact.append(TUNED_IN_FLOAT32)
     doubtful = [
         tensor
@@ -66,10 +65,6 @@ def is_lossless(folder: Path, dtype: torch.dtype, reading: Reading = DEFAULT_REA
     return not any(reading.gather(f"the weights in {dtype}", b"rounded" if is_rounded.is_set() else b""))
 
 
-def _family(folder: Path) -> Family | None:
-    return FAMILIES.get(str(read_json(folder / "config.json").get("model_type")))
-
-
 def _overflows_float16(folder: Path) -> bool:
-    family = _family(folder)
+    family = FAMILIES.get(str(read_json(folder / "config.json").get("model_type")))
     return family is not None and family.overflows_float16

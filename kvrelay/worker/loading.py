@@ -25,7 +25,7 @@ from kvrelay.models.model import Model
 from kvrelay.models.options import ModelOptions
 from kvrelay.models.precision import check_dtype, suits_auto
 from kvrelay.models.reading import DEFAULT_READING, ProgressWatcher, Reading
-from kvrelay.models.select import load_model
+from kvrelay.models.select import load_model, select_spec
 from kvrelay.models.spec import ModelSpec
 from kvrelay.models.tensor_parallel import TensorParallelGroup
 from kvrelay.settings import Settings
@@ -50,7 +50,8 @@ def load_engine(
     tiers, trusted = open_tiers(name, settings), settings.trust_remote_code
     folder, followers_loaded = locate(settings.model, settings.revision, code=trusted), followers.load()
     reading = Reading(0, followers.gathering.gather, on_progress, _digest_folder(settings))
-    kernels = partial(_kernels, settings, share, folder, shared_weights, reading=reading)
+    is_tuned = isinstance(spec or select_spec(folder, trusted), ModelSpec)
+    kernels = partial(_kernels, settings, share, folder, shared_weights, reading=reading, is_tuned=is_tuned)
     if followers:
         model: Model = LeaderDecoder(folder, kernels(None), ModelOptions.of(settings), followers, spec, reading)
     else:
@@ -155,9 +156,10 @@ def _kernels(
     shared_weights: SharedWeights | None,
     name: str | None,
     reading: Reading = DEFAULT_READING,
+    is_tuned: bool = True,
 ) -> Kernels:
     check_dtype(folder, settings.dtype)
-    keeps_values = partial(suits_auto, folder, reading=reading)
+    keeps_values = partial(suits_auto, folder, reading=reading, is_tuned=is_tuned)
     kernels = select_kernels(share.device, settings.dtype, name or settings.kernels, keeps_values)
     kernels.shared_weights, kernels.shares_pool = shared_weights, shares_pool(settings, share)
     return kernels

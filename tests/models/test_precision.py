@@ -57,19 +57,16 @@ def test_the_values_decide_and_not_their_type(tmp_path):
     assert not is_lossless(tmp_path, BF16)
 
 
-@pytest.mark.parametrize(("model_type", "is_kept"), [("qwen3_next", True), ("mamba2", False)])
-def test_a_decay_rate_widens_only_a_model_whose_back_end_would_round_it(tmp_path, model_type, is_kept):
-    tiny.edit_config(saved(tmp_path, BF16), model_type=model_type)
-    tiny.edit_tensors(tmp_path, lambda tensors: tensors.update({"model.mixer.A_log": torch.tensor([1.001])}))
-    assert is_lossless(tmp_path, BF16) == is_kept
-
-
-@pytest.mark.parametrize("name", ["mixtral", "gpt_oss", "qwen3_next"])
-def test_a_router_that_was_trained_in_float32_does_not_widen_the_model(tmp_path, name):
-    wide = re.compile(r"gate\.|router|conv1d")
+@pytest.mark.parametrize(
+    ("name", "activation", "served"),
+    [("mixtral", "silu", BF16), ("qwen3_next", "silu", BF16), ("mixtral", "mish", FP32)],
+)
+def test_float32_routers_and_decay_rates_widen_a_model_only_on_the_general_back_end(tmp_path, name, activation, served):
+    wide = re.compile(r"gate\.|conv1d|A_log")
     families.peer(name).save_pretrained(tmp_path)
+    tiny.edit_config(tmp_path, hidden_act=activation)
     tiny.edit_tensors(tmp_path, lambda all: all.update({n: t.to(BF16) for n, t in all.items() if not wide.search(n)}))
-    assert is_lossless(tmp_path, BF16)
+    assert load_engine("decode-0", settings_for(tmp_path, dtype="auto"), SHARE).model.kernels.dtype == served
 
 
 def test_tensors_that_are_never_rounded_do_not_widen_the_model(tmp_path):
