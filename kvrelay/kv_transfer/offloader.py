@@ -160,8 +160,9 @@ class Offloader:
             with self._engine.model.kernels.copy_stream():  # The steps' stream would make it wait for those in flight.
                 return "hidden", torch.cat(rows, dim=1).cpu().flatten().view(torch.uint8).numpy()
         storage = self._storage
-        content = storage.kv.read_block(block) if storage.kv.bytes_per_token else np.empty(0, np.uint8)
-        return "full" if storage.window_blocks else "kv", content
+        if not storage.kv.bytes_per_token:  # Every layer is windowed or recurrent, so the block only links a chain.
+            return "full", np.empty(0, np.uint8)
+        return "full" if storage.window_blocks else "kv", storage.kv.read_block(block)
 
 
 def _drop_partial_segment(tier: Tier, keys: list[bytes], segments: Sequence[Segment]) -> None:

@@ -16,6 +16,7 @@ from tests.support.clusters import (
     Valve,
     assert_clean,
     count_prompt_tokens,
+    empty_pools,
     eventually,
     local_cluster,
 )
@@ -107,6 +108,19 @@ async def test_a_snapshot_is_copied_to_the_worker_that_needs_it(name, tmp_path_f
         report = (await answered(cluster, name, [*prompt, 1, 2], 4, route="local", restore="kv")).report
         assert report.tokens.kv + report.tokens.computed == 202 and report.tokens.kv in (0, 192)
         await assert_all_clean(cluster)
+
+
+async def test_a_model_with_no_attention_is_loaded_from_disk_and_then_from_host_memory(tmp_path_factory, tmp_path):
+    folder, prompt, loads = saved("mamba", tmp_path_factory), PROMPT[:35], []
+    for requests in (1, 2):
+        async with local_cluster(
+            folder, prefill=0, host_cache="8MiB", disk_cache="8MiB", state_dir=tmp_path
+        ) as cluster:
+            for _ in range(requests):
+                loaded = (await answered(cluster, "mamba", prompt, 2, restore="kv")).report.loaded
+                loads.append((loaded.disk, loaded.host))
+                await empty_pools(cluster)
+    assert loads == [(0, 0), (32, 0), (0, 32)]
 
 
 async def test_blocks_without_a_snapshot_do_not_count_as_cached(tmp_path_factory):
