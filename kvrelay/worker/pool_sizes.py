@@ -14,7 +14,7 @@ from kvrelay.settings import Settings
 from kvrelay.worker.gpu_memory import compaction_bytes, default_pool_bytes, step_peak_bytes
 
 DEFAULT_CPU_POOL_TOKENS = 32_768
-"""By default, a CPU worker's pools take the memory that this many tokens do in every layer."""
+"""By default, each of a CPU worker's pools has room for this many tokens. Windows let the first pool have more."""
 ADAPTER_SHARE = 0.1
 """With `--lora-modules`, this share of a GPU's default pool is left for adapters."""
 MIN_SNAPSHOT_SLOTS = 4
