@@ -131,14 +131,16 @@ class Compression(NamedTuple):
 
 
 NO_COMPRESSION = Compression(ratio=1.0, byte_s=0.0)
+MAX_HIDDEN_SHARE = 0.8
+"""Hidden states need a pool of their own, so they are kept only if they take less than this share of the KV cache."""
 
 
 def hidden_is_smaller(hidden_bytes: int, kv_bytes: int, kv_value_bytes: int) -> bool:
     """Return whether a worker keeps hidden states, to send and to store in place of its KV cache.
 
-    Beside an FP8 KV cache it does not. They would save a few percent under multi-head attention, and double the pool.
+    Beside an FP8 KV cache it never does, since that is about their size even under multi-head attention.
     """
-    return kv_value_bytes > 1 and 0 < hidden_bytes < kv_bytes
+    return kv_value_bytes > 1 and 0 < hidden_bytes < MAX_HIDDEN_SHARE * kv_bytes
 
 
 @dataclass(frozen=True)

@@ -56,6 +56,16 @@ async def test_a_load_gives_the_reference_and_is_reported(folder, tier, route):
         await assert_clean(cluster.client)
 
 
+async def test_stored_hidden_states_are_loaded_by_a_worker_that_keeps_none(multi_head_folder, tmp_path, monkeypatch):
+    async with local_cluster(multi_head_folder, state_dir=tmp_path, **DISK) as cluster:
+        await checked(cluster.client, multi_head_folder)
+        await empty_pools(cluster)
+    assert {path.suffix for path in files(tmp_path)} == {".hidden"}
+    monkeypatch.setattr("kvrelay.routing.costs.MAX_HIDDEN_SHARE", 0)
+    async with local_cluster(multi_head_folder, state_dir=tmp_path, **DISK) as cluster:
+        assert (await checked(cluster.client, multi_head_folder)).report.loaded.disk == CACHED
+
+
 async def test_a_peers_disk_is_a_source_and_a_drained_workers_too(tiny_folder):
     async with local_cluster(tiny_folder, disk_cache="8MiB") as cluster:
         await checked(cluster.client, tiny_folder, route="stay")

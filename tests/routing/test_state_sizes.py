@@ -6,6 +6,12 @@ def sizes(**kinds):
     return StateSizes(100, 0, 2, NO_COMPRESSION, **kinds)
 
 
+def test_hidden_states_that_save_little_get_no_pool():
+    gemma_3_12b = StateSizes(48 * 4096 * 2, 47 * 3840 * 2, 2, NO_COMPRESSION)
+    gpt2 = StateSizes(12 * 1536 * 2, 11 * 768 * 2, 2, NO_COMPRESSION)
+    assert (gemma_3_12b.hidden_is_smaller, gpt2.hidden_is_smaller) == (False, True)
+
+
 def test_full_layers_are_counted_by_the_token():
     assert sizes().state_bytes(32, 1000) == 96_800
 
