@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 CHUNK_BYTES = 2 << 20
 RETRY_S = 5.0
-MAX_RETRY_S = 300.0
+LONGEST_RETRY_S = 300.0
 """Each try may upload the whole adapter, so the wait doubles up to this."""
 NAMES_IN_AN_ERROR = 10
 
@@ -124,7 +124,7 @@ class LoraAdapters:
                         log.warning("The adapter %s was not loaded: %s", name, error)
                     self._problems[name] = problem
             await asyncio.sleep(retry_s)
-            retry_s = min(2 * retry_s, MAX_RETRY_S)
+            retry_s = min(2 * retry_s, LONGEST_RETRY_S)
 
     def _unsettled(self) -> list[str]:
         return [name for name in self._settings.lora_modules if name not in self._gateway.registry.adapters.settled]

@@ -75,7 +75,7 @@ async def test_a_tenant_may_ask_and_look_and_only_an_operator_may_act(cluster):
         for method in CALLS
         if "Generate" not in method and await outcome(cluster.address, method, "blue-key") is Code.PERMISSION_DENIED
     }
-    assert denied == {"TestLinks", "Diagnose", "Drain", "SetRole", "UpdateWeights", "Stop"}
+    assert denied == {"TestLinks", "Diagnose", "Drain", "SetRole", "UpdateWeights", "LoadLora", "UnloadLora", "Stop"}
     async with AsyncClient(cluster.address, api_key="blue-key") as tenant:
         assert (await tenant.generate("hi", max_tokens=2, **GREEDY)).usage.completion_tokens == 2
         with pytest.raises(PermissionDeniedError, match="--operator-key"):

@@ -139,8 +139,8 @@ async def test_a_request_on_a_replaced_version_rebuilds_it_and_leaves_nothing_of
         ask = partial(tokens, client, [7], context="book", max_tokens=20, route="remote")
         before = await ask()
 
-        async def read_and_then_replace(*arguments):
-            version = await read(*arguments)
+        async def read_and_then_replace(*arguments, **options):
+            version = await read(*arguments, **options)
             await other.client.replace_context("book", [1])
             return version
 

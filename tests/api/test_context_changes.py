@@ -149,8 +149,8 @@ async def test_a_running_request_finishes_on_the_old_version_and_leaves_nothing_
     client, read = cluster.client, cluster.service.contexts.read
     other, context = await cluster.add_gateway(prefill=0), await client.create_context(BOOK, name="book")
 
-    async def read_and_then_replace(*arguments):
-        version = await read(*arguments)
+    async def read_and_then_replace(*arguments, **options):
+        version = await read(*arguments, **options)
         await other.client.replace_context("book", OTHER)
         return version
 

@@ -57,8 +57,8 @@ async def test_a_request_that_reaches_its_worker_after_the_deletion_leaves_nothi
         other, context = await cluster.add_gateway(prefill=0), await cluster.client.create_context(BOOK)
         read = cluster.service.contexts.read
 
-        async def read_and_then_delete(*arguments):
-            content = await read(*arguments)
+        async def read_and_then_delete(*arguments, **options):
+            content = await read(*arguments, **options)
             await other.client.delete_context(context.id)
             return content
 

@@ -135,7 +135,7 @@ def exporting_history(url):
 
 
 def end_request(history, name="a", outcome="finished", sampling=None, **trace_headers):
-    trace = Trace(name, "anonymous", 1.0, 3, 1, trace_headers, sampling)
+    trace = Trace(name, "anonymous", 1.0, 3, 1, trace_headers, sampling=sampling)
     history.begin(trace)
     history.end(trace, outcome)
 
