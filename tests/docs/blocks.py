@@ -19,7 +19,7 @@ NOT_RUN = {
     "It names another host.": r"https?://(?!127\.0\.0\.1:)|\b(?!127\.0\.0\.1:)\d+\.\d+\.\d+\.\d+:\d",
     "It starts a server of its own, and tests/e2e/test_llm.py runs it.": r"\bLLM\(",
     "It needs RDMA.": r"--require-transport rdma",
-    "It is a long benchmark.": r"--scenarios goodput|^python -m kvrelay\.bench\.",
+    "It is a long benchmark.": r"--scenarios goodput|^python -m (kvrelay\.bench|benchmarks)\.",
 }
 
 
