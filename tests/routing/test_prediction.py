@@ -45,8 +45,8 @@ def test_the_part_of_a_hand_off_that_outlasts_the_prefill_counts_in_tpot_and_not
     [
         ({}, 1024 * 1000),
         ({"windowed": 800, "window": SlidingWindow(128)}, 1024 * 200 + 128 * 800),
-        ({"windowed": 800, "window": SlidingWindow(128), "hidden": 900}, 1024 * 200 + 128 * 800),
-        ({"windowed": 800, "window": SlidingWindow(2048), "hidden": 900}, 1024 * 900),
+        ({"windowed": 800, "window": SlidingWindow(128), "hidden": 700}, 1024 * 200 + 128 * 800),
+        ({"windowed": 800, "window": SlidingWindow(2048), "hidden": 700}, 1024 * 700),
         ({"snapshot": 50_000}, 1024 * 1000 + 50_000),
         ({"snapshot": 50_000, "windowed": 1000, "window": FoldedWindow(64, 64)}, 50_000),
     ],
