@@ -17,7 +17,8 @@ WINDOWED_QWEN = SMALL | {"model_type": "qwen3", "num_attention_heads": 7, "num_k
 WINDOWED_QWEN |= {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1, "hidden_act": "relu"}
 NEOX = SMALL | {"model_type": "gpt_neox", "num_attention_heads": 1}
 GPT2 = {"model_type": "gpt2", "n_layer": 2, "n_embd": 160, "n_head": 2, "tie_word_embeddings": False}
-KERNELS = {"_single_row", "_normalize", "_activate", "_store", "_prefill", "_decode", "_sample", "_copy"}
+LORA_KERNELS = {"_shrink", "_expand"}
+KERNELS = {"_single_row", "_normalize", "_activate", "_store", "_prefill", "_decode", "_sample", "_copy"} | LORA_KERNELS
 PREFIX_KERNELS = {"_attend_to_part", "_merge_parts"}
 QUANTIZED_KERNELS = {"_store", "_prefill", "_decode", "_quantized_linear"}
 MLA_KERNELS = {"_store_latent", "_attend_to_latents", "_merge_ranges"}
@@ -29,7 +30,7 @@ LAYER_KERNELS = {
     "gated delta": {"_convolve", "_keep_last_inputs", "solve_chunks", "scan_chunks", "step_tokens", "_gated_norm"},
     "MXFP4 experts": EXPERT_KERNELS,
     "grouped experts": EXPERT_KERNELS,
-    "LoRA": {"_shrink", "_expand"},
+    "LoRA": LORA_KERNELS,
     "copy between pools": {"_copy_from_pool"},
 }
 SMALLEST_SHARED_MEMORY = 99 << 10
