@@ -43,7 +43,7 @@ def new_service(settings: Settings, tokenizer: Tokenizer, secret: bytes, directo
 
 
 def new_detached_service(settings: Settings, tokenizer: Tokenizer, secret: bytes, directory: Directory) -> Service:
-    """It goes on with the weights of the last detached service, and with its adapters if it can apply them."""
+    """The new service resumes the last detached service's weights, and its adapters if this model can take them."""
     takes_adapters = obstacle_to_adapters(settings, tokenizer.spec) is None
     return new_service(settings, tokenizer, secret, ResumingDirectory(directory, takes_adapters))
 

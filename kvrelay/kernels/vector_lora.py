@@ -22,7 +22,7 @@ ADAPTER_FIELDS = 5
 
 @dataclass(frozen=True, eq=False)
 class VectorAdapter(Adapter):
-    """Its `updates` are empty, because the unpacked matrices would double its memory."""
+    """A LoRA adapter that is packed for the CPU kernels. `updates` is empty, since it would double the memory."""
 
     target: Target
     content: Tensor

@@ -21,7 +21,7 @@ KEPT_IN_FLOAT32 = re.compile(r".*\.e_score_correction_bias")
 TUNED_IN_FLOAT32 = re.compile(
     r".*\.(A_log|dt_bias|sinks|(linear_attn\.(norm|conv1d)|gate|router|shared_expert_gate)\.(weight|bias))"
 )
-"""So do routers, sinks and parts of the delta rule, but only on the tuned back end. transformers would round them."""
+"""The tuned back end keeps routers, sinks and parts of the delta rule in float32. transformers would round them."""
 WEIGHT_SCALES = re.compile(r".*(\.scales|\.weight_scale|_scale_inv)")
 """A quantized weight's scales keep their own type under any dtype."""
 

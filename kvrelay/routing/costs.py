@@ -138,7 +138,7 @@ MAX_HIDDEN_SHARE = 0.8
 def hidden_is_smaller(hidden_bytes: int, kv_bytes: int, kv_value_bytes: int) -> bool:
     """Return whether a worker keeps hidden states, to send and to store in place of its KV cache.
 
-    Beside an FP8 KV cache it never does, since that is about their size even under multi-head attention.
+    A worker with an FP8 KV cache never does, because hidden states are about as large even under multi-head attention.
     """
     return kv_value_bytes > 1 and 0 < hidden_bytes < MAX_HIDDEN_SHARE * kv_bytes
 

@@ -76,7 +76,7 @@ class DeviceRules(TorchFunctionMode):
 
 
 def _checking_launcher(kernel, grid, launcher=KernelInterface.__getitem__):
-    """Only the kernels whose results reach the host are interpreted."""
+    """The launcher checks its tensors' device, and interprets a kernel only if the host reads that kernel's result."""
 
     def launch(*arguments, **keywords):
         with torch._C.DisableTorchFunction():
