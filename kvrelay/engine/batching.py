@@ -8,7 +8,7 @@ from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.offload_pins import is_offloaded
 from kvrelay.cache.recipe import TAIL_TOKENS
 from kvrelay.cache.segments import segments_after
-from kvrelay.engine.restore import RestoreWork
+from kvrelay.engine.restore_types import RestoreWork
 from kvrelay.engine.sequence import RUNNING, Purpose, Sequence, State
 from kvrelay.engine.stage_restore import StageRestoreState
 from kvrelay.engine.step import CompactionChunk, Projection, SamplerSetup, ScheduledSequence, Scoring, StageChunk

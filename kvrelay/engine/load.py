@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.admission import awaits_prefix
-from kvrelay.engine.restore import ReceiverLoad
+from kvrelay.engine.restore_types import ReceiverLoad
 from kvrelay.engine.sequence import COMPUTES, DECODES, Precedence, Sequence, State
 from kvrelay.engine.stage_restore import StageRestoreState
 from kvrelay.routing.costs import ComputeCosts

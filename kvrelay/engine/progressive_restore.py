@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from kvrelay.cache.keys import BLOCK_TOKENS, Encoding, Form, blocks_for
 from kvrelay.cache.ranges import BlockRanges
 from kvrelay.engine.events import Fetch, LinkState
-from kvrelay.engine.restore import ReceiverLoad, RestoreState, RestoreWork
+from kvrelay.engine.restore import RestoreState
+from kvrelay.engine.restore_types import ReceiverLoad, RestoreWork
 from kvrelay.protocol.job import Fetched
 
 RESIDUAL_GRACE_S = 10.0

@@ -13,7 +13,7 @@ from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.ranges import BlockRanges
 from kvrelay.engine import events
 from kvrelay.engine.progressive_restore import CoarseRestoreState, ResidualRestoreState
-from kvrelay.engine.restore import RestoreSource
+from kvrelay.engine.restore_types import RestoreSource
 from kvrelay.engine.sequence import RUNNING, Purpose, Resumption, Sequence, State, new_sequence
 from kvrelay.protocol.job import BecameExact
 from kvrelay.routing.costs import StateSizes

@@ -11,15 +11,14 @@ one has been, even those whose other layers have arrived.
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import groupby
-from typing import NamedTuple
 
-from kvrelay.cache.keys import BLOCK_TOKENS, LOSSY_ENCODINGS, Encoding, Form, StoredForm, blocks_for
+from kvrelay.cache.keys import BLOCK_TOKENS, LOSSY_ENCODINGS, Encoding, Form, blocks_for
 from kvrelay.cache.ranges import BlockRanges
 from kvrelay.engine.events import CloseLink, CloseRestore, Event, Fetch, LinkState, Poll, RestoreProgress, Withdraw
+from kvrelay.engine.restore_types import ReceiverLoad, RestoreSource, RestoreWork
 from kvrelay.engine.stats import ActivityLog
 from kvrelay.engine.step import BlockIds
-from kvrelay.protocol.job import Activity, Fetched, Job, Offered
+from kvrelay.protocol.job import Activity, Fetched, Job
 from kvrelay.routing.costs import PIECE_S, ComputeCosts, StateSizes
 from kvrelay.routing.restore import RestoreInputs, RestorePlan, assign_blocks, plan_restore
 
@@ -28,53 +27,6 @@ STALL_S = 5.0
 """A link is given up when it has been silent for this long about blocks that its source has ready."""
 WITHDRAWN_WRITE_S = 1.0
 """A link is closed when the restore has waited this long for a withdrawn fetch to stop writing."""
-
-
-class RestoreSource(NamedTuple):
-    tokens: int
-    ready: int
-    """The source has this many tokens now, and is computing the rest."""
-    ready_at: float
-    hidden: BlockRanges
-    """These blocks may be fetched as hidden states."""
-    is_tier: bool = False
-    """A tier has each block in one form only, and is read with no encoding."""
-    window_start: int = 0
-    """The source has the windowed layers from this token on."""
-
-    @classmethod
-    def from_offer(cls, offer: Offered, wants_hidden: bool, now: float) -> "RestoreSource":
-        hidden = BlockRanges(range(blocks_for(offer.hidden) if wants_hidden else 0))
-        return cls(offer.tokens, offer.ready, now + offer.ready_in_s, hidden)
-
-    @classmethod
-    def from_tier(cls, forms: list[StoredForm], block_tokens: int) -> "RestoreSource":
-        hidden, end = BlockRanges(), 0
-        for form, run in groupby(forms):
-            start, end = end, end + block_tokens * len(list(run))
-            if form == "hidden":
-                hidden.add(range(blocks_for(start), blocks_for(end)))
-        return cls(end, end, 0.0, hidden, is_tier=True)
-
-
-class ReceiverLoad(NamedTuple):
-    """What recomputing or projecting would cost the worker now."""
-
-    costs: ComputeCosts
-    wait_s: float
-    streams: int
-    delayed: int
-    """This many streams and prompts would wait for whatever the restore computes."""
-
-
-class RestoreWork(NamedTuple):
-    """A restore's part of a step, as token positions."""
-
-    recompute: range
-    projections: list[range]
-    layers: range | None = None
-    """A stage of a pipelined prefill computes only these layers, which are `share` of the model's."""
-    share: float = 1.0
 
 
 @dataclass(slots=True)

@@ -8,7 +8,8 @@ from kvrelay.cache.manager import KVCacheManager
 from kvrelay.cache.ranges import BlockRanges
 from kvrelay.engine import events
 from kvrelay.engine.progressive_restore import CoarseRestoreState
-from kvrelay.engine.restore import ReceiverLoad, RestoreSource, RestoreState
+from kvrelay.engine.restore import RestoreState
+from kvrelay.engine.restore_types import ReceiverLoad, RestoreSource
 from kvrelay.engine.sequence import Sequence
 from kvrelay.engine.snapshot_restore import SnapshotRestoreState
 from kvrelay.engine.stage_restore import StageRestoreState

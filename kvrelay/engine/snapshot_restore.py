@@ -2,7 +2,7 @@
 
 from kvrelay.cache.keys import BLOCK_TOKENS
 from kvrelay.engine.events import Fetch, LinkState
-from kvrelay.engine.restore import ReceiverLoad
+from kvrelay.engine.restore_types import ReceiverLoad
 from kvrelay.engine.whole_restore import WholeRestoreState
 from kvrelay.routing.restore import RestoreInputs
 

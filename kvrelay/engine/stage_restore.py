@@ -13,7 +13,8 @@ from typing import Any
 from kvrelay.cache.keys import BLOCK_TOKENS, blocks_for
 from kvrelay.cache.ranges import BlockRanges
 from kvrelay.engine.events import ExportProgress, Fetch, LinkState
-from kvrelay.engine.restore import ReceiverLoad, RestoreState, RestoreWork
+from kvrelay.engine.restore import RestoreState
+from kvrelay.engine.restore_types import ReceiverLoad, RestoreWork
 from kvrelay.protocol.job import Progress
 from kvrelay.routing.costs import ComputeCosts
 from kvrelay.transport.wire import MAX_PIECE_BYTES

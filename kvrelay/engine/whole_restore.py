@@ -5,7 +5,8 @@ from collections.abc import Callable
 from kvrelay.cache.keys import Form, blocks_for
 from kvrelay.cache.ranges import BlockRanges, split
 from kvrelay.engine.events import LinkState
-from kvrelay.engine.restore import ReceiverLoad, RestoreState
+from kvrelay.engine.restore import RestoreState
+from kvrelay.engine.restore_types import ReceiverLoad
 from kvrelay.routing.restore import RestoreInputs, plan_restore
 
 
